@@ -3,7 +3,7 @@
 use std::fmt;
 use std::os::fd::BorrowedFd;
 
-use tasio_wire::{Endpoint, FourTuple, Ip, Mac};
+use tasio_wire::{Endpoint, FlowGroup, FourTuple, Ip, Mac};
 
 use crate::Error;
 
@@ -144,6 +144,31 @@ pub trait Device: Send {
     /// alone. Until the first call it covers none of them.
     fn set_host_addresses(&mut self, _addresses: &[Ip]) -> Result<(), Error> {
         Ok(())
+    }
+
+    /// Gives up the device's queues but the first, each for a thread of its own. It is called once at most,
+    /// before any frame is sent. A connection's frames keep to one queue unless it is [steered](Self::steer).
+    ///
+    /// A queue only carries frames and sleeps. Claims, steering and the carrier stay with this device, and
+    /// each counts its own frames.
+    fn take_queues(&mut self) -> Vec<Box<dyn Device>> {
+        Vec::new()
+    }
+
+    /// Says on which queue each [`FlowGroup`] is to arrive, and whether the device can do that. Zero is its
+    /// own, and one the first that it gave up. Frames that have arrived already stay where they are.
+    fn steer(&mut self, _queues: &[u8; FlowGroup::COUNT]) -> bool {
+        false
+    }
+
+    /// The most frames that can wait to be received.
+    fn receive_capacity(&self) -> usize {
+        4096
+    }
+
+    /// Whether all the flushed frames have left, so that none sent on another queue can overtake them.
+    fn has_drained(&mut self) -> bool {
+        true
     }
 
     /// The device's counters. This may make system calls.
