@@ -1,0 +1,8 @@
+//! TCP on tasio's fast path, with no preloaded library.
+
+mod connecting;
+mod error;
+mod listening;
+mod pace;
+mod service;
+mod transport;

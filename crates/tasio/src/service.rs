@@ -1,0 +1,70 @@
+//! The process's one session, which is opened when first needed and again after the service returns.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Resource, getrlimit};
+use tasio_client::{Attachment, Errno, Housekeeping, Kept, Session, lock};
+use tasio_queues::rendezvous;
+
+/// The longest sleep of a thread that must notice a service coming or going.
+pub(crate) const TICK: Duration = Duration::from_millis(500);
+
+/// The least time between two looks for a service that is not there.
+const RETRY: Duration = Duration::from_millis(100);
+
+/// Arenas take addresses, though little memory. Under a lower limit they could starve the program.
+const LEAST_ADDRESS_SPACE: u64 = 1 << 40;
+
+enum Link {
+    /// With the time of the next try.
+    Detached(Option<Instant>),
+    Open(Arc<Session>),
+}
+
+static LINK: Mutex<Link> = Mutex::new(Link::Detached(None));
+
+/// A program that links this crate closes only the descriptors that it owns, so none is hidden.
+struct InPlainSight;
+
+impl Housekeeping for InPlainSight {
+    fn keep(&self, fd: OwnedFd) -> Result<Kept, Errno> {
+        Ok(Box::new(fd))
+    }
+
+    fn has_room(&self) -> bool {
+        true
+    }
+
+    fn with_headroom(&self, work: &mut dyn FnMut()) {
+        work();
+    }
+}
+
+fn open() -> Option<Arc<Session>> {
+    if getrlimit(Resource::As).current.is_some_and(|limit| limit < LEAST_ADDRESS_SPACE) {
+        return None;
+    }
+    Session::open(Attachment::new(&rendezvous::candidates(), &InPlainSight)?)
+}
+
+/// The session, unless there is no service.
+pub(crate) fn session() -> Option<Arc<Session>> {
+    let mut link = lock(&LINK);
+    match &*link {
+        Link::Open(session) if session.check_alive() => return Some(session.clone()),
+        Link::Detached(Some(next_try)) if Instant::now() < *next_try => return None,
+        _ => {}
+    }
+    let (began, session) = (Instant::now(), open());
+    // A service that is stopped makes each try slow, so tries are spaced by what they cost.
+    let pause = if began.elapsed() < TICK { RETRY } else { 30 * began.elapsed() };
+    *link = session.clone().map_or(Link::Detached(Some(Instant::now() + pause)), Link::Open);
+    session
+}
+
+/// The session, if its service serves the network namespace that `socket` is in.
+pub(crate) fn session_for(socket: impl AsFd) -> Option<Arc<Session>> {
+    session().filter(|session| session.serves(socket.as_fd()))
+}

@@ -1,0 +1,31 @@
+//! What carries a connection: the service, or the kernel.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpStream};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use tasio_client::Connection;
+
+/// A connection that has just been accepted.
+pub(crate) enum Transport {
+    Accelerated(Connection),
+    Kernel(TcpStream),
+}
+
+/// A kernel socket of the address's family, which does not block.
+///
+/// It is made without libc, so under `tasio run` the preloaded library leaves it to the kernel.
+pub(crate) fn kernel_socket(address: SocketAddr) -> io::Result<std::os::fd::OwnedFd> {
+    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
+    Ok(socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+}
+
+/// A connection's own address and its peer's. An `ipv6` socket gives IPv4 in its mapped form.
+pub(crate) fn addresses(connection: &Connection, ipv6: bool) -> (SocketAddr, SocketAddr) {
+    let in_family = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) if ipv6 => SocketAddr::new(ip.to_ipv6_mapped().into(), address.port()),
+        _ => address,
+    };
+    let (local, peer) = connection.endpoint().addresses();
+    (in_family(local), in_family(peer))
+}

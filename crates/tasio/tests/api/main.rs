@@ -1,0 +1,3 @@
+//! The public API, against real services. It is one binary, since each takes long to link.
+
+mod support;

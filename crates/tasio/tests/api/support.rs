@@ -1,0 +1,158 @@
+//! Real services for the tests.
+//!
+//! A process has one session, at the socket that its environment names. So each test runs its body
+//! in a copy of this program, and each service is one more copy, which can be killed.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use rustix::process::Signal;
+use tasio_queues::control::{self, Patience, Request};
+use tasio_queues::rendezvous::{self, SOCKET_VARIABLE};
+use tasio_rig::Process;
+
+/// Which of a test's cases a copy runs.
+const CASE: &str = "TASIO_TEST_CASE";
+
+/// The configuration of a copy that is a service.
+const CONFIG: &str = "TASIO_TEST_CONFIG";
+
+/// Anything that takes longer has hung.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// How a connection between two of a test's sockets is carried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// There is no service.
+    Kernel,
+    Spliced,
+    FastPath,
+}
+
+/// Runs `body` in a process of its own, which has no service until it starts one.
+pub(crate) fn isolated(body: impl Fn()) {
+    for_each_isolated(&[()], |()| body());
+}
+
+/// Runs `body` once for each route, and checks that a service, if there is one, carried something.
+pub(crate) fn on_every_route(body: impl Fn(Route)) {
+    on_routes(&[Route::Kernel, Route::Spliced, Route::FastPath], body);
+}
+
+pub(crate) fn on_routes(routes: &[Route], body: impl Fn(Route)) {
+    for_each_isolated(routes, |route| {
+        let service = Service::for_route(route);
+        body(route);
+        service.inspect(|service| assert_ne!(service.connections(), 0, "the service carried nothing"));
+    });
+}
+
+/// Runs `body` for each case, in a process of its own. A test calls this once, from its own thread.
+pub(crate) fn for_each_isolated<T: Copy + std::fmt::Debug>(cases: &[T], body: impl Fn(T)) {
+    if let Ok(config) = env::var(CONFIG) {
+        return serve(&config);
+    }
+    if let Ok(index) = env::var(CASE) {
+        return body(cases[index.parse::<usize>().unwrap()]);
+    }
+    for (index, case) in cases.iter().enumerate() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut command = this_test();
+        command.env(CASE, index.to_string()).env(SOCKET_VARIABLE, directory.path().join("tasio.sock"));
+        let (mut copy, began) = (Process::start(&mut command).unwrap(), Instant::now());
+        while !copy.has_exited() && began.elapsed() < PATIENCE {
+            thread::sleep(Duration::from_millis(2));
+        }
+        let passed = copy.end().unwrap().success() && copy.stdout().contains(" 1 passed");
+        assert!(passed, "{case:?}, after {:?}:\n{}{}", began.elapsed(), copy.stdout(), copy.stderr());
+        eprint!("{}", copy.stderr());
+    }
+}
+
+/// The test harness names each test's thread after it.
+fn this_test() -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap(), "--nocapture", "--test-threads=2"]);
+    command
+}
+
+fn serve(config: &str) {
+    let service = tasio_service::Service::start(toml::from_str(config).unwrap(), &socket()).unwrap();
+    let (never, _other_end) = UnixStream::pair().unwrap();
+    service.run(never.as_fd(), None).unwrap();
+}
+
+/// Where this process looks for its service. The directory is the test's own.
+pub(crate) fn socket() -> PathBuf {
+    rendezvous::named_socket().expect("the test is isolated")
+}
+
+/// Waits until something is so.
+#[track_caller]
+pub(crate) fn eventually(mut is_so: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !is_so() {
+        assert!(began.elapsed() < PATIENCE / 2, "it never came to be");
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// A service, which is killed when this is dropped. Start it from the test's own thread.
+pub(crate) struct Service {
+    process: Process,
+    socket: PathBuf,
+}
+
+impl Service {
+    /// Starts this process's service, with the text of a configuration file.
+    pub(crate) fn start(config: &str) -> Self {
+        Self::start_at(&socket(), config)
+    }
+
+    pub(crate) fn for_route(route: Route) -> Option<Self> {
+        (route != Route::Kernel).then(|| Self::start(&format!("no-splice = {}", route == Route::FastPath)))
+    }
+
+    pub(crate) fn start_at(socket: &Path, config: &str) -> Self {
+        let process = Process::start(this_test().env(CONFIG, config).env(SOCKET_VARIABLE, socket)).unwrap();
+        let service = Self { process, socket: socket.into() };
+        eventually(|| {
+            assert!(!service.process.has_exited(), "{}", service.process.stderr());
+            service.try_stat().is_some()
+        });
+        service
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        self.process.signal(signal).unwrap();
+    }
+
+    /// What `tasio stat --json` would print.
+    pub(crate) fn stat(&self) -> serde_json::Value {
+        self.try_stat().expect("the service answers")
+    }
+
+    /// How many connections it has carried. One between two of its clients may count twice.
+    pub(crate) fn connections(&self) -> u64 {
+        let stat = self.stat();
+        ["accepted", "connected", "spliced"]
+            .iter()
+            .map(|kind| stat["connections"][kind].as_u64().unwrap())
+            .sum()
+    }
+
+    fn try_stat(&self) -> Option<serde_json::Value> {
+        let socket = rendezvous::connect(&self.socket).ok()?;
+        control::send(socket.as_fd(), &Request::Stat, &[]).ok()?;
+        let (_, [file, ..]) = control::await_reply(socket.as_fd(), Patience::Long).ok()?;
+        let (mut file, mut text) = (File::from(file?), String::new());
+        file.rewind().and_then(|()| file.read_to_string(&mut text)).ok()?;
+        serde_json::from_str(&text).ok()
+    }
+}
