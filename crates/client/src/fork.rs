@@ -17,6 +17,13 @@ use crate::ledger::Ledger;
 use crate::session::Hold;
 use crate::{Attachment, Session, lock};
 
+/// Has libc call these before every `fork`, and after it in the parent and in the child.
+/// Says whether it will.
+pub fn around_forks(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) -> bool {
+    // SAFETY: the handlers are safe functions, and libc forgets them if their library is unloaded.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) == 0 }
+}
+
 /// What a child will start from. The parent drops it.
 pub struct Fork {
     attachment: Attachment,

@@ -7,6 +7,7 @@
 //! System calls go straight to the kernel, so this can run inside a library that interposes libc's.
 
 mod attachment;
+mod batch;
 mod connection;
 mod fork;
 mod ledger;
@@ -20,8 +21,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use attachment::Attachment;
+pub use batch::{Batch, Checkpoint};
 pub use connection::{Connection, Readiness};
-pub use fork::{Fork, Inheritance};
+pub use fork::{Fork, Inheritance, around_forks};
 pub use listener::Listener;
 pub use rustix::io::Errno;
 pub use session::{Declined, Session};

@@ -25,7 +25,7 @@ pub(crate) struct Thread {
     /// How often the thread has done something that may have made a kernel descriptor ready.
     pub(crate) stirs: Cell<u32>,
     /// The work that it has left for the service since it last waited.
-    pub(crate) batch_work: Cell<usize>,
+    pub(crate) batch: tasio_client::Batch,
     /// The process in which this thread last called `vfork`, until it is known to be that one again.
     vforked_in: Cell<i32>,
     spinner: Cell<MaybeUninit<Spinner>>,

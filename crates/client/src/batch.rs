@@ -1,0 +1,77 @@
+//! Lets the service run in the middle of a program's batch of work.
+//!
+//! If the two share a CPU, the first of a batch's replies would otherwise wait for the last. The peer
+//! would idle all that time, and the two hosts would take turns instead of working at once.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use tasio_queues::Spinner;
+
+use crate::Session;
+
+/// A batch ends at this much work, of which a small write is one, or after this long.
+const MOST_WORK: usize = 128;
+const LONGEST: Duration = Duration::from_micros(80);
+
+/// The clock is read once for this much work.
+const WORK_PER_LOOK: usize = 8;
+
+const BYTES_PER_WORK: usize = 4096;
+
+/// The work that a thread has left for the service since it last waited. All zeros is none.
+#[derive(Default)]
+pub struct Batch(Cell<usize>);
+
+/// A point at which a batch may have to end.
+#[must_use]
+pub struct Checkpoint {
+    is_first: bool,
+    is_full: bool,
+}
+
+impl Batch {
+    /// No work yet.
+    pub const fn new() -> Self {
+        Self(Cell::new(0))
+    }
+
+    /// Notes a write that the service is to send.
+    #[inline]
+    pub fn note_write(&self, bytes: usize) -> Option<Checkpoint> {
+        self.note(1 + bytes / BYTES_PER_WORK)
+    }
+
+    /// Notes a connection that the service is to open.
+    pub fn note_connect(&self) -> Option<Checkpoint> {
+        self.note(WORK_PER_LOOK)
+    }
+
+    /// The service has had its chance.
+    #[inline]
+    pub fn end(&self) {
+        self.0.set(0);
+    }
+
+    #[inline]
+    fn note(&self, work: usize) -> Option<Checkpoint> {
+        let before = self.0.replace(self.0.get() + work);
+        ((before + work) / WORK_PER_LOOK != before / WORK_PER_LOOK)
+            .then_some(Checkpoint { is_first: before < WORK_PER_LOOK, is_full: before + work >= MOST_WORK })
+    }
+}
+
+impl Checkpoint {
+    /// Gives way to the service if the batch is over, and says whether it is.
+    pub fn pass(self, session: &Session, spinner: &mut Spinner) -> bool {
+        let now = Instant::now();
+        if self.is_first {
+            spinner.began_batch = Some(now);
+        }
+        let is_over = self.is_full || spinner.began_batch.is_some_and(|began| now - began >= LONGEST);
+        if is_over && !session.is_confined() {
+            spinner.give_way(now, session.baton());
+        }
+        is_over
+    }
+}
