@@ -1,10 +1,21 @@
 //! TCP on tasio's fast path, with no preloaded library.
+//!
+//! | Module | For |
+//! |---|---|
+//! | [`net`] | Programs that use `std::net` |
+//! | `tokio` | Programs that use `tokio::net`. It needs the feature `tokio`, or `axum` for `axum::serve`. |
+//!
+//! A process finds its service as `tasio run` does, at `TASIO_SOCKET` if that is set, but never starts
+//! one. With no service, and for peers that the service cannot reach, the kernel carries the connection.
 
-#![allow(dead_code)]
-
+mod accelerated;
 mod connecting;
 mod error;
 mod listening;
+pub mod net;
+mod options;
 mod pace;
 mod service;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod transport;

@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use rustix::net::{self, SocketFlags, sockopt};
 use tasio_client::{Declined, Errno, Listener, lock};
+use tasio_queues::{Options, Setting};
 
 use crate::error::unless_blocked;
 use crate::service;
@@ -24,6 +25,8 @@ const BACKLOG: i32 = i32::MAX;
 pub(crate) struct Listening {
     kernel: TcpListener,
     ipv6: bool,
+    /// What its connections inherit.
+    options: Options,
     twin: Mutex<Twin>,
     withdrawn: AtomicBool,
     accepts: AtomicU32,
@@ -49,15 +52,25 @@ impl Listening {
             bound => bound?,
         }
         net::listen(&socket, BACKLOG)?;
-        Self::new(socket.into())
+        Self::with_options(socket.into(), Options::default())
     }
 
     /// Takes over a socket that listens already, and stops it from blocking.
-    pub(crate) fn new(kernel: TcpListener) -> io::Result<Self> {
+    pub(crate) fn new(given: TcpListener) -> io::Result<Self> {
+        // Under `tasio run` the preloaded library has a twin of its own for it, from which nobody would
+        // accept. That goes when the number that the library knows is closed.
+        let kernel = TcpListener::from(rustix::io::fcntl_dupfd_cloexec(&given, 0)?);
+        drop(given);
         kernel.set_nonblocking(true)?;
+        let options = inheritable_options(&kernel)?;
+        Self::with_options(kernel, options)
+    }
+
+    fn with_options(kernel: TcpListener, options: Options) -> io::Result<Self> {
         let listening = Self {
             ipv6: kernel.local_addr()?.is_ipv6(),
             kernel,
+            options,
             twin: Mutex::new(Twin::Absent(None)),
             withdrawn: AtomicBool::new(false),
             accepts: AtomicU32::new(0),
@@ -92,9 +105,17 @@ impl Listening {
             Some(Err(Declined::NoService)) => listen(),
             listened => listened,
         };
-        let listener = listened.and_then(Result::ok).map(Arc::new).inspect(|listener| listener.attend(true));
+        let listener = listened.and_then(Result::ok).map(Arc::new).inspect(|listener| {
+            listener.lobby().options.inherit(&self.options);
+            listener.attend(true);
+        });
         *twin = listener.clone().map_or(Twin::Absent(Some(Instant::now())), Twin::Present);
         listener
+    }
+
+    /// `IP_TTL`, which the service cannot honour.
+    pub(crate) fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        self.kernel.set_ttl(ttl).map(|()| self.withdraw())
     }
 
     /// Sends new connections to the kernel's listener. Those that wait can still be accepted.
@@ -102,8 +123,15 @@ impl Listening {
         let twin = lock(&self.twin);
         self.withdrawn.store(true, Relaxed);
         if let Twin::Present(listener) = &*twin {
-            listener.attend(false);
+            attend(listener, false);
         }
+    }
+
+    /// Says whether this process can wait for `twin`. While it cannot, connections go to the kernel.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn attend(&self, twin: &Listener, is_able: bool) {
+        let _turn = lock(&self.twin);
+        attend(twin, is_able && !self.withdrawn.load(Relaxed));
     }
 
     /// Takes a waiting connection from either queue, with its peer's address.
@@ -111,16 +139,20 @@ impl Listening {
     pub(crate) fn try_accept(&self, twin: Option<&Listener>) -> io::Result<Option<(Transport, SocketAddr)>> {
         let from_lobby = || twin.map_or(Ok(None), |twin| self.accept_from_lobby(twin)).transpose();
         let from_kernel = || self.accept_from_kernel().transpose();
-        if self.is_kernels_turn() {
-            from_kernel().or_else(from_lobby)
-        } else {
-            from_lobby().or_else(from_kernel)
-        }
-        .transpose()
+        self.in_turn(from_lobby, from_kernel).transpose()
+    }
+
+    /// Tries the two queues, in the order that is due.
+    pub(crate) fn in_turn<T>(
+        &self,
+        lobby: impl FnOnce() -> Option<T>,
+        kernel: impl FnOnce() -> Option<T>,
+    ) -> Option<T> {
+        if self.is_kernels_turn() { kernel().or_else(lobby) } else { lobby().or_else(kernel) }
     }
 
     /// Counts a try at accepting, and says whether the kernel's queue should go first in it.
-    pub(crate) fn is_kernels_turn(&self) -> bool {
+    fn is_kernels_turn(&self) -> bool {
         self.accepts.fetch_add(1, Relaxed) % KERNEL_FIRST_EVERY == KERNEL_FIRST_EVERY - 1
     }
 
@@ -140,4 +172,23 @@ impl Listening {
         let Some((socket, peer)) = unless_blocked(accepted)? else { return Ok(None) };
         Ok(Some((Transport::Kernel(socket.into()), peer.ok_or(Errno::CONNABORTED)?.try_into()?)))
     }
+}
+
+/// A forked child must leave its parent's lobby alone.
+fn attend(twin: &Listener, attended: bool) {
+    if twin.session().is_alive() {
+        twin.attend(attended);
+    }
+}
+
+fn inheritable_options(socket: &TcpListener) -> io::Result<Options> {
+    let options = Options::default();
+    options.set(Setting::NoDelay, Some(sockopt::tcp_nodelay(socket)?.into()));
+    options.set(Setting::Linger, sockopt::socket_linger(socket)?.map(|time| time.as_secs()));
+    options.set(Setting::UserTimeout, Some(sockopt::tcp_user_timeout(socket)?.into()));
+    options.set(Setting::KeepAlive, Some(sockopt::socket_keepalive(socket)?.into()));
+    options.set(Setting::KeepIdle, Some(sockopt::tcp_keepidle(socket)?.as_secs()));
+    options.set(Setting::KeepInterval, Some(sockopt::tcp_keepintvl(socket)?.as_secs()));
+    options.set(Setting::KeepCount, Some(sockopt::tcp_keepcnt(socket)?.into()));
+    Ok(options)
 }

@@ -1,24 +1,14 @@
 //! How a thread shares its CPU with the service: spinning as it waits, and pausing in a batch.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use tasio_client::Session;
+use tasio_client::{Batch, Checkpoint, Session};
 use tasio_queues::{Spin, Spinner};
-
-/// A batch ends at this much work, of which a small write is one, or after this long.
-const MOST_WORK: usize = 128;
-const LONGEST: Duration = Duration::from_micros(80);
-
-/// The clock is read once for this much work.
-const WORK_PER_LOOK: usize = 8;
-
-const BYTES_PER_WORK: usize = 4096;
 
 thread_local! {
     static SPINNER: Cell<Spinner> = Cell::default();
-    /// The work that the thread has left for the service since it last waited.
-    static WORK: Cell<usize> = const { Cell::new(0) };
+    static BATCH: Batch = const { Batch::new() };
 }
 
 /// One wait of this thread's. Dropping it teaches the thread how long its waits are.
@@ -53,37 +43,29 @@ impl Drop for Wait {
     fn drop(&mut self) {
         self.spinner.finish(self.spin, self.spin.now);
         SPINNER.set(self.spinner);
-        WORK.set(0);
+        BATCH.with(Batch::end);
     }
 }
 
 /// Notes a write that the service is to send, which a spliced one is not.
 #[inline]
 pub(crate) fn note_write(session: &Session, bytes: usize) {
-    note(session, 1 + bytes / BYTES_PER_WORK);
+    if let Some(checkpoint) = BATCH.with(|batch| batch.note_write(bytes)) {
+        pass(checkpoint, session);
+    }
 }
 
 /// Notes a connection that the service is to open.
 pub(crate) fn note_connect(session: &Session) {
-    note(session, WORK_PER_LOOK);
-}
-
-#[inline]
-fn note(session: &Session, work: usize) {
-    let before = WORK.replace(WORK.get() + work);
-    if (before + work) / WORK_PER_LOOK != before / WORK_PER_LOOK {
-        look(session, before < WORK_PER_LOOK, before + work >= MOST_WORK);
+    if let Some(checkpoint) = BATCH.with(Batch::note_connect) {
+        pass(checkpoint, session);
     }
 }
 
-fn look(session: &Session, is_first: bool, is_full: bool) {
-    let (now, mut spinner) = (Instant::now(), SPINNER.get());
-    if is_first {
-        spinner.began_batch = Some(now);
-    }
-    if is_full || spinner.began_batch.is_some_and(|began| now - began >= LONGEST) {
-        WORK.set(0);
-        spinner.give_way(now, session.baton());
+fn pass(checkpoint: Checkpoint, session: &Session) {
+    let mut spinner = SPINNER.get();
+    if checkpoint.pass(session, &mut spinner) {
+        BATCH.with(Batch::end);
     }
     SPINNER.set(spinner);
 }

@@ -1,11 +1,12 @@
 //! The process's one session, which is opened when first needed and again after the service returns.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
-use tasio_client::{Attachment, Errno, Housekeeping, Kept, Session, lock};
+use tasio_client::{Attachment, Errno, Housekeeping, Kept, Session, around_forks, lock};
 use tasio_queues::rendezvous;
 
 /// The longest sleep of a thread that must notice a service coming or going.
@@ -24,6 +25,31 @@ enum Link {
 }
 
 static LINK: Mutex<Link> = Mutex::new(Link::Detached(None));
+
+static FOLLOWS_FORKS: LazyLock<bool> = LazyLock::new(|| around_forks(before_fork, in_parent, in_child));
+
+thread_local! {
+    /// [`LINK`] is held across a fork, so that the child finds it whole.
+    static FORKING: Cell<Option<MutexGuard<'static, Link>>> = const { Cell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    let _ = FORKING.try_with(|held| held.set(Some(lock(&LINK))));
+}
+
+extern "C" fn in_parent() {
+    let _ = FORKING.try_with(Cell::take);
+}
+
+/// Two processes must never write one session's queues. To the child, it is as if the service had
+/// gone and another had come.
+extern "C" fn in_child() {
+    if let Ok(Some(link)) = FORKING.try_with(Cell::take)
+        && let Link::Open(session) = &*link
+    {
+        session.abandon();
+    }
+}
 
 /// A program that links this crate closes only the descriptors that it owns, so none is hidden.
 struct InPlainSight;
@@ -51,6 +77,9 @@ fn open() -> Option<Arc<Session>> {
 
 /// The session, unless there is no service.
 pub(crate) fn session() -> Option<Arc<Session>> {
+    if !*FOLLOWS_FORKS {
+        return None;
+    }
     let mut link = lock(&LINK);
     match &*link {
         Link::Open(session) if session.check_alive() => return Some(session.clone()),

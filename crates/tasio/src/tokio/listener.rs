@@ -1,0 +1,181 @@
+//! A listener for tokio.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker, ready};
+use std::{fmt, io};
+
+use tasio_client::{Listener, lock};
+use tasio_queues::Change;
+use tokio::io::unix::AsyncFd;
+use tokio::net::{ToSocketAddrs, lookup_host};
+use tokio::runtime;
+use tokio::task::coop;
+
+use super::TcpStream;
+use super::descriptors::{self, Ticker};
+use super::reactor::Registration;
+use super::wakers::{Seat, Wakers};
+use crate::accelerated::Accelerated;
+use crate::error::first_that_works;
+use crate::listening::Listening;
+use crate::net;
+use crate::service::TICK;
+use crate::transport::Transport;
+
+type Accepted = (TcpStream, SocketAddr);
+
+/// A TCP listener, as [`tokio::net::TcpListener`] is.
+///
+/// It accepts the service's connections and the kernel's alike. It outlives the service, and is
+/// accelerated again when one comes. With the feature `axum`, it can be given to `axum::serve`.
+///
+/// ```no_run
+/// # async fn serve() -> std::io::Result<()> {
+/// let listener = tasio::tokio::TcpListener::bind("0.0.0.0:7000").await?;
+/// loop {
+///     let (mut reader, mut writer) = listener.accept().await?.0.into_split();
+///     tokio::spawn(async move { tokio::io::copy(&mut reader, &mut writer).await });
+/// }
+/// # }
+/// ```
+pub struct TcpListener {
+    kernel: AsyncFd<OwnedFd>,
+    twin: Mutex<Option<Registration<Listener>>>,
+    listening: Arc<Listening>,
+    /// For noticing that a service has come.
+    pub(super) ticker: Ticker,
+    runtime: runtime::Handle,
+    /// Those who are accepting. All three sources wake all of them.
+    callers: Arc<Wakers>,
+}
+
+impl TcpListener {
+    /// Listens at the first of these addresses that it can: the host's, or one that the service owns.
+    pub async fn bind<A: ToSocketAddrs>(address: A) -> io::Result<Self> {
+        Self::new(Arc::new(first_that_works(lookup_host(address).await?, Listening::bind)?))
+    }
+
+    /// Gives the current runtime a listener of [`std::net`]'s, which is accelerated as by
+    /// [`net::TcpListener::from_std`], or one of [`crate::net`]'s.
+    pub fn from_std<L>(listener: L) -> io::Result<Self>
+    where
+        L: TryInto<net::TcpListener, Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
+    {
+        let as_io = |error: L::Error| error.into().downcast().map_or_else(io::Error::other, |error| *error);
+        Self::new(listener.try_into().map_err(as_io)?.listening)
+    }
+
+    /// Takes the listener out of its runtime. The result is set not to block.
+    pub fn into_std(self) -> io::Result<net::TcpListener> {
+        Ok(net::TcpListener::new(self.listening, true))
+    }
+
+    fn new(listening: Arc<Listening>) -> io::Result<Self> {
+        Ok(Self {
+            kernel: descriptors::register_copy(listening.kernel())?,
+            twin: Mutex::new(None),
+            listening,
+            ticker: Ticker::new(TICK)?,
+            runtime: runtime::Handle::current(),
+            callers: Arc::default(),
+        })
+    }
+
+    /// Waits for a connection, and gives it with its peer's address. Any number of tasks may wait at once,
+    /// and one that gives up has taken no connection.
+    pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        self.callers.with_seat(Change::READABLE, |seat, context| self.poll_in(seat, context)).await
+    }
+
+    /// Polls [`Self::accept`]. Of the tasks that call this, only the last is woken.
+    pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
+        self.poll_in(Seat::Reader, context)
+    }
+
+    fn poll_in(&self, seat: Seat, context: &mut Context<'_>) -> Poll<io::Result<Accepted>> {
+        let budget = ready!(coop::poll_proceed(context));
+        self.callers.register(seat, context.waker());
+        let everyone = Waker::from(self.callers.clone());
+        self.ticker.has_ticked(&mut Context::from_waker(&everyone))?;
+        let from_lobby = || self.accept_from_lobby().transpose();
+        let from_kernel = || self.accept_from_kernel(&mut Context::from_waker(&everyone)).transpose();
+        let accepted = self.listening.in_turn(from_lobby, from_kernel);
+        accepted.inspect(|_| budget.made_progress()).map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn accept_from_lobby(&self) -> io::Result<Option<Accepted>> {
+        let Some(twin) = self.follow_twin() else { return Ok(None) };
+        let Some((accepted, peer)) = self.listening.accept_from_lobby(&twin)? else { return Ok(None) };
+        match self.register(accepted) {
+            // The connection went with the service, which is no fault of the listener's.
+            Err(_) if !twin.session().is_alive() => Ok(None),
+            stream => Ok(Some((stream?, peer))),
+        }
+    }
+
+    fn accept_from_kernel(&self, context: &mut Context<'_>) -> io::Result<Option<Accepted>> {
+        while let Poll::Ready(mut guard) = self.kernel.poll_read_ready(context)? {
+            match self.listening.accept_from_kernel()? {
+                Some((accepted, peer)) => return Ok(Some((self.register(accepted)?, peer))),
+                None => guard.clear_ready(),
+            }
+        }
+        Ok(None)
+    }
+
+    fn register(&self, accepted: Transport) -> io::Result<TcpStream> {
+        match accepted {
+            Transport::Accelerated(connection) => {
+                TcpStream::accelerated(Arc::new(Accelerated::new(connection, self.listening.is_ipv6())))
+            }
+            Transport::Kernel(stream) => TcpStream::from_std(stream),
+        }
+    }
+
+    /// The service's listener, which is registered if it is new. If that fails, it is tried at each tick.
+    fn follow_twin(&self) -> Option<Arc<Listener>> {
+        let (mut followed, twin) = (lock(&self.twin), self.listening.twin());
+        if followed.as_ref().map(|old| Arc::as_ptr(&old.socket)) != twin.as_ref().map(Arc::as_ptr) {
+            let _in_own_runtime = self.runtime.enter();
+            *followed = twin.clone().and_then(|twin| Registration::new(twin, self.callers.clone()).ok());
+            twin.iter().for_each(|twin| self.listening.attend(twin, followed.is_some()));
+        }
+        twin
+    }
+
+    /// The address at which it listens.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.listening.kernel().local_addr()
+    }
+
+    /// What [`Self::set_ttl`] has set.
+    pub fn ttl(&self) -> io::Result<u32> {
+        self.listening.kernel().ttl()
+    }
+
+    /// Sets `IP_TTL`. The service cannot honour it, so the kernel carries all later connections.
+    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        self.listening.set_ttl(ttl)
+    }
+
+    /// Takes the socket's pending error (`SO_ERROR`).
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.listening.kernel().take_error()
+    }
+}
+
+impl TryFrom<std::net::TcpListener> for TcpListener {
+    type Error = io::Error;
+
+    fn try_from(listener: std::net::TcpListener) -> io::Result<Self> {
+        Self::from_std(listener)
+    }
+}
+
+impl fmt::Debug for TcpListener {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.listening.kernel().fmt(formatter)
+    }
+}

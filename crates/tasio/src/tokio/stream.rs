@@ -1,0 +1,334 @@
+//! A connection for tokio.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::{Shutdown, SocketAddr};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::BufMut;
+use tasio_client::{Errno, Reading};
+use tasio_queues::Change;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
+use tokio::net::{ToSocketAddrs, lookup_host};
+
+use super::descriptors::Ticker;
+use super::kernel;
+use super::reactor::Reactor;
+use super::wakers::Seat;
+use super::watched::Watched;
+use crate::accelerated::{Accelerated, Unsent};
+use crate::connecting::{self, Dialled, MOST_PAUSES, PAUSE};
+use crate::error::no_address;
+use crate::options::{Socket, common_methods};
+use crate::{net, service};
+
+/// A TCP connection, as [`tokio::net::TcpStream`] is.
+///
+/// If the service dies, reads give what had arrived, and then reads and writes fail with
+/// [`io::ErrorKind::ConnectionReset`]. See [the module](super) for an example, and for cancellation.
+pub struct TcpStream(Carrier);
+
+enum Carrier {
+    Accelerated(Watched),
+    Kernel(tokio::net::TcpStream),
+}
+
+impl TcpStream {
+    /// Connects to the first of these addresses that answers.
+    pub async fn connect<A: ToSocketAddrs>(address: A) -> io::Result<Self> {
+        let mut last = None;
+        for to in lookup_host(address).await? {
+            match Self::connect_to(to).await {
+                Ok(stream) => return Ok(stream),
+                Err(error) => last = Some(error),
+            }
+        }
+        Err(last.unwrap_or_else(no_address))
+    }
+
+    async fn connect_to(to: SocketAddr) -> io::Result<Self> {
+        // A connection that could not be waited for must not be started.
+        if let Some(_reactor) = service::session().and_then(|session| Reactor::current(&session).ok()) {
+            for _ in 0..=MOST_PAUSES {
+                match connecting::dial(to)? {
+                    Dialled::Accelerated(connection) => {
+                        let stream = Arc::new(Accelerated::new(connection, to.is_ipv6()));
+                        let watched = Watched::new(stream, Arc::default())?;
+                        let outcome = |stream: &Accelerated| {
+                            connecting::handshake(&stream.connection).ok_or(Errno::AGAIN)
+                        };
+                        watched.io(Change::all(), outcome).await??;
+                        return Ok(Self(Carrier::Accelerated(watched)));
+                    }
+                    Dialled::TooSoon => Ticker::new(PAUSE)?.tick().await?,
+                    Dialled::Declined => break,
+                }
+            }
+        }
+        tokio::net::TcpStream::connect(to).await.map(Self::from)
+    }
+
+    pub(super) fn accelerated(stream: Arc<Accelerated>) -> io::Result<Self> {
+        Watched::new(stream, Arc::default()).map(Carrier::Accelerated).map(Self)
+    }
+
+    /// Gives the current runtime a stream of [`std::net`]'s or of [`crate::net`]'s, which must have been
+    /// set not to block. This is also how a connection moves from one runtime to another.
+    pub fn from_std(stream: impl Into<net::TcpStream>) -> io::Result<Self> {
+        match stream.into().0 {
+            net::Carrier::Accelerated(blocking) => Self::accelerated(blocking.stream.clone()),
+            net::Carrier::Kernel(stream) => tokio::net::TcpStream::from_std(stream).map(Self::from),
+        }
+    }
+
+    /// Takes the connection out of its runtime. The result is set not to block.
+    pub fn into_std(self) -> io::Result<net::TcpStream> {
+        let stream = match self.0 {
+            Carrier::Accelerated(watched) => net::TcpStream::accelerated(watched.socket.clone()),
+            Carrier::Kernel(stream) => stream.into_std()?.into(),
+        };
+        stream.set_nonblocking(true).map(|()| stream)
+    }
+
+    fn socket(&self) -> Socket<'_> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => Socket::Accelerated(&watched.socket),
+            Carrier::Kernel(stream) => Socket::Kernel(stream.into()),
+        }
+    }
+
+    /// Makes dropping the stream reset the connection.
+    pub fn set_zero_linger(&self) -> io::Result<()> {
+        self.set_linger(Some(Duration::ZERO))
+    }
+
+    /// Waits for any of the events of interest. Any number of tasks may wait at once.
+    pub async fn ready(&self, interest: Interest) -> io::Result<Ready> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => watched.ready(interest).await,
+            Carrier::Kernel(stream) => stream.ready(interest).await,
+        }
+    }
+
+    /// Waits until [`Self::try_read`] is worth a try.
+    pub async fn readable(&self) -> io::Result<()> {
+        self.ready(Interest::READABLE).await.map(drop)
+    }
+
+    /// Waits until [`Self::try_write`] is worth a try.
+    pub async fn writable(&self) -> io::Result<()> {
+        self.ready(Interest::WRITABLE).await.map(drop)
+    }
+
+    /// Polls [`Self::readable`]. Of the tasks that poll for reading, only the last is woken.
+    pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => {
+                watched.poll_ready(Seat::Reader, context, Interest::READABLE).map_ok(drop)
+            }
+            Carrier::Kernel(stream) => stream.poll_read_ready(context),
+        }
+    }
+
+    /// Polls [`Self::writable`]. Of the tasks that poll for writing, only the last is woken.
+    pub fn poll_write_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => {
+                watched.poll_ready(Seat::Writer, context, Interest::WRITABLE).map_ok(drop)
+            }
+            Carrier::Kernel(stream) => stream.poll_write_ready(context),
+        }
+    }
+
+    /// Reads, and leaves the bytes for the next read too.
+    pub async fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => {
+                watched.io(Change::READABLE, |stream| stream.read(buffer, Reading::Peek)).await
+            }
+            Carrier::Kernel(stream) => stream.peek(buffer).await,
+        }
+    }
+
+    /// Polls [`Self::peek`]. Of the tasks that poll for reading, only the last is woken.
+    pub fn poll_peek(&self, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<usize>> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => watched.poll_read(context, buffer, Reading::Peek),
+            Carrier::Kernel(stream) => stream.poll_peek(context, buffer),
+        }
+    }
+
+    /// Reads what has arrived, or fails with [`io::ErrorKind::WouldBlock`].
+    pub fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => Ok(watched.socket.read(buffer, Reading::Take)?),
+            Carrier::Kernel(stream) => stream.try_read(buffer),
+        }
+    }
+
+    /// [`Self::try_read`], into several buffers.
+    pub fn try_read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => Ok(watched.socket.read_vectored(buffers)?),
+            Carrier::Kernel(stream) => stream.try_read_vectored(buffers),
+        }
+    }
+
+    /// [`Self::try_read`], onto the end of a buffer.
+    pub fn try_read_buf<B: BufMut>(&self, buffer: &mut B) -> io::Result<usize> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => Ok(watched.read_buf(buffer)?),
+            Carrier::Kernel(stream) => stream.try_read_buf(buffer),
+        }
+    }
+
+    /// Writes what there is room for, or fails with [`io::ErrorKind::WouldBlock`].
+    pub fn try_write(&self, buffer: &[u8]) -> io::Result<usize> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => Ok(watched.socket.write(&mut Unsent::new(buffer))?),
+            Carrier::Kernel(stream) => stream.try_write(buffer),
+        }
+    }
+
+    /// [`Self::try_write`], from several buffers.
+    pub fn try_write_vectored(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => Ok(watched.socket.write(&mut Unsent::vectored(buffers))?),
+            Carrier::Kernel(stream) => stream.try_write_vectored(buffers),
+        }
+    }
+
+    #[inline]
+    pub(super) fn poll_read_shared(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => watched.poll_read(context, buffer, Reading::Take).map_ok(drop),
+            Carrier::Kernel(stream) => kernel::poll_read(stream, context, buffer),
+        }
+    }
+
+    #[inline]
+    pub(super) fn poll_write_shared(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => {
+                watched.poll_io(Seat::Writer, context, |stream| stream.write(&mut Unsent::new(buffer)))
+            }
+            Carrier::Kernel(stream) => kernel::poll_write(stream, context, || stream.try_write(buffer)),
+        }
+    }
+
+    pub(super) fn poll_write_vectored_shared(
+        &self,
+        context: &mut Context<'_>,
+        buffers: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match &self.0 {
+            Carrier::Accelerated(watched) => {
+                watched.poll_io(Seat::Writer, context, |stream| stream.write(&mut Unsent::vectored(buffers)))
+            }
+            Carrier::Kernel(stream) => {
+                kernel::poll_write(stream, context, || stream.try_write_vectored(buffers))
+            }
+        }
+    }
+
+    /// As in tokio, it is no error if the connection is over already. The loss of the service is one,
+    /// since what was written may never have left.
+    pub(super) fn finish_writing(&self) -> io::Result<()> {
+        match (self.socket().shutdown(Shutdown::Write), &self.0) {
+            (Err(_), Carrier::Accelerated(watched)) if watched.socket.connection.is_lost() => {
+                Err(Errno::CONNRESET.into())
+            }
+            (Err(error), _) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
+            (result, _) => result,
+        }
+    }
+}
+
+common_methods!(TcpStream);
+
+/// Implements `AsyncRead` for a stream, or for a half that refers to one.
+macro_rules! async_read {
+    ($reader:ty) => {
+        impl AsyncRead for $reader {
+            #[inline]
+            fn poll_read(
+                self: Pin<&mut Self>,
+                context: &mut Context<'_>,
+                buffer: &mut ReadBuf<'_>,
+            ) -> Poll<io::Result<()>> {
+                (*self).as_ref().poll_read_shared(context, buffer)
+            }
+        }
+    };
+}
+
+/// The same for `AsyncWrite`. Nothing is buffered, so there is nothing to flush.
+macro_rules! async_write {
+    ($writer:ty) => {
+        impl AsyncWrite for $writer {
+            #[inline]
+            fn poll_write(
+                self: Pin<&mut Self>,
+                context: &mut Context<'_>,
+                buffer: &[u8],
+            ) -> Poll<io::Result<usize>> {
+                (*self).as_ref().poll_write_shared(context, buffer)
+            }
+
+            fn poll_write_vectored(
+                self: Pin<&mut Self>,
+                context: &mut Context<'_>,
+                buffers: &[IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                (*self).as_ref().poll_write_vectored_shared(context, buffers)
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                true
+            }
+
+            fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Poll::Ready(Ok(()))
+            }
+
+            fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Poll::Ready((*self).as_ref().finish_writing())
+            }
+        }
+    };
+}
+pub(super) use {async_read, async_write};
+
+async_read!(TcpStream);
+async_write!(TcpStream);
+
+impl AsRef<Self> for TcpStream {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+/// The connection stays on the kernel.
+impl From<tokio::net::TcpStream> for TcpStream {
+    fn from(stream: tokio::net::TcpStream) -> Self {
+        Self(Carrier::Kernel(stream))
+    }
+}
+
+impl TryFrom<std::net::TcpStream> for TcpStream {
+    type Error = io::Error;
+
+    fn try_from(stream: std::net::TcpStream) -> io::Result<Self> {
+        Self::from_std(stream)
+    }
+}

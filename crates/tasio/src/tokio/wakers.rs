@@ -1,0 +1,86 @@
+//! The tasks that wait for one socket.
+
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+
+use slab::Slab;
+use tasio_client::lock;
+use tasio_queues::Change;
+
+/// Where a waker is kept. As in tokio, the `poll_` methods of a direction share one place, and each
+/// future has its own.
+#[derive(Clone, Copy)]
+pub(super) enum Seat {
+    Reader,
+    Writer,
+    Own(usize),
+}
+
+#[derive(Default)]
+pub(super) struct Wakers(Mutex<Seats>);
+
+#[derive(Default)]
+struct Seats {
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+    own: Slab<(Change, Option<Waker>)>,
+}
+
+// Waking or dropping a waker can run anything, so neither is done under the lock.
+impl Wakers {
+    /// Asks to be woken at the next change. The caller must then look at the socket once more.
+    #[inline]
+    pub(super) fn register(&self, seat: Seat, waker: &Waker) {
+        let mut seats = lock(&self.0);
+        let place = match seat {
+            Seat::Reader => &mut seats.reader,
+            Seat::Writer => &mut seats.writer,
+            Seat::Own(key) => &mut seats.own[key].1,
+        };
+        if !place.as_ref().is_some_and(|known| known.will_wake(waker)) {
+            let replaced = place.replace(waker.clone());
+            drop((seats, replaced));
+        }
+    }
+
+    /// Moves the wakers of those who wait for this change into `woken`.
+    #[inline]
+    pub(super) fn take(&self, change: Change, woken: &mut Vec<Waker>) {
+        let mut seats = lock(&self.0);
+        woken.extend(seats.reader.take_if(|_| change.contains(Change::READABLE)));
+        woken.extend(seats.writer.take_if(|_| change.contains(Change::WRITABLE)));
+        for (_, (awaited, waker)) in &mut seats.own {
+            woken.extend(waker.take_if(|_| awaited.intersects(change)));
+        }
+    }
+
+    /// Runs `poll` to its end, with a seat of its own that is woken by the `awaited` change.
+    pub(super) async fn with_seat<T>(
+        &self,
+        awaited: Change,
+        mut poll: impl FnMut(Seat, &mut Context<'_>) -> Poll<T>,
+    ) -> T {
+        let key = lock(&self.0).own.insert((awaited, None));
+        let _booking = Booking(self, key);
+        poll_fn(|context| poll(Seat::Own(key), context)).await
+    }
+}
+
+/// Wakes everyone.
+impl Wake for Wakers {
+    fn wake(self: Arc<Self>) {
+        let mut woken = Vec::new();
+        self.take(Change::all(), &mut woken);
+        woken.into_iter().for_each(Waker::wake);
+    }
+}
+
+struct Booking<'a>(&'a Wakers, usize);
+
+impl Drop for Booking<'_> {
+    fn drop(&mut self) {
+        let removed = lock(&self.0.0).own.remove(self.1);
+        drop(removed);
+    }
+}

@@ -1,0 +1,120 @@
+//! Waiting for an accelerated connection. Its readiness is read from shared memory, and never cached.
+
+use std::io;
+use std::task::{Context, Poll, ready};
+
+use bytes::BufMut;
+use tasio_client::{Errno, Readiness, Reading};
+use tasio_queues::Change;
+use tokio::io::{Interest, ReadBuf, Ready};
+use tokio::task::coop;
+
+use super::reactor::Registration;
+use super::wakers::Seat;
+use crate::accelerated::Accelerated;
+
+pub(super) type Watched = Registration<Accelerated>;
+
+impl Watched {
+    /// Runs `attempt`, or asks to be woken when it may no longer fail with `AGAIN`.
+    #[inline]
+    pub(super) fn poll_io<T>(
+        &self,
+        seat: Seat,
+        context: &mut Context<'_>,
+        mut attempt: impl FnMut(&Accelerated) -> Result<T, Errno>,
+    ) -> Poll<io::Result<T>> {
+        // A connection that is always ready must not keep its thread from other tasks.
+        let budget = ready!(coop::poll_proceed(context));
+        let mut result = attempt(&self.socket);
+        if matches!(result, Err(Errno::AGAIN)) {
+            self.wakers.register(seat, context.waker());
+            // It is read first: a driver that stops for a dead service has made the attempt fail.
+            let is_stopped = self.reactor.is_stopped();
+            result = attempt(&self.socket);
+            if matches!(result, Err(Errno::AGAIN)) {
+                return if is_stopped { Poll::Ready(Err(runtime_gone())) } else { Poll::Pending };
+            }
+        }
+        budget.made_progress();
+        Poll::Ready(result.map_err(Into::into))
+    }
+
+    #[inline]
+    pub(super) fn poll_read(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+        reading: Reading,
+    ) -> Poll<io::Result<usize>> {
+        self.poll_io(Seat::Reader, context, |stream| {
+            let before = buffer.filled().len();
+            let result = stream.connection.receive(buffer.remaining(), reading, |run| {
+                let count = run.copy_to(buffer.initialize_unfilled_to(run.len()));
+                buffer.advance(count);
+                count
+            });
+            result.inspect_err(|_| buffer.set_filled(before))
+        })
+    }
+
+    /// Safe code can fill a `BufMut` only from a slice, so the bytes go by way of the stack.
+    pub(super) fn read_buf(&self, buffer: &mut impl BufMut) -> Result<usize, Errno> {
+        let (room, mut piece) = (buffer.chunk_mut().len(), [0; 2048]);
+        self.socket.connection.receive(room, Reading::Take, |run| {
+            for offset in (0..run.len()).step_by(piece.len()) {
+                let count = run.skip(offset).copy_to(&mut piece);
+                buffer.put_slice(&piece[..count]);
+            }
+            run.len()
+        })
+    }
+
+    pub(super) fn poll_ready(
+        &self,
+        seat: Seat,
+        context: &mut Context<'_>,
+        interest: Interest,
+    ) -> Poll<io::Result<Ready>> {
+        self.poll_io(seat, context, |stream| readiness(stream, interest))
+    }
+
+    /// [`Self::poll_io`], for a future that others may wait beside.
+    pub(super) async fn io<T>(
+        &self,
+        awaited: Change,
+        mut attempt: impl FnMut(&Accelerated) -> Result<T, Errno>,
+    ) -> io::Result<T> {
+        self.wakers.with_seat(awaited, |seat, context| self.poll_io(seat, context, &mut attempt)).await
+    }
+
+    pub(super) async fn ready(&self, interest: Interest) -> io::Result<Ready> {
+        let awaited = match interest {
+            Interest::READABLE => Change::READABLE,
+            Interest::WRITABLE => Change::WRITABLE,
+            _ => Change::all(),
+        };
+        self.io(awaited, |stream| readiness(stream, interest)).await
+    }
+}
+
+/// What tokio would make of `epoll`'s events, or `AGAIN` if that is nothing.
+fn readiness(stream: &Accelerated, interest: Interest) -> Result<Ready, Errno> {
+    let mut wanted = Readiness::READABLE | Readiness::READ_CLOSED;
+    wanted.set(Readiness::WRITABLE, interest.is_writable());
+    let events = stream.connection.readiness(wanted);
+    let meanings = [
+        (Readiness::READABLE, interest.is_readable(), Ready::READABLE),
+        (Readiness::READ_CLOSED, interest.is_readable() || interest.is_priority(), Ready::READ_CLOSED),
+        (Readiness::WRITABLE, interest.is_writable(), Ready::WRITABLE),
+        (Readiness::HUNG_UP, interest.is_writable(), Ready::WRITE_CLOSED),
+        (Readiness::ERROR, interest.is_error(), Ready::ERROR),
+    ];
+    let present = meanings.into_iter().filter(|&(event, is_wanted, _)| is_wanted && events.contains(event));
+    present.map(|(.., ready)| ready).reduce(|all, ready| all | ready).ok_or(Errno::AGAIN)
+}
+
+#[cold]
+fn runtime_gone() -> io::Error {
+    io::Error::other("the runtime that this socket was made in has shut down")
+}
