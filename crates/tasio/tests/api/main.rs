@@ -1,5 +1,9 @@
 //! The public API, against real services. It is one binary, since each takes long to link.
 
-#![allow(dead_code)]
-
+mod like_std;
+#[cfg(feature = "tokio")]
+mod like_tokio;
+mod net;
 mod support;
+#[cfg(feature = "tokio")]
+mod tokio_runtimes;

@@ -156,3 +156,30 @@ impl Service {
         serde_json::from_str(&text).ok()
     }
 }
+
+/// What a series of calls gave, for comparing one implementation with another.
+#[derive(Default)]
+pub(crate) struct Transcript(Vec<String>);
+
+impl Transcript {
+    #[track_caller]
+    pub(crate) fn note(&mut self, result: std::io::Result<impl std::fmt::Debug>) {
+        let line = std::panic::Location::caller().line();
+        self.0.push(format!("line {line}: {:?}", result.map_err(|error| error.kind())));
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_is(&self, expected: &Self) {
+        assert!(!expected.0.is_empty());
+        self.0.iter().zip(&expected.0).for_each(|(got, expected)| assert_eq!(got, expected));
+        assert_eq!(self.0.len(), expected.0.len());
+    }
+}
+
+/// Bytes among which a lost, repeated or misplaced run shows.
+pub(crate) fn pattern(len: usize) -> Vec<u8> {
+    (0u32..).flat_map(|word| word.wrapping_mul(0x9e37_79b1).to_le_bytes()).take(len).collect()
+}
+
+/// More than a connection holds for a peer that does not read.
+pub(crate) const TOO_MUCH: usize = 24 << 20;
