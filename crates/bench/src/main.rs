@@ -3,6 +3,7 @@
 //! The microbenchmarks are in `benches/`; run them with `cargo bench -p tasio-bench`.
 
 mod cpus;
+mod embed;
 mod noise;
 mod statistics;
 mod tcp;
@@ -20,6 +21,11 @@ enum Command {
     Zio(zio::Options),
     /// TCP, against the kernel's in the same run. The paths between two hosts need root.
     Tcp(tcp::Options),
+    /// The `tasio` crate: its interfaces against the kernel in the same run, and its scheduler.
+    Embed(embed::Options),
+    /// One of the servers that `embed` starts.
+    #[command(hide = true)]
+    EmbedServer { job: String },
     /// One of the servers and load generators that `tcp` starts.
     #[command(hide = true)]
     TcpWorker { job: String },
@@ -29,6 +35,8 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Zio(options) => zio::run(&options).map_err(Into::into),
         Command::Tcp(options) => tcp::run(&options),
+        Command::Embed(options) => embed::run(&options),
+        Command::EmbedServer { job } => embed::servers::run(&job),
         Command::TcpWorker { job } => tcp::worker::run(&job),
     };
     result

@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 
-use super::results::{BIT_RATE, BYTES_HELD, REQUEST_RATE};
+use super::results::{BIT_RATE, BYTES_HELD, REQUEST_RATE, Shown};
 use super::rpc::Rpc;
 use super::testbed::{Path, Stack};
 use super::worker::{Load, Pace, Protocol};
@@ -72,9 +72,6 @@ impl Case {
         u64::from(self.rounds(rounds)) * self.stacks().len() as u64
     }
 }
-
-/// A figure's name in the JSON, and its title.
-pub(super) type Shown = (&'static str, &'static str);
 
 const ECHO: Load =
     Load { protocol: Protocol::Echo(64), connections: 1, idle: 0, opening: 1, depth: 1, pace: Pace::Closed };

@@ -6,12 +6,12 @@
 mod cpu_time;
 mod experiments;
 mod memory;
-mod patience;
-mod plot;
+pub(crate) mod patience;
+pub(crate) mod plot;
 mod programs;
-mod results;
-mod rpc;
-mod testbed;
+pub(crate) mod results;
+pub(crate) mod rpc;
+pub(crate) mod testbed;
 pub(crate) mod worker;
 
 use std::fs;
@@ -56,13 +56,13 @@ pub(crate) struct Options {
     tiny: bool,
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.01..=600.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("give a number from 0.01 to 600")
 }
 
 /// What all measurements of a run have in common.
-struct Settings {
+pub(crate) struct Settings {
     tasio: PathBuf,
     window: Duration,
     /// How many connections a process that uses sockets is given.
@@ -71,8 +71,8 @@ struct Settings {
 }
 
 impl Settings {
-    fn new(options: &Options) -> Result<Self> {
-        let tasio = options.tasio.clone().unwrap_or(std::env::current_exe()?.with_file_name("tasio"));
+    pub(crate) fn new(tasio: Option<PathBuf>, window: Duration, tiny: bool) -> Result<Self> {
+        let tasio = tasio.unwrap_or(std::env::current_exe()?.with_file_name("tasio"));
         let missing =
             || format!("cannot find {} (run `cargo build --release`, or give --tasio)", tasio.display());
         let tasio = tasio.canonicalize().with_context(missing)?;
@@ -80,13 +80,13 @@ impl Settings {
         setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
         // The cap makes a run the same on any machine whose limit is above it.
         let most_sockets = usize::try_from(limit.unwrap_or(u64::MAX).saturating_sub(256).clamp(1, 16_384))?;
-        Ok(Self { tasio, window: options.seconds, most_sockets, tiny: options.tiny })
+        Ok(Self { tasio, window, most_sockets, tiny })
     }
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     patience::catch_interruptions()?;
-    let settings = Settings::new(options)?;
+    let settings = Settings::new(options.tasio.clone(), options.seconds, options.tiny)?;
     let plan = plan(options)?;
     if cfg!(debug_assertions) {
         eprintln!("this is a debug build, so its load generators are slow: use `cargo build --release`");
@@ -103,8 +103,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         if experiment == Experiment::Connections {
             results::add_shares_of_peak(&mut points);
         }
-        runner.progress.suspend(|| results::print_table(experiment, &points));
-        plot::draw(experiment, &points, &options.out.join(format!("{}.svg", name_of(experiment))))?;
+        let (title, shown) = (experiment.title(), experiment.shown());
+        runner.progress.suspend(|| results::print_table(&title, shown, &points));
+        plot::draw(&title, shown, &points, &options.out.join(format!("{}.svg", name_of(experiment))))?;
         results.experiments.insert(name_of(experiment), points);
         fs::write(options.out.join("results.json"), serde_json::to_string_pretty(&results)? + "\n")?;
     }
@@ -115,11 +116,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 /// As it is typed on the command line.
-fn name_of(value: impl ValueEnum) -> String {
+pub(crate) fn name_of(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
-fn chosen<T: ValueEnum + PartialEq>(named: &[T]) -> Vec<T> {
+pub(crate) fn chosen<T: ValueEnum + PartialEq>(named: &[T]) -> Vec<T> {
     T::value_variants().iter().filter(|value| named.is_empty() || named.contains(value)).cloned().collect()
 }
 
@@ -171,7 +172,7 @@ impl Runner<'_> {
                 self.progress.inc(1);
             }
         }
-        Ok(Point::new(case, samples))
+        Ok(Point::new(case.path, &case.label, samples))
     }
 
     fn measure(&mut self, path: Path, stack: Stack, work: Work) -> Result<Figures> {

@@ -15,14 +15,14 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-pub(super) fn catch_interruptions() -> Result<()> {
+pub(crate) fn catch_interruptions() -> Result<()> {
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, Arc::clone(&INTERRUPTED))?;
     }
     Ok(())
 }
 
-pub(super) fn check() -> Result<()> {
+pub(crate) fn check() -> Result<()> {
     ensure!(!INTERRUPTED.load(Relaxed), "interrupted");
     Ok(())
 }

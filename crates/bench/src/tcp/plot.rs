@@ -8,8 +8,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::experiments::{Experiment, Shown};
-use super::results::{Point, rounded};
+use super::results::{Point, Shown, rounded};
 use super::testbed::Stack;
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
@@ -37,15 +36,14 @@ fn stacks_in(points: &[Point], name: &str) -> Vec<Stack> {
         .collect()
 }
 
-pub(super) fn draw(experiment: Experiment, points: &[Point], file: &std::path::Path) -> Result<()> {
-    let (paths, shown) =
-        (Vec::from_iter(points.chunk_by(|one, next| one.path == next.path)), experiment.shown());
+pub(crate) fn draw(title: &str, shown: &[Shown], points: &[Point], file: &std::path::Path) -> Result<()> {
+    let paths = Vec::from_iter(points.chunk_by(|one, next| one.path == next.path));
     let size =
         ((PANEL.0 * u32::try_from(paths.len())?).max(620), HEADING + PANEL.1 * u32::try_from(shown.len())?);
     let page = SVGBackend::new(file, size).into_drawing_area();
     page.fill(&WHITE)?;
     let (heading, body) = page.split_vertically(HEADING);
-    heading.draw(&Text::new(experiment.title(), (16, 12), (FONT, 22)))?;
+    heading.draw(&Text::new(title, (16, 12), (FONT, 22)))?;
     for (stack, left) in stacks_in(points, shown[0].0).into_iter().zip((16..).step_by(130)) {
         heading.draw(&Rectangle::new([(left, 42), (left + 12, 54)], colour(stack).filled()))?;
         heading.draw(&Text::new(stack.title(), (left + 18, 43), (FONT, 16)))?;

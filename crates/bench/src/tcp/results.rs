@@ -6,32 +6,34 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::experiments::{Case, Experiment};
 use super::testbed::{Path, Stack};
 use crate::cpus::CPUS;
 use crate::statistics::Spread;
 
-pub(super) const REQUEST_RATE: &str = "requests_per_second";
+pub(crate) const REQUEST_RATE: &str = "requests_per_second";
 pub(super) const BIT_RATE: &str = "gigabits_per_second";
 pub(super) const BYTES_HELD: &str = "bytes";
 
 /// What one round gave, by name.
-pub(super) type Figures = BTreeMap<String, f64>;
+pub(crate) type Figures = BTreeMap<String, f64>;
+
+/// A figure's name in the JSON, and its title.
+pub(crate) type Shown = (&'static str, &'static str);
 
 type Spreads = BTreeMap<String, Spread>;
 
 #[derive(Serialize)]
-pub(super) struct Results {
+pub(crate) struct Results {
     processor: String,
     cpus: usize,
     linux: String,
     seconds: f64,
     rounds: u8,
-    pub(super) experiments: BTreeMap<String, Vec<Point>>,
+    pub(crate) experiments: BTreeMap<String, Vec<Point>>,
 }
 
 impl Results {
-    pub(super) fn new(window: Duration, rounds: u8) -> Self {
+    pub(crate) fn new(window: Duration, rounds: u8) -> Self {
         let read = |file| fs::read_to_string(file).unwrap_or_default();
         let model = |line: &str| Some(line.strip_prefix("model name")?.split_once(": ")?.1.to_owned());
         Self {
@@ -46,14 +48,14 @@ impl Results {
 }
 
 #[derive(Serialize)]
-pub(super) struct Point {
+pub(crate) struct Point {
     pub(super) path: Path,
     pub(super) label: String,
     figures: BTreeMap<Stack, Spreads>,
     /// tasio's figure over the kernel's, in each round.
     ratios: Spreads,
     /// Why a stack has no figures.
-    pub(super) errors: BTreeMap<Stack, String>,
+    pub(crate) errors: BTreeMap<Stack, String>,
 }
 
 fn summarise(rounds: &[Figures]) -> Spreads {
@@ -67,7 +69,7 @@ fn summarise(rounds: &[Figures]) -> Spreads {
 }
 
 impl Point {
-    pub(super) fn new(case: &Case, samples: Vec<(Stack, Result<Vec<Figures>, String>)>) -> Self {
+    pub(crate) fn new(path: Path, label: &str, samples: Vec<(Stack, Result<Vec<Figures>, String>)>) -> Self {
         let rounds_of = |wanted| {
             samples.iter().filter(move |(stack, _)| *stack == wanted).flat_map(|(_, rounds)| rounds).flatten()
         };
@@ -86,7 +88,7 @@ impl Point {
                 Err(error) => errors.extend([(stack, error)]),
             }
         }
-        Self { path: case.path, label: case.label.clone(), figures, ratios, errors }
+        Self { path, label: label.into(), figures, ratios, errors }
     }
 
     pub(super) fn figure(&self, stack: Stack, name: &str) -> Option<Spread> {
@@ -110,7 +112,7 @@ pub(super) fn add_shares_of_peak(points: &mut [Point]) {
 }
 
 /// To three figures, which is more than the noise allows.
-pub(super) fn rounded(value: f64) -> String {
+pub(crate) fn rounded(value: f64) -> String {
     let (value, suffix) = match value {
         999_500.0.. => (value / 1e6, "M"),
         9995.0.. => (value / 1e3, "k"),
@@ -120,18 +122,18 @@ pub(super) fn rounded(value: f64) -> String {
     format!("{value:.decimals$}{suffix}")
 }
 
-fn cell(spread: Option<Spread>, unit: &str) -> String {
+pub(crate) fn cell(spread: Option<Spread>, unit: &str) -> String {
     let Some(Spread { median, least, most }) = spread else { return "–".into() };
     let range =
         if least == most { String::new() } else { format!(" ({}–{})", rounded(least), rounded(most)) };
     format!("{}{unit}{range}", rounded(median))
 }
 
-pub(super) fn print_table(experiment: Experiment, points: &[Point]) {
-    println!("### {}\n", experiment.title());
+pub(crate) fn print_table(heading: &str, shown: &[Shown], points: &[Point]) {
+    println!("### {heading}\n");
     println!("| Path | Work | Figure | {} | Ratio |", Stack::ALL.map(Stack::title).join(" | "));
     println!("{}|", "|---".repeat(4 + Stack::ALL.len()));
-    for (name, title) in experiment.shown() {
+    for (name, title) in shown {
         for point in points {
             let figure = |stack| {
                 if point.errors.contains_key(&stack) {
@@ -151,13 +153,12 @@ pub(super) fn print_table(experiment: Experiment, points: &[Point]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tcp::experiments::Work;
 
     fn point(path: Path, kernel: &[f64], tasio: Result<&[f64], &str>) -> Point {
         let rounds = |rates: &[f64]| rates.iter().map(|&rate| [(REQUEST_RATE.into(), rate)].into()).collect();
         let samples =
             vec![(Stack::Kernel, Ok(rounds(kernel))), (Stack::Tasio, tasio.map(rounds).map_err(Into::into))];
-        Point::new(&Case { path, label: String::new(), work: Work::Iperf }, samples)
+        Point::new(path, "", samples)
     }
 
     #[test]

@@ -16,16 +16,25 @@ use super::worker::{Address, Duty, Interface, Job, Load, Pace, Protocol, STAGES,
 const MOST_PROCESSES: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Rpc {
-    pub(super) load: Load,
+pub(crate) struct Rpc {
+    pub(crate) load: Load,
     /// Whether tasio is used through `tasio-client`, not through sockets.
-    pub(super) direct: bool,
+    pub(crate) direct: bool,
     /// So many processes each make the load, and nothing is pinned.
-    pub(super) crowd: Option<usize>,
+    pub(crate) crowd: Option<usize>,
 }
 
 pub(super) fn measure(testbed: &mut Testbed<'_>, rpc: Rpc) -> Result<Figures> {
-    let mut generators = start(testbed, rpc)?;
+    let generators = start(testbed, rpc)?;
+    measure_with(testbed, generators, rpc)
+}
+
+/// Measures with servers and load generators that have been started.
+pub(crate) fn measure_with(
+    testbed: &mut Testbed<'_>,
+    mut generators: Generators,
+    rpc: Rpc,
+) -> Result<Figures> {
     generators.open_connections(testbed)?;
     let stretch = match rpc.load.pace {
         // The 99.9th percentile needs the samples.
@@ -107,13 +116,13 @@ fn start_pipeline(testbed: &mut Testbed<'_>, load: Load) -> Result<Job> {
 }
 
 /// Load generators that take [their steps](super::worker) together.
-pub(super) struct Generators {
+pub(crate) struct Generators {
     members: Vec<Member>,
     steps_taken: usize,
 }
 
 impl Generators {
-    pub(super) fn start<'a>(
+    pub(crate) fn start<'a>(
         testbed: &mut Testbed<'_>,
         jobs: impl IntoIterator<Item = &'a Job>,
     ) -> Result<Self> {

@@ -27,7 +27,7 @@ const ADDRESSES: [&str; 2] = ["10.9.0.1", "10.9.0.2"];
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Path {
+pub(crate) enum Path {
     /// One host, against the kernel's loopback and Unix sockets.
     Spliced,
     /// The same, through the fast path.
@@ -56,7 +56,7 @@ impl Path {
 /// What carries the connections.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Stack {
+pub(crate) enum Stack {
     Kernel,
     Unix,
     Tasio,
@@ -76,13 +76,13 @@ impl Stack {
 
 /// A CPU, and unless the path has only one, a host.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Side {
+pub(crate) enum Side {
     Server,
     Client,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Server,
     Client,
     Service,
@@ -90,9 +90,9 @@ pub(super) enum Role {
 
 /// Names a process of a testbed.
 #[derive(Clone, Copy)]
-pub(super) struct Member(usize);
+pub(crate) struct Member(usize);
 
-pub(super) struct Testbed<'a> {
+pub(crate) struct Testbed<'a> {
     pub(super) settings: &'a Settings,
     pub(super) path: Path,
     stack: Stack,
@@ -108,7 +108,14 @@ pub(super) struct Testbed<'a> {
 }
 
 impl<'a> Testbed<'a> {
-    pub(super) fn new(settings: &'a Settings, path: Path, stack: Stack, pinned: bool) -> Result<Self> {
+    pub(crate) fn new(settings: &'a Settings, path: Path, stack: Stack, pinned: bool) -> Result<Self> {
+        let mut testbed = Self::unwired(settings, path, stack, pinned)?;
+        testbed.wire()?;
+        Ok(testbed)
+    }
+
+    /// Hosts with nothing between them, and no service.
+    pub(crate) fn unwired(settings: &'a Settings, path: Path, stack: Stack, pinned: bool) -> Result<Self> {
         let hosts = 0..if path.is_on_one_host() { 1 } else { 2 };
         let namespaces: Vec<_> =
             hosts.filter_map(|_| Namespace::new().transpose()).collect::<Result<_, _>>()?;
@@ -123,7 +130,7 @@ impl<'a> Testbed<'a> {
             .prefix("tasio-bench-")
             .permissions(Permissions::from_mode(0o755))
             .tempdir_in("/dev/shm")?;
-        let mut testbed = Self {
+        Ok(Self {
             settings,
             path,
             stack,
@@ -133,9 +140,7 @@ impl<'a> Testbed<'a> {
             folder,
             last_port: 7000,
             preloaded: Cell::new(false),
-        };
-        testbed.wire()?;
-        Ok(testbed)
+        })
     }
 
     fn wire(&mut self) -> Result<()> {
@@ -144,10 +149,7 @@ impl<'a> Testbed<'a> {
             (Path::Unspliced, Stack::Tasio, _) => self.serve(Side::Server, "--no-splice"),
             (Path::Spliced | Path::Unspliced, ..) => Ok(()),
             (Path::Link, Stack::Tasio, [_, _]) => {
-                [Side::Server, Side::Client].into_iter().try_for_each(|side| {
-                    let (cable, ip) = (self.file("cable"), ADDRESSES[side as usize]);
-                    self.serve(side, &format!("--device link:{} --ip {ip}/24", cable.display()))
-                })
+                [Side::Server, Side::Client].into_iter().try_for_each(|side| self.serve_on_link(side))
             }
             (Path::Xdp, Stack::Tasio, [server, client]) => {
                 server.join(client, ADDRESSES)?;
@@ -157,6 +159,16 @@ impl<'a> Testbed<'a> {
             (.., [server, client]) => Ok(server.join(client, ADDRESSES)?),
             _ => bail!("cannot make a network namespace (are there too many?)"),
         }
+    }
+
+    /// The device and the address of this side's end of the link.
+    pub(crate) fn link(&self, side: Side) -> (String, String) {
+        (format!("link:{}", self.file("cable").display()), format!("{}/24", ADDRESSES[side as usize]))
+    }
+
+    pub(crate) fn serve_on_link(&mut self, side: Side) -> Result<()> {
+        let (device, ip) = self.link(side);
+        self.serve(side, &format!("--device {device} --ip {ip}"))
     }
 
     fn serve(&mut self, side: Side, flags: &str) -> Result<()> {
@@ -180,7 +192,7 @@ impl<'a> Testbed<'a> {
     }
 
     /// A new address for a server on this side.
-    pub(super) fn address(&mut self, side: Side) -> Result<Address> {
+    pub(crate) fn address(&mut self, side: Side) -> Result<Address> {
         self.last_port += 1;
         Ok(match self.namespaces.len() {
             _ if self.stack == Stack::Unix => Address::Unix(self.file(&format!("{}.sock", self.last_port))),
@@ -190,7 +202,7 @@ impl<'a> Testbed<'a> {
         })
     }
 
-    fn command(&self, side: Side, program: impl AsRef<OsStr>) -> Command {
+    pub(crate) fn command(&self, side: Side, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command
             .current_dir(&self.folder)
@@ -213,7 +225,7 @@ impl<'a> Testbed<'a> {
         command
     }
 
-    pub(super) fn start(&mut self, side: Side, role: Role, command: &mut Command) -> Result<Member> {
+    pub(crate) fn start(&mut self, side: Side, role: Role, command: &mut Command) -> Result<Member> {
         let cpus = [CPUS[0], CPUS[1 % CPUS.len()]];
         run_on(if self.pinned { &cpus[side as usize..][..1] } else { &cpus })?;
         let process = Process::start(command);
@@ -222,7 +234,7 @@ impl<'a> Testbed<'a> {
         Ok(Member(self.members.len() - 1))
     }
 
-    pub(super) fn start_worker(&mut self, side: Side, role: Role, job: &Job) -> Result<Member> {
+    pub(crate) fn start_worker(&mut self, side: Side, role: Role, job: &Job) -> Result<Member> {
         let program = std::env::current_exe()?;
         let mut command = match job.interface {
             Interface::Sockets => self.program(side, program),
@@ -253,7 +265,7 @@ impl<'a> Testbed<'a> {
 
     /// Waits until a server listens and has gone to sleep. Until it waits for its listener, tasio
     /// leaves that listener's connections to the kernel.
-    pub(super) fn await_server(&self, server: Member, address: &Address) -> Result<()> {
+    pub(crate) fn await_server(&self, server: Member, address: &Address) -> Result<()> {
         let read = |name| fs::read_to_string(format!("/proc/{}/{name}", self.process(server).id()));
         let mut sightings = 0;
         self.wait_for("a server to listen", || {
@@ -285,7 +297,7 @@ impl<'a> Testbed<'a> {
     }
 
     /// Fails if the kernel carried what was meant for tasio.
-    pub(super) fn check_carrier(&self) -> Result<()> {
+    pub(crate) fn check_carrier(&self) -> Result<()> {
         self.check_running(|_| true)?;
         let (mut counted, mut reported) = (0, 0);
         for (namespace, side) in self.namespaces.iter().zip([Side::Server, Side::Client]) {

@@ -29,22 +29,22 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::audience::{FILE_NAME, file_contents};
 use self::hub::Hub;
-pub(super) use self::hub::{Address, Interface};
-pub(super) use self::load::{Load, Pace};
-pub(super) use self::protocols::Protocol;
-pub(super) use self::server::Duty;
+pub(crate) use self::hub::{Address, Interface};
+pub(crate) use self::load::{Load, Pace};
+pub(crate) use self::protocols::Protocol;
+pub(crate) use self::server::Duty;
 pub(super) use self::tuples::STAGES;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Job {
-    pub(super) interface: Interface,
-    pub(super) listen: Vec<Address>,
-    pub(super) connect: Vec<Address>,
-    pub(super) task: Task,
+pub(crate) struct Job {
+    pub(crate) interface: Interface,
+    pub(crate) listen: Vec<Address>,
+    pub(crate) connect: Vec<Address>,
+    pub(crate) task: Task,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Task {
+pub(crate) enum Task {
     Serve(Duty),
     Load(Load),
     /// So many listeners fetch a file over HTTP, again and again.

@@ -1,0 +1,99 @@
+//! Echo between two hosts: two kernels on a veth pair, or two services on a link.
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use super::servers::{self, Server};
+use crate::tcp::results::{Figures, Point, REQUEST_RATE};
+use crate::tcp::rpc::{self, Generators, Rpc};
+use crate::tcp::testbed::{Path, Role, Side, Stack, Testbed};
+use crate::tcp::worker::{Address, Interface, Job, Load, Pace, Protocol, Task};
+use crate::tcp::{Settings, name_of, patience};
+
+pub(super) const ROUND_TRIP: &str = "round_trip_us";
+
+/// A row of the table.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Contender {
+    /// The low-level API, against epoll
+    LowLevel,
+}
+
+/// One thing that is measured.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Setup {
+    stack: Stack,
+    server: Server,
+}
+
+impl Contender {
+    /// The kernel's setup, and tasio's.
+    fn setups(self) -> [Setup; 2] {
+        let (kernel, tasio) = match self {
+            Self::LowLevel => (Server::Epoll, Server::LowLevel),
+        };
+        [Setup { stack: Stack::Kernel, server: kernel }, Setup { stack: Stack::Tasio, server: tasio }]
+    }
+}
+
+/// Every setup has a turn in each round, so that the rows can be compared with each other too.
+/// One that fails is left out, and the run goes on.
+pub(super) fn measure(
+    settings: &Settings,
+    contenders: &[Contender],
+    connections: usize,
+    rounds: u8,
+) -> Result<Vec<Point>> {
+    let mut samples = Vec::<(Setup, Result<Vec<Figures>, String>)>::new();
+    for setup in contenders.iter().flat_map(|contender| contender.setups()) {
+        if samples.iter().all(|(known, _)| *known != setup) {
+            samples.push((setup, Ok(Vec::new())));
+        }
+    }
+    for _ in 0..rounds {
+        for (setup, sample) in &mut samples {
+            let Ok(rounds) = sample else { continue };
+            let outcome = measure_once(settings, *setup, connections);
+            patience::check()?;
+            match outcome {
+                Ok(figures) => rounds.push(figures),
+                Err(error) => {
+                    eprintln!("{:?}: {error:#}", setup.server);
+                    *sample = Err(format!("{error:#}"));
+                }
+            }
+        }
+    }
+    let point = |contender: &Contender| {
+        let own = samples.iter().filter(|(setup, _)| contender.setups().contains(setup));
+        Point::new(
+            Path::Link,
+            &name_of(*contender),
+            own.map(|(setup, all)| (setup.stack, all.clone())).collect(),
+        )
+    };
+    Ok(contenders.iter().map(point).collect())
+}
+
+fn measure_once(settings: &Settings, setup: Setup, connections: usize) -> Result<Figures> {
+    let mut testbed = Testbed::new(settings, Path::Link, setup.stack, true)?;
+    let address = testbed.address(Side::Server)?;
+    start_server(&mut testbed, setup.server, &address)?;
+    let protocol = Protocol::Echo(servers::MESSAGE);
+    let load = Load { protocol, connections, idle: 0, opening: 1, depth: 1, pace: Pace::Closed };
+    let interface = if setup.stack == Stack::Tasio { Interface::Direct } else { Interface::Sockets };
+    let job = Job { interface, listen: Vec::new(), connect: vec![address], task: Task::Load(load) };
+    let generators = Generators::start(&mut testbed, [&job])?;
+    let mut figures = rpc::measure_with(&mut testbed, generators, Rpc { load, direct: false, crowd: None })?;
+    testbed.check_carrier()?;
+    // Little's law, as each connection always has one request in flight.
+    figures.insert(ROUND_TRIP.into(), 1e6 * connections as f64 / figures[REQUEST_RATE]);
+    Ok(figures)
+}
+
+fn start_server(testbed: &mut Testbed<'_>, server: Server, address: &Address) -> Result<()> {
+    let job = serde_json::to_string(&servers::Job { server, address: address.clone() })?;
+    let mut command = testbed.command(Side::Server, std::env::current_exe()?);
+    let member = testbed.start(Side::Server, Role::Server, command.arg("embed-server").arg(job))?;
+    testbed.await_server(member, address)
+}

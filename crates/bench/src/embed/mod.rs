@@ -1,0 +1,102 @@
+//! The `tasio` crate's experiments.
+//!
+//! [`echo`] sets each of the crate's interfaces against the kernel, with the [`servers`] here and the
+//! testbed and load generator of [`crate::tcp`].
+
+mod echo;
+pub(crate) mod servers;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use tasio_rig::Namespace;
+
+use self::echo::Contender;
+use crate::tcp::results::{self, REQUEST_RATE, Results, Shown};
+use crate::tcp::{Settings, chosen, name_of, parse_seconds, patience, plot};
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Which experiments to run [default: all].
+    #[arg(value_name = "EXPERIMENT")]
+    experiments: Vec<Experiment>,
+    /// Which servers to measure in `throughput` and `latency` [default: all].
+    #[arg(long = "server", value_name = "SERVER", value_delimiter = ',')]
+    contenders: Vec<Contender>,
+    /// Where to write results.json, and the SVG plots.
+    #[arg(long, value_name = "DIR", default_value = "target/bench/embed")]
+    out: PathBuf,
+    /// For how long each point is measured in each round.
+    #[arg(long, default_value = "0.3", value_parser = parse_seconds)]
+    seconds: Duration,
+    /// How many turns each point has.
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// One short round of each, which shows that all of it works and little more.
+    #[arg(long, conflicts_with_all = ["seconds", "rounds"])]
+    quick: bool,
+    /// The tasio command [default: beside this program].
+    #[arg(long, value_name = "PATH")]
+    tasio: Option<PathBuf>,
+}
+
+impl Options {
+    fn seconds(&self) -> Duration {
+        if self.quick { Duration::from_millis(100) } else { self.seconds }
+    }
+
+    fn rounds(&self) -> u8 {
+        if self.quick { 1 } else { self.rounds }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Experiment {
+    /// 64-byte echo on 256 connections
+    Throughput,
+    /// 64-byte echo on one connection
+    Latency,
+}
+
+impl Experiment {
+    fn title(self) -> String {
+        self.to_possible_value()
+            .and_then(|value| value.get_help().map(ToString::to_string))
+            .unwrap_or_default()
+    }
+}
+
+const CPU: Shown = ("cpu_us_per_request", "CPU µs/request");
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    patience::catch_interruptions()?;
+    if cfg!(debug_assertions) {
+        eprintln!("this is a debug build, so its figures mean little: use `cargo build --release`");
+    }
+    fs::create_dir_all(&options.out).with_context(|| format!("cannot make {}", options.out.display()))?;
+    let mut results = Results::new(options.seconds(), options.rounds());
+    for experiment in chosen(&options.experiments) {
+        let (connections, shown) = match experiment {
+            Experiment::Throughput => (256, [(REQUEST_RATE, "requests/s"), CPU]),
+            Experiment::Latency => (1, [(echo::ROUND_TRIP, "mean round trip, µs"), CPU]),
+        };
+        let name = name_of(experiment);
+        if Namespace::new()?.is_none() {
+            ensure!(options.experiments.is_empty(), "`{name}` needs root, for its network namespaces");
+            eprintln!("skipping `{name}`: its network namespaces need root");
+            continue;
+        }
+        let settings = Settings::new(options.tasio.clone(), options.seconds(), false)?;
+        let points = echo::measure(&settings, &chosen(&options.contenders), connections, options.rounds())?;
+        results::print_table(&experiment.title(), &shown, &points);
+        plot::draw(&experiment.title(), &shown, &points, &options.out.join(format!("{name}.svg")))?;
+        results.experiments.insert(name, points);
+        fs::write(options.out.join("results.json"), serde_json::to_string_pretty(&results)? + "\n")?;
+    }
+    let failures: usize = results.experiments.values().flatten().map(|point| point.errors.len()).sum();
+    ensure!(failures == 0, "{failures} measurements failed; the rest are in {}", options.out.display());
+    Ok(())
+}
