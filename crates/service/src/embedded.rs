@@ -1,0 +1,90 @@
+//! A service with no thread of its own: its one client gives it turns, between batches of work.
+
+use std::fs::{File, Permissions};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll;
+
+use crate::event_loop::Source;
+use crate::{Config, Error, Service};
+
+/// How often the descriptors are looked at, by a thread that does not sleep.
+const LOOK_GAP: Duration = Duration::from_micros(100);
+
+/// How long closed connections are given to finish, at the end.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// A service that runs only during these calls. No other process can attach to it.
+pub struct Embedded {
+    service: Service,
+    /// The socket's path leads through this, and so to nothing once the directory has gone.
+    _directory: File,
+}
+
+impl Embedded {
+    /// Opens the device, and lets `attach` connect to a control socket, which then loses its name.
+    /// A [sleep](Self::sleep) ends when `rouser` is readable.
+    pub fn start<T>(
+        config: Config,
+        rouser: BorrowedFd<'_>,
+        attach: impl FnOnce(&Path) -> T,
+    ) -> Result<(Self, T), Error> {
+        let failure = |error| Error::new("start the service", error, "check that TMPDIR can be written");
+        let mut builder = tempfile::Builder::new();
+        let private = builder.prefix("tasio-").permissions(Permissions::from_mode(0o700)).tempdir().map_err(failure)?;
+        let directory = File::open(&private).map_err(failure)?;
+        let socket = format!("/proc/self/fd/{}/tasio.sock", directory.as_raw_fd());
+        let service = Service::start(config, socket.as_ref())?;
+        epoll::add(&service.epoll, rouser, Source::Stop.into(), epoll::EventFlags::IN)
+            .map_err(|error| Error::new("start the service", error, "check the limits on memory"))?;
+        Ok((Self { service, _directory: directory }, attach(socket.as_ref())))
+    }
+
+    /// Runs the timers, takes the client's writes, and moves a burst of frames each way. Says
+    /// whether there was any work.
+    #[inline]
+    pub fn turn(&mut self, now: Instant) -> bool {
+        self.turn_and_look(now, LOOK_GAP)
+    }
+
+    /// A turn for a client that waits for the answer to a request.
+    pub fn answer(&mut self) {
+        self.turn_and_look(Instant::now(), Duration::ZERO);
+    }
+
+    #[inline]
+    fn turn_and_look(&mut self, now: Instant, gap: Duration) -> bool {
+        let service = &mut self.service;
+        service.advance_clock(now.max(service.now));
+        service.look_if_due(gap);
+        // A client that has gone quiet would otherwise be heard only at the next look.
+        if service.hot.is_empty() {
+            service.heat(service.last_client);
+        }
+        service.turn()
+    }
+
+    /// Sleeps until there is work. It must follow a turn that had none.
+    pub fn sleep(&mut self, at_most: Duration) {
+        self.service.sleep(Some(at_most));
+    }
+}
+
+impl Drop for Embedded {
+    /// No kernel stays behind to deliver what the client wrote before it closed.
+    fn drop(&mut self) {
+        let deadline = Instant::now() + FAREWELL;
+        self.answer();
+        while self.service.paths.inventory().flows != 0 && self.service.now < deadline {
+            if !self.turn(Instant::now()) && self.service.paths.inventory().flows != 0 {
+                self.sleep(deadline.saturating_duration_since(self.service.now));
+            }
+        }
+        self.service.paths.reset_all();
+        self.service.settle();
+        while self.service.turn() && Instant::now() < deadline + FAREWELL {}
+    }
+}

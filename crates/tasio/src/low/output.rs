@@ -1,0 +1,176 @@
+//! Writing to a connection, and what becomes of the bytes that it has no room for.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::net::TcpStream;
+use std::{fmt, io};
+
+use rustix::net::SendFlags;
+use tasio_client::{Errno, Sending};
+
+use super::input::KEPT;
+use crate::pace;
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    /// What was written while the connection had no room.
+    pub(super) backlog: VecDeque<u8>,
+    /// Whether a write has fallen short, and the program has yet to hear of room.
+    pub(super) full: bool,
+    pub(super) finished: bool,
+    /// Where a reply is made if it cannot be made in place.
+    scratch: Vec<u8>,
+}
+
+pub(super) enum Sink<'a> {
+    /// With whether a service in another process sends the bytes, and may need this CPU for it.
+    Accelerated(Sending<'a>, bool),
+    Kernel(&'a TcpStream),
+}
+
+impl Sink<'_> {
+    /// Falls short only if the connection is full, which then reports room when there is some.
+    #[inline]
+    fn send(&self, bytes: &[u8]) -> Result<usize, Errno> {
+        let mut sent = 0;
+        while sent < bytes.len() {
+            let result = match self {
+                Self::Accelerated(stream, _) => stream.send(&bytes[sent..]),
+                Self::Kernel(socket) => rustix::net::send(socket, &bytes[sent..], SendFlags::NOSIGNAL),
+            };
+            match result {
+                Ok(count) => sent += count,
+                Err(Errno::AGAIN) => break,
+                Err(Errno::INTR) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.pace(sent);
+        Ok(sent)
+    }
+
+    #[inline]
+    fn pace(&self, sent: usize) {
+        if let Self::Accelerated(stream, true) = self {
+            pace::note_write(stream.session(), sent);
+        }
+    }
+}
+
+/// The sending side of one connection.
+///
+/// No write waits, and a failure is reported as the end of the connection, not by the write.
+/// [`try_write`](Self::try_write) takes only what there is room for. The other writes take a whole
+/// reply, and keep what does not fit until it does. Either way the output is then
+/// [full](Self::is_full), and the program should write no more until it is told of room.
+pub struct Output<'a> {
+    pub(super) outbox: &'a mut Outbox,
+    pub(super) sink: Sink<'a>,
+    pub(super) failure: &'a Cell<Option<Errno>>,
+}
+
+impl Output<'_> {
+    /// Whether a write has found too little room, or the connection has failed.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.outbox.full || self.failure.get().is_some()
+    }
+
+    /// Sends as many of these bytes as there is room for, and says how many.
+    #[inline]
+    pub fn try_write(&mut self, bytes: &[u8]) -> usize {
+        if bytes.is_empty() || !self.may_send() {
+            return 0;
+        }
+        let sent = self.sink.send(bytes).inspect_err(|&error| self.failure.set(Some(error))).unwrap_or(0);
+        self.outbox.full |= sent < bytes.len();
+        sent
+    }
+
+    /// Sends all of these bytes: now, or as room comes.
+    #[inline]
+    pub fn write(&mut self, bytes: &[u8]) {
+        let sent = self.try_write(bytes);
+        if sent < bytes.len() && self.failure.get().is_none() {
+            self.outbox.backlog.extend(&bytes[sent..]);
+        }
+    }
+
+    /// Sends the `count` bytes that `fill` writes, which start as zeros.
+    ///
+    /// If the stream has room for them in one piece, `fill` is given the stream's own memory.
+    ///
+    /// ```
+    /// fn reply(output: &mut tasio::low::Output<'_>, number: u64) {
+    ///     output.write_with(8, |room| room.copy_from_slice(&number.to_be_bytes()));
+    /// }
+    /// ```
+    #[inline]
+    pub fn write_with(&mut self, count: usize, fill: impl FnOnce(&mut [u8])) {
+        let mut fill = Some(fill);
+        if count != 0
+            && self.may_send()
+            && let Sink::Accelerated(stream, _) = &self.sink
+        {
+            match stream.send_in_place(count, |room| fill.take().map_or((), |fill| fill(room))) {
+                Ok(()) | Err(Errno::AGAIN) => {}
+                Err(error) => self.failure.set(Some(error)),
+            }
+        }
+        let Some(fill) = fill else { return self.sink.pace(count) };
+        let mut scratch = std::mem::take(&mut self.outbox.scratch);
+        scratch.resize(count, 0);
+        fill(&mut scratch);
+        self.write(&scratch);
+        scratch.clear();
+        scratch.shrink_to(KEPT);
+        self.outbox.scratch = scratch;
+    }
+
+    /// Ends the stream after what has been written, as `shutdown` does. The peer can go on sending.
+    /// A later write fails the connection with [`BrokenPipe`](io::ErrorKind::BrokenPipe).
+    pub fn finish(&mut self) {
+        self.outbox.finished = true;
+    }
+
+    #[inline]
+    fn may_send(&self) -> bool {
+        if self.outbox.finished && self.failure.get().is_none() {
+            self.failure.set(Some(Errno::PIPE));
+        }
+        !self.is_full()
+    }
+
+    /// Sends what it can of the backlog.
+    pub(super) fn send_backlog(&mut self) -> Result<(), Errno> {
+        let backlog = &mut self.outbox.backlog;
+        while !backlog.is_empty() {
+            let (first, _) = backlog.as_slices();
+            let (length, sent) = (first.len(), self.sink.send(first)?);
+            backlog.drain(..sent);
+            if sent < length {
+                return Ok(());
+            }
+        }
+        backlog.shrink_to(KEPT);
+        Ok(())
+    }
+}
+
+/// Every write is whole, as [`Output::write`] is.
+impl io::Write for Output<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Output::write(self, bytes);
+        self.failure.get().map_or(Ok(bytes.len()), |error| Err(error.into()))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Output<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Output").field("is_full", &self.is_full()).finish_non_exhaustive()
+    }
+}

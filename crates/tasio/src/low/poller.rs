@@ -1,0 +1,237 @@
+//! A thread's sockets, and the events that their changes become.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use slab::Slab;
+use tasio_client::Errno;
+
+use super::acceptor::Acceptor;
+use super::reactor::{Engine, Reactor, Ready};
+use super::stream::{News, Stream};
+use super::{Event, EventKind, Id, Input, Output, Waker};
+use crate::connecting::{self, Dialled};
+use crate::service;
+use crate::transport::Transport;
+
+/// The most sockets that one batch covers, so that the first replies need not wait for the last.
+const BATCH: usize = 64;
+
+#[expect(clippy::large_enum_variant, reason = "nearly all are streams")]
+enum Socket {
+    Listener(Acceptor),
+    Stream(Stream),
+}
+
+struct Entry {
+    socket: Socket,
+    serial: u64,
+    token: u64,
+    told_of_end: bool,
+    told_of_failure: bool,
+}
+
+impl Entry {
+    #[inline]
+    fn is(&self, id: Id) -> bool {
+        self.serial == id.serial && !matches!(&self.socket, Socket::Stream(stream) if stream.is_closed())
+    }
+}
+
+/// A set of listeners and connections, which belongs to the thread that made it.
+///
+/// Dropping it closes them all, and resets those with bytes that still wait for room.
+pub struct Poller {
+    entries: Slab<Entry>,
+    last_serial: u64,
+    /// The connections that the program has had in hand since the last poll.
+    touched: Ready,
+    reactor: Reactor,
+    /// It comes last, as the sockets need it in order to close.
+    engine: Option<Box<dyn Engine>>,
+}
+
+impl Poller {
+    /// Makes one that uses the machine's service if there is one, and otherwise the kernel.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self::with(Reactor::new()?, None))
+    }
+
+    pub(super) fn with(reactor: Reactor, engine: Option<Box<dyn Engine>>) -> Self {
+        Self { entries: Slab::new(), last_serial: 0, touched: Ready::default(), reactor, engine }
+    }
+
+    /// Listens, for accelerated and ordinary clients alike. Each is an [`EventKind::Incoming`].
+    pub fn listen(&mut self, address: impl ToSocketAddrs, token: u64) -> io::Result<Id> {
+        let key = self.entries.vacant_key();
+        let acceptor = in_session(&self.engine, || Acceptor::bind(address, &mut self.reactor, key))?;
+        Ok(self.insert(Socket::Listener(acceptor), token))
+    }
+
+    /// Starts a connection. [`EventKind::Connected`] follows, or [`EventKind::Closed`] with the
+    /// reason. It can be written to at once.
+    pub fn connect(&mut self, address: SocketAddr, token: u64) -> io::Result<Id> {
+        let transport = match in_session(&self.engine, || connecting::dial(address))? {
+            Dialled::Accelerated(connection) => Transport::Accelerated(connection),
+            // Waiting for a listener to be attended would hold up every other socket.
+            Dialled::TooSoon | Dialled::Declined => Transport::Kernel(connecting::dial_kernel(address)?),
+        };
+        let mut stream = Stream::new(transport, address);
+        stream.connecting = true;
+        self.add(stream, token)
+    }
+
+    fn add(&mut self, mut stream: Stream, token: u64) -> io::Result<Id> {
+        stream.paced &= self.engine.is_none();
+        self.reactor.watch(&stream, self.entries.vacant_key()).inspect_err(|_| stream.abort())?;
+        Ok(self.insert(Socket::Stream(stream), token))
+    }
+
+    fn insert(&mut self, socket: Socket, token: u64) -> Id {
+        self.last_serial += 1;
+        let serial = self.last_serial;
+        let key = self.entries.insert(Entry { socket, serial, token, told_of_end: false, told_of_failure: false });
+        Id { key, serial }
+    }
+
+    /// Replaces `events` with the next batch, which is empty only if `timeout` passes first or a
+    /// [`Waker`] ends the wait.
+    pub fn poll(&mut self, events: &mut Vec<Event>, timeout: Option<Duration>) -> io::Result<()> {
+        events.clear();
+        while let Some(key) = self.touched.pop() {
+            if let Some(Entry { socket: Socket::Stream(stream), told_of_failure: false, .. }) = self.entries.get_mut(key)
+                && stream.tidy()
+            {
+                self.reactor.ready.push(key);
+            }
+        }
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        loop {
+            let is_over = self.reactor.poll(self.engine.as_deref(), deadline)?;
+            // A key that is listed again meanwhile waits for the next batch.
+            for _ in 0..self.reactor.ready.len().min(BATCH) {
+                self.reactor.ready.pop().into_iter().for_each(|key| self.examine(key, events));
+            }
+            if is_over || !events.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    #[inline]
+    fn examine(&mut self, key: usize, events: &mut Vec<Event>) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        let (id, token) = (Id { key, serial: entry.serial }, entry.token);
+        let stream = match &mut entry.socket {
+            Socket::Listener(acceptor) => {
+                for stream in in_session(&self.engine, || acceptor.accept(&mut self.reactor)) {
+                    let kind = EventKind::Incoming;
+                    events.extend(self.add(stream, token).map(|id| Event { id, token, kind }));
+                }
+                return;
+            }
+            Socket::Stream(stream) if stream.is_closed() => return self.wind_up(key),
+            Socket::Stream(_) if entry.told_of_failure => return,
+            Socket::Stream(stream) => stream,
+        };
+        let news = stream.refresh();
+        let mut tell = |is_so: bool, kind| events.extend(is_so.then_some(Event { id, token, kind }));
+        tell(news.connected, EventKind::Connected);
+        tell(news.received, EventKind::Received);
+        tell(news.sent, EventKind::Sent);
+        if let Some(error) = stream.failure() {
+            entry.told_of_failure = true;
+            tell(true, EventKind::Closed(Err(error.into())));
+        } else if stream.is_finished() && !stream.is_full() && !entry.told_of_end {
+            // The program first has its turn with the last bytes, and may fill its output again.
+            entry.told_of_end = news == News::default();
+            tell(entry.told_of_end, EventKind::Closed(Ok(())));
+            if !entry.told_of_end {
+                self.reactor.ready.push(key);
+            }
+        }
+    }
+
+    /// A connection's two directions.
+    ///
+    /// Like every call that takes an [`Id`], it fails with
+    /// [`NotConnected`](io::ErrorKind::NotConnected) once the program has closed that socket.
+    #[inline]
+    pub fn stream(&mut self, id: Id) -> io::Result<(Input<'_>, Output<'_>)> {
+        match self.entries.get_mut(id.key).filter(|entry| entry.is(id)) {
+            Some(Entry { socket: Socket::Stream(stream), .. }) => {
+                self.touched.push(id.key);
+                Ok(stream.halves())
+            }
+            _ => Err(Errno::NOTCONN.into()),
+        }
+    }
+
+    fn entry(&self, id: Id) -> io::Result<&Entry> {
+        Ok(self.entries.get(id.key).filter(|entry| entry.is(id)).ok_or(Errno::NOTCONN)?)
+    }
+
+    /// Sets the token of a socket's events, from the next batch on.
+    pub fn set_token(&mut self, id: Id, token: u64) -> io::Result<()> {
+        self.entry(id)?;
+        self.entries[id.key].token = token;
+        Ok(())
+    }
+
+    /// A listener's address, or that of this end of a connection.
+    pub fn local_addr(&self, id: Id) -> io::Result<SocketAddr> {
+        match &self.entry(id)?.socket {
+            Socket::Listener(acceptor) => acceptor.local_addr(),
+            Socket::Stream(stream) => stream.local_addr(),
+        }
+    }
+
+    /// The address of a connection's other end.
+    pub fn peer_addr(&self, id: Id) -> io::Result<SocketAddr> {
+        match &self.entry(id)?.socket {
+            Socket::Listener(_) => Err(Errno::NOTCONN.into()),
+            Socket::Stream(stream) => Ok(stream.peer),
+        }
+    }
+
+    /// Closes a socket, unless that has been done. No later batch has an event for it.
+    ///
+    /// Bytes that wait for room are still sent, during later polls. If the peer takes none of them
+    /// for a minute, the connection is reset.
+    pub fn close(&mut self, id: Id) {
+        if self.entry(id).is_ok() {
+            self.wind_up(id.key);
+        }
+    }
+
+    fn wind_up(&mut self, key: usize) {
+        if let Socket::Stream(stream) = &mut self.entries[key].socket
+            && !stream.close()
+        {
+            self.reactor.ticking.insert(key);
+            if stream.tidy() {
+                self.reactor.ready.push(key);
+            }
+        } else {
+            self.reactor.ticking.remove(&key);
+            self.entries.remove(key);
+        }
+    }
+
+    /// The means for another thread to end this one's wait.
+    pub fn waker(&self) -> Waker {
+        self.reactor.waker.clone()
+    }
+}
+
+/// Makes the sockets that `work` opens those of the poller's own service, if it has one.
+fn in_session<T>(engine: &Option<Box<dyn Engine>>, work: impl FnOnce() -> T) -> T {
+    service::with_session(engine.as_ref().map(|engine| engine.session().clone()), work)
+}
+
+impl fmt::Debug for Poller {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Poller").field("sockets", &self.entries.len()).finish_non_exhaustive()
+    }
+}

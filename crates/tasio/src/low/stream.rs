@@ -1,0 +1,226 @@
+//! One connection, whoever carries it: what has changed on it, and how it ends.
+
+use std::cell::Cell;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{Shutdown, sockopt};
+use tasio_client::{Errno, Readiness};
+use tasio_queues::Setting;
+
+use super::input::{Inbox, Input};
+use super::output::{Outbox, Output, Sink};
+use crate::connecting;
+use crate::transport::{self, Transport};
+
+/// A closed connection whose peer takes none of its backlog for this long is reset.
+const LINGER: Duration = Duration::from_secs(60);
+
+/// What a look at a connection found.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct News {
+    pub(crate) connected: bool,
+    pub(crate) received: bool,
+    /// An output that was full has room.
+    pub(crate) sent: bool,
+}
+
+pub(crate) struct Stream {
+    pub(super) transport: Transport,
+    pub(crate) peer: SocketAddr,
+    inbox: Inbox,
+    outbox: Outbox,
+    failure: Cell<Option<Errno>>,
+    pub(super) connecting: bool,
+    /// Whether a service that is not this thread sends its bytes.
+    pub(super) paced: bool,
+    has_shut_down: bool,
+    /// Once the program has closed it, when its backlog last moved.
+    closed: Option<Instant>,
+}
+
+impl Stream {
+    pub(crate) fn new(transport: Transport, peer: SocketAddr) -> Self {
+        let paced = match &transport {
+            Transport::Accelerated(connection) => !connection.is_spliced(),
+            Transport::Kernel(socket) => {
+                // The service holds back no reply either.
+                let _ = socket.set_nodelay(true);
+                false
+            }
+        };
+        let (inbox, outbox, failure, connecting, has_shut_down, closed) = Default::default();
+        Self { transport, peer, inbox, outbox, failure, connecting, paced, has_shut_down, closed }
+    }
+
+    pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
+        match &self.transport {
+            Transport::Accelerated(connection) => Ok(transport::addresses(connection, self.peer.is_ipv6()).0),
+            Transport::Kernel(socket) => socket.local_addr(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn halves(&mut self) -> (Input<'_>, Output<'_>) {
+        let (stream, sink) = match &mut self.transport {
+            Transport::Accelerated(connection) => {
+                let (receiving, sending) = connection.halves();
+                (Some(receiving), Sink::Accelerated(sending, self.paced))
+            }
+            Transport::Kernel(socket) => (None, Sink::Kernel(socket)),
+        };
+        let failure = &self.failure;
+        (Input { inbox: &mut self.inbox, stream, failure }, Output { outbox: &mut self.outbox, sink, failure })
+    }
+
+    #[inline]
+    pub(crate) fn failure(&self) -> Option<Errno> {
+        self.failure.get()
+    }
+
+    /// Whether the program waits to hear of room.
+    #[inline]
+    pub(crate) fn is_full(&self) -> bool {
+        self.outbox.full
+    }
+
+    /// Whether the peer has sent its last byte.
+    #[inline]
+    pub(crate) fn is_finished(&self) -> bool {
+        self.inbox.finished
+    }
+
+    /// Takes in what has happened. The next change is then reported to the reactor.
+    #[inline]
+    pub(crate) fn refresh(&mut self) -> News {
+        let mut news = News::default();
+        let before = self.inbox.len();
+        if let Err(error) = self.look(&mut news) {
+            self.failure.set(self.failure.get().or(Some(error)));
+        }
+        News { received: self.inbox.len() > before, ..news }
+    }
+
+    #[inline]
+    fn look(&mut self, news: &mut News) -> Result<(), Errno> {
+        if self.connecting {
+            // A write may have taken the handshake's error.
+            self.failure.get().map_or(Ok(()), Err)?;
+            let Some(outcome) = self.handshake() else { return Ok(()) };
+            outcome.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::CONNABORTED))?;
+            (self.connecting, news.connected) = (false, true);
+        }
+        self.receive()?;
+        if self.outbox.full && self.failure.get().is_none() {
+            self.halves().1.send_backlog()?;
+            news.sent = self.outbox.backlog.is_empty() && self.is_writable();
+            self.outbox.full = !news.sent;
+        }
+        self.shut_down_if_due();
+        Ok(())
+    }
+
+    fn handshake(&self) -> Option<io::Result<()>> {
+        match &self.transport {
+            Transport::Accelerated(connection) => connecting::handshake(connection),
+            Transport::Kernel(socket) => {
+                is_writable(socket).then(|| socket.take_error()?.map_or(Ok(()), Err))
+            }
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self) -> Result<(), Errno> {
+        let result = match &self.transport {
+            Transport::Accelerated(connection) => {
+                // An end is looked for first, since data can only have come before it.
+                let end = connection.readiness(Readiness::READ_CLOSED);
+                let failure = end.contains(Readiness::ERROR).then(|| connection.take_error()).flatten();
+                self.inbox.note_stream(connection.readable() as usize, end.contains(Readiness::READ_CLOSED));
+                failure.map_or(Ok(()), Err)
+            }
+            // A read at the end of the stream would not report a reset that came after it.
+            Transport::Kernel(socket) if self.inbox.finished => sockopt::socket_error(socket).and_then(|error| error),
+            Transport::Kernel(socket) => self.inbox.read_from(socket),
+        };
+        // Once its error has been taken, a connection that was reset looks as if it had ended well.
+        self.inbox.finished &= result.is_ok() && self.failure.get().is_none();
+        result
+    }
+
+    fn is_writable(&self) -> bool {
+        match &self.transport {
+            Transport::Accelerated(connection) => !connection.readiness(Readiness::WRITABLE).is_empty(),
+            Transport::Kernel(socket) => is_writable(socket),
+        }
+    }
+
+    #[inline]
+    fn shut_down_if_due(&mut self) {
+        let is_due = self.outbox.finished && !self.has_shut_down && self.outbox.backlog.is_empty();
+        if is_due && !self.connecting && self.failure.get().is_none() {
+            self.has_shut_down = true;
+            // It fails only on a connection that has ended, which the next look finds.
+            let _ = match &self.transport {
+                Transport::Accelerated(connection) => connection.shut_down(false, true),
+                Transport::Kernel(socket) => rustix::net::shutdown(socket, Shutdown::Write),
+            };
+        }
+    }
+
+    /// Follows the program's turn, and says whether to [refresh](Self::refresh) without waiting.
+    #[inline]
+    pub(crate) fn tidy(&mut self) -> bool {
+        // Left in the stream, a part could take up the room that the rest of its message needs.
+        if self.inbox.holds_part() {
+            self.halves().0.copy_out(usize::MAX);
+        }
+        self.shut_down_if_due();
+        self.failure.get().is_some() || self.inbox.can_read_on()
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
+    /// Winds up a connection that the program is done with, and says whether it can be dropped.
+    /// If not, it has a turn like any other, and this is called in each and at every tick.
+    pub(crate) fn close(&mut self) -> bool {
+        let (now, backlog) = (Instant::now(), self.outbox.backlog.len());
+        self.refresh();
+        // Unread bytes would turn the close into a reset, which could overtake the last reply.
+        let mut input = self.halves().0;
+        input.release(input.len());
+        let moved = self.closed.filter(|_| self.outbox.backlog.len() == backlog).unwrap_or(now);
+        self.closed = Some(moved);
+        self.outbox.backlog.is_empty() || self.failure.get().is_some() || now - moved > LINGER
+    }
+
+    /// Makes the drop reset the connection.
+    pub(crate) fn abort(&self) {
+        self.failure.set(Some(Errno::CONNABORTED));
+    }
+}
+
+impl Drop for Stream {
+    /// A peer must never take a stream that was cut short for a whole one.
+    fn drop(&mut self) {
+        if self.outbox.backlog.is_empty() && self.failure.get().is_none() {
+            return;
+        }
+        match &self.transport {
+            Transport::Accelerated(connection) if connection.is_lost() => {}
+            Transport::Accelerated(connection) => connection.endpoint().options.set(Setting::Linger, Some(0)),
+            Transport::Kernel(socket) => _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO)),
+        }
+    }
+}
+
+/// If it is not, the socket raises an event when it becomes so.
+fn is_writable(socket: &TcpStream) -> bool {
+    let ask = || poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&Timespec::default()));
+    rustix::io::retry_on_intr(ask) == Ok(1)
+}
