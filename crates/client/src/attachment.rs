@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use tasio_queues::control::{self, Request};
+use tasio_queues::control::{self, Descriptors, Patience, Reply, Request};
 use tasio_queues::{ABI_VERSION, rendezvous};
 
 use crate::{Errno, Keeper, Kept};
@@ -45,6 +45,12 @@ impl Attachment {
 
     pub(crate) fn send(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(), Errno> {
         control::send(self.socket.as_fd(), request, fds)
+    }
+
+    pub(crate) fn await_reply(&self, patience: Patience) -> Result<(Reply, Descriptors), Errno> {
+        let mut fds = [PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN)];
+        while self.keeper.run_service() && poll(&mut fds, Some(&Timespec::default())) != Ok(1) {}
+        control::await_reply(self.socket.as_fd(), patience)
     }
 
     /// Whether the service has closed its end, by dying or by evicting this client.

@@ -10,6 +10,7 @@ mod attachment;
 mod connection;
 mod fork;
 mod ledger;
+mod lending;
 mod listener;
 mod prepared;
 mod session;
@@ -22,6 +23,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use attachment::Attachment;
 pub use connection::{Connection, Readiness};
 pub use fork::{Fork, Inheritance};
+pub use lending::{Receiving, Sending};
 pub use listener::Listener;
 pub use rustix::io::Errno;
 pub use session::{Declined, Session};
@@ -41,6 +43,11 @@ pub trait Housekeeping: Sync {
 
     /// Runs `work`, for which a descriptor was lacking, with a few more available if that can be.
     fn with_headroom(&self, work: &mut dyn FnMut());
+
+    /// Gives a turn to a service that runs only on this thread, and says whether there is one.
+    fn run_service(&self) -> bool {
+        false
+    }
 }
 
 /// A process's [`Housekeeping`].

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
-use tasio_queues::control::{self, Descriptors, Patience, Refusal, Reply, Request};
+use tasio_queues::control::{Descriptors, Patience, Refusal, Reply, Request};
 use tasio_queues::{
     Arena, ArenaId, Baton, Change, ClientId, Command, Context, Handle, Lock, LockGuard, Producer, Shared,
     Spinner, rendezvous,
@@ -81,7 +81,7 @@ impl Session {
     ) -> Option<Arc<Self>> {
         attachment.send(&Request::Open, &[]).ok()?;
         let (Reply::Opened(id, namespace), [Some(context), Some(wake), _]) =
-            control::await_reply(attachment.socket.as_fd(), patience).ok()?
+            attachment.await_reply(patience).ok()?
         else {
             return None;
         };
@@ -208,7 +208,9 @@ impl Session {
 
     pub(crate) fn push(&self, books: &mut Books, command: Command) {
         while !books.commands.push(&self.context.commands, &command) && self.check_alive() {
-            nap();
+            if !self.attachment.keeper.run_service() {
+                nap();
+            }
         }
         self.ring();
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rustix::event::Timespec;
 use rustix::thread::futex;
-use tasio_queues::control::{self, Descriptors, Patience, Reply, Request};
+use tasio_queues::control::{Descriptors, Patience, Reply, Request};
 use tasio_queues::{Command, Spin};
 
 use super::{Declined, EXHAUSTED, Session};
@@ -45,9 +45,9 @@ impl Session {
                 Err(Errno::BADF | Errno::TOOMANYREFS | Errno::NOMEM | Errno::NOBUFS) => {
                     return Err(EXHAUSTED);
                 }
-                sent => sent
-                    .inspect(|()| send_mail())
-                    .and_then(|()| control::await_reply(self.attachment.socket.as_fd(), Patience::Long)),
+                sent => {
+                    sent.inspect(|()| send_mail()).and_then(|()| self.attachment.await_reply(Patience::Long))
+                }
             }
         };
         match answer {
@@ -71,7 +71,9 @@ impl Session {
         spinner.expect_company();
         let mut naps = 0;
         while naps < Patience::Long as i64 * NAPS_PER_SECOND {
-            let parked = (!spinner.turn(&mut spin, Some(self.baton()))).then(|| mailbox.parking.announce());
+            let is_spinning = self.attachment.keeper.run_service() && self.check_alive()
+                || spinner.turn(&mut spin, Some(self.baton()));
+            let parked = (!is_spinning).then(|| mailbox.parking.announce());
             if let Some(answer) = mailbox.take_answer() {
                 spinner.finish(spin, Instant::now());
                 return answer.map_err(|_| Errno::PROTO);
