@@ -34,7 +34,8 @@ impl Embedded {
     ) -> Result<(Self, T), Error> {
         let failure = |error| Error::new("start the service", error, "check that TMPDIR can be written");
         let mut builder = tempfile::Builder::new();
-        let private = builder.prefix("tasio-").permissions(Permissions::from_mode(0o700)).tempdir().map_err(failure)?;
+        let private =
+            builder.prefix("tasio-").permissions(Permissions::from_mode(0o700)).tempdir().map_err(failure)?;
         let directory = File::open(&private).map_err(failure)?;
         let socket = format!("/proc/self/fd/{}/tasio.sock", directory.as_raw_fd());
         let service = Service::start(config, socket.as_ref())?;

@@ -214,7 +214,7 @@ impl Service {
     }
 
     #[inline]
-    fn advance_clock(&mut self, now: Instant) {
+    pub(crate) fn advance_clock(&mut self, now: Instant) {
         self.now = now;
         self.paths.handle_time(self.protocol_time());
     }
@@ -226,7 +226,7 @@ impl Service {
 
     /// One pass over everything that is polled. Says whether any of it had work.
     #[inline]
-    fn turn(&mut self) -> bool {
+    pub(crate) fn turn(&mut self) -> bool {
         let mut worked = self.poll_clients() | self.receive() | self.loop_back() | self.transmit();
         while let Some((client, reason)) = self.paths.host.to_evict.pop() {
             self.evict(client, reason);
@@ -273,7 +273,7 @@ impl Service {
     }
 
     #[inline]
-    fn look_if_due(&mut self, gap: Duration) {
+    pub(crate) fn look_if_due(&mut self, gap: Duration) {
         if self.now - self.looked >= gap {
             let mut events = [MaybeUninit::uninit(); 64];
             let ready = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()));
@@ -296,7 +296,7 @@ impl Service {
         }
     }
 
-    fn sleep(&mut self, at_most: Option<Duration>) {
+    pub(crate) fn sleep(&mut self, at_most: Option<Duration>) {
         let due = self.paths.poll_deadline().map(|deadline| deadline - self.protocol_time());
         let review = self.reviewed.and(self.device.as_ref()).map(|_| REVIEW);
         let timeout =

@@ -7,6 +7,7 @@ mod clients;
 mod config;
 mod disposal;
 mod doorway;
+mod embedded;
 mod escapes;
 mod event_loop;
 mod kernel_socket;
@@ -18,5 +19,6 @@ mod users;
 mod waiters;
 
 pub use config::{Cidr, Config, ControlInterval, Cores, DeviceName, Gateway, LimitKeys, RuleKeys};
+pub use embedded::Embedded;
 pub use event_loop::Service;
 pub use tasio_nic::Error;
