@@ -5,6 +5,8 @@
 mod connecting;
 mod error;
 mod listening;
+pub mod low;
 mod pace;
+pub mod server;
 mod service;
 mod transport;

@@ -1,5 +1,6 @@
 //! The process's one session, which is opened when first needed and again after the service returns.
 
+use std::cell::RefCell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -49,8 +50,27 @@ fn open() -> Option<Arc<Session>> {
     Session::open(Attachment::new(&rendezvous::candidates(), &InPlainSight)?)
 }
 
+thread_local! {
+    static STAND_IN: RefCell<Option<Arc<Session>>> = const { RefCell::new(None) };
+}
+
+/// Lets an in-process service's session stand in for the process's, on this thread, during `work`.
+pub(crate) fn with_session<T>(session: Option<Arc<Session>>, work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Arc<Session>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            STAND_IN.set(self.0.take());
+        }
+    }
+    let _restore = session.is_some().then(|| Restore(STAND_IN.replace(session)));
+    work()
+}
+
 /// The session, unless there is no service.
 pub(crate) fn session() -> Option<Arc<Session>> {
+    if let Ok(Some(session)) = STAND_IN.try_with(|session| session.borrow().clone()) {
+        return session.check_alive().then_some(session);
+    }
     let mut link = lock(&LINK);
     match &*link {
         Link::Open(session) if session.check_alive() => return Some(session.clone()),

@@ -62,7 +62,9 @@ impl Acceptor {
             return;
         }
         if let Some(twin) = &twin
-            && reactor.watch_accelerated(twin.session(), twin.lobby().watchers(), twin.handle(), self.key).is_err()
+            && reactor
+                .watch_accelerated(twin.session(), twin.lobby().watchers(), twin.handle(), self.key)
+                .is_err()
         {
             self.listening.withdraw();
         }

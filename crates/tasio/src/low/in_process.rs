@@ -36,7 +36,8 @@ impl Housekeeping for OnThisThread {
     fn run_service(&self) -> bool {
         let answer_all = |services: &RefCell<Vec<Weak<RefCell<Embedded>>>>| {
             let mut services = services.borrow_mut();
-            services.retain(|service| service.upgrade().map(|service| service.borrow_mut().answer()).is_some());
+            services
+                .retain(|service| service.upgrade().map(|service| service.borrow_mut().answer()).is_some());
             !services.is_empty()
         };
         SERVICES.try_with(answer_all).unwrap_or(false)
@@ -85,11 +86,14 @@ impl Poller {
             toml::from_str(config).map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
         let reactor = Reactor::new()?;
         let attach = |socket: &std::path::Path| Attachment::new(&[socket.into()], &OnThisThread);
-        let (service, attachment) = Embedded::start(config, reactor.as_fd(), attach).map_err(io::Error::other)?;
+        let (service, attachment) =
+            Embedded::start(config, reactor.as_fd(), attach).map_err(io::Error::other)?;
         let service = Rc::new(RefCell::new(service));
         SERVICES.with_borrow_mut(|services| services.push(Rc::downgrade(&service)));
         let session = attachment.and_then(Session::open).ok_or_else(|| {
-            io::Error::other("cannot attach to the in-process service (check the limits on descriptors and memory)")
+            io::Error::other(
+                "cannot attach to the in-process service (check the limits on descriptors and memory)",
+            )
         })?;
         Ok(Self::with(reactor, Some(Box::new(InProcess { session, service }))))
     }

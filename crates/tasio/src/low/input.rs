@@ -178,7 +178,9 @@ impl Input<'_> {
             let (before, most) = (inbox.copied.len(), inbox.in_stream.min(count - inbox.copied().len()));
             let copied = stream.front(most).map(|run| inbox.copied.extend_from_slice(run));
             let length = inbox.copied.len() - before;
-            match copied.and_then(|()| if length == 0 { Err(Errno::CONNRESET) } else { stream.release(length) }) {
+            match copied
+                .and_then(|()| if length == 0 { Err(Errno::CONNRESET) } else { stream.release(length) })
+            {
                 Ok(()) => inbox.in_stream -= length,
                 Err(error) => {
                     inbox.copied.truncate(before);
@@ -195,7 +197,10 @@ impl Input<'_> {
     /// If there are fewer, on a connection that has not failed.
     #[inline]
     pub fn release(&mut self, count: usize) {
-        assert!(count <= self.len() || self.failure.get().is_some(), "cannot release bytes that have not come");
+        assert!(
+            count <= self.len() || self.failure.get().is_some(),
+            "cannot release bytes that have not come"
+        );
         let inbox = &mut *self.inbox;
         inbox.wanted = inbox.wanted.saturating_sub(count);
         let from_copy = count.min(inbox.copied().len());

@@ -18,7 +18,6 @@ use crate::transport::Transport;
 /// The most sockets that one batch covers, so that the first replies need not wait for the last.
 const BATCH: usize = 64;
 
-#[expect(clippy::large_enum_variant, reason = "nearly all are streams")]
 enum Socket {
     Listener(Acceptor),
     Stream(Stream),
@@ -91,7 +90,8 @@ impl Poller {
     fn insert(&mut self, socket: Socket, token: u64) -> Id {
         self.last_serial += 1;
         let serial = self.last_serial;
-        let key = self.entries.insert(Entry { socket, serial, token, told_of_end: false, told_of_failure: false });
+        let key =
+            self.entries.insert(Entry { socket, serial, token, told_of_end: false, told_of_failure: false });
         Id { key, serial }
     }
 
@@ -100,7 +100,8 @@ impl Poller {
     pub fn poll(&mut self, events: &mut Vec<Event>, timeout: Option<Duration>) -> io::Result<()> {
         events.clear();
         while let Some(key) = self.touched.pop() {
-            if let Some(Entry { socket: Socket::Stream(stream), told_of_failure: false, .. }) = self.entries.get_mut(key)
+            if let Some(Entry { socket: Socket::Stream(stream), told_of_failure: false, .. }) =
+                self.entries.get_mut(key)
                 && stream.tidy()
             {
                 self.reactor.ready.push(key);

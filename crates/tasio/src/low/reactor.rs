@@ -95,18 +95,32 @@ pub(crate) struct Reactor {
 
 impl Reactor {
     pub(crate) fn new() -> io::Result<Self> {
-        let (epoll, waker, now) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Waker::new()?, Instant::now());
+        let (epoll, waker, now) =
+            (epoll::create(epoll::CreateFlags::CLOEXEC)?, Waker::new()?, Instant::now());
         epoll::add(&epoll, &waker.0.fd, EventData::new_u64(ALARM), EDGES)?;
         let (ready, ticking, waiter, keys) = Default::default();
-        Ok(Self { ready, ticking, waker, epoll, waiter, keys, next_tick: now + TICK, looked: now, kernel_is_active: now })
+        Ok(Self {
+            ready,
+            ticking,
+            waker,
+            epoll,
+            waiter,
+            keys,
+            next_tick: now + TICK,
+            looked: now,
+            kernel_is_active: now,
+        })
     }
 
     /// Follows a connection until it is dropped, and reports it once to begin with.
     pub(crate) fn watch(&mut self, stream: &Stream, key: usize) -> io::Result<()> {
         match &stream.transport {
-            Transport::Accelerated(connection) => {
-                self.watch_accelerated(connection.session(), connection.endpoint().watchers(), connection.handle(), key)
-            }
+            Transport::Accelerated(connection) => self.watch_accelerated(
+                connection.session(),
+                connection.endpoint().watchers(),
+                connection.handle(),
+                key,
+            ),
             Transport::Kernel(socket) => self.watch_kernel(socket.as_fd(), key),
         }
     }
@@ -159,7 +173,11 @@ impl Reactor {
     /// Adds to [`Self::ready`], and waits until `deadline` while that is empty. Says whether the
     /// wait is over for good: the waker has ended it, or the time has.
     #[inline]
-    pub(crate) fn poll(&mut self, engine: Option<&dyn Engine>, deadline: Option<Instant>) -> io::Result<bool> {
+    pub(crate) fn poll(
+        &mut self,
+        engine: Option<&dyn Engine>,
+        deadline: Option<Instant>,
+    ) -> io::Result<bool> {
         let (mut wait, mut now) = (None::<Wait>, Instant::now());
         loop {
             let worked = engine.is_some_and(|engine| engine.turn(now));

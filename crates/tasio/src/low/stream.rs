@@ -72,7 +72,10 @@ impl Stream {
             Transport::Kernel(socket) => (None, Sink::Kernel(socket)),
         };
         let failure = &self.failure;
-        (Input { inbox: &mut self.inbox, stream, failure }, Output { outbox: &mut self.outbox, sink, failure })
+        (
+            Input { inbox: &mut self.inbox, stream, failure },
+            Output { outbox: &mut self.outbox, sink, failure },
+        )
     }
 
     #[inline]
@@ -142,7 +145,9 @@ impl Stream {
                 failure.map_or(Ok(()), Err)
             }
             // A read at the end of the stream would not report a reset that came after it.
-            Transport::Kernel(socket) if self.inbox.finished => sockopt::socket_error(socket).and_then(|error| error),
+            Transport::Kernel(socket) if self.inbox.finished => {
+                sockopt::socket_error(socket).and_then(|error| error)
+            }
             Transport::Kernel(socket) => self.inbox.read_from(socket),
         };
         // Once its error has been taken, a connection that was reset looks as if it had ended well.

@@ -67,7 +67,8 @@ impl Connections {
     pub(super) fn bind(address: impl ToSocketAddrs, factory: Factory) -> io::Result<Self> {
         let mut reactor = Reactor::new()?;
         let acceptor = Acceptor::bind(address, &mut reactor, LISTENER)?;
-        let (address, waker, (sender, notices)) = (acceptor.local_addr()?, reactor.waker.clone(), mpsc::channel());
+        let (address, waker, (sender, notices)) =
+            (acceptor.local_addr()?, reactor.waker.clone(), mpsc::channel());
         let events = Mutex::new(Events { acceptor, reactor, tasks: Slab::new(), notices });
         Ok(Self { events, notices: sender, waker, factory, address })
     }
@@ -125,7 +126,9 @@ impl Work for Connections {
                         }
                     }
                 }
-                key => key.and_then(|key| tasks.get(key - 1)).into_iter().for_each(|task| scheduler.wake(task)),
+                key => {
+                    key.and_then(|key| tasks.get(key - 1)).into_iter().for_each(|task| scheduler.wake(task))
+                }
             }
         }
         Ok(())
@@ -142,7 +145,7 @@ impl Work for Connections {
         if !was_closed {
             match catch_unwind(AssertUnwindSafe(|| self.serve(open))) {
                 Ok(Next::Close) => {}
-                Ok(next) => return open.stream.tidy() || next == Next::Again,
+                Ok(next) => return next == Next::Again || open.stream.tidy(),
                 Err(_) => open.stream.abort(),
             }
             // Its destructor may panic too.

@@ -86,7 +86,8 @@ impl Server {
         let connections = Connections::bind(address, Box::new(move |peer| Box::new(new_handler(peer))))?;
         let mut server = Self { crew: Arc::new(Crew::new(connections, workers)), workers: Vec::new() };
         for worker in 0..workers {
-            let (crew, builder) = (server.crew.clone(), thread::Builder::new().name(format!("tasio-worker-{worker}")));
+            let (crew, builder) =
+                (server.crew.clone(), thread::Builder::new().name(format!("tasio-worker-{worker}")));
             server.workers.push(builder.spawn(move || crew.serve(worker))?);
         }
         Ok(server)
@@ -103,7 +104,9 @@ impl Server {
     }
 
     fn join(&mut self) -> io::Result<()> {
-        let ended = |worker: JoinHandle<_>| worker.join().unwrap_or_else(|_| Err(io::Error::other("a worker panicked")));
+        let ended = |worker: JoinHandle<_>| {
+            worker.join().unwrap_or_else(|_| Err(io::Error::other("a worker panicked")))
+        };
         Vec::from_iter(self.workers.drain(..).map(ended)).into_iter().collect()
     }
 }

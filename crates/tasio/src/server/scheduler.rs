@@ -74,7 +74,9 @@ impl<T> Scheduler<T> {
     }
 
     fn pop(&self, index: usize) -> Option<Arc<Task<T>>> {
-        std::iter::repeat_with(|| self.queues[index].ready.steal()).find(|steal| !steal.is_retry()).and_then(Steal::success)
+        std::iter::repeat_with(|| self.queues[index].ready.steal())
+            .find(|steal| !steal.is_retry())
+            .and_then(Steal::success)
     }
 
     /// Lets go of a busy task. If it `has_more` to do, or was woken, it goes to the back of its queue.
