@@ -17,6 +17,12 @@ pub(super) const ROUND_TRIP: &str = "round_trip_us";
 pub(super) enum Contender {
     /// The low-level API, against epoll
     LowLevel,
+    /// The work-stealing server with one worker, against epoll
+    Server,
+    /// The in-process mode on the server's host alone, against epoll
+    InProcessServer,
+    /// The in-process mode on both hosts, against epoll
+    InProcess,
 }
 
 /// One thing that is measured.
@@ -24,6 +30,7 @@ pub(super) enum Contender {
 struct Setup {
     stack: Stack,
     server: Server,
+    client: Interface,
 }
 
 impl Contender {
@@ -31,8 +38,14 @@ impl Contender {
     fn setups(self) -> [Setup; 2] {
         let (kernel, tasio) = match self {
             Self::LowLevel => (Server::Epoll, Server::LowLevel),
+            Self::Server => (Server::Epoll, Server::Stealing),
+            Self::InProcessServer | Self::InProcess => (Server::Epoll, Server::InProcess),
         };
-        [Setup { stack: Stack::Kernel, server: kernel }, Setup { stack: Stack::Tasio, server: tasio }]
+        let client = if self == Self::InProcess { Interface::InProcess } else { Interface::Direct };
+        [
+            Setup { stack: Stack::Kernel, server: kernel, client: Interface::Sockets },
+            Setup { stack: Stack::Tasio, server: tasio, client },
+        ]
     }
 }
 
@@ -76,13 +89,17 @@ pub(super) fn measure(
 }
 
 fn measure_once(settings: &Settings, setup: Setup, connections: usize) -> Result<Figures> {
-    let mut testbed = Testbed::new(settings, Path::Link, setup.stack, true)?;
+    let new = if setup.server == Server::InProcess { Testbed::unwired } else { Testbed::new };
+    let mut testbed = new(settings, Path::Link, setup.stack, true)?;
+    if setup.server == Server::InProcess && setup.client != Interface::InProcess {
+        testbed.serve_on_link(Side::Client)?;
+    }
     let address = testbed.address(Side::Server)?;
     start_server(&mut testbed, setup.server, &address)?;
     let protocol = Protocol::Echo(servers::MESSAGE);
     let load = Load { protocol, connections, idle: 0, opening: 1, depth: 1, pace: Pace::Closed };
-    let interface = if setup.stack == Stack::Tasio { Interface::Direct } else { Interface::Sockets };
-    let job = Job { interface, listen: Vec::new(), connect: vec![address], task: Task::Load(load) };
+    let job =
+        Job { interface: setup.client, listen: Vec::new(), connect: vec![address], task: Task::Load(load) };
     let generators = Generators::start(&mut testbed, [&job])?;
     let mut figures = rpc::measure_with(&mut testbed, generators, Rpc { load, direct: false, crowd: None })?;
     testbed.check_carrier()?;
@@ -93,7 +110,8 @@ fn measure_once(settings: &Settings, setup: Setup, connections: usize) -> Result
 
 fn start_server(testbed: &mut Testbed<'_>, server: Server, address: &Address) -> Result<()> {
     let job = serde_json::to_string(&servers::Job { server, address: address.clone() })?;
-    let mut command = testbed.command(Side::Server, std::env::current_exe()?);
+    let command = if server == Server::InProcess { Testbed::with_own_service } else { Testbed::command };
+    let mut command = command(testbed, Side::Server, std::env::current_exe()?);
     let member = testbed.start(Side::Server, Role::Server, command.arg("embed-server").arg(job))?;
     testbed.await_server(member, address)
 }

@@ -1,10 +1,15 @@
 //! The `tasio` crate's experiments.
 //!
 //! [`echo`] sets each of the crate's interfaces against the kernel, with the [`servers`] here and the
-//! testbed and load generator of [`crate::tcp`].
+//! testbed and load generator of [`crate::tcp`]. [`stealing`] and [`simulation`] measure the server's
+//! scheduler, with no network.
 
 mod echo;
+mod low_level;
 pub(crate) mod servers;
+mod simulation;
+mod stealing;
+mod workload;
 
 use std::fs;
 use std::path::PathBuf;
@@ -26,7 +31,7 @@ pub(crate) struct Options {
     /// Which servers to measure in `throughput` and `latency` [default: all].
     #[arg(long = "server", value_name = "SERVER", value_delimiter = ',')]
     contenders: Vec<Contender>,
-    /// Where to write results.json, and the SVG plots.
+    /// Where to write the figures as JSON, and the SVG plots.
     #[arg(long, value_name = "DIR", default_value = "target/bench/embed")]
     out: PathBuf,
     /// For how long each point is measured in each round.
@@ -59,6 +64,10 @@ enum Experiment {
     Throughput,
     /// 64-byte echo on one connection
     Latency,
+    /// Latency with two real workers at 70% load, and a mean service time of 25 µs
+    Stealing,
+    /// Simulated: the highest load of 16 workers with a 99th percentile within ten mean service times
+    Simulation,
 }
 
 impl Experiment {
@@ -79,11 +88,21 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     fs::create_dir_all(&options.out).with_context(|| format!("cannot make {}", options.out.display()))?;
     let mut results = Results::new(options.seconds(), options.rounds());
     for experiment in chosen(&options.experiments) {
+        let (name, title) = (name_of(experiment), experiment.title());
+        let save = |figures| fs::write(options.out.join(format!("{name}.json")), format!("{figures:#}\n"));
         let (connections, shown) = match experiment {
             Experiment::Throughput => (256, [(REQUEST_RATE, "requests/s"), CPU]),
             Experiment::Latency => (1, [(echo::ROUND_TRIP, "mean round trip, µs"), CPU]),
+            Experiment::Stealing => {
+                // A 99th percentile needs the samples.
+                save(stealing::run(&title, 3 * options.seconds(), options.rounds())?)?;
+                continue;
+            }
+            Experiment::Simulation => {
+                save(simulation::run(&title, if options.quick { 20_000 } else { 2_000_000 }))?;
+                continue;
+            }
         };
-        let name = name_of(experiment);
         if Namespace::new()?.is_none() {
             ensure!(options.experiments.is_empty(), "`{name}` needs root, for its network namespaces");
             eprintln!("skipping `{name}`: its network namespaces need root");
@@ -91,8 +110,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         }
         let settings = Settings::new(options.tasio.clone(), options.seconds(), false)?;
         let points = echo::measure(&settings, &chosen(&options.contenders), connections, options.rounds())?;
-        results::print_table(&experiment.title(), &shown, &points);
-        plot::draw(&experiment.title(), &shown, &points, &options.out.join(format!("{name}.svg")))?;
+        results::print_table(&title, &shown, &points);
+        plot::draw(&title, &shown, &points, &options.out.join(format!("{name}.svg")))?;
         results.experiments.insert(name, points);
         fs::write(options.out.join("results.json"), serde_json::to_string_pretty(&results)? + "\n")?;
     }

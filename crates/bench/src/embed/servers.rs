@@ -1,8 +1,10 @@
 //! The echo servers. Each is a process of its own, which runs until it is killed.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
+use tasio::low::Poller;
 
+use super::low_level;
 use crate::tcp::worker::{self, Address, Duty, Interface, Task};
 
 /// The length of a request, and of its reply.
@@ -13,6 +15,8 @@ pub(super) enum Server {
     /// That of `tasio-bench tcp`, on the kernel's sockets.
     Epoll,
     LowLevel,
+    InProcess,
+    Stealing,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -23,13 +27,16 @@ pub(super) struct Job {
 
 pub(crate) fn run(job: &str) -> Result<()> {
     let Job { server, address } = serde_json::from_str(job)?;
+    let Address::Tcp(tcp) = address else { bail!("the servers speak only TCP") };
     match server {
-        Server::Epoll => as_worker(Interface::Sockets, address),
-        Server::LowLevel => as_worker(Interface::Direct, address),
+        Server::Epoll => epoll(address),
+        Server::LowLevel => low_level::poll(Poller::new()?, tcp),
+        Server::InProcess => low_level::poll(worker::in_process_poller()?, tcp),
+        Server::Stealing => low_level::serve(tcp),
     }
 }
 
-fn as_worker(interface: Interface, address: Address) -> Result<()> {
-    let (listen, task) = (vec![address], Task::Serve(Duty::Echo(MESSAGE)));
+fn epoll(address: Address) -> Result<()> {
+    let (interface, listen, task) = (Interface::Sockets, vec![address], Task::Serve(Duty::Echo(MESSAGE)));
     worker::run(&serde_json::to_string(&worker::Job { interface, listen, connect: Vec::new(), task })?)
 }

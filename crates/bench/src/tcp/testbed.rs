@@ -19,7 +19,7 @@ use tempfile::TempDir;
 
 use super::Settings;
 use super::patience::{sleep_until, wait_for};
-use super::worker::{Address, Interface, Job, now};
+use super::worker::{Address, CONFIG_VARIABLE, Interface, Job, now};
 use crate::cpus::{CPUS, run_on};
 
 /// By [`Side`].
@@ -162,7 +162,7 @@ impl<'a> Testbed<'a> {
     }
 
     /// The device and the address of this side's end of the link.
-    pub(crate) fn link(&self, side: Side) -> (String, String) {
+    fn link(&self, side: Side) -> (String, String) {
         (format!("link:{}", self.file("cable").display()), format!("{}/24", ADDRESSES[side as usize]))
     }
 
@@ -214,6 +214,13 @@ impl<'a> Testbed<'a> {
         command
     }
 
+    /// A command whose program runs this side's end of the link in its own process.
+    pub(crate) fn with_own_service(&self, side: Side, program: impl AsRef<OsStr>) -> Command {
+        let (mut command, (device, ip)) = (self.command(side, program), self.link(side));
+        command.env(CONFIG_VARIABLE, format!("device = '{device}'\nip = ['{ip}']"));
+        command
+    }
+
     /// A command that goes through `tasio run` if this side is tasio's.
     pub(super) fn program(&self, side: Side, program: impl AsRef<OsStr>) -> Command {
         if !self.is_accelerated(side) {
@@ -239,6 +246,7 @@ impl<'a> Testbed<'a> {
         let mut command = match job.interface {
             Interface::Sockets => self.program(side, program),
             Interface::Direct => self.command(side, program),
+            Interface::InProcess => self.with_own_service(side, program),
         };
         self.start(side, role, command.arg("tcp-worker").arg(serde_json::to_string(job)?))
     }

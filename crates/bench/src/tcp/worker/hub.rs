@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::direct::Direct;
 use super::entry;
+use super::in_process::InProcess;
 use super::sockets::Sockets;
 
 /// The most events that one wait gives.
@@ -30,6 +31,8 @@ pub(crate) enum Interface {
     Sockets,
     /// `tasio-client`, whose connections take no descriptor.
     Direct,
+    /// The `tasio` crate, with a service on the same thread.
+    InProcess,
 }
 
 /// A small number that names a connection until it is closed.
@@ -73,6 +76,7 @@ impl Hub {
         let mut network: Box<dyn Network> = match interface {
             Interface::Sockets => Box::new(Sockets::new()?),
             Interface::Direct => Box::new(Direct::new()?),
+            Interface::InProcess => Box::new(InProcess::new()?),
         };
         for address in listen {
             network.listen(address).with_context(|| format!("cannot listen on {address:?}"))?;

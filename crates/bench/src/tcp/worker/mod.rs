@@ -13,6 +13,7 @@
 mod audience;
 mod direct;
 mod hub;
+mod in_process;
 mod load;
 mod protocols;
 mod server;
@@ -30,8 +31,9 @@ use serde::{Deserialize, Serialize};
 pub(super) use self::audience::{FILE_NAME, file_contents};
 use self::hub::Hub;
 pub(crate) use self::hub::{Address, Interface};
+pub(crate) use self::in_process::{CONFIG_VARIABLE, in_process_poller};
 pub(crate) use self::load::{Load, Pace};
-pub(crate) use self::protocols::Protocol;
+pub(crate) use self::protocols::{Protocol, unseal};
 pub(crate) use self::server::Duty;
 pub(super) use self::tuples::STAGES;
 

@@ -65,7 +65,7 @@ pub(super) fn seal(number: u64, size: usize, output: &mut Vec<u8>) {
 }
 
 /// The number that these bytes were sealed with.
-pub(super) fn unseal(sealed: &[u8]) -> Result<u64> {
+pub(crate) fn unseal(sealed: &[u8]) -> Result<u64> {
     match sealed.split_first_chunk().map(|(number, rest)| (u64::from_le_bytes(*number), rest)) {
         Some((number, rest)) if rest == filling(number, rest.len()) => Ok(number),
         _ => bail!("a message arrived with wrong bytes"),

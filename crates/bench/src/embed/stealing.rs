@@ -1,0 +1,162 @@
+//! The server's workers on two real CPUs, with requests that come from a schedule.
+//!
+//! A load generator would need a CPU of its own. So the workers take the requests that are due
+//! where they would look for events, and a request is timed from when it was due.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+use std::{hint, io, thread};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tasio::server::crew::{Crew, Work};
+use tasio::server::scheduler::{Scheduler, Task};
+use tasio_client::lock;
+
+use super::workload::{CONNECTIONS, Request, ServiceTime, Sharing, arrivals, percentile};
+use crate::cpus::{CPUS, run_on};
+use crate::statistics::Spread;
+use crate::tcp::patience;
+use crate::tcp::results::cell;
+
+const WORKERS: usize = 2;
+const LOAD: f64 = 0.7;
+const MEAN: Duration = Duration::from_micros(25);
+
+/// A connection's requests that have arrived.
+type Pending = Mutex<VecDeque<Request>>;
+
+struct Schedule {
+    requests: Vec<Request>,
+    began: Instant,
+    /// How many have arrived.
+    arrived: Mutex<usize>,
+    connections: OnceLock<Vec<Arc<Task<Pending>>>>,
+    is_roused: AtomicBool,
+    /// In microseconds.
+    latencies: Mutex<Vec<f64>>,
+    /// Passed when the last is answered.
+    end: Barrier,
+}
+
+impl Schedule {
+    fn due(&self, request: &Request) -> Instant {
+        self.began + MEAN.mul_f64(request.due)
+    }
+}
+
+impl Work for Schedule {
+    type Value = Pending;
+
+    fn look(&self, scheduler: &Scheduler<Pending>, may_wait: bool) -> io::Result<()> {
+        let connections = self
+            .connections
+            .get_or_init(|| (0..CONNECTIONS).map(|_| scheduler.task(Pending::default())).collect());
+        let mut arrived = lock(&self.arrived);
+        let next = self.requests.get(*arrived).map(|request| self.due(request));
+        while may_wait && next.is_none_or(|due| Instant::now() < due) && !self.is_roused.swap(false, SeqCst) {
+            hint::spin_loop();
+        }
+        let now = Instant::now();
+        for request in self.requests[*arrived..].iter().take_while(|request| self.due(request) <= now) {
+            lock(&connections[request.connection].value).push_back(*request);
+            scheduler.wake(&connections[request.connection]);
+            *arrived += 1;
+        }
+        Ok(())
+    }
+
+    fn rouse(&self) {
+        self.is_roused.store(true, SeqCst);
+    }
+
+    fn run(&self, pending: &Pending) -> bool {
+        let Some(request) = lock(pending).pop_front() else { return false };
+        let done = Instant::now() + MEAN.mul_f64(request.work);
+        while Instant::now() < done {
+            hint::spin_loop();
+        }
+        let mut latencies = lock(&self.latencies);
+        latencies.push(self.due(&request).elapsed().as_secs_f64() * 1e6);
+        if latencies.len() == self.requests.len() {
+            self.end.wait();
+        }
+        !lock(pending).is_empty()
+    }
+}
+
+/// The median and the 99th percentile, in microseconds.
+fn measure(sharing: Sharing, requests: &[Request]) -> [f64; 2] {
+    let shares = sharing.divide(WORKERS, requests);
+    // The threads have this long to start.
+    let began = Instant::now() + Duration::from_millis(20);
+    let crews = Vec::from_iter(shares.into_iter().filter(|(_, requests)| !requests.is_empty()).map(
+        |(workers, requests)| {
+            let (arrived, connections, is_roused) = Default::default();
+            let (latencies, end) = (Mutex::new(Vec::with_capacity(requests.len())), Barrier::new(2));
+            (
+                workers,
+                Crew::new(
+                    Schedule { requests, began, arrived, connections, is_roused, latencies, end },
+                    workers,
+                ),
+            )
+        },
+    ));
+    thread::scope(|scope| {
+        let workers =
+            crews.iter().flat_map(|(workers, crew)| (0..*workers).map(move |worker| (crew, worker)));
+        for ((crew, worker), &cpu) in workers.zip(CPUS.iter().cycle()) {
+            scope.spawn(move || {
+                run_on(&[cpu])
+                    .unwrap_or_else(|error| eprintln!("cannot keep a worker to CPU {cpu}: {error}"));
+                crew.serve(worker)
+            });
+        }
+        for (_, crew) in &crews {
+            crew.work.end.wait();
+            crew.stop();
+        }
+    });
+    let mut all = Vec::from_iter(crews.iter().flat_map(|(_, crew)| lock(&crew.work.latencies).clone()));
+    [50, 99].map(|percent| percentile(&mut all, percent))
+}
+
+/// Prints a table, and gives its figures. The two ways of sharing have the same requests in a round.
+pub(super) fn run(title: &str, length: Duration, rounds: u8) -> Result<Value> {
+    println!(
+        "### {title}\n\n| Service times | Figure, µs | Partitioned | Stealing | Ratio |\n|---|---|---|---|---|"
+    );
+    let (count, mut rows) = (1 + usize::try_from(length.as_nanos() / MEAN.as_nanos())?, Vec::new());
+    for times in [ServiceTime::Bimodal1, ServiceTime::Bimodal2] {
+        let mut samples = Vec::new();
+        for round in 0..rounds {
+            let requests = Vec::from_iter(arrivals(times, LOAD * WORKERS as f64, round.into()).take(count));
+            samples
+                .push([Sharing::Partitioned, Sharing::Stealing].map(|sharing| measure(sharing, &requests)));
+            patience::check()?;
+        }
+        for (index, figure) in ["p50", "p99"].into_iter().enumerate() {
+            let [partitioned, stealing] =
+                [0, 1].map(|way| Spread::of(samples.iter().map(|round| round[way][index])));
+            let ratio = Spread::of(
+                samples.iter().map(|[partitioned, stealing]| stealing[index] / partitioned[index]),
+            );
+            println!(
+                "| {times:?} | {figure} | {} | {} | {} |",
+                cell(partitioned, ""),
+                cell(stealing, ""),
+                cell(ratio, "×")
+            );
+            rows.push(json!({
+                "service_times": times, "figure": format!("latency_{figure}_us"),
+                "partitioned": partitioned, "stealing": stealing, "ratio": ratio,
+            }));
+        }
+    }
+    println!();
+    Ok(rows.into())
+}
