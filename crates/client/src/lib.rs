@@ -11,6 +11,7 @@ mod batch;
 mod connection;
 mod fork;
 mod ledger;
+mod lending;
 mod listener;
 mod prepared;
 mod session;
@@ -24,6 +25,7 @@ pub use attachment::Attachment;
 pub use batch::{Batch, Checkpoint};
 pub use connection::{Connection, Readiness};
 pub use fork::{Fork, Inheritance, around_forks};
+pub use lending::{Receiving, Sending};
 pub use listener::Listener;
 pub use rustix::io::Errno;
 pub use session::{Declined, Session};
@@ -43,6 +45,11 @@ pub trait Housekeeping: Sync {
 
     /// Runs `work`, for which a descriptor was lacking, with a few more available if that can be.
     fn with_headroom(&self, work: &mut dyn FnMut());
+
+    /// Gives a turn to a service that runs only on this thread, and says whether there is one.
+    fn run_service(&self) -> bool {
+        false
+    }
 }
 
 /// A process's [`Housekeeping`].

@@ -12,9 +12,11 @@ mod accelerated;
 mod connecting;
 mod error;
 mod listening;
+pub mod low;
 pub mod net;
 mod options;
 mod pace;
+pub mod server;
 mod service;
 #[cfg(feature = "tokio")]
 pub mod tokio;
