@@ -4,13 +4,13 @@ mod host;
 mod network;
 mod process;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub(crate) use host::{Host, NOBODY, Stack};
 pub(crate) use network::{Network, PEER_IP, TASIO_IP};
 pub(crate) use process::{Launch, Outcome, Process};
+pub(crate) use tasio_rig::skip;
 
 /// Long enough that reaching it means a hang, not a slow machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -42,13 +42,6 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
-}
-
-/// Says that a test cannot run here, which in CI is a failure.
-pub(crate) fn skip(reason: &str) {
-    assert!(std::env::var_os("CI").is_none(), "{reason}");
-    // The test harness would hide what `eprintln!` prints.
-    std::io::stderr().write_all(format!("skipped: {reason}\n").as_bytes()).unwrap();
 }
 
 /// Bytes that never repeat in step with a buffer.
