@@ -4,6 +4,8 @@
 //! |---|---|
 //! | [`net`] | Programs that use `std::net` |
 //! | `tokio` | Programs that use `tokio::net`. It needs the feature `tokio`, or `axum` for `axum::serve`. |
+//! | [`low`] | Batches of events, and bytes that are read and written where they lie |
+//! | [`server`] | A server whose idle workers steal ready connections |
 //!
 //! A process finds its service as `tasio run` does, at `TASIO_SOCKET` if that is set, but never starts
 //! one. With no service, and for peers that the service cannot reach, the kernel carries the connection.

@@ -4,6 +4,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use super::servers::{self, Server};
+use super::tokio::Runner;
 use crate::tcp::results::{Figures, Point, REQUEST_RATE};
 use crate::tcp::rpc::{self, Generators, Rpc};
 use crate::tcp::testbed::{Path, Role, Side, Stack, Testbed};
@@ -15,6 +16,12 @@ pub(super) const ROUND_TRIP: &str = "round_trip_us";
 /// A row of the table.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(super) enum Contender {
+    /// `tasio::net` against `std::net`, with a thread for each connection
+    Std,
+    /// `tasio::tokio` against `tokio::net`, on the current-thread runtime
+    Tokio,
+    /// The same on the multi-threaded runtime
+    TokioThreads,
     /// The low-level API, against epoll
     LowLevel,
     /// The work-stealing server with one worker, against epoll
@@ -36,7 +43,11 @@ struct Setup {
 impl Contender {
     /// The kernel's setup, and tasio's.
     fn setups(self) -> [Setup; 2] {
+        let both = |runner| (Server::OnKernel(runner), Server::OnTasio(runner));
         let (kernel, tasio) = match self {
+            Self::Std => both(Runner::ThreadEach),
+            Self::Tokio => both(Runner::CurrentThread),
+            Self::TokioThreads => both(Runner::MultiThread),
             Self::LowLevel => (Server::Epoll, Server::LowLevel),
             Self::Server => (Server::Epoll, Server::Stealing),
             Self::InProcessServer | Self::InProcess => (Server::Epoll, Server::InProcess),

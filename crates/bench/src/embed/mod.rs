@@ -9,6 +9,7 @@ mod low_level;
 pub(crate) mod servers;
 mod simulation;
 mod stealing;
+mod tokio;
 mod workload;
 
 use std::fs;

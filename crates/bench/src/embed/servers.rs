@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use tasio::low::Poller;
 
 use super::low_level;
+use super::tokio::{Runner, on_kernel, on_tasio};
 use crate::tcp::worker::{self, Address, Duty, Interface, Task};
 
 /// The length of a request, and of its reply.
@@ -14,6 +15,8 @@ pub(super) const MESSAGE: usize = 64;
 pub(super) enum Server {
     /// That of `tasio-bench tcp`, on the kernel's sockets.
     Epoll,
+    OnKernel(Runner),
+    OnTasio(Runner),
     LowLevel,
     InProcess,
     Stealing,
@@ -30,6 +33,8 @@ pub(crate) fn run(job: &str) -> Result<()> {
     let Address::Tcp(tcp) = address else { bail!("the servers speak only TCP") };
     match server {
         Server::Epoll => epoll(address),
+        Server::OnKernel(runner) => on_kernel(runner, tcp),
+        Server::OnTasio(runner) => on_tasio(runner, tcp),
         Server::LowLevel => low_level::poll(Poller::new()?, tcp),
         Server::InProcess => low_level::poll(worker::in_process_poller()?, tcp),
         Server::Stealing => low_level::serve(tcp),

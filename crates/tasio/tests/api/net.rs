@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use tasio::net::{TcpListener, TcpStream};
-use tasio_rig::Namespace;
+use tasio_rig::{Namespace, skip};
 
 use crate::support::{
     Route, Service, TOO_MUCH, eventually, for_each_isolated, isolated, on_every_route, on_routes,
@@ -177,7 +177,7 @@ fn a_forked_child_accepts_in_a_session_of_its_own() {
 /// start a service for 10.7.0.2 at the other end.
 fn on_a_link(body: impl Fn(&dyn Fn() -> Service)) {
     isolated(|| {
-        let Some(namespace) = Namespace::new().unwrap() else { return skip() };
+        let Some(namespace) = Namespace::new().unwrap() else { return skip("this test needs root") };
         namespace.enter().unwrap();
         let socket = crate::support::socket();
         let config = |host| {
@@ -186,11 +186,6 @@ fn on_a_link(body: impl Fn(&dyn Fn() -> Service)) {
         let _service = Service::start(&config(1));
         body(&|| Service::start_at(&socket.with_extension("peer"), &config(2)));
     });
-}
-
-fn skip() {
-    assert!(std::env::var_os("CI").is_none(), "network namespaces need root");
-    eprintln!("skipped: network namespaces need root");
 }
 
 #[test]
