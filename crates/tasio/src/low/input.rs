@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::{fmt, io};
 
 use rustix::buffer::spare_capacity;
+use rustix::net::sockopt;
 use tasio_client::{Errno, Receiving};
 
 /// How much is read from a kernel socket ahead of the program.
@@ -48,10 +49,15 @@ impl Inbox {
     pub(super) fn read_from(&mut self, socket: &TcpStream) -> Result<(), Errno> {
         self.compact();
         self.throttled = false;
+        let mut outcome = Ok(());
         while !self.finished {
-            if self.has_enough() {
-                self.throttled = true;
-                break;
+            // A read would give an error only after the bytes, and this event is the last for both.
+            if outcome.is_ok() && self.has_enough() {
+                outcome = sockopt::socket_error(socket)?;
+                self.throttled = outcome.is_ok();
+                if self.throttled {
+                    break;
+                }
             }
             self.copied.reserve(LEAST_READ);
             match rustix::io::read(socket, spare_capacity(&mut self.copied)) {
@@ -61,7 +67,7 @@ impl Inbox {
                 Err(error) => return Err(error),
             }
         }
-        Ok(())
+        outcome
     }
 
     fn has_enough(&self) -> bool {

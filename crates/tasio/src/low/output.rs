@@ -18,6 +18,9 @@ pub(super) struct Outbox {
     /// Whether a write has fallen short, and the program has yet to hear of room.
     pub(super) full: bool,
     pub(super) finished: bool,
+    /// There is no room until the handshake is over. A kernel socket shows that by being writable, and
+    /// an early write could fill it, or take its error.
+    pub(super) connecting: bool,
     /// Where a reply is made if it cannot be made in place.
     scratch: Vec<u8>,
 }
@@ -134,10 +137,11 @@ impl Output<'_> {
     }
 
     #[inline]
-    fn may_send(&self) -> bool {
+    fn may_send(&mut self) -> bool {
         if self.outbox.finished && self.failure.get().is_none() {
             self.failure.set(Some(Errno::PIPE));
         }
+        self.outbox.full |= self.outbox.connecting;
         !self.is_full()
     }
 

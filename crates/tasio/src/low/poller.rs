@@ -69,16 +69,14 @@ impl Poller {
     }
 
     /// Starts a connection. [`EventKind::Connected`] follows, or [`EventKind::Closed`] with the
-    /// reason. It can be written to at once.
+    /// reason. A write before then finds no room.
     pub fn connect(&mut self, address: SocketAddr, token: u64) -> io::Result<Id> {
         let transport = match in_session(&self.engine, || connecting::dial(address))? {
             Dialled::Accelerated(connection) => Transport::Accelerated(connection),
             // Waiting for a listener to be attended would hold up every other socket.
             Dialled::TooSoon | Dialled::Declined => Transport::Kernel(connecting::dial_kernel(address)?),
         };
-        let mut stream = Stream::new(transport, address);
-        stream.connecting = true;
-        self.add(stream, token)
+        self.add(Stream::connecting(transport, address), token)
     }
 
     fn add(&mut self, mut stream: Stream, token: u64) -> io::Result<Id> {

@@ -33,7 +33,6 @@ pub(crate) struct Stream {
     inbox: Inbox,
     outbox: Outbox,
     failure: Cell<Option<Errno>>,
-    pub(super) connecting: bool,
     /// Whether a service that is not this thread sends its bytes.
     pub(super) paced: bool,
     has_shut_down: bool,
@@ -51,8 +50,15 @@ impl Stream {
                 false
             }
         };
-        let (inbox, outbox, failure, connecting, has_shut_down, closed) = Default::default();
-        Self { transport, peer, inbox, outbox, failure, connecting, paced, has_shut_down, closed }
+        let (inbox, outbox, failure, has_shut_down, closed) = Default::default();
+        Self { transport, peer, inbox, outbox, failure, paced, has_shut_down, closed }
+    }
+
+    /// One whose handshake is under way.
+    pub(super) fn connecting(transport: Transport, peer: SocketAddr) -> Self {
+        let mut stream = Self::new(transport, peer);
+        stream.outbox.connecting = true;
+        stream
     }
 
     pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -108,12 +114,10 @@ impl Stream {
 
     #[inline]
     fn look(&mut self, news: &mut News) -> Result<(), Errno> {
-        if self.connecting {
-            // A write may have taken the handshake's error.
-            self.failure.get().map_or(Ok(()), Err)?;
+        if self.outbox.connecting {
             let Some(outcome) = self.handshake() else { return Ok(()) };
             outcome.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::CONNABORTED))?;
-            (self.connecting, news.connected) = (false, true);
+            (self.outbox.connecting, news.connected) = (false, true);
         }
         self.receive()?;
         if self.outbox.full && self.failure.get().is_none() {
@@ -165,7 +169,7 @@ impl Stream {
     #[inline]
     fn shut_down_if_due(&mut self) {
         let is_due = self.outbox.finished && !self.has_shut_down && self.outbox.backlog.is_empty();
-        if is_due && !self.connecting && self.failure.get().is_none() {
+        if is_due && !self.outbox.connecting && self.failure.get().is_none() {
             self.has_shut_down = true;
             // It fails only on a connection that has ended, which the next look finds.
             let _ = match &self.transport {

@@ -47,11 +47,10 @@ fn events_carry_their_tokens_from_opening_to_closing() {
                 }
             }
         }
-        story.retain(|line| line != "2 Sent");
         story.sort_by_key(|line| line.starts_with('2'));
         assert_eq!(
             story,
-            ["1 Incoming", "3 Received", "3 Closed(Ok(()))", "2 Connected", "2 Closed(Ok(()))"]
+            ["1 Incoming", "3 Received", "3 Closed(Ok(()))", "2 Connected", "2 Sent", "2 Closed(Ok(()))"]
         );
     });
 }
