@@ -3,4 +3,10 @@
 #![allow(dead_code)]
 
 mod low;
+mod like_std;
+#[cfg(feature = "tokio")]
+mod like_tokio;
+mod net;
 mod support;
+#[cfg(feature = "tokio")]
+mod tokio_runtimes;
