@@ -80,12 +80,15 @@ pub(crate) struct Serve {
     /// How often dctcp-rate and timely set a rate, such as 200us [default: two round trips]
     #[arg(long, value_name = "TIME")]
     pub(crate) control_interval: Option<ControlInterval>,
-    /// The CPUs that the service may use, such as 0,2-3
+    /// The CPUs that the service may use, such as 0,2-3. With a device, it takes as many as the load needs
     #[arg(long, value_name = "LIST")]
     pub(crate) cores: Option<Cores>,
     /// Sends same-host connections through the fast path too
     #[arg(long)]
     pub(crate) no_splice: bool,
+    /// For tests: runs this many fast-path threads, and moves flow groups among them without pause.
+    #[arg(long, hide = true, value_name = "THREADS", requires = "cores")]
+    pub(crate) shuffle_groups: Option<std::num::NonZeroU8>,
     /// How `tasio run` starts a service: it exits once it is unused.
     #[arg(long, hide = true)]
     pub(crate) on_demand: bool,

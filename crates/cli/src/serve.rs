@@ -22,6 +22,7 @@ pub(crate) fn serve(arguments: Serve) -> Result<(), Error> {
         congestion: arguments.congestion.or(file.congestion),
         control_interval: arguments.control_interval.or(file.control_interval),
         cores: arguments.cores.or(file.cores),
+        shuffle_groups: arguments.shuffle_groups,
         no_splice: arguments.no_splice || file.no_splice,
         ..file
     };

@@ -1,14 +1,15 @@
 //! What the slow path and the clients can ask of the fast path.
 
 use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tasio_queues::{Change, End};
 use tasio_wire::{FourTuple, Mac, Seq};
 
-use crate::flow::{Active, Flow, Rare, Status};
+use crate::flow::{Active, Status};
 use crate::table::Name;
-use crate::{FastPath, FlowId, FlowSetup, Instant};
+use crate::{FastPath, FlowId, Instant, SharedRate};
 
 /// How fast a flow may send. Congestion control sets it, and the fast path enforces it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,31 +80,6 @@ pub struct Progress {
 }
 
 impl FastPath {
-    /// Takes over a connection whose handshake is done. It sends one segment at a time until
-    /// [`Self::set_limit`] allows more.
-    pub fn install(&mut self, setup: FlowSetup, now: Instant) -> FlowId {
-        let rare =
-            Rare { tuple: setup.tuple, reported: setup.send_next, full_mss: setup.mss, ..Rare::default() };
-        let index = self.flows.insert(Flow::new(setup, now));
-        let id = FlowId(u32::try_from(index).expect("memory ends before the numbers do"));
-        self.index.insert(Name(rare.tuple), id);
-        match self.rare.get_mut(index) {
-            Some(place) => *place = rare,
-            None => self.rare.push(rare),
-        }
-        self.schedule.reserve(self.flows.len());
-        id
-    }
-
-    /// Forgets a flow, and never touches its streams again.
-    pub fn remove(&mut self, id: FlowId, now: Instant) {
-        if self.flows.try_remove(id.index()).is_some() {
-            let rare = &mut self.rare[id.index()];
-            rare.pacer.leave(&mut self.schedule.groups, now);
-            self.index.remove(&Name(rare.tuple));
-        }
-    }
-
     /// The service's end of a flow's connection.
     #[inline]
     pub fn end(&self, id: FlowId) -> Option<&End> {
@@ -220,10 +196,10 @@ impl FastPath {
         });
     }
 
-    /// Makes the flow one of a group whose flows together send `rate` bytes of payload a second.
-    pub fn share_rate(&mut self, id: FlowId, group: u32, rate: NonZeroU64, now: Instant) {
+    /// Makes the flow one of those that together keep to `rate`.
+    pub fn share_rate(&mut self, id: FlowId, rate: Arc<SharedRate>) {
         self.with(id, |active| {
-            active.rare.pacer.join(&mut active.schedule.groups, group, rate, now);
+            active.rare.pacer.share(rate);
             active.flow.status.insert(Status::PACED);
         });
     }

@@ -62,6 +62,18 @@ pub struct Counters {
 }
 
 impl Counters {
+    /// Adds another core's.
+    pub fn add(&mut self, other: &Self) {
+        self.segments_received += other.segments_received;
+        self.segments_sent += other.segments_sent;
+        self.bytes_received += other.bytes_received;
+        self.bytes_sent += other.bytes_sent;
+        self.retransmissions += other.retransmissions;
+        self.out_of_order += other.out_of_order;
+        let reasons = self.dropped.iter_mut().chain(&mut self.malformed);
+        reasons.zip(other.dropped.iter().chain(&other.malformed)).for_each(|(sum, count)| *sum += count);
+    }
+
     /// How many segments were dropped for this reason.
     pub fn dropped(&self, reason: DropReason) -> u64 {
         self.dropped[reason as usize]

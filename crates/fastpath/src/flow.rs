@@ -13,7 +13,7 @@ use crate::schedule::Schedule;
 use crate::{Counters, FastPath, Instant, Port, Signal};
 
 /// Names an installed flow. It may name another once that one is removed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FlowId(pub(crate) u32);
 
 impl FlowId {

@@ -24,6 +24,7 @@ mod repair;
 mod schedule;
 mod scoreboard;
 mod table;
+mod tenancy;
 mod time;
 mod transmit;
 mod window;
@@ -36,6 +37,8 @@ pub use control::{Feedback, Limit, Progress, Signal};
 pub use counters::{Counters, DropReason};
 pub use flow::{FlowId, FlowSetup, Notices};
 pub use frames::{FrameQueue, FrameSink, Port};
+pub use pacer::SharedRate;
+pub use tenancy::Detached;
 pub use time::Instant;
 
 use flow::{Flow, Rare};

@@ -8,7 +8,6 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
 use crate::flow::{Active, Status};
-use crate::pacer::Groups;
 use crate::{FastPath, FlowId, Instant, Notices, Port};
 
 /// How long an ACK waits for a reply to carry it: between one and two of these. That outlasts a busy
@@ -20,16 +19,23 @@ pub(crate) const ACK_DELAY: Duration = Duration::from_millis(1);
 const ACK_DELAY_PER_FLOW: Duration = Duration::from_micros(2);
 const MOST_FLOWS_COUNTED: u32 = 10_000;
 
+type Agenda = BinaryHeap<Reverse<(Instant, FlowId)>>;
+
+#[inline]
+fn pop_due(agenda: &mut Agenda, now: Instant) -> Option<(Instant, FlowId)> {
+    agenda.peek().filter(|first| first.0.0 <= now)?;
+    agenda.pop().map(|first| first.0)
+}
+
 #[derive(Default)]
 pub(crate) struct Schedule {
     /// For each port, the flows that may have something to send.
     pub(crate) ready: [VecDeque<FlowId>; 2],
     delayed_acks: VecDeque<(Instant, FlowId)>,
-    paced: BinaryHeap<Reverse<(Instant, FlowId)>>,
+    paced: Agenda,
     /// The flows with a segment that is lost unless it arrives by then.
-    overtaken: BinaryHeap<Reverse<(Instant, FlowId)>>,
+    overtaken: Agenda,
     noticed: VecDeque<FlowId>,
-    pub(crate) groups: Groups,
 }
 
 impl Schedule {
@@ -94,6 +100,23 @@ impl Active<'_> {
         self.flow.notices |= notices;
     }
 
+    /// Puts a flow that has just arrived in the queues that it was in where it came from.
+    pub(crate) fn requeue(&mut self) {
+        if self.flow.take(Status::READY) {
+            self.make_ready();
+        }
+        // If the wait started afresh, a flow that kept moving would never be acknowledged.
+        if self.flow.take(Status::ACK_DELAYED) && self.flow.receiver.acknowledged != self.flow.receiver.next {
+            self.acknowledge_now();
+        }
+        self.rare.turn_at.take().into_iter().for_each(|when| self.make_ready_at(when));
+        self.rare.recovery.timer.take().into_iter().for_each(|when| self.detect_losses_at(when));
+        let notices = std::mem::take(&mut self.flow.notices);
+        if !notices.is_empty() {
+            self.notice(notices);
+        }
+    }
+
     fn handle_ack_delay(&mut self, now: Instant) {
         if self.flow.take(Status::ACK_DELAYED) && self.flow.receiver.acknowledged != self.flow.receiver.next {
             // If an ACK has gone since, what is owed now is younger than the entry.
@@ -119,16 +142,13 @@ impl FastPath {
                 active.handle_ack_delay(now);
             }
         }
-        while let Some(&Reverse((due, id))) = self.schedule.paced.peek().filter(|entry| entry.0.0 <= now) {
-            self.schedule.paced.pop();
+        while let Some((due, id)) = pop_due(&mut self.schedule.paced, now) {
             if let Some(mut active) = self.activate(id).filter(|active| active.rare.turn_at == Some(due)) {
                 active.rare.turn_at = None;
                 active.make_ready();
             }
         }
-        while let Some(&Reverse((due, id))) = self.schedule.overtaken.peek().filter(|entry| entry.0.0 <= now)
-        {
-            self.schedule.overtaken.pop();
+        while let Some((due, id)) = pop_due(&mut self.schedule.overtaken, now) {
             if let Some(mut active) =
                 self.activate(id).filter(|active| active.rare.recovery.timer == Some(due))
             {

@@ -247,7 +247,7 @@ impl Active<'_> {
     #[inline]
     fn account_for(&mut self, len: u32, turn: &Turn) {
         if self.flow.status.contains(Status::PACED) {
-            self.rare.pacer.charge(&mut self.schedule.groups, len, turn.now);
+            self.rare.pacer.charge(len, turn.now);
         }
         self.counters.bytes_sent += u64::from(len);
         self.start_timer();

@@ -1,11 +1,13 @@
-//! The service's settings. Each is a key of its configuration file and, but for the policy, a flag
+//! The service's settings. Each is a key of its configuration file and, but for the tables, a flag
 //! of `tasio serve`.
 
 mod policy;
+mod scaling;
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::net::IpAddr;
+use std::num::NonZeroU8;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
@@ -17,16 +19,18 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use tasio_nic::Device;
 use tasio_queues::Congestion;
-use tasio_slowpath::{Capacity, OwnedAddress, Policy};
+use tasio_slowpath::{Capacity, OwnedAddress, Scaling};
 
-use crate::Error;
+use crate::{Error, cpus};
 pub use policy::{LimitKeys, RuleKeys};
+pub use scaling::ScalingKeys;
+pub(crate) use scaling::{Background, Policy};
 
 /// The descriptors and mappings that are charged to no user: the service's own, and a message's worth.
 const KEPT_BACK: u64 = 512;
 
 /// The settings.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
     /// The device. With none, the service joins programs on this host only.
@@ -47,6 +51,11 @@ pub struct Config {
     /// The CPUs that it may use.
     #[serde(deserialize_with = "joined")]
     pub cores: Option<Cores>,
+    /// When each of them is used, and what becomes of the others.
+    pub scaling: ScalingKeys,
+    /// For tests: this many threads, among which flow groups move without pause.
+    #[serde(skip)]
+    pub shuffle_groups: Option<NonZeroU8>,
     /// Whether same-host connections go through the fast path too.
     #[serde(alias = "no_splice")]
     pub no_splice: bool,
@@ -78,6 +87,7 @@ impl Config {
     pub(crate) fn for_slow_path(
         &self,
         device: Option<&dyn Device>,
+        scaling: Option<Scaling>,
         secret: [u8; 16],
     ) -> Result<tasio_slowpath::Config, Error> {
         let default = tasio_slowpath::Config::default();
@@ -91,17 +101,22 @@ impl Config {
             control_interval: self.control_interval.map(|interval| interval.0),
             policy: self.policy(),
             capacity: Capacity::new(descriptors_to_spare()),
+            scaling,
             owner: geteuid().as_raw(),
             secret,
         })
     }
 
-    fn policy(&self) -> Policy {
+    fn policy(&self) -> tasio_slowpath::Policy {
         policy::assemble(&self.rule, self.limits, &self.users)
     }
 
     /// Checks that the settings go together.
     pub(crate) fn check(&self) -> Result<(), Error> {
+        self.scaling.policy().and(self.scaling.thresholds(NonZeroU8::MIN))?;
+        if self.cores.is_none() && self.scaling != ScalingKeys::default() {
+            return Err(Error::new("use [scaling]", "the service has no CPUs of its own", "add --cores"));
+        }
         match (&self.device, self.ip.first()) {
             (Some(link @ DeviceName::Link(_)), None) => Err(Error::new(
                 format!("use {link}"),
@@ -264,17 +279,18 @@ impl FromStr for Cores {
 }
 
 impl Cores {
-    /// Keeps the calling thread to these CPUs.
-    pub(crate) fn pin(&self) -> Result<(), Error> {
-        let mut set = CpuSet::new();
-        self.0.iter().for_each(|&cpu| set.set(cpu));
-        rustix::thread::sched_setaffinity(None, &set).map_err(|_| {
-            Error::new(
-                format!("run on CPUs {:?}", self.0),
-                "none of them is available",
-                "give --cores some that `lscpu` lists",
-            )
-        })
+    /// Keeps the calling thread to these CPUs. Gives those that are available, once each and in order.
+    pub(crate) fn pin(&self) -> Result<Vec<usize>, Error> {
+        let mut available =
+            cpus::confine(None, &self.0).and_then(|()| cpus::allowed(None)).map_err(|_| {
+                Error::new(
+                    format!("run on CPUs {:?}", self.0),
+                    "none of them is available",
+                    "give --cores some that `lscpu` lists",
+                )
+            })?;
+        available.sort_by_key(|cpu| self.0.iter().position(|listed| listed == cpu));
+        Ok(available)
     }
 }
 

@@ -1,5 +1,6 @@
-//! The service's thread: start up, poll while there is work, sleep when there is none, and stop.
+//! The service's first thread: start up, poll while there is work, sleep when there is none, and stop.
 
+mod cores;
 mod network;
 
 use std::mem::MaybeUninit;
@@ -16,11 +17,14 @@ use tasio_queues::{ClientId, Spin, Spinner};
 use tasio_slowpath::{LOOPBACK_MTU, SlowPath};
 use tasio_wire::ETHERNET_HEADER_LEN;
 
+use self::cores::Layout;
 use crate::clients::Client;
 use crate::doorway::{Doorway, Lease};
 use crate::machine::{Machine, Wire};
 use crate::netlink::Netlink;
-use crate::{Config, DeviceName, Error};
+use crate::steward::Steward;
+use crate::threads::Threads;
+use crate::{Config, DeviceName, Error, cpus};
 
 /// How often a thread that does not sleep looks at its descriptors: when busy, and when spinning.
 const BUSY_LOOK: Duration = Duration::from_micros(100);
@@ -42,6 +46,7 @@ pub(crate) enum Source {
     Doorway,
     Netlink,
     Device,
+    Threads,
     Control(ClientId),
     Wake(ClientId),
 }
@@ -53,6 +58,7 @@ impl From<Source> for epoll::EventData {
             Source::Doorway => (1, 0),
             Source::Netlink => (2, 0),
             Source::Device => (3, 0),
+            Source::Threads => (6, 0),
             Source::Control(client) => (4, client.get()),
             Source::Wake(client) => (5, client.get()),
         };
@@ -68,6 +74,7 @@ impl From<epoll::EventData> for Source {
             (1, _) => Self::Doorway,
             (2, _) => Self::Netlink,
             (3, _) => Self::Device,
+            (6, _) => Self::Threads,
             _ => Self::Stop,
         }
     }
@@ -77,6 +84,9 @@ impl From<epoll::EventData> for Source {
 pub struct Service {
     pub(crate) config: Config,
     pub(crate) paths: SlowPath<Machine>,
+    /// They end before the device whose queues they have.
+    pub(crate) threads: Option<Threads>,
+    steward: Option<Steward>,
     pub(crate) device: Option<Box<dyn Device>>,
     /// The device's [carrier](Device::carrier), as the slow path last heard of it.
     carrier: Option<u64>,
@@ -96,6 +106,8 @@ pub struct Service {
     looked: Instant,
     /// When the counters were last checked, until they have given their warning.
     reviewed: Option<Instant>,
+    /// How many turns have sent anything.
+    sends: usize,
     stopping: bool,
 }
 
@@ -125,12 +137,12 @@ impl Service {
     /// Opens the device, and then the control socket at `socket`.
     pub fn start(config: Config, socket: &Path) -> Result<Self, Error> {
         config.check()?;
-        config.cores.iter().try_for_each(crate::Cores::pin)?;
-        let (descriptors, lease, device) =
-            (raise_descriptor_limit(), Lease::take(socket)?, open_device(&config)?);
+        let (descriptors, lease) = (raise_descriptor_limit(), Lease::take(socket)?);
+        let Layout { cpus, scaling, steward } = Layout::new(&config)?;
+        let device = open_device(&config)?;
         let mut secret = [0; 16];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty()).map_err(setup_failure)?;
-        let settings = config.for_slow_path(device.as_deref(), secret)?;
+        let settings = config.for_slow_path(device.as_deref(), scaling, secret)?;
         let interface =
             device.as_ref().and_then(|device| device.interface()).filter(|_| config.ip.is_empty());
         let machine = Machine::new(Netlink::open().map_err(setup_failure)?, interface, descriptors);
@@ -139,6 +151,8 @@ impl Service {
         let mut service = Self {
             config,
             paths: SlowPath::new(settings, machine),
+            threads: None,
+            steward,
             device,
             carrier: None,
             loopback: FrameQueue::new(LOOPBACK_BURST, ETHERNET_HEADER_LEN + usize::from(LOOPBACK_MTU)),
@@ -154,6 +168,7 @@ impl Service {
             now,
             looked: now,
             reviewed: Some(now),
+            sends: 0,
             stopping: false,
         };
         service.watch(service.doorway.as_fd(), Source::Doorway)?;
@@ -161,10 +176,22 @@ impl Service {
         for fd in service.device.iter().flat_map(|device| device.descriptors()) {
             service.watch(fd, Source::Device)?;
         }
+        service.start_threads(&cpus).map_err(setup_failure)?;
+        service.follow_allotment();
         service.share_host_addresses()?;
         service.carrier = service.read_carrier();
         service.paths.announce_addresses();
         Ok(service)
+    }
+
+    fn start_threads(&mut self, cpus: &[usize]) -> std::io::Result<()> {
+        let Some((&first, others)) = cpus.split_first() else { return Ok(()) };
+        if let Some(device) = self.device.as_deref_mut().filter(|_| !others.is_empty()) {
+            let threads = self.threads.insert(Threads::start(others, &self.paths, device, self.started)?);
+            let edges = epoll::EventFlags::IN | epoll::EventFlags::ET;
+            epoll::add(&self.epoll, threads.alarm(), Source::Threads.into(), edges)?;
+        }
+        Ok(cpus::confine(None, &[first])?)
     }
 
     fn watch(&self, fd: BorrowedFd<'_>, source: Source) -> Result<(), Error> {
@@ -179,7 +206,9 @@ impl Service {
         while !self.stopping {
             if self.turn() {
                 wait.take().into_iter().for_each(|spin| spinner.finish(spin, self.now));
-                self.advance_clock(Instant::now());
+                let now = Instant::now();
+                self.paths.handle_work(now - self.now);
+                self.advance_clock(now);
                 self.look_if_due(BUSY_LOOK);
                 if std::mem::take(&mut self.paths.host.waiters.roused) {
                     spinner.expect_company();
@@ -207,9 +236,10 @@ impl Service {
             used_at = if unused && self.clients.is_empty() { used_at } else { self.now };
             self.stopping |= left == Some(Duration::ZERO) && self.clients.is_empty();
         }
-        self.paths.reset_all();
-        self.settle();
-        while self.transmit() {}
+        self.say_farewell();
+        if self.threads.as_ref().is_some_and(Threads::has_failed) {
+            return Err(Error::new("go on", "a fast-path thread has panicked", "report the message above"));
+        }
         Ok(())
     }
 
@@ -227,7 +257,13 @@ impl Service {
     /// One pass over everything that is polled. Says whether any of it had work.
     #[inline]
     fn turn(&mut self) -> bool {
-        let mut worked = self.poll_clients() | self.receive() | self.loop_back() | self.transmit();
+        let (mut worked, mut received) = (self.hear_threads(), None);
+        if !self.paths.is_congested() {
+            worked |= self.poll_clients();
+            received = Some(self.receive());
+        }
+        worked |= self.loop_back() | self.transmit() | received.is_some_and(|count| count != 0);
+        worked |= self.tell_threads(received);
         while let Some((client, reason)) = self.paths.host.to_evict.pop() {
             self.evict(client, reason);
             worked = true;
@@ -237,17 +273,28 @@ impl Service {
     }
 
     #[inline]
-    fn receive(&mut self) -> bool {
-        let Some(device) = &mut self.device else { return false };
-        device.receive(&mut |frames| self.paths.handle_frames(frames, Port::Wire)) != 0
+    fn receive(&mut self) -> usize {
+        let Some(device) = &mut self.device else { return 0 };
+        device.receive(&mut |frames| self.paths.handle_frames(frames, Port::Wire))
     }
 
     #[inline]
     fn transmit(&mut self) -> bool {
-        let Some(device) = self.device.as_deref_mut() else { return false };
+        let Some(device) = self.device.as_deref_mut() else {
+            return self.threads.as_mut().is_some_and(|threads| threads.relay(None, 0));
+        };
         self.paths.host.apply_steering(device);
-        let sent = self.paths.wants_to_transmit(Port::Wire)
-            && self.paths.poll_transmit(Port::Wire, &mut Wire(device)) != 0;
+        // This thread's frames and the relayed ones take turns at going first, in case the device is full.
+        let mut sent = false;
+        for is_own in [self.sends.is_multiple_of(2), !self.sends.is_multiple_of(2)] {
+            sent |= if is_own {
+                self.paths.wants_to_transmit(Port::Wire)
+                    && self.paths.poll_transmit(Port::Wire, &mut Wire(device)) != 0
+            } else {
+                self.threads.as_mut().is_some_and(|threads| threads.relay(Some(device), self.sends / 2))
+            };
+        }
+        self.sends = self.sends.wrapping_add(sent.into());
         device.flush();
         sent
     }
@@ -303,10 +350,18 @@ impl Service {
             [due, at_most, review].into_iter().flatten().min().and_then(|time| Timespec::try_from(time).ok());
         let mut events = [MaybeUninit::uninit(); 64];
         let mut ready: &[epoll::Event] = &[];
-        if self.announce_sleep() && self.device.as_mut().is_none_or(|device| device.prepare_to_sleep()) {
+        let threads_rest = self.threads.as_ref().is_none_or(|threads| threads.announce_sleep(&self.paths));
+        if threads_rest
+            && self.announce_sleep()
+            && self.device.as_mut().is_none_or(|device| device.prepare_to_sleep())
+        {
             ready = epoll::wait(&self.epoll, &mut events, timeout.as_ref()).map_or(&[], |(ready, _)| ready);
             self.device.iter_mut().for_each(|device| device.woke());
+        } else if self.paths.is_congested() {
+            // The work that waits must go to a thread that may need this CPU.
+            std::thread::yield_now();
         }
+        self.threads.iter().for_each(Threads::cancel_sleep);
         self.cancel_sleep();
         self.advance_clock(Instant::now());
         self.handle_events(ready);
@@ -320,11 +375,14 @@ impl Service {
                 Source::Doorway => self.handle_doorway(),
                 Source::Netlink => self.handle_netlink(),
                 Source::Device => self.handle_device(),
+                Source::Threads => {}
                 Source::Control(client) => self.handle_request(client),
                 Source::Wake(client) => self.heat(client),
             }
         }
         self.cool();
+        self.follow_allotment();
+        self.stopping |= self.threads.as_ref().is_some_and(Threads::has_failed);
         if self.reviewed.is_some_and(|then| self.now - then >= REVIEW) {
             self.reviewed =
                 self.warning().inspect(|warning| tracing::warn!("{warning}")).is_none().then_some(self.now);

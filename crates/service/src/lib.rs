@@ -1,10 +1,12 @@
 //! The service: the I/O around the fast and slow paths.
 //!
 //! One thread runs `event_loop`. It polls the device and the clients' queues while there is work,
-//! and sleeps in `epoll_wait` when there is none.
+//! and sleeps in `epoll_wait` when there is none. With several cores it has `threads` to help it, and a
+//! `steward` may put the spare ones to use.
 
 mod clients;
 mod config;
+mod cpus;
 mod disposal;
 mod doorway;
 mod escapes;
@@ -14,9 +16,13 @@ mod machine;
 pub mod netlink;
 mod requests;
 mod stat;
+mod steward;
+mod threads;
 mod users;
 mod waiters;
 
-pub use config::{Cidr, Config, ControlInterval, Cores, DeviceName, Gateway, LimitKeys, RuleKeys};
+pub use config::{
+    Cidr, Config, ControlInterval, Cores, DeviceName, Gateway, LimitKeys, RuleKeys, ScalingKeys,
+};
 pub use event_loop::Service;
 pub use tasio_nic::Error;

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use tasio_fastpath::{FrameSink, Instant};
 use tasio_nic::{Claim, Device};
 use tasio_queues::{Arena, ArenaId, Change, ClientId, Lobby, Shared, WaiterId, Watch};
-use tasio_slowpath::{Host, ListenRequest, ListenerId, Route, Standing, Steering};
+use tasio_slowpath::{Bells, Host, ListenRequest, ListenerId, Route, Standing, Steering};
 use tasio_wire::{Ip, Mac};
 
 use crate::escapes::Escapes;
@@ -78,6 +78,13 @@ fn warn_of_no_sock_diag(error: &std::io::Error) {
 fn through(interface: u32, route: netlink::Route) -> Option<Route> {
     let mtu = route.mtu.try_into().unwrap_or(u16::MAX);
     (route.interface == interface).then_some(Route { source: route.source, next_hop: route.next_hop, mtu })
+}
+
+impl Bells for Machine {
+    #[inline]
+    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Option<bool> {
+        self.waiters.mark(owner, watch, change)
+    }
 }
 
 impl Host for Machine {
@@ -157,11 +164,6 @@ impl Host for Machine {
     #[inline]
     fn owner(&self, waiter: WaiterId) -> Option<ClientId> {
         self.waiters.owner(waiter)
-    }
-
-    #[inline]
-    fn mark(&mut self, watch: Watch, change: Change) -> bool {
-        self.waiters.mark(watch, change)
     }
 
     fn evict(&mut self, client: ClientId, reason: &'static str) {

@@ -107,6 +107,16 @@ impl Service {
         Ok(())
     }
 
+    /// Answers the clients whose figures have come from another thread.
+    #[inline]
+    pub(crate) fn answer_infos(&mut self) {
+        while let Some((id, info)) = self.paths.poll_info() {
+            if self.reply(id, Reply::Info(info), &[]).is_err() {
+                self.detach(id);
+            }
+        }
+    }
+
     /// Answers once a request's effects have spread, so that the client's next call sees them, as it
     /// would on Linux's loopback.
     fn settle_and_reply(&mut self, id: ClientId, reply: Reply) -> Sent {
@@ -189,8 +199,7 @@ impl Service {
             Request::Owns(ip) if self.paths.owns(ip.into()) => self.reply(id, Reply::Done, &[]),
             Request::Owns(_) => return Err(Refusal::Unknown),
             Request::Info(handle) => {
-                let info = self.paths.info(id, handle)?;
-                self.reply(id, Reply::Info(info), &[])
+                self.paths.info(id, handle)?.map_or(Ok(()), |info| self.reply(id, Reply::Info(info), &[]))
             }
             Request::Sync => self.settle_and_reply(id, Reply::Done),
         })

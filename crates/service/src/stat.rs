@@ -14,21 +14,29 @@ const OFFLOADS: &str = "a peer sends frames with unfinished checksums or uncut s
     (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)";
 
 impl Service {
+    fn queue_counters(&self) -> impl Iterator<Item = tasio_nic::Counters> {
+        let others = self.threads.iter().flat_map(|threads| threads.counters());
+        self.device.iter().map(|device| device.counters()).chain(others)
+    }
+
     /// What an operator should know about the frames being dropped.
     pub(crate) fn warning(&self) -> Option<&'static str> {
-        let unfinished = self.paths.fast.counters().malformed(Malformed::UnfinishedTcpChecksum);
-        let oversized = || self.device.as_ref().map_or(0, |device| device.counters().receive_oversized);
-        (unfinished != 0 || oversized() != 0).then_some(OFFLOADS)
+        let unfinished = self.paths.fast_counters().malformed(Malformed::UnfinishedTcpChecksum);
+        let oversized = || self.queue_counters().any(|counters| counters.receive_oversized != 0);
+        (unfinished != 0 || oversized()).then_some(OFFLOADS)
     }
 
     /// The counters, as JSON in a memfd.
     pub(crate) fn write_stat(&self) -> io::Result<File> {
-        let (fast, slow, held) = (self.paths.fast.counters(), self.paths.counters(), self.paths.inventory());
+        let (fast, slow, held) = (self.paths.fast_counters(), self.paths.counters(), self.paths.inventory());
         let mut drops = slow.dropped.clone();
         fast.drops()
             .filter(|&(_, count)| count != 0)
             .for_each(|(reason, count)| *drops.entry(reason).or_default() += count);
-        let frames = self.device.as_ref().map(|device| BTreeMap::from(device.counters().named()));
+        let (mut frames, usage) = (BTreeMap::<_, u64>::new(), self.paths.usage());
+        for (name, count) in self.queue_counters().flat_map(|counters| counters.named()) {
+            *frames.entry(name).or_default() += count;
+        }
         let stat = json!({
             "pid": std::process::id(),
             "device": self.config.device.as_ref().map(ToString::to_string),
@@ -58,7 +66,14 @@ impl Service {
                 "syn_cookies_sent": slow.cookies_sent,
                 "syn_cookies_accepted": slow.cookies_accepted,
             },
-            "frames": frames.unwrap_or_default(),
+            "cores": {
+                "threads": usage.busy.len().max(1),
+                "active": usage.active,
+                "busy": Vec::from_iter(usage.busy.iter().map(|busy| (busy * 100.0).round() / 100.0)),
+                "migrations": usage.migrations,
+                "migrated_flows": usage.migrated_flows,
+            },
+            "frames": frames,
             "drops": drops,
             "fallbacks": slow.fallbacks,
             "limits_reached": BTreeMap::from_iter(self.paths.refusals().filter(|&(_, count)| count != 0)),

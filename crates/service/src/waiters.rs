@@ -3,9 +3,11 @@
 use std::io;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use foldhash::HashMap;
 use tasio_queues::{Change, ClientId, ReadySet, Shared, WaiterId, Watch, doorbell};
+use tasio_slowpath::Bells;
 
 struct Waiter {
     owner: ClientId,
@@ -14,9 +16,15 @@ struct Waiter {
     ringer: OwnedFd,
 }
 
+type Table = HashMap<WaiterId, Arc<Waiter>>;
+
+/// One thread's view of them. Only the first thread makes and removes any.
 #[derive(Default)]
 pub(crate) struct Waiters {
-    all: HashMap<WaiterId, Waiter>,
+    /// For the first thread, all. Another has those that it has lately needed.
+    known: Table,
+    /// Where the others look them up. They never wait for this lock: the first thread can mark instead.
+    directory: Arc<RwLock<Table>>,
     made: u32,
     /// Rung once a burst is done, since a thread that wakes on this CPU takes it over.
     to_ring: Vec<WaiterId>,
@@ -32,43 +40,71 @@ impl Waiters {
         let id = self.made.checked_add(1).and_then(NonZeroU32::new).ok_or(io::ErrorKind::QuotaExceeded)?;
         let ((set, memory), (bell, ringer)) = (Shared::create("tasio-ready")?, doorbell::pair()?);
         self.made = id.get();
-        self.all.insert(WaiterId(id), Waiter { owner, set, memory, ringer });
-        self.to_ring.reserve(self.all.len());
+        let waiter = Arc::new(Waiter { owner, set, memory, ringer });
+        self.directory.write().unwrap_or_else(PoisonError::into_inner).insert(WaiterId(id), waiter.clone());
+        self.known.insert(WaiterId(id), waiter);
+        self.to_ring.reserve(self.known.len());
         Ok((WaiterId(id), bell))
     }
 
     pub(crate) fn remove(&mut self, id: WaiterId) {
-        if let Some(waiter) = self.all.remove(&id) {
+        if let Some(waiter) = self.known.remove(&id) {
+            self.directory.write().unwrap_or_else(PoisonError::into_inner).remove(&id);
             waiter.set.retire();
         }
     }
 
+    /// A view for another thread.
+    pub(crate) fn share(&self) -> Self {
+        Self { directory: self.directory.clone(), ..Self::default() }
+    }
+
+    /// Lets such a view go of what it has looked up, which may have been removed since.
+    pub(crate) fn forget(&mut self) {
+        self.ring();
+        self.known.clear();
+    }
+
+    #[cold]
+    fn look_up(&mut self, id: WaiterId) -> Option<&Arc<Waiter>> {
+        let waiter = self.directory.try_read().ok()?.get(&id)?.clone();
+        Some(self.known.entry(id).or_insert(waiter))
+    }
+
     /// A waiter's ready set and ringer.
     pub(crate) fn descriptors(&self, id: WaiterId) -> Option<[BorrowedFd<'_>; 2]> {
-        self.all.get(&id).map(|waiter| [waiter.memory.as_fd(), waiter.ringer.as_fd()])
+        self.known.get(&id).map(|waiter| [waiter.memory.as_fd(), waiter.ringer.as_fd()])
     }
 
     #[inline]
     pub(crate) fn owner(&self, id: WaiterId) -> Option<ClientId> {
-        self.all.get(&id).map(|waiter| waiter.owner)
-    }
-
-    #[inline]
-    pub(crate) fn mark(&mut self, watch: Watch, change: Change) -> bool {
-        let Some(waiter) = self.all.get(&watch.waiter) else { return false };
-        change.tokens(watch.handle).for_each(|token| waiter.set.mark(token));
-        (self.roused, self.unserved) = (true, self.unserved.saturating_add(1));
-        let asleep = waiter.set.sleeper.claim_after_mark();
-        if asleep {
-            self.to_ring.push(watch.waiter);
-        }
-        asleep
+        self.known.get(&id).map(|waiter| waiter.owner)
     }
 
     #[inline]
     pub(crate) fn ring(&mut self) {
-        for waiter in self.to_ring.drain(..).filter_map(|id| self.all.get(&id)) {
+        for waiter in self.to_ring.drain(..).filter_map(|id| self.known.get(&id)) {
             doorbell::ring(waiter.ringer.as_fd());
         }
+    }
+}
+
+impl Bells for Waiters {
+    #[inline]
+    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Option<bool> {
+        let waiter = match self.known.get(&watch.waiter) {
+            Some(waiter) => waiter,
+            None => self.look_up(watch.waiter)?,
+        };
+        if waiter.owner != owner {
+            return None;
+        }
+        change.tokens(watch.handle).for_each(|token| waiter.set.mark(token));
+        let asleep = waiter.set.sleeper.claim_after_mark();
+        (self.roused, self.unserved) = (true, self.unserved.saturating_add(1));
+        if asleep {
+            self.to_ring.push(watch.waiter);
+        }
+        Some(asleep)
     }
 }

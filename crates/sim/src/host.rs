@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tasio_fastpath::Instant;
 use tasio_queues::{Arena, ArenaId, Change, ClientId, Handle, Lobby, Shared, WaiterId, Watch};
-use tasio_slowpath::{Host, ListenRequest, ListenerId, Route, Standing, Steering};
+use tasio_slowpath::{Bells, Host, ListenRequest, ListenerId, Route, Standing, Steering};
 use tasio_wire::{Ip, Mac};
 
 /// What the slow path has asked of its machine.
@@ -44,6 +44,12 @@ pub struct FakeHost {
 /// Each client has one waiter, with its own number.
 pub fn watch(client: ClientId, handle: Handle) -> Watch {
     Watch { waiter: WaiterId(client), handle, exclusive: false }
+}
+
+impl Bells for FakeHost {
+    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Option<bool> {
+        (watch.waiter.0 == owner).then(|| self.marks.push((watch, change))).map(|()| false)
+    }
 }
 
 impl Host for FakeHost {
@@ -111,11 +117,6 @@ impl Host for FakeHost {
 
     fn owner(&self, waiter: WaiterId) -> Option<ClientId> {
         Some(waiter.0)
-    }
-
-    fn mark(&mut self, watch: Watch, change: Change) -> bool {
-        self.marks.push((watch, change));
-        false
     }
 
     fn evict(&mut self, client: ClientId, _: &'static str) {

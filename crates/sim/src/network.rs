@@ -56,12 +56,11 @@ impl Network {
         (0..self.nodes.len()).for_each(|from| self.transmit(from));
         let events = self.nodes.iter().zip(&self.ports).flat_map(|(node, port)| {
             let arrival = port.arriving.keys().next().map(|key| key.0);
-            [arrival, node.paths.poll_deadline(), (!node.sent.is_empty()).then_some(port.up_until)]
+            [arrival, node.deadline(), (!node.sent.is_empty()).then_some(port.up_until)]
         });
         let next = events.flatten().fold(limit, Instant::min).max(self.now());
         for (node, port) in self.nodes.iter_mut().zip(&mut self.ports) {
-            node.now = next;
-            node.paths.handle_time(next);
+            node.set_time(next);
             let due = || {
                 port.arriving.first_entry().filter(|entry| entry.key().0 <= next).map(|entry| entry.remove())
             };
@@ -89,7 +88,8 @@ impl Network {
             port.up_until = node.now + self.cable.sending_time(&frame);
             if frame[0] & 1 == 1 {
                 (0..self.nodes.len()).filter(|&to| to != from).for_each(|to| self.forward(frame.clone(), to));
-            } else if let Some(to) = self.nodes.iter().position(|node| node.paths.fast.mac().0 == frame[..6])
+            } else if let Some(to) =
+                self.nodes.iter().position(|node| node.paths.config().mac.0 == frame[..6])
             {
                 self.forward(frame, to);
             }

@@ -12,7 +12,8 @@ use tasio_queues::{Change, ClientId, Command, End, Handle, Lobby, Offer, Place, 
 use tasio_slowpath::{Config, Inventory, LOOPBACK_MTU, ListenRequest, OwnedAddress, SlowPath};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
-use crate::{FakeHost, watch};
+use crate::threads::Threads;
+use crate::{FakeHost, Hardware, watch};
 
 /// A process that every node starts with.
 pub const ALICE: ClientId = ClientId::new(1).unwrap();
@@ -72,15 +73,17 @@ pub struct Node {
     pub now: Instant,
     /// The frames that have gone to the wire.
     pub sent: VecDeque<Vec<u8>>,
+    threads: Option<Threads>,
     frame: Vec<u8>,
     loopback: FrameQueue,
     handles: u32,
 }
 
-struct Ring<'a> {
-    frames: &'a mut VecDeque<Vec<u8>>,
-    most: usize,
-    next: &'a mut [u8],
+/// A transmit ring, and the buffer for its next frame.
+pub(crate) struct Ring<'a> {
+    pub(crate) frames: &'a mut VecDeque<Vec<u8>>,
+    pub(crate) most: usize,
+    pub(crate) next: &'a mut [u8],
 }
 
 impl FrameSink for Ring<'_> {
@@ -124,9 +127,31 @@ impl Node {
             paths,
             now: Instant::default(),
             sent: VecDeque::new(),
+            threads: None,
             frame,
             loopback: FrameQueue::new(8, ETHERNET_HEADER_LEN + usize::from(LOOPBACK_MTU)),
             handles: 0,
+        }
+    }
+
+    /// Gives each core of its [`Scaling`](tasio_slowpath::Scaling) a thread. From then on work takes time.
+    pub fn run_on(&mut self, hardware: Hardware) {
+        self.threads = Some(Threads::new(self.paths.config(), hardware));
+    }
+
+    /// When something next happens, if no frame arrives.
+    pub fn deadline(&self) -> Option<Instant> {
+        match &self.threads {
+            Some(threads) => threads.deadline(&self.paths),
+            None => self.paths.poll_deadline(),
+        }
+    }
+
+    /// Moves the clock.
+    pub(crate) fn set_time(&mut self, now: Instant) {
+        self.now = now;
+        if self.threads.is_none() {
+            self.paths.handle_time(now);
         }
     }
 
@@ -137,6 +162,7 @@ impl Node {
 
     /// Sends what can be sent now, until `most` frames wait for the wire.
     pub(crate) fn fill(&mut self, most: usize) {
+        let most = if self.threads.is_some() { 0 } else { most };
         while self.paths.wants_to_transmit(Port::Wire) && self.sent.len() < most
             || self.paths.wants_to_transmit(Port::Loopback)
         {
@@ -146,10 +172,17 @@ impl Node {
             self.paths
                 .poll_transmit(Port::Wire, &mut Ring { frames: &mut self.sent, most, next: &mut self.frame });
         }
+        if let Some(threads) = &mut self.threads {
+            threads.run(&mut self.paths, self.now, &mut self.sent);
+        }
     }
 
     /// Takes frames from the wire.
     pub fn deliver(&mut self, frames: &[Vec<u8>]) {
+        if let Some(threads) = &mut self.threads {
+            frames.iter().for_each(|frame| threads.receive(frame.clone()));
+            return self.flush();
+        }
         for burst in frames.chunks(BURST) {
             self.paths.handle_frames(&burst.iter().map(Vec::as_slice).collect::<Vec<_>>(), Port::Wire);
         }
@@ -158,8 +191,7 @@ impl Node {
     /// Moves the clock to the next deadline, or to `limit` if that is sooner.
     pub fn step(&mut self, limit: Instant) {
         self.flush();
-        self.now = self.paths.poll_deadline().map_or(limit, |deadline| deadline.clamp(self.now, limit));
-        self.paths.handle_time(self.now);
+        self.set_time(self.deadline().map_or(limit, |deadline| deadline.clamp(self.now, limit)));
         self.flush();
     }
 
@@ -294,8 +326,8 @@ impl Node {
 
     /// How many frames either path has dropped for this reason.
     pub fn dropped(&self, reason: &str) -> u64 {
-        let fast =
-            self.paths.fast.counters().drops().filter(|(name, _)| *name == reason).map(|(_, count)| count);
+        let fast = self.paths.fast_counters();
+        let fast = fast.drops().filter(|(name, _)| *name == reason).map(|(_, count)| count);
         fast.chain(self.paths.counters().dropped.get(reason).copied()).sum()
     }
 
@@ -309,7 +341,7 @@ impl Node {
         (1..10).filter_map(ClientId::new).for_each(|client| self.paths.remove_client(client));
         self.wait(Duration::from_secs(3600));
         assert_eq!(self.paths.inventory(), Inventory::default());
-        assert_eq!(self.paths.poll_deadline(), None);
+        assert_eq!(self.deadline(), None);
         let host = &self.paths.host;
         assert_eq!([host.reserved.len(), host.steered.len(), host.arenas.len(), host.lobbies.len()], [0; 4]);
     }

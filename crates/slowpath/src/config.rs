@@ -6,7 +6,7 @@ use std::time::Duration;
 use tasio_queues::Congestion;
 use tasio_wire::Mac;
 
-use crate::{Capacity, OwnedAddress, Policy};
+use crate::{Capacity, OwnedAddress, Policy, Scaling};
 
 /// The slow path's settings.
 #[derive(Clone, Debug)]
@@ -29,6 +29,8 @@ pub struct Config {
     pub policy: Policy,
     /// How much there is for all users together.
     pub capacity: Capacity,
+    /// How many cores there are and when each is used. Without it there is one, which is not measured.
+    pub scaling: Option<Scaling>,
     /// The user that the service runs as.
     pub owner: u32,
     /// Random bytes, from which sequence numbers, ports and timestamps are derived.
@@ -47,6 +49,7 @@ impl Default for Config {
             control_interval: None,
             policy: Policy::default(),
             capacity: Capacity::new(1 << 16),
+            scaling: None,
             owner: 0,
             secret: [0; 16],
         }

@@ -68,10 +68,10 @@ impl<H: Host> SlowPath<H> {
             listeners: self.listeners.len(),
             sockets: self.sockets.len(),
             control_blocks: self.tcbs.len(),
-            flows: self.fast.flows(),
+            flows: self.flows(),
             arenas: self.arenas.len(),
             neighbours: self.neighbours.len(),
-            timers: self.timers.len(),
+            timers: self.timers.len() + self.core.flows.timers(),
         }
     }
 

@@ -1,39 +1,30 @@
 //! The way in for frames and the time, and the way out for frames.
 
-use tasio_fastpath::{FrameSink, Instant, Notices, Port};
-use tasio_queues::Change;
+use tasio_fastpath::{FrameSink, Instant, Port};
 use tasio_wire::{Packet, parse};
 
+use crate::flows::TIMERS_PER_TURN;
 use crate::timers::Timer;
 use crate::{Host, SlowPath};
-
-/// A storm of timers must not keep frames waiting.
-const TIMERS_PER_TURN: usize = 256;
 
 impl<H: Host> SlowPath<H> {
     /// Moves the clock, which every other call then uses, and does what is due.
     #[inline]
     pub fn handle_time(&mut self, now: Instant) {
-        self.now = now;
-        self.fast.handle_time(now);
-        self.handle_notices();
+        self.now = self.now.max(now);
+        self.core.handle_time(self.now, &mut self.host);
+        self.hear_first_core();
         for _ in 0..TIMERS_PER_TURN {
-            let Some(timer) = self.timers.pop_due(now) else { break };
+            let Some(timer) = self.timers.pop_due(self.now) else { break };
             self.handle_timer(timer);
+            self.hear_first_core();
         }
     }
 
     fn handle_timer(&mut self, timer: Timer) {
         match timer {
-            Timer::Retransmit(id) => {
-                self.doubt_next_hop_if_stalled(id);
-                self.handle_retransmit_timer(id);
-            }
-            Timer::TailProbe(id) => self.handle_probe_timer(id),
-            Timer::Keepalive(id) => self.handle_keepalive_timer(id),
+            Timer::Handshake(id) => self.handle_handshake_timer(id),
             Timer::Expire(id) => self.remove_tcb(id),
-            Timer::Reset(id) => self.reset(id, rustix::io::Errno::CONNRESET),
-            Timer::Orphan(id) => self.handle_orphan_timer(id),
             Timer::Uncork(id) => self.uncork(id),
             Timer::Stall(id) => self.check_stall(id),
             Timer::Escaped(id) => self.close_if_unheld(id),
@@ -44,63 +35,59 @@ impl<H: Host> SlowPath<H> {
             Timer::Reroute => self.reroute_some(),
             Timer::Announce => self.send_announcements(),
             Timer::TrimArenas => self.trim_arenas(),
+            Timer::Review => self.review_cores(),
         }
     }
 
     /// When [`Self::handle_time`] next has something to do.
     pub fn poll_deadline(&self) -> Option<Instant> {
-        self.timers.next().into_iter().chain(self.fast.poll_deadline()).min()
+        self.timers.next().into_iter().chain(self.core.poll_deadline()).min()
     }
 
     /// Handles up to a burst of received frames.
     pub fn handle_frames(&mut self, frames: &[&[u8]], port: Port) {
-        let exceptions = self.fast.handle_burst(frames, port, self.now);
-        self.handle_notices();
-        for frame in exceptions {
-            match parse(frame) {
-                Ok(Packet::Tcp(segment)) => self.handle_segment(&segment, port),
-                Ok(Packet::Arp(arp)) => self.handle_arp(&arp),
-                Ok(Packet::Ndp(ndp)) => self.handle_ndp(&ndp),
-                Ok(Packet::EchoRequest(ping)) => self.handle_ping(&ping),
-                Ok(Packet::IcmpError(error)) => self.handle_icmp_error(&error),
-                Ok(Packet::Other) | Err(_) => self.drop_frame("other_protocol"),
-            }
-            self.handle_notices();
+        self.take_frames(frames, port);
+        self.hear_first_core();
+    }
+
+    pub(crate) fn take_frames(&mut self, frames: &[&[u8]], port: Port) {
+        let own = if port == Port::Wire { self.keep_own(frames) } else { None };
+        for frame in self.core.flows.handle_burst(own.as_deref().unwrap_or(frames), port, &mut self.host) {
+            self.handle_exception(frame, port);
+        }
+    }
+
+    /// A frame that needs more than a fast path.
+    pub(crate) fn handle_exception(&mut self, frame: &[u8], port: Port) {
+        self.take_reports();
+        match parse(frame) {
+            Ok(Packet::Tcp(segment)) if self.core.flows.handle_segment(&segment, port) => {}
+            Ok(Packet::Tcp(segment)) => self.handle_segment(&segment, frame, port),
+            Ok(Packet::Arp(arp)) => self.handle_arp(&arp),
+            Ok(Packet::Ndp(ndp)) => self.handle_ndp(&ndp),
+            Ok(Packet::EchoRequest(ping)) => self.handle_ping(&ping),
+            Ok(Packet::IcmpError(error)) => self.handle_icmp_error(&error),
+            Ok(Packet::Other) | Err(_) => self.drop_frame("other_protocol"),
         }
     }
 
     /// Writes the next frames for `port` into `sink`, and says how many.
     #[inline]
     pub fn poll_transmit(&mut self, port: Port, sink: &mut impl FrameSink) -> usize {
-        let sent = self.outbox.drain(port, sink) + self.fast.poll_transmit(port, sink, self.now);
-        self.handle_notices();
+        let sent = match port {
+            Port::Wire => self.core.poll_transmit(sink, &mut self.host),
+            Port::Loopback => self.core.flows.poll_transmit(port, sink, &mut self.host),
+        };
+        self.take_reports();
         sent
     }
 
     /// Whether anything waits to be sent on `port`.
     #[inline]
     pub fn wants_to_transmit(&self, port: Port) -> bool {
-        !self.outbox.is_empty(port) || self.fast.wants_to_transmit(port)
-    }
-
-    #[inline]
-    fn handle_notices(&mut self) {
-        const FOR_CLIENT: Notices = Notices::READABLE.union(Notices::WRITABLE);
-        while let Some((flow, notices)) = self.fast.poll_notice() {
-            if let Some(soon) = self.fast.noticed_soon(6) {
-                self.prefetch_socket(self.by_flow[soon.index()].1);
-            }
-            let (tcb, socket) = self.by_flow[flow.index()];
-            let mut change = Change::empty();
-            change.set(Change::READABLE, notices.contains(Notices::READABLE));
-            // A FIN wakes every waiter on Linux too, whatever it waits for.
-            change.set(Change::WRITABLE, notices.intersects(Notices::WRITABLE | Notices::FIN_RECEIVED));
-            if !change.is_empty() {
-                self.signal(socket, change);
-            }
-            if !FOR_CLIENT.contains(notices) {
-                self.handle_flow_notices(tcb, notices);
-            }
+        match port {
+            Port::Wire => self.core.wants_to_transmit(),
+            Port::Loopback => self.core.flows.wants_to_transmit(port),
         }
     }
 }

@@ -73,8 +73,14 @@ pub enum Standing {
     Gone,
 }
 
-/// The machine: its kernel's network state, its memory, and the clients' doorbells.
-pub trait Host {
+/// The clients' ready sets and doorbells, which every core needs.
+pub trait Bells {
+    /// Marks a waiter's ready set and sees that it is woken, if it is `owner`'s. Says whether it was asleep.
+    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Option<bool>;
+}
+
+/// The machine: its kernel's network state, its memory, and its clients.
+pub trait Host: Bells {
     /// Whether the kernel has this address.
     fn is_local(&self, ip: Ip) -> bool;
 
@@ -125,9 +131,6 @@ pub trait Host {
 
     /// The client that a waiter belongs to.
     fn owner(&self, waiter: WaiterId) -> Option<ClientId>;
-
-    /// Marks a waiter's ready set, and sees that it is woken. Says whether it was asleep.
-    fn mark(&mut self, watch: Watch, change: Change) -> bool;
 
     /// Cuts off a client that broke the protocol. Its end comes back as any client's does.
     fn evict(&mut self, client: ClientId, reason: &'static str);

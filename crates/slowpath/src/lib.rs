@@ -1,6 +1,7 @@
 //! The slow path: every decision that is not made per packet.
 //!
-//! - `tcp` is RFC 9293's state machine, with its timers. Established flows run in the fast path.
+//! - `tcp` opens connections, and keeps their names until TIME-WAIT is over.
+//! - `flows` has them while they are established, around a fast path, and `cores` one of those a thread.
 //! - `clients` knows who holds which socket, and ends a connection when nobody does.
 //! - `policy` is what the operator allows, and `accounts` what each user holds.
 //! - `congestion` turns the fast path's feedback into limits.
@@ -13,8 +14,10 @@ mod accounts;
 mod clients;
 mod config;
 mod congestion;
+mod cores;
 mod counters;
 mod dispatch;
+mod flows;
 mod host;
 mod neighbours;
 mod outbox;
@@ -23,17 +26,22 @@ mod tcp;
 mod throttle;
 mod timers;
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use slab::Slab;
-use tasio_fastpath::{FastPath, Instant};
+use tasio_fastpath::{Instant, SharedRate};
 use tasio_queues::ClientId;
+use tasio_queues::control::ConnectionInfo;
 use tasio_wire::FourTuple;
 
 pub use accounts::{Account, Capacity, Charge, Resource};
 pub use clients::{ListenRequest, ListenerId};
 pub use config::Config;
+pub use cores::{Allotment, Core, Parcel, Scaling, Usage};
 pub use counters::{Counters, Inventory};
-pub use host::{Host, OwnedAddress, Route, Standing, Steering};
+pub use host::{Bells, Host, OwnedAddress, Route, Standing, Steering};
 pub use policy::{Direction, Limits, Policy, Rule};
 
 use clients::{Arenas, Client, Listeners, Socket, SocketId};
@@ -42,16 +50,15 @@ use tcp::{Ports, Tcb, TcbId};
 /// The MTU between two clients of one service.
 pub const LOOPBACK_MTU: u16 = 16_384;
 
-/// The slow path, and the fast path that it steers.
+/// The slow path, and the first of the cores that it steers.
 pub struct SlowPath<H> {
     /// The machine.
     pub host: H,
-    /// The established flows.
-    pub fast: FastPath,
+    core: Core,
+    cores: cores::Cores,
     config: Config,
     now: Instant,
-    timers: timers::Timers,
-    outbox: outbox::Outbox,
+    timers: timers::Timers<timers::Timer, 2>,
     counters: Counters,
     accounts: accounts::Accounts,
     resets: throttle::Throttle,
@@ -59,8 +66,8 @@ pub struct SlowPath<H> {
     tcbs: Slab<Tcb>,
     /// Peers choose these keys, so the hash is the standard library's: SipHash, with a secret key.
     by_tuple: std::collections::HashMap<FourTuple, TcbId>,
-    /// For each flow's index, its control block and its socket.
-    by_flow: Vec<(TcbId, SocketId)>,
+    /// The rates of the users who have a limit.
+    shared_rates: HashMap<u32, Arc<SharedRate>>,
     ports: Ports,
     neighbours: neighbours::Neighbours,
 
@@ -68,6 +75,8 @@ pub struct SlowPath<H> {
     sockets: Slab<Socket>,
     /// The connections that may be held where no holder record follows, by kernel socket.
     escaped: HashMap<u64, SocketId>,
+    /// Figures that have come from a core, for clients that wait for them.
+    infos: VecDeque<(ClientId, ConnectionInfo)>,
     listeners: Listeners,
     arenas: Arenas,
 }
@@ -75,26 +84,33 @@ pub struct SlowPath<H> {
 impl<H: Host> SlowPath<H> {
     /// A service with no clients.
     pub fn new(config: Config, host: H) -> Self {
+        let (cores, core) = cores::Cores::new(&config);
         Self {
             host,
-            fast: FastPath::new(config.mac, tcp::keyed_hash(&config.secret, "timestamps")),
+            core,
+            cores,
             config,
             now: Instant::default(),
-            timers: timers::Timers::default(),
-            outbox: outbox::Outbox::default(),
+            timers: timers::Timers::new(),
             counters: Counters::default(),
             accounts: accounts::Accounts::default(),
             resets: throttle::Throttle::default(),
             tcbs: Slab::new(),
             by_tuple: std::collections::HashMap::new(),
-            by_flow: Vec::new(),
+            shared_rates: HashMap::default(),
             ports: Ports::default(),
             neighbours: neighbours::Neighbours::default(),
             clients: HashMap::default(),
             sockets: Slab::new(),
             escaped: HashMap::default(),
+            infos: VecDeque::new(),
             listeners: Listeners::default(),
             arenas: Arenas::default(),
         }
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 }

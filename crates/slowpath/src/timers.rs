@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::time::Duration;
+use std::hash::Hash;
 
 use foldhash::HashMap;
 use tasio_fastpath::Instant;
@@ -12,19 +12,13 @@ use crate::ListenerId;
 use crate::clients::SocketId;
 use crate::tcp::TcbId;
 
+/// The slow path's own timers. A flow's go with it, from core to core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Timer {
-    /// A SYN, a SYN-ACK, data or a window probe has had no answer.
-    Retransmit(TcbId),
-    /// Time to see whether ACKs have stopped, well before a retransmission timeout.
-    TailProbe(TcbId),
-    Keepalive(TcbId),
-    /// TIME-WAIT, or an orphan's FIN-WAIT-2, is over.
+    /// A SYN or a SYN-ACK has had no answer.
+    Handshake(TcbId),
+    /// TIME-WAIT is over.
     Expire(TcbId),
-    /// A connection that was closed abruptly has had its chance to send.
-    Reset(TcbId),
-    /// Time to see whether a connection that its program has closed is getting anywhere.
-    Orphan(TcbId),
     Uncork(SocketId),
     /// Time to see whether a spliced reader has kept its writer waiting too long.
     Stall(SocketId),
@@ -43,54 +37,46 @@ pub(crate) enum Timer {
     /// The owned addresses are announced a second time.
     Announce,
     TrimArenas,
+    /// Time to see whether the cores suit the load.
+    Review,
 }
-
-/// How many kinds of timer a connection has.
-const KINDS: usize = 6;
 
 /// Stands for a timer that is not running.
 const NEVER: Instant = Instant(u64::MAX);
 
-/// A look at a flow misses the cache many times. One in this time keeps that to a small part of the CPU.
-const TIME_PER_LOOK: Duration = Duration::from_micros(15);
-
-/// RFC 6298's own floor on a timeout, so no crowd of one user's can do worse to another's flows.
-const LONGEST_STRETCH: Duration = Duration::from_secs(1);
-
-impl Timer {
+/// A timer's name. Connections have `KINDS` of them each, which are kept in a table.
+pub(crate) trait Name<const KINDS: usize>: Copy + Ord + Hash {
     /// A connection's timer, as its number and the kind's.
+    fn place(self) -> Option<(usize, usize)>;
+}
+
+impl Name<2> for Timer {
     fn place(self) -> Option<(usize, usize)> {
-        let (id, kind) = match self {
-            Self::Retransmit(id) => (id, 0),
-            Self::TailProbe(id) => (id, 1),
-            Self::Keepalive(id) => (id, 2),
-            Self::Expire(id) => (id, 3),
-            Self::Reset(id) => (id, 4),
-            Self::Orphan(id) => (id, 5),
-            _ => return None,
-        };
-        Some((id.index(), kind))
+        match self {
+            Self::Handshake(id) => Some((id.index(), 0)),
+            Self::Expire(id) => Some((id.index(), 1)),
+            _ => None,
+        }
     }
 }
 
 /// When each timer is due.
-#[derive(Default)]
-struct Due {
+struct Due<T, const KINDS: usize> {
     of_connections: Vec<[Instant; KINDS]>,
-    others: HashMap<Timer, Instant>,
+    others: HashMap<T, Instant>,
     /// How many run of each kind that connections have.
     running: [u32; KINDS],
 }
 
-impl Due {
-    fn get(&self, timer: Timer) -> Instant {
+impl<T: Name<KINDS>, const KINDS: usize> Due<T, KINDS> {
+    fn get(&self, timer: T) -> Instant {
         match timer.place() {
             Some((id, kind)) => self.of_connections.get(id).map_or(NEVER, |kinds| kinds[kind]),
             None => self.others.get(&timer).copied().unwrap_or(NEVER),
         }
     }
 
-    fn replace(&mut self, timer: Timer, when: Instant) -> Instant {
+    fn replace(&mut self, timer: T, when: Instant) -> Instant {
         let Some((id, kind)) = timer.place() else {
             let before =
                 if when == NEVER { self.others.remove(&timer) } else { self.others.insert(timer, when) };
@@ -107,15 +93,19 @@ impl Due {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Timers {
+pub(crate) struct Timers<T, const KINDS: usize> {
     /// An entry that `due` does not bear out is left to be skipped, but is never the first.
-    order: BinaryHeap<Reverse<(Instant, Timer)>>,
-    due: Due,
+    order: BinaryHeap<Reverse<(Instant, T)>>,
+    due: Due<T, KINDS>,
 }
 
-impl Timers {
-    pub(crate) fn set(&mut self, timer: Timer, when: Instant) {
+impl<T: Name<KINDS>, const KINDS: usize> Timers<T, KINDS> {
+    pub(crate) fn new() -> Self {
+        let due = Due { of_connections: Vec::new(), others: HashMap::default(), running: [0; KINDS] };
+        Self { order: BinaryHeap::new(), due }
+    }
+
+    pub(crate) fn set(&mut self, timer: T, when: Instant) {
         let before = self.due.replace(timer, when);
         if before == when {
             return;
@@ -130,7 +120,7 @@ impl Timers {
 
     fn drop_stale(&mut self) {
         let (due, order) = (&self.due, &mut self.order);
-        let is_live = |&Reverse((when, timer)): &Reverse<(Instant, Timer)>| due.get(timer) == when;
+        let is_live = |&Reverse((when, timer)): &Reverse<(Instant, T)>| due.get(timer) == when;
         if order.len() > 2 * due.len() + 1024 {
             // Setting, cancelling and setting one time leaves two entries that are both borne out.
             let mut live: Vec<_> = order.drain().filter(is_live).collect();
@@ -144,13 +134,13 @@ impl Timers {
     }
 
     /// Sets a timer unless it is running.
-    pub(crate) fn start(&mut self, timer: Timer, when: Instant) {
+    pub(crate) fn start(&mut self, timer: T, when: Instant) {
         if self.due.get(timer) == NEVER {
             self.set(timer, when);
         }
     }
 
-    pub(crate) fn cancel(&mut self, timer: Timer) {
+    pub(crate) fn cancel(&mut self, timer: T) {
         self.set(timer, NEVER);
     }
 
@@ -160,17 +150,22 @@ impl Timers {
     }
 
     #[inline]
-    pub(crate) fn pop_due(&mut self, now: Instant) -> Option<Timer> {
+    pub(crate) fn pop_due(&mut self, now: Instant) -> Option<T> {
         let &Reverse((_, timer)) = self.order.peek().filter(|first| first.0.0 <= now)?;
         self.cancel(timer);
         Some(timer)
     }
 
-    /// The least that a timer of this kind should wait, for the number of `flows` that run one. With tens of
-    /// thousands, shorter ones would take the time that the flows need to answer before them.
-    pub(crate) fn least_wait(&self, timer: Timer, flows: usize) -> Duration {
-        let running = timer.place().map_or(0, |(_, kind)| self.due.running[kind]);
-        (TIME_PER_LOOK * running.min(flows.try_into().unwrap_or(u32::MAX))).min(LONGEST_STRETCH)
+    /// Stops a timer, and says when it would have run out.
+    pub(crate) fn take(&mut self, timer: T) -> Option<Instant> {
+        let when = Some(self.due.get(timer)).filter(|&when| when != NEVER)?;
+        self.cancel(timer);
+        Some(when)
+    }
+
+    /// How many connections run a timer of this one's kind.
+    pub(crate) fn running(&self, timer: T) -> u32 {
+        timer.place().map_or(0, |(_, kind)| self.due.running[kind])
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -184,7 +179,7 @@ mod tests {
 
     #[test]
     fn a_timer_that_is_set_and_cancelled_without_end_takes_bounded_room_and_fires_once() {
-        let (mut timers, flipped) = (Timers::default(), Timer::Keepalive(TcbId::default()));
+        let (mut timers, flipped) = (Timers::new(), Timer::Expire(TcbId::default()));
         timers.set(Timer::TrimArenas, Instant(1));
         for _ in 0..5000 {
             timers.cancel(flipped);

@@ -87,7 +87,7 @@ fn a_cookie_brings_back_the_options_and_the_clock_goes_on_from_it() {
     assert!(answer.flags.contains(Flags::ECE) && answer.options.sack_permitted);
     net.send(echoing(ack(1, 1).window(100), answer));
     let socket = net.accept(&listener).unwrap();
-    assert_eq!(net.paths.info(socket.client, socket.handle).unwrap().mss, 1380 - 12);
+    assert_eq!(net.paths.info(socket.client, socket.handle).unwrap().unwrap().mss, 1380 - 12);
 
     net.write_next(&socket, 1000);
     let data = net.expect(ack(1, 1).data(1000));

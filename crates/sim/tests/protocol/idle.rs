@@ -46,7 +46,7 @@ fn among_thousands_of_requests_a_late_reply_still_carries_the_ack() {
     let listener = net.nodes[1].listen(1);
     let pairs: Vec<_> = (0..3000).map(|_| net.connect(&listener)).collect();
     pairs.iter().for_each(|[client, _]| _ = net.nodes[0].write(client, b"ask"));
-    let sent = |net: &Pair| net.nodes[1].paths.fast.counters().segments_sent;
+    let sent = |net: &Pair| net.nodes[1].paths.fast_counters().segments_sent;
     let before = sent(&net);
     net.wait(millis(3));
     let early = sent(&net) - before;

@@ -256,7 +256,7 @@ fn bulk(cable: Cable, congestion: Congestion) -> (Duration, u64, u64) {
     let paths = &traffic.network.nodes[1].paths;
     (
         traffic.transfers[0].took.unwrap_or_else(|| panic!("{congestion:?} is stuck")),
-        paths.fast.counters().retransmissions,
+        paths.fast_counters().retransmissions,
         paths.counters().timeouts,
     )
 }

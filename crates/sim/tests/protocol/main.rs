@@ -2,6 +2,7 @@
 
 mod clients;
 mod closing;
+mod cores;
 mod floods;
 mod harness;
 mod idle;

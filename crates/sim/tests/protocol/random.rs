@@ -83,8 +83,8 @@ fn with_faults(path: Cable, random: &mut Random) -> Cable {
     }
 }
 
-fn converse(seed: u64) {
-    let (mut net, mut random) = (Pair::new(seed), Random(!seed));
+fn converse(mut net: Pair, seed: u64) {
+    let mut random = Random(!seed);
     net.wait(time_of_wrap(random.pick(&[0, 1]), random.below(20_000)));
     let listener = net.nodes[1].listen(1);
     listener.lobby.options.set(Setting::ReceiveBuffer, random.pick(&[None, Some(2304), Some(20_000)]));
@@ -140,7 +140,12 @@ fn converse(seed: u64) {
 
 #[test]
 fn every_byte_arrives_in_order_whatever_the_cable_does() {
-    for_each_seed(300, converse);
+    for_each_seed(300, |seed| converse(Pair::new(seed), seed));
+}
+
+#[test]
+fn so_it_does_while_the_connection_moves_from_core_to_core() {
+    for_each_seed(30, |seed| converse(Pair::shuffling(3, seed), seed));
 }
 
 fn garbage_segment(random: &mut Random, [seq, acknowledged]: [u32; 2]) -> Seg {

@@ -8,9 +8,13 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use tasio_queues::control::Refusal;
-use tasio_queues::{Arena, ArenaId, ClientId, End, Place, Ration, SLOTS, Side};
+use tasio_queues::{Arena, ArenaId, ClientId, Cursor, End, Place, Ration, SLOTS, Side};
 
+pub(crate) use self::trim::shed_if_at;
 use self::trim::{LOOK_GAP, Trim};
+use super::SocketId;
+use super::sockets::Peer;
+use crate::flows::Order;
 use crate::timers::Timer;
 use crate::{Account, Charge, Host, ListenerId, Resource, SlowPath};
 
@@ -52,6 +56,8 @@ struct Entry {
     opened: usize,
     /// Those of them that are empty: reused last in, first out, while their pages are warm.
     free: Vec<u8>,
+    /// By slot, the socket that has the first end.
+    sockets: Vec<Option<SocketId>>,
     trim: Trim,
     memory: Charge,
     _descriptor: Charge,
@@ -100,6 +106,12 @@ impl Arenas {
         self.all.get(&id).is_some_and(|entry| entry.owner.listener == Some(listener))
     }
 
+    pub(super) fn seat(&mut self, place: Place, socket: SocketId) {
+        if let Some(entry) = self.all.get_mut(&place.arena).filter(|_| place.side == Side::First) {
+            entry.sockets[usize::from(place.slot)] = Some(socket);
+        }
+    }
+
     /// The first of an owner's arenas that `suits`.
     fn find(&self, owner: Owner, suits: impl Fn(&Entry) -> bool) -> Option<ArenaId> {
         self.open.get(&owner)?.iter().copied().find(|id| self.all.get(id).is_some_and(&suits))
@@ -115,6 +127,7 @@ impl Arenas {
         let entry = self.all.get_mut(&id)?;
         let slot = entry.opened.try_into().ok()?;
         entry.opened += 1;
+        entry.sockets.push(None);
         entry.memory.add(slot_bytes(entry.ration));
         entry.ration.into_iter().for_each(|ration| entry.arena.ration(ration, slot));
         Some(entry.end(id, slot))
@@ -159,6 +172,7 @@ impl<H: Host> SlowPath<H> {
             ration,
             opened: 0,
             free: Vec::new(),
+            sockets: Vec::new(),
             trim: Trim::default(),
             memory: account.overdraw(Resource::Memory, Arena::BASE_BYTES as u64),
             _descriptor,
@@ -173,6 +187,7 @@ impl<H: Host> SlowPath<H> {
     pub(super) fn free_slot(&mut self, place: Place) {
         let Some(entry) = self.arenas.all.get_mut(&place.arena) else { return };
         entry.arena.clear_slot(place.slot);
+        entry.sockets[usize::from(place.slot)] = None;
         entry.free.push(place.slot);
         if entry.is_empty() && !self.arenas.open.contains_key(&entry.owner) {
             self.retire_arena(place.arena);
@@ -227,6 +242,18 @@ impl<H: Host> SlowPath<H> {
             self.retire_arena(id);
             return true;
         }
-        entry.trim.step(&entry.arena, entry.opened, self.now)
+        let mut to_shed = Vec::new();
+        let has_more = entry.trim.step(&entry.arena, entry.opened, self.now, &mut to_shed);
+        to_shed.into_iter().for_each(|(slot, side, stood)| self.shed(Place { arena: id, slot, side }, stood));
+        has_more
+    }
+
+    /// The fast path writes without a stream's lock, so only the flow's own core may take its pages.
+    fn shed(&mut self, writer: Place, stood: Cursor) {
+        let Some(entry) = self.arenas.all.get(&writer.arena) else { return };
+        match entry.sockets[usize::from(writer.slot)].map(|socket| self.socket(socket).peer) {
+            Some(Peer::Flow(key)) if writer.side == Side::Second => self.order(key, Order::Shed(stood)),
+            _ => shed_if_at(&End::new(entry.arena.clone(), writer.slot, writer.side), stood),
+        }
     }
 }

@@ -63,7 +63,7 @@ impl<H: Host> SlowPath<H> {
     }
 
     pub(super) fn dial_socket(&mut self, socket: SocketId) {
-        if let Peer::Tcp(tcb) = self.socket(socket).peer {
+        if let Peer::Opening(tcb) = self.socket(socket).peer {
             self.dial(tcb);
         }
     }
@@ -78,7 +78,7 @@ impl<H: Host> SlowPath<H> {
         self.route(remote.ip).ok_or(Refusal::NoRoute)?;
         let socket = self.new_connecting_socket(client, &self.admit_handle(client, handle)?)?;
         let tcb = self.open_on_wire(socket, bound, remote).inspect_err(|_| self.remove_socket(socket))?;
-        self.socket_mut(socket).peer = Peer::Tcp(tcb);
+        self.socket_mut(socket).peer = Peer::Opening(tcb);
         Ok(socket)
     }
 
@@ -126,7 +126,7 @@ impl<H: Host> SlowPath<H> {
             return self.splice(client, &account, listener, tuple);
         }
         let socket = self.new_connecting_socket(client, &account)?;
-        self.socket_mut(socket).peer = Peer::Tcp(self.open_on_loopback(socket, tuple));
+        self.socket_mut(socket).peer = Peer::Opening(self.open_on_loopback(socket, tuple));
         Ok(socket)
     }
 

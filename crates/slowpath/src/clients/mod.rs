@@ -14,7 +14,7 @@ use std::sync::Arc;
 use tasio_queues::control::Refusal;
 use tasio_queues::{ArenaId, Change, ClientId, Command, Corrupt, Handle, WaiterId, Watch};
 
-pub(crate) use arenas::Arenas;
+pub(crate) use arenas::{Arenas, shed_if_at};
 pub(crate) use listeners::Listeners;
 pub use listeners::{ListenRequest, ListenerId};
 pub(crate) use sockets::{Socket, SocketId};
@@ -80,7 +80,7 @@ impl<H: Host> SlowPath<H> {
         client.lengthen(parent.held.len());
         client.held.copy_from_slice(&parent.held);
         for &held in client.held.iter().flatten() {
-            self.holders_mut(held).add(child);
+            self.change_holders(held, |holders| holders.add(child));
         }
         self.clients.insert(child, client);
         true
@@ -96,7 +96,7 @@ impl<H: Host> SlowPath<H> {
     pub fn remove_client(&mut self, id: ClientId) {
         let Some(client) = self.clients.remove(&id) else { return };
         for held in client.held.into_iter().flatten() {
-            if self.holders_mut(held).remove(id) {
+            if self.change_holders(held, |holders| holders.remove(id)) {
                 match held {
                     Held::Socket(socket) => self.recover_socket(socket, id),
                     Held::Listener(listener) => self.recover_listener(listener, id),
@@ -153,14 +153,21 @@ impl<H: Host> SlowPath<H> {
             client.lengthen(shortfall);
         }
         client.held[handle.0 as usize] = Some(held);
-        self.holders_mut(held).add(id);
+        self.change_holders(held, |holders| holders.add(id));
     }
 
-    fn holders_mut(&mut self, held: Held) -> &mut Holders {
-        match held {
-            Held::Socket(socket) => &mut self.socket_mut(socket).holders,
-            Held::Listener(listener) => self.listeners.holders_mut(listener),
+    fn change_holders<T>(&mut self, held: Held, change: impl FnOnce(&mut Holders) -> T) -> T {
+        let socket = match held {
+            Held::Socket(socket) => socket,
+            Held::Listener(listener) => return change(self.listeners.holders_mut(listener)),
+        };
+        let holders = &mut self.socket_mut(socket).holders;
+        let oldest = holders.iter().next();
+        let outcome = change(holders);
+        if holders.iter().next() != oldest {
+            self.name_holder(socket);
         }
+        outcome
     }
 
     /// Follows the end of a holder record. The watches made under `handle` go, or all the client's
@@ -212,7 +219,7 @@ impl<H: Host> SlowPath<H> {
             Command::Release(handle) => {
                 let held = held(handle)?;
                 self.clients.entry(client).and_modify(|client| client.held[handle.0 as usize] = None);
-                self.holders_mut(held).remove(client);
+                self.change_holders(held, |holders| holders.remove(client));
                 self.let_go(client, Some(handle), held);
             }
             Command::OptionsChanged(handle) => match held(handle)? {
@@ -275,5 +282,6 @@ impl<H: Host> SlowPath<H> {
 /// one could name any waiter at all.
 #[inline]
 fn mark_if_held(host: &mut impl Host, holders: &Holders, watch: Watch, change: Change) -> bool {
-    host.owner(watch.waiter).is_some_and(|owner| holders.contains(owner)) && host.mark(watch, change)
+    let holder = host.owner(watch.waiter).filter(|&owner| holders.contains(owner));
+    holder.and_then(|holder| host.mark(holder, watch, change)) == Some(true)
 }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio_fastpath::{FlowId, Instant};
+use tasio_fastpath::Instant;
 use tasio_queues::control::{ConnectionInfo, Refusal};
 use tasio_queues::{Change, ClientId, Cursor, End, Handle, Place, Setting, State};
 use tasio_wire::FourTuple;
 
 use super::{Held, Holders, mark_if_held};
+use crate::flows::{self, FlowKey, Order};
 use crate::tcp::TcbId;
 use crate::timers::Timer;
 use crate::{Account, Charge, Host, LOOPBACK_MTU, Resource, SlowPath};
@@ -30,7 +31,8 @@ pub(crate) struct SocketId(usize);
 /// What is at a socket's other end.
 #[derive(Clone, Copy)]
 pub(super) enum Peer {
-    Tcp(TcbId),
+    Opening(TcbId),
+    Flow(FlowKey),
     /// The two ends are freed together. The tuple is the connecting end's.
     Spliced(SocketId, FourTuple),
     /// TCP has finished with it, or has yet to start.
@@ -39,7 +41,6 @@ pub(super) enum Peer {
 
 pub(crate) struct Socket {
     pub(crate) end: End,
-    pub(crate) flow: Option<FlowId>,
     pub(super) holders: Holders,
     pub(super) place: Place,
     pub(super) peer: Peer,
@@ -73,11 +74,6 @@ impl<H: Host> SlowPath<H> {
         &self.sockets[id.0]
     }
 
-    #[inline]
-    pub(crate) fn prefetch_socket(&self, id: SocketId) {
-        self.sockets.get(id.0).inspect(|socket| tasio_queues::prefetch::to_read(&raw const socket.holders));
-    }
-
     pub(crate) fn socket_mut(&mut self, id: SocketId) -> &mut Socket {
         &mut self.sockets[id.0]
     }
@@ -85,7 +81,6 @@ impl<H: Host> SlowPath<H> {
     pub(super) fn insert_socket(&mut self, end: End, place: Place, charge: Charge) -> SocketId {
         let socket = Socket {
             end,
-            flow: None,
             holders: Holders::default(),
             place,
             peer: Peer::None,
@@ -95,7 +90,24 @@ impl<H: Host> SlowPath<H> {
             charge,
             surcharge: None,
         };
-        SocketId(self.sockets.insert(socket))
+        let id = SocketId(self.sockets.insert(socket));
+        self.arenas.seat(place, id);
+        id
+    }
+
+    /// The socket's handshake is done.
+    pub(crate) fn attach_flow(&mut self, id: SocketId, key: FlowKey) {
+        self.socket_mut(id).peer = Peer::Flow(key);
+        self.name_holder(id);
+    }
+
+    /// Tells the socket's flow whose watches it may pass changes to by itself. The oldest holder is
+    /// the likeliest to be using it, since a parent closes what it leaves to a child.
+    pub(super) fn name_holder(&mut self, id: SocketId) {
+        if let Socket { peer: Peer::Flow(key), ref holders, .. } = *self.socket(id) {
+            let oldest = holders.iter().next();
+            self.order(key, Order::Holder(oldest));
+        }
     }
 
     /// Tells a socket's holders of a change.
@@ -112,7 +124,7 @@ impl<H: Host> SlowPath<H> {
     #[inline]
     pub(super) fn kick(&mut self, id: SocketId, change: Change) {
         match *self.socket(id) {
-            Socket { flow: Some(flow), .. } => self.fast.handle_kick(flow, change),
+            Socket { peer: Peer::Flow(key), .. } => self.order(key, Order::Kick(change)),
             Socket { peer: Peer::Spliced(partner, _), .. } => self.signal(partner, change),
             _ => {}
         }
@@ -164,17 +176,10 @@ impl<H: Host> SlowPath<H> {
     }
 
     pub(super) fn apply_options(&mut self, id: SocketId) {
-        // Linux resets a peer that sends to a socket shut down both ways.
-        let Socket { end, flow, .. } = self.socket(id);
-        if let Some(flow) =
-            flow.filter(|_| end.outgoing().is_finished() && end.endpoint().state().contains(State::READ_SHUT))
-        {
-            self.fast.refuse_data(flow);
-        }
         match self.socket(id).peer {
-            Peer::Tcp(tcb) => self.apply_tcp_options(tcb),
+            Peer::Flow(key) => self.order(key, Order::Options),
             Peer::Spliced(..) => self.check_stall(id),
-            Peer::None => {}
+            Peer::Opening(_) | Peer::None => {}
         }
     }
 
@@ -263,19 +268,20 @@ impl<H: Host> SlowPath<H> {
         }
         (socket.closed, socket.surcharge) = (true, None);
         match socket.peer {
-            Peer::Tcp(tcb) => self.orphan(id, tcb),
+            Peer::Opening(tcb) => self.reset(tcb, Errno::CONNRESET),
+            Peer::Flow(key) => self.orphan(id, key),
             Peer::Spliced(partner, tuple) => self.close_spliced(id, partner, &tuple),
             Peer::None => self.remove_socket(id),
         }
     }
 
     /// Leaves a connection for TCP to finish. With too many like that it is reset, as on Linux.
-    fn orphan(&mut self, id: SocketId, tcb: TcbId) {
+    fn orphan(&mut self, id: SocketId, key: FlowKey) {
         let Some(charge) = self.charge(self.socket(id).account(), Resource::Orphans, 1) else {
-            return self.reset(tcb, Errno::CONNRESET);
+            return self.order(key, Order::Reset(Errno::CONNRESET));
         };
         self.socket_mut(id).surcharge = Some(charge);
-        self.close_tcb(tcb, id);
+        self.order(key, Order::Close);
     }
 
     fn close_spliced(&mut self, id: SocketId, partner: SocketId, tuple: &FourTuple) {
@@ -292,7 +298,7 @@ impl<H: Host> SlowPath<H> {
     /// TCP has finished with this socket. Its holders can still read what had arrived.
     pub(crate) fn detach(&mut self, id: SocketId) {
         let socket = self.socket_mut(id);
-        (socket.flow, socket.peer) = (None, Peer::None);
+        socket.peer = Peer::None;
         if socket.closed {
             self.remove_socket(id);
         }
@@ -309,16 +315,37 @@ impl<H: Host> SlowPath<H> {
         self.sockets.remove(id.0).place
     }
 
-    /// The figures of `TCP_INFO` for a client's connection.
-    pub fn info(&mut self, client: ClientId, handle: Handle) -> Result<ConnectionInfo, Refusal> {
+    /// The figures of `TCP_INFO` for a client's connection. If another core has them, they come later,
+    /// from [`Self::poll_info`].
+    pub fn info(&mut self, client: ClientId, handle: Handle) -> Result<Option<ConnectionInfo>, Refusal> {
         let Socket { end, peer, .. } = self.socket(self.held_socket(client, handle)?);
-        if let Peer::Tcp(tcb) = *peer {
-            return Ok(self.tcb_info(tcb));
-        }
-        let spliced = matches!(peer, Peer::Spliced(..)) && !end.endpoint().state().contains(State::ABORTED);
-        let state =
-            Self::state_without_tcb(spliced, end.outgoing().is_finished(), end.incoming().is_finished());
-        let congestion_window = end.outgoing().limit();
-        Ok(ConnectionInfo { state, mss: LOOPBACK_MTU.into(), congestion_window, ..ConnectionInfo::default() })
+        let info = match *peer {
+            Peer::Flow(key) => {
+                let earlier = self.infos.len();
+                self.order(key, Order::Info(client));
+                return Ok(self.infos.remove(earlier).map(|(_, info)| info));
+            }
+            Peer::Opening(_) => {
+                ConnectionInfo { state: flows::State::SynSent as u8, ..ConnectionInfo::default() }
+            }
+            Peer::Spliced(..) | Peer::None => {
+                let spliced =
+                    matches!(peer, Peer::Spliced(..)) && !end.endpoint().state().contains(State::ABORTED);
+                let (sent_fin, received_fin) = (end.outgoing().is_finished(), end.incoming().is_finished());
+                ConnectionInfo {
+                    state: flows::State::without_tcb(spliced, sent_fin, received_fin) as u8,
+                    mss: LOOPBACK_MTU.into(),
+                    congestion_window: end.outgoing().limit(),
+                    ..ConnectionInfo::default()
+                }
+            }
+        };
+        Ok(Some(info))
+    }
+
+    /// Figures that a client has been waiting for.
+    #[inline]
+    pub fn poll_info(&mut self) -> Option<(ClientId, ConnectionInfo)> {
+        self.infos.pop_front()
     }
 }

@@ -100,6 +100,6 @@ impl<H: Host> SlowPath<H> {
 
     fn send_frame(&mut self, mut frame: Vec<u8>, len: usize) {
         frame.truncate(len);
-        self.outbox.push(Port::Wire, Outgoing::Frame(frame));
+        self.core.flows.outbox.push(Port::Wire, Outgoing::Frame(frame));
     }
 }

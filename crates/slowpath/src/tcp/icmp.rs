@@ -4,12 +4,9 @@ use rustix::io::Errno;
 use tasio_fastpath::Port;
 use tasio_wire::{IcmpError, IcmpErrorKind};
 
-use super::mss::LEAST_MTU_V6;
 use super::{Phase, TcbId};
+use crate::flows::Order;
 use crate::{Host, SlowPath};
-
-/// Linux's floor on a path's MTU, against forged reports.
-const LEAST_MTU: u16 = 552;
 
 impl<H: Host> SlowPath<H> {
     pub(crate) fn handle_icmp_error(&mut self, error: &IcmpError) {
@@ -38,13 +35,9 @@ impl<H: Host> SlowPath<H> {
 
     /// RFC 1191 and RFC 8201.
     fn lower_mtu(&mut self, id: TcbId, error: &IcmpError, mtu: u16) {
-        let is_in_flight = self
-            .progress_of(id)
-            .is_some_and(|flow| error.seq.is_within(flow.unacknowledged, flow.outstanding));
-        if is_in_flight && (error.tuple.remote.ip.is_v4() || mtu >= LEAST_MTU_V6) {
-            self.fit_to_mtu(id, mtu.max(LEAST_MTU));
-        } else {
-            self.drop_frame("implausible_icmp");
+        match self.tcbs[id.0].phase {
+            Phase::Synchronized(key) => self.order(key, Order::TooBig(error.seq, mtu)),
+            _ => self.drop_frame("implausible_icmp"),
         }
     }
 }

@@ -1,17 +1,16 @@
 //! TCP's state machine (RFC 9293), around the flows that the fast path runs.
 //!
-//! `open` has the handshakes, `synchronized` everything from ESTABLISHED to the last ACK, `timeouts`
-//! their timers, and `time_wait` what follows. `path` and `icmp` deal with the network in between.
+//! `open` has the handshakes. From ESTABLISHED to the last ACK a connection is a core's, in `flows`, and
+//! `reports` takes its news. `time_wait` has what follows. `path` and `icmp` deal with the network in between.
 
 mod icmp;
-mod mss;
+pub(crate) mod mss;
 mod open;
 mod path;
 mod ports;
+mod reports;
 mod rtt;
-mod synchronized;
 mod time_wait;
-mod timeouts;
 
 use std::hash::{Hash, Hasher};
 
@@ -22,14 +21,15 @@ use tasio_queues::Change;
 use tasio_wire::{Flags, FourTuple, Headers, Ip, Mac, Segment, Seq};
 
 pub(crate) use ports::Ports;
+pub(crate) use rtt::{RttEstimate, backed_off};
 
 use crate::clients::SocketId;
+use crate::flows::{FlowKey, Order};
 use crate::outbox::Outgoing;
 use crate::throttle::Throttle;
 use crate::timers::Timer;
 use crate::{Charge, Host, SlowPath, Steering};
 use open::Handshake;
-use synchronized::Synchronized;
 use time_wait::TimeWait;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -63,7 +63,7 @@ pub(crate) struct Tcb {
 
 enum Phase {
     Opening(Handshake),
-    Synchronized(Synchronized),
+    Synchronized(FlowKey),
     TimeWait(TimeWait),
 }
 
@@ -93,8 +93,8 @@ pub(crate) fn keyed_hash(secret: &[u8; 16], value: impl Hash) -> u32 {
 }
 
 impl<H: Host> SlowPath<H> {
-    /// A segment that the fast path had no flow for, or that carries SYN or RST.
-    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, port: Port) {
+    /// A segment that its core had no flow for, and the frame that it came in.
+    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, frame: &[u8], port: Port) {
         let tuple = segment.headers.tuple;
         if port == Port::Wire && !self.is_for_us(&tuple) {
             return self.drop_frame("not_for_us");
@@ -103,7 +103,8 @@ impl<H: Host> SlowPath<H> {
         match &self.tcbs[id.0] {
             tcb if tcb.port != port => self.drop_frame("not_for_us"),
             Tcb { phase: Phase::Opening(_), .. } => self.handle_opening(id, segment),
-            Tcb { phase: Phase::Synchronized(_), .. } => self.handle_synchronized(id, segment),
+            // It has raced the handshake's end.
+            &Tcb { phase: Phase::Synchronized(key), .. } => self.return_frame(key, frame),
             Tcb { phase: Phase::TimeWait(_), .. } => self.handle_time_wait(id, segment),
         }
     }
@@ -152,14 +153,14 @@ impl<H: Host> SlowPath<H> {
             Headers { ack: seq + segment.seq_len(), flags: Flags::RST | Flags::ACK, ..reset }
         };
         self.counters.resets_sent += 1;
-        self.outbox.push(port, Outgoing::Segment(reset));
+        self.core.flows.outbox.push(port, Outgoing::Segment(reset));
     }
 
     /// Sends a segment with no data. The addresses are filled in here.
     fn send(&mut self, id: TcbId, headers: Headers) {
         let Tcb { tuple, port, remote_mac: Some(remote_mac), .. } = self.tcbs[id.0] else { return };
         let headers = Headers { local_mac: self.config.mac, remote_mac, tuple, ..headers };
-        self.outbox.push(port, Outgoing::Segment(headers));
+        self.core.flows.outbox.push(port, Outgoing::Segment(headers));
     }
 
     fn insert_tcb(&mut self, tcb: Tcb) -> TcbId {
@@ -172,19 +173,16 @@ impl<H: Host> SlowPath<H> {
 
     /// RFC 9293's ABORT: resets the peer, and gives the program `error`.
     pub(crate) fn reset(&mut self, id: TcbId, error: Errno) {
-        let numbers = match &self.tcbs[id.0].phase {
-            Phase::Opening(handshake) => handshake.numbers(),
-            Phase::Synchronized(synchronized) => self
-                .fast
-                .progress(synchronized.flow, self.now)
-                .map(|flow| (flow.send_next, flow.receive_next)),
+        let numbers = match self.tcbs[id.0].phase {
+            Phase::Opening(ref handshake) => handshake.numbers(),
+            Phase::Synchronized(key) => return self.order(key, Order::Reset(error)),
             Phase::TimeWait(_) => None,
         };
         if let Some((seq, ack)) = numbers {
             self.counters.resets_sent += 1;
             self.send(id, Headers { seq, ack, flags: Flags::RST | Flags::ACK, ..Headers::default() });
         }
-        self.fail(id, error);
+        self.abort(id, error);
     }
 
     /// Resets every connection, as the service stops.
@@ -196,6 +194,14 @@ impl<H: Host> SlowPath<H> {
 
     /// Ends a connection without a word to the peer, and gives the program `error`.
     fn fail(&mut self, id: TcbId, error: Errno) {
+        match self.tcbs[id.0].phase {
+            Phase::Synchronized(key) => self.order(key, Order::Fail(error)),
+            _ => self.abort(id, error),
+        }
+    }
+
+    /// The same for a connection that no core has.
+    fn abort(&mut self, id: TcbId, error: Errno) {
         if let Some(socket) = self.tcbs[id.0].socket {
             self.socket(socket).end.endpoint().abort(error);
             self.signal(socket, Change::all());
@@ -213,25 +219,13 @@ impl<H: Host> SlowPath<H> {
         }
     }
 
-    /// Gives up the timers, the next hop, the flow and the socket: all that TIME-WAIT does without.
+    /// Gives up the timers, the next hop and the socket: all that TIME-WAIT does without.
     fn leave_phase(&mut self, id: TcbId) {
         self.leave_next_hop(id);
-        for timer in [
-            Timer::Retransmit,
-            Timer::TailProbe,
-            Timer::Keepalive,
-            Timer::Expire,
-            Timer::Reset,
-            Timer::Orphan,
-        ] {
-            self.timers.cancel(timer(id));
-        }
-        match &self.tcbs[id.0].phase {
-            Phase::Opening(handshake) => {
-                handshake.listener.into_iter().for_each(|listener| self.listeners.end_handshake(listener, id))
-            }
-            Phase::Synchronized(synchronized) => self.fast.remove(synchronized.flow, self.now),
-            Phase::TimeWait(_) => {}
+        self.timers.cancel(Timer::Handshake(id));
+        self.timers.cancel(Timer::Expire(id));
+        if let Phase::Opening(Handshake { listener: Some(listener), .. }) = self.tcbs[id.0].phase {
+            self.listeners.end_handshake(listener, id);
         }
         self.listeners.set_steered_by_port(self.tcbs[id.0].tuple.local.port, id, false);
         if let Some(socket) = self.tcbs[id.0].socket.take() {
@@ -259,6 +253,10 @@ impl<H: Host> SlowPath<H> {
 
     fn tcb_ids(&self, wanted: impl Fn(&Tcb) -> bool) -> Vec<TcbId> {
         self.tcbs.iter().filter(|(_, tcb)| wanted(tcb)).map(|(index, _)| TcbId(index)).collect()
+    }
+
+    fn timestamp(&self) -> u32 {
+        self.core.flows.fast.timestamp(self.now)
     }
 
     /// RFC 6528: a clock that ticks every 64 ns, from a secret start for each four-tuple.

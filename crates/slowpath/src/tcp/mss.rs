@@ -4,28 +4,28 @@ use tasio_fastpath::Progress;
 use tasio_wire::{Ip, Options};
 
 /// A smaller MSS would let a peer make us send mostly headers.
-pub(super) const LEAST_MSS: u16 = 64;
+pub(crate) const LEAST_MSS: u16 = 64;
 const TIMESTAMPS_LEN: u16 = 12;
 
 /// What every IPv6 link carries. A report of less is discarded (RFC 8201, 4).
-pub(super) const LEAST_MTU_V6: u16 = 1280;
+pub(crate) const LEAST_MTU_V6: u16 = 1280;
 
 /// The largest payload, with no options, in a packet of `mtu` bytes.
-pub(super) fn mss_for(mtu: u16, ip: Ip) -> u16 {
+pub(crate) fn mss_for(mtu: u16, ip: Ip) -> u16 {
     mtu.saturating_sub(if ip.is_v4() { 40 } else { 60 }).max(LEAST_MSS)
 }
 
 /// What is left of `mss` for data.
-pub(super) fn net_of_options(mss: u16, timestamps: bool) -> u16 {
+pub(crate) fn net_of_options(mss: u16, timestamps: bool) -> u16 {
     mss - if timestamps { TIMESTAMPS_LEN } else { 0 }
 }
 
 /// The largest payload of an established flow in a packet of `mtu` bytes.
-pub(super) fn payload_for(mtu: u16, ip: Ip, progress: &Progress) -> u16 {
+pub(crate) fn payload_for(mtu: u16, ip: Ip, progress: &Progress) -> u16 {
     net_of_options(mss_for(mtu, ip), progress.timestamp.is_some())
 }
 
 /// The MSS that a SYN's options state, or that is assumed if they do not (RFC 9293, 3.7.1).
-pub(super) fn offered_mss(options: &Options, ip: Ip) -> u16 {
+pub(crate) fn offered_mss(options: &Options, ip: Ip) -> u16 {
     options.mss.unwrap_or(mss_for(if ip.is_v4() { 576 } else { LEAST_MTU_V6 }, ip))
 }

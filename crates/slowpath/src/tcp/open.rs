@@ -3,18 +3,22 @@
 mod cookies;
 mod passive;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio_fastpath::{FlowSetup, Instant, Port};
+use tasio_fastpath::{FlowSetup, Instant, Port, SharedRate};
 use tasio_queues::control::Refusal;
 use tasio_queues::{Change, Options as SocketOptions, Ration, Setting, State};
-use tasio_wire::{Endpoint, Flags, FourTuple, Headers, Ip, Mac, Options, Segment, Seq, Timestamps};
+use tasio_wire::{
+    Endpoint, Flags, FlowGroup, FourTuple, Headers, Ip, Mac, Options, Segment, Seq, Timestamps,
+};
 
 use super::mss::{LEAST_MSS, mss_for, net_of_options, offered_mss};
 use super::rtt::{INITIAL_RTO, backed_off};
 use super::{Phase, Tcb, TcbId};
 use crate::clients::SocketId;
+use crate::flows::FlowKey;
 use crate::timers::Timer;
 use crate::{Account, Host, LOOPBACK_MTU, ListenerId, SlowPath, Steering};
 
@@ -173,7 +177,7 @@ impl<H: Host> SlowPath<H> {
         endpoint.set_addresses(tcb.tuple.local.into(), tcb.tuple.remote.into());
         endpoint.set(State::CONNECTING, true);
         let id = self.insert_tcb(Tcb { socket: Some(socket), ..tcb });
-        self.timers.set(Timer::Retransmit(id), self.now + LONGEST_HOLD);
+        self.timers.set(Timer::Handshake(id), self.now + LONGEST_HOLD);
         id
     }
 
@@ -183,7 +187,7 @@ impl<H: Host> SlowPath<H> {
         if let Some(handshake) = self.handshake(id).filter(|handshake| handshake.is_held) {
             (handshake.is_held, handshake.initial, handshake.began) = (false, initial, now);
             self.send_syn(id);
-            self.timers.set(Timer::Retransmit(id), now + INITIAL_RTO);
+            self.timers.set(Timer::Handshake(id), now + INITIAL_RTO);
         }
     }
 
@@ -195,14 +199,20 @@ impl<H: Host> SlowPath<H> {
     }
 
     pub(super) fn send_syn(&mut self, id: TcbId) {
-        let (now, clock, ip) = (self.now, self.fast.timestamp(self.now), self.tcbs[id.0].tuple.remote.ip);
+        let (now, clock, ip) = (self.now, self.timestamp(), self.tcbs[id.0].tuple.remote.ip);
         let Some(handshake) = self.handshake(id).filter(|handshake| !handshake.is_held) else { return };
         handshake.sent = now;
         let syn = handshake.syn(ip, clock);
         self.send(id, syn);
     }
 
-    pub(super) fn handle_handshake_timer(&mut self, id: TcbId) {
+    fn user_timeout(&self, id: TcbId) -> Option<Duration> {
+        let options = &self.socket(self.tcbs[id.0].socket?).end.endpoint().options;
+        options.enabled(Setting::UserTimeout).map(Duration::from_millis)
+    }
+
+    pub(crate) fn handle_handshake_timer(&mut self, id: TcbId) {
+        self.doubt_next_hop(id);
         let (unresolved, now) = (self.tcbs[id.0].remote_mac.is_none(), self.now);
         let (patience, deferral) = (self.user_timeout(id), self.deferral(id));
         let Some(handshake) = self.handshake(id) else { return };
@@ -223,7 +233,7 @@ impl<H: Host> SlowPath<H> {
         }
         self.send_syn(id);
         self.timers
-            .set(Timer::Retransmit(id), now + patience.map_or(wait, |patience| wait.min(patience - waited)));
+            .set(Timer::Handshake(id), now + patience.map_or(wait, |patience| wait.min(patience - waited)));
     }
 
     /// How long `TCP_DEFER_ACCEPT` holds back a connection that has sent no data.
@@ -302,8 +312,7 @@ impl<H: Host> SlowPath<H> {
     fn establish(&mut self, id: TcbId, peer: PeerSyn, segment: &Segment<'_>) {
         let (now, Tcb { tuple, port, socket, .. }) = (self.now, &self.tcbs[id.0]);
         let (tuple, port, connecting) = (*tuple, *port, *socket);
-        let Some(&mut Handshake { initial, listener, mut mtu, window, retries, sent, .. }) =
-            self.handshake(id)
+        let Some(&mut Handshake { initial, listener, mtu, window, retries, sent, .. }) = self.handshake(id)
         else {
             return;
         };
@@ -314,7 +323,7 @@ impl<H: Host> SlowPath<H> {
             Some(Ok(socket)) => socket,
             None => connecting.expect("an active open has a socket"),
         };
-        mtu = mtu.min(self.follow_route(id));
+        let route_mtu = self.follow_route(id);
 
         // A SYN's window is not scaled (RFC 7323, 2.2).
         let their_mss = offered_mss(&peer.options, tuple.remote.ip);
@@ -332,7 +341,7 @@ impl<H: Host> SlowPath<H> {
             send_scale,
             receive_scale: peer.options.window_scale.map_or(0, |_| WINDOW_SCALE),
             mss: net_of_options(
-                their_mss.clamp(LEAST_MSS, mss_for(mtu, tuple.remote.ip)),
+                their_mss.clamp(LEAST_MSS, mss_for(mtu.min(route_mtu), tuple.remote.ip)),
                 peer.options.timestamps.is_some(),
             ),
             timestamp: peer.options.timestamps.map(|theirs| theirs.value),
@@ -340,16 +349,19 @@ impl<H: Host> SlowPath<H> {
             ecn: peer.ecn,
         };
         let rtt = (retries == 0 && self.deferral(id).is_zero()).then(|| now - sent);
-        let flow = self.synchronize(id, socket, setup, rtt);
-        let user = self.socket(socket).account().user;
-        if let Some(rate) = self.config.policy.limits_of(user).bandwidth {
-            self.fast.share_rate(flow, user, rate, now);
-        }
+        let key = FlowKey { tcb: id, group: (port == Port::Wire).then(|| FlowGroup::of(&tuple)) };
+        let (shared_rate, flows) = (self.shared_rate(socket), &mut self.core.flows);
+        let flow = flows.install(key, setup, rtt, route_mtu);
+        shared_rate.into_iter().for_each(|rate| flows.fast.share_rate(flow, rate));
         if is_syn {
-            self.fast.acknowledge(flow);
+            flows.fast.acknowledge(flow);
         } else {
-            self.fast.handle_segment(flow, segment, port, now);
+            flows.fast.handle_segment(flow, segment, port, now);
         }
+        self.send_to_owner(key, flow);
+        self.timers.cancel(Timer::Handshake(id));
+        (self.tcbs[id.0].socket, self.tcbs[id.0].phase) = (Some(socket), Phase::Synchronized(key));
+        self.attach_flow(socket, key);
         if let Some(listener) = listener {
             self.counters.accepted += 1;
             self.listeners.end_handshake(listener, id);
@@ -359,5 +371,14 @@ impl<H: Host> SlowPath<H> {
             self.socket(socket).end.endpoint().set(State::CONNECTING, false);
             self.signal(socket, Change::all());
         }
+    }
+
+    /// The rate that the flows of this socket's user share, if there is a limit.
+    fn shared_rate(&mut self, socket: SocketId) -> Option<Arc<SharedRate>> {
+        let (user, now) = (self.socket(socket).account().user, self.now);
+        let limit = self.config.policy.limits_of(user).bandwidth?;
+        // A rate is forgotten only once its debt has cleared, or closing every flow would cancel that.
+        self.shared_rates.retain(|_, rate| Arc::strong_count(rate) > 1 || rate.spent_until() > now);
+        Some(self.shared_rates.entry(user).or_insert_with(|| SharedRate::new(limit, now)).clone())
     }
 }

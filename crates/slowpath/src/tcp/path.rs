@@ -1,22 +1,14 @@
 //! A connection's way to its peer: its next hop, its MTU, and taking up again after an outage.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio_fastpath::{FlowId, Port, Progress};
+use tasio_fastpath::Port;
 use tasio_wire::{Ip, Mac};
 
-use super::mss::payload_for;
 use super::{Phase, Tcb, TcbId};
+use crate::flows::Order;
 use crate::{Host, SlowPath};
-
-/// The least retransmission timeout. Data that has waited this long may be going to the wrong station.
-const SUSPICIOUS_STALL: Duration = Duration::from_millis(200);
-
-/// Taking up again restarts the count of timeouts. Beyond this it does not, so that a link that keeps
-/// coming and going cannot keep a dead peer's connection for ever.
-const LONGEST_OUTAGE: Duration = Duration::from_secs(15 * 60);
 
 impl Tcb {
     fn is_live_on_wire(&self) -> bool {
@@ -25,11 +17,6 @@ impl Tcb {
 }
 
 impl<H: Host> SlowPath<H> {
-    pub(super) fn progress_of(&mut self, id: TcbId) -> Option<Progress> {
-        let flow = self.synchronized(id)?.flow;
-        self.fast.progress(flow, self.now)
-    }
-
     /// Points a connection at the next hop that its route names now, and gives the route's MTU. With no
     /// route it goes on as it was, which for one that a peer opened is back the way that the SYN came.
     pub(super) fn follow_route(&mut self, id: TcbId) -> u16 {
@@ -62,41 +49,16 @@ impl<H: Host> SlowPath<H> {
         for id in indices.map(TcbId) {
             if self.tcbs.get(id.0).is_some_and(has_route) {
                 let mtu = self.follow_route(id);
-                self.fit_to_mtu(id, mtu);
+                if let Phase::Synchronized(key) = self.tcbs[id.0].phase {
+                    self.order(key, Order::Mtu(mtu));
+                }
             }
         }
     }
 
-    /// RFC 1191, 6.4: what was too long is sent again at once, in smaller segments. It is not congestion.
-    pub(super) fn fit_to_mtu(&mut self, id: TcbId, mtu: u16) {
-        if let Some((flow, before)) = self.lower_mss(id, mtu)
-            && before.outstanding != 0
-        {
-            self.fast.go_back(flow);
-        }
-    }
-
-    /// Bounds an MSS that has just been raised. No router would tell of our own interface's MTU.
-    pub(super) fn keep_to_route(&mut self, id: TcbId) {
-        let mtu = self.follow_route(id);
-        self.lower_mss(id, mtu);
-    }
-
-    /// Gives the flow, and where it stood, if its segments were too long for `mtu`.
-    fn lower_mss(&mut self, id: TcbId, mtu: u16) -> Option<(FlowId, Progress)> {
-        let (flow, progress) = (self.synchronized(id)?.flow, self.progress_of(id)?);
-        let mss = payload_for(mtu, self.tcbs[id.0].tuple.remote.ip, &progress);
-        self.fast.limit_mss(flow, mss);
-        (mss < progress.mss).then_some((flow, progress))
-    }
-
     /// RFC 1122, 2.3.2.1: trouble in TCP is a reason to check the next hop.
-    pub(crate) fn doubt_next_hop_if_stalled(&mut self, id: TcbId) {
-        let Some(next_hop) = self.tcbs[id.0].next_hop else { return };
-        let is_stalled = |flow: Progress| flow.outstanding != 0 && flow.stalled >= SUSPICIOUS_STALL;
-        if self.progress_of(id).is_none_or(is_stalled) {
-            self.doubt_neighbour(next_hop);
-        }
+    pub(super) fn doubt_next_hop(&mut self, id: TcbId) {
+        self.tcbs[id.0].next_hop.into_iter().for_each(|next_hop| self.doubt_neighbour(next_hop));
     }
 
     /// A connection's next hop has been found, has moved or is back.
@@ -106,40 +68,17 @@ impl<H: Host> SlowPath<H> {
             Phase::Opening(handshake) if handshake.listener.is_none() && before != Some(mac) => {
                 self.send_syn(id)
             }
-            Phase::Synchronized(synchronized) => {
-                self.fast.set_remote_mac(synchronized.flow, mac);
-                self.end_backoff(id);
-            }
+            &Phase::Synchronized(key) => self.order(key, Order::NextHop(mac)),
             _ => {}
         }
     }
 
-    /// The silence had a cause that is gone, so the timeouts that it ran up say nothing about the path.
-    fn end_backoff(&mut self, id: TcbId) {
-        let Some(progress) = self.progress_of(id) else { return };
-        let Some(synchronized) = self.synchronized(id) else { return };
-        let (timeouts, unacknowledged) = synchronized.timeouts;
-        let is_backed_off =
-            timeouts != 0 && unacknowledged == progress.unacknowledged && progress.outstanding != 0;
-        if is_backed_off && !progress.window_shut && progress.stalled < LONGEST_OUTAGE {
-            synchronized.retransmitted = 0;
-            let flow = synchronized.flow;
-            self.fast.go_back(flow);
-            self.start_retransmit_timer(id);
-        }
-    }
-
-    /// Every connection speaks at once. That repeats an ACK or a window that the outage swallowed, and
-    /// draws a reset from a peer that has restarted meanwhile.
+    /// Every connection speaks at once.
     pub(crate) fn resume_all(&mut self) {
         for id in self.tcb_ids(Tcb::is_live_on_wire) {
-            match self.progress_of(id).zip(self.synchronized(id).map(|synchronized| synchronized.flow)) {
-                Some((progress, flow)) if progress.window_shut => self.fast.probe(flow),
-                Some((_, flow)) => {
-                    self.end_backoff(id);
-                    self.fast.acknowledge(flow);
-                }
-                None => self.send_syn(id),
+            match self.tcbs[id.0].phase {
+                Phase::Synchronized(key) => self.order(key, Order::Resume),
+                _ => self.send_syn(id),
             }
         }
     }

@@ -7,7 +7,7 @@ use tasio_fastpath::Instant;
 use crate::congestion::Path;
 
 /// Before any round trip has been measured.
-pub(super) const INITIAL_RTO: Duration = Duration::from_secs(1);
+pub(crate) const INITIAL_RTO: Duration = Duration::from_secs(1);
 
 /// Linux's floor on the allowance for variation. It outlasts any peer's delayed ACK.
 const LEAST_MARGIN: Duration = Duration::from_millis(200);
@@ -25,19 +25,19 @@ const SHORTEST_RTT: Duration = Duration::from_micros(10);
 const LEAST_RTT_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub(super) struct RttEstimate {
-    pub(super) smoothed: Option<Duration>,
-    pub(super) variation: Duration,
+pub(crate) struct RttEstimate {
+    pub(crate) smoothed: Option<Duration>,
+    pub(crate) variation: Duration,
     /// The least sample of the last period and of this one, and when this one began.
     least: [Option<Duration>; 2],
     period_began: Instant,
     /// Karn's algorithm: a timeout's doubling lasts until the next sample. Otherwise, on a path that
     /// has slowed beyond the timeout, every segment would be sent again and none ever timed.
-    pub(super) doublings: u8,
+    pub(crate) doublings: u8,
 }
 
 impl RttEstimate {
-    pub(super) fn update(&mut self, sample: Duration, now: Instant) {
+    pub(crate) fn update(&mut self, sample: Duration, now: Instant) {
         self.doublings = 0;
         if now - self.period_began >= LEAST_RTT_PERIOD {
             (self.least, self.period_began) = ([self.least[1], None], now);
@@ -51,25 +51,25 @@ impl RttEstimate {
         };
     }
 
-    pub(super) fn rto(&self) -> Duration {
+    pub(crate) fn rto(&self) -> Duration {
         let measured = self.smoothed.map(|smoothed| smoothed + (self.variation * 4).max(LEAST_MARGIN));
         backed_off(measured.unwrap_or(INITIAL_RTO), self.doublings)
     }
 
     /// The path, for congestion control. The usual control interval is two round trips.
-    pub(super) fn path(&self, mss: u16, interval: Option<Duration>, now: Instant) -> Path {
+    pub(crate) fn path(&self, mss: u16, interval: Option<Duration>, now: Instant) -> Path {
         let [least_rtt, smoothed_rtt] = [self.least.into_iter().flatten().min(), self.smoothed]
             .map(|rtt| rtt.unwrap_or(ASSUMED_RTT).max(SHORTEST_RTT));
         Path { now, mss: mss.into(), least_rtt, smoothed_rtt, interval: interval.unwrap_or(smoothed_rtt * 2) }
     }
 
     /// RFC 8985, 7.2.
-    pub(super) fn probe_timeout(&self) -> Duration {
+    pub(crate) fn probe_timeout(&self) -> Duration {
         self.smoothed.map_or(INITIAL_RTO, |smoothed| smoothed * 2 + PROBE_MARGIN)
     }
 }
 
 /// The timeout after `doublings` that have run out.
-pub(super) fn backed_off(rto: Duration, doublings: u8) -> Duration {
+pub(crate) fn backed_off(rto: Duration, doublings: u8) -> Duration {
     (rto * (1 << doublings.min(16))).min(LONGEST_RTO)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::{FlowId, Instant};
+use tasio_fastpath::Instant;
 use tasio_wire::{Flags, Headers, Segment, Seq, Timestamps};
 
 use super::{Phase, TcbId};
@@ -17,18 +17,14 @@ const REUSE_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub(super) struct TimeWait {
-    send_next: Seq,
-    receive_next: Seq,
-    timestamp: Option<u32>,
-    since: Instant,
+    pub(super) send_next: Seq,
+    pub(super) receive_next: Seq,
+    pub(super) timestamp: Option<u32>,
+    pub(super) since: Instant,
 }
 
 impl<H: Host> SlowPath<H> {
-    pub(super) fn enter_time_wait(&mut self, id: TcbId, flow: FlowId) {
-        let Some(progress) = self.fast.progress(flow, self.now) else { return };
-        let (send_next, receive_next, timestamp) =
-            (progress.unacknowledged, progress.receive_next, progress.timestamp);
-        let wait = TimeWait { send_next, receive_next, timestamp, since: self.now };
+    pub(super) fn enter_time_wait(&mut self, id: TcbId, wait: TimeWait) {
         let socket = self.tcbs[id.0].socket;
         self.tcbs[id.0].charge =
             socket.and_then(|socket| self.charge(self.socket(socket).account(), Resource::TimeWait, 1));
@@ -47,8 +43,7 @@ impl<H: Host> SlowPath<H> {
     fn acknowledge_in_time_wait(&mut self, id: TcbId, wait: TimeWait) {
         let mut ack =
             Headers { seq: wait.send_next, ack: wait.receive_next, flags: Flags::ACK, ..Headers::default() };
-        ack.options.timestamps =
-            wait.timestamp.map(|echo| Timestamps { value: self.fast.timestamp(self.now), echo });
+        ack.options.timestamps = wait.timestamp.map(|echo| Timestamps { value: self.timestamp(), echo });
         self.send(id, ack);
     }
 

@@ -1,9 +1,11 @@
 //! Two services on a network.
 
 use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
-use tasio_sim::Network;
 pub(crate) use tasio_sim::{Cable, Random};
+use tasio_sim::{FakeHost, Hardware, Network, Queues};
+use tasio_slowpath::{Config, Scaling};
 
 use super::{ALICE, HERE, HERE_MAC, Listener, Node, Socket, THERE, THERE_MAC, seconds};
 
@@ -27,6 +29,20 @@ impl DerefMut for Pair {
 impl Pair {
     pub(crate) fn new(seed: u64) -> Self {
         Self(Network::new(vec![Node::owning(THERE, THERE_MAC), Node::owning(HERE, HERE_MAC)], seed))
+    }
+
+    /// Each has this many cores, whose groups never rest. The seed says how each one's device spreads frames.
+    pub(crate) fn shuffling(cores: u8, seed: u64) -> Self {
+        let mut random = Random(seed);
+        let nodes = [(THERE, THERE_MAC), (HERE, HERE_MAC)].map(|(address, mac)| {
+            let scaling = Some(Scaling { shuffle: true, ..Scaling::new(cores.try_into().unwrap()) });
+            let mut node =
+                Node::new(Config { scaling, ..Node::config(address.ip(), mac) }, FakeHost::default());
+            let queues = random.pick(&[Queues::One, Queues::Fixed, Queues::Steered]);
+            node.run_on(Hardware { queues, stall: Duration::from_micros(100), seed, ..Hardware::default() });
+            node
+        });
+        Self(Network::new(nodes.into(), seed))
     }
 
     /// The client's socket and the server's.

@@ -281,11 +281,11 @@ impl Script {
 
     /// The state of a socket's connection, as `TCP_INFO` numbers it.
     pub(crate) fn state(&mut self, socket: &Socket) -> u8 {
-        self.paths.info(socket.client, socket.handle).unwrap().state
+        self.paths.info(socket.client, socket.handle).unwrap().unwrap().state
     }
 
     pub(crate) fn congestion_window(&mut self, socket: &Socket) -> u32 {
-        self.paths.info(socket.client, socket.handle).unwrap().congestion_window
+        self.paths.info(socket.client, socket.handle).unwrap().unwrap().congestion_window
     }
 }
 

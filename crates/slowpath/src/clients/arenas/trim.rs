@@ -15,21 +15,37 @@ pub(super) const LOOK_GAP: Duration = Duration::from_secs(1);
 /// Freeing pages holds up packets, so it is done a little at a time.
 const CHUNKS_PER_STEP: usize = 16;
 
+/// A stream, as its writer's end, and where it stood.
+type Stream = (u8, Side, Cursor);
+
+/// Frees the pages of the stream that `end` writes, unless that has moved on.
+pub(crate) fn shed_if_at(end: &End, stood: Cursor) {
+    if end.outgoing().staged() == stood {
+        end.outgoing().shed(ClientId::MAX);
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Trim {
     /// The pool's activity at the last step, and when that was first seen.
     activity: (u64, Instant),
-    /// The streams that held chunks at the last look, each as its writer's end, and where they stood.
-    holders: Vec<(u8, Side, Cursor)>,
+    /// The streams that held chunks at the last look.
+    holders: Vec<Stream>,
     looked: Instant,
     /// Those that stood at the same place the time before.
-    idle: Vec<(u8, Side, Cursor)>,
+    idle: Vec<Stream>,
 }
 
 impl Trim {
     /// Frees a few chunks of the first `slots` connections or of the pool, or looks for some. Says
-    /// whether there may be more to do.
-    pub(super) fn step(&mut self, arena: &Arc<Arena>, slots: usize, now: Instant) -> bool {
+    /// whether there may be more to do. The streams that are to give theirs up are added to `to_shed`.
+    pub(super) fn step(
+        &mut self,
+        arena: &Arc<Arena>,
+        slots: usize,
+        now: Instant,
+        to_shed: &mut Vec<Stream>,
+    ) -> bool {
         if self.activity.0 != arena.activity() {
             self.activity = (arena.activity(), now);
         }
@@ -42,12 +58,7 @@ impl Trim {
             return true;
         }
         if !self.idle.is_empty() {
-            for (slot, side, stood) in self.idle.drain(self.idle.len().saturating_sub(CHUNKS_PER_STEP)..) {
-                let end = End::new(arena.clone(), slot, side);
-                if end.outgoing().staged() == stood {
-                    end.outgoing().shed(ClientId::MAX);
-                }
-            }
+            to_shed.extend(self.idle.drain(self.idle.len().saturating_sub(CHUNKS_PER_STEP)..));
             return true;
         }
         let more = now - self.activity.1 >= QUIET && arena.trim(CHUNKS_PER_STEP);
@@ -63,7 +74,7 @@ impl Trim {
             end.outgoing().holds_chunk().then(|| (slot, side, end.outgoing().staged()))
         });
         let before = std::mem::replace(&mut self.holders, holders.collect());
-        let is_idle = |holder: &(u8, Side, Cursor)| {
+        let is_idle = |holder: &Stream| {
             let is_empty = || End::new(arena.clone(), holder.0, holder.1).outgoing().released() == holder.2;
             before[before.partition_point(|old| old.0 < holder.0)..].iter().take(2).any(|old| old == holder)
                 && is_empty()

@@ -86,7 +86,7 @@ impl<H: Host> SlowPath<H> {
         end.endpoint().set_addresses(tuple.local.into(), tuple.remote.into());
         end.apply_buffer_sizes();
         let socket = self.insert_socket(end, place, charge);
-        self.socket_mut(socket).peer = Peer::Tcp(tcb);
+        self.socket_mut(socket).peer = Peer::Opening(tcb);
         Ok(socket)
     }
 

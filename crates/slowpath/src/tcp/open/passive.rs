@@ -24,7 +24,7 @@ impl<H: Host> SlowPath<H> {
         let id = self.insert_passive(headers, port, handshake);
         self.listeners.begin_handshake(listener, id, charge);
         self.send_syn(id);
-        self.timers.set(Timer::Retransmit(id), self.now + INITIAL_RTO);
+        self.timers.set(Timer::Handshake(id), self.now + INITIAL_RTO);
     }
 
     /// Why the listener cannot take this connection now, as a reason for dropping a frame.
@@ -56,14 +56,14 @@ impl<H: Host> SlowPath<H> {
     }
 
     fn send_cookie(&mut self, listener: ListenerId, syn: &Headers, port: Port) {
-        let Some(cookie) = self.jar().bake(syn, self.fast.timestamp(self.now)) else {
+        let Some(cookie) = self.jar().bake(syn, self.timestamp()) else {
             return self.drop_frame("backlog_full");
         };
         let handshake =
             Handshake { initial: cookie.initial, ..self.passive_handshake(listener, syn, port, cookie.peer) };
         let Headers { tuple, remote_mac, .. } = *syn;
         let answer = handshake.syn(tuple.remote.ip, cookie.timestamp);
-        self.outbox.push(
+        self.core.flows.outbox.push(
             port,
             Outgoing::Segment(Headers { local_mac: self.config.mac, remote_mac, tuple, ..answer }),
         );

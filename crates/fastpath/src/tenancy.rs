@@ -1,0 +1,43 @@
+//! A flow's coming and going: after its handshake, at its end, and between cores.
+
+use crate::flow::{Flow, Rare};
+use crate::table::Name;
+use crate::{FastPath, FlowId, FlowSetup, Instant};
+
+/// A flow that is in no fast path. It holds all that the flow knows and owes.
+pub struct Detached {
+    flow: Flow,
+    rare: Rare,
+}
+
+impl FastPath {
+    /// Takes over a connection whose handshake is done. It sends one segment at a time until
+    /// [`Self::set_limit`] allows more.
+    pub fn install(&mut self, setup: FlowSetup, now: Instant) -> FlowId {
+        let rare =
+            Rare { tuple: setup.tuple, reported: setup.send_next, full_mss: setup.mss, ..Rare::default() };
+        self.attach(Detached { flow: Flow::new(setup, now), rare })
+    }
+
+    /// Takes over a flow, and goes on where the last fast path left off.
+    pub fn attach(&mut self, Detached { flow, rare }: Detached) -> FlowId {
+        let index = self.flows.insert(flow);
+        let id = FlowId(u32::try_from(index).expect("memory ends before the numbers do"));
+        self.index.insert(Name(rare.tuple), id);
+        match self.rare.get_mut(index) {
+            Some(place) => *place = rare,
+            None => self.rare.push(rare),
+        }
+        self.schedule.reserve(self.flows.len());
+        self.activate(id).into_iter().for_each(|mut active| active.requeue());
+        id
+    }
+
+    /// Gives up a flow, and never touches its streams again.
+    pub fn detach(&mut self, id: FlowId) -> Option<Detached> {
+        let flow = self.flows.try_remove(id.index())?;
+        let rare = std::mem::take(&mut self.rare[id.index()]);
+        self.index.remove(&Name(rare.tuple));
+        Some(Detached { flow, rare })
+    }
+}

@@ -1,0 +1,178 @@
+//! The `[scaling]` table: when cores are taken and given back, and who then gets them.
+
+use std::num::NonZeroU8;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::Deserialize;
+use tasio_slowpath::Scaling;
+
+use super::{joined, one};
+use crate::Error;
+
+/// Where a cgroup that is given by name is.
+const CGROUPS: &str = "/sys/fs/cgroup";
+
+/// The keys of `[scaling]`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct ScalingKeys {
+    #[serde(alias = "add_below", deserialize_with = "joined")]
+    add_below: Option<Idle>,
+    #[serde(alias = "remove_above", deserialize_with = "joined")]
+    remove_above: Option<Idle>,
+    #[serde(deserialize_with = "joined")]
+    delay: Option<Delay>,
+    #[serde(deserialize_with = "one")]
+    policy: Option<PolicyName>,
+    #[serde(deserialize_with = "joined")]
+    background: Option<Background>,
+}
+
+/// A number of idle cores.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Idle(f64);
+
+impl FromStr for Idle {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let cores = text.trim().parse().ok().filter(|cores| (0.0..=128.0).contains(cores));
+        Ok(Self(cores.ok_or("give a number of idle cores, like 0.2 or 1.25")?))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Delay(Duration);
+
+impl FromStr for Delay {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let time = humantime::parse_duration(text.trim()).ok().filter(|time| !time.is_zero());
+        Ok(Self(time.ok_or("give a time with its unit, like 300us or 1ms")?))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum PolicyName {
+    Energy,
+    Consolidation,
+}
+
+impl FromStr for PolicyName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "energy" => Ok(Self::Energy),
+            "consolidation" => Ok(Self::Consolidation),
+            _ => Err("a policy is energy or consolidation".into()),
+        }
+    }
+}
+
+/// The job that gets the CPUs that the service does not need.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Background {
+    /// With its descendants.
+    Process(rustix::process::Pid),
+    /// Likewise. This is its directory.
+    Cgroup(PathBuf),
+}
+
+impl FromStr for Background {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (text, advice) = (text.trim(), "give a process id, or a cgroup like batch.slice");
+        match text.parse::<i64>() {
+            Ok(number) => {
+                let pid = i32::try_from(number)
+                    .ok()
+                    .filter(|&pid| pid > 0)
+                    .and_then(rustix::process::Pid::from_raw);
+                Ok(Self::Process(pid.ok_or(advice)?))
+            }
+            // The kernel writes a cgroup's name with a leading slash, as in /proc/PID/cgroup.
+            Err(_) if text.starts_with(CGROUPS) => Ok(Self::Cgroup(text.into())),
+            Err(_) if text.trim_matches('/').is_empty() => Err(advice.into()),
+            Err(_) => Ok(Self::Cgroup(PathBuf::from(CGROUPS).join(text.trim_start_matches('/')))),
+        }
+    }
+}
+
+/// What is done with what the service does not need.
+pub(crate) enum Policy<'a> {
+    Energy,
+    Consolidation(&'a Background),
+}
+
+impl ScalingKeys {
+    pub(crate) fn policy(&self) -> Result<Option<Policy<'_>>, Error> {
+        let fail = |cause, remedy| Err(Error::new("use [scaling]", cause, remedy));
+        match (self.policy, &self.background) {
+            (None, None) => Ok(None),
+            (Some(PolicyName::Energy), None) => Ok(Some(Policy::Energy)),
+            (Some(PolicyName::Consolidation), Some(job)) => Ok(Some(Policy::Consolidation(job))),
+            (Some(PolicyName::Consolidation), None) => fail(
+                "consolidation needs a job to give CPUs to",
+                "add `background`, a process id or a cgroup",
+            ),
+            (_, Some(_)) => fail("only consolidation has a background job", "set policy = \"consolidation\""),
+        }
+    }
+
+    pub(crate) fn thresholds(&self, cores: NonZeroU8) -> Result<Scaling, Error> {
+        let mut scaling = Scaling::new(cores);
+        scaling.add_below = self.add_below.map_or(scaling.add_below, |idle| idle.0);
+        scaling.remove_above = self.remove_above.map_or(scaling.remove_above, |idle| idle.0);
+        scaling.delay = self.delay.map_or(scaling.delay, |delay| delay.0);
+        if scaling.remove_above <= scaling.add_below + 1.0 {
+            let cause = "a core that was removed would be added again at once";
+            return Err(Error::new("use [scaling]", cause, "make remove-above more than add-below plus 1"));
+        }
+        Ok(scaling)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::tests::read;
+
+    fn keys(text: &str) -> Result<ScalingKeys, String> {
+        let config = read(&format!("cores = '0-1'\n[scaling]\n{text}"))?;
+        config.check().map(|()| config.scaling).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn thresholds_are_numbers_and_a_cgroup_is_named_in_any_of_the_usual_ways() {
+        let scaling =
+            keys("add-below = 0.5\nremove_above = 2\ndelay = '1ms'").unwrap().thresholds(NonZeroU8::MIN);
+        let Scaling { add_below, remove_above, delay, .. } = scaling.unwrap();
+        assert_eq!((add_below, remove_above, delay), (0.5, 2.0, Duration::from_millis(1)));
+        for name in ["batch/a", "/batch/a", "/sys/fs/cgroup/batch/a"] {
+            assert_eq!(name.parse(), Ok(Background::Cgroup("/sys/fs/cgroup/batch/a".into())));
+        }
+    }
+
+    #[test]
+    fn settings_that_make_no_sense_say_what_would() {
+        for (text, clue) in [
+            ("add-below = 0.3", "more than add-below plus 1"),
+            ("add-below = nan", "like 0.2"),
+            ("delay = 300", "300us"),
+            ("policy = 'green'", "energy or consolidation"),
+            ("policy = 'consolidation'", "add `background`"),
+            ("policy = 'consolidation'\nbackground = -1", "a process id"),
+            ("background = 12", "policy = \"consolidation\""),
+        ] {
+            assert!(keys(text).unwrap_err().contains(clue), "{text}");
+        }
+        assert!(
+            read("scaling.policy = 'energy'").unwrap().check().unwrap_err().to_string().contains("--cores")
+        );
+    }
+}

@@ -1,0 +1,120 @@
+//! Stands in for a queue where the device has too few: frames go to the first thread, which sends them.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use tasio_fastpath::{BURST, FrameQueue, FrameSink};
+use tasio_nic::{Counters, Device};
+use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
+
+use super::lane::{Alarm, Lane};
+
+/// A worker's end.
+pub(super) struct Relay {
+    lane: Arc<Lane<FrameQueue>>,
+    filling: Option<FrameQueue>,
+    mac: Mac,
+    mtu: usize,
+}
+
+/// The first thread's end.
+pub(super) struct Outlet {
+    lane: Arc<Lane<FrameQueue>>,
+    /// The frames for which the device had no room, after so many that have gone.
+    stuck: Option<(FrameQueue, usize)>,
+}
+
+pub(super) fn pair(device: &dyn Device, worker: &Arc<Alarm>, first: &Arc<Alarm>) -> (Relay, Outlet) {
+    let (mac, mtu) = (device.mac(), device.mtu());
+    let lane = Arc::new(Lane::new(worker, first, || FrameQueue::new(BURST, ETHERNET_HEADER_LEN + mtu)));
+    (Relay { lane: lane.clone(), filling: None, mac, mtu }, Outlet { lane, stuck: None })
+}
+
+impl Device for Relay {
+    fn mac(&self) -> Mac {
+        self.mac
+    }
+
+    fn mtu(&self) -> usize {
+        self.mtu
+    }
+
+    fn receive(&mut self, _: &mut dyn FnMut(&[&[u8]])) -> usize {
+        0
+    }
+
+    fn next_frame(&mut self) -> Option<&mut [u8]> {
+        if self.filling.as_mut().is_none_or(|frames| frames.next_frame().is_none()) {
+            self.flush();
+            self.filling = self.lane.has_room().then(|| self.lane.take_empty()).flatten();
+        }
+        self.filling.as_mut()?.next_frame()
+    }
+
+    fn commit(&mut self, len: usize) {
+        self.filling.iter_mut().for_each(|frames| frames.commit(len));
+    }
+
+    fn flush(&mut self) {
+        self.filling
+            .take_if(|frames| !frames.is_empty())
+            .into_iter()
+            .for_each(|frames| self.lane.send(frames));
+    }
+
+    /// The worker's alarm rings when there is room again.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.flush();
+        true
+    }
+
+    fn woke(&mut self) {}
+
+    fn handle_readable(&mut self) {}
+
+    /// All threads' frames leave by one queue, so those that are in it cannot be overtaken.
+    fn has_drained(&mut self) -> bool {
+        self.lane.in_use() == usize::from(self.filling.is_some())
+    }
+
+    fn counters(&self) -> Counters {
+        Counters::default()
+    }
+}
+
+impl Outlet {
+    /// Whether there are frames that the device has yet to be offered.
+    pub(super) fn has_work(&self) -> bool {
+        self.stuck.is_none() && !self.lane.is_empty()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.stuck.is_none() && self.lane.is_empty()
+    }
+
+    /// Sends up to a burst, and says whether any went. With no device they are dropped.
+    #[inline]
+    pub(super) fn forward(&mut self, mut device: Option<&mut (dyn Device + 'static)>) -> bool {
+        let Some((mut frames, gone)) = self.stuck.take().or_else(|| Some((self.lane.receive()?, 0))) else {
+            return false;
+        };
+        let mut send = |frame: &[u8]| {
+            let Some(device) = &mut device else { return true };
+            let room = device.next_frame().map(|buffer| buffer[..frame.len()].copy_from_slice(frame));
+            room.inspect(|()| device.commit(frame.len())).is_some()
+        };
+        let refused = frames.iter().skip(gone).position(|frame| !send(frame));
+        match refused {
+            Some(sent) => self.stuck = Some((frames, gone + sent)),
+            None => {
+                frames.clear();
+                self.lane.give_back(frames);
+            }
+        }
+        refused != Some(0)
+    }
+}

@@ -1,0 +1,52 @@
+//! A set of flow groups.
+
+use std::ops::{BitAnd, BitOr, Sub};
+
+use tasio_wire::FlowGroup;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Groups(pub(super) u128);
+
+impl Groups {
+    pub(super) const NONE: Self = Self(0);
+    pub(super) const ALL: Self = Self(u128::MAX);
+
+    #[inline]
+    pub(crate) fn contains(self, group: FlowGroup) -> bool {
+        self.0 >> group.index() & 1 != 0
+    }
+
+    pub(super) fn iter(self) -> impl Iterator<Item = FlowGroup> {
+        FlowGroup::all().filter(move |&group| self.contains(group))
+    }
+}
+
+impl FromIterator<FlowGroup> for Groups {
+    fn from_iter<I: IntoIterator<Item = FlowGroup>>(groups: I) -> Self {
+        Self(groups.into_iter().fold(0, |bits, group| bits | 1 << group.index()))
+    }
+}
+
+impl BitOr for Groups {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitAnd for Groups {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl Sub for Groups {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+}

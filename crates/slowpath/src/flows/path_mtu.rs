@@ -1,0 +1,100 @@
+//! The size of a flow's segments: smaller for its route, for an ICMP error (RFC 1191 and RFC 8201), or for
+//! a path that drops large ones without saying so (RFC 2923, 2.1), and full again later (RFC 1191, 6.3).
+
+use std::time::Duration;
+
+use tasio_fastpath::{FlowId, Instant, Progress};
+use tasio_wire::Seq;
+
+use super::{Flows, Report};
+use crate::tcp::mss::{LEAST_MTU_V6, payload_for};
+
+/// Linux's floor on a path's MTU, against forged reports.
+const LEAST_MTU: u16 = 552;
+
+/// The MTU to fall back to once this many timeouts in a row have gone unanswered.
+const FALLBACKS: [(u8, u16); 2] = [(2, LEAST_MTU_V6), (4, 576)];
+
+/// An outage looks just like such a path, so the first time full segments are soon tried again.
+const AFTER_FIRST_SUSPICION: Duration = Duration::from_secs(1);
+const AFTER_EVIDENCE: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub(super) struct PathMtu {
+    /// The route's. No router would tell of our own interface's.
+    route: u16,
+    /// When small segments were first seen to get through.
+    small_since: Option<Instant>,
+    /// Whether they are small for want of an answer, and when such a suspicion was last dropped.
+    suspected: bool,
+    retried: Option<Instant>,
+    /// The first number sent since then, until it is acknowledged, and the size that had worked.
+    trial: Option<(Seq, u16)>,
+}
+
+impl PathMtu {
+    pub(super) fn new(route: u16) -> Self {
+        Self { route, ..Self::default() }
+    }
+}
+
+impl Flows {
+    pub(super) fn follow_mtu(&mut self, flow: FlowId, mtu: u16) {
+        self.connection(flow).path_mtu.route = mtu;
+        self.fit_to_mtu(flow, mtu);
+    }
+
+    /// An error counts only if it quotes a number in flight (RFC 5927, 4.1).
+    pub(super) fn handle_too_big(&mut self, flow: FlowId, seq: Seq, mtu: u16) {
+        let (progress, ip) = (self.progress(flow), self.connection(flow).tuple.remote.ip);
+        if seq.is_within(progress.unacknowledged, progress.outstanding) && (ip.is_v4() || mtu >= LEAST_MTU_V6)
+        {
+            self.fit_to_mtu(flow, mtu.max(LEAST_MTU));
+        } else {
+            self.report(flow, Report::Dropped("implausible_icmp"));
+        }
+    }
+
+    /// RFC 1191, 6.4: what was too long is sent again at once, in smaller segments. It is not congestion.
+    fn fit_to_mtu(&mut self, flow: FlowId, mtu: u16) {
+        let progress = self.progress(flow);
+        let mss = payload_for(mtu, self.connection(flow).tuple.remote.ip, &progress);
+        self.fast.limit_mss(flow, mss);
+        if mss < progress.mss && progress.outstanding != 0 {
+            self.fast.go_back(flow);
+        }
+    }
+
+    /// The timer has run out again, after this many times.
+    pub(super) fn suspect_black_hole(&mut self, flow: FlowId, timeouts: u8, progress: &Progress) {
+        let connection = self.connection(flow);
+        let (ip, state) = (connection.tuple.remote.ip, &mut connection.path_mtu);
+        let fallback = FALLBACKS
+            .into_iter()
+            .find(|&(after, mtu)| after == timeouts && (ip.is_v4() || mtu >= LEAST_MTU_V6));
+        let mss = fallback.map(|(_, mtu)| payload_for(mtu, ip, progress));
+        let failed = state.trial.take().filter(|&(first, _)| progress.unacknowledged <= first);
+        let mss = failed.map(|(_, worked)| worked).or(mss);
+        if let Some(mss) = mss.filter(|&mss| mss < progress.mss && u32::from(mss) < progress.outstanding) {
+            (state.suspected, state.small_since) = (true, None);
+            self.fast.limit_mss(flow, mss);
+        }
+    }
+
+    /// The flow has moved since the timer last looked.
+    pub(super) fn review_mss(&mut self, flow: FlowId, progress: &Progress) {
+        let (now, connection) = (self.now, self.connection(flow));
+        let (ip, state) = (connection.tuple.remote.ip, &mut connection.path_mtu);
+        state.trial.take_if(|&mut (first, _)| first < progress.unacknowledged);
+        let is_first = state.suspected && state.retried.is_none_or(|then| now - then >= AFTER_EVIDENCE);
+        let wait = if is_first { AFTER_FIRST_SUSPICION } else { AFTER_EVIDENCE };
+        if progress.mss < progress.full_mss && now - *state.small_since.get_or_insert(now) >= wait {
+            let trial =
+                state.suspected.then_some((progress.unacknowledged + progress.outstanding, progress.mss));
+            *state = PathMtu { retried: state.suspected.then_some(now), trial, ..PathMtu::new(state.route) };
+            let most = payload_for(state.route, ip, progress);
+            self.fast.restore_mss(flow);
+            self.fast.limit_mss(flow, most);
+        }
+    }
+}

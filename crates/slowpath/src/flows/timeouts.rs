@@ -1,0 +1,247 @@
+//! What to do when a peer is silent: retransmit, probe its window, keep alive, or give up.
+//!
+//! The fast path never touches a timer. When one runs out, we look at how the flow has
+//! moved, so a busy flow costs one look per retransmission timeout, and an idle one none.
+
+use std::time::Duration;
+
+use rustix::io::Errno;
+use tasio_fastpath::{FlowId, Progress};
+use tasio_queues::{MAX_BACKLOG, Setting};
+
+use super::{Ending, Flows, Report};
+use crate::tcp::backed_off;
+use crate::timers::Name;
+
+/// Linux's limits: about 15 minutes for an open connection, and 100 seconds for a closed one.
+const RETRIES: u8 = 15;
+const ORPHAN_RETRIES: u8 = 8;
+
+/// Longer than a closed connection's retransmissions or window probes take.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(30 * 60);
+
+/// The fast path tells a stall in whole milliseconds, so looking again any sooner would spin.
+const TICK: Duration = Duration::from_millis(1);
+
+/// Linux's defaults, in seconds and probes.
+const KEEP_IDLE: u64 = 7200;
+const KEEP_INTERVAL: u64 = 75;
+const KEEP_COUNT: u64 = 9;
+
+/// A look at a flow misses the cache many times. One in this time keeps that to a small part of the CPU.
+const TIME_PER_LOOK: Duration = Duration::from_micros(15);
+
+/// RFC 6298's own floor on a timeout, so no crowd of one user's can do worse to another's flows.
+const LONGEST_STRETCH: Duration = Duration::from_secs(1);
+
+/// The least retransmission timeout. Data that has waited this long may be going to the wrong station.
+const SUSPICIOUS_STALL: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Alarm {
+    /// Data or a window probe has had no answer.
+    Retransmit,
+    /// Time to see whether ACKs have stopped, well before a retransmission timeout.
+    TailProbe,
+    Keepalive,
+    /// An orphan's FIN-WAIT-2 is over.
+    Expire,
+    /// A connection that was closed abruptly has had its chance to send.
+    Reset,
+    /// Time to see whether a connection that its program has closed is getting anywhere.
+    Orphan,
+}
+
+impl Alarm {
+    pub(super) const ALL: [Self; 6] =
+        [Self::Retransmit, Self::TailProbe, Self::Keepalive, Self::Expire, Self::Reset, Self::Orphan];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Timer(pub(super) FlowId, pub(super) Alarm);
+
+impl Name<{ Alarm::ALL.len() }> for Timer {
+    fn place(self) -> Option<(usize, usize)> {
+        Some((self.0.index(), self.1 as usize))
+    }
+}
+
+impl Flows {
+    pub(super) fn progress(&mut self, flow: FlowId) -> Progress {
+        self.fast.progress(flow, self.now).expect("a flow's timers and name go when it does")
+    }
+
+    pub(super) fn wait(&mut self, flow: FlowId, alarm: Alarm, time: Duration) {
+        self.timers.set(Timer(flow, alarm), self.now + time);
+    }
+
+    /// A wait, made longer for the number of flows that run this alarm. With tens of thousands,
+    /// shorter ones would take the time that the flows need to answer before them.
+    fn stretched(&self, flow: FlowId, alarm: Alarm, wait: Duration) -> Duration {
+        wait.max((TIME_PER_LOOK * self.timers.running(Timer(flow, alarm))).min(LONGEST_STRETCH))
+    }
+
+    fn rto(&self, flow: FlowId) -> Duration {
+        self.stretched(flow, Alarm::Retransmit, self.connections[flow.index()].rtt.rto())
+    }
+
+    fn probe_timeout(&self, flow: FlowId) -> Duration {
+        self.stretched(flow, Alarm::TailProbe, self.connections[flow.index()].rtt.probe_timeout())
+    }
+
+    fn option(&self, flow: FlowId, setting: Setting) -> Option<u64> {
+        self.end(flow).peer().options.enabled(setting)
+    }
+
+    fn user_timeout(&self, flow: FlowId) -> Option<Duration> {
+        self.option(flow, Setting::UserTimeout).map(Duration::from_millis)
+    }
+
+    pub(super) fn handle_timer(&mut self, Timer(flow, alarm): Timer) {
+        match alarm {
+            Alarm::Retransmit => self.handle_retransmit_timer(flow),
+            Alarm::TailProbe => self.handle_probe_timer(flow),
+            Alarm::Keepalive => self.handle_keepalive_timer(flow),
+            Alarm::Expire => self.finish(flow, Ending::Closed),
+            Alarm::Reset => self.reset(flow, Errno::CONNRESET),
+            Alarm::Orphan => self.handle_orphan_timer(flow),
+        }
+    }
+
+    pub(super) fn start_retransmit_timer(&mut self, flow: FlowId) {
+        let (now, connection) = (self.now, self.connection(flow));
+        (connection.timeouts.0, connection.unanswered_probes) = (0, 0);
+        let kept = std::mem::take(&mut connection.retransmitted);
+        connection.rtt.doublings = connection.rtt.doublings.saturating_add(kept);
+        // RFC 5681, 4.1: what the path could take before a silence says little about it now.
+        if connection.idle_since.take().is_some_and(|since| now - since > connection.rtt.rto()) {
+            self.control(flow, |congestion, path| congestion.handle_restart(path));
+        }
+        self.wait(flow, Alarm::Retransmit, self.rto(flow));
+    }
+
+    pub(super) fn start_probe_timer(&mut self, flow: FlowId) {
+        self.wait(flow, Alarm::TailProbe, self.probe_timeout(flow));
+    }
+
+    /// Probes at doubling intervals while nothing is acknowledged, until the retransmission timeout.
+    fn handle_probe_timer(&mut self, flow: FlowId) {
+        let (timeout, rto, progress) = (self.probe_timeout(flow), self.rto(flow), self.progress(flow));
+        let probes = &mut self.connection(flow).tail_probes;
+        if probes.1 != progress.unacknowledged {
+            *probes = (0, progress.unacknowledged);
+        }
+        let due = backed_off(timeout, probes.0);
+        if progress.outstanding == 0 || due >= rto {
+            return self.fast.probe_timer_stopped(flow);
+        }
+        if progress.stalled >= due {
+            probes.0 += 1;
+            self.fast.probe_tail(flow, self.now);
+        }
+        self.wait(flow, Alarm::TailProbe, due.saturating_sub(progress.stalled).clamp(TICK, timeout));
+    }
+
+    fn handle_retransmit_timer(&mut self, flow: FlowId) {
+        let (now, rto, progress) = (self.now, self.rto(flow), self.progress(flow));
+        if progress.outstanding != 0 && progress.stalled >= SUSPICIOUS_STALL {
+            self.report(flow, Report::Stalled);
+        }
+        let connection = self.connection(flow);
+        if connection.timeouts.1 != progress.unacknowledged {
+            (connection.timeouts, connection.unanswered_probes) = ((0, progress.unacknowledged), 0);
+            self.fast.measure_rtt(flow);
+            self.review_mss(flow, &progress);
+        }
+        let connection = self.connection(flow);
+        let timeouts = std::mem::take(&mut connection.timeouts.0);
+        if progress.outstanding == 0 && !progress.window_shut {
+            connection.idle_since = Some(now);
+            return self.fast.timer_stopped(flow);
+        }
+        if progress.outstanding != 0 && progress.unanswered < rto {
+            return self.wait(flow, Alarm::Retransmit, (rto - progress.unanswered).max(TICK));
+        }
+        connection.timeouts.0 = timeouts.saturating_add(1);
+
+        // A shut window's ACKs count as hearing from the peer, so its age is told by the timeouts.
+        let waited = progress
+            .stalled
+            .max((0..=timeouts).map(|doublings| backed_off(connection.rtt.rto(), doublings)).sum());
+        let patience = self.user_timeout(flow);
+        let alive = if progress.window_shut {
+            self.probe_window(flow, timeouts)
+        } else {
+            self.retransmit(flow, timeouts, &progress)
+        };
+        if patience.map_or(!alive, |patience| waited >= patience) {
+            return self.reset(flow, Errno::TIMEDOUT);
+        }
+        let wait = backed_off(rto, timeouts.saturating_add(1));
+        self.wait(flow, Alarm::Retransmit, patience.map_or(wait, |patience| wait.min(patience - waited)));
+    }
+
+    /// RFC 6298, 5.4. Says whether it is still worth trying.
+    fn retransmit(&mut self, flow: FlowId, timeouts: u8, progress: &Progress) -> bool {
+        let connection = self.connection(flow);
+        connection.retransmitted = timeouts.saturating_add(1);
+        let most = if connection.orphan.is_some() { ORPHAN_RETRIES } else { RETRIES };
+        self.report(flow, Report::TimedOut);
+        self.suspect_black_hole(flow, timeouts, progress);
+        if timeouts == 0 {
+            self.control(flow, |congestion, path| congestion.handle_timeout(progress.outstanding, path));
+        }
+        self.fast.time_out(flow, self.now);
+        timeouts < most
+    }
+
+    /// RFC 9293, 3.8.6.1: a peer that answers may keep its window shut for ever, unless nobody here
+    /// is left to wait for it. Says whether it is still worth trying.
+    fn probe_window(&mut self, flow: FlowId, timeouts: u8) -> bool {
+        let answered = self.fast.take_heard(flow);
+        // A peer that shrank its window has dropped what lay beyond it.
+        self.fast.go_back(flow);
+        self.fast.probe(flow);
+        let connection = self.connection(flow);
+        connection.unanswered_probes =
+            if answered { 0 } else { connection.unanswered_probes.saturating_add(1) };
+        connection.unanswered_probes < RETRIES && (connection.orphan.is_none() || timeouts < RETRIES)
+    }
+
+    /// Ends a closed connection that has stopped, or that sends more than it can have held. The other
+    /// timers go by shared memory, which whoever closed it can still write.
+    pub(super) fn handle_orphan_timer(&mut self, flow: FlowId) {
+        let (Progress { unacknowledged, .. }, connection) = (self.progress(flow), self.connection(flow));
+        let left = connection.orphan.map_or(Some(MAX_BACKLOG + 1), |(seen, left)| {
+            left.checked_sub(unacknowledged - seen).filter(|_| seen != unacknowledged)
+        });
+        let Some(left) = left else { return self.reset(flow, Errno::TIMEDOUT) };
+        connection.orphan = Some((unacknowledged, left));
+        self.wait(flow, Alarm::Orphan, ORPHAN_PATIENCE);
+    }
+
+    /// RFC 9293, 3.8.4. Also called when the options change, to start or stop the timer.
+    pub(super) fn handle_keepalive_timer(&mut self, flow: FlowId) {
+        if self.option(flow, Setting::KeepAlive).is_none() {
+            return self.timers.cancel(Timer(flow, Alarm::Keepalive));
+        }
+        let seconds =
+            |setting, default| Duration::from_secs(self.option(flow, setting).unwrap_or(default).min(32_767));
+        let (idle, interval) =
+            (seconds(Setting::KeepIdle, KEEP_IDLE), seconds(Setting::KeepInterval, KEEP_INTERVAL));
+        let count = self.option(flow, Setting::KeepCount).unwrap_or(KEEP_COUNT).min(127);
+        let patience = self.user_timeout(flow).unwrap_or(idle + interval * u32::try_from(count).unwrap_or(1));
+        let progress = self.progress(flow);
+        let wait = if progress.outstanding != 0 || progress.window_shut {
+            idle
+        } else if progress.stalled < idle {
+            idle - progress.stalled
+        } else if progress.stalled >= patience.max(idle + interval) {
+            return self.reset(flow, Errno::TIMEDOUT);
+        } else {
+            self.fast.probe(flow);
+            interval
+        };
+        self.wait(flow, Alarm::Keepalive, wait);
+    }
+}
