@@ -32,6 +32,10 @@ impl Embedded {
         rouser: BorrowedFd<'_>,
         attach: impl FnOnce(&Path) -> T,
     ) -> Result<(Self, T), Error> {
+        if config.cores.is_some() || config.scaling != Default::default() {
+            let cause = "an in-process service has only its program's thread";
+            return Err(Error::new("use `cores` or `scaling`", cause, "remove them, and pin that thread"));
+        }
         let failure = |error| Error::new("start the service", error, "check that TMPDIR can be written");
         let mut builder = tempfile::Builder::new();
         let private =
@@ -84,8 +88,6 @@ impl Drop for Embedded {
                 self.sleep(deadline.saturating_duration_since(self.service.now));
             }
         }
-        self.service.paths.reset_all();
-        self.service.settle();
-        while self.service.turn() && Instant::now() < deadline + FAREWELL {}
+        self.service.say_farewell();
     }
 }

@@ -2,10 +2,10 @@
 
 #![allow(dead_code)]
 
-mod low;
 mod like_std;
 #[cfg(feature = "tokio")]
 mod like_tokio;
+mod low;
 mod net;
 mod support;
 #[cfg(feature = "tokio")]

@@ -71,5 +71,7 @@ fn a_bad_configuration_is_an_error_that_says_why() {
         assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("devise"), "{error}");
         let error = Poller::in_process("ip = ['10.77.0.1/24']").unwrap_err();
         assert!(error.to_string().contains("no device"), "{error}");
+        let error = Poller::in_process("cores = '0'").unwrap_err();
+        assert!(error.to_string().contains("`cores`"), "{error}");
     });
 }
