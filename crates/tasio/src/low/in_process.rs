@@ -68,10 +68,12 @@ impl Poller {
     /// takes a bounded batch of frames from the device through TCP, and returns their events.
     /// Needs the feature `in-process`.
     ///
-    /// `config` is the text of a configuration file of `tasio serve`. The device is this poller's
-    /// alone, and needs the privileges that it would there. TCP's timers and acknowledgements run
-    /// only inside `poll`, so the thread must not stay away for long. Dropping the poller gives its
-    /// connections up to a second to finish, and resets the rest.
+    /// `config` is the text of a configuration file of `tasio serve`, without `cores` and
+    /// `scaling`. The device is this poller's alone, and needs the privileges that it would there.
+    ///
+    /// TCP's timers and acknowledgements run only inside `poll`, so the thread must not stay away
+    /// for long. Dropping the poller gives its connections up to a second to finish, and resets
+    /// the rest.
     ///
     /// ```
     /// # let directory = tempfile::tempdir()?;

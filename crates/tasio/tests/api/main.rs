@@ -1,8 +1,11 @@
 //! The public API, against real services. It is one binary, since each takes long to link.
 
+#![allow(dead_code)]
+
 mod like_std;
 #[cfg(feature = "tokio")]
 mod like_tokio;
+mod low;
 mod net;
 mod support;
 #[cfg(feature = "tokio")]
