@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use tasio_queues::Spinner;
+use zerocopy::FromZeros;
 
 use crate::Session;
 
@@ -19,8 +20,8 @@ const WORK_PER_LOOK: usize = 8;
 
 const BYTES_PER_WORK: usize = 4096;
 
-/// The work that a thread has left for the service since it last waited. All zeros is none.
-#[derive(Default)]
+/// The work that a thread has left for the service since it last waited.
+#[derive(Default, FromZeros)]
 pub struct Batch(Cell<usize>);
 
 /// A point at which a batch may have to end.
