@@ -206,6 +206,10 @@ macro_rules! common_methods {
             }
         }
 
+        // As std's and tokio's are. Each change to a connection takes effect with one store.
+        impl std::panic::UnwindSafe for $stream {}
+        impl std::panic::RefUnwindSafe for $stream {}
+
         impl std::fmt::Debug for $stream {
             fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 self.socket().fmt(formatter)

@@ -2,6 +2,7 @@
 
 use std::iter::FusedIterator;
 use std::net::{self, SocketAddr, ToSocketAddrs};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -53,7 +54,8 @@ impl TcpListener {
     /// Accelerates a socket that listens already, such as one from `socket2` or from systemd.
     ///
     /// Accelerated connections inherit its `TCP_NODELAY`, `SO_LINGER`, `TCP_USER_TIMEOUT` and keep-alive
-    /// options, and no others. No other handle on the socket sees them.
+    /// options, and no others. Other handles on the socket see none of those connections, and find that it
+    /// no longer blocks.
     pub fn from_std(listener: net::TcpListener) -> io::Result<Self> {
         let nonblocking = fcntl_getfl(&listener)?.contains(OFlags::NONBLOCK);
         Ok(Self::new(Arc::new(Listening::new(listener)?), nonblocking))
@@ -158,6 +160,10 @@ impl TryFrom<net::TcpListener> for TcpListener {
         Self::from_std(listener)
     }
 }
+
+// As std's is. A panic cannot leave it half changed.
+impl UnwindSafe for TcpListener {}
+impl RefUnwindSafe for TcpListener {}
 
 impl fmt::Debug for TcpListener {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, io};
@@ -57,17 +58,13 @@ impl TcpListener {
         Self::new(Arc::new(first_that_works(lookup_host(address).await?, Listening::bind)?))
     }
 
-    /// Gives the current runtime a listener of [`std::net`]'s, which is accelerated as by
-    /// [`net::TcpListener::from_std`], or one of [`crate::net`]'s.
-    pub fn from_std<L>(listener: L) -> io::Result<Self>
-    where
-        L: TryInto<net::TcpListener, Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
-    {
-        let as_io = |error: L::Error| error.into().downcast().map_or_else(io::Error::other, |error| *error);
-        Self::new(listener.try_into().map_err(as_io)?.listening)
+    /// Gives the current runtime a socket that listens already, and accelerates it as
+    /// [`net::TcpListener::from_std`] does.
+    pub fn from_std(listener: std::net::TcpListener) -> io::Result<Self> {
+        Self::new(Arc::new(Listening::new(listener)?))
     }
 
-    /// Takes the listener out of its runtime. The result is set not to block.
+    /// Takes the listener out of its runtime, set not to block. `try_from` gives it to another.
     pub fn into_std(self) -> io::Result<net::TcpListener> {
         Ok(net::TcpListener::new(self.listening, true))
     }
@@ -173,6 +170,19 @@ impl TryFrom<std::net::TcpListener> for TcpListener {
         Self::from_std(listener)
     }
 }
+
+/// Gives it to the current runtime.
+impl TryFrom<net::TcpListener> for TcpListener {
+    type Error = io::Error;
+
+    fn try_from(listener: net::TcpListener) -> io::Result<Self> {
+        Self::new(listener.listening)
+    }
+}
+
+// As tokio's is. A panic cannot leave it half changed.
+impl UnwindSafe for TcpListener {}
+impl RefUnwindSafe for TcpListener {}
 
 impl fmt::Debug for TcpListener {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

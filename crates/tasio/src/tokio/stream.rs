@@ -74,16 +74,12 @@ impl TcpStream {
         Watched::new(stream, Arc::default()).map(Carrier::Accelerated).map(Self)
     }
 
-    /// Gives the current runtime a stream of [`std::net`]'s or of [`crate::net`]'s, which must have been
-    /// set not to block. This is also how a connection moves from one runtime to another.
-    pub fn from_std(stream: impl Into<net::TcpStream>) -> io::Result<Self> {
-        match stream.into().0 {
-            net::Carrier::Accelerated(blocking) => Self::accelerated(blocking.stream.clone()),
-            net::Carrier::Kernel(stream) => tokio::net::TcpStream::from_std(stream).map(Self::from),
-        }
+    /// Gives the current runtime a stream that has been set not to block. It stays on the kernel.
+    pub fn from_std(stream: std::net::TcpStream) -> io::Result<Self> {
+        tokio::net::TcpStream::from_std(stream).map(Self::from)
     }
 
-    /// Takes the connection out of its runtime. The result is set not to block.
+    /// Takes the connection out of its runtime, set not to block. `try_from` gives it to another.
     pub fn into_std(self) -> io::Result<net::TcpStream> {
         let stream = match self.0 {
             Carrier::Accelerated(watched) => net::TcpStream::accelerated(watched.socket.clone()),
@@ -330,5 +326,17 @@ impl TryFrom<std::net::TcpStream> for TcpStream {
 
     fn try_from(stream: std::net::TcpStream) -> io::Result<Self> {
         Self::from_std(stream)
+    }
+}
+
+/// Gives the current runtime a stream that has been set not to block.
+impl TryFrom<net::TcpStream> for TcpStream {
+    type Error = io::Error;
+
+    fn try_from(stream: net::TcpStream) -> io::Result<Self> {
+        match stream.0 {
+            net::Carrier::Accelerated(blocking) => Self::accelerated(blocking.stream.clone()),
+            net::Carrier::Kernel(stream) => Self::from_std(stream),
+        }
     }
 }

@@ -24,6 +24,8 @@ macro_rules! stories {
 
             use super::*;
 
+            const _: () = crate::support::goes_anywhere::<(TcpListener, TcpStream)>();
+
             fn pair() -> (TcpStream, TcpStream) {
                 let listener = TcpListener::bind("127.0.0.1:0").unwrap();
                 (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0)

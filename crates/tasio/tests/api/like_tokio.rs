@@ -30,6 +30,8 @@ macro_rules! stories {
 
             use super::*;
 
+            const _: () = crate::support::goes_anywhere::<(TcpListener, TcpStream)>();
+
             async fn pair() -> (TcpStream, TcpStream) {
                 let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
                 let client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
@@ -164,17 +166,17 @@ stories! {
     }
 
     async fn sockets_leave_the_runtime_and_come_back(log) {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let listener = TcpListener::try_from(listener).unwrap().into_std().unwrap();
+        let socket = socket2::Socket::from(std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        socket.set_nonblocking(true).unwrap();
+        let listener = TcpListener::from_std(socket.into()).unwrap().into_std().unwrap();
         log.note(listener.accept().map(drop));
-        let listener = TcpListener::from_std(listener).unwrap();
+        let listener = TcpListener::try_from(listener).unwrap();
         let client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap().into_std().unwrap();
         let (mut server, _) = listener.accept().await.unwrap();
         log.note(client.peek(&mut [0]));
-        drop(TcpStream::from_std(client.try_clone().unwrap()).unwrap());
-        let clone = TcpStream::from_std(client.try_clone().unwrap()).unwrap();
-        let mut client = TcpStream::from_std(client).unwrap();
+        drop(TcpStream::try_from(client.try_clone().unwrap()).unwrap());
+        let clone = TcpStream::try_from(client.try_clone().unwrap()).unwrap();
+        let mut client = TcpStream::try_from(client).unwrap();
         drop(clone);
         let (read, written) = tokio::join!(client.read_u8(), server.write_u8(7));
         log.note(written.and(read));

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -184,3 +185,6 @@ pub(crate) fn pattern(len: usize) -> Vec<u8> {
 
 /// More than a connection holds for a peer that does not read.
 pub(crate) const TOO_MUCH: usize = 24 << 20;
+
+/// Compiles only for a type with the marker traits that std's sockets have.
+pub(crate) const fn goes_anywhere<T: Send + Sync + Unpin + UnwindSafe + RefUnwindSafe>() {}
