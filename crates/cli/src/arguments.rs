@@ -60,8 +60,9 @@ pub(crate) enum ZioPolicy {
 pub(crate) struct Serve {
     /// A TOML file whose keys are these flags; a flag overrides its key
     ///
-    /// It may also hold [[rule]] tables, with action, direction, peer, port and user, and the tables
-    /// [limits] and [users.NAME], with bandwidth, connections and memory.
+    /// It may also hold [[rule]] tables, with action, direction, peer, port and user; the tables
+    /// [limits] and [users.NAME], with bandwidth, connections and memory; and [scaling], with add-below,
+    /// remove-above, delay, policy and background.
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,

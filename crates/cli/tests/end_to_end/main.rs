@@ -5,6 +5,7 @@
 
 mod behaviour;
 mod command;
+mod cores;
 mod differential;
 mod isolation;
 mod policy;

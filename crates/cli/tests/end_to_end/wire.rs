@@ -26,7 +26,7 @@ fn converse((server, serves): (&Host, &str), (client, calls): (&Host, &str), add
 }
 
 /// tasio takes each role, as the side that connects and as the side that listens.
-fn in_every_arrangement(Network { host, peer }: &Network, one: &str, other: &str) {
+pub(crate) fn in_every_arrangement(Network { host, peer }: &Network, one: &str, other: &str) {
     for (ours, theirs) in [(one, other), (other, one)] {
         converse((host, ours), (peer, theirs), TASIO_IP);
         converse((peer, theirs), (host, ours), PEER_IP);
