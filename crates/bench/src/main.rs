@@ -2,6 +2,7 @@
 //!
 //! The microbenchmarks are in `benches/`; run them with `cargo bench -p tasio-bench`.
 
+mod cores;
 mod cpus;
 mod noise;
 mod statistics;
@@ -20,6 +21,8 @@ enum Command {
     Zio(zio::Options),
     /// TCP, against the kernel's in the same run. The paths between two hosts need root.
     Tcp(tcp::Options),
+    /// The core controller and its policies. All but the simulation need root.
+    Cores(cores::Options),
     /// One of the servers and load generators that `tcp` starts.
     #[command(hide = true)]
     TcpWorker { job: String },
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Zio(options) => zio::run(&options).map_err(Into::into),
         Command::Tcp(options) => tcp::run(&options),
+        Command::Cores(options) => cores::run(&options),
         Command::TcpWorker { job } => tcp::worker::run(&job),
     };
     result

@@ -147,6 +147,11 @@ impl Node {
         }
     }
 
+    /// How many frames wait in its fullest receive queue.
+    pub fn backlog(&self) -> usize {
+        self.threads.as_ref().map_or(0, Threads::longest_queue)
+    }
+
     /// Moves the clock.
     pub(crate) fn set_time(&mut self, now: Instant) {
         self.now = now;

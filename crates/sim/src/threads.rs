@@ -116,6 +116,10 @@ impl Threads {
         thread.capacity = thread.capacity.max(thread.received.len());
     }
 
+    pub(crate) fn longest_queue(&self) -> usize {
+        self.all.iter().map(|thread| thread.received.len()).max().unwrap_or(0)
+    }
+
     fn next_turn(&self, index: usize, paths: &SlowPath<FakeHost>) -> Option<Instant> {
         let thread = &self.all[index];
         match &thread.core {

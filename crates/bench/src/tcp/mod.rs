@@ -6,7 +6,7 @@
 mod cpu_time;
 mod experiments;
 mod memory;
-mod patience;
+pub(crate) mod patience;
 mod plot;
 mod programs;
 mod results;
@@ -56,7 +56,7 @@ pub(crate) struct Options {
     tiny: bool,
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.01..=600.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("give a number from 0.01 to 600")
 }

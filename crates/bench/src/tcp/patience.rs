@@ -15,20 +15,20 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-pub(super) fn catch_interruptions() -> Result<()> {
+pub(crate) fn catch_interruptions() -> Result<()> {
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, Arc::clone(&INTERRUPTED))?;
     }
     Ok(())
 }
 
-pub(super) fn check() -> Result<()> {
+pub(crate) fn check() -> Result<()> {
     ensure!(!INTERRUPTED.load(Relaxed), "interrupted");
     Ok(())
 }
 
 /// Wakes seldom, since something is being measured meanwhile.
-pub(super) fn sleep_until(time: Duration) -> Result<()> {
+pub(crate) fn sleep_until(time: Duration) -> Result<()> {
     while let Some(left) = time.checked_sub(now()) {
         check()?;
         std::thread::sleep(left.min(Duration::from_millis(200)));
@@ -37,7 +37,7 @@ pub(super) fn sleep_until(time: Duration) -> Result<()> {
 }
 
 /// Asks, less and less often, until there is an answer. It may take `expected` by design.
-pub(super) fn wait_for<T>(
+pub(crate) fn wait_for<T>(
     what: &str,
     expected: Duration,
     mut ask: impl FnMut() -> Result<Option<T>>,

@@ -45,7 +45,9 @@ fn end(load: Process) {
 fn migrate_under_traffic(network: &Network, hosts: [&Host; 2], address: &str, moves: u64) {
     let [_server, load] = crowd(hosts, address);
     for tenth in 1..=10 {
-        eventually("the groups move", || load.has_exited() || network.host.counter("/cores/migrations") >= moves * tenth / 10);
+        eventually("the groups move", || {
+            load.has_exited() || network.host.counter("/cores/migrations") >= moves * tenth / 10
+        });
     }
     end(load);
     assert!(network.host.counter("/cores/migrated_flows") >= moves, "{}", network.host.stat());
@@ -106,7 +108,9 @@ fn idle_threads_sleep() {
     migrate_under_traffic(&network, [&network.host, &network.peer], TASIO_IP, 100);
     let tasks = format!("/proc/{}/task", network.host.service.as_ref().unwrap().id());
     let wakings = || -> u64 {
-        let states = fs::read_dir(&tasks).unwrap().map(|task| fs::read_to_string(task.unwrap().path().join("status")).unwrap());
+        let states = fs::read_dir(&tasks)
+            .unwrap()
+            .map(|task| fs::read_to_string(task.unwrap().path().join("status")).unwrap());
         let lines: String = states.collect();
         lines.lines().filter_map(|line| line.split_once("ctxt_switches:")?.1.trim().parse::<u64>().ok()).sum()
     };
@@ -145,7 +149,9 @@ fn consolidate(name: impl FnOnce(u32) -> String) {
     job.await_line("born");
     let child = fs::read_to_string(shell.path("child")).unwrap().trim().parse().unwrap();
     drop(source);
-    eventually("the job and its new child have it back", || [job.id(), child].map(|id| cpus_of(Some(id)) == all) == [true; 2]);
+    eventually("the job and its new child have it back", || {
+        [job.id(), child].map(|id| cpus_of(Some(id)) == all) == [true; 2]
+    });
 
     sink.await_line("Server listening on 5201 (test #2)");
     let _source = flood();
@@ -164,8 +170,10 @@ fn a_background_process_yields_a_needed_cpu_and_has_it_back_after_the_load_or_at
 #[test]
 fn so_does_a_background_cgroup() {
     let roots = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/pids"].map(std::path::Path::new);
-    let make = |root| tempfile::Builder::new().prefix("tasio-test-").disable_cleanup(true).tempdir_in(root).ok();
-    let Some(cgroup) = roots.into_iter().filter(|root| root.join("cgroup.procs").exists()).find_map(make) else {
+    let make =
+        |root| tempfile::Builder::new().prefix("tasio-test-").disable_cleanup(true).tempdir_in(root).ok();
+    let Some(cgroup) = roots.into_iter().filter(|root| root.join("cgroup.procs").exists()).find_map(make)
+    else {
         return skip("it needs to make a cgroup");
     };
     let outcome = std::panic::catch_unwind(|| {
@@ -182,7 +190,10 @@ fn so_does_a_background_cgroup() {
 fn a_background_job_that_does_not_exist_is_refused() {
     let host = Host::without_network();
     for (job, clue) in [("2147483646", "a running process's id"), ("'no/such.slice'", "no such cgroup")] {
-        host.write("tasio.toml", format!("cores = '0-1000'\n[scaling]\npolicy = 'consolidation'\nbackground = {job}"));
+        host.write(
+            "tasio.toml",
+            format!("cores = '0-1000'\n[scaling]\npolicy = 'consolidation'\nbackground = {job}"),
+        );
         let outcome = host.tasio("serve --config tasio.toml").start().finish();
         assert!(!outcome.status.success() && outcome.stderr.contains(clue), "{}", outcome.stderr);
     }
@@ -193,7 +204,10 @@ fn save_energy(prepare: impl FnOnce(&Host, usize)) -> Option<(Network, usize)> {
     let (mut network, cpu) = (Network { host: Host::new()?, peer: Host::new()? }, cpus_of(None)[0]);
     fs::create_dir(network.host.path("cpus")).unwrap();
     prepare(&network.host, cpu);
-    network.host.write("tasio.toml", format!("cores = {cpu}\nscaling = {{ policy = 'energy', add-below = 0.95, remove-above = 1.97 }}"));
+    network.host.write(
+        "tasio.toml",
+        format!("cores = {cpu}\nscaling = {{ policy = 'energy', add-below = 0.95, remove-above = 1.97 }}"),
+    );
     let script = format!(
         "mount --bind cpus /sys/devices/system/cpu && exec {} serve --config tasio.toml {}",
         crate::rig::tasio().display(),
@@ -214,7 +228,8 @@ fn the_frequency_follows_the_load_and_its_limits_are_put_back() {
     };
     let Some((mut network, cpu)) = save_energy(prepare) else { return };
     let service = network.host.service.take().unwrap();
-    let limits = || ["min", "max"].map(|limit| fs::read_to_string(network.host.path(&file(cpu, limit))).unwrap());
+    let limits =
+        || ["min", "max"].map(|limit| fs::read_to_string(network.host.path(&file(cpu, limit))).unwrap());
     eventually("it idles at the lowest", || limits() == ["1000000"; 2]);
     let sink = network.host.program("iperf3 -s --forceflush").start();
     sink.await_line("Server listening on 5201 (test #1)");

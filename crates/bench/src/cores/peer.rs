@@ -1,0 +1,97 @@
+//! A host that only opens connections and sends small segments on them, at far less cost than a TCP's.
+//!
+//! That lets one CPU keep a service's core busy. It needs a cable that loses nothing.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use tasio_fastpath::FrameSink;
+use tasio_wire::{Flags, FourTuple, Headers, Mac, Packet, Seq, parse};
+
+pub(super) const SERVER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 9, 0, 1)), 80);
+const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 9, 0, 2);
+const FIRST_PORT: u16 = 10_000;
+
+pub(super) const CONNECTIONS: u16 = 256;
+pub(super) const PAYLOAD: u32 = 16;
+
+struct Connection {
+    /// Those of its next segment.
+    headers: Headers,
+    /// The first number past the server's window, once the handshake is done.
+    edge: Option<Seq>,
+    has_called: bool,
+}
+
+pub(super) struct Peer {
+    connections: Vec<Connection>,
+    next: usize,
+    /// Segments that are due and have not been sent.
+    owed: f64,
+}
+
+impl Peer {
+    pub(super) fn new(server: Mac) -> Self {
+        let connection = |index| {
+            let tuple = FourTuple::new((ADDRESS, FIRST_PORT + index).into(), SERVER);
+            let local_mac = Mac([2, 0, 0, 0, 0, 2]);
+            let headers =
+                Headers { local_mac, remote_mac: server, tuple, flags: Flags::SYN, ..Headers::default() };
+            Connection { headers: Headers { window: u16::MAX, ..headers }, edge: None, has_called: false }
+        };
+        Self { connections: (0..CONNECTIONS).map(connection).collect(), next: 0, owed: 0.0 }
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.connections.iter().all(|connection| connection.edge.is_some())
+    }
+
+    /// Sends the SYNs that have yet to go.
+    pub(super) fn call(&mut self, sink: &mut impl FrameSink) {
+        for connection in self.connections.iter_mut().filter(|connection| !connection.has_called) {
+            let Some(frame) = sink.next_frame() else { return };
+            let len = connection.headers.emit(frame, 0);
+            sink.commit(len);
+            connection.has_called = true;
+        }
+    }
+
+    pub(super) fn handle_frame(&mut self, frame: &[u8]) {
+        let Ok(Packet::Tcp(segment)) = parse(frame) else { return };
+        let Headers { tuple, flags, seq, ack, window, .. } = segment.headers;
+        let Some(connection) =
+            self.connections.get_mut(usize::from(tuple.local.port.wrapping_sub(FIRST_PORT)))
+        else {
+            return;
+        };
+        if flags.contains(Flags::SYN) && connection.edge.is_none() {
+            connection.headers = Headers { seq: ack, ack: seq + 1, flags: Flags::ACK, ..connection.headers };
+        }
+        connection.edge = Some(ack + u32::from(window));
+    }
+
+    /// More segments are due. Those that are `most` behind are given up, as a client would time out.
+    pub(super) fn owe(&mut self, segments: f64, most: f64) {
+        self.owed = (self.owed + segments).min(most.max(segments + 1.0));
+    }
+
+    /// Whether a whole burst is due.
+    pub(super) fn is_behind(&self) -> bool {
+        self.owed >= tasio_fastpath::BURST as f64
+    }
+
+    /// Sends up to a burst of what is due, from each connection in turn. Says whether any went.
+    pub(super) fn send(&mut self, sink: &mut impl FrameSink) -> bool {
+        let before = self.owed;
+        for _ in 0..tasio_fastpath::BURST {
+            let Connection { headers, edge, .. } = &mut self.connections[self.next];
+            if edge.is_some_and(|edge| headers.seq + PAYLOAD <= edge) {
+                let Some(frame) = (self.owed >= 1.0).then(|| sink.next_frame()).flatten() else { break };
+                let len = headers.emit(frame, PAYLOAD as usize);
+                sink.commit(len);
+                (headers.seq, self.owed) = (headers.seq + PAYLOAD, self.owed - 1.0);
+            }
+            self.next = (self.next + 1) % self.connections.len();
+        }
+        self.owed < before
+    }
+}

@@ -1,0 +1,86 @@
+//! The loads on sixteen simulated cores, which run the real fast path, controller and migration.
+
+use std::num::NonZeroU8;
+use std::time::Duration;
+
+use tasio_fastpath::{BURST, FrameQueue, Instant};
+use tasio_sim::{FakeHost, Hardware, Node, Socket};
+use tasio_slowpath::{Config, Scaling};
+use tasio_wire::Mac;
+
+use super::SAMPLES;
+use super::loads::{Load, Run};
+use super::peer::{CONNECTIONS, Peer, SERVER};
+
+pub(super) const CORES: u8 = 16;
+
+/// A simulated core is slow, so that there are few enough frames to simulate. The threshold on
+/// delay is two bursts' time.
+pub(super) const COST: Duration = Duration::from_micros(20);
+
+/// How often frames arrive, and how often the server reads.
+const ARRIVALS: Duration = Duration::from_micros(200);
+const READS: u32 = 100;
+
+/// The peer waits while any receive queue holds this many frames, as it would on a link.
+const RING: usize = 256;
+
+/// The peak is this many cores' worth of segments. Their ACKs take most of the other cores.
+const PEAK_CORES: f64 = 11.0;
+
+struct Machine {
+    node: Node,
+    peer: Peer,
+    cable: FrameQueue,
+}
+
+impl Machine {
+    /// Lets the peer send, and the time until it next does pass.
+    fn step(&mut self) {
+        self.peer.call(&mut self.cable);
+        while self.node.backlog() < RING && self.peer.send(&mut self.cable) {}
+        self.node.deliver(&self.cable.iter().map(Vec::from).collect::<Vec<_>>());
+        self.cable.clear();
+        self.node.wait(ARRIVALS);
+        self.node.sent.drain(..).for_each(|frame| self.peer.handle_frame(&frame));
+    }
+}
+
+pub(super) fn run(load: Load, length: Duration) -> Run {
+    let (mac, cores) = (Mac([2, 0, 0, 0, 0, 1]), NonZeroU8::new(CORES).unwrap_or(NonZeroU8::MIN));
+    let scaling = Scaling { delay: COST.mul_f64(2.0 * BURST as f64), ..Scaling::new(cores) };
+    let mut node =
+        Node::new(Config { scaling: Some(scaling), ..Node::config(SERVER.ip(), mac) }, FakeHost::default());
+    node.run_on(Hardware { cost: COST, ..Hardware::default() });
+    let (listener, mut sockets) = (node.listen(CONNECTIONS.into()), Vec::<Socket>::new());
+    let mut machine = Machine { node, peer: Peer::new(mac), cable: FrameQueue::new(1024, 100) };
+    while !machine.peer.is_connected() {
+        machine.step();
+    }
+    machine.node.wait(Duration::from_secs(1));
+
+    let (mut run, began, mut steps) = (Run::new(load), machine.node.now, 0..);
+    let elapsed = |now: Instant| now - began;
+    let (peak, mut received) = (PEAK_CORES / COST.as_secs_f64(), 0);
+    for sample in 1..=SAMPLES {
+        let mut offered = 0.0;
+        while elapsed(machine.node.now) < length * sample / SAMPLES {
+            let due = peak
+                * load.level(elapsed(machine.node.now).div_duration_f64(length))
+                * ARRIVALS.as_secs_f64();
+            offered += due;
+            machine.peer.owe(due, RING as f64);
+            machine.step();
+            if steps.next().is_some_and(|step: u32| step.is_multiple_of(READS)) {
+                sockets.extend(std::iter::from_fn(|| machine.node.accept(&listener)));
+                sockets.iter().for_each(|socket| drop(machine.node.read(socket)));
+            }
+        }
+        let (total, usage) =
+            (machine.node.paths.fast_counters().segments_received, machine.node.paths.usage());
+        let carried = total - std::mem::replace(&mut received, total);
+        run.note(elapsed(machine.node.now), [offered, carried as f64], usage.active);
+        run.migrations = usage.migrations;
+    }
+    run
+}
