@@ -2,6 +2,7 @@
 //!
 //! The microbenchmarks are in `benches/`; run them with `cargo bench -p tasio-bench`.
 
+mod cores;
 mod cpus;
 mod embed;
 mod noise;
@@ -26,6 +27,8 @@ enum Command {
     /// One of the servers that `embed` starts.
     #[command(hide = true)]
     EmbedServer { job: String },
+    /// The core controller and its policies. All but the simulation need root.
+    Cores(cores::Options),
     /// One of the servers and load generators that `tcp` starts.
     #[command(hide = true)]
     TcpWorker { job: String },
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Tcp(options) => tcp::run(&options),
         Command::Embed(options) => embed::run(&options),
         Command::EmbedServer { job } => embed::servers::run(&job),
+        Command::Cores(options) => cores::run(&options),
         Command::TcpWorker { job } => tcp::worker::run(&job),
     };
     result
