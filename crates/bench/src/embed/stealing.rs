@@ -125,23 +125,27 @@ fn measure(sharing: Sharing, requests: &[Request]) -> [f64; 2] {
     [50, 99].map(|percent| percentile(&mut all, percent))
 }
 
-/// Prints a table, and gives its figures. The two ways of sharing have the same requests in a round.
+/// Prints a table, and gives its figures. The two ways of sharing have the same requests in a trial.
 pub(super) fn run(title: &str, length: Duration, rounds: u8) -> Result<Value> {
     println!(
         "### {title}\n\n| Service times | Figure, µs | Partitioned | Stealing | Ratio |\n|---|---|---|---|---|"
     );
     let (count, mut rows) = (1 + usize::try_from(length.as_nanos() / MEAN.as_nanos())?, Vec::new());
-    for times in [ServiceTime::Bimodal1, ServiceTime::Bimodal2] {
+    // A worker that loses its CPU for a few milliseconds sets the 99th percentile of a whole trial. So
+    // trials are short and many, except where a single request takes longer than that.
+    for (times, trials) in [(ServiceTime::Bimodal1, 10), (ServiceTime::Bimodal2, 1)] {
         let mut samples = Vec::new();
-        for round in 0..rounds {
-            let requests = Vec::from_iter(arrivals(times, LOAD * WORKERS as f64, round.into()).take(count));
+        for seed in 0..usize::from(rounds) * trials {
+            let requests = Vec::from_iter(
+                arrivals(times, LOAD * WORKERS as f64, seed as u64).take(count.div_ceil(trials)),
+            );
             samples
                 .push([Sharing::Partitioned, Sharing::Stealing].map(|sharing| measure(sharing, &requests)));
             patience::check()?;
         }
         for (index, figure) in ["p50", "p99"].into_iter().enumerate() {
             let [partitioned, stealing] =
-                [0, 1].map(|way| Spread::of(samples.iter().map(|round| round[way][index])));
+                [0, 1].map(|way| Spread::of(samples.iter().map(|trial| trial[way][index])));
             let ratio = Spread::of(
                 samples.iter().map(|[partitioned, stealing]| stealing[index] / partitioned[index]),
             );

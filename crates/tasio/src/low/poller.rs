@@ -38,7 +38,8 @@ impl Entry {
     }
 }
 
-/// A set of listeners and connections, which belongs to the thread that made it.
+/// A set of listeners and connections, which belongs to the thread that made it. A forked child
+/// must make its own.
 ///
 /// Dropping it closes them all, and resets those with bytes that still wait for room.
 pub struct Poller {
