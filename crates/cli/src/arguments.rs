@@ -65,7 +65,7 @@ pub(crate) struct Serve {
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
-    /// xdp:IFACE, or link:PATH to another service; without one, only this host's programs are joined
+    /// xdp:IFACE, dpdk:DEVICE, or link:PATH to another service; without one, only this host's programs are joined
     #[arg(long)]
     pub(crate) device: Option<DeviceName>,
     /// An address that the service owns; without any, xdp shares the host's

@@ -1,5 +1,7 @@
 //! Where frames go.
 
+use tasio_wire::Offloads;
+
 /// Which way a flow's frames travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Port {
@@ -16,6 +18,21 @@ pub trait FrameSink {
 
     /// Sends the first `len` bytes of the buffer that was just given.
     fn commit(&mut self, len: usize);
+
+    /// What the sink does for unfinished segments. The next two methods are called only as this allows.
+    fn offloads(&self) -> Offloads {
+        Offloads::default()
+    }
+
+    /// A buffer for the longest frame that the sink cuts, or `None` if there is no room now.
+    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+
+    /// Sends an unfinished segment, which is cut if it has more than `mss` bytes of payload.
+    fn commit_unfinished(&mut self, len: usize, _mss: u16) {
+        self.commit(len);
+    }
 }
 
 /// A burst of frames in memory, packed together.

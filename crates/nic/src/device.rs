@@ -3,7 +3,7 @@
 use std::fmt;
 use std::os::fd::BorrowedFd;
 
-use tasio_wire::{Endpoint, FlowGroup, FourTuple, Ip, Mac};
+use tasio_wire::{Endpoint, FlowGroup, FourTuple, Ip, Mac, Offloads};
 
 use crate::Error;
 
@@ -113,6 +113,22 @@ pub trait Device: Send {
 
     /// Queues the first `len` bytes of the buffer that [`next_frame`](Self::next_frame) just gave.
     fn commit(&mut self, len: usize);
+
+    /// What the device does for unfinished segments. It is fixed for the device's life.
+    fn offloads(&self) -> Offloads {
+        Offloads::default()
+    }
+
+    /// Like [`next_frame`](Self::next_frame), but as long as the longest frame that the device cuts.
+    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+
+    /// Like [`commit`](Self::commit), for an [unfinished](tasio_wire::Headers::emit_unfinished) segment, if
+    /// the [`offloads`](Self::offloads) allow one. A long frame leaves as segments of `mss` bytes of payload.
+    fn commit_unfinished(&mut self, len: usize, _mss: u16) {
+        self.commit(len);
+    }
 
     /// Sends the committed frames. With none it costs next to nothing, so call it on every turn.
     fn flush(&mut self);

@@ -2,12 +2,17 @@
 //! devices themselves. `docs/devices.md` describes them for users.
 
 mod device;
+#[cfg(feature = "dpdk")]
+mod dpdk;
 mod error;
+mod interface;
 mod link;
 mod restart;
 mod xdp;
 
 pub use device::{BURST, Claim, Counters, Device};
+#[cfg(feature = "dpdk")]
+pub use dpdk::Dpdk;
 pub use error::Error;
 pub use link::Link;
 pub use xdp::{Mode as XdpMode, Xdp};

@@ -1,6 +1,5 @@
 //! The AF_XDP device, which shares a network interface with the kernel.
 
-mod interface;
 mod region;
 mod ring;
 mod socket;
@@ -18,9 +17,9 @@ use rustix::time::{
 };
 use tasio_wire::{ETHERNET_HEADER_LEN, Ip, Mac};
 
-use self::interface::Interface;
 use self::socket::{Backlog, Buffers, Socket};
 use self::steering::Steering;
+use crate::interface::Interface;
 use crate::{Claim, Counters, Device, Error};
 
 /// The kernel keeps this much of each receive buffer for itself (`XDP_PACKET_HEADROOM`).

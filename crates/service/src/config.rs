@@ -108,6 +108,11 @@ impl Config {
                 "a link has no address of its own",
                 "add one, as in --ip 10.0.0.1/24",
             )),
+            (Some(dpdk @ DeviceName::Dpdk(_)), None) => Err(Error::new(
+                format!("use {dpdk}"),
+                "DPDK cannot share the kernel's addresses",
+                "add one, as in --ip 10.0.0.1/24",
+            )),
             (None, Some(ip)) => {
                 Err(Error::new(format!("own {ip}"), "there is no device to reach it by", "add --device"))
             }
@@ -148,11 +153,13 @@ fn descriptors_to_spare() -> u64 {
     most - KEPT_BACK.min(most / 2)
 }
 
-/// `xdp:IFACE` or `link:PATH`.
+/// `xdp:IFACE`, `dpdk:DEVICE` or `link:PATH`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DeviceName {
     /// A kernel interface, through AF_XDP.
     Xdp(String),
+    /// A PCI address or a virtual device, with its driver's arguments.
+    Dpdk(String),
     /// A shared-memory cable to another service.
     Link(PathBuf),
 }
@@ -164,8 +171,11 @@ impl FromStr for DeviceName {
         match text.trim().split_once(':').filter(|(_, name)| !name.is_empty()) {
             Some(("xdp", interface)) => Ok(Self::Xdp(interface.into())),
             Some(("link", path)) => Ok(Self::Link(path.into())),
-            Some(("dpdk", _)) => Err("this build has no DPDK: use xdp:IFACE or link:PATH".into()),
-            _ => Err("a device is xdp:IFACE or link:PATH".into()),
+            Some(("dpdk", device)) if cfg!(feature = "dpdk") => Ok(Self::Dpdk(device.into())),
+            Some(("dpdk", _)) => {
+                Err("this build has no DPDK: build with `--features dpdk`, or use xdp:IFACE".into())
+            }
+            _ => Err("a device is xdp:IFACE, dpdk:DEVICE or link:PATH".into()),
         }
     }
 }
@@ -174,6 +184,7 @@ impl Display for DeviceName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Xdp(interface) => write!(out, "xdp:{interface}"),
+            Self::Dpdk(device) => write!(out, "dpdk:{device}"),
             Self::Link(path) => write!(out, "link:{}", path.display()),
         }
     }

@@ -107,6 +107,12 @@ fn open_device(config: &Config) -> Result<Option<Box<dyn Device>>, Error> {
     let mut device: Box<dyn Device> = match &config.device {
         None => return Ok(None),
         Some(DeviceName::Xdp(interface)) => Box::new(Xdp::open(interface)?),
+        #[cfg(feature = "dpdk")]
+        Some(DeviceName::Dpdk(device)) => Box::new(tasio_nic::Dpdk::open(device, 1)?),
+        #[cfg(not(feature = "dpdk"))]
+        Some(DeviceName::Dpdk(_)) => {
+            return Err(Error::new("use DPDK", "this build has none", "build with `--features dpdk`"));
+        }
         Some(DeviceName::Link(path)) => Box::new(Link::open(path)?),
     };
     config.ip.iter().try_for_each(|owned| device.claim(Claim::Address(owned.0.ip.into())))?;

@@ -8,7 +8,7 @@ use tasio_fastpath::{FrameSink, Instant};
 use tasio_nic::{Claim, Device};
 use tasio_queues::{Arena, ArenaId, Change, ClientId, Lobby, Shared, WaiterId, Watch};
 use tasio_slowpath::{Host, ListenRequest, ListenerId, Route, Standing, Steering};
-use tasio_wire::{Ip, Mac};
+use tasio_wire::{Ip, Mac, Offloads};
 
 use crate::escapes::Escapes;
 use crate::kernel_socket::reserve_port;
@@ -181,5 +181,20 @@ impl FrameSink for Wire<'_> {
     #[inline]
     fn commit(&mut self, len: usize) {
         self.0.commit(len);
+    }
+
+    #[inline]
+    fn offloads(&self) -> Offloads {
+        self.0.offloads()
+    }
+
+    #[inline]
+    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
+        self.0.next_long_frame()
+    }
+
+    #[inline]
+    fn commit_unfinished(&mut self, len: usize, mss: u16) {
+        self.0.commit_unfinished(len, mss);
     }
 }

@@ -103,6 +103,18 @@ impl Headers {
     /// If the headers and the payload do not fit in `frame`, or in an IP packet.
     #[inline(always)]
     pub fn emit(&self, frame: &mut [u8], payload_len: usize) -> usize {
+        self.write(frame, payload_len, true)
+    }
+
+    /// The same as [`Self::emit`], for a device that finishes TCP's checksum. The field is left holding the
+    /// pseudo-header's sum, and the payload is not read.
+    #[inline(always)]
+    pub fn emit_unfinished(&self, frame: &mut [u8], payload_len: usize) -> usize {
+        self.write(frame, payload_len, false)
+    }
+
+    #[inline(always)]
+    fn write(&self, frame: &mut [u8], payload_len: usize, finish: bool) -> usize {
         let frame_len = self.size() + payload_len;
         let FourTuple { local, remote } = self.tuple;
         let envelope = Envelope {
@@ -123,8 +135,7 @@ impl Headers {
             + Sum::of_number(short_fields.into_iter().map(u32::from).sum::<u32>())
             + Sum::of_number(self.seq.0)
             + Sum::of_number(self.ack.0)
-            + self.options.emit(options)
-            + Sum::of(payload);
+            + self.options.emit(options);
         let header = TcpHeader {
             source_port: local.port.into(),
             destination_port: remote.port.into(),
@@ -133,7 +144,7 @@ impl Headers {
             data_offset,
             flags: self.flags.bits(),
             window: self.window.into(),
-            checksum: sum.finish(),
+            checksum: if finish { (sum + Sum::of(payload)).finish() } else { pseudo_header.fold() },
             urgent_pointer: U16::ZERO,
         };
         put(fixed, header);

@@ -25,18 +25,18 @@ struct Channels {
     combined: u32,
 }
 
-pub(super) struct Interface {
-    pub(super) name: String,
-    pub(super) index: u32,
-    pub(super) mac: Mac,
-    pub(super) mtu: usize,
+pub(crate) struct Interface {
+    pub(crate) name: String,
+    pub(crate) index: u32,
+    pub(crate) mac: Mac,
+    pub(crate) mtu: usize,
     socket: OwnedFd,
     /// Holds the interface's memberships of IPv6 groups. A kernel without IPv6 gives none.
     socket_v6: Result<OwnedFd, Errno>,
 }
 
 impl Interface {
-    pub(super) fn find(name: &str) -> Result<Self, Error> {
+    pub(crate) fn find(name: &str) -> Result<Self, Error> {
         let refuse = |cause: &dyn std::fmt::Display| {
             Error::new(format!("attach to {name}"), cause, "`ip link` lists this host's interfaces")
         };
@@ -55,7 +55,7 @@ impl Interface {
 
     /// Has the interface receive an IPv6 group, for as long as the device is open. The kernel then opens
     /// the NIC's filter, and reports the group to switches that snoop on MLD, again after each outage.
-    pub(super) fn join(&self, group: Ip) -> Result<(), Errno> {
+    pub(crate) fn join(&self, group: Ip) -> Result<(), Errno> {
         let socket = self.socket_v6.as_ref().map_err(|&error| error)?;
         match sockopt::set_ipv6_add_membership(socket, &group.0.into(), self.index) {
             // Addresses that end alike share a group.
@@ -65,7 +65,7 @@ impl Interface {
     }
 
     /// The number of receive queues, if the driver tells.
-    pub(super) fn receive_queues(&self) -> Option<u32> {
+    pub(crate) fn receive_queues(&self) -> Option<u32> {
         let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
         let mut request = self.request();
         request.ifr_ifru.ifru_data = (&raw mut channels).cast();

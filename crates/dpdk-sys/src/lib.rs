@@ -1,0 +1,145 @@
+//! The part of the system's DPDK that tasio uses. Without the feature `dpdk` it is empty, and needs no DPDK.
+//!
+//! DPDK's packet path is inline functions, and its structures change between releases. So only the C files
+//! here look inside them, and what Rust sees is the same for every release. A `c_int` result is negative on
+//! failure, and is then an `errno` negated unless its description says otherwise.
+#![cfg(feature = "dpdk")]
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+/// `struct rte_mbuf`: a frame's buffer.
+#[repr(C)]
+pub struct Mbuf([u8; 0]);
+
+/// `struct rte_mempool`: a pool of buffers.
+#[repr(C)]
+pub struct Mempool([u8; 0]);
+
+/// Stands for any NUMA node.
+pub const ANY_NODE: c_int = -1;
+
+/// What a port's driver offers.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Abilities {
+    /// The most pairs of a receive queue and a send queue.
+    pub queues: u16,
+    /// The entries in its redirection table.
+    pub table_len: u16,
+    /// The length of its hash key, or zero if it does not say.
+    pub key_len: u8,
+    /// Whether it can choose a queue by a hash of TCP's addresses and ports.
+    pub hashes_tcp: bool,
+    /// Whether it can compute an IPv4 header's checksum.
+    pub sums_ip: bool,
+    /// Whether it can finish TCP's checksum.
+    pub sums_tcp: bool,
+    /// Whether it can cut a long segment.
+    pub cuts_tcp: bool,
+}
+
+/// How a port is set up. It also gets each offload of [`Abilities`] that it has.
+#[repr(C)]
+pub struct Layout {
+    /// The hash key, or null for no hashing. It must last as long as the port.
+    pub key: *mut u8,
+    /// The key's length.
+    pub key_len: u8,
+    /// Whether the receive queues are to have interrupts.
+    pub interrupts: bool,
+    /// The number of pairs of queues.
+    pub queues: u16,
+    /// The length of a receive queue.
+    pub receive_slots: u16,
+    /// The length of a send queue.
+    pub send_slots: u16,
+}
+
+/// Where a received frame is.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct View {
+    /// Its first byte, or null if it is in several pieces.
+    pub data: *const u8,
+    /// Its length.
+    pub len: u32,
+}
+
+/// Takes a piece of DPDK's log, and returns its length. The first argument means nothing.
+pub type LogWriter = unsafe extern "C" fn(*mut c_void, *const c_char, usize) -> isize;
+
+#[expect(missing_docs, reason = "DPDK's own manual describes these")]
+unsafe extern "C" {
+    pub fn rte_eal_init(count: c_int, arguments: *mut *mut c_char) -> c_int;
+    pub fn rte_eal_hotplug_add(bus: *const c_char, name: *const c_char, arguments: *const c_char) -> c_int;
+    pub fn rte_thread_unregister();
+    pub fn rte_mempool_free(pool: *mut Mempool);
+    pub fn rte_pktmbuf_free_bulk(buffers: *mut *mut Mbuf, count: c_uint);
+    pub fn rte_eth_dev_socket_id(port: u16) -> c_int;
+    pub fn rte_eth_macaddr_get(port: u16, mac: *mut [u16; 3]) -> c_int;
+    pub fn rte_eth_allmulticast_enable(port: u16) -> c_int;
+    pub fn rte_eth_dev_start(port: u16) -> c_int;
+    pub fn rte_eth_dev_stop(port: u16) -> c_int;
+    pub fn rte_eth_dev_close(port: u16) -> c_int;
+    pub fn rte_eth_dev_rx_intr_enable(port: u16, queue: u16) -> c_int;
+    pub fn rte_eth_dev_rx_intr_disable(port: u16, queue: u16) -> c_int;
+}
+
+// eal.c
+unsafe extern "C" {
+    /// Sends DPDK's log to `write`, from whichever thread logs.
+    pub fn tasio_log_to(write: LogWriter) -> c_int;
+    /// The calling thread's `rte_errno`.
+    pub safe fn tasio_errno() -> c_int;
+    /// Gives the calling thread its own cache in each pool. False if it has them already, or cannot.
+    pub fn tasio_register_thread() -> bool;
+    /// Has DPDK's interrupt thread call `call` whenever `fd` is readable, for ever.
+    pub fn tasio_call_when_readable(fd: c_int, call: extern "C" fn(*mut c_void)) -> c_int;
+    /// Takes an interrupt from a set that was given to [`tasio_queue_interrupt_into`], without blocking.
+    pub fn tasio_clear_interrupt(epoll: c_int);
+    /// The first port of the device with this name.
+    pub fn tasio_find_port(device: *const c_char) -> c_int;
+}
+
+// port.c
+unsafe extern "C" {
+    /// Asks the driver what it offers.
+    pub fn tasio_port_abilities(port: u16, abilities: &mut Abilities) -> c_int;
+    /// Sets up a stopped port that receives into `pool`, and writes back the lengths that its queues got.
+    pub fn tasio_port_configure(port: u16, layout: &mut Layout, pool: *mut Mempool) -> c_int;
+    /// Gives a started port this hash key if it has another, and says whether, as far as it tells, it took it.
+    pub fn tasio_port_has_key(port: u16, key: *const u8, len: u8) -> bool;
+    /// Writes or reads the whole redirection table. `len` is a multiple of 64, and not zero.
+    pub fn tasio_port_exchange_table(port: u16, table: *mut u16, len: u16, write: bool) -> c_int;
+    /// The link's speed in Mbit/s, or zero while it is down. One that is unknown counts as 1,000.
+    pub fn tasio_port_speed(port: u16) -> u32;
+    /// How many frames the port has lost on the way in.
+    pub fn tasio_port_missed(port: u16) -> u64;
+    /// Adds a receive queue's interrupt to an epoll set.
+    pub fn tasio_queue_interrupt_into(port: u16, queue: u16, epoll: c_int) -> c_int;
+}
+
+// frames.c
+unsafe extern "C" {
+    /// A pool of `count` buffers of `room` bytes, of which a thread keeps about `cache`. Null on failure.
+    pub fn tasio_pool_create(
+        name: *const c_char,
+        count: u32,
+        cache: u32,
+        room: u16,
+        node: c_int,
+    ) -> *mut Mempool;
+    /// An empty buffer and the address of its room, or null if the pool has none left.
+    pub fn tasio_buffer_take(pool: *mut Mempool, data: &mut *mut u8) -> *mut Mbuf;
+    /// Says how much of a buffer's room its frame fills.
+    pub fn tasio_buffer_set_len(buffer: *mut Mbuf, len: u16);
+    /// Leaves the checksum of a TCP frame with no IP options to the port, which also cuts a payload that is
+    /// longer than `mss`. False if the driver will not take the frame.
+    pub fn tasio_buffer_delegate(buffer: *mut Mbuf, port: u16, queue: u16, mss: u16, sums_ip: bool) -> bool;
+    /// Copies the first `len` bytes of a frame that is in several pieces.
+    pub fn tasio_buffer_gather(buffer: *const Mbuf, target: *mut u8, len: u32);
+    /// Takes up to `most` frames, and says how many.
+    pub fn tasio_receive(port: u16, queue: u16, buffers: *mut *mut Mbuf, views: *mut View, most: u16) -> u16;
+    /// Offers frames to the port, and says how many of the first it took, to free when they have gone.
+    pub fn tasio_send(port: u16, queue: u16, buffers: *mut *mut Mbuf, count: u16) -> u16;
+}

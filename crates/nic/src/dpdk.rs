@@ -1,0 +1,169 @@
+//! The DPDK device: a NIC or a virtual device that is the service's alone.
+
+mod alarm;
+mod buffers;
+mod carrier;
+mod eal;
+mod log;
+mod memif;
+mod pci;
+mod port;
+mod receiver;
+mod sender;
+mod spec;
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tasio_wire::{FlowGroup, Mac, Offloads};
+
+use self::alarm::{Alarm, TICK};
+use self::port::Port;
+use self::receiver::Receiver;
+use self::sender::{Sender, Size};
+use self::spec::Spec;
+use crate::{BURST, Counters, Device, Error};
+
+/// A pair of queues of a DPDK port. The first holds the others until [`Device::take_queues`].
+///
+/// Any thread may drive one. Open and drop ports one at a time.
+pub struct Dpdk {
+    receiver: Receiver,
+    sender: Sender,
+    alarm: Alarm,
+    counters: Counters,
+    /// When the link was last looked at. Only the first queue does that.
+    looked: Option<Instant>,
+    others: Vec<Self>,
+    port: Arc<Port>,
+}
+
+/// DPDK's calls fail with an `errno` negated.
+fn check(result: c_int) -> Result<(), c_int> {
+    if result < 0 { Err(result) } else { Ok(()) }
+}
+
+impl Dpdk {
+    /// Opens a PCI address or a virtual device, with its driver's arguments, as in `net_tap0,iface=tap0`.
+    ///
+    /// It gets `queues` pairs of queues, or as many as its driver has. Frames arrive on all of them, so each
+    /// must be read. The first call starts DPDK, and leaves the thread's CPUs as they were.
+    pub fn open(device: &str, queues: usize) -> Result<Self, Error> {
+        let spec = Spec::new(device, queues);
+        let port = Arc::new(Port::open(&spec)?);
+        let queue = |number| {
+            Self::queue(&port, number).map_err(|error| spec.refuse(error, "check the limit on descriptors"))
+        };
+        let others = (1..port.queues).map(queue).collect::<Result<_, _>>()?;
+        Ok(Self { others, looked: Some(Instant::now()), ..queue(0)? })
+    }
+
+    fn queue(port: &Arc<Port>, number: u16) -> io::Result<Self> {
+        Ok(Self {
+            receiver: Receiver::new(port.clone(), number),
+            sender: Sender::new(port.clone(), number),
+            alarm: Alarm::new(port.clone(), number)?,
+            counters: Counters::default(),
+            looked: None,
+            others: Vec::new(),
+            port: port.clone(),
+        })
+    }
+
+    fn is_first(&self) -> bool {
+        self.looked.is_some()
+    }
+}
+
+impl Device for Dpdk {
+    fn mac(&self) -> Mac {
+        self.port.mac
+    }
+
+    fn mtu(&self) -> usize {
+        self.port.mtu
+    }
+
+    fn carrier(&self) -> Option<u64> {
+        self.port.carrier.get()
+    }
+
+    fn offloads(&self) -> Offloads {
+        self.port.offloads()
+    }
+
+    fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize {
+        self.receiver.receive(handle, &mut self.counters)
+    }
+
+    fn next_frame(&mut self) -> Option<&mut [u8]> {
+        self.sender.next_frame(Size::Usual, &mut self.counters)
+    }
+
+    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
+        self.sender.next_frame(Size::Long, &mut self.counters)
+    }
+
+    fn commit(&mut self, len: usize) {
+        self.sender.commit(len, None, &mut self.counters);
+    }
+
+    fn commit_unfinished(&mut self, len: usize, mss: u16) {
+        self.sender.commit(len, Some(mss), &mut self.counters);
+    }
+
+    fn flush(&mut self) {
+        self.sender.flush(&mut self.counters);
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.alarm.descriptors()
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.flush();
+        self.alarm.listen(true);
+        if self.sender.has_new_room() || self.receiver.has_frames() {
+            self.woke();
+            return false;
+        }
+        self.alarm.set(self.counters.received + self.counters.sent, self.sender.is_held_up());
+        true
+    }
+
+    fn woke(&mut self) {
+        self.alarm.listen(false);
+    }
+
+    fn handle_readable(&mut self) {
+        self.alarm.clear();
+        if let Some(looked) = self.looked.as_mut().filter(|looked| looked.elapsed() >= TICK / 2) {
+            *looked = Instant::now();
+            self.port.look_at_link();
+        }
+    }
+
+    fn take_queues(&mut self) -> Vec<Box<dyn Device>> {
+        self.others.drain(..).map(|queue| Box::new(queue) as _).collect()
+    }
+
+    fn steer(&mut self, queues: &[u8; FlowGroup::COUNT]) -> bool {
+        self.is_first() && self.port.steer(queues)
+    }
+
+    fn receive_capacity(&self) -> usize {
+        self.port.receive_capacity + BURST
+    }
+
+    fn has_drained(&mut self) -> bool {
+        self.flush();
+        self.sender.has_drained()
+    }
+
+    fn counters(&self) -> Counters {
+        Counters { receive_dropped: if self.is_first() { self.port.missed() } else { 0 }, ..self.counters }
+    }
+}

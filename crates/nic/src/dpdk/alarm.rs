@@ -1,0 +1,113 @@
+//! What wakes a queue's thread: its interrupt if it has one, and otherwise a timer that backs off.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll;
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
+};
+use tasio_dpdk_sys as sys;
+
+use super::port::Port;
+use super::spec::Driver;
+
+/// With no interrupt, a frame waits for at most this share of the silence before it, within these bounds.
+const SHARE_OF_SILENCE: u32 = 8;
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+/// The timer fires this often whatever happens, for the link to be looked at.
+pub(super) const TICK: Duration = Duration::from_millis(100);
+
+pub(super) struct Alarm {
+    timer: OwnedFd,
+    /// An epoll set that holds the queue's interrupt.
+    interrupt: Option<OwnedFd>,
+    /// How many frames the queue had carried when it last slept, and since when that has been so.
+    silence: (u64, Instant),
+    queue: u16,
+    port: Arc<Port>,
+}
+
+/// How long a thread sleeps before it looks for frames, after this long without any.
+fn nap(silence: Duration, has_interrupt: bool) -> Duration {
+    match has_interrupt {
+        // `net_tap` shows a frame only once its signal has been handled, which may be after its interrupt.
+        true => (silence * 4).clamp(LONGEST_NAP, TICK),
+        false => (silence / SHARE_OF_SILENCE).clamp(SHORTEST_NAP, LONGEST_NAP),
+    }
+}
+
+impl Alarm {
+    /// A queue must have only one.
+    pub(super) fn new(port: Arc<Port>, queue: u16) -> io::Result<Self> {
+        let timer =
+            timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        // SAFETY: the port has started, and the queue is ours alone. `net_tap`'s interrupts are always on.
+        let works = port.has_interrupts
+            && unsafe {
+                sys::tasio_queue_interrupt_into(port.id, queue, set.as_raw_fd()) == 0
+                    && (sys::rte_eth_dev_rx_intr_disable(port.id, queue) == 0 || port.driver == Driver::Tap)
+            };
+        let alarm =
+            Self { timer, interrupt: works.then_some(set), silence: (0, Instant::now()), queue, port };
+        alarm.set_timer(TICK);
+        Ok(alarm)
+    }
+
+    pub(super) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        [&self.timer].into_iter().chain(&self.interrupt).map(AsFd::as_fd).collect()
+    }
+
+    /// Turns the interrupt on or off. It tells only of frames that come while it is on.
+    pub(super) fn listen(&self, is_on: bool) {
+        if self.interrupt.is_some() && self.port.driver != Driver::Tap {
+            let switch =
+                if is_on { sys::rte_eth_dev_rx_intr_enable } else { sys::rte_eth_dev_rx_intr_disable };
+            // SAFETY: the port has started, and the queue is ours alone.
+            unsafe { switch(self.port.id, self.queue) };
+        }
+    }
+
+    /// Sets the timer for a queue that has `carried` so many frames in all, and may have some to send.
+    pub(super) fn set(&mut self, carried: u64, must_poll: bool) {
+        let now = Instant::now();
+        if self.silence.0 != carried {
+            self.silence = (carried, now);
+        }
+        self.set_timer(nap(now - self.silence.1, self.interrupt.is_some() && !must_poll));
+    }
+
+    fn set_timer(&self, first: Duration) {
+        let [it_value, it_interval] = [first, TICK].map(|time| Timespec::try_from(time).unwrap_or_default());
+        let _ =
+            timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval, it_value });
+    }
+
+    /// Leaves neither descriptor readable.
+    pub(super) fn clear(&mut self) {
+        let expired = rustix::io::read(&self.timer, &mut [0; 8]).is_ok();
+        if let Some(set) = &self.interrupt {
+            // SAFETY: the set holds this queue's interrupt alone, and the port is open.
+            unsafe { sys::tasio_clear_interrupt(set.as_raw_fd()) };
+            self.silence.1 = if expired { self.silence.1 } else { Instant::now() };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn naps_grow_with_the_silence_up_to_their_bound() {
+        let naps = |has_interrupt| {
+            [0, 4, 60_000].map(|ms| nap(Duration::from_millis(ms), has_interrupt).as_micros())
+        };
+        assert_eq!([naps(false), naps(true)], [[20, 500, 1000], [1000, 16_000, 100_000]]);
+    }
+}

@@ -1,0 +1,136 @@
+//! DPDK's buffers and their pools.
+
+use std::ffi::{CString, c_int};
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use tasio_dpdk_sys as sys;
+
+use super::log;
+
+/// How many buffers of a pool there are, and how large.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub(super) room: u16,
+    /// How many the queues may hold at once.
+    pub(super) in_use: u32,
+    /// How many a thread is to keep for itself.
+    pub(super) cached: u32,
+    pub(super) threads: u32,
+}
+
+impl Shape {
+    /// A thread's cache may grow to twice its size, and what is in it is lost to the others.
+    fn count(self) -> u32 {
+        self.in_use + self.threads * self.cached * 2
+    }
+
+    /// A buffer has headers, and without huge pages it may not cross a page's edge.
+    pub(super) fn bytes(self) -> usize {
+        self.count() as usize * (usize::from(self.room) + 512).next_multiple_of(4096)
+    }
+}
+
+pub(super) struct Pool {
+    raw: NonNull<sys::Mempool>,
+    room: u16,
+}
+
+// SAFETY: a pool is a ring that any threads may share, and a cache for each thread.
+unsafe impl Send for Pool {}
+// SAFETY: as above.
+unsafe impl Sync for Pool {}
+
+impl Pool {
+    /// Makes a pool on this NUMA node, or else on any. DPDK must have started.
+    pub(super) fn new(shape: Shape, node: c_int) -> Result<Self, String> {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let name = CString::new(format!("tasio{}", MADE.fetch_add(1, Ordering::Relaxed))).unwrap_or_default();
+        let create = |node| {
+            log::clear();
+            // SAFETY: DPDK checks the numbers, and copies the name.
+            unsafe { sys::tasio_pool_create(name.as_ptr(), shape.count(), shape.cached, shape.room, node) }
+        };
+        let raw = [node, sys::ANY_NODE].into_iter().find_map(|node| NonNull::new(create(node)));
+        Ok(Self { raw: raw.ok_or_else(|| log::explain(-sys::tasio_errno()))?, room: shape.room })
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut sys::Mempool {
+        self.raw.as_ptr()
+    }
+
+    /// # Safety
+    /// The buffer must be sent or dropped before the pool is dropped.
+    #[inline]
+    pub(super) unsafe fn take(&self) -> Option<Blank> {
+        let mut data = null_mut();
+        // SAFETY: the pool is alive.
+        let buffer = NonNull::new(unsafe { sys::tasio_buffer_take(self.as_ptr(), &mut data) })?;
+        Some(Blank { buffer: Buffer(buffer), data, room: self.room })
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // SAFETY: its port has stopped, and whoever took a buffer has let go of it.
+        unsafe { sys::rte_mempool_free(self.as_ptr()) };
+    }
+}
+
+/// A buffer that is ours, and goes back to its pool when dropped.
+#[repr(transparent)]
+pub(super) struct Buffer(NonNull<sys::Mbuf>);
+
+// SAFETY: a buffer has one owner, and any thread may free it.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    pub(super) fn as_ptr(&self) -> *mut sys::Mbuf {
+        self.0.as_ptr()
+    }
+
+    /// Frees them all in one call.
+    #[inline]
+    pub(super) fn free_all(buffers: &mut Vec<Self>) {
+        let count = buffers.len().try_into().unwrap_or(0);
+        // SAFETY: a `Buffer` is its pointer, and these are forgotten as they are freed.
+        unsafe {
+            buffers.set_len(0);
+            sys::rte_pktmbuf_free_bulk(buffers.as_mut_ptr().cast(), count);
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and is not used again.
+        unsafe { sys::rte_pktmbuf_free_bulk(&mut self.as_ptr(), 1) };
+    }
+}
+
+/// A buffer in which a frame is being written.
+pub(super) struct Blank {
+    buffer: Buffer,
+    data: *mut u8,
+    room: u16,
+}
+
+// SAFETY: `data` points into the buffer, which is `Send`.
+unsafe impl Send for Blank {}
+
+impl Blank {
+    #[inline]
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the buffer is ours alone and has this much room, in memory that started as zeros.
+        unsafe { std::slice::from_raw_parts_mut(self.data, self.room.into()) }
+    }
+
+    /// The frame is the first `len` bytes.
+    #[inline]
+    pub(super) fn seal(self, len: usize) -> Buffer {
+        let len = u16::try_from(len).ok().filter(|&len| len <= self.room).expect("a frame fits its buffer");
+        // SAFETY: the buffer is ours, and has that much room.
+        unsafe { sys::tasio_buffer_set_len(self.buffer.as_ptr(), len) };
+        self.buffer
+    }
+}

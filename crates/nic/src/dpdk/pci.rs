@@ -1,0 +1,88 @@
+//! Whether a PCI device is ready for DPDK, whose own complaints would not say why it is not.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::spec::Spec;
+use crate::Error;
+
+/// Kernel drivers that share their NIC with DPDK, and so stay bound.
+const SHARING: [&str; 3] = ["mlx4_core", "mlx5_core", "mana"];
+
+/// The full form of a PCI address, such as `0000:3b:00.1` for `3B:00.1`.
+pub(super) fn address(text: &str) -> Option<String> {
+    let number = |digits| u32::from_str_radix(digits, 16).ok();
+    let (rest, function) = text.split_once('.')?;
+    let (rest, device) = rest.rsplit_once(':')?;
+    let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
+    Some(format!(
+        "{:04x}:{:02x}:{:02x}.{:x}",
+        number(domain)?,
+        number(bus)?,
+        number(device)?,
+        number(function)?
+    ))
+}
+
+/// Where DPDK looks for devices.
+pub(super) fn devices() -> PathBuf {
+    std::env::var_os("SYSFS_PCI_DEVICES").unwrap_or("/sys/bus/pci/devices".into()).into()
+}
+
+pub(super) fn check(spec: &Spec, devices: &Path, has_huge_pages: bool) -> Result<(), Error> {
+    const LIST: &str = "`dpdk-devbind.py --status-dev net` lists the NICs";
+    let device = devices.join(&spec.name);
+    let class = fs::read_to_string(device.join("class"))
+        .map_err(|_| spec.refuse("there is no such PCI device", LIST))?;
+    if !class.starts_with("0x02") {
+        return Err(spec.refuse("that PCI device is not a NIC", LIST));
+    }
+    let bind = format!("run `modprobe vfio-pci` and `dpdk-devbind.py --bind vfio-pci {}`", spec.name);
+    let driver = fs::read_link(device.join("driver")).unwrap_or_default();
+    let has_iommu = match driver.file_name().and_then(|name| name.to_str()) {
+        None => return Err(spec.refuse("it is bound to no driver", bind)),
+        Some("vfio-pci") => {
+            !fs::read_to_string(device.join("iommu_group/name")).is_ok_and(|name| name.contains("noiommu"))
+        }
+        Some("uio_pci_generic" | "igb_uio") => false,
+        Some(name) if SHARING.contains(&name) => return Ok(()),
+        Some(name) => {
+            let cause = format!("it is bound to the kernel's driver {name}");
+            return Err(spec.refuse(cause, format!("if the host can do without it, {bind}")));
+        }
+    };
+    if has_iommu || has_huge_pages {
+        return Ok(());
+    }
+    Err(spec.refuse(
+        "with no IOMMU it needs huge pages, and too few are free",
+        format!(
+            "run `dpdk-hugepages.py --setup {}M`, or turn the IOMMU on and bind it to vfio-pci",
+            super::port::mebibytes_needed(spec)
+        ),
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(driver: &str, group: &str, has_huge_pages: bool) -> Result<(), String> {
+        let devices = tempfile::tempdir().unwrap();
+        let device = devices.path().join("0000:3b:00.1");
+        fs::create_dir_all(device.join("iommu_group")).unwrap();
+        fs::write(device.join("class"), "0x020000\n").unwrap();
+        fs::write(device.join("iommu_group/name"), group).unwrap();
+        std::os::unix::fs::symlink(format!("../../drivers/{driver}"), device.join("driver")).unwrap();
+        check(&Spec::new("3B:00.1", 1), devices.path(), has_huge_pages).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn huge_pages_are_needed_only_without_an_iommu() {
+        for (driver, group) in [("uio_pci_generic", ""), ("vfio-pci", "vfio-noiommu\n")] {
+            assert!(verdict(driver, group, false).unwrap_err().contains("dpdk-hugepages.py --setup"));
+            assert_eq!(verdict(driver, group, true), Ok(()));
+        }
+        assert_eq!([verdict("vfio-pci", "", false), verdict("mlx5_core", "", false)], [Ok(()), Ok(())]);
+    }
+}

@@ -1,0 +1,102 @@
+//! One receive queue.
+
+use std::sync::Arc;
+
+use tasio_dpdk_sys::{self as sys, View};
+
+use super::buffers::Buffer;
+use super::port::Port;
+use crate::{BURST, Counters};
+
+/// An Ethernet frame with a VLAN tag. Anything longer in one buffer was left uncut, and may be incomplete.
+const LONGEST_FRAME: u32 = 1518;
+
+/// The most that a frame in pieces can usefully hold: its header and one IP packet.
+const LONGEST_GATHERED: u32 = 14 + 40 + 0xffff;
+
+pub(super) struct Receiver {
+    /// The burst that has been taken from the port, and not yet handed on.
+    buffers: Vec<Buffer>,
+    views: [View; BURST],
+    /// Copies of the burst's frames that came in pieces, as those do that a virtual peer leaves uncut.
+    gathered: Vec<u8>,
+    queue: u16,
+    /// Last, as it must outlive the buffers.
+    port: Arc<Port>,
+}
+
+// SAFETY: the views point into the buffers, which are `Send`.
+unsafe impl Send for Receiver {}
+
+impl Receiver {
+    /// A queue must have only one.
+    pub(super) fn new(port: Arc<Port>, queue: u16) -> Self {
+        let views = [View { data: std::ptr::null(), len: 0 }; BURST];
+        Self { buffers: Vec::with_capacity(BURST), views, gathered: Vec::new(), queue, port }
+    }
+
+    /// Whether there are frames for [`Self::receive`]. A port tells that only by giving them up.
+    #[inline]
+    pub(super) fn has_frames(&mut self) -> bool {
+        if self.buffers.is_empty()
+            && let Some(_entry) = self.port.enter()
+        {
+            let (buffers, views) = (self.buffers.as_mut_ptr().cast(), self.views.as_mut_ptr());
+            let most = BURST.try_into().unwrap_or(0);
+            // SAFETY: the queue is ours alone, both arrays have room for a burst, and a `Buffer` is its pointer.
+            unsafe {
+                self.buffers
+                    .set_len(sys::tasio_receive(self.port.id, self.queue, buffers, views, most).into())
+            };
+        }
+        !self.buffers.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]]), counters: &mut Counters) -> usize {
+        if !self.has_frames() {
+            return 0;
+        }
+        if self.views[..self.buffers.len()].iter().any(|view| view.data.is_null() || view.len > LONGEST_FRAME)
+        {
+            counters.receive_oversized += self.tidy();
+        }
+        let (mut frames, count) = ([[].as_slice(); BURST], self.buffers.len());
+        for (frame, view) in frames.iter_mut().zip(&self.views[..count]) {
+            // SAFETY: the view is of a buffer that is freed only below, or of `gathered`.
+            *frame = unsafe { std::slice::from_raw_parts(view.data, view.len as usize) };
+        }
+        if count != 0 {
+            handle(&frames[..count]);
+        }
+        Buffer::free_all(&mut self.buffers);
+        counters.received += count as u64;
+        count
+    }
+
+    /// Puts together the frames that are in pieces, and drops those that are too long. Says how many it dropped.
+    #[cold]
+    fn tidy(&mut self) -> u64 {
+        let (taken, mut next, mut kept) = (self.buffers.len(), 0, 0);
+        self.buffers.retain(|_| {
+            let view = self.views[next];
+            let fits = view.len <= if view.data.is_null() { LONGEST_GATHERED } else { LONGEST_FRAME };
+            self.views[kept] = view;
+            (next, kept) = (next + 1, kept + usize::from(fits));
+            fits
+        });
+        let in_pieces = |view: &View| view.data.is_null();
+        let needed =
+            self.views[..kept].iter().filter(|view| in_pieces(view)).map(|view| view.len as usize).sum();
+        self.gathered.resize(self.gathered.len().max(needed), 0);
+        let mut rest = self.gathered.as_mut_slice();
+        for (view, buffer) in self.views.iter_mut().zip(&self.buffers).filter(|(view, _)| in_pieces(view)) {
+            let copy;
+            (copy, rest) = rest.split_at_mut(view.len as usize);
+            // SAFETY: the buffer is ours, and `copy` has the length that is given.
+            unsafe { sys::tasio_buffer_gather(buffer.as_ptr(), copy.as_mut_ptr(), view.len) };
+            view.data = copy.as_ptr();
+        }
+        (taken - kept) as u64
+    }
+}

@@ -1,0 +1,147 @@
+//! What the user names, and what is known of each driver.
+
+use std::fmt::Display;
+
+use super::pci;
+use crate::Error;
+use crate::interface::Interface;
+
+const MTU: usize = 1500;
+
+/// The room that drivers expect in a buffer.
+const ROOM: u16 = 2048;
+
+/// `net_af_packet` has 512 slots unless it is told, which a few connections' windows overflow.
+const PACKET_SLOTS: usize = 2048;
+
+/// The drivers that need something of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Driver {
+    Pci,
+    AfPacket,
+    Memif,
+    Tap,
+    Vhost,
+    OtherVirtual,
+}
+
+/// A device and its driver's arguments, as in `net_af_packet0,iface=eth0`.
+#[derive(Debug)]
+pub(super) struct Spec {
+    given: String,
+    pub(super) name: String,
+    pub(super) driver: Driver,
+    arguments: Vec<String>,
+    /// The most pairs of queues to open.
+    pub(super) queues: u16,
+}
+
+impl Spec {
+    pub(super) fn new(text: &str, queues: usize) -> Self {
+        let mut words = text.split(',').map(|word| word.trim().to_owned()).filter(|word| !word.is_empty());
+        let name = words.next().unwrap_or_default();
+        let (name, driver) = match pci::address(&name) {
+            Some(address) => (address, Driver::Pci),
+            None => (name.clone(), virtual_driver(&name)),
+        };
+        // A steering table names a queue in a byte.
+        let queues = u8::try_from(queues).unwrap_or(u8::MAX).max(1).into();
+        let mut spec = Self { given: text.into(), name, driver, arguments: words.collect(), queues };
+        match driver {
+            // A server with more queues than its client would lay them over the first, unawares.
+            Driver::Memif => spec.queues = 1,
+            // The kernel spreads frames over all of its sockets, so each needs a reader.
+            Driver::AfPacket => {
+                spec.queues = spec.number("qpairs").unwrap_or(queues).clamp(1, queues.min(16));
+                spec.set("qpairs", spec.queues);
+                if spec.argument("framecnt").is_none() {
+                    spec.set("framecnt", PACKET_SLOTS);
+                }
+            }
+            _ => {}
+        }
+        spec
+    }
+
+    /// The error for a device that cannot be opened.
+    pub(super) fn refuse(&self, cause: impl Display, remedy: impl Display) -> Error {
+        Error::new(format!("open dpdk:{}", self.given), cause, remedy)
+    }
+
+    /// The driver's arguments, as DPDK takes them.
+    pub(super) fn arguments(&self) -> String {
+        self.arguments.join(",")
+    }
+
+    pub(super) fn argument(&self, key: &str) -> Option<&str> {
+        self.arguments.iter().find_map(|argument| argument.strip_prefix(key)?.strip_prefix('='))
+    }
+
+    fn number<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        self.argument(key)?.parse().ok()
+    }
+
+    fn set(&mut self, key: &str, value: impl Display) {
+        self.arguments.retain(|argument| argument.split('=').next() != Some(key));
+        self.arguments.push(format!("{key}={value}"));
+    }
+
+    pub(super) fn mtu(&self) -> Result<usize, Error> {
+        Ok(match (self.driver, self.argument("iface")) {
+            (Driver::AfPacket, Some(name)) => Interface::find(name)?.mtu.min(MTU),
+            (Driver::AfPacket, None) => {
+                return Err(self.refuse("it names no interface", "add one, as in net_af_packet0,iface=eth0"));
+            }
+            // It refuses to cut segments whose frames, Ethernet header included, would pass its own MTU.
+            (Driver::Tap, _) => MTU - tasio_wire::ETHERNET_HEADER_LEN,
+            _ => MTU,
+        })
+    }
+
+    /// The room that a receive buffer needs. `net_af_packet` copies a whole slot into one, unchecked.
+    pub(super) fn room(&self) -> Result<u16, Error> {
+        let slot = self.argument("framesz").filter(|_| self.driver == Driver::AfPacket);
+        let room =
+            slot.map_or(Some(ROOM), |slot| slot.parse().ok().filter(|slot| (ROOM..=32768).contains(slot)));
+        room.ok_or_else(|| self.refuse("its framesz is out of range", "leave it out, or give 2048 to 32768"))
+    }
+
+    /// How many frames the driver keeps for a queue, if that is not the queue's length.
+    pub(super) fn backlog(&self) -> Option<usize> {
+        match self.driver {
+            Driver::AfPacket => self.number("framecnt"),
+            Driver::Memif => Some(1 << 14),
+            _ => None,
+        }
+    }
+
+    /// `net_vhost` changes its descriptors with each peer, and the others have none to offer.
+    pub(super) fn may_have_interrupts(&self) -> bool {
+        !matches!(self.driver, Driver::AfPacket | Driver::Memif | Driver::Vhost)
+    }
+}
+
+fn virtual_driver(name: &str) -> Driver {
+    let known = [
+        ("af_packet", Driver::AfPacket),
+        ("memif", Driver::Memif),
+        ("tap", Driver::Tap),
+        ("vhost", Driver::Vhost),
+    ];
+    let stem = name.strip_prefix("net_").or(name.strip_prefix("eth_")).unwrap_or_default();
+    known.into_iter().find(|(start, _)| stem.starts_with(start)).map_or(Driver::OtherVirtual, |known| known.1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn af_packet_gets_no_more_sockets_than_there_are_readers() {
+        for (given, threads, sockets) in [("", 3, 3), (",qpairs=2", 3, 2), (",qpairs=4", 1, 1), ("", 99, 16)]
+        {
+            let spec = Spec::new(&format!("net_af_packet0,framecnt=64{given}"), threads);
+            assert_eq!((spec.queues, spec.arguments()), (sockets, format!("framecnt=64,qpairs={sockets}")));
+        }
+    }
+}
