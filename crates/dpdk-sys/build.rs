@@ -18,6 +18,8 @@ fn compile() -> Result<(), String> {
     build.includes(&dpdk.include_paths).flag("-include").flag("rte_config.h");
     // DPDK's headers use SSE 4.2, and the crate leaves out the flag in which pkg-config says so.
     build.flag_if_supported("-msse4.2").opt_level(2);
+    // The handles of interrupts are experimental until DPDK 23.11.
+    build.define("ALLOW_EXPERIMENTAL_API", None);
     build.files(["src/eal.c", "src/port.c", "src/frames.c"]);
     build.try_compile("tasio_dpdk").map_err(|error| error.to_string())?;
     for path in &dpdk.link_paths {

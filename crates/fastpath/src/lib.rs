@@ -14,6 +14,7 @@ mod control;
 mod counters;
 mod flow;
 mod frames;
+mod offload;
 mod pacer;
 mod prefetch;
 mod reassembly;

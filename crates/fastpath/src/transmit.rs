@@ -1,9 +1,10 @@
 //! Turns what clients have written into segments, and sends the ACKs that no data carries.
 
 use tasio_queues::{Corrupt, Cursor, MAX_BACKLOG};
-use tasio_wire::{Ecn, Flags, Headers, Mac, Options, SackBlock, Seq, Timestamps};
+use tasio_wire::{Ecn, Flags, Headers, Mac, Offloads, Options, SackBlock, Seq, Timestamps};
 
 use crate::flow::{Active, Status};
+use crate::offload::LEAST_TO_OFFLOAD;
 use crate::prefetch::prefetch_payload;
 use crate::{BURST, FastPath, FrameSink, Instant, Notices, Port};
 
@@ -18,11 +19,12 @@ struct Turn {
     mac: Mac,
     timestamp: u32,
     now: Instant,
+    offloads: Offloads,
 }
 
 /// The next segment of a flow.
 #[derive(Clone, Copy)]
-enum Plan {
+pub(crate) enum Plan {
     /// Data, or a FIN, from `Sender::next`.
     Next { len: u32, last: bool, fin: bool },
     /// These numbers, again.
@@ -36,9 +38,9 @@ enum Plan {
 }
 
 impl FastPath {
-    /// Writes up to [`BURST`] frames for `port` into `sink`, and says how many.
+    /// Writes up to [`BURST`] segments for `port` into `sink`, and says how many.
     pub fn poll_transmit(&mut self, port: Port, sink: &mut impl FrameSink, now: Instant) -> usize {
-        let turn = Turn { mac: self.mac, timestamp: self.timestamp(now), now };
+        let turn = Turn { mac: self.mac, timestamp: self.timestamp(now), now, offloads: sink.offloads() };
         let mut sent = 0;
         while sent < BURST
             && let Some(id) = self.schedule.ready[port as usize].pop_front()
@@ -86,14 +88,27 @@ impl Active<'_> {
         quota: usize,
         turn: &Turn,
     ) -> Result<(usize, bool), Corrupt> {
-        for sent in 0..quota {
-            let Some(plan) = self.plan(turn.now)? else { return Ok((sent, false)) };
-            let Some(frame) = sink.next_frame() else {
+        let mut sent = 0;
+        while sent < quota {
+            let Some(mut plan) = self.plan(turn.now)? else { return Ok((sent, false)) };
+            let segments = if turn.offloads.checksum {
+                self.lengthen(&mut plan, quota - sent, turn.offloads)?
+            } else {
+                1
+            };
+            let Some(frame) = (if segments == 1 { sink.next_frame() } else { sink.next_long_frame() }) else {
                 self.make_ready();
                 return Ok((sent, true));
             };
-            let len = self.carry_out(plan, frame, turn)?;
-            sink.commit(len);
+            let (headers, len) = self.carry_out(plan, frame, turn)?;
+            if turn.offloads.checksum && len >= LEAST_TO_OFFLOAD {
+                let len = headers.emit_unfinished(frame, len as usize);
+                sink.commit_unfinished(len, self.flow.sender.mss);
+            } else {
+                let len = headers.emit(frame, len as usize);
+                sink.commit(len);
+            }
+            sent += segments;
         }
         self.make_ready();
         Ok((quota, false))
@@ -203,9 +218,9 @@ impl Active<'_> {
         }
     }
 
-    /// Writes the planned segment into `frame`, and returns the frame's length.
+    /// Writes the planned segment's payload into `frame`, and gives its headers and the payload's length.
     #[inline]
-    fn carry_out(&mut self, plan: Plan, frame: &mut [u8], turn: &Turn) -> Result<usize, Corrupt> {
+    fn carry_out(&mut self, plan: Plan, frame: &mut [u8], turn: &Turn) -> Result<(Headers, u32), Corrupt> {
         let window = self.advertise()?;
         let mut headers = self.headers(window, turn);
         let (mut cursor, len) = match plan {
@@ -240,7 +255,7 @@ impl Active<'_> {
             }
             self.account_for(len, turn);
         }
-        Ok(headers.emit(frame, len as usize))
+        Ok((headers, len))
     }
 
     /// A segment that takes sequence numbers is going, with `len` bytes of data.

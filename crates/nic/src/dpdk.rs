@@ -49,7 +49,7 @@ fn check(result: c_int) -> Result<(), c_int> {
 impl Dpdk {
     /// Opens a PCI address or a virtual device, with its driver's arguments, as in `net_tap0,iface=tap0`.
     ///
-    /// It gets `queues` pairs of queues, or as many as its driver has. Frames arrive on all of them, so each
+    /// It gets `queues` pairs of queues, or only one if it has too few. Frames arrive on all of them, so each
     /// must be read. The first call starts DPDK, and leaves the thread's CPUs as they were.
     pub fn open(device: &str, queues: usize) -> Result<Self, Error> {
         let spec = Spec::new(device, queues);

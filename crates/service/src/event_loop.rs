@@ -115,12 +115,14 @@ fn setup_failure(error: impl std::fmt::Display) -> Error {
     Error::new("start the service", error, "check the limits on descriptors and memory")
 }
 
-fn open_device(config: &Config) -> Result<Option<Box<dyn Device>>, Error> {
+/// `threads` is the number of fast-path threads, each of which would like a queue.
+#[cfg_attr(not(feature = "dpdk"), expect(unused_variables))]
+fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>>, Error> {
     let mut device: Box<dyn Device> = match &config.device {
         None => return Ok(None),
         Some(DeviceName::Xdp(interface)) => Box::new(Xdp::open(interface)?),
         #[cfg(feature = "dpdk")]
-        Some(DeviceName::Dpdk(device)) => Box::new(tasio_nic::Dpdk::open(device, 1)?),
+        Some(DeviceName::Dpdk(device)) => Box::new(tasio_nic::Dpdk::open(device, threads)?),
         #[cfg(not(feature = "dpdk"))]
         Some(DeviceName::Dpdk(_)) => {
             return Err(Error::new("use DPDK", "this build has none", "build with `--features dpdk`"));
@@ -145,7 +147,7 @@ impl Service {
         config.check()?;
         let (descriptors, lease) = (raise_descriptor_limit(), Lease::take(socket)?);
         let Layout { cpus, scaling, steward } = Layout::new(&config)?;
-        let device = open_device(&config)?;
+        let device = open_device(&config, cpus.len())?;
         let mut secret = [0; 16];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty()).map_err(setup_failure)?;
         let settings = config.for_slow_path(device.as_deref(), scaling, secret)?;

@@ -93,7 +93,7 @@ impl Port {
             sys::rte_eth_macaddr_get(id, &mut mac);
             sys::rte_eth_dev_socket_id(id)
         };
-        let queues = spec.queues.min(abilities.queues);
+        let queues = if spec.queues <= abilities.queues { spec.queues } else { 1 };
         let [usual, long] = shapes(queues, room);
         let pool = |shape| {
             let remedy = format!("it needs {} MiB, in huge pages or not", mebibytes_needed(spec));
@@ -166,11 +166,6 @@ impl Port {
 
     fn key_len(&self) -> u8 {
         self.key.len().try_into().unwrap_or(0)
-    }
-
-    /// What a send queue holds when it is full.
-    pub(super) fn most_queued_bytes(&self) -> u64 {
-        u64::from(SEND_SLOTS) * u64::from(self.offloads().longest_v4.max(2048))
     }
 
     pub(super) fn offloads(&self) -> Offloads {

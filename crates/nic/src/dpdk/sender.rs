@@ -22,6 +22,12 @@ const CUTTING_SHARE: usize = 12;
 /// For a NIC to fetch a frame from memory.
 const FETCH: Duration = Duration::from_micros(10);
 
+/// A full queue of long frames takes less than this at 10 Gbit/s.
+const LONGEST_BACKLOG: Duration = Duration::from_millis(10);
+
+/// A thread that waits for a queue to drain asks again sooner than this.
+const DRAINING_PAUSE: Duration = Duration::from_millis(2);
+
 /// Which of the port's pools a buffer is from.
 #[derive(Clone, Copy)]
 pub(super) enum Size {
@@ -42,6 +48,8 @@ pub(super) struct Sender {
     wire_bytes: usize,
     /// When a NIC with several queues should have sent all that it has been given.
     gone_at: Option<Instant>,
+    /// While it is being drained, when it takes frames again at the latest.
+    closed_until: Option<Instant>,
     queue: u16,
     /// Last, as it must outlive the buffers.
     port: Arc<Port>,
@@ -59,6 +67,7 @@ impl Sender {
             wire_bytes: 0,
             // A virtual device has passed a frame on by the time that it has taken it.
             gone_at: (port.driver == Driver::Pci && port.queues > 1).then(Instant::now),
+            closed_until: None,
             queue,
             port,
         }
@@ -69,6 +78,7 @@ impl Sender {
         if self.waiting.len() == BURST {
             self.flush(counters);
         }
+        let has_room = self.has_room();
         let (pool, len) = match size {
             Size::Usual => (&self.port.pool, ETHERNET_HEADER_LEN + self.port.mtu),
             Size::Long => (self.port.long_pool.as_ref()?, usize::MAX),
@@ -78,7 +88,7 @@ impl Sender {
             // SAFETY: the buffer stays in `self` until it is sent, and `self` holds the pool's port.
             *blank = unsafe { pool.take() };
         }
-        (self.lent, self.was_full) = (size, blank.is_none() || self.waiting.len() == BURST);
+        (self.lent, self.was_full) = (size, blank.is_none() || !has_room);
         counters.send_full += u64::from(self.was_full);
         let bytes = blank.as_mut().filter(|_| !self.was_full)?.bytes();
         let len = len.min(bytes.len());
@@ -119,7 +129,7 @@ impl Sender {
             }
             None => 0,
         };
-        self.waiting.drain(..taken.into()).for_each(std::mem::forget);
+        self.waiting.drain(..usize::from(taken)).for_each(std::mem::forget);
         if taken != 0 {
             self.refused_since = None;
             self.reckon_wire_time();
@@ -132,32 +142,65 @@ impl Sender {
         }
     }
 
-    /// DPDK cannot tell when a NIC has sent a given frame, as drivers ask to hear of one in dozens. So this
-    /// follows the link's speed, and supposes that every other queue takes its share.
+    /// DPDK cannot tell when a NIC has sent a given frame, as drivers ask to hear of only one in dozens. So
+    /// this follows the link's speed.
     #[inline]
     fn reckon_wire_time(&mut self) {
-        let bits = std::mem::take(&mut self.wire_bytes) as u64 * 8 * u64::from(self.port.queues);
+        let bits = std::mem::take(&mut self.wire_bytes) as u64 * 8;
         if let Some(gone_at) = &mut self.gone_at {
-            let nanos = |bits: u64| {
-                Duration::from_nanos(bits * 1000 / u64::from(self.port.carrier.megabits().max(10)))
-            };
-            let (now, most) =
-                (Instant::now(), self.port.most_queued_bytes() * 8 * u64::from(self.port.queues));
-            *gone_at = ((*gone_at).max(now + FETCH) + nanos(bits)).min(now + FETCH + nanos(most));
+            let sending = Duration::from_nanos(bits * 1000 / u64::from(self.port.carrier.megabits().max(10)));
+            let start = Instant::now() + FETCH;
+            *gone_at = ((*gone_at).max(start) + sending).min(start + LONGEST_BACKLOG);
         }
     }
 
-    pub(super) fn has_drained(&self) -> bool {
-        self.waiting.is_empty() && self.gone_at.is_none_or(|gone_at| Instant::now() >= gone_at)
+    /// After a no, it takes no more frames for a moment, or a busy queue would never be empty.
+    pub(super) fn has_drained(&mut self) -> bool {
+        let now = Instant::now();
+        let has_drained = self.waiting.is_empty() && self.gone_at.is_none_or(|gone_at| now >= gone_at);
+        self.closed_until = (!has_drained).then_some(now + DRAINING_PAUSE);
+        has_drained
+    }
+
+    #[inline]
+    fn has_room(&mut self) -> bool {
+        self.closed_until.take_if(|until| Instant::now() >= *until);
+        self.waiting.len() < BURST && self.closed_until.is_none()
     }
 
     /// Whether room has come since a call for a buffer found none. It says so once.
     pub(super) fn has_new_room(&mut self) -> bool {
-        self.waiting.len() < BURST && std::mem::take(&mut self.was_full)
+        self.has_room() && std::mem::take(&mut self.was_full)
     }
 
-    /// Whether frames wait for the port, which has no interrupt for that.
+    /// Whether it waits for the port, which has no interrupt for that.
     pub(super) fn is_held_up(&self) -> bool {
-        !self.waiting.is_empty()
+        !self.waiting.is_empty() || self.closed_until.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::spec::Spec;
+    use super::*;
+
+    #[test]
+    fn a_nic_has_drained_once_its_link_has_had_the_time_and_takes_no_frame_until_then() {
+        let port = Arc::new(Port::open(&Spec::new("net_null1,no-rx=1", 2)).unwrap());
+        port.carrier.note(10);
+        let (began, counters) = (Instant::now(), &mut Counters::default());
+        let mut sender = Sender { gone_at: Some(began), ..Sender::new(port, 0) };
+        for _ in 0..8 {
+            sender.next_frame(Size::Usual, counters).unwrap();
+            sender.commit(1250, None, counters);
+        }
+        assert!(!sender.has_drained());
+        sender.closed_until.as_mut().map(|until| *until += Duration::from_secs(60)).unwrap();
+        assert!(sender.next_frame(Size::Usual, counters).is_none());
+
+        sender.flush(counters);
+        while !sender.has_drained() {}
+        assert!(began.elapsed() >= Duration::from_millis(8));
+        assert!(sender.has_new_room() && sender.next_frame(Size::Usual, counters).is_some());
     }
 }

@@ -14,6 +14,8 @@ const ROOM: u16 = 2048;
 /// `net_af_packet` has 512 slots unless it is told, which a few connections' windows overflow.
 const PACKET_SLOTS: usize = 2048;
 
+const PACKET_QUEUES: u16 = 16;
+
 /// The drivers that need something of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Driver {
@@ -32,7 +34,7 @@ pub(super) struct Spec {
     pub(super) name: String,
     pub(super) driver: Driver,
     arguments: Vec<String>,
-    /// The most pairs of queues to open.
+    /// How many pairs of queues to open, if the driver has them.
     pub(super) queues: u16,
 }
 
@@ -52,7 +54,11 @@ impl Spec {
             Driver::Memif => spec.queues = 1,
             // The kernel spreads frames over all of its sockets, so each needs a reader.
             Driver::AfPacket => {
-                spec.queues = spec.number("qpairs").unwrap_or(queues).clamp(1, queues.min(16));
+                spec.queues = if spec.number("qpairs").unwrap_or(PACKET_QUEUES).min(PACKET_QUEUES) < queues {
+                    1
+                } else {
+                    queues
+                };
                 spec.set("qpairs", spec.queues);
                 if spec.argument("framecnt").is_none() {
                     spec.set("framecnt", PACKET_SLOTS);
@@ -137,9 +143,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn af_packet_gets_no_more_sockets_than_there_are_readers() {
-        for (given, threads, sockets) in [("", 3, 3), (",qpairs=2", 3, 2), (",qpairs=4", 1, 1), ("", 99, 16)]
-        {
+    fn af_packet_gets_a_socket_for_each_reader_or_only_one() {
+        for (given, threads, sockets) in [("", 3, 3), (",qpairs=2", 3, 1), (",qpairs=4", 1, 1), ("", 99, 1)] {
             let spec = Spec::new(&format!("net_af_packet0,framecnt=64{given}"), threads);
             assert_eq!((spec.queues, spec.arguments()), (sockets, format!("framecnt=64,qpairs={sockets}")));
         }
