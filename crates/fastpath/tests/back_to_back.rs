@@ -7,9 +7,9 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, Instant, Limit, Port};
+use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, FrameSink, Instant, Limit, Port};
 use tasio_queues::{Arena, Change, End, Side};
-use tasio_wire::{FourTuple, Mac, Seq};
+use tasio_wire::{FourTuple, Mac, Offloads, Seq};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -151,4 +151,64 @@ fn packets_allocate_nothing_even_under_loss_and_pacing() {
         assert_eq!(ALLOCATIONS.get(), before);
         assert!(before != 0 && received > 1 << 20 && link.sender.fast.counters().retransmissions > 10);
     }
+}
+
+/// Notes the payload of each frame, and the size that it is to be cut to if it is unfinished.
+struct Cutter {
+    buffer: Vec<u8>,
+    frames: Vec<(usize, Option<u16>)>,
+}
+
+impl Cutter {
+    const HEADERS: usize = 66;
+
+    fn take(host: &mut Host) -> Vec<(usize, Option<u16>)> {
+        let mut cutter = Self { buffer: vec![0; 8000], frames: Vec::new() };
+        let segments = host.fast.poll_transmit(Port::Wire, &mut cutter, Instant::default());
+        assert_eq!(segments, cutter.frames.iter().map(|frame| frame.0.div_ceil(MSS.into())).sum());
+        cutter.frames
+    }
+}
+
+impl FrameSink for Cutter {
+    fn next_frame(&mut self) -> Option<&mut [u8]> {
+        Some(&mut self.buffer[..1514])
+    }
+
+    fn commit(&mut self, len: usize) {
+        self.frames.push((len - Self::HEADERS, None));
+    }
+
+    fn offloads(&self) -> Offloads {
+        Offloads { checksum: true, longest_v4: 8000, longest_v6: 0 }
+    }
+
+    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
+        Some(&mut self.buffer)
+    }
+
+    fn commit_unfinished(&mut self, len: usize, mss: u16) {
+        self.frames.push((len - Self::HEADERS, Some(mss)));
+    }
+}
+
+#[test]
+fn a_device_that_cuts_is_given_whole_segments_within_the_turn_and_the_window() {
+    let mut sender = Link::new(None).sender;
+    sender.write(100);
+    assert_eq!(Cutter::take(&mut sender), [(100, None)]);
+    sender.write(2500);
+    assert_eq!(Cutter::take(&mut sender), [(2500, Some(MSS))]);
+    sender.write(100_000);
+    assert_eq!(
+        Cutter::take(&mut sender),
+        [7000, 7000, 2000, 7000, 7000, 2000, 5000].map(|len| (len, Some(MSS)))
+    );
+}
+
+#[test]
+fn a_paced_flow_leaves_a_device_nothing_to_cut() {
+    let mut sender = Link::new(NonZeroU64::new(1_000_000)).sender;
+    sender.write(100_000);
+    assert_eq!(Cutter::take(&mut sender), [(1000, Some(MSS)); 2]);
 }

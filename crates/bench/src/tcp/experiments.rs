@@ -138,6 +138,7 @@ impl Experiment {
             Path::Spliced => self != Self::Icecast,
             Path::Unspliced => self == Self::Redis,
             Path::Link => true,
+            Path::Memif => matches!(self, Self::Redis | Self::Iperf),
             Path::Xdp => {
                 !matches!(self, Self::Memory | Self::Idle | Self::Crowd | Self::Icecast | Self::Iperf)
             }
@@ -195,7 +196,7 @@ impl Experiment {
                 match path {
                     Path::Spliced => vec![one, some],
                     Path::Unspliced => vec![some],
-                    Path::Link => vec![one, many, get("a connection each", 50, false)],
+                    Path::Link | Path::Memif => vec![one, many, get("a connection each", 50, false)],
                     Path::Xdp => vec![many],
                 }
             }

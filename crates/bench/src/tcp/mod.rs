@@ -36,7 +36,7 @@ pub(crate) struct Options {
     /// Which experiments to run [default: all].
     #[arg(value_name = "EXPERIMENT")]
     experiments: Vec<Experiment>,
-    /// Which paths to measure [default: all that an experiment has].
+    /// Which paths to measure [default: all that an experiment has, but for memif].
     #[arg(long = "path", value_name = "PATH", value_delimiter = ',')]
     paths: Vec<Path>,
     /// Where to write results.json, and an SVG plot of each experiment.
@@ -125,6 +125,7 @@ fn chosen<T: ValueEnum + PartialEq>(named: &[T]) -> Vec<T> {
 
 fn plan(options: &Options) -> Result<Vec<(Experiment, Vec<Case>)>> {
     let mut paths = chosen(&options.paths);
+    paths.retain(|path| *path != Path::Memif || options.paths.contains(path));
     if Namespace::new()?.is_none() {
         for path in paths.extract_if(.., |path| !path.is_on_one_host()) {
             eprintln!("skipping the path `{}`: its network namespaces need root", name_of(path));

@@ -36,6 +36,8 @@ pub(super) enum Path {
     Link,
     /// TCP between a service on AF_XDP and a Linux client, against two kernels on the same veth pair.
     Xdp,
+    /// Like link, on DPDK's memif. It needs a tasio built with DPDK, so it is measured only if named.
+    Memif,
 }
 
 impl Path {
@@ -49,6 +51,7 @@ impl Path {
             Self::Unspliced => "Fast path, one host",
             Self::Link => "Two services",
             Self::Xdp => "Linux client",
+            Self::Memif => "Two services, DPDK",
         }
     }
 }
@@ -149,6 +152,7 @@ impl<'a> Testbed<'a> {
                     self.serve(side, &format!("--device link:{} --ip {ip}/24", cable.display()))
                 })
             }
+            (Path::Memif, Stack::Tasio, [_, _]) => self.join_by_memif(),
             (Path::Xdp, Stack::Tasio, [server, client]) => {
                 server.join(client, ADDRESSES)?;
                 client.turn_off_offloads()?;
@@ -157,6 +161,15 @@ impl<'a> Testbed<'a> {
             (.., [server, client]) => Ok(server.join(client, ADDRESSES)?),
             _ => bail!("cannot make a network namespace (are there too many?)"),
         }
+    }
+
+    fn join_by_memif(&mut self) -> Result<()> {
+        for (side, role) in [(Side::Server, "server"), (Side::Client, "client")] {
+            let (socket, ip) = (self.file("memif"), ADDRESSES[side as usize]);
+            let device = format!("net_memif0,role={role},socket={},socket-abstract=no", socket.display());
+            self.serve(side, &format!("--device dpdk:{device} --ip {ip}/24"))?;
+        }
+        self.wait_for("the memif", || Ok(self.process(Member(0)).stderr().contains("is up").then_some(())))
     }
 
     fn serve(&mut self, side: Side, flags: &str) -> Result<()> {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::rig::{Host, LIBRARIES, Launch, NOBODY, Network, Outcome, PYTHON, Stack, source, tasio};
 
 #[track_caller]
-fn assert_one_line(outcome: &Outcome, status: i32, words: &[&str]) {
+pub(crate) fn assert_one_line(outcome: &Outcome, status: i32, words: &[&str]) {
     let said = &outcome.stderr;
     assert_eq!(outcome.status.code(), Some(status), "{said}");
     assert!(said.starts_with("tasio: ") && said.lines().count() == 1, "{said}");
@@ -49,6 +49,13 @@ fn a_mistake_gets_one_line_with_its_cause_and_remedy() {
         assert_one_line(&host.tasio(arguments).start().finish(), status, words);
     }
     assert!(!host.has_service());
+}
+
+#[cfg(not(feature = "dpdk"))]
+#[test]
+fn a_build_without_dpdk_names_the_feature() {
+    let outcome = Host::without_network().tasio("serve --device dpdk:net_null0").start().finish();
+    assert_one_line(&outcome, 2, &["no DPDK", "--features dpdk"]);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! TCP, ARP, neighbour discovery and ICMP against Linux, through AF_XDP.
 
+#[cfg(feature = "dpdk")]
+mod dpdk;
 mod ipv6;
 mod outages;
 mod routers;

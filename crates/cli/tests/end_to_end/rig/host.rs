@@ -67,7 +67,7 @@ impl Host {
         fs::write(self.path(name), contents).unwrap();
     }
 
-    pub(super) fn namespace(&self) -> &Namespace {
+    pub(crate) fn namespace(&self) -> &Namespace {
         self.namespace.as_ref().unwrap()
     }
 
