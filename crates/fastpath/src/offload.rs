@@ -26,7 +26,10 @@ impl Active<'_> {
             .union(Status::SEND_CWR);
         let (sender, mss) = (&self.flow.sender, u32::from(self.flow.sender.mss));
         let is_full = matches!(*plan, Plan::Next { len, last: false, .. } if len == mss);
-        if !is_full || mss < LEAST_TO_OFFLOAD || self.flow.status.intersects(SINGLY) {
+        if !is_full
+            || !(LEAST_TO_OFFLOAD..=offloads.largest_mss.into()).contains(&mss)
+            || self.flow.status.intersects(SINGLY)
+        {
             return Ok(1);
         }
         let longest = usize::from(offloads.longest_to(self.flow.tuple(self.rare).remote.ip));

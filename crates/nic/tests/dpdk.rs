@@ -1,6 +1,5 @@
 //! The queues of DPDK's virtual devices, each on a thread of its own.
 
-#[expect(dead_code, reason = "the other devices' tests use the rest")]
 mod support;
 
 use std::collections::BTreeMap;

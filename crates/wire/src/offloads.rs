@@ -11,6 +11,8 @@ pub struct Offloads {
     pub longest_v4: u16,
     /// The same for IPv6.
     pub longest_v6: u16,
+    /// The most payload in each of the segments that it makes.
+    pub largest_mss: u16,
 }
 
 impl Offloads {

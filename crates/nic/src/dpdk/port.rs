@@ -24,6 +24,9 @@ const USUAL_KEY_LEN: u8 = 40;
 /// descriptor of an Intel NIC holds.
 const LONG_ROOM: u16 = 16_128;
 
+/// `net_tap` cuts only segments whose frames fit in its MTU, with the Ethernet header and timestamps.
+const TAP_MSS: u16 = 1500 - 66;
+
 /// What DPDK takes for itself, and for the queues.
 const OVERHEAD_MEBIBYTES: usize = 64;
 
@@ -175,6 +178,7 @@ impl Port {
             longest_v4: longest,
             // DPDK has one flag for both families, and `net_tap` means IPv4 by it.
             longest_v6: if self.driver == Driver::Tap { 0 } else { longest },
+            largest_mss: if self.driver == Driver::Tap { TAP_MSS } else { u16::MAX },
         }
     }
 

@@ -98,8 +98,6 @@ impl Spec {
             (Driver::AfPacket, None) => {
                 return Err(self.refuse("it names no interface", "add one, as in net_af_packet0,iface=eth0"));
             }
-            // It refuses to cut segments whose frames, Ethernet header included, would pass its own MTU.
-            (Driver::Tap, _) => MTU - tasio_wire::ETHERNET_HEADER_LEN,
             _ => MTU,
         })
     }

@@ -73,11 +73,6 @@ fn echo_in_both_families(Network { host, peer }: &Network) {
     assert_eq!(host.kernel_connections(), 0);
 }
 
-fn assert_some_were_cut(host: &Host) {
-    let (segments, frames) = (host.counter("/tcp/segments_sent"), host.counter("/frames/sent"));
-    assert!(segments > frames + 1000, "{segments} segments in {frames} frames");
-}
-
 fn status(host: &Host, field: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{}/status", host.service.as_ref().unwrap().id())).unwrap();
     status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim().into()
@@ -112,8 +107,12 @@ fn several_queues_carry_connections_whose_groups_keep_moving() {
 #[test]
 fn linux_accepts_what_a_tap_has_summed_and_cut() {
     let Some(network) = on_tap("") else { return };
+    // The driver cuts no segments of the full size.
+    network.peer.shell("ip link set eth0 mtu 1486");
     echo_in_both_families(&network);
-    assert_some_were_cut(&network.host);
+    let (segments, frames) =
+        (network.host.counter("/tcp/segments_sent"), network.host.counter("/frames/sent"));
+    assert!(segments > frames + 500, "{segments} segments in {frames} frames");
     let errors = network.peer.plain("nstat -asz TcpInCsumErrors IpInHdrErrors").succeed();
     assert_eq!(Vec::from_iter(errors.lines().filter_map(|line| line.split_whitespace().nth(1))), ["0", "0"]);
 }
