@@ -4,6 +4,7 @@
 //! the program that `tasio run` becomes must inherit both as they were.
 #![no_main]
 
+mod allocator;
 mod arguments;
 mod autostart;
 mod prospects;

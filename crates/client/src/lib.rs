@@ -17,6 +17,7 @@ mod prepared;
 mod session;
 mod transfer;
 mod waiter;
+mod warming;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -30,6 +31,7 @@ pub use listener::Listener;
 pub use rustix::io::Errno;
 pub use session::{Declined, Session};
 pub use transfer::Reading;
+pub use warming::{WARM_BATCH, warm};
 pub use waiter::Waiter;
 
 /// A descriptor that the client keeps open.

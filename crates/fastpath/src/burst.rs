@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use tasio_wire::{Packet, Segment, parse};
 
-use crate::prefetch::{prefetch, prefetch_payload};
+use crate::prefetch::prefetch_payload;
 use crate::receive::Verdict;
 use crate::{FastPath, FlowId, Instant, Port};
 
@@ -30,10 +30,10 @@ impl FastPath {
         // Each of these loops is short enough for the processor to wait on several turns at once.
         let mut ids = ArrayVec::<Option<FlowId>, BURST>::new();
         ids.extend(segments.iter().map(|(_, segment)| self.find(&segment.headers.tuple)));
-        let flows = || ids.iter().filter_map(|id| self.flows.get((*id)?.index()));
+        let flows = || ids.iter().filter_map(|id| self.flows.get((*id)?));
         // A burst that starts and ends with one flow is seldom about many.
         if ids.first() != ids.last() {
-            flows().for_each(|flow| prefetch(flow, 2));
+            ids.iter().flatten().for_each(|&id| self.flows.prefetch(id));
             flows().for_each(|flow| flow.prefetch_streams());
             flows().for_each(|flow| prefetch_payload(flow.end.outgoing(), flow.receiver.cursor));
         }

@@ -83,7 +83,7 @@ impl FastPath {
     /// The service's end of a flow's connection.
     #[inline]
     pub fn end(&self, id: FlowId) -> Option<&End> {
-        self.flows.get(id.index()).map(|flow| &flow.end)
+        self.flows.get(id).map(|flow| &flow.end)
     }
 
     /// The flow of that name.
@@ -206,7 +206,7 @@ impl FastPath {
 
     /// The flow's largest payload.
     pub fn mss(&self, id: FlowId) -> u16 {
-        self.flows.get(id.index()).map_or(1, |flow| flow.sender.mss)
+        self.flows.get(id).map_or(1, |flow| flow.sender.mss)
     }
 
     /// Lowers the largest payload.
@@ -226,7 +226,7 @@ impl FastPath {
 
     /// Whether the peer has acknowledged anything, old or new, since this was last asked.
     pub fn take_heard(&mut self, id: FlowId) -> bool {
-        self.flows.get_mut(id.index()).is_some_and(|flow| flow.take(Status::HEARD))
+        self.flows.get_mut(id).is_some_and(|flow| flow.take(Status::HEARD))
     }
 
     /// What the network has said since this was last asked.
@@ -248,7 +248,7 @@ impl FastPath {
     /// Where the flow stands.
     pub fn progress(&mut self, id: FlowId, now: Instant) -> Option<Progress> {
         let active = self.activate(id)?;
-        let (flow, waiting) = (&*active.flow, active.unsent().is_ok_and(|(unsent, _)| unsent != 0));
+        let (flow, waiting) = (&*active.flow, || active.unsent().is_ok_and(|(unsent, _)| unsent != 0));
         let stalled = Duration::from_millis(now.millis().wrapping_sub(flow.sender.progress_at).into());
         let rearmed = active.rare.recovery.rearmed.filter(|&(seq, _)| seq == flow.sender.unacknowledged);
         Some(Progress {
@@ -257,7 +257,7 @@ impl FastPath {
             send_next: active.bare_seq(),
             receive_next: flow.receiver.next,
             receive_window: flow.receiver.edge - flow.receiver.next,
-            window_shut: flow.sender.window == 0 && (waiting || flow.outstanding() != 0),
+            window_shut: flow.sender.window == 0 && (waiting() || flow.outstanding() != 0),
             stalled,
             unanswered: rearmed.map_or(stalled, |(_, then)| stalled.min(now - then)),
             timestamp: flow.status.contains(Status::TIMESTAMPS).then_some(flow.receiver.timestamp),

@@ -194,7 +194,7 @@ pub(crate) struct Flow {
     pub(crate) duplicate_acks_owed: u8,
 }
 
-const _: () = assert!(size_of::<Flow>() == 128);
+const _: () = assert!(size_of::<Option<Flow>>() == 128);
 
 /// What an in-order segment never touches.
 #[derive(Default)]
@@ -309,7 +309,7 @@ impl FastPath {
     pub(crate) fn activate(&mut self, id: FlowId) -> Option<Active<'_>> {
         Some(Active {
             id,
-            flow: self.flows.get_mut(id.index())?,
+            flow: self.flows.get_mut(id)?,
             rare: self.rare.get_mut(id.index())?,
             schedule: &mut self.schedule,
             counters: &mut self.counters,

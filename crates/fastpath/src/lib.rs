@@ -16,6 +16,7 @@ mod flow;
 mod frames;
 mod offload;
 mod pacer;
+mod per_flow;
 mod prefetch;
 mod reassembly;
 mod receive;
@@ -30,7 +31,6 @@ mod time;
 mod transmit;
 mod window;
 
-use slab::Slab;
 use tasio_wire::Mac;
 
 pub use burst::BURST;
@@ -39,6 +39,7 @@ pub use counters::{Counters, DropReason};
 pub use flow::{FlowId, FlowSetup, Notices};
 pub use frames::{FrameQueue, FrameSink, Port};
 pub use pacer::SharedRate;
+pub use per_flow::PerFlow;
 pub use tenancy::Detached;
 pub use time::Instant;
 
@@ -52,7 +53,9 @@ pub struct FastPath {
     /// Added to the clock in timestamps, so that they do not tell the service's age.
     timestamp_offset: u32,
     index: Table,
-    flows: Slab<Flow>,
+    flows: PerFlow<Flow>,
+    /// The numbers that have been used and are free.
+    vacant: Vec<FlowId>,
     /// Each flow's seldom-used state, at the same index.
     rare: Vec<Rare>,
     schedule: Schedule,
@@ -66,7 +69,8 @@ impl FastPath {
             mac,
             timestamp_offset,
             index: Table::default(),
-            flows: Slab::new(),
+            flows: PerFlow::default(),
+            vacant: Vec::new(),
             rare: Vec::new(),
             schedule: Schedule::default(),
             counters: Counters::default(),
@@ -90,6 +94,6 @@ impl FastPath {
 
     /// How many flows are installed.
     pub fn flows(&self) -> usize {
-        self.flows.len()
+        self.index.len()
     }
 }

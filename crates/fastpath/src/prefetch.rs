@@ -9,8 +9,18 @@ use crate::{FastPath, FlowId};
 impl FastPath {
     /// Starts loading a flow.
     #[inline]
-    pub(crate) fn prefetch_flow(&self, id: FlowId) {
-        self.flows.get(id.index()).inspect(|&flow| prefetch(flow, 2));
+    pub fn prefetch_flow(&self, id: FlowId) {
+        self.flows.prefetch(id);
+    }
+
+    /// Starts loading what [`Self::progress`] reads.
+    #[inline]
+    pub fn prefetch_progress(&self, id: FlowId) {
+        self.prefetch_flow(id);
+        if let Some(rare) = self.rare.get(id.index()) {
+            to_read(&rare.recovery.rearmed);
+            to_read(&rare.full_mss);
+        }
     }
 }
 
@@ -27,7 +37,7 @@ impl Flow {
 
 /// Starts loading `lines` cache lines from `start`.
 #[inline]
-pub(crate) fn prefetch<T>(start: *const T, lines: usize) {
+fn prefetch<T>(start: *const T, lines: usize) {
     (0..lines).for_each(|line| to_read(start.wrapping_byte_add(line * 64)));
 }
 

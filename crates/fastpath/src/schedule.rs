@@ -182,7 +182,7 @@ impl FastPath {
     pub fn poll_notice(&mut self) -> Option<(FlowId, Notices)> {
         loop {
             let id = self.schedule.noticed.pop_front()?;
-            if let Some(flow) = self.flows.get_mut(id.index()).filter(|flow| !flow.notices.is_empty()) {
+            if let Some(flow) = self.flows.get_mut(id).filter(|flow| !flow.notices.is_empty()) {
                 return Some((id, std::mem::take(&mut flow.notices)));
             }
         }

@@ -21,21 +21,24 @@ impl FastPath {
 
     /// Takes over a flow, and goes on where the last fast path left off.
     pub fn attach(&mut self, Detached { flow, rare }: Detached) -> FlowId {
-        let index = self.flows.insert(flow);
-        let id = FlowId(u32::try_from(index).expect("memory ends before the numbers do"));
+        let unused = || FlowId(self.rare.len().try_into().expect("memory ends before the numbers do"));
+        let id = self.vacant.pop().unwrap_or_else(unused);
+        self.flows.insert(id, flow);
         self.index.insert(Name(rare.tuple), id);
-        match self.rare.get_mut(index) {
+        match self.rare.get_mut(id.index()) {
             Some(place) => *place = rare,
             None => self.rare.push(rare),
         }
-        self.schedule.reserve(self.flows.len());
+        self.vacant.reserve(self.flows());
+        self.schedule.reserve(self.flows());
         self.activate(id).into_iter().for_each(|mut active| active.requeue());
         id
     }
 
     /// Gives up a flow, and never touches its streams again.
     pub fn detach(&mut self, id: FlowId) -> Option<Detached> {
-        let flow = self.flows.try_remove(id.index())?;
+        let flow = self.flows.remove(id)?;
+        self.vacant.push(id);
         let rare = std::mem::take(&mut self.rare[id.index()]);
         self.index.remove(&Name(rare.tuple));
         Some(Detached { flow, rare })

@@ -68,7 +68,7 @@ impl FastPath {
     /// A flow is fetched some turns ahead, then its streams, and then its payload.
     #[inline]
     fn prefetch_next_turns(&self, port: Port) {
-        let flow = |ahead| self.flows.get(self.schedule.ready[port as usize].get(ahead)?.index());
+        let flow = |ahead| self.flows.get(*self.schedule.ready[port as usize].get(ahead)?);
         self.schedule.ready[port as usize].get(10).inspect(|&&id| self.prefetch_flow(id));
         if let Some(flow) = flow(5) {
             flow.prefetch_streams();

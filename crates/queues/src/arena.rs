@@ -5,6 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
+use crate::mapping::HUGE_PAGE;
 use crate::pool::{POOL_END, POOL_START, Pool, Span};
 use crate::stream::HOME;
 use crate::sync::{AtomicU32, Line, Ordering, join, split};
@@ -13,8 +14,9 @@ use crate::{Bytes, Corrupt, Endpoint, Mapping, Ration, Shareable, Stream};
 /// How many connections an arena holds.
 pub const SLOTS: usize = 256;
 
-/// Where the streams' own chunks start, after the header.
-const HOMES: u32 = 1 << 20;
+/// Where the streams' own chunks start, after the header. The two together fill a huge page.
+#[expect(clippy::cast_possible_truncation, reason = "a small constant")]
+const HOMES: u32 = (HUGE_PAGE - SLOTS * 4 * HOME as usize) as u32;
 #[cfg(not(loom))]
 const _: () = assert!(size_of::<Header>() <= HOMES as usize);
 const _: () = assert!(HOMES as usize + SLOTS * 4 * HOME as usize <= POOL_START as usize);
@@ -116,6 +118,11 @@ impl Arena {
         let arena = Self::new(mapping);
         arena.header().live.store(1, Ordering::Relaxed);
         Ok((arena, fd))
+    }
+
+    /// Gives all the slots their memory at once, in a huge page, if the kernel has one to give.
+    pub fn use_huge_page(&self) {
+        self.mapping.collapse_start();
     }
 
     /// Maps an arena that the service granted.

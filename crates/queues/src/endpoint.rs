@@ -75,6 +75,13 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// Starts loading what a message reads.
+    #[inline]
+    pub fn prefetch(&self) {
+        crate::prefetch::to_read(self);
+        crate::prefetch::to_read(&self.options);
+    }
+
     /// The flags.
     #[inline]
     pub fn state(&self) -> State {

@@ -29,6 +29,29 @@ unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
+/// The size of a huge page, on machines whose ordinary ones are 4 KiB.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// Maps a file. A large one starts where a huge page can.
+fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_void> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    if !len.is_multiple_of(HUGE_PAGE) {
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        return Ok(unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? });
+    }
+    // SAFETY: the kernel picks the address of `room`, and all that is replaced or unmapped lies within that.
+    unsafe {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        let room = mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)?;
+        let lead = room.addr().next_multiple_of(HUGE_PAGE) - room.addr();
+        let base = mm::mmap(room.byte_add(lead), len, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0)
+            .inspect_err(|_| _ = mm::munmap(room, len + HUGE_PAGE))?;
+        // The first of these fails if there is nothing before `base`.
+        let _ = (mm::munmap(room, lead), mm::munmap(base.byte_add(len), HUGE_PAGE - lead));
+        Ok(base)
+    }
+}
+
 impl Mapping {
     /// Makes `len` zero bytes, which take memory only once they are touched.
     pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
@@ -44,14 +67,19 @@ impl Mapping {
         if !sealed || usize::try_from(fs::fstat(fd)?.st_size) != Ok(len) {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? };
+        let base = map_shared(fd, len)?;
         // A core dump would otherwise fill in every untouched page.
         // SAFETY: the range is the new mapping, and the advice changes none of its bytes.
         let _ = unsafe { mm::madvise(base, len, Advice::LinuxDontDump) };
         let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { base, len })
+    }
+
+    /// Puts the start of the memory in one huge page, if the kernel has one (Linux 6.1).
+    pub(crate) fn collapse_start(&self) {
+        const MADV_COLLAPSE: i32 = 25;
+        // SAFETY: the range is within the mapping, and the advice changes none of its bytes.
+        unsafe { libc::madvise(self.base.as_ptr().cast(), self.len.min(HUGE_PAGE), MADV_COLLAPSE) };
     }
 
     /// The start of the memory, as a `T`.

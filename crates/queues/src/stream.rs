@@ -4,7 +4,7 @@
 
 use crate::pool::{MEDIUM, Pool, Span};
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, fence, join, split};
-use crate::{Corrupt, Lock};
+use crate::{Corrupt, Lock, prefetch};
 
 /// The most that a stream holds. Large chunks cover it with half of the extents.
 pub const MAX_BACKLOG: u32 = 4 << 20;
@@ -105,6 +105,22 @@ impl Stream {
     #[inline]
     pub fn read_lock(&self) -> &Lock {
         &self.reading.lock
+    }
+
+    /// Starts loading what a reader uses.
+    #[inline]
+    pub fn prefetch_to_read(&self) {
+        prefetch::to_read(&self.published);
+        prefetch::to_write(&self.reading);
+        prefetch::to_read(&self.extents);
+    }
+
+    /// Starts loading what a writer uses.
+    #[inline]
+    pub fn prefetch_to_write(&self) {
+        prefetch::to_write(&self.published);
+        prefetch::to_write(&self.writing);
+        prefetch::to_read(&self.extents);
     }
 
     /// The end of what the reader may see.

@@ -7,8 +7,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use arrayvec::ArrayVec;
 use rustix::event::epoll;
 use rustix::io::Errno;
+use tasio_fastpath::BURST;
 use tasio_queues::{Change, ClientId, Command, Consumer, Context, Corrupt, Shared, WaiterId};
 use tasio_slowpath::{Charge, Resource};
 
@@ -234,12 +236,16 @@ impl Service {
         queues.context.baton.note_service();
         // Counting the commands first means that no release is handled ahead of its socket's last kick.
         let (paths, commands) = (&mut self.paths, queues.commands.waiting(&queues.context.commands)?);
-        let mut kicks = 0;
+        let (mut kicks, mut burst) = (0, ArrayVec::<_, BURST>::new());
         queues.context.kicks.drain(paths.handles(id) * 2, |token| {
             kicks += 1;
-            let (handle, change) = Change::from_token(token);
-            paths.handle_kick(id, handle, change);
+            burst.push(Change::from_token(token));
+            if burst.is_full() {
+                paths.handle_kicks(id, &burst);
+                burst.clear();
+            }
         });
+        paths.handle_kicks(id, &burst);
         if user.is_timed {
             user.spend(self.now, KICK_TIME * kicks);
         }

@@ -149,6 +149,12 @@ impl<T: Name<KINDS>, const KINDS: usize> Timers<T, KINDS> {
         self.order.peek().map(|first| first.0.0)
     }
 
+    /// The timer that runs out next.
+    #[inline]
+    pub(crate) fn peek(&self) -> Option<T> {
+        self.order.peek().map(|first| first.0.1)
+    }
+
     #[inline]
     pub(crate) fn pop_due(&mut self, now: Instant) -> Option<T> {
         let &Reverse((_, timer)) = self.order.peek().filter(|first| first.0.0 <= now)?;

@@ -39,6 +39,9 @@ pub(crate) struct Options {
     /// Which paths to measure [default: all that an experiment has, but for memif].
     #[arg(long = "path", value_name = "PATH", value_delimiter = ',')]
     paths: Vec<Path>,
+    /// Measures only the points whose label begins like this, such as `64000` or `echo, 50`.
+    #[arg(long, value_name = "LABEL", default_value = "", hide_default_value = true)]
+    point: String,
     /// Where to write results.json, and an SVG plot of each experiment.
     #[arg(long, value_name = "DIR", default_value = "target/bench")]
     out: PathBuf,
@@ -134,11 +137,12 @@ fn plan(options: &Options) -> Result<Vec<(Experiment, Vec<Case>)>> {
         eprintln!("without root, the kernel's figures are for this host's loopback and congestion control");
     }
     let cases = |experiment: Experiment| {
-        (experiment, Vec::from_iter(paths.iter().flat_map(|&path| experiment.cases(path, options.tiny))))
+        let cases = paths.iter().flat_map(|&path| experiment.cases(path, options.tiny));
+        (experiment, Vec::from_iter(cases.filter(|case| case.label.starts_with(&options.point))))
     };
     let plan: Vec<_> =
         chosen(&options.experiments).into_iter().map(cases).filter(|(_, cases)| !cases.is_empty()).collect();
-    ensure!(!plan.is_empty(), "none of these experiments runs on these paths");
+    ensure!(!plan.is_empty(), "none of these experiments has such a point on these paths");
     Ok(plan)
 }
 

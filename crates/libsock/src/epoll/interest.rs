@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use libc::{EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDNORM, EPOLLWRNORM};
 use slab::Slab;
 use smallvec::SmallVec;
-use tasio_client::{Errno, Listener, Readiness, Session, Waiter};
+use tasio_client::{Connection, Errno, Listener, Readiness, Session, WARM_BATCH, Waiter, warm};
 use tasio_queues::{Change, Handle, Watchers};
 
 use super::crowd::Crowd;
@@ -57,6 +57,14 @@ impl Item {
             }
             (_, Some(listener)) if listener.has_connection() => self.events & Readiness::READABLE.bits(),
             _ => 0,
+        }
+    }
+
+    #[inline]
+    fn connection(&self) -> Option<&Connection> {
+        match &self.object.kind {
+            Kind::Stream(stream) => Some(&stream.connection),
+            _ => None,
         }
     }
 
@@ -335,7 +343,11 @@ impl Interest {
     /// Gives `report` ready items, each at most once, while it says that it has room for more.
     #[inline]
     pub(super) fn harvest(&mut self, mut report: impl FnMut(&Item, u32) -> bool) {
-        for _ in 0..self.ready.len() {
+        let count = self.ready.len();
+        for index in 0..count {
+            if index.is_multiple_of(WARM_BATCH) {
+                warm(self.ready.iter().take(count - index).filter_map(|&key| self.items[key].connection()));
+            }
             let Some(key) = self.ready.pop_front() else { break };
             let item = &mut self.items[key];
             let events = item.ready();

@@ -25,6 +25,10 @@ const TRIM_GAP: Duration = Duration::from_millis(5);
 /// What a connection takes of the service's private memory, with room for its tables to grow.
 const PRIVATE_BYTES: u64 = 4 << 10;
 
+/// An owner with this many arenas has more pages than the processor keeps addresses for, so its further
+/// ones take a huge page each. That costs a connection about 2 KiB more.
+const ARENAS_IN_SMALL_PAGES: usize = 4;
+
 /// Whose connections share an arena: a listener's, a connecting process's, or those between the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Owner {
@@ -177,6 +181,10 @@ impl<H: Host> SlowPath<H> {
             memory: account.overdraw(Resource::Memory, Arena::BASE_BYTES as u64),
             _descriptor,
         };
+        let siblings = self.arenas.open.get(&owner).map_or(0, Vec::len);
+        if siblings >= ARENAS_IN_SMALL_PAGES && ration.is_none() && !owner.is_spliced() {
+            entry.arena.use_huge_page();
+        }
         self.arenas.all.insert(id, entry);
         self.arenas.open.entry(owner).or_default().push(id);
         owner.parties().for_each(|party| _ = self.arenas.owners.entry(party).or_default().insert(owner));

@@ -11,6 +11,8 @@ mod sockets;
 
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
+use tasio_fastpath::BURST;
 use tasio_queues::control::Refusal;
 use tasio_queues::{ArenaId, Change, ClientId, Command, Corrupt, Handle, WaiterId, Watch};
 
@@ -193,10 +195,24 @@ impl<H: Host> SlowPath<H> {
     /// A client has written to a connection, or made room in it.
     #[inline]
     pub fn handle_kick(&mut self, client: ClientId, handle: Handle, change: Change) {
+        self.handle_kicks(client, &[(handle, change)]);
+    }
+
+    /// Up to a burst of those, in passes so that their cache misses overlap.
+    #[inline]
+    pub fn handle_kicks(&mut self, client: ClientId, kicks: &[(Handle, Change)]) {
+        let Some(Client { held, .. }) = self.clients.get(&client) else { return };
         // A kick can trail the release of its handle, or run ahead of the news of an accept.
-        if let Some(Held::Socket(socket)) = self.held(client, handle) {
-            self.kick(socket, change);
+        let socket = |&(handle, change): &(Handle, Change)| match held.get(handle.0 as usize) {
+            Some(&Some(Held::Socket(socket))) => Some((socket, change)),
+            _ => None,
+        };
+        let sockets: ArrayVec<_, BURST> = kicks.iter().filter_map(socket).collect();
+        if sockets.len() > 2 {
+            let keys: ArrayVec<_, BURST> = sockets.iter().filter_map(|&(id, _)| self.socket(id).flow()).collect();
+            self.core.flows.prefetch(&keys);
         }
+        sockets.into_iter().for_each(|(socket, change)| self.kick(socket, change));
     }
 
     /// Handles one command. After an error the client must be evicted.

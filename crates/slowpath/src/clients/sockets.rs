@@ -60,6 +60,14 @@ impl Socket {
         self.charge.account()
     }
 
+    #[inline]
+    pub(super) fn flow(&self) -> Option<FlowKey> {
+        match self.peer {
+            Peer::Flow(key) => Some(key),
+            _ => None,
+        }
+    }
+
     pub(super) fn partner(&self) -> Option<SocketId> {
         match self.peer {
             Peer::Spliced(partner, _) => Some(partner),

@@ -25,12 +25,12 @@ impl Flows {
     }
 
     fn path(&self, flow: FlowId) -> Path {
-        self.connections[flow.index()].rtt.path(self.fast.mss(flow), self.control_interval, self.now)
+        self.connections[flow].rtt.path(self.fast.mss(flow), self.control_interval, self.now)
     }
 
     /// Lets `change` work on a flow's congestion control, and then enforces what that says.
     pub(super) fn control(&mut self, flow: FlowId, change: impl FnOnce(&mut Controller, &Path)) {
-        let (path, Connection { congestion, .. }) = (self.path(flow), &mut self.connections[flow.index()]);
+        let (path, Connection { congestion, .. }) = (self.path(flow), &mut self.connections[flow]);
         change(congestion, &path);
         let limit = congestion.limit(&path);
         self.fast.set_limit(flow, limit);
@@ -48,7 +48,7 @@ impl Flows {
     }
 
     pub(super) fn handle_feedback(&mut self, flow: FlowId) {
-        let (feedback, rtt) = (self.fast.take_feedback(flow), &mut self.connections[flow.index()].rtt);
+        let (feedback, rtt) = (self.fast.take_feedback(flow), &mut self.connections[flow].rtt);
         let is_first = rtt.smoothed.is_none() && feedback.rtt.is_some();
         if let Some(sample) = feedback.rtt {
             let was_backed_off = rtt.doublings != 0;

@@ -16,8 +16,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use slab::Slab;
-use tasio_fastpath::{BURST, FastPath, FlowId, FrameSink, Instant, Notices, Port};
+use tasio_fastpath::{BURST, FastPath, FlowId, FrameSink, Instant, Notices, PerFlow, Port};
 use tasio_queues::{Change, ClientId, Congestion, End};
 use tasio_wire::{FlowGroup, FourTuple, Mac, Seq};
 
@@ -83,9 +82,8 @@ pub(crate) struct Flows {
     pub(crate) reports: VecDeque<(TcbId, Report)>,
     default_congestion: Congestion,
     control_interval: Option<Duration>,
-    /// These two have each flow at its index in the fast path.
-    tags: Slab<Tag>,
-    connections: Slab<Connection>,
+    tags: PerFlow<Tag>,
+    connections: PerFlow<Connection>,
     by_tcb: Vec<Option<(FlowId, Option<FlowGroup>)>>,
     timers: Timers<Timer, { Alarm::ALL.len() }>,
 }
@@ -99,15 +97,15 @@ impl Flows {
             reports: VecDeque::new(),
             default_congestion: config.congestion,
             control_interval: config.control_interval,
-            tags: Slab::new(),
-            connections: Slab::new(),
+            tags: PerFlow::default(),
+            connections: PerFlow::default(),
             by_tcb: Vec::new(),
             timers: Timers::new(),
         }
     }
 
     fn connection(&mut self, flow: FlowId) -> &mut Connection {
-        &mut self.connections[flow.index()]
+        &mut self.connections[flow]
     }
 
     /// The service's end: it reads what the program writes, and its peer is the program's endpoint.
@@ -117,7 +115,14 @@ impl Flows {
     }
 
     fn report(&mut self, flow: FlowId, report: Report) {
-        self.reports.push_back((self.tags[flow.index()].tcb, report));
+        self.reports.push_back((self.tags[flow].tcb, report));
+    }
+
+    /// Starts loading those of these flows that are here.
+    #[inline]
+    pub(crate) fn prefetch(&self, keys: &[FlowKey]) {
+        let flows = keys.iter().filter_map(|key| *self.by_tcb.get(key.tcb.index())?);
+        flows.for_each(|(flow, _)| self.fast.prefetch_flow(flow));
     }
 
     pub(crate) fn timers(&self) -> usize {
@@ -131,6 +136,10 @@ impl Flows {
         self.handle_notices(bells);
         for _ in 0..TIMERS_PER_TURN {
             let Some(timer) = self.timers.pop_due(now) else { break };
+            if let Some(Timer(next, _)) = self.timers.peek() {
+                self.fast.prefetch_progress(next);
+                self.connections.prefetch(next);
+            }
             self.handle_timer(timer);
         }
     }
@@ -173,9 +182,7 @@ impl Flows {
     pub(crate) fn handle_notices(&mut self, bells: &mut impl Bells) {
         const FOR_CLIENT: Notices = Notices::READABLE.union(Notices::WRITABLE);
         while let Some((flow, notices)) = self.fast.poll_notice() {
-            if let Some(soon) = self.fast.noticed_soon(6).and_then(|soon| self.fast.end(soon)) {
-                tasio_queues::prefetch::to_read(soon.peer());
-            }
+            self.fast.noticed_soon(6).inspect(|&soon| self.tags.prefetch(soon));
             let mut change = Change::empty();
             change.set(Change::READABLE, notices.contains(Notices::READABLE));
             // A FIN wakes every waiter on Linux too, whatever it waits for.
@@ -191,7 +198,7 @@ impl Flows {
 
     #[inline]
     fn signal(&mut self, flow: FlowId, change: Change, bells: &mut impl Bells) {
-        let (holder, mut has_others) = (self.tags[flow.index()].holder, false);
+        let (holder, mut has_others) = (self.tags[flow].holder, false);
         self.end(flow).peer().signal(change, |watch| {
             let was_asleep = holder.and_then(|holder| bells.mark(holder, watch, change));
             has_others |= was_asleep.is_none();

@@ -76,7 +76,7 @@ impl Flows {
         match order {
             Order::Kick(change) => self.fast.handle_kick(flow, change),
             Order::Options => self.apply_options(flow),
-            Order::Holder(holder) => self.tags[flow.index()].holder = holder,
+            Order::Holder(holder) => self.tags[flow].holder = holder,
             Order::Close => self.close(flow),
             Order::Reset(error) => self.reset(flow, error),
             Order::Fail(error) => self.finish(flow, Ending::Failed(error)),

@@ -52,28 +52,24 @@ impl Flows {
     }
 
     fn register(&mut self, flow: FlowId, tag: Tag, connection: Connection) {
-        let indices = [self.tags.insert(tag), self.connections.insert(connection)];
-        assert_eq!(indices, [flow.index(); 2], "slabs that see the same steps give the same keys");
+        self.tags.insert(flow, tag);
+        self.connections.insert(flow, connection);
         self.by_tcb.resize(self.by_tcb.len().max(tag.tcb.index() + 1), None);
         self.by_tcb[tag.tcb.index()] = Some((flow, tag.group));
     }
 
     pub(crate) fn pack(&mut self, flow: FlowId) -> Luggage {
-        let tag = self.tags.remove(flow.index());
+        let parts = (self.fast.detach(flow), self.tags.remove(flow), self.connections.remove(flow));
+        let (Some(detached), Some(tag), Some(connection)) = parts else { unreachable!("a flow has all three") };
         self.by_tcb[tag.tcb.index()] = None;
-        Luggage {
-            flow: self.fast.detach(flow).expect("a tag has a flow"),
-            tag,
-            connection: self.connections.remove(flow.index()),
-            alarms: Alarm::ALL.map(|alarm| self.timers.take(Timer(flow, alarm))),
-        }
+        let alarms = Alarm::ALL.map(|alarm| self.timers.take(Timer(flow, alarm)));
+        Luggage { flow: detached, tag, connection, alarms }
     }
 
     pub(crate) fn pack_groups(&mut self, groups: Groups) -> Vec<Luggage> {
-        let leaving =
-            self.tags.iter().filter(|(_, tag)| tag.group.is_some_and(|group| groups.contains(group)));
-        let flows: Vec<_> = leaving.filter_map(|(_, tag)| self.by_tcb[tag.tcb.index()]).collect();
-        flows.into_iter().map(|(flow, _)| self.pack(flow)).collect()
+        let is_leaving = |tag: &Tag| tag.group.is_some_and(|group| groups.contains(group));
+        let flows = Vec::from_iter(self.tags.iter().filter(|(_, tag)| is_leaving(tag)).map(|(flow, _)| flow));
+        flows.into_iter().map(|flow| self.pack(flow)).collect()
     }
 
     pub(crate) fn unpack(&mut self, luggage: Luggage) {

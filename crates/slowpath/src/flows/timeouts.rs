@@ -82,11 +82,11 @@ impl Flows {
     }
 
     fn rto(&self, flow: FlowId) -> Duration {
-        self.stretched(flow, Alarm::Retransmit, self.connections[flow.index()].rtt.rto())
+        self.stretched(flow, Alarm::Retransmit, self.connections[flow].rtt.rto())
     }
 
     fn probe_timeout(&self, flow: FlowId) -> Duration {
-        self.stretched(flow, Alarm::TailProbe, self.connections[flow.index()].rtt.probe_timeout())
+        self.stretched(flow, Alarm::TailProbe, self.connections[flow].rtt.probe_timeout())
     }
 
     fn option(&self, flow: FlowId, setting: Setting) -> Option<u64> {

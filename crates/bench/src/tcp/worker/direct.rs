@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use socket2::Socket;
 use tasio_client::{
     Attachment, Connection, Declined, Errno, Housekeeping, Kept, Listener, Readiness, Reading, Session,
-    Waiter,
+    WARM_BATCH, Waiter, warm,
 };
 use tasio_queues::{Change, Handle, Spin, Spinner, rendezvous};
 
@@ -127,6 +127,10 @@ impl Network for Direct {
             while let Some(connection) = self.listeners[index].0.accept().map_err(declined)? {
                 self.add(connection)?;
             }
+        }
+        for first in (0..self.marks.len().min(BATCH)).step_by(WARM_BATCH) {
+            let handles = self.marks.range(first..).take(WARM_BATCH);
+            warm(handles.filter_map(|(handle, _)| self.connections.get(handle.0 as Token)?.as_ref()));
         }
         for (handle, change) in self.marks.drain(..self.marks.len().min(BATCH)) {
             let token = handle.0 as Token;
