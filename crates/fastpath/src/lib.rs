@@ -14,6 +14,7 @@ mod control;
 mod counters;
 mod flow;
 mod frames;
+mod headers;
 mod offload;
 mod pacer;
 mod prefetch;

@@ -25,7 +25,7 @@ use self::port::Port;
 use self::receiver::Receiver;
 use self::sender::{Sender, Size};
 use self::spec::Spec;
-use crate::{BURST, Counters, Device, Error};
+use crate::{BURST, Claim, Counters, Device, Error};
 
 /// A pair of queues of a DPDK port. The first holds the others until [`Device::take_queues`].
 ///
@@ -144,6 +144,10 @@ impl Device for Dpdk {
             *looked = Instant::now();
             self.port.look_at_link();
         }
+    }
+
+    fn claim(&mut self, claim: Claim) -> Result<(), Error> {
+        self.port.interface.iter().try_for_each(|interface| interface.admit_solicitations(claim))
     }
 
     fn take_queues(&mut self) -> Vec<Box<dyn Device>> {

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with, sockopt};
 use tasio_wire::{Ip, Mac};
 
-use crate::Error;
+use crate::{Claim, Error};
 
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 
@@ -53,9 +53,20 @@ impl Interface {
         Ok(interface)
     }
 
+    /// Lets neighbours find a claimed IPv6 address. Other claims need nothing.
+    pub(crate) fn admit_solicitations(&self, claim: Claim) -> Result<(), Error> {
+        match claim {
+            Claim::Address(ip) if !ip.is_v4() => self.join(ip.solicited_node()).map_err(|error| {
+                let action = format!("receive solicitations for {ip} on {}", self.name);
+                Error::new(action, error, "the kernel needs IPv6, and the interface an MTU of 1280 or more")
+            }),
+            _ => Ok(()),
+        }
+    }
+
     /// Has the interface receive an IPv6 group, for as long as the device is open. The kernel then opens
     /// the NIC's filter, and reports the group to switches that snoop on MLD, again after each outage.
-    pub(crate) fn join(&self, group: Ip) -> Result<(), Errno> {
+    fn join(&self, group: Ip) -> Result<(), Errno> {
         let socket = self.socket_v6.as_ref().map_err(|&error| error)?;
         match sockopt::set_ipv6_add_membership(socket, &group.0.into(), self.index) {
             // Addresses that end alike share a group.

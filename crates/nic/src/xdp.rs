@@ -213,14 +213,7 @@ impl Device for Xdp {
     }
 
     fn claim(&mut self, claim: Claim) -> Result<(), Error> {
-        if let Claim::Address(ip) = claim
-            && !ip.is_v4()
-        {
-            self.interface.join(ip.solicited_node()).map_err(|error| {
-                let action = format!("receive solicitations for {ip} on {}", self.interface.name);
-                Error::new(action, error, "the kernel needs IPv6, and the interface an MTU of 1280 or more")
-            })?;
-        }
+        self.interface.admit_solicitations(claim)?;
         self.steering.claim(claim).map_err(|error| self.explain_steering(claim, &error))
     }
 

@@ -13,7 +13,10 @@ use super::carrier::Carrier;
 use super::memif::{self, Gate, Pass};
 use super::spec::{Driver, Spec};
 use super::{check, eal, log};
+use crate::interface::Interface;
 use crate::{BURST, Error};
+
+const MTU: usize = 1500;
 
 const RECEIVE_SLOTS: u16 = 1024;
 const SEND_SLOTS: u16 = 512;
@@ -39,6 +42,7 @@ pub(super) struct Port {
     pub(super) queues: u16,
     pub(super) mac: Mac,
     pub(super) mtu: usize,
+    pub(super) interface: Option<Interface>,
     pub(super) abilities: Abilities,
     pub(super) has_interrupts: bool,
     pub(super) receive_capacity: usize,
@@ -75,20 +79,21 @@ pub(super) fn mebibytes_needed(spec: &Spec) -> usize {
 
 impl Port {
     pub(super) fn open(spec: &Spec) -> Result<Self, Error> {
-        let (mtu, room) = (spec.mtu()?, spec.room()?);
+        let (interface, room) = (spec.interface()?, spec.room()?);
         let refuse = |result| spec.refuse(log::explain(result), "check its arguments, or give fewer --cores");
         eal::prepare(spec)?;
         memif::remove_stale_socket(spec);
         // A memif server listens as soon as it exists, and would turn a client away until it has started.
         let mut gate = (spec.driver == Driver::Memif).then(Gate::install).transpose().map_err(refuse)?;
-        let opened = Self::attach(spec, mtu, room).map(|mut port| (port.start(spec, gate.as_mut()), port));
+        let opened =
+            Self::attach(spec, interface, room).map(|mut port| (port.start(spec, gate.as_mut()), port));
         // A port that fails is closed, which takes the gate.
         drop(gate);
         let (started, port) = opened?;
         started.map(|()| port).map_err(refuse)
     }
 
-    fn attach(spec: &Spec, mtu: usize, room: u16) -> Result<Self, Error> {
+    fn attach(spec: &Spec, interface: Option<Interface>, room: u16) -> Result<Self, Error> {
         let (id, mut abilities, mut mac) = (eal::attach(spec)?, Abilities::default(), [0; 3]);
         // SAFETY: the port exists. If it does not answer, it has no queues and will not start.
         let node = unsafe {
@@ -108,7 +113,8 @@ impl Port {
             driver: spec.driver,
             queues,
             mac: Mac(std::array::from_fn(|i| mac[i / 2].to_ne_bytes()[i % 2])),
-            mtu,
+            mtu: interface.as_ref().map_or(MTU, |interface| interface.mtu.min(MTU)),
+            interface,
             abilities,
             has_interrupts: false,
             receive_capacity: 0,
@@ -135,7 +141,7 @@ impl Port {
         start(spec.may_have_interrupts()).or_else(|_| start(false))?;
         // SAFETY: as above, and the key has the length that is given.
         let has_key = unsafe {
-            // Neighbour discovery is multicast. A driver that refuses this has no filter.
+            // Neighbour discovery is multicast. A driver that refuses this has no filter of its own.
             sys::rte_eth_allmulticast_enable(self.id);
             self.hashes() && sys::tasio_port_has_key(self.id, self.key.as_ptr(), self.key_len())
         };

@@ -6,8 +6,6 @@ use super::pci;
 use crate::Error;
 use crate::interface::Interface;
 
-const MTU: usize = 1500;
-
 /// The room that drivers expect in a buffer.
 const ROOM: u16 = 2048;
 
@@ -92,14 +90,15 @@ impl Spec {
         self.arguments.push(format!("{key}={value}"));
     }
 
-    pub(super) fn mtu(&self) -> Result<usize, Error> {
-        Ok(match (self.driver, self.argument("iface")) {
-            (Driver::AfPacket, Some(name)) => Interface::find(name)?.mtu.min(MTU),
+    /// The kernel's interface, if the driver's frames pass through one.
+    pub(super) fn interface(&self) -> Result<Option<Interface>, Error> {
+        match (self.driver, self.argument("iface")) {
+            (Driver::AfPacket, Some(name)) => Interface::find(name).map(Some),
             (Driver::AfPacket, None) => {
-                return Err(self.refuse("it names no interface", "add one, as in net_af_packet0,iface=eth0"));
+                Err(self.refuse("it names no interface", "add one, as in net_af_packet0,iface=eth0"))
             }
-            _ => MTU,
-        })
+            _ => Ok(None),
+        }
     }
 
     /// The room that a receive buffer needs. `net_af_packet` copies a whole slot into one, unchecked.

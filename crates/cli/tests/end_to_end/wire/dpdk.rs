@@ -84,6 +84,7 @@ fn af_packet_changes_no_byte_under_loss_and_dpdk_says_nothing() {
     network.lose(2);
     echo_in_both_families(&network);
     assert!(network.host.counter("/tcp/retransmissions") > 0);
+    assert!(network.host.shell("ip maddress show dev eth0").contains("ff02::1:ff00:1\n"));
     let log = network.host.service.as_ref().unwrap().stderr();
     assert!(log.lines().count() == 1 && log.contains("ready on"), "{log}");
 }

@@ -1,0 +1,99 @@
+//! What the headers of an outgoing segment say, and what the flow must note for having said it.
+
+use tasio_queues::Cursor;
+use tasio_wire::{Ecn, Flags, Headers, Options, Seq, Timestamps};
+
+use crate::flow::{Active, Status};
+use crate::transmit::Turn;
+use crate::{Instant, Notices};
+
+impl Active<'_> {
+    #[inline]
+    pub(crate) fn describe_next(
+        &mut self,
+        headers: &mut Headers,
+        len: u32,
+        last: bool,
+        fin: bool,
+        now: Instant,
+    ) -> (Cursor, u32) {
+        let end = self.flow.sender.highest + len + u32::from(fin);
+        headers.seq = self.flow.sender.highest;
+        headers.flags.set(Flags::PSH, last && len != 0);
+        if self.flow.outstanding() == 0 {
+            self.flow.sender.progress_at = now.millis();
+        }
+        self.flow.sender.highest = end;
+        self.flow.status.remove(Status::FORCED);
+        // Only new data is ECN-capable (RFC 3168, 6.1.5) or timed (Karn's rule).
+        if self.flow.status.contains(Status::ECN) {
+            headers.ecn = Ecn::Capable0;
+            headers.flags.set(Flags::CWR, self.flow.take(Status::SEND_CWR));
+        }
+        if self.flow.status.contains(Status::WANTS_RTT) && !self.rare.pacer.is_in_pair() {
+            self.flow.status.remove(Status::WANTS_RTT);
+            self.flow.status.insert(Status::TIMING);
+            self.rare.timed = (end, now);
+        }
+        if fin {
+            headers.flags.insert(Flags::FIN);
+            self.flow.status.insert(Status::FIN_SENT);
+            self.notice(Notices::FIN_SENT);
+        }
+        (self.flow.sender.next, len)
+    }
+
+    #[cold]
+    pub(crate) fn describe_duplicate(&mut self, headers: &mut Headers) {
+        self.flow.duplicate_acks_owed -= 1;
+        if self.flow.status.contains(Status::SACK) {
+            headers.options.sack = self.rare.reassembly.report();
+            self.flow.duplicate_acks_owed =
+                self.flow.duplicate_acks_owed.max(self.rare.reassembly.has_news().into());
+        }
+    }
+
+    /// The peer counts marked bytes and not which they were, so two ACKs do for any burst.
+    #[cold]
+    pub(crate) fn describe_unmarked(&mut self, headers: &mut Headers, ack: Seq) {
+        let receiver = &mut self.flow.receiver;
+        receiver.acknowledged = ack;
+        headers.window = u16::try_from((receiver.edge - ack) >> self.flow.receive_scale).unwrap_or(u16::MAX);
+        (headers.seq, headers.ack, headers.flags) = (self.bare_seq(), ack, Flags::ACK);
+        self.flow.status.insert(Status::ACK_NOW | Status::ECHO_CONGESTION);
+    }
+
+    /// The headers of a segment that is about to go, which settles any ACK that is owed.
+    #[inline]
+    pub(crate) fn headers(&mut self, window: u16, turn: &Turn) -> Headers {
+        self.flow.status.remove(Status::ACK_NOW);
+        self.flow.status.insert(Status::ACKED_SINCE);
+        self.flow.receiver.acknowledged = self.flow.receiver.next;
+        let status = self.flow.status;
+        if status.contains(Status::COUNTS_MARKS) {
+            self.flow.status.remove(Status::ECHO_CONGESTION);
+        }
+        let flow = &*self.flow;
+        let mut options = Options::default();
+        if status.contains(Status::TIMESTAMPS) {
+            options.timestamps = Some(Timestamps { value: turn.timestamp, echo: flow.receiver.timestamp });
+        }
+        if status.contains(Status::HAS_GAPS | Status::SACK) {
+            options.sack = self.rare.reassembly.latest();
+        }
+        Headers {
+            local_mac: turn.mac,
+            remote_mac: flow.remote_mac,
+            tuple: flow.tuple(self.rare),
+            ack: flow.receiver.next,
+            flags: if status.contains(Status::ECHO_CONGESTION) {
+                Flags::ACK | Flags::ECE
+            } else {
+                Flags::ACK
+            },
+            window,
+            options,
+            ..Headers::default()
+        }
+    }
+}
