@@ -4,6 +4,7 @@
 
 mod cores;
 mod cpus;
+mod embed;
 mod noise;
 mod statistics;
 mod tcp;
@@ -21,6 +22,11 @@ enum Command {
     Zio(zio::Options),
     /// TCP, against the kernel's in the same run. The paths between two hosts need root.
     Tcp(tcp::Options),
+    /// The `tasio` crate: its interfaces against the kernel in the same run, and its scheduler.
+    Embed(embed::Options),
+    /// One of the servers that `embed` starts.
+    #[command(hide = true)]
+    EmbedServer { job: String },
     /// The core controller and its policies. All but the simulation need root.
     Cores(cores::Options),
     /// One of the servers and load generators that `tcp` starts.
@@ -32,6 +38,8 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Zio(options) => zio::run(&options).map_err(Into::into),
         Command::Tcp(options) => tcp::run(&options),
+        Command::Embed(options) => embed::run(&options),
+        Command::EmbedServer { job } => embed::servers::run(&job),
         Command::Cores(options) => cores::run(&options),
         Command::TcpWorker { job } => tcp::worker::run(&job),
     };

@@ -252,7 +252,7 @@ impl Service {
     }
 
     #[inline]
-    fn advance_clock(&mut self, now: Instant) {
+    pub(crate) fn advance_clock(&mut self, now: Instant) {
         self.now = now;
         self.paths.handle_time(self.protocol_time());
     }
@@ -264,7 +264,7 @@ impl Service {
 
     /// One pass over everything that is polled. Says whether any of it had work.
     #[inline]
-    fn turn(&mut self) -> bool {
+    pub(crate) fn turn(&mut self) -> bool {
         let (mut worked, mut received) = (self.hear_threads(), None);
         if !self.paths.is_congested() {
             worked |= self.poll_clients();
@@ -328,7 +328,7 @@ impl Service {
     }
 
     #[inline]
-    fn look_if_due(&mut self, gap: Duration) {
+    pub(crate) fn look_if_due(&mut self, gap: Duration) {
         if self.now - self.looked >= gap {
             let mut events = [MaybeUninit::uninit(); 64];
             let ready = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()));
@@ -351,7 +351,7 @@ impl Service {
         }
     }
 
-    fn sleep(&mut self, at_most: Option<Duration>) {
+    pub(crate) fn sleep(&mut self, at_most: Option<Duration>) {
         let due = self.paths.poll_deadline().map(|deadline| deadline - self.protocol_time());
         let review = self.reviewed.and(self.device.as_ref()).map(|_| REVIEW);
         let timeout =

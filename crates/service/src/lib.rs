@@ -9,6 +9,7 @@ mod config;
 mod cpus;
 mod disposal;
 mod doorway;
+mod embedded;
 mod escapes;
 mod event_loop;
 mod kernel_socket;
@@ -24,5 +25,6 @@ mod waiters;
 pub use config::{
     Cidr, Config, ControlInterval, Cores, DeviceName, Gateway, LimitKeys, RuleKeys, ScalingKeys,
 };
+pub use embedded::Embedded;
 pub use event_loop::Service;
 pub use tasio_nic::Error;

@@ -81,7 +81,7 @@ impl Service {
     }
 
     /// Sends every peer a reset.
-    pub(super) fn say_farewell(&mut self) {
+    pub(crate) fn say_farewell(&mut self) {
         let until = Instant::now() + LONGEST_FAREWELL;
         self.paths.reset_all();
         self.settle();
