@@ -108,7 +108,7 @@ impl<T: Shareable> Deref for Shared<T> {
     }
 }
 
-/// Shared payload. It is copied in and out, never lent as a slice, since a peer may change it.
+/// Shared payload. It is copied in and out, never lent as plain bytes, since a peer may change it.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes<'a> {
     start: NonNull<u8>,
@@ -116,7 +116,7 @@ pub struct Bytes<'a> {
     mapping: PhantomData<&'a Mapping>,
 }
 
-impl Bytes<'_> {
+impl<'a> Bytes<'a> {
     /// How many bytes there are.
     #[inline]
     pub fn len(self) -> usize {
@@ -132,6 +132,13 @@ impl Bytes<'_> {
     #[inline]
     pub fn as_ptr(self) -> *mut u8 {
         self.start.as_ptr()
+    }
+
+    /// The bytes, for code that does more as it copies them.
+    #[inline]
+    pub fn as_atomics(self) -> &'a [std::sync::atomic::AtomicU8] {
+        // SAFETY: the range is inside the mapping, and atomics may change under a reference.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len) }
     }
 
     /// What is left after the first `count` bytes.
