@@ -17,6 +17,7 @@ mod frames;
 mod headers;
 mod offload;
 mod pacer;
+mod payload;
 mod prefetch;
 mod reassembly;
 mod receive;

@@ -1,10 +1,10 @@
 //! Turns what clients have written into segments, and sends the ACKs that no data carries.
 
 use tasio_queues::{Corrupt, MAX_BACKLOG};
-use tasio_wire::{Flags, Headers, Mac, Offloads, SackBlock, Seq};
+use tasio_wire::{Flags, Mac, Offloads, SackBlock, Seq};
 
 use crate::flow::{Active, Status};
-use crate::offload::LEAST_TO_OFFLOAD;
+use crate::payload::{self, Written};
 use crate::prefetch::prefetch_payload;
 use crate::{BURST, FastPath, FrameSink, Instant, Notices, Port};
 
@@ -100,13 +100,9 @@ impl Active<'_> {
                 self.make_ready();
                 return Ok((sent, true));
             };
-            let (headers, len) = self.carry_out(plan, frame, turn)?;
-            if turn.offloads.checksum && len >= LEAST_TO_OFFLOAD {
-                let len = headers.emit_unfinished(frame, len as usize);
-                sink.commit_unfinished(len, self.flow.sender.mss);
-            } else {
-                let len = headers.emit(frame, len as usize);
-                sink.commit(len);
+            match self.carry_out(plan, frame, turn)? {
+                Written::Finished(len) => sink.commit(len),
+                Written::Unfinished(len) => sink.commit_unfinished(len, self.flow.sender.mss),
             }
             sent += segments;
         }
@@ -218,9 +214,9 @@ impl Active<'_> {
         }
     }
 
-    /// Writes the planned segment's payload into `frame`, and gives its headers and the payload's length.
+    /// Writes the planned segment into `frame`.
     #[inline]
-    fn carry_out(&mut self, plan: Plan, frame: &mut [u8], turn: &Turn) -> Result<(Headers, u32), Corrupt> {
+    fn carry_out(&mut self, plan: Plan, frame: &mut [u8], turn: &Turn) -> Result<Written, Corrupt> {
         let window = self.advertise()?;
         let mut headers = self.headers(window, turn);
         let (mut cursor, len) = match plan {
@@ -248,14 +244,15 @@ impl Active<'_> {
                 (self.flow.sender.next, 0)
             }
         };
+        let written =
+            payload::write(&headers, self.flow.end.incoming(), &mut cursor, len, frame, turn.offloads)?;
         if matches!(plan, Plan::Next { .. } | Plan::Again(_)) {
-            self.flow.end.incoming().read(&mut cursor, &mut frame[headers.size()..][..len as usize])?;
             if matches!(plan, Plan::Next { .. }) {
                 self.flow.sender.next = cursor;
             }
             self.account_for(len, turn);
         }
-        Ok((headers, len))
+        Ok(written)
     }
 
     /// A segment that takes sequence numbers is going, with `len` bytes of data.

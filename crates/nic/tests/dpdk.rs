@@ -3,13 +3,12 @@
 mod support;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::net::UdpSocket;
 use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
 use std::time::Instant;
-use std::{env, io, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use support::PATIENCE;
@@ -21,8 +20,7 @@ use tasio_wire::{FlowGroup, FourTuple, Headers, Packet, Seq, parse};
 fn in_private(test: impl FnOnce() + Send) {
     static TURN: Mutex<()> = Mutex::new(());
     let Some(namespace) = Namespace::new().unwrap() else {
-        assert!(env::var_os("CI").is_none(), "this test needs root");
-        return io::stderr().write_all(b"skipped: this test needs root\n").unwrap();
+        return tasio_rig::skip("this test needs root");
     };
     let _turn = TURN.lock();
     thread::scope(|scope| _ = scope.spawn(|| namespace.enter().map(|()| test()).unwrap()));

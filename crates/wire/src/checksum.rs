@@ -3,7 +3,11 @@
 //! One's-complement addition gives the same bytes in either byte order and at any word width, so
 //! everything here adds little-endian words as wide as the machine has, and folds once at the end.
 
+mod copy;
+
 use std::ops::Add;
+
+pub use copy::PayloadSum;
 
 /// The checksum of `bytes`, as a number in host byte order. It is zero over data that holds its own.
 #[inline]
@@ -101,7 +105,7 @@ mod avx2 {
     pub(super) const WORTHWHILE_LEN: usize = 128;
 
     /// Beyond this, the sum could pass the bound that [`Sum`] states. No packet comes near it.
-    const MAX_LEN: usize = 1 << 28;
+    pub(super) const MAX_LEN: usize = 1 << 28;
 
     pub(super) fn sum_if_available(bytes: &[u8]) -> Sum {
         if bytes.len() <= MAX_LEN && is_x86_feature_detected!("avx2") {
@@ -114,20 +118,42 @@ mod avx2 {
 
     /// Adds whole 64-bit lanes, letting them wrap, and their upper halves apart. The sum of the lower
     /// halves follows from those two, which saves masking every vector.
+    pub(super) struct Lanes {
+        whole: __m256i,
+        upper: __m256i,
+    }
+
+    impl Lanes {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        pub(super) fn new() -> Self {
+            Self { whole: _mm256_setzero_si256(), upper: _mm256_setzero_si256() }
+        }
+
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        pub(super) fn add(&mut self, a: __m256i, b: __m256i) {
+            self.whole = _mm256_add_epi64(self.whole, _mm256_add_epi64(a, b));
+            let uppers = _mm256_add_epi64(_mm256_srli_epi64::<32>(a), _mm256_srli_epi64::<32>(b));
+            self.upper = _mm256_add_epi64(self.upper, uppers);
+        }
+
+        #[inline(always)]
+        pub(super) fn total(self) -> Sum {
+            let (whole, upper) = (add_lanes(self.whole), add_lanes(self.upper));
+            Sum(whole.wrapping_sub(upper << 32) + upper)
+        }
+    }
+
     #[target_feature(enable = "avx2")]
     fn sum(bytes: &[u8]) -> Sum {
-        let (blocks, rest) = bytes.as_chunks::<64>();
-        let (mut whole, mut upper) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+        let ((blocks, rest), mut lanes) = (bytes.as_chunks::<64>(), Lanes::new());
         for block in blocks {
             let vectors = block.as_ptr().cast::<__m256i>();
             // SAFETY: `block` is two vectors long, and these loads need no alignment.
-            let (a, b) = unsafe { (_mm256_loadu_si256(vectors), _mm256_loadu_si256(vectors.add(1))) };
-            whole = _mm256_add_epi64(whole, _mm256_add_epi64(a, b));
-            let uppers = _mm256_add_epi64(_mm256_srli_epi64::<32>(a), _mm256_srli_epi64::<32>(b));
-            upper = _mm256_add_epi64(upper, uppers);
+            unsafe { lanes.add(_mm256_loadu_si256(vectors), _mm256_loadu_si256(vectors.add(1))) };
         }
-        let (whole, upper) = (add_lanes(whole), add_lanes(upper));
-        Sum(whole.wrapping_sub(upper << 32) + upper) + sum_words(rest)
+        lanes.total() + sum_words(rest)
     }
 
     #[inline(always)]

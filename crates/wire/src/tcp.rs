@@ -3,7 +3,7 @@
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::checksum::Sum;
+use crate::checksum::{PayloadSum, Sum};
 use crate::ethernet::{put, view};
 use crate::ip::{self, Datagram, Envelope};
 use crate::{Ecn, Endpoint, FourTuple, Mac, Malformed, Options, Seq};
@@ -103,18 +103,29 @@ impl Headers {
     /// If the headers and the payload do not fit in `frame`, or in an IP packet.
     #[inline(always)]
     pub fn emit(&self, frame: &mut [u8], payload_len: usize) -> usize {
-        self.write(frame, payload_len, true)
+        self.write(frame, payload_len, |payload| Some(Sum::of(payload)))
+    }
+
+    /// The same as [`Self::emit`], for a payload that was summed as it was copied in, and is not read again.
+    #[inline(always)]
+    pub fn emit_summed(&self, frame: &mut [u8], payload: PayloadSum) -> usize {
+        self.write(frame, payload.len, |_| Some(payload.sum))
     }
 
     /// The same as [`Self::emit`], for a device that finishes TCP's checksum. The field is left holding the
     /// pseudo-header's sum, and the payload is not read.
     #[inline(always)]
     pub fn emit_unfinished(&self, frame: &mut [u8], payload_len: usize) -> usize {
-        self.write(frame, payload_len, false)
+        self.write(frame, payload_len, |_| None)
     }
 
     #[inline(always)]
-    fn write(&self, frame: &mut [u8], payload_len: usize, finish: bool) -> usize {
+    fn write(
+        &self,
+        frame: &mut [u8],
+        payload_len: usize,
+        sum_of: impl FnOnce(&[u8]) -> Option<Sum>,
+    ) -> usize {
         let frame_len = self.size() + payload_len;
         let FourTuple { local, remote } = self.tuple;
         let envelope = Envelope {
@@ -144,7 +155,7 @@ impl Headers {
             data_offset,
             flags: self.flags.bits(),
             window: self.window.into(),
-            checksum: if finish { (sum + Sum::of(payload)).finish() } else { pseudo_header.fold() },
+            checksum: sum_of(payload).map_or(pseudo_header.fold(), |payload| (sum + payload).finish()),
             urgent_pointer: U16::ZERO,
         };
         put(fixed, header);
