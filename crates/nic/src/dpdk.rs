@@ -29,7 +29,7 @@ use crate::{BURST, Claim, Counters, Device, Error};
 
 /// A pair of queues of a DPDK port. The first holds the others until [`Device::take_queues`].
 ///
-/// Any thread may drive one. Open and drop ports one at a time.
+/// Any thread may drive one.
 pub struct Dpdk {
     receiver: Receiver,
     sender: Sender,

@@ -5,7 +5,6 @@ mod support;
 use std::collections::BTreeMap;
 use std::net::UdpSocket;
 use std::process::Command;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::Instant;
@@ -16,13 +15,11 @@ use tasio_nic::{Device, Dpdk};
 use tasio_rig::Namespace;
 use tasio_wire::{FlowGroup, FourTuple, Headers, Packet, Seq, parse};
 
-/// Runs a test in a network of its own. Ports are opened and closed one at a time.
+/// Runs a test in a network of its own.
 fn in_private(test: impl FnOnce() + Send) {
-    static TURN: Mutex<()> = Mutex::new(());
     let Some(namespace) = Namespace::new().unwrap() else {
         return tasio_rig::skip("this test needs root");
     };
-    let _turn = TURN.lock();
     thread::scope(|scope| _ = scope.spawn(|| namespace.enter().map(|()| test()).unwrap()));
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_int};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -18,9 +18,14 @@ const LEAST_UNPINNED_MEBIBYTES: usize = 1024;
 /// Whether DPDK has started.
 static STARTED: Mutex<bool> = Mutex::new(false);
 
+/// Keeps other threads from adding or closing a port.
+pub(super) fn lock() -> MutexGuard<'static, bool> {
+    STARTED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Starts DPDK if need be, for a device that is fit to be opened.
 pub(super) fn prepare(spec: &Spec) -> Result<(), Error> {
-    let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut started = lock();
     let huge = has_huge_pages(port::mebibytes_needed(spec));
     if spec.driver == Driver::Pci {
         pci::check(spec, &pci::devices(), huge)?;
@@ -34,7 +39,7 @@ pub(super) fn prepare(spec: &Spec) -> Result<(), Error> {
 
 /// The number of the port of a device that has been prepared for.
 pub(super) fn attach(spec: &Spec) -> Result<u16, Error> {
-    let _alone = STARTED.lock();
+    let _alone = lock();
     let text = |text: &str| CString::new(text).map_err(|_| spec.refuse("it holds a NUL", "take that out"));
     let (name, arguments, is_pci) = (text(&spec.name)?, text(&spec.arguments())?, spec.driver == Driver::Pci);
     // SAFETY: DPDK has started, and only reads the string.

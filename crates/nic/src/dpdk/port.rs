@@ -232,6 +232,7 @@ impl Drop for Port {
             let _ = self.socket_file.as_ref().map(std::fs::remove_file);
             return memif::dismiss(self.id);
         }
+        let _alone = eal::lock();
         // SAFETY: every queue has gone, since each holds the port.
         unsafe {
             sys::rte_eth_dev_stop(self.id);
