@@ -4,7 +4,7 @@
 //! in a copy of this program, and each service is one more copy, which can be killed.
 
 use std::fs::File;
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::panic::{RefUnwindSafe, UnwindSafe};
@@ -72,8 +72,7 @@ pub(crate) fn for_each_isolated<T: Copy + std::fmt::Debug>(cases: &[T], body: im
         }
         let passed = copy.end().unwrap().success() && copy.stdout().contains(" 1 passed");
         assert!(passed, "{case:?}, after {:?}:\n{}{}", began.elapsed(), copy.stdout(), copy.stderr());
-        // The test harness would hide what `eprint!` prints, such as that a test was skipped.
-        std::io::stderr().write_all(copy.stderr().as_bytes()).unwrap();
+        copy.stderr().lines().filter_map(|line| line.strip_prefix("skipped: ")).for_each(tasio_rig::skip);
     }
 }
 
