@@ -28,7 +28,7 @@ pub(crate) fn check() -> Result<()> {
 }
 
 /// Wakes seldom, since something is being measured meanwhile.
-pub(super) fn sleep_until(time: Duration) -> Result<()> {
+pub(crate) fn sleep_until(time: Duration) -> Result<()> {
     while let Some(left) = time.checked_sub(now()) {
         check()?;
         std::thread::sleep(left.min(Duration::from_millis(200)));
@@ -37,7 +37,7 @@ pub(super) fn sleep_until(time: Duration) -> Result<()> {
 }
 
 /// Asks, less and less often, until there is an answer. It may take `expected` by design.
-pub(super) fn wait_for<T>(
+pub(crate) fn wait_for<T>(
     what: &str,
     expected: Duration,
     mut ask: impl FnMut() -> Result<Option<T>>,
