@@ -157,7 +157,7 @@ stories! {
             log.note(acceptors.join_next().await.unwrap().unwrap());
         }
         let ((mut client, server), mut peekers) = (pair().await, JoinSet::new());
-        for server in vec![Arc::new(server); 4] {
+        for server in std::iter::repeat_n(Arc::new(server), 4) {
             peekers.spawn(async move { server.peek(&mut [0; 8]).await });
         }
         sleep(MOMENT).await;
