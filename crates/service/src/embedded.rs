@@ -69,7 +69,12 @@ impl Embedded {
         if service.hot.is_empty() {
             service.heat(service.last_client);
         }
-        service.turn()
+        // The last batch's replies leave before the next is taken in, or the peer would wait through both.
+        let had_writes = service.poll_clients();
+        if had_writes {
+            service.settle();
+        }
+        service.turn() | had_writes
     }
 
     /// Sleeps until there is work. It must follow a turn that had none.
