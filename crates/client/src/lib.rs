@@ -31,8 +31,8 @@ pub use listener::Listener;
 pub use rustix::io::Errno;
 pub use session::{Declined, Session};
 pub use transfer::Reading;
-pub use warming::{WARM_BATCH, warm};
 pub use waiter::Waiter;
+pub use warming::{WARM_BATCH, warm};
 
 /// A descriptor that the client keeps open.
 pub type Kept = Box<dyn AsFd + Send + Sync>;

@@ -209,7 +209,8 @@ impl<H: Host> SlowPath<H> {
         };
         let sockets: ArrayVec<_, BURST> = kicks.iter().filter_map(socket).collect();
         if sockets.len() > 2 {
-            let keys: ArrayVec<_, BURST> = sockets.iter().filter_map(|&(id, _)| self.socket(id).flow()).collect();
+            let keys: ArrayVec<_, BURST> =
+                sockets.iter().filter_map(|&(id, _)| self.socket(id).flow()).collect();
             self.core.flows.prefetch(&keys);
         }
         sockets.into_iter().for_each(|(socket, change)| self.kick(socket, change));

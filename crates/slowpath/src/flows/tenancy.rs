@@ -60,7 +60,9 @@ impl Flows {
 
     pub(crate) fn pack(&mut self, flow: FlowId) -> Luggage {
         let parts = (self.fast.detach(flow), self.tags.remove(flow), self.connections.remove(flow));
-        let (Some(detached), Some(tag), Some(connection)) = parts else { unreachable!("a flow has all three") };
+        let (Some(detached), Some(tag), Some(connection)) = parts else {
+            unreachable!("a flow has all three")
+        };
         self.by_tcb[tag.tcb.index()] = None;
         let alarms = Alarm::ALL.map(|alarm| self.timers.take(Timer(flow, alarm)));
         Luggage { flow: detached, tag, connection, alarms }
