@@ -247,7 +247,7 @@ mod tests {
     #[test]
     fn lasting_delay_adds_a_core_unless_they_are_mostly_idle() {
         let cores = |work, every| {
-            let delay = |tick: u32| Duration::from_millis((tick % every == 0).into());
+            let delay = |tick: u32| Duration::from_millis(tick.is_multiple_of(every).into());
             Bench::new(2, &[]).run(25, |tick, _| (work, delay(tick))).cores
         };
         assert_eq!([cores(0.6, 1), cores(0.6, 2), cores(0.3, 1)], [2, 1, 1]);
