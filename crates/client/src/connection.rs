@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tasio_queues::control::{ConnectionInfo, Refusal, Reply, Request};
 use tasio_queues::{Change, Command, End, Endpoint, Handle, Setting, State};
@@ -109,6 +110,12 @@ impl Connection {
         self.endpoint().generation() == self.generation
     }
 
+    /// What has arrived outlasts the service, but is not for a child that did not inherit it.
+    #[inline]
+    pub(crate) fn may_read(&self) -> bool {
+        self.is_current() && !self.session().abandoned.load(Relaxed)
+    }
+
     /// Whether the service has gone or cut this process off. The shared state is then not ours to write.
     #[inline]
     pub fn is_lost(&self) -> bool {
@@ -171,6 +178,7 @@ impl Connection {
     }
 
     /// Whether a reset, a timeout or the loss of the service has ended the connection.
+    #[inline]
     pub fn has_failed(&self) -> bool {
         !self.session().check_alive()
             || !self.is_current()
@@ -215,7 +223,7 @@ impl Connection {
     /// `shutdown`, for all of the connection's holders.
     pub fn shut_down(&self, read: bool, write: bool) -> Result<(), Errno> {
         let (endpoint, outgoing) = (self.endpoint(), self.end.outgoing());
-        if self.is_unconnected() {
+        if self.has_failed() || self.is_unconnected() {
             return Err(Errno::NOTCONN);
         }
         if read {

@@ -50,6 +50,7 @@ impl Session {
     /// In a forked child, gives up the parent's session without a word to the service.
     pub fn abandon(&self) {
         self.give_up();
+        self.abandoned.store(true, Relaxed);
         // The parent's control socket must close here, or its death would go unnoticed. This object
         // may never be dropped, so its number is made to stand for something harmless instead.
         // SAFETY: the number is open and ours, and the owner made here is never dropped.

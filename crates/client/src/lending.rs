@@ -30,7 +30,7 @@ impl Receiving<'_> {
         let pipe = self.0.end.incoming();
         let mut cursor = pipe.released();
         let count = pipe.written().since(cursor).min(most.try_into().unwrap_or(u32::MAX));
-        if !self.0.is_current() {
+        if !self.0.may_read() {
             return Err(Errno::CONNRESET);
         }
         if count == 0 {

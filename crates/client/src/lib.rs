@@ -57,6 +57,14 @@ pub trait Housekeeping: Sync {
 /// A process's [`Housekeeping`].
 pub type Keeper = &'static dyn Housekeeping;
 
+/// How many of the bytes written to one of the kernel's sockets its peer has not acknowledged.
+pub fn unacknowledged_in_kernel(socket: &std::net::TcpStream) -> u32 {
+    let mut count = 0u32;
+    // SAFETY: this request writes one `int`, or nothing if it fails.
+    unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(socket), libc::TIOCOUTQ, &raw mut count) };
+    count
+}
+
 /// Locks a mutex. What ours guard stays usable after a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

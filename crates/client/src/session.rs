@@ -58,6 +58,8 @@ pub struct Session {
     /// One more than the highest handle used.
     pub(crate) handle_bound: AtomicU32,
     alive: AtomicBool,
+    /// Whether this is a forked child's copy of its parent's session.
+    pub(crate) abandoned: AtomicBool,
     asked_after: AtomicU64,
     confined: AtomicBool,
 }
@@ -99,6 +101,7 @@ impl Session {
             waiters: Waiters::default(),
             forks: AtomicU32::new(1),
             alive: AtomicBool::new(true),
+            abandoned: AtomicBool::new(false),
             asked_after: AtomicU64::new(0),
             confined: AtomicBool::new(false),
         }))

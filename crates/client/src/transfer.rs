@@ -63,7 +63,7 @@ impl Connection {
         let (state, finished) = (self.endpoint().state(), pipe.is_finished());
         let mut cursor = pipe.released();
         let available = pipe.written().since(cursor);
-        if !self.is_current() || available > 2 * MAX_BACKLOG {
+        if !self.may_read() || available > 2 * MAX_BACKLOG {
             return Err(Errno::CONNRESET);
         }
         if available == 0 {
@@ -140,12 +140,13 @@ impl Connection {
     #[inline]
     fn check_writable(&self) -> Result<State, Errno> {
         let state = self.endpoint().state();
-        if state.contains(State::ABORTED) || self.is_lost() {
+        // A program that only writes would otherwise not learn that the service has gone.
+        if self.has_failed() {
             Err(self.take_error().unwrap_or(Errno::PIPE))
         } else if self.end.outgoing().is_finished() {
             Err(Errno::PIPE)
         } else if state.contains(State::CONNECTING) {
-            Err(if self.session().check_alive() { Errno::AGAIN } else { Errno::CONNRESET })
+            Err(Errno::AGAIN)
         } else {
             Ok(state)
         }

@@ -128,7 +128,6 @@ impl Listening {
     }
 
     /// Says whether this process can wait for `twin`. While it cannot, connections go to the kernel.
-    #[cfg(feature = "tokio")]
     pub(crate) fn attend(&self, twin: &Listener, is_able: bool) {
         let _turn = lock(&self.twin);
         attend(twin, is_able && !self.withdrawn.load(Relaxed));

@@ -147,7 +147,8 @@ impl Port {
         };
         let table_len = usize::from(self.abilities.table_len);
         self.can_steer = has_key && table_len >= FlowGroup::COUNT && table_len.is_power_of_two();
-        self.steer(&std::array::from_fn(|group| (group % usize::from(self.queues)).to_le_bytes()[0]));
+        // Every group starts on the first core.
+        self.steer(&[0; FlowGroup::COUNT]);
         self.look_at_link();
         Ok(())
     }
@@ -256,7 +257,7 @@ mod tests {
             table
         };
         assert_eq!(port.key, FlowGroup::RSS_KEY.repeat(20));
-        assert_eq!(held().map(usize::from), std::array::from_fn(|group| group % 3));
+        assert_eq!(held(), [0; FlowGroup::COUNT]);
 
         let wanted = std::array::from_fn(|group| (group / 50).try_into().unwrap());
         assert!(port.steer(&wanted));

@@ -4,16 +4,12 @@
 //! was inherited cannot be put back while the cgroup has members.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::os::fd::OwnedFd;
-use std::path::Path;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use tasio_slowpath::Allotment;
 
 use super::Enforcer;
+use super::job::{Job, Thread};
 use crate::config::Background;
 use crate::{Error, cpus};
 
@@ -28,133 +24,68 @@ struct Placement {
 }
 
 pub(super) struct Consolidation {
-    job: Background,
-    /// Tells when a process has ended, after which its id may be another's.
-    pidfd: Option<OwnedFd>,
+    job: Job,
     /// The service's CPUs, in the order in which it takes them.
     cpus: Vec<usize>,
-    placed: HashMap<Pid, Placement>,
-    /// Every placement that has been made, for telling what a new thread has inherited.
-    history: HashSet<Placement>,
+    threads: HashSet<Thread>,
+    placed: HashMap<Thread, Placement>,
+    /// The placements of this round and of the last, for telling what a new thread has inherited.
+    recent: [HashSet<Placement>; 2],
     has_warned: bool,
-}
-
-fn ids_in(file: impl AsRef<Path>) -> Vec<Pid> {
-    let text = fs::read_to_string(file).unwrap_or_default();
-    text.split_whitespace().filter_map(|word| Pid::from_raw(word.parse().ok()?)).collect()
-}
-
-fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
-    fs::read_dir(directory).into_iter().flatten().flatten()
-}
-
-fn threads_of(process: Pid) -> Vec<Pid> {
-    let tasks = entries(format!("/proc/{}/task", process.as_raw_pid()));
-    tasks.filter_map(|task| Pid::from_raw(task.file_name().to_str()?.parse().ok()?)).collect()
-}
-
-/// A process and its descendants. The list of each one's children is an option that not every kernel has.
-fn family(root: Pid) -> Vec<Pid> {
-    let mut children = HashMap::<Pid, Vec<Pid>>::new();
-    let parentage = |process: fs::DirEntry| {
-        let child = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(process.path().join("stat")).ok()?;
-        let parent =
-            String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
-        Some((Pid::from_raw(parent)?, child))
-    };
-    entries("/proc")
-        .filter_map(parentage)
-        .for_each(|(parent, child)| children.entry(parent).or_default().push(child));
-    let (mut family, mut next) = (vec![root], 0);
-    while let Some(parent) = family.get(next) {
-        family.extend(children.remove(parent).unwrap_or_default());
-        next += 1;
-    }
-    family
-}
-
-/// The threads in a cgroup of either version, and in those below it.
-fn members(cgroup: &Path) -> Vec<Pid> {
-    let below = entries(cgroup).filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let own = ["cgroup.threads", "tasks"].into_iter().flat_map(|list| ids_in(cgroup.join(list)));
-    own.chain(below.flat_map(|entry| members(&entry.path()))).collect()
 }
 
 impl Consolidation {
     pub(super) fn new(job: &Background, cpus: &[usize]) -> Result<Self, Error> {
-        let pidfd = match job {
-            Background::Process(pid) => {
-                let action = format!("give CPUs to process {}", pid.as_raw_pid());
-                let pidfd = pidfd_open(*pid, PidfdFlags::empty()).map_err(|error| {
-                    Error::new(&action, error, "give `background` a running process's id")
-                })?;
-                cpus::allowed(Some(*pid))
-                    .and_then(|found| cpus::confine(Some(*pid), &found))
-                    .map_err(|error| Error::new(action, error, "run as its user, or with CAP_SYS_NICE"))?;
-                Some(pidfd)
-            }
-            Background::Cgroup(path) if path.join("cgroup.procs").exists() => None,
-            Background::Cgroup(path) => {
-                let action = format!("give CPUs to {}", path.display());
-                return Err(Error::new(
-                    action,
-                    "there is no such cgroup",
-                    "create it, or see /proc/PID/cgroup for a job's",
-                ));
-            }
-        };
-        let (placed, history) = Default::default();
-        Ok(Self { job: job.clone(), pidfd, cpus: cpus.into(), placed, history, has_warned: false })
-    }
-
-    fn threads(&self) -> HashSet<Pid> {
-        let has_ended =
-            |pidfd| poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
-        let mut threads: HashSet<_> = match &self.job {
-            _ if self.pidfd.as_ref().is_some_and(has_ended) => HashSet::new(),
-            Background::Process(pid) => family(*pid).into_iter().flat_map(threads_of).collect(),
-            Background::Cgroup(path) => members(path).into_iter().collect(),
-        };
-        threads_of(getpid()).iter().for_each(|own| _ = threads.remove(own));
-        threads
+        let (threads, placed, recent) = Default::default();
+        Ok(Self { job: Job::find(job)?, cpus: cpus.into(), threads, placed, recent, has_warned: false })
     }
 
     /// What a thread would have without us. One that has changed its own CPUs meant to.
-    fn found(&self, thread: Pid, now: &[usize]) -> Vec<usize> {
+    fn found(&self, thread: Thread, now: &[usize]) -> Vec<usize> {
         let is_ours = |placement: &&Placement| placement.given == now;
         let placement = match self.placed.get(&thread) {
             Some(placement) => Some(placement).filter(is_ours),
-            None => self.history.iter().filter(is_ours).max_by_key(|placement| placement.found.len()),
+            None => self.recent.iter().flatten().filter(is_ours).max_by_key(|it| it.found.len()),
         };
-        placement.map_or(now, |placement| &placement.found).into()
+        let is_inherited = self.placed.contains_key(&thread) || !self.brought_along(thread, now);
+        placement.filter(|_| is_inherited).map_or(now, |placement| &placement.found).into()
+    }
+
+    /// Whether a new thread's CPUs are those of a parent outside the job, and so none of our doing.
+    fn brought_along(&self, thread: Thread, now: &[usize]) -> bool {
+        let outside = thread.parent().filter(|parent| !self.threads.contains(parent));
+        outside.is_some_and(|parent| cpus::allowed(Some(parent.id)).is_ok_and(|cpus| cpus == now))
     }
 
     /// Gives a thread the CPUs that `choose` makes of those that it had. Says whether that changed anything.
-    fn place(&mut self, thread: Pid, choose: impl Fn(&[usize]) -> Vec<usize>) -> Result<bool, Errno> {
-        let now = cpus::allowed(Some(thread))?;
+    fn place(&mut self, thread: Thread, choose: impl Fn(&[usize]) -> Vec<usize>) -> Result<bool, Errno> {
+        let now = cpus::allowed(Some(thread.id))?;
         let found = self.found(thread, &now);
         let wanted = choose(&found);
         if wanted != now {
-            cpus::confine(Some(thread), &wanted)?;
+            cpus::confine(Some(thread.id), &wanted)?;
         }
-        let placement = Placement { found, given: cpus::allowed(Some(thread))? };
+        let placement = Placement { found, given: cpus::allowed(Some(thread.id))? };
         let has_changed = placement.given != now;
-        self.history.insert(placement.clone());
+        self.recent[0].insert(placement.clone());
         self.placed.insert(thread, placement);
         Ok(has_changed)
     }
 
     fn place_all(&mut self, choose: impl Fn(&[usize]) -> Vec<usize>) {
+        self.recent = [HashSet::new(), std::mem::take(&mut self.recent[0])];
         for _ in 0..MOST_PASSES {
-            let (threads, mut has_changed) = (self.threads(), false);
+            self.threads = self.job.threads();
+            let mut has_changed = false;
             let departed: Vec<_> =
-                self.placed.keys().copied().filter(|thread| !threads.contains(thread)).collect();
+                self.placed.keys().copied().filter(|thread| !self.threads.contains(thread)).collect();
             for thread in departed {
-                let _ = self.place(thread, <[usize]>::to_vec);
+                if thread.is_running() {
+                    let _ = self.place(thread, <[usize]>::to_vec);
+                }
                 self.placed.remove(&thread);
             }
-            for thread in threads {
+            for thread in self.threads.clone() {
                 match self.place(thread, &choose) {
                     Ok(changed) => has_changed |= changed,
                     Err(Errno::SRCH) => {}
@@ -162,7 +93,7 @@ impl Consolidation {
                     Err(error) => tracing::warn!(
                         "cannot move thread {} of the background job: {error} (run as its user or with \
                          CAP_SYS_NICE, and leave it a CPU in its cpuset)",
-                        thread.as_raw_pid()
+                        thread.id.as_raw_pid()
                     ),
                 }
             }

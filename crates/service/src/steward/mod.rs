@@ -4,6 +4,7 @@
 
 mod consolidation;
 mod energy;
+mod job;
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
@@ -58,7 +59,7 @@ fn run(mut enforcer: Box<dyn Enforcer>, allotments: &Receiver<Allotment>) {
     loop {
         allotment = allotments.try_iter().last().unwrap_or(allotment);
         enforcer.enforce(allotment);
-        match allotments.recv_timeout(if allotment.cores == 0 { Duration::MAX } else { REPEAT }) {
+        match allotments.recv_timeout(REPEAT) {
             Ok(next) => allotment = next,
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,

@@ -95,7 +95,13 @@ impl Core {
     /// Whether so much waits to go elsewhere that no more frames should be taken from the device.
     #[inline]
     pub fn is_congested(&self) -> bool {
-        self.mail.is_congested() || self.flows.reports.len() >= CONGESTED_LETTERS
+        self.mail.is_congested() || self.early.is_congested() || self.flows.reports.len() >= CONGESTED_LETTERS
+    }
+
+    /// Whether a migration waits for this core to take frames from its queue.
+    #[inline]
+    pub(super) fn must_receive(&self) -> bool {
+        matches!(self.release, Some(Release::Receiving(..)))
     }
 
     /// Handles up to a burst of frames from the core's own queue.

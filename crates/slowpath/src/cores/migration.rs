@@ -39,6 +39,10 @@ impl Move {
     pub(super) fn holds(&self, group: FlowGroup) -> bool {
         self.stage == Stage::Steered && self.plan.groups.contains(group)
     }
+
+    pub(super) fn is_congested(&self) -> bool {
+        self.letters.is_congested() || self.frames.is_congested()
+    }
 }
 
 impl<H: Host> SlowPath<H> {

@@ -187,7 +187,9 @@ impl<H: Host> SlowPath<H> {
     /// Whether so much waits for some core that no more should be taken from the device or the clients.
     #[inline]
     pub fn is_congested(&self) -> bool {
+        let holds_much = |moving: &Move| moving.is_congested() || self.core.is_congested();
         self.cores.mail[1..].iter().any(Parcel::is_congested)
+            || self.cores.moving.as_ref().is_some_and(holds_much) && !self.core.must_receive()
     }
 
     /// As [`Core::handle_queue`], for the first core.

@@ -19,6 +19,8 @@ pub(crate) struct Acceptor {
     listening: Listening,
     /// The twin that the reactor follows.
     twin: Option<Arc<Listener>>,
+    /// Whether it can. If not, that is tried again at each tick.
+    is_watched: bool,
     key: usize,
 }
 
@@ -27,7 +29,7 @@ impl Acceptor {
         let listening = first_that_works(address.to_socket_addrs()?, Listening::bind)?;
         reactor.watch_kernel(listening.kernel().as_fd(), key)?;
         reactor.ticking.insert(key);
-        Ok(Self { listening, twin: None, key })
+        Ok(Self { listening, twin: None, is_watched: false, key })
     }
 
     pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -58,15 +60,14 @@ impl Acceptor {
 
     fn follow_twin(&mut self, reactor: &mut Reactor) {
         let twin = self.listening.twin();
-        if twin.as_ref().map(Arc::as_ptr) == self.twin.as_ref().map(Arc::as_ptr) {
+        if self.is_watched && twin.as_ref().map(Arc::as_ptr) == self.twin.as_ref().map(Arc::as_ptr) {
             return;
         }
-        if let Some(twin) = &twin
-            && reactor
-                .watch_accelerated(twin.session(), twin.lobby().watchers(), twin.handle(), self.key)
-                .is_err()
-        {
-            self.listening.withdraw();
+        if let Some(twin) = &twin {
+            let watchers = twin.lobby().watchers();
+            self.is_watched =
+                reactor.watch_accelerated(twin.session(), watchers, twin.handle(), self.key).is_ok();
+            self.listening.attend(twin, self.is_watched);
         }
         self.twin = twin;
     }

@@ -98,6 +98,9 @@ impl Inbox {
 ///
 /// Unreleased bytes take up the receive window, so a program slows a sender by not releasing them.
 ///
+/// A service that cuts this process off takes the memory back, and a slice may then change. The
+/// release or write that follows fails the connection.
+///
 /// A slice borrows the `Input`, so it cannot be used once its bytes may have been overwritten:
 ///
 /// ```compile_fail,E0499

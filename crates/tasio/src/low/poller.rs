@@ -110,8 +110,9 @@ impl Poller {
         loop {
             let is_over = self.reactor.poll(self.engine.as_deref(), deadline)?;
             // A key that is listed again meanwhile waits for the next batch.
+            let newest = self.last_serial;
             for _ in 0..self.reactor.ready.len().min(BATCH) {
-                self.reactor.ready.pop().into_iter().for_each(|key| self.examine(key, events));
+                self.reactor.ready.pop().into_iter().for_each(|key| self.examine(key, newest, events));
             }
             if is_over || !events.is_empty() {
                 return Ok(());
@@ -120,8 +121,12 @@ impl Poller {
     }
 
     #[inline]
-    fn examine(&mut self, key: usize, events: &mut Vec<Event>) {
+    fn examine(&mut self, key: usize, newest: u64, events: &mut Vec<Event>) {
         let Some(entry) = self.entries.get_mut(key) else { return };
+        // One that this batch has accepted, under a key that was still listed, has yet to get its token.
+        if entry.serial > newest {
+            return self.reactor.ready.push(key);
+        }
         let (id, token) = (Id { key, serial: entry.serial }, entry.token);
         let stream = match &mut entry.socket {
             Socket::Listener(acceptor) => {

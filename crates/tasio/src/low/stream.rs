@@ -205,7 +205,21 @@ impl Stream {
         input.release(input.len());
         let moved = self.closed.filter(|_| self.outbox.backlog.len() == backlog).unwrap_or(now);
         self.closed = Some(moved);
-        self.outbox.backlog.is_empty() || self.failure.get().is_some() || now - moved > LINGER
+        if self.failure.get().is_some() || now - moved > LINGER {
+            return true;
+        }
+        // So would a request that is still on its way, until the peer has taken in all that was written.
+        let is_safe = self.outbox.backlog.is_empty() && (self.is_finished() || self.unacknowledged() == 0);
+        self.outbox.finished |= !is_safe;
+        is_safe
+    }
+
+    fn unacknowledged(&self) -> u32 {
+        match &self.transport {
+            _ if self.outbox.connecting => 0,
+            Transport::Accelerated(connection) => connection.unacknowledged(),
+            Transport::Kernel(socket) => tasio_client::unacknowledged_in_kernel(socket),
+        }
     }
 
     /// Makes the drop reset the connection.

@@ -111,6 +111,17 @@ fn a_dead_service_fails_each_connection_and_spares_the_listener() {
 }
 
 #[test]
+fn a_stream_that_is_only_written_to_learns_of_a_dead_service() {
+    for_each_isolated(&ACCELERATED, |route| {
+        let service = Service::for_route(route);
+        let (mut client, _server) = pair(&listener());
+        drop(service);
+        // These few bytes never fill the stream.
+        eventually(|| client.write(b"x").is_err_and(|error| error.kind() == ErrorKind::ConnectionReset));
+    });
+}
+
+#[test]
 fn a_blocked_listener_is_accelerated_whenever_a_service_comes() {
     isolated(|| {
         let listener = listener();
@@ -156,10 +167,11 @@ fn a_listener_of_stds_is_accelerated_with_its_options() {
 fn a_forked_child_accepts_in_a_session_of_its_own() {
     on_routes(&ACCELERATED, |_| {
         let listener = listener();
-        let (client, server) = pair(&listener);
+        let (mut client, mut server) = pair(&listener);
+        client.write_all(b"mine").and_then(|()| server.peek(&mut [0])).unwrap();
         // SAFETY: the only other thread is the harness's, which waits for this one and holds no lock.
         let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
-            let is_lost = (&server).write(b"child").is_err();
+            let is_lost = server.write(b"child").is_err() && server.read(&mut [0]).is_err();
             drop((client, server));
             let answered = listener.accept().is_ok_and(|(mut stream, _)| stream.write_all(b"child").is_ok());
             // SAFETY: it only ends the process.
@@ -169,6 +181,9 @@ fn a_forked_child_accepts_in_a_session_of_its_own() {
         to_child.read_to_string(&mut answer).unwrap();
         assert!(answer == "child" && to_child.is_accelerated());
         assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(), Some(0));
+        let mut kept = [0; 4];
+        server.read_exact(&mut kept).unwrap();
+        assert_eq!(&kept, b"mine");
         assert_carries(server, client);
     });
 }

@@ -13,7 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tasio::low::{EventKind, Poller};
+use tasio::low::{Event, EventKind, Poller};
 
 use self::peers::*;
 use crate::support::{Route, Service, eventually, for_each_isolated, isolated, on_every_route};
@@ -131,6 +131,43 @@ fn a_close_still_sends_the_backlog_and_forgets_the_id() {
         assert!(received == bytes);
         let (another, _) = pair(&mut poller);
         assert!(another != server && poller.set_token(server, 0).is_err());
+    });
+}
+
+#[test]
+fn a_request_that_comes_after_a_close_does_not_cut_off_the_last_reply() {
+    on_every_route(|_| {
+        let (mut poller, bytes, mut received) = (Poller::new().unwrap(), pattern(HUGE, 0), Vec::new());
+        let (client, server) = pair(&mut poller);
+        let sent = poller.stream(server).unwrap().1.try_write(&bytes);
+        poller.close(server);
+        settle(&mut poller);
+        poller.stream(client).unwrap().1.write(b"late");
+        let mut events = settle(&mut poller);
+        loop {
+            assert!(!events.iter().any(|event| matches!(event.kind, EventKind::Closed(Err(_)))));
+            received.extend(take_all(&mut poller.stream(client).unwrap().0));
+            if received.len() >= sent {
+                break;
+            }
+            events = batch(&mut poller);
+        }
+        assert!(received == bytes[..sent]);
+    });
+}
+
+#[test]
+fn a_new_connection_has_no_other_event_until_its_token_can_have_been_set() {
+    isolated(|| {
+        let mut poller = Poller::new().unwrap();
+        let [listener, gone] = [1, 2].map(|token| poller.listen("127.0.0.1:0", token).unwrap());
+        poller.close(gone);
+        let mut client = std::net::TcpStream::connect(poller.local_addr(listener).unwrap()).unwrap();
+        std::io::Write::write_all(&mut client, b"early").unwrap();
+        let first = batch(&mut poller);
+        assert!(matches!(first[..], [Event { kind: EventKind::Incoming, .. }]), "{first:?}");
+        poller.set_token(first[0].id, 3).unwrap();
+        assert!(matches!(batch(&mut poller)[..], [Event { kind: EventKind::Received, token: 3, .. }]));
     });
 }
 
