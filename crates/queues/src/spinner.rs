@@ -16,8 +16,9 @@ const BUDGET: Duration = Duration::from_micros(120);
 /// How often a thread that has its CPU to itself checks that it still does.
 const YIELD_GAP: Duration = Duration::from_micros(4);
 
-/// A yield that takes longer than this has run another thread.
-const EMPTY_YIELD: Duration = Duration::from_nanos(1200);
+/// A yield has run another thread if it takes twice as long as the quickest, within these bounds.
+/// One that runs none takes from 0.3 to 1.4 µs, depending on the kernel's mitigations.
+const EMPTY_YIELD: [Duration; 2] = [Duration::from_nanos(1200), Duration::from_nanos(3000)];
 
 /// A yield that takes longer than this has lost a whole time slice to a busy thread. A sleeper
 /// would have been let in at once, so spinning stops for a while, doubled each time that it recurs.
@@ -32,6 +33,7 @@ pub struct Spinner {
     /// Short waits earn it, and long ones use it up twice as fast.
     credit: u8,
     shares_cpu: bool,
+    quickest_yield: Option<Duration>,
     /// When the thread began its present batch of work, if its owner keeps that.
     pub began_batch: Option<Instant>,
     /// When spinning may resume, and for how long it was stopped.
@@ -69,7 +71,7 @@ impl Spinner {
     /// Lets a moment pass, or says that it is time to sleep. A client gives its context's `baton`.
     #[inline]
     pub fn turn(&mut self, spin: &mut Spin, baton: Option<&Baton>) -> bool {
-        if self.credit == 0 || spin.spent() > BUDGET || self.ban.is_some_and(|(until, _)| spin.now < until) {
+        if !self.may_spin(spin) {
             baton.inspect(|baton| _ = baton.pass_back());
             return false;
         }
@@ -80,6 +82,11 @@ impl Spinner {
             spin.now = Instant::now();
         }
         true
+    }
+
+    #[inline]
+    fn may_spin(&self, spin: &Spin) -> bool {
+        self.credit != 0 && spin.spent() <= BUDGET && self.ban.is_none_or(|(until, _)| spin.now >= until)
     }
 
     /// Says that this thread has just woken another, which may be waiting for this CPU.
@@ -123,7 +130,7 @@ impl Spinner {
         spin.now = Instant::now();
         spin.yielded = spin.now;
         let took = spin.now - before;
-        self.shares_cpu = took > EMPTY_YIELD;
+        self.note_yield(took);
         // Two idle threads on one CPU lend it to each other, and must still both come to sleep.
         spin.lent += took.saturating_sub(4 * YIELD_GAP);
         if took > LOST_SLICE {
@@ -131,6 +138,12 @@ impl Spinner {
             let length = recurring.map_or(took, |(_, length)| (2 * length).min(LONGEST_BAN));
             self.ban = Some((spin.now + length, length));
         }
+    }
+
+    fn note_yield(&mut self, took: Duration) {
+        let quickest = self.quickest_yield.map_or(took, |quickest| quickest.min(took));
+        self.quickest_yield = Some(quickest);
+        self.shares_cpu = took > (2 * quickest).clamp(EMPTY_YIELD[0], EMPTY_YIELD[1]);
     }
 
     /// Learns from a wait that has ended at `now`, by spinning or by sleeping.
@@ -149,6 +162,19 @@ mod tests {
         let (mut spinner, now) = (Spinner::default(), Instant::now());
         waits.iter().for_each(|&wait| spinner.finish(Spin::new(now), now + wait));
         spinner.turn(&mut Spin::new(now), None)
+    }
+
+    #[test]
+    fn company_is_told_from_an_empty_yield_however_dear_system_calls_are() {
+        let company = |yields: [u64; 3]| {
+            let mut spinner = Spinner::default();
+            yields.map(|nanos| {
+                spinner.note_yield(Duration::from_nanos(nanos));
+                spinner.has_company()
+            })
+        };
+        assert_eq!(company([300, 1800, 900]), [false, true, false]);
+        assert_eq!(company([5000, 1300, 1800]), [true, false, false]);
     }
 
     #[test]
