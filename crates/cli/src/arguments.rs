@@ -2,12 +2,16 @@
 
 use std::ffi::{OsString, c_int};
 use std::io::Write;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
-use clap::{Args, Parser, ValueEnum};
-use tasio_queues::Congestion;
-use tasio_service::{Cidr, ControlInterval, Cores, DeviceName, Gateway};
+use clap::{Args, Parser, ValueEnum, ValueHint};
+use clap_complete::Shell;
+use tasio_service::{
+    Cidr, Config, CongestionName, ControlInterval, Cores, DeviceName, DrainTime, Gateway, LogLevel,
+    MetricsAddress,
+};
 
 /// Makes unmodified I/O-heavy programs faster.
 #[derive(Parser)]
@@ -20,13 +24,68 @@ pub(crate) enum Command {
     /// Runs a program under tasio, starting a service if none answers
     Run(Run),
     /// Runs the service, in the foreground
-    Serve(Serve),
-    /// Shows the service's counters; fails unless one is ready
+    ///
+    /// SIGTERM leaves new connections to the kernel, and gives open ones the time of --drain to finish.
+    /// SIGINT, or a second SIGTERM, resets them at once. SIGHUP reloads the rules and limits of --config.
+    Serve(Box<Serve>),
+    /// Shows the service's counters and your connections; fails unless one is ready
     Stat {
         /// Prints one JSON object
         #[arg(long)]
         json: bool,
     },
+    /// Shows the same, live
+    ///
+    /// The arrows, PgUp, PgDn, Home and End scroll, s changes the order, and q quits.
+    Top,
+    /// Writes the frames of your connections as pcapng, until interrupted
+    ///
+    /// Root gets every frame. Spliced connections have none: to see them, serve with --no-splice.
+    Capture(Capture),
+    /// Says what this host allows, or whether a program can gain
+    ///
+    /// It changes nothing, and fails if it finds a problem.
+    Doctor {
+        /// The program to look at, in place of the host
+        #[arg(value_hint = ValueHint::CommandName)]
+        program: Option<OsString>,
+    },
+    /// Prints a shell's completions
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
+    /// Writes the man pages, for a package
+    #[command(hide = true)]
+    ManPages { directory: PathBuf },
+    /// The helper of `tasio run --summary`
+    #[command(hide = true)]
+    Summarize(Summarize),
+}
+
+#[derive(Args)]
+pub(crate) struct Capture {
+    /// The file, or - for the standard output
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    pub(crate) write: PathBuf,
+    /// Only TCP to or from this port
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) port: Option<u16>,
+    /// Only packets to or from this address
+    #[arg(long, value_name = "IP")]
+    pub(crate) host: Option<IpAddr>,
+    /// Stops after this many frames
+    #[arg(short, long, value_name = "FRAMES")]
+    pub(crate) count: Option<u64>,
+}
+
+#[derive(Args)]
+pub(crate) struct Summarize {
+    pub(crate) pid: i32,
+    #[arg(long)]
+    pub(crate) no_tcp: bool,
+    #[arg(long)]
+    pub(crate) no_zio: bool,
 }
 
 #[derive(Args)]
@@ -43,8 +102,11 @@ pub(crate) struct Run {
     /// Each process appends one JSON line to this file as it exits
     #[arg(long, value_name = "FILE")]
     pub(crate) report: Option<PathBuf>,
+    /// As the program ends, says what was accelerated, what was not and why, and what zIO saved
+    #[arg(long)]
+    pub(crate) summary: bool,
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub(crate) program: Vec<OsString>,
 }
 
@@ -68,31 +130,64 @@ pub(crate) struct Serve {
     pub(crate) config: Option<PathBuf>,
     /// xdp:IFACE, dpdk:DEVICE, or link:PATH to another service; without one, only this host's programs are joined
     #[arg(long)]
-    pub(crate) device: Option<DeviceName>,
+    device: Option<DeviceName>,
     /// An address that the service owns; without any, xdp shares the host's
     #[arg(long, value_name = "CIDR")]
-    pub(crate) ip: Vec<Cidr>,
+    ip: Vec<Cidr>,
     /// The router for addresses given with --ip; one for each family
     #[arg(long, value_name = "IP")]
-    pub(crate) gateway: Vec<Gateway>,
+    gateway: Vec<Gateway>,
     /// cubic, reno, dctcp, dctcp-rate or timely, for sockets that choose none [default: cubic]
     #[arg(long, value_name = "NAME")]
-    pub(crate) congestion: Option<Congestion>,
+    congestion: Option<CongestionName>,
     /// How often dctcp-rate and timely set a rate, such as 200us [default: two round trips]
     #[arg(long, value_name = "TIME")]
-    pub(crate) control_interval: Option<ControlInterval>,
+    control_interval: Option<ControlInterval>,
     /// The CPUs that the service may use, such as 0,2-3. With a device, it takes as many as the load needs
     #[arg(long, value_name = "LIST")]
-    pub(crate) cores: Option<Cores>,
+    cores: Option<Cores>,
     /// Sends same-host connections through the fast path too
     #[arg(long)]
-    pub(crate) no_splice: bool,
+    no_splice: bool,
+    /// How long open connections have to finish after SIGTERM [default: 5s]
+    #[arg(long, value_name = "TIME")]
+    drain: Option<DrainTime>,
+    /// Serves Prometheus metrics at /metrics here; a port alone is on 127.0.0.1
+    #[arg(long, value_name = "[IP:]PORT")]
+    metrics: Option<MetricsAddress>,
+    /// error, warn, info or debug [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    log: Option<LogLevel>,
+    /// Prints the settings that would be in effect, and exits
+    #[arg(long)]
+    pub(crate) check: bool,
     /// For tests: runs this many fast-path threads, and moves flow groups among them without pause.
     #[arg(long, hide = true, value_name = "THREADS", requires = "cores")]
-    pub(crate) shuffle_groups: Option<std::num::NonZeroU8>,
+    shuffle_groups: Option<std::num::NonZeroU8>,
     /// How `tasio run` starts a service: it exits once it is unused.
     #[arg(long, hide = true)]
     pub(crate) on_demand: bool,
+}
+
+impl Serve {
+    /// The settings that were given as flags.
+    pub(crate) fn flags(&self) -> Config {
+        let Self { congestion, control_interval, shuffle_groups, no_splice, drain, metrics, log, .. } = *self;
+        Config {
+            device: self.device.clone(),
+            ip: self.ip.clone(),
+            gateway: self.gateway.clone(),
+            cores: self.cores.clone(),
+            congestion,
+            control_interval,
+            shuffle_groups,
+            no_splice,
+            drain,
+            metrics,
+            log,
+            ..Config::default()
+        }
+    }
 }
 
 /// The command, or the status to exit with once help or a mistake has been shown.

@@ -52,7 +52,7 @@ pub(crate) fn find_or_start() -> Result<PathBuf, String> {
 }
 
 /// Says what is wrong with a service, if it is not one for this process.
-fn check(socket: BorrowedFd<'_>) -> Result<(), &'static str> {
+pub(crate) fn check(socket: BorrowedFd<'_>) -> Result<(), &'static str> {
     let ask = || {
         control::send(socket, &Request::Hello(tasio_queues::ABI_VERSION), &[])?;
         control::send(socket, &Request::Namespace, &[])?;
@@ -68,9 +68,14 @@ fn check(socket: BorrowedFd<'_>) -> Result<(), &'static str> {
 }
 
 fn spawn(socket: &Path) -> io::Result<()> {
+    spawn_detached(|command| command.args(["serve", "--on-demand"]).env(SOCKET_VARIABLE, socket))
+}
+
+/// Starts this command again, with nothing of this process's but what `prepare` gives it.
+pub(crate) fn spawn_detached(prepare: impl FnOnce(&mut Command) -> &mut Command) -> io::Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(["serve", "--on-demand"]).env_clear().env(SOCKET_VARIABLE, socket).current_dir("/");
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command.env_clear().current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    prepare(&mut command);
     // SAFETY: `detach` makes system calls and nothing else.
     unsafe { command.pre_exec(detach) };
     // The child has already forked again and exited. Waiting fails only if `SIGCHLD` is ignored.

@@ -7,10 +7,15 @@
 mod allocator;
 mod arguments;
 mod autostart;
+mod doctor;
+mod libraries;
+mod log;
+mod manuals;
 mod prospects;
 mod run;
 mod serve;
-mod stat;
+mod summary;
+mod watch;
 
 use std::ffi::c_int;
 use std::io::Write;
@@ -19,23 +24,38 @@ use arguments::Command;
 
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
-    let outcome = match arguments::parse() {
-        Err(status) => return status,
-        Ok(Command::Run(arguments)) => Err(run::run(&arguments)),
-        Ok(Command::Serve(arguments)) => serve::serve(arguments).map_err(|error| (error, 1)),
-        Ok(Command::Stat { json }) => stat::show(json).map_err(|error| (error, 1)),
-    };
+    let status = arguments::parse().map_or_else(|status| status, carry_out);
     let _ = std::io::stdout().flush();
-    outcome.map_or_else(
-        |(error, status)| {
+    status
+}
+
+/// Gives the status to exit with.
+fn carry_out(command: Command) -> c_int {
+    let outcome = match command {
+        Command::Run(arguments) => {
+            let (error, status) = run::run(&arguments);
             say(error);
-            status
-        },
-        |()| 0,
-    )
+            return status;
+        }
+        Command::Doctor { program } => return doctor::examine(program.as_deref()),
+        Command::Summarize(arguments) => return summary::follow(&arguments).is_err().into(),
+        Command::Serve(arguments) => serve::serve(*arguments),
+        Command::Stat { json } => tasio_watch::stat::show(json),
+        Command::Top => watch::top(),
+        Command::Capture(arguments) => watch::capture(&arguments),
+        Command::Completions { shell } => manuals::completions(shell),
+        Command::ManPages { directory } => manuals::man_pages(&directory),
+    };
+    outcome.map_err(say).is_err().into()
+}
+
+/// Makes a write to a closed pipe an error, for a command that has more to do afterwards.
+fn ignore_broken_pipes() {
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
 }
 
 /// Tells the user something, in one line.
 fn say(message: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "tasio: {message}");
+    let _ = std::io::stderr().write_all(format!("tasio: {message}\n").as_bytes());
 }

@@ -11,11 +11,9 @@ use tasio_queues::rendezvous::SOCKET_VARIABLE;
 use tasio_service::Error;
 
 use crate::arguments::{Run, ZioPolicy};
-use crate::prospects::{Obstacle, obstacle};
-use crate::{autostart, say};
-
-const ZIO: &str = "libtasio_zio.so";
-const SOCKETS: &str = "libtasio_sock.so";
+use crate::libraries::{self, SOCKETS, ZIO, is_separator};
+use crate::prospects::{Program, locate};
+use crate::{autostart, say, summary};
 
 /// The statuses that `env` and shells give: our own failure, a program that cannot run, and none.
 const FAILED: c_int = 125;
@@ -36,7 +34,7 @@ pub(crate) fn run(arguments: &Run) -> (Error, c_int) {
 }
 
 fn prepare(arguments: &Run) -> Result<(), Error> {
-    let hindrance = obstacle(&arguments.program[0]);
+    let hindrance = locate(&arguments.program[0]).and_then(|path| Program::read(&path)?.obstacle);
     if let Some(hindrance) = hindrance {
         say(format!(
             "{} {}: it runs on the kernel and gains nothing",
@@ -44,12 +42,15 @@ fn prepare(arguments: &Run) -> Result<(), Error> {
             hindrance.explain()
         ));
     }
-    if hindrance == Some(Obstacle::Narrow) {
+    if arguments.summary {
+        set("TASIO_SUMMARY", summary::start(!arguments.no_tcp, !arguments.no_zio)?);
+    }
+    if hindrance.is_some_and(|hindrance| hindrance.refuses_preload()) {
         return Ok(());
     }
     // zIO's goes first, so that it sees a program's buffers before the sockets do.
     let wanted = [(ZIO, !arguments.no_zio), (SOCKETS, !arguments.no_tcp)];
-    let libraries = wanted.iter().filter(|(_, wanted)| *wanted).map(|(name, _)| find_library(name));
+    let libraries = wanted.iter().filter(|(_, wanted)| *wanted).map(|(name, _)| libraries::find(name));
     let preload = preload_list(
         &libraries.collect::<Result<Vec<_>, _>>()?,
         &std::env::var_os("LD_PRELOAD").unwrap_or_default(),
@@ -74,31 +75,6 @@ fn prepare(arguments: &Run) -> Result<(), Error> {
 fn set(variable: &str, value: impl AsRef<OsStr>) {
     // SAFETY: the process has one thread.
     unsafe { std::env::set_var(variable, value) };
-}
-
-fn find_library(name: &str) -> Result<PathBuf, Error> {
-    let missing = |cause: String| {
-        Error::new(format!("find {name}"), cause, "build the whole workspace with `cargo build --release`")
-    };
-    let command = std::env::current_exe().map_err(|error| missing(error.to_string()))?;
-    let home = command.parent().unwrap_or(Path::new("/"));
-    let found = [home.join(name), home.join("../lib/tasio").join(name)]
-        .into_iter()
-        .find_map(|path| path.canonicalize().ok());
-    let path = found.ok_or_else(|| missing(format!("it is not in {} or ../lib/tasio", home.display())))?;
-    if path.as_os_str().as_bytes().iter().any(is_separator) {
-        let cause = "LD_PRELOAD cannot hold a path with a space or a colon";
-        return Err(Error::new(
-            format!("preload {}", path.display()),
-            cause,
-            "move tasio to a path without them",
-        ));
-    }
-    Ok(path)
-}
-
-fn is_separator(byte: &u8) -> bool {
-    b": ".contains(byte)
 }
 
 /// Our libraries, then those that were preloaded already, less any of ours from an outer `tasio run`.

@@ -1,59 +1,76 @@
 //! `tasio serve`.
 
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use sd_notify::NotifyState;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
 use tasio_queues::rendezvous;
-use tasio_service::{Config, Error, Service};
+use tasio_service::{Config, Error, Order, Remote, Service};
+use tasio_watch::metrics::Endpoint;
 
 use crate::arguments::Serve;
+use crate::{ignore_broken_pipes, log};
 
 /// How long a service that `tasio run` started stays once its last client has gone.
 const ON_DEMAND_LINGER: Duration = Duration::from_secs(3);
 
 pub(crate) fn serve(arguments: Serve) -> Result<(), Error> {
-    let file = arguments.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
-    let config = Config {
-        device: arguments.device.or(file.device),
-        ip: if arguments.ip.is_empty() { file.ip } else { arguments.ip },
-        gateway: if arguments.gateway.is_empty() { file.gateway } else { arguments.gateway },
-        congestion: arguments.congestion.or(file.congestion),
-        control_interval: arguments.control_interval.or(file.control_interval),
-        cores: arguments.cores.or(file.cores),
-        shuffle_groups: arguments.shuffle_groups,
-        no_splice: arguments.no_splice || file.no_splice,
-        ..file
-    };
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
-    let stop = stop_signals()
-        .map_err(|error| Error::new("catch signals", error, "check the limit on descriptors"))?;
-    let default = || {
-        if rustix::process::geteuid().is_root() {
-            rendezvous::SYSTEM_SOCKET.into()
-        } else {
-            rendezvous::user_socket()
-        }
-    };
-    let socket = rendezvous::named_socket().unwrap_or_else(default);
+    let Serve { config: file, check, on_demand, .. } = &arguments;
+    let (file, flags) = (file.clone(), arguments.flags());
+    let config = Config::load(file.as_deref(), flags.clone())?;
+    if *check {
+        let failure =
+            |error: io::Error| Error::new("print the settings", error.kind(), "check where the output goes");
+        return write!(io::stdout(), "{}", config.effective()).map_err(failure);
+    }
+    ignore_broken_pipes();
+    let failure =
+        |error| Error::new("start the service", error, "check the limits on descriptors and processes");
+    // These threads start first, so that they do not inherit the fast path's CPU.
+    let _log = log::start(config.log_level()).map_err(failure)?;
+    let ((remote, orders), socket) = (Remote::pair()?, socket());
+    let signals = Signals::new([SIGTERM, SIGINT, SIGQUIT, SIGHUP]).map_err(failure)?;
+    spawn("tasio-signals", move || follow(signals, &remote, file.as_deref(), &flags)).map_err(failure)?;
+    if let Some(address) = config.metrics {
+        let (endpoint, socket) = (Endpoint::bind(address.0)?, socket.clone());
+        spawn("tasio-metrics", move || endpoint.serve(socket)).map_err(failure)?;
+    }
     let device = config.device.as_ref().map_or("no device".into(), ToString::to_string);
     let service = Service::start(config, &socket)?;
     tracing::info!("ready on {}, with {device}", socket.display());
-    service.run(stop.as_fd(), arguments.on_demand.then_some(ON_DEMAND_LINGER))
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    service.run(orders, on_demand.then_some(ON_DEMAND_LINGER))
 }
 
-/// A socket that becomes readable when the service is asked to stop.
-fn stop_signals() -> std::io::Result<UnixStream> {
-    // SAFETY: ignoring a signal runs no code. A closed log must not end the service.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
-    let (stop, trigger) = UnixStream::pair()?;
-    for signal in [SIGTERM, SIGINT] {
-        signal_hook::low_level::pipe::register(signal, trigger.try_clone()?)?;
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
+}
+
+fn socket() -> PathBuf {
+    let is_root = rustix::process::geteuid().is_root();
+    rendezvous::named_socket()
+        .unwrap_or_else(|| if is_root { rendezvous::SYSTEM_SOCKET.into() } else { rendezvous::user_socket() })
+}
+
+/// Turns signals into orders. The file is read here, as that and looking up its users can take long.
+fn follow(mut signals: Signals, remote: &Remote, file: Option<&Path>, flags: &Config) {
+    let mut is_draining = false;
+    for signal in &mut signals {
+        match signal {
+            SIGHUP if file.is_none() => tracing::warn!("there is nothing to reload: no --config was given"),
+            SIGHUP => match Config::load(file, flags.clone()) {
+                Ok(config) => remote.send(Order::Reload(Box::new(config))),
+                Err(error) => tracing::error!("keeping the settings as they were: {error}"),
+            },
+            SIGTERM if !is_draining => {
+                is_draining = true;
+                let _ = sd_notify::notify(&[NotifyState::Stopping]);
+                remote.send(Order::Drain);
+            }
+            _ => remote.send(Order::Stop),
+        }
     }
-    Ok(stop)
 }

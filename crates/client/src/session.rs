@@ -153,6 +153,12 @@ impl Session {
         self.confined.load(Relaxed)
     }
 
+    /// Counts a connection that was left to the kernel, if the service cannot know of that reason itself.
+    pub fn count_fallback(&self, reason: &str) {
+        let known = Context::FALLBACKS.iter().zip(&self.context.fallbacks).find(|(name, _)| **name == reason);
+        known.into_iter().for_each(|(_, count)| _ = count.fetch_add(1, Relaxed));
+    }
+
     /// What a thread needs in order to share its CPU with the service as it waits.
     #[inline]
     pub fn baton(&self) -> &Baton {

@@ -39,14 +39,20 @@ fn nanoseconds_for(bytes: u32, bytes_per_second: NonZeroU64) -> u64 {
 /// A rate of payload that flows share, on whichever cores they are.
 #[derive(Debug)]
 pub struct SharedRate {
-    bytes_per_second: NonZeroU64,
+    /// Zero once the limit has been lifted.
+    bytes_per_second: AtomicU64,
     spent_until: AtomicU64,
 }
 
 impl SharedRate {
     /// A rate with nothing saved up.
     pub fn new(bytes_per_second: NonZeroU64, now: Instant) -> Arc<Self> {
-        Arc::new(Self { bytes_per_second, spent_until: now.0.into() })
+        Arc::new(Self { bytes_per_second: bytes_per_second.get().into(), spent_until: now.0.into() })
+    }
+
+    /// Changes the rate, or lifts it, for all that is sent from now on.
+    pub fn set(&self, bytes_per_second: Option<NonZeroU64>) {
+        self.bytes_per_second.store(bytes_per_second.map_or(0, NonZeroU64::get), Ordering::Relaxed);
     }
 
     /// When all that has been sent will have been paid for.
@@ -55,7 +61,8 @@ impl SharedRate {
     }
 
     fn spend(&self, bytes: u32, now: Instant) -> Instant {
-        let cost = nanoseconds_for(bytes.max(LEAST_CHARGE), self.bytes_per_second);
+        let rate = NonZeroU64::new(self.bytes_per_second.load(Ordering::Relaxed));
+        let cost = rate.map_or(0, |rate| nanoseconds_for(bytes.max(LEAST_CHARGE), rate));
         self.spent_until.fetch_max(now.0.saturating_sub(SHARED_CREDIT), Ordering::Relaxed);
         Instant(self.spent_until.fetch_add(cost, Ordering::Relaxed) + cost)
     }

@@ -15,12 +15,14 @@
 mod allocator;
 pub mod errno;
 mod guard;
+mod held;
 pub mod hidden;
 mod lifecycle;
 mod mapping;
 mod next;
 pub mod report;
 mod shared;
+mod summary;
 mod tls;
 
 pub use allocator::PrivateAllocator;
@@ -32,6 +34,6 @@ pub use tls::ThreadLocal;
 /// What the macros expand to. Not for direct use.
 #[doc(hidden)]
 pub mod macro_support {
-    pub use crate::lifecycle::{finish, start};
+    pub use crate::lifecycle::{destruct, finish, start};
     pub use crate::next::Symbol;
 }

@@ -33,7 +33,7 @@ macro_rules! library {
 
             #[used]
             #[unsafe(link_section = ".fini_array")]
-            static DESTRUCTOR: extern "C" fn() = $crate::macro_support::finish;
+            static DESTRUCTOR: extern "C" fn() = $crate::macro_support::destruct;
 
             $crate::library!(@exit _exit);
             $crate::library!(@exit _Exit);
@@ -89,7 +89,13 @@ extern "C" fn enter_child() {
     report::reset();
 }
 
-/// The body of a library's destructor and exit doors.
+/// The body of a library's destructor.
+pub extern "C" fn destruct() {
+    SHARED.report.summary.flush_output();
+    finish();
+}
+
+/// The body of its exit doors.
 pub extern "C" fn finish() {
     if borrows_memory() || FINISHED.swap(true, SeqCst) {
         return;

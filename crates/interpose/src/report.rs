@@ -4,16 +4,18 @@
 
 use std::ffi::{CStr, c_char};
 use std::fmt::{self, Write};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::hidden::{self, HiddenFd};
+use crate::held::Held;
+use crate::hidden;
 use crate::shared::SHARED;
+use crate::summary::Summary;
 
 /// A library's part of the line.
 #[derive(Clone, Copy, Debug)]
@@ -35,10 +37,8 @@ type Writer = extern "C" fn(&mut Fields);
 pub(crate) struct State {
     /// A copy of the file's name, since programs overwrite their environment. Null for no report.
     path: AtomicPtr<c_char>,
-    /// One more than the hidden slot of the open file, or zero.
-    slot: AtomicUsize,
-    /// The file's device and inode. A raw system call can close even a hidden descriptor.
-    identity: [AtomicU64; 2],
+    file: Held,
+    pub(crate) summary: Summary,
     writers: [AtomicPtr<()>; 2],
     written: AtomicBool,
 }
@@ -47,8 +47,8 @@ impl State {
     pub(crate) const fn new() -> Self {
         Self {
             path: AtomicPtr::new(ptr::null_mut()),
-            slot: AtomicUsize::new(0),
-            identity: [const { AtomicU64::new(0) }; 2],
+            file: Held::new(),
+            summary: Summary::new(),
             writers: [const { AtomicPtr::new(ptr::null_mut()) }; 2],
             written: AtomicBool::new(false),
         }
@@ -162,30 +162,22 @@ fn open_for_append(path: &CStr) -> Option<OwnedFd> {
     rustix::fs::open(path, flags | OFlags::NONBLOCK, Mode::from_raw_mode(0o666)).ok()
 }
 
-fn identity_of(file: BorrowedFd<'_>) -> Option<[u64; 2]> {
-    rustix::fs::fstat(file).ok().map(|status| [status.st_dev, status.st_ino])
-}
-
-pub(crate) fn open() {
+/// A variable of the environment, unless the process is privileged over whoever set it.
+pub(crate) fn variable(name: &CStr) -> Option<&'static CStr> {
     unsafe extern "C" {
         fn secure_getenv(name: *const c_char) -> *const c_char;
     }
     // SAFETY: the name is a C string, and so is the result unless it is null.
-    let Some(path) =
-        (unsafe { secure_getenv(c"TASIO_REPORT".as_ptr()).as_ref().map(|path| CStr::from_ptr(path)) })
-    else {
-        return;
-    };
+    unsafe { secure_getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) }
+}
+
+pub(crate) fn open() {
     let state = &SHARED.report;
-    state.path.store(path.to_owned().into_raw(), SeqCst);
-    let Some(slot) = open_for_append(path).and_then(|file| HiddenFd::new(file).ok()).map(HiddenFd::leak)
-    else {
-        return;
-    };
-    for (stored, value) in state.identity.iter().zip(identity_of(hidden::in_slot(slot)).unwrap_or_default()) {
-        stored.store(value, SeqCst);
+    state.summary.open();
+    if let Some(path) = variable(c"TASIO_REPORT") {
+        state.path.store(path.to_owned().into_raw(), SeqCst);
+        open_for_append(path).into_iter().for_each(|file| state.file.keep(file));
     }
-    state.slot.store(slot + 1, SeqCst);
 }
 
 pub(crate) fn reset() {
@@ -195,7 +187,7 @@ pub(crate) fn reset() {
 pub(crate) fn write() {
     let state = &SHARED.report;
     let path = state.path.load(SeqCst);
-    if path.is_null() || state.written.swap(true, SeqCst) {
+    if path.is_null() && !state.summary.is_wanted() || state.written.swap(true, SeqCst) {
         return;
     }
     // SAFETY: `register` stores only `Writer`s, and null is `None`.
@@ -204,16 +196,16 @@ pub(crate) fn write() {
     };
     let line = compose(state.writers.each_ref().map(writer));
     let line = &line.bytes[..line.len];
-    let identity = state.identity.each_ref().map(|part| part.load(SeqCst));
-    let held = state.slot.load(SeqCst).checked_sub(1).map(hidden::in_slot);
-    // A failed write has nobody to be told to: the process is ending, and its output is not ours.
-    if let Some(file) = held.filter(|&file| identity_of(file) == Some(identity)) {
-        let _ = rustix::io::write(file, line);
     // SAFETY: `open` leaked this C string.
-    } else if let Some(file) = open_for_append(unsafe { CStr::from_ptr(path) }) {
+    let reopen = || unsafe { path.as_ref().map(|path| CStr::from_ptr(path)) }.and_then(open_for_append);
+    // A failed write has nobody to be told to: the process is ending, and its output is not ours.
+    if let Some(file) = state.file.get() {
+        let _ = rustix::io::write(file, line);
+    } else if let Some(file) = reopen() {
         let _ = rustix::io::write(&file, line);
         hidden::close(file);
     }
+    state.summary.send(line);
 }
 
 #[cfg(test)]

@@ -15,6 +15,6 @@ pub(crate) struct Shared {
 
 /// Every library exports this symbol and reaches it through its global offset table, so all use the
 /// copy in the library that was loaded first.
-#[unsafe(export_name = "tasio_shared_state_v1")]
+#[unsafe(export_name = "tasio_shared_state_v2")]
 pub(crate) static SHARED: Shared =
     Shared { pid: AtomicI32::new(0), hidden: hidden::Table::new(), report: report::State::new() };

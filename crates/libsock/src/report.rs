@@ -7,6 +7,8 @@ use tasio_client::Declined;
 use tasio_interpose::report::{self, Fields, Section};
 use tasio_queues::control::Refusal;
 
+use crate::service::{LINK, Link};
+
 /// Why a connection is the kernel's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fallback {
@@ -25,12 +27,13 @@ pub(crate) enum Fallback {
 }
 
 impl Fallback {
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::Refused(Refusal::NoListener),
         Self::Refused(Refusal::NoRoute),
         Self::Refused(Refusal::Backlog),
         Self::Refused(Refusal::Exhausted),
         Self::Refused(Refusal::Unsuitable),
+        Self::Refused(Refusal::Draining),
         Self::NoService,
         Self::OtherNamespace,
         Self::SocketOption,
@@ -59,6 +62,10 @@ impl Fallback {
     pub(crate) fn count(self) {
         let named = Self::ALL.iter().zip(&FALLBACKS).find(|(reason, _)| reason.name() == self.name());
         named.into_iter().for_each(|(_, count)| _ = count.fetch_add(1, Relaxed));
+        // This may be in a signal handler, whose thread has the lock.
+        if let Ok(Link::Open(session)) = LINK.try_lock().as_deref() {
+            session.count_fallback(self.name());
+        }
     }
 }
 

@@ -16,4 +16,14 @@ impl Error {
     pub fn new(action: impl Display, cause: impl Display, remedy: impl Display) -> Self {
         Self { action: action.to_string(), cause: cause.to_string(), remedy: remedy.to_string() }
     }
+
+    /// What failed, and why.
+    pub fn fault(&self) -> String {
+        format!("cannot {}: {}", self.action, self.cause)
+    }
+
+    /// What to do about it.
+    pub fn remedy(&self) -> &str {
+        &self.remedy
+    }
 }

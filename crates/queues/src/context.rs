@@ -1,6 +1,7 @@
 //! The memory that one client process shares with the service and nobody else.
 
 use std::num::NonZeroU32;
+use std::sync::atomic::AtomicU64;
 
 use serde::{Deserialize, Serialize};
 
@@ -86,6 +87,21 @@ pub struct Context {
     pub mailbox: Mailbox,
     /// For a CPU that the two share.
     pub baton: Baton,
+    /// How many connections the client has left to the kernel, for each of the [reasons](Self::FALLBACKS).
+    pub fallbacks: [AtomicU64; Context::FALLBACKS.len()],
+}
+
+impl Context {
+    /// The reasons for which a client uses the kernel without asking the service.
+    pub const FALLBACKS: [&str; 7] = [
+        "peer_on_kernel",
+        "socket_option",
+        "shared_socket",
+        "other_namespace",
+        "io_uring",
+        "sandbox",
+        "memory_limit",
+    ];
 }
 
 // SAFETY: `repr(C)`, and atomics alone.

@@ -6,7 +6,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -17,6 +17,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::capture::Filter;
 use crate::{ArenaId, ClientId, Handle, Place, WaiterId};
 
 /// What a client asks. Descriptors that travel along are named in brackets.
@@ -27,6 +28,11 @@ pub enum Request {
     Hello(u32),
     /// Asks for the counters: `Done` \[a memfd of JSON\]. It stays the second variant.
     Stat,
+    /// Asks for a page of the connections that the user may see, from this place on: `Done` \[a memfd of
+    /// JSON\]. It stays the third variant. Like `Stat`, it needs no `Hello`.
+    Connections(u32),
+    /// Asks for copies of frames, for as long as the client stays: `Done` \[a stream of records\].
+    Capture(Filter),
     /// Asks which network namespace the service serves: `Namespace`.
     Namespace,
     /// Asks for a context: `Opened` \[the context, an eventfd that wakes the service\].
@@ -109,6 +115,8 @@ pub enum Refusal {
     Unknown,
     /// A rule forbids the connection, so the kernel must not be asked for it either.
     Denied,
+    /// The service is about to stop, and takes on nothing new.
+    Draining,
 }
 
 impl Refusal {
@@ -122,6 +130,7 @@ impl Refusal {
             Self::Unsuitable => "bound_address",
             Self::Unknown => "unknown_socket",
             Self::Denied => "denied",
+            Self::Draining => "draining",
         }
     }
 }
@@ -184,10 +193,11 @@ pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> Result<(Option<T>
 
 /// Like [`receive`], and gives `keep` every descriptor that came. The kernel closes those for which
 /// there is no room in the calling thread, and an untrusted sender can make that close wait.
+/// With `SO_PASSCRED` on the socket, it also gives the id of the process that sent the message.
 pub fn receive_all<T: DeserializeOwned>(
     socket: BorrowedFd<'_>,
     mut keep: impl FnMut(OwnedFd),
-) -> Result<Option<T>, Errno> {
+) -> Result<(Option<T>, Option<u32>), Errno> {
     /// Twice the room for descriptors, since the socket's options can add other messages.
     #[repr(align(8))]
     struct Space([MaybeUninit<u8>; 2 * rustix::cmsg_space!(ScmRights(MOST_SENDABLE))]);
@@ -196,22 +206,23 @@ pub fn receive_all<T: DeserializeOwned>(
     let message = receive_into(socket, &mut space.0, &mut keep);
     // SAFETY: every byte began as zero, and the kernel has only overwritten some.
     let ancillary = unsafe { std::slice::from_raw_parts(space.0.as_ptr().cast(), space.0.len()) };
+    // A client that has kept a copy of our end can set `SO_PASSPIDFD` on it. Every message then brings a
+    // descriptor of a kind that `rustix` passes over, and so would leave open.
+    const SCM_PIDFD: i32 = 4;
     // SAFETY: the kernel has just opened this descriptor for us, and nothing else has seen it.
-    find_pidfd(ancillary).into_iter().for_each(|fd| keep(unsafe { OwnedFd::from_raw_fd(fd) }));
-    message
+    first_number(ancillary, SCM_PIDFD).into_iter().for_each(|fd| keep(unsafe { OwnedFd::from_raw_fd(fd) }));
+    let sender = first_number(ancillary, libc::SCM_CREDENTIALS).filter(|&pid| pid != 0);
+    Ok((message?, sender.map(i32::cast_unsigned)))
 }
 
-/// A client that has kept a copy of our end can set `SO_PASSPIDFD` on it. Every message then brings a
-/// descriptor of a kind that `rustix` passes over, and so would leave open.
-fn find_pidfd(mut ancillary: &[u8]) -> Option<RawFd> {
-    const SOL_SOCKET: i32 = 1;
-    const SCM_PIDFD: i32 = 4;
+/// The number with which an ancillary message of this kind begins, unless it is negative.
+fn first_number(mut ancillary: &[u8], kind: i32) -> Option<i32> {
     loop {
         let (len, rest) = ancillary.split_first_chunk()?;
         let len = Some(usize::from_ne_bytes(*len)).filter(|&len| len != 0)?;
         let field = |index: usize| Some(i32::from_ne_bytes(*rest.get(4 * index..)?.first_chunk()?));
-        if [field(0)?, field(1)?] == [SOL_SOCKET, SCM_PIDFD] {
-            return field(2).filter(|&fd| fd >= 0);
+        if [field(0)?, field(1)?] == [libc::SOL_SOCKET, kind] {
+            return field(2).filter(|&number| number >= 0);
         }
         ancillary = ancillary.get(len.next_multiple_of(size_of::<usize>())..)?;
     }

@@ -11,6 +11,7 @@
 
 mod arena;
 mod baton;
+pub mod capture;
 mod congestion;
 mod connection;
 mod context;
@@ -55,7 +56,7 @@ pub use stream::{Cursor, MAX_BACKLOG, Stream};
 pub use watch::{Change, Parking, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 5;
+pub const ABI_VERSION: u32 = 6;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

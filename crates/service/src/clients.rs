@@ -5,6 +5,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
@@ -35,6 +36,8 @@ pub(crate) struct Client {
     _charge: Charge,
     pub(crate) socket: OwnedFd,
     pub(crate) greeted: bool,
+    /// That of the process which first sent a message. A forked child's socket was made by its parent.
+    pub(crate) pid: Option<u32>,
     pub(crate) queues: Option<Queues>,
     pub(crate) waiters: Vec<(WaiterId, [Charge; 2])>,
 }
@@ -60,6 +63,13 @@ impl Queues {
             answers_by_mailbox: false,
             active_at: None,
             _charges,
+        }
+    }
+
+    /// The counts are only the client's word.
+    pub(crate) fn add_fallbacks_to(&self, sums: &mut [u64]) {
+        for (sum, count) in sums.iter_mut().zip(&self.context.fallbacks) {
+            *sum = sum.saturating_add(count.load(Relaxed));
         }
     }
 
@@ -91,7 +101,10 @@ impl Service {
             return None;
         };
         self.last_client = id;
-        self.clients.insert(id, Client { user, _charge, socket, greeted, queues: None, waiters: Vec::new() });
+        self.clients.insert(
+            id,
+            Client { user, _charge, socket, greeted, pid: None, queues: None, waiters: Vec::new() },
+        );
         Some(id)
     }
 
@@ -138,17 +151,17 @@ impl Service {
         }
         hang_up(client.socket, &client.user.account);
         self.hot.retain(|&hot| hot != id);
+        client.queues.iter().for_each(|queues| queues.add_fallbacks_to(&mut self.past_fallbacks));
+        self.captures.end(id, &self.paths);
         self.paths.remove_client(id);
         client.waiters.into_iter().for_each(|(waiter, _)| self.paths.host.waiters.remove(waiter));
     }
 
     pub(crate) fn evict(&mut self, id: ClientId, reason: &str) {
         if self.clients.contains_key(&id) {
-            // Each doubling is logged, so that no client can fill the log.
             self.evictions += 1;
-            if self.evictions.is_power_of_two() {
-                tracing::warn!("evicted client {id}, number {} so far: {reason}", self.evictions);
-            }
+            let pid = self.clients[&id].pid.map_or("unknown".into(), |pid| pid.to_string());
+            tracing::warn!("evicted a client, whose pid is {pid}: {reason}");
             self.detach(id);
         }
     }

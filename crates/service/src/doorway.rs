@@ -68,7 +68,12 @@ fn make_directory(socket: &Path) -> io::Result<()> {
     if directory != rendezvous::user_directory() && socket != Path::new(rendezvous::SYSTEM_SOCKET) {
         return Ok(());
     }
-    // Others may pass through, so that a program which drops root can still reach root's service.
+    make_own_directory(directory)
+}
+
+/// Makes a directory that only this user can write, or checks that the one there is such. Others may pass
+/// through, so that a program which drops root can still reach what is root's.
+pub fn make_own_directory(directory: &Path) -> io::Result<()> {
     if DirBuilder::new().mode(0o755).create(directory).is_ok() {
         fs::set_permissions(directory, Permissions::from_mode(0o755))?;
     }
@@ -100,6 +105,8 @@ impl Doorway {
                 path,
                 Permissions::from_mode(if geteuid().is_root() { 0o666 } else { 0o600 }),
             )?;
+            // Its connections inherit this, and their messages then name their senders.
+            sockopt::set_socket_passcred(&socket, true)?;
             net::listen(&socket, 4096)?;
             Ok(socket)
         };

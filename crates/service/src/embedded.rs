@@ -36,6 +36,13 @@ impl Embedded {
             let cause = "an in-process service has only its program's thread";
             return Err(Error::new("use `cores` or `scaling`", cause, "remove them, and pin that thread"));
         }
+        if config.metrics.is_some() || config.log.is_some() || config.drain.is_some() {
+            return Err(Error::new(
+                "use `metrics`, `log` or `drain`",
+                "they belong to `tasio serve`",
+                "remove them",
+            ));
+        }
         let failure = |error| Error::new("start the service", error, "check that TMPDIR can be written");
         let mut builder = tempfile::Builder::new();
         let private =
@@ -43,7 +50,7 @@ impl Embedded {
         let directory = File::open(&private).map_err(failure)?;
         let socket = format!("/proc/self/fd/{}/tasio.sock", directory.as_raw_fd());
         let service = Service::start(config, socket.as_ref())?;
-        epoll::add(&service.epoll, rouser, Source::Stop.into(), epoll::EventFlags::IN)
+        epoll::add(&service.epoll, rouser, Source::Orders.into(), epoll::EventFlags::IN)
             .map_err(|error| Error::new("start the service", error, "check the limits on memory"))?;
         Ok((Self { service, _directory: directory }, attach(socket.as_ref())))
     }

@@ -2,6 +2,9 @@
 
 mod cores;
 mod network;
+mod orders;
+mod source;
+mod turn;
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,16 +14,21 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use rustix::event::{Timespec, epoll};
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tasio_fastpath::{FrameQueue, Port};
+use tasio_fastpath::FrameQueue;
 use tasio_nic::{Claim, Device, Link, Xdp};
-use tasio_queues::{ClientId, Spin, Spinner};
+use tasio_queues::{ClientId, Context, Spin, Spinner};
 use tasio_slowpath::{LOOPBACK_MTU, SlowPath};
 use tasio_wire::ETHERNET_HEADER_LEN;
 
 use self::cores::Layout;
+use self::orders::{DRAIN_LOOK, Drain};
+pub use self::orders::{Order, Orders, Remote};
+pub(crate) use self::source::Source;
+use self::turn::LOOPBACK_BURST;
+use crate::capture::{Captures, Tap};
 use crate::clients::Client;
 use crate::doorway::{Doorway, Lease};
-use crate::machine::{Machine, Wire};
+use crate::machine::Machine;
 use crate::netlink::Netlink;
 use crate::steward::Steward;
 use crate::threads::Threads;
@@ -32,53 +40,6 @@ const IDLE_LOOK: Duration = Duration::from_micros(15);
 
 /// How often the counters are checked for something to warn of.
 const REVIEW: Duration = Duration::from_secs(1);
-
-/// Frames of the loopback's size, in a burst that stays in cache.
-const LOOPBACK_BURST: usize = 32;
-
-/// A handshake or a close takes three trips over the loopback.
-const SETTLING_TRIPS: usize = 4;
-
-/// What a readable descriptor is.
-#[derive(Clone, Copy)]
-pub(crate) enum Source {
-    Stop,
-    Doorway,
-    Netlink,
-    Device,
-    Threads,
-    Control(ClientId),
-    Wake(ClientId),
-}
-
-impl From<Source> for epoll::EventData {
-    fn from(source: Source) -> Self {
-        let (kind, client) = match source {
-            Source::Stop => (0, 0),
-            Source::Doorway => (1, 0),
-            Source::Netlink => (2, 0),
-            Source::Device => (3, 0),
-            Source::Threads => (6, 0),
-            Source::Control(client) => (4, client.get()),
-            Source::Wake(client) => (5, client.get()),
-        };
-        Self::new_u64(u64::from(client) << 32 | kind)
-    }
-}
-
-impl From<epoll::EventData> for Source {
-    fn from(data: epoll::EventData) -> Self {
-        match (data.u64() & 0xff, u32::try_from(data.u64() >> 32).ok().and_then(ClientId::new)) {
-            (4, Some(client)) => Self::Control(client),
-            (5, Some(client)) => Self::Wake(client),
-            (1, _) => Self::Doorway,
-            (2, _) => Self::Netlink,
-            (3, _) => Self::Device,
-            (6, _) => Self::Threads,
-            _ => Self::Stop,
-        }
-    }
-}
 
 /// A service that is ready for clients.
 pub struct Service {
@@ -108,6 +69,12 @@ pub struct Service {
     reviewed: Option<Instant>,
     /// How many turns have sent anything.
     sends: usize,
+    /// The fallbacks that clients who have gone had counted.
+    pub(crate) past_fallbacks: [u64; Context::FALLBACKS.len()],
+    pub(crate) captures: Captures,
+    pub(crate) tap: Tap,
+    orders: Option<Orders>,
+    pub(crate) drain: Option<Drain>,
     stopping: bool,
 }
 
@@ -156,6 +123,7 @@ impl Service {
         let machine = Machine::new(Netlink::open().map_err(setup_failure)?, interface, descriptors);
         let (epoll, now) =
             (epoll::create(epoll::CreateFlags::CLOEXEC).map_err(setup_failure)?, Instant::now());
+        let captures = Captures::default();
         let mut service = Self {
             config,
             paths: SlowPath::new(settings, machine),
@@ -177,6 +145,11 @@ impl Service {
             looked: now,
             reviewed: Some(now),
             sends: 0,
+            past_fallbacks: Default::default(),
+            tap: captures.tap(),
+            captures,
+            orders: None,
+            drain: None,
             stopping: false,
         };
         service.watch(service.doorway.as_fd(), Source::Doorway)?;
@@ -195,7 +168,13 @@ impl Service {
     fn start_threads(&mut self, cpus: &[usize]) -> std::io::Result<()> {
         let Some((&first, others)) = cpus.split_first() else { return Ok(()) };
         if let Some(device) = self.device.as_deref_mut().filter(|_| !others.is_empty()) {
-            let threads = self.threads.insert(Threads::start(others, &self.paths, device, self.started)?);
+            let threads = self.threads.insert(Threads::start(
+                others,
+                &self.paths,
+                device,
+                &self.captures,
+                self.started,
+            )?);
             let edges = epoll::EventFlags::IN | epoll::EventFlags::ET;
             epoll::add(&self.epoll, threads.alarm(), Source::Threads.into(), edges)?;
         }
@@ -206,10 +185,12 @@ impl Service {
         epoll::add(&self.epoll, fd, source.into(), epoll::EventFlags::IN).map_err(setup_failure)
     }
 
-    /// Serves until `stop` is readable or, if `linger` is given, until it has been unused that long.
+    /// Serves until it is told to stop or, if `linger` is given, until it has been unused that long.
     /// Peers are then sent resets.
-    pub fn run(mut self, stop: BorrowedFd<'_>, linger: Option<Duration>) -> Result<(), Error> {
-        self.watch(stop, Source::Stop)?;
+    pub fn run(mut self, orders: Orders, linger: Option<Duration>) -> Result<(), Error> {
+        let edges = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(&self.epoll, &orders.bell, Source::Orders.into(), edges).map_err(setup_failure)?;
+        self.orders = Some(orders);
         let (mut spinner, mut wait, mut used_at) = (Spinner::default(), None::<Spin>, self.now);
         while !self.stopping {
             if self.turn() {
@@ -262,71 +243,6 @@ impl Service {
         tasio_fastpath::Instant::default() + (self.now - self.started)
     }
 
-    /// One pass over everything that is polled. Says whether any of it had work.
-    #[inline]
-    pub(crate) fn turn(&mut self) -> bool {
-        let (mut worked, mut received) = (self.hear_threads(), None);
-        if !self.paths.is_congested() {
-            worked |= self.poll_clients();
-            received = Some(self.receive());
-        }
-        worked |= self.loop_back() | self.transmit() | received.is_some_and(|count| count != 0);
-        worked |= self.tell_threads(received);
-        while let Some((client, reason)) = self.paths.host.to_evict.pop() {
-            self.evict(client, reason);
-            worked = true;
-        }
-        self.paths.host.waiters.ring();
-        worked
-    }
-
-    #[inline]
-    fn receive(&mut self) -> usize {
-        let Some(device) = &mut self.device else { return 0 };
-        device.receive(&mut |frames| self.paths.handle_frames(frames, Port::Wire))
-    }
-
-    #[inline]
-    fn transmit(&mut self) -> bool {
-        let Some(device) = self.device.as_deref_mut() else {
-            return self.threads.as_mut().is_some_and(|threads| threads.relay(None, 0));
-        };
-        self.paths.host.apply_steering(device);
-        // This thread's frames and the relayed ones take turns at going first, in case the device is full.
-        let mut sent = false;
-        for is_own in [self.sends.is_multiple_of(2), !self.sends.is_multiple_of(2)] {
-            sent |= if is_own {
-                self.paths.wants_to_transmit(Port::Wire)
-                    && self.paths.poll_transmit(Port::Wire, &mut Wire(device)) != 0
-            } else {
-                self.threads.as_mut().is_some_and(|threads| threads.relay(Some(device), self.sends / 2))
-            };
-        }
-        self.sends = self.sends.wrapping_add(sent.into());
-        device.flush();
-        sent
-    }
-
-    #[inline]
-    fn loop_back(&mut self) -> bool {
-        if !self.paths.wants_to_transmit(Port::Loopback) {
-            return false;
-        }
-        self.paths.poll_transmit(Port::Loopback, &mut self.loopback);
-        let mut frames = [[].as_slice(); LOOPBACK_BURST];
-        let count = frames.iter_mut().zip(self.loopback.iter()).map(|(slot, frame)| *slot = frame).count();
-        self.paths.handle_frames(&frames[..count], Port::Loopback);
-        self.loopback.clear();
-        true
-    }
-
-    /// Lets what a request has started take effect on this host.
-    pub(crate) fn settle(&mut self) {
-        (0..SETTLING_TRIPS).all(|_| self.loop_back());
-        self.transmit();
-        self.paths.host.waiters.ring();
-    }
-
     #[inline]
     pub(crate) fn look_if_due(&mut self, gap: Duration) {
         if self.now - self.looked >= gap {
@@ -346,6 +262,7 @@ impl Service {
                 Source::Control(client) if hung_up && client != asking => self.bury(client),
                 // An edge is not reported twice.
                 Source::Wake(client) => self.heat(client),
+                Source::Orders => self.take_orders(),
                 _ => {}
             }
         }
@@ -354,8 +271,8 @@ impl Service {
     pub(crate) fn sleep(&mut self, at_most: Option<Duration>) {
         let due = self.paths.poll_deadline().map(|deadline| deadline - self.protocol_time());
         let review = self.reviewed.and(self.device.as_ref()).map(|_| REVIEW);
-        let timeout =
-            [due, at_most, review].into_iter().flatten().min().and_then(|time| Timespec::try_from(time).ok());
+        let waits = [due, at_most, review, self.drain.map(|_| DRAIN_LOOK), self.captures.longest_sleep()];
+        let timeout = waits.into_iter().flatten().min().and_then(|time| Timespec::try_from(time).ok());
         let mut events = [MaybeUninit::uninit(); 64];
         let mut ready: &[epoll::Event] = &[];
         let threads_rest = self.threads.as_ref().is_none_or(|threads| threads.announce_sleep(&self.paths));
@@ -379,7 +296,7 @@ impl Service {
         self.looked = self.now;
         for event in events {
             match Source::from(event.data) {
-                Source::Stop => self.stopping = true,
+                Source::Orders => self.take_orders(),
                 Source::Doorway => self.handle_doorway(),
                 Source::Netlink => self.handle_netlink(),
                 Source::Device => self.handle_device(),
@@ -390,6 +307,7 @@ impl Service {
         }
         self.cool();
         self.follow_allotment();
+        self.follow_drain();
         self.stopping |= self.threads.as_ref().is_some_and(Threads::has_failed);
         if self.reviewed.is_some_and(|then| self.now - then >= REVIEW) {
             self.reviewed =

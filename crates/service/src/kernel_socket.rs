@@ -88,6 +88,7 @@ pub(crate) fn claim_control_socket(fd: BorrowedFd<'_>) -> bool {
     if is_new {
         // The kernel picks the name: see unix(7). A sandbox that forbids this must not break forks.
         let _ = net::bind(fd, &SocketAddrUnix::new_unnamed());
+        let _ = sockopt::set_socket_passcred(fd, true);
     }
     is_new
 }

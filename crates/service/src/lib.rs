@@ -4,6 +4,7 @@
 //! and sleeps in `epoll_wait` when there is none. With several cores it has `threads` to help it, and a
 //! `steward` may put the spare ones to use.
 
+mod capture;
 mod clients;
 mod config;
 mod cpus;
@@ -23,8 +24,10 @@ mod users;
 mod waiters;
 
 pub use config::{
-    Cidr, Config, ControlInterval, Cores, DeviceName, Gateway, LimitKeys, RuleKeys, ScalingKeys,
+    Cidr, Config, CongestionName, ControlInterval, Cores, DeviceName, DrainTime, Gateway, LimitKeys,
+    LogLevel, MetricsAddress, RuleKeys, ScalingKeys,
 };
+pub use doorway::make_own_directory;
 pub use embedded::Embedded;
-pub use event_loop::Service;
+pub use event_loop::{Order, Orders, Remote, Service};
 pub use tasio_nic::Error;

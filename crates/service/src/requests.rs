@@ -18,10 +18,11 @@ const MOST_WAITERS: usize = 512;
 /// Whether the answer went. A client that does not take its answers is cut off.
 type Sent = Result<(), Errno>;
 
-fn receive(client: &Client) -> Result<(Request, Passed), Errno> {
+fn receive(client: &mut Client) -> Result<(Request, Passed), Errno> {
     admit_message(client.user.account.user)?;
     let mut passed = Passed::none(client.user.account.clone());
-    let request = control::receive_all(client.socket.as_fd(), |fd| passed.add(fd))?;
+    let (request, sender) = control::receive_all(client.socket.as_fd(), |fd| passed.add(fd))?;
+    client.pid = client.pid.or(sender);
     Ok((request.ok_or(Errno::PROTO)?, passed))
 }
 
@@ -54,7 +55,7 @@ impl Service {
         match request {
             Request::Hello(ABI_VERSION) => return client.greeted = true,
             Request::Hello(_) => return self.evict(id, "its library is of another release than the service"),
-            _ if !client.greeted && request != Request::Stat => {
+            _ if !client.greeted && !matches!(request, Request::Stat | Request::Connections(_)) => {
                 return self.evict(id, "it did not say its version");
             }
             _ => {}
@@ -85,7 +86,7 @@ impl Service {
     }
 
     fn take_last_requests(&mut self, id: ClientId) {
-        while let Some(message) = self.clients.get(&id).map(receive) {
+        while let Some(message) = self.clients.get_mut(&id).map(receive) {
             match message {
                 Ok((Request::Hello(version), _)) if version != ABI_VERSION => break,
                 Ok((Request::Fork { wait: false }, passed)) => _ = self.fork(id, passed),
@@ -98,7 +99,7 @@ impl Service {
         self.detach(id);
     }
 
-    fn reply(&self, id: ClientId, reply: Reply, fds: &[BorrowedFd<'_>]) -> Sent {
+    pub(crate) fn reply(&self, id: ClientId, reply: Reply, fds: &[BorrowedFd<'_>]) -> Sent {
         let client = self.clients.get(&id).ok_or(Errno::PIPE)?;
         match client.queues.as_ref().filter(|queues| queues.answers_by_mailbox) {
             Some(queues) => queues.context.mailbox.answer(&reply),
@@ -133,7 +134,17 @@ impl Service {
     fn answer(&mut self, id: ClientId, request: Request, passed: Passed) -> Result<Sent, Refusal> {
         Ok(match request {
             Request::Hello(_) => Ok(()),
-            Request::Stat => self.reply(id, Reply::Done, &[self.write_stat().map_err(exhausted)?.as_fd()]),
+            Request::Stat => self.reply(id, Reply::Done, &[self.write_stat(id).map_err(exhausted)?.as_fd()]),
+            Request::Connections(from) => {
+                self.paths.list_connections(id, from).then_some(()).ok_or(Refusal::Unknown)?;
+                self.answer_pages();
+                Ok(())
+            }
+            Request::Capture(filter) => {
+                let user = self.user_of(id).filter(|_| !self.captures.has(id)).ok_or(Refusal::Unknown)?;
+                let stream = self.captures.start(id, &user.account, filter, &self.paths);
+                self.reply(id, Reply::Done, &[stream.ok_or(Refusal::Exhausted)?.as_fd()])
+            }
             Request::Namespace => self.reply(id, Reply::Namespace(self.doorway.namespace()), &[]),
             Request::Open => self.open_queues(id)?,
             Request::Fork { wait } => {

@@ -1,14 +1,38 @@
-//! The counters that `tasio stat` shows, and the warnings drawn from them.
+//! What `tasio stat` shows, and the warnings drawn from it. It goes as JSON, which a command of another
+//! release can read too.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
 
 use rustix::fs::{MemfdFlags, memfd_create};
+use serde::Serialize;
 use serde_json::json;
+use tasio_queues::control::{Refusal, Reply};
+use tasio_queues::{ClientId, Context};
+use tasio_slowpath::Page;
 use tasio_wire::Malformed;
 
 use crate::Service;
+use crate::clients::Client;
+
+/// By Linux's numbers.
+const STATES: [&str; 12] = [
+    "unknown",
+    "established",
+    "syn-sent",
+    "syn-received",
+    "fin-wait-1",
+    "fin-wait-2",
+    "time-wait",
+    "closed",
+    "close-wait",
+    "last-ack",
+    "listen",
+    "closing",
+];
 
 const OFFLOADS: &str = "a peer sends frames with unfinished checksums or uncut segments, which are dropped \
     (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)";
@@ -26,8 +50,86 @@ impl Service {
         (unfinished != 0 || oversized()).then_some(OFFLOADS)
     }
 
-    /// The counters, as JSON in a memfd.
-    pub(crate) fn write_stat(&self) -> io::Result<File> {
+    fn pid_of(&self, client: Option<ClientId>) -> Option<u32> {
+        self.clients.get(&client?)?.pid
+    }
+
+    /// The programs. Those who only watch the service are not among them.
+    fn programs(&self) -> impl Iterator<Item = &Client> {
+        let is_program = |&(&id, client): &(_, &Client)| client.greeted && !self.captures.has(id);
+        self.clients.iter().filter(is_program).map(|(_, client)| client)
+    }
+
+    /// Those that the service refused, and those that clients did not ask it for.
+    fn fallbacks(&self) -> BTreeMap<&'static str, u64> {
+        let mut counts = self.past_fallbacks;
+        self.clients
+            .values()
+            .flat_map(|client| &client.queues)
+            .for_each(|queues| queues.add_fallbacks_to(&mut counts));
+        let unasked = Context::FALLBACKS.into_iter().zip(counts).filter(|&(_, count)| count != 0);
+        unasked.chain(self.paths.counters().fallbacks.clone()).collect()
+    }
+
+    /// Answers the clients whose pages of connections are ready.
+    #[inline]
+    pub(crate) fn answer_pages(&mut self) {
+        while let Some((id, page)) = self.paths.poll_page() {
+            let sent = match self.write_page(&page) {
+                Ok(file) => self.reply(id, Reply::Done, &[file.as_fd()]),
+                Err(_) => self.reply(id, Reply::Refused(Refusal::Exhausted), &[]),
+            };
+            if sent.is_err() {
+                self.detach(id);
+            }
+        }
+    }
+
+    fn write_page(&self, page: &Page) -> io::Result<File> {
+        #[derive(Serialize)]
+        struct Row {
+            pid: Option<u32>,
+            user: u32,
+            local: SocketAddr,
+            remote: SocketAddr,
+            state: &'static str,
+            path: &'static str,
+            rtt_us: Option<u32>,
+            retransmissions: u32,
+            unread: u32,
+            unacknowledged: u32,
+        }
+        let rows = page.entries.iter().map(|entry| Row {
+            pid: self.pid_of(entry.holder),
+            user: entry.user,
+            local: entry.local,
+            remote: entry.remote,
+            state: STATES.get(usize::from(entry.info.state)).unwrap_or(&STATES[0]),
+            path: entry.path,
+            rtt_us: Some(entry.info.rtt).filter(|_| entry.info.rto != 0),
+            retransmissions: entry.info.retransmissions,
+            unread: entry.unread,
+            unacknowledged: entry.unacknowledged,
+        });
+        in_memory(&(Vec::from_iter(rows), page.next))
+    }
+
+    /// The counters, and the processes and listeners that the client's user may see.
+    pub(crate) fn write_stat(&self, asker: ClientId) -> io::Result<File> {
+        let viewer = self.user_of(asker).map(|user| user.account.user);
+        let may_see = |owner| viewer.is_some_and(|viewer| self.paths.may_see(viewer, owner));
+        let processes = self.programs().map(|client| (client.pid, client.user.account.user));
+        let processes =
+            processes.filter(|&(_, user)| may_see(user)).map(|(pid, user)| json!({"pid": pid, "user": user}));
+        let listening = self.paths.listings().filter(|listing| may_see(listing.user)).map(|listing| {
+            json!({
+                "pid": self.pid_of(listing.holder),
+                "user": listing.user,
+                "address": listing.address,
+                "accelerated": listing.is_accelerated,
+                "waiting": listing.waiting,
+            })
+        });
         let (fast, slow, held) = (self.paths.fast_counters(), self.paths.counters(), self.paths.inventory());
         let mut drops = slow.dropped.clone();
         fast.drops()
@@ -40,8 +142,8 @@ impl Service {
         let stat = json!({
             "pid": std::process::id(),
             "device": self.config.device.as_ref().map(ToString::to_string),
-            // The one that is asking is not a client.
-            "clients": self.clients.values().filter(|client| client.greeted).count(),
+            "draining": self.drain.is_some(),
+            "clients": self.programs().count(),
             "evictions": self.evictions,
             "listeners": held.listeners,
             "sockets": held.sockets,
@@ -75,12 +177,18 @@ impl Service {
             },
             "frames": frames,
             "drops": drops,
-            "fallbacks": slow.fallbacks,
+            "fallbacks": self.fallbacks(),
             "limits_reached": BTreeMap::from_iter(self.paths.refusals().filter(|&(_, count)| count != 0)),
             "warnings": Vec::from_iter(self.warning()),
+            "processes": Vec::from_iter(processes),
+            "listening": Vec::from_iter(listening),
         });
-        let mut file = File::from(memfd_create("tasio-stat", MemfdFlags::CLOEXEC)?);
-        file.write_all(stat.to_string().as_bytes())?;
-        Ok(file)
+        in_memory(&stat)
     }
+}
+
+fn in_memory(value: &impl Serialize) -> io::Result<File> {
+    let mut file = File::from(memfd_create("tasio-stat", MemfdFlags::CLOEXEC)?);
+    file.write_all(&serde_json::to_vec(value)?)?;
+    Ok(file)
 }

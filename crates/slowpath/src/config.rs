@@ -1,4 +1,4 @@
-//! What stays the same for a service's life.
+//! A service's settings, which but for the policy stay the same for its life.
 
 use std::net::IpAddr;
 use std::time::Duration;

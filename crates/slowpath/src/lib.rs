@@ -37,14 +37,14 @@ use tasio_queues::control::ConnectionInfo;
 use tasio_wire::FourTuple;
 
 pub use accounts::{Account, Capacity, Charge, Resource};
-pub use clients::{ListenRequest, ListenerId};
+pub use clients::{Entry, ListenRequest, ListenerId, Listing, Page};
 pub use config::Config;
 pub use cores::{Allotment, Core, Parcel, Scaling, Usage};
 pub use counters::{Counters, Inventory};
 pub use host::{Bells, Host, OwnedAddress, Route, Standing, Steering};
 pub use policy::{Direction, Limits, Policy, Rule};
 
-use clients::{Arenas, Client, Listeners, Socket, SocketId};
+use clients::{Arenas, Census, Client, Listeners, Socket, SocketId};
 use tcp::{Ports, Tcb, TcbId};
 
 /// The MTU between two clients of one service.
@@ -77,7 +77,9 @@ pub struct SlowPath<H> {
     escaped: HashMap<u64, SocketId>,
     /// Figures that have come from a core, for clients that wait for them.
     infos: VecDeque<(ClientId, ConnectionInfo)>,
+    census: Census,
     listeners: Listeners,
+    is_draining: bool,
     arenas: Arenas,
 }
 
@@ -104,7 +106,9 @@ impl<H: Host> SlowPath<H> {
             sockets: Slab::new(),
             escaped: HashMap::default(),
             infos: VecDeque::new(),
+            census: Census::default(),
             listeners: Listeners::default(),
+            is_draining: false,
             arenas: Arenas::default(),
         }
     }
@@ -112,5 +116,11 @@ impl<H: Host> SlowPath<H> {
     /// Its settings.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// Replaces the rules and the limits.
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.shared_rates.iter().for_each(|(&user, rate)| rate.set(policy.limits_of(user).bandwidth));
+        self.config.policy = policy;
     }
 }

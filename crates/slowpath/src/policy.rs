@@ -1,7 +1,7 @@
 //! What the operator allows: which connections, and how much for each user.
 //!
-//! It is one value, which is consulted as each connection is made. A connection keeps the rate and
-//! the buffers that it was given then.
+//! It is one value, which is consulted as each connection is made. A connection keeps the buffers
+//! that it was given then, and one that was under no limit on bandwidth stays free of any.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

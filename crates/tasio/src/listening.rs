@@ -169,6 +169,9 @@ impl Listening {
     pub(crate) fn accept_from_kernel(&self) -> io::Result<Option<(Transport, SocketAddr)>> {
         let accepted = net::acceptfrom_with(&self.kernel, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
         let Some((socket, peer)) = unless_blocked(accepted)? else { return Ok(None) };
+        if let Twin::Present(listener) = &*lock(&self.twin) {
+            listener.session().count_fallback("peer_on_kernel");
+        }
         Ok(Some((Transport::Kernel(socket.into()), peer.ok_or(Errno::CONNABORTED)?.try_into()?)))
     }
 }

@@ -32,6 +32,7 @@ mod ndp;
 mod offloads;
 mod options;
 mod packet;
+mod peek;
 mod seq;
 mod tcp;
 
@@ -46,5 +47,6 @@ pub use ndp::{Ndp, NdpKind};
 pub use offloads::Offloads;
 pub use options::{Options, SackBlock, SackBlocks, Timestamps};
 pub use packet::{Packet, parse};
+pub use peek::peek_names;
 pub use seq::Seq;
 pub use tcp::{Flags, Headers, Segment};

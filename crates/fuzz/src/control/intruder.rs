@@ -175,7 +175,7 @@ impl<'a> Intruder<'a> {
             NonZeroU32::new(self.waiter.0.get().wrapping_add(input.error())).map_or(self.waiter, WaiterId);
         let ips: [IpAddr; 4] =
             [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into(), THERE[0], THERE[1]];
-        match input.below(18) {
+        match input.below(20) {
             0 => Request::Hello(ABI_VERSION.wrapping_add(input.error())),
             1 => Request::Stat,
             2 => Request::Namespace,
@@ -196,7 +196,9 @@ impl<'a> Intruder<'a> {
             14 => Request::Owns(input.pick(&ips)),
             15 => Request::Info(handle),
             16 => Request::Prepare([handle; _], SocketAddr::new(input.pick(&ips), 80)),
-            _ => Request::Sync,
+            17 => Request::Sync,
+            18 => Request::Connections(handle.0),
+            _ => Request::Capture(Default::default()),
         }
     }
 

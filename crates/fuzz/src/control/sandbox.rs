@@ -9,7 +9,7 @@ use std::sync::{LazyLock, mpsc};
 use std::thread;
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
-use tasio_service::{Config, Service};
+use tasio_service::{Config, Remote, Service};
 
 /// Made once, since that is slow. Without the privilege, the host's loopback serves.
 static NAMESPACE: LazyLock<Option<File>> = LazyLock::new(|| {
@@ -37,12 +37,13 @@ pub(super) fn with_service(config: Config, clients: impl FnOnce(&Path) + Send) {
                 .expect("its maker may enter a namespace");
         }
         thread::scope(|scope| {
-            // A panic in `clients` closes the pipe too.
-            let ((stop, _stopper), (ready, started)) = (std::io::pipe().expect("a pipe"), mpsc::channel());
+            // A panic in `clients` drops the remote too, which stops the service.
+            let ((_remote, orders), (ready, started)) =
+                (Remote::pair().expect("a descriptor"), mpsc::channel());
             scope.spawn(move || {
                 let service = Service::start(config, path).expect("the service starts");
                 ready.send(()).expect("the clients wait");
-                service.run(stop.as_fd(), None).expect("the service runs");
+                service.run(orders, None).expect("the service runs");
             });
             started.recv().expect("the service starts");
             clients(path);

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use tasio_slowpath::{Direction, Limits, Policy, Rule};
 
-use super::{joined, parse, words};
+use super::file::{choose, joined, parse, words};
 
 /// One `[[rule]]`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -89,9 +89,9 @@ fn some<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(input: D) -> Result
     words.iter().flat_map(|word| word.split(',')).map(parse).collect()
 }
 
-/// Declares a value, and how its trimmed text is read.
+/// Declares a value, and how its trimmed text is read: with the advice for a mistake, unless `read` gives that.
 macro_rules! value {
-    ($(#[$attribute:meta])* $name:ident($inner:ty), $read:expr, $advice:literal) => {
+    ($(#[$attribute:meta])* $name:ident($inner:ty), $read:expr $(, $advice:literal)?) => {
         #[derive(Clone, Debug, PartialEq, Eq)]
         $(#[$attribute])*
         struct $name($inner);
@@ -100,18 +100,17 @@ macro_rules! value {
             type Err = String;
 
             fn from_str(text: &str) -> Result<Self, String> {
-                Ok(Self($read(text.trim()).ok_or($advice)?))
+                Ok(Self($read(text.trim())$(.ok_or($advice))??))
             }
         }
     };
 }
 
-value!(Action(bool), |text| choose(text, [("allow", true), ("deny", false)]), "give allow or deny");
+value!(Action(bool), |text| choose(text, [("allow", true), ("deny", false)]));
 value!(
     #[derive(Copy)]
     Way(Direction),
-    |text| choose(text, [("in", Direction::In), ("out", Direction::Out)]),
-    "give in or out, or leave the key out for both"
+    |text| choose(text, [("in", Direction::In), ("out", Direction::Out)])
 );
 value!(Peer(IpNet), network, "give an address or a network, like 10.0.0.7, 10.0.0.0/8 or fd00::/64");
 value!(Ports(RangeInclusive<u16>), ports, "give a port or a range, like 443 or \"8000-8099\"");
@@ -134,10 +133,6 @@ value!(
     |text| limit(text, |text| parse_size::Config::new().with_binary().parse_size(text).ok()),
     "give a size, like \"512M\" or \"2 GiB\", or \"unlimited\""
 );
-
-fn choose<T>(text: &str, choices: [(&str, T); 2]) -> Option<T> {
-    choices.into_iter().find(|(name, _)| text.eq_ignore_ascii_case(name)).map(|(_, choice)| choice)
-}
 
 /// Peers are matched in their canonical form, so a mapped IPv4 network is turned into that.
 fn network(text: &str) -> Option<IpNet> {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use tasio_slowpath::Scaling;
 
-use super::{joined, one};
-use crate::Error;
+use super::clashes::Clash;
+use super::file::{choose, joined, one};
 
 /// Where a cgroup that is given by name is.
 const CGROUPS: &str = "/sys/fs/cgroup";
@@ -65,11 +65,7 @@ impl FromStr for PolicyName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim() {
-            "energy" => Ok(Self::Energy),
-            "consolidation" => Ok(Self::Consolidation),
-            _ => Err("a policy is energy or consolidation".into()),
-        }
+        choose(text, [("energy", Self::Energy), ("consolidation", Self::Consolidation)])
     }
 }
 
@@ -110,30 +106,38 @@ pub(crate) enum Policy<'a> {
 }
 
 impl ScalingKeys {
-    pub(crate) fn policy(&self) -> Result<Option<Policy<'_>>, Error> {
-        let fail = |cause, remedy| Err(Error::new("use [scaling]", cause, remedy));
-        match (self.policy, &self.background) {
-            (None, None) => Ok(None),
-            (Some(PolicyName::Energy), None) => Ok(Some(Policy::Energy)),
-            (Some(PolicyName::Consolidation), Some(job)) => Ok(Some(Policy::Consolidation(job))),
-            (Some(PolicyName::Consolidation), None) => fail(
-                "consolidation needs a job to give CPUs to",
-                "add `background`, a process id or a cgroup",
-            ),
-            (_, Some(_)) => fail("only consolidation has a background job", "set policy = \"consolidation\""),
+    pub(crate) fn policy(&self) -> Option<Policy<'_>> {
+        match self.policy? {
+            PolicyName::Energy => Some(Policy::Energy),
+            PolicyName::Consolidation => self.background.as_ref().map(Policy::Consolidation),
         }
     }
 
-    pub(crate) fn thresholds(&self, cores: NonZeroU8) -> Result<Scaling, Error> {
+    pub(crate) fn thresholds(&self, cores: NonZeroU8) -> Scaling {
         let mut scaling = Scaling::new(cores);
         scaling.add_below = self.add_below.map_or(scaling.add_below, |idle| idle.0);
         scaling.remove_above = self.remove_above.map_or(scaling.remove_above, |idle| idle.0);
         scaling.delay = self.delay.map_or(scaling.delay, |delay| delay.0);
-        if scaling.remove_above <= scaling.add_below + 1.0 {
-            let cause = "a core that was removed would be added again at once";
-            return Err(Error::new("use [scaling]", cause, "make remove-above more than add-below plus 1"));
-        }
-        Ok(scaling)
+        scaling
+    }
+
+    pub(super) fn find_clash(&self, has_cores: bool) -> Option<Clash> {
+        let Scaling { add_below, remove_above, .. } = self.thresholds(NonZeroU8::MIN);
+        let (cause, remedy) = match (self.policy == Some(PolicyName::Consolidation), &self.background) {
+            (true, None) => {
+                ("consolidation needs a job to give CPUs to", "add `background`, a process id or a cgroup")
+            }
+            (false, Some(_)) => ("only consolidation has a background job", "set policy = \"consolidation\""),
+            _ if remove_above <= add_below + 1.0 => (
+                "a core that was removed would be added again at once",
+                "make remove-above more than add-below plus 1",
+            ),
+            _ if !has_cores && *self != Self::default() => {
+                ("the service has no CPUs of its own", "add --cores")
+            }
+            _ => return None,
+        };
+        Some(Clash::new("scaling", "use [scaling]", cause, remedy))
     }
 }
 
@@ -143,15 +147,14 @@ mod tests {
     use crate::config::tests::read;
 
     fn keys(text: &str) -> Result<ScalingKeys, String> {
-        let config = read(&format!("cores = '0-1'\n[scaling]\n{text}"))?;
-        config.check().map(|()| config.scaling).map_err(|error| error.to_string())
+        read(&format!("cores = '0-1'\n[scaling]\n{text}")).map(|config| config.scaling)
     }
 
     #[test]
     fn thresholds_are_numbers_and_a_cgroup_is_named_in_any_of_the_usual_ways() {
         let scaling =
             keys("add-below = 0.5\nremove_above = 2\ndelay = '1ms'").unwrap().thresholds(NonZeroU8::MIN);
-        let Scaling { add_below, remove_above, delay, .. } = scaling.unwrap();
+        let Scaling { add_below, remove_above, delay, .. } = scaling;
         assert_eq!((add_below, remove_above, delay), (0.5, 2.0, Duration::from_millis(1)));
         for name in ["batch/a", "/batch/a", "/sys/fs/cgroup/batch/a"] {
             assert_eq!(name.parse(), Ok(Background::Cgroup("/sys/fs/cgroup/batch/a".into())));
@@ -164,15 +167,13 @@ mod tests {
             ("add-below = 0.3", "more than add-below plus 1"),
             ("add-below = nan", "like 0.2"),
             ("delay = 300", "300us"),
-            ("policy = 'green'", "energy or consolidation"),
+            ("policy = 'green'", "energy, consolidation"),
             ("policy = 'consolidation'", "add `background`"),
             ("policy = 'consolidation'\nbackground = -1", "a process id"),
             ("background = 12", "policy = \"consolidation\""),
         ] {
             assert!(keys(text).unwrap_err().contains(clue), "{text}");
         }
-        assert!(
-            read("scaling.policy = 'energy'").unwrap().check().unwrap_err().to_string().contains("--cores")
-        );
+        assert!(read("scaling.policy = 'energy'").unwrap_err().contains("--cores"));
     }
 }

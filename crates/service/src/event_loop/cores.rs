@@ -30,7 +30,7 @@ impl Layout {
         // Only connections through a device are divided among threads.
         let most = if config.device.is_some() { FlowGroup::COUNT } else { 1 };
         let threads = config.shuffle_groups.map_or(cpus.len(), |threads| threads.get().into()).min(most);
-        let policy = config.scaling.policy()?;
+        let policy = config.scaling.policy();
         let Some(cores) =
             u8::try_from(threads).ok().and_then(NonZeroU8::new).filter(|_| threads > 1 || policy.is_some())
         else {
@@ -41,7 +41,7 @@ impl Layout {
         cpus = cpus.into_iter().cycle().take(threads).collect();
         Ok(Self {
             cpus,
-            scaling: Some(Scaling { speeds, shuffle, ..config.scaling.thresholds(cores)? }),
+            scaling: Some(Scaling { speeds, shuffle, ..config.scaling.thresholds(cores) }),
             steward,
         })
     }
@@ -60,6 +60,7 @@ impl Service {
             device.steer(&table);
         }
         self.answer_infos();
+        self.answer_pages();
         had_mail
     }
 
@@ -96,5 +97,6 @@ impl Service {
             self.advance_clock(Instant::now());
         }
         while self.transmit() {}
+        self.captures.deliver(&self.paths);
     }
 }

@@ -20,6 +20,7 @@ use tasio_slowpath::{Core, Parcel, SlowPath};
 use self::lane::{Alarm, Lane};
 use self::relay::Outlet;
 use self::worker::Worker;
+use crate::capture::Captures;
 use crate::cpus;
 use crate::machine::Machine;
 
@@ -54,6 +55,7 @@ impl Threads {
         cpus: &[usize],
         paths: &SlowPath<Machine>,
         device: &mut dyn Device,
+        captures: &Captures,
         started: Instant,
     ) -> io::Result<Self> {
         let mut queues = device.take_queues().into_iter();
@@ -77,7 +79,7 @@ impl Threads {
             });
             let (core, waiters, shared) =
                 (Core::new(paths.config()), paths.host.waiters.share(), mailbox.clone());
-            let worker = Worker::new(core, queue, waiters, mailbox.clone(), started)?;
+            let worker = Worker::new(core, queue, waiters, captures.tap(), mailbox.clone(), started)?;
             let handle = std::thread::Builder::new()
                 .name(format!("tasio-{}", threads.others.len() + 1))
                 .spawn(move || {

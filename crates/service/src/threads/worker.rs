@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 use tasio_nic::Device;
+use tasio_queues::capture::Way;
 use tasio_queues::{Spin, Spinner};
 use tasio_slowpath::Core;
 
 use super::Mailbox;
+use crate::capture::Tap;
 use crate::machine::Wire;
 use crate::waiters::Waiters;
 
@@ -27,6 +29,7 @@ pub(super) struct Worker {
     core: Core,
     queue: Box<dyn Device>,
     waiters: Waiters,
+    tap: Tap,
     mailbox: Arc<Mailbox>,
     epoll: OwnedFd,
     started: Instant,
@@ -40,6 +43,7 @@ impl Worker {
         core: Core,
         queue: Box<dyn Device>,
         waiters: Waiters,
+        tap: Tap,
         mailbox: Arc<Mailbox>,
         started: Instant,
     ) -> io::Result<Self> {
@@ -53,7 +57,7 @@ impl Worker {
         for fd in queue.descriptors() {
             epoll::add(&epoll, fd, epoll::EventData::new_u64(QUEUE), readable)?;
         }
-        Ok(Self { core, queue, waiters, mailbox, epoll, started, now: started, looked: started })
+        Ok(Self { core, queue, waiters, tap, mailbox, epoll, started, now: started, looked: started })
     }
 
     pub(super) fn run(mut self) {
@@ -103,10 +107,15 @@ impl Worker {
     /// Says whether there was work.
     #[inline]
     fn turn(&mut self) -> bool {
-        let Self { core, queue, waiters, mailbox, .. } = self;
+        let Self { core, queue, waiters, tap, mailbox, .. } = self;
+        tap.refresh();
         let mut worked = mailbox.to_core.receive_all(|parcel| core.handle_mail(parcel, waiters));
-        let received =
-            (!core.is_congested()).then(|| queue.receive(&mut |frames| core.handle_frames(frames, waiters)));
+        let received = (!core.is_congested()).then(|| {
+            queue.receive(&mut |frames| {
+                tap.note(frames, Way::In);
+                core.handle_frames(frames, waiters);
+            })
+        });
         worked |= self.transmit() | received.is_some_and(|count| count != 0);
         self.core.handle_queue(received, self.queue.receive_capacity(), || self.queue.has_drained());
         if self.core.has_mail() {
@@ -119,7 +128,11 @@ impl Worker {
     #[inline]
     fn transmit(&mut self) -> bool {
         let sent = self.core.wants_to_transmit()
-            && self.core.poll_transmit(&mut Wire(&mut *self.queue), &mut self.waiters) != 0;
+            && 0 != if self.tap.is_on() {
+                self.core.poll_transmit(&mut self.tap.before(&mut *self.queue), &mut self.waiters)
+            } else {
+                self.core.poll_transmit(&mut Wire(&mut *self.queue), &mut self.waiters)
+            };
         self.queue.flush();
         sent
     }

@@ -38,7 +38,9 @@ impl<H: Host> SlowPath<H> {
         }
         let socket = opened?;
         self.hold(client, handle, Held::Socket(socket));
-        self.dial_socket(socket);
+        if let Peer::Opening(tcb) = self.socket(socket).peer {
+            self.dial(tcb);
+        }
         Ok(self.socket(socket).place)
     }
 
@@ -52,6 +54,7 @@ impl<H: Host> SlowPath<H> {
         let (policy, limits) = (&self.config.policy, self.config.policy.limits_of(user));
         if limits.connections.is_some()
             || limits.memory.is_some()
+            || self.is_draining
             || self.is_here(remote.ip)
             || !policy.allows(Direction::Out, remote.ip, remote.port, user)
         {
@@ -62,9 +65,9 @@ impl<H: Host> SlowPath<H> {
         Some(self.socket(socket).place)
     }
 
-    pub(super) fn dial_socket(&mut self, socket: SocketId) {
+    pub(super) fn dial_prepared(&mut self, socket: SocketId) {
         if let Peer::Opening(tcb) = self.socket(socket).peer {
-            self.dial(tcb);
+            self.dial_if_allowed(tcb, self.socket(socket).account().user);
         }
     }
 
@@ -76,10 +79,15 @@ impl<H: Host> SlowPath<H> {
         remote: Endpoint,
     ) -> Result<SocketId, Refusal> {
         self.route(remote.ip).ok_or(Refusal::NoRoute)?;
+        self.check_not_draining()?;
         let socket = self.new_connecting_socket(client, &self.admit_handle(client, handle)?)?;
         let tcb = self.open_on_wire(socket, bound, remote).inspect_err(|_| self.remove_socket(socket))?;
         self.socket_mut(socket).peer = Peer::Opening(tcb);
         Ok(socket)
+    }
+
+    fn check_not_draining(&self) -> Result<(), Refusal> {
+        if self.is_draining { Err(Refusal::Draining) } else { Ok(()) }
     }
 
     pub(super) fn charge_connection(&self, account: &Arc<Account>) -> Result<Charge, Refusal> {
@@ -112,6 +120,7 @@ impl<H: Host> SlowPath<H> {
         if self.listeners.users_for(&tuple.reversed()).any(|user| !self.lets_in(&tuple.reversed(), user)) {
             return Err(Refusal::Denied);
         }
+        self.check_not_draining()?;
         let account = self.admit_handle(client, handle)?;
         let listener = self.listener_for(&tuple.reversed()).ok_or_else(|| {
             let soon = self.listeners.expects_attention(&tuple.reversed(), self.now);

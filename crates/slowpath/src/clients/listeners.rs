@@ -1,6 +1,7 @@
 //! Listeners: which one a connection is for, and the queue from which it is accepted.
 
 mod admission;
+mod listing;
 mod tenure;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -14,6 +15,7 @@ use tasio_queues::control::Refusal;
 use tasio_queues::{ClientId, Handle, Lobby, Options, Setting, Shared, Watchers};
 use tasio_wire::{FourTuple, Ip};
 
+pub use self::listing::Listing;
 use super::arenas::Party;
 use super::{Held, Holders, SocketId};
 use crate::tcp::{TcbId, keyed_hash};
@@ -261,7 +263,8 @@ impl<H: Host> SlowPath<H> {
     /// The listener that takes this connection. `SO_REUSEPORT` makes several equally fit.
     pub(crate) fn listener_for(&self, tuple: &FourTuple) -> Option<ListenerId> {
         let (ip, candidates) = (tuple.local.ip, self.listeners.on_port(tuple.local.port));
-        let best = candidates.clone().filter_map(|(_, listener)| listener.fit(ip)).max()?;
+        let best = candidates.clone().filter_map(|(_, listener)| listener.fit(ip)).max();
+        let best = best.filter(|_| !self.is_draining)?;
         // The kernel's listener is no use for an address that the kernel does not have.
         let anyone_attends =
             candidates.clone().any(|(_, other)| other.fit(ip) == Some(best) && other.is_attended());
@@ -286,11 +289,8 @@ impl<H: Host> SlowPath<H> {
         else {
             return;
         };
-        if self
-            .listeners
-            .on_port(port)
-            .any(|(_, other)| other.is_attended() && other.steering() == Some(steering))
-        {
+        let wants = |(_, other): (_, &Listener)| other.is_attended() && other.steering() == Some(steering);
+        if !self.is_draining && self.listeners.on_port(port).any(wants) {
             if !self.listeners.steered.contains(&steering) && self.host.steer(steering) {
                 self.listeners.steered.insert(steering);
             }

@@ -4,6 +4,7 @@
 //! command that makes no sense gets it evicted.
 
 mod arenas;
+mod census;
 mod connect;
 mod holders;
 mod listeners;
@@ -17,8 +18,10 @@ use tasio_queues::control::Refusal;
 use tasio_queues::{ArenaId, Change, ClientId, Command, Corrupt, Handle, WaiterId, Watch};
 
 pub(crate) use arenas::{Arenas, shed_if_at};
+pub(crate) use census::Census;
+pub use census::{Entry, Page};
 pub(crate) use listeners::Listeners;
-pub use listeners::{ListenRequest, ListenerId};
+pub use listeners::{ListenRequest, ListenerId, Listing};
 pub(crate) use sockets::{Socket, SocketId};
 
 use crate::{Account, Charge, Host, Resource, SlowPath};
@@ -255,7 +258,7 @@ impl<H: Host> SlowPath<H> {
             }
             Command::Dial(handle) => {
                 if let Held::Socket(socket) = held(handle)? {
-                    self.dial_socket(socket);
+                    self.dial_prepared(socket);
                 }
             }
             Command::Mail => {}

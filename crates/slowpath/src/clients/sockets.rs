@@ -10,7 +10,7 @@ use tasio_queues::{Change, ClientId, Cursor, End, Handle, Place, Setting, State}
 use tasio_wire::FourTuple;
 
 use super::{Held, Holders, mark_if_held};
-use crate::flows::{self, FlowKey, Order};
+use crate::flows::{self, Asker, FlowKey, Order};
 use crate::tcp::TcbId;
 use crate::timers::Timer;
 use crate::{Account, Charge, Host, LOOPBACK_MTU, Resource, SlowPath};
@@ -48,7 +48,7 @@ pub(crate) struct Socket {
     escape: Option<(u64, Duration)>,
     /// Where a spliced reader has stopped, and since when its writer has been held up there.
     stall: Option<(Cursor, Instant)>,
-    closed: bool,
+    pub(super) closed: bool,
     /// It counts against whoever connected or listened, wherever it has been passed since.
     charge: Charge,
     /// For being an escape, and once it is closed an orphan.
@@ -74,12 +74,33 @@ impl Socket {
             _ => None,
         }
     }
+
+    /// The figures of `TCP_INFO`, unless a flow has them.
+    pub(super) fn info_without_flow(&self) -> ConnectionInfo {
+        let Self { end, peer, .. } = self;
+        if let Peer::Opening(_) = peer {
+            return ConnectionInfo { state: flows::State::SynSent as u8, ..ConnectionInfo::default() };
+        }
+        let spliced = matches!(peer, Peer::Spliced(..)) && !end.endpoint().state().contains(State::ABORTED);
+        let (sent_fin, received_fin) = (end.outgoing().is_finished(), end.incoming().is_finished());
+        ConnectionInfo {
+            state: flows::State::without_tcb(spliced, sent_fin, received_fin) as u8,
+            mss: LOOPBACK_MTU.into(),
+            congestion_window: end.outgoing().limit(),
+            ..ConnectionInfo::default()
+        }
+    }
 }
 
 impl<H: Host> SlowPath<H> {
     #[inline]
     pub(crate) fn socket(&self, id: SocketId) -> &Socket {
         &self.sockets[id.0]
+    }
+
+    /// The socket at this place in the table, if there is one.
+    pub(super) fn socket_at(&self, place: u32) -> Option<SocketId> {
+        self.sockets.contains(place as usize).then_some(SocketId(place as usize))
     }
 
     pub(crate) fn socket_mut(&mut self, id: SocketId) -> &mut Socket {
@@ -326,29 +347,11 @@ impl<H: Host> SlowPath<H> {
     /// The figures of `TCP_INFO` for a client's connection. If another core has them, they come later,
     /// from [`Self::poll_info`].
     pub fn info(&mut self, client: ClientId, handle: Handle) -> Result<Option<ConnectionInfo>, Refusal> {
-        let Socket { end, peer, .. } = self.socket(self.held_socket(client, handle)?);
-        let info = match *peer {
-            Peer::Flow(key) => {
-                let earlier = self.infos.len();
-                self.order(key, Order::Info(client));
-                return Ok(self.infos.remove(earlier).map(|(_, info)| info));
-            }
-            Peer::Opening(_) => {
-                ConnectionInfo { state: flows::State::SynSent as u8, ..ConnectionInfo::default() }
-            }
-            Peer::Spliced(..) | Peer::None => {
-                let spliced =
-                    matches!(peer, Peer::Spliced(..)) && !end.endpoint().state().contains(State::ABORTED);
-                let (sent_fin, received_fin) = (end.outgoing().is_finished(), end.incoming().is_finished());
-                ConnectionInfo {
-                    state: flows::State::without_tcb(spliced, sent_fin, received_fin) as u8,
-                    mss: LOOPBACK_MTU.into(),
-                    congestion_window: end.outgoing().limit(),
-                    ..ConnectionInfo::default()
-                }
-            }
-        };
-        Ok(Some(info))
+        let socket = self.socket(self.held_socket(client, handle)?);
+        let Some(key) = socket.flow() else { return Ok(Some(socket.info_without_flow())) };
+        let earlier = self.infos.len();
+        self.order(key, Order::Info(Asker { client, entry: None }));
+        Ok(self.infos.remove(earlier).map(|(_, info)| info))
     }
 
     /// Figures that a client has been waiting for.

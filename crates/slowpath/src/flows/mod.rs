@@ -21,7 +21,7 @@ use tasio_queues::{Change, ClientId, Congestion, End};
 use tasio_wire::{FlowGroup, FourTuple, Mac, Seq};
 
 pub(crate) use closing::{Ending, State};
-pub(crate) use orders::{Order, Report};
+pub(crate) use orders::{Asker, Order, Report};
 pub(crate) use tenancy::Luggage;
 
 use crate::congestion::Controller;

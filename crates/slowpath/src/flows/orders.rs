@@ -34,8 +34,15 @@ pub(crate) enum Order {
     Resume,
     /// The receive stream gives back its pages, if it still stands here. Only its writer can do that.
     Shed(Cursor),
-    /// This client waits for the figures of `TCP_INFO`.
-    Info(ClientId),
+    /// Someone waits for the figures of `TCP_INFO`.
+    Info(Asker),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Asker {
+    pub(crate) client: ClientId,
+    /// Where in the client's page of connections they go, if they are for that.
+    pub(crate) entry: Option<u8>,
 }
 
 pub(crate) enum Report {
@@ -51,7 +58,7 @@ pub(crate) enum Report {
     TimedOut,
     /// A frame was dropped for this reason.
     Dropped(&'static str),
-    Info(ClientId, Box<ConnectionInfo>),
+    Info(Asker, Box<ConnectionInfo>),
 }
 
 impl Flows {
@@ -63,9 +70,9 @@ impl Flows {
             self.by_tcb.get(key.tcb.index()).copied().flatten().filter(|&(_, group)| group == key.group);
         match (found, order) {
             (Some((flow, _)), _) => self.carry_out(flow, order),
-            (None, Order::Info(client)) => {
+            (None, Order::Info(asker)) => {
                 let closed = ConnectionInfo { state: State::Closed as u8, ..ConnectionInfo::default() };
-                self.reports.push_back((key.tcb, Report::Info(client, Box::new(closed))));
+                self.reports.push_back((key.tcb, Report::Info(asker, Box::new(closed))));
             }
             (None, _) => {}
         }
@@ -85,9 +92,9 @@ impl Flows {
             Order::TooBig(seq, mtu) => self.handle_too_big(flow, seq, mtu),
             Order::Resume => self.resume(flow),
             Order::Shed(stood) => crate::clients::shed_if_at(self.end(flow), stood),
-            Order::Info(client) => {
+            Order::Info(asker) => {
                 let info = Box::new(self.info(flow));
-                self.report(flow, Report::Info(client, info));
+                self.report(flow, Report::Info(asker, info));
             }
         }
     }

@@ -5,6 +5,7 @@
 
 mod icmp;
 pub(crate) mod mss;
+mod names;
 mod open;
 mod path;
 mod ports;

@@ -20,7 +20,7 @@ use super::{Phase, Tcb, TcbId};
 use crate::clients::SocketId;
 use crate::flows::FlowKey;
 use crate::timers::Timer;
-use crate::{Account, Host, LOOPBACK_MTU, ListenerId, SlowPath, Steering};
+use crate::{Account, Direction, Host, LOOPBACK_MTU, ListenerId, SlowPath, Steering};
 
 /// Enough to advertise the largest buffer.
 const WINDOW_SCALE: u8 = 7;
@@ -46,7 +46,7 @@ pub(super) struct Handshake {
     mtu: u16,
     window: u16,
     /// Whether it was prepared, and its program has yet to ask for the first SYN.
-    is_held: bool,
+    pub(super) is_held: bool,
     retries: u8,
     began: Instant,
     /// When the latest SYN went.
@@ -188,6 +188,17 @@ impl<H: Host> SlowPath<H> {
             (handshake.is_held, handshake.initial, handshake.began) = (false, initial, now);
             self.send_syn(id);
             self.timers.set(Timer::Handshake(id), now + INITIAL_RTO);
+        }
+    }
+
+    /// Fails a connection that was prepared, if the rules have come to forbid it since.
+    pub(crate) fn dial_if_allowed(&mut self, id: TcbId, user: u32) {
+        let Endpoint { ip, port } = self.tcbs[id.0].tuple.remote;
+        if self.config.policy.allows(Direction::Out, ip, port, user) {
+            self.dial(id);
+        } else if self.handshake(id).is_some_and(|handshake| handshake.is_held) {
+            self.counters.denied += 1;
+            self.fail(id, Errno::PERM);
         }
     }
 

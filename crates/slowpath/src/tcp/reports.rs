@@ -1,7 +1,7 @@
 //! What the cores say of their flows.
 
 use super::{TcbId, TimeWait};
-use crate::flows::{Ending, Report};
+use crate::flows::{Asker, Ending, Report};
 use crate::{Host, SlowPath};
 
 impl<H: Host> SlowPath<H> {
@@ -20,7 +20,10 @@ impl<H: Host> SlowPath<H> {
             Report::Stalled => self.doubt_next_hop(id),
             Report::TimedOut => self.counters.timeouts += 1,
             Report::Dropped(reason) => self.drop_frame(reason),
-            Report::Info(client, info) => self.infos.push_back((client, *info)),
+            Report::Info(Asker { client, entry: None }, info) => self.infos.push_back((client, *info)),
+            Report::Info(Asker { client, entry: Some(entry) }, info) => {
+                self.census.handle_answer(client, entry, *info)
+            }
         }
     }
 

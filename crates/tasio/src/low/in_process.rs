@@ -68,8 +68,9 @@ impl Poller {
     /// takes a bounded batch of frames from the device through TCP, and returns their events.
     /// Needs the feature `in-process`.
     ///
-    /// `config` is the text of a configuration file of `tasio serve`, without `cores` and
-    /// `scaling`. The device is this poller's alone, and needs the privileges that it would there.
+    /// `config` is the text of a configuration file of `tasio serve`, without `cores`, `scaling`,
+    /// `metrics`, `log` and `drain`. The device is this poller's alone, and needs the privileges that
+    /// it would there.
     ///
     /// TCP's timers and acknowledgements run only inside `poll`, so the thread must not stay away
     /// for long. Dropping the poller gives its connections up to a second to finish, and resets

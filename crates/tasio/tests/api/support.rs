@@ -6,7 +6,6 @@
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -85,8 +84,8 @@ fn this_test() -> Command {
 
 fn serve(config: &str) {
     let service = tasio_service::Service::start(toml::from_str(config).unwrap(), &socket()).unwrap();
-    let (never, _other_end) = UnixStream::pair().unwrap();
-    service.run(never.as_fd(), None).unwrap();
+    let (_remote, orders) = tasio_service::Remote::pair().unwrap();
+    service.run(orders, None).unwrap();
 }
 
 /// Where this process looks for its service. The directory is the test's own.

@@ -1,0 +1,74 @@
+//! `tasio doctor`: what this host allows, and what to do about the rest. It changes nothing.
+
+mod host;
+mod network;
+mod program;
+
+use std::ffi::{OsStr, c_int};
+use std::fmt::Display;
+use std::io::Write;
+
+use tasio_watch::printable;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Fine,
+    /// Some part of tasio is not available, or needs care.
+    Note,
+    /// What has been set up does not work.
+    Problem,
+}
+
+struct Finding {
+    verdict: Verdict,
+    text: String,
+    remedy: Option<String>,
+}
+
+fn fine(text: impl Display) -> Finding {
+    Finding { verdict: Verdict::Fine, text: text.to_string(), remedy: None }
+}
+
+fn note(text: impl Display, remedy: impl Display) -> Finding {
+    Finding { verdict: Verdict::Note, text: text.to_string(), remedy: Some(remedy.to_string()) }
+}
+
+fn problem(text: impl Display, remedy: impl Display) -> Finding {
+    Finding { verdict: Verdict::Problem, ..note(text, remedy) }
+}
+
+/// Prints the findings, and gives 1 if any is a problem.
+pub(crate) fn examine(program: Option<&OsStr>) -> c_int {
+    let topics = program.map_or_else(examine_host, program::examine);
+    let mut out = std::io::stdout().lock();
+    for (topic, Finding { verdict, text, remedy }) in &topics {
+        let word = match verdict {
+            Verdict::Fine => "ok",
+            Verdict::Note => "note",
+            Verdict::Problem => "PROBLEM",
+        };
+        let _ = writeln!(out, "{word:<8}{topic:<13}{}", printable(text));
+        remedy.iter().for_each(|remedy| _ = writeln!(out, "{:21}remedy: {}", "", printable(remedy)));
+    }
+    topics.iter().any(|(_, finding)| finding.verdict == Verdict::Problem).into()
+}
+
+fn examine_host() -> Vec<(&'static str, Finding)> {
+    let ((service, totals), (libraries, report)) = (host::service(), host::libraries());
+    let interface = totals["device"].as_str().and_then(|device| device.strip_prefix("xdp:"));
+    let links = network::links(interface);
+    let topics = [
+        ("libraries", vec![libraries]),
+        ("service", service),
+        ("userfaultfd", Vec::from_iter(report.as_ref().map(host::userfaultfd))),
+        ("XDP", network::xdp(interface, links.as_deref())),
+        ("offloads", network::offloads(links.as_deref())),
+        ("firewall", network::firewall()),
+        ("limits", host::limits()),
+        ("DPDK", host::dpdk()),
+    ];
+    topics
+        .into_iter()
+        .flat_map(|(topic, findings)| findings.into_iter().map(move |found| (topic, found)))
+        .collect()
+}

@@ -1,0 +1,153 @@
+//! The interfaces and the firewall, as their own tools show them.
+
+use std::collections::BTreeMap;
+use std::process::{Command, Stdio};
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType, socket};
+use rustix::thread::CapabilitySet;
+use serde_json::Value;
+
+use super::host::has;
+use super::{Finding, fine, note};
+
+const LEAST_KERNEL: [u32; 2] = [5, 18];
+
+/// The output of a tool that succeeds. Debian keeps some off an ordinary user's path.
+fn output_of(tool: &str, arguments: &[&str]) -> Option<String> {
+    let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or("/usr/bin:/bin".into()));
+    let output = Command::new(tool).args(arguments).env("PATH", path).stdin(Stdio::null()).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into())
+}
+
+fn name_of(link: &Value) -> &str {
+    link["ifname"].as_str().unwrap_or_default()
+}
+
+/// The service's interface, or else those that it could have: Ethernet, up, and no bridge's or bond's port.
+pub(super) fn links(used: Option<&str>) -> Option<Vec<Value>> {
+    let mut links: Vec<Value> =
+        serde_json::from_str(&output_of("ip", &["-json", "-details", "link"])?).ok()?;
+    links.retain(|link| match used {
+        Some(name) => name_of(link) == name,
+        None => link["link_type"] == "ether" && link["operstate"] != "DOWN" && link["master"].is_null(),
+    });
+    Some(links)
+}
+
+pub(super) fn xdp(used: Option<&str>, links: Option<&[Value]>) -> Vec<Finding> {
+    if let Some(interface) = used {
+        return vec![fine(format!("the service is attached to {interface}"))];
+    }
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let version = release
+        .split(|character: char| !character.is_ascii_digit())
+        .filter_map(|part| part.parse::<u32>().ok());
+    let needs = [
+        (has(CapabilitySet::NET_ADMIN), "CAP_NET_ADMIN"),
+        (has(CapabilitySet::NET_RAW), "CAP_NET_RAW"),
+        (has(CapabilitySet::BPF) || has(CapabilitySet::SYS_ADMIN), "CAP_BPF"),
+    ];
+    let lacking = Vec::from_iter(needs.into_iter().filter(|(is_held, _)| !is_held).map(|(_, name)| name));
+    let mut findings = vec![match socket(AddressFamily::XDP, SocketType::RAW, None) {
+        _ if version.take(2).lt(LEAST_KERNEL) => {
+            note(format!("Linux {release} is too old"), "use 5.18 or later")
+        }
+        Err(Errno::AFNOSUPPORT) => note(
+            "AF_XDP is missing or forbidden",
+            "use a kernel with CONFIG_XDP_SOCKETS, and allow it in any sandbox",
+        ),
+        _ if !lacking.is_empty() => {
+            note(format!("this user lacks {}", lacking.join(", ")), "start the service as root")
+        }
+        Err(error) => {
+            note(format!("AF_XDP is refused: {}", error.kind()), "allow it in the sandbox or security module")
+        }
+        Ok(_) => fine("the kernel has AF_XDP, and this user may use it"),
+    }];
+    for link in links.into_iter().flatten().filter(|link| !link["xdp"].is_null()) {
+        let name = name_of(link);
+        let remedy = format!("stop whatever loaded it, or run `ip link set {name} xdp off`");
+        findings.push(note(format!("{name} has an XDP program already, and room for no other"), remedy));
+    }
+    findings
+}
+
+pub(super) fn offloads(links: Option<&[Value]>) -> Vec<Finding> {
+    match links {
+        None => vec![note("the interfaces cannot be listed", "install iproute2")],
+        Some([]) => vec![note("no Ethernet interface is up", "for other hosts, run `ip link set IFACE up`")],
+        Some(links) => links.iter().map(offloads_of).collect(),
+    }
+}
+
+fn offloads_of(link: &Value) -> Finding {
+    let name = name_of(link);
+    if link["linkinfo"]["info_kind"] == "veth" {
+        let text = format!("{name} is one end of a veth pair, whose other end may leave frames unfinished");
+        return note(text, "on that end, run `ethtool -K IFACE tx off tso off gso off`");
+    }
+    let Some(features) = output_of("ethtool", &["-k", name]) else {
+        return note(format!("those of {name} cannot be read"), "install ethtool");
+    };
+    let is_on = |feature| features.lines().any(|line| line.trim().starts_with(&format!("{feature}: on")));
+    let merging = [("large-receive-offload", " lro off"), ("rx-gro-hw", " rx-gro-hw off")];
+    match String::from_iter(merging.into_iter().filter(|&(feature, _)| is_on(feature)).map(|(_, off)| off)) {
+        none if none.is_empty() => fine(format!("{name} passes frames on as they came")),
+        off => note(
+            format!("{name} merges received frames, which keeps XDP out of the driver"),
+            format!("run `ethtool -K {name}{off}`"),
+        ),
+    }
+}
+
+pub(super) fn firewall() -> Vec<Finding> {
+    const REMEDY: &str = "repeat those that matter as [[rule]] tables in the service's file";
+    let ruleset =
+        output_of("nft", &["--json", "list", "ruleset"]).and_then(|json| serde_json::from_str(&json).ok());
+    let mut findings = match ruleset.as_ref().map(tables_in_the_way) {
+        None if has(CapabilitySet::NET_ADMIN) => vec![note("its rules cannot be read", "install nftables")],
+        None => vec![note("its rules cannot be read by this user", "run `sudo tasio doctor`")],
+        Some(tables) => {
+            let bypassed = |(table, what)| {
+                note(format!("accelerated traffic would bypass nftables' {table}: {what}"), REMEDY)
+            };
+            tables.into_iter().map(bypassed).collect()
+        }
+    };
+    for list in ["ip_tables_names", "ip6_tables_names"] {
+        for table in std::fs::read_to_string(format!("/proc/net/{list}")).unwrap_or_default().lines() {
+            findings.push(note(
+                format!("accelerated traffic would bypass the legacy iptables table {table}"),
+                REMEDY,
+            ));
+        }
+    }
+    if findings.is_empty() {
+        findings.push(fine("there are no rules for accelerated traffic to bypass"));
+    }
+    findings
+}
+
+/// Each table that sees this host's own TCP and does anything, with what that is.
+fn tables_in_the_way(ruleset: &Value) -> BTreeMap<String, String> {
+    let all =
+        |kind| ruleset["nftables"].as_array().into_iter().flatten().filter_map(move |item| item.get(kind));
+    let table_of = |item: &Value| {
+        format!("table {}", ["family", "table"].map(|key| item[key].as_str().unwrap_or("?")).join(" "))
+    };
+    let hooked = all("chain")
+        .filter(|chain| chain["hook"].is_string() && chain["hook"] != "forward" && chain["family"] != "arp");
+    let mut drops = BTreeMap::<String, bool>::new();
+    hooked.for_each(|chain| *drops.entry(table_of(chain)).or_default() |= chain["policy"] == "drop");
+    let describe = |(table, drops): (String, bool)| {
+        let rules = all("rule").filter(|rule| table_of(rule) == table).count();
+        let what = format!(
+            "{rules} rule{}{}",
+            if rules == 1 { "" } else { "s" },
+            if drops { ", and a policy of drop" } else { "" }
+        );
+        (drops || rules != 0).then_some((table, what))
+    };
+    drops.into_iter().filter_map(describe).collect()
+}

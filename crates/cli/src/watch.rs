@@ -1,0 +1,46 @@
+//! `tasio top` and `tasio capture`, and the signals that end them.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use rustix::net::{Shutdown, shutdown};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tasio_queues::capture::Filter;
+use tasio_service::Error;
+use tasio_watch::capture::{Capture, Tally};
+
+use crate::{arguments, ignore_broken_pipes, say};
+
+fn failure(error: std::io::Error) -> Error {
+    Error::new("catch signals", error, "check the limits on descriptors and processes")
+}
+
+/// A hang-up is left to end the process, since there is then no terminal to put back.
+pub(crate) fn top() -> Result<(), Error> {
+    let must_stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGTERM, SIGINT] {
+        signal_hook::flag::register(signal, must_stop.clone()).map_err(failure)?;
+    }
+    tasio_watch::top::show(&must_stop)
+}
+
+pub(crate) fn capture(arguments: &arguments::Capture) -> Result<(), Error> {
+    ignore_broken_pipes();
+    let filter = Filter { port: arguments.port, host: arguments.host };
+    let capture = Capture::start(filter, &arguments.write)?;
+    let (mut signals, lifeline) = Signals::new([SIGTERM, SIGINT, SIGHUP])
+        .and_then(|signals| Ok((signals, capture.lifeline()?)))
+        .map_err(failure)?;
+    // The first signal lets the file be finished. The second is for an output that has stalled.
+    let follow = move || {
+        let mut signals = signals.forever();
+        signals.next().inspect(|_| _ = shutdown(&lifeline, Shutdown::Both));
+        signals.next().map(signal_hook::low_level::emulate_default_handler)
+    };
+    std::thread::Builder::new().spawn(follow).map_err(failure)?;
+    say("capturing until interrupted; spliced connections have no frames");
+    let Tally { captured, missed } = capture.run(arguments.count)?;
+    say(format!("{captured} frames captured, {missed} missed"));
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! Gives clients copies of the frames that they may see.
+//!
+//! Each fast-path thread has a `tap`, which copies what any filter passes. The first thread, which knows
+//! whose connection each frame is, hands them to each capture's `outlet`. Nothing on the way waits: a
+//! frame for which there is no room is missed, and counted.
+
+mod outlet;
+mod tap;
+
+use std::collections::HashSet;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tasio_queues::ClientId;
+use tasio_queues::capture::{Filter, Way};
+use tasio_slowpath::{Account, Resource, SlowPath};
+use tasio_wire::FourTuple;
+
+use self::outlet::Outlet;
+pub(crate) use self::tap::Tap;
+use self::tap::{Board, Copied, passes};
+use crate::machine::Machine;
+
+/// How many captures one user may have, and all those together who are not trusted.
+const MOST_FOR_ONE: usize = 4;
+const MOST_UNTRUSTED: usize = 16;
+
+/// How many of its user's connections a capture remembers.
+const MOST_KNOWN: usize = 1 << 16;
+
+/// The other threads do not wake the first for their copies.
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+
+/// So many copies are handed on in a turn.
+const BATCH: usize = 1024;
+
+/// How long a service that stops waits for its captures' last records to go.
+const FAREWELL: Duration = Duration::from_millis(200);
+
+struct Capture {
+    client: ClientId,
+    user: u32,
+    filter: Filter,
+    /// A connection's last frames come when it has been forgotten, and is nobody's.
+    known: HashSet<FourTuple>,
+    outlet: Outlet,
+}
+
+impl Capture {
+    fn may_see(&mut self, copy: &Copied, paths: &SlowPath<Machine>) -> bool {
+        if paths.trusts(self.user) {
+            return true;
+        }
+        let Some(names) = copy.names else { return false };
+        let mut owns = |end: FourTuple| match paths.user_of(&end) {
+            None => self.known.contains(&end),
+            Some(owner) if owner == self.user => {
+                if self.known.len() == MOST_KNOWN {
+                    self.known.clear();
+                }
+                self.known.insert(end);
+                true
+            }
+            Some(_) => {
+                self.known.remove(&end);
+                false
+            }
+        };
+        match copy.way {
+            Way::In => owns(names),
+            Way::Out => owns(names.reversed()),
+            Way::Loopback => owns(names) | owns(names.reversed()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Captures {
+    board: Arc<Board>,
+    running: Vec<Capture>,
+    /// The outlets' threads, which can outlast their captures, by user.
+    threads: Vec<(u32, Weak<outlet::Shared>)>,
+}
+
+impl Captures {
+    pub(crate) fn tap(&self) -> Tap {
+        Tap::new(self.board.clone())
+    }
+
+    pub(crate) fn has(&self, client: ClientId) -> bool {
+        self.running.iter().any(|capture| capture.client == client)
+    }
+
+    /// Gives the stream of records, if the user may have another.
+    pub(crate) fn start(
+        &mut self,
+        client: ClientId,
+        account: &Arc<Account>,
+        filter: Filter,
+        paths: &SlowPath<Machine>,
+    ) -> Option<UnixStream> {
+        self.threads.retain(|(_, thread)| thread.strong_count() != 0);
+        let (user, users) = (account.user, self.threads.iter().map(|&(user, _)| user));
+        let has_room = users.clone().filter(|&other| other == user).count() < MOST_FOR_ONE
+            && (paths.trusts(user) || users.filter(|&other| !paths.trusts(other)).count() < MOST_UNTRUSTED);
+        let memory = paths.charge(account, Resource::Memory, outlet::MOST_WAITING as u64);
+        let charges = [memory.filter(|_| has_room)?, paths.charge(account, Resource::Descriptors, 1)?];
+        let (outlet, stream) = Outlet::open(charges).ok()?;
+        // Other threads go on copying for a moment after the last capture has ended.
+        while self.running.is_empty() && self.board.copies.pop().is_some() {}
+        self.threads.push((user, outlet.life()));
+        self.running.push(Capture { client, user, filter, known: HashSet::new(), outlet });
+        self.post_filters();
+        Some(stream)
+    }
+
+    pub(crate) fn end(&mut self, client: ClientId, paths: &SlowPath<Machine>) {
+        if self.has(client) {
+            self.deliver(paths);
+            self.running.retain(|capture| capture.client != client);
+            self.post_filters();
+        }
+    }
+
+    fn post_filters(&self) {
+        self.board.post(self.running.iter().map(|capture| capture.filter).collect());
+    }
+
+    pub(crate) fn longest_sleep(&self) -> Option<Duration> {
+        let wait = if self.board.copies.is_empty() { LONGEST_SLEEP } else { Duration::ZERO };
+        self.running.first().map(|_| wait)
+    }
+
+    /// Hands on a batch of the copies that wait.
+    #[cold]
+    pub(crate) fn deliver(&mut self, paths: &SlowPath<Machine>) {
+        let missed = self.board.missed.swap(0, Relaxed);
+        self.running.iter_mut().for_each(|capture| capture.outlet.missed += missed);
+        for copy in std::iter::from_fn(|| self.board.copies.pop()).take(BATCH).map(Arc::new) {
+            for capture in &mut self.running {
+                if passes(&capture.filter, copy.names) && capture.may_see(&copy, paths) {
+                    capture.outlet.send(&copy);
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Captures {
+    fn drop(&mut self) {
+        self.running.clear();
+        let began = std::time::Instant::now();
+        while self.threads.iter().any(|(_, thread)| thread.strong_count() != 0) && began.elapsed() < FAREWELL
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! `tasio capture`.
+
+use std::error::Error as _;
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, ErrorKind, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use pcap_file::DataLink;
+use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
+use pcap_file::pcapng::blocks::interface_description::{
+    InterfaceDescriptionBlock, InterfaceDescriptionOption, InterfaceTsResolution,
+};
+use pcap_file::pcapng::{PcapNgWriteError, PcapNgWriter};
+use tasio_queues::ABI_VERSION;
+use tasio_queues::capture::{Filter, Record, Way};
+use tasio_queues::control::{self, Patience, Reply, Request};
+use tasio_service::Error;
+use zerocopy::IntoBytes;
+
+use crate::Observer;
+
+/// No frame is longer. It is tcpdump's figure, which every reader takes.
+const SNAP_LEN: u32 = 262_144;
+
+/// The direction bits of a packet's flags in pcapng.
+const INBOUND: u32 = 1;
+const OUTBOUND: u32 = 2;
+
+/// What a capture came to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    /// Frames written.
+    pub captured: u64,
+    /// Frames for which the reader or the service was too far behind.
+    pub missed: u64,
+}
+
+/// A capture that the service has started.
+pub struct Capture {
+    service: Observer,
+    records: BufReader<UnixStream>,
+    output: PcapNgWriter<BufWriter<File>>,
+}
+
+fn unwrap_io(error: PcapNgWriteError) -> io::Error {
+    let kind = error.source().and_then(|source| source.downcast_ref::<io::Error>()).map(io::Error::kind);
+    kind.map_or_else(|| io::Error::other(error), io::Error::from)
+}
+
+fn write_failure(error: io::Error) -> Error {
+    Error::new("write the capture", error.kind(), "give --write a file that you can write, with room for it")
+}
+
+/// A new file is its owner's alone, since it holds what the connections said.
+fn open_output(path: &Path) -> io::Result<PcapNgWriter<BufWriter<File>>> {
+    let file = if path == Path::new("-") {
+        io::stdout().as_fd().try_clone_to_owned()?.into()
+    } else {
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?
+    };
+    let mut output = PcapNgWriter::new(BufWriter::with_capacity(1 << 16, file)).map_err(unwrap_io)?;
+    for name in ["tasio-device", "tasio-loopback"] {
+        let options = vec![
+            InterfaceDescriptionOption::IfName(name.into()),
+            InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO),
+        ];
+        let interface =
+            InterfaceDescriptionBlock { linktype: DataLink::ETHERNET, snaplen: SNAP_LEN, options };
+        output.write_pcapng_block(interface).map_err(unwrap_io)?;
+    }
+    output.get_mut().flush()?;
+    Ok(output)
+}
+
+impl Capture {
+    /// Starts one, to a file or with `-` to the standard output.
+    pub fn start(filter: Filter, path: &Path) -> Result<Self, Error> {
+        if path == Path::new("-") && io::stdout().is_terminal() {
+            let remedy = "add --write FILE, or pipe it to `tshark -r -`";
+            return Err(Error::new("write the capture", "the output is a terminal", remedy));
+        }
+        let service = Observer::find()?;
+        let ask = || {
+            control::send(service.socket.as_fd(), &Request::Hello(ABI_VERSION), &[])?;
+            control::send(service.socket.as_fd(), &Request::Capture(filter), &[])?;
+            control::await_reply(service.socket.as_fd(), Patience::Long)
+        };
+        let (Reply::Done, [Some(records), ..]) = ask().map_err(|error| service.failure(error.kind()))? else {
+            let cause = "too many are running, or this user is at a limit";
+            return Err(Error::new("start a capture", cause, "end one, or allow the user 16 MiB more"));
+        };
+        let records = BufReader::with_capacity(1 << 18, records.into());
+        Ok(Self { service, records, output: open_output(path).map_err(write_failure)? })
+    }
+
+    /// A socket that, once it is shut down, ends the capture after the frames so far.
+    pub fn lifeline(&self) -> io::Result<OwnedFd> {
+        self.service.socket.try_clone()
+    }
+
+    /// Writes frames until the capture or the service ends, the reader goes, or there have been `most`.
+    pub fn run(mut self, most: Option<u64>) -> Result<Tally, Error> {
+        let (mut tally, mut frame) = (Tally::default(), Vec::new());
+        let mut copy = || {
+            while most.is_none_or(|most| tally.captured < most)
+                && let Some(record) = self.next(&mut frame)?
+            {
+                let missed =
+                    record.missed.saturating_sub(std::mem::replace(&mut tally.missed, record.missed));
+                if !frame.is_empty() {
+                    self.write(&record, &frame, missed)?;
+                    tally.captured += 1;
+                }
+            }
+            self.output.get_mut().flush()
+        };
+        match copy() {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(write_failure(error)),
+            _ => Ok(tally),
+        }
+    }
+
+    /// Gives nothing at the end. What has been written is flushed before any wait, for a live reader.
+    fn next(&mut self, frame: &mut Vec<u8>) -> io::Result<Option<Record>> {
+        let mut record = Record::default();
+        if self.records.buffer().is_empty() {
+            self.output.get_mut().flush()?;
+        }
+        let has_head = self.records.read_exact(record.as_mut_bytes()).is_ok() && record.len <= SNAP_LEN;
+        frame.resize(if has_head { record.len as usize } else { 0 }, 0);
+        Ok((has_head && self.records.read_exact(frame).is_ok()).then_some(record))
+    }
+
+    fn write(&mut self, record: &Record, frame: &[u8], missed: u64) -> io::Result<()> {
+        let direction =
+            EnhancedPacketOption::Flags(if record.way == Way::Out as u32 { OUTBOUND } else { INBOUND });
+        let packet = EnhancedPacketBlock {
+            interface_id: (record.way == Way::Loopback as u32).into(),
+            timestamp: Duration::from_nanos(record.time),
+            original_len: record.len,
+            data: frame.into(),
+            options: [direction]
+                .into_iter()
+                .chain((missed != 0).then_some(EnhancedPacketOption::DropCount(missed)))
+                .collect(),
+        };
+        self.output.write_pcapng_block(packet).map(drop).map_err(unwrap_io)
+    }
+}

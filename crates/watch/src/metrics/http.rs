@@ -1,0 +1,91 @@
+//! Just enough HTTP for a scraper: one request on each connection.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// A peer has this long to send its request, and each write as long to go.
+const PATIENCE: Duration = Duration::from_secs(5);
+const MOST_PEERS: usize = 32;
+const LONGEST_REQUEST: usize = 8192;
+
+/// The page is made at most this often, however many ask: making it takes the fast path's time.
+const FRESH: Duration = Duration::from_millis(100);
+
+type Page = Result<String, String>;
+
+/// Serves `page` at `/metrics`, for ever.
+pub(super) fn serve(listener: &TcpListener, page: impl Fn() -> Page + Sync) {
+    let (latest, peers) = (Mutex::new(None::<(Instant, Page)>), Arc::new(()));
+    let cached = || {
+        let mut latest = latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let fresh = latest.take().filter(|(made, _)| made.elapsed() < FRESH);
+        let (_, page) = latest.insert(fresh.unwrap_or_else(|| {
+            let page = page();
+            (Instant::now(), page)
+        }));
+        page.clone()
+    };
+    std::thread::scope(|scope| {
+        for stream in listener.incoming() {
+            match stream {
+                Ok(stream) if Arc::strong_count(&peers) <= MOST_PEERS => {
+                    let (place, cached) = (peers.clone(), &cached);
+                    let _ = std::thread::Builder::new()
+                        .spawn_scoped(scope, move || drop((answer(stream, cached), place)));
+                }
+                Ok(_) => {}
+                // It is likely to be a lack of descriptors, which another try at once would meet too.
+                Err(_) => std::thread::sleep(FRESH),
+            }
+        }
+    });
+}
+
+fn answer(mut stream: TcpStream, page: impl Fn() -> Page) -> io::Result<()> {
+    let request = read_request(&mut stream)?;
+    let (status, body) =
+        match request.as_ref().map(|(method, path)| (method.as_str(), path.split('?').next())) {
+            None => ("400 Bad Request", String::new()),
+            Some(("GET" | "HEAD", Some("/metrics"))) => {
+                page().map_or_else(|error| ("503 Service Unavailable", error + "\n"), |text| ("200 OK", text))
+            }
+            Some(("GET" | "HEAD", _)) => ("404 Not Found", "The metrics are at /metrics.\n".into()),
+            Some(_) => ("501 Not Implemented", String::new()),
+        };
+    let head = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
+         Content-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    let body = if request.is_some_and(|(method, _)| method == "HEAD") { "" } else { &body };
+    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.write_all((head + body).as_bytes())
+}
+
+/// Its method and its path, unless it is malformed.
+fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
+    let (mut bytes, mut filled, deadline) = ([0; LONGEST_REQUEST], 0, Instant::now() + PATIENCE);
+    loop {
+        let left = deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
+        stream.set_read_timeout(Some(left))?;
+        let count = match stream.read(&mut bytes[filled..]) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            count => count?,
+        };
+        filled += count;
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut request = httparse::Request::new(&mut headers);
+        match request.parse(&bytes[..filled]) {
+            Ok(httparse::Status::Complete(_)) => {
+                return Ok(request
+                    .method
+                    .zip(request.path)
+                    .map(|(method, path)| (method.into(), path.into())));
+            }
+            Ok(httparse::Status::Partial) if count != 0 => {}
+            _ => return Ok(None),
+        }
+    }
+}

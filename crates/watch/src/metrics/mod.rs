@@ -1,0 +1,141 @@
+//! The Prometheus endpoint.
+
+mod http;
+
+use std::collections::BTreeMap;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+
+use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
+use tasio_service::Error;
+
+use crate::Observer;
+use crate::names::printable;
+use crate::snapshot::Snapshot;
+
+/// Each is a name, the path of its total, and its help.
+const GAUGES: [(&str, &str, &str); 7] = [
+    ("clients", "clients", "Programs that are attached"),
+    ("listeners", "listeners", "Listening sockets"),
+    ("sockets", "sockets", "Ends of connections, spliced or not"),
+    ("flows", "flows", "TCP connections on the fast path"),
+    ("arenas", "arenas", "Arenas of shared memory"),
+    ("threads", "cores.threads", "Fast-path threads"),
+    ("active_threads", "cores.active", "Fast-path threads that the load needs"),
+];
+const COUNTERS: [(&str, &str, &str); 14] = [
+    ("received_segments", "tcp.segments_received", "TCP segments received"),
+    ("sent_segments", "tcp.segments_sent", "TCP segments sent"),
+    ("received_bytes", "tcp.bytes_received", "TCP payload received"),
+    ("sent_bytes", "tcp.bytes_sent", "TCP payload sent"),
+    ("out_of_order_segments", "tcp.out_of_order", "Segments that came out of order"),
+    ("retransmissions", "tcp.retransmissions", "Segments sent again"),
+    ("timeouts", "tcp.timeouts", "Retransmission timeouts"),
+    ("received_resets", "tcp.resets_received", "Connections that a peer reset"),
+    ("sent_resets", "tcp.resets_sent", "Resets sent"),
+    ("sent_syn_cookies", "tcp.syn_cookies_sent", "SYNs answered with a cookie"),
+    ("accepted_syn_cookies", "tcp.syn_cookies_accepted", "Connections made from a cookie"),
+    ("evictions", "evictions", "Clients cut off for breaking the protocol"),
+    ("migrations", "cores.migrations", "Moves of flow groups between threads"),
+    ("migrated_flows", "cores.migrated_flows", "Flows in those groups"),
+];
+
+/// Each is the name of an object of totals and of its metric, the label for its keys, and its help.
+const FAMILIES: [(&str, &str, &str); 5] = [
+    ("connections", "kind", "Connections accepted, connected, spliced or denied"),
+    ("frames", "event", "What the device has carried and lost"),
+    ("drops", "reason", "Frames dropped"),
+    ("fallbacks", "reason", "Connections left to the kernel"),
+    ("limits_reached", "resource", "Times that a user was refused something"),
+];
+
+/// An address that is bound, and not yet served.
+pub struct Endpoint(TcpListener);
+
+impl Endpoint {
+    /// Takes the address.
+    pub fn bind(address: SocketAddr) -> Result<Self, Error> {
+        let remedy = "give `metrics` a free port, on an address of the kernel's";
+        TcpListener::bind(address)
+            .map(Self)
+            .map_err(|error| Error::new(format!("serve metrics on {address}"), error.kind(), remedy))
+    }
+
+    /// Answers for the service at `socket`, for ever.
+    pub fn serve(self, socket: PathBuf) {
+        http::serve(&self.0, || {
+            let snapshot = Observer::at(std::slice::from_ref(&socket)).and_then(|service| service.snapshot());
+            render(&snapshot.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
+        });
+    }
+}
+
+fn render(snapshot: &Snapshot) -> prometheus::Result<String> {
+    let registry = Registry::new_custom(Some("tasio".into()), None)?;
+    let gauge = |name: &str, help: &str, labels: &[&str]| {
+        let family = GaugeVec::new(Opts::new(name, help), labels)?;
+        registry.register(Box::new(family.clone())).map(|()| family)
+    };
+    let counter = |name: &str, help: &str, labels: &[&str]| {
+        let family = IntCounterVec::new(Opts::new(format!("{name}_total"), help), labels)?;
+        registry.register(Box::new(family.clone())).map(|()| family)
+    };
+    const ALONE: &[&str] = &[];
+    for (name, path, help) in GAUGES {
+        gauge(name, help, ALONE)?.with_label_values(ALONE).set(snapshot.count(path) as f64);
+    }
+    for (name, path, help) in COUNTERS {
+        counter(name, help, ALONE)?.with_label_values(ALONE).inc_by(snapshot.count(path));
+    }
+    for (name, label, help) in FAMILIES {
+        let family = counter(name, help, &[label])?;
+        snapshot.counts(name).for_each(|(key, count)| family.with_label_values(&[key]).inc_by(count));
+    }
+    let draining = gauge("draining", "Whether the service is about to stop", ALONE)?;
+    draining.with_label_values(ALONE).set((*snapshot.total("draining") == true).into());
+    let busy =
+        gauge("thread_busy_ratio", "The part of its time that each of several threads works", &["thread"])?;
+    snapshot
+        .busy()
+        .zip(0..)
+        .for_each(|(part, thread)| busy.with_label_values(&[format!("{thread}")]).set(part));
+    let open = gauge("open_connections", "Ends of connections, by program", &["process", "path"])?;
+    for ((process, path), count) in by_program(snapshot) {
+        open.with_label_values(&[printable(process).as_str(), path]).set(count.into());
+    }
+    TextEncoder.encode_to_string(&registry.gather())
+}
+
+/// By name, since pids would make ever more series. Any user can invent names, so the rarest share one.
+fn by_program(snapshot: &Snapshot) -> BTreeMap<(&str, &str), u32> {
+    const MOST_SERIES: usize = 100;
+    let mut counts = BTreeMap::<_, u32>::new();
+    for found in &snapshot.open_connections {
+        *counts.entry((found.owner.process.as_deref().unwrap_or("-"), found.path.as_str())).or_default() += 1;
+    }
+    let mut largest = Vec::from_iter(std::mem::take(&mut counts));
+    largest.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    for (rank, ((process, path), count)) in largest.into_iter().enumerate() {
+        *counts.entry((if rank < MOST_SERIES { process } else { "-" }, path)).or_default() += count;
+    }
+    counts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn totals_become_series_and_a_name_cannot_make_one() {
+        let text = render(&Snapshot::sample("a\"} 1\nevil{", 5)).unwrap();
+        for line in [
+            "tasio_sent_bytes_total 1000",
+            r#"tasio_drops_total{reason="denied"} 3"#,
+            r#"tasio_thread_busy_ratio{thread="0"} 0.5"#,
+            r#"tasio_open_connections{path="loopback",process="a\"} 1\\nevil{"} 5"#,
+        ] {
+            assert!(text.lines().any(|found| found == line), "{line} is not in:\n{text}");
+        }
+        assert!(text.lines().all(|line| line.starts_with("# ") || line.starts_with("tasio_")));
+    }
+}

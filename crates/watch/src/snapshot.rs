@@ -1,0 +1,212 @@
+//! Asks a service for its figures and its connections.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use tasio_queues::control::{self, Patience, Reply, Request};
+use tasio_queues::rendezvous;
+use tasio_service::Error;
+
+use crate::names::{name_of, printable};
+
+/// Who has a socket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Owner {
+    pub(crate) process: Option<String>,
+    pub(crate) pid: Option<u32>,
+    pub(crate) user: u32,
+}
+
+impl Owner {
+    /// Its pid and its name, for a table.
+    pub(crate) fn cells(&self) -> [String; 2] {
+        let pid = self.pid.map(|pid| pid.to_string());
+        [pid, self.process.as_deref().map(printable)].map(|cell| cell.unwrap_or("-".into()))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Listener {
+    #[serde(flatten)]
+    pub(crate) owner: Owner,
+    pub(crate) address: SocketAddr,
+    pub(crate) accelerated: bool,
+    pub(crate) waiting: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Connection {
+    #[serde(flatten)]
+    pub(crate) owner: Owner,
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
+    pub(crate) state: String,
+    pub(crate) path: String,
+    pub(crate) rtt_us: Option<u32>,
+    pub(crate) retransmissions: u32,
+    pub(crate) unread: u32,
+    pub(crate) unacknowledged: u32,
+}
+
+impl Connection {
+    /// Its round-trip time, in at most six characters.
+    pub(crate) fn rtt(&self) -> String {
+        match self.rtt_us {
+            None => "-".into(),
+            Some(micros @ ..1000) => format!("{micros}us"),
+            Some(micros @ ..99_950) => format!("{:.1}ms", f64::from(micros) / 1e3),
+            Some(micros @ ..1_000_000) => format!("{}ms", micros / 1000),
+            Some(micros) => format!("{:.1}s", f64::from(micros) / 1e6),
+        }
+    }
+}
+
+/// All that a service shows one user. The connections are listed over a moment, not at an instant.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    #[serde(flatten)]
+    pub(crate) totals: Map<String, Value>,
+    pub(crate) processes: Vec<Owner>,
+    pub(crate) listening: Vec<Listener>,
+    #[serde(default)]
+    pub(crate) open_connections: Vec<Connection>,
+}
+
+impl Snapshot {
+    /// One of the totals, by its path, such as `tcp.bytes_sent`.
+    pub(crate) fn total(&self, path: &str) -> &Value {
+        let mut keys = path.split('.');
+        let first = keys.next().and_then(|key| self.totals.get(key)).unwrap_or(&Value::Null);
+        keys.fold(first, |value, key| &value[key])
+    }
+
+    pub(crate) fn count(&self, path: &str) -> u64 {
+        self.total(path).as_u64().unwrap_or(0)
+    }
+
+    /// The counts in one of the totals' objects.
+    pub(crate) fn counts(&self, path: &str) -> impl Iterator<Item = (&str, u64)> {
+        let fields = self.total(path).as_object().into_iter().flatten();
+        fields.filter_map(|(name, count)| Some((name.as_str(), count.as_u64()?)))
+    }
+
+    /// The part of its time that each core is busy, if there are several.
+    pub(crate) fn busy(&self) -> impl Iterator<Item = f64> {
+        self.total("cores.busy").as_array().into_iter().flatten().filter_map(Value::as_f64)
+    }
+
+    fn name_processes(&mut self) {
+        let mut names = HashMap::new();
+        let listeners = self.listening.iter_mut().map(|listener| &mut listener.owner);
+        let connections = self.open_connections.iter_mut().map(|connection| &mut connection.owner);
+        for owner in self.processes.iter_mut().chain(listeners).chain(connections) {
+            owner.process =
+                owner.pid.and_then(|pid| names.entry(pid).or_insert_with(|| name_of(pid)).clone());
+        }
+    }
+}
+
+/// A connection to a service's control socket.
+pub struct Observer {
+    pub(crate) socket: OwnedFd,
+    /// Where that is.
+    pub path: PathBuf,
+}
+
+impl Observer {
+    /// Finds the service that a program would use. It never starts one.
+    pub fn find() -> Result<Self, Error> {
+        Self::at(&rendezvous::candidates())
+    }
+
+    pub(crate) fn at(paths: &[PathBuf]) -> Result<Self, Error> {
+        let mut cause = ErrorKind::NotFound;
+        for path in paths {
+            match rendezvous::connect(path) {
+                Ok(socket) => return Ok(Self { socket, path: path.clone() }),
+                Err(error) => cause = error.kind(),
+            }
+        }
+        let places = Vec::from_iter(paths.iter().map(|path| path.display().to_string())).join(" or ");
+        let remedy = "start one with `tasio serve`, or set TASIO_SOCKET";
+        Err(Error::new(format!("reach a service at {places}"), cause, remedy))
+    }
+
+    pub(crate) fn failure(&self, cause: impl std::fmt::Display) -> Error {
+        let remedy = "its log may say why; after an upgrade, restart it";
+        Error::new(format!("hear from the service at {}", self.path.display()), cause, remedy)
+    }
+
+    fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        let ask = || -> io::Result<T> {
+            control::send(self.socket.as_fd(), &request, &[])?;
+            let (Reply::Done, [Some(memory), ..]) =
+                control::await_reply(self.socket.as_fd(), Patience::Long)?
+            else {
+                return Err(ErrorKind::ResourceBusy.into());
+            };
+            let (mut file, mut json) = (File::from(memory), Vec::new());
+            file.rewind()?;
+            file.read_to_end(&mut json)?;
+            Ok(serde_json::from_slice(&json)?)
+        };
+        ask().map_err(|error| self.failure(error.kind()))
+    }
+
+    /// The totals of `tasio stat --json`.
+    pub fn totals(&self) -> Result<Value, Error> {
+        self.ask(Request::Stat)
+    }
+
+    pub(crate) fn snapshot(&self) -> Result<Snapshot, Error> {
+        let (mut snapshot, mut next): (Snapshot, _) = (self.ask(Request::Stat)?, Some(0));
+        while let Some(from) = next {
+            let page: Vec<Connection>;
+            (page, next) = self.ask(Request::Connections(from))?;
+            snapshot.open_connections.extend(page);
+        }
+        snapshot.name_processes();
+        snapshot.processes.sort();
+        snapshot
+            .listening
+            .sort_by_key(|listener| (listener.address.port(), listener.address, listener.owner.pid));
+        snapshot.open_connections.sort_by_key(|found| (found.owner.pid, found.local, found.remote));
+        Ok(snapshot)
+    }
+}
+
+#[cfg(test)]
+impl Snapshot {
+    /// A service with this many connections, all of one process.
+    pub(crate) fn sample(process: &str, connections: u16) -> Self {
+        let owner = Owner { process: Some(process.into()), pid: Some(4_194_303), user: 0 };
+        let connection = |index: u16| Connection {
+            owner: owner.clone(),
+            local: "192.168.100.200:65535".parse().unwrap(),
+            remote: ([192, 168, 100, 201], 10_000 + index).into(),
+            state: "established".into(),
+            path: "loopback".into(),
+            rtt_us: Some(12_345),
+            retransmissions: u32::from(index == 77) * 1234,
+            unread: 0,
+            unacknowledged: 0,
+        };
+        let totals = serde_json::json!({
+            "pid": 1, "device": "xdp:eth0", "clients": 1, "tcp": {"bytes_sent": 1000},
+            "cores": {"threads": 2, "active": 1, "busy": [0.5, 0.0]}, "drops": {"denied": 3},
+        });
+        Self {
+            totals: totals.as_object().unwrap().clone(),
+            open_connections: (0..connections).map(connection).collect(),
+            processes: vec![owner],
+            listening: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! `tasio stat`.
+
+use std::collections::HashMap;
+use std::io::{self, BufWriter, Write};
+
+use ratatui::text::Span;
+use serde_json::Value;
+use tasio_service::Error;
+
+use crate::Observer;
+use crate::names::{ascii_json, printable};
+use crate::snapshot::Snapshot;
+
+/// Prints what the service shows this user.
+pub fn show(json: bool) -> Result<(), Error> {
+    let (snapshot, mut out) = (Observer::find()?.snapshot()?, BufWriter::new(io::stdout().lock()));
+    let written = if json { write_json(&snapshot, &mut out) } else { write_text(&snapshot, &mut out) };
+    written
+        .and_then(|()| out.flush())
+        .map_err(|error| Error::new("print the figures", error.kind(), "check where the output goes"))
+}
+
+fn write_json(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "{}", ascii_json(&serde_json::to_string(snapshot)?))
+}
+
+fn write_text(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
+    snapshot.totals.iter().try_for_each(|(name, value)| write_figure(name, value, out))?;
+    let mut held = HashMap::<_, u64>::new();
+    snapshot.open_connections.iter().for_each(|found| *held.entry(found.owner.pid).or_default() += 1);
+    let processes = snapshot.processes.iter().map(|owner| {
+        let [pid, name] = owner.cells();
+        [pid, name, owner.user.to_string(), held.get(&owner.pid).unwrap_or(&0).to_string()]
+    });
+    write_table(["PID", "PROCESS", "USER", "CONNECTIONS"], processes, out)?;
+    let listeners = snapshot.listening.iter().map(|listener| {
+        let ([pid, name], accelerated) =
+            (listener.owner.cells(), if listener.accelerated { "yes" } else { "no" });
+        [pid, name, listener.address.to_string(), accelerated.into(), listener.waiting.to_string()]
+    });
+    write_table(["PID", "PROCESS", "LISTENING", "ACCELERATED", "WAITING"], listeners, out)?;
+    let connections = snapshot.open_connections.iter().map(|found| {
+        let ([pid, name], [local, remote]) =
+            (found.owner.cells(), [found.local, found.remote].map(|end| end.to_string()));
+        let [again, unread, unacknowledged] =
+            [found.retransmissions, found.unread, found.unacknowledged].map(|count| count.to_string());
+        [
+            pid,
+            name,
+            local,
+            remote,
+            printable(&found.state),
+            printable(&found.path),
+            found.rtt(),
+            again,
+            unread,
+            unacknowledged,
+        ]
+    });
+    let heads = ["PID", "PROCESS", "LOCAL", "REMOTE", "STATE", "PATH", "RTT", "RETRANS", "UNREAD", "UNACKED"];
+    write_table(heads, connections, out)
+}
+
+/// Prints each figure on a line, under its path in the JSON.
+fn write_figure(name: &str, value: &Value, out: &mut impl Write) -> io::Result<()> {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().try_for_each(|(key, value)| write_figure(&format!("{name}.{key}"), value, out))
+        }
+        Value::Array(items) => items.iter().try_for_each(|item| write_figure(name, item, out)),
+        Value::String(text) => writeln!(out, "{name:<34} {}", printable(text)),
+        Value::Null => writeln!(out, "{name:<34} none"),
+        figure => writeln!(out, "{name:<34} {figure}"),
+    }
+}
+
+/// Prints nothing if there are no rows.
+fn write_table<const N: usize>(
+    heads: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let rows = Vec::from_iter(std::iter::once(heads.map(String::from)).chain(rows));
+    if rows.len() == 1 {
+        return Ok(());
+    }
+    let width = |cell: &str| Span::raw(cell).width();
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| width(&row[column])).fold(0, usize::max));
+    writeln!(out)?;
+    rows.iter().try_for_each(|row| {
+        let padded =
+            row.iter().zip(widths).map(|(cell, most)| format!("{cell}{:1$}", "", most + 2 - width(cell)));
+        writeln!(out, "{}", String::from_iter(padded).trim_end())
+    })
+}

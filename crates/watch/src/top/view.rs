@@ -1,0 +1,268 @@
+//! The screen: totals and rates, and under them the part of the connections that fits.
+
+use std::cmp::Reverse;
+use std::time::Instant;
+
+use ratatui::Frame;
+use ratatui::crossterm::event::KeyCode;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::Stylize;
+use ratatui::text::{Line, Text};
+use ratatui::widgets::{Paragraph, Row, Table, Wrap};
+
+use super::News;
+use crate::names::printable;
+use crate::snapshot::{Connection, Snapshot};
+
+const ORDERS: [&str; 4] = ["process", "retransmissions", "round-trip time", "queued bytes"];
+
+/// Each column's head and width. A narrow screen has only the local port, and no queues.
+const NARROW: [(&str, u16); 8] = [
+    ("PID", 7),
+    ("PROCESS", 11),
+    ("PORT", 5),
+    ("REMOTE", 21),
+    ("STATE", 11),
+    ("PATH", 8),
+    ("RTT", 6),
+    ("RETR", 4),
+];
+const WIDE: [(&str, u16); 10] = [
+    ("PID", 7),
+    ("PROCESS", 15),
+    ("LOCAL", 21),
+    ("REMOTE", 21),
+    ("STATE", 11),
+    ("PATH", 8),
+    ("RTT", 6),
+    ("RETR", 4),
+    ("UNREAD", 6),
+    ("UNACKED", 7),
+];
+
+#[derive(Default)]
+pub(super) struct View {
+    now: Snapshot,
+    taken: Option<Instant>,
+    /// The snapshot before, with the seconds between the two.
+    before: Option<(Snapshot, f64)>,
+    /// Why there is nothing newer.
+    trouble: Option<String>,
+    order: usize,
+    first_row: usize,
+    /// How many rows fitted the last time.
+    rows: usize,
+}
+
+/// A count in at most four characters.
+fn short(count: f64) -> String {
+    let unit = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")]
+        .into_iter()
+        .find(|(size, _)| count >= size * 0.9995);
+    match unit.map(|(size, name)| (count / size, name)) {
+        Some((count @ ..9.95, name)) => format!("{count:.1}{name}"),
+        Some((count, name)) => format!("{count:.0}{name}"),
+        None => format!("{count:.0}"),
+    }
+}
+
+/// An address that is too long keeps its end, where the port is.
+fn tail(text: String, width: u16) -> String {
+    match text.len().checked_sub(width.into()) {
+        Some(excess @ 1..) => format!("…{}", &text[excess + 1..]),
+        _ => text,
+    }
+}
+
+impl View {
+    pub(super) fn update(&mut self, news: News) {
+        let (snapshot, time) = match news {
+            Ok(news) => news,
+            Err(error) => {
+                return *self =
+                    Self { trouble: Some(error.to_string()), order: self.order, ..Self::default() };
+            }
+        };
+        let before = std::mem::replace(&mut self.now, snapshot);
+        let then = self.taken.replace(time).filter(|_| before.total("pid") == self.now.total("pid"));
+        (self.before, self.trouble) = (then.map(|then| (before, (time - then).as_secs_f64())), None);
+        self.sort();
+    }
+
+    fn sort(&mut self) {
+        let weight = |found: &Connection| match self.order {
+            0 => 0,
+            1 => found.retransmissions,
+            2 => found.rtt_us.unwrap_or(0),
+            _ => found.unread.saturating_add(found.unacknowledged),
+        };
+        let key = |found: &Connection| (Reverse(weight(found)), found.owner.pid, found.local, found.remote);
+        self.now.open_connections.sort_by_key(key);
+    }
+
+    pub(super) fn press(&mut self, key: KeyCode) {
+        self.first_row = match key {
+            KeyCode::Up | KeyCode::Char('k') => self.first_row.saturating_sub(1),
+            KeyCode::Down | KeyCode::Char('j') => self.first_row + 1,
+            KeyCode::PageUp => self.first_row.saturating_sub(self.rows),
+            KeyCode::PageDown | KeyCode::Char(' ') => self.first_row + self.rows,
+            KeyCode::Home | KeyCode::Char('g') => 0,
+            KeyCode::End | KeyCode::Char('G') => self.now.open_connections.len(),
+            KeyCode::Char('s') => {
+                self.order = (self.order + 1) % ORDERS.len();
+                self.sort();
+                0
+            }
+            _ => self.first_row,
+        };
+    }
+
+    /// The sum of these totals in each second, times `scale`.
+    fn rate(&self, paths: &[&str], scale: f64) -> String {
+        self.before.as_ref().map_or("-".into(), |(before, seconds)| {
+            let gained = paths.iter().map(|path| self.now.count(path).saturating_sub(before.count(path)));
+            short(gained.sum::<u64>() as f64 * scale / seconds)
+        })
+    }
+
+    /// The most frequent first, as the line may be cut.
+    fn reasons(&self, path: &str) -> String {
+        let mut counts = Vec::from_iter(self.now.counts(path));
+        counts.sort_by_key(|&(_, count)| Reverse(count));
+        let named =
+            counts.iter().map(|&(name, count)| format!("{} {}", printable(name), short(count as f64)));
+        if counts.is_empty() { "none".into() } else { Vec::from_iter(named).join(", ") }
+    }
+
+    fn heading(&self) -> Text<'static> {
+        let (now, rate) = (&self.now, |path| self.rate(&[path], 1.0));
+        let bits = |path| self.rate(&[path], 8.0);
+        let device = printable(now.total("device").as_str().unwrap_or("no device"));
+        let state = if *now.total("draining") == true { ", draining" } else { "" };
+        let busy = String::from_iter(now.busy().map(|busy| format!(" {:.0}%", busy * 100.0)));
+        let opened =
+            self.rate(&["connections.accepted", "connections.connected", "connections.spliced"], 1.0);
+        let [pid, clients, listeners, sockets, active, threads] =
+            ["pid", "clients", "listeners", "sockets", "cores.active", "cores.threads"]
+                .map(|path| now.count(path));
+        let mut lines = vec![
+            Line::from(format!("tasio {pid}{state}, on {device}")).bold(),
+            format!("clients {clients}   listeners {listeners}   sockets {sockets}   opened {opened}/s   cores {active} of {threads}{busy}").into(),
+            format!(
+                "in {}bit/s {} seg/s   out {}bit/s {} seg/s   retransmitted {}/s",
+                bits("tcp.bytes_received"), rate("tcp.segments_received"), bits("tcp.bytes_sent"),
+                rate("tcp.segments_sent"), rate("tcp.retransmissions"),
+            ).into(),
+            format!("drops: {}", self.reasons("drops")).into(),
+            format!("fallbacks: {}", self.reasons("fallbacks")).into(),
+        ];
+        let warnings =
+            now.total("warnings").as_array().into_iter().flatten().filter_map(|warning| warning.as_str());
+        lines.extend(warnings.map(|warning| Line::from(format!("warning: {}", printable(warning))).bold()));
+        lines.into()
+    }
+
+    pub(super) fn draw(&mut self, frame: &mut Frame<'_>) {
+        if let Some(trouble) = &self.trouble {
+            let text = Paragraph::new(format!("{}\n\nWaiting for it. q quits.", printable(trouble)));
+            return frame.render_widget(text.wrap(Wrap::default()), frame.area());
+        }
+        let heading = self.heading();
+        let heights = [
+            Constraint::Length(heading.height().try_into().unwrap_or(0)),
+            Constraint::Fill(1),
+            Constraint::Length(1),
+        ];
+        let [top, middle, bottom] = Layout::vertical(heights).areas(frame.area());
+        frame.render_widget(heading, top);
+        self.draw_table(frame, middle);
+        let total = self.now.open_connections.len();
+        let (first, last) = (total.min(self.first_row + 1), total.min(self.first_row + self.rows));
+        let footer =
+            format!("{first}-{last} of {total}, by {}   s sort   ↑↓ PgUp PgDn   q quit", ORDERS[self.order]);
+        frame.render_widget(Line::from(footer).reversed(), bottom);
+    }
+
+    fn draw_table(&mut self, frame: &mut Frame<'_>, area: Rect) {
+        self.rows = area.height.saturating_sub(1).into();
+        self.first_row = self.first_row.min(self.now.open_connections.len().saturating_sub(self.rows));
+        let needed = |columns: &[(&str, u16)]| columns.iter().map(|(_, width)| width + 1).sum::<u16>() - 1;
+        let is_wide = area.width >= needed(&WIDE);
+        let mut columns = if is_wide { WIDE.to_vec() } else { NARROW.to_vec() };
+        // What is left over goes to the addresses, up to the length of the longest of IPv6.
+        let spare = area.width.saturating_sub(needed(&columns));
+        let addresses = if is_wide { 2..4 } else { 3..4 };
+        let share = (if is_wide { spare / 2 } else { spare }).min(26);
+        columns[addresses].iter_mut().for_each(|(_, width)| *width += share);
+        let row = |found: &Connection| {
+            let [pid, name] = found.owner.cells();
+            let local = if is_wide {
+                tail(found.local.to_string(), columns[2].1)
+            } else {
+                found.local.port().to_string()
+            };
+            let remote = tail(found.remote.to_string(), columns[3].1);
+            let counts =
+                [found.retransmissions, found.unread, found.unacknowledged].map(|count| short(count.into()));
+            let cells =
+                [pid, name, local, remote, printable(&found.state), printable(&found.path), found.rtt()];
+            Row::new(cells.into_iter().chain(counts).take(columns.len()))
+        };
+        let rows = self.now.open_connections.iter().skip(self.first_row).take(self.rows).map(row);
+        let table = Table::new(rows, columns.iter().map(|&(_, width)| width));
+        frame.render_widget(table.header(Row::new(columns.iter().map(|&(head, _)| head)).reversed()), area);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+
+    use super::*;
+
+    fn screen(view: &mut View, width: u16, height: u16) -> Vec<String> {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(|frame| view.draw(frame)).unwrap();
+        let cells = terminal.backend().buffer().content().chunks(width.into());
+        cells.map(|row| String::from_iter(row.iter().map(|cell| cell.symbol())).trim_end().into()).collect()
+    }
+
+    fn showing(snapshot: Snapshot) -> View {
+        let mut view = View::default();
+        view.update(Ok((snapshot, Instant::now())));
+        view
+    }
+
+    #[test]
+    fn the_widest_figures_fit_in_eighty_columns_and_the_list_scrolls_and_sorts() {
+        let mut view = showing(Snapshot::sample("redis", 10_000));
+        let row = "4194303 redis       65535 192.168.100.201:10000 established loopback 12.3ms 0";
+        assert_eq!(screen(&mut view, 80, 24)[6], row);
+        view.press(KeyCode::End);
+        let end = screen(&mut view, 80, 24);
+        assert!(end[22].contains(":19999") && end[23].starts_with("9984-10000 of 10000"), "{end:#?}");
+        view.press(KeyCode::Char('s'));
+        assert!(screen(&mut view, 80, 24)[6].ends_with(":10077 established loopback 12.3ms 1.2k"));
+        assert!(screen(&mut view, 132, 24)[6].contains("192.168.100.200:65535"));
+    }
+
+    #[test]
+    fn rates_are_between_two_snapshots_of_one_service() {
+        let (mut view, mut later) = (showing(Snapshot::sample("redis", 0)), Snapshot::sample("redis", 0));
+        later.totals["tcp"]["bytes_sent"] = 501_000.into();
+        view.update(Ok((later, view.taken.unwrap() + Duration::from_secs(2))));
+        assert!(screen(&mut view, 80, 24)[2].contains("out 2.0Mbit/s"));
+    }
+
+    #[test]
+    fn a_name_is_only_text_on_a_screen_of_any_size() {
+        let mut view = showing(Snapshot::sample("\x1b[2J", 3));
+        assert!(screen(&mut view, 80, 24)[6].contains(r"\u{1b}[2J"));
+        for (width, height) in [(1, 1), (20, 3), (79, 7), (300, 100)] {
+            assert!(!screen(&mut view, width, height).concat().contains('\x1b'));
+        }
+    }
+}
