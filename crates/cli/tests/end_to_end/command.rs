@@ -162,7 +162,7 @@ fn the_libraries_are_found_in_an_installed_layout_or_missed_aloud() {
     let host = Host::without_network();
     host.plain("install -D -t bin").arg(tasio()).succeed();
     let run = || host.plain("env bin/tasio run --no-tcp -- printenv LD_PRELOAD").start();
-    assert_one_line(&run().finish(), 125, &[LIBRARIES[0], "cargo build"]);
+    assert_one_line(&run().finish(), 125, &[LIBRARIES[0], "--features bundled", "cargo build"]);
     host.plain("install -D -t lib/tasio").arg(tasio().with_file_name(LIBRARIES[0])).succeed();
     assert!(run().succeed().ends_with("/lib/tasio/libtasio_zio.so\n"));
 }

@@ -15,12 +15,12 @@ fn cpus_of(thread: Option<u32>) -> Vec<usize> {
 }
 
 /// The flags for three threads whose groups never rest.
-fn shuffling() -> String {
+pub(crate) fn shuffling() -> String {
     let cpus: Vec<_> = cpus_of(None).iter().take(3).map(usize::to_string).collect();
     format!("--cores {} --shuffle-groups 3", cpus.join(","))
 }
 
-fn linked(flags: &str) -> Option<Network> {
+pub(crate) fn linked(flags: &str) -> Option<Network> {
     let mut network = Network { host: Host::new()?, peer: Host::new()? };
     network.host.serve(&format!("{} {flags}", network.link_flags(Network::HOST)));
     network.peer.serve(&network.link_flags(Network::PEER));
@@ -97,7 +97,7 @@ fn a_service_that_stops_resets_the_connections_of_all_its_threads() {
     eventually("the groups are spread", || network.host.counter("/cores/migrated_flows") > 200);
     load.signal(Signal::STOP);
     let service = network.host.service.take().unwrap();
-    service.signal(Signal::TERM);
+    service.signal(Signal::INT);
     service.succeed();
     eventually("the peer has lost every flow", || network.peer.counter("/flows") == 0);
 }
@@ -157,7 +157,7 @@ fn consolidate(name: impl FnOnce(u32) -> String) {
     let _source = flood();
     eventually("they have left it again", || cpus_of(Some(child)) == all[1..]);
     let service = network.host.service.take().unwrap();
-    service.signal(Signal::TERM);
+    service.signal(Signal::QUIT);
     service.succeed();
     assert_eq!([cpus_of(Some(job.id())), cpus_of(Some(child))], [all.clone(), all]);
 }

@@ -3,13 +3,17 @@
 //! Most tests make network namespaces, and so need root. They run the `tasio` that Cargo has built,
 //! or the one that `TASIO_UNDER_TEST` names, with the libraries that lie beside it.
 
+mod advice;
 mod behaviour;
+mod capture;
 mod command;
 mod cores;
 mod differential;
 mod isolation;
+mod operating;
 mod policy;
 mod rig;
 mod servers;
 mod survival;
+mod watching;
 mod wire;

@@ -1,6 +1,8 @@
 //! Connections that are made before their program asks for them.
 
+use rustix::io::Errno;
 use tasio_queues::Command;
+use tasio_slowpath::{Policy, Rule};
 use tasio_wire::Flags;
 
 use crate::harness::*;
@@ -46,4 +48,13 @@ fn none_is_made_to_this_host() {
     let mut net = Script::new();
     let (_listener, handle) = (net.listen(8), net.new_handle());
     assert_eq!(net.paths.prepare(ALICE, handle, HERE), None);
+}
+
+#[test]
+fn one_that_the_rules_have_come_to_forbid_is_not_dialled() {
+    let (mut net, socket) = prepared();
+    net.paths.set_policy(Policy { rules: vec![Rule::default()], ..Policy::default() });
+    net.command(ALICE, Command::Dial(socket.handle));
+    net.expect_nothing();
+    assert_eq!(socket.error(), Some(Errno::PERM));
 }

@@ -138,8 +138,28 @@ impl Host {
         if !self.path("tenants.py").exists() {
             self.plain("install -t .").arg(source("programs/tenants.py")).succeed();
         }
-        let setpriv = format!("setpriv --reuid={user} --regid={user} --clear-groups");
-        self.plain(&format!("{setpriv} ./tasio run --no-zio -- {PYTHON} tenants.py {role}")).start()
+        self.tasio_as(user, &format!("run --no-zio -- {PYTHON} tenants.py {role}")).start()
+    }
+
+    /// The command as this user, after [`Self::hand_to_nobody`].
+    pub(crate) fn tasio_as(&self, user: u32, arguments: &str) -> Command {
+        self.plain(&format!("setpriv --reuid={user} --regid={user} --clear-groups ./tasio {arguments}"))
+    }
+
+    /// Starts a role of `programs/holder.py`, as another user if one is given, and waits until it is ready.
+    pub(crate) fn holder(&self, user: Option<u32>, role: &str) -> Process {
+        if !self.path("holder.py").exists() {
+            self.plain("install -t .").arg(source("programs/holder.py")).succeed();
+        }
+        let line = format!("{PYTHON} holder.py {role}");
+        let process =
+            user.map_or(self.program(&line), |user| self.tasio_as(user, &format!("run -- {line}"))).start();
+        match role.split(' ').next() {
+            Some("serve") => process.await_line("listening"),
+            Some("hold") => process.await_line("holding"),
+            _ => {}
+        }
+        process
     }
 
     /// Runs `work` in a thread that is in this host's network, and is this user to the kernel.

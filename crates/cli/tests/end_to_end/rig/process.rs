@@ -41,6 +41,10 @@ impl Process {
         self.0.signal(signal).unwrap();
     }
 
+    pub(crate) fn stdout(&self) -> String {
+        self.0.stdout()
+    }
+
     pub(crate) fn stderr(&self) -> String {
         self.0.stderr()
     }

@@ -29,6 +29,12 @@ fn on_af_packet(more: &str) -> Option<Network> {
     Some(network)
 }
 
+#[test]
+fn a_capture_has_the_finished_frames_of_every_queue() {
+    let Some(network) = on_tap(&shuffling()) else { return };
+    crate::capture::check_a_visit(&network, TASIO_IP);
+}
+
 /// The kernel's end of the tap is the peer's `eth0`.
 fn on_tap(more: &str) -> Option<Network> {
     let mut network = Network { host: Host::new()?, peer: Host::new()? };
