@@ -8,7 +8,7 @@ use std::path::Path;
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (5, 0x0708_13ad_42f3_e302);
+const PINNED: (u32, u64) = (6, 0x9bcd_6955_9bef_24fe);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 10] = [

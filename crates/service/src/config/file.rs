@@ -57,8 +57,9 @@ fn explain(message: &str) -> (String, String) {
 /// The choice that is most like `text`.
 pub(super) fn nearest<'a>(text: &str, choices: impl IntoIterator<Item = &'a str>) -> &'a str {
     let text = text.trim().to_lowercase();
+    // Of those that are as few edits away, the one that begins most alike.
     let likeness =
-        |choice| strsim::jaro_winkler(&text, choice) + strsim::normalized_damerau_levenshtein(&text, choice);
+        |choice| strsim::jaro_winkler(&text, choice) - strsim::damerau_levenshtein(&text, choice) as f64;
     choices.into_iter().max_by(|one, other| likeness(*one).total_cmp(&likeness(*other))).unwrap_or_default()
 }
 
