@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use rustix::process::{child_subreaper, set_child_subreaper};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tasio_queues::control::{self, Patience, Reply, Request};
 use tasio_queues::rendezvous::{self, SOCKET_VARIABLE, namespace_of};
@@ -78,9 +79,13 @@ pub(crate) fn spawn_detached(prepare: impl FnOnce(&mut Command) -> &mut Command)
     prepare(&mut command);
     // SAFETY: `detach` makes system calls and nothing else.
     unsafe { command.pre_exec(detach) };
+    // A subreaper would adopt it, and a program that waits for all its children would then never end.
+    let reaper = child_subreaper()?;
+    set_child_subreaper(None)?;
     // The child has already forked again and exited. Waiting fails only if `SIGCHLD` is ignored.
-    let _ = command.spawn()?.wait();
-    Ok(())
+    let spawned = command.spawn().map(|mut child| _ = child.wait());
+    set_child_subreaper(reaper)?;
+    spawned
 }
 
 /// Leaves the caller's session, CPUs and descriptors behind, and stops being its child.

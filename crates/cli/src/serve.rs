@@ -60,7 +60,10 @@ fn follow(mut signals: Signals, remote: &Remote, file: Option<&Path>, flags: &Co
     let mut is_draining = false;
     for signal in &mut signals {
         match signal {
-            SIGHUP if file.is_none() => tracing::warn!("there is nothing to reload: no --config was given"),
+            // A pipe has nothing more to give, which would read as having no rules.
+            SIGHUP if file.is_none_or(|file| file.exists() && !file.is_file()) => {
+                tracing::warn!("there is nothing to reload: --config names no regular file")
+            }
             SIGHUP => match Config::load(file, flags.clone()) {
                 Ok(config) => remote.send(Order::Reload(Box::new(config))),
                 Err(error) => tracing::error!("keeping the settings as they were: {error}"),

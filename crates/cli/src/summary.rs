@@ -39,6 +39,14 @@ const REASONS: [(&str, &str); 14] = [
 
 /// Starts the helper, and gives the value of `TASIO_SUMMARY`.
 pub(crate) fn start(tcp: bool, zio: bool) -> Result<String, Error> {
+    if std::process::id() == 1 {
+        let cause = "as pid 1 the program would adopt the helper, and might wait for it";
+        return Err(Error::new(
+            "prepare the summary",
+            cause,
+            "use --report, or an init as in `docker run --init`",
+        ));
+    }
     let start = || -> io::Result<String> {
         let socket = UnixDatagram::unbound()?;
         // The kernel picks a name of five hexadecimal digits.

@@ -40,7 +40,9 @@ pub(crate) fn capture(arguments: &arguments::Capture) -> Result<(), Error> {
     };
     std::thread::Builder::new().spawn(follow).map_err(failure)?;
     say("capturing until interrupted; spliced connections have no frames");
-    let Tally { captured, missed } = capture.run(arguments.count)?;
-    say(format!("{captured} frames captured, {missed} missed"));
+    let Tally { captured, missed, is_cut_short } = capture.run(arguments.count)?;
+    let more =
+        if is_cut_short { ", and the end is lost: the service died, or the output was too slow" } else { "" };
+    say(format!("{captured} frames captured, {missed} missed{more}"));
     Ok(())
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use rustix::fs::FileType;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
@@ -56,17 +57,22 @@ impl Summary {
         self.is_wanted() && self.program.load(SeqCst) == lifecycle::pid()
     }
 
-    /// `exit` would write the program's last output only after the summary.
+    /// `exit` would write the program's last output only after the summary. A pipe is left alone: its
+    /// `SIGPIPE` would end the program before `exit` has written its other files.
     pub(crate) fn flush_output(&self) {
         unsafe extern "C" {
             static mut _IO_2_1_stdout_: u8;
             fn ftrylockfile(stream: *mut libc::FILE) -> libc::c_int;
             fn funlockfile(stream: *mut libc::FILE);
         }
+        let is_file = || {
+            rustix::fs::fstat(rustix::stdio::stdout())
+                .is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_file())
+        };
         let output = (&raw mut _IO_2_1_stdout_).cast();
         // SAFETY: libc's own standard output is never freed, and flushing it once closed does nothing.
         unsafe {
-            if self.is_program() && ftrylockfile(output) == 0 {
+            if self.is_program() && is_file() && ftrylockfile(output) == 0 {
                 libc::fflush(output);
                 funlockfile(output);
             }

@@ -193,11 +193,11 @@ pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> Result<(Option<T>
 
 /// Like [`receive`], and gives `keep` every descriptor that came. The kernel closes those for which
 /// there is no room in the calling thread, and an untrusted sender can make that close wait.
-/// With `SO_PASSCRED` on the socket, it also gives the id of the process that sent the message.
+/// With `SO_PASSCRED` on the socket, it also says who sent the message.
 pub fn receive_all<T: DeserializeOwned>(
     socket: BorrowedFd<'_>,
     mut keep: impl FnMut(OwnedFd),
-) -> Result<(Option<T>, Option<u32>), Errno> {
+) -> Result<(Option<T>, Option<Sender>), Errno> {
     /// Twice the room for descriptors, since the socket's options can add other messages.
     #[repr(align(8))]
     struct Space([MaybeUninit<u8>; 2 * rustix::cmsg_space!(ScmRights(MOST_SENDABLE))]);
@@ -209,20 +209,30 @@ pub fn receive_all<T: DeserializeOwned>(
     // A client that has kept a copy of our end can set `SO_PASSPIDFD` on it. Every message then brings a
     // descriptor of a kind that `rustix` passes over, and so would leave open.
     const SCM_PIDFD: i32 = 4;
+    let pidfd = numbers_in(ancillary, SCM_PIDFD).map(|[fd]| fd).filter(|&fd| fd >= 0);
     // SAFETY: the kernel has just opened this descriptor for us, and nothing else has seen it.
-    first_number(ancillary, SCM_PIDFD).into_iter().for_each(|fd| keep(unsafe { OwnedFd::from_raw_fd(fd) }));
-    let sender = first_number(ancillary, libc::SCM_CREDENTIALS).filter(|&pid| pid != 0);
-    Ok((message?, sender.map(i32::cast_unsigned)))
+    pidfd.into_iter().for_each(|fd| keep(unsafe { OwnedFd::from_raw_fd(fd) }));
+    let credentials = numbers_in(ancillary, libc::SCM_CREDENTIALS).map(|ids| ids.map(i32::cast_unsigned));
+    Ok((message?, credentials.map(|[pid, user]| Sender { pid: Some(pid).filter(|&pid| pid != 0), user })))
 }
 
-/// The number with which an ancillary message of this kind begins, unless it is negative.
-fn first_number(mut ancillary: &[u8], kind: i32) -> Option<i32> {
+/// Who sent a message, as the kernel says.
+#[derive(Clone, Copy, Debug)]
+pub struct Sender {
+    /// Its process, unless that is outside the receiver's namespace.
+    pub pid: Option<u32>,
+    /// Its real user at the time.
+    pub user: u32,
+}
+
+/// The numbers with which an ancillary message of this kind begins.
+fn numbers_in<const N: usize>(mut ancillary: &[u8], kind: i32) -> Option<[i32; N]> {
     loop {
         let (len, rest) = ancillary.split_first_chunk()?;
         let len = Some(usize::from_ne_bytes(*len)).filter(|&len| len != 0)?;
         let field = |index: usize| Some(i32::from_ne_bytes(*rest.get(4 * index..)?.first_chunk()?));
         if [field(0)?, field(1)?] == [libc::SOL_SOCKET, kind] {
-            return field(2).filter(|&number| number >= 0);
+            return field(1 + N).map(|_| std::array::from_fn(|index| field(2 + index).unwrap_or(-1)));
         }
         ancillary = ancillary.get(len.next_multiple_of(size_of::<usize>())..)?;
     }

@@ -38,6 +38,9 @@ pub(crate) struct Client {
     pub(crate) greeted: bool,
     /// That of the process which first sent a message. A forked child's socket was made by its parent.
     pub(crate) pid: Option<u32>,
+    /// Who sent the latest request, if it came by the socket. A worker that has dropped root is still
+    /// root's client, and must not see what root may.
+    pub(crate) asker: Option<u32>,
     pub(crate) queues: Option<Queues>,
     pub(crate) waiters: Vec<(WaiterId, [Charge; 2])>,
 }
@@ -66,10 +69,10 @@ impl Queues {
         }
     }
 
-    /// The counts are only the client's word.
+    /// The counts are only the client's word, so none may be so large that the others' are lost.
     pub(crate) fn add_fallbacks_to(&self, sums: &mut [u64]) {
         for (sum, count) in sums.iter_mut().zip(&self.context.fallbacks) {
-            *sum = sum.saturating_add(count.load(Relaxed));
+            *sum = sum.saturating_add(count.load(Relaxed).min(u32::MAX.into()));
         }
     }
 
@@ -103,7 +106,16 @@ impl Service {
         self.last_client = id;
         self.clients.insert(
             id,
-            Client { user, _charge, socket, greeted, pid: None, queues: None, waiters: Vec::new() },
+            Client {
+                user,
+                _charge,
+                socket,
+                greeted,
+                pid: None,
+                asker: None,
+                queues: None,
+                waiters: Vec::new(),
+            },
         );
         Some(id)
     }

@@ -93,6 +93,15 @@ pub(crate) fn claim_control_socket(fd: BorrowedFd<'_>) -> bool {
     is_new
 }
 
+/// Whether the peer of a Unix socket has yet to take something that was sent to it.
+pub(crate) fn has_unread_output(socket: BorrowedFd<'_>) -> bool {
+    let mut bytes = 0;
+    // SAFETY: this request writes one `int`, or nothing if it fails.
+    unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&socket), libc::TIOCOUTQ, &raw mut bytes) };
+    // The kernel counts one byte for a message that is just being freed.
+    bytes > 1
+}
+
 /// Binds a port of the kernel's choice, which it then gives to nobody else in either family.
 pub(crate) fn reserve_port() -> Option<(u16, OwnedFd)> {
     let open = |family| net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);

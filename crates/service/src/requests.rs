@@ -10,7 +10,7 @@ use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
 use crate::clients::{Client, Queues};
 use crate::disposal::{Passed, admit_message};
 use crate::event_loop::{Service, Source};
-use crate::kernel_socket::{KernelSocket, claim_control_socket};
+use crate::kernel_socket::{KernelSocket, claim_control_socket, has_unread_output};
 
 /// Each epoll set and each thread asleep in `poll` needs one, and each costs the service two descriptors.
 const MOST_WAITERS: usize = 512;
@@ -22,7 +22,8 @@ fn receive(client: &mut Client) -> Result<(Request, Passed), Errno> {
     admit_message(client.user.account.user)?;
     let mut passed = Passed::none(client.user.account.clone());
     let (request, sender) = control::receive_all(client.socket.as_fd(), |fd| passed.add(fd))?;
-    client.pid = client.pid.or(sender);
+    client.pid = client.pid.or(sender.and_then(|sender| sender.pid));
+    client.asker = sender.map(|sender| sender.user);
     Ok((request.ok_or(Errno::PROTO)?, passed))
 }
 
@@ -32,6 +33,7 @@ fn receive_either(client: &mut Client) -> Result<(Request, Passed), Errno> {
     let request = queues.context.mailbox.take_request();
     queues.answers_by_mailbox = request.is_some();
     let Some(request) = request else { return receive(client) };
+    client.asker = None;
     Ok((request.map_err(|_| Errno::PROTO)?, Passed::none(client.user.account.clone())))
 }
 
@@ -134,14 +136,22 @@ impl Service {
     fn answer(&mut self, id: ClientId, request: Request, passed: Passed) -> Result<Sent, Refusal> {
         Ok(match request {
             Request::Hello(_) => Ok(()),
-            Request::Stat => self.reply(id, Reply::Done, &[self.write_stat(id).map_err(exhausted)?.as_fd()]),
+            Request::Stat => {
+                self.reply(id, Reply::Done, &[self.write_stat(self.viewer(id)?).map_err(exhausted)?.as_fd()])
+            }
             Request::Connections(from) => {
-                self.paths.list_connections(id, from).then_some(()).ok_or(Refusal::Unknown)?;
+                self.paths
+                    .list_connections(id, self.viewer(id)?, from)
+                    .then_some(())
+                    .ok_or(Refusal::Unknown)?;
                 self.answer_pages();
                 Ok(())
             }
             Request::Capture(filter) => {
-                let user = self.user_of(id).filter(|_| !self.captures.has(id)).ok_or(Refusal::Unknown)?;
+                let viewer = self.viewer(id)?;
+                let user =
+                    self.user_of(id).filter(|user| user.account.user == viewer && !self.captures.has(id));
+                let user = user.ok_or(Refusal::Unknown)?;
                 let stream = self.captures.start(id, &user.account, filter, &self.paths);
                 self.reply(id, Reply::Done, &[stream.ok_or(Refusal::Exhausted)?.as_fd()])
             }
@@ -214,6 +224,13 @@ impl Service {
             }
             Request::Sync => self.settle_and_reply(id, Reply::Done),
         })
+    }
+
+    /// The user who has asked to be shown something. Each answer takes memory that is charged to nobody,
+    /// so the last must have been taken.
+    fn viewer(&self, id: ClientId) -> Result<u32, Refusal> {
+        let client = self.clients.get(&id).filter(|client| !has_unread_output(client.socket.as_fd()));
+        client.and_then(|client| client.asker).ok_or(Refusal::Unknown)
     }
 
     fn open_queues(&mut self, id: ClientId) -> Result<Sent, Refusal> {

@@ -114,10 +114,9 @@ impl Service {
         in_memory(&(Vec::from_iter(rows), page.next))
     }
 
-    /// The counters, and the processes and listeners that the client's user may see.
-    pub(crate) fn write_stat(&self, asker: ClientId) -> io::Result<File> {
-        let viewer = self.user_of(asker).map(|user| user.account.user);
-        let may_see = |owner| viewer.is_some_and(|viewer| self.paths.may_see(viewer, owner));
+    /// The counters, and the processes and listeners that this user may see.
+    pub(crate) fn write_stat(&self, viewer: u32) -> io::Result<File> {
+        let may_see = |owner| self.paths.may_see(viewer, owner);
         let processes = self.programs().map(|client| (client.pid, client.user.account.user));
         let processes =
             processes.filter(|&(_, user)| may_see(user)).map(|(pid, user)| json!({"pid": pid, "user": user}));

@@ -37,6 +37,8 @@ pub struct Tally {
     pub captured: u64,
     /// Frames for which the reader or the service was too far behind.
     pub missed: u64,
+    /// Whether the service's last word never came, so that more may have been missed.
+    pub is_cut_short: bool,
 }
 
 /// A capture that the service has started.
@@ -106,15 +108,18 @@ impl Capture {
     pub fn run(mut self, most: Option<u64>) -> Result<Tally, Error> {
         let (mut tally, mut frame) = (Tally::default(), Vec::new());
         let mut copy = || {
-            while most.is_none_or(|most| tally.captured < most)
-                && let Some(record) = self.next(&mut frame)?
-            {
+            while most.is_none_or(|most| tally.captured < most) {
+                let Some(record) = self.next(&mut frame)? else {
+                    tally.is_cut_short = true;
+                    break;
+                };
                 let missed =
                     record.missed.saturating_sub(std::mem::replace(&mut tally.missed, record.missed));
-                if !frame.is_empty() {
-                    self.write(&record, &frame, missed)?;
-                    tally.captured += 1;
+                if frame.is_empty() {
+                    break;
                 }
+                self.write(&record, &frame, missed)?;
+                tally.captured += 1;
             }
             self.output.get_mut().flush()
         };

@@ -119,3 +119,21 @@ fn a_summary_of_a_program_that_is_killed_says_so_and_keeps_its_status() {
     eventually("the helper has spoken", || program.stderr().contains("a signal ended it"));
     assert_eq!(program.finish().status.signal(), Some(libc::SIGKILL));
 }
+
+#[test]
+fn a_summary_costs_a_program_neither_its_files_nor_its_end() {
+    let host = Host::without_network();
+    host.write(
+        "main.c",
+        "#include <stdio.h>\n#include <sys/wait.h>\n#include <unistd.h>\n\
+         int main(void) { int ends[2]; while (wait(0) > 0); if (pipe(ends)) return 1; close(ends[0]); dup2(ends[1], 1);\n\
+         fputs(\"kept\", fopen(\"file\", \"w\")); printf(\"unread\"); }",
+    );
+    host.shell("cc -o main main.c");
+    let reap = "import ctypes, os, signal, sys; ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)\n\
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])";
+    let mut program = host.plain(&format!("{PYTHON} -c"));
+    program.arg(reap).arg(tasio()).args(["run", "--summary", "--no-tcp", "./main"]);
+    assert_eq!(program.start().finish().status.signal(), Some(libc::SIGPIPE));
+    assert_eq!(std::fs::read_to_string(host.path("file")).unwrap(), "kept");
+}

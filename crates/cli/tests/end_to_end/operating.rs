@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use tasio_queues::control::{self, Patience, Request};
 use tasio_queues::rendezvous;
 
-use crate::rig::{Host, Launch, Network, PATIENCE, Process, TASIO_IP, eventually};
+use crate::rig::{Host, Launch, Network, PATIENCE, PYTHON, Process, TASIO_IP, eventually};
 
 fn signal_service(host: &Host, signal: Signal) {
     host.service.as_ref().unwrap().signal(signal);
@@ -42,6 +42,34 @@ fn a_drain_carries_open_connections_to_their_end_and_leaves_new_ones_to_the_kern
     let outcome = host.service.take().unwrap().finish();
     assert!(outcome.status.success() && !outcome.stderr.contains("resetting"), "{}", outcome.stderr);
     peer.holder(None, &format!("visit {TASIO_IP} 7000 100")).succeed();
+}
+
+#[test]
+fn a_drain_waits_for_a_connection_that_was_closed_before_it_was_accepted() {
+    let Some(mut host) = Host::new() else { return };
+    host.serve("--drain 1h");
+    let job = "import signal, socket\n\
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])\n\
+        listener = socket.create_server(('', 7000))\n\
+        with socket.create_connection(('127.0.0.1', 7000)) as client: client.send(b'job')\n\
+        print('sent'); signal.sigwait([signal.SIGUSR1]); assert listener.accept()[0].recv(9) == b'job'";
+    let program = host.program(&format!("{PYTHON} -c")).arg(job).start();
+    program.await_line("sent");
+    signal_service(&host, Signal::TERM);
+    host.await_log("draining");
+    program.signal(Signal::USR1);
+    program.succeed();
+    host.service.take().unwrap().succeed();
+}
+
+#[test]
+fn settings_that_came_from_a_pipe_are_not_reloaded_as_none() {
+    let mut host = Host::without_network();
+    host.adopt_service(
+        host.plain("bash -c").arg("exec \"$0\" serve --config <(echo)").arg(crate::rig::tasio()).start(),
+    );
+    signal_service(&host, Signal::HUP);
+    host.await_log("nothing to reload");
 }
 
 #[test]

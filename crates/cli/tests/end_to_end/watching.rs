@@ -1,7 +1,11 @@
 //! `tasio stat` and the metrics: what they show, and to whom.
 
+use std::os::fd::{AsFd, AsRawFd};
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use tasio_queues::control::{self, Patience, Request};
+use tasio_queues::{ABI_VERSION, rendezvous};
 
 use crate::command::assert_one_line;
 use crate::cores::{linked, shuffling};
@@ -72,6 +76,31 @@ fn a_user_sees_only_their_own_and_root_sees_all() {
     assert_eq!(
         ["\"spliced\"", "\"loopback\""].map(|path| paths.iter().filter(|found| *found == path).count()),
         [4, 6]
+    );
+}
+
+#[test]
+fn a_client_that_has_dropped_root_is_shown_what_its_new_user_may_see() {
+    let Some(host) = Host::on(Stack::Spliced) else { return };
+    let (_server, _holder) = (host.holder(None, "serve 7000"), host.holder(None, "hold 127.0.0.1 7000 1"));
+    let socket = rendezvous::connect(&host.path("tasio.sock")).unwrap();
+    control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).unwrap();
+    let ask = |user, request| {
+        host.as_user(user, || control::send(socket.as_fd(), &request, &[]).unwrap());
+        let (_, [answer, ..]) = control::await_reply(socket.as_fd(), Patience::Long).unwrap();
+        answer
+    };
+    let listed = |user| {
+        let page = std::fs::read(format!(
+            "/proc/self/fd/{}",
+            ask(user, Request::Connections(0)).as_ref().unwrap().as_raw_fd()
+        ));
+        serde_json::from_slice::<Value>(&page.unwrap()).unwrap()[0].as_array().unwrap().len()
+    };
+    assert_eq!([0, ALICE].map(listed), [2, 0]);
+    assert_eq!(
+        [ALICE, 0].map(|user| ask(user, Request::Capture(Default::default())).is_some()),
+        [false, true]
     );
 }
 

@@ -118,7 +118,7 @@ impl Captures {
 
     pub(crate) fn end(&mut self, client: ClientId, paths: &SlowPath<Machine>) {
         if self.has(client) {
-            self.deliver(paths);
+            self.deliver_all(paths);
             self.running.retain(|capture| capture.client != client);
             self.post_filters();
         }
@@ -131,6 +131,11 @@ impl Captures {
     pub(crate) fn longest_sleep(&self) -> Option<Duration> {
         let wait = if self.board.copies.is_empty() { LONGEST_SLEEP } else { Duration::ZERO };
         self.running.first().map(|_| wait)
+    }
+
+    /// Hands on all the copies that wait now.
+    pub(crate) fn deliver_all(&mut self, paths: &SlowPath<Machine>) {
+        (0..=self.board.copies.len() / BATCH).for_each(|_| self.deliver(paths));
     }
 
     /// Hands on a batch of the copies that wait.

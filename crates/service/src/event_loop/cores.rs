@@ -97,6 +97,6 @@ impl Service {
             self.advance_clock(Instant::now());
         }
         while self.transmit() {}
-        self.captures.deliver(&self.paths);
+        self.captures.deliver_all(&self.paths);
     }
 }

@@ -72,13 +72,12 @@ impl<H: Host> SlowPath<H> {
         viewer == owner || self.trusts(viewer)
     }
 
-    /// Starts on the page that begins at `from`, which then comes from [`Self::poll_page`]. Says no to a
-    /// client that has not waited for its last.
-    pub fn list_connections(&mut self, client: ClientId, from: u32) -> bool {
-        let viewer = self.clients.get(&client).map(|client| client.account.user);
-        let Some(viewer) = viewer.filter(|_| !self.census.unfinished.contains_key(&client)) else {
+    /// Starts on the page of what `viewer` may see that begins at `from`, which then comes from
+    /// [`Self::poll_page`]. Says no to a client that has not waited for its last.
+    pub fn list_connections(&mut self, client: ClientId, viewer: u32, from: u32) -> bool {
+        if self.census.unfinished.contains_key(&client) {
             return false;
-        };
+        }
         let (mut page, mut flows, mut place) = (Page::default(), Vec::new(), from);
         while page.entries.len() < MOST_ENTRIES && place < from.saturating_add(MOST_PLACES) {
             let id = self.socket_at(place).filter(|&id| self.may_see(viewer, self.socket(id).account().user));
@@ -133,11 +132,12 @@ impl<H: Host> SlowPath<H> {
 
     /// Whether any connection would lose something if the service stopped now.
     pub fn has_open_connections(&self) -> bool {
-        self.sockets.iter().any(|(_, socket)| match socket.peer {
-            Peer::Opening(tcb) => self.name_of(tcb).is_some(),
-            Peer::Flow(_) => true,
-            Peer::Spliced(partner, _) => !socket.closed && !self.socket(partner).closed,
-            Peer::None => false,
-        })
+        self.listings().any(|listing| listing.waiting != 0)
+            || self.sockets.iter().any(|(_, socket)| match socket.peer {
+                Peer::Opening(tcb) => self.name_of(tcb).is_some(),
+                Peer::Flow(_) => true,
+                Peer::Spliced(partner, _) => !socket.closed && !self.socket(partner).closed,
+                Peer::None => false,
+            })
     }
 }
