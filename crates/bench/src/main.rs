@@ -22,6 +22,11 @@ enum Command {
     Zio(zio::Options),
     /// TCP, against the kernel's in the same run. The paths between two hosts need root.
     Tcp(tcp::Options),
+    /// Large messages between two hosts, with each layer in turn. Needs root.
+    Stack(tcp::stack::Options),
+    /// One of the programs that `stack` starts.
+    #[command(hide = true, subcommand)]
+    FanOut(tcp::stack::FanOut),
     /// The `tasio` crate: its interfaces against the kernel in the same run, and its scheduler.
     Embed(embed::Options),
     /// One of the servers that `embed` starts.
@@ -38,6 +43,8 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Zio(options) => zio::run(&options).map_err(Into::into),
         Command::Tcp(options) => tcp::run(&options),
+        Command::Stack(options) => tcp::stack::run(&options),
+        Command::FanOut(role) => role.run(),
         Command::Embed(options) => embed::run(&options),
         Command::EmbedServer { job } => embed::servers::run(&job),
         Command::Cores(options) => cores::run(&options),

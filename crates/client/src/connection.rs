@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tasio_queues::control::{ConnectionInfo, Refusal, Reply, Request};
+use tasio_queues::elision::Hooks;
 use tasio_queues::{Change, Command, End, Endpoint, Handle, Setting, State};
 
 use crate::session::Hold;
@@ -35,6 +36,7 @@ pub struct Connection {
     pub(crate) end: End,
     generation: u32,
     pub(crate) spliced: bool,
+    pub(crate) zio: Option<&'static Hooks>,
     ringer: UsualRinger,
 }
 
@@ -72,9 +74,11 @@ impl Session {
 impl Connection {
     pub(crate) fn new(hold: Hold, end: End) -> Self {
         let endpoint = end.endpoint();
+        let spliced = endpoint.state().contains(State::SPLICED);
         Self {
             generation: endpoint.generation(),
-            spliced: endpoint.state().contains(State::SPLICED),
+            spliced,
+            zio: if spliced { None } else { crate::elision::zio_for(&end) },
             ringer: UsualRinger::new(),
             hold,
             end,

@@ -60,6 +60,9 @@ impl Sending<'_> {
     /// Copies in as many bytes as there is room for. The result is `AGAIN` if there is none.
     #[inline]
     pub fn send(&self, mut bytes: &[u8]) -> Result<usize, Errno> {
+        if self.0.elides(bytes) {
+            return self.0.send_elided(std::iter::once(bytes), false);
+        }
         self.0.send(bytes.len(), false, |run| {
             let count = run.fill_from(bytes);
             bytes = &bytes[count..];

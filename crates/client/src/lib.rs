@@ -9,6 +9,7 @@
 mod attachment;
 mod batch;
 mod connection;
+mod elision;
 mod fork;
 mod ledger;
 mod lending;
@@ -25,6 +26,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use attachment::Attachment;
 pub use batch::{Batch, Checkpoint};
 pub use connection::{Connection, Readiness};
+pub use elision::look_for_zio;
 pub use fork::{Fork, Inheritance, around_forks};
 pub use lending::{Receiving, Sending};
 pub use listener::Listener;

@@ -5,7 +5,7 @@ use tasio_queues::{Bytes, Change, Command, Corrupt, Cursor, MAX_BACKLOG, Pipe, S
 use crate::{Connection, Errno};
 
 /// A long write is shown to the reader in pieces of this size, so that the two copies overlap.
-const PIECE: u32 = 64 << 10;
+pub(crate) const PIECE: u32 = 64 << 10;
 
 /// A cork holds back less than a full segment, of the loopback's size or of Ethernet's.
 const SPLICED_SEGMENT: u32 = 32 << 10;
@@ -20,7 +20,7 @@ pub enum Reading {
     Peek,
 }
 
-fn clamp(count: usize) -> u32 {
+pub(crate) fn clamp(count: usize) -> u32 {
     u32::try_from(count).unwrap_or(u32::MAX).min(MAX_BACKLOG)
 }
 
@@ -111,7 +111,7 @@ impl Connection {
         if state.contains(State::PEER_DEAF) && wanted != 0 {
             return self.send_to_nobody(wanted, source);
         }
-        let corked = more || self.endpoint().options.enabled(Setting::Cork).is_some();
+        let corked = self.is_corked(more);
         let (mut cursor, mut sent) = (pipe.staged(), 0);
         while sent < wanted {
             let allowed = pipe.allowance(cursor, clamp(wanted - sent).min(PIECE));
@@ -138,7 +138,12 @@ impl Connection {
     }
 
     #[inline]
-    fn check_writable(&self) -> Result<State, Errno> {
+    pub(crate) fn is_corked(&self, more: bool) -> bool {
+        more || self.endpoint().options.enabled(Setting::Cork).is_some()
+    }
+
+    #[inline]
+    pub(crate) fn check_writable(&self) -> Result<State, Errno> {
         let state = self.endpoint().state();
         // A program that only writes would otherwise not learn that the service has gone.
         if self.has_failed() {
@@ -153,7 +158,7 @@ impl Connection {
     }
 
     #[inline]
-    fn commit(&self, end: Cursor, corked: bool) {
+    pub(crate) fn commit(&self, end: Cursor, corked: bool) {
         let pipe = self.end.outgoing();
         if corked && end.since(pipe.written()) < if self.spliced { SPLICED_SEGMENT } else { WIRE_SEGMENT } {
             let before = pipe.staged();
@@ -187,7 +192,7 @@ impl Connection {
         self.signal_peer(Change::all());
     }
 
-    fn flush(&self) {
+    pub(crate) fn flush(&self) {
         if self.end.outgoing().flush() {
             self.signal_peer(Change::READABLE);
         }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use libc::iovec;
-use tasio_client::Errno;
+use tasio_client::{Connection, Errno};
 use tasio_queues::Bytes;
 
 /// Linux's `IOV_MAX` and `MAX_RW_COUNT`.
@@ -86,14 +86,28 @@ impl Buffers<'_> {
         done
     }
 
-    /// Copies received bytes to the program.
+    /// Gives the program bytes that a connection has received.
     #[inline]
-    pub(crate) fn fill(&mut self, source: Bytes<'_>) -> usize {
+    pub(crate) fn fill(&mut self, connection: &Connection, source: Bytes<'_>) -> usize {
         self.pair(source, |source, start, len| {
             // SAFETY: the range is one that the program gave to be written.
-            source.copy_to_uninit(unsafe {
+            connection.deliver_uninit(source, unsafe {
                 std::slice::from_raw_parts_mut(start.cast::<MaybeUninit<u8>>(), len)
             })
+        })
+    }
+
+    /// The bytes to be sent, after the first `done` and before any implausible address.
+    #[inline]
+    pub(crate) fn parts(&self, mut done: usize) -> impl Iterator<Item = &[u8]> {
+        let (mut left, parts) = (self.left, std::iter::once(&self.first).chain(self.rest));
+        let parts = parts.filter(|part| part.iov_len != 0).take_while(|part| is_plausible(part.iov_base));
+        parts.map(move |part| {
+            let len = part.iov_len.min(left);
+            let skipped = len.min(done);
+            (left, done) = (left - len, done - skipped);
+            // SAFETY: the range is one that the program gave to be read.
+            unsafe { &std::slice::from_raw_parts(part.iov_base.cast(), len)[skipped..] }
         })
     }
 

@@ -85,7 +85,7 @@ impl Stream {
             let mut offered = false;
             let sink = |bytes: Bytes<'_>| {
                 offered = true;
-                if flags & MSG_TRUNC != 0 { bytes.len() } else { buffers.fill(bytes) }
+                if flags & MSG_TRUNC != 0 { bytes.len() } else { buffers.fill(connection, bytes) }
             };
             match connection.receive(wanted - done, reading, sink) {
                 Ok(0) if offered => return partial(done, Errno::FAULT),
@@ -115,10 +115,25 @@ impl Stream {
         if flags & (MSG_OOB | MSG_FASTOPEN) != 0 {
             return Err(if flags & MSG_OOB != 0 { Errno::OPNOTSUPP } else { Errno::ISCONN }.into());
         }
+        if self.connection.can_elide() && self.is_elided(&buffers) {
+            return self.send_elided(fd, &buffers, flags);
+        }
         match self.send_from(fd, buffers.left(), flags, |bytes| buffers.drain(bytes))? {
             0 if buffers.left() != 0 => Err(Errno::FAULT.into()),
             sent => Ok(sent),
         }
+    }
+
+    #[inline]
+    fn is_elided(&self, buffers: &Buffers<'_>) -> bool {
+        buffers.parts(0).any(|part| self.connection.elides(part))
+            && buffers.parts(0).map(<[u8]>::len).sum::<usize>() == buffers.left()
+    }
+
+    #[inline(never)]
+    fn send_elided(&self, fd: c_int, buffers: &Buffers<'_>, flags: c_int) -> Outcome<usize> {
+        let attempt = |done, more| (self.connection.send_elided(buffers.parts(done), more), false);
+        self.send_by(fd, buffers.left(), flags, attempt)
     }
 
     /// Sends `wanted` bytes, or as many as `source` has before it leaves part of a run unfilled.
@@ -130,15 +145,30 @@ impl Stream {
         flags: c_int,
         mut source: impl FnMut(Bytes<'_>) -> usize,
     ) -> Outcome<usize> {
-        let (connection, mut done, mut wait) = (&self.connection, 0, None);
-        loop {
+        self.send_by(fd, wanted, flags, |done, more| {
             let mut ran_dry = false;
             let fill = |bytes: Bytes<'_>| {
                 let filled = source(bytes);
                 ran_dry = filled < bytes.len();
                 filled
             };
-            let sent = connection.send(wanted - done, flags & MSG_MORE != 0, fill);
+            (self.connection.send(wanted - done, more, fill), ran_dry)
+        })
+    }
+
+    /// Makes attempts until `wanted` bytes have gone, blocking between them if the call may. Each is told
+    /// how many have, and says too whether there are no more.
+    #[inline]
+    fn send_by(
+        &self,
+        fd: c_int,
+        wanted: usize,
+        flags: c_int,
+        mut attempt: impl FnMut(usize, bool) -> (Result<usize, Errno>, bool),
+    ) -> Outcome<usize> {
+        let (connection, mut done, mut wait) = (&self.connection, 0, None);
+        loop {
+            let (sent, ran_dry) = attempt(done, flags & MSG_MORE != 0);
             if let (Ok(count), false) = (sent, connection.is_spliced()) {
                 batch::note_write(connection.session(), count);
             }

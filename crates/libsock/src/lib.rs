@@ -50,6 +50,7 @@ fn start() {
     report::start();
     fork::start();
     door::inside(|| {
+        tasio_client::look_for_zio();
         stdio::start();
         service::start();
         travel::adopt_inherited();

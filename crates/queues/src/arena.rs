@@ -1,14 +1,17 @@
 //! The shared memory in which connections live: a table of slots, and the payload behind them.
 
+mod pins;
+
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::pins::{ArenaView, Pin};
 use crate::mapping::HUGE_PAGE;
-use crate::pool::{POOL_END, POOL_START, Pool, Span};
+use crate::pool::{CHUNKS, POOL_END, POOL_START, Pool, Span};
 use crate::stream::HOME;
-use crate::sync::{AtomicU32, Line, Ordering, join, split};
+use crate::sync::{AtomicU32, Line, Ordering, fence, join, split};
 use crate::{Bytes, Corrupt, Endpoint, Mapping, Ration, Shareable, Stream};
 
 /// How many connections an arena holds.
@@ -83,6 +86,8 @@ struct Header {
     live: Line<AtomicU32>,
     /// If not zero, the largest buffer that the pool is sure to back for every stream.
     largest_buffer: AtomicU32,
+    /// How many [`Pin`]s there are, in all processes.
+    pins: AtomicU32,
     pool: Pool,
     slots: [Slot; SLOTS],
 }
@@ -94,6 +99,7 @@ unsafe impl Shareable for Header {}
 #[derive(Debug)]
 pub struct Arena {
     mapping: Mapping,
+    view: ArenaView,
     /// The payload that this process will touch, whatever an extent says: up to `homes_end`, and
     /// the span `chunks`. These are not shared, so that no client can widen the service's.
     homes_end: std::sync::atomic::AtomicU32,
@@ -109,7 +115,7 @@ impl Arena {
     pub const SLOT_BYTES: usize = size_of::<Slot>() + 4 * HOME as usize;
 
     fn new(mapping: Mapping) -> Self {
-        Self { mapping, homes_end: POOL_END.into(), chunks: 0.into() }
+        Self { view: ArenaView::of(&mapping), mapping, homes_end: POOL_END.into(), chunks: 0.into() }
     }
 
     /// Makes an arena, and the descriptor that grants it.
@@ -174,7 +180,7 @@ impl Arena {
     }
 
     /// The most that any stream may hold, if the arena is rationed.
-    pub(crate) fn largest_buffer(&self) -> Option<u32> {
+    pub fn largest_buffer(&self) -> Option<u32> {
         Some(self.header().largest_buffer.load(Ordering::Relaxed)).filter(|&bytes| bytes != 0)
     }
 
@@ -194,11 +200,21 @@ impl Arena {
         self.pool().cool(most, |chunk| self.payload(chunk).map_or((), Bytes::discard))
     }
 
-    /// Frees all of an empty arena's pages, also for the processes that still map it.
-    pub fn retire(&self) {
-        if let Some(everything) = self.mapping.bytes(0, POOL_END as usize) {
-            everything.discard();
+    /// Frees an empty arena's pages, also for the processes that still map it. Pinned chunks stay until
+    /// the last pin goes, unless the arena is rationed, where no correct client makes any.
+    pub fn retire(&self, is_rationed: bool) {
+        self.header().live.store(0, Ordering::Relaxed);
+        // One who pins a chunk just now either sees that, or is seen here.
+        fence(Ordering::SeqCst);
+        if self.has_pins() && !is_rationed {
+            self.trim(2 * CHUNKS as usize);
+        } else {
+            self.discard();
         }
+    }
+
+    fn discard(&self) {
+        self.mapping.bytes(0, POOL_END as usize).into_iter().for_each(Bytes::discard);
     }
 
     /// Whether the service has retired the arena, so that it can be unmapped.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
+use crate::pool::Span;
 use crate::sync::{Ordering, fence};
 use crate::{Arena, Bytes, ClientId, Corrupt, Cursor, Endpoint, MAX_BACKLOG, Setting, Side, State, Stream};
 
@@ -26,6 +27,12 @@ impl End {
     /// The end at that place.
     pub fn new(arena: Arc<Arena>, slot: u8, side: Side) -> Self {
         Self { arena, slot, side }
+    }
+
+    /// The arena that it is in.
+    #[inline]
+    pub fn arena(&self) -> &Arena {
+        &self.arena
     }
 
     /// The same connection from its other end.
@@ -158,6 +165,27 @@ impl<'a> Pipe<'a> {
     #[inline]
     pub fn reserve(self, end: Cursor, wanted: u32) -> Result<u32, Corrupt> {
         self.stream.reserve(self.arena.pool(), self.home, end, wanted)
+    }
+
+    /// Gives back the room after `end`, and says how many bytes must be written before a reference can follow.
+    pub fn seal(self, end: Cursor) -> Result<u32, Corrupt> {
+        self.stream.seal(self.arena.pool(), end)
+    }
+
+    /// Says that a few bytes are about to be written at `end`, and may be followed by a reference.
+    pub fn open_short_extent(self, end: Cursor) {
+        self.stream.open_short_extent(self.arena.pool(), end);
+    }
+
+    /// Adds `len` bytes that lie at `offset` in the arena, in a chunk that the caller has
+    /// [pinned](crate::Pin). `end` has been sealed, and moves past them.
+    pub fn refer(self, end: &mut Cursor, offset: u32, len: u32) -> Result<(), Corrupt> {
+        self.stream.refer(self.arena.pool(), end, Span { offset, len })
+    }
+
+    /// Undoes what a writer that has died left half done, and frees its lock.
+    pub fn recover_writing(self, dead: ClientId) {
+        self.stream.recover_writing(self.arena.pool(), dead);
     }
 
     /// The run of at most `most` bytes at `cursor`, which moves past it. The bytes must have been

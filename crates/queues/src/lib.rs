@@ -17,6 +17,7 @@ mod connection;
 mod context;
 pub mod control;
 pub mod doorbell;
+pub mod elision;
 mod endpoint;
 mod lobby;
 mod lock;
@@ -37,7 +38,7 @@ mod watch;
 #[cfg(all(test, loom))]
 mod models;
 
-pub use arena::{Arena, ArenaId, Place, SLOTS, Side};
+pub use arena::{Arena, ArenaId, ArenaView, Pin, Place, SLOTS, Side};
 pub use baton::Baton;
 pub use congestion::Congestion;
 pub use connection::{End, Pipe};
@@ -56,7 +57,7 @@ pub use stream::{Cursor, MAX_BACKLOG, Stream};
 pub use watch::{Change, Parking, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 6;
+pub const ABI_VERSION: u32 = 7;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -22,6 +22,10 @@ impl Lock {
         taken.is_ok().then(|| LockGuard(self))
     }
 
+    pub(crate) fn is_held_by(&self, client: ClientId) -> bool {
+        self.0.load(Ordering::Acquire) == client.get()
+    }
+
     /// Frees the lock if the dead `client` held it.
     pub fn recover_from(&self, client: ClientId) {
         let _ = self.0.compare_exchange(client.get(), 0, Ordering::AcqRel, Ordering::Relaxed);

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 /// A type that can lie in memory which another process writes.
 ///
@@ -73,6 +73,21 @@ impl Mapping {
         let _ = unsafe { mm::madvise(base, len, Advice::LinuxDontDump) };
         let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { base, len })
+    }
+
+    /// Maps the same memory as a mapping that another owner has.
+    ///
+    /// # Safety
+    /// A `Mapping` of `len` bytes is at `address`.
+    pub(crate) unsafe fn duplicate(address: usize, len: usize) -> io::Result<Self> {
+        // SAFETY: with an old length of zero nothing moves, and the kernel picks the new address.
+        let base =
+            unsafe { mm::mremap(ptr::with_exposed_provenance_mut(address), 0, len, MremapFlags::MAYMOVE) }?;
+        Ok(Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.base.as_ptr().expose_provenance()
     }
 
     /// Puts the start of the memory in one huge page, if the kernel has one (Linux 6.1).

@@ -117,6 +117,26 @@ fn a_chunk_is_never_taken_twice() {
 }
 
 #[test]
+fn a_shared_chunk_goes_back_once_with_its_last_owner() {
+    loom::model(|| {
+        let pool = Arc::new(Pool::default());
+        let [chunk, _other] = [(); 2].map(|()| pool.take_large().unwrap());
+        pool.share(chunk.offset);
+        let rival = pool.clone();
+        let racing = spawn(move || {
+            rival.share(chunk.offset);
+            rival.give_back(chunk.offset);
+            assert_eq!(rival.take_large(), None);
+            rival.give_back(chunk.offset);
+        });
+        pool.give_back(chunk.offset);
+        racing.join().unwrap();
+        assert_eq!([pool.take_large(), pool.take_large()], [Some(chunk), None]);
+        assert!(!pool.is_shared(chunk.offset));
+    });
+}
+
+#[test]
 fn a_sleeper_is_rung_or_sees_the_mark() {
     loom::model(|| {
         let set = Arc::new(ReadySet::default());

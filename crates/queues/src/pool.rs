@@ -1,7 +1,8 @@
 //! An arena's spare payload memory: lock-free stacks of chunks, in two sizes.
 //!
 //! A stream's writer takes a chunk, and its reader gives it back. A process that dies in between
-//! leaks that chunk until the arena goes.
+//! leaks that chunk until the arena goes. A large chunk can have further owners, and then goes back
+//! with the last.
 
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, join, split};
 
@@ -88,6 +89,8 @@ impl Class {
 pub(crate) struct Pool {
     medium: Line<Class>,
     large: Line<Class>,
+    /// How many owners each large chunk has beyond its first.
+    shares: [AtomicU32; CHUNKS as usize],
 }
 
 impl Pool {
@@ -113,10 +116,30 @@ impl Pool {
     /// Takes back the chunk at `offset`, if it is one of the pool's.
     pub(crate) fn give_back(&self, offset: u32) {
         if let Some(within) = offset.checked_sub(LARGE_START) {
-            self.large.push(&self.large.warm, within / LARGE);
+            if self.shares_of(offset).is_some_and(was_last_owner) {
+                self.large.push(&self.large.warm, within / LARGE);
+            }
         } else if let Some(within) = offset.checked_sub(POOL_START) {
             self.medium.push(&self.medium.warm, within / MEDIUM);
         }
+    }
+
+    fn shares_of(&self, offset: u32) -> Option<&AtomicU32> {
+        self.shares.get((offset.checked_sub(LARGE_START)? / LARGE) as usize)
+    }
+
+    /// The large chunk in which this offset lies.
+    pub(crate) fn large_chunk_at(offset: u32) -> Option<Span> {
+        (LARGE_START..POOL_END).contains(&offset).then(|| large_chunk((offset - LARGE_START) / LARGE))
+    }
+
+    /// Gives a large chunk one more owner. Only one that has it already may do so.
+    pub(crate) fn share(&self, offset: u32) {
+        self.shares_of(offset).into_iter().for_each(|shares| _ = shares.fetch_add(1, Ordering::AcqRel));
+    }
+
+    pub(crate) fn is_shared(&self, offset: u32) -> bool {
+        self.shares_of(offset).is_some_and(|shares| shares.load(Ordering::Acquire) != 0)
     }
 
     /// Whether this is all of one of the pool's chunks.
@@ -145,6 +168,18 @@ impl Pool {
             })
         })
     }
+}
+
+/// Gives up a share, without a loop that a hostile peer could keep going.
+fn was_last_owner(shares: &AtomicU32) -> bool {
+    if shares.load(Ordering::Acquire) == 0 {
+        return true;
+    }
+    let was_last = shares.fetch_sub(1, Ordering::AcqRel) == 0;
+    if was_last {
+        shares.fetch_add(1, Ordering::Relaxed);
+    }
+    was_last
 }
 
 fn medium_chunk(index: u32) -> Span {

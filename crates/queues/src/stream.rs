@@ -2,6 +2,8 @@
 //!
 //! This module deals in positions and [`Span`]s only. [`Pipe`](crate::Pipe) adds the bytes.
 
+mod references;
+
 use crate::pool::{MEDIUM, Pool, Span};
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, fence, join, split};
 use crate::{Corrupt, Lock, prefetch};
@@ -70,6 +72,8 @@ struct Writing {
     starved: AtomicU32,
     /// Whether bytes lie beyond `staged`, having arrived out of order.
     has_early_bytes: AtomicU32,
+    /// Whether the reader would keep the chunks, which it can do only with large ones.
+    prefers_large: AtomicU32,
     lock: Lock,
 }
 
@@ -90,7 +94,7 @@ pub struct Stream {
     published: Line<Published>,
     writing: Line<Writing>,
     reading: Line<Reading>,
-    /// Each is an offset, a region (8 bits) and a length (24 bits). Region 0 is the arena itself.
+    /// Each is an offset in the arena, and a length of up to 24 bits.
     extents: [AtomicU64; EXTENTS as usize],
 }
 
@@ -295,18 +299,29 @@ impl Stream {
             let at_home = || self.idle_home(home, released.extent(), next);
             let chunk = if backlog <= HOME {
                 at_home().or_else(|| pool.take_medium())
-            } else if backlog <= 8 * MEDIUM {
+            } else if backlog <= 8 * MEDIUM && self.writing.prefers_large.load(Ordering::Relaxed) == 0 {
                 pool.take_medium().or_else(|| pool.take_large()).or_else(at_home)
             } else {
                 pool.take_large().or_else(|| pool.take_medium()).or_else(at_home)
             };
             let Some(chunk) = chunk else { break };
-            self.extents[usize::from(next % EXTENTS)].store(join(chunk.offset, chunk.len), Ordering::Relaxed);
-            next = next.wrapping_add(1);
-            self.writing.appended.store(next.into(), Ordering::Relaxed);
+            next = self.append(next, chunk);
             covered += chunk.len;
         }
         covered
+    }
+
+    /// Adds the extent whose index is `next`, and gives the index after it.
+    #[inline]
+    fn append(&self, next: u8, extent: Span) -> u8 {
+        self.set_extent(next, extent);
+        self.writing.appended.store(next.wrapping_add(1).into(), Ordering::Relaxed);
+        next.wrapping_add(1)
+    }
+
+    #[inline]
+    fn set_extent(&self, index: u8, extent: Span) {
+        self.extents[usize::from(index % EXTENTS)].store(join(extent.offset, extent.len), Ordering::Relaxed);
     }
 
     /// One of the stream's own two chunks that is not among the extents from `first` to `next`.
@@ -353,13 +368,26 @@ impl Stream {
     pub(crate) fn shed(&self, pool: &Pool, discard: impl FnOnce(Span)) {
         let end = self.staged();
         let is_empty = self.released() == end && self.writing.has_early_bytes.load(Ordering::Relaxed) == 0;
-        let Some(chunk) = self.last_chunk().filter(|_| is_empty) else { return };
-        let (next, appended) = (end.extent().wrapping_add(1), self.appended());
-        self.writing.appended.store(next.into(), Ordering::Relaxed);
-        self.give_back(pool, next, appended);
+        // A reader that keeps a chunk shares it before it releases the bytes.
+        let is_spare = |chunk: &Span| is_empty && !pool.is_shared(chunk.offset);
+        let Some(chunk) = self.last_chunk().filter(is_spare) else { return };
+        self.drop_extents_from(pool, end.extent().wrapping_add(1));
         discard(chunk);
-        let len = (end.offset() + 1).max(HOME).min(chunk.len);
-        self.extents[usize::from(end.extent() % EXTENTS)].store(join(chunk.offset, len), Ordering::Relaxed);
+        self.cut_short(end, chunk);
+    }
+
+    fn drop_extents_from(&self, pool: &Pool, first: u8) {
+        let appended = self.appended();
+        self.writing.appended.store(first.into(), Ordering::Relaxed);
+        self.give_back(pool, first, appended);
+    }
+
+    /// Leaves as little as can be of `extent` after `end`, which is in it, and says how much. That is at
+    /// least a byte, since the reader's cursor may be there too.
+    fn cut_short(&self, end: Cursor, extent: Span) -> u32 {
+        let len = (end.offset() + 1).max(HOME).min(extent.len);
+        self.set_extent(end.extent(), Span { len, ..extent });
+        len.saturating_sub(end.offset())
     }
 
     fn give_back(&self, pool: &Pool, first: u8, end: u8) {
@@ -383,6 +411,7 @@ impl Stream {
             &writing.appended,
             &writing.starved,
             &writing.has_early_bytes,
+            &writing.prefers_large,
             &writing.limit,
             &reading.wake_below,
         ] {

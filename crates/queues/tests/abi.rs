@@ -3,12 +3,12 @@
 //! Sizes would not show two private fields changing places, so this reads the declarations themselves.
 //! It relies on rustfmt's indentation to find where each ends.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (6, 0x9bcd_6955_9bef_24fe);
+const PINNED: (u32, u64) = (7, 0x4cb6_69d6_0717_b2b2);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 10] = [
@@ -52,6 +52,12 @@ fn declarations(source: &str, with_constants: bool) -> String {
     found
 }
 
+fn sources(path: &Path) -> Vec<PathBuf> {
+    path.read_dir().map_or(vec![path.into()], |entries| {
+        entries.flat_map(|entry| sources(&entry.unwrap().path())).collect()
+    })
+}
+
 /// FNV-1a, which unlike the standard library's hash is the same in every release.
 fn fingerprint(text: &str) -> u64 {
     text.bytes()
@@ -60,11 +66,11 @@ fn fingerprint(text: &str) -> u64 {
 
 #[test]
 fn shared_layouts_and_messages_change_only_with_the_version() {
-    let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("src").read_dir().unwrap();
-    let mut parts = Vec::from_iter(files.map(|entry| entry.unwrap().path()).map(|path| {
-        let with_constants = LAID_OUT.iter().any(|name| path.file_stem().unwrap() == *name);
-        declarations(&std::fs::read_to_string(path).unwrap(), with_constants)
-    }));
+    let mut parts =
+        Vec::from_iter(sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src")).into_iter().map(|path| {
+            let with_constants = LAID_OUT.iter().any(|name| path.file_stem().unwrap() == *name);
+            declarations(&std::fs::read_to_string(path).unwrap(), with_constants)
+        }));
     parts.sort();
     let found = fingerprint(&parts.concat());
     assert!(

@@ -30,7 +30,7 @@ impl Accelerated {
     pub(crate) fn read(&self, buffer: &mut [u8], reading: Reading) -> Result<usize, Errno> {
         let mut done = 0;
         self.connection.receive(buffer.len(), reading, |run| {
-            done += run.copy_to(&mut buffer[done..]);
+            done += self.connection.deliver(run, &mut buffer[done..]);
             run.len()
         })
     }
@@ -45,7 +45,7 @@ impl Accelerated {
         self.connection.receive(room, Reading::Take, |run| {
             let mut rest = run;
             while !rest.is_empty() {
-                let count = rest.copy_to(&mut buffers[index][offset..]);
+                let count = self.connection.deliver(rest, &mut buffers[index][offset..]);
                 (rest, offset) = (rest.skip(count), offset + count);
                 if offset == buffers[index].len() {
                     (index, offset) = (index + 1, 0);
@@ -58,7 +58,11 @@ impl Accelerated {
     /// Writes as much as there is room for, and takes that out of `unsent`.
     #[inline]
     pub(crate) fn write(&self, unsent: &mut Unsent<'_>) -> Result<usize, Errno> {
-        let sent = self.connection.send(unsent.len, false, |run| unsent.move_into(run))?;
+        let sent = if self.connection.can_elide() && unsent.parts().any(|part| self.connection.elides(part)) {
+            self.connection.send_elided(unsent.parts(), false).inspect(|&sent| unsent.skip(sent))?
+        } else {
+            self.connection.send(unsent.len, false, |run| unsent.move_into(run))?
+        };
         if !self.connection.is_spliced() {
             pace::note_write(self.connection.session(), sent);
         }
@@ -91,6 +95,18 @@ impl<'a> Unsent<'a> {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(self.first).chain(self.rest.iter().map(|part| &**part))
+    }
+
+    fn skip(&mut self, mut count: usize) {
+        self.len -= count;
+        while let (true, [next, rest @ ..]) = (count > self.first.len(), self.rest) {
+            (count, self.first, self.rest) = (count - self.first.len(), next, rest);
+        }
+        self.first = &self.first[count..];
     }
 
     #[inline]

@@ -93,6 +93,7 @@ pub(crate) fn with_session<T>(session: Option<Arc<Session>>, work: impl FnOnce()
 
 /// The session, unless there is no service.
 pub(crate) fn session() -> Option<Arc<Session>> {
+    tasio_client::look_for_zio();
     if let Ok(Some(session)) = STAND_IN.try_with(|session| session.borrow().clone()) {
         return session.check_alive().then_some(session);
     }

@@ -27,14 +27,23 @@ pub(crate) fn vector(address: usize, len: usize) -> iovec {
     iovec { iov_base: std::ptr::with_exposed_provenance_mut(address), iov_len: len }
 }
 
+/// What a descriptor is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Carrier {
+    File,
+    SocketOrPipe,
+}
+
 /// A private copy of `buffers`, if some are elided and `fd` lets others stand in for them. If it does
 /// not, they are filled, which is quicker than letting the kernel fault on them.
-pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<Vectors> {
+pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Vectors, Carrier)> {
     if !buffers.iter().any(|buffer| hints::may_be_elided(&range_of(buffer))) {
         return None;
     }
-    if buffers.iter().all(|buffer| range_of(buffer).end <= HIGHEST_ADDRESS) && carries_plain_bytes(fd) {
-        return Some(buffers.into());
+    if buffers.iter().all(|buffer| range_of(buffer).end <= HIGHEST_ADDRESS)
+        && let Some(carrier) = plain_carrier(fd)
+    {
+        return Some((buffers.into(), carrier));
     }
     settle(buffers);
     None
@@ -44,9 +53,9 @@ pub(crate) fn settle(buffers: &[iovec]) {
     buffers.iter().for_each(|buffer| engine::settle(&range_of(buffer)));
 }
 
-/// Whether `fd` cares only for the bytes, and not for their address or how they are split. Direct
+/// What `fd` is, if it cares only for the bytes, and not for their address or how they are split. Direct
 /// I/O has rules of alignment, and devices and the kernel's own files take each buffer as a command.
-fn carries_plain_bytes(fd: c_int) -> bool {
+fn plain_carrier(fd: c_int) -> Option<Carrier> {
     /// proc, sysfs, debugfs, tracefs, securityfs, selinuxfs, smackfs, apparmorfs, configfs, both
     /// cgroup file systems, efivarfs and functionfs.
     const CONTROL_FILE_SYSTEMS: [u32; 13] = [
@@ -65,18 +74,19 @@ fn carries_plain_bytes(fd: c_int) -> bool {
         0x0a64_7361,
     ];
     if fd < 0 {
-        return false;
+        return None;
     }
     policy::charge(Cost::Question);
     // SAFETY: the descriptor is only asked about, and a closed one gives an error.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
     match rustix::fs::fstat(fd).map(|status| FileType::from_raw_mode(status.st_mode)) {
-        Ok(FileType::Socket | FileType::Fifo) => true,
+        Ok(FileType::Socket | FileType::Fifo) => Some(Carrier::SocketOrPipe),
         Ok(FileType::RegularFile) => {
             let is_control = |kind| CONTROL_FILE_SYSTEMS.iter().any(|&control| i64::from(control) == kind);
-            rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::DIRECT))
-                && rustix::fs::fstatfs(fd).is_ok_and(|system| !is_control(system.f_type))
+            let is_plain = rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::DIRECT))
+                && rustix::fs::fstatfs(fd).is_ok_and(|system| !is_control(system.f_type));
+            is_plain.then_some(Carrier::File)
         }
-        _ => false,
+        _ => None,
     }
 }

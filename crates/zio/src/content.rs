@@ -37,6 +37,10 @@ impl Piece {
         Self { source: Source::Program, address: range.start, len: range.len() }
     }
 
+    pub(crate) fn original(&self) -> Option<&Original> {
+        if let Source::Original(original) = &self.source { Some(original) } else { None }
+    }
+
     /// A copy of `range` in an original, unless memory has run out.
     ///
     /// # Safety
@@ -192,7 +196,9 @@ impl Content {
     }
 }
 
-unsafe fn copy_bytes(to: usize, from: usize, len: usize) {
+/// # Safety
+/// As `memmove`.
+pub(crate) unsafe fn copy_bytes(to: usize, from: usize, len: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         doors::real_copy(ptr::with_exposed_provenance_mut(to), ptr::with_exposed_provenance(from), len)

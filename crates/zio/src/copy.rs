@@ -12,12 +12,12 @@ use crate::stats::{self, Counter};
 use crate::{Range, Ranges, gaps, hints, intersection, pages, raw, total};
 
 /// What is known of a copy before any byte moves.
-struct Plan {
-    source: Content,
+pub(crate) struct Plan {
+    pub(crate) source: Content,
     /// The parts of the destination that are in spans already.
-    absent: Ranges,
+    pub(crate) absent: Ranges,
     /// The parts that are to become spans.
-    drops: Ranges,
+    pub(crate) drops: Ranges,
 }
 
 /// Copies `from` to `to`, really or not, as `memmove` would. Returns false if libc should do it.
@@ -88,7 +88,15 @@ fn plan(steps: &mut Steps<'_>, to: &Range, from: &Range, invest: bool, adoptable
     Plan { source, absent, drops }
 }
 
-unsafe fn carry_out(Plan { mut source, absent, drops }: Plan, to: &Range, from: &Range) -> Option<()> {
+/// Says how many bytes were skipped, unless it has done nothing.
+///
+/// # Safety
+/// As for [`try_elide`].
+pub(crate) unsafe fn carry_out(
+    Plan { mut source, absent, drops }: Plan,
+    to: &Range,
+    from: &Range,
+) -> Option<usize> {
     let offsets = |part: &Range| part.start - to.start..part.end - to.start;
     let has_targets = !(absent.is_empty() && drops.is_empty());
     if !has_targets && source.is_all_in_program() {
@@ -126,7 +134,7 @@ unsafe fn carry_out(Plan { mut source, absent, drops }: Plan, to: &Range, from: 
     }
     stats::add(Counter::SnapshotBytes, snapshot);
     account(to, total(&elided), snapshot);
-    Some(())
+    Some(total(&elided))
 }
 
 fn account(to: &Range, elided: usize, snapshot: usize) {

@@ -5,13 +5,13 @@ use std::ffi::c_int;
 use libc::iovec;
 use smallvec::SmallVec;
 
-use crate::buffers::{self, range_of};
+use crate::buffers::{self, Carrier, range_of};
 use crate::content::{Content, Piece, Source};
 use crate::index::Window;
 use crate::original::{self, Original};
 use crate::policy::{self, Cost};
 use crate::stats::{self, Counter};
-use crate::{Range, Ranges, engine, gaps, hints, raw, total};
+use crate::{Range, Ranges, engine, gaps, hints, raw, sockets, total};
 
 /// Less input than this is not worth remembering.
 const LEAST_MARKED: usize = 1024;
@@ -32,7 +32,7 @@ fn received(buffers: &[iovec], len: usize) -> impl Iterator<Item = Range> {
     })
 }
 
-/// Makes `call` with originals in place of those `buffers` that are elided, one for one. Returns
+/// Makes `call` with originals in place of those `buffers` that are elided. Returns
 /// `None`, without calling, if none is.
 ///
 /// # Safety
@@ -42,26 +42,35 @@ pub(crate) unsafe fn try_alias(
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
-    let wanted = buffers::to_replace(fd, buffers)?;
-    let landings: SmallVec<[_; 2]> = wanted.iter().map(|buffer| landing_for(&range_of(buffer))).collect();
+    let (wanted, carrier) = buffers::to_replace(fd, buffers)?;
+    let may_split = carrier == Carrier::File && wanted.len() == 1;
+    let landings: SmallVec<[_; 2]> =
+        wanted.iter().map(|buffer| landing_for(&range_of(buffer), may_split)).collect();
     if landings.iter().all(Option::is_none) {
         return None;
     }
-    let stand_in = |(buffer, landing): (&iovec, &Option<Piece>)| {
-        landing.as_ref().map_or(*buffer, |landing| buffers::vector(landing.address, landing.len))
-    };
-    let result = call(&wanted.iter().zip(&landings).map(stand_in).collect::<buffers::Vectors>());
+    let mut stand_ins = buffers::Vectors::new();
+    for (buffer, landing) in wanted.iter().zip(&landings) {
+        match landing {
+            None => stand_ins.push(*buffer),
+            Some(room) => {
+                stand_ins.extend(room.pieces().iter().map(|piece| buffers::vector(piece.address, piece.len)))
+            }
+        }
+    }
+    let result = call(&stand_ins);
     for (range, landing) in received(&wanted, result.try_into().unwrap_or(0)).zip(landings) {
         if let Some(landing) = landing {
-            // SAFETY: the buffer is writable, and `call` filled this much of its stand-in.
-            unsafe { deliver(&range, Piece { len: range.len(), ..landing }) };
+            // SAFETY: the buffer is writable, and `call` filled this much of its stand-ins.
+            unsafe { deliver(&range, &landing) };
         }
     }
     Some(result)
 }
 
-/// Where the input for `buffer` should go instead, if anywhere.
-fn landing_for(buffer: &Range) -> Option<Piece> {
+/// Where the input for `buffer` should go instead, if anywhere. If it `may_split`, that can be chunks which
+/// a connection could then send by reference.
+fn landing_for(buffer: &Range, may_split: bool) -> Option<Content> {
     if !hints::may_be_elided(buffer) {
         return None;
     }
@@ -80,22 +89,27 @@ fn landing_for(buffer: &Range) -> Option<Piece> {
         let (original, address) = Original::with_room(buffer.len(), buffer.start)?;
         Some(Piece { source: Source::Original(original), address, len: buffer.len() })
     };
-    let landing = (pays && fits).then(|| continued().or_else(fresh)).flatten();
+    let in_arena = || {
+        let (_, last) = engine::glance(|index| index.first_in(buffer)).flatten()?;
+        sockets::landing_for_file(last.pieces().first()?, buffer.len())
+    };
+    let landing = || may_split.then(in_arena).flatten().or_else(|| Some(continued().or_else(fresh)?.into()));
+    let landing = (pays && fits).then(landing).flatten();
     if landing.is_none() {
         engine::settle(buffer);
     }
     landing
 }
 
-/// Makes `range` read as `input`.
-unsafe fn deliver(range: &Range, input: Piece) {
-    if let Source::Original(original) = &input.source {
-        original.offer_rest(input.address + input.len);
+/// Makes `range` read as the start of `landing`.
+unsafe fn deliver(range: &Range, landing: &Content) {
+    if let [only] = landing.pieces() {
+        only.original().inspect(|original| original.offer_rest(only.address + range.len()));
     }
     if range.is_empty() {
         return;
     }
-    let (input, now) = (Window::from(Content::from(input)), raw::now());
+    let (input, now) = (Window::from(Content::from_iter(landing.slice(0..range.len()))), raw::now());
     let aliased = match engine::glance(|index| index.show(range, &input, policy::MARGIN, now)).flatten() {
         Some(shown) => Ranges::from_elem(shown.place, 1),
         None => {

@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `doors` | the C functions that the library exports |
 //! | `copy`, `input`, `output` | one intercepted call each, from start to end |
+//! | `sockets` | the same for tasio's own connections, where originals are the service's chunks |
 //! | `buffers` | the buffers of an I/O call, and whether others may stand in for them |
 //! | `engine` | the process's state, and the steps that those calls take under its lock |
 //! | `space`, `pages`, `userfault` | keeping the kernel's page tables and the index in step |
@@ -36,6 +37,7 @@ mod output;
 mod pages;
 mod policy;
 mod raw;
+mod sockets;
 mod space;
 mod stats;
 mod threads;
@@ -64,6 +66,7 @@ fn start() {
 
 /// A child would read zeros where its parent has spans, so there must be none.
 extern "C" fn before_fork() {
+    sockets::forget_privacy();
     std::mem::forget(engine::Pause::begin());
 }
 
@@ -73,6 +76,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     engine::reset_in_child();
+    sockets::forget_in_child();
     policy::reset();
     stats::reset();
 }

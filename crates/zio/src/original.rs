@@ -1,13 +1,15 @@
 //! The buffers that hold the bytes which spans stand for.
 
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex};
 
 use rustix::mm;
+use tasio_queues::{ArenaView, Pin};
 
 use crate::policy::{self, Cost};
+use crate::sockets::Sendings;
 use crate::{Range, pages};
 
 /// Originals up to this size come from the library's heap.
@@ -33,6 +35,8 @@ pub(crate) struct Original {
     kind: Kind,
     /// Where the next input may go, or zero while some is arriving.
     unused_from: AtomicUsize,
+    /// Nobody waits for this lock.
+    pub(crate) sendings: Mutex<Sendings>,
 }
 
 #[derive(Debug)]
@@ -41,6 +45,8 @@ enum Kind {
     Pooled,
     /// Holds pages taken from the program. A pipe may still refer to them, so they are never reused.
     Adopted,
+    /// Lies in the memory that a connection shares with the service.
+    Chunk(Pin),
 }
 
 impl Original {
@@ -66,9 +72,28 @@ impl Original {
         Some((Self::new(start..start + len, Kind::Adopted), start..start + len))
     }
 
+    /// A chunk of an arena, and its address.
+    pub(crate) fn in_chunk(pin: Pin) -> (Arc<Self>, usize) {
+        let start = pin.bytes().as_ptr().expose_provenance();
+        (Self::new(start..start + Pin::LEN, Kind::Chunk(pin)), start)
+    }
+
+    /// Where the byte at `address` is in that arena, if the original is one of its chunks.
+    pub(crate) fn offset_in(&self, arena: ArenaView, address: usize) -> Option<u32> {
+        let Kind::Chunk(pin) = &self.kind else { return None };
+        let within = u32::try_from(address - self.memory.start).ok()?;
+        (pin.arena().view() == arena).then(|| pin.offset() + within)
+    }
+
+    /// The other way round.
+    pub(crate) fn address_of(&self, arena: ArenaView, offset: u32) -> Option<usize> {
+        let within = offset.checked_sub(self.offset_in(arena, self.memory.start)?)? as usize;
+        (within < self.memory.len()).then(|| self.memory.start + within)
+    }
+
     fn new(memory: Range, kind: Kind) -> Arc<Self> {
         HELD.fetch_add(memory.len(), Relaxed);
-        Arc::new(Self { memory, kind, unused_from: AtomicUsize::new(0) })
+        Arc::new(Self { memory, kind, unused_from: AtomicUsize::new(0), sendings: Mutex::default() })
     }
 
     /// Offers the room from `address` on to the input that continues this one.
@@ -95,6 +120,7 @@ impl Drop for Original {
             }
             Kind::Pooled if put_in_pool(start, size) => {}
             Kind::Pooled | Kind::Adopted => unmap(start, size),
+            Kind::Chunk(_) => {}
         }
     }
 }

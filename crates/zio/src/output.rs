@@ -18,7 +18,7 @@ pub(crate) fn try_gather(
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
-    let wanted = buffers::to_replace(fd, buffers)?;
+    let (wanted, _) = buffers::to_replace(fd, buffers)?;
     let now = raw::now();
     let content = engine::glance(|index| {
         let mut content = Content::with_capacity(8);

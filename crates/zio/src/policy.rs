@@ -13,6 +13,8 @@ use crate::{Range, Ranges, intersection, pages, raw};
 
 /// Larger copies and reads are left alone.
 pub(crate) const LARGEST_COPY: usize = 64 << 20;
+/// No more of a buffer than this is adopted for a socket, or put in an arena.
+pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
 /// The most spans. Each can add two to the 65,530 mappings that a process may have.
 pub(crate) const MOST_SPANS: usize = 2048;
 /// The most bytes in spans, which is the most that `fork` has to fill.
@@ -32,12 +34,21 @@ static ALWAYS: AtomicBool = AtomicBool::new(false);
 
 static TRUSTS_SECCOMP: AtomicBool = AtomicBool::new(false);
 
+static SHARES_WITH_SOCKETS: AtomicBool = AtomicBool::new(false);
+
 pub(crate) fn configure() {
     // SAFETY: the name is a C string, and so is the result unless it is null.
     let setting =
         |name: &CStr| unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
     ALWAYS.store(setting(c"TASIO_ZIO_POLICY") == Some(c"always"), Relaxed);
     TRUSTS_SECCOMP.store(setting(c"TASIO_ZIO_SECCOMP") == Some(c"allow"), Relaxed);
+    SHARES_WITH_SOCKETS.store(setting(c"TASIO_ZIO_SOCKETS") != Some(c"copy"), Relaxed);
+}
+
+/// Whether originals may lie in the memory of tasio's connections.
+#[inline]
+pub(crate) fn shares_with_sockets() -> bool {
+    SHARES_WITH_SOCKETS.load(Relaxed)
 }
 
 /// Whether the user says that the filter which the process inherited kills for none of our calls.
@@ -78,6 +89,10 @@ pub(crate) enum Cost {
     Copy(usize),
     /// A copy that it asked for, of which some was skipped, perhaps for the price of a snapshot.
     Elision { skipped: usize, snapshot: usize },
+    /// What else is saved when the skipped copy was to or from a connection, whose memory is seldom in cache.
+    Crossing(usize),
+    /// Mapping an arena, and in time unmapping it.
+    Mapping,
     /// Making pages absent. Those that were absent already are spared their first fault.
     Drop { resident: usize, absent: usize },
     /// Giving absent pages memory, the program's or a new original's.
@@ -100,6 +115,8 @@ impl Cost {
             Self::Wakeup => 12_000,
             Self::Copy(bytes) => copy(bytes),
             Self::Elision { skipped, snapshot } => copy(snapshot) - copy(skipped),
+            Self::Crossing(bytes) => -per_page(bytes, 90),
+            Self::Mapping => 20_000,
             Self::Drop { resident, absent } => 25_000 + per_page(resident, 400) - per_page(absent, 800),
             Self::Fill(bytes) => 4_000 + per_page(bytes, 900),
         }

@@ -22,13 +22,17 @@ pub(crate) enum Counter {
     AliasedBytes,
     /// Output sent straight from originals.
     GatheredBytes,
+    /// Input that was left where tasio's fast path had put it.
+    BorrowedBytes,
+    /// Output that the fast path was left to read in its originals.
+    ReferencedBytes,
     /// Times that elision was given up for a while.
     Backoffs,
     /// Stretches of memory that the kernel or a pin would not let us elide into.
     Refusals,
 }
 
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 11] = [
     "elided_bytes",
     "filled_bytes",
     "faults",
@@ -36,6 +40,8 @@ const NAMES: [&str; 9] = [
     "snapshot_bytes",
     "aliased_bytes",
     "gathered_bytes",
+    "borrowed_bytes",
+    "referenced_bytes",
     "backoffs",
     "refusals",
 ];

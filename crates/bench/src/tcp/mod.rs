@@ -11,6 +11,7 @@ pub(crate) mod plot;
 mod programs;
 pub(crate) mod results;
 pub(crate) mod rpc;
+pub(crate) mod stack;
 pub(crate) mod testbed;
 pub(crate) mod worker;
 

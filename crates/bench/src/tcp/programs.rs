@@ -16,13 +16,17 @@ use super::worker::{Address, FILE_NAME, Interface, Job, Task, file_contents};
 
 const MEBIBYTE: f64 = 1_048_576.0;
 
-fn start_server(testbed: &mut Testbed<'_>, command: &mut Command, address: &Address) -> Result<()> {
+pub(super) fn start_server(
+    testbed: &mut Testbed<'_>,
+    command: &mut Command,
+    address: &Address,
+) -> Result<()> {
     let server = testbed.start(Side::Server, Role::Server, command)?;
     testbed.await_server(server, address)
 }
 
 /// Gives a client's output, and the CPU time before and after it.
-fn run_client(
+pub(super) fn run_client(
     testbed: &mut Testbed<'_>,
     command: &mut Command,
     expected: Duration,
@@ -34,7 +38,7 @@ fn run_client(
     Ok((testbed.dismiss()?, [before, after]))
 }
 
-fn tcp(address: &Address) -> Result<SocketAddr> {
+pub(super) fn tcp(address: &Address) -> Result<SocketAddr> {
     let Address::Tcp(address) = address else { bail!("this program has no use for Unix sockets") };
     Ok(*address)
 }

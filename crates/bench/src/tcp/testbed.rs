@@ -236,12 +236,17 @@ impl<'a> Testbed<'a> {
 
     /// A command that goes through `tasio run` if this side is tasio's.
     pub(super) fn program(&self, side: Side, program: impl AsRef<OsStr>) -> Command {
+        self.program_with(side, &[], program)
+    }
+
+    /// The same, with flags for `tasio run`.
+    pub(super) fn program_with(&self, side: Side, flags: &[&str], program: impl AsRef<OsStr>) -> Command {
         if !self.is_accelerated(side) {
             return self.command(side, program);
         }
         self.preloaded.set(true);
         let mut command = self.command(side, &self.settings.tasio);
-        command.args(["run", "--report"]).arg(self.file("report")).arg("--").arg(program);
+        command.args(["run", "--report"]).arg(self.file("report")).args(flags).arg("--").arg(program);
         command
     }
 

@@ -9,6 +9,7 @@ mod capture;
 mod command;
 mod cores;
 mod differential;
+mod elision;
 mod isolation;
 mod operating;
 mod policy;

@@ -91,10 +91,8 @@ fn a_client_that_has_dropped_root_is_shown_what_its_new_user_may_see() {
         answer
     };
     let listed = |user| {
-        let page = std::fs::read(format!(
-            "/proc/self/fd/{}",
-            ask(user, Request::Connections(0)).as_ref().unwrap().as_raw_fd()
-        ));
+        let page = ask(user, Request::Connections(0)).unwrap();
+        let page = std::fs::read(format!("/proc/self/fd/{}", page.as_raw_fd()));
         serde_json::from_slice::<Value>(&page.unwrap()).unwrap()[0].as_array().unwrap().len()
     };
     assert_eq!([0, ALICE].map(listed), [2, 0]);

@@ -253,3 +253,9 @@ doors! {
             .unwrap_or_else(stirring(real))
     };
 }
+
+/// Tells zIO, whose doors come first, whether to leave a call on this descriptor to its hooks. It is 1 if so.
+#[unsafe(no_mangle)]
+extern "C-unwind" fn tasio_sock_can_elide(fd: c_int) -> c_int {
+    door::on_stream(fd, |stream| Ok(stream.connection.can_elide().into())).unwrap_or(0)
+}

@@ -218,7 +218,7 @@ impl<H: Host> SlowPath<H> {
 
     fn retire_arena(&mut self, id: ArenaId) {
         let Some(entry) = self.arenas.all.remove(&id) else { return };
-        entry.arena.retire();
+        entry.arena.retire(entry.ration.is_some());
         self.arenas.open.entry(entry.owner).and_modify(|ids| ids.retain(|&open| open != id));
         self.host.drop_arena(id);
     }
@@ -241,12 +241,13 @@ impl<H: Host> SlowPath<H> {
         }
     }
 
-    /// Frees an empty arena that is rationed or is not its owner's first, or some spare pages of a
+    /// Frees an empty arena, unless it is worth keeping as its owner's first, or some spare pages of a
     /// quiet one. Says whether that was much work.
     fn trim_arena(&mut self, id: ArenaId) -> bool {
         let Some(entry) = self.arenas.all.get_mut(&id) else { return false };
         let is_first = self.arenas.open.get(&entry.owner).is_some_and(|ids| ids.first() == Some(&id));
-        if entry.is_empty() && (entry.ration.is_some() || !is_first) {
+        // Pins that were left behind go only with their arena.
+        if entry.is_empty() && (entry.ration.is_some() || !is_first || entry.arena.has_pins()) {
             self.retire_arena(id);
             return true;
         }

@@ -235,7 +235,7 @@ impl<H: Host> SlowPath<H> {
     /// Finishes whatever a holder that died may have left half done.
     pub(super) fn recover_socket(&mut self, id: SocketId, dead: ClientId) {
         let end = &self.socket(id).end;
-        end.outgoing().write_lock().recover_from(dead);
+        end.outgoing().recover_writing(dead);
         end.incoming().read_lock().recover_from(dead);
         if end.outgoing().staged() != end.outgoing().written() {
             self.start_cork_timer(id);

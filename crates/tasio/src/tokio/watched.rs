@@ -50,7 +50,12 @@ impl Watched {
         self.poll_io(Seat::Reader, context, |stream| {
             let before = buffer.filled().len();
             let result = stream.connection.receive(buffer.remaining(), reading, |run| {
-                let count = run.copy_to(buffer.initialize_unfilled_to(run.len()));
+                // Zeroing a buffer first would undo what zIO saves.
+                let count = if buffer.initialized().len() == buffer.capacity() {
+                    stream.connection.deliver(run, buffer.initialize_unfilled())
+                } else {
+                    run.copy_to(buffer.initialize_unfilled_to(run.len()))
+                };
                 buffer.advance(count);
                 count
             });

@@ -2,6 +2,7 @@
 
 #![allow(dead_code)]
 
+mod elision;
 mod like_std;
 #[cfg(feature = "tokio")]
 mod like_tokio;

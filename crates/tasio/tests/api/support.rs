@@ -55,6 +55,30 @@ pub(crate) fn on_routes(routes: &[Route], body: impl Fn(Route)) {
 
 /// Runs `body` for each case, in a process of its own. A test calls this once, from its own thread.
 pub(crate) fn for_each_isolated<T: Copy + std::fmt::Debug>(cases: &[T], body: impl Fn(T)) {
+    isolate(cases, |_| (), body);
+}
+
+/// Runs `body` with zIO preloaded and a service that splices nothing. In the test's first process it
+/// gives the lines of the report, unless zIO cannot work here.
+pub(crate) fn under_zio(body: impl Fn()) -> Option<Vec<serde_json::Value>> {
+    let (report, library) = (tempfile::NamedTempFile::new().unwrap(), env::current_exe().unwrap());
+    let preload = |command: &mut Command| {
+        command.env("LD_PRELOAD", library.parent().unwrap().with_file_name("libtasio_zio.so"));
+        command.env("TASIO_ZIO_POLICY", "always").env("TASIO_REPORT", report.path());
+    };
+    isolate(&[Route::FastPath], preload, |route| {
+        let _service = Service::for_route(route);
+        body();
+    });
+    env::var_os(CASE).is_none().then_some(())?;
+    let lines = std::fs::read_to_string(report).unwrap();
+    let lines =
+        Vec::from_iter(lines.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()));
+    let off = lines.iter().find_map(|line| line["zio"]["off"].as_str());
+    off.inspect(|reason| tasio_rig::skip(reason)).is_none().then(|| lines.clone())
+}
+
+fn isolate<T: Copy + std::fmt::Debug>(cases: &[T], prepare: impl Fn(&mut Command), body: impl Fn(T)) {
     if let Ok(config) = env::var(CONFIG) {
         return serve(&config);
     }
@@ -65,6 +89,7 @@ pub(crate) fn for_each_isolated<T: Copy + std::fmt::Debug>(cases: &[T], body: im
         let directory = tempfile::tempdir().unwrap();
         let mut command = this_test();
         command.env(CASE, index.to_string()).env(SOCKET_VARIABLE, directory.path().join("tasio.sock"));
+        prepare(&mut command);
         let (mut copy, began) = (Process::start(&mut command).unwrap(), Instant::now());
         while !copy.has_exited() && began.elapsed() < PATIENCE {
             thread::sleep(Duration::from_millis(2));

@@ -26,9 +26,16 @@ pub(crate) fn start() {
 /// `None` if the call is zIO's own, or comes from a library or a signal handler that it is calling.
 /// Such a call goes straight on, and at worst faults.
 #[inline]
-fn enter() -> Option<Guard> {
+pub(crate) fn enter() -> Option<Guard> {
     // The handler has no thread-local storage to keep a guard in.
     if critical::on_own_stack() { None } else { Guard::enter() }
+}
+
+/// How a call names its buffers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    One,
+    List,
 }
 
 /// The program's array of buffers, or none if the kernel is going to refuse it.

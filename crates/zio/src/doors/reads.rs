@@ -6,8 +6,8 @@ use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use tasio_interpose::next;
 
 use super::copies::__chk_fail;
-use super::{PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
-use crate::{hints, input};
+use super::{Form, PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
+use crate::{hints, input, sockets};
 
 /// With other flags, such as `MSG_TRUNC`, the result need not be the number of bytes stored.
 const PLAIN_FLAGS: c_int =
@@ -15,16 +15,19 @@ const PLAIN_FLAGS: c_int =
 
 /// Makes a call that fills `buffers()`. It is given stand-ins for them, or `None` to use the
 /// program's own arguments, which are not looked at unless they may be elided or the call succeeds.
+/// Only for a file can there be more stand-ins than buffers.
 ///
 /// The guard is held throughout, so that copies made by a library behind us are left alone.
 #[inline]
 unsafe fn receive<'a>(
     fd: c_int,
+    form: Form,
     plain: bool,
     buffers: impl Fn() -> &'a [iovec],
     call: impl Fn(Option<&[iovec]>) -> isize,
 ) -> isize {
-    let Some(_guard) = super::enter() else { return call(None) };
+    let guard = if sockets::will_return(fd, form == Form::List, &buffers) { None } else { super::enter() };
+    let Some(_guard) = guard else { return call(None) };
     // SAFETY: the program passed these buffers to a call that fills them.
     let alias = || unsafe { input::try_alias(fd, buffers(), |stand_ins| call(Some(stand_ins))) };
     let result = (plain && hints::any_elided()).then(alias).flatten().unwrap_or_else(|| call(None));
@@ -36,14 +39,17 @@ unsafe fn receive<'a>(
 
 /// Doors for `name(fd, buffer, len, ...)`, each with its `_FORTIFY_SOURCE` form.
 macro_rules! single {
-    ($($name:ident, $checked:ident($($argument:ident: $type:ty),*) if $plain:expr;)*) => {$(
+    ($($name:ident, $checked:ident($($argument:ident: $type:ty),*) if $plain:expr, files $files:literal;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(fd: c_int, buffer: *mut c_void, len: usize, $($argument: $type),*) -> isize {
             let next = next!($name: fn(c_int, *mut c_void, usize, $($type),*) -> isize);
             let own = [iovec { iov_base: buffer, iov_len: len }];
             // SAFETY: the program's arguments, with a buffer that is as long as its own.
             unsafe {
-                receive(fd, $plain, || &own, |other| next(fd, other.unwrap_or(&own)[0].iov_base, len, $($argument),*))
+                receive(fd, Form::One, $plain, || &own, |other| match other.unwrap_or(&own) {
+                    many @ [_, _, ..] if $files => next!(readv: fn(c_int, *const iovec, c_int) -> isize)(fd, many.as_ptr(), count_of(many)),
+                    one => next(fd, one[0].iov_base, one[0].iov_len, $($argument),*),
+                })
             }
         }
 
@@ -56,9 +62,9 @@ macro_rules! single {
 }
 
 single! {
-    read, __read_chk() if true;
-    recv, __recv_chk(flags: c_int) if flags & !PLAIN_FLAGS == 0;
-    recvfrom, __recvfrom_chk(flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) if flags & !PLAIN_FLAGS == 0;
+    read, __read_chk() if true, files true;
+    recv, __recv_chk(flags: c_int) if flags & !PLAIN_FLAGS == 0, files false;
+    recvfrom, __recvfrom_chk(flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) if flags & !PLAIN_FLAGS == 0, files false;
 }
 
 /// Doors for `pread`, whose checked form takes the room last.
@@ -69,7 +75,12 @@ macro_rules! positioned {
             let next = next!($name: fn(c_int, *mut c_void, usize, off_t) -> isize);
             let own = [iovec { iov_base: buffer, iov_len: len }];
             // SAFETY: the program's arguments, with a buffer that is as long as its own.
-            unsafe { receive(fd, true, || &own, |other| next(fd, other.unwrap_or(&own)[0].iov_base, len, offset)) }
+            unsafe {
+                receive(fd, Form::One, true, || &own, |other| match other.unwrap_or(&own) {
+                    [one] => next(fd, one.iov_base, len, offset),
+                    many => next!(preadv64: fn(c_int, *const iovec, c_int, off_t) -> isize)(fd, many.as_ptr(), count_of(many), offset),
+                })
+            }
         }
 
         #[unsafe(no_mangle)]
@@ -93,7 +104,7 @@ macro_rules! vectored {
             let next = next!($name: fn(c_int, *const iovec, c_int, $($type),*) -> isize);
             // SAFETY: the program's arguments, with buffers that are as long as its own.
             unsafe {
-                receive(fd, $plain, || vectors(buffers, count), |other| match other {
+                receive(fd, Form::List, $plain, || vectors(buffers, count), |other| match other {
                     Some(other) => next(fd, other.as_ptr(), count_of(other), $($argument),*),
                     None => next(fd, buffers, count, $($argument),*),
                 })
@@ -125,6 +136,12 @@ unsafe extern "C-unwind" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_in
             *message = msghdr { msg_iov: (*message).msg_iov, ..header };
             result
         };
-        receive(fd, flags & !PLAIN_FLAGS == 0, || vectors((*message).msg_iov, (*message).msg_iovlen), call)
+        receive(
+            fd,
+            Form::List,
+            flags & !PLAIN_FLAGS == 0,
+            || vectors((*message).msg_iov, (*message).msg_iovlen),
+            call,
+        )
     }
 }

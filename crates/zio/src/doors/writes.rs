@@ -6,8 +6,8 @@ use std::ptr;
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use tasio_interpose::next;
 
-use super::{PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
-use crate::{hints, output};
+use super::{Form, PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
+use crate::{hints, output, sockets};
 
 /// With other flags, such as `MSG_ZEROCOPY`, the kernel may go on reading after the call returns.
 const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT
@@ -23,11 +23,15 @@ const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT
 #[inline]
 fn transmit<'a>(
     fd: c_int,
+    form: Form,
     plain: bool,
-    buffers: impl FnOnce() -> &'a [iovec],
+    buffers: impl Fn() -> &'a [iovec],
     gathered: impl FnOnce(&[iovec]) -> isize,
     unchanged: impl FnOnce() -> isize,
 ) -> isize {
+    if sockets::will_return(fd, form == Form::List, &buffers) {
+        return unchanged();
+    }
     let guard = super::enter();
     let possible = plain && guard.is_some() && hints::any_elided();
     possible.then(|| output::try_gather(fd, buffers(), gathered)).flatten().unwrap_or_else(unchanged)
@@ -45,7 +49,7 @@ macro_rules! single {
                     next!($relative: fn(c_int, *const iovec, c_int, $($type),*) -> isize)(fd, other.as_ptr(), count_of(other), $($argument),*)
                 };
                 let unchanged = || next!($name: fn(c_int, *const c_void, usize, $($type),*) -> isize)(fd, buffer, len, $($argument),*);
-                transmit(fd, true, || &own, gathered, unchanged)
+                transmit(fd, Form::One, true, || &own, gathered, unchanged)
             }
         }
     )*};
@@ -66,7 +70,7 @@ macro_rules! vectored {
             // SAFETY: the program's arguments, with buffers that hold the same bytes.
             unsafe {
                 let gathered = |other: &[iovec]| next(fd, other.as_ptr(), count_of(other), $($argument),*);
-                transmit(fd, $plain, || vectors(buffers, count), gathered, || next(fd, buffers, count, $($argument),*))
+                transmit(fd, Form::List, $plain, || vectors(buffers, count), gathered, || next(fd, buffers, count, $($argument),*))
             }
         }
     )*};
@@ -99,7 +103,7 @@ unsafe extern "C-unwind" fn send(fd: c_int, buffer: *const c_void, len: usize, f
     // SAFETY: the program's arguments, with buffers that hold the same bytes.
     unsafe {
         let gathered = |other: &[iovec]| send_instead(fd, addressed_to(ptr::null(), 0), other, flags);
-        transmit(fd, flags & !PLAIN_FLAGS == 0, || &own, gathered, || next(fd, buffer, len, flags))
+        transmit(fd, Form::One, flags & !PLAIN_FLAGS == 0, || &own, gathered, || next(fd, buffer, len, flags))
     }
 }
 
@@ -120,7 +124,7 @@ unsafe extern "C-unwind" fn sendto(
     unsafe {
         let gathered = |other: &[iovec]| send_instead(fd, addressed_to(to, to_len), other, flags);
         let unchanged = || next(fd, buffer, len, flags, to, to_len);
-        transmit(fd, same_meaning && flags & !PLAIN_FLAGS == 0, || &own, gathered, unchanged)
+        transmit(fd, Form::One, same_meaning && flags & !PLAIN_FLAGS == 0, || &own, gathered, unchanged)
     }
 }
 
@@ -131,6 +135,7 @@ unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_
     unsafe {
         transmit(
             fd,
+            Form::List,
             is_plausible(message) && flags & !PLAIN_FLAGS == 0,
             || vectors((*message).msg_iov, (*message).msg_iovlen),
             |other| send_instead(fd, *message, other, flags),

@@ -2,7 +2,9 @@
 //!
 //! Each test runs itself again with the library preloaded. `PROPTEST_RNG_SEED` picks other sequences.
 
+#[path = "../preload/mod.rs"]
 mod preload;
+mod sockets;
 
 use std::ffi::c_void;
 use std::fs::File;
@@ -17,6 +19,10 @@ use preload::{needs_jemalloc, needs_userfaultfd};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rustix::fs::{MemfdFlags, memfd_create};
+use sockets::Sockets;
+
+/// It is set in a test's second process.
+const MARK: &str = "TASIO_SHADOW_TEST";
 
 const BUFFERS: usize = 4;
 const LARGEST: usize = 600_000;
@@ -73,6 +79,10 @@ enum Step {
     },
     Discard(Place),
     Fork,
+    /// These three do nothing without sockets. The first sends what was written last, so many times.
+    Send(usize),
+    Reconnect,
+    KillService,
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
@@ -90,21 +100,24 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => (0..BUFFERS, 1..LARGEST).prop_map(|(buffer, size)| Step::Resize { buffer, size }),
         1 => (0..BUFFERS, 1..LARGEST).prop_map(|(buffer, size)| Step::Replace { buffer, size }),
         1 => (place(), 0..8).prop_map(|(place, rarely)| if rarely == 0 { Step::Fork } else { Step::Discard(place) }),
+        8 => (1..5usize).prop_map(Step::Send),
+        1 => (0..6).prop_map(|rarely| if rarely == 0 { Step::KillService } else { Step::Reconnect }),
     ];
     prop::collection::vec(step, 1..120)
 }
 
-struct Memory {
+struct Memory<'a> {
+    sockets: Option<&'a mut Sockets>,
     buffers: [Buffer; BUFFERS],
     last: (Place, usize),
     file: File,
 }
 
-impl Memory {
-    fn new() -> Self {
+impl<'a> Memory<'a> {
+    fn new(sockets: Option<&'a mut Sockets>) -> Self {
         let buffers = [(); BUFFERS].map(|()| Buffer { real: vec![0; LARGEST], shadow: vec![0; LARGEST] });
         let file = memfd_create("shadow", MemfdFlags::CLOEXEC).unwrap().into();
-        Self { buffers, last: (Place { buffer: 0, offset: 0 }, 0), file }
+        Self { sockets, buffers, last: (Place { buffer: 0, offset: 0 }, 0), file }
     }
 
     fn fit(&self, place: Place, len: usize) -> Range<usize> {
@@ -142,6 +155,16 @@ impl Memory {
             }
             Step::Discard(place) => self.discard(place),
             Step::Fork => self.fork(),
+            Step::Send(times) => {
+                let (range, buffer) = (self.fit(self.last.0, self.last.1), &self.buffers[self.last.0.buffer]);
+                for sockets in self.sockets.iter_mut() {
+                    (0..times).for_each(|turn| {
+                        sockets.send(turn / 3, &buffer.real[range.clone()], &buffer.shadow[range.clone()])
+                    });
+                }
+            }
+            Step::Reconnect => self.sockets.iter_mut().for_each(|sockets| sockets.reconnect()),
+            Step::KillService => self.sockets.iter_mut().for_each(|sockets| sockets.kill_service()),
         }
     }
 
@@ -150,12 +173,15 @@ impl Memory {
         let Buffer { real, shadow } = &mut self.buffers[to.buffer];
         let bytes = (0..).map(|at: u32| at.wrapping_mul(2_654_435_761).to_be_bytes()[0] ^ salt);
         shadow[range.clone()].iter_mut().zip(bytes).for_each(|(old, new)| *old = new);
+        self.last = (to, range.len());
+        if let Some(sockets) = self.sockets.as_mut().filter(|_| !salt.is_multiple_of(4)) {
+            return sockets.receive(usize::from(salt % 4 == 3), &shadow[range], &mut real[room], split);
+        }
         self.file.set_len(0).unwrap();
         self.file.write_all_at(&shadow[range.clone()], 0).unwrap();
         self.file.rewind().unwrap();
         let (first, second) = real[room.clone()].split_at_mut(split.min(room.len()));
         assert_eq!(self.file.read(first).unwrap() + self.file.read(second).unwrap(), range.len());
-        self.last = (to, range.len());
     }
 
     fn copy(&mut self, from: Place, to: Place, len: usize) {
@@ -220,30 +246,37 @@ impl Memory {
     }
 }
 
-fn explore(thread: u64) {
+fn explore(thread: u64, sockets: Option<Sockets>) {
+    let sockets = std::cell::RefCell::new(sockets);
     let config = Config { cases: 24, failure_persistence: None, ..Config::default() };
     let seed = if let RngSeed::Fixed(seed) = config.rng_seed { seed } else { 1 };
     let mut runner = TestRunner::new(Config { rng_seed: RngSeed::Fixed(seed << 8 | thread), ..config });
     let check = |steps: Vec<Step>| {
-        let mut memory = Memory::new();
+        let mut sockets = sockets.borrow_mut();
+        sockets.iter_mut().for_each(Sockets::revive);
+        let mut memory = Memory::new(sockets.as_mut());
         steps.iter().for_each(|step| memory.take(step));
+        memory.sockets.iter_mut().for_each(|sockets| sockets.check_all_sent());
         prop_assert!(memory.is_right());
         Ok(())
     };
     runner.run(&steps(), check).unwrap();
 }
 
+fn again() -> Command {
+    let mut again = Command::new(std::env::current_exe().unwrap());
+    again.args(["--exact", "--quiet", std::thread::current().name().unwrap()]).env(MARK, "1");
+    again
+}
+
 /// In the test's first process, starts the second; in the second, explores.
 fn under_zio(policy: &str, threads: u64, other_preloads: &str) {
-    const MARK: &str = "TASIO_SHADOW_TEST";
     if std::env::var_os(MARK).is_some() {
         std::thread::scope(|scope| {
-            (0..threads).for_each(|thread| drop(scope.spawn(move || explore(thread))))
+            (0..threads).for_each(|thread| drop(scope.spawn(move || explore(thread, None))))
         });
     } else if needs_userfaultfd() {
-        let mut again = Command::new(std::env::current_exe().unwrap());
-        again.args(["--exact", "--quiet", std::thread::current().name().unwrap()]).env(MARK, "1");
-        let report = preload::run(&mut again, policy, other_preloads);
+        let report = preload::run(&mut again(), policy, other_preloads);
         let least = if policy == "always" { 20 << 20 } else { 1 << 20 };
         assert!(report["elided_bytes"].as_u64().unwrap() > least, "{report}");
     }
@@ -269,4 +302,44 @@ fn no_byte_changes_on_jemalloc() {
     if needs_jemalloc() {
         under_zio("always", 2, "libjemalloc.so.2");
     }
+}
+
+/// The first thread's service is everyone's, so with several nobody kills it.
+fn over_sockets(policy: &str, threads: u64) {
+    if std::env::var_os(MARK).is_some() {
+        let (service, mortal) =
+            if threads == 1 { (None, true) } else { (Some(sockets::start_service()), false) };
+        std::thread::scope(|scope| {
+            (0..threads)
+                .for_each(|thread| drop(scope.spawn(move || explore(thread, Some(Sockets::new(mortal))))))
+        });
+        drop(service);
+    } else if needs_userfaultfd() {
+        let directory = tempfile::tempdir().unwrap();
+        let library = sockets::built("libtasio_sock.so");
+        let report = preload::run(
+            again().env("TASIO_SOCKET", directory.path().join("socket")),
+            policy,
+            library.to_str().unwrap(),
+        );
+        let least = if policy == "always" { 5 << 20 } else { 1 };
+        for counter in ["borrowed_bytes", "referenced_bytes"] {
+            assert!(report[counter].as_u64().unwrap() >= least, "{report}");
+        }
+    }
+}
+
+#[test]
+fn no_byte_changes_over_accelerated_sockets_or_when_their_service_is_killed() {
+    over_sockets("always", 1);
+}
+
+#[test]
+fn no_byte_changes_over_accelerated_sockets_among_threads() {
+    over_sockets("always", 3);
+}
+
+#[test]
+fn no_byte_changes_over_accelerated_sockets_as_the_policy_comes_and_goes() {
+    over_sockets("auto", 1);
 }

@@ -1,0 +1,220 @@
+//! The zIO paper's breakdown: large messages on the kernel, on tasio's TCP, with zIO, and with both joined.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand, ValueEnum};
+use socket2::SockRef;
+
+use super::cpu_time::CpuTime;
+use super::programs::{run_client, start_server, tcp};
+use super::results::Figures;
+use super::testbed::{Path, Side, Stack, Testbed};
+use super::{Settings, chosen, parse_seconds, patience};
+use crate::noise::noise;
+use crate::statistics::median;
+
+const VALUE: usize = 256 << 10;
+const MESSAGE: usize = 64 << 10;
+const LISTENERS: usize = 100;
+
+const RATE: &str = "rate";
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Which to run [default: all].
+    #[arg(value_name = "EXPERIMENT")]
+    experiments: Vec<Experiment>,
+    /// For about how long each point is measured in each round.
+    #[arg(long, default_value = "1", value_parser = parse_seconds)]
+    seconds: Duration,
+    /// How many turns each point has.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// The tasio command, with its libraries beside it [default: beside this program].
+    #[arg(long, value_name = "PATH")]
+    tasio: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Experiment {
+    /// Redis SET of 256 KiB with an append-only file
+    Set,
+    /// Redis GET of 256 KiB
+    Get,
+    /// Messages of 64 KiB, each passed on to 100 listeners
+    FanOut,
+}
+
+/// What the server runs on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Layer {
+    Kernel,
+    Tcp,
+    Zio,
+    Joined,
+}
+
+const LAYERS: [(Layer, &str); 4] = [
+    (Layer::Kernel, "Kernel"),
+    (Layer::Tcp, "TCP alone"),
+    (Layer::Zio, "With zIO"),
+    (Layer::Joined, "Joined"),
+];
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    patience::catch_interruptions()?;
+    let settings = Settings::new(options.tasio.clone(), options.seconds, false)?;
+    println!(
+        "| Work | Server on | Per second | Times the kernel | Program's CPU, µs each | With both services' |"
+    );
+    println!("|---|---|---|---|---|---|");
+    for experiment in chosen(&options.experiments) {
+        let round = |_| LAYERS.iter().map(|&(layer, _)| measure(&settings, experiment, layer)).collect();
+        let rounds: Vec<Vec<Figures>> = (0..options.rounds).map(round).collect::<Result<_>>()?;
+        for (index, (_, layer)) in LAYERS.iter().enumerate() {
+            let of =
+                |figure: &dyn Fn(&[Figures]) -> f64| Vec::from_iter(rounds.iter().map(|round| figure(round)));
+            let ratios = of(&|round| round[index][RATE] / round[0][RATE]);
+            let [least, most] = [f64::min, f64::max].map(|pick| ratios.iter().copied().fold(ratios[0], pick));
+            let [rate, program, services] = [RATE, "server_cpu_us_per_message", "service_cpu_us_per_message"]
+                .map(|figure| median(of(&|round| round[index][figure])));
+            let (work, ratio) = (super::name_of(experiment), median(ratios));
+            println!(
+                "| {work} | {layer} | {rate:.0} | {ratio:.2} ({least:.2}–{most:.2}) | {program:.1} | {:.1} |",
+                program + services
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The client has tasio's TCP whenever the server does, and never zIO.
+fn command(testbed: &Testbed<'_>, side: Side, layer: Layer, program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let has_zio = side == Side::Server && matches!(layer, Layer::Zio | Layer::Joined);
+    let mut command = testbed.program_with(side, if has_zio { &[] } else { &["--no-zio"] }, program);
+    command.envs((layer == Layer::Zio).then_some(("TASIO_ZIO_SOCKETS", "copy")));
+    command
+}
+
+fn measure(settings: &Settings, experiment: Experiment, layer: Layer) -> Result<Figures> {
+    let stack = if layer == Layer::Kernel { Stack::Kernel } else { Stack::Tasio };
+    let mut testbed = Testbed::new(settings, Path::Link, stack, true)?;
+    let figures = match experiment {
+        Experiment::Set | Experiment::Get => redis(&mut testbed, layer, experiment == Experiment::Set),
+        Experiment::FanOut => fan_out(&mut testbed, layer),
+    }?;
+    testbed.check_carrier().map(|()| figures)
+}
+
+fn figures(rate: f64, count: f64, [before, after]: [CpuTime; 2]) -> Figures {
+    let mut figures = after.per(before, count, "message");
+    figures.insert(RATE.into(), rate);
+    figures
+}
+
+/// Eight clients, and one key. The first run sets it, the second warms up, and the third counts.
+fn redis(testbed: &mut Testbed<'_>, layer: Layer, is_set: bool) -> Result<Figures> {
+    /// The append-only file is in memory, and takes this many values twice.
+    const MOST_SETS: f64 = 2000.0;
+    let address = testbed.address(Side::Server)?;
+    let (ip, port, log) = (tcp(&address)?.ip(), tcp(&address)?.port(), if is_set { "yes" } else { "no" });
+    let flags = format!(
+        "--bind {ip} --port {port} --protected-mode no --appendonly {log} --auto-aof-rewrite-percentage 0"
+    );
+    let mut server = command(testbed, Side::Server, layer, "redis-server");
+    start_server(testbed, server.args(["--save", ""]).args(flags.split(' ')), &address)?;
+    let (test, window) = (if is_set { "set" } else { "get" }, testbed.settings.window);
+    let mut load = |test: &str, requests: f64| -> Result<Figures> {
+        let flags = format!("-h {ip} -p {port} --csv -c 8 -d {VALUE} -t {test} -n {requests}");
+        let mut client = command(testbed, Side::Client, layer, "redis-benchmark");
+        let (output, times) = run_client(testbed, client.args(flags.split(' ')), window)?;
+        let rate = output.lines().last().and_then(|line| line.split('"').nth(3)?.parse().ok());
+        Ok(figures(rate.with_context(|| format!("redis-benchmark said {output:?}"))?, requests, times))
+    };
+    load("set", 8.0)?;
+    let requests = (load(test, 200.0)?[RATE] * window.as_secs_f64()).max(50.0).round();
+    load(test, if is_set { requests.min(MOST_SETS) } else { requests })
+}
+
+fn fan_out(testbed: &mut Testbed<'_>, layer: Layer) -> Result<Figures> {
+    let (address, window, program) =
+        (testbed.address(Side::Server)?, testbed.settings.window, std::env::current_exe()?);
+    let (place, seconds) = (tcp(&address)?.to_string(), window.as_secs_f64().to_string());
+    let mut server = command(testbed, Side::Server, layer, &program);
+    start_server(testbed, server.args(["fan-out", "relay", &place]), &address)?;
+    let mut client = command(testbed, Side::Client, layer, &program);
+    let (output, times) =
+        run_client(testbed, client.args(["fan-out", "audience", &place, &seconds]), window)?;
+    let [count, seconds]: [f64; 2] = serde_json::from_str(&output)?;
+    Ok(figures(count / seconds, count, times))
+}
+
+/// The two programs of the fan-out.
+#[derive(Subcommand)]
+pub(crate) enum FanOut {
+    Relay {
+        address: SocketAddr,
+    },
+    Audience {
+        address: SocketAddr,
+        #[arg(value_parser = parse_seconds)]
+        length: Duration,
+    },
+}
+
+impl FanOut {
+    pub(crate) fn run(self) -> Result<()> {
+        match self {
+            Self::Relay { address } => Ok(relay(address)?),
+            Self::Audience { address, length } => audience(address, length),
+        }
+    }
+}
+
+/// Passes what the first connection says to all the others, for one audience after another.
+fn relay(address: SocketAddr) -> io::Result<()> {
+    let (listener, mut message) = (TcpListener::bind(address)?, vec![0; MESSAGE]);
+    loop {
+        let mut streams = listener.incoming().take(1 + LISTENERS).collect::<io::Result<Vec<_>>>()?;
+        streams.iter().try_for_each(|stream| stream.set_nodelay(true))?;
+        while streams[0].read_exact(&mut message).is_ok() {
+            streams[1..].iter_mut().try_for_each(|stream| stream.write_all(&message))?;
+        }
+    }
+}
+
+/// Keeps two messages in flight, and prints how many arrived and in how long. Most are dropped unread, so
+/// that this program is not the limit.
+fn audience(address: SocketAddr, length: Duration) -> Result<()> {
+    let mut streams = (0..=LISTENERS).map(|_| TcpStream::connect(address)).collect::<io::Result<Vec<_>>>()?;
+    let (source, listeners) = streams.split_first_mut().context("there is no source")?;
+    let (messages, mut room) = ([0, 1, 2].map(|seed| noise(MESSAGE, seed)), vec![0; MESSAGE]);
+    source.set_nodelay(true).and_then(|()| source.write_all(&messages[0]))?;
+    let (began, mut sent, mut arrived) = (Instant::now(), 1, 0);
+    while arrived / LISTENERS < sent {
+        let expected = &messages[arrived / LISTENERS % messages.len()];
+        if began.elapsed() < length {
+            source.write_all(&messages[sent % messages.len()])?;
+            sent += 1;
+        }
+        for listener in &mut *listeners {
+            if arrived.is_multiple_of(61) {
+                listener.read_exact(&mut room)?;
+                ensure!(room == *expected, "a listener got the wrong bytes");
+            } else {
+                let flags = libc::MSG_TRUNC | libc::MSG_WAITALL;
+                let dropped = SockRef::from(&*listener)
+                    .recv_with_flags(&mut [std::mem::MaybeUninit::uninit(); MESSAGE], flags)?;
+                ensure!(dropped == MESSAGE, "the relay closed a connection");
+            }
+            arrived += 1;
+        }
+    }
+    println!("[{arrived}, {}]", began.elapsed().as_secs_f64());
+    Ok(())
+}

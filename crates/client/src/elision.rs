@@ -1,0 +1,191 @@
+//! Large reads and writes that zIO, if it is loaded, makes without a copy.
+//!
+//! A read leaves the bytes in their chunk, which zIO pins. A write adds an extent that refers to such a
+//! chunk. Neither happens on a spliced connection, whose peer could change the bytes, or see others.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+use std::{ptr, slice};
+
+use tasio_queues::elision::{HOOKS, Hooks, Memory, Outlet, Taken};
+use tasio_queues::{ABI_VERSION, Bytes, Corrupt, Cursor, End, Pipe};
+
+use crate::transfer::{PIECE, clamp};
+use crate::{Connection, Errno};
+
+/// Fewer bytes than this are copied sooner than they are referred to.
+const LEAST_REFERENCE: u32 = 8 << 10;
+
+static ZIO: OnceLock<Option<&'static Hooks>> = OnceLock::new();
+
+/// Finds zIO, for the connections that are made from now on. It takes the dynamic loader's lock.
+pub fn look_for_zio() {
+    ZIO.get_or_init(|| {
+        // SAFETY: the name is a C string. What bears it begins with a version in every release, is a
+        // `Hooks` in this one, and is in a library that is never unloaded.
+        unsafe {
+            let hooks = libc::dlsym(libc::RTLD_DEFAULT, HOOKS.as_ptr());
+            libc::dlerror();
+            hooks.cast::<u32>().as_ref().filter(|&&version| version == ABI_VERSION).map(|_| &*hooks.cast())
+        }
+    });
+}
+
+/// zIO, if it may have a part in a connection that is not spliced.
+pub(crate) fn zio_for(end: &End) -> Option<&'static Hooks> {
+    ZIO.get().copied().flatten().filter(|_| end.arena().largest_buffer().is_none())
+}
+
+fn memory_of<T>(buffer: *const [T]) -> Memory {
+    Memory { address: buffer.expose_provenance(), len: buffer.len() }
+}
+
+impl Connection {
+    /// Whether zIO can have a part in its reads and writes.
+    #[inline]
+    pub fn can_elide(&self) -> bool {
+        self.zio.is_some()
+    }
+
+    /// Whether zIO wants a part in writing this buffer, which is then for [`Self::send_elided`].
+    #[inline]
+    pub fn elides(&self, buffer: &[u8]) -> bool {
+        self.zio.is_some_and(|zio| !buffer.is_empty() && (zio.concerns)(memory_of(buffer)))
+    }
+
+    /// For the sink of [`Self::receive`]: makes `target` begin with as much of `run` as fits, and says
+    /// how much that is.
+    #[inline]
+    pub fn deliver_uninit(&self, run: Bytes<'_>, target: &mut [MaybeUninit<u8>]) -> usize {
+        let Some(zio) = self.zio.filter(|zio| (zio.concerns)(memory_of(target))) else {
+            return run.copy_to_uninit(target);
+        };
+        let (len, buffer) = (run.len().min(target.len()), memory_of(ptr::from_mut(target)));
+        let run = Memory { address: run.as_ptr().expose_provenance(), len };
+        // SAFETY: the run is readable and the buffer writable, and the connection keeps the arena mapped.
+        if unsafe { (zio.receive)(self.end.arena().view(), run, buffer, self.readable() as usize) } {
+            self.end.incoming().prefer_large_chunks();
+        }
+        len
+    }
+
+    /// The same, for a buffer that has been written before.
+    #[inline]
+    pub fn deliver(&self, run: Bytes<'_>, target: &mut [u8]) -> usize {
+        // SAFETY: the layouts are equal, and only initialised bytes are written through the result.
+        self.deliver_uninit(run, unsafe { &mut *(ptr::from_mut(target) as *mut [MaybeUninit<u8>]) })
+    }
+
+    /// Like [`Self::send`], for buffers of which some are [elided](Self::elides).
+    pub fn send_elided<'a>(
+        &self,
+        buffers: impl Iterator<Item = &'a [u8]>,
+        more: bool,
+    ) -> Result<usize, Errno> {
+        let pipe = self.end.outgoing();
+        let _turn = self.session().lock_shared(pipe.write_lock())?;
+        self.check_writable()?;
+        let (end, corked) = (pipe.staged(), self.is_corked(more));
+        let (mut writer, mut sent) = (Writer { connection: self, pipe, end, corked, is_corrupt: false }, 0);
+        for buffer in buffers {
+            let count = writer.offer(buffer);
+            sent += count;
+            if count < buffer.len() {
+                break;
+            }
+        }
+        if writer.is_corrupt {
+            return Err(Errno::CONNRESET);
+        }
+        writer.commit();
+        if sent == 0 { Err(Errno::AGAIN) } else { Ok(sent) }
+    }
+}
+
+/// One write, which holds its stream's lock.
+struct Writer<'a> {
+    connection: &'a Connection,
+    pipe: Pipe<'a>,
+    /// The end of what has been written, which the stream knows of only once it is committed.
+    end: Cursor,
+    corked: bool,
+    is_corrupt: bool,
+}
+
+impl Writer<'_> {
+    fn offer(&mut self, buffer: &[u8]) -> usize {
+        /// # Safety
+        /// `writer` is the outlet's, and the piece is readable.
+        unsafe extern "C" fn put(writer: *mut c_void, piece: Memory, offset: u32) -> Taken {
+            // SAFETY: the caller's promise.
+            let (writer, piece) = unsafe {
+                (
+                    &mut *writer.cast::<Writer<'_>>(),
+                    slice::from_raw_parts(ptr::with_exposed_provenance(piece.address), piece.len),
+                )
+            };
+            writer.put(piece, offset)
+        }
+        let connection = self.connection;
+        let Some(zio) = connection.zio.filter(|_| connection.elides(buffer)) else {
+            return self.put(buffer, 0).len;
+        };
+        let (arena, is_private) = (connection.end.arena().view(), connection.session().is_private());
+        // SAFETY: the buffer is readable, and the writer and its arena outlast the call.
+        unsafe {
+            (zio.send)(
+                &Outlet { arena, is_private, writer: ptr::from_mut(self).cast(), put },
+                memory_of(buffer),
+            )
+        }
+    }
+
+    fn put(&mut self, piece: &[u8], offset: u32) -> Taken {
+        let taken = if offset == 0 { Ok(Taken::default()) } else { self.refer(piece, offset) };
+        let taken =
+            taken.and_then(|taken| Ok(Taken { len: taken.len + self.copy(&piece[taken.len..])?, ..taken }));
+        taken.inspect_err(|_| self.is_corrupt = true).unwrap_or_default()
+    }
+
+    /// Takes as much of a piece as is worth a reference.
+    fn refer(&mut self, piece: &[u8], offset: u32) -> Result<Taken, Corrupt> {
+        let allowed = self.pipe.allowance(self.end, clamp(piece.len()));
+        if allowed < LEAST_REFERENCE || !self.pipe.has_spare_extents(self.end) {
+            return Ok(Taken::default());
+        }
+        let lead = self.pipe.seal(self.end)?;
+        let rest = allowed.checked_sub(lead).ok_or(Corrupt("an extent"))?;
+        self.pipe.write(&mut self.end, &piece[..lead as usize])?;
+        self.pipe.refer(&mut self.end, offset + lead, rest)?;
+        Ok(Taken { len: allowed as usize, by_reference: rest as usize })
+    }
+
+    /// Falls short only if the stream is full, whose reader has then been asked to say when it is not.
+    fn copy(&mut self, bytes: &[u8]) -> Result<usize, Corrupt> {
+        if (1..LEAST_REFERENCE as usize).contains(&bytes.len()) {
+            self.pipe.open_short_extent(self.end);
+        }
+        let mut done = 0;
+        while done < bytes.len() {
+            let allowed = self.pipe.allowance(self.end, clamp(bytes.len() - done).min(PIECE));
+            let room = self.pipe.reserve(self.end, allowed)? as usize;
+            self.pipe.write(&mut self.end, &bytes[done..][..room])?;
+            done += room;
+            if room == 0 || self.end.since(self.pipe.staged()) >= PIECE {
+                self.commit();
+            }
+            if room == 0 && !self.pipe.is_writable() {
+                self.connection.flush();
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    fn commit(&self) {
+        if self.end != self.pipe.staged() {
+            self.connection.commit(self.end, self.corked);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Large chunks that a process keeps for itself, so that their bytes outlast any stream.
+//!
+//! The service never asks who has a pin, since a process that it has lost touch with may still be reading.
+//! So those of a process that has ended stay until their arena is retired and unmapped.
+
+use std::sync::Arc;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Arena;
+use crate::pool::{LARGE, POOL_END, Pool, Span};
+use crate::sync::{Ordering, fence};
+use crate::{Bytes, Mapping};
+
+/// This leaves most of the pool to the streams, however many pins have been left behind.
+const MOST_PINS: u32 = 512;
+
+/// Names one mapping of an arena, to another library in the same process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct ArenaView {
+    base: usize,
+    /// When it was mapped, since another may come to have the same address.
+    mapped: [i64; 2],
+}
+
+impl ArenaView {
+    pub(super) fn of(mapping: &Mapping) -> Self {
+        let now = clock_gettime(ClockId::Monotonic);
+        Self { base: mapping.address(), mapped: [now.tv_sec, now.tv_nsec] }
+    }
+
+    /// Where in the arena an address of that mapping is.
+    pub fn offset_of(self, address: usize) -> Option<u32> {
+        address.checked_sub(self.base)?.try_into().ok().filter(|&offset| offset < POOL_END)
+    }
+}
+
+impl Arena {
+    /// Its name within this process. A [second mapping](Self::map_again) has the first's.
+    #[inline]
+    pub fn view(&self) -> ArenaView {
+        self.view
+    }
+
+    /// Maps an arena once more, for an owner who may outlast the first.
+    ///
+    /// # Safety
+    /// The arena that gave `view` is still mapped.
+    pub unsafe fn map_again(view: ArenaView) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        let mapping = unsafe { Mapping::duplicate(view.base, POOL_END as usize) }.ok()?;
+        Some(Self { view, ..Self::new(mapping) })
+    }
+
+    /// Whether any process keeps a chunk, or did when it ended.
+    pub fn has_pins(&self) -> bool {
+        self.header().pins.load(Ordering::Relaxed) != 0
+    }
+
+    fn count_pin(&self) -> bool {
+        let others = self.header().pins.fetch_add(1, Ordering::AcqRel);
+        fence(Ordering::SeqCst);
+        let is_allowed = others < MOST_PINS && !self.is_retired() && self.largest_buffer().is_none();
+        if !is_allowed {
+            self.uncount_pin();
+        }
+        is_allowed
+    }
+
+    fn uncount_pin(&self) {
+        // Asked afterwards, another pin could have been made between this one's end and the retirement.
+        let was_retired = self.is_retired();
+        if self.header().pins.fetch_sub(1, Ordering::AcqRel) == 1 && was_retired {
+            self.discard();
+        }
+    }
+}
+
+/// A share in a large chunk. While it lasts, nobody reuses the chunk or frees its pages.
+#[derive(Debug)]
+pub struct Pin {
+    arena: Arc<Arena>,
+    chunk: Span,
+}
+
+impl Pin {
+    /// The size of a chunk.
+    pub const LEN: usize = LARGE as usize;
+
+    /// Whether the byte at this offset of an arena is in a chunk that can be pinned.
+    pub fn is_possible(offset: u32) -> bool {
+        Pool::large_chunk_at(offset).is_some()
+    }
+
+    /// Pins the chunk that holds the byte at `offset`, which the caller is reading and has not released.
+    pub fn share(arena: &Arc<Arena>, offset: u32) -> Option<Self> {
+        let chunk = Pool::large_chunk_at(offset).filter(|_| arena.count_pin())?;
+        arena.pool().share(chunk.offset);
+        Some(Self { arena: arena.clone(), chunk })
+    }
+
+    /// Takes a spare chunk, for the caller to fill.
+    pub fn take(arena: &Arc<Arena>) -> Option<Self> {
+        if !arena.count_pin() {
+            return None;
+        }
+        let pin = arena.pool().take_large().map(|chunk| Self { arena: arena.clone(), chunk });
+        if pin.is_none() {
+            arena.uncount_pin();
+        }
+        pin
+    }
+
+    /// The arena that it is in.
+    pub fn arena(&self) -> &Arc<Arena> {
+        &self.arena
+    }
+
+    /// Where in that it begins.
+    pub fn offset(&self) -> u32 {
+        self.chunk.offset
+    }
+
+    /// The whole chunk.
+    pub fn bytes(&self) -> Bytes<'_> {
+        self.arena.mapping.bytes(self.chunk.offset as usize, Self::LEN).expect("the pool lies in the arena")
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.arena.pool().give_back(self.chunk.offset);
+        self.arena.uncount_pin();
+    }
+}

@@ -1,0 +1,57 @@
+//! How a client hands its large reads and writes to zIO, when that is loaded too.
+//!
+//! The two are different libraries, perhaps from different compilers, so all of it is in C's form.
+
+use std::ffi::{CStr, c_void};
+
+use crate::ArenaView;
+
+/// The name under which zIO exports its [`Hooks`].
+pub const HOOKS: &CStr = c"tasio_zio_hooks";
+
+/// Some of the process's memory.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Memory {
+    /// Where it begins.
+    pub address: usize,
+    /// How many bytes it has.
+    pub len: usize,
+}
+
+/// What zIO does for a client. The connection is never a spliced one, and its arena is not rationed.
+#[repr(C)]
+pub struct Hooks {
+    /// The [`ABI_VERSION`](crate::ABI_VERSION), which stays the first field in every one.
+    pub version: u32,
+    /// Whether zIO wants a part in reading into, or writing from, this buffer.
+    pub concerns: extern "C" fn(buffer: Memory) -> bool,
+    /// Makes the start of `buffer` read as `run`, which the caller has yet to release and which is no
+    /// longer. `waiting` bytes have arrived. Says whether it would rather have large chunks.
+    pub receive: unsafe extern "C" fn(arena: ArenaView, run: Memory, buffer: Memory, waiting: usize) -> bool,
+    /// Offers `buffer` to the outlet, piece by piece until one is not taken whole. Says how much was.
+    pub send: unsafe extern "C" fn(outlet: &Outlet, buffer: Memory) -> usize,
+}
+
+/// A connection that is being written to.
+#[repr(C)]
+pub struct Outlet {
+    /// Its arena.
+    pub arena: ArenaView,
+    /// Whether this process has never shared a socket with another, which could then read the arena.
+    pub is_private: bool,
+    /// The first argument of `put`.
+    pub writer: *mut c_void,
+    /// Takes some of a piece. `offset` is its place in a pinned chunk of the arena, or zero.
+    pub put: unsafe extern "C" fn(writer: *mut c_void, piece: Memory, offset: u32) -> Taken,
+}
+
+/// What became of a piece.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Taken {
+    /// How many of its bytes are in the stream.
+    pub len: usize,
+    /// How many of those were not copied.
+    pub by_reference: usize,
+}

@@ -1,0 +1,73 @@
+//! Adding bytes to a stream where they already lie, in a large chunk of its arena.
+//!
+//! Such an extent is full from the start, so it can only follow another that is. The reader sees no
+//! difference, and gives up the stream's share of the chunk as it would give back any other.
+
+use super::{Cursor, EXTENTS, HOME, Stream};
+use crate::pool::{LARGE, Pool, Span};
+use crate::sync::Ordering;
+use crate::{ClientId, Corrupt};
+
+/// The extents that one reference can take, with the copied bytes on either side, and one to spare.
+const PER_REFERENCE: u32 = 4;
+
+impl Stream {
+    /// Asks the writer for large chunks, however small the backlog.
+    #[inline]
+    pub fn prefer_large_chunks(&self) {
+        if self.writing.prefers_large.load(Ordering::Relaxed) == 0 {
+            self.writing.prefers_large.store(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether a short extent can be added at `end`, and still leave enough for large ones to fill the
+    /// stream to its limit.
+    pub fn has_spare_extents(&self, end: Cursor) -> bool {
+        let released = self.released();
+        let free = EXTENTS.saturating_sub(end.extent().wrapping_sub(released.extent()));
+        u32::from(free) > self.limit().saturating_sub(end.since(released)) / LARGE + PER_REFERENCE
+    }
+
+    fn is_between_extents(&self, end: Cursor) -> bool {
+        end.offset() == 0 && end.extent() == self.appended()
+    }
+
+    /// Gives back the room after `end`, and says how many bytes must still be written to use up its extent.
+    pub(crate) fn seal(&self, pool: &Pool, end: Cursor) -> Result<u32, Corrupt> {
+        let first_unused = end.extent().wrapping_add((end.offset() != 0).into());
+        if self.appended().wrapping_sub(first_unused) > EXTENTS {
+            return Err(Corrupt("the count of extents"));
+        }
+        self.drop_extents_from(pool, first_unused);
+        Ok(if end.offset() == 0 { 0 } else { self.cut_short(end, self.extent(end.extent())?) })
+    }
+
+    /// Keeps a few bytes between two references from taking a large chunk.
+    pub(crate) fn open_short_extent(&self, pool: &Pool, end: Cursor) {
+        if self.is_between_extents(end) && self.has_spare_extents(end) {
+            pool.take_medium().into_iter().for_each(|chunk| _ = self.append(end.extent(), chunk));
+        }
+    }
+
+    /// Adds `bytes` at `end`, which has been sealed and moves past them. The caller has a share in their chunk.
+    pub(crate) fn refer(&self, pool: &Pool, end: &mut Cursor, bytes: Span) -> Result<(), Corrupt> {
+        let is_in_chunk = |chunk: Span| bytes.len <= chunk.offset + chunk.len - bytes.offset;
+        let is_valid = bytes.len >= HOME && Pool::large_chunk_at(bytes.offset).is_some_and(is_in_chunk);
+        if !is_valid || !self.is_between_extents(*end) {
+            return Err(Corrupt("a reference"));
+        }
+        pool.share(bytes.offset);
+        *end = Cursor::new(end.position().wrapping_add(bytes.len), self.append(end.extent(), bytes), 0);
+        self.writing.starved.store(0, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Frees the write lock if `dead` held it. A reference that it had yet to publish would look like
+    /// room to the next writer, who would overwrite bytes that others share.
+    pub(crate) fn recover_writing(&self, pool: &Pool, dead: ClientId) {
+        if self.write_lock().is_held_by(dead) {
+            let _ = self.seal(pool, self.staged());
+            self.write_lock().recover_from(dead);
+        }
+    }
+}

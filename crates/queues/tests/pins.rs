@@ -1,0 +1,103 @@
+//! Chunks that a process keeps, and extents that refer to them.
+
+use std::sync::Arc;
+
+use tasio_queues::{Arena, ClientId, End, MAX_BACKLOG, Pin, Pipe, Ration, Side};
+
+fn end_in(arena: &Arc<Arena>) -> End {
+    let end = End::new(arena.clone(), 0, Side::First);
+    end.outgoing().set_limit(MAX_BACKLOG);
+    end
+}
+
+fn new_arena() -> Arc<Arena> {
+    Arc::new(Arena::create().unwrap().0)
+}
+
+fn write(pipe: Pipe<'_>, bytes: &[u8]) {
+    let mut end = pipe.staged();
+    pipe.reserve(end, bytes.len().try_into().unwrap()).unwrap();
+    pipe.write(&mut end, bytes).unwrap();
+    pipe.publish(end);
+}
+
+fn read_all(pipe: Pipe<'_>) -> Vec<u8> {
+    let (mut bytes, count) = (vec![0; pipe.readable() as usize], pipe.readable());
+    pipe.read(&mut pipe.released(), &mut bytes).unwrap();
+    pipe.release(&mut pipe.released(), count).unwrap();
+    bytes
+}
+
+fn filled_pin(arena: &Arc<Arena>, byte: u8) -> Pin {
+    let pin = Pin::take(arena).unwrap();
+    pin.bytes().fill_from(&vec![byte; Pin::LEN]);
+    pin
+}
+
+fn holds(pin: &Pin, byte: u8, count: usize) -> bool {
+    let mut bytes = vec![!byte; count];
+    pin.bytes().copy_to(&mut bytes);
+    bytes.iter().all(|&found| found == byte)
+}
+
+#[test]
+fn pinned_bytes_outlast_their_release_a_trim_the_connection_and_the_arena() {
+    let arena = new_arena();
+    let end = end_in(&arena);
+    write(end.outgoing(), &[7; 200_000]);
+    let offset = arena.view().offset_of(end.outgoing().address_of(end.outgoing().released()).addr()).unwrap();
+    // SAFETY: the arena is mapped.
+    let pin = Pin::share(&Arc::new(unsafe { Arena::map_again(arena.view()) }.unwrap()), offset).unwrap();
+    read_all(end.outgoing());
+    end.outgoing().shed(ClientId::MAX);
+    for _ in 0..10 {
+        write(end.outgoing(), &[9; 300_000]);
+        read_all(end.outgoing());
+    }
+    arena.clear_slot(0);
+    arena.trim(1000);
+    arena.retire(false);
+    assert!(arena.is_retired() && Pin::take(&arena).is_none());
+    drop((end, arena));
+    assert!(holds(&pin, 7, 200_000));
+}
+
+#[test]
+fn a_reference_keeps_its_chunk_until_it_has_been_read() {
+    let arena = new_arena();
+    let (end, pin) = (end_in(&arena), filled_pin(&arena, 7));
+    let (pipe, offset) = (end.outgoing(), pin.offset());
+    write(pipe, &[1; 5000]);
+    assert_eq!(read_all(pipe), [1; 5000]);
+    write(pipe, &vec![2; pipe.seal(pipe.staged()).unwrap() as usize]);
+    let mut cursor = pipe.staged();
+    pipe.refer(&mut cursor, offset + 100, 50_000).unwrap();
+    pipe.publish(cursor);
+    drop(pin);
+    assert_ne!(filled_pin(&arena, 9).offset(), offset);
+    write(pipe, &[3; 10]);
+    assert!(read_all(pipe) == [&[2][..], &[7; 50_000], &[3; 10]].concat());
+    assert_eq!(filled_pin(&arena, 9).offset(), offset);
+}
+
+#[test]
+fn a_reference_that_a_dead_writer_left_unpublished_is_not_written_over() {
+    let arena = new_arena();
+    let (end, pin) = (end_in(&arena), filled_pin(&arena, 7));
+    let pipe = end.outgoing();
+    std::mem::forget(pipe.write_lock().try_lock(ClientId::MIN));
+    pipe.refer(&mut pipe.staged(), pin.offset(), 50_000).unwrap();
+    pipe.recover_writing(ClientId::MIN);
+    assert!(pipe.write_lock().try_lock(ClientId::MAX).is_some());
+    write(pipe, &[1; 5000]);
+    assert!(holds(&pin, 7, Pin::LEN) && read_all(pipe) == [1; 5000]);
+}
+
+#[test]
+fn pins_leave_most_of_the_pool_alone_and_a_rationed_arena_has_none() {
+    let arena = new_arena();
+    assert_eq!(Vec::from_iter(std::iter::from_fn(|| Pin::take(&arena))).len(), 512);
+    assert!(!arena.has_pins());
+    arena.ration(Ration::ALL[0], 0);
+    assert!(Pin::take(&arena).is_none());
+}
