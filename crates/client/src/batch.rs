@@ -20,9 +20,17 @@ const WORK_PER_LOOK: usize = 8;
 
 const BYTES_PER_WORK: usize = 4096;
 
+/// A transfer of this many bytes is bulk, and so are the next few waits.
+const BULK: usize = 32 << 10;
+const BULK_WAITS: u8 = 3;
+
 /// The work that a thread has left for the service since it last waited.
 #[derive(Default, FromZeros)]
-pub struct Batch(Cell<usize>);
+pub struct Batch {
+    work: Cell<usize>,
+    /// For how many more waits the thread counts as moving bulk.
+    bulk: Cell<u8>,
+}
 
 /// A point at which a batch may have to end.
 #[must_use]
@@ -34,13 +42,33 @@ pub struct Checkpoint {
 impl Batch {
     /// No work yet.
     pub const fn new() -> Self {
-        Self(Cell::new(0))
+        Self { work: Cell::new(0), bulk: Cell::new(0) }
     }
 
     /// Notes a write that the service is to send.
     #[inline]
     pub fn note_write(&self, bytes: usize) -> Option<Checkpoint> {
+        self.note_transfer(bytes);
         self.note(1 + bytes / BYTES_PER_WORK)
+    }
+
+    /// Notes a read of what the service has received, or a write.
+    #[inline]
+    pub fn note_transfer(&self, bytes: usize) {
+        if bytes >= BULK {
+            self.bulk.set(BULK_WAITS);
+        }
+    }
+
+    /// Whether a wait should sleep at once. With bulk the service needs more than half of a CPU, so the
+    /// scheduler refuses the yields of a program that shares it, whose spin would only hold up its own bytes.
+    #[inline]
+    pub fn forbids_spinning(&self, session: &Session) -> bool {
+        let forbids = self.bulk.get() != 0 && session.baton().is_service_here();
+        if forbids {
+            session.baton().pass_back();
+        }
+        forbids
     }
 
     /// Notes a connection that the service is to open.
@@ -51,12 +79,13 @@ impl Batch {
     /// The service has had its chance.
     #[inline]
     pub fn end(&self) {
-        self.0.set(0);
+        self.work.set(0);
+        self.bulk.set(self.bulk.get().saturating_sub(1));
     }
 
     #[inline]
     fn note(&self, work: usize) -> Option<Checkpoint> {
-        let before = self.0.replace(self.0.get() + work);
+        let before = self.work.replace(self.work.get() + work);
         ((before + work) / WORK_PER_LOOK != before / WORK_PER_LOOK)
             .then_some(Checkpoint { is_first: before < WORK_PER_LOOK, is_full: before + work >= MOST_WORK })
     }

@@ -170,6 +170,11 @@ impl Connection {
         }
     }
 
+    /// How many bytes a read with this much room could wait for, and not hold up their sender.
+    pub fn appetite_for(&self, room: usize) -> u32 {
+        if self.spliced { 0 } else { crate::transfer::clamp(room).min(self.end.incoming().limit() / 4) }
+    }
+
     /// Whether nothing more will arrive than has.
     pub fn is_drained_for_good(&self) -> bool {
         self.readiness(Readiness::READ_CLOSED).contains(Readiness::READ_CLOSED)

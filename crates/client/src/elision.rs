@@ -6,6 +6,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 use tasio_queues::elision::{HOOKS, Hooks, Memory, Outlet, Taken};
@@ -18,6 +20,8 @@ use crate::{Connection, Errno};
 const LEAST_REFERENCE: u32 = 8 << 10;
 
 static ZIO: OnceLock<Option<&'static Hooks>> = OnceLock::new();
+
+static HAS_SHARED: AtomicBool = AtomicBool::new(false);
 
 /// Finds zIO, for the connections that are made from now on. It takes the dynamic loader's lock.
 pub fn look_for_zio() {
@@ -35,6 +39,12 @@ pub fn look_for_zio() {
 /// zIO, if it may have a part in a connection that is not spliced.
 pub(crate) fn zio_for(end: &End) -> Option<&'static Hooks> {
     ZIO.get().copied().flatten().filter(|_| end.arena().largest_buffer().is_none())
+}
+
+/// Says that another process has, or is about to have, one of this one's sockets, and so its arena.
+pub fn note_sharing() {
+    HAS_SHARED.store(true, Relaxed);
+    ZIO.get().copied().flatten().inspect(|zio| (zio.end_privacy)());
 }
 
 fn memory_of<T>(buffer: *const [T]) -> Memory {
@@ -131,7 +141,7 @@ impl Writer<'_> {
         let Some(zio) = connection.zio.filter(|_| connection.elides(buffer)) else {
             return self.put(buffer, 0).len;
         };
-        let (arena, is_private) = (connection.end.arena().view(), connection.session().is_private());
+        let (arena, is_private) = (connection.end.arena().view(), !HAS_SHARED.load(Relaxed));
         // SAFETY: the buffer is readable, and the writer and its arena outlast the call.
         unsafe {
             (zio.send)(

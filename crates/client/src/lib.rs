@@ -26,7 +26,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use attachment::Attachment;
 pub use batch::{Batch, Checkpoint};
 pub use connection::{Connection, Readiness};
-pub use elision::look_for_zio;
+pub use elision::{look_for_zio, note_sharing};
 pub use fork::{Fork, Inheritance, around_forks};
 pub use lending::{Receiving, Sending};
 pub use listener::Listener;

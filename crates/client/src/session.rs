@@ -62,8 +62,6 @@ pub struct Session {
     pub(crate) abandoned: AtomicBool,
     asked_after: AtomicU64,
     confined: AtomicBool,
-    /// Whether a socket has ever gone to, or come from, another process.
-    has_shared: AtomicBool,
 }
 
 /// The ledger and the command queue change together, so that a fork finds them in step.
@@ -89,7 +87,6 @@ impl Session {
         else {
             return None;
         };
-        let has_inherited = ledger.held().next().is_some();
         Some(Arc::new(Self {
             id,
             namespace,
@@ -99,7 +96,6 @@ impl Session {
             turn: Mutex::new(()),
             spinner: Mutex::default(),
             handle_bound: AtomicU32::new(ledger.held().last().map_or(1, |last| last.0 + 1)),
-            has_shared: AtomicBool::new(has_inherited),
             books: Mutex::new(Books { ledger, commands: Producer::default() }),
             prepared: Mutex::default(),
             waiters: Waiters::default(),
@@ -155,10 +151,6 @@ impl Session {
     #[inline]
     pub fn is_confined(&self) -> bool {
         self.confined.load(Relaxed)
-    }
-
-    pub(crate) fn is_private(&self) -> bool {
-        !self.has_shared.load(Relaxed)
     }
 
     /// Counts a connection that was left to the kernel, if the service cannot know of that reason itself.

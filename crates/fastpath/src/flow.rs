@@ -82,6 +82,8 @@ bitflags::bitflags! {
         const CORRUPT = 1 << 8;
         /// Enough is in flight for a tail-loss probe to help, and its timer does not run.
         const NEEDS_PROBE_TIMER = 1 << 9;
+        /// What is new to read may be the end of a message.
+        const PUSHED = 1 << 10;
     }
 
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

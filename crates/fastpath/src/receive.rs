@@ -175,14 +175,21 @@ impl Active<'_> {
             return Err(DropReason::NoReader);
         }
         if start == receiver.next {
-            self.take_in_order(data, fin, now)
+            self.take_in_order(data, fin, segment.headers.flags.contains(Flags::PSH), now)
         } else {
             self.take_early(start, data, fin)
         }
     }
 
     #[inline]
-    fn take_in_order(&mut self, data: &[u8], fin: bool, now: Instant) -> Result<(), DropReason> {
+    fn take_in_order(
+        &mut self,
+        data: &[u8],
+        fin: bool,
+        pushed: bool,
+        now: Instant,
+    ) -> Result<(), DropReason> {
+        let is_end = pushed || self.flow.status.contains(Status::HAS_GAPS);
         let (pipe, receiver) = (self.flow.end.outgoing(), &mut self.flow.receiver);
         let stored = pipe.reserve(receiver.cursor, length(data))?;
         if stored == 0 && !data.is_empty() {
@@ -197,7 +204,7 @@ impl Active<'_> {
             fin = self.close_gap()?;
         }
         self.flow.end.outgoing().publish(self.flow.receiver.cursor);
-        self.notice(Notices::READABLE);
+        self.notice(if is_end { Notices::READABLE | Notices::PUSHED } else { Notices::READABLE });
 
         // RFC 9293, 3.8.6.3: at least every second full segment, and before the window runs out.
         let receiver = &self.flow.receiver;

@@ -12,6 +12,17 @@ pub(crate) fn note_write(session: &Session, bytes: usize) {
     }
 }
 
+/// Notes a read of what the service has received.
+#[inline]
+pub(crate) fn note_read(bytes: usize) {
+    thread::with(|thread| thread.batch.note_transfer(bytes));
+}
+
+#[inline]
+pub(crate) fn forbids_spinning(session: &Session) -> bool {
+    thread::with(|thread| thread.batch.forbids_spinning(session))
+}
+
 /// Notes a connection that the service is to open.
 pub(crate) fn note_connect(session: &Session) {
     if let Some(checkpoint) = thread::with(|thread| thread.batch.note_connect()) {

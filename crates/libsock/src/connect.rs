@@ -147,7 +147,7 @@ fn finish(fd: c_int, object: &Arc<Object>, unfinished: Errno) -> Outcome<usize> 
     }
     if !is_settled() {
         let timed_out = |stop| if stop == Errno::AGAIN.into() { unfinished.into() } else { stop };
-        stream.block(&mut None, Readiness::WRITABLE, is_settled).map_err(timed_out)?;
+        stream.block(&mut None, Readiness::WRITABLE, 0, is_settled).map_err(timed_out)?;
     }
     // A reset that follows the handshake is for the first read or write to report.
     if !endpoint.state().intersects(State::CONNECTING | State::REFUSED) && !connection.is_lost() {

@@ -28,6 +28,7 @@ impl Stream {
         &self,
         wait: &mut Option<Wait>,
         direction: Readiness,
+        appetite: usize,
         ready: impl Fn() -> bool,
     ) -> Outcome<()> {
         let endpoint = self.connection.endpoint();
@@ -38,6 +39,7 @@ impl Stream {
         };
         wait.iter_mut().for_each(Wait::renew);
         let wait = wait.get_or_insert_with(|| Wait::on_socket(endpoint.options.enabled(timeout)));
+        wait.appetite = self.connection.appetite_for(appetite);
         if wait.until(&self.connection, parking, ready)? { Ok(()) } else { Err(Errno::AGAIN.into()) }
     }
 
@@ -48,8 +50,13 @@ impl Stream {
 
     /// Blocks until `count` bytes can be read, or no more will come.
     pub(crate) fn block_for_bytes(&self, wait: &mut Option<Wait>, count: usize) -> Outcome<()> {
+        self.block_to_fill(wait, count, 0)
+    }
+
+    /// The same, for a call that has room for `room` bytes.
+    fn block_to_fill(&self, wait: &mut Option<Wait>, count: usize, room: usize) -> Outcome<()> {
         let connection = &self.connection;
-        self.block(wait, Readiness::READABLE, || {
+        self.block(wait, Readiness::READABLE, room, || {
             connection.readable() as usize >= count || connection.is_drained_for_good()
         })
     }
@@ -90,7 +97,10 @@ impl Stream {
             match connection.receive(wanted - done, reading, sink) {
                 Ok(0) if offered => return partial(done, Errno::FAULT),
                 Ok(0) => return Ok(done),
-                Ok(count) => done += count,
+                Ok(count) => {
+                    batch::note_read(if connection.is_spliced() { 0 } else { count });
+                    done += count;
+                }
                 Err(Errno::AGAIN) => {}
                 Err(error) => return partial(done, error),
             }
@@ -100,7 +110,7 @@ impl Stream {
             if !self.may_block(flags) {
                 return partial(done, Errno::AGAIN);
             }
-            if let Err(stop) = self.block_for_bytes(&mut wait, 1) {
+            if let Err(stop) = self.block_to_fill(&mut wait, 1, wanted - done) {
                 return partial(done, stop);
             }
             // Reading on would use up an error that this call cannot report.
@@ -182,7 +192,7 @@ impl Stream {
             if !self.may_block(flags) {
                 return partial(done, Errno::AGAIN);
             }
-            if let Err(stop) = self.block(&mut wait, Readiness::WRITABLE, || {
+            if let Err(stop) = self.block(&mut wait, Readiness::WRITABLE, 0, || {
                 !connection.readiness(Readiness::WRITABLE).is_empty()
             }) {
                 return partial(done, stop);

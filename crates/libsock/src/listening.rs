@@ -153,6 +153,7 @@ pub(crate) fn after_listen(fd: c_int) {
 /// Takes up a listening socket whose past the library has not seen.
 pub(crate) fn adopt(fd: c_int) {
     let Some(ipv6) = travel::tcp_family(fd).filter(|_| table::fits(fd)) else { return };
+    tasio_client::note_sharing();
     let listening = Listening::new(ipv6, port_of(fd), &options::read_inheritable(fd), UNTRIED);
     let _ = listening.current(fd);
     stdio::reroute();

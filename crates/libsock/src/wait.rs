@@ -10,6 +10,9 @@ use tasio_queues::{Parking, Spin, Spinner};
 use crate::door::{Outcome, Stop};
 use crate::{batch, cancel, kernel, service, signals, thread};
 
+/// How long a read that has part of a large message may wait for more of it.
+const REST_OF_MESSAGE: Duration = Duration::from_millis(1);
+
 /// The longest nap. Between naps a thread notices that the service has died or that it is cancelled.
 pub(crate) const TICK: Duration = Duration::from_millis(500);
 
@@ -28,6 +31,8 @@ pub(crate) struct Wait {
     spinner: Spinner,
     spin: Spin,
     kernel_due: Instant,
+    /// How many bytes the next wait for a connection is for, if it is a read's.
+    pub(crate) appetite: u32,
 }
 
 impl Wait {
@@ -35,7 +40,14 @@ impl Wait {
     pub(crate) fn new(now: Instant, timeout: Option<Duration>) -> Self {
         let deadline = timeout.and_then(|timeout| now.checked_add(timeout));
         let (on_signal, kernel_due) = (Stop::Error(Errno::INTR), now + KERNEL_GAP);
-        Self { deadline, on_signal, spinner: thread::spinner(), spin: Spin::new(now), kernel_due }
+        Self {
+            deadline,
+            on_signal,
+            spinner: thread::spinner(),
+            spin: Spin::new(now),
+            kernel_due,
+            appetite: 0,
+        }
     }
 
     /// For a call on a socket, which is restarted unless the socket has a timeout, in microseconds.
@@ -72,7 +84,10 @@ impl Wait {
     /// Lets a moment pass, or says that spinning is over.
     #[inline]
     pub(crate) fn spin(&mut self, session: &Session) -> bool {
-        !(self.has_expired() || signals::interrupted() || service::is_confined())
+        !(self.has_expired()
+            || signals::interrupted()
+            || service::is_confined()
+            || batch::forbids_spinning(session))
             && self.spinner.turn(&mut self.spin, Some(session.baton()))
     }
 
@@ -123,10 +138,13 @@ impl Wait {
             if self.has_expired() {
                 return Ok(false);
             }
-            let (word, value) = parking.announce();
+            // Each waking takes the CPU from the service, and in bulk there would be one for every burst.
+            let appetite = Some(std::mem::take(&mut self.appetite))
+                .filter(|&bytes| bytes != 0 && batch::forbids_spinning(connection.session()));
+            let (word, value) = parking.announce_appetite(appetite.unwrap_or(0));
             if connection.session().check_alive() && !ready() {
                 // SAFETY: the word outlives the call, and `nap` gives a valid time.
-                let _ = self.nap(TICK, |time| unsafe {
+                let _ = self.nap(appetite.map_or(TICK, |_| REST_OF_MESSAGE), |time| unsafe {
                     kernel::syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, time)
                 });
             }

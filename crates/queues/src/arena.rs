@@ -201,12 +201,12 @@ impl Arena {
     }
 
     /// Frees an empty arena's pages, also for the processes that still map it. Pinned chunks stay until
-    /// the last pin goes, unless the arena is rationed, where no correct client makes any.
-    pub fn retire(&self, is_rationed: bool) {
+    /// the last pin goes, if it is an arena where a correct client `may_pin` any.
+    pub fn retire(&self, may_pin: bool) {
         self.header().live.store(0, Ordering::Relaxed);
         // One who pins a chunk just now either sees that, or is seen here.
         fence(Ordering::SeqCst);
-        if self.has_pins() && !is_rationed {
+        if self.has_pins() && may_pin {
             self.trim(2 * CHUNKS as usize);
         } else {
             self.discard();

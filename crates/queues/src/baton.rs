@@ -41,7 +41,7 @@ impl Baton {
     }
 
     /// Whether the service was last seen on the caller's CPU.
-    pub(crate) fn is_service_here(&self) -> bool {
+    pub fn is_service_here(&self) -> bool {
         self.service_on.load(Relaxed) == this_cpu()
     }
 

@@ -31,6 +31,8 @@ pub struct Hooks {
     pub receive: unsafe extern "C" fn(arena: ArenaView, run: Memory, buffer: Memory, waiting: usize) -> bool,
     /// Offers `buffer` to the outlet, piece by piece until one is not taken whole. Says how much was.
     pub send: unsafe extern "C" fn(outlet: &Outlet, buffer: Memory) -> usize,
+    /// A socket is about to be shared, so no outlet is still [private](Outlet::is_private).
+    pub end_privacy: extern "C" fn(),
 }
 
 /// A connection that is being written to.

@@ -155,6 +155,16 @@ impl Endpoint {
         }
     }
 
+    /// The same for bytes that are not the end of a message. `readable` says how many there now are.
+    #[inline]
+    pub fn signal_midway(&self, readable: impl FnOnce() -> u32, mark: impl FnMut(Watch) -> bool) {
+        self.watchers().notify(Change::READABLE, mark);
+        let appetite = self.readers.appetite();
+        if appetite == 0 || readable() >= appetite {
+            self.readers.wake();
+        }
+    }
+
     /// Readies the endpoint for the slot's next connection.
     pub(crate) fn clear(&self) {
         self.generation.fetch_add(1, Ordering::Relaxed);

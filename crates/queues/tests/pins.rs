@@ -56,7 +56,7 @@ fn pinned_bytes_outlast_their_release_a_trim_the_connection_and_the_arena() {
     }
     arena.clear_slot(0);
     arena.trim(1000);
-    arena.retire(false);
+    arena.retire(true);
     assert!(arena.is_retired() && Pin::take(&arena).is_none());
     drop((end, arena));
     assert!(holds(&pin, 7, 200_000));

@@ -61,6 +61,8 @@ impl Listening {
         // accept. That goes when the number that the library knows is closed.
         let kernel = TcpListener::from(rustix::io::fcntl_dupfd_cloexec(&given, 0)?);
         drop(given);
+        // It may have been inherited, by others too.
+        tasio_client::note_sharing();
         kernel.set_nonblocking(true)?;
         let options = inheritable_options(&kernel)?;
         Self::with_options(kernel, options)

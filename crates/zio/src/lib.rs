@@ -59,6 +59,7 @@ fn start() {
     threads::find_flag();
     policy::configure();
     doors::start();
+    tasio_interpose::at_exit(sockets::unpin_at_exit);
     report::register(report::Section::Zio, stats::write);
     // SAFETY: the handlers are functions of this library, which is never unloaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
@@ -66,7 +67,7 @@ fn start() {
 
 /// A child would read zeros where its parent has spans, so there must be none.
 extern "C" fn before_fork() {
-    sockets::forget_privacy();
+    sockets::end_privacy();
     std::mem::forget(engine::Pause::begin());
 }
 

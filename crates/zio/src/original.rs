@@ -9,7 +9,7 @@ use rustix::mm;
 use tasio_queues::{ArenaView, Pin};
 
 use crate::policy::{self, Cost};
-use crate::sockets::Sendings;
+use crate::sockets::{Chunk, Sendings};
 use crate::{Range, pages};
 
 /// Originals up to this size come from the library's heap.
@@ -46,7 +46,7 @@ enum Kind {
     /// Holds pages taken from the program. A pipe may still refer to them, so they are never reused.
     Adopted,
     /// Lies in the memory that a connection shares with the service.
-    Chunk(Pin),
+    Chunk(Chunk),
 }
 
 impl Original {
@@ -73,14 +73,14 @@ impl Original {
     }
 
     /// A chunk of an arena, and its address.
-    pub(crate) fn in_chunk(pin: Pin) -> (Arc<Self>, usize) {
-        let start = pin.bytes().as_ptr().expose_provenance();
-        (Self::new(start..start + Pin::LEN, Kind::Chunk(pin)), start)
+    pub(crate) fn in_chunk(chunk: Chunk) -> (Arc<Self>, usize) {
+        let start = chunk.pin.bytes().as_ptr().expose_provenance();
+        (Self::new(start..start + Pin::LEN, Kind::Chunk(chunk)), start)
     }
 
     /// Where the byte at `address` is in that arena, if the original is one of its chunks.
     pub(crate) fn offset_in(&self, arena: ArenaView, address: usize) -> Option<u32> {
-        let Kind::Chunk(pin) = &self.kind else { return None };
+        let Kind::Chunk(Chunk { pin, .. }) = &self.kind else { return None };
         let within = u32::try_from(address - self.memory.start).ok()?;
         (pin.arena().view() == arena).then(|| pin.offset() + within)
     }
@@ -96,9 +96,12 @@ impl Original {
         Arc::new(Self { memory, kind, unused_from: AtomicUsize::new(0), sendings: Mutex::default() })
     }
 
-    /// Offers the room from `address` on to the input that continues this one.
+    /// Offers the room from `address` on to the input that continues this one. That could come from
+    /// anywhere, so it does not go into an arena.
     pub(crate) fn offer_rest(&self, address: usize) {
-        self.unused_from.store(address, Release);
+        if !matches!(self.kind, Kind::Chunk(_)) {
+            self.unused_from.store(address, Release);
+        }
     }
 
     /// Takes the room on offer, if it starts at `address` and has `len` bytes.

@@ -38,7 +38,7 @@ impl Session {
         send_mail: impl FnOnce(),
     ) -> Result<(Reply, Descriptors), Declined> {
         if matches!(request, Request::Fork { .. } | Request::Escape(_) | Request::Adopt(_)) {
-            self.has_shared.store(true, std::sync::atomic::Ordering::Relaxed);
+            crate::note_sharing();
         }
         let answer = if fds.is_empty() && matches!(request, Request::Connect(..) | Request::Prepare(..)) {
             self.call_by_mailbox(request).map(|reply| (reply, Descriptors::default()))

@@ -218,7 +218,7 @@ impl<H: Host> SlowPath<H> {
 
     fn retire_arena(&mut self, id: ArenaId) {
         let Some(entry) = self.arenas.all.remove(&id) else { return };
-        entry.arena.retire(entry.ration.is_some());
+        entry.arena.retire(entry.ration.is_none() && !entry.owner.is_spliced());
         self.arenas.open.entry(entry.owner).and_modify(|ids| ids.retain(|&open| open != id));
         self.host.drop_arena(id);
     }

@@ -180,7 +180,7 @@ impl Flows {
 
     #[inline]
     pub(crate) fn handle_notices(&mut self, bells: &mut impl Bells) {
-        const FOR_CLIENT: Notices = Notices::READABLE.union(Notices::WRITABLE);
+        const FOR_CLIENT: Notices = Notices::READABLE.union(Notices::WRITABLE).union(Notices::PUSHED);
         while let Some((flow, notices)) = self.fast.poll_notice() {
             self.fast.noticed_soon(6).inspect(|&soon| self.tags.prefetch(soon));
             let mut change = Change::empty();
@@ -188,7 +188,7 @@ impl Flows {
             // A FIN wakes every waiter on Linux too, whatever it waits for.
             change.set(Change::WRITABLE, notices.intersects(Notices::WRITABLE | Notices::FIN_RECEIVED));
             if !change.is_empty() {
-                self.signal(flow, change, bells);
+                self.signal(flow, change, notices.contains(Notices::PUSHED), bells);
             }
             if !FOR_CLIENT.contains(notices) {
                 self.handle_flow_notices(flow, notices);
@@ -197,13 +197,19 @@ impl Flows {
     }
 
     #[inline]
-    fn signal(&mut self, flow: FlowId, change: Change, bells: &mut impl Bells) {
+    fn signal(&mut self, flow: FlowId, change: Change, is_pushed: bool, bells: &mut impl Bells) {
         let (holder, mut has_others) = (self.tags[flow].holder, false);
-        self.end(flow).peer().signal(change, |watch| {
+        let mark = |watch| {
             let was_asleep = holder.and_then(|holder| bells.mark(holder, watch, change));
             has_others |= was_asleep.is_none();
             was_asleep == Some(true)
-        });
+        };
+        let end = self.end(flow);
+        if change == Change::READABLE && !is_pushed {
+            end.peer().signal_midway(|| end.outgoing().readable(), mark);
+        } else {
+            end.peer().signal(change, mark);
+        }
         if has_others {
             self.report(flow, Report::Changed(change));
         }

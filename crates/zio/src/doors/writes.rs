@@ -133,10 +133,13 @@ unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_
     let next = next!(sendmsg: fn(c_int, *const msghdr, c_int) -> isize);
     // SAFETY: the program's arguments, with buffers that hold the same bytes.
     unsafe {
+        if !is_plausible(message) {
+            return next(fd, message, flags);
+        }
         transmit(
             fd,
             Form::List,
-            is_plausible(message) && flags & !PLAIN_FLAGS == 0,
+            flags & !PLAIN_FLAGS == 0,
             || vectors((*message).msg_iov, (*message).msg_iovlen),
             |other| send_instead(fd, *message, other, flags),
             || next(fd, message, flags),

@@ -3,6 +3,7 @@
 //! zIO maps each arena again for itself, since the client unmaps it when it has no more use for it, and
 //! the fault handler, which drops originals, cannot call into another library.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
@@ -10,8 +11,9 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use tasio_queues::{Arena, ArenaView, Pin};
 
 use crate::content::{Content, Piece, Source};
+use crate::hints::SpanMap;
 use crate::original::{self, Original};
-use crate::policy;
+use crate::{doors, engine, policy};
 
 /// How many chunks that are being received into are remembered.
 const RECENT: usize = 128;
@@ -30,8 +32,43 @@ impl Known {
 
 static KNOWN: Mutex<Known> = Mutex::new(Known::new());
 
-/// How often the process has forked.
-static FORKS: AtomicU32 = AtomicU32::new(0);
+/// How often a socket or an arena has been shared with another process.
+static SHARINGS: AtomicU32 = AtomicU32::new(0);
+
+/// How many forks lie between the first process and this one.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// A pin, which only the process that made it gives up.
+#[derive(Debug)]
+pub(crate) struct Chunk {
+    pub(crate) pin: ManuallyDrop<Pin>,
+    generation: u32,
+}
+
+fn original_in(pin: Pin) -> (Arc<Original>, usize) {
+    Original::in_chunk(Chunk { pin: ManuallyDrop::new(pin), generation: GENERATION.load(Relaxed) })
+}
+
+impl Drop for Chunk {
+    /// A child has one only if a signal handler has forked in the middle of a call.
+    fn drop(&mut self) {
+        if self.generation == GENERATION.load(Relaxed) && SpanMap::get().is_some_and(SpanMap::is_owned) {
+            // SAFETY: this is the only drop, and the last use.
+            unsafe { ManuallyDrop::drop(&mut self.pin) };
+        }
+    }
+}
+
+/// Pins would outlast the process, and other processes may go on using their arenas. The spans are
+/// filled and not dropped, since other threads may read them until the end.
+pub(crate) fn unpin_at_exit() {
+    let has_arenas =
+        || soon(&KNOWN).is_some_and(|known| known.arenas.iter().any(|(_, it)| it.strong_count() != 0));
+    let is_shared = SHARINGS.load(Relaxed) != 0;
+    if let Some(_guard) = doors::enter().filter(|_| is_shared && has_arenas()) {
+        std::mem::forget(engine::Pause::begin());
+    }
+}
 
 /// The lock is never slept on, since its holder may be a thread that a fork has left behind.
 pub(super) fn soon<T>(lock: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
@@ -40,16 +77,17 @@ pub(super) fn soon<T>(lock: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
 
 /// The pins that a child finds in its memory are its parent's.
 pub(crate) fn forget_in_child() {
+    GENERATION.fetch_add(1, Relaxed);
     soon(&KNOWN).into_iter().for_each(|mut known| *known = Known::new());
 }
 
-/// A child is about to have the arenas too.
-pub(crate) fn forget_privacy() {
-    FORKS.fetch_add(1, Relaxed);
+/// Another process is about to have an arena too.
+pub(crate) extern "C" fn end_privacy() {
+    SHARINGS.fetch_add(1, Relaxed);
 }
 
-pub(super) fn forks() -> u32 {
-    FORKS.load(Relaxed)
+pub(super) fn sharings() -> u32 {
+    SHARINGS.load(Relaxed)
 }
 
 /// # Safety
@@ -87,7 +125,7 @@ pub(super) unsafe fn borrow(view: ArenaView, offset: u32, len: usize) -> Option<
     recent.and_then(piece).or_else(|| {
         // SAFETY: the caller's promise.
         let arena = has_room(len).then(|| unsafe { arena(view) })??;
-        let (original, _) = Original::in_chunk(Pin::share(&arena, offset)?);
+        let (original, _) = original_in(Pin::share(&arena, offset)?);
         soon(&KNOWN)?.recent[slot] = Arc::downgrade(&original);
         piece(original)
     })
@@ -96,7 +134,7 @@ pub(super) unsafe fn borrow(view: ArenaView, offset: u32, len: usize) -> Option<
 /// Room for `len` bytes in spare chunks, which the caller fills before anyone else sees them.
 pub(super) fn take(arena: &Arc<Arena>, len: usize) -> Option<Content> {
     let piece = |start: usize| {
-        let (original, address) = Original::in_chunk(Pin::take(arena)?);
+        let (original, address) = original_in(Pin::take(arena)?);
         Some(Piece { source: Source::Original(original), address, len: Pin::LEN.min(len - start) })
     };
     has_room(len).then(|| (0..len).step_by(Pin::LEN).map(piece).collect())?

@@ -14,13 +14,13 @@ use tasio_interpose::{errno, next};
 use tasio_queues::elision::{Hooks, Memory, Outlet};
 use tasio_queues::{ABI_VERSION, ArenaView};
 
-pub(crate) use self::chunks::{forget_in_child, forget_privacy};
+pub(crate) use self::chunks::{Chunk, end_privacy, forget_in_child, unpin_at_exit};
 pub(crate) use self::send::{Sendings, landing_for_file};
 use crate::content::Piece;
 use crate::{Range, buffers, doors, engine, hints, policy};
 
 #[unsafe(export_name = "tasio_zio_hooks")]
-static HOOKS: Hooks = Hooks { version: ABI_VERSION, concerns, receive, send };
+static HOOKS: Hooks = Hooks { version: ABI_VERSION, concerns, receive, send, end_privacy };
 
 fn range_of(memory: Memory) -> Range {
     memory.address..memory.address.saturating_add(memory.len)

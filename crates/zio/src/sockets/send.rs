@@ -26,7 +26,7 @@ pub(crate) struct Sendings {
     /// so all that lies between has been written too.
     sent: Range,
     twins: SmallVec<[Twin; 1]>,
-    /// The arena that it last went to, with the count of forks, if no other process could read that.
+    /// The arena that it last went to, with the count of sharings, if no other process could read that.
     private_arena: Option<(Arc<Arena>, u32)>,
 }
 
@@ -113,7 +113,7 @@ unsafe fn put_or_twin(outlet: &Outlet, piece: &Piece) -> usize {
     let Some(original) = piece.original() else { return put(piece) };
     let is_foreign = original.offset_in(outlet.arena, piece.address).is_none();
     // SAFETY: as above.
-    let twin = is_foreign.then(|| unsafe { twin_of(original, piece, outlet.arena) }).flatten();
+    let twin = is_foreign.then(|| unsafe { twin_of(original, piece, outlet) }).flatten();
     let sent = twin.map_or_else(|| put(piece), |twin| put_each(&twin, put));
     // SAFETY: as above.
     unsafe { note_sent(original, piece.address..piece.address + sent, outlet) };
@@ -130,15 +130,17 @@ unsafe fn note_sent(original: &Original, sent: Range, outlet: &Outlet) {
         sendings.private_arena = None;
     } else if sendings.private_arena.as_ref().is_none_or(|(arena, _)| arena.view() != outlet.arena) {
         // SAFETY: the caller's promise.
-        sendings.private_arena = unsafe { chunks::arena(outlet.arena) }.map(|arena| (arena, chunks::forks()));
+        sendings.private_arena =
+            unsafe { chunks::arena(outlet.arena) }.map(|arena| (arena, chunks::sharings()));
     }
 }
 
-/// The same bytes as `piece` in chunks of this arena, if they have been sent before.
+/// The same bytes as `piece` in chunks of the outlet's arena, if they have been sent before.
 ///
 /// # Safety
-/// The client has the arena mapped.
-unsafe fn twin_of(original: &Original, piece: &Piece, view: ArenaView) -> Option<Content> {
+/// The outlet is the hook's.
+unsafe fn twin_of(original: &Original, piece: &Piece, outlet: &Outlet) -> Option<Content> {
+    let view = outlet.arena;
     let (wanted, mut sendings) = (piece.address..piece.address + piece.len, soon(&original.sendings)?);
     let Sendings { sent, twins, .. } = &mut *sendings;
     let fits = |twin: &Twin| twin.view == view && covers(&twin.of, &wanted);
@@ -146,21 +148,23 @@ unsafe fn twin_of(original: &Original, piece: &Piece, view: ArenaView) -> Option
         twins.retain(|twin| {
             twin.view != view && twin.arena.upgrade().is_some_and(|arena| !arena.is_retired())
         });
-        let is_worth_it = (policy::shortest_span()..=policy::LARGEST_MESSAGE).contains(&sent.len());
+        // Other holders of an arena may see only what is sent through it.
+        let of = if outlet.is_private { sent.clone() } else { wanted.clone() };
+        let is_worth_it = (policy::shortest_span()..=policy::LARGEST_MESSAGE).contains(&of.len());
         if !(is_worth_it && covers(sent, &wanted) && twins.len() < MOST_TWINS) {
             return None;
         }
         // SAFETY: the caller's promise.
         let arena = unsafe { chunks::arena(view) }?;
-        let (content, mut from) = (chunks::take(&arena, sent.len())?, sent.start);
+        let (content, mut from) = (chunks::take(&arena, of.len())?, of.start);
         for part in content.pieces() {
             // SAFETY: the original has been written there, and nobody else has seen the chunk.
             unsafe { copy_bytes(part.address, from, part.len) };
             from += part.len;
         }
-        policy::charge(Cost::Copy(sent.len()));
-        stats::add(Counter::SnapshotBytes, sent.len());
-        twins.push(Twin { arena: Arc::downgrade(&arena), view, of: sent.clone(), content });
+        policy::charge(Cost::Copy(of.len()));
+        stats::add(Counter::SnapshotBytes, of.len());
+        twins.push(Twin { arena: Arc::downgrade(&arena), view, of, content });
     }
     let twin = twins.iter().find(|twin| fits(twin))?;
     Some(twin.content.slice(wanted.start - twin.of.start..wanted.end - twin.of.start).collect())
@@ -168,7 +172,7 @@ unsafe fn twin_of(original: &Original, piece: &Piece, view: ArenaView) -> Option
 
 /// Room for `len` bytes of a file in the arena to which `last`, the buffer's old content, was sent.
 pub(crate) fn landing_for_file(last: &Piece, len: usize) -> Option<Content> {
-    let (arena, forks) = soon(&last.original()?.sendings)?.private_arena.clone()?;
+    let (arena, sharings) = soon(&last.original()?.sendings)?.private_arena.clone()?;
     let is_worth_it = (policy::threshold()..=policy::LARGEST_MESSAGE).contains(&len);
-    (is_worth_it && forks == chunks::forks()).then(|| chunks::take(&arena, len))?
+    (is_worth_it && sharings == chunks::sharings()).then(|| chunks::take(&arena, len))?
 }
