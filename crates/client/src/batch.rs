@@ -45,11 +45,11 @@ impl Batch {
         Self { work: Cell::new(0), bulk: Cell::new(0) }
     }
 
-    /// Notes a write that the service is to send.
+    /// Notes a write that the service is to send. Only what was `copied` has taken the thread any time.
     #[inline]
-    pub fn note_write(&self, bytes: usize) -> Option<Checkpoint> {
+    pub fn note_write(&self, bytes: usize, copied: usize) -> Option<Checkpoint> {
         self.note_transfer(bytes);
-        self.note(1 + bytes / BYTES_PER_WORK)
+        self.note(1 + copied / BYTES_PER_WORK)
     }
 
     /// Notes a read of what the service has received, or a write.

@@ -92,12 +92,13 @@ impl Connection {
         &self,
         buffers: impl Iterator<Item = &'a [u8]>,
         more: bool,
-    ) -> Result<usize, Errno> {
+    ) -> Result<Taken, Errno> {
         let pipe = self.end.outgoing();
         let _turn = self.session().lock_shared(pipe.write_lock())?;
         self.check_writable()?;
         let (end, corked) = (pipe.staged(), self.is_corked(more));
-        let (mut writer, mut sent) = (Writer { connection: self, pipe, end, corked, is_corrupt: false }, 0);
+        let (mut writer, mut sent) =
+            (Writer { connection: self, pipe, end, corked, by_reference: 0, is_corrupt: false }, 0);
         for buffer in buffers {
             let count = writer.offer(buffer);
             sent += count;
@@ -109,7 +110,7 @@ impl Connection {
             return Err(Errno::CONNRESET);
         }
         writer.commit();
-        if sent == 0 { Err(Errno::AGAIN) } else { Ok(sent) }
+        if sent == 0 { Err(Errno::AGAIN) } else { Ok(Taken { len: sent, by_reference: writer.by_reference }) }
     }
 }
 
@@ -120,6 +121,7 @@ struct Writer<'a> {
     /// The end of what has been written, which the stream knows of only once it is committed.
     end: Cursor,
     corked: bool,
+    by_reference: usize,
     is_corrupt: bool,
 }
 
@@ -168,6 +170,7 @@ impl Writer<'_> {
         let rest = allowed.checked_sub(lead).ok_or(Corrupt("an extent"))?;
         self.pipe.write(&mut self.end, &piece[..lead as usize])?;
         self.pipe.refer(&mut self.end, offset + lead, rest)?;
+        self.by_reference += rest as usize;
         Ok(Taken { len: allowed as usize, by_reference: rest as usize })
     }
 

@@ -61,7 +61,7 @@ impl Sending<'_> {
     #[inline]
     pub fn send(&self, mut bytes: &[u8]) -> Result<usize, Errno> {
         if self.0.elides(bytes) {
-            return self.0.send_elided(std::iter::once(bytes), false);
+            return self.0.send_elided(std::iter::once(bytes), false).map(|sent| sent.len);
         }
         self.0.send(bytes.len(), false, |run| {
             let count = run.fill_from(bytes);

@@ -4,10 +4,10 @@ use tasio_client::{Checkpoint, Session};
 
 use crate::thread;
 
-/// Notes a write that the service is to send.
+/// Notes a write that the service is to send, of which so much was `copied`.
 #[inline]
-pub(crate) fn note_write(session: &Session, bytes: usize) {
-    if let Some(checkpoint) = thread::with(|thread| thread.batch.note_write(bytes)) {
+pub(crate) fn note_write(session: &Session, bytes: usize, copied: usize) {
+    if let Some(checkpoint) = thread::with(|thread| thread.batch.note_write(bytes, copied)) {
         pass(checkpoint, session);
     }
 }

@@ -142,7 +142,13 @@ impl Stream {
 
     #[inline(never)]
     fn send_elided(&self, fd: c_int, buffers: &Buffers<'_>, flags: c_int) -> Outcome<usize> {
-        let attempt = |done, more| (self.connection.send_elided(buffers.parts(done), more), false);
+        let attempt = |done, more| {
+            let sent = self.connection.send_elided(buffers.parts(done), more);
+            sent.iter().for_each(|sent| {
+                batch::note_write(self.connection.session(), sent.len, sent.len - sent.by_reference)
+            });
+            (sent.map(|sent| sent.len), false)
+        };
         self.send_by(fd, buffers.left(), flags, attempt)
     }
 
@@ -162,7 +168,11 @@ impl Stream {
                 ran_dry = filled < bytes.len();
                 filled
             };
-            (self.connection.send(wanted - done, more, fill), ran_dry)
+            let sent = self.connection.send(wanted - done, more, fill);
+            if let (Ok(count), false) = (sent, self.connection.is_spliced()) {
+                batch::note_write(self.connection.session(), count, count);
+            }
+            (sent, ran_dry)
         })
     }
 
@@ -179,9 +189,6 @@ impl Stream {
         let (connection, mut done, mut wait) = (&self.connection, 0, None);
         loop {
             let (sent, ran_dry) = attempt(done, flags & MSG_MORE != 0);
-            if let (Ok(count), false) = (sent, connection.is_spliced()) {
-                batch::note_write(connection.session(), count);
-            }
             match sent {
                 Ok(count) if ran_dry || done + count == wanted => return Ok(done + count),
                 Ok(count) => done += count,

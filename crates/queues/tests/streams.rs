@@ -196,3 +196,24 @@ fn data_wakes_one_exclusive_sleeper_and_every_other_waiter() {
     };
     assert_eq!((marked(Change::READABLE), marked(Change::all())), (vec![1, 2, 4], vec![1, 2, 3, 4]));
 }
+
+#[test]
+fn a_reader_with_an_appetite_is_woken_midway_only_for_enough_and_always_at_an_end() {
+    let end = end(&arena().0, 0, MAX_BACKLOG);
+    let (endpoint, ordering) = (end.endpoint(), std::sync::atomic::Ordering::Relaxed);
+    let is_woken = |appetites: &[u32], signal: &dyn Fn()| {
+        let (word, value) = appetites
+            .iter()
+            .map(|&bytes| endpoint.readers.announce_appetite(bytes))
+            .fold(None, |_, last| Some(last))
+            .unwrap();
+        signal();
+        let has_changed = word.load(ordering) != value;
+        endpoint.signal(Change::READABLE, |_| false);
+        assert_ne!(word.load(ordering), value);
+        has_changed
+    };
+    let midway = |readable| move || endpoint.signal_midway(|| readable, |_| false);
+    assert!(!is_woken(&[256 << 10], &midway(255 << 10)) && is_woken(&[256 << 10], &midway(256 << 10)));
+    assert!(is_woken(&[0, 256 << 10], &midway(1)) && is_woken(&[256 << 10, 0], &midway(1)));
+}

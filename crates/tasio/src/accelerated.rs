@@ -61,7 +61,10 @@ impl Accelerated {
     #[inline]
     pub(crate) fn write(&self, unsent: &mut Unsent<'_>) -> Result<usize, Errno> {
         let sent = if self.connection.can_elide() && unsent.parts().any(|part| self.connection.elides(part)) {
-            self.connection.send_elided(unsent.parts(), false).inspect(|&sent| unsent.skip(sent))?
+            self.connection
+                .send_elided(unsent.parts(), false)
+                .map(|sent| sent.len)
+                .inspect(|&sent| unsent.skip(sent))?
         } else {
             self.connection.send(unsent.len, false, |run| unsent.move_into(run))?
         };

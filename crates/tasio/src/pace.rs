@@ -51,7 +51,7 @@ impl Drop for Wait {
 /// Notes a write that the service is to send, which a spliced one is not.
 #[inline]
 pub(crate) fn note_write(session: &Session, bytes: usize) {
-    if let Some(checkpoint) = BATCH.with(|batch| batch.note_write(bytes)) {
+    if let Some(checkpoint) = BATCH.with(|batch| batch.note_write(bytes, bytes)) {
         pass(checkpoint, session);
     }
 }

@@ -137,7 +137,7 @@ pub(crate) unsafe fn carry_out(
     Some(total(&elided))
 }
 
-fn account(to: &Range, elided: usize, snapshot: usize) {
+pub(crate) fn account(to: &Range, elided: usize, snapshot: usize) {
     policy::charge(Cost::Elision { skipped: elided, snapshot });
     stats::add(Counter::ElidedBytes, elided);
     stats::add(Counter::CopiedBytes, to.len() - elided);

@@ -12,6 +12,7 @@ use crossbeam_epoch::{Collector, LocalHandle};
 use crossbeam_skiplist::base::SkipList;
 
 use crate::content::{Content, Piece, Source};
+use crate::policy::MOST_PIECES;
 use crate::{Range, Ranges, gaps, intersection};
 
 /// Bytes from `offset` on, in content that other spans may share.
@@ -66,9 +67,9 @@ impl Span {
     }
 }
 
-/// What [`Index::show`] did. Keep it until nobody can be duplicating the index.
+/// What [`Index::show`] or a patch did. Keep it until nobody can be duplicating the index.
 pub struct Shown {
-    /// The span that now shows the window.
+    /// What now stands for the new bytes.
     pub(crate) place: Range,
     _replaced: Box<Window>,
 }
@@ -249,6 +250,26 @@ impl Index {
         let part =
             Window { content: Arc::clone(&window.content), offset: window.offsets(range, &span.place).start };
         Some(Shown { place: span.place.clone(), _replaced: span.replace(part, now) })
+    }
+
+    /// If `range` lies in one span but for two margins, makes that part of the span stand for the same
+    /// part of `piece`, which is as long as the range.
+    pub(crate) fn patch(&self, range: &Range, piece: &Piece, margin: usize, now: u64) -> Option<Shown> {
+        let mut spans = self.overlapping(range);
+        let (span, part) = spans.next().filter(|_| spans.next().is_none())?;
+        let pieces = span.window().content.pieces().len();
+        if part.start - range.start >= margin || range.end - part.end >= margin || pieces >= MOST_PIECES / 2 {
+            return None;
+        }
+        let mut content = Content::with_capacity(pieces + 2);
+        content.extend(span.slice(&(span.place.start..part.start)));
+        content.push(Piece {
+            address: piece.address + (part.start - range.start),
+            len: part.len(),
+            source: piece.source.clone(),
+        });
+        content.extend(span.slice(&(part.end..span.place.end)));
+        Some(Shown { place: part, _replaced: span.replace(content.into(), now) })
     }
 
     /// The span that has gone unused for longest.

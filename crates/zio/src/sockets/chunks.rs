@@ -108,6 +108,7 @@ pub(super) unsafe fn arena(view: ArenaView) -> Option<Arc<Arena>> {
 
 fn has_room(len: usize) -> bool {
     original::held() + len.next_multiple_of(Pin::LEN) <= policy::MOST_HELD
+        && SpanMap::get().is_some_and(SpanMap::is_owned)
 }
 
 /// The `len` bytes at `offset` of an arena, where they lie, if their chunk can be pinned.

@@ -8,7 +8,7 @@ use crate::copy::{self, Plan};
 use crate::engine::{self, Steps};
 use crate::policy::{self, Cost};
 use crate::stats::{self, Counter};
-use crate::{Range, Ranges, buffers, gaps, hints, input, pages, total};
+use crate::{Range, Ranges, buffers, gaps, hints, input, pages, raw, total};
 
 /// Makes the start of `buffer` read as `run`, and says whether any of it is a span.
 ///
@@ -17,7 +17,15 @@ use crate::{Range, Ranges, buffers, gaps, hints, input, pages, total};
 pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, waiting: usize) -> bool {
     let to = buffer.start..buffer.start + run.len();
     let offset = arena.offset_of(run.start).filter(|&offset| Pin::is_possible(offset));
-    let absent = hints::may_be_elided(&to).then(|| engine::glance(|index| index.covered(&to))).flatten();
+    // SAFETY: the client is reading the run.
+    let borrow = || unsafe { chunks::borrow(arena, offset?, run.len()) };
+    input::mark(&[buffers::vector(to.start, to.len())], to.len());
+    let may_be_elided = hints::may_be_elided(&to);
+    // SAFETY: the buffer is writable.
+    if may_be_elided.then(borrow).flatten().is_some_and(|piece| unsafe { patch(&to, &piece) }) {
+        return true;
+    }
+    let absent = may_be_elided.then(|| engine::glance(|index| index.covered(&to))).flatten();
     let absent = absent.unwrap_or_default();
     let is_worth_a_span = waiting >= policy::shortest_span()
         && buffer.len() >= policy::threshold()
@@ -28,19 +36,12 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
     let invested = is_worth_a_span
         .then(|| engine::start_and_step(|steps| invest(steps, &to, buffer, waiting, offset.is_some())));
     let (absent, drops) = invested.flatten().unwrap_or((absent, Ranges::new()));
-    input::mark(&[buffers::vector(to.start, to.len())], to.len());
     let has_spans = !(absent.is_empty() && drops.is_empty());
-    // SAFETY: the client is reading the run.
-    let borrowed =
-        offset.filter(|_| has_spans).and_then(|offset| unsafe { chunks::borrow(arena, offset, run.len()) });
-    let source = Content::from(borrowed.unwrap_or(Piece::in_program(run.clone())));
+    let source = Content::from(has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone())));
     let is_borrowed = source.is_none_in_program();
     // SAFETY: the run is readable, and the buffer writable.
     match has_spans.then(|| unsafe { copy::carry_out(Plan { source, absent, drops }, &to, run) }).flatten() {
-        Some(elided) if is_borrowed => {
-            policy::charge(Cost::Crossing(elided));
-            stats::add(Counter::BorrowedBytes, elided);
-        }
+        Some(elided) if is_borrowed => note_borrowed(elided),
         Some(_) => {}
         None => {
             // SAFETY: as above.
@@ -49,6 +50,29 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
         }
     }
     has_spans || is_worth_a_span
+}
+
+/// The steady state, which takes no lock: makes `to` read as `piece`, if it is a span already.
+///
+/// # Safety
+/// `to` is writable, and as long as the piece.
+unsafe fn patch(to: &Range, piece: &Piece) -> bool {
+    let now = raw::now();
+    let Some(Some(shown)) = engine::glance(|index| index.patch(to, piece, policy::MARGIN, now)) else {
+        return false;
+    };
+    for end in gaps(to, std::slice::from_ref(&shown.place)) {
+        // SAFETY: the caller's promise, and the piece keeps its chunk.
+        unsafe { copy_bytes(end.start, piece.address + (end.start - to.start), end.len()) };
+    }
+    copy::account(to, shown.place.len(), 0);
+    note_borrowed(shown.place.len());
+    true
+}
+
+fn note_borrowed(bytes: usize) {
+    policy::charge(Cost::Crossing(bytes));
+    stats::add(Counter::BorrowedBytes, bytes);
 }
 
 /// Gives the parts of `to` that are in spans, and those that are to become spans.
