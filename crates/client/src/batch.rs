@@ -60,7 +60,7 @@ impl Batch {
         }
     }
 
-    /// Whether a wait should sleep at once. With bulk the service needs more than half of a CPU, so the
+    /// Whether a blocking call should sleep at once. With bulk the service needs more than half of a CPU, so the
     /// scheduler refuses the yields of a program that shares it, whose spin would only hold up its own bytes.
     #[inline]
     pub fn forbids_spinning(&self, session: &Session) -> bool {

@@ -172,7 +172,7 @@ impl Connection {
 
     /// How many bytes a read with this much room could wait for, and not hold up their sender.
     pub fn appetite_for(&self, room: usize) -> u32 {
-        if self.spliced { 0 } else { crate::transfer::clamp(room).min(self.end.incoming().limit() / 4) }
+        crate::transfer::clamp(room).min(self.end.incoming().limit() / 4)
     }
 
     /// Whether nothing more will arrive than has.

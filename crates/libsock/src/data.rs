@@ -22,13 +22,14 @@ fn partial(done: usize, stop: impl Into<Stop>) -> Outcome<usize> {
 }
 
 impl Stream {
-    /// Blocks until `ready`, for as long as the socket's timeout for that direction allows.
+    /// Blocks until `ready`, for as long as the socket's timeout for that direction allows. A read says
+    /// how much `room` it has.
     #[cold]
     pub(crate) fn block(
         &self,
         wait: &mut Option<Wait>,
         direction: Readiness,
-        appetite: usize,
+        room: usize,
         ready: impl Fn() -> bool,
     ) -> Outcome<()> {
         let endpoint = self.connection.endpoint();
@@ -39,7 +40,8 @@ impl Stream {
         };
         wait.iter_mut().for_each(Wait::renew);
         let wait = wait.get_or_insert_with(|| Wait::on_socket(endpoint.options.enabled(timeout)));
-        wait.appetite = self.connection.appetite_for(appetite);
+        let is_bulk = !self.connection.is_spliced() && batch::forbids_spinning(self.connection.session());
+        wait.bulk = is_bulk.then(|| self.connection.appetite_for(room));
         if wait.until(&self.connection, parking, ready)? { Ok(()) } else { Err(Errno::AGAIN.into()) }
     }
 

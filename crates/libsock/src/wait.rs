@@ -31,8 +31,9 @@ pub(crate) struct Wait {
     spinner: Spinner,
     spin: Spin,
     kernel_due: Instant,
-    /// How many bytes the next wait for a connection is for, if it is a read's.
-    pub(crate) appetite: u32,
+    /// Set for a blocking call in a bulk transfer, which does not spin. It holds how many bytes the call has
+    /// room for, if it is a read.
+    pub(crate) bulk: Option<u32>,
 }
 
 impl Wait {
@@ -40,14 +41,7 @@ impl Wait {
     pub(crate) fn new(now: Instant, timeout: Option<Duration>) -> Self {
         let deadline = timeout.and_then(|timeout| now.checked_add(timeout));
         let (on_signal, kernel_due) = (Stop::Error(Errno::INTR), now + KERNEL_GAP);
-        Self {
-            deadline,
-            on_signal,
-            spinner: thread::spinner(),
-            spin: Spin::new(now),
-            kernel_due,
-            appetite: 0,
-        }
+        Self { deadline, on_signal, spinner: thread::spinner(), spin: Spin::new(now), kernel_due, bulk: None }
     }
 
     /// For a call on a socket, which is restarted unless the socket has a timeout, in microseconds.
@@ -84,10 +78,7 @@ impl Wait {
     /// Lets a moment pass, or says that spinning is over.
     #[inline]
     pub(crate) fn spin(&mut self, session: &Session) -> bool {
-        !(self.has_expired()
-            || signals::interrupted()
-            || service::is_confined()
-            || batch::forbids_spinning(session))
+        !(self.has_expired() || signals::interrupted() || service::is_confined())
             && self.spinner.turn(&mut self.spin, Some(session.baton()))
     }
 
@@ -131,7 +122,7 @@ impl Wait {
             if ready() {
                 return Ok(true);
             }
-            if self.spin(connection.session()) {
+            if self.bulk.is_none() && self.spin(connection.session()) {
                 continue;
             }
             self.check()?;
@@ -139,8 +130,7 @@ impl Wait {
                 return Ok(false);
             }
             // Each waking takes the CPU from the service, and in bulk there would be one for every burst.
-            let appetite = Some(std::mem::take(&mut self.appetite))
-                .filter(|&bytes| bytes != 0 && batch::forbids_spinning(connection.session()));
+            let appetite = self.bulk.as_mut().map(std::mem::take).filter(|&bytes| bytes != 0);
             let (word, value) = parking.announce_appetite(appetite.unwrap_or(0));
             if connection.session().check_alive() && !ready() {
                 // SAFETY: the word outlives the call, and `nap` gives a valid time.

@@ -29,12 +29,10 @@ impl Accelerated {
     #[inline]
     pub(crate) fn read(&self, buffer: &mut [u8], reading: Reading) -> Result<usize, Errno> {
         let mut done = 0;
-        let result = self.connection.receive(buffer.len(), reading, |run| {
+        self.connection.receive(buffer.len(), reading, |run| {
             done += self.connection.deliver(run, &mut buffer[done..]);
             run.len()
-        });
-        pace::note_read(if self.connection.is_spliced() { 0 } else { done });
-        result
+        })
     }
 
     pub(crate) fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> Result<usize, Errno> {

@@ -30,8 +30,7 @@ impl Wait {
     /// Lets a moment pass, or says that it is time to sleep.
     #[inline]
     pub(crate) fn spin(&mut self, session: &Session) -> bool {
-        !BATCH.with(|batch| batch.forbids_spinning(session))
-            && self.spinner.turn(&mut self.spin, Some(session.baton()))
+        self.spinner.turn(&mut self.spin, Some(session.baton()))
     }
 
     /// Follows a sleep.
@@ -54,12 +53,6 @@ pub(crate) fn note_write(session: &Session, bytes: usize) {
     if let Some(checkpoint) = BATCH.with(|batch| batch.note_write(bytes, bytes)) {
         pass(checkpoint, session);
     }
-}
-
-/// Notes a read of what the service has received.
-#[inline]
-pub(crate) fn note_read(bytes: usize) {
-    BATCH.with(|batch| batch.note_transfer(bytes));
 }
 
 /// Notes a connection that the service is to open.
