@@ -27,6 +27,8 @@ enum Command {
     /// One of the programs that `stack` starts.
     #[command(hide = true, subcommand)]
     FanOut(tcp::stack::FanOut),
+    /// `tasio stream` against nginx, on chunks of video from a disk. Needs root.
+    Stream(tcp::stream::Options),
     /// The `tasio` crate: its interfaces against the kernel in the same run, and its scheduler.
     Embed(embed::Options),
     /// One of the servers that `embed` starts.
@@ -45,6 +47,7 @@ fn main() -> ExitCode {
         Command::Tcp(options) => tcp::run(&options),
         Command::Stack(options) => tcp::stack::run(&options),
         Command::FanOut(role) => role.run(),
+        Command::Stream(options) => tcp::stream::run(&options),
         Command::Embed(options) => embed::run(&options),
         Command::EmbedServer { job } => embed::servers::run(&job),
         Command::Cores(options) => cores::run(&options),

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsString, c_int};
 use std::io::Write;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
@@ -28,6 +28,10 @@ pub(crate) enum Command {
     /// SIGTERM leaves new connections to the kernel, and gives open ones the time of --drain to finish.
     /// SIGINT, or a second SIGTERM, resets them at once. SIGHUP reloads the rules and limits of --config.
     Serve(Box<Serve>),
+    /// Serves a directory's files over HTTP or HTTPS, straight from the disk
+    ///
+    /// It has a thread for each CPU that it may use. With no service, the kernel carries its connections.
+    Stream(Stream),
     /// Shows the service's counters and your connections; fails unless one is ready
     Stat {
         /// Prints one JSON object
@@ -61,6 +65,23 @@ pub(crate) enum Command {
     /// The helper of `tasio run --summary`
     #[command(hide = true)]
     Summarize(Summarize),
+}
+
+#[derive(Args)]
+pub(crate) struct Stream {
+    /// The directory
+    #[arg(value_hint = ValueHint::DirPath)]
+    pub(crate) root: PathBuf,
+    /// Where to listen, such as 0.0.0.0:443 or [::]:443
+    #[arg(long, value_name = "ADDR:PORT")]
+    #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
+    pub(crate) listen: SocketAddr,
+    /// The certificate and then its chain, to serve HTTPS
+    #[arg(long, value_name = "PEM", requires = "key")]
+    pub(crate) cert: Option<PathBuf>,
+    /// The certificate's private key
+    #[arg(long, value_name = "PEM", requires = "cert")]
+    pub(crate) key: Option<PathBuf>,
 }
 
 #[derive(Args)]

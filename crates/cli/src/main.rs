@@ -14,6 +14,7 @@ mod manuals;
 mod prospects;
 mod run;
 mod serve;
+mod stream;
 mod summary;
 mod watch;
 
@@ -40,6 +41,10 @@ fn carry_out(command: Command) -> c_int {
         Command::Doctor { program } => return doctor::examine(program.as_deref()),
         Command::Summarize(arguments) => return summary::follow(&arguments).is_err().into(),
         Command::Serve(arguments) => serve::serve(*arguments),
+        Command::Stream(arguments) => {
+            say(stream::stream(arguments));
+            return 1;
+        }
         Command::Stat { json } => tasio_watch::stat::show(json),
         Command::Top => watch::top(),
         Command::Capture(arguments) => watch::capture(&arguments),

@@ -34,7 +34,7 @@ bitflags::bitflags! {
 pub struct Connection {
     pub(crate) hold: Hold,
     pub(crate) end: End,
-    generation: u32,
+    pub(crate) generation: u32,
     pub(crate) spliced: bool,
     pub(crate) zio: Option<&'static Hooks>,
     ringer: UsualRinger,

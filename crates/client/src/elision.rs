@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 use tasio_queues::elision::{HOOKS, Hooks, Memory, Outlet, Taken};
-use tasio_queues::{ABI_VERSION, Bytes, Corrupt, Cursor, End, Pipe};
+use tasio_queues::{ABI_VERSION, Bytes, End};
 
-use crate::transfer::{PIECE, clamp};
+use crate::writer::Writer;
 use crate::{Connection, Errno};
 
 /// Fewer bytes than this are copied sooner than they are referred to.
@@ -93,36 +93,18 @@ impl Connection {
         buffers: impl Iterator<Item = &'a [u8]>,
         more: bool,
     ) -> Result<Taken, Errno> {
-        let pipe = self.end.outgoing();
-        let _turn = self.session().lock_shared(pipe.write_lock())?;
-        self.check_writable()?;
-        let (end, corked) = (pipe.staged(), self.is_corked(more));
-        let (mut writer, mut sent) =
-            (Writer { connection: self, pipe, end, corked, by_reference: 0, is_corrupt: false }, 0);
-        for buffer in buffers {
-            let count = writer.offer(buffer);
-            sent += count;
-            if count < buffer.len() {
-                break;
+        self.write_by_pieces(more, LEAST_REFERENCE, |writer| {
+            let mut sent = 0;
+            for buffer in buffers {
+                let count = writer.offer(buffer);
+                sent += count;
+                if count < buffer.len() {
+                    break;
+                }
             }
-        }
-        if writer.is_corrupt {
-            return Err(Errno::CONNRESET);
-        }
-        writer.commit();
-        if sent == 0 { Err(Errno::AGAIN) } else { Ok(Taken { len: sent, by_reference: writer.by_reference }) }
+            sent
+        })
     }
-}
-
-/// One write, which holds its stream's lock.
-struct Writer<'a> {
-    connection: &'a Connection,
-    pipe: Pipe<'a>,
-    /// The end of what has been written, which the stream knows of only once it is committed.
-    end: Cursor,
-    corked: bool,
-    by_reference: usize,
-    is_corrupt: bool,
 }
 
 impl Writer<'_> {
@@ -150,55 +132,6 @@ impl Writer<'_> {
                 &Outlet { arena, is_private, writer: ptr::from_mut(self).cast(), put },
                 memory_of(buffer),
             )
-        }
-    }
-
-    fn put(&mut self, piece: &[u8], offset: u32) -> Taken {
-        let taken = if offset == 0 { Ok(Taken::default()) } else { self.refer(piece, offset) };
-        let taken =
-            taken.and_then(|taken| Ok(Taken { len: taken.len + self.copy(&piece[taken.len..])?, ..taken }));
-        taken.inspect_err(|_| self.is_corrupt = true).unwrap_or_default()
-    }
-
-    /// Takes as much of a piece as is worth a reference.
-    fn refer(&mut self, piece: &[u8], offset: u32) -> Result<Taken, Corrupt> {
-        let allowed = self.pipe.allowance(self.end, clamp(piece.len()));
-        if allowed < LEAST_REFERENCE || !self.pipe.has_spare_extents(self.end) {
-            return Ok(Taken::default());
-        }
-        let lead = self.pipe.seal(self.end)?;
-        let rest = allowed.checked_sub(lead).ok_or(Corrupt("an extent"))?;
-        self.pipe.write(&mut self.end, &piece[..lead as usize])?;
-        self.pipe.refer(&mut self.end, offset + lead, rest)?;
-        self.by_reference += rest as usize;
-        Ok(Taken { len: allowed as usize, by_reference: rest as usize })
-    }
-
-    /// Falls short only if the stream is full, whose reader has then been asked to say when it is not.
-    fn copy(&mut self, bytes: &[u8]) -> Result<usize, Corrupt> {
-        if (1..LEAST_REFERENCE as usize).contains(&bytes.len()) {
-            self.pipe.open_short_extent(self.end);
-        }
-        let mut done = 0;
-        while done < bytes.len() {
-            let allowed = self.pipe.allowance(self.end, clamp(bytes.len() - done).min(PIECE));
-            let room = self.pipe.reserve(self.end, allowed)? as usize;
-            self.pipe.write(&mut self.end, &bytes[done..][..room])?;
-            done += room;
-            if room == 0 || self.end.since(self.pipe.staged()) >= PIECE {
-                self.commit();
-            }
-            if room == 0 && !self.pipe.is_writable() {
-                self.connection.flush();
-                break;
-            }
-        }
-        Ok(done)
-    }
-
-    fn commit(&self) {
-        if self.end != self.pipe.staged() {
-            self.connection.commit(self.end, self.corked);
         }
     }
 }

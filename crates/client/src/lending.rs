@@ -6,8 +6,14 @@
 //! is written after reading a slice fails if the connection [is lost](Connection::is_lost).
 
 use std::slice;
+use std::sync::{Arc, Weak};
+
+use tasio_queues::{Arena, Cursor, End, Pin};
 
 use crate::{Connection, Errno, Reading, Session};
+
+/// A reference may follow a short copied lead, and must itself be no shorter than any other extent.
+const LEAST_REFERENCE: u32 = 4 << 10;
 
 /// The only reader of a connection in this process, while it lasts.
 pub struct Receiving<'a>(&'a Connection);
@@ -87,5 +93,63 @@ impl Sending<'_> {
             count
         });
         sent.map(drop)
+    }
+
+    /// The arena whose [pinned](Pin) chunks this connection can send from. A spliced peer could change them.
+    pub fn arena(&self) -> Option<&Arc<Arena>> {
+        (!self.0.spliced).then(|| self.0.end.arena())
+    }
+
+    /// Like [`Self::send`], for bytes that lie in `chunk`. If any are sent from there there is a receipt, and
+    /// they must not change until it [is settled](Receipt::is_settled).
+    pub fn send_from(&self, chunk: &Pin, bytes: &[u8]) -> Result<(usize, Option<Receipt>), Errno> {
+        let is_near = self.arena().is_some_and(|arena| Arc::ptr_eq(arena, chunk.arena()));
+        let Some(offset) = chunk.arena().view().offset_of(bytes.as_ptr().addr()).filter(|_| is_near) else {
+            return Ok((self.send(bytes)?, None));
+        };
+        let sent = self.0.write_by_pieces(false, LEAST_REFERENCE, |writer| writer.put(bytes, offset).len)?;
+        let receipt = || Receipt {
+            session: Arc::downgrade(self.0.session()),
+            end: self.0.end.clone(),
+            generation: self.0.generation,
+            last: self.0.end.outgoing().staged(),
+        };
+        Ok((sent.len, (sent.by_reference != 0).then(receipt)))
+    }
+
+    /// How many bytes the stream holds, and how many the fast path could put to use at once. A spliced
+    /// connection has no such window.
+    pub fn backlog_and_window(&self) -> (u32, Option<u32>) {
+        let pipe = self.0.end.outgoing();
+        let backlog = pipe.staged().since(pipe.released());
+        (backlog, (!self.0.spliced).then(|| pipe.window()))
+    }
+
+    /// Whether the stream holds fewer than `mark` bytes. If not, it reports room once it does.
+    pub fn drains_below(&self, mark: u32) -> bool {
+        let pipe = self.0.end.outgoing();
+        !self.0.is_lost() && pipe.drains_below(pipe.staged(), mark)
+    }
+}
+
+/// For bytes that were sent by reference. It may outlast the connection, as the service's need of them may.
+pub struct Receipt {
+    session: Weak<Session>,
+    end: End,
+    generation: u32,
+    last: Cursor,
+}
+
+impl Receipt {
+    /// Whether the service has finished with the bytes: they are acknowledged, or the connection is no more.
+    pub fn is_settled(&self) -> bool {
+        self.end.outgoing().released().since(self.last).cast_signed() >= 0
+            || self.end.endpoint().generation() != self.generation
+            || self.session.upgrade().is_none_or(|session| !session.is_alive())
+    }
+
+    /// How many bytes have been written since.
+    pub fn bytes_after(&self) -> u32 {
+        self.end.outgoing().staged().since(self.last)
     }
 }

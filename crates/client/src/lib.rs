@@ -11,6 +11,7 @@ mod batch;
 mod connection;
 mod elision;
 mod fork;
+mod kernel;
 mod ledger;
 mod lending;
 mod listener;
@@ -19,6 +20,7 @@ mod session;
 mod transfer;
 mod waiter;
 mod warming;
+mod writer;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -28,7 +30,8 @@ pub use batch::{Batch, Checkpoint};
 pub use connection::{Connection, Readiness};
 pub use elision::{look_for_zio, note_sharing};
 pub use fork::{Fork, Inheritance, around_forks};
-pub use lending::{Receiving, Sending};
+pub use kernel::{unacknowledged_in_kernel, window_in_kernel};
+pub use lending::{Receipt, Receiving, Sending};
 pub use listener::Listener;
 pub use rustix::io::Errno;
 pub use session::{Declined, Session};
@@ -58,14 +61,6 @@ pub trait Housekeeping: Sync {
 
 /// A process's [`Housekeeping`].
 pub type Keeper = &'static dyn Housekeeping;
-
-/// How many of the bytes written to one of the kernel's sockets its peer has not acknowledged.
-pub fn unacknowledged_in_kernel(socket: &std::net::TcpStream) -> u32 {
-    let mut count = 0u32;
-    // SAFETY: this request writes one `int`, or nothing if it fails.
-    unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(socket), libc::TIOCOUTQ, &raw mut count) };
-    count
-}
 
 /// Locks a mutex. What ours guard stays usable after a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -6,6 +6,9 @@ use tasio_wire::{Flags, Segment};
 use crate::flow::{Active, Status};
 use crate::{DropReason, Instant, Notices, Signal};
 
+/// A client that follows the window is asked for at least this much that cannot yet be sent.
+const SEGMENTS_AHEAD: u32 = 10;
+
 impl Active<'_> {
     #[inline]
     pub(crate) fn handle_ack(&mut self, segment: &Segment<'_>, now: Instant) -> Result<(), DropReason> {
@@ -22,6 +25,9 @@ impl Active<'_> {
         let window_changed = self.update_window(segment, newly != 0);
         if newly != 0 || outstanding == 0 {
             self.flow.sender.progress_at = now.millis();
+        }
+        if newly != 0 || window_changed {
+            self.show_window();
         }
         if newly != 0 {
             self.advance(newly, now)?;
@@ -61,6 +67,16 @@ impl Active<'_> {
         if !self.flow.status.contains(Status::REDUCED) {
             self.cut(Signal::Mark, now);
         }
+    }
+
+    /// Tells the client how much to keep in its stream. That is more than congestion control allows, since
+    /// only a flow that its limit holds back earns a larger one, but no more than the peer will take.
+    #[inline]
+    pub(crate) fn show_window(&self) {
+        let sender = &self.flow.sender;
+        let ahead = (sender.congestion_window / 2).max(SEGMENTS_AHEAD * u32::from(sender.mss));
+        let window = sender.congestion_window.saturating_add(ahead).min(sender.window);
+        self.flow.end.incoming().set_window(window);
     }
 
     #[inline]

@@ -190,6 +190,7 @@ impl FastPath {
     pub fn set_limit(&mut self, id: FlowId, limit: Limit) {
         self.with(id, |active| {
             active.flow.sender.congestion_window = limit.window;
+            active.show_window();
             active.rare.pacer.set_rate(limit.rate);
             active.flow.status.set(Status::PACED, active.rare.pacer.is_on());
             active.make_ready();

@@ -31,7 +31,7 @@ impl End {
 
     /// The arena that it is in.
     #[inline]
-    pub fn arena(&self) -> &Arena {
+    pub fn arena(&self) -> &Arc<Arena> {
         &self.arena
     }
 

@@ -84,6 +84,7 @@ struct Reading {
     released: AtomicU64,
     /// If not zero, the writer wants to hear once the backlog is below this.
     wake_below: AtomicU32,
+    window: AtomicU32,
     lock: Lock,
 }
 
@@ -194,6 +195,18 @@ impl Stream {
     /// Sets [`Self::limit`].
     pub fn set_limit(&self, limit: u32) {
         self.writing.limit.store(limit, Ordering::Relaxed);
+    }
+
+    /// The backlog that the fast path could put to use at once. It is advice, and holds no writer back.
+    /// Ask [`Self::released`] first, and this second.
+    pub fn window(&self) -> u32 {
+        self.reading.window.load(Ordering::Relaxed).min(self.limit())
+    }
+
+    /// Sets [`Self::window`], ahead of the release that goes with it.
+    #[inline]
+    pub fn set_window(&self, window: u32) {
+        self.reading.window.store(window, Ordering::Relaxed);
     }
 
     /// How many of `wanted` bytes the limit lets the writer add at `end`.
@@ -414,6 +427,7 @@ impl Stream {
             &writing.prefers_large,
             &writing.limit,
             &reading.wake_below,
+            &reading.window,
         ] {
             word.store(0, Ordering::Relaxed);
         }

@@ -2,11 +2,13 @@
 //!
 //! Nothing here has a name on the machine, so there is nothing to clear away after a crash.
 
+mod certificate;
 mod namespace;
 mod process;
 
 use std::io::Write;
 
+pub use certificate::certify;
 pub use namespace::Namespace;
 pub use process::Process;
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
@@ -41,7 +41,17 @@ enum Twin {
 impl Listening {
     /// Listens at an address of the kernel's, or at one that only the service owns.
     pub(crate) fn bind(address: SocketAddr) -> io::Result<Self> {
+        Self::bind_socket(transport::kernel_socket(address)?, address)
+    }
+
+    /// The same, beside other listeners that do likewise.
+    pub(crate) fn bind_shared(address: SocketAddr) -> io::Result<Self> {
         let socket = transport::kernel_socket(address)?;
+        sockopt::set_socket_reuseport(&socket, true)?;
+        Self::bind_socket(socket, address)
+    }
+
+    fn bind_socket(socket: OwnedFd, address: SocketAddr) -> io::Result<Self> {
         sockopt::set_socket_reuseaddr(&socket, true)?;
         let is_owned = || service::session_for(&socket).is_some_and(|session| session.owns(address.ip()));
         match net::bind(&socket, &address) {

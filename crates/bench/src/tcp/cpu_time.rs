@@ -9,22 +9,29 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::results::Figures;
-use super::testbed::{Role, Testbed};
+use super::testbed::{Role, Side, Testbed};
 
 const ROLES: [(Role, &str); 3] =
     [(Role::Server, "server"), (Role::Client, "client"), (Role::Service, "service")];
 
-/// Seconds, for each of [`ROLES`].
+/// Seconds, for each of [`ROLES`] and for each [`Side`].
 #[derive(Clone, Copy)]
-pub(super) struct CpuTime([f64; 3]);
+pub(super) struct CpuTime([f64; 3], [f64; 2]);
 
 impl CpuTime {
     pub(super) fn so_far(testbed: &Testbed<'_>) -> Result<Self> {
-        let mut seconds = [0.0; 3];
-        for (role, id) in testbed.process_ids() {
-            seconds[role as usize] += used_by(id)?.as_secs_f64();
+        let mut time = Self([0.0; 3], [0.0; 2]);
+        for (role, side, id) in testbed.process_ids() {
+            let seconds = used_by(id)?.as_secs_f64();
+            time.0[role as usize] += seconds;
+            time.1[side as usize] += seconds;
         }
-        Ok(Self(seconds))
+        Ok(time)
+    }
+
+    /// The seconds that one side's programs and service have used since `earlier`.
+    pub(super) fn on(&self, side: Side, earlier: &Self) -> f64 {
+        self.1[side as usize] - earlier.1[side as usize]
     }
 
     /// The time since `earlier`, in all and by role, for each of `count` units of work.

@@ -21,12 +21,12 @@ const SETTLING: Duration = Duration::from_millis(4500);
 pub(super) fn measure(testbed: &mut Testbed<'_>, load: Load) -> Result<Figures> {
     let mut generators =
         rpc::start(testbed, Rpc { load: Load { pace: Pace::Once, ..load }, direct: false, crowd: None })?;
-    let before = census(testbed)?;
+    let before = census(testbed, |_| true)?;
     generators.open_connections(testbed)?;
-    if testbed.process_ids().any(|(role, _)| role == Role::Service) && !testbed.settings.tiny {
+    if testbed.process_ids().any(|(role, ..)| role == Role::Service) && !testbed.settings.tiny {
         sleep_until(now() + SETTLING)?;
     }
-    let mut figures = census(testbed)?;
+    let mut figures = census(testbed, |_| true)?;
     // Connections that had been dropped would hold nothing, so they must be shown to work.
     generators.load(testbed, Duration::ZERO)?;
     generators.finish(testbed)?;
@@ -38,11 +38,11 @@ pub(super) fn measure(testbed: &mut Testbed<'_>, load: Load) -> Result<Figures> 
     Ok(figures)
 }
 
-fn census(testbed: &Testbed<'_>) -> Result<Figures> {
+pub(super) fn census(testbed: &Testbed<'_>, counts: impl Fn(Role) -> bool) -> Result<Figures> {
     let (mut figures, mut memfds) = (Figures::new(), BTreeMap::new());
     let mut add = |name: &str, bytes: u64| *figures.entry(name.into()).or_default() += bytes as f64;
     let sizes = KernelSizes::read();
-    for (role, id) in testbed.process_ids() {
+    for (role, _, id) in testbed.process_ids().filter(|&(role, ..)| counts(role)) {
         let process = PathBuf::from(format!("/proc/{id}"));
         let private = if role == Role::Service { "service_bytes" } else { "program_bytes" };
         add(private, bytes_in(&process.join("smaps_rollup"), "Anonymous:")?);
@@ -60,7 +60,7 @@ fn census(testbed: &Testbed<'_>) -> Result<Figures> {
     Ok(figures)
 }
 
-fn bytes_in(file: &Path, field: &str) -> Result<u64> {
+pub(super) fn bytes_in(file: &Path, field: &str) -> Result<u64> {
     let text = fs::read_to_string(file)?;
     let kibibytes = |line: &str| line.strip_prefix(field)?.trim_end_matches("kB").trim().parse::<u64>().ok();
     Ok(text.lines().find_map(kibibytes).with_context(|| format!("{} has no {field}", file.display()))? << 10)

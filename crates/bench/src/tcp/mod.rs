@@ -12,6 +12,7 @@ mod programs;
 pub(crate) mod results;
 pub(crate) mod rpc;
 pub(crate) mod stack;
+pub(crate) mod stream;
 pub(crate) mod testbed;
 pub(crate) mod worker;
 

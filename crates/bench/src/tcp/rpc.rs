@@ -144,6 +144,26 @@ impl Generators {
         self.tell(testbed, window)?;
         let cpu_time_at = |time| sleep_until(time).and_then(|()| CpuTime::so_far(testbed));
         let cpu_times = [cpu_time_at(window.begin)?, cpu_time_at(window.end)?];
+        Ok((self.tally(testbed, length)?, cpu_times))
+    }
+
+    /// Counts from the start, and calls `look` now and then meanwhile.
+    pub(super) fn load_while(
+        &mut self,
+        testbed: &Testbed<'_>,
+        length: Duration,
+        mut look: impl FnMut() -> Result<()>,
+    ) -> Result<Tally> {
+        let window = Window { begin: now(), end: now() + length };
+        self.tell(testbed, window)?;
+        while now() < window.end {
+            look()?;
+            sleep_until(now() + Duration::from_millis(100))?;
+        }
+        self.tally(testbed, length)
+    }
+
+    fn tally(&mut self, testbed: &Testbed<'_>, length: Duration) -> Result<Tally> {
         let mut sum = Tally::default();
         for tally in self.hear::<Tally>(testbed, "the last replies")? {
             sum.received += tally.received;
@@ -151,7 +171,7 @@ impl Generators {
             sum.figures.extend(tally.figures);
         }
         ensure!(sum.received != 0, "nothing was received in {length:?}; try more --seconds");
-        Ok((sum, cpu_times))
+        Ok(sum)
     }
 
     /// Lets them exit, which is when tasio's library writes its report.

@@ -101,7 +101,7 @@ pub(crate) struct Testbed<'a> {
     stack: Stack,
     /// Whether each side keeps to its own CPU, or all share the two.
     pinned: bool,
-    members: Vec<(Role, Process)>,
+    members: Vec<(Role, Side, Process)>,
     /// By host. Without root there are none, and the machine's own loopback serves.
     namespaces: Vec<Namespace>,
     folder: TempDir,
@@ -204,6 +204,11 @@ impl<'a> Testbed<'a> {
         self.folder.path().join(name)
     }
 
+    /// Changes a setting of this side's network namespace.
+    pub(super) fn set(&self, side: Side, setting: &str, value: &str) -> Result<()> {
+        Ok(self.namespaces.get(self.host(side)).context("it needs root")?.set(setting, value)?)
+    }
+
     /// A new address for a server on this side.
     pub(crate) fn address(&mut self, side: Side) -> Result<Address> {
         self.last_port += 1;
@@ -255,7 +260,7 @@ impl<'a> Testbed<'a> {
         run_on(if self.pinned { &cpus[side as usize..][..1] } else { &cpus })?;
         let process = Process::start(command);
         run_on(&CPUS)?;
-        self.members.push((role, process?));
+        self.members.push((role, side, process?));
         Ok(Member(self.members.len() - 1))
     }
 
@@ -270,11 +275,11 @@ impl<'a> Testbed<'a> {
     }
 
     pub(super) fn process(&self, member: Member) -> &Process {
-        &self.members[member.0].1
+        &self.members[member.0].2
     }
 
-    pub(super) fn process_ids(&self) -> impl Iterator<Item = (Role, u32)> {
-        self.members.iter().map(|(role, process)| (*role, process.id()))
+    pub(super) fn process_ids(&self) -> impl Iterator<Item = (Role, Side, u32)> {
+        self.members.iter().map(|(role, side, process)| (*role, *side, process.id()))
     }
 
     /// Waits for something that will never come if any process has ended.
@@ -283,8 +288,8 @@ impl<'a> Testbed<'a> {
     }
 
     fn check_running(&self, matters: impl Fn(Role) -> bool) -> Result<()> {
-        let ended = self.members.iter().filter(|(role, process)| matters(*role) && process.has_exited());
-        let complaints = Vec::from_iter(ended.map(|(_, process)| last_words(process)));
+        let ended = self.members.iter().filter(|(role, _, process)| matters(*role) && process.has_exited());
+        let complaints = Vec::from_iter(ended.map(|(.., process)| last_words(process)));
         ensure!(complaints.is_empty(), "{}", complaints.join("; "));
         Ok(())
     }
@@ -317,7 +322,7 @@ impl<'a> Testbed<'a> {
 
     /// Takes away the client that was started last, which must have succeeded, and gives its output.
     pub(super) fn dismiss(&mut self) -> Result<String> {
-        let (_, mut process) = self.members.pop().context("no process is left")?;
+        let (.., mut process) = self.members.pop().context("no process is left")?;
         ensure!(process.end()?.success(), "{}", last_words(&process));
         Ok(process.stdout())
     }

@@ -15,6 +15,7 @@ mod operating;
 mod policy;
 mod rig;
 mod servers;
+mod streaming;
 mod survival;
 mod watching;
 mod wire;

@@ -1,7 +1,7 @@
 //! A listener that a reactor follows, through the comings and goings of services.
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -9,7 +9,6 @@ use tasio_client::Listener;
 
 use super::reactor::Reactor;
 use super::stream::Stream;
-use crate::error::first_that_works;
 use crate::listening::Listening;
 
 /// How many connections are accepted before the others have a turn.
@@ -25,8 +24,7 @@ pub(crate) struct Acceptor {
 }
 
 impl Acceptor {
-    pub(crate) fn bind(address: impl ToSocketAddrs, reactor: &mut Reactor, key: usize) -> io::Result<Self> {
-        let listening = first_that_works(address.to_socket_addrs()?, Listening::bind)?;
+    pub(crate) fn new(listening: Listening, reactor: &mut Reactor, key: usize) -> io::Result<Self> {
         reactor.watch_kernel(listening.kernel().as_fd(), key)?;
         reactor.ticking.insert(key);
         Ok(Self { listening, twin: None, is_watched: false, key })

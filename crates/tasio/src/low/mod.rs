@@ -45,15 +45,19 @@
 //! ```
 
 pub(crate) mod acceptor;
+mod buffer;
+mod flight;
 #[cfg(feature = "in-process")]
 mod in_process;
 mod input;
 mod output;
 mod poller;
 pub(crate) mod reactor;
+mod shelves;
 pub(crate) mod stream;
 mod waker;
 
+pub use buffer::{Block, Buffer};
 pub use input::Input;
 pub use output::Output;
 pub use poller::Poller;
@@ -89,7 +93,8 @@ pub enum EventKind {
     Connected,
     /// Its [`Input`] has grown. Bytes that are left there are not reported again.
     Received,
-    /// Its [`Output`] was full. All that was written has now gone into the stream, and there is room.
+    /// Its [`Output`] was full, or had no [room](Output::room). All that was written has now gone into the
+    /// stream, and it is worth trying again.
     Sent,
     /// It has ended, and stays until [`Poller::close`].
     ///

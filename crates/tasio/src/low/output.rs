@@ -3,12 +3,15 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::net::TcpStream;
+use std::ops::Range;
 use std::{fmt, io};
 
 use rustix::net::SendFlags;
 use tasio_client::{Errno, Sending};
 
+use super::flight::Flight;
 use super::input::KEPT;
+use super::{Buffer, shelves};
 use crate::pace;
 
 #[derive(Default)]
@@ -23,6 +26,8 @@ pub(super) struct Outbox {
     pub(super) connecting: bool,
     /// Where a reply is made if it cannot be made in place.
     scratch: Vec<u8>,
+    /// It is made for a program that follows the window, or sends buffers.
+    pub(super) flight: Option<Box<Flight>>,
 }
 
 pub(super) enum Sink<'a> {
@@ -130,6 +135,59 @@ impl Output<'_> {
         self.outbox.scratch = scratch;
     }
 
+    /// How many more bytes TCP could send at once, after the `promised` ones that the program has yet to
+    /// write. A program that makes no more than this keeps almost nothing waiting in memory.
+    ///
+    /// It is zero until there is room for about ten segments, and [`Sent`](super::EventKind::Sent) or the
+    /// writing of the promised bytes is the time to ask again. With nothing promised or in flight it is
+    /// never zero, since TCP probes a closed window only for bytes that wait.
+    pub fn room(&mut self, promised: usize) -> usize {
+        if !self.may_send() {
+            return 0;
+        }
+        self.outbox.flight.get_or_insert_default().room(&self.sink, promised)
+    }
+
+    /// At least `len` bytes that this connection can [send](Self::send) with no copy. Fewer are given only if
+    /// that is over [`Buffer::LARGEST`]. It fails only if the process has run out of memory.
+    pub fn buffer(&mut self, len: usize) -> io::Result<Buffer> {
+        match &self.sink {
+            Sink::Accelerated(stream, _) => shelves::take(stream.arena(), len),
+            Sink::Kernel(_) => shelves::take(None, len),
+        }
+    }
+
+    /// Sends a part of `buffer`, as [`Self::write`] would. The fast path reads it where it lies, also to
+    /// retransmit, and it is reused once it has been acknowledged. Other connections copy it.
+    ///
+    /// ```
+    /// fn reply(output: &mut tasio::low::Output<'_>, mut file: &std::fs::File) -> std::io::Result<()> {
+    ///     let room = output.room(0).min(tasio::low::Buffer::LARGEST);
+    ///     let mut buffer = output.buffer(room)?;
+    ///     let count = std::io::Read::read(&mut file, &mut buffer[..room])?;
+    ///     output.send(buffer, 0..count);
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    /// If `part` is not within the buffer.
+    pub fn send(&mut self, buffer: Buffer, part: Range<usize>) {
+        let (bytes, may_send) = (&buffer[part], self.may_send());
+        let (Sink::Accelerated(stream, _), Some(chunk), true) = (&self.sink, buffer.chunk(), may_send) else {
+            return self.write(bytes);
+        };
+        let (sent, receipt) = stream.send_from(chunk, bytes).unwrap_or_else(|error| {
+            self.failure.set(Some(error).filter(|&error| error != Errno::AGAIN));
+            (0, None)
+        });
+        self.sink.pace(sent);
+        self.write(&bytes[sent..]);
+        if let Some(receipt) = receipt {
+            self.outbox.flight.get_or_insert_default().hold(receipt, buffer);
+        }
+    }
+
     /// Ends the stream after what has been written, as `shutdown` does. The peer can go on sending.
     /// A later write fails the connection with [`BrokenPipe`](io::ErrorKind::BrokenPipe).
     pub fn finish(&mut self) {
@@ -143,6 +201,14 @@ impl Output<'_> {
         }
         self.outbox.full |= self.outbox.connecting;
         !self.is_full()
+    }
+
+    /// Takes back the buffers that have been acknowledged, and says whether awaited room has come. Whichever
+    /// of the two is next will be reported.
+    #[inline]
+    pub(super) fn follow_flight(&mut self) -> bool {
+        let is_full = self.is_full();
+        self.outbox.flight.as_mut().is_some_and(|flight| flight.follow(&self.sink, is_full))
     }
 
     /// Sends what it can of the backlog.

@@ -1,6 +1,7 @@
 //! A thread's sockets, and the events that their changes become.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -12,6 +13,8 @@ use super::reactor::{Engine, Reactor, Ready};
 use super::stream::{News, Stream};
 use super::{Event, EventKind, Id, Input, Output, Waker};
 use crate::connecting::{self, Dialled};
+use crate::error::first_that_works;
+use crate::listening::Listening;
 use crate::service;
 use crate::transport::Transport;
 
@@ -64,8 +67,23 @@ impl Poller {
 
     /// Listens, for accelerated and ordinary clients alike. Each is an [`EventKind::Incoming`].
     pub fn listen(&mut self, address: impl ToSocketAddrs, token: u64) -> io::Result<Id> {
-        let key = self.entries.vacant_key();
-        let acceptor = in_session(&self.engine, || Acceptor::bind(address, &mut self.reactor, key))?;
+        self.listen_with(Listening::bind, address, token)
+    }
+
+    /// The same, with `SO_REUSEPORT`. Each thread's poller can then listen at one address, and has a share of
+    /// the connections.
+    pub fn listen_shared(&mut self, address: impl ToSocketAddrs, token: u64) -> io::Result<Id> {
+        self.listen_with(Listening::bind_shared, address, token)
+    }
+
+    fn listen_with(
+        &mut self,
+        bind: fn(SocketAddr) -> io::Result<Listening>,
+        address: impl ToSocketAddrs,
+        token: u64,
+    ) -> io::Result<Id> {
+        let listening = in_session(&self.engine, || first_that_works(address.to_socket_addrs()?, bind))?;
+        let acceptor = Acceptor::new(listening, &mut self.reactor, self.entries.vacant_key())?;
         Ok(self.insert(Socket::Listener(acceptor), token))
     }
 
@@ -95,7 +113,7 @@ impl Poller {
     }
 
     /// Replaces `events` with the next batch, which is empty only if `timeout` passes first or a
-    /// [`Waker`] ends the wait.
+    /// [`Waker`] or [a descriptor](Self::wake_on) ends the wait.
     pub fn poll(&mut self, events: &mut Vec<Event>, timeout: Option<Duration>) -> io::Result<()> {
         events.clear();
         while let Some(key) = self.touched.pop() {
@@ -222,6 +240,12 @@ impl Poller {
             self.reactor.ticking.remove(&key);
             self.entries.remove(key);
         }
+    }
+
+    /// Makes a poll return each time that `fd` becomes readable, until that is closed. It suits an io_uring,
+    /// a timer or a pipe.
+    pub fn wake_on(&mut self, fd: impl AsFd) -> io::Result<()> {
+        self.reactor.wake_on(fd.as_fd())
     }
 
     /// The means for another thread to end this one's wait.

@@ -29,6 +29,8 @@ const LATELY: Duration = Duration::from_millis(1);
 /// What `epoll` reports for the waker and the waiter's bell.
 const ALARM: u64 = u64::MAX;
 const BELL: u64 = u64::MAX - 1;
+/// And for the program's own descriptors.
+const OTHER: u64 = u64::MAX - 2;
 
 const EDGES: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
@@ -91,6 +93,8 @@ pub(crate) struct Reactor {
     looked: Instant,
     /// Until when the kernel's sockets count as active.
     kernel_is_active: Instant,
+    /// Whether one of the program's descriptors has become readable.
+    is_interrupted: bool,
 }
 
 impl Reactor {
@@ -109,6 +113,7 @@ impl Reactor {
             next_tick: now + TICK,
             looked: now,
             kernel_is_active: now,
+            is_interrupted: false,
         })
     }
 
@@ -129,6 +134,10 @@ impl Reactor {
         epoll::add(&self.epoll, socket, EventData::new_u64(key as u64), EDGES | EventFlags::OUT)?;
         self.ready.push(key);
         Ok(())
+    }
+
+    pub(super) fn wake_on(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(OTHER), EDGES)?)
     }
 
     pub(super) fn watch_accelerated(
@@ -191,6 +200,7 @@ impl Reactor {
             if is_look_due {
                 self.look(now, Duration::ZERO)?;
             }
+            let is_over = std::mem::take(&mut self.is_interrupted) || is_over;
             if is_over || self.ready.len() != 0 {
                 return Ok(is_over);
             }
@@ -223,6 +233,7 @@ impl Reactor {
         }
         if is_tick {
             self.next_tick = now + TICK;
+            super::shelves::trim(now);
             self.ticking.iter().for_each(|&key| self.ready.push(key));
         }
     }
@@ -255,6 +266,7 @@ impl Reactor {
         for event in events {
             match event.data.u64() {
                 ALARM => {}
+                OTHER => self.is_interrupted = true,
                 BELL => self.waiter.iter().for_each(Waiter::silence),
                 key => {
                     self.kernel_is_active = now + LATELY;

@@ -15,7 +15,7 @@ use super::output::{Outbox, Output, Sink};
 use crate::connecting;
 use crate::transport::{self, Transport};
 
-/// A closed connection whose peer takes none of its backlog for this long is reset.
+/// A closed connection whose peer takes none of its bytes for this long is reset.
 const LINGER: Duration = Duration::from_secs(60);
 
 /// What a look at a connection found.
@@ -36,8 +36,8 @@ pub(crate) struct Stream {
     /// Whether a service that is not this thread sends its bytes.
     pub(super) paced: bool,
     has_shut_down: bool,
-    /// Once the program has closed it, when its backlog last moved.
-    closed: Option<Instant>,
+    /// Once the program has closed it, when the peer last took any bytes, and how many it then had left.
+    closed: Option<(Instant, usize)>,
 }
 
 impl Stream {
@@ -125,6 +125,10 @@ impl Stream {
             news.sent = self.outbox.backlog.is_empty() && self.is_writable();
             self.outbox.full = !news.sent;
         }
+        if self.outbox.flight.is_some() && self.halves().1.follow_flight() {
+            self.outbox.flight.iter_mut().for_each(|flight| flight.note_told());
+            news.sent = true;
+        }
         self.shut_down_if_due();
         Ok(())
     }
@@ -187,7 +191,8 @@ impl Stream {
             self.halves().0.copy_out(usize::MAX);
         }
         self.shut_down_if_due();
-        self.failure.get().is_some() || self.inbox.can_read_on()
+        let has_room = self.outbox.flight.is_some() && self.halves().1.follow_flight();
+        has_room || self.failure.get().is_some() || self.inbox.can_read_on()
     }
 
     #[inline]
@@ -198,18 +203,19 @@ impl Stream {
     /// Winds up a connection that the program is done with, and says whether it can be dropped.
     /// If not, it has a turn like any other, and this is called in each and at every tick.
     pub(crate) fn close(&mut self) -> bool {
-        let (now, backlog) = (Instant::now(), self.outbox.backlog.len());
         self.refresh();
         // Unread bytes would turn the close into a reset, which could overtake the last reply.
         let mut input = self.halves().0;
         input.release(input.len());
-        let moved = self.closed.filter(|_| self.outbox.backlog.len() == backlog).unwrap_or(now);
-        self.closed = Some(moved);
+        let (now, left) = (Instant::now(), self.outbox.backlog.len() + self.unacknowledged() as usize);
+        let moved = self.closed.filter(|&(_, before)| left >= before).map_or(now, |(moved, _)| moved);
+        self.closed = Some((moved, left));
         if self.failure.get().is_some() || now - moved > LINGER {
+            self.abort();
             return true;
         }
         // So would a request that is still on its way, until the peer has taken in all that was written.
-        let is_safe = self.outbox.backlog.is_empty() && (self.is_finished() || self.unacknowledged() == 0);
+        let is_safe = left == 0 || self.outbox.backlog.is_empty() && self.is_finished();
         self.outbox.finished |= !is_safe;
         is_safe
     }
@@ -243,7 +249,7 @@ impl Drop for Stream {
 }
 
 /// If it is not, the socket raises an event when it becomes so.
-fn is_writable(socket: &TcpStream) -> bool {
+pub(super) fn is_writable(socket: &TcpStream) -> bool {
     let ask = || poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&Timespec::default()));
     rustix::io::retry_on_intr(ask) == Ok(1)
 }

@@ -11,6 +11,8 @@ use tasio_client::lock;
 
 use super::crew::Work;
 use super::scheduler::{Scheduler, Task};
+use crate::error::first_that_works;
+use crate::listening::Listening;
 use crate::low::acceptor::Acceptor;
 use crate::low::reactor::Reactor;
 use crate::low::stream::Stream;
@@ -66,7 +68,8 @@ pub(super) struct Connections {
 impl Connections {
     pub(super) fn bind(address: impl ToSocketAddrs, factory: Factory) -> io::Result<Self> {
         let mut reactor = Reactor::new()?;
-        let acceptor = Acceptor::bind(address, &mut reactor, LISTENER)?;
+        let listening = first_that_works(address.to_socket_addrs()?, Listening::bind)?;
+        let acceptor = Acceptor::new(listening, &mut reactor, LISTENER)?;
         let (address, waker, (sender, notices)) =
             (acceptor.local_addr()?, reactor.waker.clone(), mpsc::channel());
         let events = Mutex::new(Events { acceptor, reactor, tasks: Slab::new(), notices });

@@ -19,6 +19,7 @@ mod protocols;
 mod server;
 mod sockets;
 mod tuples;
+mod viewers;
 
 use std::io;
 use std::time::Duration;
@@ -36,6 +37,7 @@ pub(crate) use self::load::{Load, Pace};
 pub(crate) use self::protocols::{Protocol, unseal};
 pub(crate) use self::server::Duty;
 pub(super) use self::tuples::STAGES;
+pub(crate) use self::viewers::{CHUNK, Contents, REQUESTS, Viewing};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Job {
@@ -51,6 +53,7 @@ pub(crate) enum Task {
     Load(Load),
     /// So many listeners fetch a file over HTTP, again and again.
     Audience(usize),
+    Viewers(Viewing),
 }
 
 /// The time that counts, on the clock of [`now`]. The load starts earlier, to warm up.
@@ -69,7 +72,7 @@ impl Window {
 /// What a load generator saw in the window.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Tally {
-    /// Replies, or for an audience bytes.
+    /// Replies, or for an audience or viewers bytes.
     pub(super) received: u64,
     /// How many connections received anything.
     pub(super) served: usize,
@@ -89,6 +92,7 @@ pub(crate) fn run(job: &str) -> Result<()> {
         Task::Serve(duty) => server::run(hub, duty, &connect),
         Task::Load(load) => load::run(hub, load, &connect),
         Task::Audience(listeners) => audience::run(hub, listeners, &connect[0]),
+        Task::Viewers(viewing) => viewers::run(hub, viewing, &connect[0]),
     }
 }
 

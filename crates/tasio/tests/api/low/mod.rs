@@ -1,5 +1,6 @@
 //! The low-level API.
 
+mod buffers;
 #[cfg(feature = "in-process")]
 mod in_process;
 #[expect(dead_code, reason = "its `main` is not called")]

@@ -1,0 +1,194 @@
+//! The Atlas paper's experiment: `tasio stream` against nginx, on chunks of video from a disk.
+
+mod catalogue;
+mod servers;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+
+use self::catalogue::{Catalogue, page_cache};
+use self::servers::Server;
+use super::programs::{start_server, tcp};
+use super::rpc::Generators;
+use super::testbed::{Path, Role, Side, Testbed};
+use super::worker::{CHUNK, Interface, Job, REQUESTS, Task, Viewing};
+use super::{Settings, chosen, memory, parse_seconds, patience};
+use crate::statistics::{Spread, median};
+
+const MIB: f64 = 1_048_576.0;
+const GIB: f64 = 1024.0 * MIB;
+
+/// The cached case goes round this many chunks, which is more than any processor's cache holds.
+const CACHED_CHUNKS: usize = 2048;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Which to run [default: all].
+    #[arg(value_name = "EXPERIMENT")]
+    experiments: Vec<Experiment>,
+    /// Which servers to compare; ratios are to the first that is run [default: all].
+    #[arg(long = "server", value_name = "SERVER", value_delimiter = ',')]
+    servers: Vec<Server>,
+    /// What carries tasio's connections: link or xdp.
+    #[arg(long, default_value = "link", hide_possible_values = true)]
+    path: Path,
+    /// A directory on the disk to measure, where the catalogue is made and then removed.
+    #[arg(long, value_name = "DIR", default_value = "target")]
+    disk: PathBuf,
+    /// How many chunks of 300 KB the catalogue has.
+    #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(1..))]
+    chunks: u32,
+    /// For how long each point is measured in each round.
+    #[arg(long, default_value = "3", value_parser = parse_seconds)]
+    seconds: Duration,
+    /// How many turns each point has.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// The tasio command, with its libraries beside it [default: beside this program].
+    #[arg(long, value_name = "PATH")]
+    tasio: Option<PathBuf>,
+    /// Runs with a few connections and bytes, to test this program.
+    #[arg(long, hide = true)]
+    tiny: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Experiment {
+    /// Bytes a second and a CPU-second, with 1,000 connections
+    Https,
+    /// The same, without TLS
+    Http,
+    /// What serving 10 GiB adds to the page cache
+    Cache,
+    /// The memory that 4,000 slow Linux clients take
+    Slow,
+}
+
+struct Bench<'a> {
+    options: &'a Options,
+    settings: Settings,
+    catalogue: Catalogue,
+}
+
+/// Bytes a second, bytes for each second of the server's CPU time, and how much of a CPU the client took.
+#[derive(Clone, Copy)]
+struct Speed([f64; 3]);
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    ensure!(matches!(options.path, Path::Link | Path::Xdp), "--path must be link or xdp");
+    patience::catch_interruptions()?;
+    let settings = Settings::new(options.tasio.clone(), options.seconds, options.tiny)?;
+    let bench =
+        Bench { options, settings, catalogue: Catalogue::new(&options.disk, options.chunks as usize)? };
+    chosen(&options.experiments).into_iter().try_for_each(|experiment| match experiment {
+        Experiment::Https | Experiment::Http => bench.compare(experiment == Experiment::Https),
+        Experiment::Cache => bench.page_cache(),
+        Experiment::Slow => bench.slow_clients(),
+    })
+}
+
+impl Bench<'_> {
+    fn viewing(&self, viewers: usize, tls: bool) -> Viewing {
+        let viewers = if self.options.tiny { 20 } else { viewers };
+        Viewing { viewers, chunks: self.catalogue.chunks, tls, slow: false }
+    }
+
+    /// Starts a server, and viewers that have each had one chunk.
+    fn start(&self, testbed: &mut Testbed<'_>, server: Server, viewing: Viewing) -> Result<Generators> {
+        let address = testbed.address(Side::Server)?;
+        tasio_rig::certify(&testbed.file(""), &[&tcp(&address)?.ip().to_string()])?;
+        let mut command = server.command(testbed, self.catalogue.root(), tcp(&address)?, viewing.tls)?;
+        start_server(testbed, &mut command, &address)?;
+        let task = Task::Viewers(viewing);
+        let job = Job { interface: Interface::Sockets, listen: Vec::new(), connect: vec![address], task };
+        let mut viewers = Generators::start(testbed, [&job])?;
+        viewers.open_connections(testbed).map(|()| viewers)
+    }
+
+    /// Also gives the number of bytes that counted.
+    fn measure(&self, server: Server, tls: bool) -> Result<(Speed, f64)> {
+        let (mut viewing, length) = (self.viewing(1000, tls), self.settings.window);
+        if server == Server::NginxCached {
+            viewing.chunks = viewing.chunks.min(CACHED_CHUNKS);
+        }
+        self.catalogue.cache_only(if server == Server::NginxCached { viewing.chunks } else { 0 })?;
+        let mut testbed = Testbed::new(&self.settings, self.options.path, server.stack(), true)?;
+        let mut viewers = self.start(&mut testbed, server, viewing)?;
+        let (tally, [before, after]) = viewers.load(&testbed, length)?;
+        viewers.finish(&mut testbed)?;
+        testbed.check_carrier()?;
+        let went_round =
+            tally.figures.iter().any(|(name, count)| name == REQUESTS && *count > viewing.chunks as f64);
+        ensure!(
+            !went_round || server != Server::NginxCold || self.options.tiny,
+            "nginx came to chunks that it had cached: give more --chunks, or fewer --seconds"
+        );
+        let [server, client] = [Side::Server, Side::Client].map(|side| after.on(side, &before));
+        let (bytes, seconds) = (tally.received as f64, length.as_secs_f64());
+        Ok((Speed([bytes / seconds, bytes / server, client / seconds]), bytes))
+    }
+
+    fn compare(&self, tls: bool) -> Result<()> {
+        let servers = chosen(&self.options.servers);
+        let round = |_| servers.iter().map(|&server| Ok(self.measure(server, tls)?.0)).collect();
+        let rounds: Vec<Vec<Speed>> = (0..self.options.rounds).map(round).collect::<Result<_>>()?;
+        let scheme = if tls { "HTTPS" } else { "HTTP" };
+        println!(
+            "| {scheme} | MB/s | Ratio | MB for each CPU-second | Ratio | Client's CPU |\n|---|---|---|---|---|---|"
+        );
+        for (index, server) in servers.iter().enumerate() {
+            let middle = |figure: usize| median(rounds.iter().map(|round| round[index].0[figure]).collect());
+            let [rate, thrift] = [0, 1].map(|figure| {
+                let ratios = rounds.iter().map(|round| round[index].0[figure] / round[0].0[figure]);
+                let Spread { median, least, most } = Spread::of(ratios).expect("there is a round");
+                format!("{:.0} | {median:.2} ({least:.2}–{most:.2})", middle(figure) / 1e6)
+            });
+            println!("| {} | {rate} | {thrift} | {:.0}% |", server.title(), middle(2) * 100.0);
+        }
+        println!();
+        Ok(())
+    }
+
+    fn page_cache(&self) -> Result<()> {
+        let (wanted, mut served, mut growth) =
+            (if self.options.tiny { CHUNK as f64 } else { 10.0 * GIB }, 0.0, 0.0);
+        while served < wanted {
+            // Each turn starts by evicting the catalogue, which must not hide what the last one added.
+            self.catalogue.cache_only(0)?;
+            let before = page_cache()?;
+            served += self.measure(Server::Tasio, true)?.1;
+            growth += (page_cache()? - before).max(0.0);
+        }
+        let share = growth / served * 100.0;
+        println!(
+            "Serving {:.1} GiB grew the page cache by {:.1} MiB, or {share:.3}%.\n",
+            served / GIB,
+            growth / MIB
+        );
+        Ok(())
+    }
+
+    fn slow_clients(&self) -> Result<()> {
+        let viewing = Viewing { slow: true, ..self.viewing(4000, true) };
+        let mut testbed = Testbed::new(&self.settings, Path::Xdp, Server::Tasio.stack(), true)?;
+        // A larger buffer would take in a whole chunk, and the server would never wait.
+        testbed.set(Side::Client, "ipv4/tcp_rmem", "4096 131072 131072")?;
+        let mut viewers = self.start(&mut testbed, Server::Tasio, viewing)?;
+        let (length, mut most) = (Duration::from_secs(if self.options.tiny { 1 } else { 16 }), 0.0f64);
+        let tally = viewers.load_while(&testbed, length, || {
+            most = most.max(memory::census(&testbed, |role| role != Role::Client)?.values().sum());
+            Ok(())
+        })?;
+        viewers.finish(&mut testbed)?;
+        testbed.check_carrier()?;
+        println!(
+            "With {} slow clients, the server and the service held at most {:.0} MiB.\n",
+            tally.served,
+            most / MIB
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! The servers that are compared, and how each is set up.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::tcp::testbed::{Side, Stack, Testbed};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Server {
+    /// nginx, with O_DIRECT from a pool of threads
+    NginxDirect,
+    /// nginx, through a page cache that has none of the chunks
+    NginxCold,
+    /// nginx, with every chunk in the page cache
+    NginxCached,
+    /// tasio stream, with no service
+    TasioKernel,
+    /// tasio stream
+    Tasio,
+}
+
+impl Server {
+    pub(super) fn title(self) -> &'static str {
+        match self {
+            Self::NginxDirect => "nginx, direct I/O",
+            Self::NginxCold => "nginx, cold cache",
+            Self::NginxCached => "nginx, all cached",
+            Self::TasioKernel => "tasio, no service",
+            Self::Tasio => "tasio",
+        }
+    }
+
+    pub(super) fn stack(self) -> Stack {
+        if self == Self::Tasio { Stack::Tasio } else { Stack::Kernel }
+    }
+
+    pub(super) fn command(
+        self,
+        testbed: &Testbed<'_>,
+        root: &Path,
+        address: SocketAddr,
+        tls: bool,
+    ) -> Result<Command> {
+        let reading = match self {
+            Self::NginxDirect => "aio threads; directio 4k;",
+            Self::NginxCold => "aio threads; sendfile on;",
+            Self::NginxCached => "sendfile on; open_file_cache max=4096;",
+            Self::TasioKernel | Self::Tasio => {
+                let mut command = testbed.command(Side::Server, &testbed.settings.tasio);
+                command.arg("stream").arg(root).arg(format!("--listen={address}"));
+                command.args(["--cert=cert.pem", "--key=key.pem"].into_iter().filter(|_| tls));
+                return Ok(command);
+            }
+        };
+        fs::write(testbed.file("nginx.conf"), nginx_configuration(root, address, tls, reading))?;
+        let mut command = testbed.command(Side::Server, "nginx");
+        command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(testbed.file(""));
+        Ok(command)
+    }
+}
+
+/// One worker for its one CPU, no log, one read for each chunk, and the cipher that tasio uses.
+fn nginx_configuration(root: &Path, address: SocketAddr, tls: bool, reading: &str) -> String {
+    let (root, ssl) = (root.display(), if tls { "ssl" } else { "" });
+    let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|kind| format!("{kind}_temp_path temp;"))
+        .concat();
+    format!(
+        "daemon off; master_process off; pid nginx.pid; thread_pool default threads=16;
+         events {{ worker_connections 8192; multi_accept on; }}
+         http {{
+           access_log off; keepalive_requests 1000000000; {folders}
+           {reading} tcp_nopush on; output_buffers 1 320k;
+           ssl_protocols TLSv1.3; ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256; ssl_buffer_size 16k;
+           ssl_certificate cert.pem; ssl_certificate_key key.pem;
+           server {{ listen {address} {ssl} backlog=4096; root \"{root}\"; }}
+         }}"
+    )
+}

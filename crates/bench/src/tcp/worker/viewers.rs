@@ -1,0 +1,217 @@
+//! Viewers that fetch one chunk of a catalogue after another, over HTTP or HTTPS.
+//!
+//! Each checks every byte of its first chunk, and every sixteenth viewer of all its chunks. The others then only
+//! count, without decrypting, or this program would be the limit.
+
+use std::io::{BufRead, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, ClientConnection, RootCertStore};
+use serde::{Deserialize, Serialize};
+
+use super::hub::{Address, Hub, Token};
+use super::{Tally, Window, entry, now, report};
+use crate::noise::noise;
+
+pub(crate) const CHUNK: usize = 300_000;
+
+const CHECKED: usize = 16;
+
+/// A slow viewer reads once in this time, and at most 128 KiB.
+const SLOW_GAP: Duration = Duration::from_secs(4);
+
+/// The figure that says how many chunks were asked for in all.
+pub(crate) const REQUESTS: &str = "requests";
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Viewing {
+    pub(crate) viewers: usize,
+    pub(crate) chunks: usize,
+    pub(crate) tls: bool,
+    pub(crate) slow: bool,
+}
+
+/// The chunks, each of which is a different stretch of the same noise.
+pub(crate) struct Contents(Vec<u8>);
+
+impl Contents {
+    /// A prime.
+    const STARTS: usize = 65_521;
+
+    pub(crate) fn new() -> Self {
+        Self(noise(Self::STARTS + CHUNK, 0))
+    }
+
+    pub(crate) fn of(&self, chunk: usize) -> &[u8] {
+        &self.0[chunk % Self::STARTS..][..CHUNK]
+    }
+}
+
+#[derive(Default)]
+struct Viewer {
+    tls: Option<Box<ClientConnection>>,
+    chunk: usize,
+    /// How much of the response has come, and how much of any response is its head.
+    position: usize,
+    head_len: usize,
+    is_counting: bool,
+    /// While it is counting: the bytes that the record under way still has on the wire, and its content's length.
+    record: (usize, usize),
+    has_finished_one: bool,
+    served: bool,
+}
+
+struct Viewers {
+    hub: Hub,
+    viewing: Viewing,
+    contents: Contents,
+    /// By token.
+    all: Vec<Viewer>,
+    requests: usize,
+}
+
+pub(super) fn run(hub: Hub, viewing: Viewing, server: &Address) -> Result<()> {
+    let mut viewers = Viewers { hub, viewing, contents: Contents::new(), all: Vec::new(), requests: 0 };
+    let (config, mut readable, mut tally) =
+        (viewing.tls.then(tls_config).transpose()?, Vec::new(), Tally::default());
+    report::<()>(())?;
+    let (mut tokens, mut finished) = (Vec::new(), 0);
+    while finished < viewing.viewers {
+        while tokens.len() < viewing.viewers.min(finished + 100) {
+            tokens.push(viewers.join(server, config.as_ref())?);
+        }
+        viewers.hub.wait(None, &mut readable)?;
+        for &token in &readable {
+            finished += usize::from(viewers.watch(token)?.1);
+        }
+    }
+    let window: Window = report(())?;
+    tokens.iter().try_for_each(|&token| viewers.ask(token))?;
+    let mut turns = tokens.iter().cycle();
+    while now() < window.end {
+        if viewing.slow {
+            std::thread::sleep(SLOW_GAP / 100);
+            readable = turns.by_ref().take(tokens.len().div_ceil(100)).copied().collect();
+        } else {
+            viewers.hub.wait(None, &mut readable)?;
+        }
+        for &token in &readable {
+            let (counts, (bytes, is_whole)) = (window.contains(now()), viewers.watch(token)?);
+            tally.received += if counts { bytes as u64 } else { 0 };
+            viewers.all[token].served |= counts && bytes != 0;
+            if is_whole {
+                viewers.ask(token)?;
+            }
+        }
+    }
+    let served = viewers.all.iter().filter(|viewer| viewer.served).count();
+    report(Tally { served, figures: vec![(REQUESTS.into(), viewers.requests as f64)], ..tally })
+}
+
+fn tls_config() -> Result<Arc<ClientConfig>> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file("cert.pem")?)?;
+    #[allow(deprecated, reason = "neither server has post-quantum key exchange")]
+    let builder = ClientConfig::builder();
+    Ok(builder.with_root_certificates(roots).with_no_client_auth().into())
+}
+
+impl Viewers {
+    fn join(&mut self, server: &Address, config: Option<&Arc<ClientConfig>>) -> Result<Token> {
+        let Address::Tcp(address) = server else { bail!("viewers use TCP") };
+        let tls =
+            config.map(|config| ClientConnection::new(config.clone(), address.ip().into())).transpose()?;
+        let token = self.hub.connect(server)?;
+        entry(&mut self.all, token).tls = tls.map(Box::new);
+        self.ask(token).map(|()| token)
+    }
+
+    fn ask(&mut self, token: Token) -> Result<()> {
+        let viewer = &mut self.all[token];
+        (viewer.chunk, viewer.position) = (self.requests % self.viewing.chunks, 0);
+        viewer.is_counting = viewer.has_finished_one && !token.is_multiple_of(CHECKED);
+        self.requests += 1;
+        let request = format!("GET /{}.m4s HTTP/1.1\r\nHost: bench\r\n\r\n", viewer.chunk);
+        match &mut viewer.tls {
+            Some(tls) => tls.writer().write_all(request.as_bytes())?,
+            None => self.hub.send(token, request.as_bytes())?,
+        }
+        self.flush(token)
+    }
+
+    fn flush(&mut self, token: Token) -> Result<()> {
+        let mut records = Vec::new();
+        while let Some(tls) = self.all[token].tls.as_mut().filter(|tls| tls.wants_write()) {
+            tls.write_tls(&mut records)?;
+        }
+        self.hub.send(token, &records)
+    }
+
+    /// Gives the number of the response's bytes that came, and whether they completed it.
+    fn watch(&mut self, token: Token) -> Result<(usize, bool)> {
+        let viewer = &mut self.all[token];
+        let (before, expected) = (viewer.position, self.contents.of(viewer.chunk));
+        ensure!(
+            self.hub.receive(token, |input| viewer.take(input, expected))?,
+            "the server closed a connection"
+        );
+        ensure!(viewer.position <= viewer.head_len + CHUNK, "a response was too long");
+        let bytes = viewer.position - before;
+        let is_whole = bytes != 0 && viewer.position == viewer.head_len + CHUNK;
+        viewer.has_finished_one |= is_whole;
+        self.flush(token).map(|()| (bytes, is_whole))
+    }
+}
+
+impl Viewer {
+    fn take(&mut self, mut input: &[u8], expected: &[u8]) -> Result<Option<usize>> {
+        let Some(mut tls) = self.tls.take_if(|_| !self.is_counting) else {
+            return match (self.is_counting, self.tls.is_some()) {
+                (true, true) => Ok(self.count_records(input)),
+                (true, false) => {
+                    self.position += input.len();
+                    Ok(Some(input.len()))
+                }
+                (false, _) => self.check(input, expected),
+            };
+        };
+        let taken = tls.read_tls(&mut input)?;
+        while tls.process_new_packets()?.plaintext_bytes_to_read() != 0 {
+            let mut reader = tls.reader();
+            let checked = self.check(reader.fill_buf()?, expected)?.context("a head spans two records")?;
+            reader.consume(checked);
+        }
+        self.tls = Some(tls);
+        Ok(Some(taken))
+    }
+
+    /// A record has a header of five bytes, and seventeen after its content.
+    fn count_records(&mut self, input: &[u8]) -> Option<usize> {
+        if self.record.0 == 0 {
+            let &[.., high, low] = input.first_chunk::<5>()?;
+            let sealed = usize::from(u16::from_be_bytes([high, low]));
+            self.record = (5 + sealed, sealed.saturating_sub(17));
+        }
+        let taken = self.record.0.min(input.len());
+        self.record.0 -= taken;
+        self.position += if self.record.0 == 0 { self.record.1 } else { 0 };
+        Some(taken)
+    }
+
+    fn check(&mut self, input: &[u8], expected: &[u8]) -> Result<Option<usize>> {
+        if self.position == 0 {
+            let Some(end) = input.windows(4).position(|bytes| bytes == b"\r\n\r\n") else { return Ok(None) };
+            ensure!(input.get(8..13) == Some(b" 200 "), "the server said {}", input[..end].escape_ascii());
+            (self.position, self.head_len) = (end + 4, end + 4);
+            return Ok(Some(end + 4));
+        }
+        let at = self.position - self.head_len;
+        ensure!(expected[at..].starts_with(input), "chunk {} has wrong bytes after {at}", self.chunk);
+        self.position += input.len();
+        Ok(Some(input.len()))
+    }
+}

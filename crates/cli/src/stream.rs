@@ -1,0 +1,25 @@
+//! `tasio stream`.
+
+use std::io;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tasio_stream::{Config, Identity, Limits, Server};
+use tracing::Level;
+
+use crate::arguments::Stream;
+
+/// It returns only if the server cannot go on.
+pub(crate) fn stream(arguments: Stream) -> io::Error {
+    crate::ignore_broken_pipes();
+    // Each response holds its file open.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let _log = match crate::log::start(Level::INFO) {
+        Ok(log) => log,
+        Err(error) => return error,
+    };
+    let Stream { root, listen, cert, key } = arguments;
+    let identity = cert.zip(key).map(|(chain, key)| Identity { chain, key });
+    let config = Config { root, listen, identity, limits: Limits::default() };
+    io::Error::other(Server::start(&config).map_or_else(|error| error, Server::wait))
+}

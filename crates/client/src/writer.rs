@@ -1,0 +1,95 @@
+//! A write whose pieces are copied into the stream, or referred to where they lie in its arena.
+
+use tasio_queues::elision::Taken;
+use tasio_queues::{Corrupt, Cursor, Pipe};
+
+use crate::transfer::{PIECE, clamp};
+use crate::{Connection, Errno};
+
+impl Connection {
+    /// Lends `write` a [`Writer`], and takes from it the number of bytes written. Fewer than
+    /// `least_reference` in a row are always copied. The result is `AGAIN` if there is no room.
+    pub(crate) fn write_by_pieces(
+        &self,
+        more: bool,
+        least_reference: u32,
+        write: impl FnOnce(&mut Writer<'_>) -> usize,
+    ) -> Result<Taken, Errno> {
+        let pipe = self.end.outgoing();
+        let _turn = self.session().lock_shared(pipe.write_lock())?;
+        self.check_writable()?;
+        let (connection, end, corked) = (self, pipe.staged(), self.is_corked(more));
+        let mut writer =
+            Writer { connection, pipe, end, corked, least_reference, by_reference: 0, is_corrupt: false };
+        let sent = write(&mut writer);
+        if writer.is_corrupt {
+            return Err(Errno::CONNRESET);
+        }
+        writer.commit();
+        if sent == 0 { Err(Errno::AGAIN) } else { Ok(Taken { len: sent, by_reference: writer.by_reference }) }
+    }
+}
+
+/// One write, which holds its stream's lock.
+pub(crate) struct Writer<'a> {
+    pub(crate) connection: &'a Connection,
+    pipe: Pipe<'a>,
+    /// The end of what has been written, which the stream knows of only once it is committed.
+    end: Cursor,
+    corked: bool,
+    least_reference: u32,
+    by_reference: usize,
+    is_corrupt: bool,
+}
+
+impl Writer<'_> {
+    /// Adds a piece. Unless `offset` is zero, that is where it lies in a chunk that the caller has pinned.
+    pub(crate) fn put(&mut self, piece: &[u8], offset: u32) -> Taken {
+        let taken = if offset == 0 { Ok(Taken::default()) } else { self.refer(piece, offset) };
+        let taken =
+            taken.and_then(|taken| Ok(Taken { len: taken.len + self.copy(&piece[taken.len..])?, ..taken }));
+        taken.inspect_err(|_| self.is_corrupt = true).unwrap_or_default()
+    }
+
+    /// Takes as much of a piece as is worth a reference.
+    fn refer(&mut self, piece: &[u8], offset: u32) -> Result<Taken, Corrupt> {
+        let allowed = self.pipe.allowance(self.end, clamp(piece.len()));
+        if allowed < self.least_reference || !self.pipe.has_spare_extents(self.end) {
+            return Ok(Taken::default());
+        }
+        let lead = self.pipe.seal(self.end)?;
+        let rest = allowed.checked_sub(lead).ok_or(Corrupt("an extent"))?;
+        self.pipe.write(&mut self.end, &piece[..lead as usize])?;
+        self.pipe.refer(&mut self.end, offset + lead, rest)?;
+        self.by_reference += rest as usize;
+        Ok(Taken { len: allowed as usize, by_reference: rest as usize })
+    }
+
+    /// Falls short only if the stream is full, whose reader has then been asked to say when it is not.
+    fn copy(&mut self, bytes: &[u8]) -> Result<usize, Corrupt> {
+        if (1..self.least_reference as usize).contains(&bytes.len()) {
+            self.pipe.open_short_extent(self.end);
+        }
+        let mut done = 0;
+        while done < bytes.len() {
+            let allowed = self.pipe.allowance(self.end, clamp(bytes.len() - done).min(PIECE));
+            let room = self.pipe.reserve(self.end, allowed)? as usize;
+            self.pipe.write(&mut self.end, &bytes[done..][..room])?;
+            done += room;
+            if room == 0 || self.end.since(self.pipe.staged()) >= PIECE {
+                self.commit();
+            }
+            if room == 0 && !self.pipe.is_writable() {
+                self.connection.flush();
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    fn commit(&self) {
+        if self.end != self.pipe.staged() {
+            self.connection.commit(self.end, self.corked);
+        }
+    }
+}

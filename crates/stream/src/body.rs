@@ -1,0 +1,144 @@
+//! One response's content: read as the window opens, and sent in order however the reads finish.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::rc::Rc;
+
+use tasio::low::{Buffer, Output};
+
+use crate::catalogue::Title;
+use crate::channel::Channel;
+use crate::client::Next;
+use crate::disk::{ALIGNMENT, Read};
+use crate::tls;
+
+/// A read lands this far into its buffer, which leaves room for the response's head and TLS's framing.
+const HEADROOM: usize = ALIGNMENT;
+const LONGEST_READ: usize = Buffer::LARGEST - HEADROOM;
+
+/// More reads at once than this would not make one client faster.
+const MOST_PIECES: usize = 4;
+
+pub(crate) struct Body {
+    /// It goes out with the first piece.
+    head: Vec<u8>,
+    title: Rc<Title>,
+    /// The part of the file that no read has been started for.
+    unread: Range<u64>,
+    pieces: VecDeque<Piece>,
+}
+
+/// A read that has been started, and not sent.
+struct Piece {
+    /// Where in the file it starts.
+    offset: u64,
+    /// The bytes of it that the response is to have.
+    wanted: Range<usize>,
+    outcome: Option<io::Result<Buffer>>,
+}
+
+pub(crate) enum Progress {
+    None,
+    Some,
+    All,
+    Failed,
+}
+
+impl Body {
+    pub(crate) fn new(head: Vec<u8>, title: Title, range: Range<u64>) -> Self {
+        Self { head, title: Rc::new(title), unread: range, pieces: VecDeque::new() }
+    }
+
+    pub(crate) fn next(&self) -> Next {
+        if self.unread.is_empty() || self.pieces.len() == MOST_PIECES { Next::Wait } else { Next::Fetch }
+    }
+
+    pub(crate) fn is_reading(&self) -> bool {
+        !self.pieces.is_empty()
+    }
+
+    /// The read that would fill the window. It must not overfill it, or the few bytes that a slow client had
+    /// no room for would keep all of a large buffer.
+    pub(crate) fn plan_read(&mut self, output: &mut Output<'_>) -> io::Result<Option<Read>> {
+        let promised =
+            self.pieces.iter().map(|piece| piece.wanted.len() + tls::framing_for(piece.wanted.len())).sum();
+        let room = if matches!(self.next(), Next::Fetch) { output.room(promised) } else { 0 };
+        if room == 0 {
+            return Ok(None);
+        }
+        let room = room.saturating_sub(self.head.len() + tls::framing_for(room));
+        let (offset, wanted) = cut(&self.unread, room);
+        let place = HEADROOM..HEADROOM + wanted.end.next_multiple_of(ALIGNMENT);
+        let buffer = output.buffer(place.end)?;
+        self.unread.start = offset + wanted.end as u64;
+        self.pieces.push_back(Piece { offset, wanted, outcome: None });
+        Ok(Some(Read { title: self.title.clone(), offset, buffer, place }))
+    }
+
+    pub(crate) fn handle_read(&mut self, read: Read, outcome: io::Result<usize>) {
+        let Some(piece) = self.pieces.iter_mut().find(|piece| piece.offset == read.offset) else { return };
+        // The rest of the buffer holds what was last sent from it, perhaps to somebody else.
+        let is_whole = |count| count >= piece.wanted.end;
+        let whole =
+            |count| is_whole(count).then_some(read.buffer).ok_or_else(|| io::Error::other("it has shrunk"));
+        piece.outcome = Some(outcome.and_then(whole));
+    }
+
+    /// Sends the next piece, if it has been read.
+    pub(crate) fn send(&mut self, channel: &mut Channel, output: &mut Output<'_>) -> Progress {
+        let Some(outcome) = self.pieces.front_mut().and_then(|piece| piece.outcome.take()) else {
+            return Progress::None;
+        };
+        let wanted = self.pieces.pop_front().map_or(0..0, |piece| piece.wanted);
+        let is_last = self.pieces.is_empty() && self.unread.is_empty();
+        // Withholding the end is the only way left to say that the pieces may not belong together.
+        let checked =
+            |buffer| if is_last { self.title.check_unchanged().map(|()| buffer) } else { Ok(buffer) };
+        let mut buffer = match outcome.and_then(checked) {
+            Ok(buffer) => buffer,
+            Err(error) => {
+                tracing::warn!("the response with {:?} was cut short: {error}", self.title.path);
+                return Progress::Failed;
+            }
+        };
+        let head = std::mem::take(&mut self.head);
+        let part = HEADROOM + wanted.start - head.len()..HEADROOM + wanted.end;
+        buffer[part.start..][..head.len()].copy_from_slice(&head);
+        channel.send(output, buffer, part);
+        if is_last { Progress::All } else { Progress::Some }
+    }
+}
+
+/// Takes about `room` bytes from the front of `unread`. Gives the aligned offset to read at, and which bytes of
+/// that read they are.
+fn cut(unread: &Range<u64>, room: usize) -> (u64, Range<usize>) {
+    let offset = unread.start - unread.start % ALIGNMENT as u64;
+    let [start, end] =
+        [unread.start, unread.end].map(|at| usize::try_from(at - offset).unwrap_or(usize::MAX));
+    let reach = (start + room).min(LONGEST_READ);
+    (offset, start..if end <= reach { end } else { end.min((reach - reach % ALIGNMENT).max(ALIGNMENT)) })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn cuts_are_aligned_fit_their_room_and_cover_the_range(
+            start in 0..1u64 << 40, len in 1..2_000_000u64, room in 0..400_000usize,
+        ) {
+            let mut unread = start..start + len;
+            while !unread.is_empty() {
+                let (offset, wanted) = cut(&unread, room);
+                prop_assert_eq!((offset % 4096, offset + wanted.start as u64), (0, unread.start));
+                prop_assert!(!wanted.is_empty() && wanted.len() <= room.max(4096) && wanted.end <= LONGEST_READ);
+                unread.start += wanted.len() as u64;
+            }
+            prop_assert_eq!(unread.start, start + len);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Reads that go to the disk in batches, and finish in any order.
+
+mod registry;
+mod ring;
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+use std::sync::Once;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use tasio::low::Buffer;
+
+use self::ring::Ring;
+use crate::catalogue::Title;
+
+/// What direct I/O asks of offsets, lengths and addresses, on any common disk.
+pub(crate) const ALIGNMENT: usize = 4 << 10;
+
+/// A thread has so much at the disk. More would only wait there, and hold memory meanwhile.
+const MOST_READS: u32 = 64;
+const MOST_BYTES: usize = 4 << 20;
+
+/// The wait before another try at reads that the kernel had no memory to take.
+const RETRY: Duration = Duration::from_millis(1);
+
+pub(crate) struct Read {
+    pub(crate) title: Rc<Title>,
+    pub(crate) offset: u64,
+    pub(crate) buffer: Buffer,
+    /// The part of the buffer to fill.
+    pub(crate) place: Range<usize>,
+}
+
+/// A read, with its owner's name for it.
+struct Job<T> {
+    tag: T,
+    read: Read,
+    is_second_try: bool,
+}
+
+pub(crate) struct Disk<T> {
+    ring: Option<Ring<Job<T>>>,
+    /// Without a ring, the reads that wait to be made.
+    waiting: VecDeque<Job<T>>,
+    /// Those that have been started and not handed back.
+    reads: u32,
+    bytes: usize,
+}
+
+impl<T> Disk<T> {
+    pub(crate) fn new() -> Self {
+        static SAID: Once = Once::new();
+        let say = |error: &io::Error| {
+            SAID.call_once(|| {
+                tracing::warn!(
+                    "io_uring is refused ({error}), so each thread waits for one read at a time \
+                     (see kernel.io_uring_disabled, and any seccomp filter)"
+                );
+            });
+        };
+        Self {
+            ring: Ring::new(MOST_READS).inspect_err(say).ok(),
+            waiting: VecDeque::new(),
+            reads: 0,
+            bytes: 0,
+        }
+    }
+
+    /// It becomes readable when a read finishes.
+    pub(crate) fn bell(&self) -> Option<BorrowedFd<'_>> {
+        self.ring.as_ref().map(Ring::as_fd)
+    }
+
+    pub(crate) fn has_room(&self) -> bool {
+        self.reads < MOST_READS && self.bytes < MOST_BYTES
+    }
+
+    /// There must be [room](Self::has_room).
+    pub(crate) fn start(&mut self, tag: T, read: Read) {
+        self.enqueue(Job { tag, read, is_second_try: false });
+    }
+
+    fn enqueue(&mut self, job: Job<T>) {
+        self.reads += 1;
+        self.bytes += job.read.place.len();
+        match &mut self.ring {
+            Some(ring) => ring.push(job),
+            None => self.waiting.push_back(job),
+        }
+    }
+
+    pub(crate) fn submit(&mut self) {
+        self.ring.iter_mut().for_each(Ring::submit);
+    }
+
+    /// For how long the thread may wait for the [bell](Self::bell).
+    pub(crate) fn longest_wait(&mut self) -> Duration {
+        if !self.waiting.is_empty() || self.ring.as_mut().is_some_and(Ring::has_finished) {
+            Duration::ZERO
+        } else if self.ring.as_mut().is_some_and(Ring::has_unsubmitted) {
+            RETRY
+        } else {
+            Duration::MAX
+        }
+    }
+
+    /// A read that is over, and how many bytes it gave.
+    pub(crate) fn next_finished(&mut self) -> Option<(T, Read, io::Result<usize>)> {
+        loop {
+            let (job, outcome) = match &mut self.ring {
+                Some(ring) => ring.pop()?,
+                None => self.waiting.pop_front().map(read_now)?,
+            };
+            self.reads -= 1;
+            self.bytes -= job.read.place.len();
+            // A file system may take O_DIRECT, and then want a wider alignment than ours.
+            if outcome == Err(Errno::INVAL) && !job.is_second_try && job.read.title.read_normally().is_ok() {
+                self.enqueue(Job { is_second_try: true, ..job });
+            } else {
+                return Some((job.tag, job.read, outcome.map_err(Into::into)));
+            }
+        }
+    }
+
+    /// Lets go of the memory that buffers are no longer cut from.
+    pub(crate) fn tidy(&mut self) {
+        self.ring.iter_mut().for_each(Ring::tidy);
+    }
+}
+
+impl<T> AsMut<Read> for Job<T> {
+    fn as_mut(&mut self) -> &mut Read {
+        &mut self.read
+    }
+}
+
+fn read_now<T>(mut job: Job<T>) -> (Job<T>, Result<usize, Errno>) {
+    let Read { title, offset, buffer, place } = &mut job.read;
+    let outcome =
+        rustix::io::retry_on_intr(|| rustix::io::pread(&**title, &mut buffer[place.clone()], *offset));
+    (job, outcome)
+}

@@ -1,0 +1,76 @@
+//! A request's head, within limits.
+
+use httparse::{EMPTY_HEADER, Header};
+
+use super::Status;
+use super::response::Manner;
+
+const LONGEST_HEAD: usize = 16 << 10;
+const MOST_FIELDS: usize = 100;
+
+pub(crate) struct Request<'a> {
+    pub(super) method: &'a str,
+    pub(super) target: &'a str,
+    /// Whether it is HTTP/1.0.
+    is_old: bool,
+    fields: Vec<Header<'a>>,
+}
+
+impl<'a> Request<'a> {
+    /// Gives the first request and its length, once all of it has come. After an error there is no telling
+    /// where the next would start.
+    pub(crate) fn parse(bytes: &'a [u8]) -> Result<Option<(Self, usize)>, Status> {
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        let mut fields = [EMPTY_HEADER; MOST_FIELDS];
+        let mut parsed = httparse::Request::new(&mut fields);
+        let len = match parsed.parse(&bytes[..bytes.len().min(LONGEST_HEAD)]) {
+            Ok(httparse::Status::Complete(len)) => len,
+            Ok(httparse::Status::Partial) if bytes.len() < LONGEST_HEAD => return Ok(None),
+            Ok(httparse::Status::Partial) if parsed.path.is_none() => return Err(Status::TARGET_TOO_LONG),
+            Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => {
+                return Err(Status::HEAD_TOO_LARGE);
+            }
+            Err(_) => return Err(Status::BAD_REQUEST),
+        };
+        let (method, target) = parsed.method.zip(parsed.path).ok_or(Status::BAD_REQUEST)?;
+        let request =
+            Self { method, target, is_old: parsed.version == Some(0), fields: parsed.headers.into() };
+        // RFC 9112, 3.2.
+        match request.all("host").count() {
+            1 => Ok(Some((request, len))),
+            0 if request.is_old => Ok(Some((request, len))),
+            _ => Err(Status::BAD_REQUEST),
+        }
+    }
+
+    /// The values of the fields with this name. One that is not text is given as empty.
+    fn all(&self, name: &'static str) -> impl Iterator<Item = &'a str> {
+        let named = self.fields.iter().filter(move |field| field.name.eq_ignore_ascii_case(name));
+        named.map(|field| str::from_utf8(field.value).unwrap_or("").trim())
+    }
+
+    /// A field that may come only once, unless it is missing or repeated.
+    pub(super) fn field(&self, name: &'static str) -> Option<&'a str> {
+        let mut values = self.all(name);
+        values.next().filter(|_| values.next().is_none())
+    }
+
+    pub(super) fn has(&self, name: &'static str) -> bool {
+        self.all(name).next().is_some()
+    }
+
+    /// The members of a field that is a list.
+    pub(super) fn list(&self, name: &'static str) -> impl Iterator<Item = &'a str> {
+        self.all(name).flat_map(|value| value.split(',')).map(str::trim)
+    }
+
+    pub(super) fn manner(&self) -> Manner {
+        let asks = |option: &str| self.list("connection").any(|member| member.eq_ignore_ascii_case(option));
+        // A body is never read, so it must not be taken for the next request.
+        let has_body = self.has("transfer-encoding") || self.all("content-length").any(|len| len != "0");
+        let is_last = has_body || asks("close") || self.is_old && !asks("keep-alive");
+        Manner { is_last, is_old: self.is_old, wants_content: self.method != "HEAD" }
+    }
+}

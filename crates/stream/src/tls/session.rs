@@ -1,0 +1,108 @@
+//! A connection after its handshake: data, alerts, and changes of key.
+
+use std::ops::Range;
+
+use rustls::kernel::KernelConnection;
+use rustls::server::ServerConnectionData;
+use rustls::{AlertDescription, ContentType, ExtractedSecrets};
+use tasio::low::{Input, Output};
+
+use super::record::{self, Key, framing_for, records_for};
+use crate::channel::Arrival;
+
+/// The message `KeyUpdate` (RFC 8446, 4.6.3), without and with a request for one in return.
+const KEY_UPDATE: [u8; 5] = [24, 0, 0, 1, 0];
+const KEY_UPDATE_REQUESTED: [u8; 5] = [24, 0, 0, 1, 1];
+
+/// The levels of an alert.
+const WARNING: u8 = 1;
+const FATAL: u8 = 2;
+
+pub(crate) struct Session {
+    sending: Key,
+    receiving: Key,
+    /// Derives each direction's next key.
+    schedule: KernelConnection<ServerConnectionData>,
+    records_per_key: u64,
+    /// Whether the client has asked for a new sending key.
+    owes_update: bool,
+}
+
+impl Session {
+    pub(super) fn new(
+        secrets: ExtractedSecrets,
+        schedule: KernelConnection<ServerConnectionData>,
+        records_per_key: u64,
+    ) -> Option<Self> {
+        let (sending, receiving) = (Key::new(secrets.tx)?, Key::new(secrets.rx)?);
+        Some(Self { sending, receiving, schedule, records_per_key, owes_update: false })
+    }
+
+    /// Takes in one record.
+    pub(crate) fn receive(
+        &mut self,
+        input: &mut Input<'_>,
+        output: &mut Output<'_>,
+        requests: &mut Vec<u8>,
+    ) -> Arrival {
+        let mut record = Vec::new();
+        let arrival = record::take(input, &mut record).and_then(|is_whole| match is_whole {
+            true => self.handle_record(&mut record, requests),
+            false if input.is_empty() => Ok(Arrival::None),
+            false => Ok(Arrival::Part),
+        });
+        arrival.unwrap_or_else(|alert| {
+            self.write(output, ContentType::Alert, &[FATAL, alert.into()]);
+            Arrival::Broken
+        })
+    }
+
+    fn handle_record(
+        &mut self,
+        record: &mut [u8],
+        requests: &mut Vec<u8>,
+    ) -> Result<Arrival, AlertDescription> {
+        match self.receiving.open(record)? {
+            (ContentType::ApplicationData, content) => requests.extend(content),
+            (ContentType::Handshake, message) if message == KEY_UPDATE || message == KEY_UPDATE_REQUESTED => {
+                self.owes_update |= message == KEY_UPDATE_REQUESTED;
+                let next = self.schedule.update_rx_secret().ok().and_then(Key::new);
+                self.receiving = next.ok_or(AlertDescription::InternalError)?;
+            }
+            (ContentType::Alert, &[_, description]) => match description.into() {
+                AlertDescription::CloseNotify => return Ok(Arrival::End),
+                AlertDescription::UserCanceled => {}
+                _ => return Ok(Arrival::Broken),
+            },
+            _ => return Err(AlertDescription::UnexpectedMessage),
+        }
+        Ok(Arrival::Some)
+    }
+
+    /// Seals data [in place](Key::seal). The caller must send it before anything else.
+    pub(crate) fn seal(
+        &mut self,
+        output: &mut Output<'_>,
+        buffer: &mut [u8],
+        data: Range<usize>,
+    ) -> Range<usize> {
+        // A key's last record is the update, or an alert.
+        if self.owes_update || self.sending.uses() + records_for(data.len()) as u64 >= self.records_per_key {
+            self.write(output, ContentType::Handshake, &KEY_UPDATE);
+            let next = self.schedule.update_tx_secret().ok().and_then(Key::new);
+            (self.sending, self.owes_update) = (next.expect("the suite is the same as before"), false);
+        }
+        self.sending.seal(ContentType::ApplicationData, buffer, data)
+    }
+
+    pub(crate) fn finish(&mut self, output: &mut Output<'_>) {
+        self.write(output, ContentType::Alert, &[WARNING, AlertDescription::CloseNotify.into()]);
+    }
+
+    fn write(&mut self, output: &mut Output<'_>, kind: ContentType, message: &[u8]) {
+        let lead = framing_for(message.len());
+        let mut record = [&vec![0; lead], message].concat();
+        self.sending.seal(kind, &mut record, lead..lead + message.len());
+        output.write(&record);
+    }
+}

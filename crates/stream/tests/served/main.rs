@@ -1,0 +1,6 @@
+//! A real server on the loopback, and clients that say exactly what a test wants said.
+
+mod bad_input;
+mod http;
+mod site;
+mod tls;

@@ -1,0 +1,164 @@
+//! A connection's unacknowledged bytes: the room that they leave in its window, and the buffers that they lie in.
+
+use std::collections::VecDeque;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use socket2::SockRef;
+use tasio_client::{Receipt, Sending, unacknowledged_in_kernel, window_in_kernel};
+
+use super::output::Sink;
+use super::stream::is_writable;
+use super::{Buffer, shelves};
+
+/// Ten of Ethernet's segments. Less room is not worth the work of filling it.
+const WORTHWHILE: u32 = 14_480;
+
+/// Nor is a smaller share of a wide window, whose references would use up the stream's extents.
+const PIECES_PER_WINDOW: u32 = 8;
+
+/// What is offered with nothing in flight, however narrow the window.
+const PROBE: u32 = 5 << 10;
+
+/// A spliced peer has no window, so one is made up. It widens while the peer empties it this promptly.
+const PROMPTLY: Duration = Duration::from_millis(20);
+const SPLICED_WINDOWS: [u32; 2] = [16 << 10, 1 << 20];
+
+#[derive(Default)]
+pub(super) struct Flight {
+    /// Oldest first.
+    held: VecDeque<(Receipt, Buffer)>,
+    wish: Wish,
+    /// For a spliced connection: its window, and when it last had room.
+    made_up: Option<(u32, Instant)>,
+    /// For the kernel's: whether it is writable only with nothing left unsent.
+    is_tuned: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Wish {
+    #[default]
+    None,
+    /// The program found no room beyond so many promised bytes.
+    Room(u32),
+    /// It has yet to hear that it should ask again.
+    Granted,
+}
+
+impl Flight {
+    pub(super) fn hold(&mut self, receipt: Receipt, buffer: Buffer) {
+        self.held.push_back((receipt, buffer));
+    }
+
+    pub(super) fn room(&mut self, sink: &Sink<'_>, promised: usize) -> usize {
+        let promised = u32::try_from(promised).unwrap_or(u32::MAX);
+        self.take_back();
+        let (room, can_grow) = match sink {
+            Sink::Accelerated(stream, _) => self.room_in_stream(stream, promised),
+            Sink::Kernel(socket) => self.room_in_kernel(socket, promised),
+        };
+        self.wish = if room == 0 && can_grow { Wish::Room(promised) } else { Wish::None };
+        room as usize
+    }
+
+    /// Gives the room, and whether an acknowledgment is due that could add to it.
+    fn room_in_stream(&mut self, stream: &Sending<'_>, promised: u32) -> (u32, bool) {
+        let (backlog, window) = stream.backlog_and_window();
+        let window = window.unwrap_or_else(|| self.make_up_window(backlog == 0 && promised == 0));
+        let room = window.saturating_sub(backlog).saturating_sub(promised);
+        match (backlog, promised) {
+            (0, 0) => (room.max(PROBE), false),
+            _ => (if room >= worthwhile_in(window) { room } else { 0 }, backlog != 0),
+        }
+    }
+
+    fn make_up_window(&mut self, is_empty: bool) -> u32 {
+        let ([least, most], now) = (SPLICED_WINDOWS, Instant::now());
+        let window = match self.made_up {
+            Some((window, asked)) if now - asked < PROMPTLY => (window << u8::from(is_empty)).min(most),
+            _ => least,
+        };
+        self.made_up.insert((window, now)).0
+    }
+
+    /// The kernel reports only that it has sent all that it was given, so it must be given more than fits.
+    fn room_in_kernel(&mut self, socket: &TcpStream, promised: u32) -> (u32, bool) {
+        if !std::mem::replace(&mut self.is_tuned, true) {
+            let _ = SockRef::from(socket).set_tcp_notsent_lowat(1);
+        }
+        if !is_writable(socket) {
+            return (0, true);
+        }
+        let free = window_in_kernel(socket).saturating_sub(unacknowledged_in_kernel(socket));
+        (
+            Some(free.saturating_add(WORTHWHILE).saturating_sub(promised))
+                .filter(|&room| room >= WORTHWHILE)
+                .unwrap_or(0),
+            false,
+        )
+    }
+
+    fn take_back(&mut self) {
+        while self.held.front().is_some_and(|(receipt, _)| receipt.is_settled()) {
+            self.held.pop_front();
+        }
+    }
+
+    /// Catches up with the acknowledgments, and says whether the program should be told of room. An output
+    /// that `is_full` already waits for a mark of its own, which must stay.
+    pub(super) fn follow(&mut self, sink: &Sink<'_>, is_full: bool) -> bool {
+        self.take_back();
+        match sink {
+            _ if is_full => return false,
+            Sink::Accelerated(stream, _) => self.follow_stream(stream),
+            Sink::Kernel(socket) if self.wish != Wish::None && is_writable(socket) => {
+                self.wish = Wish::Granted
+            }
+            Sink::Kernel(_) => {}
+        }
+        self.wish == Wish::Granted
+    }
+
+    /// A window that widens by itself is noticed late, but an empty stream always ends the wait.
+    fn follow_stream(&mut self, stream: &Sending<'_>) {
+        loop {
+            let for_room = match self.wish {
+                Wish::Room(promised) => {
+                    let made_up = self.made_up.map_or(0, |(window, _)| window);
+                    let window = stream.backlog_and_window().1.unwrap_or(made_up);
+                    window.saturating_sub(promised).saturating_sub(worthwhile_in(window)) + 1
+                }
+                Wish::None | Wish::Granted => 0,
+            };
+            let for_buffer =
+                self.held.front().map_or(0, |(receipt, _)| receipt.bytes_after().saturating_add(1));
+            let mark = for_room.max(for_buffer);
+            if mark == 0 || !stream.drains_below(mark) {
+                return;
+            }
+            if mark == for_room {
+                self.wish = Wish::Granted;
+            }
+            let before = self.held.len();
+            self.take_back();
+            if mark != for_room && self.held.len() == before {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn note_told(&mut self) {
+        self.wish = Wish::None;
+    }
+}
+
+fn worthwhile_in(window: u32) -> u32 {
+    WORTHWHILE.max(window / PIECES_PER_WINDOW)
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.take_back();
+        self.held.drain(..).for_each(|(receipt, buffer)| shelves::orphan(receipt, buffer));
+    }
+}

@@ -1,0 +1,153 @@
+//! A thread's spare buffers, by arena and size.
+//!
+//! A block is cut into buffers of one size, so that the small ones of slow peers do not each keep a block.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tasio_client::{Receipt, lock};
+use tasio_queues::{Arena, ArenaView, Pin};
+
+use super::Buffer;
+use super::buffer::{Memory, Slot};
+
+const SMALLEST: usize = 4 << 10;
+
+/// A block that no buffer has been taken from for this long is given up.
+const IDLE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static SHELVES: Arc<Shelves> = Arc::default();
+}
+
+#[derive(Default)]
+pub(super) struct Shelves {
+    spare: Mutex<Vec<Shelf>>,
+    /// The buffers of connections that have been dropped, which the service may still be sending.
+    orphans: Mutex<Vec<(Receipt, Buffer)>>,
+    trimmed: Mutex<Option<Instant>>,
+}
+
+struct Shelf {
+    /// `None` for memory that the service cannot see.
+    arena: Option<ArenaView>,
+    len: usize,
+    stack: Vec<Slot>,
+    /// How many at the bottom of the stack have lain there since the last trim.
+    idle: usize,
+}
+
+/// A buffer in `arena` if that has room, and otherwise in private memory.
+pub(super) fn take(arena: Option<&Arc<Arena>>, len: usize) -> io::Result<Buffer> {
+    let (home, len) = (SHELVES.with(Arc::clone), len.clamp(SMALLEST, Buffer::LARGEST).next_power_of_two());
+    let in_arena = |arena: &Arc<Arena>| {
+        let fresh = || Pin::take(arena).and_then(Memory::in_arena).ok_or(io::ErrorKind::OutOfMemory.into());
+        home.take(Some(arena.view()), len, fresh).ok()
+    };
+    let slot = arena.and_then(in_arena).map_or_else(|| home.take(None, len, Memory::private), Ok)?;
+    Ok(Buffer::new(slot, home))
+}
+
+/// Gives up what this thread has not needed lately.
+pub(super) fn trim(now: Instant) {
+    let _ = SHELVES.try_with(|shelves| shelves.trim(now));
+}
+
+/// Keeps a buffer from reuse until its receipt is settled.
+pub(super) fn orphan(receipt: Receipt, buffer: Buffer) {
+    lock(&buffer.home().clone().orphans).push((receipt, buffer));
+}
+
+impl Shelves {
+    fn take(
+        &self,
+        arena: Option<ArenaView>,
+        len: usize,
+        fresh: impl FnOnce() -> io::Result<Memory>,
+    ) -> io::Result<Slot> {
+        if self.with_shelf(arena, len, |shelf| shelf.stack.is_empty()) {
+            self.settle_orphans();
+        }
+        self.with_shelf(arena, len, |shelf| {
+            if shelf.stack.is_empty() {
+                shelf.stack.extend(fresh()?.divide(len).rev());
+            }
+            shelf.idle = shelf.idle.min(shelf.stack.len() - 1);
+            Ok(shelf.stack.pop().expect("a block holds at least one"))
+        })
+    }
+
+    pub(super) fn put_back(&self, slot: Slot) {
+        let arena = slot.chunk().map(|chunk| chunk.arena().view());
+        self.with_shelf(arena, slot.len(), |shelf| shelf.stack.push(slot));
+    }
+
+    fn with_shelf<T>(&self, arena: Option<ArenaView>, len: usize, work: impl FnOnce(&mut Shelf) -> T) -> T {
+        let mut spare = lock(&self.spare);
+        let index =
+            spare.iter().position(|shelf| (shelf.len, shelf.arena) == (len, arena)).unwrap_or_else(|| {
+                spare.push(Shelf { arena, len, stack: Vec::new(), idle: 0 });
+                spare.len() - 1
+            });
+        work(&mut spare[index])
+    }
+
+    fn settle_orphans(&self) {
+        lock(&self.orphans).retain(|(receipt, _)| !receipt.is_settled());
+    }
+
+    fn trim(&self, now: Instant) {
+        let mut trimmed = lock(&self.trimmed);
+        if trimmed.is_some_and(|then| now < then + IDLE) {
+            return;
+        }
+        *trimmed = Some(now);
+        self.settle_orphans();
+        lock(&self.spare).retain_mut(|shelf| {
+            shelf.drop_idle_blocks();
+            !shelf.stack.is_empty()
+        });
+    }
+}
+
+impl Shelf {
+    /// A block goes whole or not at all, or its other slots would be lost while one stays in use.
+    fn drop_idle_blocks(&mut self) {
+        let mut idle_bytes = HashMap::new();
+        for slot in &self.stack[..self.idle] {
+            *idle_bytes.entry(slot.block_address()).or_insert(0) += slot.len();
+        }
+        self.stack.retain(|slot| idle_bytes.get(&slot.block_address()) != Some(&Buffer::LARGEST));
+        self.idle = self.stack.len();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_buffer_given_back_is_the_next_taken() {
+        let [first, second] = [(); 2].map(|()| take(None, 10_000).unwrap());
+        let addresses = [first.as_ptr(), second.as_ptr()];
+        assert_eq!((first.len(), addresses[0].addr() % 4096), (16 << 10, 0));
+        drop(second);
+        drop(first);
+        assert_eq!([(); 2].map(|()| take(None, 16 << 10).unwrap()).map(|buffer| buffer.as_ptr()), addresses);
+    }
+
+    #[test]
+    fn a_block_is_given_up_once_all_of_it_has_been_idle() {
+        let (kept, now) = (take(None, 1).unwrap(), Instant::now());
+        let [busy, idle] = [(); 2].map(|()| take(None, usize::MAX).unwrap());
+        let blocks = [kept.block(), busy.block(), idle.block()];
+        drop((idle, busy));
+        for second in 0..3 {
+            drop(take(None, usize::MAX));
+            trim(now + IDLE * second);
+        }
+        assert_eq!(blocks.map(|block| block.memory().is_some()), [true, true, false]);
+    }
+}
