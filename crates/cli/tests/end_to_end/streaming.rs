@@ -24,7 +24,10 @@ fn stock(host: &Host) -> Vec<u8> {
 /// The arguments of a server of this URL's scheme and address.
 fn arguments(url: &str) -> String {
     let (scheme, address) = url.split_once("://").unwrap();
-    format!("stream root --listen {address} {}", if scheme == "https" { "--cert cert.pem --key key.pem" } else { "" })
+    format!(
+        "stream root --listen {address} {}",
+        if scheme == "https" { "--cert cert.pem --key key.pem" } else { "" }
+    )
 }
 
 fn start(host: &Host, command: &mut Command) -> Process {
@@ -48,7 +51,10 @@ fn assert_serves(server: &Host, client: &Host, url: &str, film: &[u8]) {
     });
     for (curl, range) in fetches {
         curl.succeed();
-        assert!(fs::read(client.path(&range.start.to_string())).unwrap() == film[range.clone()], "{url}: {range:?}");
+        assert!(
+            fs::read(client.path(&range.start.to_string())).unwrap() == film[range.clone()],
+            "{url}: {range:?}"
+        );
     }
 }
 
@@ -110,12 +116,16 @@ fn the_server_outlives_its_service() {
 
 #[test]
 fn ffmpeg_plays_an_hls_stream() {
-    let (Some(Network { host, peer }), url) = (Network::facing_linux(""), "https://10.9.0.1:443") else { return };
+    let (Some(Network { host, peer }), url) = (Network::facing_linux(""), "https://10.9.0.1:443") else {
+        return;
+    };
     stock(&host);
     let encode = "-f lavfi -i testsrc=duration=4:size=160x120:rate=10 -c:v mpeg2video -g 10 -hls_time 1 -hls_list_size 0";
     host.plain(&format!("ffmpeg -v error {encode} root/show.m3u8")).succeed();
     let _server = start(&host, &mut host.tasio(&arguments(url)));
-    let play = |host: &Host, place| host.plain(&format!("ffmpeg -v error -xerror -i {place}/show.m3u8 -f framemd5 -")).succeed();
+    let play = |host: &Host, place| {
+        host.plain(&format!("ffmpeg -v error -xerror -i {place}/show.m3u8 -f framemd5 -")).succeed()
+    };
     let frames = play(&peer, url);
     assert_eq!(frames, play(&host, "root"));
     assert_eq!(frames.lines().filter(|line| !line.starts_with('#')).count(), 40);
@@ -127,7 +137,10 @@ fn serving_a_file_puts_none_of_it_in_the_page_cache() {
     let (Some(host), url) = (Host::on(Stack::Unspliced), "http://127.0.0.1:80") else { return };
     // The usual temporary directory may be in memory.
     let (film, disk) = (stock(&host), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
-    host.shell(&format!("dd if=root/film.ts of={0}/film.ts bs=1M; rm -r root; ln -s {0} root", disk.path().display()));
+    host.shell(&format!(
+        "dd if=root/film.ts of={0}/film.ts bs=1M; rm -r root; ln -s {0} root",
+        disk.path().display()
+    ));
     host.shell("sync root/film.ts; dd if=root/film.ts iflag=nocache count=0");
     let _server = start(&host, &mut host.tasio(&arguments(url)));
     assert_serves(&host, &host, url, &film);
@@ -176,7 +189,9 @@ fn warning_of(host: &Host, command: impl FnOnce(&str) -> Command) -> String {
 fn a_file_system_without_direct_reads_is_read_normally() {
     let Some(host) = Host::on(Stack::Unspliced) else { return };
     let warning = warning_of(&host, |arguments| {
-        let script = format!("mv root disk; mkdir root; mount -t ramfs none root; cp disk/* root; exec \"$0\" {arguments}");
+        let script = format!(
+            "mv root disk; mkdir root; mount -t ramfs none root; cp disk/* root; exec \"$0\" {arguments}"
+        );
         let mut command = host.plain("unshare --mount sh -ec");
         command.arg(script).arg(crate::rig::tasio());
         command

@@ -20,14 +20,28 @@ fn no_request_reaches_outside_the_root() {
     fs::create_dir(site.path("folder")).unwrap();
     let [absolute, magic] = ["", "/proc/self/root"].map(|start| format!("{start}{}", secret.display()));
     let links = [("out", "../secret"), ("up", ".."), ("abs", &absolute), ("magic", &magic), ("loop", "loop")];
-    links.iter().chain(&[("folder/in", "../inside")]).for_each(|(name, to)| symlink(to, site.path(name)).unwrap());
+    links
+        .iter()
+        .chain(&[("folder/in", "../inside")])
+        .for_each(|(name, to)| symlink(to, site.path(name)).unwrap());
     mknodat(CWD, site.path("pipe"), FileType::Fifo, Mode::RWXU, 0).unwrap();
     let mut client = site.client();
     for target in ["/../secret", "/%2e%2e/secret", "/..%2Fsecret", "/folder/../../secret", "/inside%00.ts"] {
         assert_eq!(client.get(target, "").status, 400, "{target}");
     }
     let (doubled, long) = (format!("/{absolute}"), format!("/{}", "n".repeat(5000)));
-    let others = ["/out", "/up/secret", "/abs", "/magic", "/loop", "/pipe", "/folder", "/", "/inside/", "/%252e%252e/secret"];
+    let others = [
+        "/out",
+        "/up/secret",
+        "/abs",
+        "/magic",
+        "/loop",
+        "/pipe",
+        "/folder",
+        "/",
+        "/inside/",
+        "/%252e%252e/secret",
+    ];
     for target in others.into_iter().chain([&*absolute, &doubled, &long]) {
         assert_eq!(client.get(target, "").status, 404, "{target}");
     }
@@ -65,7 +79,8 @@ fn a_head_that_trickles_is_refused_though_it_never_pauses() {
     let mut socket = site.socket();
     let mut client = crate::site::Client(std::io::BufReader::new(socket.try_clone().unwrap()));
     client.send("GET / HTTP/1.1\r\nName: ");
-    let trickle = move || (0..6000).try_for_each(|_| socket.write_all(b"a").map(|()| std::thread::sleep(SOON / 20)));
+    let trickle =
+        move || (0..6000).try_for_each(|_| socket.write_all(b"a").map(|()| std::thread::sleep(SOON / 20)));
     std::thread::spawn(trickle);
     assert_eq!(client.reply().status, 408);
 }

@@ -7,7 +7,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use crate::site::{Client, Site, request};
 
 /// On either side of a page, a record and the longest read.
-const EDGES: [usize; 12] = [0, 1, 4095, 4096, 4097, 16_383, 16_384, 16_385, 258_047, 258_048, 258_049, 1_000_003];
+const EDGES: [usize; 12] =
+    [0, 1, 4095, 4096, 4097, 16_383, 16_384, 16_385, 258_047, 258_048, 258_049, 1_000_003];
 
 #[test]
 fn files_of_every_awkward_size_come_whole_on_one_connection() {
@@ -24,9 +25,14 @@ fn files_of_every_awkward_size_come_whole_on_one_connection() {
 fn a_range_may_start_and_end_anywhere() {
     for site in Site::both() {
         let (bytes, mut client) = (site.add("file", 1_000_004), site.client());
-        for (first, last) in EDGES.iter().flat_map(|&first| EDGES.map(|last| (first, last))).filter(|(a, b)| a <= b) {
+        for (first, last) in
+            EDGES.iter().flat_map(|&first| EDGES.map(|last| (first, last))).filter(|(a, b)| a <= b)
+        {
             let reply = client.get("/file", &format!("Range: bytes={first}-{last}"));
-            assert_eq!((reply.status, reply.field("Content-Range")), (206, &*format!("bytes {first}-{last}/1000004")));
+            assert_eq!(
+                (reply.status, reply.field("Content-Range")),
+                (206, &*format!("bytes {first}-{last}/1000004"))
+            );
             assert!(reply.body == bytes[first..=last], "{first}-{last}");
         }
         let reply = client.get("/file", "Range: bytes=1000004-");
@@ -95,11 +101,14 @@ fn a_connection_lasts_as_its_client_asks() {
 fn conditions_are_judged_by_tag_and_then_by_date() {
     let site = Site::plain();
     site.add("file", 100);
-    let touch = |millis| File::open(site.path("file")).unwrap().set_modified(UNIX_EPOCH + Duration::from_millis(millis));
+    let touch = |millis| {
+        File::open(site.path("file")).unwrap().set_modified(UNIX_EPOCH + Duration::from_millis(millis))
+    };
     touch(1_000_000_000_000).unwrap();
     let mut client = site.client();
     let first = client.get("/file", "");
-    let (tag, date, earlier) = (first.field("ETag"), first.field("Last-Modified"), "Sat, 08 Sep 2001 00:00:00 GMT");
+    let (tag, date, earlier) =
+        (first.field("ETag"), first.field("Last-Modified"), "Sat, 08 Sep 2001 00:00:00 GMT");
     assert_eq!(date, "Sun, 09 Sep 2001 01:46:40 GMT");
     for (fields, status) in [
         (format!("If-None-Match: \"other\", W/{tag}"), 304),
@@ -124,14 +133,17 @@ fn conditions_are_judged_by_tag_and_then_by_date() {
 
 #[test]
 fn playlists_and_segments_have_their_media_types() {
-    let (site, types) = (Site::plain(), [
-        ("a.m3u8", "application/vnd.apple.mpegurl"),
-        ("a.mpd", "application/dash+xml"),
-        ("a.TS", "video/mp2t"),
-        ("a.m4s", "video/iso.segment"),
-        ("a.mp4", "video/mp4"),
-        ("ts", "application/octet-stream"),
-    ]);
+    let (site, types) = (
+        Site::plain(),
+        [
+            ("a.m3u8", "application/vnd.apple.mpegurl"),
+            ("a.mpd", "application/dash+xml"),
+            ("a.TS", "video/mp2t"),
+            ("a.m4s", "video/iso.segment"),
+            ("a.mp4", "video/mp4"),
+            ("ts", "application/octet-stream"),
+        ],
+    );
     for (name, expected) in types {
         site.add(name, 1);
         assert_eq!(site.client().get(&format!("/{name}?at=1.txt"), "").field("Content-Type"), expected);

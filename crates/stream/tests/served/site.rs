@@ -20,7 +20,8 @@ pub(crate) const HUGE: usize = 24 << 20;
 
 /// Bytes among which a lost, repeated or misplaced run shows.
 pub(crate) fn pattern(len: usize) -> Vec<u8> {
-    let period = Vec::from_iter((0u32..).flat_map(|word| word.wrapping_mul(0x9e37_79b1).to_le_bytes()).take(65_521));
+    let period =
+        Vec::from_iter((0u32..).flat_map(|word| word.wrapping_mul(0x9e37_79b1).to_le_bytes()).take(65_521));
     let mut bytes = period.repeat(len.div_ceil(period.len()));
     bytes.truncate(len);
     bytes

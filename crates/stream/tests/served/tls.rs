@@ -73,7 +73,9 @@ fn a_record_that_was_tampered_with_earns_an_alert() {
 fn what_is_not_a_handshake_gets_no_file() {
     let site = Site::new(true, Limits::default());
     site.add("file", 10);
-    for (text, is_alerted) in [(&*request("GET", "/file", ""), false), ("\x16\x03\x01\x00\x04\x01\0\0\0", true)] {
+    for (text, is_alerted) in
+        [(&*request("GET", "/file", ""), false), ("\x16\x03\x01\x00\x04\x01\0\0\0", true)]
+    {
         let mut client = Client(BufReader::new(site.socket()));
         client.send(text);
         assert_eq!(client.rest().0.first(), is_alerted.then_some(&21));

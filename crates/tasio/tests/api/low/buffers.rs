@@ -53,7 +53,10 @@ fn a_program_that_follows_the_window_is_never_full_and_always_woken() {
             if received.len() == HUGE {
                 break assert!(received == bytes);
             }
-            if batch(&mut poller).iter().any(|event| matches!(event.kind, EventKind::Sent) && event.id == server) {
+            if batch(&mut poller)
+                .iter()
+                .any(|event| matches!(event.kind, EventKind::Sent) && event.id == server)
+            {
                 sent += fill_window(&mut poller, server, &bytes[sent..]);
             }
         }
@@ -86,14 +89,20 @@ fn a_buffer_is_reused_only_once_acknowledged_even_if_its_connection_has_gone() {
         let listener = poller.listen("127.0.0.1:0", 0).unwrap();
         let [(client, server), (_, other)] = [(); 2].map(|()| {
             let client = poller.connect(poller.local_addr(listener).unwrap(), 0).unwrap();
-            (client, await_event(&mut poller, |event| matches!(event.kind, EventKind::Incoming).then_some(event.id)))
+            (
+                client,
+                await_event(&mut poller, |event| {
+                    matches!(event.kind, EventKind::Incoming).then_some(event.id)
+                }),
+            )
         });
         poller.stream(client).unwrap().1.finish();
         let before = shut_window(&mut poller, server, &filler);
         let held = send_block(&mut poller, server, 2);
         poller.close(server);
         let take_many = |poller: &mut Poller| {
-            let mut buffers = [(); 40].map(|()| poller.stream(other).unwrap().1.buffer(Buffer::LARGEST).unwrap());
+            let mut buffers =
+                [(); 40].map(|()| poller.stream(other).unwrap().1.buffer(Buffer::LARGEST).unwrap());
             buffers.iter_mut().for_each(|buffer| buffer.fill(3));
             buffers.iter().any(|buffer| buffer.as_ptr().addr() == held)
         };
@@ -127,7 +136,9 @@ fn a_descriptor_ends_the_wait_each_time_that_it_becomes_readable() {
     isolated(|| {
         let (mut poller, (mut reader, mut writer)) = (Poller::new().unwrap(), std::io::pipe().unwrap());
         poller.wake_on(&reader).unwrap();
-        thread::spawn(move || (0..2).for_each(|_| (thread::sleep(Duration::from_millis(50)), writer.write_all(b"x").unwrap()).1));
+        thread::spawn(move || {
+            (0..2).for_each(|_| (thread::sleep(Duration::from_millis(50)), writer.write_all(b"x").unwrap()).1)
+        });
         for _ in 0..2 {
             poller.poll(&mut Vec::new(), None).unwrap();
             reader.read_exact(&mut [0]).unwrap();
@@ -145,7 +156,8 @@ fn listeners_that_share_an_address_each_get_connections() {
         assert!(poller.listen(address, 2).is_err());
         (0..40).for_each(|_| _ = poller.connect(address, 3).unwrap());
         while accepted[0] + accepted[1] < 40 {
-            let incoming = batch(&mut poller).into_iter().filter(|event| matches!(event.kind, EventKind::Incoming));
+            let incoming =
+                batch(&mut poller).into_iter().filter(|event| matches!(event.kind, EventKind::Incoming));
             incoming.for_each(|event| accepted[usize::from(event.token == 1)] += 1);
         }
         assert!(!accepted.contains(&0));
