@@ -93,7 +93,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 impl Bench<'_> {
     fn viewing(&self, viewers: usize, tls: bool) -> Viewing {
         let viewers = if self.options.tiny { 20 } else { viewers };
-        Viewing { viewers, chunks: self.catalogue.chunks, tls, slow: false }
+        Viewing { viewers, chunks: self.catalogue.chunks, tls, slow: false, on_kernel: true }
     }
 
     /// Starts a server, and viewers that have each had one chunk.
@@ -111,6 +111,7 @@ impl Bench<'_> {
     /// Also gives the number of bytes that counted.
     fn measure(&self, server: Server, tls: bool) -> Result<(Speed, f64)> {
         let (mut viewing, length) = (self.viewing(1000, tls), self.settings.window);
+        viewing.on_kernel = server != Server::Tasio || self.options.path == Path::Xdp;
         if server == Server::NginxCached {
             viewing.chunks = viewing.chunks.min(CACHED_CHUNKS);
         }

@@ -24,6 +24,10 @@ const CHECKED: usize = 16;
 /// A slow viewer reads once in this time, and at most 128 KiB.
 const SLOW_GAP: Duration = Duration::from_secs(4);
 
+/// Linux charges a sender on the same machine for waking its receiver's CPU, which took a fifth of nginx's time.
+/// So viewers on the kernel never sleep in `epoll_wait`, and look again after this long.
+const NAP: Duration = Duration::from_micros(200);
+
 /// The figure that says how many chunks were asked for in all.
 pub(crate) const REQUESTS: &str = "requests";
 
@@ -33,6 +37,7 @@ pub(crate) struct Viewing {
     pub(crate) chunks: usize,
     pub(crate) tls: bool,
     pub(crate) slow: bool,
+    pub(crate) on_kernel: bool,
 }
 
 /// The chunks, each of which is a different stretch of the same noise.
@@ -97,7 +102,10 @@ pub(super) fn run(hub: Hub, viewing: Viewing, server: &Address) -> Result<()> {
             std::thread::sleep(SLOW_GAP / 100);
             readable = turns.by_ref().take(tokens.len().div_ceil(100)).copied().collect();
         } else {
-            viewers.hub.wait(None, &mut readable)?;
+            viewers.hub.wait(viewing.on_kernel.then_some(Duration::ZERO), &mut readable)?;
+            if viewing.on_kernel && readable.is_empty() {
+                std::thread::sleep(NAP);
+            }
         }
         for &token in &readable {
             let (counts, (bytes, is_whole)) = (window.contains(now()), viewers.watch(token)?);
