@@ -1,0 +1,142 @@
+//! Moving a live log's appends into their files.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use rustix::fs::{self, OFlags};
+use rustix::io::Errno;
+
+use crate::directory::{Descriptor, fingerprint};
+use crate::header::{Checkpoint, Entry, MOST_FILES};
+use crate::record::Record;
+use crate::{Directory, Error, Extent, Identity, Log};
+
+/// Names a file to the [`Appender`](crate::Appender), for as long as the digester that gave it lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileNumber(pub(crate) usize);
+
+struct Target {
+    /// Open for appending, so that a stranger's bytes are never overwritten.
+    file: Descriptor,
+    /// Its length with the records that have been written to it.
+    length: u64,
+    is_dirty: bool,
+}
+
+/// The one reader of a live log's records. After an error it must be dropped, and the log recovered.
+pub struct Digester {
+    log: Arc<Log>,
+    directory: Directory,
+    checkpoint: Box<Checkpoint>,
+    /// In the order of the checkpoint's files.
+    targets: Vec<Target>,
+    /// The records before this position are in their files, though perhaps not durably.
+    written: u64,
+    /// What those of them that the checkpoint has yet to pass point to.
+    held: Vec<Extent>,
+    has_seen_stranger: bool,
+}
+
+impl Digester {
+    /// Starts on a log that is new, or whose last digester has finished.
+    pub fn new(log: Arc<Log>, directory: Directory) -> Self {
+        let written = log.head.load(Acquire);
+        let (checkpoint, targets, held) = (Checkpoint::empty(written), Vec::new(), Vec::new());
+        Self { log, directory, checkpoint, targets, written, held, has_seen_stranger: false }
+    }
+
+    /// Readies the file at `name`, a path from the directory, for appends through the log. Gives its number
+    /// and length, or `None` if it is not that file, cannot be opened or synced, or is one too many.
+    pub fn add(&mut self, name: &[u8], identity: Identity) -> Result<Option<(FileNumber, u64)>, Error> {
+        let has_room = self.targets.len() < MOST_FILES && self.log.is_in(&self.directory);
+        let Some((entry, target)) = has_room.then(|| self.open(name, identity)).flatten() else {
+            return Ok(None);
+        };
+        let added = (FileNumber(self.targets.len()), target.length);
+        self.checkpoint.push(entry);
+        self.targets.push(target);
+        self.digest().map(|()| Some(added))
+    }
+
+    fn open(&self, name: &[u8], identity: Identity) -> Option<(Entry, Target)> {
+        let file = self.directory.open_file(name, OFlags::RDWR | OFlags::APPEND).ok()?;
+        let status = fs::fstat(&file).ok().filter(|&status| identity == status.into())?;
+        fs::fsync(&file).and_then(|()| self.directory.sync_way_to(name)).ok()?;
+        Some((Entry::new(name)?, Target { file, length: status.st_size.cast_unsigned(), is_dirty: true }))
+    }
+
+    /// Writes every record so far to its file, where reads then see it.
+    pub fn catch_up(&mut self) -> Result<(), Error> {
+        // Whatever a power cut makes of the file's new end, recovery then has the true bytes.
+        self.log.sync()?;
+        let end = self.log.synced.load(Acquire);
+        while self.written < end {
+            let record = self.log.ring.read(self.written).filter(|record| record.file < self.targets.len());
+            let corrupt = || Error::Corrupt(self.log.path.clone(), format!("record {}", self.written));
+            let record = record.ok_or_else(corrupt)?;
+            self.write(&record).map_err(|cause| self.failure(record.file, cause))?;
+            self.written += record.len;
+            self.held.extend(record.extents);
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, record: &Record) -> Result<(), Errno> {
+        let (target, memory) = (&mut self.targets[record.file], &self.log.ring.memory);
+        self.has_seen_stranger |= fs::fstat(&target.file)?.st_size.cast_unsigned() != record.offset;
+        let mut slices = Vec::from_iter(record.extents.iter().map(|at| IoSlice::new(memory.bytes(at.clone()))));
+        let mut rest = &mut slices[..];
+        while !rest.is_empty() {
+            let count = rustix::io::writev(&target.file, rest)?;
+            IoSlice::advance_slices(&mut rest, Some(count).filter(|&count| count != 0).ok_or(Errno::IO)?);
+        }
+        (target.length, target.is_dirty) = (record.end(), true);
+        Ok(())
+    }
+
+    /// Catches up, makes the files durable, and frees the records and their chunks.
+    pub fn digest(&mut self) -> Result<(), Error> {
+        self.settle_files()?;
+        self.checkpoint.head = self.written.into();
+        self.advance()
+    }
+
+    /// Digests for the last time. The files are plain again, and recovery will not look at them.
+    pub fn finish(mut self) -> Result<(), Error> {
+        self.settle_files()?;
+        self.checkpoint = Checkpoint::empty(self.written);
+        self.advance()
+    }
+
+    fn settle_files(&mut self) -> Result<(), Error> {
+        self.catch_up()?;
+        for index in 0..self.targets.len() {
+            let Target { file, length, is_dirty } = &mut self.targets[index];
+            if std::mem::take(is_dirty) {
+                let (length, sum) = (*length, fs::fdatasync(&file).and_then(|()| fingerprint(file, *length)));
+                let sum = sum.map_err(|cause| self.failure(index, cause))?;
+                let entry = &mut self.checkpoint.files_mut()[index];
+                (entry.length, entry.fingerprint) = (length.into(), sum.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self) -> Result<(), Error> {
+        self.log.write_checkpoint(&mut self.checkpoint)?;
+        self.held.drain(..).for_each(|extent| self.log.chunks.release(&extent));
+        self.log.head.store(self.written, Release);
+        Ok(())
+    }
+
+    /// Whether something else has changed the length of one of the files. Its appends and ours may then be
+    /// in another order than they were made in, and recovery would refuse the file.
+    pub fn has_seen_stranger(&self) -> bool {
+        self.has_seen_stranger
+    }
+
+    fn failure(&self, file: usize, cause: Errno) -> Error {
+        Error::System("write", self.directory.path_of(self.checkpoint.files()[file].name()), cause)
+    }
+}
