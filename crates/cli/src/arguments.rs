@@ -23,6 +23,14 @@ use tasio_service::{
 pub(crate) enum Command {
     /// Runs a program under tasio, starting a service if none answers
     Run(Run),
+    /// Restores the appends that a crash left in a directory's log
+    ///
+    /// `tasio run --persist` does this first. It may be interrupted and run again.
+    Recover {
+        /// The directory that --persist named
+        #[arg(value_name = "DIR", value_hint = ValueHint::DirPath)]
+        directory: PathBuf,
+    },
     /// Runs the service, in the foreground
     ///
     /// SIGTERM leaves new connections to the kernel, and gives open ones the time of --drain to finish.
@@ -120,6 +128,9 @@ pub(crate) struct Run {
     /// When to skip a copy [default: auto]
     #[arg(long, value_name = "POLICY")]
     pub(crate) zio_policy: Option<ZioPolicy>,
+    /// Receives large input into a log in this directory, so that appending it to a file there copies nothing
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, conflicts_with = "no_zio")]
+    pub(crate) persist: Option<PathBuf>,
     /// Each process appends one JSON line to this file as it exits
     #[arg(long, value_name = "FILE")]
     pub(crate) report: Option<PathBuf>,

@@ -12,6 +12,7 @@ mod libraries;
 mod log;
 mod manuals;
 mod prospects;
+mod recover;
 mod run;
 mod serve;
 mod stream;
@@ -38,6 +39,7 @@ fn carry_out(command: Command) -> c_int {
             say(error);
             return status;
         }
+        Command::Recover { directory } => return recover::claim(&directory).map_err(say).is_err().into(),
         Command::Doctor { program } => return doctor::examine(program.as_deref()),
         Command::Summarize(arguments) => return summary::follow(&arguments).is_err().into(),
         Command::Serve(arguments) => serve::serve(*arguments),

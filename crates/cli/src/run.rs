@@ -7,13 +7,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use tasio_persist::{Capacity, Directory, Log};
 use tasio_queues::rendezvous::SOCKET_VARIABLE;
 use tasio_service::Error;
 
 use crate::arguments::{Run, ZioPolicy};
 use crate::libraries::{self, SOCKETS, ZIO, is_separator};
 use crate::prospects::{Program, locate};
-use crate::{autostart, say, summary};
+use crate::{autostart, recover, say, summary};
 
 /// The statuses that `env` and shells give: our own failure, a program that cannot run, and none.
 const FAILED: c_int = 125;
@@ -21,16 +22,29 @@ const NOT_RUNNABLE: c_int = 126;
 const NOT_FOUND: c_int = 127;
 
 /// Returns only if the program could not be started.
-pub(crate) fn run(arguments: &Run) -> (Error, c_int) {
+pub(crate) fn run(arguments: &Run) -> (String, c_int) {
+    // The claim lasts until the program's library makes its own.
+    let _claim = match arguments.persist.as_deref().map(prepare_to_persist).transpose() {
+        Ok(claim) => claim,
+        Err(error) => return (error.to_string(), FAILED),
+    };
     if let Err(error) = prepare(arguments) {
-        return (error, FAILED);
+        return (error.to_string(), FAILED);
     }
     let Err(error) = exec(&arguments.program);
     let action = format!("run {}", arguments.program[0].display());
-    match error.kind() {
+    let (error, status) = match error.kind() {
         ErrorKind::NotFound => (Error::new(action, "no such program", "check its name and PATH"), NOT_FOUND),
         kind => (Error::new(action, kind, "check that it is an executable file"), NOT_RUNNABLE),
-    }
+    };
+    (error.to_string(), status)
+}
+
+fn prepare_to_persist(path: &Path) -> Result<Directory, tasio_persist::Error> {
+    let directory = recover::claim(path)?;
+    Log::check_room(&directory, Capacity::STANDARD)?;
+    set("TASIO_PERSIST", path.canonicalize().as_deref().unwrap_or(path));
+    Ok(directory)
 }
 
 fn prepare(arguments: &Run) -> Result<(), Error> {

@@ -102,6 +102,9 @@ struct Sum {
     copied: u64,
     /// Why zIO was off, in some process.
     off: Option<String>,
+    /// Under `--persist`, the bytes that were logged, and those of them that were in place.
+    logged: Option<[u64; 2]>,
+    not_logged: Option<String>,
 }
 
 fn counted(count: u64, one: &str, many: &str) -> String {
@@ -127,6 +130,12 @@ impl Sum {
         add(&mut self.filled, &zio["filled_bytes"]);
         add(&mut self.copied, &zio["copied_bytes"]);
         self.off = self.off.take().or(zio["off"].as_str().map(printable));
+        if zio["logged_bytes"].is_u64() {
+            let [logged, in_place] = self.logged.get_or_insert_default();
+            add(logged, &zio["logged_bytes"]);
+            add(in_place, &zio["logged_in_place_bytes"]);
+        }
+        self.not_logged = self.not_logged.take().or(zio["not_logged"].as_str().map(printable));
     }
 
     fn print(&self, arguments: &Summarize) {
@@ -146,6 +155,10 @@ impl Sum {
         if !arguments.no_zio {
             say(self.zio());
         }
+        if let Some([logged, in_place]) = self.logged.map(|counts| counts.map(size)) {
+            say(format!("{logged} of appends went through the log, {in_place} of it without a copy"));
+        }
+        self.not_logged.iter().for_each(|reason| say(format!("some appends were not logged: {reason}")));
     }
 
     fn zio(&self) -> String {

@@ -2,7 +2,7 @@
 //!
 //! | Need | Item |
 //! |---|---|
-//! | Call the function that a door stands in front of | [`next!`] |
+//! | Call the function that a door stands in front of | [`next!`], [`before!`] |
 //! | Allocate without the program's `malloc` | [`PrivateAllocator`], [`map_aside`] |
 //! | Keep per-thread state without `__tls_get_addr` | [`initial_exec!`], [`Guard`], [`errno`] |
 //! | Hold descriptors that the program cannot close | [`hidden`] |
@@ -13,6 +13,8 @@
 //! process, so they live in one exported static, which the dynamic linker resolves to the first copy.
 
 mod allocator;
+mod before;
+mod environment;
 pub mod errno;
 mod guard;
 mod held;
@@ -26,9 +28,10 @@ mod summary;
 mod tls;
 
 pub use allocator::PrivateAllocator;
+pub use environment::variable;
 pub use guard::Guard;
 pub use lifecycle::{at_exit, borrows_memory};
-pub use mapping::map_aside;
+pub use mapping::{address_aside, map_aside};
 pub use tls::ThreadLocal;
 
 /// What the macros expand to. Not for direct use.

@@ -14,14 +14,19 @@ const STEP: usize = 64 << 10;
 
 static CURSOR: AtomicUsize = AtomicUsize::new(0);
 
-/// Fresh, zeroed, private memory.
+/// An address to ask for, for a mapping of this size.
 ///
 /// Left to itself the kernel would fill a hole that the program has just made, and is about to map
-/// over with `MAP_FIXED`. So this asks for an address elsewhere, and only if that is taken gets any.
-pub fn map_aside(size: usize) -> Option<*mut u8> {
+/// over with `MAP_FIXED`.
+pub fn address_aside(size: usize) -> Option<usize> {
     // The library's own address is random, and differs from every other library's.
     let lap = (&raw const CURSOR).addr() / 4096 % 61;
-    let hint = REGION + lap * LAP + CURSOR.fetch_add(size.checked_next_multiple_of(STEP)?, Relaxed) % LAP;
+    Some(REGION + lap * LAP + CURSOR.fetch_add(size.checked_next_multiple_of(STEP)?, Relaxed) % LAP)
+}
+
+/// Fresh, zeroed, private memory, at an [`address_aside`] unless that is taken.
+pub fn map_aside(size: usize) -> Option<*mut u8> {
+    let hint = address_aside(size)?;
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: without `MAP_FIXED` nothing is replaced.
     let start =

@@ -13,9 +13,9 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use rustix::fs::{Mode, OFlags};
 
 use crate::held::Held;
-use crate::hidden;
 use crate::shared::SHARED;
 use crate::summary::Summary;
+use crate::{hidden, variable};
 
 /// A library's part of the line.
 #[derive(Clone, Copy, Debug)]
@@ -160,15 +160,6 @@ fn compose(writers: [Option<Writer>; 2]) -> Fields {
 fn open_for_append(path: &CStr) -> Option<OwnedFd> {
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOCTTY;
     rustix::fs::open(path, flags | OFlags::NONBLOCK, Mode::from_raw_mode(0o666)).ok()
-}
-
-/// A variable of the environment, unless the process is privileged over whoever set it.
-pub(crate) fn variable(name: &CStr) -> Option<&'static CStr> {
-    unsafe extern "C" {
-        fn secure_getenv(name: *const c_char) -> *const c_char;
-    }
-    // SAFETY: the name is a C string, and so is the result unless it is null.
-    unsafe { secure_getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) }
 }
 
 pub(crate) fn open() {

@@ -14,7 +14,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::held::Held;
-use crate::{hidden, lifecycle, report};
+use crate::{hidden, lifecycle, variable};
 
 /// A summary that is not being made holds up an exit for no longer than this, each way.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ impl Summary {
     }
 
     pub(crate) fn open(&self) {
-        let value = report::variable(c"TASIO_SUMMARY").and_then(|value| value.to_str().ok()?.split_once(':'));
+        let value = variable(c"TASIO_SUMMARY").and_then(|value| value.to_str().ok()?.split_once(':'));
         let Some((program, name)) = value else { return };
         let Ok(socket) = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
         else {

@@ -15,6 +15,17 @@ pub enum Part<'a> {
     Other(usize),
 }
 
+impl Part<'_> {
+    /// How many bytes it is.
+    #[expect(clippy::len_without_is_empty, reason = "none is")]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Leased(_, within) => within.len(),
+            Self::Other(len) => *len,
+        }
+    }
+}
+
 /// Why an append was not logged. Nothing of it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -60,7 +71,8 @@ impl Appender {
         let other = parts.iter().map(|part| if let Part::Other(len) = part { *len } else { 0 }).sum::<usize>();
         let is_inline = table + other <= longest;
         let len = if is_inline { (table + other).next_multiple_of(8) } else { table } as u64;
-        if position + len - log.head.load(Acquire) > log.ring.size {
+        if position + len - log.head.load(Acquire) > log.ring.size
+ || log.backlog.load(Relaxed) >= log.capacity.most_backlog() {
             return Err(Refusal::Full);
         }
         let lease = (!is_inline).then(|| Lease::take(log, other).ok_or(Refusal::Full)).transpose()?;
@@ -71,7 +83,9 @@ impl Appender {
         let record = Record { file: file.0, offset, extents: self.extents(parts, room), len };
         record.extents.iter().for_each(|extent| log.chunks.retain(extent));
         log.ring.write(position, &record);
+        log.backlog.fetch_add(record.extents.iter().map(Extent::len).sum(), Relaxed);
         log.tail.store(position + len, Release);
+        log.newest.store(position, Release);
         Ok(())
     }
 

@@ -68,7 +68,7 @@ impl Lease {
         log.chunks.take(len).map(|extent| Self { log: Arc::clone(log), extent })
     }
 
-    /// The room, for a caller that lets the kernel write to it.
+    /// The room, for a caller that keeps the rule above by itself.
     pub fn memory(&self) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.log.ring.memory.pointer(&self.extent), self.extent.len())
     }

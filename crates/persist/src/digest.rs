@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::fs::{self, OFlags};
 use rustix::io::Errno;
@@ -12,19 +12,22 @@ use crate::header::{Checkpoint, Entry, MOST_FILES};
 use crate::record::Record;
 use crate::{Directory, Error, Extent, Identity, Log};
 
-/// Names a file to the [`Appender`](crate::Appender), for as long as the digester that gave it lasts.
+/// Names a file to the [`Appender`](crate::Appender), until the digester [lets go](Digester::let_go) of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileNumber(pub(crate) usize);
 
 struct Target {
     /// Open for appending, so that a stranger's bytes are never overwritten.
     file: Descriptor,
-    /// Its length with the records that have been written to it.
+    /// Its length with what has been written to it, which after an error may be part of a record.
     length: u64,
     is_dirty: bool,
 }
 
-/// The one reader of a live log's records. After an error it must be dropped, and the log recovered.
+/// The one reader of a live log's records.
+///
+/// An error loses nothing. A call that could not write, as on a full disk, may be tried again. After one
+/// that could not sync, every call fails and the log is left for recovery.
 pub struct Digester {
     log: Arc<Log>,
     directory: Directory,
@@ -36,20 +39,25 @@ pub struct Digester {
     /// What those of them that the checkpoint has yet to pass point to.
     held: Vec<Extent>,
     has_seen_stranger: bool,
+    failed_sync: Option<Error>,
 }
 
 impl Digester {
-    /// Starts on a log that is new, or whose last digester has finished.
+    /// Starts on a new log in that directory.
     pub fn new(log: Arc<Log>, directory: Directory) -> Self {
-        let written = log.head.load(Acquire);
-        let (checkpoint, targets, held) = (Checkpoint::empty(written), Vec::new(), Vec::new());
-        Self { log, directory, checkpoint, targets, written, held, has_seen_stranger: false }
+        let (checkpoint, targets, held) = (Checkpoint::empty(0), Vec::new(), Vec::new());
+        Self { log, directory, checkpoint, targets, written: 0, held, has_seen_stranger: false, failed_sync: None }
+    }
+
+    /// The log.
+    pub fn log(&self) -> &Log {
+        &self.log
     }
 
     /// Readies the file at `name`, a path from the directory, for appends through the log. Gives its number
     /// and length, or `None` if it is not that file, cannot be opened or synced, or is one too many.
     pub fn add(&mut self, name: &[u8], identity: Identity) -> Result<Option<(FileNumber, u64)>, Error> {
-        let has_room = self.targets.len() < MOST_FILES && self.log.is_in(&self.directory);
+        let has_room = self.targets.len() < MOST_FILES && !self.has_seen_stranger();
         let Some((entry, target)) = has_room.then(|| self.open(name, identity)).flatten() else {
             return Ok(None);
         };
@@ -68,6 +76,7 @@ impl Digester {
 
     /// Writes every record so far to its file, where reads then see it.
     pub fn catch_up(&mut self) -> Result<(), Error> {
+        self.failed_sync.clone().map_or(Ok(()), Err)?;
         // Whatever a power cut makes of the file's new end, recovery then has the true bytes.
         self.log.sync()?;
         let end = self.log.synced.load(Acquire);
@@ -84,14 +93,15 @@ impl Digester {
 
     fn write(&mut self, record: &Record) -> Result<(), Errno> {
         let (target, memory) = (&mut self.targets[record.file], &self.log.ring.memory);
-        self.has_seen_stranger |= fs::fstat(&target.file)?.st_size.cast_unsigned() != record.offset;
+        self.has_seen_stranger |= fs::fstat(&target.file)?.st_size.cast_unsigned() != target.length;
         let mut slices = Vec::from_iter(record.extents.iter().map(|at| IoSlice::new(memory.bytes(at.clone()))));
         let mut rest = &mut slices[..];
+        IoSlice::advance_slices(&mut rest, usize::try_from(target.length - record.offset).unwrap_or(0));
         while !rest.is_empty() {
             let count = rustix::io::writev(&target.file, rest)?;
             IoSlice::advance_slices(&mut rest, Some(count).filter(|&count| count != 0).ok_or(Errno::IO)?);
+            (target.length, target.is_dirty) = (target.length + count as u64, true);
         }
-        (target.length, target.is_dirty) = (record.end(), true);
         Ok(())
     }
 
@@ -102,11 +112,17 @@ impl Digester {
         self.advance()
     }
 
-    /// Digests for the last time. The files are plain again, and recovery will not look at them.
-    pub fn finish(mut self) -> Result<(), Error> {
+    /// Digests, and makes the files plain again: recovery will not look at them.
+    pub fn let_go(&mut self) -> Result<(), Error> {
         self.settle_files()?;
         self.checkpoint = Checkpoint::empty(self.written);
+        self.targets.clear();
         self.advance()
+    }
+
+    /// Takes the log out of the directory, if it is empty. Leases keep their bytes.
+    pub fn remove_log_if_empty(&self) -> Result<(), Error> {
+        if self.log.is_empty() { self.directory.remove_log(self.log.identity) } else { Ok(()) }
     }
 
     fn settle_files(&mut self) -> Result<(), Error> {
@@ -115,7 +131,9 @@ impl Digester {
             let Target { file, length, is_dirty } = &mut self.targets[index];
             if std::mem::take(is_dirty) {
                 let (length, sum) = (*length, fs::fdatasync(&file).and_then(|()| fingerprint(file, *length)));
-                let sum = sum.map_err(|cause| self.failure(index, cause))?;
+                let sum = sum.map_err(|cause| self.failure(index, cause));
+                // The kernel reports a lost write only once.
+                let sum = sum.inspect_err(|error| self.failed_sync = Some(error.clone()))?;
                 let entry = &mut self.checkpoint.files_mut()[index];
                 (entry.length, entry.fingerprint) = (length.into(), sum.into());
             }
@@ -125,15 +143,16 @@ impl Digester {
 
     fn advance(&mut self) -> Result<(), Error> {
         self.log.write_checkpoint(&mut self.checkpoint)?;
+        self.log.backlog.fetch_sub(self.held.iter().map(Extent::len).sum(), Relaxed);
         self.held.drain(..).for_each(|extent| self.log.chunks.release(&extent));
         self.log.head.store(self.written, Release);
         Ok(())
     }
 
-    /// Whether something else has changed the length of one of the files. Its appends and ours may then be
-    /// in another order than they were made in, and recovery would refuse the file.
+    /// Whether something else has changed the length of one of the files, or taken the log away. Recovery
+    /// cannot be relied on then, so nothing more should be logged.
     pub fn has_seen_stranger(&self) -> bool {
-        self.has_seen_stranger
+        self.has_seen_stranger || !self.directory.has_log(self.log.identity)
     }
 
     fn failure(&self, file: usize, cause: Errno) -> Error {

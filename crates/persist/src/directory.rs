@@ -1,8 +1,8 @@
 //! The directory that holds a log and its files.
 
-use std::ffi::{OsStr, c_int, c_short};
+use std::ffi::OsStr;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -16,8 +16,6 @@ pub const LOG_NAME: &str = ".tasio-log";
 
 /// ext4, XFS and tmpfs. One that copies on write could run out of room under a store, which is `SIGBUS`.
 const FILE_SYSTEMS: [i64; 3] = [0xef53, 0x5846_5342, 0x0102_1994];
-/// The byte of the directory that its users lock. Programs themselves lock directories with `flock`.
-const PRESENCE: i64 = 0x7461_7369;
 
 /// Which file a name or a descriptor leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,30 +75,9 @@ impl Directory {
         self.identity
     }
 
-    /// Marks the directory as used, for as long as the result stays open in any process. This calls libc.
-    pub fn occupy(self) -> OwnedFd {
-        // Without the mark a second user gets as far as the log's own lock.
-        let _ = self.lock_presence(libc::F_OFD_SETLK, libc::F_RDLCK);
-        let mut fd = ManuallyDrop::new(self.fd);
-        // SAFETY: the wrapper is neither used nor dropped again.
-        unsafe { ManuallyDrop::take(&mut fd.0) }
-    }
-
-    /// Fails if anybody [occupies](Self::occupy) the directory. This calls libc.
-    pub fn check_vacant(&self) -> Result<(), Error> {
-        match self.lock_presence(libc::F_OFD_GETLK, libc::F_WRLCK) {
-            Some(libc::F_UNLCK) | None => Ok(()),
-            Some(_) => Err(Error::InUse(self.path.clone())),
-        }
-    }
-
-    /// Gives the kind of lock that `fcntl` answers with.
-    fn lock_presence(&self, command: c_int, kind: c_int) -> Option<c_int> {
-        let l_type = c_short::try_from(kind).ok()?;
-        let mut lock = libc::flock { l_type, l_whence: 0, l_start: PRESENCE, l_len: 1, l_pid: 0 };
-        // SAFETY: both commands take such a structure.
-        let result = unsafe { libc::fcntl(self.fd.as_fd().as_raw_fd(), command, &raw mut lock) };
-        (result == 0).then_some(lock.l_type.into())
+    /// Whether it holds a log, live or not.
+    pub fn has_any_log(&self) -> bool {
+        fs::statat(&self.fd, LOG_NAME, AtFlags::SYMLINK_NOFOLLOW).is_ok()
     }
 
     pub(crate) fn check_file_system(&self) -> Result<(), Error> {

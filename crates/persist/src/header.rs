@@ -16,7 +16,8 @@ const MARK: Extent = 512..520;
 const CHECKPOINTS: [usize; 2] = [4096, 8192];
 pub(crate) const RING_START: usize = 12288;
 
-pub(crate) const MOST_FILES: usize = 8;
+/// How many files a log can have at once.
+pub const MOST_FILES: usize = 8;
 const LONGEST_NAME: usize = 488;
 
 /// Why a log cannot be read.
@@ -75,8 +76,8 @@ fn mark_for(position: u64) -> u64 {
     u64::from(crc32fast::hash(&low.to_le_bytes())) << 32 | u64::from(low)
 }
 
-/// Notes that the records before `position` are durable. The mark itself may reach the disk late, and
-/// then only claims less.
+/// Notes that the record at `position`, and so every earlier one, has been synced. The mark itself may reach
+/// the disk late, and then only claims less.
 pub(crate) fn write_mark(log: &Mapping, position: u64) {
     log.word(MARK.start).store(mark_for(position).to_le(), Relaxed);
     log.flush(MARK);

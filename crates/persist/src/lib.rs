@@ -10,6 +10,7 @@
 //! | `log`, `chunks` | the live log, and who is using which part of it |
 //! | `header`, `record` | the format |
 //! | `directory`, `mapping` | the files and the memory |
+//! | `occupancy` | who else is using the directory |
 //!
 //! Three orderings keep every acknowledged byte:
 //!
@@ -19,7 +20,7 @@
 //!    before the record's space is used again.
 //!
 //! A preloaded library runs this code, partly on a thread that libc does not know of. So it makes its own
-//! system calls and uses no thread-local storage, except where [`Directory`] says so.
+//! system calls and uses no thread-local storage, except in `occupancy`.
 
 mod append;
 mod chunks;
@@ -29,6 +30,7 @@ mod error;
 mod header;
 mod log;
 mod mapping;
+mod occupancy;
 mod record;
 mod recovery;
 
@@ -37,8 +39,10 @@ pub use chunks::Lease;
 pub use digest::{Digester, FileNumber};
 pub use directory::{Directory, Identity, LOG_NAME};
 pub use error::Error;
+pub use header::MOST_FILES;
 pub use log::{Capacity, Log};
-pub use recovery::{Restored, recover};
+pub use occupancy::Sign;
+pub use recovery::{Recovered, Restored, recover};
 
 /// Bytes of the log's file.
 type Extent = std::ops::Range<usize>;

@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rustix::fs::{self, AtFlags, CWD, FallocateFlags, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
@@ -28,8 +28,13 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// That of `tasio run --persist`, whose chunks have room for all the originals that zIO may hold.
-    pub const STANDARD: Self = Self { ring: 4 << 20, chunks: 128 << 20 };
+    /// That of `tasio run --persist`. Its chunks hold a full backlog, and the 128 MiB that zIO may keep.
+    pub const STANDARD: Self = Self { ring: 4 << 20, chunks: 192 << 20 };
+
+    /// No append is taken while this many bytes await a digest.
+    pub(crate) fn most_backlog(self) -> usize {
+        self.chunks / 3
+    }
 
     pub(crate) fn longest_record(self) -> usize {
         (self.ring / 4).min(64 << 10)
@@ -51,10 +56,14 @@ pub struct Log {
     pub(crate) synced: AtomicU64,
     /// Where the next record goes.
     pub(crate) tail: AtomicU64,
+    /// Where the newest record starts. It is stored after `tail`.
+    pub(crate) newest: AtomicU64,
+    /// The bytes that the records between `head` and `tail` append.
+    pub(crate) backlog: AtomicUsize,
     /// The kernel reports a failed write once and then calls its pages clean. So one thread syncs at a
     /// time, and a failure is for good.
     failure: Mutex<Option<Errno>>,
-    identity: Identity,
+    pub(crate) identity: Identity,
     pub(crate) path: PathBuf,
 }
 
@@ -108,20 +117,21 @@ impl Log {
             Errno::EXIST => Error::InUse(directory.path().into()),
             cause => Error::System("create", path.clone(), cause),
         })?;
-        let [head, synced, tail] = [0; 3].map(AtomicU64::new);
-        let (chunks, failure) = (Chunks::new(area), Mutex::new(None));
-        Ok(Self { ring, chunks, capacity, head, synced, tail, failure, identity, path })
+        let [head, synced, tail, newest] = [0; 4].map(AtomicU64::new);
+        let (chunks, backlog, failure) = (Chunks::new(area), AtomicUsize::new(0), Mutex::new(None));
+        Ok(Self { ring, chunks, capacity, head, synced, tail, newest, backlog, failure, identity, path })
     }
 
     /// Makes every record so far durable, with the bytes that it points to.
     ///
     /// The disk may take them in any order: a record that arrives before its bytes fails its checksum.
     pub fn sync(&self) -> Result<(), Error> {
-        let tail = self.tail.load(Acquire);
+        let wanted = self.tail.load(Acquire);
         self.exclusively(|| {
-            if self.synced.load(Acquire) < tail {
+            if self.synced.load(Acquire) < wanted {
+                let (newest, tail) = (self.newest.load(Acquire), self.tail.load(Acquire));
                 self.ring.memory.sync(self.ring.memory.len())?;
-                header::write_mark(&self.ring.memory, tail);
+                header::write_mark(&self.ring.memory, newest);
                 self.synced.store(tail, Release);
             }
             Ok(())
@@ -143,13 +153,9 @@ impl Log {
         self.head.load(Acquire) == self.tail.load(Acquire)
     }
 
-    /// Whether recovery would find it in the directory.
-    pub fn is_in(&self, directory: &Directory) -> bool {
-        directory.has_log(self.identity)
-    }
-
-    /// Takes the log out of the directory, if it is empty. Leases keep their bytes.
-    pub fn remove_if_empty(&self, directory: &Directory) -> Result<(), Error> {
-        if self.is_empty() { directory.remove_log(self.identity) } else { Ok(()) }
+    /// Whether it is full enough that a digest should not wait.
+    pub fn is_filling(&self) -> bool {
+        let records = self.tail.load(Acquire).saturating_sub(self.head.load(Acquire));
+        records > self.ring.size / 4 || self.backlog.load(Relaxed) > self.capacity.most_backlog() / 4
     }
 }

@@ -105,15 +105,24 @@ impl Ring {
         (checksum == self.sum(self.place(position), &record.extents)).then_some(record)
     }
 
+    /// Whether the writing of a record at `position` had begun.
+    pub(crate) fn is_begun(&self, position: u64) -> bool {
+        self.start_at(position).is_some()
+    }
+
+    fn within(&self, start: usize, len: usize) -> Option<Extent> {
+        Some(start..start.checked_add(len)?).filter(|extent| extent.end <= self.memory.len())
+    }
+
+    fn start_at(&self, position: u64) -> Option<Start> {
+        let bytes = self.memory.bytes(self.within(self.place(position), size_of::<Start>())?);
+        Start::read_from_bytes(bytes).ok().filter(|start| start.salted_position == position ^ self.salt)
+    }
+
     fn read_unchecked(&self, position: u64) -> Option<(Record, u32)> {
-        let within = |start: usize, len: usize| {
-            Some(start..start.checked_add(len)?).filter(|extent| extent.end <= self.memory.len())
-        };
-        let place = self.place(position);
-        let start = Start::read_from_bytes(self.memory.bytes(within(place, size_of::<Start>())?)).ok()?;
-        let table = within(place, table_len(start.extents.get().into()))?;
-        let is_plausible = start.salted_position == position ^ self.salt
-            && (table.len() as u64..=self.size).contains(&start.len.get())
+        let start = self.start_at(position)?;
+        let table = self.within(self.place(position), table_len(start.extents.get().into()))?;
+        let is_plausible = (table.len() as u64..=self.size).contains(&start.len.get())
             && position.checked_add(start.len.get()).is_some()
             && i64::try_from(start.offset.get()).is_ok();
         let rows = <[Row]>::ref_from_bytes(&self.memory.bytes(table)[size_of::<Start>()..]).ok();
@@ -122,7 +131,7 @@ impl Ring {
             file: start.file.get().into(),
             offset: start.offset.get(),
             extents: extents
-                .map(|[start, len]| within(start.get() as usize, len.get() as usize))
+                .map(|[start, len]| self.within(start.get() as usize, len.get() as usize))
                 .collect::<Option<_>>()?,
             len: start.len.get(),
         };

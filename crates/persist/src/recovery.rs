@@ -24,12 +24,21 @@ pub struct Restored {
     pub bytes: u64,
 }
 
+/// What recovery did.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Recovered {
+    /// The files that the log had appends for.
+    pub files: Vec<Restored>,
+    /// Whether the log ended in a record that was not whole, which was left out.
+    pub was_torn: bool,
+}
+
 /// Puts every append that the directory's log holds into its file, and removes the log, if there is one.
-pub fn recover(directory: &Directory) -> Result<Vec<Restored>, Error> {
+pub fn recover(directory: &Directory) -> Result<Recovered, Error> {
     let path = directory.path_of(LOG_NAME);
     let failed = |cause| Error::System("open", path.clone(), cause);
     let log = match directory.open_file(LOG_NAME, OFlags::RDONLY) {
-        Err(Errno::NOENT) => return Ok(Vec::new()),
+        Err(Errno::NOENT) => return Ok(Recovered::default()),
         opened => opened.map_err(failed)?,
     };
     match fs::flock(&log, FlockOperation::NonBlockingLockExclusive) {
@@ -48,13 +57,13 @@ pub fn recover(directory: &Directory) -> Result<Vec<Restored>, Error> {
             Unreadable::Version(version) => Error::Version(path.clone(), version),
             Unreadable::Corrupt(part) => Error::Corrupt(path.clone(), part.into()),
         })?;
-    let appends = read_records(&ring, &checkpoint, mark)
+    let (appends, end) = read_records(&ring, &checkpoint, mark)
         .map_err(|position| Error::Corrupt(path.clone(), format!("record {position}")))?;
     let files = checkpoint.files().iter().zip(appends).filter(|(_, extents)| !extents.is_empty());
     let repairs = files.map(|(entry, extents)| Repair::plan(directory, entry, &ring.memory, &extents));
     let repairs = repairs.collect::<Result<Vec<_>, _>>()?;
-    let restored = repairs.into_iter().map(Repair::carry_out).collect::<Result<_, _>>()?;
-    directory.remove_log(status.into()).map(|()| restored)
+    let files = repairs.into_iter().map(Repair::carry_out).collect::<Result<_, _>>()?;
+    directory.remove_log(status.into()).map(|()| Recovered { files, was_torn: ring.is_begun(end) })
 }
 
 fn read_start(memory: Mapping) -> Result<(Ring, Box<Checkpoint>, u64), Unreadable> {
@@ -64,11 +73,11 @@ fn read_start(memory: Mapping) -> Result<(Ring, Box<Checkpoint>, u64), Unreadabl
     Ok((Ring::new(memory, &header), checkpoint, mark))
 }
 
-/// The bytes that continue each of the checkpoint's files, or the position of a corrupt record.
+/// The bytes that continue each of the checkpoint's files and the log's end, or where a record is corrupt.
 ///
 /// The first record that fails its check ends the log, since no `fsync` can have covered a later one
-/// without it. But if it lies before the mark, one did cover it.
-fn read_records(ring: &Ring, checkpoint: &Checkpoint, mark: u64) -> Result<Vec<Vec<Extent>>, u64> {
+/// without it. But if it lies before the mark, a later one was covered.
+fn read_records(ring: &Ring, checkpoint: &Checkpoint, mark: u64) -> Result<(Vec<Vec<Extent>>, u64), u64> {
     let mut files = Vec::from_iter(checkpoint.files().iter().map(|entry| (entry.length.get(), Vec::new())));
     let mut position = checkpoint.head.get();
     while let Some(record) = ring.read(position) {
@@ -77,14 +86,16 @@ fn read_records(ring: &Ring, checkpoint: &Checkpoint, mark: u64) -> Result<Vec<V
         (*length, position) = (record.end(), position + record.len);
         extents.extend(record.extents);
     }
-    if position < mark { Err(position) } else { Ok(files.into_iter().map(|(_, extents)| extents).collect()) }
+    if position < mark { Err(position) } else { Ok((files.into_iter().map(|(_, extents)| extents).collect(), position)) }
 }
 
-/// What one file lacks.
+/// The new end of one file.
+///
+/// All of it is written, even what the file seems to have: after a failed sync, that may be in memory alone.
 struct Repair<'a> {
     file: Descriptor,
     /// Bytes, and the offsets at which they belong, in rising order.
-    missing: Vec<(&'a [u8], u64)>,
+    pieces: Vec<(&'a [u8], u64)>,
     outcome: Restored,
 }
 
@@ -103,19 +114,17 @@ impl<'a> Repair<'a> {
         {
             return Err(Error::Changed(path));
         }
-        let (mut missing, mut offset, mut buffer) = (Vec::new(), start, vec![0; 256 << 10]);
+        let (mut pieces, mut offset, mut buffer) = (Vec::new(), start, vec![0; 256 << 10]);
         for bytes in extents.iter().flat_map(|extent| log.bytes(extent.clone()).chunks(256 << 10)) {
             let found = read_at(&file, &mut buffer[..bytes.len()], offset).map_err(failed)?;
-            if found != bytes {
-                // A power cut can leave zeros where a digest had been writing, and nothing else.
-                if found.iter().zip(bytes).any(|(&found, &byte)| found != byte && found != 0) {
-                    return Err(Error::Changed(path));
-                }
-                missing.push((bytes, offset));
+            // A power cut can leave zeros where a digest had been writing, and nothing else.
+            if !bytes.starts_with(found) && found.iter().zip(bytes).any(|(&found, &byte)| found != byte && found != 0) {
+                return Err(Error::Changed(path));
             }
+            pieces.push((bytes, offset));
             offset += bytes.len() as u64;
         }
-        Ok(Self { file, missing, outcome: Restored { path, bytes: offset - start } })
+        Ok(Self { file, pieces, outcome: Restored { path, bytes: offset - start } })
     }
 
     fn carry_out(self) -> Result<Restored, Error> {
@@ -126,7 +135,7 @@ impl<'a> Repair<'a> {
             }
             Ok(())
         };
-        match self.missing.iter().try_for_each(write).and_then(|()| fs::fsync(&self.file)) {
+        match self.pieces.iter().try_for_each(write).and_then(|()| fs::fsync(&self.file)) {
             Ok(()) => Ok(self.outcome),
             Err(cause) => Err(Error::System("restore", self.outcome.path, cause)),
         }

@@ -27,6 +27,10 @@ pub(crate) fn vector(address: usize, len: usize) -> iovec {
     iovec { iov_base: std::ptr::with_exposed_provenance_mut(address), iov_len: len }
 }
 
+pub(crate) fn are_plausible(buffers: &[iovec]) -> bool {
+    buffers.iter().all(|buffer| range_of(buffer).end <= HIGHEST_ADDRESS)
+}
+
 /// What a descriptor is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Carrier {
@@ -40,7 +44,7 @@ pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Vectors, Carri
     if !buffers.iter().any(|buffer| hints::may_be_elided(&range_of(buffer))) {
         return None;
     }
-    if buffers.iter().all(|buffer| range_of(buffer).end <= HIGHEST_ADDRESS)
+    if are_plausible(buffers)
         && let Some(carrier) = plain_carrier(fd)
     {
         return Some((buffers.into(), carrier));

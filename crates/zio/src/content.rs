@@ -99,6 +99,11 @@ impl Content {
         self.pieces.iter().all(|piece| matches!(piece.source, Source::Program))
     }
 
+    /// Whether at least `len` bytes in a row are in the program's memory.
+    pub(crate) fn has_run_in_program(&self, len: usize) -> bool {
+        self.pieces.iter().any(|piece| matches!(piece.source, Source::Program) && piece.len >= len)
+    }
+
     pub(crate) fn is_none_in_program(&self) -> bool {
         !self.pieces.iter().any(|piece| matches!(piece.source, Source::Program))
     }

@@ -13,28 +13,40 @@ use crate::raw::{self, BlockedSignals};
 
 const STACK_SIZE: usize = 128 << 10;
 
-/// One stack for whichever of the program's threads holds the lock, and one for the handler.
+/// Who each of our stacks is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Stack {
+    /// Whichever of the program's threads holds the lock.
+    Holder,
+    Handler,
+    Digest,
+}
+
+const ALL_STACKS: usize = 3 * STACK_SIZE;
+
 #[repr(align(16))]
-struct Stacks(UnsafeCell<[u8; 2 * STACK_SIZE]>);
+struct Stacks(UnsafeCell<[u8; ALL_STACKS]>);
 
 // SAFETY: the bytes are only ever used as stacks, each by one thread at a time.
 unsafe impl Sync for Stacks {}
 
-static STACKS: Stacks = Stacks(UnsafeCell::new([0; 2 * STACK_SIZE]));
+static STACKS: Stacks = Stacks(UnsafeCell::new([0; ALL_STACKS]));
 static STATE: AtomicU32 = AtomicU32::new(FREE);
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
 const CONTENDED: u32 = 2;
 
-pub(crate) fn handler_stack_top() -> usize {
-    STACKS.0.get().expose_provenance() + 2 * STACK_SIZE
+impl Stack {
+    pub(crate) fn top(self) -> usize {
+        STACKS.0.get().expose_provenance() + (self as usize + 1) * STACK_SIZE
+    }
 }
 
-/// Whether this is zIO's own code, under the lock or in the handler.
+/// Whether this is zIO's own code, under the lock or in one of its threads.
 #[inline]
 pub(crate) fn on_own_stack() -> bool {
-    raw::stack_pointer().wrapping_sub(STACKS.0.get().addr()) < 2 * STACK_SIZE
+    raw::stack_pointer().wrapping_sub(STACKS.0.get().addr()) < ALL_STACKS
 }
 
 /// A value that the one lock guards.
@@ -58,7 +70,7 @@ impl<T> Critical<T> {
         touch_stack();
         acquire();
         // SAFETY: the first stack belongs to the lock's holder.
-        unsafe { raw::on_stack(STACKS.0.get().expose_provenance() + STACK_SIZE, &mut call) };
+        unsafe { raw::on_stack(Stack::Holder.top(), &mut call) };
         release();
         drop(signals);
         result.expect("the work ran")

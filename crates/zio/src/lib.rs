@@ -10,10 +10,11 @@
 //! | `doors` | the C functions that the library exports |
 //! | `copy`, `input`, `output` | one intercepted call each, from start to end |
 //! | `sockets` | the same for tasio's own connections, where originals are the service's chunks |
+//! | `persist` | the same for appends under `--persist`, where originals lie in a log |
 //! | `buffers` | the buffers of an I/O call, and whether others may stand in for them |
 //! | `engine` | the process's state, and the steps that those calls take under its lock |
 //! | `space`, `pages`, `userfault` | keeping the kernel's page tables and the index in step |
-//! | `handler` | the thread that serves faults |
+//! | `handler`, `bare_thread` | the thread that serves faults, and how it is made |
 //! | `index`, `content`, `original` | spans, their pieces, and the bytes behind them |
 //! | `policy`, `hints` | what is worth eliding, and quick answers without the lock |
 //! | `critical`, `visit` | the lock, and a quicker way to the index when nobody holds it |
@@ -22,6 +23,7 @@
 //! One rule keeps it free of deadlock: **code that holds the lock never touches the program's
 //! memory**, since a fault there would wait for the handler, and the handler for the lock.
 
+mod bare_thread;
 mod buffers;
 mod content;
 mod copy;
@@ -35,6 +37,7 @@ mod input;
 mod original;
 mod output;
 mod pages;
+mod persist;
 mod policy;
 mod raw;
 mod sockets;
@@ -59,7 +62,11 @@ fn start() {
     threads::find_flag();
     policy::configure();
     doors::start();
-    tasio_interpose::at_exit(sockets::unpin_at_exit);
+    persist::start();
+    tasio_interpose::at_exit(|| {
+        persist::at_exit();
+        sockets::unpin_at_exit();
+    });
     report::register(report::Section::Zio, stats::write);
     // SAFETY: the handlers are functions of this library, which is never unloaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
@@ -67,17 +74,20 @@ fn start() {
 
 /// A child would read zeros where its parent has spans, so there must be none.
 extern "C" fn before_fork() {
+    persist::before_fork();
     sockets::end_privacy();
     std::mem::forget(engine::Pause::begin());
 }
 
 extern "C" fn in_parent() {
     engine::Pause::end();
+    persist::in_parent();
 }
 
 extern "C" fn in_child() {
     engine::reset_in_child();
     sockets::forget_in_child();
+    persist::in_child();
     policy::reset();
     stats::reset();
 }

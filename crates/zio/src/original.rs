@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
 use rustix::mm;
+use tasio_persist::{Lease, Log, Part};
 use tasio_queues::{ArenaView, Pin};
 
 use crate::policy::{self, Cost};
 use crate::sockets::{Chunk, Sendings};
-use crate::{Range, pages};
+use crate::{Range, pages, persist};
 
 /// Originals up to this size come from the library's heap.
 const SMALL: usize = 16 << 10;
@@ -47,6 +48,8 @@ enum Kind {
     Adopted,
     /// Lies in the memory that a connection shares with the service.
     Chunk(Chunk),
+    /// Lies in the log of `--persist`.
+    Leased(Lease),
 }
 
 impl Original {
@@ -58,6 +61,9 @@ impl Original {
             return Some((Self::new(block..block + len, Kind::Heap), block));
         }
         let offset = like % pages::size();
+        if let Some((original, start)) = persist::lease(offset + len).map(Self::in_log) {
+            return Some((original, start + offset));
+        }
         let (size, slots) = class_of(offset + len);
         let start = slots.iter().find_map(|slot| take(slot, size)).or_else(|| {
             policy::charge(Cost::Fill(len));
@@ -76,6 +82,22 @@ impl Original {
     pub(crate) fn in_chunk(chunk: Chunk) -> (Arc<Self>, usize) {
         let start = chunk.pin.bytes().as_ptr().expose_provenance();
         (Self::new(start..start + Pin::LEN, Kind::Chunk(chunk)), start)
+    }
+
+    /// Room in the log, and its address.
+    pub(crate) fn in_log(lease: Lease) -> (Arc<Self>, usize) {
+        let (start, len) = (lease.memory().expose_provenance(), lease.memory().len());
+        (Self::new(start..start + len, Kind::Leased(lease)), start)
+    }
+
+    /// The `len` bytes at `address` as a record can point to them, if the original lies in that log.
+    pub(crate) fn part_of(&self, log: &Arc<Log>, address: usize, len: usize) -> Option<Part<'_>> {
+        let (Kind::Leased(lease), start) = (&self.kind, address - self.memory.start) else { return None };
+        lease.is_of(log).then_some(Part::Leased(lease, start..start + len))
+    }
+
+    pub(crate) fn is_in_arena(&self) -> bool {
+        matches!(self.kind, Kind::Chunk(_))
     }
 
     /// Where the byte at `address` is in that arena, if the original is one of its chunks.
@@ -99,7 +121,7 @@ impl Original {
     /// Offers the room from `address` on to the input that continues this one. That could come from
     /// anywhere, so it does not go into an arena.
     pub(crate) fn offer_rest(&self, address: usize) {
-        if !matches!(self.kind, Kind::Chunk(_)) {
+        if !self.is_in_arena() {
             self.unused_from.store(address, Release);
         }
     }
@@ -123,7 +145,7 @@ impl Drop for Original {
             }
             Kind::Pooled if put_in_pool(start, size) => {}
             Kind::Pooled | Kind::Adopted => unmap(start, size),
-            Kind::Chunk(_) => {}
+            Kind::Chunk(_) | Kind::Leased(_) => {}
         }
     }
 }

@@ -19,12 +19,7 @@ pub(crate) fn try_gather(
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
     let (wanted, _) = buffers::to_replace(fd, buffers)?;
-    let now = raw::now();
-    let content = engine::glance(|index| {
-        let mut content = Content::with_capacity(8);
-        wanted.iter().for_each(|buffer| index.view(&range_of(buffer), now, &mut content));
-        content
-    })?;
+    let content = view(&wanted)?;
     if content.is_all_in_program() {
         return None;
     }
@@ -40,4 +35,14 @@ pub(crate) fn try_gather(
     let gathered = sent.filter(|piece| matches!(piece.source, Source::Original(_))).map(|piece| piece.len);
     stats::add(Counter::GatheredBytes, gathered.sum());
     Some(result)
+}
+
+/// What the program would read in `buffers`, unless there are no spans. The list must be our own copy.
+pub(crate) fn view(buffers: &[iovec]) -> Option<Content> {
+    let now = raw::now();
+    engine::glance(|index| {
+        let mut content = Content::with_capacity(8);
+        buffers.iter().for_each(|buffer| index.view(&range_of(buffer), now, &mut content));
+        content
+    })
 }

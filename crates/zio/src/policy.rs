@@ -56,7 +56,7 @@ pub(crate) fn trusts_seccomp() -> bool {
     TRUSTS_SECCOMP.load(Relaxed)
 }
 
-fn always() -> bool {
+pub(crate) fn always() -> bool {
     ALWAYS.load(Relaxed)
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tasio_interpose::report::Fields;
 
-use crate::engine;
+use crate::{engine, persist};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
@@ -30,9 +30,13 @@ pub(crate) enum Counter {
     Backoffs,
     /// Stretches of memory that the kernel or a pin would not let us elide into.
     Refusals,
+    /// Appends that went through the log.
+    LoggedBytes,
+    /// Those of their bytes that the log only pointed to.
+    LoggedInPlaceBytes,
 }
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 13] = [
     "elided_bytes",
     "filled_bytes",
     "faults",
@@ -44,6 +48,8 @@ const NAMES: [&str; 11] = [
     "referenced_bytes",
     "backoffs",
     "refusals",
+    "logged_bytes",
+    "logged_in_place_bytes",
 ];
 
 static COUNTERS: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; NAMES.len()];
@@ -57,8 +63,12 @@ pub(crate) fn reset() {
 }
 
 pub(crate) fn write(fields: &mut Fields) {
-    for (name, counter) in NAMES.iter().zip(&COUNTERS) {
+    let count = if persist::was_asked_for() { NAMES.len() } else { Counter::LoggedBytes as usize };
+    for (name, counter) in NAMES.iter().zip(&COUNTERS).take(count) {
         fields.number(name, counter.load(Relaxed));
+    }
+    if let Some(reason) = persist::last_obstacle() {
+        fields.text("not_logged", reason);
     }
     if let Some(reason) = engine::why_off() {
         fields.text("off", reason);

@@ -2,48 +2,10 @@
 
 use std::ffi::{c_int, c_ulong, c_void};
 
-use tasio_interpose::next;
+use tasio_interpose::{before, next};
 
 use crate::report::Fallback;
 use crate::{door, fork, headroom, service, table, thread, travel};
-
-/// Declares doors that run a hook and then jump to libc's function with every register as it was.
-/// That suits functions with any number of arguments, and `vfork`, which must return by itself.
-macro_rules! before {
-    ($hook:path: $($name:ident),*) => {$(
-        const _: () = {
-            extern "C" fn hook() -> usize {
-                $hook();
-                next!($name: fn()) as usize
-            }
-
-            #[unsafe(no_mangle)]
-            #[unsafe(naked)]
-            unsafe extern "C" fn $name() {
-                #[cfg(target_arch = "x86_64")]
-                std::arch::naked_asm!(
-                    ".irp register, rdi, rsi, rdx, rcx, r8, r9, rax", "push \\register", ".endr",
-                    "call {hook}",
-                    "mov r11, rax",
-                    ".irp register, rax, r9, r8, rcx, rdx, rsi, rdi", "pop \\register", ".endr",
-                    "jmp r11",
-                    hook = sym hook,
-                );
-                #[cfg(target_arch = "aarch64")]
-                std::arch::naked_asm!(
-                    "stp x29, x30, [sp, #-80]!",
-                    "stp x0, x1, [sp, #16]", "stp x2, x3, [sp, #32]", "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]",
-                    "bl {hook}",
-                    "mov x16, x0",
-                    "ldp x0, x1, [sp, #16]", "ldp x2, x3, [sp, #32]", "ldp x4, x5, [sp, #48]", "ldp x6, x7, [sp, #64]",
-                    "ldp x29, x30, [sp], #80",
-                    "br x16",
-                    hook = sym hook,
-                );
-            }
-        };
-    )*};
-}
 
 pub(super) fn before_exec() {
     if table::end() != 0 {
@@ -51,9 +13,9 @@ pub(super) fn before_exec() {
     }
 }
 
-before!(before_exec: execve, execveat, fexecve, execv, execvp, execvpe, execl, execlp, execle);
-before!(before_exec: posix_spawn, posix_spawnp, pidfd_spawn, pidfd_spawnp, system, popen);
-before!(thread::note_vfork: vfork, __vfork);
+before!(|_| before_exec() => execve, execveat, fexecve, execv, execvp, execvpe, execl, execlp, execle);
+before!(|_| before_exec() => posix_spawn, posix_spawnp, pidfd_spawn, pidfd_spawnp, system, popen);
+before!(|_| thread::note_vfork() => vfork, __vfork);
 
 /// Runs a call that forks without running the handlers that `fork` would.
 pub(super) fn forking<R: Default + PartialEq>(real: impl FnOnce() -> R) -> R {

@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_uint};
 
 use tasio_interpose::{errno, hidden, next};
 
+use super::files::like;
 use crate::engine;
 
 fn fail(error: c_int) -> c_int {
@@ -41,18 +42,21 @@ pub(super) fn duplicate_with(old: c_int, new: c_int, duplicate: impl FnOnce() ->
 #[unsafe(no_mangle)]
 extern "C-unwind" fn close(fd: c_int) -> c_int {
     // SAFETY: the program's argument.
-    close_with(fd, || unsafe { next!(close: fn(c_int) -> c_int)(fd) })
+    let close = || unsafe { next!(close: fn(c_int) -> c_int)(fd) };
+    like(libc::SYS_close, [fd, 0], || close_with(fd, close))
 }
 
 #[unsafe(no_mangle)]
 extern "C-unwind" fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
     let next = next!(close_range: fn(c_uint, c_uint, c_int) -> c_int);
     // SAFETY: part of the program's range.
-    close_range_with(first, last, |first, last| unsafe { next(first, last, flags) })
+    let close = |first, last| unsafe { next(first, last, flags) };
+    like(libc::SYS_close_range, [0, 0], || close_range_with(first, last, close))
 }
 
 #[unsafe(no_mangle)]
 extern "C-unwind" fn closefrom(first: c_int) {
+    like(libc::SYS_close_range, [0, 0], || 0);
     for (first, last) in hidden::visible_ranges(first.max(0).cast_unsigned(), c_uint::MAX) {
         // SAFETY: part of the program's range.
         unsafe {
@@ -68,11 +72,13 @@ extern "C-unwind" fn closefrom(first: c_int) {
 #[unsafe(no_mangle)]
 extern "C-unwind" fn dup2(old: c_int, new: c_int) -> c_int {
     // SAFETY: the program's arguments.
-    duplicate_with(old, new, || unsafe { next!(dup2: fn(c_int, c_int) -> c_int)(old, new) })
+    let duplicate = || unsafe { next!(dup2: fn(c_int, c_int) -> c_int)(old, new) };
+    like(libc::SYS_dup3, [old, new], || duplicate_with(old, new, duplicate))
 }
 
 #[unsafe(no_mangle)]
 extern "C-unwind" fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int {
     // SAFETY: the program's arguments.
-    duplicate_with(old, new, || unsafe { next!(dup3: fn(c_int, c_int, c_int) -> c_int)(old, new, flags) })
+    let duplicate = || unsafe { next!(dup3: fn(c_int, c_int, c_int) -> c_int)(old, new, flags) };
+    like(libc::SYS_dup3, [old, new], || duplicate_with(old, new, duplicate))
 }

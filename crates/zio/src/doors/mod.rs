@@ -4,16 +4,19 @@
 
 mod copies;
 mod descriptors;
+mod files;
 mod heap;
 mod precautions;
 mod reads;
+mod streams;
 mod writes;
 
 use std::ffi::c_int;
 
 pub(crate) use copies::real_copy;
 use libc::iovec;
-use tasio_interpose::Guard;
+use rustix::io::Errno;
+use tasio_interpose::{Guard, errno};
 
 use crate::buffers::MOST_BUFFERS;
 use crate::critical;
@@ -27,8 +30,19 @@ pub(crate) fn start() {
 /// Such a call goes straight on, and at worst faults.
 #[inline]
 pub(crate) fn enter() -> Option<Guard> {
-    // The handler has no thread-local storage to keep a guard in.
+    // Our threads have no thread-local storage to keep a guard in.
     if critical::on_own_stack() { None } else { Guard::enter() }
+}
+
+/// An argument of type `int`, whose register's upper half means nothing.
+#[expect(clippy::cast_possible_truncation, reason = "see above")]
+fn int(word: usize) -> c_int {
+    word as c_int
+}
+
+/// What a read or a write returns.
+fn count_or_minus_one(result: Result<isize, Errno>) -> isize {
+    result.inspect_err(|error| errno::set(error.raw_os_error())).unwrap_or(-1)
 }
 
 /// How a call names its buffers.

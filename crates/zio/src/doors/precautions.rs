@@ -8,8 +8,9 @@ use std::ffi::{c_int, c_long};
 use tasio_interpose::{borrows_memory, next};
 
 use super::descriptors::{close_range_with, close_with, duplicate_with};
+use super::{files, int};
 use crate::engine::{self, Off, Pause};
-use crate::threads;
+use crate::{persist, threads};
 
 /// What must happen before a call.
 enum Precaution {
@@ -25,12 +26,8 @@ enum Precaution {
     /// Remember that the program has a thread which libc does not count.
     NoteThread,
     Retire(Off),
-}
-
-/// An argument of type `int`, whose register's upper half means nothing.
-#[expect(clippy::cast_possible_truncation, reason = "see above")]
-fn int(word: usize) -> c_int {
-    word as c_int
+    /// The same as for privileges, and stop persisting: the directory will be out of reach.
+    Root,
 }
 
 fn for_clone(flags: usize) -> Precaution {
@@ -59,10 +56,9 @@ fn precaution_for(call: c_long, arguments: &[usize]) -> Precaution {
         // Its flags are behind a pointer, and `syscall` cannot return twice on one stack, so it is a fork.
         libc::SYS_clone3 => Precaution::Pause,
         libc::SYS_exit => Precaution::Stop,
+        libc::SYS_chroot | libc::SYS_pivot_root => Precaution::Root,
         libc::SYS_unshare
         | libc::SYS_setns
-        | libc::SYS_chroot
-        | libc::SYS_pivot_root
         | libc::SYS_capset
         | libc::SYS_landlock_restrict_self => Precaution::Privileges,
         libc::SYS_setuid
@@ -93,6 +89,7 @@ fn precaution_for(call: c_long, arguments: &[usize]) -> Precaution {
 impl Precaution {
     #[inline]
     fn around<R>(self, arguments: &[usize], call: impl FnOnce() -> R) -> R {
+        let _busy = if persist::is_on() { self.for_log() } else { None };
         let mut _pause = None;
         match self {
             Self::None => {}
@@ -100,12 +97,31 @@ impl Precaution {
             Self::Settle => engine::settle(&(arguments[0]..arguments[0].saturating_add(arguments[1]))),
             Self::Pause => _pause = Some(Pause::begin()),
             // A `vfork` child has no handler, and its rights are its own.
-            Self::Privileges | Self::Stop | Self::Retire(_) if borrows_memory() => {}
-            Self::Privileges => _pause = Some(Pause::keeping_descriptor()),
+            Self::Privileges | Self::Root | Self::Stop | Self::Retire(_) if borrows_memory() => {}
+            Self::Privileges | Self::Root => _pause = Some(Pause::keeping_descriptor()),
             Self::Stop => drop(Pause::begin()),
             Self::Retire(reason) => engine::retire(reason),
         }
         call()
+    }
+
+    /// The log's thread is as much in the way as the handler.
+    fn for_log(&self) -> Option<persist::Busy> {
+        match self {
+            Self::None | Self::Settle => None,
+            // It may be a process that shares our memory.
+            Self::NoteThread => Some(persist::before_spawn()),
+            Self::Pause | Self::Privileges => Some(persist::close_log()),
+            // This call does not return.
+            Self::Stop => {
+                drop(persist::close_log());
+                None
+            }
+            Self::Root | Self::Retire(_) => {
+                persist::retire();
+                None
+            }
+        }
     }
 }
 
@@ -180,7 +196,7 @@ unsafe extern "C-unwind" fn syscall(
     let with =
         |a: usize, b: usize| unsafe { next!(syscall: fn(c_long, ...) -> c_long)(call, a, b, c, d, e, f) };
     let narrow = |a: usize, b: usize| c_int::try_from(with(a, b)).unwrap_or(-1);
-    match call {
+    files::around(call, [a, b, c, d, e], || match call {
         libc::SYS_close => close_with(int(a), || narrow(a, b)).into(),
         libc::SYS_close_range => {
             close_range_with(int(a).cast_unsigned(), int(b).cast_unsigned(), |first, last| {
@@ -192,5 +208,5 @@ unsafe extern "C-unwind" fn syscall(
         libc::SYS_dup2 => duplicate_with(int(a), int(b), || narrow(a, b)).into(),
         libc::SYS_dup3 => duplicate_with(int(a), int(b), || narrow(a, b)).into(),
         _ => precaution_for(call, &[a, b, c]).around(&[a, b, c], || with(a, b)),
-    }
+    })
 }

@@ -6,7 +6,8 @@ use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use tasio_interpose::next;
 
 use super::copies::__chk_fail;
-use super::{Form, PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
+use super::{Form, PLAIN_FILE_FLAGS, count_of, count_or_minus_one, is_plausible, vectors};
+use crate::persist::{self, Target};
 use crate::{hints, input, sockets};
 
 /// With other flags, such as `MSG_TRUNC`, the result need not be the number of bytes stored.
@@ -26,6 +27,11 @@ unsafe fn receive<'a>(
     buffers: impl Fn() -> &'a [iovec],
     call: impl Fn(Option<&[iovec]>) -> isize,
 ) -> isize {
+    if persist::any_logged()
+        && let Err(error) = persist::look(Target::Descriptor(fd))
+    {
+        return count_or_minus_one(Err(error));
+    }
     let guard = if sockets::will_return(fd, form == Form::List, &buffers) { None } else { super::enter() };
     let Some(_guard) = guard else { return call(None) };
     // SAFETY: the program passed these buffers to a call that fills them.

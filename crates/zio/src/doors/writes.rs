@@ -6,7 +6,8 @@ use std::ptr;
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use tasio_interpose::next;
 
-use super::{Form, PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
+use super::{Form, PLAIN_FILE_FLAGS, count_of, count_or_minus_one, is_plausible, vectors};
+use crate::persist::{self, Place, Target};
 use crate::{hints, output, sockets};
 
 /// With other flags, such as `MSG_ZEROCOPY`, the kernel may go on reading after the call returns.
@@ -37,9 +38,24 @@ fn transmit<'a>(
     possible.then(|| output::try_gather(fd, buffers(), gathered)).flatten().unwrap_or_else(unchanged)
 }
 
+/// Makes `plain`, unless the write is an append that goes to the log instead.
+#[inline]
+fn store<'a>(fd: c_int, place: Place, buffers: impl Fn() -> &'a [iovec], plain: impl Fn() -> isize) -> isize {
+    if persist::is_on() { count_or_minus_one(persist::write(fd, place, buffers, plain)) } else { plain() }
+}
+
+/// Where `pwritev2` writes.
+fn place_of(offset: off_t, flags: c_int) -> Place {
+    match (offset, flags) {
+        (-1, 0) => Place::Current,
+        (_, 0) => Place::At(offset),
+        _ => Place::Special,
+    }
+}
+
 /// Doors for `name(fd, buffer, len, ...)` that gather with `relative(fd, buffers, count, ...)`.
 macro_rules! single {
-    ($($name:ident, $relative:ident($($argument:ident: $type:ty),*);)*) => {$(
+    ($($name:ident, $relative:ident($($argument:ident: $type:ty),*) at $place:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(fd: c_int, buffer: *const c_void, len: usize, $($argument: $type),*) -> isize {
             let own = [iovec { iov_base: buffer.cast_mut(), iov_len: len }];
@@ -49,39 +65,40 @@ macro_rules! single {
                     next!($relative: fn(c_int, *const iovec, c_int, $($type),*) -> isize)(fd, other.as_ptr(), count_of(other), $($argument),*)
                 };
                 let unchanged = || next!($name: fn(c_int, *const c_void, usize, $($type),*) -> isize)(fd, buffer, len, $($argument),*);
-                transmit(fd, Form::One, true, || &own, gathered, unchanged)
+                store(fd, $place, || &own, || transmit(fd, Form::One, true, || &own, gathered, unchanged))
             }
         }
     )*};
 }
 
 single! {
-    write, writev();
-    pwrite, pwritev(offset: off_t);
-    pwrite64, pwritev64(offset: off_t);
+    write, writev() at Place::Current;
+    pwrite, pwritev(offset: off_t) at Place::At(offset);
+    pwrite64, pwritev64(offset: off_t) at Place::At(offset);
 }
 
 /// Doors for `name(fd, buffers, count, ...)`.
 macro_rules! vectored {
-    ($($name:ident($($argument:ident: $type:ty),*) if $plain:expr;)*) => {$(
+    ($($name:ident($($argument:ident: $type:ty),*) at $place:expr, if $plain:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(fd: c_int, buffers: *const iovec, count: c_int, $($argument: $type),*) -> isize {
             let next = next!($name: fn(c_int, *const iovec, c_int, $($type),*) -> isize);
             // SAFETY: the program's arguments, with buffers that hold the same bytes.
             unsafe {
                 let gathered = |other: &[iovec]| next(fd, other.as_ptr(), count_of(other), $($argument),*);
-                transmit(fd, Form::List, $plain, || vectors(buffers, count), gathered, || next(fd, buffers, count, $($argument),*))
+                let (own, unchanged) = (|| vectors(buffers, count), || next(fd, buffers, count, $($argument),*));
+                store(fd, $place, own, || transmit(fd, Form::List, $plain, own, gathered, unchanged))
             }
         }
     )*};
 }
 
 vectored! {
-    writev() if true;
-    pwritev(offset: off_t) if true;
-    pwritev64(offset: off_t) if true;
-    pwritev2(offset: off_t, flags: c_int) if flags & !PLAIN_FILE_FLAGS == 0;
-    pwritev64v2(offset: off_t, flags: c_int) if flags & !PLAIN_FILE_FLAGS == 0;
+    writev() at Place::Current, if true;
+    pwritev(offset: off_t) at Place::At(offset), if true;
+    pwritev64(offset: off_t) at Place::At(offset), if true;
+    pwritev2(offset: off_t, flags: c_int) at place_of(offset, flags), if flags & !PLAIN_FILE_FLAGS == 0;
+    pwritev64v2(offset: off_t, flags: c_int) at place_of(offset, flags), if flags & !PLAIN_FILE_FLAGS == 0;
 }
 
 /// Sends `buffers` with the address and control data of `header`.
@@ -135,6 +152,10 @@ unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_
     unsafe {
         if !is_plausible(message) {
             return next(fd, message, flags);
+        }
+        // It may be passing a logged file to another process.
+        if persist::any_logged() && (*message).msg_controllen != 0 {
+            persist::try_release(Target::Everything);
         }
         transmit(
             fd,

@@ -71,7 +71,7 @@ pub(crate) fn unpin_at_exit() {
 }
 
 /// The lock is never slept on, since its holder may be a thread that a fork has left behind.
-pub(super) fn soon<T>(lock: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+pub(crate) fn soon<T>(lock: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
     (0..100).find_map(|_| lock.try_lock().inspect_err(|_| std::hint::spin_loop()).ok())
 }
 

@@ -14,7 +14,7 @@ use tasio_interpose::{errno, next};
 use tasio_queues::elision::{Hooks, Memory, Outlet};
 use tasio_queues::{ABI_VERSION, ArenaView};
 
-pub(crate) use self::chunks::{Chunk, end_privacy, forget_in_child, unpin_at_exit};
+pub(crate) use self::chunks::{Chunk, end_privacy, forget_in_child, soon, unpin_at_exit};
 pub(crate) use self::send::{Sendings, landing_for_file};
 use crate::content::Piece;
 use crate::{Range, buffers, doors, engine, hints, policy};
@@ -32,17 +32,21 @@ fn is_of_interest(buffer: &Range) -> bool {
         && policy::shares_with_sockets()
 }
 
+/// Whether `fd` is one of tasio's connections, with these hooks.
+#[inline]
+pub(crate) fn can_elide(fd: c_int) -> bool {
+    // SAFETY: that is its signature, and without the socket library the answer is -1.
+    errno::preserved(|| unsafe { next!(tasio_sock_can_elide: fn(c_int) -> c_int)(fd) }) == 1
+}
+
 /// Whether a door should pass a call on untouched, as the socket library will bring it back here.
 ///
 /// A list that `is_programs` is looked at last, since the kernel would refuse one that cannot be read.
 #[inline]
 pub(crate) fn will_return<'a>(fd: c_int, is_programs: bool, buffers: impl FnOnce() -> &'a [iovec]) -> bool {
-    // SAFETY: that is its signature, and without the socket library the answer is -1.
-    let can_elide =
-        || errno::preserved(|| unsafe { next!(tasio_sock_can_elide: fn(c_int) -> c_int)(fd) }) == 1;
     let are_of_interest = || buffers().iter().any(|buffer| is_of_interest(&buffers::range_of(buffer)));
     #[expect(clippy::if_same_then_else, reason = "the order is the point")]
-    if is_programs { can_elide() && are_of_interest() } else { are_of_interest() && can_elide() }
+    if is_programs { can_elide(fd) && are_of_interest() } else { are_of_interest() && can_elide(fd) }
 }
 
 extern "C" fn concerns(buffer: Memory) -> bool {

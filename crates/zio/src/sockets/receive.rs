@@ -6,9 +6,10 @@ use super::chunks;
 use crate::content::{Content, Piece, copy_bytes};
 use crate::copy::{self, Plan};
 use crate::engine::{self, Steps};
+use crate::original::Original;
 use crate::policy::{self, Cost};
 use crate::stats::{self, Counter};
-use crate::{Range, Ranges, buffers, gaps, hints, input, pages, raw, total};
+use crate::{Range, Ranges, buffers, gaps, hints, input, pages, persist, raw, total};
 
 /// Makes the start of `buffer` read as `run`, and says whether any of it is a span.
 ///
@@ -18,7 +19,7 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
     let to = buffer.start..buffer.start + run.len();
     let offset = arena.offset_of(run.start).filter(|&offset| Pin::is_possible(offset));
     // SAFETY: the client is reading the run.
-    let borrow = || unsafe { chunks::borrow(arena, offset?, run.len()) };
+    let borrow = || unsafe { persist::copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };
     input::mark(&[buffers::vector(to.start, to.len())], to.len());
     let may_be_elided = hints::may_be_elided(&to);
     // SAFETY: the buffer is writable.
@@ -37,8 +38,8 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
         .then(|| engine::start_and_step(|steps| invest(steps, &to, buffer, waiting, offset.is_some())));
     let (absent, drops) = invested.flatten().unwrap_or((absent, Ranges::new()));
     let has_spans = !(absent.is_empty() && drops.is_empty());
-    let source = Content::from(has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone())));
-    let is_borrowed = source.is_none_in_program();
+    let piece = has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone()));
+    let (is_borrowed, source) = (is_in_arena(&piece), Content::from(piece));
     // SAFETY: the run is readable, and the buffer writable.
     match has_spans.then(|| unsafe { copy::carry_out(Plan { source, absent, drops }, &to, run) }).flatten() {
         Some(elided) if is_borrowed => note_borrowed(elided),
@@ -66,8 +67,14 @@ unsafe fn patch(to: &Range, piece: &Piece) -> bool {
         unsafe { copy_bytes(end.start, piece.address + (end.start - to.start), end.len()) };
     }
     copy::account(to, shown.place.len(), 0);
-    note_borrowed(shown.place.len());
+    if is_in_arena(piece) {
+        note_borrowed(shown.place.len());
+    }
     true
+}
+
+fn is_in_arena(piece: &Piece) -> bool {
+    piece.original().is_some_and(Original::is_in_arena)
 }
 
 fn note_borrowed(bytes: usize) {

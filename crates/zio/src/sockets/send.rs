@@ -10,7 +10,7 @@ use tasio_queues::elision::{Memory, Outlet};
 use tasio_queues::{Arena, ArenaView};
 
 use super::chunks::{self, soon};
-use crate::content::{Content, Piece, Source, copy_bytes};
+use crate::content::{Content, Piece, copy_bytes};
 use crate::original::Original;
 use crate::policy::{self, Cost};
 use crate::stats::{self, Counter};
@@ -48,8 +48,7 @@ fn covers(whole: &Range, part: &Range) -> bool {
 /// As the hook's contract says.
 pub(super) unsafe fn offer(outlet: &Outlet, buffer: &Range) -> usize {
     let mut content = view(buffer);
-    let in_program = content.pieces().iter().filter(|piece| matches!(piece.source, Source::Program));
-    if in_program.map(|piece| piece.len).any(|len| len >= policy::shortest_span())
+    if content.has_run_in_program(policy::shortest_span())
         && (policy::threshold()..=policy::LARGEST_MESSAGE).contains(&buffer.len())
         && engine::may_elide()
         && !pages::on_callers_stack(buffer)
