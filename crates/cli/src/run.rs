@@ -42,8 +42,11 @@ pub(crate) fn run(arguments: &Run) -> (String, c_int) {
 
 fn prepare_to_persist(path: &Path) -> Result<Directory, tasio_persist::Error> {
     let directory = recover::claim(path)?;
-    Log::check_room(&directory, Capacity::STANDARD)?;
-    set("TASIO_PERSIST", path.canonicalize().as_deref().unwrap_or(path));
+    match Log::check_room(&directory, Capacity::STANDARD) {
+        Ok(()) => set("TASIO_PERSIST", path.canonicalize().as_deref().unwrap_or(path)),
+        Err(error @ tasio_persist::Error::FileSystem(_)) => say(error),
+        Err(error) => return Err(error),
+    }
     Ok(directory)
 }
 

@@ -11,7 +11,7 @@ pub enum Error {
     #[error("cannot use {0}: another program is persisting there (stop it, or choose another directory)")]
     InUse(PathBuf),
     /// The file system does not promise room for overwriting what has been allocated.
-    #[error("cannot use {0}: a mapped file is not known to be safe on its file system (use ext4 or XFS)")]
+    #[error("cannot keep a log in {0}, so appends stay plain: it needs ext4, XFS or tmpfs")]
     FileSystem(PathBuf),
     /// Another release wrote the log.
     #[error("cannot read {0}: its format is version {1} (recover it with the tasio that wrote it)")]

@@ -12,6 +12,7 @@ mod differential;
 mod elision;
 mod isolation;
 mod operating;
+mod persistence;
 mod policy;
 mod rig;
 mod servers;
