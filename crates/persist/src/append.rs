@@ -68,11 +68,13 @@ impl Appender {
         if parts.len() > MOST_EXTENTS || table > longest {
             return Err(Refusal::TooManyParts);
         }
-        let other = parts.iter().map(|part| if let Part::Other(len) = part { *len } else { 0 }).sum::<usize>();
+        let other =
+            parts.iter().map(|part| if let Part::Other(len) = part { *len } else { 0 }).sum::<usize>();
         let is_inline = table + other <= longest;
         let len = if is_inline { (table + other).next_multiple_of(8) } else { table } as u64;
         if position + len - log.head.load(Acquire) > log.ring.size
- || log.backlog.load(Relaxed) >= log.capacity.most_backlog() {
+            || log.backlog.load(Relaxed) >= log.capacity.most_backlog()
+        {
             return Err(Refusal::Full);
         }
         let lease = (!is_inline).then(|| Lease::take(log, other).ok_or(Refusal::Full)).transpose()?;

@@ -46,7 +46,16 @@ impl Digester {
     /// Starts on a new log in that directory.
     pub fn new(log: Arc<Log>, directory: Directory) -> Self {
         let (checkpoint, targets, held) = (Checkpoint::empty(0), Vec::new(), Vec::new());
-        Self { log, directory, checkpoint, targets, written: 0, held, has_seen_stranger: false, failed_sync: None }
+        Self {
+            log,
+            directory,
+            checkpoint,
+            targets,
+            written: 0,
+            held,
+            has_seen_stranger: false,
+            failed_sync: None,
+        }
     }
 
     /// The log.
@@ -94,7 +103,8 @@ impl Digester {
     fn write(&mut self, record: &Record) -> Result<(), Errno> {
         let (target, memory) = (&mut self.targets[record.file], &self.log.ring.memory);
         self.has_seen_stranger |= fs::fstat(&target.file)?.st_size.cast_unsigned() != target.length;
-        let mut slices = Vec::from_iter(record.extents.iter().map(|at| IoSlice::new(memory.bytes(at.clone()))));
+        let mut slices =
+            Vec::from_iter(record.extents.iter().map(|at| IoSlice::new(memory.bytes(at.clone()))));
         let mut rest = &mut slices[..];
         IoSlice::advance_slices(&mut rest, usize::try_from(target.length - record.offset).unwrap_or(0));
         while !rest.is_empty() {

@@ -52,7 +52,8 @@ impl Header {
 
     pub(crate) fn read(log: &Mapping) -> Result<Self, Unreadable> {
         let header = Self::read_from_bytes(log.bytes(0..size_of::<Self>().min(log.len()))).ok();
-        let header = header.filter(|header| header.magic == MAGIC).ok_or(Unreadable::Corrupt("its header"))?;
+        let header =
+            header.filter(|header| header.magic == MAGIC).ok_or(Unreadable::Corrupt("its header"))?;
         if header.version != VERSION {
             return Err(Unreadable::Version(header.version.get()));
         }

@@ -26,7 +26,13 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn new(file: BorrowedFd<'_>, len: usize, near: usize, access: ProtFlags, flags: MapFlags) -> Result<Self, Errno> {
+    fn new(
+        file: BorrowedFd<'_>,
+        len: usize,
+        near: usize,
+        access: ProtFlags,
+        flags: MapFlags,
+    ) -> Result<Self, Errno> {
         // SAFETY: without `MAP_FIXED` nothing is replaced.
         let start = unsafe { mm::mmap(ptr::without_provenance_mut(near), len, access, flags, file, 0) }?;
         Ok(Self { start: start.cast(), len, is_dax: flags.contains(MapFlags::SYNC) })

@@ -91,7 +91,9 @@ impl Ring {
             let (first, rows) = bytes.split_at_mut(size_of::<Start>());
             first.copy_from_slice(start.as_bytes());
             for (row, extent) in rows.chunks_exact_mut(size_of::<Row>()).zip(&record.extents) {
-                row.copy_from_slice([extent.start, extent.len()].map(|field| U32::new(field as u32)).as_bytes());
+                row.copy_from_slice(
+                    [extent.start, extent.len()].map(|field| U32::new(field as u32)).as_bytes(),
+                );
             }
         });
         let sum = self.sum(place, &record.extents);

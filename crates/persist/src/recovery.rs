@@ -86,7 +86,11 @@ fn read_records(ring: &Ring, checkpoint: &Checkpoint, mark: u64) -> Result<(Vec<
         (*length, position) = (record.end(), position + record.len);
         extents.extend(record.extents);
     }
-    if position < mark { Err(position) } else { Ok((files.into_iter().map(|(_, extents)| extents).collect(), position)) }
+    if position < mark {
+        Err(position)
+    } else {
+        Ok((files.into_iter().map(|(_, extents)| extents).collect(), position))
+    }
 }
 
 /// The new end of one file.
@@ -100,10 +104,17 @@ struct Repair<'a> {
 }
 
 impl<'a> Repair<'a> {
-    fn plan(directory: &Directory, entry: &Entry, log: &'a Mapping, extents: &[Extent]) -> Result<Self, Error> {
+    fn plan(
+        directory: &Directory,
+        entry: &Entry,
+        log: &'a Mapping,
+        extents: &[Extent],
+    ) -> Result<Self, Error> {
         let (path, start) = (directory.path_of(entry.name()), entry.length.get());
         let failed = |cause| match cause {
-            Errno::NOENT | Errno::NOTDIR | Errno::ISDIR | Errno::LOOP | Errno::XDEV => Error::Changed(path.clone()),
+            Errno::NOENT | Errno::NOTDIR | Errno::ISDIR | Errno::LOOP | Errno::XDEV => {
+                Error::Changed(path.clone())
+            }
             cause => Error::System("restore", path.clone(), cause),
         };
         let file = directory.open_file(entry.name(), OFlags::RDWR).map_err(failed)?;
@@ -118,7 +129,9 @@ impl<'a> Repair<'a> {
         for bytes in extents.iter().flat_map(|extent| log.bytes(extent.clone()).chunks(256 << 10)) {
             let found = read_at(&file, &mut buffer[..bytes.len()], offset).map_err(failed)?;
             // A power cut can leave zeros where a digest had been writing, and nothing else.
-            if !bytes.starts_with(found) && found.iter().zip(bytes).any(|(&found, &byte)| found != byte && found != 0) {
+            if !bytes.starts_with(found)
+                && found.iter().zip(bytes).any(|(&found, &byte)| found != byte && found != 0)
+            {
                 return Err(Error::Changed(path));
             }
             pieces.push((bytes, offset));

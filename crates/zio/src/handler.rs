@@ -17,8 +17,8 @@ use rustix::thread::futex;
 use crate::bare_thread::{self, BareThread};
 use crate::critical::Stack;
 use crate::engine::{self, Next};
-use crate::userfault::Userfault;
 use crate::raw;
+use crate::userfault::Userfault;
 
 // SAFETY: the stack is this thread's alone, and it is started under the lock.
 static THREAD: BareThread = unsafe { BareThread::on(Stack::Handler) };

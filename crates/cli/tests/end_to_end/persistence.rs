@@ -150,7 +150,11 @@ fn a_full_disk_is_an_error_that_loses_nothing() {
              \"$0\" recover .; ../compiled checking"
         ),
     );
-    assert!(in_recovery.status.success() && in_recovery.stderr.contains("free some space"), "{}", in_recovery.stderr);
+    assert!(
+        in_recovery.status.success() && in_recovery.stderr.contains("free some space"),
+        "{}",
+        in_recovery.stderr
+    );
 }
 
 #[test]

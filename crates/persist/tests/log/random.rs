@@ -32,7 +32,8 @@ fn cut_power_after(steps: &[Step], seed: u64) {
     let folder = Folder::with(&[(NAMES[0], b"old"), (NAMES[1], b"")]);
     let mut writer = Writer::start(&folder, &NAMES);
     let lengths = |writer: &Writer| Vec::from_iter(writer.contents.iter().map(Vec::len));
-    let (mut on_disk, mut acknowledged, mut digested) = (folder.read(LOG_NAME), lengths(&writer), lengths(&writer));
+    let (mut on_disk, mut acknowledged, mut digested) =
+        (folder.read(LOG_NAME), lengths(&writer), lengths(&writer));
     for (number, step) in (0..).zip(steps) {
         let mut step = step;
         if let &Step::Append { file, input, other } = step {

@@ -70,7 +70,11 @@ fn for_mmap(flags: usize, source: usize) -> Effect {
 }
 
 fn for_limit(resource: usize, new: usize) -> Effect {
-    if int(resource).cast_unsigned() == libc::RLIMIT_FSIZE && new != 0 { Change(Everything) } else { Effect::None }
+    if int(resource).cast_unsigned() == libc::RLIMIT_FSIZE && new != 0 {
+        Change(Everything)
+    } else {
+        Effect::None
+    }
 }
 
 impl Effect {

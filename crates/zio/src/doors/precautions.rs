@@ -57,10 +57,9 @@ fn precaution_for(call: c_long, arguments: &[usize]) -> Precaution {
         libc::SYS_clone3 => Precaution::Pause,
         libc::SYS_exit => Precaution::Stop,
         libc::SYS_chroot | libc::SYS_pivot_root => Precaution::Root,
-        libc::SYS_unshare
-        | libc::SYS_setns
-        | libc::SYS_capset
-        | libc::SYS_landlock_restrict_self => Precaution::Privileges,
+        libc::SYS_unshare | libc::SYS_setns | libc::SYS_capset | libc::SYS_landlock_restrict_self => {
+            Precaution::Privileges
+        }
         libc::SYS_setuid
         | libc::SYS_setreuid
         | libc::SYS_setresuid

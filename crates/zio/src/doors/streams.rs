@@ -56,7 +56,9 @@ by_path! {
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
     // SAFETY: the program's arguments.
-    open_with(Target::Descriptor(fd), || unsafe { next!(fdopen: fn(c_int, *const c_char) -> *mut FILE)(fd, mode) })
+    open_with(Target::Descriptor(fd), || unsafe {
+        next!(fdopen: fn(c_int, *const c_char) -> *mut FILE)(fd, mode)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -52,7 +52,12 @@ pub(super) fn allow_cancellation() {
     pthread_testcancel();
 }
 
-fn try_log(file: BorrowedFd<'_>, inode: u64, place: Place, buffers: &[iovec]) -> Result<Option<usize>, Errno> {
+fn try_log(
+    file: BorrowedFd<'_>,
+    inode: u64,
+    place: Place,
+    buffers: &[iovec],
+) -> Result<Option<usize>, Errno> {
     let len = buffers.iter().fold(0usize, |len, buffer| len.saturating_add(buffer.iov_len));
     if !(1..=policy::LARGEST_COPY).contains(&len) || !buffers::are_plausible(buffers) {
         return Ok(None);
@@ -136,7 +141,8 @@ impl<'a> Request<'a> {
         let Some((log, length)) = found else { return Ok(None) };
         let (mut parts, mut others) = (Vec::with_capacity(content.pieces().len()), Vectors::new());
         for piece in content.pieces() {
-            let leased = piece.original().and_then(|original| original.part_of(&log, piece.address, piece.len));
+            let leased =
+                piece.original().and_then(|original| original.part_of(&log, piece.address, piece.len));
             others.extend(leased.is_none().then(|| buffers::vector(piece.address, piece.len)));
             parts.push(leased.unwrap_or(Part::Other(piece.len)));
         }
@@ -158,10 +164,18 @@ impl<'a> Request<'a> {
 
 /// Fills `room` from `buffers`. The kernel does it, so that a bad address is an error and not a crash.
 fn gather(buffers: &[iovec], room: &mut [u8]) -> bool {
-    let (own, room) = (rustix::thread::gettid(), iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() });
+    let (own, room) =
+        (rustix::thread::gettid(), iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() });
     // SAFETY: only the room is written to.
     let read = || unsafe {
-        libc::process_vm_readv(own.as_raw_nonzero().get(), &room, 1, buffers.as_ptr(), buffers.len() as u64, 0)
+        libc::process_vm_readv(
+            own.as_raw_nonzero().get(),
+            &room,
+            1,
+            buffers.as_ptr(),
+            buffers.len() as u64,
+            0,
+        )
     };
     errno::preserved(read) == room.iov_len.cast_signed()
 }

@@ -70,7 +70,10 @@ impl Digest {
         self.carry_out(|digester| work(digester.as_mut().expect("the thread ends without one")))
     }
 
-    fn carry_out<R: Send + 'static>(&self, work: impl FnOnce(&mut Option<Digester>) -> R + Send + 'static) -> R {
+    fn carry_out<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Option<Digester>) -> R + Send + 'static,
+    ) -> R {
         let reply = Arc::new((Mutex::new(None), AtomicU32::new(0)));
         let shared = Arc::clone(&reply);
         *self.0.job.lock() = Some(Box::new(move |digester| {
@@ -109,7 +112,8 @@ impl Digest {
 
     /// Ends the thread, and removes the log unless it still holds something.
     pub(super) fn stop(self) -> Result<(), Error> {
-        let removed = self.carry_out(|digester| digester.take().map_or(Ok(()), |it| it.remove_log_if_empty()));
+        let removed =
+            self.carry_out(|digester| digester.take().map_or(Ok(()), |it| it.remove_log_if_empty()));
         THREAD.join();
         removed
     }

@@ -66,9 +66,9 @@ pub(crate) fn forget_stream(fd: c_int) {
 
 fn has_stream(inode: u64) -> bool {
     let words = (0..).step_by(64).zip(&STREAMS).map(|(first, word)| (first, word.load(SeqCst)));
-    let listed = words
-        .filter(|&(_, word)| word != 0)
-        .flat_map(|(first, word)| (0..64).filter(move |bit| word >> bit & 1 != 0).map(move |bit| first + bit));
+    let listed = words.filter(|&(_, word)| word != 0).flat_map(|(first, word)| {
+        (0..64).filter(move |bit| word >> bit & 1 != 0).map(move |bit| first + bit)
+    });
     HAS_UNLISTED_STREAM.load(SeqCst) || (0..3).chain(listed).any(|fd| files::inode_of(fd) == Some(inode))
 }
 

@@ -11,8 +11,8 @@ use tasio_interpose::errno;
 use tasio_interpose::hidden::HiddenFd;
 use tasio_persist::{Directory, Error, Identity, Sign, recover};
 
-use crate::sockets::soon;
 use crate::raw;
+use crate::sockets::soon;
 
 pub(super) struct Home {
     /// With no symbolic link in it.

@@ -62,7 +62,8 @@ pub(crate) unsafe fn copy_into_log(run: &Range) -> Option<Piece> {
         original.claim_rest(address, run.len()).then_some((original, address))
     };
     let fresh = || {
-        let lease = (original::held() <= policy::MOST_HELD).then(|| lease(run.len().max(ROOM_FOR_RUNS)))??;
+        let lease =
+            (original::held() <= policy::MOST_HELD).then(|| lease(run.len().max(ROOM_FOR_RUNS)))??;
         Some(Original::in_log(lease))
     };
     let (original, address) = continued().or_else(fresh)?;

@@ -12,8 +12,8 @@ use tasio_persist::{Appender, Digester, Error, FileNumber, Identity, Log, Part, 
 use super::digest::Digest;
 use super::fitness::{self, Obstacle};
 use super::{files, home, landing};
-use crate::raw::{self, BlockedSignals};
 use crate::policy;
+use crate::raw::{self, BlockedSignals};
 
 /// Starting and releasing take a dozen syncs, so appends stay plain for this many milliseconds afterwards.
 const REST: u64 = 1000;
@@ -103,8 +103,11 @@ impl State {
             self.0 = Some(Session { digest, appender, files: Vec::new(), is_ahead: false, copied: 0 });
             HAS_HAD_LOG.store(true, SeqCst);
         }
-        let (session, identity) = (self.0.as_mut().ok_or(Obstacle::NoLog)?, Identity { inode, ..home.identity });
-        let added = session.digest.ask(move |digester| Ok((digester.add(&name, identity), digester.has_seen_stranger())));
+        let (session, identity) =
+            (self.0.as_mut().ok_or(Obstacle::NoLog)?, Identity { inode, ..home.identity });
+        let added = session
+            .digest
+            .ask(move |digester| Ok((digester.add(&name, identity), digester.has_seen_stranger())));
         match added {
             Ok((Ok(Some((number, length))), _)) => session.files.push(File { inode, number, length }),
             Ok((_, true)) => return Err(Obstacle::Stranger),

@@ -19,7 +19,8 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
     let to = buffer.start..buffer.start + run.len();
     let offset = arena.offset_of(run.start).filter(|&offset| Pin::is_possible(offset));
     // SAFETY: the client is reading the run.
-    let borrow = || unsafe { persist::copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };
+    let borrow =
+        || unsafe { persist::copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };
     input::mark(&[buffers::vector(to.start, to.len())], to.len());
     let may_be_elided = hints::may_be_elided(&to);
     // SAFETY: the buffer is writable.

@@ -47,9 +47,11 @@ impl Server {
         tls: bool,
     ) -> Result<Command> {
         let reading = match self {
-            Self::NginxDirect => "aio threads; directio 4k;",
-            Self::NginxCold => "aio threads; sendfile on;",
-            Self::NginxCached => "sendfile on; open_file_cache max=4096;",
+            // A read that ends off a block's edge goes through the page cache, so the buffer holds just the
+            // whole blocks of a chunk.
+            Self::NginxDirect => "aio threads; directio 4k; output_buffers 1 292k;",
+            Self::NginxCold => "aio threads; sendfile on; output_buffers 1 320k;",
+            Self::NginxCached => "sendfile on; open_file_cache max=4096; output_buffers 1 320k;",
             Self::TasioKernel | Self::Tasio => {
                 let mut command = testbed.command(Side::Server, &testbed.settings.tasio);
                 command.arg("stream").arg(root).arg(format!("--listen={address}"));
@@ -75,7 +77,7 @@ fn nginx_configuration(root: &Path, address: SocketAddr, tls: bool, reading: &st
          events {{ worker_connections 8192; multi_accept on; }}
          http {{
            access_log off; keepalive_requests 1000000000; {folders}
-           {reading} tcp_nopush on; output_buffers 1 320k;
+           {reading} tcp_nopush on;
            ssl_protocols TLSv1.3; ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256; ssl_buffer_size 16k;
            ssl_certificate cert.pem; ssl_certificate_key key.pem;
            server {{ listen {address} {ssl} backlog=4096; root \"{root}\"; }}
