@@ -25,6 +25,7 @@ use clap::{Args, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tasio_rig::Namespace;
+use tempfile::TempDir;
 
 use self::experiments::{Case, Experiment, Work};
 use self::results::{Figures, Point, Results};
@@ -127,6 +128,12 @@ pub(crate) fn name_of(value: impl ValueEnum) -> String {
 
 pub(crate) fn chosen<T: ValueEnum + PartialEq>(named: &[T]) -> Vec<T> {
     T::value_variants().iter().filter(|value| named.is_empty() || named.contains(value)).cloned().collect()
+}
+
+/// A folder in the directory that `--disk` names.
+fn folder_on_disk(disk: &std::path::Path, what: &str) -> Result<TempDir> {
+    let made = disk.canonicalize().and_then(|disk| TempDir::with_prefix_in(format!("tasio-{what}-"), disk));
+    made.with_context(|| format!("cannot make the {what} in {} (see --disk)", disk.display()))
 }
 
 fn plan(options: &Options) -> Result<Vec<(Experiment, Vec<Case>)>> {

@@ -1,7 +1,10 @@
-//! The zIO paper's breakdown: large messages on the kernel, on tasio's TCP, with zIO, and with both joined.
+//! The zIO paper's breakdown: large messages on the kernel, on tasio's TCP, with zIO, with both joined, and
+//! with persistence.
 
+use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -14,7 +17,7 @@ use super::cpu_time::CpuTime;
 use super::programs::{run_client, start_server, tcp};
 use super::results::Figures;
 use super::testbed::{Path, Side, Stack, Testbed};
-use super::{Settings, chosen, parse_seconds, patience};
+use super::{Settings, chosen, folder_on_disk, parse_seconds, patience};
 use crate::noise::noise;
 use crate::statistics::median;
 
@@ -23,12 +26,17 @@ const MESSAGE: usize = 64 << 10;
 const LISTENERS: usize = 100;
 
 const RATE: &str = "rate";
+/// Redis's directory, within the testbed's.
+const DATA: &str = "data";
 
 #[derive(Args)]
 pub(crate) struct Options {
     /// Which to run [default: all].
     #[arg(value_name = "EXPERIMENT")]
     experiments: Vec<Experiment>,
+    /// A directory on the disk where synced-set keeps its append-only file for a while.
+    #[arg(long, value_name = "DIR", default_value = "target")]
+    disk: PathBuf,
     /// For about how long each point is measured in each round.
     #[arg(long, default_value = "1", value_parser = parse_seconds)]
     seconds: Duration,
@@ -42,8 +50,10 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Experiment {
-    /// Redis SET of 256 KiB with an append-only file
+    /// Redis SET of 256 KiB with an append-only file in memory
     Set,
+    /// The same on a disk, with an fsync before each reply
+    SyncedSet,
     /// Redis GET of 256 KiB
     Get,
     /// Messages of 64 KiB, each passed on to 100 listeners
@@ -57,13 +67,23 @@ enum Layer {
     Tcp,
     Zio,
     Joined,
+    Persisting,
+    PersistingOnKernel,
 }
 
-const LAYERS: [(Layer, &str); 4] = [
+impl Layer {
+    fn persists(self) -> bool {
+        matches!(self, Self::Persisting | Self::PersistingOnKernel)
+    }
+}
+
+const LAYERS: [(Layer, &str); 6] = [
     (Layer::Kernel, "Kernel"),
     (Layer::Tcp, "TCP alone"),
     (Layer::Zio, "With zIO"),
     (Layer::Joined, "Joined"),
+    (Layer::Persisting, "Joined, persisting"),
+    (Layer::PersistingOnKernel, "Kernel's TCP, persisting"),
 ];
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -74,9 +94,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     );
     println!("|---|---|---|---|---|---|");
     for experiment in chosen(&options.experiments) {
-        let round = |_| LAYERS.iter().map(|&(layer, _)| measure(&settings, experiment, layer)).collect();
+        let appends = matches!(experiment, Experiment::Set | Experiment::SyncedSet);
+        let layers = Vec::from_iter(LAYERS.into_iter().filter(|(layer, _)| appends || !layer.persists()));
+        let round = |_| {
+            layers.iter().map(|&(layer, _)| measure(&settings, experiment, layer, &options.disk)).collect()
+        };
         let rounds: Vec<Vec<Figures>> = (0..options.rounds).map(round).collect::<Result<_>>()?;
-        for (index, (_, layer)) in LAYERS.iter().enumerate() {
+        for (index, (_, layer)) in layers.iter().enumerate() {
             let of =
                 |figure: &dyn Fn(&[Figures]) -> f64| Vec::from_iter(rounds.iter().map(|round| figure(round)));
             let ratios = of(&|round| round[index][RATE] / round[0][RATE]);
@@ -93,21 +117,47 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// The client has tasio's TCP whenever the server does, and never zIO.
+/// The client has tasio's TCP whenever the server does, and never zIO. A server persists in `data`.
 fn command(testbed: &Testbed<'_>, side: Side, layer: Layer, program: impl AsRef<std::ffi::OsStr>) -> Command {
-    let has_zio = side == Side::Server && matches!(layer, Layer::Zio | Layer::Joined);
-    let mut command = testbed.program_with(side, if has_zio { &[] } else { &["--no-zio"] }, program);
-    command.envs((layer == Layer::Zio).then_some(("TASIO_ZIO_SOCKETS", "copy")));
-    command
+    match (side, layer) {
+        (Side::Client, _) | (_, Layer::Kernel | Layer::Tcp) => {
+            testbed.program_with(side, &["--no-zio"], program)
+        }
+        (_, Layer::Zio | Layer::Joined) => {
+            let mut command = testbed.program_with(side, &[], program);
+            command.envs((layer == Layer::Zio).then_some(("TASIO_ZIO_SOCKETS", "copy")));
+            command
+        }
+        (_, Layer::Persisting) => testbed.program_with(side, &["--persist", DATA], program),
+        (_, Layer::PersistingOnKernel) => {
+            let mut command = testbed.command(side, &testbed.settings.tasio);
+            command.args(["run", "--no-tcp", "--persist", DATA, "--"]).arg(program);
+            command
+        }
+    }
 }
 
-fn measure(settings: &Settings, experiment: Experiment, layer: Layer) -> Result<Figures> {
-    let stack = if layer == Layer::Kernel { Stack::Kernel } else { Stack::Tasio };
+fn measure(
+    settings: &Settings,
+    experiment: Experiment,
+    layer: Layer,
+    disk: &std::path::Path,
+) -> Result<Figures> {
+    // This outlasts the server, which writes there.
+    let on_disk = (experiment == Experiment::SyncedSet).then(|| folder_on_disk(disk, "data")).transpose()?;
+    let stack =
+        if matches!(layer, Layer::Kernel | Layer::PersistingOnKernel) { Stack::Kernel } else { Stack::Tasio };
     let mut testbed = Testbed::new(settings, Path::Link, stack, true)?;
-    let figures = match experiment {
-        Experiment::Set | Experiment::Get => redis(&mut testbed, layer, experiment == Experiment::Set),
-        Experiment::FanOut => fan_out(&mut testbed, layer),
+    match &on_disk {
+        Some(folder) => symlink(folder, testbed.file(DATA)),
+        None => fs::create_dir(testbed.file(DATA)),
     }?;
+    let figures = match experiment {
+        Experiment::FanOut => fan_out(&mut testbed, layer),
+        _ => redis(&mut testbed, layer, experiment),
+    }?;
+    let has_log = testbed.file(DATA).join(".tasio-log").exists();
+    ensure!(has_log == layer.persists(), "the server logged no append: see docs/persistence.md");
     testbed.check_carrier().map(|()| figures)
 }
 
@@ -118,13 +168,16 @@ fn figures(rate: f64, count: f64, [before, after]: [CpuTime; 2]) -> Figures {
 }
 
 /// Eight clients, and one key. The first run sets it, the second warms up, and the third counts.
-fn redis(testbed: &mut Testbed<'_>, layer: Layer, is_set: bool) -> Result<Figures> {
-    /// The append-only file is in memory, and takes this many values twice.
+fn redis(testbed: &mut Testbed<'_>, layer: Layer, experiment: Experiment) -> Result<Figures> {
+    /// The append-only file may be in memory, and takes this many values twice.
     const MOST_SETS: f64 = 2000.0;
+    let is_set = experiment != Experiment::Get;
+    let sync = if experiment == Experiment::SyncedSet { "always" } else { "everysec" };
     let address = testbed.address(Side::Server)?;
     let (ip, port, log) = (tcp(&address)?.ip(), tcp(&address)?.port(), if is_set { "yes" } else { "no" });
     let flags = format!(
-        "--bind {ip} --port {port} --protected-mode no --appendonly {log} --auto-aof-rewrite-percentage 0"
+        "--bind {ip} --port {port} --protected-mode no --dir {DATA} --appendonly {log} --appendfsync {sync} \
+         --auto-aof-rewrite-percentage 0"
     );
     let mut server = command(testbed, Side::Server, layer, "redis-server");
     start_server(testbed, server.args(["--save", ""]).args(flags.split(' ')), &address)?;

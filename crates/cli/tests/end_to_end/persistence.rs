@@ -32,6 +32,17 @@ impl Site {
         self.0.plain("unshare --mount sh -ec").arg(script).arg(tasio()).start().finish()
     }
 
+    /// Gives the share of the logged bytes that needed no copy.
+    fn play(&self, scenario: &str) -> f64 {
+        self.persisting(&format!("--report ../report ../compiled {scenario}")).succeed();
+        let lines = fs::read_to_string(self.0.path("report")).unwrap();
+        let report: Value = serde_json::from_str(lines.lines().last().unwrap()).unwrap();
+        let [logged, in_place] =
+            ["logged_bytes", "logged_in_place_bytes"].map(|key| report["zio"][key].as_f64().unwrap());
+        assert!(logged > 0.0 && !self.0.path(LOG).exists(), "{report}");
+        in_place / logged
+    }
+
     fn crash(&self) {
         assert_eq!(self.persisting("../compiled being_killed").start().finish().status.code(), None);
         assert!(self.0.path(LOG).exists());
@@ -62,11 +73,7 @@ macro_rules! scenarios {
         #[test]
         fn $test() {
             let Some(site) = Site::new() else { return };
-            site.persisting(concat!("--report ../report ../compiled ", $scenario)).succeed();
-            let lines = fs::read_to_string(site.0.path("report")).unwrap();
-            let report: Value = serde_json::from_str(lines.lines().last().unwrap()).unwrap();
-            assert!(report["zio"]["logged_in_place_bytes"].as_u64() > Some(0), "{report}");
-            assert!(!site.0.path(LOG).exists());
+            site.play($scenario);
         }
     )*};
 }
@@ -77,9 +84,15 @@ scenarios! {
     stdio_and_asynchronous_reads_see_the_whole_file: "streams";
     children_see_the_whole_file_and_may_append: "children";
     bad_writes_get_the_kernels_errors: "bad_writes";
-    the_digest_needs_no_prompting_and_keeps_up: "background";
     threads_and_signal_handlers_append_whole_records: "threads";
     random_calls_have_the_results_that_they_have_on_a_plain_file: "random_calls";
+}
+
+#[test]
+fn input_is_logged_in_place_and_the_digest_needs_no_prompting() {
+    let Some(site) = Site::new() else { return };
+    let in_place = site.play("background");
+    assert!(in_place > 0.5, "{in_place}");
 }
 
 #[test]

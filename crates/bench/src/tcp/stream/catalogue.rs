@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use rustix::fs::{Advice, fadvise, syncfs};
 use tempfile::TempDir;
 
-use crate::tcp::patience;
 use crate::tcp::worker::Contents;
+use crate::tcp::{folder_on_disk, patience};
 
 pub(super) struct Catalogue {
     folder: TempDir,
@@ -17,10 +17,7 @@ pub(super) struct Catalogue {
 
 impl Catalogue {
     pub(super) fn new(within: &Path, chunks: usize) -> Result<Self> {
-        let made =
-            within.canonicalize().and_then(|within| TempDir::with_prefix_in("tasio-catalogue-", within));
-        let folder =
-            made.with_context(|| format!("cannot make the catalogue in {} (see --disk)", within.display()))?;
+        let folder = folder_on_disk(within, "catalogue")?;
         let (catalogue, contents) = (Self { folder, chunks }, Contents::new());
         for chunk in 0..chunks {
             patience::check()?;
