@@ -47,9 +47,9 @@ impl Server {
         tls: bool,
     ) -> Result<Command> {
         let reading = match self {
-            // A read that ends off a block's edge goes through the page cache, so the buffer holds just the
-            // whole blocks of a chunk.
-            Self::NginxDirect => "aio threads; directio 4k; output_buffers 1 292k;",
+            // The fastest size that was tried. A read that ends off a block's edge goes through the page cache, so
+            // a buffer that took a whole chunk would not be read directly at all.
+            Self::NginxDirect => "aio threads; directio 4k; output_buffers 1 128k;",
             Self::NginxCold => "aio threads; sendfile on; output_buffers 1 320k;",
             Self::NginxCached => "sendfile on; open_file_cache max=4096; output_buffers 1 320k;",
             Self::TasioKernel | Self::Tasio => {
@@ -66,7 +66,7 @@ impl Server {
     }
 }
 
-/// One worker for its one CPU, no log, one read for each chunk, and the cipher that tasio uses.
+/// One worker for its one CPU, no log, and the cipher that tasio uses.
 fn nginx_configuration(root: &Path, address: SocketAddr, tls: bool, reading: &str) -> String {
     let (root, ssl) = (root.display(), if tls { "ssl" } else { "" });
     let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
