@@ -113,10 +113,11 @@ fn a_closed_socket_waits_a_minute_for_the_peers_fin() {
 }
 
 #[test]
-fn time_wait_answers_a_repeated_fin() {
+fn time_wait_answers_and_counts_a_repeated_fin() {
     let mut net = in_time_wait(syn());
     net.send(fin(1, 2));
     net.expect(ack(2, 2));
+    assert_eq!(net.dropped("duplicate"), 1);
 }
 
 #[test]

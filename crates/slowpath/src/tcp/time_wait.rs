@@ -65,10 +65,13 @@ impl<H: Host> SlowPath<H> {
             if headers.seq == wait.receive_next {
                 self.remove_tcb(id);
             }
-        } else if segment.seq_len() != 0 && self.tcbs[id.0].challenges.allows_challenge(self.now) {
-            self.acknowledge_in_time_wait(id, wait);
-            if headers.flags.contains(Flags::FIN) {
-                self.timers.set(Timer::Expire(id), self.now + LENGTH);
+        } else if segment.seq_len() != 0 {
+            self.drop_frame(if headers.seq < wait.receive_next { "duplicate" } else { "out_of_window" });
+            if self.tcbs[id.0].challenges.allows_challenge(self.now) {
+                self.acknowledge_in_time_wait(id, wait);
+                if headers.flags.contains(Flags::FIN) {
+                    self.timers.set(Timer::Expire(id), self.now + LENGTH);
+                }
             }
         }
     }
