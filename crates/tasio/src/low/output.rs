@@ -141,6 +141,9 @@ impl Output<'_> {
     /// It is zero until there is room for about ten segments, and [`Sent`](super::EventKind::Sent) or the
     /// writing of the promised bytes is the time to ask again. With nothing promised or in flight it is
     /// never zero, since TCP probes a closed window only for bytes that wait.
+    ///
+    /// A connection through the kernel is offered ten segments more than fit, and may become
+    /// [full](Self::is_full) until the next `Sent`.
     pub fn room(&mut self, promised: usize) -> usize {
         if !self.may_send() {
             return 0;
