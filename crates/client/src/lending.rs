@@ -125,6 +125,11 @@ impl Sending<'_> {
         (backlog, (!self.0.spliced).then(|| pipe.window()))
     }
 
+    /// How many bytes wait for their turn in the fast path.
+    pub fn queued(&self) -> u32 {
+        if self.0.spliced || self.0.is_lost() { 0 } else { self.0.end.outgoing().queued() }
+    }
+
     /// Whether the stream holds fewer than `mark` bytes. If not, it reports room once it does.
     pub fn drains_below(&self, mark: u32) -> bool {
         let pipe = self.0.end.outgoing();

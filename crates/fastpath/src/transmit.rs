@@ -90,7 +90,10 @@ impl Active<'_> {
     ) -> Result<(usize, bool), Corrupt> {
         let mut sent = 0;
         while sent < quota {
-            let Some(mut plan) = self.plan(turn.now)? else { return Ok((sent, false)) };
+            let Some(mut plan) = self.plan(turn.now)? else {
+                self.flow.end.incoming().catch_up();
+                return Ok((sent, false));
+            };
             let segments = if turn.offloads.checksum {
                 self.lengthen(&mut plan, quota - sent, turn.offloads)?
             } else {

@@ -85,6 +85,8 @@ struct Reading {
     /// If not zero, the writer wants to hear once the backlog is below this.
     wake_below: AtomicU32,
     window: AtomicU32,
+    /// The end of the data when the reader last had nothing more that it could do with it.
+    caught_up: AtomicU32,
     lock: Lock,
 }
 
@@ -207,6 +209,18 @@ impl Stream {
     #[inline]
     pub fn set_window(&self, window: u32) {
         self.reading.window.store(window, Ordering::Relaxed);
+    }
+
+    /// How many bytes have been written since the fast path last [caught up](Self::catch_up), and are not released.
+    pub fn queued(&self) -> u32 {
+        let caught_up = self.reading.caught_up.load(Ordering::Acquire);
+        self.written().position().wrapping_sub(caught_up).min(self.readable())
+    }
+
+    /// The fast path has sent all that its windows and its pacing allow.
+    #[inline]
+    pub fn catch_up(&self) {
+        self.reading.caught_up.store(self.written().position(), Ordering::Release);
     }
 
     /// How many of `wanted` bytes the limit lets the writer add at `end`.
@@ -428,6 +442,7 @@ impl Stream {
             &writing.limit,
             &reading.wake_below,
             &reading.window,
+            &reading.caught_up,
         ] {
             word.store(0, Ordering::Relaxed);
         }

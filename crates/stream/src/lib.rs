@@ -17,6 +17,7 @@ mod channel;
 mod client;
 mod disk;
 mod http;
+mod lead;
 mod server;
 mod tls;
 mod worker;

@@ -11,10 +11,14 @@ use tasio::low::{Event, EventKind, Id, Poller};
 use crate::Error;
 use crate::client::{Client, Next};
 use crate::disk::Disk;
+use crate::lead::Lead;
 use crate::server::Site;
 
 /// How often the clients' deadlines are looked at.
 const SWEEP_GAP: Duration = Duration::from_millis(500);
+
+/// How soon it looks again, while its clients wait for the service to catch up.
+const LEAD_GAP: Duration = Duration::from_millis(1);
 
 /// Names a client. Its key is also its connection's token, and may come to be another's.
 #[derive(Clone, Copy)]
@@ -36,6 +40,7 @@ pub(crate) struct Worker<'a> {
     seats: Slab<Seat>,
     /// The clients that may be due a read. They take turns, and have no buffer until then.
     queue: VecDeque<Name>,
+    lead: Lead<Id>,
     now: Instant,
 }
 
@@ -44,13 +49,17 @@ impl<'a> Worker<'a> {
         let (mut poller, disk) = (Poller::new().map_err(Error::Worker)?, Disk::new());
         disk.bell().map_or(Ok(()), |bell| poller.wake_on(bell)).map_err(Error::Worker)?;
         poller.listen_shared(address, 0).map_err(|cause| Error::Listen { address, cause })?;
-        Ok(Self { site, disk, poller, seats: Slab::new(), queue: VecDeque::new(), now: Instant::now() })
+        let (seats, queue) = (Slab::new(), VecDeque::new());
+        Ok(Self { site, disk, poller, seats, queue, lead: Lead::new(), now: Instant::now() })
     }
 
     pub(crate) fn run(mut self) -> io::Error {
         let (mut events, mut next_sweep) = (Vec::new(), self.now);
         loop {
-            let wait = self.disk.longest_wait().min(next_sweep.saturating_duration_since(self.now));
+            let mut wait = self.disk.longest_wait().min(next_sweep.saturating_duration_since(self.now));
+            if !self.queue.is_empty() {
+                wait = wait.min(LEAD_GAP);
+            }
             if let Err(error) = self.poller.poll(&mut events, Some(wait)) {
                 return error;
             }
@@ -88,7 +97,9 @@ impl<'a> Worker<'a> {
     fn handle_reads(&mut self) {
         while let Some((name, read, outcome)) = self.disk.next_finished() {
             if let Some(seat) = self.seat(name) {
+                let len = read.place.len();
                 seat.client.handle_read(read, outcome);
+                self.lead.add(name.id, len, self.now);
                 self.advance(name);
             }
         }
@@ -96,7 +107,10 @@ impl<'a> Worker<'a> {
 
     /// All that this starts reaches the disk in one system call.
     fn start_reads(&mut self) {
-        while self.disk.has_room()
+        let queued = |id| self.poller.stream(id).map_or(0, |(_, output)| output.queued());
+        let is_wanted = self.lead.is_short(self.now, queued);
+        while is_wanted
+            && self.disk.has_room()
             && let Some(name) = self.queue.pop_front()
         {
             self.seat(name).into_iter().for_each(|seat| seat.is_queued = false);

@@ -151,6 +151,17 @@ impl Output<'_> {
         self.outbox.flight.get_or_insert_default().room(&self.sink, promised)
     }
 
+    /// About how many written bytes wait for the service or its device, and not for the peer. It is always zero for a
+    /// connection that is spliced or the kernel's, and no event says that it has fallen.
+    ///
+    /// A program that is faster than the device would otherwise fill the [room](Self::room) of all its connections.
+    pub fn queued(&self) -> usize {
+        match &self.sink {
+            Sink::Accelerated(stream, _) => stream.queued() as usize,
+            Sink::Kernel(_) => 0,
+        }
+    }
+
     /// At least `len` bytes that this connection can [send](Self::send) with no copy. Fewer are given only if
     /// that is over [`Buffer::LARGEST`]. It fails only if the process has run out of memory.
     pub fn buffer(&mut self, len: usize) -> io::Result<Buffer> {
