@@ -122,6 +122,13 @@ impl Pin {
         self.chunk.offset
     }
 
+    /// Gives the chunk back, and its pages to the kernel unless it has another owner.
+    pub fn discard(self) {
+        if !self.arena.pool().is_shared(self.chunk.offset) {
+            self.bytes().discard();
+        }
+    }
+
     /// The whole chunk.
     pub fn bytes(&self) -> Bytes<'_> {
         self.arena.mapping.bytes(self.chunk.offset as usize, Self::LEN).expect("the pool lies in the arena")

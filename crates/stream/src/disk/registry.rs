@@ -26,12 +26,13 @@ impl Registry {
     pub(super) fn index_of(&mut self, ring: &Submitter<'_>, buffer: &Buffer) -> Option<u16> {
         let block = buffer.block();
         let memory = block.memory()?;
-        match self.blocks.get(&memory.addr().get()) {
-            Some((known, index)) if known.memory().is_some() => return *index,
-            // The entry has the pages of an earlier block at these addresses, and a read into them would be lost.
-            Some(_) => self.tidy(ring),
-            None => {}
+        if let Some((known, index)) = self.blocks.get(&memory.addr().get())
+            && known.memory().is_some()
+        {
+            return *index;
         }
+        // An entry may have the pages of an earlier block at these addresses, and a read into them would be lost.
+        self.tidy(ring);
         let whole = libc::iovec { iov_base: memory.as_ptr().cast(), iov_len: memory.len() };
         let is_registered =
             self.free.last().is_some_and(|&index| set(ring, index, whole).inspect_err(say_once).is_ok());

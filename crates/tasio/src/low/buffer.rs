@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, Weak};
-use std::{fmt, io, slice};
+use std::{fmt, io, mem, process, slice};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 use tasio_queues::Pin;
@@ -15,6 +15,8 @@ pub(super) struct Memory {
     start: NonNull<u8>,
     /// Without a chunk of an arena, it is a mapping of its own.
     chunk: Option<Pin>,
+    /// The process that made it. A forked child has no share in the chunk.
+    maker: u32,
 }
 
 // SAFETY: it only owns the bytes, which each `Slot` lends as a `Vec` would.
@@ -24,7 +26,7 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     pub(super) fn in_arena(chunk: Pin) -> Option<Self> {
-        Some(Self { start: NonNull::new(chunk.bytes().as_ptr())?, chunk: Some(chunk) })
+        Some(Self { start: NonNull::new(chunk.bytes().as_ptr())?, chunk: Some(chunk), maker: process::id() })
     }
 
     pub(super) fn private() -> io::Result<Self> {
@@ -32,7 +34,11 @@ impl Memory {
         // SAFETY: the kernel picks unused addresses.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), Buffer::LARGEST, access, MapFlags::PRIVATE) }?;
-        Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, chunk: None })
+        Ok(Self {
+            start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?,
+            chunk: None,
+            maker: process::id(),
+        })
     }
 
     /// Cuts it into slots of `len` bytes.
@@ -44,9 +50,12 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if self.chunk.is_none() {
+        match self.chunk.take() {
+            // An arena that is in use keeps the pages of its spare chunks.
+            Some(chunk) if self.maker == process::id() => chunk.discard(),
+            Some(chunk) => mem::forget(chunk),
             // SAFETY: `private` made this mapping, and its slots have all gone.
-            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), Buffer::LARGEST) };
+            None => _ = unsafe { mm::munmap(self.start.as_ptr().cast(), Buffer::LARGEST) },
         }
     }
 }

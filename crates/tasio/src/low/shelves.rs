@@ -18,6 +18,10 @@ const SMALLEST: usize = 4 << 10;
 /// A block that no buffer has been taken from for this long is given up.
 const IDLE: Duration = Duration::from_secs(1);
 
+/// With more than this spare, blocks are given up before another is made. Otherwise each shelf would keep all
+/// that it needed at its own peak, and many connections take many arenas.
+const MOST_SPARE: usize = 32 << 20;
+
 thread_local! {
     static SHELVES: Arc<Shelves> = Arc::default();
 }
@@ -69,6 +73,7 @@ impl Shelves {
     ) -> io::Result<Slot> {
         if self.with_shelf(arena, len, |shelf| shelf.stack.is_empty()) {
             self.settle_orphans();
+            self.limit_spare();
         }
         self.with_shelf(arena, len, |shelf| {
             if shelf.stack.is_empty() {
@@ -98,6 +103,13 @@ impl Shelves {
         lock(&self.orphans).retain(|(receipt, _)| !receipt.is_settled());
     }
 
+    fn limit_spare(&self) {
+        let mut spare = lock(&self.spare);
+        if spare.iter().map(|shelf| shelf.stack.len() * shelf.len).sum::<usize>() > MOST_SPARE {
+            spare.iter_mut().for_each(|shelf| shelf.drop_blocks_among(shelf.stack.len() / 2));
+        }
+    }
+
     fn trim(&self, now: Instant) {
         let mut trimmed = lock(&self.trimmed);
         if trimmed.is_some_and(|then| now < then + IDLE) {
@@ -106,21 +118,23 @@ impl Shelves {
         *trimmed = Some(now);
         self.settle_orphans();
         lock(&self.spare).retain_mut(|shelf| {
-            shelf.drop_idle_blocks();
+            shelf.drop_blocks_among(shelf.idle);
+            shelf.idle = shelf.stack.len();
             !shelf.stack.is_empty()
         });
     }
 }
 
 impl Shelf {
-    /// A block goes whole or not at all, or its other slots would be lost while one stays in use.
-    fn drop_idle_blocks(&mut self) {
-        let mut idle_bytes = HashMap::new();
-        for slot in &self.stack[..self.idle] {
-            *idle_bytes.entry(slot.block_address()).or_insert(0) += slot.len();
+    /// Gives up the blocks whose slots all lie among the `oldest`. A block goes whole or not at all, or its other
+    /// slots would be lost while one stays in use.
+    fn drop_blocks_among(&mut self, oldest: usize) {
+        let (mut old_bytes, before) = (HashMap::new(), self.stack.len());
+        for slot in &self.stack[..oldest] {
+            *old_bytes.entry(slot.block_address()).or_insert(0) += slot.len();
         }
-        self.stack.retain(|slot| idle_bytes.get(&slot.block_address()) != Some(&Buffer::LARGEST));
-        self.idle = self.stack.len();
+        self.stack.retain(|slot| old_bytes.get(&slot.block_address()) != Some(&Buffer::LARGEST));
+        self.idle = self.idle.saturating_sub(before - self.stack.len());
     }
 }
 
@@ -136,6 +150,17 @@ mod tests {
         drop(second);
         drop(first);
         assert_eq!([(); 2].map(|()| take(None, 16 << 10).unwrap()).map(|buffer| buffer.as_ptr()), addresses);
+    }
+
+    #[test]
+    fn too_much_spare_of_one_size_is_given_up_when_another_is_needed() {
+        let buffers = Vec::from_iter((0..200).map(|_| take(None, usize::MAX).unwrap()));
+        let blocks = Vec::from_iter(buffers.iter().map(Buffer::block));
+        let kept = || blocks.iter().filter(|block| block.memory().is_some()).count() * Buffer::LARGEST;
+        drop(buffers);
+        assert!(kept() > MOST_SPARE);
+        drop(take(None, 1));
+        assert!(kept() <= MOST_SPARE);
     }
 
     #[test]
