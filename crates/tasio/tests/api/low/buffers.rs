@@ -4,11 +4,12 @@ use std::io::{Read, Write};
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use tasio::low::{Buffer, EventKind, Id, Poller};
 
 use super::HUGE;
 use super::peers::*;
-use crate::support::{Route, isolated, on_every_route, on_routes};
+use crate::support::{Route, Service, eventually, isolated, on_every_route, on_routes};
 
 /// Sends as much of `bytes` as there is room for, and says how much.
 fn fill_window(poller: &mut Poller, id: Id, bytes: &[u8]) -> usize {
@@ -129,6 +130,42 @@ fn an_acknowledged_buffer_is_given_up_with_no_further_call() {
             settle(&mut poller);
         }
         assert_eq!(poller.stream(client).unwrap().0.len(), 10_000);
+    });
+}
+
+#[test]
+fn bytes_are_queued_while_they_wait_for_the_service_and_not_for_the_peer() {
+    isolated(|| {
+        let (service, mut poller) = (Service::for_route(Route::FastPath).unwrap(), Poller::new().unwrap());
+        let (_, server) = pair(&mut poller);
+        service.signal(Signal::STOP);
+        eventually(|| {
+            let (_, mut output) = poller.stream(server).unwrap();
+            output.write(&[1; 100]);
+            output.queued() >= 1000
+        });
+        service.signal(Signal::CONT);
+        shut_window(&mut poller, server, &vec![1; HUGE]);
+        eventually(|| poller.stream(server).unwrap().1.queued() == 0);
+    });
+}
+
+#[test]
+fn a_forked_child_that_exits_leaves_its_parents_buffers_alone() {
+    on_routes(&[Route::FastPath], |_| {
+        let mut poller = Poller::new().unwrap();
+        let (_, server) = pair(&mut poller);
+        let mut take = || poller.stream(server).unwrap().1.buffer(Buffer::LARGEST).unwrap();
+        let mut buffer = take();
+        buffer.fill(7);
+        // SAFETY: the only other thread is the harness's, which waits for this one and holds no lock.
+        let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+            drop(buffer);
+            std::process::exit(0)
+        };
+        assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(), Some(0));
+        take().fill(8);
+        assert!(buffer[..] == [7; Buffer::LARGEST]);
     });
 }
 
