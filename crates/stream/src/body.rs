@@ -111,13 +111,14 @@ impl Body {
 }
 
 /// Takes about `room` bytes from the front of `unread`. Gives the aligned offset to read at, and which bytes of
-/// that read they are.
+/// that read they are. Buffers come in powers of two, so a read that cannot finish the range stops where one is full.
 fn cut(unread: &Range<u64>, room: usize) -> (u64, Range<usize>) {
     let offset = unread.start - unread.start % ALIGNMENT as u64;
     let [start, end] =
         [unread.start, unread.end].map(|at| usize::try_from(at - offset).unwrap_or(usize::MAX));
     let reach = (start + room).min(LONGEST_READ);
-    (offset, start..if end <= reach { end } else { end.min((reach - reach % ALIGNMENT).max(ALIGNMENT)) })
+    let filling = (1 << (HEADROOM + reach.max(ALIGNMENT)).ilog2()) - HEADROOM;
+    (offset, start..if end <= reach { end } else { end.min(filling) })
 }
 
 #[cfg(test)]
@@ -136,6 +137,8 @@ mod tests {
                 let (offset, wanted) = cut(&unread, room);
                 prop_assert_eq!((offset % 4096, offset + wanted.start as u64), (0, unread.start));
                 prop_assert!(!wanted.is_empty() && wanted.len() <= room.max(4096) && wanted.end <= LONGEST_READ);
+                let is_last = offset + wanted.end as u64 == unread.end;
+                prop_assert!(is_last || (HEADROOM + wanted.end).is_power_of_two());
                 unread.start += wanted.len() as u64;
             }
             prop_assert_eq!(unread.start, start + len);

@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -18,9 +19,12 @@ const SMALLEST: usize = 4 << 10;
 /// A block that no buffer has been taken from for this long is given up.
 const IDLE: Duration = Duration::from_secs(1);
 
-/// With more than this spare, blocks are given up before another is made. Otherwise each shelf would keep all
-/// that it needed at its own peak, and many connections take many arenas.
-const MOST_SPARE: usize = 32 << 20;
+/// Beyond this in all, spare blocks are given up before another is made. Otherwise each shelf would keep all that it
+/// needed at its own peak, and many connections take many arenas. At a third of it, new pages took a quarter of a CPU.
+const BUDGET: usize = 96 << 20;
+
+/// This much may be spare however much is lent.
+const SLACK: usize = 16 << 20;
 
 thread_local! {
     static SHELVES: Arc<Shelves> = Arc::default();
@@ -29,6 +33,7 @@ thread_local! {
 #[derive(Default)]
 pub(super) struct Shelves {
     spare: Mutex<Vec<Shelf>>,
+    lent: AtomicUsize,
     /// The buffers of connections that have been dropped, which the service may still be sending.
     orphans: Mutex<Vec<(Receipt, Buffer)>>,
     trimmed: Mutex<Option<Instant>>,
@@ -51,6 +56,7 @@ pub(super) fn take(arena: Option<&Arc<Arena>>, len: usize) -> io::Result<Buffer>
         home.take(Some(arena.view()), len, fresh).ok()
     };
     let slot = arena.and_then(in_arena).map_or_else(|| home.take(None, len, Memory::private), Ok)?;
+    home.lent.fetch_add(len, Ordering::Relaxed);
     Ok(Buffer::new(slot, home))
 }
 
@@ -85,6 +91,7 @@ impl Shelves {
     }
 
     pub(super) fn put_back(&self, slot: Slot) {
+        self.lent.fetch_sub(slot.len(), Ordering::Relaxed);
         let arena = slot.chunk().map(|chunk| chunk.arena().view());
         self.with_shelf(arena, slot.len(), |shelf| shelf.stack.push(slot));
     }
@@ -104,8 +111,9 @@ impl Shelves {
     }
 
     fn limit_spare(&self) {
-        let mut spare = lock(&self.spare);
-        if spare.iter().map(|shelf| shelf.stack.len() * shelf.len).sum::<usize>() > MOST_SPARE {
+        let (mut spare, unlent) =
+            (lock(&self.spare), BUDGET.saturating_sub(self.lent.load(Ordering::Relaxed)));
+        if spare.iter().map(|shelf| shelf.stack.len() * shelf.len).sum::<usize>() > unlent.max(SLACK) {
             spare.iter_mut().for_each(|shelf| shelf.drop_blocks_among(shelf.stack.len() / 2));
         }
     }
@@ -154,13 +162,13 @@ mod tests {
 
     #[test]
     fn too_much_spare_of_one_size_is_given_up_when_another_is_needed() {
-        let buffers = Vec::from_iter((0..200).map(|_| take(None, usize::MAX).unwrap()));
+        let buffers = Vec::from_iter((0..500).map(|_| take(None, usize::MAX).unwrap()));
         let blocks = Vec::from_iter(buffers.iter().map(Buffer::block));
         let kept = || blocks.iter().filter(|block| block.memory().is_some()).count() * Buffer::LARGEST;
         drop(buffers);
-        assert!(kept() > MOST_SPARE);
+        assert!(kept() > BUDGET);
         drop(take(None, 1));
-        assert!(kept() <= MOST_SPARE);
+        assert!(kept() <= BUDGET);
     }
 
     #[test]
