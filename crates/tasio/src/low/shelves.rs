@@ -114,7 +114,7 @@ impl Shelves {
         let (mut spare, unlent) =
             (lock(&self.spare), BUDGET.saturating_sub(self.lent.load(Ordering::Relaxed)));
         if spare.iter().map(|shelf| shelf.stack.len() * shelf.len).sum::<usize>() > unlent.max(SLACK) {
-            spare.iter_mut().for_each(|shelf| shelf.drop_blocks_among(shelf.stack.len() / 2));
+            spare.iter_mut().for_each(|shelf| shelf.drop_blocks_among(shelf.stack.len()));
         }
     }
 
