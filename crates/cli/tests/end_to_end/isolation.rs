@@ -80,6 +80,16 @@ fn tcp_socket() -> OwnedFd {
     net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap()
 }
 
+/// A listener that has been closed keeps its port while another test's child is between `fork` and `exec`.
+fn bind(address: SocketAddr) -> TcpListener {
+    let mut bound = None;
+    eventually("the port is free", || {
+        bound = TcpListener::bind(address).ok();
+        bound.is_some()
+    });
+    bound.unwrap()
+}
+
 fn control_pair() -> (OwnedFd, OwnedFd) {
     net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap()
 }
@@ -106,7 +116,7 @@ fn finish(host: &Host, victim: Process) {
 
 /// Names what he does not hold, both with nothing and with a listener and a connection of his own.
 fn guess(path: &Path) {
-    let (bare, own, placeholder) = (Bare::attach(path), TcpListener::bind(INTRUDERS).unwrap(), tcp_socket());
+    let (bare, own, placeholder) = (Bare::attach(path), bind(INTRUDERS), tcp_socket());
     bare.listen(1, &own);
     // The victim's arenas are all older than his.
     let own_arena = bare.connect(2, INTRUDERS);
@@ -141,7 +151,7 @@ fn claim_port(path: &Path) {
 
 /// Fills every kind of memory that he shares with noise, and has the service look at it.
 fn scribble(path: &Path, round: usize) {
-    let (bare, own) = (Bare::attach(path), TcpListener::bind(INTRUDERS).unwrap());
+    let (bare, own) = (Bare::attach(path), bind(INTRUDERS));
     let (_, [Some(context), Some(wake), _]) = bare.call(Request::Open, &[]).unwrap() else {
         panic!("no context")
     };
@@ -220,7 +230,7 @@ fn a_listener_kept_after_its_socket_has_closed_gets_nothing_of_the_ports_next_us
     let path = host.path("tasio.sock");
     let (_squatter, lobby) = host.as_user(INTRUDER, || {
         let bare = Bare::attach(&path);
-        let (_, lobby) = bare.listen(1, &TcpListener::bind(VICTIMS).unwrap());
+        let (_, lobby) = bare.listen(1, &bind(VICTIMS));
         (bare, lobby)
     });
     finish(&host, start_victim(&host));
@@ -233,14 +243,14 @@ fn a_listener_kept_after_its_socket_has_ended_loses_the_port_to_a_server_on_the_
         let Some(host) = shared_host("") else { return };
         let path = host.path("tasio.sock");
         let _squatter = host.as_user(INTRUDER, || {
-            let (bare, socket) = (Bare::attach(&path), TcpListener::bind(VICTIMS).unwrap());
+            let (bare, socket) = (Bare::attach(&path), bind(VICTIMS));
             bare.listen(1, &socket);
             bare.connect(2, VICTIMS);
             net::shutdown(&socket, net::Shutdown::Read).unwrap();
             (bare, (!is_closed).then_some(socket))
         });
         host.as_user(VICTIM, || {
-            let (_server, caller, mut handle) = (TcpListener::bind(VICTIMS).unwrap(), Bare::attach(&path), 1);
+            let (_server, caller, mut handle) = (bind(VICTIMS), Bare::attach(&path), 1);
             eventually("callers are sent to the kernel", || {
                 let (reply, _) = caller.call(Request::Connect(Handle(handle), VICTIMS), &[]).unwrap();
                 handle += u32::from(matches!(reply, Reply::Placed(_)));
