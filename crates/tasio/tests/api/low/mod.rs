@@ -146,11 +146,13 @@ fn a_request_that_comes_after_a_close_does_not_cut_off_the_last_reply() {
         poller.stream(client).unwrap().1.write(b"late");
         let mut events = settle(&mut poller);
         loop {
-            assert!(!events.iter().any(|event| matches!(event.kind, EventKind::Closed(Err(_)))));
             received.extend(take_all(&mut poller.stream(client).unwrap().0));
+            // Once the client has taken in the whole reply, the request is rightly answered with a reset.
             if received.len() >= sent {
                 break;
             }
+            let failed = events.iter().any(|event| matches!(event.kind, EventKind::Closed(Err(_))));
+            assert!(!failed, "after {} bytes of {sent}: {events:?}", received.len());
             events = batch(&mut poller);
         }
         assert!(received == bytes[..sent]);
