@@ -1,7 +1,5 @@
 //! The public API, against real services. It is one binary, since each takes long to link.
 
-#![allow(dead_code)]
-
 mod elision;
 mod like_std;
 #[cfg(feature = "tokio")]
