@@ -1,4 +1,4 @@
-//! The files under the root, and nothing else.
+//! The files under the root that are not hidden, and nothing else.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,14 +8,11 @@ use std::sync::Once;
 use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
-use crate::Error;
+use crate::{Error, names};
 
-/// The kernel follows each link and `..`, and refuses any that leaves the root. No check of ours could do that
-/// without a race.
-const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_MAGICLINKS);
-
-/// The kernel gives up on a `..` if anything is renamed meanwhile.
-const ATTEMPTS: usize = 8;
+/// The kernel refuses any link, and any path that leaves the root. So the file that it opens is the one whose name
+/// was checked, whatever is renamed meanwhile.
+const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
 
 pub(crate) struct Catalogue {
     root: OwnedFd,
@@ -56,13 +53,15 @@ impl Catalogue {
         }
     }
 
-    /// Whatever is not a regular file within the root is `NOENT`.
+    /// Whatever is hidden, or is not a regular file within the root, is `NOENT`.
     pub(crate) fn open(&self, path: PathBuf) -> Result<Title, Errno> {
-        // Opening a FIFO would otherwise wait for its writer.
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let tries = (0..ATTEMPTS).map(|_| fs::openat2(&self.root, &path, flags, Mode::empty(), CONFINED));
-        let opened = tries.into_iter().find(|opened| !matches!(opened, Err(Errno::AGAIN | Errno::INTR)));
-        let fd = opened.unwrap_or(Err(Errno::AGAIN)).map_err(|error| match error {
+        let opened = match self.open_without_links(&path) {
+            Err(Errno::LOOP) => {
+                names::resolve_links(self.root.as_fd(), &path).and_then(|path| self.open_without_links(&path))
+            }
+            opened => opened,
+        };
+        let fd = opened.map_err(|error| match error {
             Errno::XDEV | Errno::LOOP | Errno::NOTDIR | Errno::NAMETOOLONG | Errno::NXIO | Errno::NODEV => {
                 Errno::NOENT
             }
@@ -77,6 +76,15 @@ impl Catalogue {
             title.read_normally()?;
         }
         Ok(title)
+    }
+
+    fn open_without_links(&self, path: &Path) -> Result<OwnedFd, Errno> {
+        if names::is_hidden(path) {
+            return Err(Errno::NOENT);
+        }
+        // Opening a FIFO would otherwise wait for its writer.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        rustix::io::retry_on_intr(|| fs::openat2(&self.root, path, flags, Mode::empty(), CONFINED))
     }
 }
 

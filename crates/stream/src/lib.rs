@@ -18,6 +18,7 @@ mod client;
 mod disk;
 mod http;
 mod lead;
+mod names;
 mod server;
 mod tls;
 mod worker;

@@ -17,14 +17,18 @@ pub(crate) use self::request::Request;
 use self::response::Head;
 pub(crate) use self::response::{Response, Status};
 use crate::catalogue::{Catalogue, Title};
+use crate::names;
 
 pub(crate) fn answer(request: &Request<'_>, catalogue: &Catalogue, now: SystemTime) -> Response {
     let head = |status| Head::new(status, request.manner(), now);
+    let path = target::path_of(request.target);
+    if path.as_deref().is_ok_and(names::is_hidden) {
+        return head(Status::NOT_FOUND).explained();
+    }
     if !matches!(request.method, "GET" | "HEAD") {
         return head(Status::METHOD_NOT_ALLOWED).field("Allow", "GET, HEAD").explained();
     }
-    let opened = target::path_of(request.target).and_then(|path| catalogue.open(path).map_err(status_for));
-    match opened {
+    match path.and_then(|path| catalogue.open(path).map_err(status_for)) {
         Ok(title) => answer_with(title, request, now),
         Err(status) => head(status).explained(),
     }
