@@ -46,7 +46,7 @@ fn find_installed(name: &str) -> Result<PathBuf, Error> {
             "install with `--features bundled`, or build the whole workspace with `cargo build --release`";
         Error::new(format!("find {name}"), cause, remedy)
     };
-    let command = std::env::current_exe().map_err(|error| missing(error.to_string()))?;
+    let command = crate::executable::path().map_err(|error| missing(error.to_string()))?;
     let home = command.parent().unwrap_or(Path::new("/"));
     let found = [home.join(name), home.join("../lib/tasio").join(name)]
         .into_iter()

@@ -7,12 +7,15 @@
 mod allocator;
 mod arguments;
 mod autostart;
+mod daemon;
 mod doctor;
+mod executable;
 mod libraries;
 mod log;
 mod manuals;
 mod prospects;
 mod recover;
+mod reservation;
 mod run;
 mod serve;
 mod stream;

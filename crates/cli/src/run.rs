@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 use tasio_persist::{Capacity, Directory, Log};
 use tasio_queues::rendezvous::SOCKET_VARIABLE;
 use tasio_service::Error;
+use tasio_summary::Topics;
 
 use crate::arguments::{Run, ZioPolicy};
 use crate::libraries::{self, SOCKETS, ZIO, is_separator};
 use crate::prospects::{Program, locate};
-use crate::{autostart, recover, say, summary};
+use crate::{autostart, daemon, recover, say, summary};
 
 /// The statuses that `env` and shells give: our own failure, a program that cannot run, and none.
 const FAILED: c_int = 125;
@@ -59,8 +60,12 @@ fn prepare(arguments: &Run) -> Result<(), Error> {
             hindrance.explain()
         ));
     }
+    if rustix::process::getpid().is_init() {
+        set(daemon::UNDER_INIT_VARIABLE, "1");
+    }
     if arguments.summary {
-        set("TASIO_SUMMARY", summary::start(!arguments.no_tcp, !arguments.no_zio)?);
+        let (variable, value) = summary::start(Topics { tcp: !arguments.no_tcp, zio: !arguments.no_zio });
+        set(variable, value);
     }
     if hindrance.is_some_and(|hindrance| hindrance.refuses_preload()) {
         return Ok(());
@@ -89,7 +94,7 @@ fn prepare(arguments: &Run) -> Result<(), Error> {
     Ok(())
 }
 
-fn set(variable: &str, value: impl AsRef<OsStr>) {
+fn set(variable: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
     // SAFETY: the process has one thread.
     unsafe { std::env::set_var(variable, value) };
 }

@@ -12,7 +12,7 @@ use tasio_service::{Config, Error, Order, Remote, Service};
 use tasio_watch::metrics::Endpoint;
 
 use crate::arguments::Serve;
-use crate::{ignore_broken_pipes, log};
+use crate::{ignore_broken_pipes, log, reservation};
 
 /// How long a service that `tasio run` started stays once its last client has gone.
 const ON_DEMAND_LINGER: Duration = Duration::from_secs(3);
@@ -32,6 +32,10 @@ pub(crate) fn serve(arguments: Serve) -> Result<(), Error> {
     // These threads start first, so that they do not inherit the fast path's CPU.
     let _log = log::start(config.log_level()).map_err(failure)?;
     let ((remote, orders), socket) = (Remote::pair()?, socket());
+    if *on_demand && reservation::is_reserved(&socket) {
+        let action = format!("listen on {}", socket.display());
+        return Err(Error::new(action, "it is another service's socket", "leave out --on-demand"));
+    }
     let signals = Signals::new([SIGTERM, SIGINT, SIGQUIT, SIGHUP]).map_err(failure)?;
     spawn("tasio-signals", move || follow(signals, &remote, file.as_deref(), &flags)).map_err(failure)?;
     if let Some(address) = config.metrics {
@@ -40,6 +44,14 @@ pub(crate) fn serve(arguments: Serve) -> Result<(), Error> {
     }
     let device = config.device.as_ref().map_or("no device".into(), ToString::to_string);
     let service = Service::start(config, &socket)?;
+    let marked = if arguments.config.is_some() {
+        reservation::reserve(&socket)
+    } else {
+        reservation::release(&socket)
+    };
+    if let Err(error) = marked {
+        tracing::warn!("cannot update {}: {error}", reservation::marker_of(&socket).display());
+    }
     tracing::info!("ready on {}, with {device}", socket.display());
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     service.run(orders, on_demand.then_some(ON_DEMAND_LINGER))

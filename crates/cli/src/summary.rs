@@ -1,83 +1,86 @@
 //! `tasio run --summary`.
 //!
-//! `tasio run` becomes the program, so a helper of its own adds up the processes' reports, and prints
-//! them as the program ends. The libraries' side is in `tasio-interpose`.
+//! `tasio run` becomes the program, so a helper of its own adds up the processes' reports, and prints them as the
+//! program ends. Where no helper can be started, the program's libraries do that. Their side is in `tasio-interpose`.
 
-use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixDatagram;
 use std::process::Stdio;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::net::SocketAddrUnix;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use serde_json::Value;
-use tasio_service::Error;
+use rustix::net::{SendFlags, SocketAddrUnix, sockopt};
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use tasio_queues::ancillary;
+use tasio_summary::{Collector, Remarks, Report, Setting, Topics, Totals};
 use tasio_watch::printable;
 
 use crate::arguments::Summarize;
-use crate::{autostart, say};
+use crate::{daemon, say};
 
-/// Why a connection was left to the kernel, by its name in the report.
-const REASONS: [(&str, &str); 14] = [
-    ("no_service", "no service answered"),
-    ("no_accelerated_listener", "nothing under tasio listens there on this host"),
-    ("peer_on_kernel", "the client is not under tasio, or did not come through the service's device"),
-    ("no_route", "the service has no device that leads there: see `tasio serve --device`"),
-    ("backlog_full", "the listener's queue was full"),
-    ("bound_address", "the socket was bound to a port or an interface"),
-    ("socket_option", "the socket has an option that tasio cannot honour"),
-    ("shared_socket", "the process forked between socket and connect"),
-    ("other_namespace", "the socket is in another network namespace than the service"),
-    ("io_uring", "the process uses io_uring"),
-    ("sandbox", "the process has a seccomp filter"),
-    ("memory_limit", "the process locks its memory, or limits its address space"),
-    ("out_of_resources", "descriptors, memory or ports ran out, or the user is at a limit"),
-    ("draining", "the service was stopping"),
-];
+/// Starts the helper if it can, and gives the variable that the program needs, with its value.
+pub(crate) fn start(topics: Topics) -> (&'static OsStr, String) {
+    start_helper(topics)
+        .map_or_else(|_| without_helper(topics), |socket| variable(Collector::Helper { socket: &socket }))
+}
 
-/// Starts the helper, and gives the value of `TASIO_SUMMARY`.
-pub(crate) fn start(tcp: bool, zio: bool) -> Result<String, Error> {
-    if std::process::id() == 1 {
-        let cause = "as pid 1 the program would adopt the helper, and might wait for it";
-        return Err(Error::new(
-            "prepare the summary",
-            cause,
-            "use --report, or an init as in `docker run --init`",
-        ));
-    }
-    let start = || -> io::Result<String> {
-        let socket = UnixDatagram::unbound()?;
-        // The kernel picks a name of five hexadecimal digits.
-        rustix::net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
-        let address = SocketAddrUnix::try_from(rustix::net::getsockname(&socket)?)?;
-        let (name, pid) = (address.abstract_name().unwrap_or_default().escape_ascii(), std::process::id());
-        let flags = [("--no-tcp", tcp), ("--no-zio", zio)].into_iter().filter(|(_, is_used)| !is_used);
-        autostart::spawn_detached(|command| {
-            command.args(["summarize", &pid.to_string()]).args(flags.map(|(flag, _)| flag));
-            command.stdin(OwnedFd::from(socket)).stderr(Stdio::inherit())
-        })?;
-        Ok(format!("{pid}:{name}"))
-    };
-    start().map_err(|error| {
-        Error::new("prepare the summary", error, "check the limit on processes, or use --report")
-    })
+/// Gives the variable that has the program print its own summary, with its value.
+pub(crate) fn without_helper(topics: Topics) -> (&'static OsStr, String) {
+    let stderr = rustix::fs::fstat(io::stderr()).map_or([0; 2], |file| [file.st_dev, file.st_ino]);
+    let path = format!("/dev/shm/tasio-summary-{:016x}", RandomState::new().hash_one(()));
+    variable(Collector::Program { topics, stderr, path: &path })
+}
+
+fn variable(collector: Collector<'_>) -> (&'static OsStr, String) {
+    let setting = Setting { program: getpid().as_raw_pid(), collector };
+    (OsStr::from_bytes(tasio_summary::VARIABLE.to_bytes()), setting.to_string())
+}
+
+/// Gives the abstract name of the helper's socket.
+fn start_helper(topics: Topics) -> io::Result<String> {
+    // The helper needs such a descriptor to learn of the program's end.
+    drop(pidfd_open(getpid(), PidfdFlags::empty())?);
+    let socket = UnixDatagram::unbound()?;
+    // The kernel picks a name of five hexadecimal digits.
+    rustix::net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
+    sockopt::set_socket_passcred(&socket, true)?;
+    let address = SocketAddrUnix::try_from(rustix::net::getsockname(&socket)?)?;
+    let flags =
+        [("--no-tcp", topics.tcp), ("--no-zio", topics.zio)].into_iter().filter(|(_, is_used)| !is_used);
+    daemon::spawn(|command| {
+        command.args(["summarize", &getpid().as_raw_pid().to_string()]).args(flags.map(|(flag, _)| flag));
+        command.stdin(OwnedFd::from(socket)).stderr(Stdio::inherit())
+    })?;
+    Ok(address.abstract_name().unwrap_or_default().escape_ascii().to_string())
 }
 
 /// The helper. Its standard input is the socket.
 pub(crate) fn follow(arguments: &Summarize) -> io::Result<()> {
-    let socket = UnixDatagram::from(io::stdin().as_fd().try_clone_to_owned()?);
-    socket.set_nonblocking(true)?;
+    let socket = io::stdin();
     let program = Pid::from_raw(arguments.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-    let (mut sum, mut bytes, mut has_ended) = (Sum::default(), [0; 4096], program.is_none());
+    let mut has_ended = program.is_none();
+    let mut sum = Sum::default();
+    let mut bytes = [0; 4096];
     loop {
-        while let Ok((length, sender)) = socket.recv_from(&mut bytes) {
-            let Ok(report) = serde_json::from_slice::<Value>(&bytes[..length]) else { continue };
-            sum.add(&report);
-            if report["pid"] == arguments.pid {
+        while let Ok((message, sender)) = ancillary::receive(socket.as_fd(), &mut bytes, drop) {
+            let Some(report) = bytes.get(..message.bytes).and_then(Report::new) else { continue };
+            sum.add(report);
+            if report.pid() != u64::try_from(arguments.pid).ok() {
+                continue;
+            }
+            // A descendant in another pid namespace may have the program's number there, and then waits too.
+            let is_program = sender.and_then(|sender| sender.pid) == u32::try_from(arguments.pid).ok();
+            if is_program {
                 sum.print(arguments);
-                return socket.send_to_addr(b"\n", &sender).map(drop);
+            }
+            if let Some(address) = message.address {
+                let _ = rustix::net::sendto(&socket, b"\n", SendFlags::DONTWAIT, &address);
+            }
+            if is_program {
+                return Ok(());
             }
         }
         let Some(program) = program.as_ref().filter(|_| !has_ended) else { break };
@@ -86,95 +89,31 @@ pub(crate) fn follow(arguments: &Summarize) -> io::Result<()> {
         has_ended = !awaited[0].revents().is_empty();
     }
     say("the program gave no figures: a signal ended it, or it ran without the libraries");
-    if sum.processes != 0 {
+    if !sum.totals.is_empty() {
         sum.print(arguments);
     }
     Ok(())
 }
 
+/// The totals, and the first remark of each kind that any process made.
 #[derive(Default)]
 struct Sum {
-    processes: u64,
-    accelerated: u64,
-    fallbacks: BTreeMap<&'static str, u64>,
-    elided: u64,
-    filled: u64,
-    copied: u64,
-    /// Why zIO was off, in some process.
-    off: Option<String>,
-    /// Under `--persist`, the bytes that were logged, and those of them that were in place.
-    logged: Option<[u64; 2]>,
+    totals: Totals,
+    zio_off: Option<String>,
     not_logged: Option<String>,
 }
 
-fn counted(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
-}
-
-fn size(bytes: u64) -> String {
-    let unit = [(40, "TiB"), (30, "GiB"), (20, "MiB")].into_iter().find(|(bits, _)| bytes >> bits != 0);
-    let (bits, name) = unit.unwrap_or((10, "KiB"));
-    format!("{:.1} {name}", bytes as f64 / (1u64 << bits) as f64)
-}
-
 impl Sum {
-    fn add(&mut self, report: &Value) {
-        let add = |sum: &mut u64, count: &Value| *sum = sum.saturating_add(count.as_u64().unwrap_or(0));
-        let (tcp, zio) = (&report["tcp"], &report["zio"]);
-        self.processes += 1;
-        add(&mut self.accelerated, &tcp["accelerated"]);
-        for (name, reason) in REASONS {
-            add(self.fallbacks.entry(reason).or_default(), &tcp["fallbacks"][name]);
-        }
-        add(&mut self.elided, &zio["elided_bytes"]);
-        add(&mut self.filled, &zio["filled_bytes"]);
-        add(&mut self.copied, &zio["copied_bytes"]);
-        self.off = self.off.take().or(zio["off"].as_str().map(printable));
-        if zio["logged_bytes"].is_u64() {
-            let [logged, in_place] = self.logged.get_or_insert_default();
-            add(logged, &zio["logged_bytes"]);
-            add(in_place, &zio["logged_in_place_bytes"]);
-        }
-        self.not_logged = self.not_logged.take().or(zio["not_logged"].as_str().map(printable));
+    fn add(&mut self, report: Report<'_>) {
+        let remarks = report.remarks();
+        self.totals.add(report);
+        self.zio_off = self.zio_off.take().or(remarks.zio_off.map(printable));
+        self.not_logged = self.not_logged.take().or(remarks.not_logged.map(printable));
     }
 
     fn print(&self, arguments: &Summarize) {
-        let processes = counted(self.processes, "process", "processes");
-        if !arguments.no_tcp {
-            let total =
-                self.fallbacks.values().fold(self.accelerated, |total, &count| total.saturating_add(count));
-            say(format!(
-                "accelerated {} of {}, in {processes}",
-                self.accelerated,
-                counted(total, "connection", "connections")
-            ));
-            for (reason, count) in self.fallbacks.iter().filter(|(_, count)| **count != 0) {
-                say(format!("{count} went through the kernel: {reason}"));
-            }
-        }
-        if !arguments.no_zio {
-            say(self.zio());
-        }
-        if let Some([logged, in_place]) = self.logged.map(|counts| counts.map(size)) {
-            say(format!("{logged} of appends went through the log, {in_place} of it without a copy"));
-        }
-        self.not_logged.iter().for_each(|reason| say(format!("some appends were not logged: {reason}")));
-    }
-
-    fn zio(&self) -> String {
-        match (self.elided, &self.off) {
-            (0, Some(reason)) => format!("zIO was off: {reason}"),
-            (0, None) if self.copied == 0 => "zIO saved nothing: there were no large copies".into(),
-            (0, None) => format!(
-                "zIO saved nothing: skipping {} of large copies would not have paid",
-                size(self.copied)
-            ),
-            (elided, _) => format!(
-                "zIO skipped {} of {} in large copies, and had to copy {} later",
-                size(elided),
-                size(elided.saturating_add(self.copied)),
-                size(self.filled)
-            ),
-        }
+        let topics = Topics { tcp: !arguments.no_tcp, zio: !arguments.no_zio };
+        let remarks = Remarks { zio_off: self.zio_off.as_deref(), not_logged: self.not_logged.as_deref() };
+        self.totals.describe(topics, remarks, &mut |line| say(line));
     }
 }

@@ -1,8 +1,10 @@
 //! A process's part in `tasio run --summary`.
 //!
-//! `TASIO_SUMMARY` holds the program's pid and, after a colon, the abstract name of a datagram socket.
-//! Each process sends its report there. The program then waits for an answer, which comes once the
-//! summary has been printed, so that this is before its parent sees it end.
+//! Each process sends its report to the helper's datagram socket. The program then waits for an answer, which comes
+//! once the summary has been printed, so that this is before its parent sees it end. With no helper, the program
+//! prints the summary [itself](unaided).
+
+mod unaided;
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicI32;
@@ -12,7 +14,9 @@ use std::time::Duration;
 use rustix::fs::FileType;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use tasio_summary::{Collector, Setting};
 
+use self::unaided::Unaided;
 use crate::held::Held;
 use crate::{hidden, lifecycle, variable};
 
@@ -23,6 +27,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) struct Summary {
     socket: Held,
     program: AtomicI32,
+    unaided: Unaided,
 }
 
 fn connect(socket: &OwnedFd, name: &str) -> rustix::io::Result<()> {
@@ -35,22 +40,32 @@ fn connect(socket: &OwnedFd, name: &str) -> rustix::io::Result<()> {
 
 impl Summary {
     pub(crate) const fn new() -> Self {
-        Self { socket: Held::new(), program: AtomicI32::new(0) }
+        Self { socket: Held::new(), program: AtomicI32::new(0), unaided: Unaided::new() }
     }
 
     pub(crate) fn open(&self) {
-        let value = variable(c"TASIO_SUMMARY").and_then(|value| value.to_str().ok()?.split_once(':'));
-        let Some((program, name)) = value else { return };
+        let setting =
+            variable(tasio_summary::VARIABLE).and_then(|value| Setting::parse(value.to_str().ok()?));
+        let Some(Setting { program, collector }) = setting else { return };
+        self.program.store(program, SeqCst);
+        match collector {
+            Collector::Helper { socket } => self.connect_to_helper(socket),
+            Collector::Program { topics, stderr, path } => {
+                self.unaided.open(program == lifecycle::pid(), topics, stderr, path)
+            }
+        }
+    }
+
+    fn connect_to_helper(&self, name: &str) {
         let Ok(socket) = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
         else {
             return;
         };
-        self.program.store(program.parse().unwrap_or(0), SeqCst);
         if connect(&socket, name).is_ok() { self.socket.keep(socket) } else { hidden::close(socket) }
     }
 
     pub(crate) fn is_wanted(&self) -> bool {
-        self.socket.was_kept()
+        self.socket.was_kept() || self.unaided.is_open()
     }
 
     fn is_program(&self) -> bool {
@@ -80,6 +95,9 @@ impl Summary {
     }
 
     pub(crate) fn send(&self, line: &[u8]) {
+        if self.unaided.is_open() {
+            return self.unaided.finish(line, self.is_program());
+        }
         let Some(socket) = self.socket.get() else { return };
         if rustix::io::write(socket, line).is_ok() && self.is_program() {
             let _ = rustix::io::read(socket, &mut [0u8; 1]);

@@ -6,19 +6,20 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::capture::Filter;
-use crate::{ArenaId, ClientId, Handle, Place, WaiterId};
+use crate::rendezvous::Peer;
+use crate::{ArenaId, ClientId, Handle, Place, WaiterId, ancillary};
 
 /// What a client asks. Descriptors that travel along are named in brackets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -160,8 +161,6 @@ pub struct ConnectionInfo {
 pub type Descriptors = [Option<OwnedFd>; MOST_DESCRIPTORS];
 
 const MOST_DESCRIPTORS: usize = 3;
-/// Linux's `SCM_MAX_FD`.
-const MOST_SENDABLE: usize = 253;
 pub(crate) const LARGEST: usize = 184;
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS));
 
@@ -185,78 +184,43 @@ pub fn send(socket: BorrowedFd<'_>, message: &impl Serialize, fds: &[BorrowedFd<
 /// Takes a message without blocking. The error is `AGAIN` if there is none, and `PIPE` if the peer
 /// has gone. A message that is nonsense is missing, as are descriptors for which there was no room.
 pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> Result<(Option<T>, Descriptors), Errno> {
+    let mut bytes = [0; LARGEST];
+    let mut space = [MaybeUninit::uninit(); ANCILLARY];
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut attached, flags)?;
     let mut fds = Descriptors::default();
-    let mut slots = fds.iter_mut();
-    let keep = |fd| slots.next().into_iter().zip([fd]).for_each(|(slot, fd)| *slot = Some(fd));
-    Ok((receive_into(socket, &mut [MaybeUninit::uninit(); ANCILLARY], keep)?, fds))
+    if let Some(RecvAncillaryMessage::ScmRights(rights)) = attached.drain().next() {
+        for (slot, fd) in fds.iter_mut().zip(rights) {
+            *slot = Some(fd);
+        }
+    }
+    Ok((decode(&received, &bytes, fds[0].is_some())?, fds))
 }
 
-/// Like [`receive`], and gives `keep` every descriptor that came. The kernel closes those for which
-/// there is no room in the calling thread, and an untrusted sender can make that close wait.
-/// With `SO_PASSCRED` on the socket, it also says who sent the message.
+/// Like [`receive`], from a sender that is [not trusted](ancillary::receive).
 pub fn receive_all<T: DeserializeOwned>(
     socket: BorrowedFd<'_>,
     mut keep: impl FnMut(OwnedFd),
-) -> Result<(Option<T>, Option<Sender>), Errno> {
-    /// Twice the room for descriptors, since the socket's options can add other messages.
-    #[repr(align(8))]
-    struct Space([MaybeUninit<u8>; 2 * rustix::cmsg_space!(ScmRights(MOST_SENDABLE))]);
-
-    let mut space = Space([MaybeUninit::new(0); _]);
-    let message = receive_into(socket, &mut space.0, &mut keep);
-    // SAFETY: every byte began as zero, and the kernel has only overwritten some.
-    let ancillary = unsafe { std::slice::from_raw_parts(space.0.as_ptr().cast(), space.0.len()) };
-    // A client that has kept a copy of our end can set `SO_PASSPIDFD` on it. Every message then brings a
-    // descriptor of a kind that `rustix` passes over, and so would leave open.
-    const SCM_PIDFD: i32 = 4;
-    let pidfd = numbers_in(ancillary, SCM_PIDFD).map(|[fd]| fd).filter(|&fd| fd >= 0);
-    // SAFETY: the kernel has just opened this descriptor for us, and nothing else has seen it.
-    pidfd.into_iter().for_each(|fd| keep(unsafe { OwnedFd::from_raw_fd(fd) }));
-    let credentials = numbers_in(ancillary, libc::SCM_CREDENTIALS).map(|ids| ids.map(i32::cast_unsigned));
-    Ok((message?, credentials.map(|[pid, user]| Sender { pid: Some(pid).filter(|&pid| pid != 0), user })))
+) -> Result<(Option<T>, Option<Peer>), Errno> {
+    let mut bytes = [0; LARGEST];
+    let mut has_descriptors = false;
+    let (received, sender) = ancillary::receive(socket, &mut bytes, |fd| {
+        has_descriptors = true;
+        keep(fd);
+    })?;
+    Ok((decode(&received, &bytes, has_descriptors)?, sender))
 }
 
-/// Who sent a message, as the kernel says.
-#[derive(Clone, Copy, Debug)]
-pub struct Sender {
-    /// Its process, unless that is outside the receiver's namespace.
-    pub pid: Option<u32>,
-    /// Its real user at the time.
-    pub user: u32,
-}
-
-/// The numbers with which an ancillary message of this kind begins.
-fn numbers_in<const N: usize>(mut ancillary: &[u8], kind: i32) -> Option<[i32; N]> {
-    loop {
-        let (len, rest) = ancillary.split_first_chunk()?;
-        let len = Some(usize::from_ne_bytes(*len)).filter(|&len| len != 0)?;
-        let field = |index: usize| Some(i32::from_ne_bytes(*rest.get(4 * index..)?.first_chunk()?));
-        if [field(0)?, field(1)?] == [libc::SOL_SOCKET, kind] {
-            return field(1 + N).map(|_| std::array::from_fn(|index| field(2 + index).unwrap_or(-1)));
-        }
-        ancillary = ancillary.get(len.next_multiple_of(size_of::<usize>())..)?;
-    }
-}
-
-fn receive_into<T: DeserializeOwned>(
-    socket: BorrowedFd<'_>,
-    space: &mut [MaybeUninit<u8>],
-    mut keep: impl FnMut(OwnedFd),
+fn decode<T: DeserializeOwned>(
+    received: &RecvMsg,
+    bytes: &[u8],
+    has_descriptors: bool,
 ) -> Result<Option<T>, Errno> {
-    let (mut buffer, mut ancillary) = ([0; LARGEST], RecvAncillaryBuffer::new(space));
-    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut buffer)], &mut ancillary, flags)?;
-    let mut is_empty = received.bytes == 0;
-    for message in ancillary.drain() {
-        if let RecvAncillaryMessage::ScmRights(rights) = message {
-            is_empty = false;
-            rights.for_each(&mut keep);
-        }
-    }
-    if is_empty {
+    if received.bytes == 0 && !has_descriptors {
         return Err(Errno::PIPE);
     }
-    let whole = buffer.get(..received.bytes).filter(|_| !received.flags.contains(ReturnFlags::TRUNC));
+    let whole = bytes.get(..received.bytes).filter(|_| !received.flags.contains(ReturnFlags::TRUNC));
     Ok(whole.and_then(|bytes| postcard::from_bytes(bytes).ok()))
 }
 

@@ -9,6 +9,7 @@
 //! instructions. So every shared field is an atomic that is read once and then checked, every walk
 //! is bounded, and each change takes effect with a single store.
 
+pub mod ancillary;
 mod arena;
 mod baton;
 pub mod capture;

@@ -1,6 +1,6 @@
-//! Where the control socket is, and which network namespace its two ends are in.
+//! Where the control socket is, who is at its other end, and which network namespace its two ends are in.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
@@ -24,8 +24,17 @@ pub fn user_directory() -> PathBuf {
 
 /// The socket of this user's own service for this network namespace.
 pub fn user_socket() -> PathBuf {
-    let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.st_ino);
-    user_directory().join(format!("net-{namespace}.sock"))
+    user_directory().join(format!("net-{}.sock", own_namespace()))
+}
+
+/// A number for the calling thread's network namespace: its cookie, which needs no `/proc`, or before Linux 5.14
+/// its inode.
+pub fn own_namespace() -> u64 {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None);
+    match socket.map_or(0, |socket| namespace_of(socket.as_fd())) {
+        0 => rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.st_ino),
+        cookie => cookie,
+    }
 }
 
 /// The sockets at which to look for a service, in order.
@@ -41,25 +50,50 @@ pub fn connect(path: &Path) -> Result<OwnedFd, Errno> {
     Ok(socket)
 }
 
+/// The process at the other end of a Unix socket, as the kernel says.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    /// Its id in the caller's pid namespace, unless it is outside that.
+    pub pid: Option<u32>,
+    /// Its user.
+    pub user: u32,
+}
+
+impl Peer {
+    pub(crate) fn new(pid: i32, user: u32) -> Self {
+        Self { pid: u32::try_from(pid).ok().filter(|&pid| pid != 0), user }
+    }
+
+    /// Who connected, or listened, and as which effective user. `rustix` cannot give a peer whose pid is zero.
+    pub fn of(socket: BorrowedFd<'_>) -> Result<Self, Errno> {
+        let [pid, user, _group] = socket_option(socket, libc::SO_PEERCRED)?.map(u32::from_ne_bytes);
+        Ok(Self::new(pid.cast_signed(), user))
+    }
+}
+
 /// Whether a service may see this process's traffic: only root's and the user's own may.
 pub fn is_trusted(socket: BorrowedFd<'_>) -> bool {
-    net::sockopt::socket_peercred(socket)
-        .is_ok_and(|peer| peer.uid.is_root() || peer.uid == rustix::process::geteuid())
+    Peer::of(socket).is_ok_and(|peer| peer.user == 0 || peer.user == rustix::process::geteuid().as_raw())
 }
 
 /// A number that is equal for the sockets of one network namespace. It is zero before Linux 5.14.
 pub fn namespace_of(socket: BorrowedFd<'_>) -> u64 {
     const SO_NETNS_COOKIE: i32 = 71;
-    let (mut cookie, mut len) = (0u64, 8);
-    // SAFETY: the pointers are to a value of `len` bytes, and to `len`.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            SO_NETNS_COOKIE,
-            (&raw mut cookie).cast(),
-            &mut len,
-        )
-    };
-    cookie
+    socket_option(socket, SO_NETNS_COOKIE).map_or(0, |[cookie]| u64::from_ne_bytes(cookie))
+}
+
+/// Reads an option whose value has `COUNT` fields of `WIDTH` bytes each.
+fn socket_option<const WIDTH: usize, const COUNT: usize>(
+    socket: BorrowedFd<'_>,
+    name: i32,
+) -> Result<[[u8; WIDTH]; COUNT], Errno> {
+    let mut value = [[0; WIDTH]; COUNT];
+    let mut len = libc::socklen_t::try_from(size_of_val(&value)).map_err(|_| Errno::INVAL)?;
+    // SAFETY: the pointers are to `len` bytes, and to `len`.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, value.as_mut_ptr().cast(), &mut len)
+    } {
+        0 => Ok(value),
+        _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::INVAL)),
+    }
 }

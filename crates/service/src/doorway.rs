@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use rustix::process::geteuid;
-use tasio_queues::rendezvous::{self, SOCKET_VARIABLE};
+use tasio_queues::rendezvous::{self, Peer, SOCKET_VARIABLE};
 
 use crate::Error;
 
@@ -88,7 +88,7 @@ pub fn make_own_directory(directory: &Path) -> io::Result<()> {
 pub(crate) struct Doorway {
     socket: OwnedFd,
     namespace: u64,
-    lease: Lease,
+    lease: Option<Lease>,
 }
 
 impl Doorway {
@@ -111,7 +111,7 @@ impl Doorway {
             Ok(socket)
         };
         let socket = listen().map_err(|error| failure(path, error))?;
-        Ok(Self { namespace: rendezvous::namespace_of(socket.as_fd()), socket, lease })
+        Ok(Self { namespace: rendezvous::namespace_of(socket.as_fd()), socket, lease: Some(lease) })
     }
 
     /// The cookie of the network namespace that the service serves.
@@ -123,10 +123,17 @@ impl Doorway {
     pub(crate) fn accept(&self) -> Result<(OwnedFd, u32), Errno> {
         loop {
             let socket = net::accept_with(&self.socket, FLAGS)?;
-            let user = sockopt::socket_peercred(&socket)?.uid;
-            if geteuid().is_root() || user == geteuid() || user.is_root() {
-                return Ok((socket, user.as_raw()));
+            let user = Peer::of(socket.as_fd())?.user;
+            if geteuid().is_root() || user == geteuid().as_raw() || user == 0 {
+                return Ok((socket, user));
             }
+        }
+    }
+
+    /// Removes the socket's name now, and not at the end. No more processes can then connect.
+    pub(crate) fn unlink(&mut self) {
+        if let Some(lease) = self.lease.take() {
+            let _ = fs::remove_file(&lease.path);
         }
     }
 }
@@ -139,6 +146,6 @@ impl AsFd for Doorway {
 
 impl Drop for Doorway {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.lease.path);
+        self.unlink();
     }
 }

@@ -3,7 +3,7 @@
 use std::fs::{File, Permissions};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
@@ -20,8 +20,6 @@ const FAREWELL: Duration = Duration::from_secs(1);
 /// A service that runs only during these calls. No other process can attach to it.
 pub struct Embedded {
     service: Service,
-    /// The socket's path leads through this, and so to nothing once the directory has gone.
-    _directory: File,
 }
 
 impl Embedded {
@@ -48,11 +46,15 @@ impl Embedded {
         let private =
             builder.prefix("tasio-").permissions(Permissions::from_mode(0o700)).tempdir().map_err(failure)?;
         let directory = File::open(&private).map_err(failure)?;
-        let socket = format!("/proc/self/fd/{}/tasio.sock", directory.as_raw_fd());
-        let service = Service::start(config, socket.as_ref())?;
+        // A socket's path must be short, and the temporary directory's may not be.
+        let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+        let socket = if short.is_dir() { &short } else { private.path() }.join("tasio.sock");
+        let mut service = Service::start(config, &socket)?;
         epoll::add(&service.epoll, rouser, Source::Orders.into(), epoll::EventFlags::IN)
             .map_err(|error| Error::new("start the service", error, "check the limits on memory"))?;
-        Ok((Self { service, _directory: directory }, attach(socket.as_ref())))
+        let attached = attach(&socket);
+        service.doorway.unlink();
+        Ok((Self { service }, attached))
     }
 
     /// Runs the timers, takes the client's writes, and moves a burst of frames each way. Says

@@ -8,6 +8,12 @@ pub(crate) fn name_of(pid: u32) -> Option<String> {
     Some(String::from_utf8_lossy(bytes.strip_suffix(b"\n").unwrap_or(&bytes)).into())
 }
 
+/// Whether `/proc` is mounted, and numbers processes as the caller's pid namespace does.
+pub(crate) fn is_proc_for_own_namespace() -> bool {
+    std::fs::read_link("/proc/self")
+        .is_ok_and(|own| own.as_os_str() == std::process::id().to_string().as_str())
+}
+
 /// The text, with whatever could move a cursor or reorder a line spelled out.
 pub fn printable(text: &str) -> String {
     let spell = |character: char| match character {

@@ -11,10 +11,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tasio_queues::control::{self, Patience, Reply, Request};
-use tasio_queues::rendezvous;
+use tasio_queues::rendezvous::{self, Peer};
 use tasio_service::Error;
 
-use crate::names::{name_of, printable};
+use crate::names::{is_proc_for_own_namespace, name_of, printable};
 
 /// Who has a socket.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -165,6 +165,12 @@ impl Observer {
         self.ask(Request::Stat)
     }
 
+    /// Whether the service, which gives this as its pid, numbers processes as the caller does. In another pid
+    /// namespace its numbers are those of other processes.
+    pub fn shares_pids(&self, service: &Value) -> bool {
+        Peer::of(self.socket.as_fd()).is_ok_and(|peer| peer.pid.is_some_and(|pid| *service == pid))
+    }
+
     pub(crate) fn snapshot(&self) -> Result<Snapshot, Error> {
         let (mut snapshot, mut next): (Snapshot, _) = (self.ask(Request::Stat)?, Some(0));
         while let Some(from) = next {
@@ -172,7 +178,9 @@ impl Observer {
             (page, next) = self.ask(Request::Connections(from))?;
             snapshot.open_connections.extend(page);
         }
-        snapshot.name_processes();
+        if self.shares_pids(snapshot.total("pid")) && is_proc_for_own_namespace() {
+            snapshot.name_processes();
+        }
         snapshot.processes.sort();
         snapshot
             .listening

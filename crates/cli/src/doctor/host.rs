@@ -11,8 +11,8 @@ use tasio_queues::rendezvous;
 use tasio_watch::Observer;
 
 use super::{Finding, fine, note, problem};
-use crate::autostart;
 use crate::libraries::{self, SOCKETS, ZIO};
+use crate::{autostart, executable, reservation};
 
 /// With fewer, a busy service turns clients away.
 const AMPLE_DESCRIPTORS: u64 = 16_384;
@@ -34,7 +34,7 @@ pub(super) fn libraries() -> (Finding, Option<Value>) {
         Err(error) => return (problem(error.fault(), error.remedy()), None),
     };
     let run = || {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = Command::new(executable::path()?);
         command.arg("--version").env("LD_PRELOAD", format!("{}:{}", zio.display(), sockets.display()));
         let report = tempfile::NamedTempFile::new()?;
         let output = command.env("TASIO_REPORT", report.path()).stdin(Stdio::null()).output()?;
@@ -53,6 +53,18 @@ pub(super) fn libraries() -> (Finding, Option<Value>) {
 /// Gives its totals too, or null.
 pub(super) fn service() -> (Vec<Finding>, Value) {
     let Ok(service) = Observer::find() else {
+        if let Some(socket) = autostart::awaited_socket() {
+            let text = format!(
+                "the one at {} is not running, and programs use the kernel until it is",
+                socket.display()
+            );
+            let marker = reservation::marker_of(&socket);
+            let mut remedy = String::from("start it, as with `systemctl start tasio`");
+            if marker.exists() {
+                remedy += &format!(", or remove {} if it is gone for good", marker.display());
+            }
+            return (vec![note(text, remedy)], Value::Null);
+        }
         let text = "none is running: `tasio run` starts one that joins programs on this host";
         let remedy = "for other hosts, run `sudo tasio serve --device xdp:IFACE`, or `systemctl start tasio`";
         return (vec![note(text, remedy)], Value::Null);
@@ -67,7 +79,8 @@ pub(super) fn service() -> (Vec<Finding>, Value) {
             return (vec![problem(format!("the one at {place} {objection}"), remedy)], Value::Null);
         }
     };
-    let running = format!("pid {} answers at {place}", totals["pid"]);
+    let namespace = if service.shares_pids(&totals["pid"]) { "" } else { " of another pid namespace" };
+    let running = format!("pid {}{namespace} answers at {place}", totals["pid"]);
     let mut findings = vec![match totals["device"].as_str() {
         _ if totals["draining"] == true => {
             note(format!("{running}, and is stopping"), "start it again once it has")

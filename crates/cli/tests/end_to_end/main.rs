@@ -16,6 +16,7 @@ mod persistence;
 mod policy;
 mod rig;
 mod servers;
+mod starting;
 mod streaming;
 mod survival;
 mod watching;

@@ -1,0 +1,162 @@
+//! The sums over a program's processes, and the lines that say them.
+
+use std::fmt::{self, Display};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::{Report, Topics};
+
+/// Why a connection was left to the kernel, by its name in the report.
+const REASONS: [(&str, &str); 14] = [
+    ("no_service", "no service answered"),
+    ("no_accelerated_listener", "nothing under tasio listens there on this host"),
+    ("peer_on_kernel", "the client is not under tasio, or did not come through the service's device"),
+    ("no_route", "the service has no device that leads there: see `tasio serve --device`"),
+    ("backlog_full", "the listener's queue was full"),
+    ("bound_address", "the socket was bound to a port or an interface"),
+    ("socket_option", "the socket has an option that tasio cannot honour"),
+    ("shared_socket", "the process forked between socket and connect"),
+    ("other_namespace", "the socket is in another network namespace than the service"),
+    ("io_uring", "the process uses io_uring"),
+    ("sandbox", "the process has a seccomp filter"),
+    ("memory_limit", "the process locks its memory, or limits its address space"),
+    ("out_of_resources", "descriptors, memory or ports ran out, or the user is at a limit"),
+    ("draining", "the service was stopping"),
+];
+
+#[derive(Default)]
+#[repr(transparent)]
+struct Counter(AtomicU64);
+
+impl Counter {
+    fn add(&self, count: Option<u64>) {
+        let _ = self.0.fetch_update(Relaxed, Relaxed, |sum| Some(sum.saturating_add(count?)));
+    }
+
+    fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// The sums. They are atomic integers alone and start as zeros, so they can lie in memory that processes share.
+#[derive(Default)]
+#[repr(C)]
+pub struct Totals {
+    processes: Counter,
+    accelerated: Counter,
+    fallbacks: [Counter; REASONS.len()],
+    elided: Counter,
+    filled: Counter,
+    copied: Counter,
+    /// How many processes ran under `--persist`.
+    persisting: Counter,
+    logged: Counter,
+    logged_in_place: Counter,
+}
+
+/// The parts of a report that are words. They are printed as they are.
+#[derive(Clone, Copy, Default)]
+pub struct Remarks<'a> {
+    /// Why zIO was off.
+    pub zio_off: Option<&'a str>,
+    /// Why some appends were not logged.
+    pub not_logged: Option<&'a str>,
+}
+
+impl<'a> Report<'a> {
+    /// What it says in words.
+    pub fn remarks(self) -> Remarks<'a> {
+        Remarks { zio_off: self.text("off"), not_logged: self.text("not_logged") }
+    }
+}
+
+impl Totals {
+    /// Adds one process's figures.
+    pub fn add(&self, report: Report<'_>) {
+        self.processes.add(Some(1));
+        self.accelerated.add(report.number("accelerated"));
+        for (sum, (name, _)) in self.fallbacks.iter().zip(REASONS) {
+            sum.add(report.number(name));
+        }
+        self.elided.add(report.number("elided_bytes"));
+        self.filled.add(report.number("filled_bytes"));
+        self.copied.add(report.number("copied_bytes"));
+        self.persisting.add(report.number("logged_bytes").and(Some(1)));
+        self.logged.add(report.number("logged_bytes"));
+        self.logged_in_place.add(report.number("logged_in_place_bytes"));
+    }
+
+    /// Whether no process has reported.
+    pub fn is_empty(&self) -> bool {
+        self.processes.get() == 0
+    }
+
+    /// Gives `say` each line of the summary.
+    pub fn describe(&self, topics: Topics, remarks: Remarks<'_>, say: &mut dyn FnMut(fmt::Arguments<'_>)) {
+        if topics.tcp {
+            self.describe_tcp(say);
+        }
+        if topics.zio {
+            self.describe_zio(remarks.zio_off, say);
+        }
+        if self.persisting.get() != 0 {
+            let [logged, in_place] = [&self.logged, &self.logged_in_place].map(|sum| Size(sum.get()));
+            say(format_args!("{logged} of appends went through the log, {in_place} of it without a copy"));
+        }
+        if let Some(reason) = remarks.not_logged {
+            say(format_args!("some appends were not logged: {reason}"));
+        }
+    }
+
+    fn describe_tcp(&self, say: &mut dyn FnMut(fmt::Arguments<'_>)) {
+        let accelerated = self.accelerated.get();
+        let fallbacks = self.fallbacks.each_ref().map(Counter::get);
+        let total = fallbacks.into_iter().fold(accelerated, u64::saturating_add);
+        let connections = Counted(total, "connection", "connections");
+        let processes = Counted(self.processes.get(), "process", "processes");
+        say(format_args!("accelerated {accelerated} of {connections}, in {processes}"));
+        for (count, (_, reason)) in fallbacks.into_iter().zip(REASONS).filter(|&(count, _)| count != 0) {
+            say(format_args!("{count} went through the kernel: {reason}"));
+        }
+    }
+
+    fn describe_zio(&self, why_off: Option<&str>, say: &mut dyn FnMut(fmt::Arguments<'_>)) {
+        match (self.elided.get(), self.copied.get(), why_off) {
+            (0, _, Some(reason)) => say(format_args!("zIO was off: {reason}")),
+            (0, 0, None) => say(format_args!("zIO saved nothing: there were no large copies")),
+            (0, copied, None) => say(format_args!(
+                "zIO saved nothing: skipping {} of large copies would not have paid",
+                Size(copied)
+            )),
+            (elided, copied, _) => say(format_args!(
+                "zIO skipped {} of {} in large copies, and had to copy {} later",
+                Size(elided),
+                Size(elided.saturating_add(copied)),
+                Size(self.filled.get())
+            )),
+        }
+    }
+}
+
+/// A number, with its noun in the singular and in the plural.
+struct Counted(u64, &'static str, &'static str);
+
+impl Display for Counted {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let &Self(count, one, many) = self;
+        write!(out, "{count} {}", if count == 1 { one } else { many })
+    }
+}
+
+/// A number of bytes.
+struct Size(u64);
+
+impl Display for Size {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let unit = [(40, "TiB"), (30, "GiB"), (20, "MiB")].into_iter().find(|(bits, _)| self.0 >> bits != 0);
+        let (bits, name) = unit.unwrap_or((10, "KiB"));
+        // Formatting a float would take much of a signal stack.
+        let tenths = (u128::from(self.0) * 10 + (1 << (bits - 1))) >> bits;
+        write!(out, "{}.{} {name}", tenths / 10, tenths % 10)
+    }
+}
