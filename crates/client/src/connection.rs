@@ -265,7 +265,15 @@ impl Connection {
                 self.signal_peer(Change::WRITABLE);
                 self.signal_holders(Change::WRITABLE);
             }
-            Setting::ReceiveLowWater if self.readable() != 0 => self.signal_holders(Change::READABLE),
+            Setting::ReceiveLowWater => {
+                if !self.spliced {
+                    self.end.apply_buffer_sizes();
+                    self.signal_peer(Change::WRITABLE);
+                }
+                if self.readable() != 0 {
+                    self.signal_holders(Change::READABLE);
+                }
+            }
             // Uncorking and TCP_NODELAY both send what is held back.
             Setting::Cork if self.endpoint().options.enabled(setting).is_some() => {}
             Setting::Cork | Setting::NoDelay if self.end.outgoing().flush() => {

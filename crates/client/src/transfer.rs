@@ -116,6 +116,9 @@ impl Connection {
         while sent < wanted {
             let allowed = pipe.allowance(cursor, clamp(wanted - sent).min(PIECE));
             let room = pipe.reserve(cursor, allowed).map_err(|_| Errno::CONNRESET)?;
+            if room == 0 {
+                self.tune_spliced_buffer();
+            }
             // Asking whether it is writable also asks the reader to say when it becomes so.
             if room == 0 && !pipe.is_writable() {
                 self.flush();
@@ -135,6 +138,15 @@ impl Connection {
             }
         }
         Ok(sent)
+    }
+
+    /// A spliced stream that has filled up grows to hold as much as its reader has taken.
+    #[cold]
+    fn tune_spliced_buffer(&self) {
+        let pipe = self.end.outgoing();
+        if self.spliced {
+            pipe.raise_limit(pipe.released().position());
+        }
     }
 
     #[inline]

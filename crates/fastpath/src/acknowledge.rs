@@ -4,7 +4,7 @@ use tasio_queues::{Corrupt, MAX_BACKLOG};
 use tasio_wire::{Flags, Segment};
 
 use crate::flow::{Active, Status};
-use crate::{DropReason, Instant, Notices, Signal};
+use crate::{DropReason, Instant, Notices, Signal, autotune};
 
 /// A client that follows the window is asked for at least this much that cannot yet be sent.
 const SEGMENTS_AHEAD: u32 = 10;
@@ -110,6 +110,9 @@ impl Active<'_> {
         sender.unacknowledged += newly;
         if pipe.claim_room(sender.oldest) {
             self.notice(Notices::WRITABLE);
+        }
+        if autotune::is_due(oldest, bytes) {
+            self.tune_send_buffer(now);
         }
         if covers_fin {
             self.notice(Notices::FIN_ACKED);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tasio_queues::{Cursor, End};
 use tasio_wire::{Endpoint, FourTuple, Mac, Seq};
 
+use crate::autotune::DrainMeter;
 use crate::pacer::Pacer;
 use crate::reassembly::Reassembly;
 use crate::recovery::Recovery;
@@ -223,6 +224,8 @@ pub(crate) struct Rare {
     pub(crate) retransmissions: u32,
     /// No bare segment that we refuse is answered before this.
     pub(crate) quiet_until: Instant,
+    pub(crate) receive_meter: DrainMeter,
+    pub(crate) send_meter: DrainMeter,
 }
 
 impl Flow {

@@ -9,6 +9,7 @@
 //! released by `acknowledge`, or found lost by `recovery` and sent again by `repair`.
 
 mod acknowledge;
+mod autotune;
 mod burst;
 mod control;
 mod counters;

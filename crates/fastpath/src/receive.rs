@@ -6,7 +6,7 @@ use tasio_queues::Corrupt;
 use tasio_wire::{Ecn, Flags, Headers, SackBlock, Segment, Seq};
 
 use crate::flow::{Active, Status};
-use crate::{DropReason, Instant, Notices, Port};
+use crate::{DropReason, Instant, Notices, Port, autotune};
 
 /// What the fast path made of one segment.
 pub(crate) enum Verdict {
@@ -191,6 +191,7 @@ impl Active<'_> {
     ) -> Result<(), DropReason> {
         let is_end = pushed || self.flow.status.contains(Status::HAS_GAPS);
         let (pipe, receiver) = (self.flow.end.outgoing(), &mut self.flow.receiver);
+        let start = receiver.cursor;
         let stored = pipe.reserve(receiver.cursor, length(data))?;
         if stored == 0 && !data.is_empty() {
             return Err(DropReason::NoMemory);
@@ -205,6 +206,9 @@ impl Active<'_> {
         }
         self.flow.end.outgoing().publish(self.flow.receiver.cursor);
         self.notice(if is_end { Notices::READABLE | Notices::PUSHED } else { Notices::READABLE });
+        if autotune::is_due(self.flow.receiver.cursor, self.flow.receiver.cursor.since(start)) {
+            self.tune_receive_buffer(now);
+        }
 
         // RFC 9293, 3.8.6.3: at least every second full segment, and before the window runs out.
         let receiver = &self.flow.receiver;

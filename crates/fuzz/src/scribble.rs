@@ -71,7 +71,7 @@ pub(crate) fn scribble(input: &mut Input<'_>, memory: &File, parts: &[Range<usiz
     };
     for (index, &old) in words.iter().enumerate().skip(index).take(input.pick(&[1, 1, 2])) {
         let new = match input.below(8) {
-            0 => input.pick(&[0, u32::MAX, u32::MAX - 1, 1 << 31, (1 << 24) - 1, 4 << 20, 480 << 20]),
+            0 => input.pick(&[0, u32::MAX, u32::MAX - 1, 1 << 31, (1 << 24) - 1, 4 << 20, 2636 << 20]),
             1 => input.below(8),
             2 => old ^ 1 << input.below(32),
             3 => old.wrapping_add_signed(input.any::<i8>().into()),

@@ -8,11 +8,11 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use serde::{Deserialize, Serialize};
 
 pub use self::pins::{ArenaView, Pin};
-use crate::mapping::HUGE_PAGE;
-use crate::pool::{CHUNKS, POOL_END, POOL_START, Pool, Span};
+use crate::mapping::{HUGE_PAGE, page_size};
+use crate::pool::{POOL_END, POOL_START, Pool, Span};
 use crate::stream::HOME;
 use crate::sync::{AtomicU32, Line, Ordering, fence, join, split};
-use crate::{Bytes, Corrupt, Endpoint, Mapping, Ration, Shareable, Stream};
+use crate::{Bytes, Corrupt, Endpoint, HighWater, Mapping, Ration, Shareable, Stream};
 
 /// How many connections an arena holds.
 pub const SLOTS: usize = 256;
@@ -95,7 +95,7 @@ struct Header {
 // SAFETY: `repr(C)` throughout, and atomics alone.
 unsafe impl Shareable for Header {}
 
-/// A mapped arena. It spans about 480 MiB of addresses, and takes memory only where it is used.
+/// A mapped arena. It spans about 2.6 GiB of addresses, and takes memory only where it is used.
 #[derive(Debug)]
 pub struct Arena {
     mapping: Mapping,
@@ -107,7 +107,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// The memory that an arena takes before its first connection: its pool's lists, the pages that
+    /// The memory that an arena takes before its first connection: its pool's tables, the pages that
     /// slots fill only in part, and page tables.
     pub const BASE_BYTES: usize = size_of::<Pool>() + (32 << 10);
 
@@ -190,14 +190,25 @@ impl Arena {
         self.slot(slot).streams.iter().for_each(|stream| stream.clear(self.pool()));
     }
 
-    /// A number that stays the same while the arena's pool is unused.
-    pub fn activity(&self) -> u64 {
-        self.header().pool.activity()
+    /// The bytes of the pool that streams and pins hold.
+    pub fn bytes_in_use(&self) -> u64 {
+        self.pool().bytes_taken()
     }
 
-    /// Frees the pages of up to `most` spare chunks, and says whether there may be more.
-    pub fn trim(&self, most: usize) -> bool {
-        self.pool().cool(most, |chunk| self.payload(chunk).map_or((), Bytes::discard))
+    /// Makes the streams keep their backlogs small for as long as about this many bytes are in use.
+    pub fn set_budget(&self, bytes: u64) {
+        self.pool().set_budget(bytes);
+    }
+
+    /// How much of the pool has been needed since this was last asked.
+    pub fn take_high_water(&self) -> HighWater {
+        self.pool().take_high_water()
+    }
+
+    /// Frees the pages of up to `most` spare chunks above `keep`, and says whether there may be more.
+    pub fn trim(&self, keep: HighWater, most: usize) -> bool {
+        let page = u32::try_from(page_size()).unwrap_or(u32::MAX);
+        self.pool().trim(keep, most, page, |pages| self.payload(pages).map_or((), Bytes::discard))
     }
 
     /// Frees an empty arena's pages, also for the processes that still map it. Pinned chunks stay until
@@ -207,7 +218,7 @@ impl Arena {
         // One who pins a chunk just now either sees that, or is seen here.
         fence(Ordering::SeqCst);
         if self.has_pins() && may_pin {
-            self.trim(2 * CHUNKS as usize);
+            self.trim(HighWater::default(), usize::MAX);
         } else {
             self.discard();
         }

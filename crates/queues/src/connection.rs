@@ -9,11 +9,17 @@ use crate::pool::Span;
 use crate::sync::{Ordering, fence};
 use crate::{Arena, Bytes, ClientId, Corrupt, Cursor, Endpoint, MAX_BACKLOG, Setting, Side, State, Stream};
 
-/// The receive window when the program sets none.
-const RECEIVE_BUFFER: u32 = 2 << 20;
-
-/// What Linux's receive buffer holds for a peer that does not read.
+/// What Linux's receive buffer holds for a program that does not read. Ours starts at that too.
 const UNTUNED_RECEIVE_BUFFER: u32 = 128 << 10;
+
+/// What the receive buffer grows to, unless the program sets a size.
+const MAX_RECEIVE_BUFFER: u32 = 2 << 20;
+
+/// What the send buffer starts at. The service raises it for a peer that is near.
+const UNTUNED_SEND_BUFFER: u32 = 256 << 10;
+
+/// What Linux's send buffer starts at over its loopback, whose segments are large.
+pub const LOOPBACK_SEND_BUFFER: u32 = 2560 << 10;
 
 /// One end of a connection.
 #[derive(Clone, Debug)]
@@ -78,16 +84,23 @@ impl End {
                 .get(setting)
                 .map(|bytes| bytes.min(MAX_BACKLOG.into()).try_into().unwrap_or(MAX_BACKLOG))
         };
+        // A size that the program has set is both the least and the most.
+        let bounds = |endpoint, setting, usual| size(endpoint, setting).map_or(usual, |bytes| (bytes, bytes));
         let (own, peer) = (self.endpoint(), self.peer());
         if !own.state().contains(State::SPLICED) {
-            self.incoming().set_limit(size(own, Setting::ReceiveBuffer).unwrap_or(RECEIVE_BUFFER));
-            // Left alone, the send buffer follows the congestion window.
-            size(own, Setting::SendBuffer).inspect(|&bytes| self.outgoing().set_limit(bytes));
+            // As on Linux, the buffer makes room for a low-water mark.
+            let for_mark = size(own, Setting::ReceiveLowWater).map_or(0, |bytes| 2 * bytes);
+            let untuned = for_mark.clamp(UNTUNED_RECEIVE_BUFFER, MAX_RECEIVE_BUFFER);
+            let (min, max) = bounds(own, Setting::ReceiveBuffer, (untuned, MAX_RECEIVE_BUFFER));
+            self.incoming().bound_limit(min, max);
+            let (min, max) = bounds(own, Setting::SendBuffer, (UNTUNED_SEND_BUFFER, MAX_BACKLOG));
+            self.outgoing().bound_limit(min, max);
             return;
         }
         for (pipe, writer, reader) in [(self.outgoing(), own, peer), (self.incoming(), peer, own)] {
-            let sending = size(writer, Setting::SendBuffer).unwrap_or(MAX_BACKLOG);
-            pipe.set_limit(sending + size(reader, Setting::ReceiveBuffer).unwrap_or(UNTUNED_RECEIVE_BUFFER));
+            let (min, max) = bounds(writer, Setting::SendBuffer, (LOOPBACK_SEND_BUFFER, MAX_BACKLOG));
+            let receiving = size(reader, Setting::ReceiveBuffer).unwrap_or(UNTUNED_RECEIVE_BUFFER);
+            pipe.bound_limit(min + receiving, max + receiving);
         }
     }
 
@@ -155,9 +168,17 @@ impl Deref for Pipe<'_> {
 }
 
 impl<'a> Pipe<'a> {
-    /// Sets [`Stream::limit`], as far as the arena's ration allows.
+    /// Fixes [`Stream::limit`], as far as the arena's ration allows.
     pub fn set_limit(self, limit: u32) {
-        self.stream.set_limit(self.arena.largest_buffer().map_or(limit, |most| limit.min(most)));
+        self.bound_limit(limit, limit);
+    }
+
+    /// A ration is set aside already, so a stream that has one starts with all that it may have.
+    fn bound_limit(self, min: u32, max: u32) {
+        match self.arena.largest_buffer() {
+            Some(ration) => self.stream.bound_limit(max.min(ration), max.min(ration)),
+            None => self.stream.bound_limit(min, max),
+        }
     }
 
     /// Puts memory behind up to `wanted` bytes from `end`, and says how many have it. An empty
@@ -206,7 +227,7 @@ impl<'a> Pipe<'a> {
         self.stream.last_chunk().is_some()
     }
 
-    /// Frees the pages of the chunk that an empty stream holds, and makes it leave that soon.
+    /// Frees the pages of the chunk that an empty stream holds, and gives that back to the pool.
     pub fn shed(self, caller: ClientId) {
         if let Some(_turn) = self.write_lock().try_lock(caller) {
             self.stream.shed(self.arena.pool(), |chunk| self.arena.payload(chunk).map_or((), Bytes::discard));
@@ -221,9 +242,10 @@ impl<'a> Pipe<'a> {
         count: u32,
         mut visit: impl FnMut(Bytes<'a>),
     ) -> Result<(), Corrupt> {
-        let end = cursor.position().wrapping_add(count);
-        while cursor.position() != end {
-            visit(self.next(cursor, end.wrapping_sub(cursor.position()))?);
+        let start = *cursor;
+        while cursor.since(start) < count {
+            visit(self.next(cursor, count - cursor.since(start))?);
+            cursor.check_walk_from(start)?;
         }
         Ok(())
     }

@@ -42,7 +42,7 @@ mod models;
 pub use arena::{Arena, ArenaId, ArenaView, Pin, Place, SLOTS, Side};
 pub use baton::Baton;
 pub use congestion::Congestion;
-pub use connection::{End, Pipe};
+pub use connection::{End, LOOPBACK_SEND_BUFFER, Pipe};
 pub use context::{ClientId, Command, Context, Handle};
 pub use endpoint::{Endpoint, State};
 pub use lobby::{Lobby, Offer};
@@ -50,6 +50,7 @@ pub use lock::{Lock, LockGuard};
 pub use mailbox::Mailbox;
 pub use mapping::{Bytes, Mapping, Shareable, Shared};
 pub use options::{Options, Setting};
+pub use pool::HighWater;
 pub use queue::{Consumer, Message, Producer, Queue};
 pub use ration::Ration;
 pub use ready::{ReadySet, Sleeper};
@@ -58,7 +59,7 @@ pub use stream::{Cursor, MAX_BACKLOG, Stream};
 pub use watch::{Change, Parking, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 9;
+pub const ABI_VERSION: u32 = 10;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -32,6 +32,21 @@ unsafe impl Sync for Mapping {}
 /// The size of a huge page, on machines whose ordinary ones are 4 KiB.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
+#[cfg(test)]
+thread_local! {
+    /// The page size of the machine that a test stands in for, if not this one.
+    pub(crate) static PRETENDED_PAGE: std::cell::Cell<Option<usize>> = const { std::cell::Cell::new(None) };
+}
+
+/// The unit in which the kernel frees memory. It can be larger than a chunk.
+pub(crate) fn page_size() -> usize {
+    #[cfg(test)]
+    if let Some(size) = PRETENDED_PAGE.get() {
+        return size;
+    }
+    rustix::param::page_size()
+}
+
 /// Maps a file. A large one starts where a huge page can.
 fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_void> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -217,10 +232,16 @@ impl<'a> Bytes<'a> {
         count
     }
 
-    /// Gives these pages back to the kernel. They read as zeros afterwards, in every process.
+    /// Gives the kernel back the pages that lie wholly within these bytes. They read as zeros afterwards, in
+    /// every process. The kernel would round the length up, and so take a neighbour's bytes.
     pub(crate) fn discard(self) {
-        // SAFETY: the range is inside a mapping whose users all expect its bytes to change.
-        let _ = unsafe { mm::madvise(self.as_ptr().cast(), self.len, Advice::LinuxRemove) };
+        let page = page_size();
+        let pages = self.skip(self.as_ptr().addr().next_multiple_of(page) - self.as_ptr().addr());
+        let len = pages.len - pages.len % page;
+        if len != 0 {
+            // SAFETY: the range is inside a mapping whose users all expect its bytes to change.
+            let _ = unsafe { mm::madvise(pages.as_ptr().cast(), len, Advice::LinuxRemove) };
+        }
     }
 }
 

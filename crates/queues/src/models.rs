@@ -82,7 +82,7 @@ fn the_end_of_a_stream_never_overtakes_its_data() {
 fn a_writer_that_finds_no_room_is_told_of_it() {
     loom::model(|| {
         let (model, mut end) = (Arc::new(Model::default()), Cursor::default());
-        model.stream.set_limit(HOME);
+        model.stream.bound_limit(HOME, HOME);
         model.write_chunk(&mut end, 7);
         let reader = model.clone();
         let reading = spawn(move || {

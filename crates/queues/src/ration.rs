@@ -1,7 +1,7 @@
 //! A fixed helping of an arena's pool for each connection, for a user whose memory is limited.
 
 use crate::SLOTS;
-use crate::pool::{CHUNKS, LARGE, MEDIUM};
+use crate::pool::{LARGE, MEDIUM, Pool};
 
 /// The chunks that are set aside for each stream of an arena. They back the stream's whole buffer,
 /// so a window that has been offered can always be filled.
@@ -40,6 +40,6 @@ impl Ration {
 
     /// How many such connections an arena's pool can back.
     pub fn slots(self) -> usize {
-        SLOTS.min((CHUNKS / self.chunks()) as usize)
+        SLOTS.min((Pool::count(self.chunk) / self.chunks()) as usize)
     }
 }

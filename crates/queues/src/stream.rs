@@ -4,15 +4,18 @@
 
 mod references;
 
-use crate::pool::{MEDIUM, Pool, Span};
+use crate::pool::{LARGE, MEDIUM_BACKLOG, Pool, Span};
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, fence, join, split};
 use crate::{Corrupt, Lock, prefetch};
 
 /// The most that a stream holds. Large chunks cover it with half of the extents.
 pub const MAX_BACKLOG: u32 = 4 << 20;
 
-/// Each stream owns two chunks of this size, so small messages never touch the pool, and a stream
-/// still moves when the pool is empty. An odd number of cache lines spreads streams over the cache.
+/// The limit of a stream whose arena is under pressure. It is the size of Linux's first receive buffer.
+const LIMIT_UNDER_PRESSURE: u32 = MEDIUM_BACKLOG;
+
+/// Each stream owns two chunks of this size, so small messages never touch the pool.
+/// An odd number of cache lines spreads streams over the cache.
 pub(crate) const HOME: u32 = 17 * 64;
 
 const EXTENTS: u8 = if cfg!(loom) { 2 } else { 32 };
@@ -20,8 +23,16 @@ const EXTENTS: u8 = if cfg!(loom) { 2 } else { 32 };
 /// A place in a stream: a byte position, and the extent and offset at which that byte lies.
 ///
 /// It is one word, so a process that dies while moving it leaves it either moved or not.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, Eq)]
 pub struct Cursor(u64);
+
+/// The end of one extent is the same place as the start of the next.
+impl PartialEq for Cursor {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.position() == other.position()
+    }
+}
 
 impl Cursor {
     /// How many bytes come before this place, wrapping.
@@ -42,6 +53,17 @@ impl Cursor {
 
     fn offset(self) -> u32 {
         split(self.0).1 & 0xff_ffff
+    }
+
+    /// The same place, which is at the end of its extent, as the start of the next.
+    fn in_next_extent(self) -> Self {
+        Self::new(self.position(), self.extent().wrapping_add(1), 0)
+    }
+
+    /// Fails if a walk from `start` has passed more extents than a stream has, which bounds every walk.
+    #[inline]
+    pub(crate) fn check_walk_from(self, start: Self) -> Result<(), Corrupt> {
+        if self.extent().wrapping_sub(start.extent()) <= EXTENTS { Ok(()) } else { Err(Corrupt("a walk")) }
     }
 
     fn new(position: u32, extent: u8, offset: u32) -> Self {
@@ -68,6 +90,10 @@ struct Writing {
     /// How many extents have been added, modulo 256.
     appended: AtomicU32,
     limit: AtomicU32,
+    /// What the limit may grow to.
+    max_limit: AtomicU32,
+    /// Whether the pool was under pressure when the stream last took a chunk.
+    under_pressure: AtomicU32,
     /// Whether the last write stopped for lack of a chunk.
     starved: AtomicU32,
     /// Whether bytes lie beyond `staged`, having arrived out of order.
@@ -97,7 +123,7 @@ pub struct Stream {
     published: Line<Published>,
     writing: Line<Writing>,
     reading: Line<Reading>,
-    /// Each is an offset in the arena, and a length of up to 24 bits.
+    /// Each is an offset in the arena, and a length.
     extents: [AtomicU64; EXTENTS as usize],
 }
 
@@ -188,15 +214,31 @@ impl Stream {
         self.published.finished.load(Ordering::Acquire) != 0
     }
 
-    /// The backlog at which a client stops writing.
+    /// The backlog at which the writer stops. The pool can always back it.
     #[inline]
     pub fn limit(&self) -> u32 {
+        let is_under_pressure = self.writing.under_pressure.load(Ordering::Relaxed) != 0;
+        self.usual_limit().min(if is_under_pressure { LIMIT_UNDER_PRESSURE } else { MAX_BACKLOG })
+    }
+
+    /// The limit while memory is plentiful.
+    #[inline]
+    fn usual_limit(&self) -> u32 {
         self.writing.limit.load(Ordering::Relaxed).clamp(1, MAX_BACKLOG)
     }
 
-    /// Sets [`Self::limit`].
-    pub fn set_limit(&self, limit: u32) {
-        self.writing.limit.store(limit, Ordering::Relaxed);
+    /// Keeps the limit within these bounds from now on.
+    pub fn bound_limit(&self, min: u32, max: u32) {
+        self.writing.max_limit.store(max, Ordering::Relaxed);
+        self.writing.limit.store(self.usual_limit().max(min).min(max), Ordering::Relaxed);
+    }
+
+    /// Lets the limit grow to `wanted`, as far as its bounds allow.
+    pub fn raise_limit(&self, wanted: u32) {
+        let wanted = wanted.min(self.writing.max_limit.load(Ordering::Relaxed));
+        if wanted > self.usual_limit() {
+            self.writing.limit.store(wanted, Ordering::Relaxed);
+        }
     }
 
     /// The backlog that the fast path could put to use at once. It is advice, and holds no writer back.
@@ -274,16 +316,19 @@ impl Stream {
     #[inline]
     fn extent(&self, index: u8) -> Result<Span, Corrupt> {
         let (offset, len) = split(self.extents[usize::from(index % EXTENTS)].load(Ordering::Relaxed));
-        // A floor on the length bounds every walk over the extents.
-        if (HOME..1 << 24).contains(&len) { Ok(Span { offset, len }) } else { Err(Corrupt("an extent")) }
+        if (1..=LARGE).contains(&len) { Ok(Span { offset, len }) } else { Err(Corrupt("an extent")) }
     }
 
     /// The run of at most `most` bytes at `cursor`, which moves past it.
     #[inline]
     pub(crate) fn step(&self, cursor: &mut Cursor, most: u32) -> Result<Span, Corrupt> {
-        let extent = self.extent(cursor.extent())?;
-        let left =
-            extent.len.checked_sub(cursor.offset()).filter(|&left| left > 0).ok_or(Corrupt("a cursor"))?;
+        let mut extent = self.extent(cursor.extent())?;
+        // The extent has been cut off at the cursor since that got there.
+        if extent.len == cursor.offset() {
+            *cursor = cursor.in_next_extent();
+            extent = self.extent(cursor.extent())?;
+        }
+        let left = extent.len.checked_sub(cursor.offset()).ok_or(Corrupt("a cursor"))?;
         let span = Span { offset: extent.offset.wrapping_add(cursor.offset()), len: left.min(most) };
         let position = cursor.position().wrapping_add(span.len);
         *cursor = if span.len == left {
@@ -325,17 +370,26 @@ impl Stream {
         while covered < wanted && next.wrapping_sub(released.extent()) < EXTENTS {
             let at_home = || self.idle_home(home, released.extent(), next);
             let chunk = if backlog <= HOME {
-                at_home().or_else(|| pool.take_medium())
-            } else if backlog <= 8 * MEDIUM && self.writing.prefers_large.load(Ordering::Relaxed) == 0 {
-                pool.take_medium().or_else(|| pool.take_large()).or_else(at_home)
+                at_home().or_else(|| self.take_chunk(pool, backlog))
             } else {
-                pool.take_large().or_else(|| pool.take_medium()).or_else(at_home)
+                self.take_chunk(pool, backlog).or_else(at_home)
             };
             let Some(chunk) = chunk else { break };
             next = self.append(next, chunk);
             covered += chunk.len;
         }
         covered
+    }
+
+    /// Takes a chunk that suits this backlog. The limit follows the pool's pressure from here on, so
+    /// what has been offered already is still backed.
+    fn take_chunk(&self, pool: &Pool, backlog: u32) -> Option<Span> {
+        self.writing.under_pressure.store(pool.is_under_pressure().into(), Ordering::Relaxed);
+        if backlog <= MEDIUM_BACKLOG && self.writing.prefers_large.load(Ordering::Relaxed) == 0 {
+            pool.take_medium().or_else(|| pool.take_large())
+        } else {
+            pool.take_large().or_else(|| pool.take_medium())
+        }
     }
 
     /// Adds the extent whose index is `next`, and gives the index after it.
@@ -364,15 +418,20 @@ impl Stream {
     /// Gives up `count` bytes from `cursor`, which moves past them.
     #[inline]
     pub(crate) fn release(&self, pool: &Pool, cursor: &mut Cursor, count: u32) -> Result<(), Corrupt> {
-        let mut left = count;
-        while left > 0 {
+        let start = *cursor;
+        while cursor.since(start) < count {
             let before = *cursor;
-            let span = self.step(cursor, left)?;
-            left -= span.len;
+            self.step(cursor, count - before.since(start))?;
+            cursor.check_walk_from(start)?;
+            // A step leaves at most two extents, whose entries the writer may reuse once the cursor has moved.
+            let left_behind = [0, 1].map(|index| {
+                let is_left = index < cursor.extent().wrapping_sub(before.extent());
+                is_left.then(|| self.extent(before.extent().wrapping_add(index)).ok()).flatten()
+            });
             // The cursor moves first: dying between the two then leaks a chunk, and never frees it twice.
             self.reading.released.store(cursor.0, Ordering::Release);
-            if cursor.extent() != before.extent() {
-                pool.give_back(span.offset.wrapping_sub(before.offset()));
+            for extent in left_behind.into_iter().flatten() {
+                pool.give_back(extent.offset);
             }
         }
         Ok(())
@@ -389,18 +448,22 @@ impl Stream {
         self.extent(index).ok().filter(|&extent| self.appended() != index && Pool::is_chunk(extent))
     }
 
-    /// If the stream is empty, hands its last chunk to `discard` and cuts it short, since small messages
-    /// would otherwise creep through all of its pages. Any reserved beyond go back to the pool. The
-    /// write lock must be held.
+    /// If the stream is empty, hands its last chunk to `discard` and gives it back, with any reserved beyond.
+    /// Small messages would otherwise creep through all of its pages. The write lock must be held.
     pub(crate) fn shed(&self, pool: &Pool, discard: impl FnOnce(Span)) {
         let end = self.staged();
         let is_empty = self.released() == end && self.writing.has_early_bytes.load(Ordering::Relaxed) == 0;
         // A reader that keeps a chunk shares it before it releases the bytes.
         let is_spare = |chunk: &Span| is_empty && !pool.is_shared(chunk.offset);
         let Some(chunk) = self.last_chunk().filter(is_spare) else { return };
-        self.drop_extents_from(pool, end.extent().wrapping_add(1));
         discard(chunk);
-        self.cut_short(end, chunk);
+        if end.offset() == 0 {
+            return self.drop_extents_from(pool, end.extent());
+        }
+        self.drop_extents_from(pool, end.extent().wrapping_add(1));
+        // Both sides' cursors are in the extent, so it stays, with no memory and no room.
+        self.set_extent(end.extent(), Span { offset: 0, len: end.offset() });
+        pool.give_back(chunk.offset);
     }
 
     fn drop_extents_from(&self, pool: &Pool, first: u8) {
@@ -440,6 +503,8 @@ impl Stream {
             &writing.has_early_bytes,
             &writing.prefers_large,
             &writing.limit,
+            &writing.max_limit,
+            &writing.under_pressure,
             &reading.wake_below,
             &reading.window,
             &reading.caught_up,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tasio_queues::{Arena, ClientId, End, MAX_BACKLOG, Pin, Pipe, Ration, Side};
+use tasio_queues::{Arena, ClientId, End, HighWater, MAX_BACKLOG, Pin, Pipe, Ration, Side};
 
 fn end_in(arena: &Arc<Arena>) -> End {
     let end = End::new(arena.clone(), 0, Side::First);
@@ -55,7 +55,7 @@ fn pinned_bytes_outlast_their_release_a_trim_the_connection_and_the_arena() {
         read_all(end.outgoing());
     }
     arena.clear_slot(0);
-    arena.trim(1000);
+    arena.trim(HighWater::default(), 1000);
     arena.retire(true);
     assert!(arena.is_retired() && Pin::take(&arena).is_none());
     drop((end, arena));

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use tasio_queues::{
-    Arena, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, End, Handle, Lobby, MAX_BACKLOG,
-    Offer, Place, Shared, Side, WaiterId, Watch,
+    Arena, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, End, Handle, HighWater, Lobby,
+    MAX_BACKLOG, Offer, Pin, Place, Shared, Side, WaiterId, Watch,
 };
+
+const FIRST_SLOT: u64 = Arena::BASE_BYTES as u64 - (32 << 10);
 
 fn arena() -> (Arc<Arena>, OwnedFd) {
     let (arena, fd) = Arena::create().unwrap();
@@ -79,8 +81,8 @@ proptest! {
         let (arena, fd) = arena();
         let writer = end(&arena, 0, MAX_BACKLOG);
         for (word, value, size) in scribbles {
-            // The pool and the first slot; the second half of the range is hit more densely.
-            for offset in [word * 8, 14_400 + word % 200 * 8] {
+            // The pool's bitmaps, and the first slot, which follows the pool's counts of owners.
+            for offset in [word * 8, FIRST_SLOT + word % 200 * 8] {
                 rustix::io::pwrite(&fd, &value.to_le_bytes(), offset).unwrap();
             }
             let sent = send(&writer, &vec![1; size as usize]);
@@ -88,7 +90,7 @@ proptest! {
             let _ = receive(&writer.reversed(), size);
             let _ = (writer.outgoing().is_writable(), writer.endpoint().take_error(), writer.endpoint().addresses());
         }
-        arena.trim(8);
+        arena.trim(HighWater::default(), 8);
         arena.clear_slot(0);
         prop_assert_eq!(writer.outgoing().readable(), 0);
     }
@@ -111,21 +113,48 @@ fn positions_wrap_around() {
 }
 
 #[test]
-fn a_stream_still_moves_when_others_have_emptied_the_pool() {
+fn every_stream_can_be_filled_at_once_beside_all_the_pins() {
     let (arena, _fd) = arena();
-    for slot in 1..=255 {
-        let hog = end(&arena, slot, MAX_BACKLOG);
-        hog.outgoing().reserve(hog.outgoing().staged(), MAX_BACKLOG).unwrap();
+    let _pins = Vec::from_iter(std::iter::from_fn(|| Pin::take(&arena)));
+    for (slot, side) in (0..=u8::MAX).flat_map(|slot| [(slot, Side::First), (slot, Side::Second)]) {
+        let end = End::new(arena.clone(), slot, side);
+        let (pipe, mut cursor) = (end.outgoing(), end.outgoing().staged());
+        pipe.set_limit(MAX_BACKLOG);
+        // The backlog starts within a chunk, and grows through both sizes.
+        for (count, is_read) in [(300_000, true), (15_000, false), (MAX_BACKLOG - 15_000, false)] {
+            assert_eq!(pipe.reserve(cursor, count), Ok(count));
+            pipe.walk(&mut cursor, count, |_| ()).unwrap();
+            pipe.publish(cursor);
+            pipe.release(&mut pipe.released(), if is_read { count } else { 0 }).unwrap();
+        }
     }
-    let (writer, data) = (end(&arena, 0, MAX_BACKLOG), vec![9; 100_000]);
-    for _ in 0..10 {
-        let sent = send(&writer, &data).unwrap();
-        assert!((1..data.len()).contains(&sent) && !writer.outgoing().is_writable());
-        assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), data[..sent]);
-        assert!(writer.outgoing().claim_room(writer.outgoing().released()));
+}
+
+#[test]
+fn a_stream_keeps_a_small_backlog_while_its_arena_is_over_budget() {
+    let (arena, _fd) = arena();
+    arena.set_budget(2 << 20);
+    let fill = |end: &End| (0..100).map(|_| send(end, &[9; 1 << 16]).unwrap()).sum::<usize>();
+    let [first, second] = [0, 1].map(|slot| end(&arena, slot, MAX_BACKLOG));
+    assert!((2 << 20..3 << 20).contains(&fill(&first)));
+    assert_eq!(fill(&second), 128 << 10);
+    assert!(!second.outgoing().is_writable());
+
+    arena.clear_slot(0);
+    receive(&second.reversed(), u32::MAX).unwrap();
+    assert!(fill(&second) >= 2 << 20);
+}
+
+#[test]
+fn an_idle_stream_holds_no_chunk() {
+    let (arena, _fd) = arena();
+    let writer = end(&arena, 0, MAX_BACKLOG);
+    for len in [300_000, 5000, 20, 20_000] {
+        send(&writer, &vec![3; len]).unwrap();
+        assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), vec![3; len]);
+        writer.outgoing().shed(ClientId::MAX);
+        assert_eq!(arena.bytes_in_use(), 0);
     }
-    arena.clear_slot(1);
-    assert_eq!(send(&writer, &data), Ok(data.len()));
 }
 
 #[test]
@@ -136,7 +165,7 @@ fn trimming_frees_the_pages_of_spare_chunks() {
     send(&writer, &vec![1; 4 << 20]).unwrap();
     receive(&writer.reversed(), u32::MAX).unwrap();
     assert!(held() >= 4 << 20);
-    assert!(!arena.trim(100));
+    assert!(!arena.trim(HighWater::default(), 100));
     assert!(held() < 64 << 10);
 }
 

@@ -118,6 +118,7 @@ impl Config {
             control_interval: self.control_interval.map(|interval| interval.0),
             policy: self.policy(),
             capacity: Capacity::new(descriptors_to_spare()),
+            buffer_memory: crate::memory::for_buffers().unwrap_or(default.buffer_memory),
             scaling,
             owner: geteuid().as_raw(),
             secret,

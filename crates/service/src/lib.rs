@@ -15,6 +15,7 @@ mod escapes;
 mod event_loop;
 mod kernel_socket;
 mod machine;
+mod memory;
 pub mod netlink;
 mod requests;
 mod stat;

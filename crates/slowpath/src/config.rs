@@ -29,6 +29,8 @@ pub struct Config {
     pub policy: Policy,
     /// How much there is for all users together.
     pub capacity: Capacity,
+    /// How many bytes of payload all connections may hold before their buffers shrink.
+    pub buffer_memory: u64,
     /// How many cores there are and when each is used. Without it there is one, which is not measured.
     pub scaling: Option<Scaling>,
     /// The user that the service runs as.
@@ -49,6 +51,7 @@ impl Default for Config {
             control_interval: None,
             policy: Policy::default(),
             capacity: Capacity::new(1 << 16),
+            buffer_memory: 1 << 30,
             scaling: None,
             owner: 0,
             secret: [0; 16],

@@ -12,7 +12,7 @@ use crate::pool::{LARGE, POOL_END, Pool, Span};
 use crate::sync::{Ordering, fence};
 use crate::{Bytes, Mapping};
 
-/// This leaves most of the pool to the streams, however many pins have been left behind.
+/// This bounds the memory in pins, however many have been left behind.
 const MOST_PINS: u32 = 512;
 
 /// Names one mapping of an arena, to another library in the same process.
@@ -90,12 +90,12 @@ impl Pin {
 
     /// Whether the byte at this offset of an arena is in a chunk that can be pinned.
     pub fn is_possible(offset: u32) -> bool {
-        Pool::large_chunk_at(offset).is_some()
+        Pool::pinnable_chunk_at(offset).is_some()
     }
 
     /// Pins the chunk that holds the byte at `offset`, which the caller is reading and has not released.
     pub fn share(arena: &Arc<Arena>, offset: u32) -> Option<Self> {
-        let chunk = Pool::large_chunk_at(offset).filter(|_| arena.count_pin())?;
+        let chunk = Pool::pinnable_chunk_at(offset).filter(|_| arena.count_pin())?;
         arena.pool().share(chunk.offset);
         Some(Self { arena: arena.clone(), chunk })
     }
@@ -105,11 +105,11 @@ impl Pin {
         if !arena.count_pin() {
             return None;
         }
-        let pin = arena.pool().take_large().map(|chunk| Self { arena: arena.clone(), chunk });
-        if pin.is_none() {
+        let Some(chunk) = arena.pool().take_large() else {
             arena.uncount_pin();
-        }
-        pin
+            return None;
+        };
+        Some(Self { arena: arena.clone(), chunk }).filter(|_| Self::is_possible(chunk.offset))
     }
 
     /// The arena that it is in.

@@ -21,15 +21,22 @@ impl Stream {
     }
 
     /// Whether a short extent can be added at `end`, and still leave enough for large ones to fill the
-    /// stream to its limit.
+    /// stream to its limit. A chunk that is kept for filling streams must not be cut short for it.
     pub fn has_spare_extents(&self, end: Cursor) -> bool {
         let released = self.released();
         let free = EXTENTS.saturating_sub(end.extent().wrapping_sub(released.extent()));
-        u32::from(free) > self.limit().saturating_sub(end.since(released)) / LARGE + PER_REFERENCE
+        let is_kept = |extent: Span| end.offset() != 0 && Pool::is_beyond_pins(extent.offset);
+        u32::from(free) > self.usual_limit().saturating_sub(end.since(released)) / LARGE + PER_REFERENCE
+            && !self.extent(end.extent()).is_ok_and(is_kept)
     }
 
     fn is_between_extents(&self, end: Cursor) -> bool {
-        end.offset() == 0 && end.extent() == self.appended()
+        let is_used_up = || self.extent(end.extent()).is_ok_and(|extent| extent.len == end.offset());
+        match self.appended().wrapping_sub(end.extent()) {
+            0 => end.offset() == 0,
+            1 => is_used_up(),
+            _ => false,
+        }
     }
 
     /// Gives back the room after `end`, and says how many bytes must still be written to use up its extent.
@@ -45,19 +52,19 @@ impl Stream {
     /// Keeps a few bytes between two references from taking a large chunk.
     pub(crate) fn open_short_extent(&self, pool: &Pool, end: Cursor) {
         if self.is_between_extents(end) && self.has_spare_extents(end) {
-            pool.take_medium().into_iter().for_each(|chunk| _ = self.append(end.extent(), chunk));
+            pool.take_medium().into_iter().for_each(|chunk| _ = self.append(self.appended(), chunk));
         }
     }
 
     /// Adds `bytes` at `end`, which has been sealed and moves past them. The caller has a share in their chunk.
     pub(crate) fn refer(&self, pool: &Pool, end: &mut Cursor, bytes: Span) -> Result<(), Corrupt> {
         let is_in_chunk = |chunk: Span| bytes.len <= chunk.offset + chunk.len - bytes.offset;
-        let is_valid = bytes.len >= HOME && Pool::large_chunk_at(bytes.offset).is_some_and(is_in_chunk);
+        let is_valid = bytes.len >= HOME && Pool::pinnable_chunk_at(bytes.offset).is_some_and(is_in_chunk);
         if !is_valid || !self.is_between_extents(*end) {
             return Err(Corrupt("a reference"));
         }
         pool.share(bytes.offset);
-        *end = Cursor::new(end.position().wrapping_add(bytes.len), self.append(end.extent(), bytes), 0);
+        *end = Cursor::new(end.position().wrapping_add(bytes.len), self.append(self.appended(), bytes), 0);
         self.writing.starved.store(0, Ordering::Relaxed);
         Ok(())
     }

@@ -169,7 +169,12 @@ fn different_users_meet_through_the_fast_path() {
         node.write(&client, &pattern(0, 1 << 20));
         node.close(&client);
         node.flush();
-        assert!(node.read(&server) == pattern(0, 1 << 20) && server.is_at_end() && node.sent.is_empty());
+        let mut received = Vec::new();
+        while server.end.incoming().readable() != 0 {
+            received.extend(node.read(&server));
+            node.flush();
+        }
+        assert!(received == pattern(0, 1 << 20) && server.is_at_end() && node.sent.is_empty());
     }
 }
 

@@ -93,7 +93,7 @@ fn a_cookie_brings_back_the_options_and_the_clock_goes_on_from_it() {
     let data = net.expect(ack(1, 1).data(1000));
     let [before, after] = [answer, data].map(|seg| seg.options.timestamps.unwrap().value);
     assert!(after.wrapping_sub(before) < 64);
-    assert_eq!((data.ecn, u32::from(data.window) << 7), (tasio_wire::Ecn::Capable0, 2 << 20));
+    assert_eq!((data.ecn, u32::from(data.window) << 7), (tasio_wire::Ecn::Capable0, 128 << 10));
     net.send(echoing(ack(11, 1).window(100).data(10), answer));
     assert_eq!(net.receive().options.sack.iter().count(), 1);
 }

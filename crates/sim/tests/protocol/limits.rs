@@ -145,12 +145,12 @@ fn a_memory_limit_shrinks_buffers_and_then_refuses_and_every_window_can_be_fille
 
 #[test]
 fn a_client_that_widens_its_own_window_gets_no_more_memory() {
-    let limits = Limits { memory: Some(300 << 10), ..Limits::default() };
+    let limits = Limits { memory: Some(350 << 10), ..Limits::default() };
     let mut net = Script::against(limited(Node::config(HERE.ip(), HERE_MAC), limits));
     let listener = net.listen(8);
     net.handshake(syn());
     let socket = net.accept(&listener).unwrap();
-    tasio_queues::Stream::set_limit(&socket.end.incoming(), 4 << 20);
+    tasio_queues::Stream::bound_limit(&socket.end.incoming(), 4 << 20, 4 << 20);
     for segment in 0..200 {
         net.send(ack(1 + segment * MSS, 1).data(MSS));
         net.receive_all();

@@ -1,5 +1,6 @@
 //! The slow and fast paths together, on virtual time, with real shared memory and a fake machine.
 
+mod buffers;
 mod clients;
 mod closing;
 mod cores;

@@ -54,7 +54,7 @@ fn windows_are_scaled_after_the_handshake() {
     let (mut net, socket) = Script::accepted(scaling);
     net.send(ack(1, 1).window(10));
     net.write_next(&socket, 600);
-    assert_eq!(u32::from(net.expect(ack(1, 1).data(160)).window) << 7, 2 << 20);
+    assert_eq!(u32::from(net.expect(ack(1, 1).data(160)).window) << 7, 128 << 10);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Which arena a connection goes in, what that costs its user, and when memory is given back.
 
+mod budget;
 mod trim;
 
 use std::collections::VecDeque;
@@ -10,6 +11,7 @@ use foldhash::{HashMap, HashSet};
 use tasio_queues::control::Refusal;
 use tasio_queues::{Arena, ArenaId, ClientId, Cursor, End, Place, Ration, SLOTS, Side};
 
+use self::budget::{Budget, Usage};
 pub(crate) use self::trim::shed_if_at;
 use self::trim::{LOOK_GAP, Trim};
 use super::SocketId;
@@ -21,6 +23,12 @@ use crate::{Account, Charge, Host, ListenerId, Resource, SlowPath};
 /// Trimming holds up packets, so it is done a little at a time.
 const ARENAS_PER_TRIM: usize = 64;
 const TRIM_GAP: Duration = Duration::from_millis(5);
+
+/// An arena's budget is reviewed whenever it has opened this many more slots, and whenever it is trimmed.
+const SLOTS_PER_REVIEW: u8 = 16;
+
+/// With more arenas than this, one more changes the others' budgets too little to be worth a review.
+const SIBLINGS_PER_REVIEW: usize = 16;
 
 /// What a connection takes of the service's private memory, with room for its tables to grow.
 const PRIVATE_BYTES: u64 = 4 << 10;
@@ -63,6 +71,7 @@ struct Entry {
     /// By slot, the socket that has the first end.
     sockets: Vec<Option<SocketId>>,
     trim: Trim,
+    usage: Usage,
     memory: Charge,
     _descriptor: Charge,
 }
@@ -99,6 +108,7 @@ pub(crate) struct Arenas {
     /// The arenas yet to be trimmed in this round, and whether an earlier one has more to free.
     round: (VecDeque<ArenaId>, bool),
     made: u32,
+    budget: Budget,
 }
 
 impl Arenas {
@@ -136,6 +146,15 @@ impl Arenas {
         entry.ration.into_iter().for_each(|ration| entry.arena.ration(ration, slot));
         Some(entry.end(id, slot))
     }
+
+    /// Notes what an arena uses now, and gives it its share of `memory`. A rationed one has its own.
+    fn review_budget(&mut self, id: ArenaId, memory: u64) {
+        let arenas = self.all.len();
+        let Some(entry) = self.all.get_mut(&id).filter(|entry| entry.ration.is_none()) else { return };
+        let seen = Usage { bytes: entry.arena.bytes_in_use(), connections: entry.opened as u64 };
+        self.budget.record(&mut entry.usage, seen);
+        entry.arena.set_budget(self.budget.share(seen, arenas, memory));
+    }
 }
 
 impl<H: Host> SlowPath<H> {
@@ -158,7 +177,17 @@ impl<H: Host> SlowPath<H> {
             return Err(Refusal::Exhausted);
         }
         let id = roomy.or_else(|| self.create_arena(owner, ration, account));
-        id.and_then(|id| self.arenas.open_slot(id)).ok_or(Refusal::Exhausted)
+        let (end, place) = id.and_then(|id| self.arenas.open_slot(id)).ok_or(Refusal::Exhausted)?;
+        // A new arena takes budget from its owner's others, which a burst of connections may be about to use.
+        if place.slot == 0 {
+            let siblings = self.arenas.open.get(&owner).into_iter().flatten().copied();
+            for sibling in Vec::from_iter(siblings.rev().take(SIBLINGS_PER_REVIEW)) {
+                self.arenas.review_budget(sibling, self.config.buffer_memory);
+            }
+        } else if place.slot % SLOTS_PER_REVIEW == SLOTS_PER_REVIEW - 1 {
+            self.arenas.review_budget(place.arena, self.config.buffer_memory);
+        }
+        Ok((end, place))
     }
 
     fn create_arena(
@@ -178,6 +207,7 @@ impl<H: Host> SlowPath<H> {
             free: Vec::new(),
             sockets: Vec::new(),
             trim: Trim::default(),
+            usage: Usage::default(),
             memory: account.overdraw(Resource::Memory, Arena::BASE_BYTES as u64),
             _descriptor,
         };
@@ -217,7 +247,8 @@ impl<H: Host> SlowPath<H> {
     }
 
     fn retire_arena(&mut self, id: ArenaId) {
-        let Some(entry) = self.arenas.all.remove(&id) else { return };
+        let Some(mut entry) = self.arenas.all.remove(&id) else { return };
+        self.arenas.budget.record(&mut entry.usage, Usage::default());
         entry.arena.retire(entry.ration.is_none() && !entry.owner.is_spliced());
         self.arenas.open.entry(entry.owner).and_modify(|ids| ids.retain(|&open| open != id));
         self.host.drop_arena(id);
@@ -244,10 +275,12 @@ impl<H: Host> SlowPath<H> {
     /// Frees an empty arena, unless it is worth keeping as its owner's first, or some spare pages of a
     /// quiet one. Says whether that was much work.
     fn trim_arena(&mut self, id: ArenaId) -> bool {
+        self.arenas.review_budget(id, self.config.buffer_memory);
         let Some(entry) = self.arenas.all.get_mut(&id) else { return false };
         let is_first = self.arenas.open.get(&entry.owner).is_some_and(|ids| ids.first() == Some(&id));
-        // Pins that were left behind go only with their arena.
-        if entry.is_empty() && (entry.ration.is_some() || !is_first || entry.arena.has_pins()) {
+        // Pins and chunks that dead processes have left behind go only with their arena.
+        let has_leftovers = entry.arena.has_pins() || entry.usage.bytes != 0;
+        if entry.is_empty() && (entry.ration.is_some() || !is_first || has_leftovers) {
             self.retire_arena(id);
             return true;
         }

@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::FlowId;
-use tasio_queues::{Congestion, End, MAX_BACKLOG, Setting, State};
+use tasio_fastpath::{FlowId, Port};
+use tasio_queues::{Congestion, End, LOOPBACK_SEND_BUFFER, Setting, State};
 
 use super::{Alarm, Connection, Flows};
 use crate::congestion::{Controller, Path};
 
-/// The least send buffer, which grows to twice the congestion window. Linux sends within `write`,
-/// and we only once the service has a CPU, so for a near peer it must hold a time slice of writes.
-const FAR_SEND_BUFFER: u32 = 256 << 10;
-const NEAR_SEND_BUFFER: u32 = 2 << 20;
+/// The least send buffer for a near peer. Linux sends within `write`, and we only once the service has a CPU,
+/// so it must take what Linux's buffer and the peer's would together.
+const NEAR_SEND_BUFFER: u32 = 512 << 10;
 const NEAR: Duration = Duration::from_millis(10);
 
 impl Flows {
@@ -40,11 +39,12 @@ impl Flows {
         self.fast.set_round_trip(flow, path.least_rtt, path.smoothed_rtt);
         self.fast.measure_rtt(flow);
 
-        let least = if path.smoothed_rtt < NEAR { NEAR_SEND_BUFFER } else { FAR_SEND_BUFFER };
-        let (end, buffer) = (self.end(flow), limit.window.saturating_mul(2).clamp(least, MAX_BACKLOG));
-        if buffer > end.incoming().limit() && end.peer().options.get(Setting::SendBuffer).is_none() {
-            end.incoming().set_limit(buffer);
-        }
+        let least = match self.connections[flow].port {
+            Port::Loopback => LOOPBACK_SEND_BUFFER,
+            Port::Wire if path.smoothed_rtt < NEAR => NEAR_SEND_BUFFER,
+            Port::Wire => 0,
+        };
+        self.end(flow).incoming().raise_limit(limit.window.saturating_mul(2).max(least));
     }
 
     pub(super) fn handle_feedback(&mut self, flow: FlowId) {

@@ -88,6 +88,7 @@ fn slow_start_after_a_timeout_survives_a_lost_retransmission() {
         let mut opening = syn().permitting_sack();
         opening.options.window_scale = Some(7);
         let (mut net, socket) = opened(RTT, opening);
+        net.set(&socket, tasio_queues::Setting::SendBuffer, 2 << 20);
         let first = send_cleanly(&mut net, &socket, RTT, 1, 1, 1500);
         net.write_next(&socket, 500 * MSS);
         assert_eq!(net.receive_all().len(), 500);

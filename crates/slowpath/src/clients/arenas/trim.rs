@@ -4,12 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tasio_fastpath::Instant;
-use tasio_queues::{Arena, ClientId, Cursor, End, Side};
+use tasio_queues::{Arena, ClientId, Cursor, End, HighWater, Side};
 
-/// A pool that has not been used for this long loses its spare pages.
-const QUIET: Duration = Duration::from_secs(2);
-
-/// How often arenas are looked at. A stream that has not moved between two looks loses its pages too.
+/// How often arenas are looked at. A stream that has not moved between two looks loses its pages, and so does
+/// a spare chunk that has not been needed for two such gaps.
 pub(super) const LOOK_GAP: Duration = Duration::from_secs(1);
 
 /// Freeing pages holds up packets, so it is done a little at a time.
@@ -27,8 +25,8 @@ pub(crate) fn shed_if_at(end: &End, stood: Cursor) {
 
 #[derive(Default)]
 pub(super) struct Trim {
-    /// The pool's activity at the last step, and when that was first seen.
-    activity: (u64, Instant),
+    /// How much of the pool was needed before each of the last two looks, and has been since.
+    needed: [HighWater; 3],
     /// The streams that held chunks at the last look.
     holders: Vec<Stream>,
     looked: Instant,
@@ -46,27 +44,26 @@ impl Trim {
         now: Instant,
         to_shed: &mut Vec<Stream>,
     ) -> bool {
-        if self.activity.0 != arena.activity() {
-            self.activity = (arena.activity(), now);
-        }
-        // Only taking a chunk makes a holder, so an arena of idle connections is not searched.
-        if self.idle.is_empty()
-            && now - self.looked >= LOOK_GAP
-            && (self.activity.1 > self.looked || !self.holders.is_empty())
-        {
-            self.look(arena, slots, now);
-            return true;
+        let [older, newer, current] = self.needed;
+        let current = current.max(arena.take_high_water());
+        self.needed = [older, newer, current];
+        if self.idle.is_empty() && now - self.looked >= LOOK_GAP {
+            self.needed = [newer, current, HighWater::default()];
+            self.looked = now;
+            // Only taking a chunk makes a holder, so an arena of idle connections is not searched.
+            if current.max(newer) != HighWater::default() || !self.holders.is_empty() {
+                self.look(arena, slots);
+                return true;
+            }
         }
         if !self.idle.is_empty() {
             to_shed.extend(self.idle.drain(self.idle.len().saturating_sub(CHUNKS_PER_STEP)..));
             return true;
         }
-        let more = now - self.activity.1 >= QUIET && arena.trim(CHUNKS_PER_STEP);
-        self.activity.0 = arena.activity();
-        more
+        arena.trim(self.needed.into_iter().fold(HighWater::default(), HighWater::max), CHUNKS_PER_STEP)
     }
 
-    fn look(&mut self, arena: &Arc<Arena>, slots: usize, now: Instant) {
+    fn look(&mut self, arena: &Arc<Arena>, slots: usize) {
         let streams =
             (0..=u8::MAX).take(slots).flat_map(|slot| [Side::First, Side::Second].map(|side| (slot, side)));
         let holders = streams.filter_map(|(slot, side)| {
@@ -79,6 +76,6 @@ impl Trim {
             before[before.partition_point(|old| old.0 < holder.0)..].iter().take(2).any(|old| old == holder)
                 && is_empty()
         };
-        (self.idle, self.looked) = (self.holders.iter().copied().filter(is_idle).collect(), now);
+        self.idle = self.holders.iter().copied().filter(is_idle).collect();
     }
 }
