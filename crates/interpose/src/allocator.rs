@@ -83,6 +83,7 @@ fn class_of(layout: Layout) -> Option<(usize, &'static FreeList)> {
 fn map(size: usize, align: usize) -> *mut u8 {
     let slack = if align > MAP_ALIGNMENT { align } else { 0 };
     crate::map_aside(size + slack)
+        .or_else(|| crate::reserve::take(size + slack))
         .map_or(ptr::null_mut(), |start| start.map_addr(|start| start.next_multiple_of(align)))
 }
 

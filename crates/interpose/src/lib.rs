@@ -23,6 +23,7 @@ mod lifecycle;
 mod mapping;
 mod next;
 pub mod report;
+mod reserve;
 mod shared;
 mod summary;
 mod tls;
@@ -32,6 +33,7 @@ pub use environment::variable;
 pub use guard::Guard;
 pub use lifecycle::{at_exit, borrows_memory};
 pub use mapping::{address_aside, map_aside};
+pub use reserve::is_short_of_memory;
 pub use tls::ThreadLocal;
 
 /// What the macros expand to. Not for direct use.
