@@ -4,8 +4,9 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustix::fs::{self, OFlags};
+use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::Errno;
+use rustix::process::{Flock, FlockType, fcntl_getlk};
 
 use crate::directory::{Descriptor, fingerprint};
 use crate::header::{Checkpoint, Entry, MOST_FILES};
@@ -74,6 +75,16 @@ impl Digester {
         self.checkpoint.push(entry);
         self.targets.push(target);
         self.digest().map(|()| Some(added))
+    }
+
+    /// Whether anybody has a lock of any kind on the file at `name`. The process's own record locks count only
+    /// if the calling thread has a descriptor table of its own, and would otherwise be lost.
+    pub fn is_locked(&self, name: &[u8]) -> bool {
+        self.directory.open_file(name, OFlags::RDONLY).is_ok_and(|file| {
+            // The only way to ask about `flock` is to try it. Closing the file lets go again.
+            matches!(fcntl_getlk(&file, &Flock::from(FlockType::WriteLock)), Ok(Some(_)))
+                || fs::flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
+        })
     }
 
     fn open(&self, name: &[u8], identity: Identity) -> Option<(Entry, Target)> {

@@ -49,7 +49,7 @@ pub(crate) unsafe fn try_elide(to: &Range, from: &Range) -> bool {
         None
     };
     // SAFETY: the caller's promise.
-    plan.and_then(|plan| unsafe { carry_out(plan, to, from) }).is_some()
+    plan.flatten().and_then(|plan| unsafe { carry_out(plan, to, from) }).is_some()
 }
 
 /// Points the destination's span at the very content that the source's span is a window on.
@@ -76,7 +76,12 @@ unsafe fn relay(to: &Range, from: &Range) -> bool {
     true
 }
 
-fn plan(steps: &mut Steps<'_>, to: &Range, from: &Range, invest: bool, adoptable: bool) -> Plan {
+fn plan(steps: &mut Steps<'_>, to: &Range, from: &Range, invest: bool, adoptable: bool) -> Option<Plan> {
+    if steps.may_be_secret(to) || steps.may_be_secret(from) {
+        steps.settle(from);
+        steps.settle(to);
+        return None;
+    }
     let absent = steps.absent(to);
     let drops = if invest { steps.worth_dropping(to, &absent) } else { Ranges::new() };
     let mostly_elided = total(&absent) + total(&drops) > to.len() / 2;
@@ -85,7 +90,7 @@ fn plan(steps: &mut Steps<'_>, to: &Range, from: &Range, invest: bool, adoptable
     }
     let mut source = Content::default();
     steps.index().view(from, raw::now(), &mut source);
-    Plan { source, absent, drops }
+    Some(Plan { source, absent, drops })
 }
 
 /// Says how many bytes were skipped, unless it has done nothing.

@@ -85,6 +85,15 @@ impl<T> Critical<T> {
         result
     }
 
+    /// The value as it is, whoever holds the lock.
+    ///
+    /// # Safety
+    /// No thread of this process can enter, and the caller copes with a change that was left half made.
+    pub(crate) unsafe fn peek(&self) -> &T {
+        // SAFETY: the caller's promise.
+        unsafe { &*self.0.get() }
+    }
+
     /// Frees the lock, whose holder may not have come through `fork`, and starts again from `value`.
     /// Returns the old value unless it was being changed.
     ///

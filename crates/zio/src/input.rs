@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use crate::buffers::{self, Carrier, range_of};
 use crate::content::{Content, Piece, Source};
 use crate::index::Window;
+use crate::mappings::secrets;
 use crate::original::{self, Original};
 use crate::policy::{self, Cost};
 use crate::stats::{self, Counter};
@@ -94,7 +95,7 @@ fn landing_for(buffer: &Range, may_split: bool) -> Option<Content> {
         sockets::landing_for_file(last.pieces().first()?, buffer.len())
     };
     let landing = || may_split.then(in_arena).flatten().or_else(|| Some(continued().or_else(fresh)?.into()));
-    let landing = (pays && fits).then(landing).flatten();
+    let landing = (pays && fits && !secrets::may_be_in(buffer, absent)).then(landing).flatten();
     if landing.is_none() {
         engine::settle(buffer);
     }

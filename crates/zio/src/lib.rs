@@ -17,7 +17,10 @@
 //! | `handler`, `bare_thread` | the thread that serves faults, and how it is made |
 //! | `index`, `content`, `original` | spans, their pieces, and the bytes behind them |
 //! | `policy`, `hints` | what is worth eliding, and quick answers without the lock |
+//! | `mappings`, `move_safety` | memory that must not be elided, and kernels that must not be asked to |
+//! | `signals` | settling everything before a crash handler, a core dump or death |
 //! | `critical`, `visit` | the lock, and a quicker way to the index when nobody holds it |
+//! | `spin_lock` | the lock for small tables outside the engine |
 //! | `threads`, `raw`, `stats` | who else runs, bare system calls, the report |
 //!
 //! One rule keeps it free of deadlock: **code that holds the lock never touches the program's
@@ -34,14 +37,18 @@ mod handler;
 mod hints;
 mod index;
 mod input;
+mod mappings;
+mod move_safety;
 mod original;
 mod output;
 mod pages;
 mod persist;
 mod policy;
 mod raw;
+mod signals;
 mod sockets;
 mod space;
+mod spin_lock;
 mod stats;
 mod threads;
 mod userfault;
@@ -64,7 +71,8 @@ fn start() {
     doors::start();
     persist::start();
     tasio_interpose::at_exit(|| {
-        persist::at_exit();
+        persist::finish();
+        signals::yield_to_fatal_signal();
         sockets::unpin_at_exit();
     });
     report::register(report::Section::Zio, stats::write);
@@ -74,6 +82,7 @@ fn start() {
 
 /// A child would read zeros where its parent has spans, so there must be none.
 extern "C" fn before_fork() {
+    engine::restore_spans_in_child();
     persist::before_fork();
     sockets::end_privacy();
     std::mem::forget(engine::Pause::begin());
@@ -86,6 +95,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     engine::reset_in_child();
+    signals::reset_in_child();
     sockets::forget_in_child();
     persist::in_child();
     policy::reset();

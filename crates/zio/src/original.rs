@@ -56,6 +56,9 @@ impl Original {
     /// Room for `len` bytes, and their address. Large ones start at the same offset in a page as
     /// `like`, since some processors copy ten times slower between offsets that nearly match.
     pub(crate) fn with_room(len: usize, like: usize) -> Option<(Arc<Self>, usize)> {
+        if tasio_interpose::is_short_of_memory() {
+            return None;
+        }
         if len <= SMALL {
             let block = Box::into_raw(Box::<[u8]>::new_uninit_slice(len)).expose_provenance();
             return Some((Self::new(block..block + len, Kind::Heap), block));
@@ -94,6 +97,11 @@ impl Original {
     pub(crate) fn part_of(&self, log: &Arc<Log>, address: usize, len: usize) -> Option<Part<'_>> {
         let (Kind::Leased(lease), start) = (&self.kind, address - self.memory.start) else { return None };
         lease.is_of(log).then_some(Part::Leased(lease, start..start + len))
+    }
+
+    /// Whether the child of a `fork` has its own copy.
+    pub(crate) fn is_private(&self) -> bool {
+        matches!(self.kind, Kind::Heap | Kind::Pooled | Kind::Adopted)
     }
 
     pub(crate) fn is_in_arena(&self) -> bool {
@@ -141,7 +149,10 @@ impl Drop for Original {
             Kind::Heap => {
                 let block = ptr::with_exposed_provenance_mut::<std::mem::MaybeUninit<u8>>(start);
                 // SAFETY: `with_room` made this from such a box.
-                drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(block, size)) });
+                let mut block = unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(block, size)) };
+                // The heap is never unmapped, and the program may yet turn these bytes into a secret.
+                block.fill(std::mem::MaybeUninit::new(0));
+                std::hint::black_box(&block);
             }
             Kind::Pooled if put_in_pool(start, size) => {}
             Kind::Pooled | Kind::Adopted => unmap(start, size),
@@ -181,8 +192,15 @@ pub(crate) fn empty_pool() {
     }
 }
 
+/// Spans are filled before a core dump, so a dump needs no original. Old input would linger in them.
 fn map(size: usize) -> Option<usize> {
-    tasio_interpose::map_aside(size).map(<*mut u8>::expose_provenance)
+    let start = tasio_interpose::map_aside(size)?;
+    // SAFETY: this advice changes no contents.
+    if unsafe { mm::madvise(start.cast(), size, mm::Advice::LinuxDontDump) }.is_err() {
+        unmap(start.expose_provenance(), size);
+        return None;
+    }
+    Some(start.expose_provenance())
 }
 
 fn unmap(start: usize, size: usize) {

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice};
+use rustix::mm::{self, Advice, MsyncFlags};
 
 use crate::{Range, raw};
 
@@ -62,6 +62,21 @@ pub(crate) fn prepare_for_writing(pages: &Range) -> Result<(), Errno> {
     unsafe {
         mm::madvise(ptr::with_exposed_provenance_mut(pages.start), pages.len(), Advice::LinuxPopulateWrite)
     }
+}
+
+/// Whether any of `range` is locked in memory.
+pub(crate) fn is_locked(range: &Range) -> bool {
+    let pages = covering(range);
+    let start = ptr::with_exposed_provenance_mut(pages.start);
+    // SAFETY: with these flags Linux does nothing but refuse a mapping that is locked.
+    unsafe { mm::msync(start, pages.len(), MsyncFlags::ASYNC | MsyncFlags::INVALIDATE) == Err(Errno::BUSY) }
+}
+
+/// Says whether the child of a `fork` is to have a mapping at `pages`.
+pub(crate) fn set_inherited(pages: &Range, is_inherited: bool) -> Result<(), Errno> {
+    let advice = if is_inherited { Advice::LinuxDoFork } else { Advice::LinuxDontFork };
+    // SAFETY: this advice changes no contents.
+    unsafe { mm::madvise(ptr::with_exposed_provenance_mut(pages.start), pages.len(), advice) }
 }
 
 /// Whether any of `range` seems to be on the calling thread's stack, where later calls would fault on it.

@@ -1,7 +1,7 @@
 //! What must bypass libc and `rustix` lacks. Nothing here uses thread-local storage.
 
 use std::arch::asm;
-use std::ffi::c_long;
+use std::ffi::{c_int, c_long};
 use std::os::fd::{IntoRawFd, OwnedFd};
 
 use rustix::io::Errno;
@@ -42,6 +42,12 @@ pub(crate) fn now() -> u64 {
     time.tv_sec.cast_unsigned() * 1000 + time.tv_nsec.cast_unsigned() / 1_000_000
 }
 
+/// Nanoseconds on a precise monotonic clock.
+pub(crate) fn nanoseconds() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned()
+}
+
 /// Lets another thread run. Yielding is quickest, but does not reach one of lower priority.
 pub(crate) fn give_way(attempt: u32) {
     if attempt < 50 {
@@ -56,22 +62,30 @@ pub(crate) struct BlockedSignals(u64);
 
 impl BlockedSignals {
     pub(crate) fn new() -> Self {
-        Self(swap_signal_mask(u64::MAX))
+        Self(change_signal_mask(libc::SIG_SETMASK, u64::MAX))
     }
 }
 
 impl Drop for BlockedSignals {
     fn drop(&mut self) {
-        swap_signal_mask(self.0);
+        change_signal_mask(libc::SIG_SETMASK, self.0);
     }
 }
 
-fn swap_signal_mask(new: u64) -> u64 {
+/// Signals 32 and 33, which libc keeps for itself and lets no program block.
+pub(crate) const LIBC_SIGNALS: u64 = 0b11 << 31;
+
+/// Whether the thread may be inside a [`BlockedSignals`], and so may hold a lock.
+pub(crate) fn are_signals_blocked() -> bool {
+    change_signal_mask(libc::SIG_BLOCK, 0) & LIBC_SIGNALS != 0
+}
+
+fn change_signal_mask(how: c_int, new: u64) -> u64 {
     let mut old = 0u64;
     let (new, out) = ((&raw const new).expose_provenance(), (&raw mut old).expose_provenance());
     // SAFETY: both masks are as large as the kernel's.
     let _ = unsafe {
-        syscall(libc::SYS_rt_sigprocmask, [libc::SIG_SETMASK as usize, new, out, size_of::<u64>()])
+        syscall(libc::SYS_rt_sigprocmask, [how.cast_unsigned() as usize, new, out, size_of::<u64>()])
     };
     old
 }

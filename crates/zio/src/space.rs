@@ -10,16 +10,18 @@ use rustix::io::Errno;
 use crate::content::{Content, Piece, Source};
 use crate::hints::SpanMap;
 use crate::index::{Index, Window};
+use crate::mappings::NOT_INHERITED;
 use crate::original::Original;
 use crate::policy::{self, Cost};
 use crate::stats::{self, Counter};
 use crate::userfault::{Event, Userfault};
 use crate::visit::Visited;
-use crate::{Range, pages, raw};
+use crate::{Range, intersection, move_safety, pages, raw};
 
 pub(crate) const EVERYTHING: Range = 0..usize::MAX;
 
-/// The descriptor's number no longer names it: the program closed it with a bare system call.
+/// This thread cannot use the descriptor. The program has closed it with a bare system call, or has no number
+/// free for the descriptor that a fork's event brings.
 #[derive(Debug)]
 pub(crate) struct Lost;
 
@@ -29,11 +31,15 @@ pub(crate) struct Space {
     pub(crate) has_strays: bool,
     /// A child's spans are in no map.
     map: Option<&'static SpanMap>,
+    /// Whether spans are kept from children, because the kernel does not report forks.
+    withholds_spans: bool,
+    /// Pages that could not be split off from their span's mapping. They go with the rest of it.
+    unreleased: Vec<Range>,
 }
 
 impl Space {
-    pub(crate) fn new(map: &'static SpanMap) -> Self {
-        Self { index: Visited::new(Index::default()), has_strays: false, map: Some(map) }
+    pub(crate) fn new(index: Index, map: Option<&'static SpanMap>, withholds_spans: bool) -> Self {
+        Self { index: Visited::new(index), has_strays: false, map, withholds_spans, unreleased: Vec::new() }
     }
 
     /// Brings the index up to date with every `munmap`, `mremap` and `madvise` that has begun.
@@ -47,7 +53,7 @@ impl Space {
         let result = loop {
             match kernel.probe() {
                 Ok(()) => break Ok(()),
-                Err(Errno::AGAIN) => self.read_events(kernel, &mut faults),
+                Err(Errno::AGAIN) if self.read_events(kernel, &mut faults).is_ok() => {}
                 _ => break Err(Lost),
             }
             raw::give_way(attempt);
@@ -59,8 +65,13 @@ impl Space {
     }
 
     /// Applies the events that are waiting, and adds the addresses of faults to `faults`.
-    pub(crate) fn read_events(&mut self, kernel: Userfault<'_>, faults: &mut Vec<usize>) {
-        while let Some(event) = kernel.next_event() {
+    pub(crate) fn read_events(&mut self, kernel: Userfault<'_>, faults: &mut Vec<usize>) -> Result<(), Lost> {
+        loop {
+            let event = match kernel.next_event() {
+                Ok(event) => event,
+                Err(Errno::MFILE) => return Err(Lost),
+                Err(_) => return Ok(()),
+            };
             match event {
                 Event::Fault(address) => faults.push(address),
                 Event::Unmapped(pages) => drop(self.remove(&pages)),
@@ -79,7 +90,7 @@ impl Space {
     }
 
     fn fill_child(&self, child: OwnedFd) {
-        let mut space = Self { index: Visited::new(self.index.duplicate()), has_strays: false, map: None };
+        let mut space = Self::new(self.index.duplicate(), None, false);
         // This descriptor is ours alone, so it cannot be lost.
         let _ = space.fill(Userfault(child.as_fd()), &EVERYTHING);
         raw::close(child);
@@ -103,9 +114,22 @@ impl Space {
     /// Hands `pages` back to the kernel as they are. Absent ones read as zeros from now on.
     fn release(&mut self, kernel: Userfault<'_>, pages: &Range) {
         self.remove(pages);
-        // At the limit on mappings this fails, and the handler goes on serving zeros there.
-        self.has_strays |= kernel.unregister(pages) == Err(Errno::NOMEM);
+        self.unregister(kernel, pages);
         kernel.wake(pages);
+    }
+
+    fn unregister(&mut self, kernel: Userfault<'_>, pages: &Range) {
+        let mut whole = pages.clone();
+        let adjoins = |other: &mut Range| other.end == pages.start || other.start == pages.end;
+        for other in self.unreleased.extract_if(.., adjoins) {
+            whole = whole.start.min(other.start)..whole.end.max(other.end);
+        }
+        let is_withheld = self.withholds_spans && pages::set_inherited(&whole, true) == Err(Errno::AGAIN);
+        // At the limit on mappings these fail, and the handler goes on serving zeros there.
+        if kernel.unregister(&whole) == Err(Errno::NOMEM) || is_withheld {
+            self.has_strays = true;
+            self.unreleased.push(whole);
+        }
     }
 
     /// Makes every copy that was skipped in `pages`, and returns the number of bytes concerned.
@@ -148,17 +172,26 @@ impl Space {
         // Pages that were only ever read are resident too, so the ends are written to, as `take_pages`
         // requires. Registering first rules out ordinary files, which that would dirty.
         let write_to = |address| pages::prepare_for_writing(&pages::around(address)).is_ok();
-        let is_ready = pages::resident(pages) == pages.len()
-            && kernel.register(pages).and_then(|()| kernel.unregister(pages)).is_ok()
+        let is_eligible =
+            self.may_take(pages) && pages::resident(pages) == pages.len() && kernel.register(pages).is_ok();
+        if is_eligible {
+            self.release(kernel, pages);
+        }
+        // A write to a page that is still registered could wait for the handler, and so for the lock.
+        let is_ready = is_eligible
+            && self.unreleased.iter().all(|stray| intersection(stray, pages).is_empty())
             && write_to(pages.start)
             && write_to(pages.end - 1);
-        // A reader may have faulted in the moment that they were registered.
-        kernel.wake(pages);
         let taken = is_ready.then(|| self.take_pages(kernel, pages)).flatten();
         policy::charge(Cost::Drop { resident: taken.as_ref().map_or(0, |taken| taken.len), absent: 0 });
         if let Some(taken) = taken {
             self.insert(pages.start..pages.start + taken.len, Content::from(taken).into());
         }
+    }
+
+    /// Filling a span that is withheld undoes `MADV_DONTFORK`, so that must not be the program's own advice.
+    fn may_take(&self, pages: &Range) -> bool {
+        move_safety::allows_moving(pages) && !(self.withholds_spans && NOT_INHERITED.overlaps(pages))
     }
 
     /// Moves the first of `pages`, and all if it can, into a new original, leaving their place absent
@@ -169,9 +202,13 @@ impl Space {
     ///
     /// The mapping must have been written to. Otherwise it has no `anon_vma`, and the parts into which
     /// registration splits it could never merge again.
-    pub(crate) fn take_pages(&mut self, kernel: Userfault<'_>, pages: &Range) -> Option<Piece> {
-        kernel.register(pages).ok()?;
-        let home = Original::for_adoption(pages.len()).filter(|(_, home)| kernel.register(home).is_ok());
+    fn take_pages(&mut self, kernel: Userfault<'_>, pages: &Range) -> Option<Piece> {
+        if !self.may_take(pages) || kernel.register(pages).is_err() {
+            return None;
+        }
+        let is_safe_from_forks = !self.withholds_spans || pages::set_inherited(pages, false).is_ok();
+        let home = is_safe_from_forks.then(|| Original::for_adoption(pages.len())).flatten();
+        let home = home.filter(|(_, home)| kernel.register(home).is_ok());
         let moved = home.as_ref().map_or(0, |(_, home)| self.move_pages(kernel, pages, home.start));
         if moved < pages.len() {
             self.release(kernel, &(pages.start + moved..pages.end));

@@ -38,13 +38,20 @@ pub(crate) enum Event {
 }
 
 /// Opens a descriptor that also receives the faults which the kernel takes in system calls.
-pub(crate) fn open() -> Result<OwnedFd, Errno> {
+pub(crate) fn open(reports_forks: bool) -> Result<OwnedFd, Errno> {
     let needed = abi::UFFD_FEATURE_MOVE
         | abi::UFFD_FEATURE_EVENT_UNMAP
         | abi::UFFD_FEATURE_EVENT_REMOVE
         | abi::UFFD_FEATURE_EVENT_REMAP;
-    // Fork events need CAP_SYS_PTRACE even where the descriptor does not.
-    open_with(needed | abi::UFFD_FEATURE_EVENT_FORK).or_else(|_| open_with(needed))
+    open_with(if reports_forks { needed | abi::UFFD_FEATURE_EVENT_FORK } else { needed })
+}
+
+/// Opens a descriptor that only reports forks. That needs `CAP_SYS_PTRACE`, even where a descriptor does not.
+///
+/// A `fork` waits for each descriptor's event to be read, in the order of their first registered pages. Reading
+/// the first lets us fill the child, and leaving this one unread keeps the parent from exiting meanwhile.
+pub(crate) fn open_fork_barrier() -> Result<OwnedFd, Errno> {
+    open_with(abi::UFFD_FEATURE_EVENT_FORK)
 }
 
 fn open_with(features: u32) -> Result<OwnedFd, Errno> {
@@ -137,21 +144,28 @@ impl Userfault<'_> {
         self.transfer(UFFDIO_MOVE, [to as u64, pages.start as u64, pages.len() as u64, mode, 0])
     }
 
-    /// The next event, if one is waiting.
+    /// The next event. The error is `EAGAIN` if none is waiting, and `EMFILE` for a fork's that must stay.
     #[expect(clippy::cast_possible_truncation, reason = "addresses fit, and a descriptor is the low half")]
-    pub(crate) fn next_event(self) -> Option<Event> {
+    pub(crate) fn next_event(self) -> Result<Event, Errno> {
         let mut message = [0u8; size_of::<abi::uffd_msg>()];
-        rustix::io::read(self.0, &mut message).ok()?;
+        rustix::io::read(self.0, &mut message)?;
         let (words, _) = message.as_chunks::<8>();
         let [first, second, third] = [1, 2, 3].map(|index| u64::from_ne_bytes(words[index]) as usize);
-        Some(match u32::from(message[0]) {
+        Ok(match u32::from(message[0]) {
             abi::UFFD_EVENT_PAGEFAULT => Event::Fault(second),
             abi::UFFD_EVENT_UNMAP => Event::Unmapped(first..second),
             abi::UFFD_EVENT_REMOVE => Event::Discarded(first..second),
             abi::UFFD_EVENT_REMAP => Event::Moved { from: first..first + third, to: second },
             // SAFETY: reading the event gave us this descriptor.
             abi::UFFD_EVENT_FORK => Event::Forked(unsafe { OwnedFd::from_raw_fd(first as RawFd) }),
-            _ => return None,
+            _ => return Err(Errno::INVAL),
         })
+    }
+
+    /// Lets the forks go on that are waiting at this barrier.
+    pub(crate) fn release_forks(self) {
+        while let Ok(Event::Forked(child)) = self.next_event() {
+            raw::close(child);
+        }
     }
 }

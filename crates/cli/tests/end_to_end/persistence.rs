@@ -1,6 +1,7 @@
 //! `tasio run --persist` and `tasio recover`.
 
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use serde_json::Value;
@@ -83,6 +84,8 @@ scenarios! {
     calls_that_the_log_does_not_model_digest_first: "changing";
     stdio_and_asynchronous_reads_see_the_whole_file: "streams";
     children_see_the_whole_file_and_may_append: "children";
+    a_lock_that_is_kept_allows_logging_and_one_that_is_given_up_ends_it: "locking";
+    a_file_that_somebody_has_locked_is_not_logged: "finding_locks";
     bad_writes_get_the_kernels_errors: "bad_writes";
     threads_and_signal_handlers_append_whole_records: "threads";
     random_calls_have_the_results_that_they_have_on_a_plain_file: "random_calls";
@@ -102,6 +105,51 @@ fn every_clean_end_leaves_a_plain_file_and_no_log() {
         site.persisting(&format!("../compiled {ending}")).succeed();
         site.check_is_whole();
     }
+}
+
+#[test]
+fn a_fatal_signal_leaves_a_plain_file_and_no_log() {
+    let Some(site) = Site::new() else { return };
+    let endings = [
+        ("being_terminated", libc::SIGTERM),
+        ("getting_a_real_time_signal", libc::SIGRTMAX()),
+        ("crashing", libc::SIGSEGV),
+        ("raising_from_a_one_shot_handler", libc::SIGINT),
+        ("breaking_a_pipe", libc::SIGPIPE),
+    ];
+    for (ending, signal) in endings {
+        let outcome = site.persisting(&format!("../compiled {ending}")).start().finish();
+        assert_eq!(outcome.status.signal(), Some(signal), "{ending}: {}", outcome.stderr);
+        site.check_is_whole();
+    }
+}
+
+#[test]
+fn another_process_reads_each_row_that_sqlite_commits() {
+    for mode in ["delete", "wal"] {
+        let Some(site) = Site::new() else { return };
+        site.0.plain("mkfifo written read").succeed();
+        let script = source("programs/shared_database.py");
+        let reader = site.0.plain(&format!("env -C data {PYTHON}")).arg(&script).args(["read", mode]).start();
+        let mut writer = site.persisting(&format!("--report ../report {PYTHON}"));
+        let writer = writer.arg(&script).args(["write", mode]).start();
+        for outcome in [reader.finish(), writer.finish()] {
+            assert!(outcome.status.success(), "{mode}: {}", outcome.stderr);
+        }
+        let report = fs::read_to_string(site.0.path("report")).unwrap();
+        assert!(report.contains("shares files under locks"), "{mode}: {report}");
+    }
+}
+
+#[test]
+fn without_proc_a_log_is_still_recovered_and_appends_stay_plain() {
+    let Some(site) = Site::new() else { return };
+    site.crash();
+    let hidden = r#"mount -t tmpfs none /proc; cd data; export TASIO_PERSIST=$PWD TASIO_REPORT=$PWD/../report
+                    exec ../compiled appending_plainly"#;
+    site.0.tasio("run --no-tcp --zio-policy always unshare --mount sh -ec").arg(hidden).succeed();
+    assert!(fs::read_to_string(site.0.path("report")).unwrap().contains("/proc is not mounted"));
+    site.check_is_whole();
 }
 
 #[test]

@@ -87,7 +87,6 @@ static void changing(void) {
     file = logged("second", O_RDWR);
     AHEAD(pwrite(file.fd, &first, 1, 0) == 1 && is_plain(&file));
     AHEAD(!link("second", "alias") && is_plain(&file));
-    AHEAD(!flock(file.fd, LOCK_EX) && !flock(file.fd, LOCK_UN) && is_plain(&file));
     AHEAD(!ftruncate(file.fd, file.length -= 9) && reads_whole(file.fd, file.length));
     assert((size_t)lseek(file.fd, 0, SEEK_END) == file.length);
     AHEAD(!truncate("alias", file.length -= 9) && reads_whole(file.fd, file.length));
@@ -98,6 +97,31 @@ static void changing(void) {
     AHEAD(!unlink("moved/moved") && is_plain(&file));
     append(&file);
     assert(reads_whole(file.fd, file.length));
+}
+
+/* A rest lasts a second, so these appends would be logged if anything allowed it. */
+static void check_stays_plain(File *file) {
+    for (int round = 0; round < 15; round++) append(file), assert(is_plain(file)), usleep(100000);
+}
+
+static void locking(void) {
+    int pid_file = creat("pid", 0600);
+    File file = logged("file", O_RDWR);
+    AHEAD(!lockf(pid_file, F_LOCK, 0) && is_plain(&file));
+    AHEAD(!close(pid_file) && is_plain(&file));
+    check_stays_plain(&file);
+}
+
+/* The locks pass no door, as if they were inherited or another process's. */
+static void finding_locks(void) {
+    struct flock whole = {.l_type = F_RDLCK};
+    for (int kind = 0; kind < 3; kind++) {
+        File file = {open((char[]){'a' + kind, 0}, O_CREAT | O_RDWR, 0600), 0};
+        if (kind == 0) assert(!bare(SYS_flock, file.fd, LOCK_SH, 0, 0, 0));
+        else assert(!bare(SYS_fcntl, file.fd, kind == 1 ? F_SETLK : F_OFD_SETLK, (long)&whole, 0, 0));
+        check_stays_plain(&file);
+    }
+    logged("file", O_RDWR);
 }
 
 static void streams(void) {
@@ -243,6 +267,24 @@ static void executing(void) { get_ready_to_end(), execlp("true", "true", NULL), 
 static void dropping_root(void) { get_ready_to_end(), assert(!setuid(65534)); }
 static void being_killed(void) { get_ready_to_end(), raise(SIGKILL); }
 
+static void raise_again(int signal) { raise(signal); }
+static void being_terminated(void) { get_ready_to_end(), kill(getpid(), SIGTERM), pause(); }
+static void getting_a_real_time_signal(void) { get_ready_to_end(), raise(SIGRTMAX); }
+static void crashing(void) { setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}), get_ready_to_end(), *(volatile int *)8 = 0; }
+static void raising_from_a_one_shot_handler(void) { sysv_signal(SIGINT, raise_again), get_ready_to_end(), raise(SIGINT); }
+
+static void breaking_a_pipe(void) {
+    int ends[2];
+    assert(signal(SIGPIPE, SIG_IGN) != SIG_ERR && !pipe(ends) && !close(ends[0]));
+    get_ready_to_end();
+    assert(signal(SIGPIPE, SIG_DFL) == SIG_IGN && signal(SIGPIPE, SIG_DFL) == SIG_DFL && write(ends[1], "", 1));
+}
+
+static void appending_plainly(void) {
+    File file = {creat("plain", 0600), 0};
+    for (int round = 0; round < 5; round++) append(&file), assert(is_plain(&file));
+}
+
 static void checking(void) {
     size_t length;
     assert(read(open("length", O_RDONLY), &length, sizeof length) > 0 && reads_whole(open("file", O_RDONLY), length));
@@ -251,4 +293,6 @@ static void checking(void) {
 MAIN(SCENARIO(looking), SCENARIO(changing), SCENARIO(streams), SCENARIO(children), SCENARIO(bad_writes),
      SCENARIO(background), SCENARIO(threads), SCENARIO(random_calls), SCENARIO(full_disk), SCENARIO(exiting),
      SCENARIO(exiting_at_once), SCENARIO(ending_the_last_thread), SCENARIO(executing), SCENARIO(dropping_root),
-     SCENARIO(being_killed), SCENARIO(checking))
+     SCENARIO(being_killed), SCENARIO(checking), SCENARIO(locking), SCENARIO(finding_locks), SCENARIO(being_terminated),
+     SCENARIO(getting_a_real_time_signal), SCENARIO(crashing), SCENARIO(raising_from_a_one_shot_handler),
+     SCENARIO(breaking_a_pipe), SCENARIO(appending_plainly))

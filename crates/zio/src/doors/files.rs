@@ -26,6 +26,8 @@ enum Effect {
     Transfer(Target, Target),
     /// Others will expect the whole file afterwards. It goes ahead even if they cannot have that.
     Leave(Target),
+    /// It takes, changes or gives up a lock.
+    Lock(c_int),
     Seek(c_int),
     Sync(c_int),
     /// It makes a process.
@@ -36,7 +38,7 @@ enum Effect {
     Retire,
 }
 
-use Effect::{Change, ChangeBoth, CloseLog, Leave, Look, Retire, Seek, Spawn, Transfer};
+use Effect::{Change, ChangeBoth, CloseLog, Leave, Lock, Look, Retire, Seek, Spawn, Transfer};
 use Target::Everything;
 
 fn fd(word: usize) -> Target {
@@ -54,6 +56,11 @@ fn at(directory: usize, path: usize) -> Target {
 fn for_fcntl(target: usize, command: usize) -> Effect {
     match int(command) {
         libc::F_GETFD | libc::F_SETFD | libc::F_GETFL => Effect::None,
+        libc::F_SETLK | libc::F_SETLKW | libc::F_OFD_SETLK | libc::F_OFD_SETLKW | libc::F_SETLEASE
+            if persist::is_named_file(int(target)) =>
+        {
+            Lock(int(target))
+        }
         _ => Change(fd(target)),
     }
 }
@@ -69,14 +76,6 @@ fn for_mmap(flags: usize, source: usize) -> Effect {
     if int(flags) & libc::MAP_ANONYMOUS == 0 { Change(fd(source)) } else { Effect::None }
 }
 
-fn for_limit(resource: usize, new: usize) -> Effect {
-    if int(resource).cast_unsigned() == libc::RLIMIT_FSIZE && new != 0 {
-        Change(Everything)
-    } else {
-        Effect::None
-    }
-}
-
 impl Effect {
     /// Makes `call`, unless a file cannot be made whole for it.
     fn around(self, call: impl FnOnce() -> usize) -> Result<usize, Errno> {
@@ -87,7 +86,11 @@ impl Effect {
             Change(target) => [persist::change(target)?, None],
             ChangeBoth(first, second) => [persist::change(first)?, persist::change(second)?],
             Transfer(from, to) => [persist::look(from).and_then(|()| persist::change(to))?, None],
+            Lock(fd) => [persist::before_lock(fd), None],
             Leave(target) => {
+                if let Target::Descriptor(fd) = target {
+                    persist::before_close(fd);
+                }
                 let (left, result) = (persist::let_go(target), call());
                 return if matches!(target, Everything) { Ok(result) } else { left.map(|()| result) };
             }
@@ -157,6 +160,7 @@ macro_rules! doors {
             fn next() -> Function {
                 next!($name: fn(usize, usize, usize, usize, usize, usize) -> usize)
             }
+            crate::engine::restore_spans_in_child();
             // SAFETY: the program's arguments.
             unsafe { if persist::is_on() { slowly(a, b, c, d, e, f) } else { next()(a, b, c, d, e, f) } }
         }
@@ -179,9 +183,9 @@ calls! {
     Effect::Sync(int(a)) => [fsync fdatasync; SYS_fsync SYS_fdatasync];
 
     Change(fd(a)) => [
-        __write __pwrite64 ftruncate ftruncate64 fallocate fallocate64 flock lockf lockf64 dup
+        __write __pwrite64 ftruncate ftruncate64 fallocate fallocate64 dup
         fchmod fchown futimens futimes fsetxattr fremovexattr vdprintf __vdprintf_chk;
-        SYS_write SYS_writev SYS_pwrite64 SYS_pwritev SYS_pwritev2 SYS_ftruncate SYS_fallocate SYS_flock SYS_dup
+        SYS_write SYS_writev SYS_pwrite64 SYS_pwritev SYS_pwritev2 SYS_ftruncate SYS_fallocate SYS_dup
         SYS_fchmod SYS_fchown SYS_fsetxattr SYS_fremovexattr];
     Change(fd(a)), else error_number => [posix_fallocate posix_fallocate64;];
     Change(fd(c)) => [backtrace_symbols_fd;];
@@ -200,11 +204,10 @@ calls! {
     Change(Everything) => [
         ftw ftw64 nftw nftw64 fts_read fts64_read fts_children fts64_children open_by_handle_at mount umount umount2;
         SYS_open_by_handle_at SYS_mount SYS_umount2];
+    Lock(int(a)) => [flock lockf lockf64; SYS_flock];
     for_fcntl(a, b) => [fcntl fcntl64 __fcntl; SYS_fcntl];
     for_ioctl(a, b) => [ioctl; SYS_ioctl];
     for_mmap(d, e) => [mmap mmap64; SYS_mmap];
-    for_limit(a, b) => [setrlimit setrlimit64; SYS_setrlimit];
-    for_limit(b, c) => [prlimit prlimit64; SYS_prlimit64];
 
     Transfer(fd(b), fd(a)) => [sendfile sendfile64; ; SYS_sendfile];
     Transfer(fd(a), fd(c)) => [splice copy_file_range; SYS_splice SYS_copy_file_range];
@@ -240,6 +243,7 @@ pub(super) fn like(number: c_long, [a, b]: [c_int; 2], call: impl FnOnce() -> c_
 }
 
 fn before_exec(_: usize) {
+    crate::engine::restore_spans_in_child();
     if persist::is_on() {
         persist::try_release(Everything);
         drop(persist::close_log());

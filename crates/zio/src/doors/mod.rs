@@ -8,10 +8,13 @@ mod files;
 mod heap;
 mod precautions;
 mod reads;
+mod signals;
 mod streams;
 mod writes;
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use copies::real_copy;
 use libc::iovec;
@@ -19,19 +22,31 @@ use rustix::io::Errno;
 use tasio_interpose::{Guard, errno};
 
 use crate::buffers::MOST_BUFFERS;
-use crate::critical;
+use crate::{critical, engine};
+
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn start() {
     copies::start();
     heap::start();
+    HAS_STARTED.store(true, Relaxed);
 }
 
-/// `None` if the call is zIO's own, or comes from a library or a signal handler that it is calling.
-/// Such a call goes straight on, and at worst faults.
+/// False while other libraries' constructors run before ours, which reads the settings.
+fn has_started() -> bool {
+    HAS_STARTED.load(Relaxed)
+}
+
+/// `None` if the call is zIO's own, or comes from a library or a signal handler that it is calling,
+/// or may come from a crash handler. Such a call goes straight on, and at worst faults.
 #[inline]
 pub(crate) fn enter() -> Option<Guard> {
     // Our threads have no thread-local storage to keep a guard in.
-    if critical::on_own_stack() { None } else { Guard::enter() }
+    if critical::on_own_stack() || crate::signals::is_suspended() {
+        return None;
+    }
+    engine::restore_spans_in_child();
+    Guard::enter()
 }
 
 /// An argument of type `int`, whose register's upper half means nothing.

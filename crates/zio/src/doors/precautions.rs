@@ -3,20 +3,31 @@
 //! Every argument here is an integer or a pointer, passed in a register of its own even to a
 //! variadic function. So each door takes machine words, and hands on as many as the call can have.
 
-use std::ffi::{c_int, c_long};
+use std::ffi::{c_int, c_long, c_uint};
 
-use tasio_interpose::{borrows_memory, next};
+use tasio_interpose::{borrows_memory, errno, next};
 
 use super::descriptors::{close_range_with, close_with, duplicate_with};
 use super::{files, int};
 use crate::engine::{self, Off, Pause};
-use crate::{persist, threads};
+use crate::mappings::{HUGE, NOT_INHERITED, Regions, secrets};
+use crate::{Range, original, persist, signals, threads};
 
 /// What must happen before a call.
 enum Precaution {
     None,
     /// Fill the spans in the memory that the first two arguments name.
     Settle,
+    /// The same, and remember that the memory is in these regions.
+    Advice(&'static Regions),
+    /// The same, and move what is known of the memory to the place that the call returns.
+    Remap,
+    /// Leave no original that might hold that memory's bytes, and make none from now on.
+    Secret,
+    /// Hide zIO's handlers for the signal that the first argument names.
+    Disposition,
+    /// Afterwards, heed the new limit on this resource.
+    Limit(c_uint),
     /// Fill every span and end the handler, until the call returns.
     Pause,
     /// The same, for a call that changes what the process may do. The handler must not keep the old rights.
@@ -34,19 +45,75 @@ fn for_clone(flags: usize) -> Precaution {
     if int(flags) & libc::CLONE_VM == 0 { Precaution::Pause } else { Precaution::NoteThread }
 }
 
+fn for_advice(advice: c_int) -> Precaution {
+    const MADV_COLLAPSE: c_int = 25;
+    match advice {
+        // The kernel reports these two.
+        libc::MADV_DONTNEED | libc::MADV_FREE => Precaution::None,
+        libc::MADV_DONTDUMP | libc::MADV_WIPEONFORK => Precaution::Secret,
+        libc::MADV_HUGEPAGE | MADV_COLLAPSE => Precaution::Advice(&HUGE),
+        libc::MADV_DONTFORK => Precaution::Advice(&NOT_INHERITED),
+        _ => Precaution::Settle,
+    }
+}
+
+fn range_at(start: usize, len: usize) -> Range {
+    start..start.saturating_add(len)
+}
+
+/// After a seccomp filter there is no original, and taking a lock might be fatal.
+fn keep_secret(memory: &Range) -> Pause {
+    let pause = Pause::begin_cheaply();
+    if !engine::is_off() {
+        original::empty_pool();
+        secrets::note(memory);
+    }
+    pause
+}
+
+fn remap<R: Copy + TryInto<usize>>(old: &Range, new_len: usize, call: impl FnOnce() -> R) -> R {
+    engine::settle(old);
+    let pause = secrets::are_known_in(old).then(Pause::begin_cheaply);
+    let result = call();
+    if let Some(new) = result.try_into().ok().and_then(|start| Some(start..start.checked_add(new_len)?)) {
+        for regions in [&HUGE, &NOT_INHERITED].into_iter().filter(|regions| regions.overlaps(old)) {
+            regions.insert(&new);
+        }
+        if pause.is_some() {
+            keep_secret(&new);
+        }
+    }
+    result
+}
+
+/// `old` is the address at which the call stores the old action, if it does.
+fn change_disposition<R: Copy + TryInto<usize>>(
+    signal: c_int,
+    old: Option<usize>,
+    call: impl FnOnce() -> R,
+) -> R {
+    let unwrap = signals::unwrapping(signal);
+    let result = signals::around_change(signal, call);
+    if let (Some(old @ 1..), Ok(0)) = (old, result.try_into()) {
+        let handler = std::ptr::with_exposed_provenance_mut::<usize>(old);
+        // SAFETY: the kernel has just stored an action there, which begins with its handler.
+        unsafe { handler.write_unaligned(unwrap(handler.read_unaligned())) };
+    }
+    result
+}
+
 #[inline]
 fn precaution_for(call: c_long, arguments: &[usize]) -> Precaution {
     let argument = |index: usize| int(arguments[index]);
     match call {
         // `mremap` refuses a range that registration has split into several mappings.
-        libc::SYS_mremap
-        | libc::SYS_mprotect
-        | libc::SYS_pkey_mprotect
-        | libc::SYS_mlock
-        | libc::SYS_mlock2 => Precaution::Settle,
-        // The kernel reports these two.
-        libc::SYS_madvise if matches!(argument(2), libc::MADV_DONTNEED | libc::MADV_FREE) => Precaution::None,
-        libc::SYS_madvise => Precaution::Settle,
+        libc::SYS_mremap => Precaution::Remap,
+        libc::SYS_mprotect | libc::SYS_pkey_mprotect => Precaution::Settle,
+        libc::SYS_mlock | libc::SYS_mlock2 => Precaution::Secret,
+        libc::SYS_madvise => for_advice(argument(2)),
+        libc::SYS_rt_sigaction => Precaution::Disposition,
+        libc::SYS_setrlimit => Precaution::Limit(argument(0).cast_unsigned()),
+        libc::SYS_prlimit64 if arguments[2] != 0 => Precaution::Limit(argument(1).cast_unsigned()),
         // The kernel does not report what this replaces.
         libc::SYS_shmat if argument(2) & libc::SHM_REMAP != 0 => Precaution::Pause,
         libc::SYS_mlockall => Precaution::Pause,
@@ -87,13 +154,30 @@ fn precaution_for(call: c_long, arguments: &[usize]) -> Precaution {
 
 impl Precaution {
     #[inline]
-    fn around<R>(self, arguments: &[usize], call: impl FnOnce() -> R) -> R {
+    fn around<R: Copy + TryInto<usize>>(self, arguments: &[usize], call: impl FnOnce() -> R) -> R {
         let _busy = if persist::is_on() { self.for_log() } else { None };
+        let memory = || range_at(arguments[0], arguments[1]);
         let mut _pause = None;
+        engine::restore_spans_in_child();
         match self {
             Self::None => {}
             Self::NoteThread => threads::note_uncounted(),
-            Self::Settle => engine::settle(&(arguments[0]..arguments[0].saturating_add(arguments[1]))),
+            Self::Settle => engine::settle(&memory()),
+            Self::Advice(regions) => {
+                regions.insert(&memory());
+                engine::settle(&memory());
+            }
+            Self::Remap => return remap(&memory(), arguments[2], call),
+            Self::Secret => _pause = Some(keep_secret(&memory())),
+            Self::Disposition => {
+                return change_disposition(int(arguments[0]), arguments.get(2).copied(), call);
+            }
+            Self::Limit(libc::RLIMIT_AS | libc::RLIMIT_DATA | libc::RLIMIT_NOFILE) => {
+                let result = call();
+                errno::preserved(engine::heed_limits);
+                return result;
+            }
+            Self::Limit(_) => {}
             Self::Pause => _pause = Some(Pause::begin()),
             // A `vfork` child has no handler, and its rights are its own.
             Self::Privileges | Self::Root | Self::Stop | Self::Retire(_) if borrows_memory() => {}
@@ -107,7 +191,9 @@ impl Precaution {
     /// The log's thread is as much in the way as the handler.
     fn for_log(&self) -> Option<persist::Busy> {
         match self {
-            Self::None | Self::Settle => None,
+            Self::Limit(libc::RLIMIT_FSIZE) => persist::change(persist::Target::Everything).unwrap_or(None),
+            Self::None | Self::Settle | Self::Advice(_) | Self::Remap | Self::Secret => None,
+            Self::Disposition | Self::Limit(_) => None,
             // It may be a process that shares our memory.
             Self::NoteThread => Some(persist::before_spawn()),
             Self::Pause | Self::Privileges => Some(persist::close_log()),
@@ -164,6 +250,12 @@ doors! {
     initgroups(user, group) like SYS_setgroups;
     vmsplice(fd, buffers, count, flags) like SYS_vmsplice;
     prctl(option, a, b, c, d) like SYS_prctl;
+    setrlimit(resource, new) like SYS_setrlimit;
+    setrlimit64(resource, new) like SYS_setrlimit;
+    prlimit(process, resource, new, old) like SYS_prlimit64;
+    prlimit64(process, resource, new, old) like SYS_prlimit64;
+    sigignore(number) like SYS_rt_sigaction;
+    siginterrupt(number, interrupts) like SYS_rt_sigaction;
 }
 
 #[unsafe(no_mangle)]

@@ -66,6 +66,7 @@ unsafe extern "C-unwind" fn fclose(stream: *mut FILE) -> c_int {
     // SAFETY: the program's argument.
     unsafe {
         let fd = if persist::is_on() { descriptor_of(stream) } else { -1 };
+        persist::before_close(fd);
         // Closing writes what the stream has buffered. Its number may be another stream's by the time that it returns.
         let _busy = (fd >= 0).then(|| persist::change(Target::Descriptor(fd)));
         persist::forget_stream(fd);

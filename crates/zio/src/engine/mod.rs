@@ -3,26 +3,33 @@
 //! Until a copy is worth eliding there is no descriptor, thread or table, and a [`Pause`] takes the
 //! process back to that.
 
+mod child;
+mod descriptors;
 mod steps;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 
 use rustix::io::Errno;
-use tasio_interpose::hidden::HiddenFd;
+use rustix::mm::{self, Advice};
+use rustix::process::{Resource, getrlimit};
 use tasio_interpose::{borrows_memory, errno};
 
+use self::child::ARE_SPANS_WITHHELD;
+pub(crate) use self::child::restore_spans_in_child;
+use self::descriptors::Descriptors;
 pub(crate) use self::steps::Steps;
 use crate::content::Content;
 use crate::critical::Critical;
 use crate::hints::{self, SpanMap};
 use crate::index::{Index, Window};
 use crate::policy::{self, Buffers, Cost};
+use crate::signals::{self, alternate_stack};
 use crate::space::{EVERYTHING, Space};
-use crate::userfault::{self, Userfault};
+use crate::userfault::Userfault;
 use crate::visit::{self, Visit};
-use crate::{Range, handler, original, pages, raw, threads};
+use crate::{Range, handler, original, pages, persist, raw, threads};
 
 /// Why zIO is off for good.
 #[derive(Clone, Copy, Debug)]
@@ -33,30 +40,35 @@ pub(crate) enum Off {
     Seccomp,
     OwnUserfault,
     Vmsplice,
+    HugePages,
+    Memory,
 }
 
-const REASONS: [&str; 6] = [
+const REASONS: [&str; 8] = [
     "userfaultfd was refused: it needs CAP_SYS_PTRACE, access to /dev/userfaultfd, or vm.unprivileged_userfaultfd=1",
-    "this kernel's userfaultfd cannot move pages: zIO needs Linux 6.8",
+    "this kernel's userfaultfd cannot move pages safely: zIO needs Linux 6.17, or 6.12.118",
     "the fault handler could not start: it needs unlocked memory, pidfd_getfd and leave to make a thread",
     "a seccomp filter might kill the program for zIO's calls: if an inherited one will not, set TASIO_ZIO_SECCOMP=allow",
     "the program uses userfaultfd itself",
     "the program lends its pages to pipes with vmsplice",
+    "this kernel can hang on a pinned huge page: zIO needs Linux 6.18.63 or 7.3.4, or transparent_hugepage=madvise",
+    "the process has a limit on its address space or data, or has run out of memory",
 ];
 
 static OFF: AtomicU8 = AtomicU8::new(0);
-static EVER_OPENED: AtomicBool = AtomicBool::new(false);
+/// False if the handler is neither running nor starting.
+static MAY_BE_RUNNING: AtomicBool = AtomicBool::new(false);
 static PAUSES: AtomicUsize = AtomicUsize::new(0);
 static ENGINE: Critical<Engine> = Critical::new(Engine::new());
 
 struct Engine {
-    descriptor: Option<HiddenFd>,
+    descriptors: Option<Descriptors>,
     /// The program may have given up the privilege to open it again.
     keep_descriptor: bool,
     /// Present exactly while the handler serves.
     running: Option<Running>,
     /// A page whose fault tells the handler to fill every span and end, or zero. Unlike a descriptor,
-    /// the program cannot close it.
+    /// the program cannot close it. The page after it is the fork barrier's.
     doorbell: usize,
 }
 
@@ -69,7 +81,7 @@ struct Running {
 
 impl Engine {
     const fn new() -> Self {
-        Self { descriptor: None, keep_descriptor: false, running: None, doorbell: 0 }
+        Self { descriptors: None, keep_descriptor: false, running: None, doorbell: 0 }
     }
 
     /// Everything that is done under the lock goes through here.
@@ -78,58 +90,81 @@ impl Engine {
             running.space.index.close();
         }
         let result = work(self);
-        if let (Some(running), Some(descriptor)) = (&mut self.running, &self.descriptor) {
-            running.space.index.open(descriptor.as_raw_fd());
+        if let (Some(running), Some(descriptors)) = (&mut self.running, &self.descriptors) {
+            running.space.index.open(descriptors.spans.as_raw_fd());
         }
         result
     }
 
-    fn open(&mut self) {
-        if self.descriptor.is_none() && !is_off() {
-            self.descriptor = open_descriptor().inspect_err(|&off| off.into_iter().for_each(turn_off)).ok();
-        }
-    }
-
     fn start(&mut self, map: &'static SpanMap) {
-        if self.running.is_some() || !may_elide() || borrows_memory() {
+        if self.running.is_some() {
+            return;
+        }
+        // A pause does these two the other way round, so one always sees the other.
+        MAY_BE_RUNNING.store(true, SeqCst);
+        if !may_elide() || borrows_memory() {
             return;
         }
         self.forget_if_lost();
-        self.open();
-        let Some(descriptor) = &self.descriptor else { return };
-        let (kernel, mut space) = (Userfault(descriptor.as_fd()), Space::new(map));
-        let Some(doorbell) = prepare_doorbell(&mut self.doorbell) else { return };
-        if space.take_pages(kernel, &doorbell).is_some() && handler::start(kernel) {
-            policy::charge(Cost::Start);
-            self.running = Some(Running { space, buffers: Buffers::new(), next_collection: 0 });
-        } else {
-            let _ = kernel.unregister(&doorbell);
-            turn_off(Off::NoThread);
+        if self.descriptors.is_none() {
+            self.descriptors = open_or_turn_off();
         }
+        let Some(descriptors) = &self.descriptors else { return };
+        let Some([doorbell, barrier_page]) = prepare_doorbell(&mut self.doorbell) else { return };
+        let (kernel, barrier) = (descriptors.kernel(), descriptors.barrier());
+        if !(discard(&doorbell).is_ok()
+            && kernel.register(&doorbell).is_ok()
+            && barrier.is_none_or(|barrier| barrier.register(&barrier_page).is_ok())
+            && handler::start(kernel, barrier))
+        {
+            self.descriptors = None;
+            return turn_off(Off::NoThread);
+        }
+        policy::charge(Cost::Start);
+        signals::catch(signals::DUMPING);
+        alternate_stack::provide();
+        ARE_SPANS_WITHHELD.store(barrier.is_none(), SeqCst);
+        let space = Space::new(Index::default(), Some(map), barrier.is_none());
+        self.running = Some(Running { space, buffers: Buffers::new(), next_collection: 0 });
     }
 
-    /// Lets go of a number that no longer names our descriptor, without closing what it does name.
     fn forget_if_lost(&mut self) {
-        if let Some(lost) = self.descriptor.take_if(|fd| Userfault(fd.as_fd()).probe() == Err(Errno::BADF)) {
-            let _ = lost.into_owned().into_raw_fd();
-        }
+        self.descriptors = self.descriptors.take().and_then(Descriptors::unless_lost);
     }
 
-    fn serve(&mut self, kernel: Userfault<'_>) -> Next {
+    /// Fills every span, and leaves nothing registered and nobody waiting.
+    fn stop(&mut self, kernel: Userfault<'_>, barrier: Option<Userfault<'_>>, mut faults: Vec<usize>) {
+        let Some(Running { space, .. }) = &mut self.running else { return };
+        // The handler's own descriptor cannot be lost. This fails only while it may have no more.
+        while space.fill(kernel, &EVERYTHING).is_err() {
+            raw::give_way(u32::MAX);
+        }
+        let _ = kernel.unregister(&pages::around(self.doorbell));
+        let _ = barrier.map(|barrier| barrier.unregister(&pages::around(self.doorbell + pages::size())));
+        let _ = space.catch_up(kernel);
+        let _ = space.read_events(kernel, &mut faults);
+        faults.into_iter().for_each(|address| kernel.wake(&pages::around(address)));
+        while let Some(barrier) = barrier.filter(|barrier| barrier.probe() == Err(Errno::AGAIN)) {
+            barrier.release_forks();
+            raw::give_way(u32::MAX);
+        }
+        // Only closing the descriptor ends a registration that we have lost track of.
+        self.keep_descriptor &= !space.has_strays;
+        ARE_SPANS_WITHHELD.store(false, SeqCst);
+        self.running = None;
+        original::empty_pool();
+    }
+
+    fn serve(&mut self, kernel: Userfault<'_>, barrier: Option<Userfault<'_>>) -> Next {
         let Some(running) = &mut self.running else { return Next::Exit };
         let (doorbell, mut faults) = (pages::around(self.doorbell), Vec::new());
-        running.space.read_events(kernel, &mut faults);
+        let _ = running.space.read_events(kernel, &mut faults);
+        // A fork reaches the barrier after its first event is read, and the reader fills the child under the lock.
+        if let Some(barrier) = barrier {
+            barrier.release_forks();
+        }
         if faults.iter().any(|address| doorbell.contains(address)) {
-            // The handler's own descriptor cannot be lost.
-            let _ = running.space.fill(kernel, &EVERYTHING);
-            let _ = kernel.unregister(&doorbell);
-            let _ = running.space.catch_up(kernel);
-            running.space.read_events(kernel, &mut faults);
-            faults.into_iter().for_each(|address| kernel.wake(&pages::around(address)));
-            // Only closing the descriptor ends a registration that we have lost track of.
-            self.keep_descriptor &= !running.space.has_strays;
-            self.running = None;
-            original::empty_pool();
+            self.stop(kernel, barrier, faults);
             return Next::Exit;
         }
         let mut steps = Steps::new(running, kernel);
@@ -140,10 +175,10 @@ impl Engine {
     }
 
     fn step<R>(&mut self, work: impl FnOnce(&mut Steps<'_>) -> R) -> Stepped<R> {
-        let (Some(running), Some(descriptor)) = (&mut self.running, &self.descriptor) else {
+        let (Some(running), Some(descriptors)) = (&mut self.running, &self.descriptors) else {
             return Stepped { result: None, lost: false };
         };
-        let mut steps = Steps::new(running, Userfault(descriptor.as_fd()));
+        let mut steps = Steps::new(running, descriptors.kernel());
         policy::charge(Cost::Step);
         // A lone thread's changes of layout were all reported before its calls returned.
         let result = (threads::is_alone() || steps.has_descriptor()).then(|| work(&mut steps));
@@ -167,30 +202,29 @@ impl<R> Stepped<R> {
     }
 }
 
-/// The error is `None` for a shortage that may pass.
-fn open_descriptor() -> Result<HiddenFd, Option<Off>> {
-    // SAFETY: this only asks.
-    let mode = unsafe { raw::syscall(libc::SYS_prctl, [libc::PR_GET_SECCOMP as usize, 0, 0, 0]) };
-    if mode.is_ok_and(|mode| mode != 0) && !policy::trusts_seccomp() {
-        return Err(Some(Off::Seccomp));
+fn open_or_turn_off() -> Option<Descriptors> {
+    let opened = Descriptors::open();
+    if let Err(Some(reason)) = opened {
+        turn_off(reason);
     }
-    userfault::open().inspect(|_| EVER_OPENED.store(true, SeqCst)).and_then(HiddenFd::new).map_err(|error| {
-        match error {
-            Errno::MFILE | Errno::NFILE | Errno::NOMEM => None,
-            Errno::NOSYS | Errno::INVAL => Some(Off::Unsupported),
-            _ => Some(Off::Refused),
-        }
-    })
+    opened.ok()
 }
 
-/// Maps the doorbell if need be, and writes to it, as [`Space::take_pages`] requires.
-fn prepare_doorbell(address: &mut usize) -> Option<Range> {
+/// Maps the doorbell and the barrier's page if need be. Nobody serves a fault on the latter, so it is made present.
+fn prepare_doorbell(address: &mut usize) -> Option<[Range; 2]> {
     if *address == 0 {
-        *address = tasio_interpose::map_aside(pages::size())?.expose_provenance();
+        *address = tasio_interpose::map_aside(2 * pages::size())?.expose_provenance();
     }
+    let barrier_page = pages::around(*address + pages::size());
     // SAFETY: the page is ours, and not registered.
-    unsafe { std::ptr::with_exposed_provenance_mut::<u8>(*address).write_volatile(0) };
-    Some(pages::around(*address))
+    unsafe { std::ptr::with_exposed_provenance_mut::<u8>(barrier_page.start).write_volatile(0) };
+    Some([pages::around(*address), barrier_page])
+}
+
+fn discard(doorbell: &Range) -> Result<(), Errno> {
+    let start = std::ptr::with_exposed_provenance_mut(doorbell.start);
+    // SAFETY: the page is ours, and holds nothing.
+    unsafe { mm::madvise(start, doorbell.len(), Advice::LinuxDontNeed) }
 }
 
 fn enter<R>(
@@ -265,8 +299,8 @@ pub(crate) enum Next {
 }
 
 /// One round of the handler's work.
-pub(crate) fn serve(kernel: Userfault<'_>) -> Next {
-    ENGINE.enter_as_handler(|engine| engine.without_visitors(|engine| engine.serve(kernel)))
+pub(crate) fn serve(kernel: Userfault<'_>, barrier: Option<Userfault<'_>>) -> Next {
+    ENGINE.enter_as_handler(|engine| engine.without_visitors(|engine| engine.serve(kernel, barrier)))
 }
 
 /// While one of these exists there is no span and no handler.
@@ -275,6 +309,16 @@ pub(crate) struct Pause(());
 impl Pause {
     pub(crate) fn begin() -> Self {
         PAUSES.fetch_add(1, SeqCst);
+        Self::stop_handler()
+    }
+
+    /// A pause that makes no system call unless the handler is running. An idle descriptor stays open.
+    pub(crate) fn begin_cheaply() -> Self {
+        PAUSES.fetch_add(1, SeqCst);
+        if MAY_BE_RUNNING.load(SeqCst) { Self::stop_handler() } else { Self(()) }
+    }
+
+    fn stop_handler() -> Self {
         // Nothing starts from here on, and whatever was starting has finished once we have had the lock.
         let Some(doorbell) =
             enter(SpanMap::get(), |engine, _| engine.running.is_some().then_some(engine.doorbell))
@@ -288,8 +332,9 @@ impl Pause {
         handler::join();
         enter(SpanMap::get(), |engine, _| {
             if !borrows_memory() {
+                MAY_BE_RUNNING.store(false, SeqCst);
                 engine.forget_if_lost();
-                engine.descriptor.take_if(|_| !engine.keep_descriptor || is_off());
+                engine.descriptors.take_if(|_| !engine.keep_descriptor || is_off());
             }
         });
         Self(())
@@ -300,8 +345,8 @@ impl Pause {
         if !is_off() {
             enter(SpanMap::get_or_create(), |engine, _| {
                 engine.keep_descriptor = true;
-                if engine.descriptor.is_none() {
-                    engine.descriptor = open_descriptor().ok();
+                if engine.descriptors.is_none() {
+                    engine.descriptors = Descriptors::open().ok();
                 }
             });
         }
@@ -329,12 +374,28 @@ fn turn_off(reason: Off) {
 pub(crate) fn retire(reason: Off) {
     turn_off(reason);
     drop(Pause::begin());
+    if matches!(reason, Off::Seccomp) {
+        signals::withdraw();
+    }
     if let Some(map) = SpanMap::get() {
         map.set_owned(false);
     }
 }
 
-fn is_off() -> bool {
+/// Follows a change to one of the process's resource limits.
+pub(crate) fn heed_limits() {
+    if SpanMap::get().is_none() || is_off() || borrows_memory() {
+        return;
+    }
+    if descriptors::is_memory_limited() {
+        persist::finish();
+        retire(Off::Memory);
+    } else if getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < handler::DESCRIPTORS_NEEDED) {
+        drop(Pause::begin());
+    }
+}
+
+pub(crate) fn is_off() -> bool {
     OFF.load(SeqCst) != 0
 }
 
@@ -345,8 +406,8 @@ pub(crate) fn may_elide() -> bool {
 
 /// Why zIO is off, or would have been had it been needed.
 pub(crate) fn why_off() -> Option<&'static str> {
-    if !is_off() && !EVER_OPENED.load(SeqCst) {
-        open_descriptor().err().flatten().into_iter().for_each(turn_off);
+    if !is_off() && !descriptors::were_ever_opened() {
+        open_or_turn_off();
     }
     REASONS.get(usize::from(OFF.load(SeqCst)).checked_sub(1)?).copied()
 }
@@ -354,6 +415,7 @@ pub(crate) fn why_off() -> Option<&'static str> {
 /// The parent's descriptor would act on the parent's memory, so the child starts from nothing.
 pub(crate) fn reset_in_child() {
     PAUSES.store(0, SeqCst);
+    MAY_BE_RUNNING.store(false, SeqCst);
     let Some(map) = SpanMap::get() else { return };
     handler::forget_in_child();
     // SAFETY: a child has one thread, and `fork` is never called under the lock.

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Running;
+use super::{Off, Running};
 use crate::content::Content;
 use crate::index::Index;
+use crate::mappings::{secrets, survey};
 use crate::policy::{self, Cost, GRANULE};
 use crate::space::EVERYTHING;
 use crate::stats::{self, Counter};
 use crate::userfault::Userfault;
-use crate::{Range, Ranges, gaps, original, pages, raw};
+use crate::{Range, Ranges, gaps, original, pages, raw, total};
 
 pub(crate) struct Steps<'a> {
     state: &'a mut Running,
@@ -33,6 +34,21 @@ impl<'a> Steps<'a> {
         self.state.space.index.covered(range)
     }
 
+    /// Whether the bytes of `range`, and those that are bound for it, must stay out of originals.
+    pub(crate) fn may_be_secret(&mut self, range: &Range) -> bool {
+        self.survey();
+        secrets::may_be_in(range, total(&self.absent(range)))
+    }
+
+    /// Looks for advice that passed no door. Other spans may share the originals of one that has become secret.
+    fn survey(&mut self) {
+        let Some(secrets) = survey::run_if_due() else { return };
+        if secrets.ranges().iter().any(|secret| !self.absent(secret).is_empty()) {
+            self.fill(&EVERYTHING);
+            original::empty_pool();
+        }
+    }
+
     /// The stretches of `range` outside its `absent` parts that are worth making absent too.
     pub(crate) fn worth_dropping(&mut self, range: &Range, absent: &[Range]) -> Ranges {
         let mut runs = Ranges::new();
@@ -44,7 +60,11 @@ impl<'a> Steps<'a> {
     /// free, and input into them goes straight to an original.
     pub(crate) fn consider_adopting(&mut self, source: &Range) {
         for pages in self.worth_dropping(source, &self.absent(source)) {
-            if self.state.buffers.is_copied_often(&pages) && super::may_elide() && self.has_descriptor() {
+            if self.state.buffers.is_copied_often(&pages)
+                && super::may_elide()
+                && !self.may_be_secret(&pages)
+                && self.has_descriptor()
+            {
                 self.state.space.adopt(self.kernel, &pages);
             }
         }
@@ -139,10 +159,13 @@ impl<'a> Steps<'a> {
         }
         if self.state.space.index.len() == 0 {
             original::empty_pool();
+        } else {
+            self.survey();
         }
     }
 
-    /// Fills the least recently used spans while a cap is exceeded, and all if elision is a loss.
+    /// Fills the least recently used spans while a cap is exceeded, and all if elision is a loss or memory
+    /// has run out.
     pub(super) fn enforce_limits(&mut self) {
         while let index = &self.state.space.index
             && (index.len() > policy::MOST_SPANS
@@ -151,7 +174,11 @@ impl<'a> Steps<'a> {
             && let Some(oldest) = index.oldest()
             && self.fill(&oldest)
         {}
-        if policy::is_losing() {
+        if tasio_interpose::is_short_of_memory() {
+            super::turn_off(Off::Memory);
+            self.fill(&EVERYTHING);
+            original::empty_pool();
+        } else if policy::is_losing() {
             self.fill(&EVERYTHING);
             policy::rest(self.now);
         }

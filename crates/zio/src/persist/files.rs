@@ -33,7 +33,7 @@ pub(crate) enum Target {
 }
 
 /// Asks the kernel, which also checks the address. Links are followed: at worst that digests too soon.
-fn status(directory: c_int, path: usize) -> Option<Stat> {
+pub(super) fn any_status(directory: c_int, path: usize) -> Option<Stat> {
     let mut status = MaybeUninit::<Stat>::uninit();
     let (fd, out) = (directory.cast_unsigned() as usize, status.as_mut_ptr().expose_provenance());
     // SAFETY: both calls only fill in such a structure.
@@ -45,7 +45,12 @@ fn status(directory: c_int, path: usize) -> Option<Stat> {
         .ok()?;
         Some(status.assume_init())
     }
-    .filter(|status| home::get().is_some_and(|home| home.identity.device == status.st_dev))
+}
+
+/// The same, for a file on the directory's file system.
+fn status(directory: c_int, path: usize) -> Option<Stat> {
+    any_status(directory, path)
+        .filter(|status| home::get().is_some_and(|home| home.identity.device == status.st_dev))
 }
 
 /// The inode of a regular file on the directory's file system.

@@ -8,7 +8,7 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, WaitId, WaitIdOptions, getrlimit, waitid};
 
-use super::{files, home};
+use super::{files, home, locks};
 use crate::raw;
 
 /// Why a large append to a file in the directory was not logged.
@@ -21,9 +21,11 @@ pub(super) enum Obstacle {
     NoLog,
     Unopened,
     Stranger,
+    Locked,
+    NoProc,
 }
 
-const REASONS: [&str; 7] = [
+const REASONS: [&str; 9] = [
     "the process has a child, or another process of the program is running",
     "the file is also open as a stdio stream",
     "the file is mapped, or the process uses asynchronous I/O",
@@ -31,6 +33,8 @@ const REASONS: [&str; 7] = [
     "the log could not be made: it needs room, and leave to write in the directory",
     "the file could not be opened for reading and writing by its name, or too many are logged",
     "something else changed a logged file or the log",
+    "the file is locked, or the program shares files under locks",
+    "/proc is not mounted, so there is no telling which files are mapped",
 ];
 
 static LAST_OBSTACLE: AtomicU8 = AtomicU8::new(0);
@@ -99,7 +103,9 @@ fn is_mapped(inode: u64) -> Result<bool, Errno> {
 }
 
 pub(super) fn check(inode: u64) -> Result<(), Obstacle> {
-    if has_company() {
+    if locks::are_used_for_sharing() {
+        Err(Obstacle::Locked)
+    } else if has_company() {
         Err(Obstacle::Company)
     } else if has_stream(inode) {
         Err(Obstacle::Stream)

@@ -7,15 +7,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
 use tasio_interpose::errno;
 use tasio_interpose::hidden::HiddenFd;
 use tasio_persist::{Directory, Error, Identity, Sign, recover};
 
+use super::fitness::Obstacle;
 use crate::raw;
 use crate::sockets::soon;
 
 pub(super) struct Home {
-    /// With no symbolic link in it.
+    /// With no symbolic link in it, unless `/proc` is missing.
     pub(super) path: PathBuf,
     pub(super) identity: Identity,
 }
@@ -32,8 +34,9 @@ pub(super) fn get() -> Option<&'static Home> {
 /// a dead log is recovered here too. If that fails, the program must not go on with files that lack their ends.
 pub(super) fn move_in() -> bool {
     let Some(path) = tasio_interpose::variable(c"TASIO_PERSIST") else { return false };
-    let Ok(directory) = Directory::open(Path::new(OsStr::from_bytes(path.to_bytes()))) else { return false };
-    let Some(path) = path_of(directory.as_fd()) else { return false };
+    let path = Path::new(OsStr::from_bytes(path.to_bytes()));
+    let Ok(directory) = Directory::open(path) else { return false };
+    let path = path_of(directory.as_fd()).unwrap_or_else(|_| path.into());
     put_up_signs(directory.as_fd(), true);
     if directory.has_any_log()
         && let Err(error) = recover(&directory)
@@ -89,12 +92,17 @@ pub(super) fn is_alone() -> bool {
     soon(&SIGNPOST).is_some_and(|signpost| errno::preserved(|| signpost.as_ref().is_some_and(is_alone)))
 }
 
-fn path_of(fd: BorrowedFd<'_>) -> Option<PathBuf> {
+fn path_of(fd: BorrowedFd<'_>) -> Result<PathBuf, Errno> {
     let link = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
-    fs::readlink(link, Vec::new()).ok().map(|path| OsStr::from_bytes(path.as_bytes()).into())
+    fs::readlink(link, Vec::new()).map(|path| OsStr::from_bytes(path.as_bytes()).into())
 }
 
 /// The path from the directory to an open file, if it lies there.
 pub(super) fn name_of(fd: BorrowedFd<'_>) -> Option<Vec<u8>> {
-    Some(path_of(fd)?.strip_prefix(&get()?.path).ok()?.as_os_str().as_bytes().into())
+    let path = path_of(fd).inspect_err(|&error| {
+        if error == Errno::NOENT {
+            Obstacle::NoProc.note();
+        }
+    });
+    Some(path.ok()?.strip_prefix(&get()?.path).ok()?.as_os_str().as_bytes().into())
 }

@@ -10,6 +10,7 @@
 //! | `files` | which file a call means, and whether it is logged, without the lock |
 //! | `state` | the log and its files, under the lock |
 //! | `fitness`, `home` | whether every use of a file will pass a door, and the directory |
+//! | `locks` | whether the program shares files with other processes |
 //! | `digest` | the thread that writes the real files |
 //! | `landing` | originals in the log |
 //!
@@ -23,6 +24,7 @@ mod files;
 mod fitness;
 mod home;
 mod landing;
+mod locks;
 mod state;
 
 use std::sync::atomic::AtomicBool;
@@ -35,6 +37,7 @@ pub(crate) use self::calls::{
 pub(crate) use self::files::{Busy, Target, any_logged};
 pub(crate) use self::fitness::{forget_stream, last_obstacle, note_stream};
 pub(crate) use self::landing::{copy_into_log, lease};
+pub(crate) use self::locks::{before_close, before_lock, is_named_file};
 
 /// It starts true, so that streams which other libraries' constructors open are noted.
 static IS_ON: AtomicBool = AtomicBool::new(true);
@@ -50,10 +53,20 @@ pub(crate) fn start() {
     IS_ON.store(home::move_in(), Relaxed);
 }
 
-pub(crate) fn at_exit() {
+/// Makes every file whole and removes the log, for good.
+pub(crate) fn finish() {
     if is_on() {
         retire();
     }
+}
+
+/// Closes the log, and starts none until [`resume`].
+pub(crate) fn suspend() {
+    std::mem::forget(if is_on() { close_log() } else { Busy::with_any() });
+}
+
+pub(crate) fn resume() {
+    Busy::end_forgotten();
 }
 
 pub(crate) fn before_fork() {

@@ -12,8 +12,8 @@ use tasio_persist::{Appender, Digester, Error, FileNumber, Identity, Log, Part, 
 use super::digest::Digest;
 use super::fitness::{self, Obstacle};
 use super::{files, home, landing};
-use crate::policy;
 use crate::raw::{self, BlockedSignals};
+use crate::{policy, signals};
 
 /// Starting and releasing take a dozen syncs, so appends stay plain for this many milliseconds afterwards.
 const REST: u64 = 1000;
@@ -98,6 +98,7 @@ impl State {
 
     fn add(&mut self, inode: u64, name: Vec<u8>) -> Result<(), Obstacle> {
         let home = home::get().ok_or(Obstacle::NoLog)?;
+        signals::catch(signals::TERMINATING);
         if self.0.is_none() {
             let (digest, appender) = Digest::start(home).ok_or(Obstacle::NoLog)?;
             self.0 = Some(Session { digest, appender, files: Vec::new(), is_ahead: false, copied: 0 });
@@ -105,6 +106,10 @@ impl State {
         }
         let (session, identity) =
             (self.0.as_mut().ok_or(Obstacle::NoLog)?, Identity { inode, ..home.identity });
+        let probed = name.clone();
+        if session.digest.ask(move |digester| Ok(digester.is_locked(&probed))).unwrap_or(true) {
+            return Err(Obstacle::Locked);
+        }
         let added = session
             .digest
             .ask(move |digester| Ok((digester.add(&name, identity), digester.has_seen_stranger())));

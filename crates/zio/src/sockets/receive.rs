@@ -6,6 +6,7 @@ use super::chunks;
 use crate::content::{Content, Piece, copy_bytes};
 use crate::copy::{self, Plan};
 use crate::engine::{self, Steps};
+use crate::mappings::secrets;
 use crate::original::Original;
 use crate::policy::{self, Cost};
 use crate::stats::{self, Counter};
@@ -23,8 +24,9 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
         || unsafe { persist::copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };
     input::mark(&[buffers::vector(to.start, to.len())], to.len());
     let may_be_elided = hints::may_be_elided(&to);
+    let is_patchable = may_be_elided && !secrets::are_known_in(&to);
     // SAFETY: the buffer is writable.
-    if may_be_elided.then(borrow).flatten().is_some_and(|piece| unsafe { patch(&to, &piece) }) {
+    if is_patchable.then(borrow).flatten().is_some_and(|piece| unsafe { patch(&to, &piece) }) {
         return true;
     }
     let absent = may_be_elided.then(|| engine::glance(|index| index.covered(&to))).flatten();
@@ -38,7 +40,7 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
     let invested = is_worth_a_span
         .then(|| engine::start_and_step(|steps| invest(steps, &to, buffer, waiting, offset.is_some())));
     let (absent, drops) = invested.flatten().unwrap_or((absent, Ranges::new()));
-    let has_spans = !(absent.is_empty() && drops.is_empty());
+    let has_spans = !(absent.is_empty() && drops.is_empty() || secrets::may_be_in(&to, total(&absent)));
     let piece = has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone()));
     let (is_borrowed, source) = (is_in_arena(&piece), Content::from(piece));
     // SAFETY: the run is readable, and the buffer writable.
@@ -109,7 +111,7 @@ fn invest(
         steps.consider_adopting(range);
     }
     let absent = steps.absent(to);
-    let drops =
-        if in_use.is_none() && can_borrow { steps.worth_dropping(to, &absent) } else { Ranges::new() };
+    let is_fresh = in_use.is_none() && can_borrow && !steps.may_be_secret(to);
+    let drops = if is_fresh { steps.worth_dropping(to, &absent) } else { Ranges::new() };
     (absent, drops)
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-fn library() -> PathBuf {
+pub(crate) fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libtasio_zio.so")
 }
 

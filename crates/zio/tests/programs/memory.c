@@ -86,7 +86,7 @@ static void remapping_an_unwritten_source(void) {
 
 static void several_mappings(void) {
     char *buffer = map(SIZE);
-    assert(!madvise(buffer + SIZE / 4 + PAGE, SIZE / 2, MADV_DONTDUMP));
+    assert(!madvise(buffer + SIZE / 4 + PAGE, SIZE / 2, MADV_RANDOM));
     assert(holds(elide_into(buffer, SIZE, 23), SIZE, 23));
     pid_t child = (elide_into(buffer, SIZE, 26), fork());
     if (!child) _exit(!holds(buffer, SIZE, 26));

@@ -2,6 +2,7 @@
 //!
 //! Each scenario checks its own bytes, and that the copies it depends on were really skipped.
 
+#[path = "../preload/mod.rs"]
 mod preload;
 
 use std::path::{Path, PathBuf};
@@ -53,11 +54,15 @@ macro_rules! scenarios {
         #[test]
         fn $test() {
             if $($condition &&)? needs_userfaultfd() {
-                assert!(count(&run(&$program, $scenario, "always", ""), "elided_bytes") > 0);
+                assert!(crate::count(&crate::run(&$program, $scenario, "always", ""), "elided_bytes") > 0);
             }
         }
     )*};
 }
+
+// These use the macro above.
+mod hazards;
+mod signals;
 
 scenarios! {
     realloc_grows_in_place_when_there_is_no_room_for_two: MEMORY "no_room_for_two";

@@ -1,0 +1,90 @@
+//! The process's userfaultfds, and whether it may have any.
+
+use std::os::fd::{AsFd, IntoRawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use tasio_interpose::hidden::HiddenFd;
+
+use super::Off;
+use crate::move_safety::{self, Safety};
+use crate::userfault::{self, Userfault};
+use crate::{policy, raw};
+
+static EVER_OPENED: AtomicBool = AtomicBool::new(false);
+
+pub(super) struct Descriptors {
+    pub(super) spans: HiddenFd,
+    /// Present if the kernel reports forks. See [`userfault::open_fork_barrier`].
+    pub(super) fork_barrier: Option<HiddenFd>,
+}
+
+pub(super) fn were_ever_opened() -> bool {
+    EVER_OPENED.load(SeqCst)
+}
+
+/// Originals would take address space that the program may need, and count against the same limits.
+pub(super) fn is_memory_limited() -> bool {
+    [Resource::As, Resource::Data].into_iter().any(|resource| getrlimit(resource).current.is_some())
+}
+
+/// A bare system call can close even a hidden descriptor, whose number is then not ours to close.
+fn is_lost(descriptor: &HiddenFd) -> bool {
+    Userfault(descriptor.as_fd()).probe() == Err(Errno::BADF)
+}
+
+impl Descriptors {
+    /// The error is `None` for a shortage that may pass.
+    pub(super) fn open() -> Result<Self, Option<Off>> {
+        // SAFETY: this only asks.
+        let mode = unsafe { raw::syscall(libc::SYS_prctl, [libc::PR_GET_SECCOMP as usize, 0, 0, 0]) };
+        if mode.is_ok_and(|mode| mode != 0) && !policy::trusts_seccomp() {
+            return Err(Some(Off::Seccomp));
+        }
+        if is_memory_limited() {
+            return Err(Some(Off::Memory));
+        }
+        // Refusal comes first, so that a process with no privilege pays for nothing more.
+        let opened = Self::open_both().map_err(|error| match error {
+            Errno::MFILE | Errno::NFILE | Errno::NOMEM => None,
+            Errno::NOSYS | Errno::INVAL => Some(Off::Unsupported),
+            _ => Some(Off::Refused),
+        })?;
+        match move_safety::of_kernel() {
+            Safety::MayCrash => return Err(Some(Off::Unsupported)),
+            Safety::MaySpin => return Err(Some(Off::HugePages)),
+            Safety::Safe | Safety::SafeUnlessAdvised => EVER_OPENED.store(true, SeqCst),
+        }
+        Ok(opened)
+    }
+
+    fn open_both() -> Result<Self, Errno> {
+        let fork_barrier = match userfault::open_fork_barrier() {
+            Ok(barrier) => Some(HiddenFd::new(barrier)?),
+            Err(Errno::PERM) => None,
+            Err(error) => return Err(error),
+        };
+        Ok(Self { spans: HiddenFd::new(userfault::open(fork_barrier.is_some())?)?, fork_barrier })
+    }
+
+    pub(super) fn kernel(&self) -> Userfault<'_> {
+        Userfault(self.spans.as_fd())
+    }
+
+    pub(super) fn barrier(&self) -> Option<Userfault<'_>> {
+        self.fork_barrier.as_ref().map(|barrier| Userfault(barrier.as_fd()))
+    }
+
+    /// Gives them back if they are still ours. Otherwise it closes only what is.
+    pub(super) fn unless_lost(self) -> Option<Self> {
+        if !is_lost(&self.spans) && !self.fork_barrier.as_ref().is_some_and(is_lost) {
+            return Some(self);
+        }
+        for lost in [self.spans].into_iter().chain(self.fork_barrier).filter(is_lost) {
+            let _ = lost.into_owned().into_raw_fd();
+        }
+        None
+    }
+}

@@ -1,0 +1,88 @@
+//! An alternate signal stack for each thread that has none.
+//!
+//! Without one the kernel cannot run a handler for a stack overflow, and dumps core at once.
+
+use std::cell::Cell;
+use std::ptr;
+
+use libc::{SS_DISABLE, SS_ONSTACK, stack_t};
+
+use crate::{pages, raw};
+
+/// The program's own handlers run here too if they ask for an alternate stack, so it is roomy.
+const SIZE: usize = 256 << 10;
+const DISABLED: stack_t = stack_t { ss_sp: ptr::null_mut(), ss_flags: SS_DISABLE, ss_size: 0 };
+
+tasio_interpose::initial_exec! {
+    /// The address of the stack that zIO has mapped for this thread, or zero.
+    static ALTERNATE_STACK: Cell<usize>;
+}
+
+fn current() -> Option<stack_t> {
+    let mut stack = DISABLED;
+    // SAFETY: the call only fills in such a structure.
+    let ask =
+        || unsafe { raw::syscall(libc::SYS_sigaltstack, [0, (&raw mut stack).expose_provenance(), 0, 0]) };
+    super::is_active().then(ask)?.ok().map(|_| stack)
+}
+
+fn install(stack: &stack_t) -> bool {
+    // SAFETY: the stack is this thread's own, or none.
+    unsafe { raw::syscall(libc::SYS_sigaltstack, [ptr::from_ref(stack).expose_provenance(), 0, 0, 0]) }
+        .is_ok()
+}
+
+fn is_ours(stack: &stack_t) -> bool {
+    !stack.ss_sp.is_null() && stack.ss_sp.addr() == ALTERNATE_STACK.with(Cell::get)
+}
+
+/// False if the thread is known not to be running on an alternate stack.
+pub(super) fn may_be_running() -> bool {
+    current().is_none_or(|stack| stack.ss_flags & SS_ONSTACK != 0)
+}
+
+/// Gives the calling thread an alternate stack, unless it has one.
+pub(crate) fn provide() {
+    if current().is_none_or(|stack| stack.ss_flags & SS_DISABLE == 0) {
+        return;
+    }
+    let mapped = Some(ALTERNATE_STACK.with(Cell::get)).filter(|&start| start != 0);
+    if let Some(start) = mapped.or_else(map) {
+        ALTERNATE_STACK.with(|own| own.set(start));
+        install(&stack_t { ss_sp: ptr::with_exposed_provenance_mut(start), ss_flags: 0, ss_size: SIZE });
+    }
+}
+
+/// The guard is a page that is left unmapped. A protected one would count against the limit on mappings.
+fn map() -> Option<usize> {
+    let guard = tasio_interpose::map_aside(pages::size() + SIZE)?;
+    // SAFETY: the page is ours, and holds nothing.
+    let _ = unsafe { rustix::mm::munmap(guard.cast(), pages::size()) };
+    Some(guard.expose_provenance() + pages::size())
+}
+
+/// Unmaps the calling thread's stack when dropped, as the thread ends.
+pub(crate) struct ThreadEnd;
+
+impl Drop for ThreadEnd {
+    fn drop(&mut self) {
+        let start = ALTERNATE_STACK.with(Cell::get);
+        if start != 0 && current().is_some_and(|stack| !is_ours(&stack) || install(&DISABLED)) {
+            ALTERNATE_STACK.with(|own| own.set(0));
+            // SAFETY: the mapping is ours, and the kernel no longer runs handlers on it.
+            let _ = unsafe { rustix::mm::munmap(ptr::with_exposed_provenance_mut(start), SIZE) };
+        }
+    }
+}
+
+/// Follows the program's own `sigaltstack`, which has just reported `old`. It must not see zIO's stack, and
+/// gets that back when it gives up one of its own.
+pub(crate) fn after_change(old: Option<&mut stack_t>) {
+    if ALTERNATE_STACK.with(Cell::get) == 0 {
+        return;
+    }
+    if let Some(old) = old.filter(|old| is_ours(old)) {
+        *old = DISABLED;
+    }
+    provide();
+}

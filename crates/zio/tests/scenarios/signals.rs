@@ -1,0 +1,102 @@
+//! The scenarios in `programs/signals.c`.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use libc::{SI_QUEUE, SI_TKILL, SIGABRT, SIGQUIT, SIGSEGV};
+
+use crate::{compile, needs_root, needs_userfaultfd, preload, report};
+
+static SIGNALS: LazyLock<PathBuf> = LazyLock::new(|| compile("signals"));
+
+const SEGV_MAPERR: i32 = 1;
+const SEGV_ACCERR: i32 = 2;
+
+/// A core file, of a 64-bit little-endian process.
+struct Core(Vec<u8>);
+
+impl Core {
+    fn number(&self, at: usize, len: usize) -> usize {
+        self.0[at..at + len].iter().rev().fold(0, |number, &byte| number << 8 | usize::from(byte))
+    }
+
+    fn byte_at(&self, address: usize) -> u8 {
+        let mut headers = (0..self.number(56, 2)).map(|index| self.number(32, 8) + 56 * index);
+        let place = headers.find_map(|header| {
+            let [offset, start, len] = [8, 16, 32].map(|field| self.number(header + field, 8));
+            (start..start + len).contains(&address).then(|| offset + address - start)
+        });
+        self.0[place.expect("the address is in the dump")]
+    }
+
+    /// The `si_code` of the signal that caused it.
+    fn code(&self) -> i32 {
+        const NT_SIGINFO_AND_NAME: &[u8] = b"IGISCORE\0\0\0\0";
+        let note = self.0.windows(12).position(|bytes| bytes == NT_SIGINFO_AND_NAME).unwrap();
+        i32::from_le_bytes(self.0[note + 20..note + 24].try_into().unwrap())
+    }
+}
+
+/// The scenario must die of `signal`, and leave a dump with the right code and the bytes that it elided.
+fn check_dump(scenario: &str, signal: i32, codes: &[i32]) {
+    if !needs_userfaultfd() {
+        return;
+    }
+    let pattern = std::fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap();
+    if pattern.contains(['|', '/', '@']) {
+        return eprintln!("skipped: this machine does not put core dumps in the working directory");
+    }
+    let directory = tempfile::tempdir().unwrap();
+    let mut command = Command::new(&*SIGNALS);
+    command.arg(scenario).current_dir(&directory).env("LD_PRELOAD", preload::library());
+    let output = command.env("TASIO_ZIO_POLICY", "always").output().unwrap();
+    assert_eq!((output.status.signal(), output.status.core_dumped()), (Some(signal), true), "{output:?}");
+    let file = std::fs::read_dir(&directory).unwrap().next().unwrap().unwrap();
+    let core = Core(std::fs::read(file.path()).unwrap());
+    assert!(codes.contains(&core.code()), "{}", core.code());
+    let start: usize = String::from_utf8(output.stdout).unwrap().parse().unwrap();
+    for offset in (0..1usize << 20).step_by(4001) {
+        let expected = (((offset * 2_654_435_761) >> 13) + 1).to_le_bytes()[0] | 1;
+        assert_eq!(core.byte_at(start + offset), expected, "at {offset}");
+    }
+}
+
+macro_rules! dumps {
+    ($($test:ident: $scenario:literal $signal:ident $($code:ident)|+;)*) => {$(
+        #[test]
+        fn $test() {
+            check_dump($scenario, $signal, &[$($code),+]);
+        }
+    )*};
+}
+
+dumps! {
+    a_fault_dumps_the_bytes: "faulting" SIGSEGV SEGV_MAPERR;
+    abort_dumps_the_bytes: "aborting" SIGABRT SI_TKILL;
+    abort_dumps_the_bytes_after_a_handler_returns: "aborting_past_a_handler" SIGABRT SI_TKILL;
+    abort_dumps_the_bytes_though_its_signal_is_ignored: "aborting_while_ignored" SIGABRT SI_TKILL;
+    sigquit_dumps_the_bytes: "quitting" SIGQUIT SI_QUEUE;
+    sigquit_in_sigsuspend_dumps_the_bytes: "quitting_in_sigsuspend" SIGQUIT SI_QUEUE;
+    a_handler_that_restores_the_default_dumps_the_bytes: "quitting_from_a_handler" SIGQUIT SI_TKILL;
+    a_one_shot_handler_that_raises_again_dumps_the_bytes: "quitting_from_a_one_shot_handler" SIGQUIT SI_TKILL;
+    a_one_shot_handler_that_returns_dumps_the_bytes: "faulting_past_a_one_shot_handler" SIGSEGV SEGV_MAPERR;
+    a_handler_that_passed_no_door_dumps_the_bytes: "faulting_past_an_unseen_handler" SIGSEGV SEGV_MAPERR;
+    a_stack_overflow_dumps_the_bytes: "overflowing" SIGSEGV SEGV_MAPERR;
+    an_overflow_in_an_older_thread_dumps_the_bytes: "overflowing_in_an_older_thread" SIGSEGV SEGV_MAPERR | SEGV_ACCERR;
+    an_overflow_in_a_c11_thread_dumps_the_bytes: "overflowing_in_a_c11_thread" SIGSEGV SEGV_MAPERR | SEGV_ACCERR;
+}
+
+scenarios! {
+    a_crash_handler_may_overwrite_all_anonymous_memory: SIGNALS "testing_memory_after_a_crash";
+    elision_resumes_after_a_fault_handler_returns_or_jumps: SIGNALS "handling_faults_routinely";
+    the_program_sees_its_own_dispositions_and_alternate_stacks: SIGNALS "reading_dispositions";
+}
+
+#[test]
+fn the_first_process_of_a_namespace_still_ignores_the_signals_that_are_sent_to_it() {
+    if needs_root() {
+        report(&SIGNALS, "being_the_first_process", "always");
+    }
+}
