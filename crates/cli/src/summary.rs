@@ -99,6 +99,7 @@ pub(crate) fn follow(arguments: &Summarize) -> io::Result<()> {
 #[derive(Default)]
 struct Sum {
     totals: Totals,
+    tcp_off: Option<String>,
     zio_off: Option<String>,
     not_logged: Option<String>,
 }
@@ -107,13 +108,18 @@ impl Sum {
     fn add(&mut self, report: Report<'_>) {
         let remarks = report.remarks();
         self.totals.add(report);
+        self.tcp_off = self.tcp_off.take().or(remarks.tcp_off.map(printable));
         self.zio_off = self.zio_off.take().or(remarks.zio_off.map(printable));
         self.not_logged = self.not_logged.take().or(remarks.not_logged.map(printable));
     }
 
     fn print(&self, arguments: &Summarize) {
         let topics = Topics { tcp: !arguments.no_tcp, zio: !arguments.no_zio };
-        let remarks = Remarks { zio_off: self.zio_off.as_deref(), not_logged: self.not_logged.as_deref() };
+        let remarks = Remarks {
+            tcp_off: self.tcp_off.as_deref(),
+            zio_off: self.zio_off.as_deref(),
+            not_logged: self.not_logged.as_deref(),
+        };
         self.totals.describe(topics, remarks, &mut |line| say(line));
     }
 }

@@ -34,6 +34,7 @@ pub use guard::Guard;
 pub use lifecycle::{at_exit, borrows_memory};
 pub use mapping::{address_aside, map_aside};
 pub use reserve::is_short_of_memory;
+pub use summary::before_seccomp_filter;
 pub use tls::ThreadLocal;
 
 /// What the macros expand to. Not for direct use.

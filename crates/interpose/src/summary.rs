@@ -18,6 +18,7 @@ use tasio_summary::{Collector, Setting};
 
 use self::unaided::Unaided;
 use crate::held::Held;
+use crate::shared::SHARED;
 use crate::{hidden, lifecycle, variable};
 
 /// A summary that is not being made holds up an exit for no longer than this, each way.
@@ -36,6 +37,14 @@ fn connect(socket: &OwnedFd, name: &str) -> rustix::io::Result<()> {
     [Timeout::Send, Timeout::Recv]
         .into_iter()
         .try_for_each(|way| set_socket_timeout(socket, way, Some(PATIENCE)))
+}
+
+/// Says that the process is about to install a seccomp filter.
+pub fn before_seccomp_filter() {
+    let summary = &SHARED.report.summary;
+    if summary.is_program() {
+        summary.unaided.before_seccomp_filter();
+    }
 }
 
 impl Summary {

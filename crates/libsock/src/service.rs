@@ -126,6 +126,7 @@ pub(crate) fn is_open() -> bool {
 
 /// Gets ready for a system-call filter, which may allow little more than the program itself uses.
 pub(crate) fn confine() {
+    tasio_interpose::before_seccomp_filter();
     bar(Fallback::Sandbox);
     if let Link::Open(session) = &*lock(&LINK) {
         // This leaves a spare one for `poll`.

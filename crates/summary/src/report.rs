@@ -1,7 +1,7 @@
 //! Reads the line of JSON that a process reports.
 
-/// One process's report. No two of its objects have a key in common, and a quote within a string is written
-/// `\u0022`, so a value can be found by its key alone.
+/// One process's report, or a part of it. A quote within a string is written `\u0022`, so a key can be found by
+/// searching for it.
 #[derive(Clone, Copy)]
 pub struct Report<'a>(&'a str);
 
@@ -14,6 +14,12 @@ impl<'a> Report<'a> {
     /// The process's id, in its own pid namespace.
     pub fn pid(self) -> Option<u64> {
         self.number("pid")
+    }
+
+    /// The socket library's section and zIO's, which come in that order.
+    pub(crate) fn sections(self) -> (Self, Self) {
+        let (tcp, zio) = self.0.split_once("\"zio\":").unwrap_or((self.0, ""));
+        (Self(tcp), Self(zio))
     }
 
     pub(crate) fn number(self, key: &str) -> Option<u64> {
@@ -34,6 +40,12 @@ impl<'a> Report<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_library_has_its_own_reason_to_be_off() {
+        let remarks = Report::new(br#"{"pid":7,"tcp":{"off":"why"},"zio":{}}"#).unwrap().remarks();
+        assert_eq!((remarks.tcp_off, remarks.zio_off), (Some("why"), None));
+    }
 
     #[test]
     fn a_key_is_matched_whole_and_not_within_a_string() {

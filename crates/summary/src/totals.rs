@@ -57,6 +57,8 @@ pub struct Totals {
 /// The parts of a report that are words. They are printed as they are.
 #[derive(Clone, Copy, Default)]
 pub struct Remarks<'a> {
+    /// Why the socket library was off.
+    pub tcp_off: Option<&'a str>,
     /// Why zIO was off.
     pub zio_off: Option<&'a str>,
     /// Why some appends were not logged.
@@ -66,7 +68,8 @@ pub struct Remarks<'a> {
 impl<'a> Report<'a> {
     /// What it says in words.
     pub fn remarks(self) -> Remarks<'a> {
-        Remarks { zio_off: self.text("off"), not_logged: self.text("not_logged") }
+        let (tcp, zio) = self.sections();
+        Remarks { tcp_off: tcp.text("off"), zio_off: zio.text("off"), not_logged: zio.text("not_logged") }
     }
 }
 
@@ -95,6 +98,9 @@ impl Totals {
     pub fn describe(&self, topics: Topics, remarks: Remarks<'_>, say: &mut dyn FnMut(fmt::Arguments<'_>)) {
         if topics.tcp {
             self.describe_tcp(say);
+            if let Some(reason) = remarks.tcp_off {
+                say(format_args!("the socket library was off: {reason}"));
+            }
         }
         if topics.zio {
             self.describe_zio(remarks.zio_off, say);

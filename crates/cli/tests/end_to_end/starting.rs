@@ -208,3 +208,26 @@ fn a_program_that_starts_while_the_system_s_service_is_down_uses_it_once_it_is_u
         said_by(&host, &text);
     }
 }
+
+#[test]
+fn pid_1_survives_its_summary_under_a_filter_of_its_own() {
+    let Some(host) = Host::on(Stack::Spliced) else { return };
+    host.write(
+        "jailed.c",
+        "#include <linux/filter.h>
+         #include <linux/seccomp.h>
+         #include <sys/prctl.h>
+         #include <sys/syscall.h>
+         #define KILL(call) BPF_JUMP(BPF_JMP | BPF_JEQ, call, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS)
+         int main(void) {
+             struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), KILL(SYS_unlinkat), KILL(SYS_ppoll),
+                                           BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
+             return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){6, rules});
+         }",
+    );
+    host.shell("cc -o jailed jailed.c");
+    for flag in ["--no-zio", "--no-tcp"] {
+        let said = said_by(&host, &format!("{AS_INIT} $tasio run --summary {flag} -- ./jailed; ls /dev/shm"));
+        assert!(said.starts_with("tasio: ") && said.lines().count() == 1, "{said}");
+    }
+}

@@ -32,6 +32,8 @@ pub(super) struct Unaided {
     stderr_identity: [AtomicU64; 2],
     /// A copy of it, since many programs close theirs as they exit.
     stderr: Held,
+    /// Whether the program has installed a seccomp filter, which may allow no more calls than a report takes.
+    is_sandboxed: AtomicBool,
 }
 
 impl Unaided {
@@ -43,6 +45,7 @@ impl Unaided {
             zio: AtomicBool::new(false),
             stderr_identity: [const { AtomicU64::new(0) }; 2],
             stderr: Held::new(),
+            is_sandboxed: AtomicBool::new(false),
         }
     }
 
@@ -78,14 +81,32 @@ impl Unaided {
         if !is_program {
             return;
         }
+        let is_sandboxed = self.is_sandboxed.load(SeqCst);
         let identity = self.stderr_identity.each_ref().map(|part| part.load(SeqCst));
         let is_same = |file: &BorrowedFd<'_>| {
             fs::fstat(file).is_ok_and(|found| [found.st_dev, found.st_ino] == identity)
         };
         if let Some(stderr) = self.stderr.get().into_iter().chain([rustix::stdio::stderr()]).find(is_same) {
             let topics = Topics { tcp: self.tcp.load(SeqCst), zio: self.zio.load(SeqCst) };
-            totals.describe(topics, report.remarks(), &mut |line| say(stderr, line));
+            totals.describe(topics, report.remarks(), &mut |line| {
+                if is_sandboxed || can_write(stderr) {
+                    say(stderr, line);
+                }
+            });
         }
+        if !is_sandboxed {
+            self.remove_file();
+        }
+    }
+
+    /// Does now, in the program, what its filter might kill it for as it exits.
+    pub(super) fn before_seccomp_filter(&self) {
+        if self.is_open() && !self.is_sandboxed.swap(true, SeqCst) {
+            self.remove_file();
+        }
+    }
+
+    fn remove_file(&self) {
         // SAFETY: `open` leaked this C string.
         let _ = fs::unlink(unsafe { CStr::from_ptr(self.path.load(SeqCst)) });
     }
@@ -122,16 +143,17 @@ fn map(file: Option<BorrowedFd<'_>>) -> Option<*mut Totals> {
     start.ok().map(<*mut _>::cast)
 }
 
-/// Writes a line, unless that would hold up the exit, or raise `SIGPIPE`.
+/// Whether a line would neither hold up the exit nor raise `SIGPIPE`.
+fn can_write(stderr: BorrowedFd<'_>) -> bool {
+    let mut awaited = [PollFd::from_borrowed_fd(stderr, PollFlags::OUT)];
+    poll(&mut awaited, Timespec::try_from(PATIENCE).ok().as_ref()).is_ok()
+        && awaited[0].revents() == PollFlags::OUT
+}
+
 fn say(stderr: BorrowedFd<'_>, line: std::fmt::Arguments<'_>) {
     let mut bytes = [0; 320];
     let mut room = &mut bytes[..];
     let _ = writeln!(room, "tasio: {line}");
     let unused = room.len();
-    let mut awaited = [PollFd::from_borrowed_fd(stderr, PollFlags::OUT)];
-    if poll(&mut awaited, Timespec::try_from(PATIENCE).ok().as_ref()).is_ok()
-        && awaited[0].revents() == PollFlags::OUT
-    {
-        let _ = rustix::io::write(stderr, &bytes[..bytes.len() - unused]);
-    }
+    let _ = rustix::io::write(stderr, &bytes[..bytes.len() - unused]);
 }

@@ -183,6 +183,10 @@ impl Precaution {
             Self::Privileges | Self::Root | Self::Stop | Self::Retire(_) if borrows_memory() => {}
             Self::Privileges | Self::Root => _pause = Some(Pause::keeping_descriptor()),
             Self::Stop => drop(Pause::begin()),
+            Self::Retire(Off::Seccomp) => {
+                tasio_interpose::before_seccomp_filter();
+                engine::retire(Off::Seccomp);
+            }
             Self::Retire(reason) => engine::retire(reason),
         }
         call()

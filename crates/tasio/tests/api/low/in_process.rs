@@ -97,3 +97,25 @@ fn a_linux_client_is_served_through_af_xdp() {
         assert_eq!(server.kernel_connections().unwrap(), by_kernel);
     });
 }
+
+#[test]
+fn an_in_process_service_needs_no_proc() {
+    crate::support::isolated(|| {
+        let (root, proc, tmpfs, none) =
+            (c"/".as_ptr(), c"/proc".as_ptr(), c"tmpfs".as_ptr(), std::ptr::null());
+        // SAFETY: the names are C strings. Nothing is mounted unless this thread has a namespace that shares no mount.
+        let is_hidden = unsafe {
+            libc::unshare(libc::CLONE_NEWNS) == 0
+                && libc::mount(none, root, none, libc::MS_REC | libc::MS_PRIVATE, none.cast()) == 0
+                && libc::mount(tmpfs, proc, tmpfs, 0, none.cast()) == 0
+        };
+        if !is_hidden {
+            return tasio_rig::skip("this test needs root");
+        }
+        let mut poller = Poller::in_process("").unwrap();
+        let (client, server) = pair(&mut poller);
+        poller.stream(client).unwrap().1.write(b"hello");
+        await_event(&mut poller, |event| matches!(event.kind, tasio::low::EventKind::Received).then_some(()));
+        assert_eq!(poller.stream(server).unwrap().0.front(), b"hello");
+    });
+}
