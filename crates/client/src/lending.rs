@@ -1,15 +1,15 @@
-//! A connection's payload as slices, for a program that reads and writes it where it lies.
+//! A connection's two directions, for a program that reads ahead of what it releases, and sends pinned chunks.
 //!
-//! Lending trusts the other end of a stream to keep to the protocol, where copying does not. That
-//! end is the service or a program of the same user, and either could as well write this process's
-//! memory outright. A service that has cut this process off may reuse the memory too, so whatever
-//! is written after reading a slice fails if the connection [is lost](Connection::is_lost).
+//! No slice of shared memory is ever made here. The service and a spliced peer can write or discard any of an arena at
+//! any time, and so can a forked child, while Rust requires that the bytes behind a slice stay as they are.
 
-use std::slice;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use tasio_queues::{Arena, Cursor, End, Pin};
+use tasio_queues::{Arena, Bytes, Corrupt, Cursor, End, MAX_BACKLOG, Pin, Pipe};
 
+use crate::transfer::clamp;
 use crate::{Connection, Errno, Reading, Session};
 
 /// A reference may follow a short copied lead, and must itself be no shorter than any other extent.
@@ -18,7 +18,7 @@ const LEAST_REFERENCE: u32 = 4 << 10;
 /// The only reader of a connection in this process, while it lasts.
 pub struct Receiving<'a>(&'a Connection);
 
-/// A connection's writer, which cannot release what a [`Receiving`] has lent.
+/// A connection's writer, which can be used while a [`Receiving`] lasts.
 pub struct Sending<'a>(&'a Connection);
 
 impl Connection {
@@ -30,22 +30,31 @@ impl Connection {
 }
 
 impl Receiving<'_> {
-    /// The first run of unreleased bytes, or `most` of it.
+    /// Appends a copy of some bytes that have arrived, counted from the first that is unreleased. They stay in the stream.
     #[inline]
-    pub fn front(&self, most: usize) -> Result<&[u8], Errno> {
+    pub fn copy(&self, range: Range<usize>, into: &mut Vec<u8>) -> Result<(), Errno> {
         let pipe = self.0.end.incoming();
         let mut cursor = pipe.released();
-        let count = pipe.written().since(cursor).min(most.try_into().unwrap_or(u32::MAX));
-        if !self.0.may_read() {
+        let available = pipe.written().since(cursor);
+        let [skip, count] = [range.start, range.len()].map(|count| u32::try_from(count).unwrap_or(u32::MAX));
+        if !self.0.may_read() || available > 2 * MAX_BACKLOG || skip.saturating_add(count) > available {
             return Err(Errno::CONNRESET);
         }
-        if count == 0 {
-            return Ok(&[]);
+        into.reserve(count as usize);
+        let room = &mut into.spare_capacity_mut()[..count as usize];
+        let mut filled = 0;
+        pipe.walk(&mut cursor, skip, |_| ())
+            .and_then(|()| {
+                pipe.walk(&mut cursor, count, |run| filled += run.copy_to_uninit(&mut room[filled..]))
+            })
+            .map_err(|_| Errno::CONNRESET)?;
+        // The service frees an evicted client's memory at once, and those bytes were not the stream's.
+        if !self.0.is_current() {
+            return Err(Errno::CONNRESET);
         }
-        let run = pipe.next(&mut cursor, count).map_err(|_| Errno::CONNRESET)?;
-        // SAFETY: the run lies in a mapping that the connection keeps. Its writer has published it,
-        // and leaves it alone until it is released, which takes `&mut self`.
-        Ok(unsafe { slice::from_raw_parts(run.as_ptr(), run.len()) })
+        // SAFETY: the first `filled` bytes of the spare capacity have just been written.
+        unsafe { into.set_len(into.len() + filled) };
+        Ok(())
     }
 
     /// Gives up `count` bytes, which must have arrived.
@@ -76,45 +85,42 @@ impl Sending<'_> {
         })
     }
 
-    /// Lets `fill` write the next `count` bytes, which start as zeros, if there is room for them in
-    /// one run. Otherwise it is not called.
-    #[inline]
-    pub fn send_in_place(&self, count: usize, mut fill: impl FnMut(&mut [u8])) -> Result<(), Errno> {
-        let sent = self.0.send(count, false, |run| {
-            if run.len() != count {
-                return 0;
-            }
-            // SAFETY: the run lies in a mapping that the connection keeps. It is reserved and not yet
-            // published, so only the holder of the write lock touches it, and `send` holds that.
-            let room = unsafe { slice::from_raw_parts_mut(run.as_ptr(), count) };
-            // The chunk may last have carried another connection's bytes.
-            room.fill(0);
-            fill(room);
-            count
-        });
-        sent.map(drop)
+    /// Like [`Self::send`], for bytes that may come between two references.
+    pub fn send_between_references(&self, bytes: &[u8]) -> Result<usize, Errno> {
+        self.0.write_by_pieces(false, LEAST_REFERENCE, |writer| writer.put(bytes, 0).len).map(|sent| sent.len)
     }
 
-    /// The arena whose [pinned](Pin) chunks this connection can send from. A spliced peer could change them.
+    /// The arena whose [pinned](Pin) chunks this connection can send from. A spliced peer could change them, and
+    /// those of a connection that a forked child has lost are its parent's.
     pub fn arena(&self) -> Option<&Arc<Arena>> {
-        (!self.0.spliced).then(|| self.0.end.arena())
+        (!self.0.spliced && !self.0.is_lost()).then(|| self.0.end.arena())
     }
 
-    /// Like [`Self::send`], for bytes that lie in `chunk`. If any are sent from there there is a receipt, and
-    /// they must not change until it [is settled](Receipt::is_settled).
-    pub fn send_from(&self, chunk: &Pin, bytes: &[u8]) -> Result<(usize, Option<Receipt>), Errno> {
-        let is_near = self.arena().is_some_and(|arena| Arc::ptr_eq(arena, chunk.arena()));
-        let Some(offset) = chunk.arena().view().offset_of(bytes.as_ptr().addr()).filter(|_| is_near) else {
-            return Ok((self.send(bytes)?, None));
-        };
-        let sent = self.0.write_by_pieces(false, LEAST_REFERENCE, |writer| writer.put(bytes, offset).len)?;
-        let receipt = || Receipt {
+    /// Sends the start of this part of `chunk` from where it lies, unless that is impossible or would not pay. Gives
+    /// how many bytes it took. They should not change until the receipt [is settled](Receipt::is_settled).
+    pub fn send_from(&self, chunk: &Pin, part: Range<usize>) -> Result<Option<(usize, Receipt)>, Errno> {
+        if !self.arena().is_some_and(|arena| Arc::ptr_eq(arena, chunk.arena())) || part.end > Pin::LEN {
+            return Ok(None);
+        }
+        let pipe = self.0.end.outgoing();
+        let _turn = self.session().lock_shared(pipe.write_lock())?;
+        self.0.check_writable()?;
+        let mut end = pipe.staged();
+        let count = pipe.allowance(end, clamp(part.len()));
+        if count < LEAST_REFERENCE || !pipe.has_spare_extents(end) {
+            return Ok(None);
+        }
+        let offset = chunk.offset() + clamp(part.start);
+        append_reference(pipe, &mut end, chunk.bytes().skip(part.start), offset, count)
+            .map_err(|_| Errno::CONNRESET)?;
+        self.0.commit(end, self.0.is_corked(false));
+        let receipt = Receipt {
             session: Arc::downgrade(self.0.session()),
             end: self.0.end.clone(),
             generation: self.0.generation,
-            last: self.0.end.outgoing().staged(),
+            last: end,
         };
-        Ok((sent.len, (sent.by_reference != 0).then(receipt)))
+        Ok(Some((count as usize, receipt)))
     }
 
     /// How many bytes the stream holds, and how many the fast path could put to use at once. A spliced
@@ -135,6 +141,25 @@ impl Sending<'_> {
         let pipe = self.0.end.outgoing();
         !self.0.is_lost() && pipe.drains_below(pipe.staged(), mark)
     }
+}
+
+/// Adds the first `count` of `bytes`, which lie at `offset` in the arena. A few are copied, to use up the last extent.
+fn append_reference(
+    pipe: Pipe<'_>,
+    end: &mut Cursor,
+    bytes: Bytes<'_>,
+    offset: u32,
+    count: u32,
+) -> Result<(), Corrupt> {
+    let lead = pipe.seal(*end)?;
+    let rest = count.checked_sub(lead).ok_or(Corrupt("an extent"))?;
+    let mut source = bytes.as_atomics().iter();
+    pipe.walk(end, lead, |run| {
+        for (to, from) in run.as_atomics().iter().zip(&mut source) {
+            to.store(from.load(Relaxed), Relaxed);
+        }
+    })?;
+    pipe.refer(end, offset + lead, rest)
 }
 
 /// For bytes that were sent by reference. It may outlast the connection, as the service's need of them may.

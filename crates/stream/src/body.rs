@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use tasio::low::{Buffer, Output};
 
+use crate::buffer::PieceBuffer;
 use crate::catalogue::Title;
 use crate::channel::Channel;
 use crate::client::Next;
@@ -35,7 +36,7 @@ struct Piece {
     offset: u64,
     /// The bytes of it that the response is to have.
     wanted: Range<usize>,
-    outcome: Option<io::Result<Buffer>>,
+    outcome: Option<io::Result<PieceBuffer>>,
 }
 
 pub(crate) enum Progress {
@@ -60,7 +61,11 @@ impl Body {
 
     /// The read that would fill the window. It must not overfill it, or the few bytes that a slow client had
     /// no room for would keep all of a large buffer.
-    pub(crate) fn plan_read(&mut self, output: &mut Output<'_>) -> io::Result<Option<Read>> {
+    pub(crate) fn plan_read(
+        &mut self,
+        channel: &Channel,
+        output: &mut Output<'_>,
+    ) -> io::Result<Option<Read>> {
         let promised =
             self.pieces.iter().map(|piece| piece.wanted.len() + tls::framing_for(piece.wanted.len())).sum();
         let room = if matches!(self.next(), Next::Fetch) { output.room(promised) } else { 0 };
@@ -70,7 +75,7 @@ impl Body {
         let room = room.saturating_sub(self.head.len() + tls::framing_for(room));
         let (offset, wanted) = cut(&self.unread, room);
         let place = HEADROOM..HEADROOM + wanted.end.next_multiple_of(ALIGNMENT);
-        let buffer = output.buffer(place.end)?;
+        let buffer = channel.buffer(output, place.end)?;
         self.unread.start = offset + wanted.end as u64;
         self.pieces.push_back(Piece { offset, wanted, outcome: None });
         Ok(Some(Read { title: self.title.clone(), offset, buffer, place }))
@@ -104,7 +109,9 @@ impl Body {
         };
         let head = std::mem::take(&mut self.head);
         let part = HEADROOM + wanted.start - head.len()..HEADROOM + wanted.end;
-        buffer[part.start..][..head.len()].copy_from_slice(&head);
+        if !head.is_empty() {
+            buffer.write_at(part.start, &head);
+        }
         channel.send(output, buffer, part);
         if is_last { Progress::All } else { Progress::Some }
     }

@@ -1,9 +1,11 @@
 //! What lies between HTTP and a connection: TLS, or nothing.
 
+use std::io;
 use std::ops::Range;
 
-use tasio::low::{Buffer, Input, Output};
+use tasio::low::{Input, Output};
 
+use crate::buffer::PieceBuffer;
 use crate::server::Site;
 use crate::tls::{self, Handshake, Session};
 
@@ -65,15 +67,24 @@ impl Channel {
         arrival
     }
 
-    /// Sends a part of a buffer, before which there is room for its [framing](tls::framing_for).
-    pub(crate) fn send(&mut self, output: &mut Output<'_>, mut buffer: Buffer, part: Range<usize>) {
+    /// At least `len` bytes of the kind of memory that this channel sends from most cheaply.
+    pub(crate) fn buffer(&self, output: &mut Output<'_>, len: usize) -> io::Result<PieceBuffer> {
         match self {
-            Self::Plain => output.send(buffer, part),
-            Self::Sealed(session) => {
+            Self::Plain => output.raw_buffer(len).map(PieceBuffer::Raw),
+            _ => output.buffer(len).map(PieceBuffer::Private),
+        }
+    }
+
+    /// Sends a part of one of [its buffers](Self::buffer), before which there is room for its [framing](tls::framing_for).
+    pub(crate) fn send(&mut self, output: &mut Output<'_>, buffer: PieceBuffer, part: Range<usize>) {
+        match (self, buffer) {
+            (Self::Plain, PieceBuffer::Raw(buffer)) => output.send_raw(buffer, part),
+            (Self::Sealed(session), PieceBuffer::Private(mut buffer)) => {
                 let sealed = session.seal(output, &mut buffer, part);
                 output.send(buffer, sealed);
             }
-            Self::Handshake(_) | Self::Broken => {}
+            // The channel has broken since it gave out the buffer.
+            _ => {}
         }
     }
 

@@ -119,7 +119,7 @@ impl Client {
     /// Starts a read, if the window has room for one.
     pub(crate) fn fetch(&mut self, output: &mut Output<'_>, start: impl FnOnce(Read)) -> Next {
         let Some(body) = &mut self.body else { return Next::Wait };
-        match body.plan_read(output) {
+        match body.plan_read(&self.channel, output) {
             Ok(Some(read)) => {
                 start(read);
                 body.next()

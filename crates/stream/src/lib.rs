@@ -12,6 +12,7 @@
 //! | `channel`, `tls` | the bytes on the wire, plain or sealed |
 
 mod body;
+mod buffer;
 mod catalogue;
 mod channel;
 mod client;

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`net`] | Programs that use `std::net` |
 //! | `tokio` | Programs that use `tokio::net`. It needs the feature `tokio`, or `axum` for `axum::serve`. |
-//! | [`low`] | Batches of events, and bytes that are read and written where they lie |
+//! | [`low`] | Batches of events, and flow control that is the program's own |
 //! | [`server`] | A server whose idle workers steal ready connections |
 //!
 //! A process finds its service as `tasio run` does, at `TASIO_SOCKET` if that is set, but never starts

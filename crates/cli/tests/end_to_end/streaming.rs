@@ -1,13 +1,12 @@
 //! `tasio stream`, with real clients on every path, and on hosts that refuse what it would like to use.
 
 use std::fs;
-use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::process::Signal;
 
-use crate::rig::{Host, Launch, NOBODY, Network, Process, Stack, TASIO_IP, eventually, noise};
+use crate::rig::{Host, Launch, NOBODY, Network, PYTHON, Process, Stack, TASIO_IP, eventually, noise};
 
 const LOOPBACK: &str = "127.0.0.1";
 const LEN: usize = 3_000_001;
@@ -150,29 +149,40 @@ fn serving_a_file_puts_none_of_it_in_the_page_cache() {
 #[test]
 fn clients_that_stop_reading_hold_little_memory() {
     const CLIENTS: usize = 500;
-    let Some(Network { host, peer }) = Network::facing_linux("") else { return };
-    stock(&host);
-    let server = start(&host, &mut host.tasio(&arguments("http://10.9.0.1:80")));
-    let resident = || {
-        let status = fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
-        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-        kibibytes.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
-    };
-    let (before, mut clients) = (resident(), Vec::new());
-    peer.as_user(0, || {
-        for _ in 0..CLIENTS {
-            let mut client = TcpStream::connect((TASIO_IP, 80)).unwrap();
-            std::io::Write::write_all(&mut client, b"GET /film.ts HTTP/1.0\r\n\r\n").unwrap();
-            clients.push(client);
-        }
-    });
-    clients.iter().for_each(|client| assert_eq!(client.peek(&mut [0]).unwrap(), 1));
-    let mut sent = 0;
-    eventually("every window is shut", || {
-        std::thread::sleep(std::time::Duration::from_millis(200));
-        std::mem::replace(&mut sent, host.counter("/tcp/bytes_sent")) == sent
-    });
-    eventually("each takes under 48 KiB", || resident() < before + CLIENTS * (48 << 10));
+    const STALL: &str = "
+import signal, socket, ssl, sys
+context, clients = ssl.create_default_context(cafile=sys.argv[1]), []
+for _ in range(int(sys.argv[3])):
+    client = socket.create_connection(('10.9.0.1', 8000))
+    if sys.argv[2] == 'https':
+        client = context.wrap_socket(client, server_hostname='10.9.0.1')
+    client.sendall(b'GET /film.ts HTTP/1.0\\r\\n\\r\\n')
+    clients.append(client)
+assert all(client.recv(1) for client in clients)
+print('stalled')
+signal.pause()
+";
+    for scheme in ["http", "https"] {
+        let Some(Network { host, peer }) = Network::facing_linux("") else { return };
+        stock(&host);
+        let server = start(&host, &mut host.tasio(&arguments(&format!("{scheme}://{TASIO_IP}:8000"))));
+        let resident = || {
+            let status = fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
+            let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+            kibibytes.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+        };
+        let before = resident();
+        let mut stall = peer.plain(&format!("{PYTHON} -c"));
+        let clients =
+            stall.arg(STALL).arg(host.path("cert.pem")).args([scheme, &CLIENTS.to_string()]).start();
+        clients.await_line("stalled");
+        let mut sent = 0;
+        eventually("every window is shut", || {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            std::mem::replace(&mut sent, host.counter("/tcp/bytes_sent")) == sent
+        });
+        eventually("each takes under 48 KiB", || resident() < before + CLIENTS * (48 << 10));
+    }
 }
 
 /// Serves twice, and gives the one warning.

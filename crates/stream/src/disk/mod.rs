@@ -6,15 +6,15 @@ mod ring;
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::rc::Rc;
 use std::sync::Once;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio::low::Buffer;
 
 use self::ring::Ring;
+use crate::buffer::PieceBuffer;
 use crate::catalogue::Title;
 
 /// What direct I/O asks of offsets, lengths and addresses, on any common disk.
@@ -30,9 +30,18 @@ const RETRY: Duration = Duration::from_millis(1);
 pub(crate) struct Read {
     pub(crate) title: Rc<Title>,
     pub(crate) offset: u64,
-    pub(crate) buffer: Buffer,
+    pub(crate) buffer: PieceBuffer,
     /// The part of the buffer to fill.
     pub(crate) place: Range<usize>,
+}
+
+impl Read {
+    /// The address of the part to fill.
+    fn destination(&mut self) -> *mut u8 {
+        let memory = self.buffer.as_mut_ptr();
+        assert!(self.place.start <= self.place.end && self.place.end <= memory.len());
+        memory.cast::<u8>().wrapping_add(self.place.start)
+    }
 }
 
 /// A read, with its owner's name for it.
@@ -139,8 +148,15 @@ impl<T> AsMut<Read> for Job<T> {
 }
 
 fn read_now<T>(mut job: Job<T>) -> (Job<T>, Result<usize, Errno>) {
-    let Read { title, offset, buffer, place } = &mut job.read;
-    let outcome =
-        rustix::io::retry_on_intr(|| rustix::io::pread(&**title, &mut buffer[place.clone()], *offset));
+    let start = job.read.destination();
+    let Read { title, offset, place, .. } = &job.read;
+    let outcome = rustix::io::retry_on_intr(|| {
+        // SAFETY: the destination has room for the part, and nothing refers to it meanwhile.
+        let count = unsafe {
+            libc::pread(title.as_fd().as_raw_fd(), start.cast(), place.len(), offset.cast_signed())
+        };
+        usize::try_from(count)
+            .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+    });
     (job, outcome)
 }

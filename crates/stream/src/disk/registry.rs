@@ -5,7 +5,9 @@ use std::sync::Once;
 use std::{io, ptr};
 
 use io_uring::Submitter;
-use tasio::low::{Block, Buffer};
+use tasio::low::Block;
+
+use crate::buffer::PieceBuffer;
 
 /// Enough for 256 MiB.
 const ENTRIES: u16 = 1024;
@@ -23,7 +25,7 @@ impl Registry {
     }
 
     /// Registers a buffer's block if it is new, and gives its index unless that cannot be done.
-    pub(super) fn index_of(&mut self, ring: &Submitter<'_>, buffer: &Buffer) -> Option<u16> {
+    pub(super) fn index_of(&mut self, ring: &Submitter<'_>, buffer: &PieceBuffer) -> Option<u16> {
         let block = buffer.block();
         let memory = block.memory()?;
         if let Some((known, index)) = self.blocks.get(&memory.addr().get())

@@ -25,11 +25,11 @@ impl<J: AsMut<Read>> Ring<J> {
     }
 
     pub(super) fn push(&mut self, mut job: J) {
+        let start = job.as_mut().destination();
         let Read { title, offset, buffer, place } = job.as_mut();
         let (file, index) =
             (types::Fd(title.as_fd().as_raw_fd()), self.registry.index_of(&self.ring.submitter(), buffer));
-        let room = &mut buffer[place.clone()];
-        let (start, len) = (room.as_mut_ptr(), u32::try_from(room.len()).expect("buffers are small"));
+        let len = u32::try_from(place.len()).expect("buffers are small");
         let entry = match index {
             Some(index) => opcode::ReadFixed::new(file, start, len, index).offset(*offset).build(),
             None => opcode::Read::new(file, start, len).offset(*offset).build(),

@@ -9,7 +9,7 @@ use tasio_client::{Receipt, Sending, unacknowledged_in_kernel, window_in_kernel}
 
 use super::output::Sink;
 use super::stream::is_writable;
-use super::{Buffer, shelves};
+use super::{RawBuffer, shelves};
 
 /// Ten of Ethernet's segments. Less room is not worth the work of filling it.
 const WORTHWHILE: u32 = 14_480;
@@ -27,7 +27,7 @@ const SPLICED_WINDOWS: [u32; 2] = [16 << 10, 1 << 20];
 #[derive(Default)]
 pub(super) struct Flight {
     /// Oldest first.
-    held: VecDeque<(Receipt, Buffer)>,
+    held: VecDeque<(Receipt, RawBuffer)>,
     wish: Wish,
     /// For a spliced connection: its window, and when it last had room.
     made_up: Option<(u32, Instant)>,
@@ -46,7 +46,7 @@ enum Wish {
 }
 
 impl Flight {
-    pub(super) fn hold(&mut self, receipt: Receipt, buffer: Buffer) {
+    pub(super) fn hold(&mut self, receipt: Receipt, buffer: RawBuffer) {
         self.held.push_back((receipt, buffer));
     }
 

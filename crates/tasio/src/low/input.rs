@@ -1,4 +1,6 @@
 //! The bytes that a connection has received, and the program has not released.
+//!
+//! They are lent from a private copy, since other processes can write the stream's own memory.
 
 use std::cell::Cell;
 use std::net::TcpStream;
@@ -15,12 +17,18 @@ const LEAST_READ: usize = 2 << 10;
 /// An emptied buffer keeps no more memory than this.
 pub(super) const KEPT: usize = 16 << 10;
 
-/// What has arrived: first the bytes that were copied here, then those still in the stream.
+/// How much is copied from a stream when the program has not asked for more. It stays in the cache while it is parsed.
+const COPY_AHEAD: usize = KEPT;
+
+/// What has arrived: first the bytes that were copied here, then those that are only in the stream.
 #[derive(Default)]
 pub(super) struct Inbox {
     copied: Vec<u8>,
     /// How many of those have been released.
     start: usize,
+    /// How many of the last copied bytes the stream still holds, so that they take up the window.
+    held: usize,
+    /// How many bytes of the stream follow those.
     in_stream: usize,
     /// How many bytes the program has asked to see at once.
     wanted: usize,
@@ -42,7 +50,8 @@ impl Inbox {
 
     #[inline]
     pub(super) fn note_stream(&mut self, readable: usize, finished: bool) {
-        (self.in_stream, self.finished) = (readable, finished);
+        self.in_stream = readable.saturating_sub(self.held);
+        self.finished = finished;
     }
 
     /// Reads until the socket is empty, as its events are edges, or until enough is waiting.
@@ -83,7 +92,7 @@ impl Inbox {
     /// Whether the stream holds the start of a message, of which the program awaits the rest.
     #[inline]
     pub(super) fn holds_part(&self) -> bool {
-        self.in_stream != 0 && self.wanted > self.len()
+        self.held + self.in_stream != 0 && self.wanted > self.len()
     }
 
     /// Moves bytes only once as many have been released, so each is moved about once.
@@ -98,10 +107,8 @@ impl Inbox {
 ///
 /// Unreleased bytes take up the receive window, so a program slows a sender by not releasing them.
 ///
-/// A service that cuts this process off takes the memory back, and a slice may then change. The
-/// release or write that follows fails the connection.
-///
-/// A slice borrows the `Input`, so it cannot be used once its bytes may have been overwritten:
+/// A slice is this process's own memory, which no peer or service can change. It borrows the `Input`, so it cannot be
+/// used once its bytes have been released:
 ///
 /// ```compile_fail,E0499
 /// fn first_byte(input: &mut tasio::low::Input<'_>) -> u8 {
@@ -153,51 +160,63 @@ impl Input<'_> {
     /// The first bytes, as many as lie together. It is empty only if there are none.
     #[inline]
     pub fn front(&mut self) -> &[u8] {
-        let Some(stream) = self.stream.as_ref().filter(|_| self.inbox.copied().is_empty()) else {
-            return self.inbox.copied();
-        };
-        stream.front(self.inbox.in_stream).unwrap_or_else(|error| {
-            self.inbox.in_stream = 0;
-            self.failure.set(Some(error));
-            &[]
-        })
+        if self.inbox.copied().len() < COPY_AHEAD / 2 {
+            self.copy_in(COPY_AHEAD);
+        }
+        self.inbox.copied()
     }
 
     /// The first `count` bytes as one slice, or all that there are if that is fewer.
     ///
-    /// They are copied only if they do not lie together, or if some are still to come. Asking also
-    /// makes room for that many, however small the window: so wait for a message with this and not
+    /// Asking also makes room for that many, however small the window: so wait for a message with this and not
     /// with [`len`](Self::len), and put a limit on a `count` that the peer chooses.
     #[inline]
     pub fn peek(&mut self, count: usize) -> &[u8] {
         self.inbox.wanted = count;
-        let present = count.min(self.len());
-        if self.front().len() < present {
-            self.copy_out(present);
+        if self.inbox.copied().len() < count {
+            self.copy_in(count.max(COPY_AHEAD));
         }
-        let front = self.front();
-        &front[..present.min(front.len())]
+        let copied = self.inbox.copied();
+        &copied[..count.min(copied.len())]
     }
 
-    /// Takes bytes out of the stream until the first `count` are all in the inbox.
-    pub(super) fn copy_out(&mut self, count: usize) {
-        let (Some(stream), inbox) = (&mut self.stream, &mut *self.inbox) else { return };
+    /// Copies from the stream until the inbox has the first `count` bytes, or all that there are.
+    #[inline]
+    fn copy_in(&mut self, count: usize) {
+        let inbox = &mut *self.inbox;
+        let missing = count.saturating_sub(inbox.copied().len()).min(inbox.in_stream);
+        let Some(stream) = self.stream.as_ref().filter(|_| missing != 0) else { return };
         inbox.compact();
-        while inbox.copied().len() < count && inbox.in_stream != 0 {
-            let (before, most) = (inbox.copied.len(), inbox.in_stream.min(count - inbox.copied().len()));
-            let copied = stream.front(most).map(|run| inbox.copied.extend_from_slice(run));
-            let length = inbox.copied.len() - before;
-            match copied
-                .and_then(|()| if length == 0 { Err(Errno::CONNRESET) } else { stream.release(length) })
-            {
-                Ok(()) => inbox.in_stream -= length,
-                Err(error) => {
-                    inbox.copied.truncate(before);
-                    inbox.in_stream = 0;
-                    self.failure.set(Some(error));
-                }
+        match stream.copy(inbox.held..inbox.held + missing, &mut inbox.copied) {
+            Ok(()) => {
+                inbox.held += missing;
+                inbox.in_stream -= missing;
             }
+            Err(error) => self.fail(error),
         }
+    }
+
+    /// Moves all that has arrived out of the stream, which opens the window.
+    pub(super) fn empty_stream(&mut self) {
+        self.copy_in(usize::MAX);
+        let held = std::mem::take(&mut self.inbox.held);
+        self.release_in_stream(held);
+    }
+
+    #[inline]
+    fn release_in_stream(&mut self, count: usize) {
+        if count != 0
+            && let Some(Err(error)) = self.stream.as_mut().map(|stream| stream.release(count))
+        {
+            self.fail(error);
+        }
+    }
+
+    /// Only the bytes that have been copied can still be read.
+    fn fail(&mut self, error: Errno) {
+        self.inbox.held = 0;
+        self.inbox.in_stream = 0;
+        self.failure.set(Some(error));
     }
 
     /// Gives up the first `count` bytes, which makes room for more.
@@ -214,18 +233,15 @@ impl Input<'_> {
         inbox.wanted = inbox.wanted.saturating_sub(count);
         let from_copy = count.min(inbox.copied().len());
         inbox.start += from_copy;
+        let from_held = inbox.held.saturating_sub(inbox.copied().len());
+        inbox.held -= from_held;
         if from_copy != 0 && inbox.copied().is_empty() {
             inbox.compact();
             inbox.copied.shrink_to(KEPT);
         }
         let from_stream = inbox.in_stream.min(count - from_copy);
         inbox.in_stream -= from_stream;
-        if from_stream != 0
-            && let Some(Err(error)) = self.stream.as_mut().map(|stream| stream.release(from_stream))
-        {
-            inbox.in_stream = 0;
-            self.failure.set(Some(error));
-        }
+        self.release_in_stream(from_held + from_stream);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Batches of events, and bytes that are read and written where they lie.
+//! Batches of events, and flow control that is the program's own.
 //!
 //! This is the interface of IX. A [`Poller`] reports what has happened to its sockets. A
 //! connection's [`Input`] lends the received bytes until the program releases them, and its
@@ -6,7 +6,7 @@
 //! for the network.
 //!
 //! The same program serves ordinary clients, and runs with no service. The kernel then carries
-//! those connections, and their bytes are copied.
+//! those connections.
 //!
 //! An echo server, which stops reading from a client that does not read its replies:
 //!
@@ -57,7 +57,7 @@ mod shelves;
 pub(crate) mod stream;
 mod waker;
 
-pub use buffer::{Block, Buffer};
+pub use buffer::{Block, Buffer, RawBuffer};
 pub use input::Input;
 pub use output::Output;
 pub use poller::Poller;

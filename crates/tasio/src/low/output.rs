@@ -9,10 +9,27 @@ use std::{fmt, io};
 use rustix::net::SendFlags;
 use tasio_client::{Errno, Sending};
 
+use super::buffer::Location;
 use super::flight::Flight;
 use super::input::KEPT;
-use super::{Buffer, shelves};
+use super::{Buffer, RawBuffer, shelves};
 use crate::pace;
+
+thread_local! {
+    /// Private memory for bytes that are on their way into a stream.
+    static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// Lends `count` zeros.
+#[inline]
+fn with_scratch(count: usize, work: impl FnOnce(&mut [u8])) {
+    let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+    scratch.resize(count, 0);
+    work(&mut scratch);
+    scratch.clear();
+    scratch.shrink_to(Buffer::LARGEST);
+    let _ = SCRATCH.try_with(|kept| kept.set(scratch));
+}
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -24,8 +41,6 @@ pub(super) struct Outbox {
     /// There is no room until the handshake is over. A kernel socket shows that by being writable, and
     /// an early write could fill it, or take its error.
     pub(super) connecting: bool,
-    /// Where a reply is made if it cannot be made in place.
-    scratch: Vec<u8>,
     /// It is made for a program that follows the window, or sends buffers.
     pub(super) flight: Option<Box<Flight>>,
 }
@@ -106,7 +121,7 @@ impl Output<'_> {
 
     /// Sends the `count` bytes that `fill` writes, which start as zeros.
     ///
-    /// If the stream has room for them in one piece, `fill` is given the stream's own memory.
+    /// `fill` is given private memory, which is then copied into the stream.
     ///
     /// ```
     /// fn reply(output: &mut tasio::low::Output<'_>, number: u64) {
@@ -115,24 +130,10 @@ impl Output<'_> {
     /// ```
     #[inline]
     pub fn write_with(&mut self, count: usize, fill: impl FnOnce(&mut [u8])) {
-        let mut fill = Some(fill);
-        if count != 0
-            && self.may_send()
-            && let Sink::Accelerated(stream, _) = &self.sink
-        {
-            match stream.send_in_place(count, |room| fill.take().map_or((), |fill| fill(room))) {
-                Ok(()) | Err(Errno::AGAIN) => {}
-                Err(error) => self.failure.set(Some(error)),
-            }
-        }
-        let Some(fill) = fill else { return self.sink.pace(count) };
-        let mut scratch = std::mem::take(&mut self.outbox.scratch);
-        scratch.resize(count, 0);
-        fill(&mut scratch);
-        self.write(&scratch);
-        scratch.clear();
-        scratch.shrink_to(KEPT);
-        self.outbox.scratch = scratch;
+        with_scratch(count, |room| {
+            fill(room);
+            self.write(room);
+        });
     }
 
     /// How many more bytes TCP could send at once, after the `promised` ones that the program has yet to
@@ -162,17 +163,13 @@ impl Output<'_> {
         }
     }
 
-    /// At least `len` bytes that this connection can [send](Self::send) with no copy. Fewer are given only if
-    /// that is over [`Buffer::LARGEST`]. It fails only if the process has run out of memory.
+    /// At least `len` bytes to fill and [send](Self::send). Fewer are given only if that is over
+    /// [`Buffer::LARGEST`]. It fails only if the process has run out of memory.
     pub fn buffer(&mut self, len: usize) -> io::Result<Buffer> {
-        match &self.sink {
-            Sink::Accelerated(stream, _) => shelves::take(stream.arena(), len),
-            Sink::Kernel(_) => shelves::take(None, len),
-        }
+        Buffer::take(len)
     }
 
-    /// Sends a part of `buffer`, as [`Self::write`] would. The fast path reads it where it lies, also to
-    /// retransmit, and it is reused once it has been acknowledged. Other connections copy it.
+    /// Sends a part of `buffer`, as [`Self::write`] would, and gives the buffer back for reuse.
     ///
     /// ```
     /// fn reply(output: &mut tasio::low::Output<'_>, mut file: &std::fs::File) -> std::io::Result<()> {
@@ -187,19 +184,52 @@ impl Output<'_> {
     /// # Panics
     /// If `part` is not within the buffer.
     pub fn send(&mut self, buffer: Buffer, part: Range<usize>) {
-        let (bytes, may_send) = (&buffer[part], self.may_send());
-        let (Sink::Accelerated(stream, _), Some(chunk), true) = (&self.sink, buffer.chunk(), may_send) else {
-            return self.write(bytes);
+        self.write(&buffer[part]);
+    }
+
+    /// Like [`Self::buffer`], for bytes that the program does not look at, and that this connection can then
+    /// [send](Self::send_raw) with no copy.
+    pub fn raw_buffer(&mut self, len: usize) -> io::Result<RawBuffer> {
+        match &self.sink {
+            Sink::Accelerated(stream, _) => shelves::take(stream.arena(), len),
+            Sink::Kernel(_) => shelves::take(None, len),
+        }
+    }
+
+    /// Sends a part of `buffer`, as [`Self::write`] would. The fast path reads it where it lies, also to
+    /// retransmit, and it is reused once it has been acknowledged. Other connections copy it.
+    ///
+    /// # Panics
+    /// If `part` is not within the buffer.
+    pub fn send_raw(&mut self, buffer: RawBuffer, part: Range<usize>) {
+        let (chunk, mut part) = match buffer.locate(part) {
+            Location::Private(bytes) => return self.write(bytes),
+            Location::Shared(chunk, part) => (chunk, part),
         };
-        let (sent, receipt) = stream.send_from(chunk, bytes).unwrap_or_else(|error| {
-            self.failure.set(Some(error).filter(|&error| error != Errno::AGAIN));
-            (0, None)
-        });
-        self.sink.pace(sent);
-        self.write(&bytes[sent..]);
-        if let Some(receipt) = receipt {
+        let referred = self.attempt(|stream| stream.send_from(chunk, part.clone())).flatten();
+        if let Some((count, _)) = referred {
+            self.sink.pace(count);
+            part.start += count;
+        }
+        if !part.is_empty() {
+            with_scratch(part.len(), |rest| {
+                chunk.bytes().skip(part.start).copy_to(rest);
+                let sent = self.attempt(|stream| stream.send_between_references(rest)).unwrap_or(0);
+                self.sink.pace(sent);
+                self.write(&rest[sent..]);
+            });
+        }
+        if let Some((_, receipt)) = referred {
             self.outbox.flight.get_or_insert_default().hold(receipt, buffer);
         }
+    }
+
+    /// Makes a write to an accelerated connection that is not full. Any error but a lack of room fails the connection.
+    fn attempt<T>(&mut self, write: impl FnOnce(&Sending<'_>) -> Result<T, Errno>) -> Option<T> {
+        let (true, Sink::Accelerated(stream, _)) = (self.may_send(), &self.sink) else { return None };
+        write(stream)
+            .inspect_err(|&error| self.failure.set(Some(error).filter(|_| error != Errno::AGAIN)))
+            .ok()
     }
 
     /// Ends the stream after what has been written, as `shutdown` does. The peer can go on sending.

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use tasio_client::{Receipt, lock};
 use tasio_queues::{Arena, ArenaView, Pin};
 
-use super::Buffer;
 use super::buffer::{Memory, Slot};
+use super::{Buffer, RawBuffer};
 
 const SMALLEST: usize = 4 << 10;
 
@@ -35,7 +35,7 @@ pub(super) struct Shelves {
     spare: Mutex<Vec<Shelf>>,
     lent: AtomicUsize,
     /// The buffers of connections that have been dropped, which the service may still be sending.
-    orphans: Mutex<Vec<(Receipt, Buffer)>>,
+    orphans: Mutex<Vec<(Receipt, RawBuffer)>>,
     trimmed: Mutex<Option<Instant>>,
 }
 
@@ -49,7 +49,7 @@ struct Shelf {
 }
 
 /// A buffer in `arena` if that has room, and otherwise in private memory.
-pub(super) fn take(arena: Option<&Arc<Arena>>, len: usize) -> io::Result<Buffer> {
+pub(super) fn take(arena: Option<&Arc<Arena>>, len: usize) -> io::Result<RawBuffer> {
     let (home, len) = (SHELVES.with(Arc::clone), len.clamp(SMALLEST, Buffer::LARGEST).next_power_of_two());
     let in_arena = |arena: &Arc<Arena>| {
         let fresh = || Pin::take(arena).and_then(Memory::in_arena).ok_or(io::ErrorKind::OutOfMemory.into());
@@ -57,7 +57,7 @@ pub(super) fn take(arena: Option<&Arc<Arena>>, len: usize) -> io::Result<Buffer>
     };
     let slot = arena.and_then(in_arena).map_or_else(|| home.take(None, len, Memory::private), Ok)?;
     home.lent.fetch_add(len, Ordering::Relaxed);
-    Ok(Buffer::new(slot, home))
+    Ok(RawBuffer::new(slot, home))
 }
 
 /// Gives up what this thread has not needed lately.
@@ -66,7 +66,7 @@ pub(super) fn trim(now: Instant) {
 }
 
 /// Keeps a buffer from reuse until its receipt is settled.
-pub(super) fn orphan(receipt: Receipt, buffer: Buffer) {
+pub(super) fn orphan(receipt: Receipt, buffer: RawBuffer) {
     lock(&buffer.home().clone().orphans).push((receipt, buffer));
 }
 
@@ -152,33 +152,36 @@ mod tests {
 
     #[test]
     fn the_last_buffer_given_back_is_the_next_taken() {
-        let [first, second] = [(); 2].map(|()| take(None, 10_000).unwrap());
+        let [first, second] = [(); 2].map(|()| Buffer::take(10_000).unwrap());
         let addresses = [first.as_ptr(), second.as_ptr()];
         assert_eq!((first.len(), addresses[0].addr() % 4096), (16 << 10, 0));
         drop(second);
         drop(first);
-        assert_eq!([(); 2].map(|()| take(None, 16 << 10).unwrap()).map(|buffer| buffer.as_ptr()), addresses);
+        assert_eq!(
+            [(); 2].map(|()| Buffer::take(16 << 10).unwrap()).map(|buffer| buffer.as_ptr()),
+            addresses
+        );
     }
 
     #[test]
     fn too_much_spare_of_one_size_is_given_up_when_another_is_needed() {
-        let buffers = Vec::from_iter((0..500).map(|_| take(None, usize::MAX).unwrap()));
+        let buffers = Vec::from_iter((0..500).map(|_| Buffer::take(usize::MAX).unwrap()));
         let blocks = Vec::from_iter(buffers.iter().map(Buffer::block));
         let kept = || blocks.iter().filter(|block| block.memory().is_some()).count() * Buffer::LARGEST;
         drop(buffers);
         assert!(kept() > BUDGET);
-        drop(take(None, 1));
+        drop(Buffer::take(1));
         assert!(kept() <= BUDGET);
     }
 
     #[test]
     fn a_block_is_given_up_once_all_of_it_has_been_idle() {
-        let (kept, now) = (take(None, 1).unwrap(), Instant::now());
-        let [busy, idle] = [(); 2].map(|()| take(None, usize::MAX).unwrap());
+        let (kept, now) = (Buffer::take(1).unwrap(), Instant::now());
+        let [busy, idle] = [(); 2].map(|()| Buffer::take(usize::MAX).unwrap());
         let blocks = [kept.block(), busy.block(), idle.block()];
         drop((idle, busy));
         for second in 0..3 {
-            drop(take(None, usize::MAX));
+            drop(Buffer::take(usize::MAX));
             trim(now + IDLE * second);
         }
         assert_eq!(blocks.map(|block| block.memory().is_some()), [true, true, false]);

@@ -188,7 +188,7 @@ impl Stream {
     pub(crate) fn tidy(&mut self) -> bool {
         // Left in the stream, a part could take up the room that the rest of its message needs.
         if self.inbox.holds_part() {
-            self.halves().0.copy_out(usize::MAX);
+            self.halves().0.empty_stream();
         }
         self.shut_down_if_due();
         let has_room = self.outbox.flight.is_some() && self.halves().1.follow_flight();

@@ -15,9 +15,9 @@ use crate::support::{Route, Service, eventually, isolated, on_every_route, on_ro
 fn fill_window(poller: &mut Poller, id: Id, bytes: &[u8]) -> usize {
     let ((_, mut output), mut sent) = (poller.stream(id).unwrap(), 0);
     while let count @ 1.. = output.room(0).min(bytes.len() - sent).min(Buffer::LARGEST - 7) {
-        let mut buffer = output.buffer(7 + count).unwrap();
-        buffer[7..][..count].copy_from_slice(&bytes[sent..][..count]);
-        output.send(buffer, 7..7 + count);
+        let mut buffer = output.raw_buffer(7 + count).unwrap();
+        buffer.write_at(7, &bytes[sent..][..count]);
+        output.send_raw(buffer, 7..7 + count);
         sent += count;
     }
     sent
@@ -26,10 +26,10 @@ fn fill_window(poller: &mut Poller, id: Id, bytes: &[u8]) -> usize {
 /// A buffer full of `byte` has been written to `id`. Gives its address.
 fn send_block(poller: &mut Poller, id: Id, byte: u8) -> usize {
     let (_, mut output) = poller.stream(id).unwrap();
-    let mut buffer = output.buffer(Buffer::LARGEST).unwrap();
-    buffer.fill(byte);
-    let address = buffer.as_ptr().addr();
-    output.send(buffer, 0..Buffer::LARGEST);
+    let mut buffer = output.raw_buffer(Buffer::LARGEST).unwrap();
+    buffer.write_at(0, &[byte; Buffer::LARGEST]);
+    let address = buffer.as_mut_ptr().addr();
+    output.send_raw(buffer, 0..Buffer::LARGEST);
     address
 }
 
@@ -72,7 +72,11 @@ fn buffers_and_writes_keep_their_order_when_there_is_no_room() {
         let (client, server) = pair(&mut poller);
         for byte in 0..48 {
             send_block(&mut poller, server, byte);
-            poller.stream(server).unwrap().1.write(b"between");
+            let (_, mut output) = poller.stream(server).unwrap();
+            output.write(b"be");
+            let mut private = output.buffer(6).unwrap();
+            private[1..6].copy_from_slice(b"tween");
+            output.send(private, 1..6);
             expected.extend([&[byte; Buffer::LARGEST][..], b"between"].concat());
         }
         let mut received = Vec::new();
@@ -104,9 +108,9 @@ fn a_buffer_is_reused_only_once_acknowledged_even_if_its_connection_has_gone() {
         poller.close(server);
         let take_many = |poller: &mut Poller| {
             let mut buffers =
-                [(); 40].map(|()| poller.stream(other).unwrap().1.buffer(Buffer::LARGEST).unwrap());
-            buffers.iter_mut().for_each(|buffer| buffer.fill(3));
-            buffers.iter().any(|buffer| buffer.as_ptr().addr() == held)
+                [(); 40].map(|()| poller.stream(other).unwrap().1.raw_buffer(Buffer::LARGEST).unwrap());
+            buffers.iter_mut().for_each(|buffer| buffer.write_at(0, &[3; Buffer::LARGEST]));
+            buffers.iter_mut().any(|buffer| buffer.as_mut_ptr().addr() == held)
         };
         assert!(!take_many(&mut poller));
         let mut received = take_all(&mut poller.stream(client).unwrap().0);
@@ -123,9 +127,9 @@ fn an_acknowledged_buffer_is_given_up_with_no_further_call() {
     on_every_route(|_| {
         let mut poller = Poller::new().unwrap();
         let (client, server) = pair(&mut poller);
-        let buffer = poller.stream(server).unwrap().1.buffer(10_000).unwrap();
+        let buffer = poller.stream(server).unwrap().1.raw_buffer(10_000).unwrap();
         let block = buffer.block();
-        poller.stream(server).unwrap().1.send(buffer, 0..10_000);
+        poller.stream(server).unwrap().1.send_raw(buffer, 0..10_000);
         while block.memory().is_some() {
             settle(&mut poller);
         }
@@ -154,18 +158,23 @@ fn bytes_are_queued_while_they_wait_for_the_service_and_not_for_the_peer() {
 fn a_forked_child_that_exits_leaves_its_parents_buffers_alone() {
     on_routes(&[Route::FastPath], |_| {
         let mut poller = Poller::new().unwrap();
-        let (_, server) = pair(&mut poller);
-        let mut take = || poller.stream(server).unwrap().1.buffer(Buffer::LARGEST).unwrap();
-        let mut buffer = take();
-        buffer.fill(7);
+        let (client, server) = pair(&mut poller);
+        let mut buffer = poller.stream(server).unwrap().1.raw_buffer(8192).unwrap();
+        buffer.write_at(0, &[7; 8192]);
         // SAFETY: the only other thread is the harness's, which waits for this one and holds no lock.
         let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
             drop(buffer);
             std::process::exit(0)
         };
         assert_eq!(waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status(), Some(0));
-        take().fill(8);
-        assert!(buffer[..] == [7; Buffer::LARGEST]);
+        send_block(&mut poller, server, 8);
+        poller.stream(server).unwrap().1.send_raw(buffer, 0..8192);
+        let mut received = Vec::new();
+        while received.len() < Buffer::LARGEST + 8192 {
+            batch(&mut poller);
+            received.extend(take_all(&mut poller.stream(client).unwrap().0));
+        }
+        assert!(received[Buffer::LARGEST..] == [7; 8192]);
     });
 }
 

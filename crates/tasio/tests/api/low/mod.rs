@@ -6,6 +6,7 @@ mod in_process;
 #[expect(dead_code, reason = "its `main` is not called")]
 #[path = "../../../examples/key_value.rs"]
 mod key_value;
+mod loans;
 mod peers;
 mod server;
 
@@ -67,7 +68,7 @@ fn every_byte_is_echoed_to_clients_that_have_finished_sending() {
 }
 
 #[test]
-fn messages_of_any_size_are_seen_whole_and_answered_in_place() {
+fn messages_of_any_size_are_seen_whole_and_answered() {
     on_every_route(|_| {
         let address = spawn(Poller::new, "127.0.0.1:0", |poller| {
             serve(poller, |input, output| {
