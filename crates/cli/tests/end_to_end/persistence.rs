@@ -187,7 +187,9 @@ fn a_log_that_cannot_be_used_stops_both_commands_and_is_kept() {
 #[test]
 fn a_second_user_of_the_directory_is_refused() {
     let Some(site) = Site::new() else { return };
-    let first = site.persisting("sh -c").arg("echo ready; exec sleep 100").start();
+    // A program makes no claim while it calls `exec`, so this one has finished that before it is ready.
+    let script = "import time; print('ready', flush=True); time.sleep(100)";
+    let first = site.persisting(&format!("{PYTHON} -c")).arg(script).start();
     first.await_line("ready");
     site.check_is_refused("another program is persisting there");
     drop(first);
