@@ -2,14 +2,15 @@
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use tasio_queues::control::{ConnectionInfo, Refusal, Reply, Request};
 use tasio_queues::elision::Hooks;
 use tasio_queues::{Change, Command, End, Endpoint, Handle, Setting, State};
 
 use crate::session::Hold;
+use crate::sharing::Direction;
 use crate::waiter::UsualRinger;
 use crate::{Declined, Errno, Inheritance, Session};
 
@@ -37,6 +38,8 @@ pub struct Connection {
     pub(crate) generation: u32,
     pub(crate) spliced: bool,
     pub(crate) zio: Option<&'static Hooks>,
+    /// For each direction, held by the thread that uses it while its lock is bypassed.
+    pub(crate) turns: [Mutex<()>; 2],
     ringer: UsualRinger,
 }
 
@@ -73,12 +76,14 @@ impl Session {
 
 impl Connection {
     pub(crate) fn new(hold: Hold, end: End) -> Self {
+        hold.list(&end);
         let endpoint = end.endpoint();
         let spliced = endpoint.state().contains(State::SPLICED);
         Self {
             generation: endpoint.generation(),
             spliced,
             zio: if spliced { None } else { crate::elision::zio_for(&end) },
+            turns: Default::default(),
             ringer: UsualRinger::new(),
             hold,
             end,
@@ -239,9 +244,8 @@ impl Connection {
             endpoint.set(State::READ_SHUT, true);
         }
         if write && !outgoing.is_finished() {
-            let _writing = self.session().lock_shared(outgoing.write_lock())?;
-            outgoing.finish();
-            self.signal_peer(if self.spliced { Change::all() } else { Change::READABLE });
+            let access = self.access(Direction::Writing)?;
+            if access.is_shared() { self.finish_shared() } else { self.finish() }
         }
         if outgoing.is_finished() && endpoint.state().contains(State::READ_SHUT) {
             if self.spliced {
@@ -252,6 +256,12 @@ impl Connection {
         }
         self.signal_holders(Change::all());
         Ok(())
+    }
+
+    /// Ends the outgoing stream, which nobody is writing.
+    pub(crate) fn finish(&self) {
+        self.end.outgoing().finish();
+        self.signal_peer(if self.spliced { Change::all() } else { Change::READABLE });
     }
 
     /// Makes a changed option take effect.
@@ -304,10 +314,11 @@ impl Connection {
 
     /// Says that `socket`, which stands for this connection, is about to be left to `exec` or sent away.
     pub fn escape(&self, socket: BorrowedFd<'_>) -> Result<(), Declined> {
-        if self.endpoint().state().contains(State::ESCAPED) {
-            return Ok(());
+        if !self.endpoint().state().contains(State::ESCAPED) {
+            self.session().call(&Request::Escape(self.handle()), &[socket])?;
         }
-        self.session().call(&Request::Escape(self.handle()), &[socket]).map(drop)
+        self.share();
+        Ok(())
     }
 
     /// Whether no other process can hold the connection.
@@ -320,13 +331,17 @@ impl Connection {
     pub fn inherit(&self, inheritance: Option<&mut Inheritance>) -> Self {
         let lost = || Hold { session: self.session().clone(), handle: crate::ledger::NO_SOCKET, born: 0 };
         let hold = inheritance.and_then(|inheritance| inheritance.claim(&self.hold)).unwrap_or_else(lost);
-        Self { hold, end: self.end.clone(), ringer: UsualRinger::new(), ..*self }
+        if hold.handle != crate::ledger::NO_SOCKET {
+            hold.list(&self.end);
+        }
+        Self { hold, end: self.end.clone(), turns: Default::default(), ringer: UsualRinger::new(), ..*self }
     }
 }
 
 impl Drop for Connection {
     /// A spliced peer sees the close by the time that it returns, as it would over Linux's loopback.
     fn drop(&mut self) {
+        self.hold.unlist();
         if !self.spliced || self.is_lost() {
             return;
         }

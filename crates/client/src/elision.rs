@@ -93,17 +93,7 @@ impl Connection {
         buffers: impl Iterator<Item = &'a [u8]>,
         more: bool,
     ) -> Result<Taken, Errno> {
-        self.write_by_pieces(more, LEAST_REFERENCE, |writer| {
-            let mut sent = 0;
-            for buffer in buffers {
-                let count = writer.offer(buffer);
-                sent += count;
-                if count < buffer.len() {
-                    break;
-                }
-            }
-            sent
-        })
+        self.write_by_pieces(more, LEAST_REFERENCE, buffers, |writer, buffer| writer.offer(buffer))
     }
 }
 

@@ -44,7 +44,11 @@ impl Session {
         let request = Request::Fork { wait: true };
         self.call_in_turn(&turn, &request, &[services.as_fd()], || self.push(&mut books, Command::Mail))
             .ok()?;
-        Some(Fork { attachment, ledger: books.ledger.clone(), forks })
+        let ledger = books.ledger.clone();
+        // A thread that is writing may need these before it can finish.
+        drop((books, turn));
+        self.share_connections();
+        Some(Fork { attachment, ledger, forks })
     }
 
     /// In a forked child, gives up the parent's session without a word to the service.

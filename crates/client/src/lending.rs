@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 
 use tasio_queues::{Arena, Bytes, Corrupt, Cursor, End, MAX_BACKLOG, Pin, Pipe};
 
+use crate::sharing::Direction;
 use crate::transfer::clamp;
 use crate::{Connection, Errno, Reading, Session};
 
@@ -87,7 +88,11 @@ impl Sending<'_> {
 
     /// Like [`Self::send`], for bytes that may come between two references.
     pub fn send_between_references(&self, bytes: &[u8]) -> Result<usize, Errno> {
-        self.0.write_by_pieces(false, LEAST_REFERENCE, |writer| writer.put(bytes, 0).len).map(|sent| sent.len)
+        let sent =
+            self.0.write_by_pieces(false, LEAST_REFERENCE, std::iter::once(bytes), |writer, bytes| {
+                writer.put(bytes, 0).len
+            })?;
+        Ok(sent.len)
     }
 
     /// The arena whose [pinned](Pin) chunks this connection can send from. A spliced peer could change them, and
@@ -103,7 +108,10 @@ impl Sending<'_> {
             return Ok(None);
         }
         let pipe = self.0.end.outgoing();
-        let _turn = self.session().lock_shared(pipe.write_lock())?;
+        let turn = self.0.access(Direction::Writing)?;
+        if turn.is_shared() {
+            return Ok(None);
+        }
         self.0.check_writable()?;
         let mut end = pipe.staged();
         let count = pipe.allowance(end, clamp(part.len()));

@@ -17,6 +17,7 @@ mod lending;
 mod listener;
 mod prepared;
 mod session;
+mod sharing;
 mod transfer;
 mod waiter;
 mod warming;
@@ -35,7 +36,7 @@ pub use lending::{Receipt, Receiving, Sending};
 pub use listener::Listener;
 pub use rustix::io::Errno;
 pub use session::{Declined, Session};
-pub use transfer::Reading;
+pub use tasio_queues::Reading;
 pub use waiter::Waiter;
 pub use warming::{WARM_BATCH, warm};
 

@@ -12,14 +12,14 @@ use rustix::event::{Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
 use tasio_queues::control::{Descriptors, Patience, Refusal, Reply, Request};
 use tasio_queues::{
-    Arena, ArenaId, Baton, Change, ClientId, Command, Context, Handle, Lock, LockGuard, Producer, Shared,
-    Spinner, rendezvous,
+    Arena, ArenaId, Baton, Change, ClientId, Command, Context, Handle, Producer, Shared, Spinner, rendezvous,
 };
 
 use crate::ledger::Ledger;
 use crate::prepared::Prepared;
+use crate::sharing::Connections;
 use crate::waiter::Waiters;
-use crate::{Attachment, Errno, Kept, lock};
+use crate::{Attachment, Kept, lock};
 
 /// The service is asked after at most once in this many milliseconds.
 const LIVENESS_GAP: u64 = 100;
@@ -53,6 +53,7 @@ pub struct Session {
     /// It is taken before `turn`.
     pub(crate) prepared: Mutex<Prepared>,
     pub(crate) waiters: Waiters,
+    pub(crate) connections: Connections,
     /// How often the process has forked. A socket younger than the last fork has no other holder.
     pub(crate) forks: AtomicU32,
     /// One more than the highest handle used.
@@ -99,6 +100,7 @@ impl Session {
             books: Mutex::new(Books { ledger, commands: Producer::default() }),
             prepared: Mutex::default(),
             waiters: Waiters::default(),
+            connections: Connections::default(),
             forks: AtomicU32::new(1),
             alive: AtomicBool::new(true),
             abandoned: AtomicBool::new(false),
@@ -243,30 +245,9 @@ impl Session {
     fn wake_service(&self) {
         let _ = rustix::io::write(self.wake.as_fd(), &1u64.to_ne_bytes());
     }
-
-    /// Takes a lock in shared memory. If its holder has died the service frees it, and if the
-    /// service has died there is nothing left to guard.
-    #[inline]
-    pub(crate) fn lock_shared<'a>(&self, shared: &'a Lock) -> Result<LockGuard<'a>, Errno> {
-        shared.try_lock(self.id).map_or_else(|| self.wait_for_lock(shared), Ok)
-    }
-
-    #[cold]
-    fn wait_for_lock<'a>(&self, shared: &'a Lock) -> Result<LockGuard<'a>, Errno> {
-        for attempt in 0u64.. {
-            match shared.try_lock(self.id) {
-                Some(guard) => return Ok(guard),
-                None if attempt < 100 => std::hint::spin_loop(),
-                None if attempt < 110 && !self.is_confined() => rustix::thread::sched_yield(),
-                None if self.check_alive() => nap(),
-                None => break,
-            }
-        }
-        Err(Errno::CONNRESET)
-    }
 }
 
-fn nap() {
+pub(crate) fn nap() {
     let _ = poll(&mut [], Some(&Timespec { tv_sec: 0, tv_nsec: 20_000 }));
 }
 

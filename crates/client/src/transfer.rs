@@ -1,7 +1,8 @@
 //! Reading and writing a connection's streams, with Linux's order of data, ends and errors.
 
-use tasio_queues::{Bytes, Change, Command, Corrupt, Cursor, MAX_BACKLOG, Pipe, Setting, State};
+use tasio_queues::{Bytes, Change, Command, Corrupt, Cursor, MAX_BACKLOG, Pipe, Reading, Setting, State};
 
+use crate::sharing::Direction;
 use crate::{Connection, Errno};
 
 /// A long write is shown to the reader in pieces of this size, so that the two copies overlap.
@@ -10,15 +11,6 @@ pub(crate) const PIECE: u32 = 64 << 10;
 /// A cork holds back less than a full segment, of the loopback's size or of Ethernet's.
 const SPLICED_SEGMENT: u32 = 32 << 10;
 const WIRE_SEGMENT: u32 = 1448;
-
-/// What a read does with the bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
-    /// Takes them out of the stream.
-    Take,
-    /// Leaves them there.
-    Peek,
-}
 
 pub(crate) fn clamp(count: usize) -> u32 {
     u32::try_from(count).unwrap_or(u32::MAX).min(MAX_BACKLOG)
@@ -58,7 +50,10 @@ impl Connection {
         mut sink: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
         let pipe = self.end.incoming();
-        let turn = self.session().lock_shared(pipe.read_lock())?;
+        let turn = self.access(Direction::Reading)?;
+        if turn.is_shared() {
+            return self.receive_shared(most, reading, &mut sink);
+        }
         // An end is looked for first, since data can only have come before it.
         let (state, finished) = (self.endpoint().state(), pipe.is_finished());
         let mut cursor = pipe.released();
@@ -84,7 +79,7 @@ impl Connection {
     }
 
     #[inline]
-    fn explain_silence(&self, state: State, finished: bool) -> Result<usize, Errno> {
+    pub(crate) fn explain_silence(&self, state: State, finished: bool) -> Result<usize, Errno> {
         if finished {
             Ok(0)
         } else if state.contains(State::ABORTED) {
@@ -106,7 +101,10 @@ impl Connection {
         mut source: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
         let pipe = self.end.outgoing();
-        let _turn = self.session().lock_shared(pipe.write_lock())?;
+        let turn = self.access(Direction::Writing)?;
+        if turn.is_shared() {
+            return self.send_shared(wanted, more, &mut source);
+        }
         let state = self.check_writable()?;
         if state.contains(State::PEER_DEAF) && wanted != 0 {
             return self.send_to_nobody(wanted, source);
@@ -142,7 +140,7 @@ impl Connection {
 
     /// A spliced stream that has filled up grows to hold as much as its reader has taken.
     #[cold]
-    fn tune_spliced_buffer(&self) {
+    pub(crate) fn tune_spliced_buffer(&self) {
         let pipe = self.end.outgoing();
         if self.spliced {
             pipe.raise_limit(pipe.released().position());
@@ -169,10 +167,16 @@ impl Connection {
         }
     }
 
+    /// A cork holds back fewer bytes than this.
+    #[inline]
+    pub(crate) fn segment(&self) -> u32 {
+        if self.spliced { SPLICED_SEGMENT } else { WIRE_SEGMENT }
+    }
+
     #[inline]
     pub(crate) fn commit(&self, end: Cursor, corked: bool) {
         let pipe = self.end.outgoing();
-        if corked && end.since(pipe.written()) < if self.spliced { SPLICED_SEGMENT } else { WIRE_SEGMENT } {
+        if corked && end.since(pipe.written()) < self.segment() {
             let before = pipe.staged();
             pipe.stage(end);
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
@@ -187,7 +191,7 @@ impl Connection {
 
     /// Whether the peer has closed in the middle of a write that ends at `end`, which it then resets.
     #[inline]
-    fn went_unheard(&self, end: Cursor) -> bool {
+    pub(crate) fn went_unheard(&self, end: Cursor) -> bool {
         let unheard =
             self.endpoint().state().contains(State::PEER_DEAF) && self.end.outgoing().released() != end;
         if unheard {
@@ -197,7 +201,7 @@ impl Connection {
     }
 
     #[cold]
-    fn earn_reset(&self) {
+    pub(crate) fn earn_reset(&self) {
         self.endpoint().abort(Errno::PIPE);
         self.end.peer().abort(Errno::CONNRESET);
         self.signal_holders(Change::all());

@@ -1,32 +1,64 @@
 //! A write whose pieces are copied into the stream, or referred to where they lie in its arena.
 
+use std::collections::VecDeque;
+
 use tasio_queues::elision::Taken;
 use tasio_queues::{Corrupt, Cursor, Pipe};
 
+use crate::sharing::Direction;
 use crate::transfer::{PIECE, clamp};
 use crate::{Connection, Errno};
 
 impl Connection {
-    /// Lends `write` a [`Writer`], and takes from it the number of bytes written. Fewer than
-    /// `least_reference` in a row are always copied. The result is `AGAIN` if there is no room.
-    pub(crate) fn write_by_pieces(
+    /// Writes `pieces` in order, each with `put`, which says how much of it was taken. Fewer than
+    /// `least_reference` bytes in a row are always copied, and so is all on a connection that several processes
+    /// hold. The result is `AGAIN` if there is no room.
+    pub(crate) fn write_by_pieces<'a>(
         &self,
         more: bool,
         least_reference: u32,
-        write: impl FnOnce(&mut Writer<'_>) -> usize,
+        pieces: impl Iterator<Item = &'a [u8]>,
+        mut put: impl FnMut(&mut Writer<'_>, &[u8]) -> usize,
     ) -> Result<Taken, Errno> {
         let pipe = self.end.outgoing();
-        let _turn = self.session().lock_shared(pipe.write_lock())?;
+        let turn = self.access(Direction::Writing)?;
+        if turn.is_shared() {
+            return self.copy_shared(pieces.collect(), more).map(|len| Taken { len, by_reference: 0 });
+        }
         self.check_writable()?;
         let (connection, end, corked) = (self, pipe.staged(), self.is_corked(more));
         let mut writer =
             Writer { connection, pipe, end, corked, least_reference, by_reference: 0, is_corrupt: false };
-        let sent = write(&mut writer);
+        let mut sent = 0;
+        for piece in pieces {
+            let count = put(&mut writer, piece);
+            sent += count;
+            if count < piece.len() {
+                break;
+            }
+        }
         if writer.is_corrupt {
             return Err(Errno::CONNRESET);
         }
         writer.commit();
         if sent == 0 { Err(Errno::AGAIN) } else { Ok(Taken { len: sent, by_reference: writer.by_reference }) }
+    }
+
+    #[cold]
+    fn copy_shared(&self, mut pieces: VecDeque<&[u8]>, more: bool) -> Result<usize, Errno> {
+        let wanted = pieces.iter().map(|piece| piece.len()).sum();
+        self.send_shared(wanted, more, &mut |run| {
+            let mut filled = 0;
+            while let Some(piece) = pieces.front_mut().filter(|_| filled < run.len()) {
+                let count = run.skip(filled).fill_from(piece);
+                filled += count;
+                *piece = &piece[count..];
+                if piece.is_empty() {
+                    pieces.pop_front();
+                }
+            }
+            filled
+        })
     }
 }
 

@@ -107,6 +107,10 @@ impl Active<'_> {
         let mut oldest = sender.oldest;
         pipe.release(&mut oldest, bytes)?;
         sender.oldest = oldest;
+        // The two may be at one place by different extents, of which the earlier has just been given back.
+        if sender.next == oldest {
+            sender.next = oldest;
+        }
         sender.unacknowledged += newly;
         if pipe.claim_room(sender.oldest) {
             self.notice(Notices::WRITABLE);

@@ -131,6 +131,8 @@ impl Stream {
             await_pipe(pipe, POLLOUT, flags)?;
             let mut error = None;
             let write = noting(&mut error, |bytes| try_pipe(pipe, bytes, POLLOUT));
+            // Another holder could go on after these bytes before the pipe had taken them all.
+            let count = if self.connection.has_other_readers() { count.min(PIPE_BUF) } else { count };
             match (self.connection.receive(count, Reading::Take, write), error) {
                 (Ok(0), Some(Errno::AGAIN)) => {}
                 (Ok(0), Some(error)) => return Err(error.into()),

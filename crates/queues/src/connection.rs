@@ -1,10 +1,13 @@
 //! A connection as one of its ends sees it, and the bytes in its two streams.
 
+mod shared;
+
 use std::ops::Deref;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 
+pub use self::shared::{ReadScratch, SharedRead, SharedWrite};
 use crate::pool::Span;
 use crate::sync::{Ordering, fence};
 use crate::{Arena, Bytes, ClientId, Corrupt, Cursor, Endpoint, MAX_BACKLOG, Setting, Side, State, Stream};
@@ -168,6 +171,12 @@ impl Deref for Pipe<'_> {
 }
 
 impl<'a> Pipe<'a> {
+    /// The stream, for as long as its arena is borrowed.
+    #[inline]
+    pub fn stream(self) -> &'a Stream {
+        self.stream
+    }
+
     /// Fixes [`Stream::limit`], as far as the arena's ration allows.
     pub fn set_limit(self, limit: u32) {
         self.bound_limit(limit, limit);

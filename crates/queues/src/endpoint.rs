@@ -31,6 +31,8 @@ bitflags::bitflags! {
         const REFUSED = 1 << 8;
         /// The only holder of this spliced end has closed it and told the peer, so the service need not.
         const CLOSE_TOLD = 1 << 9;
+        /// Several processes have held this end, and now one does.
+        const LEFT_ALONE = 1 << 10;
     }
 }
 

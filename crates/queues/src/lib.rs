@@ -42,7 +42,7 @@ mod models;
 pub use arena::{Arena, ArenaId, ArenaView, Pin, Place, SLOTS, Side};
 pub use baton::Baton;
 pub use congestion::Congestion;
-pub use connection::{End, LOOPBACK_SEND_BUFFER, Pipe};
+pub use connection::{End, LOOPBACK_SEND_BUFFER, Pipe, ReadScratch, SharedRead, SharedWrite};
 pub use context::{ClientId, Command, Context, Handle};
 pub use endpoint::{Endpoint, State};
 pub use lobby::{Lobby, Offer};
@@ -55,7 +55,7 @@ pub use queue::{Consumer, Message, Producer, Queue};
 pub use ration::Ration;
 pub use ready::{ReadySet, Sleeper};
 pub use spinner::{Spin, Spinner};
-pub use stream::{Cursor, MAX_BACKLOG, Stream};
+pub use stream::{Announcement, Cursor, MAX_BACKLOG, Reading, Room, Stream, Tail};
 pub use watch::{Change, Parking, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.

@@ -1,7 +1,10 @@
-//! The lock with which the threads and processes that hold one socket take turns.
+//! The lock with which the threads of the process that holds a connection take turns, and the service with them.
 
 use crate::ClientId;
 use crate::sync::{AtomicU32, Ordering};
+
+/// The value of a lock that is not in use because several processes hold the connection.
+const BYPASSED: u32 = u32::MAX - 1;
 
 /// A lock that names its holder, so that the service can free it when that client dies.
 ///
@@ -22,6 +25,12 @@ impl Lock {
         taken.is_ok().then(|| LockGuard(self))
     }
 
+    /// Whether the stream is being used without this lock, which nobody can then take.
+    #[inline]
+    pub fn is_bypassed(&self) -> bool {
+        self.0.load(Ordering::Acquire) == BYPASSED
+    }
+
     pub(crate) fn is_held_by(&self, client: ClientId) -> bool {
         self.0.load(Ordering::Acquire) == client.get()
     }
@@ -33,6 +42,13 @@ impl Lock {
 
     pub(crate) fn clear(&self) {
         self.0.store(0, Ordering::Release);
+    }
+}
+
+impl LockGuard<'_> {
+    /// Gives up the lock, and takes it out of use.
+    pub fn bypass(self) {
+        std::mem::ManuallyDrop::new(self).0.0.store(BYPASSED, Ordering::Release);
     }
 }
 

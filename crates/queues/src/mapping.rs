@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU8;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
@@ -174,6 +175,12 @@ pub struct Bytes<'a> {
     mapping: PhantomData<&'a Mapping>,
 }
 
+impl<'a> From<&'a [AtomicU8]> for Bytes<'a> {
+    fn from(bytes: &'a [AtomicU8]) -> Self {
+        Self { start: NonNull::from(bytes).cast(), len: bytes.len(), mapping: PhantomData }
+    }
+}
+
 impl<'a> Bytes<'a> {
     /// How many bytes there are.
     #[inline]
@@ -194,7 +201,7 @@ impl<'a> Bytes<'a> {
 
     /// The bytes, for code that does more as it copies them.
     #[inline]
-    pub fn as_atomics(self) -> &'a [std::sync::atomic::AtomicU8] {
+    pub fn as_atomics(self) -> &'a [AtomicU8] {
         // SAFETY: the range is inside the mapping, and atomics may change under a reference.
         unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len) }
     }
@@ -211,8 +218,9 @@ impl<'a> Bytes<'a> {
     #[inline]
     pub fn fill_from(self, source: &[u8]) -> usize {
         let count = self.len.min(source.len());
-        // SAFETY: both ranges hold `count` bytes, and no slice ever points into a `Bytes`.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.as_ptr(), count) };
+        // SAFETY: both ranges hold `count` bytes, and safe code can have no reference to ours but as atomics. The
+        // copy allows for an overlap, since zIO sends from chunks that a corrupt extent could also lead to.
+        unsafe { ptr::copy(source.as_ptr(), self.as_ptr(), count) };
         count
     }
 
@@ -227,9 +235,16 @@ impl<'a> Bytes<'a> {
     #[inline]
     pub fn copy_to_uninit(self, target: &mut [MaybeUninit<u8>]) -> usize {
         let count = self.len.min(target.len());
-        // SAFETY: both ranges hold `count` bytes, and no slice ever points into a `Bytes`.
-        unsafe { ptr::copy_nonoverlapping(self.as_ptr(), target.as_mut_ptr().cast(), count) };
+        // SAFETY: both ranges hold `count` bytes. Another process may be changing ours, which changes only what
+        // is copied: each is read through a raw pointer, and any value is a byte.
+        unsafe { ptr::copy(self.as_ptr(), target.as_mut_ptr().cast(), count) };
         count
+    }
+
+    /// Copies as much as fits into other such bytes.
+    pub(crate) fn copy_into(self, target: Bytes<'_>) {
+        // SAFETY: both ranges hold that many bytes, which their users expect to change.
+        unsafe { ptr::copy(self.as_ptr(), target.as_ptr(), self.len.min(target.len)) };
     }
 
     /// Gives the kernel back the pages that lie wholly within these bytes. They read as zeros afterwards, in
@@ -239,7 +254,7 @@ impl<'a> Bytes<'a> {
         let pages = self.skip(self.as_ptr().addr().next_multiple_of(page) - self.as_ptr().addr());
         let len = pages.len - pages.len % page;
         if len != 0 {
-            // SAFETY: the range is inside a mapping whose users all expect its bytes to change.
+            // SAFETY: the range is within these bytes, whose users all expect them to change.
             let _ = unsafe { mm::madvise(pages.as_ptr().cast(), len, Advice::LinuxRemove) };
         }
     }

@@ -1,10 +1,12 @@
 //! Loom models: every interleaving and every stale read that the memory model allows.
 
+mod shared;
+
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread::{spawn, yield_now};
 
-use crate::pool::Pool;
+use crate::pool::{MEDIUM, Pool};
 use crate::stream::HOME;
 use crate::sync::{AtomicU32, AtomicU64};
 use crate::{
@@ -96,23 +98,17 @@ fn a_writer_that_finds_no_room_is_told_of_it() {
 }
 
 #[test]
-fn a_chunk_is_never_taken_twice() {
+fn a_chunk_is_never_taken_twice_lost_or_refused() {
     loom::model(|| {
         let pool = Arc::new(Pool::default());
-        let chunks = [pool.take_medium().unwrap(), pool.take_medium().unwrap()];
-        chunks.iter().for_each(|chunk| pool.give_back(chunk.offset));
+        pool.restrict(MEDIUM, 2);
         let rival = pool.clone();
-        // Taking two and returning the first is the ABA pattern.
         let racing = spawn(move || {
-            let (first, second) = (rival.take_medium(), rival.take_medium());
-            first.into_iter().for_each(|chunk| rival.give_back(chunk.offset));
-            second
+            rival.give_back(rival.take_medium().unwrap().offset);
+            rival.take_medium().unwrap()
         });
-        let mine = pool.take_medium();
-        let held = [mine, racing.join().unwrap(), pool.take_medium(), pool.take_medium()];
-        let mut held: Vec<_> = held.into_iter().flatten().map(|chunk| chunk.offset).collect();
-        held.sort_unstable();
-        assert_eq!(held, chunks.map(|chunk| chunk.offset));
+        pool.give_back(pool.take_medium().unwrap().offset);
+        assert_ne!(pool.take_medium().unwrap(), racing.join().unwrap());
     });
 }
 

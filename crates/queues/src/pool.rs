@@ -250,6 +250,15 @@ impl Pool {
         }
     }
 
+    /// Gives the chunk in which this offset lies one more owner, if it has any. Whose it is by now is for the
+    /// caller to check afterwards. Only clients call this, since a rival can make it try again.
+    pub(crate) fn try_share(&self, offset: u32) -> bool {
+        self.locate(offset).is_some_and(|(class, index)| {
+            let add_one = |owners: u32| owners.checked_add(1).filter(|_| owners != 0);
+            class.owners[index].fetch_update(Ordering::AcqRel, Ordering::Acquire, add_one).is_ok()
+        })
+    }
+
     pub(crate) fn is_shared(&self, offset: u32) -> bool {
         self.locate(offset).is_some_and(|(class, index)| class.owners[index].load(Ordering::Acquire) > 1)
     }

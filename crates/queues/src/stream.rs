@@ -3,7 +3,13 @@
 //! This module deals in positions and [`Span`]s only. [`Pipe`](crate::Pipe) adds the bytes.
 
 mod references;
+mod shared_reads;
+mod shared_writes;
 
+pub(crate) use self::shared_reads::Lease;
+pub use self::shared_reads::{Announcement, Reading};
+pub(crate) use self::shared_writes::Claim;
+pub use self::shared_writes::{Room, Tail};
 use crate::pool::{LARGE, MEDIUM_BACKLOG, Pool, Span};
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, fence, join, split};
 use crate::{Corrupt, Lock, prefetch};
@@ -18,7 +24,16 @@ const LIMIT_UNDER_PRESSURE: u32 = MEDIUM_BACKLOG;
 /// An odd number of cache lines spreads streams over the cache.
 pub(crate) const HOME: u32 = 17 * 64;
 
-const EXTENTS: u8 = if cfg!(loom) { 2 } else { 32 };
+const EXTENTS: u8 = if cfg!(loom) { 4 } else { 32 };
+
+/// The bits of an extent's word that hold its length. Those above them are a version, for shared writes.
+const EXTENT_LEN: u32 = 2 * LARGE - 1;
+
+/// The bits of a cursor that no offset needs. Shared writes keep flags there, in the staged one alone.
+const TAIL_FLAGS: u64 = (1 << 24) - LARGE as u64;
+
+/// A hostile peer could make a compare-and-swap fail for ever. Each honest rival does so once.
+const MAX_ATTEMPTS: usize = 1024;
 
 /// A place in a stream: a byte position, and the extent and offset at which that byte lies.
 ///
@@ -82,7 +97,7 @@ struct Published {
 /// What only writers use on every message.
 #[derive(Default)]
 #[repr(C)]
-struct Writing {
+struct WriterState {
     /// The end of the data, which is past `written` while a cork holds some back.
     staged: AtomicU64,
     /// A position that the reader has passed, to spare a look at its cache line.
@@ -100,13 +115,15 @@ struct Writing {
     has_early_bytes: AtomicU32,
     /// Whether the reader would keep the chunks, which it can do only with large ones.
     prefers_large: AtomicU32,
+    /// Whether one of several holders has begun to end the stream.
+    closing: AtomicU32,
     lock: Lock,
 }
 
 /// What only readers use on every message.
 #[derive(Default)]
 #[repr(C)]
-struct Reading {
+struct ReaderState {
     released: AtomicU64,
     /// If not zero, the writer wants to hear once the backlog is below this.
     wake_below: AtomicU32,
@@ -114,6 +131,9 @@ struct Reading {
     /// The end of the data when the reader last had nothing more that it could do with it.
     caught_up: AtomicU32,
     lock: Lock,
+    /// While the lock is bypassed: the latest read, and how many readers are telling the writer of room.
+    announcement: AtomicU64,
+    reporters: AtomicU32,
 }
 
 /// The shared state of one direction.
@@ -121,8 +141,8 @@ struct Reading {
 #[repr(C)]
 pub struct Stream {
     published: Line<Published>,
-    writing: Line<Writing>,
-    reading: Line<Reading>,
+    writing: Line<WriterState>,
+    reading: Line<ReaderState>,
     /// Each is an offset in the arena, and a length.
     extents: [AtomicU64; EXTENTS as usize],
 }
@@ -165,7 +185,7 @@ impl Stream {
     /// Where the next write goes.
     #[inline]
     pub fn staged(&self) -> Cursor {
-        Cursor(self.writing.staged.load(Ordering::Acquire))
+        Cursor(self.writing.staged.load(Ordering::Acquire) & !TAIL_FLAGS)
     }
 
     /// Where the next read starts.
@@ -196,10 +216,18 @@ impl Stream {
 
     /// Shows the reader what was staged, and says whether there was any. It needs no lock.
     pub fn flush(&self) -> bool {
-        let (written, staged) = (self.written(), self.staged());
-        let word = &self.published.written;
-        written != staged
-            && word.compare_exchange(written.0, staged.0, Ordering::Release, Ordering::Relaxed).is_ok()
+        for _ in 0..MAX_ATTEMPTS {
+            let written = self.written();
+            let staged = self.staged();
+            if written == staged {
+                break;
+            }
+            let word = &self.published.written;
+            if word.compare_exchange(written.0, staged.0, Ordering::AcqRel, Ordering::Acquire).is_ok() {
+                return true;
+            }
+        }
+        false
     }
 
     /// Ends the stream after what it holds.
@@ -316,6 +344,7 @@ impl Stream {
     #[inline]
     fn extent(&self, index: u8) -> Result<Span, Corrupt> {
         let (offset, len) = split(self.extents[usize::from(index % EXTENTS)].load(Ordering::Relaxed));
+        let len = len & EXTENT_LEN;
         if (1..=LARGE).contains(&len) { Ok(Span { offset, len }) } else { Err(Corrupt("an extent")) }
     }
 
@@ -442,10 +471,11 @@ impl Stream {
         self.writing.has_early_bytes.store(keep.into(), Ordering::Relaxed);
     }
 
-    /// The pool's chunk in which the stream ends, unless that has been shed.
+    /// The pool's chunk in which the stream ends, unless that has been shed or cannot be.
     pub(crate) fn last_chunk(&self) -> Option<Span> {
         let index = self.staged().extent();
-        self.extent(index).ok().filter(|&extent| self.appended() != index && Pool::is_chunk(extent))
+        let is_live = self.appended() != index && !self.write_lock().is_bypassed();
+        self.extent(index).ok().filter(|&extent| is_live && Pool::is_chunk(extent))
     }
 
     /// If the stream is empty, hands its last chunk to `discard` and gives it back, with any reserved beyond.
@@ -490,9 +520,10 @@ impl Stream {
 
     /// Returns a stream that nobody uses to its empty state, and its chunks to the pool.
     pub(crate) fn clear(&self, pool: &Pool) {
-        self.give_back(pool, self.released().extent(), self.appended());
+        let end = if self.write_lock().is_bypassed() { self.tail().next_extent() } else { self.appended() };
+        self.give_back(pool, self.released().extent(), end);
         let (published, writing, reading) = (&self.published, &self.writing, &self.reading);
-        for cursor in [&published.written, &writing.staged, &reading.released] {
+        for cursor in [&published.written, &writing.staged, &reading.released, &reading.announcement] {
             cursor.store(0, Ordering::Relaxed);
         }
         for word in [
@@ -502,6 +533,8 @@ impl Stream {
             &writing.starved,
             &writing.has_early_bytes,
             &writing.prefers_large,
+            &writing.closing,
+            &reading.reporters,
             &writing.limit,
             &writing.max_limit,
             &writing.under_pressure,

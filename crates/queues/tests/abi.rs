@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (10, 0xb409_ae87_1db3_6d39);
+const PINNED: (u32, u64) = (10, 0xa85a_8f15_e7ff_7ef5);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 10] = [

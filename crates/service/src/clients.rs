@@ -94,7 +94,7 @@ impl Queues {
 impl Service {
     /// Makes a client of the process at this socket's other end, or turns it away to the kernel.
     pub(crate) fn attach(&mut self, socket: OwnedFd, user: Rc<User>, greeted: bool) -> Option<ClientId> {
-        let id = self.last_client.checked_add(1).filter(|&id| id != ClientId::MAX);
+        let id = self.last_client.checked_add(1).filter(|id| id.get() < u32::MAX - 1);
         let watched = |&(id, _): &(ClientId, Charge)| {
             epoll::add(&self.epoll, &socket, Source::Control(id).into(), epoll::EventFlags::IN).is_ok()
         };

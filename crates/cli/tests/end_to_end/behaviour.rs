@@ -66,5 +66,6 @@ on_every_stack! {
     readiness: "readiness.py",
     sandboxes: "sandboxes.c",
     signals: "signals.c",
+    stopped: "stopped.c",
     threads: "threads.c",
 }

@@ -23,6 +23,10 @@ impl Holders {
         self.0.is_empty()
     }
 
+    pub(super) fn has_several(&self) -> bool {
+        self.0.len() > 1
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = ClientId> {
         self.0.iter().map(|&(holder, _)| holder)
     }

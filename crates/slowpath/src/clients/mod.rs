@@ -166,9 +166,13 @@ impl<H: Host> SlowPath<H> {
             Held::Socket(socket) => socket,
             Held::Listener(listener) => return change(self.listeners.holders_mut(listener)),
         };
-        let holders = &mut self.socket_mut(socket).holders;
+        let Socket { holders, end, .. } = self.socket_mut(socket);
         let oldest = holders.iter().next();
+        let had_several = holders.has_several();
         let outcome = change(holders);
+        if holders.has_several() != had_several {
+            end.endpoint().set(tasio_queues::State::LEFT_ALONE, had_several);
+        }
         if holders.iter().next() != oldest {
             self.name_holder(socket);
         }

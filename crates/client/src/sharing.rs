@@ -1,0 +1,232 @@
+//! Taking turns on a connection: by its locks while one process holds it, and without them while several do.
+//!
+//! A process that is stopped with a lock would block the other holders. So before it lets another process have a
+//! connection, a process bypasses both of its locks. It restores them once it is the only holder again.
+
+mod reads;
+mod writes;
+
+use std::sync::{Mutex, MutexGuard};
+
+use tasio_queues::{Change, End, Lock, LockGuard, State};
+
+use crate::session::{Hold, nap};
+use crate::{Connection, Errno, Session, lock};
+
+/// A waiter spins this many times, then yields this many, and then sleeps.
+const SPINS: u32 = 100;
+const YIELDS: u32 = 10;
+
+/// After this many sleeps, which is a few milliseconds, another process is taken to have stopped. It loses only
+/// time if it has not.
+const SLEEPS_BEFORE_OVERTAKING: u32 = 32;
+
+/// A `fork` waits about a second for another thread to finish a copy. The connection then keeps its locks.
+const SLEEPS_BEFORE_SHARING: u32 = 16_000;
+
+/// The pauses of a thread that waits for another to finish a copy.
+#[derive(Default)]
+struct Backoff {
+    attempts: u32,
+}
+
+impl Backoff {
+    fn pause(&mut self, session: &Session) {
+        if self.attempts < SPINS {
+            std::hint::spin_loop();
+        } else if self.attempts < SPINS + YIELDS && !session.is_confined() {
+            rustix::thread::sched_yield();
+        } else {
+            nap();
+        }
+        self.attempts = self.attempts.saturating_add(1);
+    }
+
+    fn sleeps(&self) -> u32 {
+        self.attempts.saturating_sub(SPINS + YIELDS)
+    }
+}
+
+/// Waits until `look` gives something that is not `busy`, or has given the same for so many sleeps.
+fn await_idle<T: Copy + PartialEq>(
+    session: &Session,
+    sleeps: u32,
+    look: impl Fn() -> T,
+    busy: fn(T) -> bool,
+) -> T {
+    let mut seen = look();
+    let mut backoff = Backoff::default();
+    while busy(seen) && backoff.sleeps() < sleeps {
+        backoff.pause(session);
+        if std::mem::replace(&mut seen, look()) != seen {
+            backoff = Backoff::default();
+        }
+    }
+    seen
+}
+
+/// One direction of a connection, for this process.
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Reading,
+    Writing,
+}
+
+impl Direction {
+    #[inline]
+    fn lock_in(self, end: &End) -> &Lock {
+        match self {
+            Self::Reading => end.incoming().stream().read_lock(),
+            Self::Writing => end.outgoing().stream().write_lock(),
+        }
+    }
+}
+
+/// A thread's right to use one direction.
+pub(crate) enum Access<'a> {
+    /// Nobody else uses it.
+    Exclusive { _lock: LockGuard<'a> },
+    /// No other thread of this process does, and other processes may.
+    Shared { _turn: MutexGuard<'a, ()> },
+}
+
+impl Access<'_> {
+    #[inline]
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self, Self::Shared { .. })
+    }
+}
+
+/// A process's connections, by handle. Their locks are bypassed and restored only while this is locked.
+#[derive(Default)]
+pub(crate) struct Connections(Mutex<Vec<Option<End>>>);
+
+impl Session {
+    /// Bypasses the locks of every connection, once the service knows that a child will hold them.
+    pub(crate) fn share_connections(&self) {
+        let handles = lock(&self.connections.0).len();
+        for handle in 0..handles {
+            // The list is not locked between attempts, since the thread that is awaited may need one that waits for it.
+            self.retry(|| {
+                lock(&self.connections.0)[handle].as_ref().is_none_or(|end| self.try_bypass_locks(end))
+            });
+        }
+    }
+
+    fn retry(&self, attempt: impl Fn() -> bool) {
+        let mut backoff = Backoff::default();
+        while !attempt() && backoff.sleeps() < SLEEPS_BEFORE_SHARING && self.is_alive() {
+            backoff.pause(self);
+        }
+    }
+
+    /// Bypasses those of a connection's locks that are free, and says whether both now are bypassed.
+    fn try_bypass_locks(&self, end: &End) -> bool {
+        let [reading, writing] =
+            [Direction::Reading, Direction::Writing].map(|direction| direction.lock_in(end));
+        if let Some(guard) = reading.try_lock(self.id) {
+            guard.bypass();
+        }
+        if let Some(guard) = writing.try_lock(self.id) {
+            end.outgoing().share_writing(guard);
+        }
+        reading.is_bypassed() && writing.is_bypassed()
+    }
+}
+
+impl Hold {
+    /// Lists a new connection. In a forked child, the parent's list may be locked for ever.
+    pub(crate) fn list(&self, end: &End) {
+        if self.session.is_alive() {
+            let mut connections = lock(&self.session.connections.0);
+            let index = self.handle.0 as usize;
+            if connections.len() <= index {
+                connections.resize(index + 1, None);
+            }
+            connections[index] = Some(end.clone());
+            // A fork may have come between the holder record and this.
+            if !self.is_unshared() {
+                self.session.try_bypass_locks(end);
+            }
+        }
+    }
+
+    pub(crate) fn unlist(&self) {
+        if self.session.is_alive()
+            && let Some(entry) = lock(&self.session.connections.0).get_mut(self.handle.0 as usize)
+        {
+            *entry = None;
+        }
+    }
+}
+
+impl Connection {
+    /// Bypasses the locks, once the service knows that the connection may reach another process.
+    pub(crate) fn share(&self) {
+        self.session().retry(|| {
+            let _connections = lock(&self.session().connections.0);
+            self.session().try_bypass_locks(&self.end)
+        });
+    }
+
+    /// Whether another process may be reading. A sink should then be asked only for what it is sure to take.
+    pub fn has_other_readers(&self) -> bool {
+        Direction::Reading.lock_in(&self.end).is_bypassed()
+    }
+
+    /// Waits for this thread's turn. If a lock's holder has died the service frees it, and if the service has
+    /// died there is nothing left to guard.
+    #[inline]
+    pub(crate) fn access(&self, direction: Direction) -> Result<Access<'_>, Errno> {
+        match direction.lock_in(&self.end).try_lock(self.session().id) {
+            Some(guard) => Ok(Access::Exclusive { _lock: guard }),
+            None => self.await_access(direction),
+        }
+    }
+
+    #[inline(never)]
+    fn await_access(&self, direction: Direction) -> Result<Access<'_>, Errno> {
+        let stream_lock = direction.lock_in(&self.end);
+        let mut backoff = Backoff::default();
+        loop {
+            if stream_lock.is_bypassed() {
+                let turn = lock(&self.turns[direction as usize]);
+                if stream_lock.is_bypassed() {
+                    self.restore_lock_if_alone(direction);
+                }
+                if stream_lock.is_bypassed() {
+                    return Ok(Access::Shared { _turn: turn });
+                }
+            }
+            if let Some(guard) = stream_lock.try_lock(self.session().id) {
+                return Ok(Access::Exclusive { _lock: guard });
+            }
+            if backoff.sleeps() != 0 && !self.session().check_alive() {
+                return Err(Errno::CONNRESET);
+            }
+            backoff.pause(self.session());
+        }
+    }
+
+    /// The caller has this process's turn in that direction.
+    fn restore_lock_if_alone(&self, direction: Direction) {
+        let is_alone = || {
+            self.endpoint().state() & (State::LEFT_ALONE | State::ESCAPED) == State::LEFT_ALONE
+                && !self.is_lost()
+        };
+        if !is_alone() {
+            return;
+        }
+        // Either a fork has told the service by the second look, or it has yet to bypass the locks.
+        let Some(connections) = self.session().connections.0.try_lock().ok().filter(|_| is_alone()) else {
+            return;
+        };
+        match direction {
+            Direction::Reading => self.end.incoming().unshare_reading(),
+            Direction::Writing => self.end.outgoing().unshare_writing(),
+        }
+        drop(connections);
+        // That may have finished the read of a holder that died.
+        self.end.incoming().report_room(|| self.signal_peer(Change::WRITABLE));
+    }
+}

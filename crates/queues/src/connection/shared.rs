@@ -1,0 +1,136 @@
+//! The bytes of a stream that several processes read or write, and moving it between that and its locks.
+
+use std::sync::atomic::AtomicU8;
+
+use arrayvec::ArrayVec;
+
+use super::Pipe;
+use crate::pool::POOL_START;
+use crate::stream::{Claim, HOME, Lease};
+use crate::{Announcement, Arena, Bytes, Corrupt, Cursor, LockGuard, Reading, Room, Tail};
+
+/// A write that has claimed the end of a shared stream. Dropping it adds nothing.
+pub struct SharedWrite<'a> {
+    arena: &'a Arena,
+    claim: Claim<'a>,
+}
+
+/// Bytes of a shared stream that stay as they are for one reader. Dropping it unsettled takes none.
+pub struct SharedRead<'a> {
+    arena: &'a Arena,
+    lease: Lease<'a>,
+    saved: &'a [AtomicU8],
+}
+
+/// Room for a [`SharedRead`] to copy the stream's own two chunks to.
+#[derive(Default)]
+pub struct ReadScratch(ArrayVec<AtomicU8, { 2 * HOME as usize }>);
+
+impl<'a> Pipe<'a> {
+    /// Has writers use [claims](Self::claim) from now on, in place of the write lock that the caller holds.
+    pub fn share_writing(self, lock: LockGuard<'_>) {
+        self.begin_shared_writes(self.arena.pool());
+        lock.bypass();
+    }
+
+    /// Undoes [`Self::share_writing`]. No process that is alive may be writing.
+    pub fn unshare_writing(self) {
+        self.end_shared_writes();
+        self.write_lock().clear();
+    }
+
+    /// Has readers use the read lock again. No process that is alive may be reading.
+    pub fn unshare_reading(self) {
+        self.end_shared_reads(self.arena.pool());
+        self.read_lock().clear();
+    }
+
+    /// Claims the end of the stream if it is still as `seen`, which revokes any claim that it had.
+    pub fn claim(self, seen: Tail) -> Option<SharedWrite<'a>> {
+        Some(SharedWrite { arena: self.arena, claim: self.stream.claim(self.arena.pool(), seen)? })
+    }
+
+    /// Secures up to `most` of the bytes that follow the settled read `last`, unless another read comes first.
+    pub fn lease(
+        self,
+        last: Announcement,
+        most: u32,
+        reading: Reading,
+        scratch: &'a mut ReadScratch,
+    ) -> Result<Option<SharedRead<'a>>, Corrupt> {
+        let saved = &mut scratch.0;
+        saved.clear();
+        let lease = self.stream.lease(self.arena.pool(), last, most, reading, |run| {
+            if run.len as usize > saved.remaining_capacity() {
+                return Err(Corrupt("a stream's own chunks"));
+            }
+            let start = saved.len();
+            saved.extend(std::iter::repeat_with(AtomicU8::default).take(run.len as usize));
+            self.arena.payload(run)?.copy_into(saved[start..].into());
+            Ok(())
+        })?;
+        Ok(lease.map(|lease| SharedRead { arena: self.arena, lease, saved }))
+    }
+}
+
+impl SharedWrite<'_> {
+    /// Lets `source` fill up to `wanted` bytes, in runs; it says how much of each it filled. Gives the total.
+    pub fn fill(
+        &mut self,
+        wanted: u32,
+        room: Room,
+        mut source: impl FnMut(Bytes<'_>) -> usize,
+    ) -> Result<u32, Corrupt> {
+        let arena = self.arena;
+        self.claim.fill(wanted, room, |run| Ok(source(arena.payload(run)?).try_into().unwrap_or(run.len)))?;
+        Ok(self.claim.len())
+    }
+
+    /// Stages the bytes, of which there must be some, and gives the stream's new end. If the claim has been
+    /// revoked, it gives the bytes back instead.
+    pub fn commit(mut self) -> Result<Result<Cursor, Vec<u8>>, Corrupt> {
+        if let Some(end) = self.claim.commit() {
+            return Ok(Ok(end));
+        }
+        let mut bytes = vec![0; self.claim.len() as usize];
+        let mut done = 0;
+        for run in self.claim.runs() {
+            done += self.arena.payload(run)?.copy_to(&mut bytes[done..]);
+        }
+        Ok(Err(bytes))
+    }
+}
+
+impl SharedRead<'_> {
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.lease.len() == 0
+    }
+
+    /// Hands `sink` the bytes after the first `done`, in runs, until it takes less than all of one. Gives how many
+    /// are done then.
+    pub fn deliver(&self, mut done: u32, mut sink: impl FnMut(Bytes<'_>) -> usize) -> Result<u32, Corrupt> {
+        let mut saved = self.saved;
+        let mut end = 0;
+        for &run in self.lease.runs() {
+            let copy = (run.offset < POOL_START).then(|| saved.split_off(..run.len as usize)).flatten();
+            let bytes = copy.map_or_else(|| self.arena.payload(run), |copy| Ok(copy.into()))?;
+            let start = end;
+            end += run.len;
+            if done < end {
+                let taken = sink(bytes.skip((done - start) as usize));
+                done = done.saturating_add(taken.try_into().unwrap_or(u32::MAX)).min(end);
+            }
+            if done < end {
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    /// Takes the first `count` bytes out of the stream, and gives how many have gone. That is all of them if the
+    /// read has been [overtaken](crate::Stream::overtake).
+    pub fn settle(&mut self, count: u32) -> Result<u32, Corrupt> {
+        self.lease.settle(count)
+    }
+}

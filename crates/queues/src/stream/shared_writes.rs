@@ -1,0 +1,260 @@
+//! Writing a stream that several processes hold, any of which may be stopped at any instruction.
+//!
+//! A writer claims the stream's end, fills the rest of the last extent and then chunks of its own, and commits
+//! with a compare-and-swap. Another may revoke the claim at any time. Nothing that the first then does can
+//! reach the stream:
+//!
+//! - The revocation seals the last extent, so no byte is ever published from the rest of it.
+//! - The writer is an owner of every chunk that it fills, so none is reused under it.
+//! - It changes an extent only from a version that it saw while it had the claim.
+
+use arrayvec::ArrayVec;
+
+use super::{Cursor, EXTENT_LEN, EXTENTS, MAX_ATTEMPTS, MAX_BACKLOG, Stream, TAIL_FLAGS};
+use crate::Corrupt;
+use crate::pool::{Pool, Span};
+use crate::sync::{Ordering, join, split};
+
+/// The most that one claim adds. This much of the largest backlog is kept for writes whose claim was revoked.
+const MAX_SHARED_WRITE: u32 = 1 << 20;
+
+/// The extents that are kept for such writes.
+const RESERVED_EXTENTS: u8 = EXTENTS / 5;
+
+/// The flags beside the staged cursor. The count of revocations makes each claim at one place differ from the last.
+const CLAIMED: u64 = 1 << 18;
+const SEALED: u64 = 1 << 19;
+const REVOCATION: u64 = 1 << 20;
+const REVOCATIONS: u64 = TAIL_FLAGS & !(REVOCATION - 1);
+
+/// The end of a shared stream at one moment, with the state of the claim on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tail(u64);
+
+impl Tail {
+    /// Whether a writer is at work there, or was when it stopped.
+    pub fn is_claimed(self) -> bool {
+        self.0 & CLAIMED != 0
+    }
+
+    /// Where the next write goes.
+    pub fn cursor(self) -> Cursor {
+        Cursor(self.0 & !TAIL_FLAGS)
+    }
+
+    fn claimed(self) -> Self {
+        if !self.is_claimed() {
+            return Self(self.0 | CLAIMED);
+        }
+        Self(self.0 & !REVOCATIONS | SEALED | self.0.wrapping_add(REVOCATION) & REVOCATIONS)
+    }
+
+    /// The index of the first extent that holds no data.
+    pub(super) fn next_extent(self) -> u8 {
+        self.cursor().extent().wrapping_add((self.cursor().offset() != 0).into())
+    }
+}
+
+/// Which room a write may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    /// That within the stream's limit.
+    Usual,
+    /// The reserve too. The bytes were taken from their source for a claim that was revoked, and cannot go back.
+    Reserve,
+}
+
+/// A write that has claimed the end of a stream. Dropping it adds nothing.
+pub(crate) struct Claim<'a> {
+    stream: &'a Stream,
+    pool: &'a Pool,
+    tail: Tail,
+    /// The rest of the last extent, unless that cannot be used.
+    rest: Option<Span>,
+    chunks: ArrayVec<Span, { EXTENTS as usize }>,
+    len: u32,
+}
+
+impl Stream {
+    /// The end of the stream, for its holders to claim.
+    pub fn tail(&self) -> Tail {
+        Tail(self.writing.staged.load(Ordering::Acquire))
+    }
+
+    /// How many bytes a claim on `tail` may add.
+    pub fn room_at(&self, tail: Tail, room: Room) -> u32 {
+        let released = self.released();
+        self.writing.released_before.store(released.position(), Ordering::Relaxed);
+        let limit = match room {
+            Room::Usual => self.limit().min(MAX_BACKLOG - MAX_SHARED_WRITE),
+            Room::Reserve => MAX_BACKLOG,
+        };
+        limit.saturating_sub(tail.cursor().since(released)).min(MAX_SHARED_WRITE)
+    }
+
+    /// Says that the stream is to end. Whoever claims it from now on must [finish](Self::finish) it instead of writing.
+    pub fn begin_closing(&self) {
+        self.writing.closing.store(1, Ordering::Release);
+    }
+
+    /// Whether [`Self::begin_closing`] came before the caller's claim.
+    pub fn is_closing(&self) -> bool {
+        self.writing.closing.load(Ordering::Acquire) != 0
+    }
+
+    /// Claims the end if it is still as `seen`, which revokes any claim that it had.
+    pub(crate) fn claim<'a>(&'a self, pool: &'a Pool, seen: Tail) -> Option<Claim<'a>> {
+        let tail = seen.claimed();
+        self.writing.staged.compare_exchange(seen.0, tail.0, Ordering::AcqRel, Ordering::Relaxed).ok()?;
+        let mut claim = Claim { stream: self, pool, tail, rest: None, chunks: ArrayVec::new(), len: 0 };
+        let end = tail.cursor();
+        // The stream's own two chunks have no count of owners, and so are never written under a claim.
+        if end.offset() != 0
+            && tail.0 & SEALED == 0
+            && let Ok(last) = self.extent(end.extent())
+            && last.len > end.offset()
+            && pool.try_share(last.offset)
+        {
+            claim.rest = Some(Span { offset: last.offset + end.offset(), len: last.len - end.offset() });
+        }
+        // After a revocation, the extent that was just read could have been a later one.
+        claim.is_current().then_some(claim)
+    }
+
+    /// Readies the stream for claims. The write lock must be held.
+    pub(crate) fn begin_shared_writes(&self, pool: &Pool) {
+        self.drop_extents_from(pool, self.tail().next_extent());
+    }
+
+    /// Readies the stream for the write lock again. No process that is alive may be writing.
+    pub(crate) fn end_shared_writes(&self) {
+        let tail = self.tail();
+        let mut end = tail.cursor();
+        if let Ok(last) = self.extent(end.extent())
+            && end.offset() != 0
+            && (tail.0 & SEALED != 0 || last.len == end.offset())
+        {
+            self.set_extent(end.extent(), Span { len: end.offset(), ..last });
+            end = end.in_next_extent();
+        }
+        self.writing.appended.store(tail.next_extent().into(), Ordering::Relaxed);
+        self.writing.closing.store(0, Ordering::Relaxed);
+        self.stage(end);
+    }
+}
+
+impl Claim<'_> {
+    fn is_current(&self) -> bool {
+        self.stream.tail() == self.tail
+    }
+
+    pub(crate) fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// Hands runs of memory to `source` until it has filled `wanted` bytes, or less than a whole run, or the
+    /// stream has no more extents or chunks.
+    pub(crate) fn fill(
+        &mut self,
+        wanted: u32,
+        room: Room,
+        mut source: impl FnMut(Span) -> Result<u32, Corrupt>,
+    ) -> Result<(), Corrupt> {
+        let mut rest = self.rest;
+        let mut is_starved = false;
+        while self.len < wanted {
+            let Some(memory) = rest.take().or_else(|| self.take_chunk(wanted, room)) else {
+                is_starved = true;
+                break;
+            };
+            let run = Span { len: memory.len.min(wanted - self.len), ..memory };
+            let filled = source(run)?.min(run.len);
+            self.len += filled;
+            if filled == 0
+                && let Some(unused) = self.chunks.pop()
+            {
+                self.pool.give_back(unused.offset);
+            }
+            if filled < run.len {
+                break;
+            }
+        }
+        self.stream.writing.starved.store(is_starved.into(), Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn take_chunk(&mut self, wanted: u32, room: Room) -> Option<Span> {
+        let released = self.stream.released();
+        let in_use = usize::from(self.tail.next_extent().wrapping_sub(released.extent())) + self.chunks.len();
+        let allowed = if room == Room::Usual { EXTENTS - RESERVED_EXTENTS } else { EXTENTS };
+        if in_use >= allowed.into() {
+            return None;
+        }
+        let backlog = self.tail.cursor().since(released).saturating_add(wanted);
+        let chunk = self.stream.take_chunk(self.pool, backlog)?;
+        self.chunks.push(chunk);
+        Some(chunk)
+    }
+
+    /// The runs that have been filled.
+    pub(crate) fn runs(&self) -> impl Iterator<Item = Span> {
+        let mut left = self.len;
+        self.rest.iter().chain(&self.chunks).map(move |&memory| {
+            let len = memory.len.min(left);
+            left -= len;
+            Span { len, ..memory }
+        })
+    }
+
+    /// Stages what has been filled, and gives the new end. There is none if the claim was revoked.
+    pub(crate) fn commit(&mut self) -> Option<Cursor> {
+        let start = self.tail.cursor();
+        let mut end = start;
+        if self.rest.is_none() && start.offset() != 0 {
+            self.replace_extent(start.extent(), |last| Span { len: start.offset(), ..last })?;
+        }
+        let mut next = self.tail.next_extent();
+        for &chunk in &self.chunks {
+            self.replace_extent(next, |_| chunk)?;
+            next = next.wrapping_add(1);
+        }
+        for run in self.runs() {
+            self.stream.step(&mut end, run.len).ok()?;
+        }
+        let (staged, committed) = (&self.stream.writing.staged, end.0 | self.tail.0 & REVOCATIONS);
+        staged.compare_exchange(self.tail.0, committed, Ordering::AcqRel, Ordering::Relaxed).ok()?;
+        self.chunks.clear();
+        Some(end)
+    }
+
+    /// Changes an extent, unless the claim has been revoked. Only a revoked writer can be in the way, and once.
+    fn replace_extent(&self, index: u8, change: impl Fn(Span) -> Span) -> Option<()> {
+        let word = &self.stream.extents[usize::from(index % EXTENTS)];
+        for _ in 0..MAX_ATTEMPTS {
+            let old = word.load(Ordering::Acquire);
+            if !self.is_current() {
+                break;
+            }
+            let (offset, rest) = split(old);
+            let extent = change(Span { offset, len: rest & EXTENT_LEN });
+            let next_version = (rest | EXTENT_LEN).wrapping_add(1);
+            let new = join(extent.offset, next_version | extent.len);
+            if word.compare_exchange(old, new, Ordering::AcqRel, Ordering::Relaxed).is_ok() {
+                return Some(());
+            }
+        }
+        None
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        if self.is_current() {
+            let (staged, given_up) = (&self.stream.writing.staged, self.tail.0 & !CLAIMED);
+            let _ = staged.compare_exchange(self.tail.0, given_up, Ordering::AcqRel, Ordering::Relaxed);
+        }
+        for memory in self.rest.iter().chain(&self.chunks) {
+            self.pool.give_back(memory.offset);
+        }
+    }
+}
