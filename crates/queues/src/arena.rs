@@ -200,6 +200,12 @@ impl Arena {
         self.pool().set_budget(bytes);
     }
 
+    /// Whether the arena has been over its budget and is no longer. Its streams must then be
+    /// [relieved](Stream::relieve), since a full one does not look for itself.
+    pub fn take_end_of_pressure(&self) -> bool {
+        self.pool().take_end_of_pressure()
+    }
+
     /// How much of the pool has been needed since this was last asked.
     pub fn take_high_water(&self) -> HighWater {
         self.pool().take_high_water()

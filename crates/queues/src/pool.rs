@@ -63,6 +63,8 @@ pub(crate) struct Pool {
     bounds: [Bounds; 2],
     /// If not zero, the pool is under pressure while this many large chunks are taken.
     pressure_at: AtomicU32,
+    /// Whether a stream has been found under pressure since the service last relieved them.
+    was_under_pressure: AtomicU32,
     medium: Line<[Bitmaps; MEDIUM_CHUNKS.div_ceil(64) as usize]>,
     large: Line<[Bitmaps; LARGE_CHUNKS.div_ceil(64) as usize]>,
     /// How many owners each chunk has, the medium ones first.
@@ -285,9 +287,23 @@ impl Pool {
 
     /// Whether streams should keep their backlogs small. Chunks are taken in order, so the first that is
     /// free tells how many are not.
-    pub(crate) fn is_under_pressure(&self) -> bool {
+    fn is_under_pressure(&self) -> bool {
         let threshold = self.pressure_at.load(Ordering::Relaxed);
         threshold != 0 && self.large().next_free(0).is_none_or(|index| index >= threshold)
+    }
+
+    /// Sets a stream's `flag` to whether the pool is under pressure.
+    pub(crate) fn follow_pressure(&self, flag: &AtomicU32) {
+        let is_under_pressure = self.is_under_pressure();
+        flag.store(is_under_pressure.into(), Ordering::Relaxed);
+        if is_under_pressure {
+            self.was_under_pressure.store(1, Ordering::Release);
+        }
+    }
+
+    /// Whether a pressure that some stream has followed is over. Each is reported once.
+    pub(crate) fn take_end_of_pressure(&self) -> bool {
+        !self.is_under_pressure() && self.was_under_pressure.swap(0, Ordering::Acquire) != 0
     }
 
     /// The mark since this was last asked.

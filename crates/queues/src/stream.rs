@@ -255,6 +255,11 @@ impl Stream {
         self.writing.limit.load(Ordering::Relaxed).clamp(1, MAX_BACKLOG)
     }
 
+    /// Restores the limit if pressure had lowered it, and says whether it had. The writer must then be told.
+    pub fn relieve(&self) -> bool {
+        self.writing.under_pressure.swap(0, Ordering::Relaxed) != 0
+    }
+
     /// Keeps the limit within these bounds from now on.
     pub fn bound_limit(&self, min: u32, max: u32) {
         self.writing.max_limit.store(max, Ordering::Relaxed);
@@ -413,7 +418,7 @@ impl Stream {
     /// Takes a chunk that suits this backlog. The limit follows the pool's pressure from here on, so
     /// what has been offered already is still backed.
     fn take_chunk(&self, pool: &Pool, backlog: u32) -> Option<Span> {
-        self.writing.under_pressure.store(pool.is_under_pressure().into(), Ordering::Relaxed);
+        pool.follow_pressure(&self.writing.under_pressure);
         if backlog <= MEDIUM_BACKLOG && self.writing.prefers_large.load(Ordering::Relaxed) == 0 {
             pool.take_medium().or_else(|| pool.take_large())
         } else {

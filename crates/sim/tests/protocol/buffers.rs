@@ -1,6 +1,6 @@
 //! Buffers grow with use and shrink under pressure, and no connection takes what another was promised.
 
-use tasio_queues::Setting;
+use tasio_queues::{Change, Setting};
 use tasio_sim::FakeHost;
 use tasio_slowpath::Config;
 
@@ -43,7 +43,7 @@ fn thousands_of_stalled_connections_keep_to_the_budget_and_give_it_back() {
     let config = Config { buffer_memory: BUDGET as u64, ..Node::config(HERE.ip(), HERE_MAC) };
     let mut node = Node::new(config, FakeHost::default());
     let mut pairs = spliced(&mut node, 3001);
-    let (healthy, reader) = pairs.pop().unwrap();
+    let (healthy, _reader) = pairs.pop().unwrap();
     let held: usize = pairs.iter().map(|(_, far)| stall(far)).sum();
     assert!(held < 2 * BUDGET + pairs.len() * 128 * KIB, "{held}");
 
@@ -53,9 +53,29 @@ fn thousands_of_stalled_connections_keep_to_the_budget_and_give_it_back() {
         node.close(near);
         node.close(far);
     }
+    healthy.watch();
+    node.take_marks();
     node.wait(seconds(3));
-    node.read(&reader);
+    assert_eq!(node.take_marks(), [Change::WRITABLE]);
     assert!(stall(&healthy) > 2 * MIB);
+}
+
+#[test]
+fn a_window_that_pressure_has_shut_opens_when_that_ends() {
+    let mut net = Pair::new(0);
+    let listener = net.nodes[1].listen(8);
+    let ends = across(&mut net, &listener);
+    net.nodes[1].set(&ends.1, Setting::ReceiveBuffer, 4 << 20);
+    let _hoard = tasio_queues::Pin::take(ends.1.end.arena());
+    ends.1.end.arena().set_budget(0);
+    net.nodes[0].write(&ends.0, &[1; 5000]);
+    net.wait(millis(10));
+    assert_eq!(ends.1.end.incoming().limit() as usize, 128 * KIB);
+    assert_eq!(net.nodes[0].write(&ends.0, &vec![1; 400 * KIB]), 400 * KIB);
+    net.wait(millis(10));
+    assert!(ends.1.end.incoming().readable() as usize <= 128 * KIB);
+    net.wait(seconds(1));
+    assert_eq!(ends.1.end.incoming().readable() as usize, 5000 + 400 * KIB);
 }
 
 /// A connection across the cable, from the first node to the second.

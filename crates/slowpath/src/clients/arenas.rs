@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use tasio_queues::control::Refusal;
-use tasio_queues::{Arena, ArenaId, ClientId, Cursor, End, Place, Ration, SLOTS, Side};
+use tasio_queues::{Arena, ArenaId, Change, ClientId, Cursor, End, Place, Ration, SLOTS, Side};
 
 use self::budget::{Budget, Usage};
 pub(crate) use self::trim::shed_if_at;
@@ -276,6 +276,7 @@ impl<H: Host> SlowPath<H> {
     /// quiet one. Says whether that was much work.
     fn trim_arena(&mut self, id: ArenaId) -> bool {
         self.arenas.review_budget(id, self.config.buffer_memory);
+        self.relieve_streams(id);
         let Some(entry) = self.arenas.all.get_mut(&id) else { return false };
         let is_first = self.arenas.open.get(&entry.owner).is_some_and(|ids| ids.first() == Some(&id));
         // Pins and chunks that dead processes have left behind go only with their arena.
@@ -288,6 +289,21 @@ impl<H: Host> SlowPath<H> {
         let has_more = entry.trim.step(&entry.arena, entry.opened, self.now, &mut to_shed);
         to_shed.into_iter().for_each(|(slot, side, stood)| self.shed(Place { arena: id, slot, side }, stood));
         has_more
+    }
+
+    /// Gives an arena's writers their room back, if its pressure has ended.
+    fn relieve_streams(&mut self, id: ArenaId) {
+        let Some(entry) = self.arenas.all.get(&id).filter(|entry| entry.arena.take_end_of_pressure()) else {
+            return;
+        };
+        for socket in Vec::from_iter(entry.sockets.iter().flatten().copied()) {
+            if self.socket(socket).end.outgoing().relieve() {
+                self.signal(socket, Change::WRITABLE);
+            }
+            if self.socket(socket).end.incoming().relieve() {
+                self.kick(socket, Change::WRITABLE);
+            }
+        }
     }
 
     /// The fast path writes without a stream's lock, so only the flow's own core may take its pages.

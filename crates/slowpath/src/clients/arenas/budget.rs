@@ -3,6 +3,9 @@
 //! An arena that reaches its budget is under pressure: its streams keep what they hold, and what a peer has
 //! been offered, but take on only small backlogs.
 
+/// While memory is plentiful, an arena may fill a few connections before its next review, however many others there are.
+const MIN_GROWTH: u64 = 16 << 20;
+
 /// What one arena was last seen to use, or all of them.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Usage {
@@ -26,8 +29,10 @@ impl Budget {
     /// The budget of one of so many arenas: what it has, and its connections' part of what nobody has.
     /// That is never under an equal share, so others cannot take it all, or pretend to.
     pub(super) fn share(&self, usage: Usage, arenas: usize, memory: u64) -> u64 {
-        let each = memory.saturating_sub(self.total.bytes) / self.total.connections.max(1);
+        let unused = memory.saturating_sub(self.total.bytes);
+        let growth =
+            (unused / self.total.connections.max(1) * usage.connections).max(MIN_GROWTH.min(unused / 16));
         let kept = if self.total.bytes <= memory { usage.bytes } else { 0 };
-        (kept + each * usage.connections).max(memory / arenas.max(1) as u64)
+        (kept + growth).max(memory / arenas.max(1) as u64)
     }
 }
