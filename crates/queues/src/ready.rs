@@ -1,7 +1,7 @@
 //! Which sockets need attention, and whether the thread that gives it is asleep.
 
-use crate::Shareable;
-use crate::sync::{AtomicU32, AtomicU64, Ordering, fence, fence_after_update};
+use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, fence, fence_after_update, join, split};
+use crate::{Shareable, prefetch};
 
 /// The flag that spares producers a system call while their consumer is awake.
 ///
@@ -45,16 +45,42 @@ impl Sleeper {
 
 const LEAVES: usize = if cfg!(loom) { 2 } else { 1 << 14 };
 
-/// A two-level bitmap of tokens, with many writers and one reader.
+/// How many marks the log holds.
+const ENTRIES: u32 = if cfg!(loom) { 2 } else { 1 << 12 };
+
+/// The reader says how far it has come after this many marks, so that it seldom writes the writers' line.
+const RELEASE_STEP: u32 = if cfg!(loom) { 1 } else { 128 };
+
+/// With this many marks unread, a token is logged only once more, so that a busy socket cannot fill the log.
+const BACKLOG: u32 = if cfg!(loom) { 1 } else { ENTRIES / 4 };
+
+/// What the writers of a log share.
+#[derive(Default)]
+#[repr(C)]
+struct Tail {
+    /// No entry before this position is free. It is a hint, which a slow writer may move back.
+    next: AtomicU32,
+    /// A position that the reader has passed.
+    released: AtomicU32,
+}
+
+/// The tokens that have been marked, in order of arrival, with many writers and one reader.
 ///
-/// Summary bit `n` covers the leaves `n`, `n + 64`, and so on. Marking is wait-free, cannot
-/// overflow, and relies on no other writer finishing what it began.
+/// A writer adds its token to a log, with one compare-and-swap. If the reader is far behind, it also sets the
+/// token's bit in a two-level bitmap, which cannot overflow. No writer relies on another's finishing what it
+/// began. A token may come out more than once.
 #[repr(C, align(64))]
 pub struct ReadySet {
     /// Whether the reader must be rung.
     pub sleeper: Sleeper,
     retired: AtomicU32,
+    /// Bit `n` covers the leaves `n`, `n + 64`, and so on.
     summary: AtomicU64,
+    tail: Line<Tail>,
+    /// The position of the next entry to read.
+    head: Line<AtomicU32>,
+    /// Each entry holds one more than its position, and a token.
+    log: [AtomicU64; ENTRIES as usize],
     leaves: [AtomicU64; LEAVES],
 }
 
@@ -69,24 +95,106 @@ impl ReadySet {
     /// Marks a token. [`Sleeper::claim_after_mark`] comes next.
     #[inline]
     pub fn mark(&self, token: u32) {
-        let leaf = token as usize / 64 % LEAVES;
-        self.leaves[leaf].fetch_or(1 << (token % 64), Ordering::Release);
-        self.summary.fetch_or(1 << (leaf % 64), Ordering::Release);
+        let released = self.tail.released.load(Ordering::Acquire);
+        let next = self.tail.next.load(Ordering::Relaxed);
+        if next.wrapping_sub(released) >= BACKLOG || !self.try_append(next, token) {
+            self.mark_slowly(token);
+        }
         fence_after_update();
+    }
+
+    #[inline]
+    fn entry(&self, position: u32) -> &AtomicU64 {
+        &self.log[(position % ENTRIES) as usize]
+    }
+
+    /// Writes the entry at a position that is less than a lap ahead of the reader, unless it is written.
+    #[inline]
+    fn try_append(&self, position: u32, token: u32) -> bool {
+        let entry = self.entry(position);
+        let end = position.wrapping_add(1);
+        prefetch::to_write(entry);
+        let old = entry.load(Ordering::Relaxed);
+        let is_free = split(old).0 == end.wrapping_sub(ENTRIES) || old == 0 && position < ENTRIES;
+        if !is_free
+            || entry.compare_exchange(old, join(end, token), Ordering::Release, Ordering::Relaxed).is_err()
+        {
+            return false;
+        }
+        self.tail.next.store(end, Ordering::Relaxed);
+        true
+    }
+
+    /// Looks for the log's end, and writes there if it has room.
+    fn append(&self, token: u32) -> bool {
+        let released = self.tail.released.load(Ordering::Acquire);
+        let hint = self.tail.next.load(Ordering::Relaxed).wrapping_sub(released);
+        // A bound on the search keeps a hostile process from making each of the service's marks slow.
+        let first = if hint <= ENTRIES { hint } else { 0 };
+        let last = ENTRIES.min(first + 2 * RELEASE_STEP);
+        let is_logged = (first..last).any(|ahead| self.try_append(released.wrapping_add(ahead), token));
+        if !is_logged {
+            self.tail.next.store(released.wrapping_add(last), Ordering::Relaxed);
+        }
+        is_logged
+    }
+
+    #[cold]
+    fn mark_slowly(&self, token: u32) {
+        let released = self.tail.released.load(Ordering::Acquire);
+        let backlog = self.tail.next.load(Ordering::Relaxed).wrapping_sub(released);
+        let is_behind = (BACKLOG..=ENTRIES).contains(&backlog);
+        if !is_behind && self.append(token) {
+            return;
+        }
+        let leaf = token as usize / 64 % LEAVES;
+        let bit = 1 << (token % 64);
+        if self.leaves[leaf].fetch_or(bit, Ordering::Release) & bit == 0 && is_behind {
+            self.append(token);
+        }
+        self.summary.fetch_or(1 << (leaf % 64), Ordering::Release);
+    }
+
+    /// The token at a position, if one has been written there.
+    #[inline]
+    fn logged_at(&self, position: u32) -> Option<u32> {
+        let (end, token) = split(self.entry(position).load(Ordering::Acquire));
+        (end == position.wrapping_add(1)).then_some(token)
     }
 
     /// Whether nothing is marked.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.summary.load(Ordering::Relaxed) == 0
+        self.logged_at(self.head.load(Ordering::Relaxed)).is_none()
+            && self.summary.load(Ordering::Relaxed) == 0
     }
 
-    /// Takes the marked tokens. The reader has given out none at or above `bound`.
+    /// Takes the marked tokens, oldest first. The reader has given out none at or above `bound`.
     #[inline]
     pub fn drain(&self, bound: u32, mut visit: impl FnMut(u32)) {
-        if self.is_empty() {
-            return;
+        let first = self.head.load(Ordering::Relaxed);
+        let mut head = first;
+        let mut next = self.logged_at(head);
+        while let Some(token) = next {
+            head = head.wrapping_add(1);
+            next = self.logged_at(head).filter(|_| head.wrapping_sub(first) < ENTRIES);
+            if next != Some(token) && token < bound {
+                visit(token);
+            }
         }
+        if head != first {
+            self.head.store(head, Ordering::Relaxed);
+            if head / RELEASE_STEP != first / RELEASE_STEP {
+                self.tail.released.store(head, Ordering::Release);
+            }
+        }
+        if self.summary.load(Ordering::Relaxed) != 0 {
+            self.drain_bitmap(bound, &mut visit);
+        }
+    }
+
+    #[cold]
+    fn drain_bitmap(&self, bound: u32, visit: &mut dyn FnMut(u32)) {
         let leaves = bound.min(Self::CAPACITY).div_ceil(64);
         for first in ones(self.summary.swap(0, Ordering::Acquire)) {
             // A leaf's bit is set before the summary's, so a leaf that reads empty now has nothing owed.
@@ -112,8 +220,15 @@ impl ReadySet {
 #[cfg(all(test, loom))]
 impl Default for ReadySet {
     fn default() -> Self {
-        let (sleeper, retired, summary, leaves) = Default::default();
-        Self { sleeper, retired, summary, leaves }
+        Self {
+            sleeper: Sleeper::default(),
+            retired: AtomicU32::default(),
+            summary: AtomicU64::default(),
+            tail: Line::default(),
+            head: Line::default(),
+            log: Default::default(),
+            leaves: Default::default(),
+        }
     }
 }
 
@@ -128,23 +243,84 @@ fn ones(mut word: u64) -> impl Iterator<Item = u32> {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
-    use std::collections::BTreeSet;
+    use std::collections::HashSet;
 
     use proptest::prelude::*;
 
     use super::*;
     use crate::Shared;
 
+    fn first_of_each(tokens: impl IntoIterator<Item = u32>) -> Vec<u32> {
+        let mut seen = HashSet::new();
+        tokens.into_iter().filter(|&token| seen.insert(token)).collect()
+    }
+
+    fn drained(set: &ReadySet) -> Vec<u32> {
+        let mut tokens = Vec::new();
+        set.drain(ReadySet::CAPACITY, |token| tokens.push(token));
+        assert!(set.is_empty());
+        first_of_each(tokens)
+    }
+
     proptest! {
+        #![proptest_config(ProptestConfig::with_cases(32))]
         #[test]
-        fn each_marked_token_is_drained_once(tokens in prop::collection::vec(0..ReadySet::CAPACITY, 0..200)) {
+        fn tokens_come_out_in_order_of_arrival(
+            batches in prop::collection::vec(prop::collection::vec(0..3000u32, 0..2000), 1..12),
+        ) {
             let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
-            tokens.iter().for_each(|&token| set.mark(token));
-            let mut drained = Vec::new();
-            set.drain(ReadySet::CAPACITY, |token| drained.push(token));
-            drained.sort_unstable();
-            prop_assert_eq!(drained, Vec::from_iter(BTreeSet::from_iter(tokens)));
-            prop_assert!(set.is_empty());
+            for batch in batches {
+                batch.iter().for_each(|&token| set.mark(token));
+                prop_assert_eq!(drained(&set), first_of_each(batch));
+            }
+        }
+    }
+
+    #[test]
+    fn busy_sockets_do_not_cost_later_ones_their_order() {
+        let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
+        (0..10 * ENTRIES).for_each(|turn| set.mark(5 + turn % 2));
+        [9, 2, 7].into_iter().for_each(|token| set.mark(token));
+        assert_eq!(drained(&set), [5, 6, 9, 2, 7]);
+    }
+
+    #[test]
+    fn no_token_is_lost_when_the_log_is_full() {
+        let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
+        for _ in 0..3 {
+            (0..3 * ENTRIES).rev().for_each(|token| set.mark(token));
+            let tokens = drained(&set);
+            assert_eq!(tokens.len(), 3 * ENTRIES as usize);
+            assert!(
+                tokens[..(ENTRIES - RELEASE_STEP) as usize].is_sorted_by(|earlier, later| earlier > later)
+            );
+        }
+    }
+
+    #[test]
+    fn a_writer_that_was_stopped_holds_up_no_other() {
+        let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
+        for turn in 0..3 * ENTRIES {
+            // It has written its entry long ago, and only now moves the hint.
+            set.tail.next.store(turn.saturating_sub(turn % 700), Ordering::Relaxed);
+            set.mark(turn);
+            assert_eq!(drained(&set), [turn]);
+        }
+    }
+
+    #[test]
+    fn positions_wrap() {
+        let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
+        let start = ENTRIES.wrapping_neg();
+        for position in start.wrapping_sub(ENTRIES)..start {
+            set.entry(position).store(join(position + 1, 0), Ordering::Relaxed);
+        }
+        for word in [&*set.head, &set.tail.next, &set.tail.released] {
+            word.store(start, Ordering::Relaxed);
+        }
+        for _ in 0..3 * ENTRIES {
+            [1, 0].into_iter().for_each(|token| set.mark(token));
+            assert_eq!(drained(&set), [1, 0]);
         }
     }
 }
