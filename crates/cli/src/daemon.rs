@@ -10,14 +10,16 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{child_subreaper, getpid, set_child_subreaper};
 use rustix::thread::{CpuSet, sched_setaffinity};
+use tasio_interpose::seccomp::calls;
 
-use crate::executable;
+use crate::{executable, sandbox};
 
 /// It is set for a program that is pid 1, which would also adopt what its descendants start.
 pub(crate) const UNDER_INIT_VARIABLE: &str = "TASIO_UNDER_INIT";
 
 /// Starts the command, with nothing of this process's but what `prepare` gives it. The process must have one thread.
 pub(crate) fn spawn(prepare: impl FnOnce(&mut Command) -> &mut Command) -> io::Result<()> {
+    check_permitted()?;
     if getpid().is_init() || std::env::var_os(UNDER_INIT_VARIABLE).is_some() {
         return Err(io::Error::other(
             "the program is pid 1, or under one that is, which would become its parent",
@@ -33,6 +35,11 @@ pub(crate) fn spawn(prepare: impl FnOnce(&mut Command) -> &mut Command) -> io::R
     let spawned = in_silent_child(|| detach().and_then(|()| command.spawn().map(drop)));
     set_child_subreaper(reaper)?;
     spawned
+}
+
+/// The process inherits this one's seccomp filters, and other programs may come to depend on it.
+pub(crate) fn check_permitted() -> io::Result<()> {
+    sandbox::permits(&[calls::SOCKETS, calls::DAEMON]).map_err(io::Error::other)
 }
 
 /// After `unshare(CLONE_NEWPID)` the first child is the new namespace's init, and once that has exited the program

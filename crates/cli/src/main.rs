@@ -17,6 +17,7 @@ mod prospects;
 mod recover;
 mod reservation;
 mod run;
+mod sandbox;
 mod serve;
 mod stream;
 mod summary;

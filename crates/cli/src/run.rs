@@ -7,6 +7,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use tasio_interpose::seccomp::calls::Call;
+use tasio_interpose::seccomp::{self, calls};
 use tasio_persist::{Capacity, Directory, Log};
 use tasio_queues::rendezvous::SOCKET_VARIABLE;
 use tasio_service::Error;
@@ -15,7 +17,7 @@ use tasio_summary::Topics;
 use crate::arguments::{Run, ZioPolicy};
 use crate::libraries::{self, SOCKETS, ZIO, is_separator};
 use crate::prospects::{Program, locate};
-use crate::{autostart, daemon, recover, say, summary};
+use crate::{autostart, daemon, recover, sandbox, say, summary};
 
 /// The statuses that `env` and shells give: our own failure, a program that cannot run, and none.
 const FAILED: c_int = 125;
@@ -27,10 +29,16 @@ pub(crate) fn run(arguments: &Run) -> (String, c_int) {
     // The claim lasts until the program's library makes its own.
     let _claim = match arguments.persist.as_deref().map(prepare_to_persist).transpose() {
         Ok(claim) => claim,
-        Err(error) => return (error.to_string(), FAILED),
+        Err(error) => return (error, FAILED),
     };
-    if let Err(error) = prepare(arguments) {
-        return (error.to_string(), FAILED);
+    set(OsStr::from_bytes(seccomp::VARIABLE.to_bytes()), sandbox::filters().to_string());
+    match sandbox::permits(&[calls::COMMAND]).map(|()| prepare(arguments)) {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => return (error.to_string(), FAILED),
+        Err(forbidden) => {
+            say(format!("{forbidden}: the program runs without tasio"));
+            preload(&[]);
+        }
     }
     let Err(error) = exec(&arguments.program);
     let action = format!("run {}", arguments.program[0].display());
@@ -41,14 +49,24 @@ pub(crate) fn run(arguments: &Run) -> (String, c_int) {
     (error.to_string(), status)
 }
 
-fn prepare_to_persist(path: &Path) -> Result<Directory, tasio_persist::Error> {
-    let directory = recover::claim(path)?;
+fn prepare_to_persist(path: &Path) -> Result<Directory, String> {
+    // To run the program anyway would show it files that lack what an earlier run has left in the log.
+    sandbox::permits(&[calls::COMMAND, calls::ZIO]).map_err(|forbidden| {
+        let remedy = "allow that call, or use `tasio recover` outside the filter and leave out --persist";
+        Error::new(format!("persist in {}", path.display()), forbidden, remedy).to_string()
+    })?;
+    let directory = recover::claim(path).map_err(|error| error.to_string())?;
     match Log::check_room(&directory, Capacity::STANDARD) {
         Ok(()) => set("TASIO_PERSIST", path.canonicalize().as_deref().unwrap_or(path)),
         Err(error @ tasio_persist::Error::FileSystem(_)) => say(error),
-        Err(error) => return Err(error),
+        Err(error) => return Err(error.to_string()),
     }
     Ok(directory)
+}
+
+/// Whether a part of tasio may be used. If not, says what follows.
+fn is_permitted(calls: &'static [Call], otherwise: &str) -> bool {
+    sandbox::permits(&[calls]).map_err(|forbidden| say(format!("{forbidden}: {otherwise}"))).is_ok()
 }
 
 fn prepare(arguments: &Run) -> Result<(), Error> {
@@ -63,35 +81,38 @@ fn prepare(arguments: &Run) -> Result<(), Error> {
     if rustix::process::getpid().is_init() {
         set(daemon::UNDER_INIT_VARIABLE, "1");
     }
-    if arguments.summary {
-        let (variable, value) = summary::start(Topics { tcp: !arguments.no_tcp, zio: !arguments.no_zio });
+    let tcp = !arguments.no_tcp && is_permitted(calls::SOCKETS, "TCP stays on the kernel");
+    let zio = !arguments.no_zio && is_permitted(calls::ZIO, "zIO stays off");
+    if arguments.summary && is_permitted(calls::SUMMARY, "there will be no summary") {
+        let (variable, value) = summary::start(Topics { tcp, zio });
         set(variable, value);
     }
     if hindrance.is_some_and(|hindrance| hindrance.refuses_preload()) {
         return Ok(());
     }
     // zIO's goes first, so that it sees a program's buffers before the sockets do.
-    let wanted = [(ZIO, !arguments.no_zio), (SOCKETS, !arguments.no_tcp)];
+    let wanted = [(ZIO, zio), (SOCKETS, tcp)];
     let libraries = wanted.iter().filter(|(_, wanted)| *wanted).map(|(name, _)| libraries::find(name));
-    let preload = preload_list(
-        &libraries.collect::<Result<Vec<_>, _>>()?,
-        &std::env::var_os("LD_PRELOAD").unwrap_or_default(),
-    );
+    let libraries = libraries.collect::<Result<Vec<_>, _>>()?;
     if let Some(report) = &arguments.report {
         set("TASIO_REPORT", open_report(report)?);
     }
     if let Some(policy) = arguments.zio_policy {
         set("TASIO_ZIO_POLICY", if matches!(policy, ZioPolicy::Always) { "always" } else { "auto" });
     }
-    if !arguments.no_tcp {
+    if tcp {
         match autostart::find_or_start() {
             // Naming it keeps the program's children on this service after they change user.
             Ok(socket) => set(SOCKET_VARIABLE, socket),
             Err(cause) => say(format!("{cause}: TCP stays on the kernel")),
         }
     }
-    set("LD_PRELOAD", preload);
+    preload(&libraries);
     Ok(())
+}
+
+fn preload(libraries: &[PathBuf]) {
+    set("LD_PRELOAD", preload_list(libraries, &std::env::var_os("LD_PRELOAD").unwrap_or_default()));
 }
 
 fn set(variable: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {

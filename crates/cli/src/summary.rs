@@ -41,6 +41,7 @@ fn variable(collector: Collector<'_>) -> (&'static OsStr, String) {
 
 /// Gives the abstract name of the helper's socket.
 fn start_helper(topics: Topics) -> io::Result<String> {
+    daemon::check_permitted()?;
     // The helper needs such a descriptor to learn of the program's end.
     drop(pidfd_open(getpid(), PidfdFlags::empty())?);
     let socket = UnixDatagram::unbound()?;

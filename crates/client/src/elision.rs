@@ -25,14 +25,26 @@ static HAS_SHARED: AtomicBool = AtomicBool::new(false);
 
 /// Finds zIO, for the connections that are made from now on. It takes the dynamic loader's lock.
 pub fn look_for_zio() {
-    ZIO.get_or_init(|| {
-        // SAFETY: the name is a C string. What bears it begins with a version in every release, is a
-        // `Hooks` in this one, and is in a library that is never unloaded.
-        unsafe {
-            let hooks = libc::dlsym(libc::RTLD_DEFAULT, HOOKS.as_ptr());
+    // SAFETY: the name is a C string, and `dlsym` gives its symbol's address.
+    unsafe {
+        use_zio(|name| {
+            let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
             libc::dlerror();
-            hooks.cast::<u32>().as_ref().filter(|&&version| version == ABI_VERSION).map(|_| &*hooks.cast())
-        }
+            Some(address)
+        });
+    }
+}
+
+/// The same, for a library that has its own way to find a symbol.
+///
+/// # Safety
+/// `find` gives the address of the symbol that it is asked for, or null.
+pub unsafe fn use_zio(find: impl FnOnce(&std::ffi::CStr) -> Option<*mut c_void>) {
+    // SAFETY: what bears that name begins with a version in every release, is a `Hooks` in this one, and is
+    // in a library that is never unloaded.
+    ZIO.get_or_init(|| unsafe {
+        let hooks = find(HOOKS)?;
+        hooks.cast::<u32>().as_ref().filter(|&&version| version == ABI_VERSION).map(|_| &*hooks.cast())
     });
 }
 

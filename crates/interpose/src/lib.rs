@@ -2,7 +2,8 @@
 //!
 //! | Need | Item |
 //! |---|---|
-//! | Call the function that a door stands in front of | [`next!`], [`before!`] |
+//! | Call the function that a door stands in front of | [`next!`], [`before!`], [`loader`] |
+//! | Keep out of a process that it could harm | [`is_active`], [`seccomp`] |
 //! | Allocate without the program's `malloc` | [`PrivateAllocator`], [`map_aside`] |
 //! | Keep per-thread state without `__tls_get_addr` | [`initial_exec!`], [`Guard`], [`errno`] |
 //! | Hold descriptors that the program cannot close | [`hidden`] |
@@ -14,16 +15,22 @@
 
 mod allocator;
 mod before;
+mod by_name;
+mod checkers;
 mod environment;
 pub mod errno;
 mod guard;
 mod held;
 pub mod hidden;
 mod lifecycle;
+pub mod loader;
 mod mapping;
+mod mode;
 mod next;
+pub mod raw;
 pub mod report;
 mod reserve;
+pub mod seccomp;
 mod shared;
 mod summary;
 mod tls;
@@ -31,8 +38,9 @@ mod tls;
 pub use allocator::PrivateAllocator;
 pub use environment::variable;
 pub use guard::Guard;
-pub use lifecycle::{at_exit, borrows_memory};
-pub use mapping::{address_aside, map_aside};
+pub use lifecycle::{at_exit, borrows_memory, has_started};
+pub use mapping::{address_aside, map_aside, page_size};
+pub use mode::{inherited_a_filter, is_active};
 pub use reserve::is_short_of_memory;
 pub use summary::before_seccomp_filter;
 pub use tls::ThreadLocal;
@@ -40,6 +48,8 @@ pub use tls::ThreadLocal;
 /// What the macros expand to. Not for direct use.
 #[doc(hidden)]
 pub mod macro_support {
+    pub use crate::by_name::{redirect, redirect_to_own_doors};
+    pub use crate::checkers::{Visitor, iterate_objects};
     pub use crate::lifecycle::{destruct, finish, start};
     pub use crate::next::Symbol;
 }

@@ -4,10 +4,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use crate::mode::{Mode, is_active};
+use crate::report::Section;
 use crate::shared::SHARED;
-use crate::{errno, next, report};
+use crate::{by_name, errno, next, report};
 
-/// Makes the calling crate a preloadable library whose constructor is `$start`, a `fn()`.
+/// Makes the calling crate a preloadable library. Its constructor is `$start`, a `fn()`, which runs only
+/// if the library [is active](crate::is_active). `$section` is its [part of the report](report::Section).
 ///
 /// It installs the [`PrivateAllocator`](crate::PrivateAllocator), resolves every [`next!`] before
 /// `$start` runs, and exports the `_exit`, `_Exit` and `quick_exit` doors, so that the
@@ -15,9 +18,9 @@ use crate::{errno, next, report};
 /// before `$start` has run.
 #[macro_export]
 macro_rules! library {
-    ($start:path) => {
+    ($start:path, $section:ident) => {
         const _: () = {
-            use ::core::ffi::c_int;
+            use ::core::ffi::{c_int, c_void};
 
             #[global_allocator]
             static ALLOCATOR: $crate::PrivateAllocator = $crate::PrivateAllocator;
@@ -26,7 +29,7 @@ macro_rules! library {
             #[unsafe(link_section = ".init_array")]
             static CONSTRUCTOR: extern "C" fn() = {
                 extern "C" fn construct() {
-                    $crate::macro_support::start($start);
+                    $crate::macro_support::start($start, $crate::report::Section::$section);
                 }
                 construct
             };
@@ -34,6 +37,20 @@ macro_rules! library {
             #[used]
             #[unsafe(link_section = ".fini_array")]
             static DESTRUCTOR: extern "C" fn() = $crate::macro_support::destruct;
+
+            // A constructor that runs before ours may look a function up.
+            $crate::before!(|_| $crate::macro_support::redirect() => dlopen, dlsym, dlvsym);
+
+            #[unsafe(no_mangle)]
+            extern "C" fn tasio_redirect_libc() {
+                $crate::macro_support::redirect_to_own_doors($crate::report::Section::$section);
+            }
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C-unwind" fn dl_iterate_phdr(visit: $crate::macro_support::Visitor, data: *mut c_void) -> c_int {
+                // SAFETY: these are the program's arguments.
+                unsafe { $crate::macro_support::iterate_objects(visit, data) }
+            }
 
             $crate::library!(@exit _exit);
             $crate::library!(@exit _Exit);
@@ -51,6 +68,7 @@ macro_rules! library {
 }
 
 static AT_EXIT: OnceLock<fn()> = OnceLock::new();
+static STARTED: AtomicBool = AtomicBool::new(false);
 static FINISHED: AtomicBool = AtomicBool::new(false);
 
 /// Sets this library's one exit hook. It runs once, after the program's `atexit` handlers or in
@@ -71,16 +89,30 @@ pub(crate) fn pid() -> i32 {
 }
 
 /// The body of a library's constructor.
-pub fn start(library: fn()) {
+pub fn start(library: fn(), section: Section) {
     errno::preserved(|| {
         next::resolve_all();
+        STARTED.store(true, SeqCst);
+        let mode = Mode::decided();
+        if !mode.contains(Mode::REPORT) {
+            return;
+        }
         if SHARED.pid.swap(pid(), SeqCst) == 0 {
             report::open();
         }
         // SAFETY: the handler only stores to atomics. Being first, it runs before the library's own.
         unsafe { libc::pthread_atfork(None, None, Some(enter_child)) };
-        library();
+        if is_active(section) {
+            library();
+            by_name::redirect();
+        }
     });
+}
+
+/// Whether this library's constructor has been called, and so every [`next!`] is resolved.
+#[inline]
+pub fn has_started() -> bool {
+    STARTED.load(SeqCst)
 }
 
 extern "C" fn enter_child() {

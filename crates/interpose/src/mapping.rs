@@ -14,6 +14,12 @@ const STEP: usize = 64 << 10;
 
 static CURSOR: AtomicUsize = AtomicUsize::new(0);
 
+/// The size of a page. `rustix` would ask the kernel through `prctl`, or read it from `/proc`.
+pub fn page_size() -> usize {
+    // SAFETY: it has no preconditions, and only reads what the loader has kept.
+    usize::try_from(unsafe { libc::getauxval(libc::AT_PAGESZ) }).unwrap_or(STEP)
+}
+
 /// An address to ask for, for a mapping of this size.
 ///
 /// Left to itself the kernel would fill a hole that the program has just made, and is about to map

@@ -1,10 +1,10 @@
 //! Finding the definition that an interposed function hides.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use crate::errno;
+use crate::{errno, loader};
 
 /// The next definition of a C function, as an `unsafe extern "C-unwind" fn`.
 ///
@@ -33,13 +33,13 @@ macro_rules! next {
 #[repr(C)]
 pub struct Symbol {
     address: AtomicPtr<c_void>,
-    name: &'static str,
+    name: &'static CStr,
 }
 
 impl Symbol {
     /// `name` ends in a NUL.
     pub const fn new(name: &'static str) -> Self {
-        assert!(name.as_bytes()[name.len() - 1] == 0);
+        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("the name is no C string") };
         Self { address: AtomicPtr::new(ptr::null_mut()), name }
     }
 
@@ -57,14 +57,7 @@ impl Symbol {
 
     #[cold]
     fn resolve(&self) -> *mut c_void {
-        // SAFETY: `new` checked that the name ends in a NUL.
-        let mut address =
-            errno::preserved(|| unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast::<c_char>()) });
-        if address.is_null() {
-            // SAFETY: no arguments. This clears an error that the program would take for its own.
-            errno::preserved(|| unsafe { libc::dlerror() });
-            address = missing as *mut c_void;
-        }
+        let address = loader::next_definition(self.name).unwrap_or(missing as *mut c_void);
         self.address.store(address, Relaxed);
         address
     }
@@ -78,8 +71,7 @@ extern "C" fn missing() -> isize {
 // Each library must see its own section's bounds, never another's.
 std::arch::global_asm!(".hidden __start_tasio_next", ".hidden __stop_tasio_next");
 
-/// Resolves every symbol that this library names, since `dlsym` locks and allocates, and a first use
-/// may be in a signal handler or a `vfork` child.
+/// Resolves every symbol that this library names, before the program can load and unload libraries.
 pub(crate) fn resolve_all() {
     unsafe extern "C" {
         static __start_tasio_next: u8;

@@ -10,9 +10,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 
 use crate::held::Held;
+use crate::mode::Mode;
 use crate::shared::SHARED;
 use crate::summary::Summary;
 use crate::{hidden, variable};
@@ -26,9 +27,11 @@ pub enum Section {
     Zio,
 }
 
-/// Each section's name, and the counters that read zero when its library is not loaded.
-const SECTIONS: [(&str, &[&str]); 2] =
-    [("tcp", &["accelerated", "kernel"]), ("zio", &["elided_bytes", "filled_bytes", "faults"])];
+/// Each section's name, and the counters that read zero when its library is not at work.
+const SECTIONS: [(Section, &str, &[&str]); 2] = [
+    (Section::Tcp, "tcp", &["accelerated", "kernel"]),
+    (Section::Zio, "zio", &["elided_bytes", "filled_bytes", "faults"]),
+];
 
 /// How a library is called by another, which another compiler may have built.
 type Writer = extern "C" fn(&mut Fields);
@@ -145,11 +148,18 @@ impl Write for Text<'_> {
 fn compose(writers: [Option<Writer>; 2]) -> Fields {
     let mut line = Fields { len: 1, limit: CAPACITY, bytes: [b'{'; CAPACITY] };
     line.number("pid", crate::lifecycle::pid().cast_unsigned().into());
-    for ((name, counters), writer) in SECTIONS.into_iter().zip(writers) {
+    for ((section, name, counters), writer) in SECTIONS.into_iter().zip(writers) {
         line.limit = line.len + SECTION_CAPACITY;
         line.object(name, |fields| match writer {
             Some(writer) => writer(fields),
-            None => counters.iter().for_each(|counter| _ = fields.number(counter, 0)),
+            None => {
+                for counter in counters {
+                    fields.number(counter, 0);
+                }
+                if let Some(reason) = Mode::decided().reason_to_be_off(section) {
+                    fields.text("off", reason);
+                }
+            }
         });
     }
     line.bytes[line.len..][..2].copy_from_slice(b"}\n");
@@ -159,12 +169,14 @@ fn compose(writers: [Option<Writer>; 2]) -> Fields {
 
 fn open_for_append(path: &CStr) -> Option<OwnedFd> {
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOCTTY;
-    rustix::fs::open(path, flags | OFlags::NONBLOCK, Mode::from_raw_mode(0o666)).ok()
+    rustix::fs::open(path, flags | OFlags::NONBLOCK, rustix::fs::Mode::from_raw_mode(0o666)).ok()
 }
 
 pub(crate) fn open() {
     let state = &SHARED.report;
-    state.summary.open();
+    if Mode::decided().contains(Mode::SUMMARY) {
+        state.summary.open();
+    }
     if let Some(path) = variable(c"TASIO_REPORT") {
         state.path.store(path.to_owned().into_raw(), SeqCst);
         open_for_append(path).into_iter().for_each(|file| state.file.keep(file));

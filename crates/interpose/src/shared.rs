@@ -1,6 +1,6 @@
 //! The state that all of tasio's libraries in one process share.
 
-use std::sync::atomic::AtomicI32;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
 
 use crate::{hidden, report};
 
@@ -9,12 +9,21 @@ use crate::{hidden, report};
 pub(crate) struct Shared {
     /// The process that this memory belongs to, or 0 before the first library starts.
     pub(crate) pid: AtomicI32,
+    /// The bits of a `Mode`.
+    pub(crate) mode: AtomicU8,
+    /// Whether libc's symbols have been led to the doors.
+    pub(crate) redirected: AtomicBool,
     pub(crate) hidden: hidden::Table,
     pub(crate) report: report::State,
 }
 
 /// Every library exports this symbol and reaches it through its global offset table, so all use the
 /// copy in the library that was loaded first.
-#[unsafe(export_name = "tasio_shared_state_v2")]
-pub(crate) static SHARED: Shared =
-    Shared { pid: AtomicI32::new(0), hidden: hidden::Table::new(), report: report::State::new() };
+#[unsafe(export_name = "tasio_shared_state_v3")]
+pub(crate) static SHARED: Shared = Shared {
+    pid: AtomicI32::new(0),
+    mode: AtomicU8::new(0),
+    redirected: AtomicBool::new(false),
+    hidden: hidden::Table::new(),
+    report: report::State::new(),
+};

@@ -38,7 +38,7 @@ fn try_pipe(pipe: c_int, bytes: Bytes<'_>, events: i16) -> Result<usize, Errno> 
         let part = iovec { iov_base: bytes.as_ptr().cast(), iov_len: len };
         let arguments = [pipe as usize, (&raw const part).addr(), 1, usize::MAX, 0, flags as usize];
         // SAFETY: the range is shared memory that this call has reserved, or holds.
-        unsafe { kernel::raw(number, &arguments) }
+        unsafe { tasio_interpose::raw::syscall(number, &arguments) }
     };
     match call(bytes.len(), RWF_NOWAIT) {
         // Named pipes, and all before Linux 6.4, must be asked first.

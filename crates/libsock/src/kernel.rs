@@ -1,29 +1,18 @@
 //! System calls on the program's descriptors that must not pass through any door or be cancelled.
 
-use std::ffi::{c_int, c_long};
+use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use tasio_client::Errno;
-use tasio_interpose::{errno, next};
 
 /// Makes a system call, with each argument as a word. It is unsafe, as the call is.
 macro_rules! syscall {
     ($number:ident $(, $argument:expr)*) => {
-        $crate::kernel::raw(libc::$number, &[$($argument as usize),*])
+        tasio_interpose::raw::syscall(libc::$number, &[$($argument as usize),*])
     };
 }
 pub(crate) use syscall;
-
-/// # Safety
-/// As the system call.
-#[inline]
-pub(crate) unsafe fn raw(number: c_long, given: &[usize]) -> Result<usize, Errno> {
-    let [a, b, c, d, e, f] = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
-    // SAFETY: this is its signature, and the caller vouches for the arguments.
-    let result = unsafe { next!(syscall: fn(c_long, ...) -> c_long)(number, a, b, c, d, e, f) };
-    result.try_into().map_err(|_| Errno::from_raw_os_error(errno::get()))
-}
 
 /// A descriptor that the program has named, for the length of its call.
 #[inline]

@@ -44,13 +44,22 @@ mod thread;
 mod travel;
 mod wait;
 
-tasio_interpose::library!(start);
+use tasio_interpose::loader;
+
+tasio_interpose::library!(start, Tcp);
+
+/// Whether the library does more in this process than pass calls on.
+#[inline(always)]
+fn is_active() -> bool {
+    tasio_interpose::is_active(tasio_interpose::report::Section::Tcp)
+}
 
 fn start() {
     report::start();
     fork::start();
     door::inside(|| {
-        tasio_client::look_for_zio();
+        // SAFETY: it is the address of the symbol that the function asks for.
+        unsafe { tasio_client::use_zio(loader::first_definition) };
         stdio::start();
         service::start();
         travel::adopt_inherited();

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use libc::FILE;
 use rustix::mm::{MprotectFlags, mprotect};
-use tasio_interpose::next;
+use tasio_interpose::{loader, next, page_size};
 
 use crate::doors::{data, descriptors};
 use crate::kernel;
@@ -26,11 +26,10 @@ const ERROR_SEEN: c_int = 0x20;
 
 static ADDRESSES: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
-/// Finds the tables. `dlsym` takes locks, so this is done at load.
+/// Finds the tables.
 pub(crate) fn start() {
     for (name, address) in TABLES.iter().zip(&ADDRESSES) {
-        // SAFETY: the name is a C string.
-        address.store(unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }.expose_provenance(), Relaxed);
+        address.store(loader::next_definition(name).map_or(0, <*mut c_void>::expose_provenance), Relaxed);
     }
 }
 
@@ -59,7 +58,7 @@ pub(crate) fn reroute() {
 fn overwrite(entry: &AtomicUsize, value: usize) {
     // FUTEX_WAKE_OP, adding zero to the word: it fails, and does not fault, if that is read-only.
     const ADD_NOTHING: usize = 1 << 28;
-    let (size, word) = (rustix::param::page_size(), entry.as_ptr());
+    let (size, word) = (page_size(), entry.as_ptr());
     let page = word.map_addr(|address| address / size * size).cast::<c_void>();
     // SAFETY: the probe changes nothing, and the page holds data alone, so it stays readable throughout.
     unsafe {

@@ -66,7 +66,7 @@ impl BareThread {
         let (process, thread) = (getpid().as_raw_nonzero().get().cast_unsigned(), self.last.load(SeqCst));
         // SAFETY: signal 0 only asks whether the thread exists.
         let exists =
-            || unsafe { raw::syscall(libc::SYS_tgkill, [process as usize, thread as usize, 0, 0]) }.is_ok();
+            || unsafe { raw::syscall(libc::SYS_tgkill, &[process as usize, thread as usize]) }.is_ok();
         // A debugger can keep a dead thread listed, so the wait is bounded.
         (0..2000).take_while(|_| thread != 0 && exists()).for_each(raw::give_way);
         self.last.store(0, SeqCst);
@@ -83,5 +83,5 @@ impl BareThread {
 pub(crate) fn leave_shared_descriptors() -> Result<(), Errno> {
     let everything = [0, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize, 0];
     // SAFETY: with this flag the descriptors are closed for this thread alone.
-    unsafe { raw::syscall(libc::SYS_close_range, everything) }.map(drop)
+    unsafe { raw::syscall(libc::SYS_close_range, &everything) }.map(drop)
 }

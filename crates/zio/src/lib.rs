@@ -62,11 +62,16 @@ use tasio_interpose::report;
 /// A range of addresses.
 type Range = std::ops::Range<usize>;
 
-tasio_interpose::library!(start);
+tasio_interpose::library!(start, Zio);
+
+/// Whether the library does more in this process than pass calls on.
+#[inline(always)]
+fn is_active() -> bool {
+    tasio_interpose::is_active(report::Section::Zio)
+}
 
 fn start() {
     pages::learn_size();
-    threads::find_flag();
     policy::configure();
     doors::start();
     persist::start();

@@ -12,10 +12,7 @@ use crate::{Range, raw};
 static SIZE: AtomicUsize = AtomicUsize::new(4096);
 
 pub(crate) fn learn_size() {
-    // SAFETY: this only reads the auxiliary vector.
-    if let Ok(size @ 1..) = usize::try_from(unsafe { libc::getauxval(libc::AT_PAGESZ) }) {
-        SIZE.store(size, Relaxed);
-    }
+    SIZE.store(tasio_interpose::page_size(), Relaxed);
 }
 
 #[inline]
@@ -51,7 +48,7 @@ pub(crate) fn resident(pages: &Range) -> usize {
     let mut flags = vec![0u8; pages.len() / size()];
     // SAFETY: there is one flag for each page. Those that are not mapped stay zero.
     let _ = unsafe {
-        raw::syscall(libc::SYS_mincore, [pages.start, pages.len(), flags.as_mut_ptr().expose_provenance(), 0])
+        raw::syscall(libc::SYS_mincore, &[pages.start, pages.len(), flags.as_mut_ptr().expose_provenance()])
     };
     flags.iter().filter(|&flag| flag & 1 != 0).count() * size()
 }

@@ -32,8 +32,6 @@ pub(crate) const GRANULE: usize = 64 << 10;
 
 static ALWAYS: AtomicBool = AtomicBool::new(false);
 
-static TRUSTS_SECCOMP: AtomicBool = AtomicBool::new(false);
-
 static SHARES_WITH_SOCKETS: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn configure() {
@@ -41,7 +39,6 @@ pub(crate) fn configure() {
     let setting =
         |name: &CStr| unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
     ALWAYS.store(setting(c"TASIO_ZIO_POLICY") == Some(c"always"), Relaxed);
-    TRUSTS_SECCOMP.store(setting(c"TASIO_ZIO_SECCOMP") == Some(c"allow"), Relaxed);
     SHARES_WITH_SOCKETS.store(setting(c"TASIO_ZIO_SOCKETS") != Some(c"copy"), Relaxed);
 }
 
@@ -49,11 +46,6 @@ pub(crate) fn configure() {
 #[inline]
 pub(crate) fn shares_with_sockets() -> bool {
     SHARES_WITH_SOCKETS.load(Relaxed)
-}
-
-/// Whether the user says that the filter which the process inherited kills for none of our calls.
-pub(crate) fn trusts_seccomp() -> bool {
-    TRUSTS_SECCOMP.load(Relaxed)
 }
 
 pub(crate) fn always() -> bool {

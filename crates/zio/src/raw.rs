@@ -1,29 +1,12 @@
 //! What must bypass libc and `rustix` lacks. Nothing here uses thread-local storage.
 
 use std::arch::asm;
-use std::ffi::{c_int, c_long};
+use std::ffi::c_int;
 use std::os::fd::{IntoRawFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::time::{ClockId, Timespec, clock_gettime};
-
-/// A system call that leaves `errno` alone.
-///
-/// # Safety
-/// That of the call.
-pub(crate) unsafe fn syscall(number: c_long, [a, b, c, d]: [usize; 4]) -> Result<usize, Errno> {
-    let result: isize;
-    // SAFETY: the kernel's calling convention; the caller answers for the call itself.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d,
-            lateout("rcx") _, lateout("r11") _, options(nostack));
-        #[cfg(target_arch = "aarch64")]
-        asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c, in("x3") d,
-            options(nostack));
-    }
-    outcome(result as i64)
-}
+pub(crate) use tasio_interpose::raw::syscall;
 
 /// Splits the kernel's "count or negated error".
 pub(crate) fn outcome(result: i64) -> Result<usize, Errno> {
@@ -85,7 +68,7 @@ fn change_signal_mask(how: c_int, new: u64) -> u64 {
     let (new, out) = ((&raw const new).expose_provenance(), (&raw mut old).expose_provenance());
     // SAFETY: both masks are as large as the kernel's.
     let _ = unsafe {
-        syscall(libc::SYS_rt_sigprocmask, [how.cast_unsigned() as usize, new, out, size_of::<u64>()])
+        syscall(libc::SYS_rt_sigprocmask, &[how.cast_unsigned() as usize, new, out, size_of::<u64>()])
     };
     old
 }

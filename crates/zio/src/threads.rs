@@ -1,27 +1,21 @@
 //! Whether the program has other threads.
 
-use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 
-/// glibc's `__libc_single_threaded`, or null if it cannot be trusted. The handler does not count in it.
-static FLAG: AtomicPtr<AtomicU8> = AtomicPtr::new(ptr::null_mut());
-
-pub(crate) fn find_flag() {
-    // SAFETY: the name is a C string. Before glibc 2.32 the look-up fails, and its error is cleared.
-    unsafe {
-        FLAG.store(libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()).cast(), Relaxed);
-        libc::dlerror();
-    }
+unsafe extern "C" {
+    /// Not zero while libc has only ever had one thread. The handler does not count in it.
+    safe static __libc_single_threaded: AtomicU8;
 }
+
+static HAS_UNCOUNTED: AtomicBool = AtomicBool::new(false);
 
 /// Notes a thread made by `clone`.
 pub(crate) fn note_uncounted() {
-    FLAG.store(ptr::null_mut(), Relaxed);
+    HAS_UNCOUNTED.store(true, Relaxed);
 }
 
 #[inline]
 pub(crate) fn is_alone() -> bool {
-    // SAFETY: the flag is a byte in libc.
-    unsafe { FLAG.load(Relaxed).as_ref() }.is_some_and(|flag| flag.load(Relaxed) != 0)
+    __libc_single_threaded.load(Relaxed) != 0 && !HAS_UNCOUNTED.load(Relaxed)
 }

@@ -71,7 +71,7 @@ fn open_device(flags: UserfaultfdFlags) -> Result<OwnedFd, Errno> {
     let device = rustix::fs::open(c"/dev/userfaultfd", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
     let arguments = [number(device.as_fd()), USERFAULTFD_IOC_NEW as usize, flags.bits() as usize, 0];
     // SAFETY: this request takes flags, not a pointer.
-    let fd = unsafe { raw::syscall(libc::SYS_ioctl, arguments) };
+    let fd = unsafe { raw::syscall(libc::SYS_ioctl, &arguments) };
     raw::close(device);
     // SAFETY: the request returns a new descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(RawFd::try_from(fd?).map_err(|_| Errno::BADF)?) })
@@ -90,7 +90,7 @@ impl Userfault<'_> {
     fn control(self, request: u32, words: &mut [u64]) -> Result<(), Errno> {
         let arguments = [number(self.0), request as usize, words.as_mut_ptr().expose_provenance(), 0];
         // SAFETY: each caller passes as many words as its request has.
-        unsafe { raw::syscall(libc::SYS_ioctl, arguments) }.map(drop)
+        unsafe { raw::syscall(libc::SYS_ioctl, &arguments) }.map(drop)
     }
 
     /// A request whose last word reports progress. Returns the bytes done, if there were any.

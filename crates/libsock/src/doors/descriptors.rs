@@ -125,7 +125,7 @@ doors! {
         }
     };
 
-    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int = |_real| close_between(first, last, flags);
+    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int = |real| close_between(first, last, flags);
 
     fn dup(old: c_int) -> c_int = |real| if hidden::is_hidden(old) { fail(Errno::BADF) } else { duplicated(old, real()) };
 

@@ -1,6 +1,7 @@
 //! The C functions that the library exports. Each converts its arguments, and no more.
 
-/// Declares doors. In each body, the closure that it names makes the same call on libc.
+/// Declares doors. In each body, the closure that it names makes the same call on libc. A
+/// library that is not active makes only that call.
 ///
 /// A variadic function is declared with the most arguments that it takes, all of them words, which
 /// the ABIs of x86-64 and AArch64 pass alike.
@@ -18,7 +19,7 @@ macro_rules! doors {
             // SAFETY: the program keeps the C function's contract, which is all that a body relies on.
             unsafe {
                 let $real = || tasio_interpose::next!($name: fn($($type),*) -> $returns)($($argument),*);
-                $body
+                if $crate::is_active() { $body } else { $real() }
             }
         }
     };

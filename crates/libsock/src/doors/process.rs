@@ -15,7 +15,7 @@ pub(super) fn before_exec() {
 
 before!(|_| before_exec() => execve, execveat, fexecve, execv, execvp, execvpe, execl, execlp, execle);
 before!(|_| before_exec() => posix_spawn, posix_spawnp, pidfd_spawn, pidfd_spawnp, system, popen);
-before!(|_| thread::note_vfork() => vfork, __vfork);
+before!(|_| if crate::is_active() { thread::note_vfork() } => vfork, __vfork);
 
 /// Runs a call that forks without running the handlers that `fork` would.
 pub(super) fn forking<R: Default + PartialEq>(real: impl FnOnce() -> R) -> R {
@@ -54,13 +54,22 @@ unsafe extern "C-unwind" fn enter_clone(start: *mut c_void) -> c_int {
     }
 }
 
-doors! {
-    // The program's libraries are constructed before a preloaded one.
-    fn __register_atfork(prepare: usize, parent: usize, child: usize, library: usize) -> c_int = |real| {
-        fork::start();
-        real()
-    };
+/// The program's libraries are constructed before a preloaded one, and may even run before libc has started.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn __register_atfork(
+    prepare: usize,
+    parent: usize,
+    child: usize,
+    library: usize,
+) -> c_int {
+    fork::start();
+    // SAFETY: this is its signature, and these are the program's arguments.
+    unsafe {
+        next!(__register_atfork: fn(usize, usize, usize, usize) -> c_int)(prepare, parent, child, library)
+    }
+}
 
+doors! {
     fn _Fork() -> c_int = |real| forking(real);
 
     fn clone(entry: Option<Entry>, stack: usize, flags: c_int, argument: *mut c_void, parent_id: usize, tls: usize, child_id: usize) -> c_int = |real| {

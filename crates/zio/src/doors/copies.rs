@@ -11,7 +11,10 @@ use crate::{copy, policy};
 
 type Copy = unsafe extern "C-unwind" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
 
-static THRESHOLD: AtomicUsize = AtomicUsize::new(usize::MAX);
+/// The smallest copy that may be elided, or zero while the library is not at work. A crash handler that
+/// tests anonymous memory copies meanwhile, so this is in `.data`, which a file backs.
+#[unsafe(link_section = ".data")]
+static THRESHOLD: AtomicUsize = AtomicUsize::new(0);
 /// libc's `memmove`, which is also its `memcpy` on x86-64.
 static REAL: AtomicPtr<()> = AtomicPtr::new(early_copy as *mut ());
 
@@ -21,8 +24,8 @@ pub(super) fn start() {
     THRESHOLD.store(policy::threshold(), Relaxed);
 }
 
-/// Serves the constructors that run before ours. They may be inside an allocator that `dlsym` would
-/// call, so this looks nothing up, and reaches libc's copy by a name that has no door.
+/// Serves the constructors that run before ours. Looking a function up may itself copy, so this reaches
+/// libc's copy by a name that has no door.
 unsafe extern "C-unwind" fn early_copy(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
     unsafe extern "C-unwind" {
         fn bcopy(from: *const c_void, to: *mut c_void, len: usize);
@@ -70,14 +73,27 @@ macro_rules! copy_doors {
     ($($name:ident, $checked:ident;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
+            /// A sanitizer behind us checks the copy, so it gets the very function that was called.
+            #[cold]
+            unsafe extern "C-unwind" fn pass_on(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
+                let next = || next!($name: fn(*mut c_void, *const c_void, usize) -> *mut c_void);
+                // SAFETY: the program passed these buffers.
+                unsafe { if tasio_interpose::has_started() { next()(to, from, len) } else { early_copy(to, from, len) } }
+            }
             // SAFETY: the program passed these buffers.
-            unsafe { any_copy(to, from, len) }
+            unsafe {
+                match THRESHOLD.load(Relaxed) {
+                    threshold if len < threshold => real_copy(to, from, len),
+                    0 => pass_on(to, from, len),
+                    _ => large_copy(to, from, len),
+                }
+            }
         }
 
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $checked(to: *mut c_void, from: *const c_void, len: usize, room: usize) -> *mut c_void {
             // SAFETY: the program passed these buffers.
-            unsafe { if len > room { __chk_fail() } else { any_copy(to, from, len) } }
+            unsafe { if len > room { __chk_fail() } else { $name(to, from, len) } }
         }
     )*};
 }

@@ -32,7 +32,8 @@ pub(crate) fn start() {
     HAS_STARTED.store(true, Relaxed);
 }
 
-/// False while other libraries' constructors run before ours, which reads the settings.
+/// False while other libraries' constructors run before ours, which reads the settings. It stays so
+/// if the library is not active.
 fn has_started() -> bool {
     HAS_STARTED.load(Relaxed)
 }
@@ -42,7 +43,7 @@ fn has_started() -> bool {
 #[inline]
 pub(crate) fn enter() -> Option<Guard> {
     // Our threads have no thread-local storage to keep a guard in.
-    if critical::on_own_stack() || crate::signals::is_suspended() {
+    if critical::on_own_stack() || crate::signals::is_suspended() || !has_started() {
         return None;
     }
     engine::restore_spans_in_child();

@@ -155,6 +155,9 @@ fn precaution_for(call: c_long, arguments: &[usize]) -> Precaution {
 impl Precaution {
     #[inline]
     fn around<R: Copy + TryInto<usize>>(self, arguments: &[usize], call: impl FnOnce() -> R) -> R {
+        if !crate::is_active() {
+            return call();
+        }
         let _busy = if persist::is_on() { self.for_log() } else { None };
         let memory = || range_at(arguments[0], arguments[1]);
         let mut _pause = None;

@@ -10,8 +10,8 @@ use tasio_interpose::hidden::HiddenFd;
 
 use super::Off;
 use crate::move_safety::{self, Safety};
+use crate::raw;
 use crate::userfault::{self, Userfault};
-use crate::{policy, raw};
 
 static EVER_OPENED: AtomicBool = AtomicBool::new(false);
 
@@ -39,8 +39,8 @@ impl Descriptors {
     /// The error is `None` for a shortage that may pass.
     pub(super) fn open() -> Result<Self, Option<Off>> {
         // SAFETY: this only asks.
-        let mode = unsafe { raw::syscall(libc::SYS_prctl, [libc::PR_GET_SECCOMP as usize, 0, 0, 0]) };
-        if mode.is_ok_and(|mode| mode != 0) && !policy::trusts_seccomp() {
+        let mode = unsafe { raw::syscall(libc::SYS_prctl, &[libc::PR_GET_SECCOMP as usize]) };
+        if mode.is_ok_and(|mode| mode != 0) && !tasio_interpose::inherited_a_filter() {
             return Err(Some(Off::Seccomp));
         }
         if is_memory_limited() {

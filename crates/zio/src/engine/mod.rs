@@ -48,7 +48,7 @@ const REASONS: [&str; 8] = [
     "userfaultfd was refused: it needs CAP_SYS_PTRACE, access to /dev/userfaultfd, or vm.unprivileged_userfaultfd=1",
     "this kernel's userfaultfd cannot move pages safely: zIO needs Linux 6.17, or 6.12.118",
     "the fault handler could not start: it needs unlocked memory, pidfd_getfd and leave to make a thread",
-    "a seccomp filter might kill the program for zIO's calls: if an inherited one will not, set TASIO_ZIO_SECCOMP=allow",
+    "the program has installed a seccomp filter, which might kill it for zIO's calls",
     "the program uses userfaultfd itself",
     "the program lends its pages to pipes with vmsplice",
     "this kernel can hang on a pinned huge page: zIO needs Linux 6.18.63 or 7.3.4, or transparent_hugepage=madvise",

@@ -39,8 +39,8 @@ pub(super) fn any_status(directory: c_int, path: usize) -> Option<Stat> {
     // SAFETY: both calls only fill in such a structure.
     unsafe {
         match path {
-            0 => raw::syscall(libc::SYS_fstat, [fd, out, 0, 0]),
-            _ => raw::syscall(libc::SYS_newfstatat, [fd, path, out, libc::AT_EMPTY_PATH as usize]),
+            0 => raw::syscall(libc::SYS_fstat, &[fd, out]),
+            _ => raw::syscall(libc::SYS_newfstatat, &[fd, path, out, libc::AT_EMPTY_PATH as usize]),
         }
         .ok()?;
         Some(status.assume_init())

@@ -45,7 +45,7 @@ pub(super) fn move_in() -> bool {
     {
         super::complain(&error);
         // SAFETY: the program has not begun. The status is that of `tasio run`'s own failures.
-        let _ = unsafe { raw::syscall(libc::SYS_exit_group, [125, 0, 0, 0]) };
+        let _ = unsafe { raw::syscall(libc::SYS_exit_group, &[125]) };
     }
     HOME.set(Home { path, identity: directory.identity() }).is_ok()
 }

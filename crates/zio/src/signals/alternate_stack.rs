@@ -21,15 +21,13 @@ tasio_interpose::initial_exec! {
 fn current() -> Option<stack_t> {
     let mut stack = DISABLED;
     // SAFETY: the call only fills in such a structure.
-    let ask =
-        || unsafe { raw::syscall(libc::SYS_sigaltstack, [0, (&raw mut stack).expose_provenance(), 0, 0]) };
+    let ask = || unsafe { raw::syscall(libc::SYS_sigaltstack, &[0, (&raw mut stack).expose_provenance()]) };
     super::is_active().then(ask)?.ok().map(|_| stack)
 }
 
 fn install(stack: &stack_t) -> bool {
     // SAFETY: the stack is this thread's own, or none.
-    unsafe { raw::syscall(libc::SYS_sigaltstack, [ptr::from_ref(stack).expose_provenance(), 0, 0, 0]) }
-        .is_ok()
+    unsafe { raw::syscall(libc::SYS_sigaltstack, &[ptr::from_ref(stack).expose_provenance()]) }.is_ok()
 }
 
 fn is_ours(stack: &stack_t) -> bool {

@@ -91,13 +91,13 @@ impl Action {
         let mut action = Self::DEFAULT;
         let arguments = [index(signal), 0, (&raw mut action).expose_provenance(), size_of::<u64>()];
         // SAFETY: the call only fills in such a structure.
-        unsafe { raw::syscall(libc::SYS_rt_sigaction, arguments) }.ok().map(|_| action)
+        unsafe { raw::syscall(libc::SYS_rt_sigaction, &arguments) }.ok().map(|_| action)
     }
 
     fn install(&self, signal: c_int) {
         let arguments = [index(signal), ptr::from_ref(self).expose_provenance(), 0, size_of::<u64>()];
         // SAFETY: the handler is one of ours, or one that the kernel had for this signal.
-        let _ = unsafe { raw::syscall(libc::SYS_rt_sigaction, arguments) };
+        let _ = unsafe { raw::syscall(libc::SYS_rt_sigaction, &arguments) };
     }
 }
 
@@ -111,7 +111,7 @@ pub(super) fn restore_default(signal: c_int) {
 
 /// False after [`withdraw`].
 pub(crate) fn is_active() -> bool {
-    !IS_WITHDRAWN.load(SeqCst)
+    crate::is_active() && !IS_WITHDRAWN.load(SeqCst)
 }
 
 /// What to install for `handler`: the wrapper, if that needs one.

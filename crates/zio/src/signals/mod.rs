@@ -89,8 +89,8 @@ fn raise_again(signal: c_int, info: &libc::siginfo_t) {
     let info = std::ptr::from_ref(info).expose_provenance();
     // SAFETY: the first call only reads `info`. The second needs no room in the queue of signals.
     let _ = unsafe {
-        raw::syscall(libc::SYS_rt_tgsigqueueinfo, [process, thread, signal, info])
-            .or_else(|_| raw::syscall(libc::SYS_kill, [process, signal, 0, 0]))
+        raw::syscall(libc::SYS_rt_tgsigqueueinfo, &[process, thread, signal, info])
+            .or_else(|_| raw::syscall(libc::SYS_kill, &[process, signal]))
     };
 }
 

@@ -116,7 +116,6 @@ static void sandboxing(void) {
 
 static void refused(void) {
     filter(SECCOMP_RET_ERRNO | EPERM);
-    setenv("TASIO_ZIO_SECCOMP", "allow", 1);
     execl("/proc/self/exe", "process", "copying", (char *)0);
     abort();
 }

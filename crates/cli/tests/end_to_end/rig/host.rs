@@ -128,8 +128,14 @@ impl Host {
 
     /// Builds a C file under `tests/` into the folder, and gives the command that runs it.
     pub(crate) fn compile(&self, name: &str) -> String {
-        self.plain("cc -O1 -Wall -Wextra -pthread -o compiled").arg(source(name)).succeed();
-        "./compiled".into()
+        self.build(name, "compiled", "")
+    }
+
+    /// The same, under another name and with more flags.
+    pub(crate) fn build(&self, name: &str, output: &str, flags: &str) -> String {
+        let mut command = self.plain(&format!("cc -O1 -Wall -Wextra -pthread -o {output}"));
+        command.arg(source(name)).args(flags.split_whitespace()).succeed();
+        format!("./{output}")
     }
 
     /// Runs a role of `programs/tenants.py` under tasio as this user, after [`Self::hand_to_nobody`].
