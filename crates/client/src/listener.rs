@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use tasio_queues::control::{Refusal, Request};
-use tasio_queues::{Command, End, Handle, Lobby, LockGuard, Shared};
+use tasio_queues::{Command, End, Handle, Lobby, Shared};
 
 use crate::session::{EXHAUSTED, Hold};
 use crate::{Connection, Declined, Inheritance, Session, lock};
@@ -64,11 +64,6 @@ impl Listener {
     /// Says that the kernel socket has been shut down.
     pub fn shut_down(&self) {
         let _ = self.session().call(&Request::Unlisten(self.handle()), &[]);
-    }
-
-    /// The right to accept from the kernel's listener, unless another holder has it.
-    pub fn kernel_turn(&self) -> Option<LockGuard<'_>> {
-        self.lobby.kernel_turn.try_lock(self.session().id)
     }
 
     /// Whether a connection waits.

@@ -24,14 +24,6 @@ impl Guard {
         Some(Self(PhantomData))
     }
 
-    /// Runs `work` as if the thread, which is inside the library, were not.
-    pub fn suspended<R>(work: impl FnOnce() -> R) -> R {
-        drop(Self(PhantomData));
-        let result = work();
-        std::mem::forget(Self::enter());
-        result
-    }
-
     /// Whether this thread is inside the library.
     #[inline(always)]
     pub fn is_held() -> bool {

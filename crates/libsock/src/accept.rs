@@ -7,19 +7,21 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{POLLIN, SOCK_CLOEXEC, SOCK_NONBLOCK, pollfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::time::{ClockId, clock_gettime};
 use tasio_client::{Declined, Errno, Listener};
-use tasio_queues::Setting;
+use tasio_queues::{Lobby, Setting};
 
 use crate::address::Wanted;
 use crate::door::{Outcome, Stop};
 use crate::listening::Listening;
 use crate::object::{Kind, Object, Stream};
 use crate::wait::Wait;
-use crate::{cancel, kernel, poll, report, table};
+use crate::{cancel, kernel, poll, report, table, thread};
 
 /// Every so many accepts the kernel's queue goes first, so that a busy lobby cannot starve it.
 const KERNEL_FIRST_EVERY: u32 = 8;
 
+/// If the result is [`Stop::Pass`], libc makes the call, and [`after_kernel`] follows.
 pub(crate) fn accept(fd: c_int, peer: Wanted, flags: c_int) -> Outcome<usize> {
     let object = table::get(fd).ok_or(Stop::Pass)?;
     let Kind::Listening(listening) = &object.kind else { return Err(Stop::Pass) };
@@ -40,7 +42,7 @@ pub(crate) fn accept(fd: c_int, peer: Wanted, flags: c_int) -> Outcome<usize> {
         let from_lobby =
             || listener.as_deref().map_or(Ok(None), |listener| from_lobby(listener, listening, peer, flags));
         let from_kernel = || from_kernel(fd, listening, listener.as_deref(), peer, flags);
-        let order: [&dyn Fn() -> Result<Option<usize>, Errno>; 2] = if std::mem::take(&mut kernel_first) {
+        let order: [&dyn Fn() -> Outcome<Option<usize>>; 2] = if std::mem::take(&mut kernel_first) {
             [&from_kernel, &from_lobby]
         } else {
             [&from_lobby, &from_kernel]
@@ -54,6 +56,7 @@ pub(crate) fn accept(fd: c_int, peer: Wanted, flags: c_int) -> Outcome<usize> {
         }
         let wait =
             wait.get_or_insert_with(|| Wait::on_socket(listening.options.enabled(Setting::ReceiveTimeout)));
+        wait.check()?;
         if poll::block(&mut [pollfd { fd, events: POLLIN, revents: 0 }], wait)? == 0 {
             return Err(Errno::AGAIN.into());
         }
@@ -70,7 +73,7 @@ fn from_lobby(
     listening: &Listening,
     peer: Wanted,
     flags: c_int,
-) -> Result<Option<usize>, Errno> {
+) -> Outcome<Option<usize>> {
     if !listener.has_connection() {
         return Ok(None);
     }
@@ -84,42 +87,68 @@ fn from_lobby(
     };
     let Some(connection) = connection else { return Ok(None) };
     if !table::fits(socket.as_raw_fd()) {
-        return Err(Errno::MFILE);
+        return Err(Errno::MFILE.into());
     }
     if !peer.is_null() {
         peer.put_address(connection.endpoint().addresses().1, listening.ipv6)?;
     }
-    let (stream, fd) = (Stream { connection, ipv6: listening.ipv6 }, socket.into_raw_fd());
+    let (stream, fd) = (Stream::new(connection, listening.ipv6), socket.into_raw_fd());
     stream.set_nonblocking(flags & SOCK_NONBLOCK != 0);
     table::set(fd, Some(Object::new(Kind::Stream(stream))));
     report::count_accelerated();
     Ok(fd.try_into().ok())
 }
 
-/// Holders take turns here, or one that lost a race would block in the kernel and miss the lobby.
+/// A call that might block is left to libc, where a handler can run, and jump away, with nothing held.
 fn from_kernel(
     fd: c_int,
     listening: &Listening,
     listener: Option<&Listener>,
     peer: Wanted,
     flags: c_int,
-) -> Result<Option<usize>, Errno> {
+) -> Outcome<Option<usize>> {
     if !kernel::is_ready(fd, POLLIN) {
         return Ok(None);
     }
-    let turn = listener.map(Listener::kernel_turn);
-    if matches!(turn, Some(None)) || turn.is_some() && !kernel::is_ready(fd, POLLIN) {
-        return Ok(None);
+    if !kernel::is_nonblocking(fd) {
+        let Some(lobby) = listener.map(Listener::lobby) else { return Err(Stop::Pass) };
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        let now = (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).cast_unsigned();
+        // A handler may have jumped out of the last one.
+        end_own_turn(lobby);
+        if !lobby.take_kernel_turn(now) {
+            return Ok(None);
+        }
+        if !kernel::is_ready(fd, POLLIN) {
+            lobby.end_kernel_turn(now);
+            return Ok(None);
+        }
+        thread::with(|thread| thread.kernel_turn.set(now));
+        return Err(Stop::Pass);
     }
     let (address, len) = peer.pointers();
-    // A holder without the library may still get there first, so signals must be able to interrupt this.
     // SAFETY: the pointers are the program's own, for this purpose.
-    let accepted =
-        match crate::door::outside(|| unsafe { kernel::syscall!(SYS_accept4, fd, address, len, flags) }) {
-            Err(Errno::AGAIN) => return Ok(None),
-            accepted => accepted?,
-        };
+    let accepted = match unsafe { kernel::syscall!(SYS_accept4, fd, address, len, flags) } {
+        Err(Errno::AGAIN) => return Ok(None),
+        accepted => accepted?,
+    };
     table::set(accepted.try_into().unwrap_or(-1), None);
     listening.excuse(fd).count();
     Ok(Some(accepted))
+}
+
+/// Follows an `accept` that libc has made.
+pub(crate) fn after_kernel(fd: c_int, accepted: c_int) {
+    let object = table::get(fd);
+    let Some(Kind::Listening(listening)) = object.as_deref().map(|object| &object.kind) else { return };
+    if let Some(listener) = listening.known() {
+        end_own_turn(listener.lobby());
+    }
+    if accepted >= 0 {
+        listening.excuse(fd).count();
+    }
+}
+
+fn end_own_turn(lobby: &Lobby) {
+    lobby.end_kernel_turn(thread::with(|thread| thread.kernel_turn.take()));
 }

@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
+use std::sync::atomic::{AtomicUsize, fence};
 
 use tasio_interpose::next;
 
@@ -17,27 +17,32 @@ const DEFERRED: c_int = 0;
 const ASYNCHRONOUS: c_int = 1;
 const SIGCANCEL: c_int = 32;
 
-/// Marks a thread whose cancellation libc has yet to record. Identities are aligned addresses.
-const UNCONFIRMED: u64 = 1;
-
-/// The threads cancelled most recently, and how many have been in all.
-static TARGETS: [AtomicU64; 256] = [const { AtomicU64::new(0) }; 256];
-static COUNT: AtomicUsize = AtomicUsize::new(0);
+/// How many requests have been noted in their target, and perhaps not yet by libc. The target itself
+/// cannot be told when libc has one, as it may have ended by then.
+static UNDERWAY: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `pthread_cancel`, and rouses its target if that is asleep inside the library.
 ///
 /// # Safety
 /// As `pthread_cancel`.
 pub(crate) unsafe fn request(target: libc::pthread_t, real: impl FnOnce() -> c_int) -> c_int {
-    let (entry, mut clock) = (&TARGETS[COUNT.fetch_add(1, SeqCst) % TARGETS.len()], 0);
-    // A thread that is about to nap either sees this, or is seen to be napping.
-    entry.store(target | UNCONFIRMED, SeqCst);
-    fence(SeqCst);
-    // SAFETY: the caller vouches for the thread, which may be gone once it has been cancelled.
-    let asleep =
-        unsafe { thread::is_napping(target) && libc::pthread_getcpuclockid(target, &mut clock) == 0 };
+    // SAFETY: it has no preconditions.
+    if target == unsafe { libc::pthread_self() } {
+        // This call may not return.
+        thread::with(|thread| thread.cancellation.requested.store(true, Relaxed));
+        return real();
+    }
+    UNDERWAY.fetch_add(1, SeqCst);
+    let mut clock = 0;
+    // SAFETY: the caller vouches for the thread, which lasts at least until it has been cancelled.
+    let asleep = unsafe {
+        let cancellation = thread::cancellation_of(target);
+        cancellation.requested.store(true, SeqCst);
+        // A thread that is about to nap either sees the request, or is seen to be napping.
+        cancellation.napping.load(SeqCst) && libc::pthread_getcpuclockid(target, &mut clock) == 0
+    };
     let result = real();
-    entry.store(target, SeqCst);
+    UNDERWAY.fetch_sub(1, SeqCst);
     if asleep {
         // A thread's clock is named by the complement of its task id.
         let (process, task) = (rustix::process::getpid().as_raw_pid(), !(clock >> 3));
@@ -47,15 +52,15 @@ pub(crate) unsafe fn request(target: libc::pthread_t, real: impl FnOnce() -> c_i
     result
 }
 
-/// Whether this thread has been asked to end, which explains an interrupted nap.
-pub(crate) fn is_requested() -> bool {
-    own_entry().is_some()
+/// The threads that were making requests have not come through `fork`.
+pub(crate) fn reset_in_child() {
+    UNDERWAY.store(0, Relaxed);
 }
 
-fn own_entry() -> Option<&'static AtomicU64> {
-    // SAFETY: it has no preconditions.
-    let own = unsafe { libc::pthread_self() };
-    TARGETS.iter().take(COUNT.load(Relaxed)).find(|entry| entry.load(Relaxed) & !UNCONFIRMED == own)
+/// Whether this thread has been asked to end, which explains an interrupted nap.
+#[inline(always)]
+pub(crate) fn is_requested() -> bool {
+    thread::with(|thread| thread.cancellation.requested.load(SeqCst))
 }
 
 /// Follows `pthread_setcanceltype`.
@@ -75,12 +80,12 @@ pub(crate) fn shield(on: bool) {
 
 #[inline(always)]
 pub(crate) fn check() -> Outcome<()> {
-    if COUNT.load(Relaxed) != 0 && is_due() { Err(Stop::Cancelled) } else { Ok(()) }
+    if is_requested() && is_due() { Err(Stop::Cancelled) } else { Ok(()) }
 }
 
 #[cold]
 fn is_due() -> bool {
-    own_entry().is_some_and(|entry| entry.load(Relaxed) & UNCONFIRMED == 0) && is_enabled()
+    UNDERWAY.load(SeqCst) == 0 && is_enabled()
 }
 
 /// Whether a thread that has just said that it is napping should keep the nap short.
@@ -99,9 +104,9 @@ fn is_enabled() -> bool {
     state != DISABLED
 }
 
-/// Ends the thread, unless the note was about an earlier thread with the same identity.
+/// Ends the thread, unless it is ending already and this call came from one of its clean-up handlers.
 pub(crate) fn act() {
-    own_entry().inspect(|entry| entry.store(0, Relaxed));
+    thread::with(|thread| thread.cancellation.requested.store(false, Relaxed));
     // SAFETY: this is its signature, and no frame between here and the program has anything to drop.
     unsafe { next!(pthread_testcancel: fn())() }
 }

@@ -109,7 +109,7 @@ fn open(fd: c_int, fresh: &Fresh, to: SocketAddr) -> Result<Stream, Fallback> {
     };
     inherit_options(&connection, fresh);
     connection.endpoint().set(State::UNREPORTED, true);
-    let stream = Stream { connection, ipv6: fresh.ipv6 };
+    let stream = Stream::new(connection, fresh.ipv6);
     stream.set_nonblocking(flags.contains(OFlags::NONBLOCK));
     stdio::reroute();
     report::count_accelerated();

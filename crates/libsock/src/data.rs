@@ -1,6 +1,7 @@
 //! Receiving and sending: the flags, the blocking, the timeouts and `SIGPIPE`.
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC,
@@ -194,7 +195,7 @@ impl Stream {
             match sent {
                 Ok(count) if ran_dry || done + count == wanted => return Ok(done + count),
                 Ok(count) => done += count,
-                Err(Errno::AGAIN) => {}
+                Err(Errno::AGAIN) => _ = self.refused_writes.fetch_add(1, Relaxed),
                 Err(Errno::PIPE) if done == 0 && flags & MSG_NOSIGNAL == 0 => return Err(raise_sigpipe(fd)),
                 Err(error) => return partial(done, error),
             }

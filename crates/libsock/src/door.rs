@@ -53,14 +53,6 @@ pub(crate) fn bookkeep<T>(work: impl FnOnce() -> T) -> Option<T> {
     if thread::is_vfork_child() { None } else { inside(work) }
 }
 
-/// From inside, runs a system call that may block in the kernel, with signals let through.
-pub(crate) fn outside<T>(work: impl FnOnce() -> T) -> T {
-    Guard::suspended(|| {
-        signals::deliver();
-        work()
-    })
-}
-
 /// What a C function returns.
 pub(crate) trait Returned: Copy {
     const FAILURE: Self;

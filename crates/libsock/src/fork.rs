@@ -14,13 +14,14 @@ use crate::headroom::Headroom;
 use crate::object::{Kind, Object, Stream};
 use crate::service::{self, LINK, Link};
 use crate::table::{self, Tag};
-use crate::{epoll, report, signals, thread};
+use crate::{cancel, epoll, report, signals, thread};
 
 /// What is held from just before a fork until just after it.
 struct Underway {
     link: MutexGuard<'static, Link>,
     child: Child,
     headroom: Option<Headroom>,
+    actions: MutexGuard<'static, ()>,
     guard: Guard,
 }
 
@@ -48,7 +49,9 @@ pub(crate) fn start() {
 
 pub(crate) extern "C" fn prepare() {
     // Asking also forgets an earlier `vfork`, which the child would take for its own beginning.
-    let Some(guard) = (!thread::is_vfork_child()).then(Guard::enter).flatten() else { return };
+    let Some(guard) = (crate::is_active() && !thread::is_vfork_child()).then(Guard::enter).flatten() else {
+        return;
+    };
     errno::preserved(|| {
         let link = lock(&LINK);
         let has_connections = survey_table();
@@ -60,7 +63,9 @@ pub(crate) extern "C" fn prepare() {
             Link::Open(session) if !needless => session.prepare_fork().map(Child::Forked),
             _ => None,
         };
-        let underway = Box::new(Underway { link, child: child.unwrap_or(Child::Detached), headroom, guard });
+        let child = child.unwrap_or(Child::Detached);
+        let underway = Box::new(Underway { link, child, headroom, actions: signals::hold_actions(), guard });
+        signals::block_until_exit();
         UNDERWAY.with(|slot| slot.set(Box::into_raw(underway)));
     });
 }
@@ -79,12 +84,12 @@ fn finish(work: impl FnOnce(&mut Link, Child)) {
     let underway = UNDERWAY.with(Cell::take);
     if !underway.is_null() {
         // SAFETY: `prepare` leaked this box on this thread, and the slot no longer points to it.
-        let Underway { mut link, child, headroom, guard } = *unsafe { Box::from_raw(underway) };
+        let Underway { mut link, child, headroom, actions, guard } = *unsafe { Box::from_raw(underway) };
         errno::preserved(|| {
             work(&mut link, child);
             drop(headroom);
         });
-        drop((link, guard));
+        drop((link, actions, guard));
         signals::deliver();
     }
 }
@@ -96,6 +101,8 @@ pub(crate) extern "C" fn in_parent() {
 pub(crate) extern "C" fn in_child() {
     report::reset();
     finish(|link, child| {
+        signals::forget_in_child();
+        cancel::reset_in_child();
         table::unlock_all();
         let parent = match std::mem::replace(link, Link::Detached(None)) {
             Link::Open(session) => Some(session),
@@ -137,7 +144,7 @@ fn inherit(kind: &Kind, inheritance: Option<&mut Inheritance>) -> Kind {
     match kind {
         Kind::Fresh(fresh) => Kind::Fresh(Box::new(fresh.inherit())),
         Kind::Stream(stream) => {
-            Kind::Stream(Stream { connection: stream.connection.inherit(inheritance), ipv6: stream.ipv6 })
+            Kind::Stream(Stream::new(stream.connection.inherit(inheritance), stream.ipv6))
         }
         Kind::Listening(listening) => Kind::Listening(Box::new(listening.inherit(inheritance))),
         Kind::Epoll(epoll) => Kind::Epoll(Box::new(epoll::Epoll::new(epoll.last_number()))),

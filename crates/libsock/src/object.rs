@@ -54,9 +54,15 @@ pub(crate) struct Stream {
     pub(crate) connection: Connection,
     /// Whether the socket's addresses are IPv6 ones, whatever the connection's are.
     pub(crate) ipv6: bool,
+    /// How many writes have found no room, wrapping. Each is owed an edge once there is some.
+    pub(crate) refused_writes: AtomicU32,
 }
 
 impl Stream {
+    pub(crate) fn new(connection: Connection, ipv6: bool) -> Self {
+        Self { connection, ipv6, refused_writes: AtomicU32::new(0) }
+    }
+
     #[inline]
     pub(crate) fn is_nonblocking(&self) -> bool {
         self.connection.endpoint().state().contains(State::NONBLOCKING)

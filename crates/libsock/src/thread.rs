@@ -3,33 +3,36 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use tasio_queues::Spinner;
 use zerocopy::FromZeros;
 
 #[derive(FromZeros)]
 pub(crate) struct Thread {
-    /// The signals that have interrupted the present call, one bit each.
-    pub(crate) interrupted_by: AtomicU64,
-    /// Those of them that are blocked until the call returns.
-    pub(crate) deferred: AtomicU64,
-    /// Those that only the call's own mask let in, and that are blocked again once delivered.
-    pub(crate) reblock: AtomicU64,
     /// The `timespec` of a sleep. A signal zeroes it, so one that comes just before is not slept through.
     pub(crate) nap: [AtomicI64; 2],
-    /// Whether it is in that sleep.
-    pub(crate) napping: AtomicBool,
+    pub(crate) cancellation: Cancellation,
     /// Whether the program has asked for it to be cancellable anywhere.
     pub(crate) cancels_anywhere: Cell<bool>,
     /// How often the thread has done something that may have made a kernel descriptor ready.
     pub(crate) stirs: Cell<u32>,
+    /// When it took its turn at a blocking kernel listener, or zero.
+    pub(crate) kernel_turn: Cell<u64>,
     /// The work that it has left for the service since it last waited.
     pub(crate) batch: tasio_client::Batch,
     /// The process in which this thread last called `vfork`, until it is known to be that one again.
     vforked_in: Cell<i32>,
     spinner: Cell<MaybeUninit<Spinner>>,
     has_spinner: Cell<bool>,
+}
+
+/// The part that a thread which cancels this one uses too.
+#[derive(FromZeros)]
+pub(crate) struct Cancellation {
+    pub(crate) requested: AtomicBool,
+    /// Whether the thread is asleep inside the library.
+    pub(crate) napping: AtomicBool,
 }
 
 tasio_interpose::initial_exec! {
@@ -41,18 +44,23 @@ pub(crate) fn with<R>(work: impl FnOnce(&Thread) -> R) -> R {
     THREAD.with(work)
 }
 
-/// Whether another thread is asleep inside the library.
+/// Another thread's part.
 ///
 /// # Safety
-/// The thread exists.
-pub(crate) unsafe fn is_napping(other: libc::pthread_t) -> bool {
+/// The thread lasts for as long as the result is used.
+pub(crate) unsafe fn cancellation_of<'a>(other: libc::pthread_t) -> &'a Cancellation {
     // SAFETY: a thread's identity is the address of its control block, and an initial-exec variable
-    // lies at the same distance from that in every thread. The flag is atomic.
+    // lies at the same distance from that in every thread. The fields are atomic.
     with(|thread| unsafe {
-        let address = (&raw const thread.napping).expose_provenance() as u64;
-        let address = usize::try_from(address.wrapping_sub(libc::pthread_self()).wrapping_add(other));
-        address.is_ok_and(|address| (*std::ptr::with_exposed_provenance::<AtomicBool>(address)).load(Relaxed))
+        let distance = other.wrapping_sub(libc::pthread_self()).cast_signed().try_into().unwrap_or(0);
+        let address = (&raw const thread.cancellation).expose_provenance().wrapping_add_signed(distance);
+        &*std::ptr::with_exposed_provenance(address)
     })
+}
+
+/// Makes the sleep that this thread is about to begin end at once.
+pub(crate) fn cut_nap_short() {
+    with(|thread| thread.nap.iter().for_each(|part| part.store(0, Relaxed)));
 }
 
 fn pid() -> i32 {

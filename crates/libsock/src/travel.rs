@@ -58,7 +58,7 @@ pub(crate) fn adopt(fd: c_int) {
     } else if rustix::net::getpeername(borrow(fd)) == Err(Errno::NOTCONN)
         && let Some(Ok(connection)) = service::session().map(|session| session.adopt(borrow(fd)))
     {
-        let stream = Stream { connection, ipv6 };
+        let stream = Stream::new(connection, ipv6);
         stream.set_nonblocking(kernel::is_nonblocking(fd));
         stdio::reroute();
         table::set(fd, Some(Object::new(Kind::Stream(stream))));

@@ -95,16 +95,16 @@ impl Wait {
     /// Runs a system call that sleeps for the `timespec` that it is given, which is at most `most`.
     pub(crate) fn nap<T>(&mut self, most: Duration, sleep: impl FnOnce(*mut timespec) -> T) -> T {
         let result = thread::with(|thread| {
-            thread.napping.store(true, Relaxed);
+            thread.cancellation.napping.store(true, Relaxed);
             let most = if cancel::is_imminent() { UNWATCHED_TICK } else { most };
             let length = self.deadline.map_or(most, |deadline| (deadline - self.now()).min(most));
             thread.nap[0].store(length.as_secs().cast_signed(), Relaxed);
             thread.nap[1].store(length.subsec_nanos().into(), Relaxed);
             if signals::interrupted() {
-                thread.nap.iter().for_each(|part| part.store(0, Relaxed));
+                thread::cut_nap_short();
             }
             let result = sleep(thread.nap.as_ptr().cast_mut().cast());
-            thread.napping.store(false, Relaxed);
+            thread.cancellation.napping.store(false, Relaxed);
             result
         });
         self.spin.now = Instant::now();

@@ -1,7 +1,7 @@
 //! A listener's shared state: the connections that wait to be accepted, by any of its holders.
 
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, join, split};
-use crate::{ClientId, Lock, Options, Place, Shareable, Watchers};
+use crate::{ClientId, Options, Place, Shareable, Watchers};
 
 #[derive(Default)]
 #[repr(C)]
@@ -27,8 +27,8 @@ pub struct Lobby {
     offered: Line<AtomicU32>,
     /// No offer before this ticket is unclaimed. Whoever sees it lag moves it on.
     taken: Line<AtomicU32>,
-    /// Held while accepting from a blocking kernel listener, so that nobody blocks in there.
-    pub kernel_turn: Lock,
+    /// When a holder began to accept from a blocking kernel listener, or zero.
+    kernel_turn: AtomicU64,
     unattended: AtomicU32,
     handed_on: AtomicU32,
     watches_used: AtomicU32,
@@ -95,6 +95,28 @@ impl Lobby {
     /// Who has claimed an offer.
     pub fn claimant(&self, ticket: u32) -> Option<ClientId> {
         ClientId::new(split(self.seat(ticket).claim.load(Ordering::Acquire)).1)
+    }
+
+    /// How many offers have been made, wrapping.
+    pub fn offered(&self) -> u32 {
+        self.offered.load(Ordering::Acquire)
+    }
+
+    /// Takes the turn to accept from a blocking kernel listener, at the time `now` in milliseconds.
+    ///
+    /// Holders take turns so that the loser of a race does not block in the kernel and miss the lobby. A
+    /// turn lapses, since its holder may be stopped, killed or cancelled, or jump out of a signal handler.
+    #[must_use]
+    pub fn take_kernel_turn(&self, now: u64) -> bool {
+        const LEASE_MILLISECONDS: u64 = 100;
+        let began = self.kernel_turn.load(Ordering::Relaxed);
+        (began == 0 || now.abs_diff(began) > LEASE_MILLISECONDS)
+            && self.kernel_turn.compare_exchange(began, now, Ordering::Acquire, Ordering::Relaxed).is_ok()
+    }
+
+    /// Ends the turn that was taken at that time, unless it has lapsed and is another's.
+    pub fn end_kernel_turn(&self, began: u64) {
+        let _ = self.kernel_turn.compare_exchange(began, 0, Ordering::Release, Ordering::Relaxed);
     }
 
     /// The ready sets that follow this listener.

@@ -4,18 +4,23 @@ use std::ffi::c_int;
 
 use libc::sighandler_t;
 
-use crate::{cancel, signals};
+use crate::{cancel, door, signals};
 
 doors! {
-    fn sigaction | __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int = |_real|
-        signals::set_action(signal, new, old);
+    fn sigaction | __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int = |real|
+        signals::set_action(signal, new.as_ref().copied()).map_or_else(door::fail, |replaced| {
+            if !old.is_null() {
+                old.write(replaced);
+            }
+            0
+        });
 
     fn signal | bsd_signal | ssignal | sysv_signal | __sysv_signal | sigset(number: c_int, handler: sighandler_t) -> sighandler_t = |real|
         signals::around_legacy(number, real);
 
     fn siginterrupt(signal: c_int, interrupts: c_int) -> c_int = |real| {
         let result = real();
-        tasio_interpose::errno::preserved(|| signals::wrap_installed(signal));
+        signals::wrap_installed(signal);
         result
     };
 

@@ -12,14 +12,14 @@ use crate::address::{Given, Wanted};
 use crate::door::{self, Outcome, Stop, on_stream};
 use crate::object::{Kind, Stream};
 use crate::table::{self, Tag};
-use crate::{accept, connect, listening, options, service, thread};
+use crate::{accept, connect, listening, options, thread};
 
 fn accept_with(fd: c_int, peer: Wanted, flags: c_int, real: impl FnOnce() -> c_int) -> c_int {
     let ours = table::tag(fd) == Some(Tag::Listening);
     ours.then(|| door::call(|| accept::accept(fd, peer, flags))).flatten().unwrap_or_else(|| {
         let accepted = real();
-        if let Some(reason) = service::barred().filter(|_| ours && accepted >= 0) {
-            reason.count();
+        if ours {
+            door::bookkeep(|| accept::after_kernel(fd, accepted));
         }
         forget_stale(accepted)
     })

@@ -314,7 +314,6 @@ impl<H: Host> SlowPath<H> {
 
     /// Cleans up after a holder that died, perhaps in the middle of an accept.
     pub(super) fn recover_listener(&mut self, id: ListenerId, dead: ClientId) {
-        self.listeners.get(id).lobby.kernel_turn.recover_from(dead);
         self.withdraw_offers(id, |lobby, ticket| lobby.claimant(ticket) == Some(dead));
     }
 
