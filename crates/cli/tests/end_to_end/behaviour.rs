@@ -60,6 +60,8 @@ on_every_stack! {
     corners: "corners.c",
     data: "data.py",
     descriptors: "descriptors.py",
+    epoll_order: "epoll_order.py",
+    interruptions: "interruptions.c",
     libc_calls: "libc_calls.c",
     options: "options.py",
     processes: "processes.py",

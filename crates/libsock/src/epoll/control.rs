@@ -9,7 +9,8 @@ use libc::{
 };
 use tasio_client::{Errno, lock};
 
-use super::interest::{EXCLUSIVE, Interest};
+use super::interest::Interest;
+use super::item::EXCLUSIVE;
 use crate::door::Outcome;
 use crate::object::Object;
 use crate::{kernel, table};

@@ -1,19 +1,20 @@
 //! One set's items, and which of them may be ready.
 
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
-use libc::{EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDNORM, EPOLLWRNORM};
+use foldhash::{HashMap, HashSet};
+use libc::EPOLLIN;
 use slab::Slab;
 use smallvec::SmallVec;
-use tasio_client::{Connection, Errno, Listener, Readiness, Session, WARM_BATCH, Waiter, warm};
-use tasio_queues::{Change, Handle, Watchers};
+use tasio_client::{Errno, Session, WARM_BATCH, Waiter, warm};
+use tasio_queues::{Change, Handle};
 
 use super::crowd::Crowd;
+use super::item::Item;
+use super::ready_list::ReadyList;
 use crate::kernel;
 use crate::object::{Kind, Object};
 use crate::wait::UNWATCHED_TICK;
@@ -21,68 +22,8 @@ use crate::wait::UNWATCHED_TICK;
 /// The doorbell's data in the kernel's set. It is no pointer, descriptor or small count.
 pub(super) const BELL: u64 = 0xd00b_e117_7a51_0bad;
 
-const READING: u32 = (EPOLLIN | EPOLLRDNORM).cast_unsigned();
-const WRITING: u32 = (EPOLLOUT | EPOLLWRNORM).cast_unsigned();
-pub(super) const EDGE: u32 = EPOLLET.cast_unsigned();
-pub(super) const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE.cast_unsigned();
-pub(super) const ONE_SHOT: u32 = EPOLLONESHOT.cast_unsigned();
-
 /// How often a set checks that its service is the same.
 const UPKEEP: Duration = Duration::from_millis(100);
-
-pub(super) struct Item {
-    pub(super) fd: c_int,
-    pub(super) object: Arc<Object>,
-    pub(super) events: u32,
-    pub(super) data: u64,
-    /// A deleted item is kept, and still watched, since many programs add it again at once.
-    pub(super) registered: bool,
-    /// False once a one-shot item has fired.
-    pub(super) armed: bool,
-    queued: bool,
-    /// For [`Crowd`].
-    last_report: u32,
-    /// The handle under which it is in `Interest::watched`.
-    watched_as: Option<Handle>,
-    listener: Option<Arc<Listener>>,
-}
-
-impl Item {
-    #[inline]
-    fn ready(&self) -> u32 {
-        match (&self.object.kind, &self.listener) {
-            _ if !(self.registered && self.armed) => 0,
-            (Kind::Stream(stream), _) => {
-                stream.connection.readiness(Readiness::from_bits_truncate(self.events)).bits()
-            }
-            (_, Some(listener)) if listener.has_connection() => self.events & Readiness::READABLE.bits(),
-            _ => 0,
-        }
-    }
-
-    #[inline]
-    fn connection(&self) -> Option<&Connection> {
-        match &self.object.kind {
-            Kind::Stream(stream) => Some(&stream.connection),
-            _ => None,
-        }
-    }
-
-    fn watchable(&self) -> Option<(&Arc<Session>, Watchers<'_>, Handle)> {
-        self.object.watchable(self.listener.as_deref())
-    }
-
-    fn is_exclusive(&self) -> bool {
-        self.events & EXCLUSIVE != 0 && self.events & READING != 0
-    }
-
-    /// An edge in one direction means nothing to an item that only follows the other.
-    #[inline]
-    fn cares_about(&self, change: Change) -> bool {
-        let (own, other) = if change == Change::READABLE { (READING, WRITING) } else { (WRITING, READING) };
-        self.events & EDGE == 0 || self.events & own != 0 || self.events & other == 0
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Interest {
@@ -96,7 +37,9 @@ pub(super) struct Interest {
     unwatched_at: Option<Instant>,
     pub(super) listeners: Vec<usize>,
     pub(super) nested: Vec<usize>,
-    ready: VecDeque<usize>,
+    /// The exclusive items. A wake-up meant for one of several sets may go to a process that is stopped.
+    exclusive: HashSet<usize>,
+    ready: ReadyList,
     pub(super) crowd: Crowd,
     pub(super) waiter: Option<Arc<Waiter>>,
     /// Whether everything must be subscribed afresh.
@@ -130,20 +73,7 @@ impl Interest {
     /// Makes an item that is not yet registered.
     pub(super) fn insert(&mut self, set: &Arc<Object>, fd: c_int, object: &Arc<Object>) -> usize {
         object.join(set);
-        let (registered, armed, queued) = (false, false, false);
-        let item = Item {
-            fd,
-            object: object.clone(),
-            events: 0,
-            data: 0,
-            registered,
-            armed,
-            queued,
-            last_report: 0,
-            watched_as: None,
-            listener: None,
-        };
-        let key = self.items.insert(item);
+        let key = self.items.insert(Item::new(fd, object.clone()));
         self.by_object.entry(identity(object)).or_default().push(key);
         match object.kind {
             Kind::Listening(_) => self.listeners.push(key),
@@ -153,20 +83,25 @@ impl Interest {
         key
     }
 
-    /// Adds or modifies an item, which is then looked at whatever has happened before.
+    /// Adds or modifies an item. If it is ready, it comes after all that were before, as on Linux.
     #[inline]
     pub(super) fn register(&mut self, key: usize, epoll_fd: c_int, events: u32, data: u64) {
+        self.take_marks();
         let item = &mut self.items[key];
         (item.events, item.data, item.registered, item.armed) = (events, data, true, true);
+        item.last_edge = None;
         if item.watched_as.is_none() {
             self.subscribe(key, epoll_fd);
         }
-        self.enqueue(key);
+        if self.items[key].has_events() {
+            self.ready.push(key);
+        }
     }
 
     #[inline]
     pub(super) fn deregister(&mut self, key: usize) {
         self.items[key].registered = false;
+        self.ready.remove(key);
         // An exclusive watch that stayed would swallow wake-ups meant for others.
         if self.items[key].is_exclusive() {
             self.unsubscribe(key);
@@ -186,10 +121,7 @@ impl Interest {
         for list in [&mut self.unwatched, &mut self.listeners, &mut self.nested] {
             list.retain(|key| !keys.contains(key));
         }
-        // Sockets are mostly closed just after they are reported, so the search starts at the back.
-        for key in keys.iter().filter(|&&key| self.items[key].queued) {
-            self.ready.iter().rposition(|queued| queued == key).map(|index| self.ready.remove(index));
-        }
+        keys.iter().for_each(|&key| self.ready.remove(key));
         keys.into_iter().map(|key| self.items.remove(key)).collect()
     }
 
@@ -209,13 +141,14 @@ impl Interest {
 
     /// Whether nothing but the kernel can make the set ready.
     pub(super) fn is_kernel_only(&self) -> bool {
-        self.waiter.is_none() && self.ready.is_empty() && !self.has_unwatched()
+        self.waiter.is_none() && !self.may_have_events() && !self.has_unwatched()
     }
 
-    #[inline]
-    fn enqueue(&mut self, key: usize) {
-        if !std::mem::replace(&mut self.items[key].queued, true) {
-            self.ready.push_back(key);
+    /// Looks at an item whose socket may have changed without marking the waiter.
+    fn recheck(&mut self, key: usize) {
+        let item = &mut self.items[key];
+        if item.note(Change::all()) && item.has_events() {
+            self.ready.push(key);
         }
     }
 
@@ -226,6 +159,7 @@ impl Interest {
         if let Kind::Listening(listening) = &item.object.kind {
             item.listener =
                 crate::table::numbers_of(&item.object, item.fd).next().and_then(|fd| listening.attend(fd));
+            item.last_edge = None;
         }
         let Some((session, ..)) = self.items[key].watchable().filter(|(session, ..)| session.is_alive())
         else {
@@ -247,6 +181,7 @@ impl Interest {
             self.watched.entry(handle).or_default().push(key);
             self.items[key].watched_as = Some(handle);
             self.unwatched.retain(|&other| other != key);
+            self.exclusive.extend(self.items[key].is_exclusive().then_some(key));
         } else if !self.unwatched.contains(&key) {
             self.unwatched.push(key);
         }
@@ -254,6 +189,7 @@ impl Interest {
 
     fn unsubscribe(&mut self, key: usize) {
         let Some(handle) = self.items[key].watched_as.take() else { return };
+        self.exclusive.remove(&key);
         self.watched.entry(handle).and_modify(|keys| keys.retain(|other| *other != key));
         if self.watched.get(&handle).is_some_and(SmallVec::is_empty) {
             self.watched.remove(&handle);
@@ -278,7 +214,7 @@ impl Interest {
             if self.items[key].registered && self.items[key].watched_as.is_none() {
                 self.subscribe(key, epoll_fd);
             }
-            self.enqueue(key);
+            self.recheck(key);
         }
     }
 
@@ -294,19 +230,20 @@ impl Interest {
         }
         if self.has_unwatched() && self.unwatched_at.is_none_or(|then| now - then >= UNWATCHED_TICK) {
             self.unwatched_at = Some(now);
-            self.unwatched.clone().into_iter().for_each(|key| self.enqueue(key));
+            self.unwatched.clone().into_iter().for_each(|key| self.recheck(key));
         }
     }
 
     #[cold]
     fn review(&mut self, epoll_fd: c_int) {
         self.waiter.iter().for_each(|waiter| _ = waiter.session().check_alive());
+        Vec::from_iter(self.exclusive.iter().copied()).into_iter().for_each(|key| self.recheck(key));
         let lacking = self.listeners.iter().filter(|&&key| self.items[key].listener.is_none());
         for key in Vec::from_iter(lacking.chain(self.unwatched.first()).copied()) {
             self.items[key].watchable().inspect(|(session, ..)| _ = session.check_alive());
             if self.items[key].registered && self.items[key].watched_as.is_none() {
                 self.subscribe(key, epoll_fd);
-                self.enqueue(key);
+                self.recheck(key);
             }
         }
     }
@@ -328,8 +265,8 @@ impl Interest {
                 let item = &mut items[key];
                 if !item.registered {
                     deleted.push(key);
-                } else if item.cares_about(change) && !std::mem::replace(&mut item.queued, true) {
-                    ready.push_back(key);
+                } else if item.note(change) {
+                    ready.push(key);
                 }
             }
         });
@@ -337,7 +274,7 @@ impl Interest {
     }
 
     pub(super) fn may_have_events(&self) -> bool {
-        !self.ready.is_empty()
+        self.ready.len() != 0
     }
 
     /// Gives `report` ready items, each at most once, while it says that it has room for more.
@@ -346,18 +283,16 @@ impl Interest {
         let count = self.ready.len();
         for index in 0..count {
             if index.is_multiple_of(WARM_BATCH) {
-                warm(self.ready.iter().take(count - index).filter_map(|&key| self.items[key].connection()));
+                warm(self.ready.iter().take(count - index).filter_map(|key| self.items[key].connection()));
             }
-            let Some(key) = self.ready.pop_front() else { break };
+            let Some(key) = self.ready.pop() else { break };
             let item = &mut self.items[key];
-            let events = item.ready();
-            // A level-triggered item stays queued until it is found not ready, behind the others.
-            item.queued = events != 0 && item.events & (EDGE | ONE_SHOT) == 0;
-            if item.queued {
-                self.ready.push_back(key);
-            }
+            let events = item.take_events();
             if events != 0 {
-                item.armed = item.events & ONE_SHOT == 0;
+                // A level-triggered item stays queued until it is found not ready, behind the others.
+                if item.is_level_triggered() {
+                    self.ready.push(key);
+                }
                 self.crowd.note(&mut item.last_report);
                 if !report(item, events) {
                     break;
@@ -397,12 +332,11 @@ impl Interest {
     }
 
     fn has_ready_item(&mut self) -> bool {
-        while let Some(&key) = self.ready.front() {
-            if self.items[key].ready() != 0 {
+        while let Some(key) = self.ready.front() {
+            if self.items[key].has_events() {
                 return true;
             }
-            self.items[key].queued = false;
-            self.ready.pop_front();
+            self.ready.pop();
         }
         false
     }

@@ -7,6 +7,8 @@
 mod control;
 mod crowd;
 mod interest;
+mod item;
+mod ready_list;
 mod waiting;
 
 use std::ffi::c_int;

@@ -10,7 +10,8 @@ use libc::{epoll_event, sigset_t, timespec};
 use tasio_client::{Errno, Waiter, lock};
 
 use super::Epoll;
-use super::interest::{BELL, Interest, Item, ONE_SHOT};
+use super::interest::{BELL, Interest};
+use super::item::{Item, ONE_SHOT};
 use crate::buffers::is_plausible;
 use crate::door::{Outcome, Stop};
 use crate::object::Kind;
