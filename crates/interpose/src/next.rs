@@ -22,6 +22,8 @@ use crate::{errno, loader};
 #[macro_export]
 macro_rules! next {
     ($name:ident: fn $($signature:tt)*) => {{
+        // Without this the optimiser may split the static, and the section would be no array.
+        #[used]
         #[unsafe(link_section = "tasio_next")]
         static SYMBOL: $crate::macro_support::Symbol =
             $crate::macro_support::Symbol::new(concat!(stringify!($name), "\0"));
