@@ -1,5 +1,5 @@
 //! The [`Device`] trait, through which the service sends and receives Ethernet frames in bursts, and the
-//! devices themselves. `docs/devices.md` describes them for users.
+//! devices themselves. `docs/guide/devices.md` describes them for users.
 
 mod device;
 #[cfg(feature = "dpdk")]

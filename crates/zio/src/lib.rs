@@ -3,7 +3,7 @@
 //! Bytes live in immutable *originals*. The destination of a skipped copy is a *span*: absent pages,
 //! and a list of the pieces of originals that they stand for. Output gathers from the originals, and
 //! touching a span raises a fault that a thread of ours fills. So an access that zIO does not
-//! intercept is merely slow. `docs/zio.md` lists the few exceptions.
+//! intercept is merely slow. `docs/guide/zio.md` lists the few exceptions.
 //!
 //! | Module | Job |
 //! |---|---|

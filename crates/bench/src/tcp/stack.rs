@@ -157,7 +157,7 @@ fn measure(
         _ => redis(&mut testbed, layer, experiment),
     }?;
     let has_log = testbed.file(DATA).join(".tasio-log").exists();
-    ensure!(has_log == layer.persists(), "the server logged no append: see docs/persistence.md");
+    ensure!(has_log == layer.persists(), "the server logged no append: see docs/guide/persistence.md");
     testbed.check_carrier().map(|()| figures)
 }
 
