@@ -2,7 +2,7 @@
 //!
 //! Input is received into a [`Lease`] of the log's *chunks*. The [`Appender`] writes a record that names
 //! those bytes, and [`Log::sync`] makes both durable. The [`Digester`] later appends them to the real
-//! file, and [`recover`] does the same after a crash. `docs/guide/persistence.md` has the format.
+//! file, and [`recover`] does the same after a crash. `docs/internals/log-format.md` has the format.
 //!
 //! | Module | Job |
 //! |---|---|
