@@ -112,7 +112,7 @@ static void *wait_cancellable_anywhere(void *way) {
 CASE(asynchronous_cancellation_ends_every_wait) {
     for (long way = 0; way < WAITS; way++) {
         pthread_t thread = spawn(wait_cancellable_anywhere, (void *)way);
-        usleep(MOMENT), pthread_cancel(thread);
+        await_sleep(getpid()), pthread_cancel(thread);
         SAME(join(thread), PTHREAD_CANCELED);
     }
     talk(near, far);

@@ -6,10 +6,13 @@ import os
 import resource
 import socket
 import stat
+import time
 from errno import EAGAIN, EMFILE, ENOTSOCK, ENOTTY
 
 from harness import (
+    MOMENT,
     PATIENCE,
+    Task,
     case,
     case_that_may_fall_back,
     connected,
@@ -192,7 +195,8 @@ def waiting_needs_no_spare_descriptor():
     limit_descriptors(64)
     hoard()
     for wait in (lambda: b.recv(1, socket.MSG_PEEK), lambda: ready(b), lambda: poller.poll(PATIENCE)):
-        soon(a.send, b"x")
+        # `soon` would need a descriptor to read /proc.
+        Task(a.send, b"x", after=lambda: time.sleep(MOMENT))
         assert wait()
         same(b.recv(1), b"x")
 

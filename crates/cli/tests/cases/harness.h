@@ -3,6 +3,7 @@
 // Each case states what Linux does, and runs on the kernel too.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <netinet/tcp.h>
@@ -20,7 +21,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-// A MOMENT is long enough, on an idle machine, for a waiting thread to stop spinning and sleep.
+// A MOMENT is a short pause, in microseconds. It proves nothing about another thread: `await_sleep` does.
 enum { MOMENT = 30000, PATIENCE_MS = 10000 };
 
 static struct {
@@ -95,6 +96,32 @@ static inline int epoll_of(int fd) {
 
 static inline void await_readable(int fd) {
     SAME(poll(&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS), 1);
+}
+
+static inline bool has_another_running_thread(pid_t process) {
+    char path[64], state;
+    bool found = false;
+    sprintf(path, "/proc/%d/task", process);
+    DIR *threads = opendir(path);
+    CHECK(threads);
+    for (struct dirent *entry; !found && (entry = readdir(threads));) {
+        int thread = atoi(entry->d_name);
+        sprintf(path, "/proc/%d/stat", thread);
+        FILE *stat = thread && thread != gettid() ? fopen(path, "r") : NULL;
+        if (!stat) continue;
+        found = fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && strchr("RD", state);
+        fclose(stat);
+    }
+    closedir(threads);
+    return found;
+}
+
+// Waits until every thread of a process, other than the caller, has stopped spinning and sleeps.
+static inline void await_sleep(pid_t process) {
+    // The first sleep may be a short one on the way, such as for the service's answer.
+    while (has_another_running_thread(process)) usleep(1000);
+    usleep(MOMENT);
+    while (has_another_running_thread(process)) usleep(1000);
 }
 
 // The thread blocks every signal, so that a process's signals all go to its first thread.

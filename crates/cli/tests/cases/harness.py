@@ -18,7 +18,7 @@ import traceback
 
 ON_KERNEL = os.environ.get("STACK", "kernel") == "kernel"
 PATIENCE = 10
-# Long enough, on an idle machine, for a waiting thread to stop spinning and sleep.
+# A short pause, in seconds. It proves nothing about another thread: `await_sleep` does.
 MOMENT = 0.03
 CASES = {}
 
@@ -64,6 +64,22 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.002)
+
+
+def await_sleep(pid="self"):
+    """Waits until every thread of a process, other than the caller, has stopped spinning and sleeps."""
+
+    def is_running(thread):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{thread}/stat") as stat:
+            return stat.read().rpartition(") ")[2][0] in "RD"
+
+    def all_sleep():
+        return not any(map(is_running, set(os.listdir(f"/proc/{pid}/task")) - {str(threading.get_native_id())}))
+
+    # The first sleep may be a short one on the way, such as for the interpreter's lock.
+    eventually(all_sleep)
+    time.sleep(MOMENT)
+    eventually(all_sleep)
 
 
 def listen(host="127.0.0.1", **options):
@@ -150,15 +166,15 @@ def reset(sock):
 
 
 class Task(threading.Thread):
-    """A call that runs in another thread, after a delay."""
+    """A call that runs in another thread, once `after` has returned."""
 
-    def __init__(self, function, *arguments, delay=0):
+    def __init__(self, function, *arguments, after=lambda: None):
         super().__init__(daemon=True)
-        self.call, self.delay, self.value = lambda: function(*arguments), delay, None
+        self.call, self.after, self.value = lambda: function(*arguments), after, None
         self.start()
 
     def run(self):
-        time.sleep(self.delay)
+        self.after()
         self.value = self.call()
 
     def result(self):
@@ -168,12 +184,13 @@ class Task(threading.Thread):
 
 
 def soon(function, *arguments):
-    return Task(function, *arguments, delay=MOMENT)
+    """Makes the call once this thread has blocked."""
+    return Task(function, *arguments, after=await_sleep)
 
 
 def blocked(function, *arguments):
     task = Task(function, *arguments)
-    time.sleep(MOMENT)
+    await_sleep()
     assert task.is_alive(), f"it did not block, but gave {task.value!r}"
     return task
 

@@ -213,7 +213,7 @@ CASE(a_stopped_process_keeps_no_exclusive_event_from_another) {
         epoll_ctl(set, EPOLL_CTL_ADD, server, &event), put(near, "x");
         for (;;) epoll_wait(set, &event, 1, -1);
     }
-    expect(far, "x"), usleep(MOMENT);
+    expect(far, "x"), await_sleep(child);
     kill(child, SIGSTOP), waitpid(child, NULL, WUNTRACED);
     epoll_ctl(set, EPOLL_CTL_ADD, server, &event);
     dial();

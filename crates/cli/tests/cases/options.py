@@ -127,14 +127,21 @@ def a_connected_socket_cannot_start_again():
 
 @case
 def a_cork_holds_bytes_until_it_is_pulled():
-    a, b = connected()
-    a.setsockopt(IPPROTO_TCP, socket.TCP_CORK, 1)
-    began = time.monotonic()
-    a.send(b"ab")
-    a.send(b"cd")
-    assert not ready(b, seconds=MOMENT) or time.monotonic() - began > 0.19
-    a.setsockopt(IPPROTO_TCP, socket.TCP_CORK, 0)
-    same(read_exactly(b, 4), b"abcd")
+    def attempt():
+        a, b = connected()
+        a.setsockopt(IPPROTO_TCP, socket.TCP_CORK, 1)
+        began = time.monotonic()
+        a.send(b"ab")
+        a.send(b"cd")
+        was_held = not ready(b, seconds=MOMENT)
+        a.setsockopt(IPPROTO_TCP, socket.TCP_CORK, 0)
+        same(read_exactly(b, 4), b"abcd")
+        # A cork gives way by itself after 200 ms, so a slower attempt shows nothing, and is repeated.
+        is_conclusive = time.monotonic() - began < 0.19
+        assert was_held or not is_conclusive
+        return is_conclusive
+
+    eventually(attempt)
 
 
 @case

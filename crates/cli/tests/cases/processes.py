@@ -11,10 +11,10 @@ import time
 from errno import EAGAIN, ECONNREFUSED, ENOENT
 
 from harness import (
-    MOMENT,
     ON_KERNEL,
     PATIENCE,
     Task,
+    await_sleep,
     case,
     case_that_may_fall_back,
     check_echo,
@@ -34,6 +34,7 @@ from harness import (
     ready,
     reap,
     same,
+    soon,
     stuff,
     talk,
 )
@@ -140,11 +141,12 @@ def killing_a_blocked_holder_takes_no_wake_up_with_it():
         fork(lambda: epoll_of(a).poll()),
         fork(a.sendall, bytes(1 << 24)),
     ]
-    time.sleep(2 * MOMENT)
+    for child in children:
+        await_sleep(child)
     for child in children:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-    Task(b.send, b"x", delay=MOMENT)
+    soon(b.send, b"x")
     same(a.recv(1), b"x")
 
 

@@ -13,6 +13,7 @@ from harness import (
     MOMENT,
     PATIENCE,
     Task,
+    await_sleep,
     blocked,
     case,
     case_that_may_fall_back,
@@ -384,7 +385,7 @@ def a_forked_child_waits_on_the_inherited_set():
     a, b = connected()
     poller = epoll_of(b)
     child = fork(lambda: same(poller.poll(PATIENCE), readable(b)))
-    time.sleep(MOMENT)
+    await_sleep(child)
     a.send(b"x")
     reap(child)
     same(poller.poll(0), readable(b))

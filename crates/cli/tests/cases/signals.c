@@ -39,13 +39,13 @@ static bool is_blocked(int number) {
 }
 
 static void *write_later(void *unused) {
-    usleep(2 * MOMENT);
+    await_sleep(getpid()), usleep(MOMENT);
     put(near, "x");
     return unused;
 }
 
 static void *dial_later(void *unused) {
-    usleep(2 * MOMENT);
+    await_sleep(getpid()), usleep(MOMENT);
     dial();
     return unused;
 }
@@ -135,11 +135,11 @@ CASE(stopping_and_continuing_resumes_reads_and_polls) {
     for (enum wait way = 0; way < BY_EPOLL; way++) {
         pid_t child = fork();
         if (!child) _exit(wait_by(way, -1) < 1);
-        usleep(MOMENT);
+        await_sleep(child);
         kill(child, SIGSTOP);
         waitpid(child, NULL, WUNTRACED);
         kill(child, SIGCONT);
-        usleep(MOMENT);
+        await_sleep(child);
         if (way == BY_ACCEPT) dial();
         else put(near, "x");
         reap(child);

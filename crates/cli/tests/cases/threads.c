@@ -1,8 +1,6 @@
 // Cancellation, and threads that race with each other and with fork.
 #include "harness.h"
 
-#include <dirent.h>
-
 static int set;
 static atomic_int cleanups;
 static atomic_bool done;
@@ -31,7 +29,8 @@ CASE(every_wait_can_be_cancelled_early_or_late) {
     set = epoll_of(far);
     for (long turn = 0; turn < 3 * WAITS; turn++) {
         pthread_t thread = spawn(wait_for_ever, (void *)(turn % WAITS));
-        if (turn >= WAITS) usleep(turn < 2 * WAITS ? 20 : MOMENT);
+        if (turn >= 2 * WAITS) await_sleep(getpid());
+        else if (turn >= WAITS) usleep(20);
         pthread_cancel(thread);
         SAME(join(thread), PTHREAD_CANCELED);
         SAME(cleanups, turn + 1);
@@ -52,7 +51,7 @@ static void *write_for_ever(void *unused) {
 CASE(a_blocked_write_can_be_cancelled) {
     static char bytes[1 << 20];
     pthread_t thread = spawn(write_for_ever, NULL);
-    usleep(MOMENT);
+    await_sleep(getpid());
     pthread_cancel(thread);
     SAME(join(thread), PTHREAD_CANCELED);
     close(near);
@@ -71,9 +70,9 @@ static void *read_uncancellably(void *unused) {
 
 CASE(a_pending_cancellation_acts_before_a_read_takes_anything) {
     pthread_t thread = spawn(read_uncancellably, NULL);
-    usleep(MOMENT);
+    await_sleep(getpid());
     pthread_cancel(thread);
-    usleep(MOMENT);
+    await_sleep(getpid());
     put(near, "xy");
     SAME(join(thread), PTHREAD_CANCELED);
     CHECK(done);
@@ -149,7 +148,7 @@ CASE_THAT_MAY_FALL_BACK(fork_amid_busy_threads_gives_a_working_child) {
 
 CASE(a_child_s_close_counts_though_a_parent_s_thread_was_reading) {
     pthread_t reader = spawn(wait_for_ever, (void *)BY_READ);
-    usleep(MOMENT);
+    await_sleep(getpid());
     pid_t child = fork();
     if (!child) close(far), expect_end(near), _exit(0);
     put(near, "x");
@@ -160,7 +159,7 @@ CASE(a_child_s_close_counts_though_a_parent_s_thread_was_reading) {
 
 CASE(a_read_goes_on_after_another_thread_closes_its_descriptor) {
     pthread_t reader = spawn(wait_for_ever, (void *)BY_READ);
-    usleep(MOMENT);
+    await_sleep(getpid());
     close(far);
     put(near, "x");
     join(reader);
