@@ -26,20 +26,22 @@ const MAX_TUNED_SEND_BUFFER: u32 = 2 << 20;
 #[derive(Default)]
 pub(crate) struct DrainMeter {
     began: Instant,
-    /// The stream's released position when the period began, and when it was last looked at.
+    /// The stream's released position when the period began.
     first: u32,
-    latest: u32,
 }
 
 impl DrainMeter {
-    /// How many bytes have been released in the current period.
+    /// How many bytes have been released in the current period, or in one period at the rate since it began.
     fn measure(&mut self, released: Cursor, round_trip: Duration, now: Instant) -> u32 {
-        if now - self.began > 2 * round_trip + SCHEDULING_DELAY {
-            self.began = now;
-            self.first = self.latest;
+        let period = 2 * round_trip + SCHEDULING_DELAY;
+        let elapsed = now - self.began;
+        let bytes = released.position().wrapping_sub(self.first);
+        if elapsed <= period {
+            return bytes;
         }
-        self.latest = released.position();
-        self.latest.wrapping_sub(self.first)
+        // A shut window lets nothing arrive, so a slow reader is looked at only after many periods.
+        *self = Self { began: now, first: released.position() };
+        (u128::from(bytes) * period.as_nanos() / elapsed.as_nanos()).try_into().unwrap_or(bytes)
     }
 }
 

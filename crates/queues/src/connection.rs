@@ -236,10 +236,12 @@ impl<'a> Pipe<'a> {
         self.stream.last_chunk().is_some()
     }
 
-    /// Frees the pages of the chunk that an empty stream holds, and gives that back to the pool.
+    /// Gives the pool back the chunk that an empty stream holds, and frees its pages if the stream has one writer.
     pub fn shed(self, caller: ClientId) {
         if let Some(_turn) = self.write_lock().try_lock(caller) {
             self.stream.shed(self.arena.pool(), |chunk| self.arena.payload(chunk).map_or((), Bytes::discard));
+        } else if let Some(_guard) = self.write_lock().try_guard_bypass() {
+            self.stream.shed_shared(self.arena.pool());
         }
     }
 

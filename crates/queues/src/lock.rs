@@ -6,6 +6,9 @@ use crate::sync::{AtomicU32, Ordering};
 /// The value of a lock that is not in use because several processes hold the connection.
 const BYPASSED: u32 = u32::MAX - 1;
 
+/// The value of such a lock while there is a [`BypassGuard`].
+const BYPASS_GUARDED: u32 = u32::MAX - 2;
+
 /// A lock that names its holder, so that the service can free it when that client dies.
 ///
 /// What it guards changes by single stores, so a freed lock never exposes half an update. It is
@@ -16,6 +19,9 @@ pub struct Lock(AtomicU32);
 
 /// Holds a [`Lock`] until dropped.
 pub struct LockGuard<'a>(&'a Lock);
+
+/// The sole right to bring a bypassed [`Lock`] back into use. It does not hold up readers or writers.
+pub(crate) struct BypassGuard<'a>(&'a Lock);
 
 impl Lock {
     /// Takes the lock for `client`, if it is free.
@@ -28,7 +34,13 @@ impl Lock {
     /// Whether the stream is being used without this lock, which nobody can then take.
     #[inline]
     pub fn is_bypassed(&self) -> bool {
-        self.0.load(Ordering::Acquire) == BYPASSED
+        matches!(self.0.load(Ordering::Acquire), BYPASSED | BYPASS_GUARDED)
+    }
+
+    /// Keeps others from restoring the lock, if it is bypassed and nobody else is doing so.
+    pub(crate) fn try_guard_bypass(&self) -> Option<BypassGuard<'_>> {
+        let taken = self.0.compare_exchange(BYPASSED, BYPASS_GUARDED, Ordering::Acquire, Ordering::Relaxed);
+        taken.is_ok().then(|| BypassGuard(self))
     }
 
     pub(crate) fn is_held_by(&self, client: ClientId) -> bool {
@@ -56,5 +68,18 @@ impl Drop for LockGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         self.0.clear();
+    }
+}
+
+impl BypassGuard<'_> {
+    /// Brings the lock back into use.
+    pub(crate) fn restore(self) {
+        std::mem::ManuallyDrop::new(self).0.clear();
+    }
+}
+
+impl Drop for BypassGuard<'_> {
+    fn drop(&mut self) {
+        self.0.0.store(BYPASSED, Ordering::Release);
     }
 }

@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU8;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 /// A type that can lie in memory which another process writes.
 ///
@@ -50,8 +50,8 @@ pub(crate) fn page_size() -> usize {
 
 /// Maps a file. A large one starts where a huge page can.
 fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_void> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
     if !len.is_multiple_of(HUGE_PAGE) {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
         return Ok(unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? });
     }
@@ -60,7 +60,10 @@ fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_voi
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         let room = mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)?;
         let lead = room.addr().next_multiple_of(HUGE_PAGE) - room.addr();
-        let base = mm::mmap(room.byte_add(lead), len, access, MapFlags::SHARED | MapFlags::FIXED, fd, 0)
+        let base = room.byte_add(lead);
+        // After `mlockall(MCL_FUTURE)`, the kernel would fill in every page of a mapping that began accessible.
+        mm::mmap(base, len, ProtFlags::empty(), MapFlags::SHARED | MapFlags::FIXED, fd, 0)
+            .and_then(|_| mm::mprotect(base, len, MprotectFlags::READ | MprotectFlags::WRITE))
             .inspect_err(|_| _ = mm::munmap(room, len + HUGE_PAGE))?;
         // The first of these fails if there is nothing before `base`.
         let _ = (mm::munmap(room, lead), mm::munmap(base.byte_add(len), HUGE_PAGE - lead));

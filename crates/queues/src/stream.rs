@@ -476,11 +476,12 @@ impl Stream {
         self.writing.has_early_bytes.store(keep.into(), Ordering::Relaxed);
     }
 
-    /// The pool's chunk in which the stream ends, unless that has been shed or cannot be.
+    /// The pool's chunk in which the stream ends, unless that has been shed.
     pub(crate) fn last_chunk(&self) -> Option<Span> {
-        let index = self.staged().extent();
-        let is_live = self.appended() != index && !self.write_lock().is_bypassed();
-        self.extent(index).ok().filter(|&extent| is_live && Pool::is_chunk(extent))
+        let end = self.staged();
+        let is_live =
+            if self.write_lock().is_bypassed() { end.offset() != 0 } else { self.appended() != end.extent() };
+        self.extent(end.extent()).ok().filter(|&extent| is_live && Pool::is_chunk(extent))
     }
 
     /// If the stream is empty, hands its last chunk to `discard` and gives it back, with any reserved beyond.

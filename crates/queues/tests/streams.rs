@@ -7,7 +7,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use tasio_queues::{
     Arena, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, End, Handle, HighWater, Lobby,
-    MAX_BACKLOG, Offer, Pin, Place, Shared, Side, WaiterId, Watch,
+    MAX_BACKLOG, Offer, Pin, Place, Room, Shared, Side, WaiterId, Watch,
 };
 
 const FIRST_SLOT: u64 = Arena::BASE_BYTES as u64 - (32 << 10);
@@ -155,6 +155,28 @@ fn an_idle_stream_holds_no_chunk() {
         writer.outgoing().shed(ClientId::MAX);
         assert_eq!(arena.bytes_in_use(), 0);
     }
+}
+
+#[test]
+fn an_idle_stream_with_several_writers_holds_no_chunk() {
+    let (arena, _fd) = arena();
+    let writer = end(&arena, 0, MAX_BACKLOG);
+    let pipe = writer.outgoing();
+    pipe.share_writing(pipe.write_lock().try_lock(ClientId::MIN).unwrap());
+    for len in [300_000, 5000, 20, 20_000] {
+        let mut write = pipe.claim(pipe.tail()).unwrap();
+        assert_eq!(write.fill(len, Room::Usual, |run| run.fill_from(&vec![3; run.len()])), Ok(len));
+        write.commit().unwrap().unwrap();
+        pipe.flush();
+        pipe.shed(ClientId::MAX);
+        assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), vec![3; len as usize]);
+        assert!(pipe.holds_chunk());
+        pipe.shed(ClientId::MAX);
+        assert_eq!(arena.bytes_in_use(), 0);
+    }
+    pipe.unshare_writing();
+    send(&writer, b"alone").unwrap();
+    assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), b"alone");
 }
 
 #[test]

@@ -33,10 +33,13 @@ impl<'a> Pipe<'a> {
         lock.bypass();
     }
 
-    /// Undoes [`Self::share_writing`]. No process that is alive may be writing.
+    /// Undoes [`Self::share_writing`], unless the stream is being [shed](Self::shed). No process that is alive may
+    /// be writing.
     pub fn unshare_writing(self) {
-        self.end_shared_writes();
-        self.write_lock().clear();
+        if let Some(guard) = self.write_lock().try_guard_bypass() {
+            self.end_shared_writes();
+            guard.restore();
+        }
     }
 
     /// Has readers use the read lock again. No process that is alive may be reading.

@@ -7,7 +7,7 @@ use loom::sync::Arc;
 use loom::thread::spawn;
 
 use crate::pool::{MEDIUM, Pool, Span};
-use crate::{Reading, Room, Stream};
+use crate::{ClientId, Reading, Room, Stream};
 
 /// Two of these fill a chunk. Each is modelled by one value, at its offset.
 const UNIT: u32 = MEDIUM / 2;
@@ -26,6 +26,7 @@ fn units(run: Span) -> impl Iterator<Item = u32> {
 impl Model {
     fn with(values: &[u8]) -> Arc<Self> {
         let model = Self::default();
+        model.stream.write_lock().try_lock(ClientId::MIN).unwrap().bypass();
         assert!(model.write(values));
         Arc::new(model)
     }
@@ -122,6 +123,22 @@ fn an_overtaken_read_keeps_its_bytes_and_nobody_else_has_them() {
         own.extend(rivals);
         own.sort_unstable();
         assert_eq!(own, [1, 2, 3, 4, 5]);
+        model.finish();
+    });
+}
+
+#[test]
+fn a_chunk_that_is_shed_during_a_write_is_given_back_once() {
+    check(|| {
+        let model = Model::with(&[1]);
+        assert_eq!(model.read(8), [1]);
+        let service = model.clone();
+        let racing = spawn(move || service.stream.shed_shared(&service.pool));
+        while !model.write(&[2, 3]) {}
+        assert_eq!(model.read(1), [2]);
+        while !model.write(&[4]) {}
+        racing.join().unwrap();
+        assert_eq!(model.read(8), [3, 4]);
         model.finish();
     });
 }

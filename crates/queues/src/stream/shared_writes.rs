@@ -104,13 +104,11 @@ impl Stream {
 
     /// Claims the end if it is still as `seen`, which revokes any claim that it had.
     pub(crate) fn claim<'a>(&'a self, pool: &'a Pool, seen: Tail) -> Option<Claim<'a>> {
-        let tail = seen.claimed();
-        self.writing.staged.compare_exchange(seen.0, tail.0, Ordering::AcqRel, Ordering::Relaxed).ok()?;
-        let mut claim = Claim { stream: self, pool, tail, rest: None, chunks: ArrayVec::new(), len: 0 };
-        let end = tail.cursor();
+        let mut claim = self.claim_without_memory(pool, seen)?;
+        let end = seen.cursor();
         // The stream's own two chunks have no count of owners, and so are never written under a claim.
         if end.offset() != 0
-            && tail.0 & SEALED == 0
+            && claim.tail.0 & SEALED == 0
             && let Ok(last) = self.extent(end.extent())
             && last.len > end.offset()
             && pool.try_share(last.offset)
@@ -119,6 +117,31 @@ impl Stream {
         }
         // After a revocation, the extent that was just read could have been a later one.
         claim.is_current().then_some(claim)
+    }
+
+    fn claim_without_memory<'a>(&'a self, pool: &'a Pool, seen: Tail) -> Option<Claim<'a>> {
+        let tail = seen.claimed();
+        self.writing.staged.compare_exchange(seen.0, tail.0, Ordering::AcqRel, Ordering::Relaxed).ok()?;
+        Some(Claim { stream: self, pool, tail, rest: None, chunks: ArrayVec::new(), len: 0 })
+    }
+
+    /// If the stream is empty, gives back its last chunk. The pages are left for the pool to free, since a holder that
+    /// has stopped may be an owner too. The write lock must stay bypassed meanwhile.
+    pub(crate) fn shed_shared(&self, pool: &Pool) {
+        let seen = self.tail();
+        if seen.is_claimed() {
+            return;
+        }
+        let Some(claim) = self.claim_without_memory(pool, seen) else { return };
+        let end = seen.cursor();
+        // The reader stays in this extent until a write is committed, and a writer that revokes the claim changes
+        // the extent first. So either the reader gives the chunk back, or this does.
+        if let Some(chunk) = self.last_chunk()
+            && self.released().0 == end.0
+            && claim.replace_extent(end.extent(), |_| Span { offset: 0, len: end.offset() }).is_some()
+        {
+            pool.give_back(chunk.offset);
+        }
     }
 
     /// Readies the stream for claims. The write lock must be held.

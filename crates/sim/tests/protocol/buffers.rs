@@ -108,6 +108,19 @@ fn a_connection_that_is_never_read_holds_what_it_would_on_linux() {
 }
 
 #[test]
+fn a_slow_readers_buffer_does_not_grow() {
+    let mut net = Pair::new(0);
+    let listener = net.nodes[1].listen(8);
+    let (sender, receiver) = across(&mut net, &listener);
+    for _ in 0..200 {
+        net.nodes[0].write(&sender, &[1; 64 * KIB]);
+        net.wait(millis(100));
+        assert_eq!(net.nodes[1].read_some(&receiver, 16 * KIB).len(), 16 * KIB);
+    }
+    assert_eq!(receiver.end.incoming().limit() as usize, 128 * KIB);
+}
+
+#[test]
 fn buffers_grow_while_they_are_emptied_quickly_unless_the_program_has_sized_them() {
     let mut net = Pair::new(0);
     let listener = net.nodes[1].listen(8);
