@@ -5,7 +5,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 
 /// A table is at least half full, so from this size on a huge page wastes little.
-const LEAST: usize = 4 << 20;
+const MIN_LEN: usize = 4 << 20;
 
 struct HugeTables;
 
@@ -14,7 +14,7 @@ static ALLOCATOR: HugeTables = HugeTables;
 
 /// A kernel with no huge pages to give ignores this.
 fn advise(block: *mut u8, size: usize) -> *mut u8 {
-    if size >= LEAST && !block.is_null() {
+    if size >= MIN_LEN && !block.is_null() {
         let lead = block.addr() % rustix::param::page_size();
         // SAFETY: the advice changes no byte of the pages that the block lies on.
         unsafe { libc::madvise(block.wrapping_sub(lead).cast(), lead + size, libc::MADV_HUGEPAGE) };

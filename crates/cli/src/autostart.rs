@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use tasio_queues::control::{self, Patience, Reply, Request};
-use tasio_queues::rendezvous::{self, SOCKET_VARIABLE, SYSTEM_SOCKET, namespace_of};
+use tasio_control::rendezvous::{self, SOCKET_VARIABLE, SYSTEM_SOCKET, namespace_of};
+use tasio_control::{self as control, ReplyTimeout};
+use tasio_queues::control::{Reply, Request};
 
 use crate::{daemon, reservation, say};
 
@@ -81,7 +82,7 @@ pub(crate) fn check(socket: BorrowedFd<'_>) -> Result<(), &'static str> {
     let ask = || {
         control::send(socket, &Request::Hello(tasio_queues::ABI_VERSION), &[])?;
         control::send(socket, &Request::Namespace, &[])?;
-        control::await_reply(socket, Patience::Short)
+        control::await_reply(socket, ReplyTimeout::Short)
     };
     rendezvous::is_trusted(socket).then_some(()).ok_or("is another user's")?;
     match ask() {

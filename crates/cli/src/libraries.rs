@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
-use tasio_queues::rendezvous;
+use tasio_control::rendezvous;
 use tasio_service::{Error, make_own_directory};
 
 pub(crate) const ZIO: &str = "libtasio_zio.so";

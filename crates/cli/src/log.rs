@@ -17,8 +17,8 @@ const BURST: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(10);
 
 /// Lines are lost while this many wait to be written.
-const MOST_WAITING: usize = 1024;
-const LONGEST_FLUSH: Duration = Duration::from_secs(1);
+const MAX_WAITING: usize = 1024;
+const MAX_FLUSH: Duration = Duration::from_secs(1);
 
 enum Item {
     Line(Vec<u8>),
@@ -29,7 +29,7 @@ enum Item {
 pub(crate) struct Log(SyncSender<Item>);
 
 pub(crate) fn start(level: Level) -> io::Result<Log> {
-    let (queue, items) = mpsc::sync_channel(MOST_WAITING);
+    let (queue, items) = mpsc::sync_channel(MAX_WAITING);
     std::thread::Builder::new().name("tasio-log".into()).spawn(move || {
         for item in items {
             match item {
@@ -51,7 +51,7 @@ impl Drop for Log {
     fn drop(&mut self) {
         let (done, written) = mpsc::channel();
         if self.0.try_send(Item::Flush(done)).is_ok() {
-            let _ = written.recv_timeout(LONGEST_FLUSH);
+            let _ = written.recv_timeout(MAX_FLUSH);
         }
     }
 }

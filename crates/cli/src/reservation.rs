@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use tasio_queues::rendezvous::{self, SYSTEM_SOCKET};
+use tasio_control::rendezvous::{self, SYSTEM_SOCKET};
 
 /// The file that reserves a socket. It holds the cookie of the service's network namespace.
 pub(crate) fn marker_of(socket: &Path) -> PathBuf {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tasio_queues::rendezvous;
+use tasio_control::rendezvous;
 use tasio_service::{Config, Error, Order, Remote, Service};
 use tasio_watch::metrics::Endpoint;
 

@@ -14,7 +14,7 @@ use std::process::Stdio;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{SendFlags, SocketAddrUnix, sockopt};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
-use tasio_queues::ancillary;
+use tasio_control::ancillary;
 use tasio_summary::{Collector, Remarks, Report, Setting, Topics, Totals};
 use tasio_watch::printable;
 

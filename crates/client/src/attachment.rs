@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use tasio_queues::control::{self, Descriptors, Patience, Reply, Request};
-use tasio_queues::{ABI_VERSION, rendezvous};
+use tasio_control::{self as control, Descriptors, ReplyTimeout, rendezvous};
+use tasio_queues::ABI_VERSION;
+use tasio_queues::control::{Reply, Request};
 
 use crate::{Errno, Keeper, Kept};
 
@@ -47,7 +48,7 @@ impl Attachment {
         control::send(self.socket.as_fd(), request, fds)
     }
 
-    pub(crate) fn await_reply(&self, patience: Patience) -> Result<(Reply, Descriptors), Errno> {
+    pub(crate) fn await_reply(&self, patience: ReplyTimeout) -> Result<(Reply, Descriptors), Errno> {
         let mut fds = [PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN)];
         while self.keeper.run_service() && poll(&mut fds, Some(&Timespec::default())) != Ok(1) {}
         control::await_reply(self.socket.as_fd(), patience)

@@ -6,14 +6,14 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use tasio_queues::Spinner;
+use tasio_spin::Spinner;
 use zerocopy::FromZeros;
 
 use crate::Session;
 
 /// A batch ends at this much work, of which a small write is one, or after this long.
-const MOST_WORK: usize = 128;
-const LONGEST: Duration = Duration::from_micros(80);
+const MAX_WORK: usize = 128;
+const MAX_DURATION: Duration = Duration::from_micros(80);
 
 /// The clock is read once for this much work.
 const WORK_PER_LOOK: usize = 8;
@@ -64,9 +64,9 @@ impl Batch {
     /// scheduler refuses the yields of a program that shares it, whose spin would only hold up its own bytes.
     #[inline]
     pub fn forbids_spinning(&self, session: &Session) -> bool {
-        let forbids = self.bulk.get() != 0 && session.baton().is_service_here();
+        let forbids = self.bulk.get() != 0 && session.handoff().is_service_here();
         if forbids {
-            session.baton().pass_back();
+            session.handoff().pass_back();
         }
         forbids
     }
@@ -87,7 +87,7 @@ impl Batch {
     fn note(&self, work: usize) -> Option<Checkpoint> {
         let before = self.work.replace(self.work.get() + work);
         ((before + work) / WORK_PER_LOOK != before / WORK_PER_LOOK)
-            .then_some(Checkpoint { is_first: before < WORK_PER_LOOK, is_full: before + work >= MOST_WORK })
+            .then_some(Checkpoint { is_first: before < WORK_PER_LOOK, is_full: before + work >= MAX_WORK })
     }
 }
 
@@ -98,9 +98,9 @@ impl Checkpoint {
         if self.is_first {
             spinner.began_batch = Some(now);
         }
-        let is_over = self.is_full || spinner.began_batch.is_some_and(|began| now - began >= LONGEST);
+        let is_over = self.is_full || spinner.began_batch.is_some_and(|began| now - began >= MAX_DURATION);
         if is_over && !session.is_confined() {
-            spinner.give_way(now, session.baton());
+            spinner.give_way(now, session.handoff());
         }
         is_over
     }

@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use tasio_elision::Hooks;
 use tasio_queues::control::{ConnectionInfo, Refusal, Reply, Request};
-use tasio_queues::elision::Hooks;
 use tasio_queues::{Change, Command, End, Endpoint, Handle, Setting, State};
 
 use crate::session::Hold;
@@ -176,7 +176,7 @@ impl Connection {
     }
 
     /// How many bytes a read with this much room could wait for, and not hold up their sender.
-    pub fn appetite_for(&self, room: usize) -> u32 {
+    pub fn wake_threshold_for(&self, room: usize) -> u32 {
         crate::transfer::clamp(room).min(self.end.incoming().limit() / 4)
     }
 
@@ -249,7 +249,7 @@ impl Connection {
         }
         if outgoing.is_finished() && endpoint.state().contains(State::READ_SHUT) {
             if self.spliced {
-                self.end.peer().set(State::PEER_DEAF, true);
+                self.end.peer().set(State::PEER_READ_CLOSED, true);
             } else {
                 self.session().command(Command::OptionsChanged(self.handle()));
             }
@@ -313,9 +313,9 @@ impl Connection {
     }
 
     /// Says that `socket`, which stands for this connection, is about to be left to `exec` or sent away.
-    pub fn escape(&self, socket: BorrowedFd<'_>) -> Result<(), Declined> {
-        if !self.endpoint().state().contains(State::ESCAPED) {
-            self.session().call(&Request::Escape(self.handle()), &[socket])?;
+    pub fn export(&self, socket: BorrowedFd<'_>) -> Result<(), Declined> {
+        if !self.endpoint().state().contains(State::EXPORTED) {
+            self.session().call(&Request::Export(self.handle()), &[socket])?;
         }
         self.share();
         Ok(())
@@ -323,7 +323,7 @@ impl Connection {
 
     /// Whether no other process can hold the connection.
     pub fn is_sole_holder(&self) -> bool {
-        self.hold.is_unshared() && !self.endpoint().state().contains(State::ESCAPED)
+        self.hold.is_unshared() && !self.endpoint().state().contains(State::EXPORTED)
     }
 
     /// This connection, for a forked child that has abandoned its parent's session. If the child

@@ -10,14 +10,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
-use tasio_queues::elision::{HOOKS, Hooks, Memory, Outlet, Taken};
+use tasio_elision::{HOOKS, Hooks, Memory, Outlet, Taken};
 use tasio_queues::{ABI_VERSION, Bytes, End};
 
 use crate::writer::Writer;
 use crate::{Connection, Errno};
 
 /// Fewer bytes than this are copied sooner than they are referred to.
-const LEAST_REFERENCE: u32 = 8 << 10;
+const MIN_REFERENCE: u32 = 8 << 10;
 
 static ZIO: OnceLock<Option<&'static Hooks>> = OnceLock::new();
 
@@ -105,7 +105,7 @@ impl Connection {
         buffers: impl Iterator<Item = &'a [u8]>,
         more: bool,
     ) -> Result<Taken, Errno> {
-        self.write_by_pieces(more, LEAST_REFERENCE, buffers, |writer, buffer| writer.offer(buffer))
+        self.write_by_pieces(more, MIN_REFERENCE, buffers, |writer, buffer| writer.offer(buffer))
     }
 }
 

@@ -10,7 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashSet;
 use rustix::io::{DupFlags, dup3};
-use tasio_queues::control::{Patience, Request};
+use tasio_control::ReplyTimeout;
+use tasio_queues::control::Request;
 use tasio_queues::{Command, Handle};
 
 use crate::ledger::Ledger;
@@ -74,7 +75,7 @@ impl Fork {
     /// Opens the child's session.
     pub fn open(self, parent: &Arc<Session>) -> Option<Inheritance> {
         let unclaimed = self.ledger.held().collect();
-        let session = Session::with_ledger(self.attachment, self.ledger, Patience::Long)?;
+        let session = Session::with_ledger(self.attachment, self.ledger, ReplyTimeout::Long)?;
         if parent.is_confined() {
             session.confine();
         }

@@ -14,7 +14,7 @@ use crate::transfer::clamp;
 use crate::{Connection, Errno, Reading, Session};
 
 /// A reference may follow a short copied lead, and must itself be no shorter than any other extent.
-const LEAST_REFERENCE: u32 = 4 << 10;
+const MIN_REFERENCE: u32 = 4 << 10;
 
 /// The only reader of a connection in this process, while it lasts.
 pub struct Receiving<'a>(&'a Connection);
@@ -89,7 +89,7 @@ impl Sending<'_> {
     /// Like [`Self::send`], for bytes that may come between two references.
     pub fn send_between_references(&self, bytes: &[u8]) -> Result<usize, Errno> {
         let sent =
-            self.0.write_by_pieces(false, LEAST_REFERENCE, std::iter::once(bytes), |writer, bytes| {
+            self.0.write_by_pieces(false, MIN_REFERENCE, std::iter::once(bytes), |writer, bytes| {
                 writer.put(bytes, 0).len
             })?;
         Ok(sent.len)
@@ -115,7 +115,7 @@ impl Sending<'_> {
         self.0.check_writable()?;
         let mut end = pipe.staged();
         let count = pipe.allowance(end, clamp(part.len()));
-        if count < LEAST_REFERENCE || !pipe.has_spare_extents(end) {
+        if count < MIN_REFERENCE || !pipe.has_spare_extents(end) {
             return Ok(None);
         }
         let offset = chunk.offset() + clamp(part.start);

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use tasio_queues::control::{Refusal, Request};
-use tasio_queues::{Command, End, Handle, Lobby, Shared};
+use tasio_queues::{AcceptQueue, Command, End, Handle, Shared};
 
 use crate::session::{EXHAUSTED, Hold};
 use crate::{Connection, Declined, Inheritance, Session, lock};
@@ -12,15 +12,15 @@ use crate::{Connection, Declined, Inheritance, Session, lock};
 /// The accelerated side of a listening kernel socket.
 pub struct Listener {
     hold: Hold,
-    lobby: Arc<Shared<Lobby>>,
+    accept_queue: Arc<Shared<AcceptQueue>>,
 }
 
 impl Session {
     /// Accelerates a listening kernel socket. It takes no connection until [`Listener::attend`].
     pub fn listen(self: &Arc<Self>, socket: BorrowedFd<'_>) -> Result<Listener, Declined> {
-        let (hold, _, [lobby, ..]) = self.acquire(Request::Listen, &[socket])?;
-        let lobby = Shared::open(lobby.ok_or(EXHAUSTED)?.as_fd()).map_err(|_| EXHAUSTED)?;
-        Ok(Listener { hold, lobby: Arc::new(lobby) })
+        let (hold, _, [accept_queue, ..]) = self.acquire(Request::Listen, &[socket])?;
+        let accept_queue = Shared::open(accept_queue.ok_or(EXHAUSTED)?.as_fd()).map_err(|_| EXHAUSTED)?;
+        Ok(Listener { hold, accept_queue: Arc::new(accept_queue) })
     }
 }
 
@@ -38,15 +38,15 @@ impl Listener {
 
     /// Its shared state.
     #[inline]
-    pub fn lobby(&self) -> &Lobby {
-        &self.lobby
+    pub fn accept_queue(&self) -> &AcceptQueue {
+        &self.accept_queue
     }
 
     /// Says whether this process will accept through the library. If no holder will, connections
     /// must go to the kernel's listener, or they would wait for ever.
     pub fn attend(&self, attended: bool) {
-        if self.lobby.is_unattended() == attended {
-            self.lobby.set_unattended(!attended);
+        if self.accept_queue.is_unattended() == attended {
+            self.accept_queue.set_unattended(!attended);
             self.session().command(Command::OptionsChanged(self.handle()));
         }
     }
@@ -57,8 +57,8 @@ impl Listener {
     }
 
     /// Says that the socket is about to be left to `exec` or sent away.
-    pub fn escape(&self) {
-        let _ = self.session().call(&Request::Escape(self.handle()), &[]);
+    pub fn export(&self) {
+        let _ = self.session().call(&Request::Export(self.handle()), &[]);
     }
 
     /// Says that the kernel socket has been shut down.
@@ -69,21 +69,23 @@ impl Listener {
     /// Whether a connection waits.
     #[inline]
     pub fn has_connection(&self) -> bool {
-        self.lobby.peek().is_some() && self.session().is_alive()
+        self.accept_queue.peek().is_some() && self.session().is_alive()
     }
 
     /// Takes the oldest waiting connection. If this process cannot map it, it is left waiting.
     pub fn accept(&self) -> Result<Option<Connection>, Declined> {
         let session = self.session();
-        while let Some(offer) = self.lobby.peek().filter(|_| session.is_alive()) {
+        while let Some(offer) = self.accept_queue.peek().filter(|_| session.is_alive()) {
             let arena = match session.arena(self.handle(), offer.place.arena) {
                 // Another holder has taken the connection and closed it already.
-                Err(Declined::Refused(Refusal::Unknown)) if self.lobby.peek() != Some(offer) => continue,
+                Err(Declined::Refused(Refusal::Unknown)) if self.accept_queue.peek() != Some(offer) => {
+                    continue;
+                }
                 arena => arena?,
             };
             let mut books = lock(&session.books);
             let handle = books.ledger.reserve().ok_or(EXHAUSTED)?;
-            if self.lobby.claim(offer.ticket, session.id) {
+            if self.accept_queue.claim(offer.ticket, session.id) {
                 session.push(
                     &mut books,
                     Command::Accepted { handle, listener: self.handle(), ticket: offer.ticket },
@@ -98,7 +100,7 @@ impl Listener {
 
     /// This listener, for a forked child.
     pub fn inherit(&self, inheritance: &mut Inheritance) -> Option<Self> {
-        Some(Self { hold: inheritance.claim(&self.hold)?, lobby: self.lobby.clone() })
+        Some(Self { hold: inheritance.claim(&self.hold)?, accept_queue: self.accept_queue.clone() })
     }
 }
 

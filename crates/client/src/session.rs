@@ -10,10 +10,12 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
-use tasio_queues::control::{Descriptors, Patience, Refusal, Reply, Request};
+use tasio_control::{Descriptors, ReplyTimeout, rendezvous};
+use tasio_queues::control::{Refusal, Reply, Request};
 use tasio_queues::{
-    Arena, ArenaId, Baton, Change, ClientId, Command, Context, Handle, Producer, Shared, Spinner, rendezvous,
+    Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, Handle, Producer, Shared,
 };
+use tasio_spin::Spinner;
 
 use crate::ledger::Ledger;
 use crate::prepared::Prepared;
@@ -74,13 +76,13 @@ pub(crate) struct Books {
 impl Session {
     /// Opens the queues.
     pub fn open(attachment: Attachment) -> Option<Arc<Self>> {
-        Self::with_ledger(attachment, Ledger::default(), Patience::Short)
+        Self::with_ledger(attachment, Ledger::default(), ReplyTimeout::Short)
     }
 
     pub(crate) fn with_ledger(
         attachment: Attachment,
         ledger: Ledger,
-        patience: Patience,
+        patience: ReplyTimeout,
     ) -> Option<Arc<Self>> {
         attachment.send(&Request::Open, &[]).ok()?;
         let (Reply::Opened(id, namespace), [Some(context), Some(wake), _]) =
@@ -163,8 +165,8 @@ impl Session {
 
     /// What a thread needs in order to share its CPU with the service as it waits.
     #[inline]
-    pub fn baton(&self) -> &Baton {
-        &self.context.baton
+    pub fn handoff(&self) -> &CpuHandoff {
+        &self.context.handoff
     }
 
     /// Makes a request that gives the process a new socket to hold.

@@ -106,7 +106,7 @@ impl Connection {
             return self.send_shared(wanted, more, &mut source);
         }
         let state = self.check_writable()?;
-        if state.contains(State::PEER_DEAF) && wanted != 0 {
+        if state.contains(State::PEER_READ_CLOSED) && wanted != 0 {
             return self.send_to_nobody(wanted, source);
         }
         let corked = self.is_corked(more);
@@ -192,16 +192,16 @@ impl Connection {
     /// Whether the peer has closed in the middle of a write that ends at `end`, which it then resets.
     #[inline]
     pub(crate) fn went_unheard(&self, end: Cursor) -> bool {
-        let unheard =
-            self.endpoint().state().contains(State::PEER_DEAF) && self.end.outgoing().released() != end;
+        let unheard = self.endpoint().state().contains(State::PEER_READ_CLOSED)
+            && self.end.outgoing().released() != end;
         if unheard {
-            self.earn_reset();
+            self.reset_on_write();
         }
         unheard
     }
 
     #[cold]
-    pub(crate) fn earn_reset(&self) {
+    pub(crate) fn reset_on_write(&self) {
         self.endpoint().abort(Errno::PIPE);
         self.end.peer().abort(Errno::CONNRESET);
         self.signal_holders(Change::all());
@@ -224,7 +224,7 @@ impl Connection {
         let (pipe, mut cursor) = (self.end.outgoing(), self.end.outgoing().staged());
         let room = pipe.reserve(cursor, clamp(wanted).min(pipe.limit())).map_err(|_| Errno::CONNRESET)?;
         let filled = pump(pipe, &mut cursor, room, &mut source).map_err(|_| Errno::CONNRESET)?;
-        self.earn_reset();
+        self.reset_on_write();
         if room == 0 { Err(self.take_error().unwrap_or(Errno::PIPE)) } else { Ok(filled as usize) }
     }
 }

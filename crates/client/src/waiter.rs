@@ -13,7 +13,7 @@ use crate::ledger::NO_SOCKET;
 use crate::{Kept, Session, lock};
 
 /// Each foreign waiter that is woken directly costs a descriptor. The service wakes the rest.
-const MOST_FOREIGN: usize = 96;
+const MAX_FOREIGN: usize = 96;
 
 /// While the table is full, one miss in this many looks for waiters that have gone.
 const MISSES_PER_SEARCH: u32 = 64;
@@ -135,7 +135,7 @@ impl Session {
     #[cold]
     fn learn_of(&self, handle: Handle, waiter: WaiterId) -> Option<Arc<Ringer>> {
         let known = || self.waiters.known.write().unwrap_or_else(PoisonError::into_inner);
-        let is_full = || known().len() >= MOST_FOREIGN + self.waiters.own.load(Relaxed);
+        let is_full = || known().len() >= MAX_FOREIGN + self.waiters.own.load(Relaxed);
         // Searches, and tries after a failure, are spaced out: the service is always there to fall back on.
         let mut misses = lock(&self.waiters.misses);
         if *misses != 0 {

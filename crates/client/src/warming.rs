@@ -10,13 +10,13 @@ use crate::Connection;
 
 /// How many are worth warming at once. A few are likely to be in cache already.
 pub const WARM_BATCH: usize = 32;
-const FEWEST: usize = 4;
+const MIN_BATCH: usize = 4;
 
 /// Starts loading what a read and a reply will need, for up to [`WARM_BATCH`] connections.
 #[inline]
 pub fn warm<'a>(connections: impl Iterator<Item = &'a Connection>) {
     let batch: ArrayVec<_, WARM_BATCH> = connections.take(WARM_BATCH).collect();
-    if batch.len() < FEWEST {
+    if batch.len() < MIN_BATCH {
         return;
     }
     // Each pass needs what the one before has asked for.

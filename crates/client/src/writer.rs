@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tasio_queues::elision::Taken;
+use tasio_elision::Taken;
 use tasio_queues::{Corrupt, Cursor, Pipe};
 
 use crate::sharing::Direction;

@@ -7,7 +7,7 @@ use crate::flow::{Active, Status};
 use crate::transmit::Plan;
 
 /// A shorter payload is summed as quickly as a device is asked to, and some NICs cut no smaller pieces.
-pub(crate) const LEAST_TO_OFFLOAD: u32 = 256;
+pub(crate) const MIN_TO_OFFLOAD: u32 = 256;
 
 impl Active<'_> {
     /// Adds the segments that would follow a planned one, up to `most` in all, for the device to cut apart.
@@ -27,7 +27,7 @@ impl Active<'_> {
         let (sender, mss) = (&self.flow.sender, u32::from(self.flow.sender.mss));
         let is_full = matches!(*plan, Plan::Next { len, last: false, .. } if len == mss);
         if !is_full
-            || !(LEAST_TO_OFFLOAD..=offloads.largest_mss.into()).contains(&mss)
+            || !(MIN_TO_OFFLOAD..=offloads.largest_mss.into()).contains(&mss)
             || self.flow.status.intersects(SINGLY)
         {
             return Ok(1);

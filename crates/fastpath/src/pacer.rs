@@ -12,7 +12,7 @@ const FLOW_CREDIT: u64 = 200_000;
 const SHARED_CREDIT: u64 = 10_000_000;
 
 /// A segment costs a shared rate at least its headers, or tiny ones would fill the link for nothing.
-const LEAST_CHARGE: u32 = 64;
+const MIN_CHARGE: u32 = 64;
 
 /// A rate, and the last bytes charged to it, which a new rate applies to as well.
 struct Budget {
@@ -62,7 +62,7 @@ impl SharedRate {
 
     fn spend(&self, bytes: u32, now: Instant) -> Instant {
         let rate = NonZeroU64::new(self.bytes_per_second.load(Ordering::Relaxed));
-        let cost = rate.map_or(0, |rate| nanoseconds_for(bytes.max(LEAST_CHARGE), rate));
+        let cost = rate.map_or(0, |rate| nanoseconds_for(bytes.max(MIN_CHARGE), rate));
         self.spent_until.fetch_max(now.0.saturating_sub(SHARED_CREDIT), Ordering::Relaxed);
         Instant(self.spent_until.fetch_add(cost, Ordering::Relaxed) + cost)
     }

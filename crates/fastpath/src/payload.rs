@@ -4,7 +4,7 @@ use tasio_queues::{Corrupt, Cursor, Pipe};
 use tasio_wire::checksum::PayloadSum;
 use tasio_wire::{Headers, Offloads};
 
-use crate::offload::LEAST_TO_OFFLOAD;
+use crate::offload::MIN_TO_OFFLOAD;
 
 /// A frame's length, and whether its checksum is left to the device.
 pub(crate) enum Written {
@@ -23,7 +23,7 @@ pub(crate) fn write(
     offloads: Offloads,
 ) -> Result<Written, Corrupt> {
     let payload = &mut frame[headers.size()..][..len as usize];
-    if len < LEAST_TO_OFFLOAD {
+    if len < MIN_TO_OFFLOAD {
         pipe.read(cursor, payload)?;
         Ok(Written::Finished(headers.emit(frame, len as usize)))
     } else if offloads.checksum {

@@ -4,7 +4,7 @@
 use tasio_wire::{SackBlock, SackBlocks, Seq};
 
 /// A flood of tiny segments can cost a flow this many notes, and no more.
-const MOST_RANGES: usize = 256;
+const MAX_RANGES: usize = 256;
 
 /// A flow has the memory for this many from the start.
 const USUAL_RANGES: usize = 8;
@@ -35,7 +35,7 @@ impl Default for Reassembly {
 impl Reassembly {
     /// Whether [`Self::insert`] can take this range. Nothing reported is ever forgotten.
     pub(crate) fn has_room_for(&self, range: SackBlock) -> bool {
-        self.held.len() < MOST_RANGES || self.held.iter().any(|held| touch(held.range, range))
+        self.held.len() < MAX_RANGES || self.held.iter().any(|held| touch(held.range, range))
     }
 
     /// Whether all of this range is here.

@@ -17,7 +17,7 @@ pub(crate) const ACK_DELAY: Duration = Duration::from_millis(1);
 /// With thousands of flows waiting for replies, a reply takes longer, and ACKs of their own would add
 /// half again to the load. So the wait grows with their number, until twice it is Linux's.
 const ACK_DELAY_PER_FLOW: Duration = Duration::from_micros(2);
-const MOST_FLOWS_COUNTED: u32 = 10_000;
+const MAX_FLOWS_COUNTED: u32 = 10_000;
 
 type Agenda = BinaryHeap<Reverse<(Instant, FlowId)>>;
 
@@ -71,7 +71,7 @@ impl Active<'_> {
             self.flow.status.insert(Status::ACK_DELAYED);
             self.flow.status.remove(Status::ACKED_SINCE);
             let waiting =
-                u32::try_from(self.schedule.delayed_acks.len()).unwrap_or(u32::MAX).min(MOST_FLOWS_COUNTED);
+                u32::try_from(self.schedule.delayed_acks.len()).unwrap_or(u32::MAX).min(MAX_FLOWS_COUNTED);
             self.schedule
                 .delayed_acks
                 .push_back((now + ACK_DELAY.max(ACK_DELAY_PER_FLOW * waiting), self.id));

@@ -11,7 +11,7 @@ use tasio_wire::{SackBlock, Seq};
 use crate::Instant;
 
 /// Blocks that would make more holes are ignored, which only costs needless retransmissions.
-const MOST_HOLES: usize = 512;
+const MAX_HOLES: usize = 512;
 
 /// A flow has the memory for this many from the start.
 const USUAL_HOLES: usize = 8;
@@ -160,7 +160,7 @@ impl Scoreboard {
     /// The peer holds `block`, which lies within what is in flight. [`Self::advance`] comes first.
     pub(crate) fn insert(&mut self, block: SackBlock, arrivals: &mut Arrivals, now: Instant) {
         let splits = |hole: &Hole| hole.range.start < block.start && block.start < hole.range.end;
-        if self.holes.len() >= MOST_HOLES && (self.known.end < block.start || self.holes.iter().any(splits)) {
+        if self.holes.len() >= MAX_HOLES && (self.known.end < block.start || self.holes.iter().any(splits)) {
             return;
         }
         self.fill(block, arrivals);
@@ -189,7 +189,7 @@ impl Scoreboard {
 
     /// Starts the clock on all that was sent before something that has now arrived.
     pub(crate) fn overtake(&mut self, arrivals: &Arrivals, now: Instant) {
-        if let Some((latest, _)) = arrivals.latest.filter(|_| self.holes.len() < MOST_HOLES) {
+        if let Some((latest, _)) = arrivals.latest.filter(|_| self.holes.len() < MAX_HOLES) {
             self.extend(latest.before, Fate::Overtaken(now));
         }
         for hole in self.holes.iter_mut().filter(|hole| hole.fate == Fate::InFlight) {
@@ -242,7 +242,7 @@ impl Scoreboard {
             self.holes.remove(index);
         }
         let (sent, crowded) =
-            (Hole { range, resent: Some(resending), fate: Fate::InFlight }, self.holes.len() >= MOST_HOLES);
+            (Hole { range, resent: Some(resending), fate: Fate::InFlight }, self.holes.len() >= MAX_HOLES);
         // Joining it to an older neighbour only delays finding that one lost.
         let joins = |before: &&mut Hole| {
             before.range.end == range.start
@@ -306,6 +306,6 @@ mod tests {
             let resending = Resending { at: Instant(hole.start.0.into()), before: Seq(10_000) };
             scoreboard.resend(SackBlock { end: hole.start + 1, ..hole }, resending);
         }
-        assert!(scoreboard.holes.len() <= MOST_HOLES + 1);
+        assert!(scoreboard.holes.len() <= MAX_HOLES + 1);
     }
 }

@@ -26,10 +26,10 @@ const fn addresses(host: u8) -> [IpAddr; 2] {
 }
 
 /// More than the buffers of a run can hold, in the smallest segments that it can have.
-const MOST_FRAMES: usize = 50_000;
+const MAX_FRAMES: usize = 50_000;
 
 /// How often the service may wake and send nothing, beyond twice a millisecond.
-const MOST_IDLE_WAKINGS: u128 = 2000;
+const MAX_IDLE_WAKINGS: u128 = 2000;
 
 pub(crate) struct Rig {
     pub(crate) node: Node,
@@ -104,7 +104,7 @@ impl Rig {
             if !paths.wants_to_transmit(Port::Wire) && !paths.wants_to_transmit(Port::Loopback) {
                 break;
             }
-            assert!(turn.max(count) < MOST_FRAMES, "the service never stops transmitting");
+            assert!(turn.max(count) < MAX_FRAMES, "the service never stops transmitting");
             count += paths.poll_transmit(Port::Loopback, &mut self.loopback);
             paths.handle_frames(&Vec::from_iter(self.loopback.iter()), Port::Loopback);
             self.loopback.clear();
@@ -137,7 +137,7 @@ impl Rig {
             }
             self.jump(self.node.paths.poll_deadline().map_or(limit, |due| due.clamp(self.node.now, limit)));
             idle += u128::from(self.flush() == 0);
-            assert!(idle < MOST_IDLE_WAKINGS + 2 * (self.node.now - start).as_millis(), "the timers spin");
+            assert!(idle < MAX_IDLE_WAKINGS + 2 * (self.node.now - start).as_millis(), "the timers spin");
         }
         true
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, LazyLock};
 
-use tasio_queues::{Arena, Context, End, Lobby, Setting, Side, Stream};
+use tasio_queues::{AcceptQueue, Arena, Context, End, Setting, Side, Stream};
 
 use crate::input::{Input, trace};
 
@@ -39,10 +39,12 @@ pub(crate) fn arena_parts(arena: &Arc<Arena>, slot: u8) -> Vec<Range<usize>> {
         .concat()
 }
 
-/// A lobby's counters, options and first watches, and its first seats.
-pub(crate) fn lobby_parts() -> Vec<Range<usize>> {
-    let (options, seats) =
-        (std::mem::offset_of!(Lobby, options), size_of::<Lobby>() - 16 * Lobby::SEATS as usize);
+/// An accept queue's counters, options and first watches, and its first seats.
+pub(crate) fn accept_queue_parts() -> Vec<Range<usize>> {
+    let (options, seats) = (
+        std::mem::offset_of!(AcceptQueue, options),
+        size_of::<AcceptQueue>() - 16 * AcceptQueue::CAPACITY as usize,
+    );
     vec![0..options, options..options + 256, seats - 64..seats + 128]
 }
 

@@ -9,7 +9,7 @@ use libc::{POLLIN, SOCK_CLOEXEC, SOCK_NONBLOCK, pollfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::time::{ClockId, clock_gettime};
 use tasio_client::{Declined, Errno, Listener};
-use tasio_queues::{Lobby, Setting};
+use tasio_queues::{AcceptQueue, Setting};
 
 use crate::address::Wanted;
 use crate::door::{Outcome, Stop};
@@ -18,7 +18,7 @@ use crate::object::{Kind, Object, Stream};
 use crate::wait::Wait;
 use crate::{cancel, kernel, poll, report, table, thread};
 
-/// Every so many accepts the kernel's queue goes first, so that a busy lobby cannot starve it.
+/// Every so many accepts the kernel's queue goes first, so that a busy accept queue cannot starve it.
 const KERNEL_FIRST_EVERY: u32 = 8;
 
 /// If the result is [`Stop::Pass`], libc makes the call, and [`after_kernel`] follows.
@@ -39,13 +39,16 @@ pub(crate) fn accept(fd: c_int, peer: Wanted, flags: c_int) -> Outcome<usize> {
         listening.accepts.fetch_add(1, Relaxed) % KERNEL_FIRST_EVERY == KERNEL_FIRST_EVERY - 1;
     let mut wait = None;
     loop {
-        let from_lobby =
-            || listener.as_deref().map_or(Ok(None), |listener| from_lobby(listener, listening, peer, flags));
+        let from_accept_queue = || {
+            listener
+                .as_deref()
+                .map_or(Ok(None), |listener| from_accept_queue(listener, listening, peer, flags))
+        };
         let from_kernel = || from_kernel(fd, listening, listener.as_deref(), peer, flags);
         let order: [&dyn Fn() -> Outcome<Option<usize>>; 2] = if std::mem::take(&mut kernel_first) {
-            [&from_kernel, &from_lobby]
+            [&from_kernel, &from_accept_queue]
         } else {
-            [&from_lobby, &from_kernel]
+            [&from_accept_queue, &from_kernel]
         };
         let accepted = order.into_iter().find_map(|source| source().transpose()).transpose();
         if let Some(accepted) = accepted? {
@@ -68,7 +71,7 @@ pub(crate) fn accept(fd: c_int, peer: Wanted, flags: c_int) -> Outcome<usize> {
     }
 }
 
-fn from_lobby(
+fn from_accept_queue(
     listener: &Listener,
     listening: &Listening,
     peer: Wanted,
@@ -111,16 +114,16 @@ fn from_kernel(
         return Ok(None);
     }
     if !kernel::is_nonblocking(fd) {
-        let Some(lobby) = listener.map(Listener::lobby) else { return Err(Stop::Pass) };
+        let Some(accept_queue) = listener.map(Listener::accept_queue) else { return Err(Stop::Pass) };
         let now = clock_gettime(ClockId::MonotonicCoarse);
         let now = (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).cast_unsigned();
         // A handler may have jumped out of the last one.
-        end_own_turn(lobby);
-        if !lobby.take_kernel_turn(now) {
+        end_own_turn(accept_queue);
+        if !accept_queue.take_kernel_turn(now) {
             return Ok(None);
         }
         if !kernel::is_ready(fd, POLLIN) {
-            lobby.end_kernel_turn(now);
+            accept_queue.end_kernel_turn(now);
             return Ok(None);
         }
         thread::with(|thread| thread.kernel_turn.set(now));
@@ -142,13 +145,13 @@ pub(crate) fn after_kernel(fd: c_int, accepted: c_int) {
     let object = table::get(fd);
     let Some(Kind::Listening(listening)) = object.as_deref().map(|object| &object.kind) else { return };
     if let Some(listener) = listening.known() {
-        end_own_turn(listener.lobby());
+        end_own_turn(listener.accept_queue());
     }
     if accepted >= 0 {
         listening.excuse(fd).count();
     }
 }
 
-fn end_own_turn(lobby: &Lobby) {
-    lobby.end_kernel_turn(thread::with(|thread| thread.kernel_turn.take()));
+fn end_own_turn(accept_queue: &AcceptQueue) {
+    accept_queue.end_kernel_turn(thread::with(|thread| thread.kernel_turn.take()));
 }

@@ -8,8 +8,8 @@ use tasio_client::{Connection, Errno};
 use tasio_queues::Bytes;
 
 /// Linux's `IOV_MAX` and `MAX_RW_COUNT`.
-pub(crate) const MOST_PARTS: usize = 1024;
-const MOST_BYTES: usize = 0x7fff_f000;
+pub(crate) const MAX_PARTS: usize = 1024;
+const MAX_BYTES: usize = 0x7fff_f000;
 
 /// Whether an address could be mapped at all. Only these mistakes earn `EFAULT` and not a fault.
 #[inline]
@@ -32,7 +32,7 @@ impl Buffers<'_> {
         Self {
             first: iovec { iov_base: start.cast_mut(), iov_len: len },
             rest: &[],
-            left: len.min(MOST_BYTES),
+            left: len.min(MAX_BYTES),
         }
     }
 
@@ -42,15 +42,15 @@ impl Buffers<'_> {
     pub(crate) unsafe fn many(parts: *const iovec, count: impl TryInto<usize>) -> Result<Self, Errno> {
         let rest = match count.try_into() {
             Ok(0) => &[],
-            Ok(..=MOST_PARTS) if !is_plausible(parts) => return Err(Errno::FAULT),
+            Ok(..=MAX_PARTS) if !is_plausible(parts) => return Err(Errno::FAULT),
             // SAFETY: the caller vouches for it.
-            Ok(count @ ..=MOST_PARTS) => unsafe { std::slice::from_raw_parts(parts, count) },
+            Ok(count @ ..=MAX_PARTS) => unsafe { std::slice::from_raw_parts(parts, count) },
             _ => return Err(Errno::INVAL),
         };
         let add = |total: usize, part: &iovec| {
             isize::try_from(part.iov_len).ok().map(|_| total.saturating_add(part.iov_len))
         };
-        let left = rest.iter().try_fold(0, add).ok_or(Errno::INVAL)?.min(MOST_BYTES);
+        let left = rest.iter().try_fold(0, add).ok_or(Errno::INVAL)?.min(MAX_BYTES);
         Ok(Self { first: iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }, rest, left })
     }
 

@@ -20,7 +20,7 @@ use crate::{batch, listening, service, signals, stdio, table};
 
 /// How long to leave a listener that has only just been made or handed on, before asking again.
 const UNATTENDED_PAUSE: Duration = Duration::from_millis(1);
-const MOST_PAUSES: u32 = 250;
+const MAX_PAUSES: u32 = 250;
 const NONBLOCKING_PAUSES: u32 = 3;
 
 /// Notes a descriptor that `socket` has just returned.
@@ -96,7 +96,7 @@ fn open(fd: c_int, fresh: &Fresh, to: SocketAddr) -> Result<Stream, Fallback> {
     listening::expect_own_connection(to.port());
     let name = kernel::name(fd);
     let bound = name.is_some_and(|name| name.port() != 0 || !name.ip().is_unspecified());
-    let mut pauses = 0..if flags.contains(OFlags::NONBLOCK) { NONBLOCKING_PAUSES } else { MOST_PAUSES };
+    let mut pauses = 0..if flags.contains(OFlags::NONBLOCK) { NONBLOCKING_PAUSES } else { MAX_PAUSES };
     let connection = loop {
         match session.connect(to, bound.then(|| borrow(fd))) {
             Err(Declined::Refused(Refusal::Unattended))

@@ -42,7 +42,7 @@ impl Stream {
         wait.iter_mut().for_each(Wait::renew);
         let wait = wait.get_or_insert_with(|| Wait::on_socket(endpoint.options.enabled(timeout)));
         let is_bulk = !self.connection.is_spliced() && batch::forbids_spinning(self.connection.session());
-        wait.bulk = is_bulk.then(|| self.connection.appetite_for(room));
+        wait.bulk = is_bulk.then(|| self.connection.wake_threshold_for(room));
         if wait.until(&self.connection, parking, ready)? { Ok(()) } else { Err(Errno::AGAIN.into()) }
     }
 

@@ -83,7 +83,7 @@ impl Listening {
             session.serves(borrow(fd)).then_some(()).ok_or(Fallback::OtherNamespace)?;
             Ok(Arc::new(session.listen(borrow(fd))?))
         });
-        listener.iter().for_each(|listener| listener.lobby().options.inherit(&self.options));
+        listener.iter().for_each(|listener| listener.accept_queue().options.inherit(&self.options));
         *accelerated = listener
             .clone()
             .map_or_else(|reason| Accelerated::No(reason, Some(Instant::now())), Accelerated::Yes);
@@ -110,8 +110,8 @@ impl Listening {
         self.withdraw();
     }
 
-    pub(crate) fn escape(&self) {
-        self.known().inspect(|listener| listener.escape());
+    pub(crate) fn export(&self) {
+        self.known().inspect(|listener| listener.export());
     }
 
     pub(crate) fn shut_down(&self) {
@@ -177,7 +177,9 @@ pub(crate) fn for_each(mut visit: impl FnMut(c_int, &Listening)) {
 pub(crate) fn expect_own_connection(port: u16) {
     if PORTS.load(Relaxed) >> (port % 64) & 1 != 0 {
         for_each(|fd, listening| {
-            if listening.port == port && listening.known().is_none_or(|known| !known.lobby().is_handed_on()) {
+            if listening.port == port
+                && listening.known().is_none_or(|known| !known.accept_queue().is_handed_on())
+            {
                 listening.attend(fd);
             }
         });

@@ -97,9 +97,8 @@ impl Object {
             Kind::Stream(Stream { connection, .. }) => {
                 Some((connection.session(), connection.endpoint().watchers(), connection.handle()))
             }
-            _ => {
-                listener.map(|listener| (listener.session(), listener.lobby().watchers(), listener.handle()))
-            }
+            _ => listener
+                .map(|listener| (listener.session(), listener.accept_queue().watchers(), listener.handle())),
         }
     }
 

@@ -128,7 +128,7 @@ fn mirror(kind: &Kind, setting: Setting, value: Option<u64>) {
         }
         Kind::Listening(listening) => {
             listening.options.set(setting, value);
-            listening.known().inspect(|listener| listener.lobby().options.set(setting, value));
+            listening.known().inspect(|listener| listener.accept_queue().options.set(setting, value));
         }
         _ => {}
     }
@@ -201,7 +201,7 @@ pub(crate) fn listener_info(fd: c_int, wanted: Wanted) -> Outcome<usize> {
     let (listener, mut words) = (listening.known().ok_or(Stop::Pass)?, [0u32; 128]);
     let len = kernel::option(fd, IPPROTO_TCP, libc::TCP_INFO, words.as_mut_bytes())?;
     let waiting = &mut words[std::mem::offset_of!(libc::tcp_info, tcpi_unacked) / 4];
-    *waiting = waiting.saturating_add(listener.lobby().waiting());
+    *waiting = waiting.saturating_add(listener.accept_queue().waiting());
     Ok(wanted.put_value(&words.as_bytes()[..len])?)
 }
 

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 use tasio_client::{Attachment, Session, lock};
+use tasio_control::rendezvous;
 use tasio_queues::control::Refusal;
-use tasio_queues::rendezvous;
 
 use crate::report::Fallback;
 use crate::{headroom, kernel, listening};
@@ -18,7 +18,7 @@ use crate::{headroom, kernel, listening};
 pub(crate) const RETRY: Duration = Duration::from_millis(250);
 
 /// Arenas take addresses, though little memory. Under a lower limit they could starve the program.
-const LEAST_ADDRESS_SPACE: u64 = 1 << 40;
+const MIN_ADDRESS_SPACE: u64 = 1 << 40;
 
 pub(crate) enum Link {
     /// With the time of the next try.
@@ -83,7 +83,7 @@ pub(crate) fn session_for_new_socket() -> Result<Arc<Session>, Fallback> {
     if barred().is_none() && !LOOKED_FOR_RINGS.swap(true, Relaxed) {
         if uses_io_uring() {
             bar(Fallback::IoUring);
-        } else if getrlimit(Resource::As).current.is_some_and(|limit| limit < LEAST_ADDRESS_SPACE) {
+        } else if getrlimit(Resource::As).current.is_some_and(|limit| limit < MIN_ADDRESS_SPACE) {
             bar(Fallback::MemoryLimit);
         }
     }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
-use tasio_queues::Spinner;
+use tasio_spin::Spinner;
 use zerocopy::FromZeros;
 
 #[derive(FromZeros)]

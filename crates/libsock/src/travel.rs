@@ -1,6 +1,6 @@
 //! Sockets that leave a process or arrive in one, through `exec` or `SCM_RIGHTS`.
 //!
-//! One that is leaving *escapes*: the service starts asking the kernel whether it is still open.
+//! One that is leaving *is exported*: the service starts asking the kernel whether it is still open.
 //! One that has arrived is *adopted*: the service is shown it, and says which connection it is.
 
 use std::ffi::c_int;
@@ -18,12 +18,12 @@ use crate::{listening, service, stdio, table, thread};
 const SEARCHED: c_int = 1024;
 
 /// Readies whatever `fd` stands for to be held by another process.
-pub(crate) fn escape(fd: c_int) {
+pub(crate) fn export(fd: c_int) {
     let Some(object) = table::get(fd) else { return };
     match &object.kind {
         // If this fails, the other process gets a socket that only gives errors.
-        Kind::Stream(stream) => _ = stream.connection.escape(borrow(fd)),
-        Kind::Listening(listening) => listening.escape(),
+        Kind::Stream(stream) => _ = stream.connection.export(borrow(fd)),
+        Kind::Listening(listening) => listening.export(),
         // The other process may connect it, so it stays the kernel's.
         Kind::Fresh(_) if !thread::is_vfork_child() => _ = object.turn_into(fd, None),
         Kind::Fresh(_) | Kind::Epoll(_) => {}
@@ -31,13 +31,13 @@ pub(crate) fn escape(fd: c_int) {
 }
 
 /// Readies every socket that `exec` would leave open.
-pub(crate) fn escape_inheritable() {
+pub(crate) fn export_inheritable() {
     let inheritable =
         |&fd: &c_int| fcntl_getfd(borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
     table::numbers()
         .filter(|&fd| table::tag(fd) != Some(table::Tag::Fresh))
         .filter(inheritable)
-        .for_each(escape);
+        .for_each(export);
 }
 
 /// Whether a descriptor is a TCP socket, and if so whether it is an IPv6 one.

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use libc::timespec;
 use tasio_client::{Connection, Errno, Session};
-use tasio_queues::{Parking, Spin, Spinner};
+use tasio_queues::Parking;
+use tasio_spin::{Spin, Spinner};
 
 use crate::door::{Outcome, Stop};
 use crate::{batch, cancel, kernel, service, signals, thread};
@@ -79,7 +80,7 @@ impl Wait {
     #[inline]
     pub(crate) fn spin(&mut self, session: &Session) -> bool {
         !(self.has_expired() || signals::interrupted() || service::is_confined())
-            && self.spinner.turn(&mut self.spin, Some(session.baton()))
+            && self.spinner.turn(&mut self.spin, Some(session.handoff()))
     }
 
     /// Whether a spin should look at the kernel's descriptors now.
@@ -130,11 +131,11 @@ impl Wait {
                 return Ok(false);
             }
             // Each waking takes the CPU from the service, and in bulk there would be one for every burst.
-            let appetite = self.bulk.as_mut().map(std::mem::take).filter(|&bytes| bytes != 0);
-            let (word, value) = parking.announce_appetite(appetite.unwrap_or(0));
+            let wake_threshold = self.bulk.as_mut().map(std::mem::take).filter(|&bytes| bytes != 0);
+            let (word, value) = parking.announce_wake_threshold(wake_threshold.unwrap_or(0));
             if connection.session().check_alive() && !ready() {
                 // SAFETY: the word outlives the call, and `nap` gives a valid time.
-                let _ = self.nap(appetite.map_or(TICK, |_| REST_OF_MESSAGE), |time| unsafe {
+                let _ = self.nap(wake_threshold.map_or(TICK, |_| REST_OF_MESSAGE), |time| unsafe {
                     kernel::syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, time)
                 });
             }

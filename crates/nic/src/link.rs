@@ -10,7 +10,8 @@ use std::path::Path;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use tasio_queues::{control, doorbell};
+use tasio_control as control;
+use tasio_queues::doorbell;
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
 use self::cable::{Receiver, Sender};
@@ -18,7 +19,7 @@ use self::plug::Plug;
 use crate::{Counters, Device, Error};
 
 const MTU: usize = 1500;
-const LONGEST_FRAME: usize = ETHERNET_HEADER_LEN + MTU;
+const MAX_FRAME: usize = ETHERNET_HEADER_LEN + MTU;
 
 #[derive(Clone, Copy)]
 enum End {
@@ -50,7 +51,7 @@ pub struct Link {
     /// Holds the listener and the connection, so that the service has one descriptor that never changes.
     events: OwnedFd,
     /// Where frames go while there is no peer.
-    discard: Box<[u8; LONGEST_FRAME]>,
+    discard: Box<[u8; MAX_FRAME]>,
     wants_room: bool,
     /// How many peers there have been.
     meetings: u64,
@@ -87,7 +88,7 @@ impl Link {
             sender: None,
             receiver: None,
             events: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            discard: Box::new([0; LONGEST_FRAME]),
+            discard: Box::new([0; MAX_FRAME]),
             wants_room: false,
             meetings: 0,
             counters: Counters::default(),
@@ -189,7 +190,7 @@ impl Device for Link {
     }
 
     fn commit(&mut self, len: usize) {
-        let len = u16::try_from(len).ok().filter(|_| len <= LONGEST_FRAME).expect("a frame fits its buffer");
+        let len = u16::try_from(len).ok().filter(|_| len <= MAX_FRAME).expect("a frame fits its buffer");
         self.counters.sent += 1;
         match &mut self.sender {
             Some(sender) => sender.commit(len),

@@ -27,8 +27,8 @@ const HEADROOM: usize = 256;
 /// The kernel allows no other sizes with 4 KiB pages.
 const BUFFER_SIZES: [u32; 2] = [2048, 4096];
 /// Enough for several megabytes of windows to arrive while the service is off its CPU.
-const MOST_RECEIVE_BUFFERS: u32 = 4096;
-const FEWEST_RECEIVE_BUFFERS: u32 = 128;
+const MAX_RECEIVE_BUFFERS: u32 = 4096;
+const MIN_RECEIVE_BUFFERS: u32 = 128;
 /// What all the queues' buffers may take together, where nothing sets a lower limit.
 const MEMORY_BUDGET: u64 = 256 << 20;
 
@@ -270,8 +270,8 @@ fn memory_budget() -> u64 {
 fn fit_buffers(size: u32, queues: u32, budget: u64) -> Buffers {
     let bytes =
         |receive: u32| (u64::from(receive) * u64::from(queues) + u64::from(receive / 4)) * u64::from(size);
-    let mut receive = MOST_RECEIVE_BUFFERS;
-    while receive > FEWEST_RECEIVE_BUFFERS && bytes(receive) > budget {
+    let mut receive = MAX_RECEIVE_BUFFERS;
+    while receive > MIN_RECEIVE_BUFFERS && bytes(receive) > budget {
         receive /= 2;
     }
     Buffers { size, receive, transmit: receive / 4 }
@@ -305,9 +305,9 @@ mod tests {
 
     #[test]
     fn buffers_shrink_to_fit_the_locked_memory_limit() {
-        assert_eq!(fit_buffers(2048, 1, MEMORY_BUDGET).receive, MOST_RECEIVE_BUFFERS);
+        assert_eq!(fit_buffers(2048, 1, MEMORY_BUDGET).receive, MAX_RECEIVE_BUFFERS);
         assert_eq!(fit_buffers(2048, 1, 8 << 20), Buffers { size: 2048, receive: 2048, transmit: 512 });
         assert_eq!(fit_buffers(4096, 8, 8 << 20).receive, 128);
-        assert_eq!(fit_buffers(2048, 1, 0).receive, FEWEST_RECEIVE_BUFFERS);
+        assert_eq!(fit_buffers(2048, 1, 0).receive, MIN_RECEIVE_BUFFERS);
     }
 }

@@ -12,7 +12,7 @@ use crate::mapping::{HUGE_PAGE, page_size};
 use crate::pool::{POOL_END, POOL_START, Pool, Span};
 use crate::stream::HOME;
 use crate::sync::{AtomicU32, Line, Ordering, fence, join, split};
-use crate::{Bytes, Corrupt, Endpoint, HighWater, Mapping, Ration, Shareable, Stream};
+use crate::{BufferQuota, Bytes, Corrupt, Endpoint, HighWater, Mapping, Shareable, Stream};
 
 /// How many connections an arena holds.
 pub const SLOTS: usize = 256;
@@ -169,17 +169,17 @@ impl Arena {
         bytes.filter(|_| at_home || in_chunks()).ok_or(Corrupt("an extent outside the arena"))
     }
 
-    /// Confines the arena to the slots up to `last`, each with this ration. Correct clients keep
+    /// Confines the arena to the slots up to `last`, each with this quota. Correct clients keep
     /// within that, and to this process any payload beyond it is corrupt. `last` only ever grows.
-    pub fn ration(&self, ration: Ration, last: u8) {
+    pub fn quota(&self, quota: BufferQuota, last: u8) {
         let slots = u32::from(last) + 1;
-        let chunks = self.pool().restrict(ration.chunk, slots * ration.chunks());
-        self.header().largest_buffer.store(ration.buffer(), Ordering::Relaxed);
+        let chunks = self.pool().restrict(quota.chunk, slots * quota.chunks());
+        self.header().largest_buffer.store(quota.buffer(), Ordering::Relaxed);
         self.homes_end.store(HOMES + slots * 4 * HOME, Ordering::Relaxed);
         self.chunks.store(join(chunks.offset, chunks.len), Ordering::Relaxed);
     }
 
-    /// The most that any stream may hold, if the arena is rationed.
+    /// The most that any stream may hold, if the arena is under a quota.
     pub fn largest_buffer(&self) -> Option<u32> {
         Some(self.header().largest_buffer.load(Ordering::Relaxed)).filter(|&bytes| bytes != 0)
     }
@@ -245,15 +245,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_client_can_lead_the_service_beyond_a_ration() {
+    fn no_client_can_lead_the_service_beyond_a_quota() {
         let (service, fd) = Arena::create().unwrap();
         let client = Arena::open(std::os::fd::AsFd::as_fd(&fd)).unwrap();
-        service.ration(Ration::LEAST, 0);
+        service.quota(BufferQuota::MIN, 0);
         let granted: Vec<_> = std::iter::from_fn(|| client.pool().take_medium()).collect();
         assert_eq!((granted.len(), client.pool().take_large()), (4, None));
         assert!(granted.iter().all(|&chunk| service.payload(chunk).is_ok()));
 
-        client.ration(Ration::LEAST, u8::MAX);
+        client.quota(BufferQuota::MIN, u8::MAX);
         let others_home = Span { offset: Arena::home(1, Side::First), len: 1 };
         for span in [client.pool().take_medium().unwrap(), others_home, Span { offset: 0, len: 1 }] {
             assert!(service.payload(span).is_err(), "{span:?}");

@@ -134,7 +134,7 @@ impl End {
         } else if first {
             self.outgoing().finish();
         }
-        self.peer().set(State::PEER_DEAF, true);
+        self.peer().set(State::PEER_READ_CLOSED, true);
         // A write that raced the close either sees the flag, or is seen here.
         fence(Ordering::SeqCst);
         if self.incoming().readable() != 0 {
@@ -177,15 +177,15 @@ impl<'a> Pipe<'a> {
         self.stream
     }
 
-    /// Fixes [`Stream::limit`], as far as the arena's ration allows.
+    /// Fixes [`Stream::limit`], as far as the arena's quota allows.
     pub fn set_limit(self, limit: u32) {
         self.bound_limit(limit, limit);
     }
 
-    /// A ration is set aside already, so a stream that has one starts with all that it may have.
+    /// A quota is set aside already, so a stream that has one starts with all that it may have.
     fn bound_limit(self, min: u32, max: u32) {
         match self.arena.largest_buffer() {
-            Some(ration) => self.stream.bound_limit(max.min(ration), max.min(ration)),
+            Some(quota) => self.stream.bound_limit(max.min(quota), max.min(quota)),
             None => self.stream.bound_limit(min, max),
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use serde::{Deserialize, Serialize};
 
 use crate::sync::{join, split};
-use crate::{Baton, Mailbox, Message, Queue, ReadySet, Shareable};
+use crate::{CpuHandoff, Mailbox, Message, Queue, ReadySet, Shareable};
 
 /// Names a client process. A service never uses one twice.
 pub type ClientId = NonZeroU32;
@@ -23,7 +23,7 @@ impl Handle {
 /// What a client tells the service without waiting for an answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
-    /// The client has claimed a connection in a lobby.
+    /// The client has claimed a connection in an accept queue.
     Accepted {
         /// Its name for the connection.
         handle: Handle,
@@ -86,7 +86,7 @@ pub struct Context {
     /// A request that is handled after the commands. That sleeper serves for it too.
     pub mailbox: Mailbox,
     /// For a CPU that the two share.
-    pub baton: Baton,
+    pub handoff: CpuHandoff,
     /// How many connections the client has left to the kernel, for each of the [reasons](Self::FALLBACKS).
     pub fallbacks: [AtomicU64; Context::FALLBACKS.len()],
 }

@@ -18,13 +18,13 @@ bitflags::bitflags! {
         /// The program has shut down reading.
         const READ_SHUT = 1 << 2;
         /// The spliced peer will never read again, so writing earns a reset.
-        const PEER_DEAF = 1 << 3;
+        const PEER_READ_CLOSED = 1 << 3;
         /// The other end is a client too, and the fast path is not involved.
         const SPLICED = 1 << 4;
         /// `O_NONBLOCK`.
         const NONBLOCKING = 1 << 5;
         /// The socket was left to `exec` or sent away, so the service asks the kernel who holds it.
-        const ESCAPED = 1 << 6;
+        const EXPORTED = 1 << 6;
         /// `connect` has yet to report how the handshake went.
         const UNREPORTED = 1 << 7;
         /// The connection was aborted before its handshake was done.
@@ -161,8 +161,8 @@ impl Endpoint {
     #[inline]
     pub fn signal_midway(&self, readable: impl FnOnce() -> u32, mark: impl FnMut(Watch) -> bool) {
         self.watchers().notify(Change::READABLE, mark);
-        let appetite = self.readers.appetite();
-        if appetite == 0 || readable() >= appetite {
+        let wake_threshold = self.readers.wake_threshold();
+        if wake_threshold == 0 || readable() >= wake_threshold {
             self.readers.wake();
         }
     }

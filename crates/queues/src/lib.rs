@@ -1,7 +1,7 @@
 //! Everything that tasio's processes share: the only ABI between a client and the service.
 //!
 //! - A connection is two [`Stream`]s in a slot of an [`Arena`], seen from one [`End`].
-//! - A listener's waiting connections are in its [`Lobby`].
+//! - A listener's waiting connections are in its [`AcceptQueue`].
 //! - A thread that waits for many sockets owns a [`ReadySet`], and sleeps on a [`doorbell`].
 //! - A client talks to the service through its [`Context`] and the [`control`] socket.
 //!
@@ -9,18 +9,16 @@
 //! instructions. So every shared field is an atomic that is read once and then checked, every walk
 //! is bounded, and each change takes effect with a single store.
 
-pub mod ancillary;
+mod accept_queue;
 mod arena;
-mod baton;
 pub mod capture;
 mod congestion;
 mod connection;
 mod context;
 pub mod control;
 pub mod doorbell;
-pub mod elision;
 mod endpoint;
-mod lobby;
+mod handoff;
 mod lock;
 mod mailbox;
 mod mapping;
@@ -28,10 +26,8 @@ mod options;
 mod pool;
 pub mod prefetch;
 mod queue;
-mod ration;
+mod quota;
 mod ready;
-pub mod rendezvous;
-mod spinner;
 mod stream;
 mod sync;
 mod watch;
@@ -39,22 +35,21 @@ mod watch;
 #[cfg(all(test, loom))]
 mod models;
 
+pub use accept_queue::{AcceptQueue, Offer};
 pub use arena::{Arena, ArenaId, ArenaView, Pin, Place, SLOTS, Side};
-pub use baton::Baton;
 pub use congestion::Congestion;
 pub use connection::{End, LOOPBACK_SEND_BUFFER, Pipe, ReadScratch, SharedRead, SharedWrite};
 pub use context::{ClientId, Command, Context, Handle};
 pub use endpoint::{Endpoint, State};
-pub use lobby::{Lobby, Offer};
+pub use handoff::CpuHandoff;
 pub use lock::{Lock, LockGuard};
 pub use mailbox::Mailbox;
 pub use mapping::{Bytes, Mapping, Shareable, Shared};
 pub use options::{Options, Setting};
 pub use pool::HighWater;
 pub use queue::{Consumer, Message, Producer, Queue};
-pub use ration::Ration;
+pub use quota::BufferQuota;
 pub use ready::{ReadySet, Sleeper};
-pub use spinner::{Spin, Spinner};
 pub use stream::{Announcement, Cursor, MAX_BACKLOG, Reading, Room, Stream, Tail};
 pub use watch::{Change, Parking, WaiterId, Watch, Watchers};
 

@@ -7,10 +7,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
 
-use crate::control::{LARGEST, Reply, Request};
+use crate::control::{MAX_LEN, Reply, Request};
 use crate::{Corrupt, Parking};
 
-const WORDS: usize = LARGEST / 8;
+const WORDS: usize = MAX_LEN / 8;
 
 const ASKED: u32 = 1;
 const TAKEN: u32 = 2;

@@ -125,28 +125,28 @@ impl Watchers<'_> {
 
 /// A futex on which any number of threads, of any process, wait for one socket alone.
 ///
-/// Its low bit says that someone may be waiting. The next five hold the sleepers' appetite, and the rest
+/// Its low bit says that someone may be waiting. The next five hold the sleepers' wake threshold, and the rest
 /// count wake-ups.
 #[derive(Default)]
 #[repr(C)]
 pub struct Parking(std::sync::atomic::AtomicU32);
 
 impl Parking {
-    const APPETITE: u32 = 0b11_1110;
-    const APPETITE_UNIT: u32 = 32 << 10;
+    const WAKE_THRESHOLD: u32 = 0b11_1110;
+    const WAKE_THRESHOLD_UNIT: u32 = 32 << 10;
 
     /// Announces a wait. Look at the socket once more, then sleep while the word holds this value.
     pub fn announce(&self) -> (&std::sync::atomic::AtomicU32, u32) {
-        self.announce_appetite(0)
+        self.announce_wake_threshold(0)
     }
 
     /// The same, for a reader who would rather not be woken in the middle of a message for fewer than so
     /// many bytes. It must then look for itself soon, as the rest may never come.
-    pub fn announce_appetite(&self, bytes: u32) -> (&std::sync::atomic::AtomicU32, u32) {
-        let own = ((bytes / Self::APPETITE_UNIT) << 1).min(Self::APPETITE);
+    pub fn announce_wake_threshold(&self, bytes: u32) -> (&std::sync::atomic::AtomicU32, u32) {
+        let own = ((bytes / Self::WAKE_THRESHOLD_UNIT) << 1).min(Self::WAKE_THRESHOLD);
         let announced = |value: u32| {
-            let appetite = if value & 1 == 0 { own } else { own.min(value & Self::APPETITE) };
-            value & !Self::APPETITE | appetite | 1
+            let wake_threshold = if value & 1 == 0 { own } else { own.min(value & Self::WAKE_THRESHOLD) };
+            value & !Self::WAKE_THRESHOLD | wake_threshold | 1
         };
         let before =
             self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |value| Some(announced(value)));
@@ -156,16 +156,16 @@ impl Parking {
 
     /// How many bytes every sleeper would wait for.
     #[inline]
-    pub(crate) fn appetite(&self) -> u32 {
-        ((self.0.load(Ordering::Relaxed) & Self::APPETITE) >> 1) * Self::APPETITE_UNIT
+    pub(crate) fn wake_threshold(&self) -> u32 {
+        ((self.0.load(Ordering::Relaxed) & Self::WAKE_THRESHOLD) >> 1) * Self::WAKE_THRESHOLD_UNIT
     }
 
     /// Wakes the waiting threads. A full fence must lie between the change and this.
     #[inline]
     pub(crate) fn wake(&self) {
         if self.0.load(Ordering::Relaxed) & 1 != 0 {
-            self.0.fetch_add(Self::APPETITE + 2, Ordering::Release);
-            self.0.fetch_and(!(Self::APPETITE | 1), Ordering::Release);
+            self.0.fetch_add(Self::WAKE_THRESHOLD + 2, Ordering::Release);
+            self.0.fetch_and(!(Self::WAKE_THRESHOLD | 1), Ordering::Release);
             let everyone = i32::MAX.cast_unsigned();
             let _ = rustix::thread::futex::wake(&self.0, rustix::thread::futex::Flags::empty(), everyone);
         }

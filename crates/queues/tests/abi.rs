@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (10, 0xae6f_57af_13bb_528d);
+const PINNED: (u32, u64) = (10, 0x1ac3_0885_d50a_a169);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 10] = [
@@ -26,7 +26,17 @@ const BEGINNINGS: [&str; 10] = [
 
 /// The files whose constants size shared memory, or are stored in it.
 const LAID_OUT: [&str; 11] = [
-    "arena", "context", "control", "lobby", "mailbox", "options", "pool", "queue", "ready", "stream", "watch",
+    "arena",
+    "context",
+    "control",
+    "accept_queue",
+    "mailbox",
+    "options",
+    "pool",
+    "queue",
+    "ready",
+    "stream",
+    "watch",
 ];
 
 fn indentation(line: &str) -> usize {
@@ -66,11 +76,12 @@ fn fingerprint(text: &str) -> u64 {
 
 #[test]
 fn shared_layouts_and_messages_change_only_with_the_version() {
-    let mut parts =
-        Vec::from_iter(sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src")).into_iter().map(|path| {
+    let mut parts = Vec::from_iter(
+        ["src", "../elision/src"].iter().flat_map(|folder| sources(Path::new(folder))).map(|path| {
             let with_constants = LAID_OUT.iter().any(|name| path.file_stem().unwrap() == *name);
             declarations(&std::fs::read_to_string(path).unwrap(), with_constants)
-        }));
+        }),
+    );
     parts.sort();
     let found = fingerprint(&parts.concat());
     assert!(
@@ -83,19 +94,19 @@ fn shared_layouts_and_messages_change_only_with_the_version() {
 
 #[test]
 fn a_change_of_layout_is_seen_and_a_change_of_comment_or_code_is_not() {
-    let (lobby, control) = (include_str!("../src/lobby.rs"), include_str!("../src/control.rs"));
+    let (accept_queue, control) = (include_str!("../src/accept_queue.rs"), include_str!("../src/control.rs"));
     for (source, old, new, is_seen) in [
         (
-            lobby,
+            accept_queue,
             "    claim: AtomicU64,\n    place: AtomicU64,",
             "    place: AtomicU64,\n    claim: AtomicU64,",
             true,
         ),
-        (lobby, "SEATS: u32 = ", "SEATS: u32 = 2 * ", true),
+        (accept_queue, "CAPACITY: u32 = ", "CAPACITY: u32 = 2 * ", true),
         (control, "    Stat,\n", "    Stat,\n    Another,\n", true),
         (control, "pub mss: u32", "pub mss: u16", true),
-        (lobby, "/// ", "/// Reworded. ", false),
-        (lobby, "Ordering::Relaxed", "Ordering::SeqCst", false),
+        (accept_queue, "/// ", "/// Reworded. ", false),
+        (accept_queue, "Ordering::Relaxed", "Ordering::SeqCst", false),
     ] {
         assert!(source.contains(old), "{old:?} has gone: pick another example");
         let changed = source.replace(old, new);

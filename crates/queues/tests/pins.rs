@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tasio_queues::{Arena, ClientId, End, HighWater, MAX_BACKLOG, Pin, Pipe, Ration, Side};
+use tasio_queues::{Arena, BufferQuota, ClientId, End, HighWater, MAX_BACKLOG, Pin, Pipe, Side};
 
 fn end_in(arena: &Arc<Arena>) -> End {
     let end = End::new(arena.clone(), 0, Side::First);
@@ -94,10 +94,10 @@ fn a_reference_that_a_dead_writer_left_unpublished_is_not_written_over() {
 }
 
 #[test]
-fn pins_leave_most_of_the_pool_alone_and_a_rationed_arena_has_none() {
+fn pins_leave_most_of_the_pool_alone_and_an_arena_under_a_quota_has_none() {
     let arena = new_arena();
     assert_eq!(Vec::from_iter(std::iter::from_fn(|| Pin::take(&arena))).len(), 512);
     assert!(!arena.has_pins());
-    arena.ration(Ration::ALL[0], 0);
+    arena.quota(BufferQuota::ALL[0], 0);
     assert!(Pin::take(&arena).is_none());
 }

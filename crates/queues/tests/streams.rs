@@ -1,4 +1,4 @@
-//! Streams and lobbies in real arenas, against an oracle and against a peer that writes anything.
+//! Streams and accept queues in real arenas, against an oracle and against a peer that writes anything.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use tasio_queues::{
-    Arena, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, End, Handle, HighWater, Lobby,
-    MAX_BACKLOG, Offer, Pin, Place, Room, Shared, Side, WaiterId, Watch,
+    AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, End, Handle,
+    HighWater, MAX_BACKLOG, Offer, Pin, Place, Room, Shared, Side, WaiterId, Watch,
 };
 
 const FIRST_SLOT: u64 = Arena::BASE_BYTES as u64 - (32 << 10);
@@ -206,12 +206,14 @@ fn staged_bytes_are_hidden_until_flushed() {
 
 #[test]
 fn each_offer_is_claimed_by_exactly_one_holder() {
-    let (lobby, _fd) = Shared::<Lobby>::create("test").unwrap();
+    let (accept_queue, _fd) = Shared::<AcceptQueue>::create("test").unwrap();
     let place = |ticket| Place { arena: ArenaId(ticket), slot: 3, side: Side::Second };
-    (0..5000).for_each(|ticket| lobby.offer(Offer { ticket, place: place(ticket) }));
+    (0..5000).for_each(|ticket| accept_queue.offer(Offer { ticket, place: place(ticket) }));
     let accept_all = |client| {
-        let claims = std::iter::from_fn(|| lobby.peek());
-        claims.filter(|&offer| lobby.claim(offer.ticket, ClientId::new(client).unwrap())).collect::<Vec<_>>()
+        let claims = std::iter::from_fn(|| accept_queue.peek());
+        claims
+            .filter(|&offer| accept_queue.claim(offer.ticket, ClientId::new(client).unwrap()))
+            .collect::<Vec<_>>()
     };
     let mut claimed = std::thread::scope(|scope| {
         let rival = scope.spawn(|| accept_all(1));
@@ -232,14 +234,14 @@ fn a_forged_queue_index_or_message_is_an_error() {
 
 #[test]
 fn data_wakes_one_exclusive_sleeper_and_every_other_waiter() {
-    let (lobby, _fd) = Shared::<Lobby>::create("test").unwrap();
+    let (accept_queue, _fd) = Shared::<AcceptQueue>::create("test").unwrap();
     for (waiter, exclusive) in (1..).zip([true, true, true, false]) {
         let waiter = WaiterId(waiter.try_into().unwrap());
-        assert!(lobby.watchers().insert(Watch { waiter, handle: Handle(1), exclusive }));
+        assert!(accept_queue.watchers().insert(Watch { waiter, handle: Handle(1), exclusive }));
     }
     let marked = |change| {
         let mut marked = Vec::new();
-        lobby.watchers().notify(change, |watch| {
+        accept_queue.watchers().notify(change, |watch| {
             marked.push(watch.waiter.0.get());
             watch.waiter.0.get() != 1
         });
@@ -249,13 +251,13 @@ fn data_wakes_one_exclusive_sleeper_and_every_other_waiter() {
 }
 
 #[test]
-fn a_reader_with_an_appetite_is_woken_midway_only_for_enough_and_always_at_an_end() {
+fn a_reader_with_an_wake_threshold_is_woken_midway_only_for_enough_and_always_at_an_end() {
     let end = end(&arena().0, 0, MAX_BACKLOG);
     let (endpoint, ordering) = (end.endpoint(), std::sync::atomic::Ordering::Relaxed);
-    let is_woken = |appetites: &[u32], signal: &dyn Fn()| {
-        let (word, value) = appetites
+    let is_woken = |wake_thresholds: &[u32], signal: &dyn Fn()| {
+        let (word, value) = wake_thresholds
             .iter()
-            .map(|&bytes| endpoint.readers.announce_appetite(bytes))
+            .map(|&bytes| endpoint.readers.announce_wake_threshold(bytes))
             .fold(None, |_, last| Some(last))
             .unwrap();
         signal();

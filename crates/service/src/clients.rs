@@ -214,7 +214,7 @@ impl Service {
     /// Naps for a client that waits for this CPU, unless that could delay another user. Says whether it did.
     pub(crate) fn lend_cpu(&self) -> bool {
         let has_work = self.paths.host.waiters.unserved >= WORTH_A_NAP;
-        !self.users.are_several() && self.hot_queues().any(|queues| queues.context.baton.lend_cpu(has_work))
+        !self.users.are_several() && self.hot_queues().any(|queues| queues.context.handoff.lend_cpu(has_work))
     }
 
     pub(crate) fn cancel_sleep(&self) {
@@ -258,7 +258,7 @@ impl Service {
             return Ok(Work::Done);
         };
         queues.active_at = queues.active_at.and(Some(self.now));
-        queues.context.baton.note_service();
+        queues.context.handoff.note_service();
         // Counting the commands first means that no release is handled ahead of its socket's last kick.
         let (paths, commands) = (&mut self.paths, queues.commands.waiting(&queues.context.commands)?);
         let (mut kicks, mut burst) = (0, ArrayVec::<_, BURST>::new());

@@ -15,7 +15,7 @@ use tasio_slowpath::{Account, Charge, Resource};
 use crate::kernel_socket;
 
 /// The service takes descriptors faster than a thread can close them, so it pauses at this many.
-const MOST_WAITING: usize = 1024;
+const MAX_WAITING: usize = 1024;
 
 /// A thread that has closed nothing for this long is stuck, and not merely short of a CPU.
 const STUCK_AFTER: Duration = Duration::from_secs(2);
@@ -120,7 +120,7 @@ pub(crate) fn admit_message(user: u32) -> Result<(), Errno> {
 
 fn verdict(waiting: usize, still_for: Duration) -> Result<(), Errno> {
     match waiting {
-        ..MOST_WAITING => Ok(()),
+        ..MAX_WAITING => Ok(()),
         _ if still_for < STUCK_AFTER => Err(Errno::AGAIN),
         _ => Err(Errno::MFILE),
     }
@@ -132,8 +132,8 @@ mod tests {
 
     #[test]
     fn a_user_whose_thread_is_behind_waits_and_is_cut_off_only_if_it_is_stuck() {
-        assert_eq!(verdict(MOST_WAITING - 1, STUCK_AFTER), Ok(()));
-        assert_eq!(verdict(MOST_WAITING, STUCK_AFTER / 2), Err(Errno::AGAIN));
-        assert_eq!(verdict(MOST_WAITING, STUCK_AFTER), Err(Errno::MFILE));
+        assert_eq!(verdict(MAX_WAITING - 1, STUCK_AFTER), Ok(()));
+        assert_eq!(verdict(MAX_WAITING, STUCK_AFTER / 2), Err(Errno::AGAIN));
+        assert_eq!(verdict(MAX_WAITING, STUCK_AFTER), Err(Errno::MFILE));
     }
 }

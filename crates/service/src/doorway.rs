@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use rustix::process::geteuid;
-use tasio_queues::rendezvous::{self, Peer, SOCKET_VARIABLE};
+use tasio_control::rendezvous::{self, Peer, SOCKET_VARIABLE};
 
 use crate::Error;
 

@@ -16,8 +16,9 @@ use rustix::event::{Timespec, epoll};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tasio_fastpath::FrameQueue;
 use tasio_nic::{Claim, Device, Link, Xdp};
-use tasio_queues::{ClientId, Context, Spin, Spinner};
+use tasio_queues::{ClientId, Context};
 use tasio_slowpath::{LOOPBACK_MTU, SlowPath};
+use tasio_spin::{Spin, Spinner};
 use tasio_wire::ETHERNET_HEADER_LEN;
 
 use self::cores::Layout;

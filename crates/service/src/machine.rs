@@ -6,11 +6,11 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tasio_fastpath::{FrameSink, Instant};
 use tasio_nic::{Claim, Device};
-use tasio_queues::{Arena, ArenaId, Change, ClientId, Lobby, Shared, WaiterId, Watch};
+use tasio_queues::{AcceptQueue, Arena, ArenaId, Change, ClientId, Shared, WaiterId, Watch};
 use tasio_slowpath::{Bells, Host, ListenRequest, ListenerId, Route, Standing, Steering};
 use tasio_wire::{Ip, Mac, Offloads};
 
-use crate::escapes::Escapes;
+use crate::exports::ExportedSockets;
 use crate::kernel_socket::reserve_port;
 use crate::netlink::{self, KernelListeners, Netlink};
 use crate::waiters::Waiters;
@@ -23,9 +23,9 @@ pub(crate) struct Machine {
     /// device is busy while it lends frames, so it is told afterwards, and before anything is sent.
     pub(crate) steering: Vec<(Steering, bool)>,
     pub(crate) arenas: HashMap<ArenaId, OwnedFd>,
-    pub(crate) lobbies: HashMap<ListenerId, OwnedFd>,
+    pub(crate) accept_queues: HashMap<ListenerId, OwnedFd>,
     pub(crate) waiters: Waiters,
-    pub(crate) escapes: Escapes,
+    pub(crate) exports: ExportedSockets,
     pub(crate) to_evict: Vec<(ClientId, &'static str)>,
     listeners: Option<KernelListeners>,
     reserved_ports: HashMap<u16, OwnedFd>,
@@ -40,9 +40,9 @@ impl Machine {
             interface,
             steering: Vec::new(),
             arenas: HashMap::default(),
-            lobbies: HashMap::default(),
+            accept_queues: HashMap::default(),
             waiters: Waiters::default(),
-            escapes: Escapes::default(),
+            exports: ExportedSockets::default(),
             to_evict: Vec::new(),
             listeners: KernelListeners::open().inspect_err(warn_of_no_sock_diag).ok(),
             reserved_ports: HashMap::default(),
@@ -139,18 +139,18 @@ impl Host for Machine {
         self.arenas.remove(&id);
     }
 
-    fn create_lobby(&mut self, id: ListenerId) -> Option<Shared<Lobby>> {
-        let (lobby, fd) = Shared::create("tasio-lobby").ok()?;
-        self.lobbies.insert(id, fd);
-        Some(lobby)
+    fn create_accept_queue(&mut self, id: ListenerId) -> Option<Shared<AcceptQueue>> {
+        let (accept_queue, fd) = Shared::create("tasio-accept-queue").ok()?;
+        self.accept_queues.insert(id, fd);
+        Some(accept_queue)
     }
 
-    fn drop_lobby(&mut self, id: ListenerId) {
-        self.lobbies.remove(&id);
+    fn drop_accept_queue(&mut self, id: ListenerId) {
+        self.accept_queues.remove(&id);
     }
 
     fn is_open(&mut self, cookie: u64) -> bool {
-        self.escapes.is_open(cookie)
+        self.exports.is_open(cookie)
     }
 
     fn sees_listeners(&self) -> bool {

@@ -25,7 +25,7 @@ pub(crate) use self::listeners::KernelListeners;
 use self::socket::{Events, Requests};
 
 /// Peers choose the destinations, so the cache starts afresh at this size.
-const MOST_CACHED_ROUTES: usize = 4096;
+const MAX_CACHED_ROUTES: usize = 4096;
 const TCP: u8 = 6;
 
 /// One of the host's addresses.
@@ -235,7 +235,7 @@ impl Netlink {
             Err(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::ACCESS | Errno::INVAL) => None,
             Err(_) => return None,
         };
-        if self.routes.len() == MOST_CACHED_ROUTES {
+        if self.routes.len() == MAX_CACHED_ROUTES {
             self.routes.clear();
         }
         self.routes.insert((source, destination), route);

@@ -4,7 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::io::Errno;
-use tasio_queues::control::{self, Refusal, Reply, Request};
+use tasio_control as control;
+use tasio_queues::control::{Refusal, Reply, Request};
 use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
 
 use crate::clients::{Client, Queues};
@@ -13,7 +14,7 @@ use crate::event_loop::{Service, Source};
 use crate::kernel_socket::{KernelSocket, claim_control_socket, has_unread_output};
 
 /// Each epoll set and each thread asleep in `poll` needs one, and each costs the service two descriptors.
-const MOST_WAITERS: usize = 512;
+const MAX_WAITERS: usize = 512;
 
 /// Whether the answer went. A client that does not take its answers is cut off.
 type Sent = Result<(), Errno>;
@@ -169,7 +170,7 @@ impl Service {
                 let kernel = self.inspect(&passed)?.listener().ok_or(Refusal::Unsuitable)?;
                 drop(passed);
                 let listener = self.paths.listen(id, handle, kernel)?;
-                self.reply(id, Reply::Done, &[self.paths.host.lobbies[&listener].as_fd()])
+                self.reply(id, Reply::Done, &[self.paths.host.accept_queues[&listener].as_fd()])
             }
             Request::Connect(handle, to) => {
                 let bound = passed.get().map(|_| self.inspect(&passed)?.address().ok_or(Refusal::Unsuitable));
@@ -181,8 +182,8 @@ impl Service {
                 let places = handles.map(|handle| self.paths.prepare(id, handle, to));
                 self.reply(id, Reply::Prepared(places), &[])
             }
-            Request::Escape(handle) => {
-                self.escape(id, handle, passed)?;
+            Request::Export(handle) => {
+                self.export(id, handle, passed)?;
                 self.settle_and_reply(id, Reply::Done)
             }
             Request::Adopt(handle) => {
@@ -263,11 +264,11 @@ impl Service {
     }
 
     /// The slow path's word comes first, so that no socket is followed for nothing.
-    fn escape(&mut self, id: ClientId, handle: Handle, passed: Passed) -> Result<(), Refusal> {
+    fn export(&mut self, id: ClientId, handle: Handle, passed: Passed) -> Result<(), Refusal> {
         let cookie = self.inspect(&passed).ok().and_then(|socket| socket.placeholder_cookie());
-        self.paths.escape(id, handle, cookie)?;
-        match passed.get().zip(cookie).filter(|&(_, cookie)| self.paths.has_escaped(cookie)) {
-            Some((socket, cookie)) => self.paths.host.escapes.follow(socket, cookie).map_err(exhausted),
+        self.paths.export(id, handle, cookie)?;
+        match passed.get().zip(cookie).filter(|&(_, cookie)| self.paths.has_exported(cookie)) {
+            Some((socket, cookie)) => self.paths.host.exports.follow(socket, cookie).map_err(exhausted),
             None => Ok(()),
         }
     }
@@ -276,7 +277,7 @@ impl Service {
         let client = self
             .clients
             .get_mut(&id)
-            .filter(|client| client.waiters.len() < MOST_WAITERS)
+            .filter(|client| client.waiters.len() < MAX_WAITERS)
             .ok_or(Refusal::Exhausted)?;
         let charges =
             self.paths.charge_shared::<ReadySet>(&client.user.account, 2).ok_or(Refusal::Exhausted)?;

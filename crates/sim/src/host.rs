@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use tasio_fastpath::Instant;
-use tasio_queues::{Arena, ArenaId, Change, ClientId, Handle, Lobby, Shared, WaiterId, Watch};
+use tasio_queues::{AcceptQueue, Arena, ArenaId, Change, ClientId, Handle, Shared, WaiterId, Watch};
 use tasio_slowpath::{Bells, Host, ListenRequest, ListenerId, Route, Standing, Steering};
 use tasio_wire::{Ip, Mac};
 
@@ -29,9 +29,9 @@ pub struct FakeHost {
     pub arenas: HashMap<ArenaId, Arc<Arena>>,
     /// Their descriptors, which a client is granted.
     pub arena_files: HashMap<ArenaId, OwnedFd>,
-    /// The lobbies that exist.
-    pub lobbies: HashMap<ListenerId, OwnedFd>,
-    /// The escaped sockets that some process still has.
+    /// The accept queues that exist.
+    pub accept_queues: HashMap<ListenerId, OwnedFd>,
+    /// The exported sockets that some process still has.
     pub open_cookies: HashSet<u64>,
     /// What the kernel says of its listeners, by cookie, if it can be asked.
     pub standings: Option<HashMap<u64, Standing>>,
@@ -93,14 +93,14 @@ impl Host for FakeHost {
         self.arena_files.remove(&id);
     }
 
-    fn create_lobby(&mut self, id: ListenerId) -> Option<Shared<Lobby>> {
-        let (lobby, fd) = Shared::create("lobby").unwrap();
-        self.lobbies.insert(id, fd);
-        Some(lobby)
+    fn create_accept_queue(&mut self, id: ListenerId) -> Option<Shared<AcceptQueue>> {
+        let (accept_queue, fd) = Shared::create("accept_queue").unwrap();
+        self.accept_queues.insert(id, fd);
+        Some(accept_queue)
     }
 
-    fn drop_lobby(&mut self, id: ListenerId) {
-        assert!(self.lobbies.remove(&id).is_some());
+    fn drop_accept_queue(&mut self, id: ListenerId) {
+        assert!(self.accept_queues.remove(&id).is_some());
     }
 
     fn is_open(&mut self, cookie: u64) -> bool {

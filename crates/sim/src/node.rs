@@ -8,7 +8,9 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tasio_fastpath::{BURST, FrameQueue, FrameSink, Instant, Port};
 use tasio_queues::control::Refusal;
-use tasio_queues::{Change, ClientId, Command, End, Handle, Lobby, Offer, Place, Setting, Shared, State};
+use tasio_queues::{
+    AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Setting, Shared, State,
+};
 use tasio_slowpath::{Config, Inventory, LOOPBACK_MTU, ListenRequest, OwnedAddress, SlowPath};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
@@ -62,7 +64,7 @@ pub struct Listener {
     /// Under what name.
     pub handle: Handle,
     /// Its shared memory.
-    pub lobby: Shared<Lobby>,
+    pub accept_queue: Shared<AcceptQueue>,
 }
 
 /// One service.
@@ -239,10 +241,10 @@ impl Node {
         let handle = self.new_handle();
         let request = ListenRequest { cookie: handle.0.into(), address, ipv6_only: false, backlog };
         let id = self.paths.listen(client, handle, request).unwrap();
-        let lobby = Shared::<Lobby>::open(self.paths.host.lobbies[&id].as_fd()).unwrap();
-        lobby.set_unattended(false);
+        let accept_queue = Shared::<AcceptQueue>::open(self.paths.host.accept_queues[&id].as_fd()).unwrap();
+        accept_queue.set_unattended(false);
         self.command(client, Command::OptionsChanged(handle));
-        Listener { client, handle, lobby }
+        Listener { client, handle, accept_queue }
     }
 
     /// Takes the oldest connection on offer.
@@ -254,8 +256,8 @@ impl Node {
 
     /// The half of an accept that the service does not see, and the command that would tell it.
     pub fn claim(&mut self, listener: &Listener) -> Option<(Socket, Command)> {
-        let (Offer { ticket, place }, handle) = (listener.lobby.peek()?, self.new_handle());
-        assert!(listener.lobby.claim(ticket, listener.client));
+        let (Offer { ticket, place }, handle) = (listener.accept_queue.peek()?, self.new_handle());
+        assert!(listener.accept_queue.claim(ticket, listener.client));
         let news = Command::Accepted { handle, listener: listener.handle, ticket };
         Some((self.socket_at(listener.client, handle, place), news))
     }
@@ -348,7 +350,10 @@ impl Node {
         assert_eq!(self.paths.inventory(), Inventory::default());
         assert_eq!(self.deadline(), None);
         let host = &self.paths.host;
-        assert_eq!([host.reserved.len(), host.steered.len(), host.arenas.len(), host.lobbies.len()], [0; 4]);
+        assert_eq!(
+            [host.reserved.len(), host.steered.len(), host.arenas.len(), host.accept_queues.len()],
+            [0; 4]
+        );
     }
 }
 

@@ -28,7 +28,7 @@ pub enum Resource {
     /// Entries in the processes' tables of holder records.
     Handles,
     /// Connections that have been left to `exec` or sent away.
-    Escapes,
+    ExportedSockets,
     /// SYNs that have been answered and remembered.
     Handshakes,
     /// Connections that wait for `accept`.
@@ -47,7 +47,7 @@ impl Resource {
         (Self::Descriptors, "descriptors"),
         (Self::Ports, "ports"),
         (Self::Handles, "handles"),
-        (Self::Escapes, "escapes"),
+        (Self::ExportedSockets, "escapes"),
         (Self::Handshakes, "handshakes"),
         (Self::Unaccepted, "unaccepted"),
         (Self::Orphans, "orphans"),
@@ -69,7 +69,7 @@ impl Capacity {
             Resource::Ports => (descriptors / 2).min(1 << 13),
             Resource::Handles => 1 << 26,
             Resource::Handshakes => 1 << 16,
-            Resource::Escapes | Resource::TimeWait => 1 << 17,
+            Resource::ExportedSockets | Resource::TimeWait => 1 << 17,
             Resource::Unaccepted | Resource::Orphans => 1 << 18,
         }))
     }

@@ -27,7 +27,7 @@ impl<H: Host> SlowPath<H> {
             Timer::Expire(id) => self.remove_tcb(id),
             Timer::Uncork(id) => self.uncork(id),
             Timer::Stall(id) => self.check_stall(id),
-            Timer::Escaped(id) => self.close_if_unheld(id),
+            Timer::Exported(id) => self.close_if_unheld(id),
             Timer::Abandoned(id) => self.remove_listener(id),
             Timer::Audit(id) => self.audit_listener(id),
             Timer::Neighbour(ip) => self.handle_neighbour_timer(ip),

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use tasio_fastpath::Instant;
-use tasio_queues::{Arena, ArenaId, Change, ClientId, Lobby, Shared, WaiterId, Watch};
+use tasio_queues::{AcceptQueue, Arena, ArenaId, Change, ClientId, Shared, WaiterId, Watch};
 use tasio_wire::{FourTuple, Ip, Mac};
 
 use crate::{ListenRequest, ListenerId};
@@ -114,13 +114,13 @@ pub trait Host: Bells {
     /// Forgets an arena.
     fn drop_arena(&mut self, id: ArenaId);
 
-    /// Makes a lobby that can be granted to clients under this name.
-    fn create_lobby(&mut self, id: ListenerId) -> Option<Shared<Lobby>>;
+    /// Makes an accept queue that can be granted to clients under this name.
+    fn create_accept_queue(&mut self, id: ListenerId) -> Option<Shared<AcceptQueue>>;
 
-    /// Forgets a lobby.
-    fn drop_lobby(&mut self, id: ListenerId);
+    /// Forgets an accept queue.
+    fn drop_accept_queue(&mut self, id: ListenerId);
 
-    /// Whether any process still has, or is being sent, the escaped kernel socket with this cookie.
+    /// Whether any process still has, or is being sent, the exported kernel socket with this cookie.
     fn is_open(&mut self, cookie: u64) -> bool;
 
     /// Whether [`Self::standing`] can ever tell.

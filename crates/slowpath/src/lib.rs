@@ -74,7 +74,7 @@ pub struct SlowPath<H> {
     clients: HashMap<ClientId, Client>,
     sockets: Slab<Socket>,
     /// The connections that may be held where no holder record follows, by kernel socket.
-    escaped: HashMap<u64, SocketId>,
+    exported: HashMap<u64, SocketId>,
     /// Figures that have come from a core, for clients that wait for them.
     infos: VecDeque<(ClientId, ConnectionInfo)>,
     census: Census,
@@ -104,7 +104,7 @@ impl<H: Host> SlowPath<H> {
             neighbours: neighbours::Neighbours::default(),
             clients: HashMap::default(),
             sockets: Slab::new(),
-            escaped: HashMap::default(),
+            exported: HashMap::default(),
             infos: VecDeque::new(),
             census: Census::default(),
             listeners: Listeners::default(),

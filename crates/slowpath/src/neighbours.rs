@@ -32,7 +32,7 @@ const RETRIES: u8 = 60;
 const HOLD_DOWN: Duration = Duration::from_secs(1);
 
 /// Beyond this, a peer that connects gets no entry, and is answered where its SYN came from.
-const MOST_NEIGHBOURS: usize = 4096;
+const MAX_NEIGHBOURS: usize = 4096;
 
 #[derive(Default)]
 struct Neighbour {
@@ -69,7 +69,7 @@ impl Neighbours {
     }
 
     pub(crate) fn has_room_for(&self, ip: Ip) -> bool {
-        self.table.len() < MOST_NEIGHBOURS || self.table.contains_key(&ip)
+        self.table.len() < MAX_NEIGHBOURS || self.table.contains_key(&ip)
     }
 
     /// Records a connection through a neighbour that [`SlowPath::use_neighbour`] has just been given.

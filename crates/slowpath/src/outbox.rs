@@ -6,7 +6,7 @@ use tasio_fastpath::{BURST, FrameSink, Port};
 use tasio_wire::Headers;
 
 /// Beyond this, frames are dropped as a full queue in the network would drop them.
-const MOST_WAITING: usize = 8192;
+const MAX_WAITING: usize = 8192;
 
 pub(crate) enum Outgoing {
     /// A segment with no data.
@@ -20,7 +20,7 @@ pub(crate) struct Outbox([VecDeque<Outgoing>; 2]);
 impl Outbox {
     pub(crate) fn push(&mut self, port: Port, outgoing: Outgoing) {
         let queue = &mut self.0[port as usize];
-        if queue.len() < MOST_WAITING {
+        if queue.len() < MAX_WAITING {
             queue.push_back(outgoing);
         }
     }

@@ -16,7 +16,7 @@ const CHALLENGES: u32 = 10;
 const CHALLENGE_PERIOD: Duration = Duration::from_secs(1);
 
 /// Resets for segments that belong to no connection: from this many to three times as many.
-const LEAST_RESETS: u32 = 500;
+const MIN_RESETS: u32 = 500;
 const RESET_PERIOD: Duration = Duration::from_millis(10);
 
 /// So many answers in each period.
@@ -45,7 +45,7 @@ impl<H: Host> SlowPath<H> {
     /// shared, so its size is a new secret in each period, and no count shows what others took.
     pub(crate) fn allows_reset(&mut self, port: Port) -> bool {
         let budget =
-            || LEAST_RESETS + keyed_hash(&self.config.secret, ("resets", self.now.0)) % (2 * LEAST_RESETS);
+            || MIN_RESETS + keyed_hash(&self.config.secret, ("resets", self.now.0)) % (2 * MIN_RESETS);
         port == Port::Loopback || self.resets.spend(self.now, RESET_PERIOD, budget)
     }
 }

@@ -22,8 +22,8 @@ pub(crate) enum Timer {
     Uncork(SocketId),
     /// Time to see whether a spliced reader has kept its writer waiting too long.
     Stall(SocketId),
-    /// Time to ask the kernel again whether an escaped socket is still open.
-    Escaped(SocketId),
+    /// Time to ask the kernel again whether an exported socket is still open.
+    Exported(SocketId),
     /// No program has taken up a listener that was handed on.
     Abandoned(ListenerId),
     /// Time to ask the kernel whether a listener still has its port.

@@ -16,10 +16,10 @@ use crate::tls;
 
 /// A read lands this far into its buffer, which leaves room for the response's head and TLS's framing.
 const HEADROOM: usize = ALIGNMENT;
-const LONGEST_READ: usize = Buffer::LARGEST - HEADROOM;
+const MAX_READ: usize = Buffer::LARGEST - HEADROOM;
 
 /// More reads at once than this would not make one client faster.
-const MOST_PIECES: usize = 4;
+const MAX_PIECES: usize = 4;
 
 pub(crate) struct Body {
     /// It goes out with the first piece.
@@ -52,7 +52,7 @@ impl Body {
     }
 
     pub(crate) fn next(&self) -> Next {
-        if self.unread.is_empty() || self.pieces.len() == MOST_PIECES { Next::Wait } else { Next::Fetch }
+        if self.unread.is_empty() || self.pieces.len() == MAX_PIECES { Next::Wait } else { Next::Fetch }
     }
 
     pub(crate) fn is_reading(&self) -> bool {
@@ -123,7 +123,7 @@ fn cut(unread: &Range<u64>, room: usize) -> (u64, Range<usize>) {
     let offset = unread.start - unread.start % ALIGNMENT as u64;
     let [start, end] =
         [unread.start, unread.end].map(|at| usize::try_from(at - offset).unwrap_or(usize::MAX));
-    let reach = (start + room).min(LONGEST_READ);
+    let reach = (start + room).min(MAX_READ);
     let filling = (1 << (HEADROOM + reach.max(ALIGNMENT)).ilog2()) - HEADROOM;
     (offset, start..if end <= reach { end } else { end.min(filling) })
 }
@@ -143,7 +143,7 @@ mod tests {
             while !unread.is_empty() {
                 let (offset, wanted) = cut(&unread, room);
                 prop_assert_eq!((offset % 4096, offset + wanted.start as u64), (0, unread.start));
-                prop_assert!(!wanted.is_empty() && wanted.len() <= room.max(4096) && wanted.end <= LONGEST_READ);
+                prop_assert!(!wanted.is_empty() && wanted.len() <= room.max(4096) && wanted.end <= MAX_READ);
                 let is_last = offset + wanted.end as u64 == unread.end;
                 prop_assert!(is_last || (HEADROOM + wanted.end).is_power_of_two());
                 unread.start += wanted.len() as u64;

@@ -7,7 +7,7 @@ use std::hash::Hash;
 use std::time::{Duration, Instant};
 
 /// Enough to keep the service busy until the next reads have finished.
-const MOST_BYTES: usize = 8 << 20;
+const MAX_BYTES: usize = 8 << 20;
 
 /// What has waited this long stops counting, so that a device which is down does not stop the kernel's clients.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ impl<T: Copy + Eq + Hash> Lead<T> {
 
     /// Whether more may be read. `queued` says how much of a connection's output waits for the service.
     pub(crate) fn is_short(&mut self, now: Instant, mut queued: impl FnMut(T) -> usize) -> bool {
-        if self.at_most >= MOST_BYTES {
+        if self.at_most >= MAX_BYTES {
             self.at_most = 0;
             self.given.retain(|&connection, &mut then| {
                 let waiting = if now - then < PATIENCE { queued(connection) } else { 0 };
@@ -39,7 +39,7 @@ impl<T: Copy + Eq + Hash> Lead<T> {
                 waiting != 0
             });
         }
-        self.at_most < MOST_BYTES
+        self.at_most < MAX_BYTES
     }
 }
 

@@ -18,7 +18,7 @@ use std::io;
 
 use tasio::low::{EventKind, Input, Output, Poller};
 
-const LONGEST_LINE: usize = 64 << 10;
+const MAX_LINE: usize = 64 << 10;
 
 type Store = HashMap<Vec<u8>, Vec<u8>>;
 
@@ -54,13 +54,13 @@ pub(crate) fn serve(mut poller: Poller) -> io::Result<()> {
 /// its replies, its requests are left in the stream, which in turn stops it from sending.
 fn answer_all(store: &mut Store, input: &mut Input<'_>, output: &mut Output<'_>) -> bool {
     while !output.is_full() {
-        let bytes = input.peek(LONGEST_LINE);
+        let bytes = input.peek(MAX_LINE);
         match bytes.iter().position(|&byte| byte == b'\n') {
             Some(end) => {
                 answer(store, bytes[..end].trim_ascii_end(), output);
                 input.release(end + 1);
             }
-            None if bytes.len() < LONGEST_LINE => break,
+            None if bytes.len() < MAX_LINE => break,
             None => {
                 output.write(b"ERROR the line is too long\n");
                 return false;

@@ -12,7 +12,7 @@ use crate::{pace, service, transport};
 
 /// How long to leave a listener that has only just been made or handed on, before asking again.
 pub(crate) const PAUSE: Duration = Duration::from_millis(1);
-pub(crate) const MOST_PAUSES: u32 = 250;
+pub(crate) const MAX_PAUSES: u32 = 250;
 
 /// What the service made of a destination.
 pub(crate) enum Dialled {

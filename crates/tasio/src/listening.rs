@@ -16,7 +16,7 @@ use crate::error::unless_blocked;
 use crate::service;
 use crate::transport::{self, Transport};
 
-/// Every so many accepts the kernel's queue goes first, so that a busy lobby cannot starve it.
+/// Every so many accepts the kernel's queue goes first, so that a busy accept queue cannot starve it.
 const KERNEL_FIRST_EVERY: u32 = 8;
 
 /// The kernel cuts this down to `net.core.somaxconn`.
@@ -118,7 +118,7 @@ impl Listening {
             listened => listened,
         };
         let listener = listened.and_then(Result::ok).map(Arc::new).inspect(|listener| {
-            listener.lobby().options.inherit(&self.options);
+            listener.accept_queue().options.inherit(&self.options);
             listener.attend(true);
         });
         *twin = listener.clone().map_or(Twin::Absent(Some(Instant::now())), Twin::Present);
@@ -148,18 +148,19 @@ impl Listening {
     /// Takes a waiting connection from either queue, with its peer's address.
     /// One of the kernel's does not block.
     pub(crate) fn try_accept(&self, twin: Option<&Listener>) -> io::Result<Option<(Transport, SocketAddr)>> {
-        let from_lobby = || twin.map_or(Ok(None), |twin| self.accept_from_lobby(twin)).transpose();
+        let from_accept_queue =
+            || twin.map_or(Ok(None), |twin| self.accept_from_accept_queue(twin)).transpose();
         let from_kernel = || self.accept_from_kernel().transpose();
-        self.in_turn(from_lobby, from_kernel).transpose()
+        self.in_turn(from_accept_queue, from_kernel).transpose()
     }
 
     /// Tries the two queues, in the order that is due.
     pub(crate) fn in_turn<T>(
         &self,
-        lobby: impl FnOnce() -> Option<T>,
+        accept_queue: impl FnOnce() -> Option<T>,
         kernel: impl FnOnce() -> Option<T>,
     ) -> Option<T> {
-        if self.is_kernels_turn() { kernel().or_else(lobby) } else { lobby().or_else(kernel) }
+        if self.is_kernels_turn() { kernel().or_else(accept_queue) } else { accept_queue().or_else(kernel) }
     }
 
     /// Counts a try at accepting, and says whether the kernel's queue should go first in it.
@@ -167,7 +168,10 @@ impl Listening {
         self.accepts.fetch_add(1, Relaxed) % KERNEL_FIRST_EVERY == KERNEL_FIRST_EVERY - 1
     }
 
-    pub(crate) fn accept_from_lobby(&self, twin: &Listener) -> io::Result<Option<(Transport, SocketAddr)>> {
+    pub(crate) fn accept_from_accept_queue(
+        &self,
+        twin: &Listener,
+    ) -> io::Result<Option<(Transport, SocketAddr)>> {
         let connection = match twin.accept() {
             Err(Declined::NoService) => None,
             accepted => accepted.map_err(|_| Errno::NOMEM)?,
@@ -188,7 +192,7 @@ impl Listening {
     }
 }
 
-/// A forked child must leave its parent's lobby alone.
+/// A forked child must leave its parent's accept queue alone.
 fn attend(twin: &Listener, attended: bool) {
     if twin.session().is_alive() {
         twin.attend(attended);

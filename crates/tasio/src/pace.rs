@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use tasio_client::{Batch, Checkpoint, Session};
-use tasio_queues::{Spin, Spinner};
+use tasio_spin::{Spin, Spinner};
 
 thread_local! {
     static SPINNER: Cell<Spinner> = Cell::default();
@@ -30,7 +30,7 @@ impl Wait {
     /// Lets a moment pass, or says that it is time to sleep.
     #[inline]
     pub(crate) fn spin(&mut self, session: &Session) -> bool {
-        self.spinner.turn(&mut self.spin, Some(session.baton()))
+        self.spinner.turn(&mut self.spin, Some(session.handoff()))
     }
 
     /// Follows a sleep.

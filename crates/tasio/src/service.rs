@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 use tasio_client::{Attachment, Errno, Housekeeping, Kept, Session, around_forks, lock};
-use tasio_queues::rendezvous;
+use tasio_control::rendezvous;
 
 /// The longest sleep of a thread that must notice a service coming or going.
 pub(crate) const TICK: Duration = Duration::from_millis(500);
@@ -16,7 +16,7 @@ pub(crate) const TICK: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_millis(100);
 
 /// Arenas take addresses, though little memory. Under a lower limit they could starve the program.
-const LEAST_ADDRESS_SPACE: u64 = 1 << 40;
+const MIN_ADDRESS_SPACE: u64 = 1 << 40;
 
 enum Link {
     /// With the time of the next try.
@@ -69,7 +69,7 @@ impl Housekeeping for InPlainSight {
 }
 
 fn open() -> Option<Arc<Session>> {
-    if getrlimit(Resource::As).current.is_some_and(|limit| limit < LEAST_ADDRESS_SPACE) {
+    if getrlimit(Resource::As).current.is_some_and(|limit| limit < MIN_ADDRESS_SPACE) {
         return None;
     }
     Session::open(Attachment::new(&rendezvous::candidates(), &InPlainSight)?)

@@ -15,9 +15,10 @@ use pcap_file::pcapng::blocks::interface_description::{
     InterfaceDescriptionBlock, InterfaceDescriptionOption, InterfaceTsResolution,
 };
 use pcap_file::pcapng::{PcapNgWriteError, PcapNgWriter};
+use tasio_control::{self as control, ReplyTimeout};
 use tasio_queues::ABI_VERSION;
 use tasio_queues::capture::{Filter, Record, Way};
-use tasio_queues::control::{self, Patience, Reply, Request};
+use tasio_queues::control::{Reply, Request};
 use tasio_service::Error;
 use zerocopy::IntoBytes;
 
@@ -89,7 +90,7 @@ impl Capture {
         let ask = || {
             control::send(service.socket.as_fd(), &Request::Hello(ABI_VERSION), &[])?;
             control::send(service.socket.as_fd(), &Request::Capture(filter), &[])?;
-            control::await_reply(service.socket.as_fd(), Patience::Long)
+            control::await_reply(service.socket.as_fd(), ReplyTimeout::Long)
         };
         let (Reply::Done, [Some(records), ..]) = ask().map_err(|error| service.failure(error.kind()))? else {
             let cause = "too many are running, or this user is at a limit";

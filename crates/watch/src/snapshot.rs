@@ -10,8 +10,9 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use tasio_queues::control::{self, Patience, Reply, Request};
-use tasio_queues::rendezvous::{self, Peer};
+use tasio_control::rendezvous::{self, Peer};
+use tasio_control::{self as control, ReplyTimeout};
+use tasio_queues::control::{Reply, Request};
 use tasio_service::Error;
 
 use crate::names::{is_proc_for_own_namespace, name_of, printable};
@@ -148,7 +149,7 @@ impl Observer {
         let ask = || -> io::Result<T> {
             control::send(self.socket.as_fd(), &request, &[])?;
             let (Reply::Done, [Some(memory), ..]) =
-                control::await_reply(self.socket.as_fd(), Patience::Long)?
+                control::await_reply(self.socket.as_fd(), ReplyTimeout::Long)?
             else {
                 return Err(ErrorKind::ResourceBusy.into());
             };

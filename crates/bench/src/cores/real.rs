@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use tasio_control::rendezvous::SOCKET_VARIABLE;
 use tasio_fastpath::FrameSink;
 use tasio_nic::{Device, Link};
-use tasio_queues::rendezvous::SOCKET_VARIABLE;
 use tasio_rig::{Namespace, Process};
 use tempfile::TempDir;
 
@@ -26,7 +26,7 @@ const PEER_REST: Duration = Duration::from_micros(100);
 const READER_REST: Duration = Duration::from_millis(10);
 
 /// How far the peer may fall behind.
-const MOST_OWED: Duration = Duration::from_millis(20);
+const MAX_OWED: Duration = Duration::from_millis(20);
 
 /// The program on the service's host.
 pub(super) fn read_for_ever() -> Result<()> {
@@ -186,7 +186,7 @@ fn drive(
         total += due;
         #[expect(clippy::cast_possible_truncation, reason = "whole segments are counted")]
         offered.store(total as u64, Relaxed);
-        peer.owe(due, rate * MOST_OWED.as_secs_f64());
+        peer.owe(due, rate * MAX_OWED.as_secs_f64());
         let heard = cable.0.receive(&mut |frames| frames.iter().for_each(|frame| peer.handle_frame(frame)));
         let has_more = peer.send(cable) && peer.is_behind();
         cable.0.flush();

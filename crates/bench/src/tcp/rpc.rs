@@ -13,7 +13,7 @@ use super::testbed::{Member, Role, Side, Testbed};
 use super::worker::{Address, Duty, Interface, Job, Load, Pace, Protocol, STAGES, Tally, Task, Window, now};
 
 /// With more processes than this on a CPU, it would be the scheduler that was measured.
-const MOST_PROCESSES: usize = 16;
+const MAX_PROCESSES: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Rpc {
@@ -74,7 +74,7 @@ fn start_servers(testbed: &mut Testbed<'_>, Rpc { load, direct, .. }: Rpc, duty:
     let total = load.connections + load.idle;
     let fewest = if direct && testbed.settings.tiny { 2 } else { 1 };
     let count = total.div_ceil(testbed.settings.most_sockets).max(fewest);
-    let most = if direct { MOST_PROCESSES } else { 1 };
+    let most = if direct { MAX_PROCESSES } else { 1 };
     ensure!(count <= most, "{total} connections need more descriptors: raise `ulimit -Hn`");
     let ports = (0..count).map(|_| testbed.address(Side::Server)).collect::<Result<Vec<_>>>()?;
     let [(server_interface, server_ports), (interface, client_ports)] =

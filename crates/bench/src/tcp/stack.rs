@@ -170,7 +170,7 @@ fn figures(rate: f64, count: f64, [before, after]: [CpuTime; 2]) -> Figures {
 /// Eight clients, and one key. The first run sets it, the second warms up, and the third counts.
 fn redis(testbed: &mut Testbed<'_>, layer: Layer, experiment: Experiment) -> Result<Figures> {
     /// The append-only file may be in memory, and takes this many values twice.
-    const MOST_SETS: f64 = 2000.0;
+    const MAX_SETS: f64 = 2000.0;
     let is_set = experiment != Experiment::Get;
     let sync = if experiment == Experiment::SyncedSet { "always" } else { "everysec" };
     let address = testbed.address(Side::Server)?;
@@ -191,7 +191,7 @@ fn redis(testbed: &mut Testbed<'_>, layer: Layer, experiment: Experiment) -> Res
     };
     load("set", 8.0)?;
     let requests = (load(test, 200.0)?[RATE] * window.as_secs_f64()).max(50.0).round();
-    load(test, if is_set { requests.min(MOST_SETS) } else { requests })
+    load(test, if is_set { requests.min(MAX_SETS) } else { requests })
 }
 
 fn fan_out(testbed: &mut Testbed<'_>, layer: Layer) -> Result<Figures> {

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
-use tasio_queues::rendezvous;
+use tasio_control::rendezvous;
 use tasio_watch::Observer;
 
 use super::{Finding, fine, note, problem};
@@ -21,7 +21,7 @@ const AMPLE_DESCRIPTORS: u64 = 16_384;
 const AMPLE_LOCKED: u64 = 64 << 20;
 
 /// The socket library's own figure.
-const LEAST_ADDRESS_SPACE: u64 = 1 << 40;
+const MIN_ADDRESS_SPACE: u64 = 1 << 40;
 
 pub(super) fn has(capability: CapabilitySet) -> bool {
     rustix::thread::capabilities(None).is_ok_and(|held| held.effective.contains(capability))
@@ -131,7 +131,7 @@ pub(super) fn limits() -> Vec<Finding> {
         let text = format!("AF_XDP's buffers would shrink to fit {} KiB of locked memory", limit >> 10);
         findings.push(note(text, "give the service CAP_IPC_LOCK, or `ulimit -l unlimited`"));
     }
-    if under(getrlimit(Resource::As).current, LEAST_ADDRESS_SPACE).is_some() {
+    if under(getrlimit(Resource::As).current, MIN_ADDRESS_SPACE).is_some() {
         let text = "the address space is limited, so programs started here keep to the kernel";
         findings.push(problem(text, "run them after `ulimit -v unlimited`"));
     }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::host::has;
 use super::{Finding, fine, note};
 
-const LEAST_KERNEL: [u32; 2] = [5, 18];
+const MIN_KERNEL: [u32; 2] = [5, 18];
 
 /// The output of a tool that succeeds. Debian keeps some off an ordinary user's path.
 fn output_of(tool: &str, arguments: &[&str]) -> Option<String> {
@@ -50,7 +50,7 @@ pub(super) fn xdp(used: Option<&str>, links: Option<&[Value]>) -> Vec<Finding> {
     ];
     let lacking = Vec::from_iter(needs.into_iter().filter(|(is_held, _)| !is_held).map(|(_, name)| name));
     let mut findings = vec![match socket(AddressFamily::XDP, SocketType::RAW, None) {
-        _ if version.take(2).lt(LEAST_KERNEL) => {
+        _ if version.take(2).lt(MIN_KERNEL) => {
             note(format!("Linux {release} is too old"), "use 5.18 or later")
         }
         Err(Errno::AFNOSUPPORT) => note(

@@ -6,7 +6,7 @@ use super::{Finding, fine, host, note, problem};
 use crate::prospects::{Program, interpreter_of, locate};
 
 /// Linux follows no more than this many scripts to their interpreter.
-const MOST_SCRIPTS: usize = 5;
+const MAX_SCRIPTS: usize = 5;
 
 pub(super) fn examine(name: &OsStr) -> Vec<(&'static str, Finding)> {
     let Some(mut path) = locate(name) else {
@@ -16,7 +16,7 @@ pub(super) fn examine(name: &OsStr) -> Vec<(&'static str, Finding)> {
         )];
     };
     let mut findings = Vec::new();
-    while let Some(interpreter) = interpreter_of(&path).filter(|_| findings.len() < MOST_SCRIPTS) {
+    while let Some(interpreter) = interpreter_of(&path).filter(|_| findings.len() < MAX_SCRIPTS) {
         findings.push((
             "program",
             fine(format!("{} is a script, run by {}", path.display(), interpreter.display())),

@@ -13,8 +13,9 @@ use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
     sockopt,
 };
-use tasio_queues::control::{self, Descriptors, Patience, Refusal, Reply, Request};
-use tasio_queues::{ABI_VERSION, ArenaId, Context, Handle, Lobby, Shared, WaiterId, rendezvous};
+use tasio_control::{self as control, Descriptors, ReplyTimeout, rendezvous};
+use tasio_queues::control::{Refusal, Reply, Request};
+use tasio_queues::{ABI_VERSION, AcceptQueue, ArenaId, Context, Handle, Shared, WaiterId};
 
 use crate::rig::{Host, Launch, Process, eventually, noise};
 
@@ -42,7 +43,7 @@ impl Bare {
     /// Gives nothing if the service has hung up.
     fn call(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Option<(Reply, Descriptors)> {
         control::send(self.0.as_fd(), &request, fds).ok()?;
-        control::await_reply(self.0.as_fd(), Patience::Long).ok()
+        control::await_reply(self.0.as_fd(), ReplyTimeout::Long).ok()
     }
 
     fn is_granted(&self, request: Request, fds: &[BorrowedFd<'_>]) -> bool {
@@ -60,11 +61,11 @@ impl Bare {
         memory.unwrap_or_else(|| panic!("{request:?}: {reply:?}")).into()
     }
 
-    fn listen(&self, handle: u32, socket: &TcpListener) -> (File, Shared<Lobby>) {
+    fn listen(&self, handle: u32, socket: &TcpListener) -> (File, Shared<AcceptQueue>) {
         let memory = self.memory(Request::Listen(Handle(handle)), &[socket.as_fd()]);
-        let lobby = Shared::<Lobby>::open(memory.as_fd()).unwrap();
-        lobby.set_unattended(false);
-        (memory, lobby)
+        let accept_queue = Shared::<AcceptQueue>::open(memory.as_fd()).unwrap();
+        accept_queue.set_unattended(false);
+        (memory, accept_queue)
     }
 
     #[track_caller]
@@ -131,7 +132,7 @@ fn guess(path: &Path) {
         // A cookie is only ever taken from a socket, so a new socket is the only guess that there is.
         assert!(bare.is_refused(Request::Adopt(handle), &[tcp_socket().as_fd()]));
         if ![1, 2].contains(&handle.0) {
-            for request in [Request::Info(handle), Request::Unlisten(handle), Request::Escape(handle)] {
+            for request in [Request::Info(handle), Request::Unlisten(handle), Request::Export(handle)] {
                 assert!(bare.is_refused(request, &[placeholder.as_fd()]), "{request:?}");
             }
         }
@@ -155,7 +156,7 @@ fn scribble(path: &Path, round: usize) {
     let (_, [Some(context), Some(wake), _]) = bare.call(Request::Open, &[]).unwrap() else {
         panic!("no context")
     };
-    let (lobby, _) = bare.listen(1, &own);
+    let (accept_queue, _) = bare.listen(1, &own);
     let arena = bare.memory(Request::MapArena(Handle(2), bare.connect(2, INTRUDERS)), &[]);
     let mut contents = vec![0; 2 << 20];
     arena.read_exact_at(&mut contents, 0).unwrap();
@@ -163,7 +164,7 @@ fn scribble(path: &Path, round: usize) {
 
     let (waiter, kicks) =
         (bare.memory(Request::NewWaiter, &[]), Shared::<Context>::open(context.as_fd()).unwrap());
-    for memory in [arena, lobby, waiter, context.into()] {
+    for memory in [arena, accept_queue, waiter, context.into()] {
         let length = memory.metadata().unwrap().len().min(1 << 20).try_into().unwrap();
         memory.write_all_at(&noise(length + round)[..length], 0).unwrap();
         (0..2 * GUESSES).for_each(|token| kicks.kicks.mark(token));
@@ -228,13 +229,13 @@ fn another_user_can_neither_read_nor_disturb_connections_on_the_fast_path() {
 fn a_listener_kept_after_its_socket_has_closed_gets_nothing_of_the_ports_next_user() {
     let Some(host) = shared_host("") else { return };
     let path = host.path("tasio.sock");
-    let (_squatter, lobby) = host.as_user(INTRUDER, || {
+    let (_squatter, accept_queue) = host.as_user(INTRUDER, || {
         let bare = Bare::attach(&path);
-        let (_, lobby) = bare.listen(1, &bind(VICTIMS));
-        (bare, lobby)
+        let (_, accept_queue) = bare.listen(1, &bind(VICTIMS));
+        (bare, accept_queue)
     });
     finish(&host, start_victim(&host));
-    assert_eq!(lobby.peek(), None);
+    assert_eq!(accept_queue.peek(), None);
 }
 
 #[test]

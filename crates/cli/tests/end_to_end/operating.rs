@@ -4,8 +4,8 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 
 use rustix::process::Signal;
-use tasio_queues::control::{self, Patience, Request};
-use tasio_queues::rendezvous;
+use tasio_control::{self as control, ReplyTimeout, rendezvous};
+use tasio_queues::control::Request;
 
 use crate::rig::{Host, Launch, Network, PATIENCE, PYTHON, Process, TASIO_IP, eventually};
 
@@ -157,7 +157,7 @@ fn a_client_cannot_fill_the_log() {
     for _ in 0..200 {
         let socket = rendezvous::connect(&host.path("tasio.sock")).unwrap();
         control::send(socket.as_fd(), &Request::Hello(0), &[]).unwrap();
-        control::await_reply(socket.as_fd(), Patience::Long).unwrap_err();
+        control::await_reply(socket.as_fd(), ReplyTimeout::Long).unwrap_err();
     }
     assert_eq!(host.counter("/evictions"), 200);
     signal_service(&host, Signal::INT);

@@ -4,8 +4,9 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tasio_queues::control::{self, Patience, Request};
-use tasio_queues::{ABI_VERSION, rendezvous};
+use tasio_control::{self as control, ReplyTimeout, rendezvous};
+use tasio_queues::ABI_VERSION;
+use tasio_queues::control::Request;
 
 use crate::command::assert_one_line;
 use crate::cores::{linked, shuffling};
@@ -87,7 +88,7 @@ fn a_client_that_has_dropped_root_is_shown_what_its_new_user_may_see() {
     control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).unwrap();
     let ask = |user, request| {
         host.as_user(user, || control::send(socket.as_fd(), &request, &[]).unwrap());
-        let (_, [answer, ..]) = control::await_reply(socket.as_fd(), Patience::Long).unwrap();
+        let (_, [answer, ..]) = control::await_reply(socket.as_fd(), ReplyTimeout::Long).unwrap();
         answer
     };
     let listed = |user| {

@@ -6,8 +6,10 @@ use std::time::Instant;
 
 use rustix::event::Timespec;
 use rustix::thread::futex;
-use tasio_queues::control::{Descriptors, Patience, Reply, Request};
-use tasio_queues::{Command, Spin};
+use tasio_control::{Descriptors, ReplyTimeout};
+use tasio_queues::Command;
+use tasio_queues::control::{Reply, Request};
+use tasio_spin::Spin;
 
 use super::{Declined, EXHAUSTED, Session};
 use crate::{Errno, lock};
@@ -37,20 +39,20 @@ impl Session {
         fds: &[BorrowedFd<'_>],
         send_mail: impl FnOnce(),
     ) -> Result<(Reply, Descriptors), Declined> {
-        if matches!(request, Request::Fork { .. } | Request::Escape(_) | Request::Adopt(_)) {
+        if matches!(request, Request::Fork { .. } | Request::Export(_) | Request::Adopt(_)) {
             crate::note_sharing();
         }
         let answer = if fds.is_empty() && matches!(request, Request::Connect(..) | Request::Prepare(..)) {
             self.call_by_mailbox(request).map(|reply| (reply, Descriptors::default()))
         } else {
-            self.baton().pass_back();
+            self.handoff().pass_back();
             match self.attachment.send(request, fds) {
                 Err(Errno::BADF | Errno::TOOMANYREFS | Errno::NOMEM | Errno::NOBUFS) => {
                     return Err(EXHAUSTED);
                 }
-                sent => {
-                    sent.inspect(|()| send_mail()).and_then(|()| self.attachment.await_reply(Patience::Long))
-                }
+                sent => sent
+                    .inspect(|()| send_mail())
+                    .and_then(|()| self.attachment.await_reply(ReplyTimeout::Long)),
             }
         };
         match answer {
@@ -73,9 +75,9 @@ impl Session {
         self.ring();
         spinner.expect_company();
         let mut naps = 0;
-        while naps < Patience::Long as i64 * NAPS_PER_SECOND {
+        while naps < ReplyTimeout::Long as i64 * NAPS_PER_SECOND {
             let is_spinning = self.attachment.keeper.run_service() && self.check_alive()
-                || spinner.turn(&mut spin, Some(self.baton()));
+                || spinner.turn(&mut spin, Some(self.handoff()));
             let parked = (!is_spinning).then(|| mailbox.parking.announce());
             if let Some(answer) = mailbox.take_answer() {
                 spinner.finish(spin, Instant::now());

@@ -132,8 +132,8 @@ impl Connection {
             return Ok(Attempt::Last(0));
         }
         // Over TCP the first write to a closed peer succeeds, and its reset fails the next.
-        if self.endpoint().state().contains(State::PEER_DEAF) {
-            self.earn_reset();
+        if self.endpoint().state().contains(State::PEER_READ_CLOSED) {
+            self.reset_on_write();
             return Ok(Attempt::Last(count));
         }
         let end = match write.commit().map_err(|_| Errno::CONNRESET)? {

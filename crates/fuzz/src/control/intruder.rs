@@ -11,19 +11,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
-use tasio_queues::control::{self, Reply, Request};
+use tasio_control::{self as control, rendezvous};
+use tasio_queues::control::{Reply, Request};
 use tasio_queues::{
-    ABI_VERSION, Arena, ArenaId, Change, ClientId, Command, Context, End, Handle, Lobby, Place, Producer,
-    ReadySet, Shared, WaiterId, Watch, rendezvous,
+    ABI_VERSION, AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, End, Handle, Place,
+    Producer, ReadySet, Shared, WaiterId, Watch,
 };
 
 use super::{attend, descriptors};
 use crate::input::{Input, trace};
 use crate::rig::THERE;
-use crate::scribble::{arena_parts, context_parts, lobby_parts, scribble};
+use crate::scribble::{accept_queue_parts, arena_parts, context_parts, scribble};
 
 /// More than any request has, or the service has room for.
-const MOST_PASSED: usize = 6;
+const MAX_PASSED: usize = 6;
 
 struct Process {
     socket: OwnedFd,
@@ -53,12 +54,12 @@ pub(super) struct Intruder<'a> {
     waiter: WaiterId,
     /// The memory that it has been granted, and the parts of each that are worth a scribble.
     granted: Vec<(File, Vec<Range<usize>>)>,
-    lobbies: Vec<Shared<Lobby>>,
+    accept_queues: Vec<Shared<AcceptQueue>>,
 }
 
 impl<'a> Intruder<'a> {
     pub(super) fn new(path: &'a Path, honest: SocketAddr) -> Self {
-        let (processes, listeners, others, granted, lobbies) = Default::default();
+        let (processes, listeners, others, granted, accept_queues) = Default::default();
         let (addresses, waiter) = (vec![honest], WaiterId(NonZeroU32::MIN));
         Self {
             path,
@@ -70,7 +71,7 @@ impl<'a> Intruder<'a> {
             place: None,
             waiter,
             granted,
-            lobbies,
+            accept_queues,
         }
     }
 
@@ -159,7 +160,7 @@ impl<'a> Intruder<'a> {
             9 => self.ask(Request::Open, &[]),
             _ => {
                 let Ok(socket) = descriptors::placeholder() else { return };
-                self.ask(Request::Escape(latest), &[socket.as_fd()]);
+                self.ask(Request::Export(latest), &[socket.as_fd()]);
                 if input.any() {
                     let handle = self.new_handle();
                     self.ask(Request::Adopt(handle), &[socket.as_fd()]);
@@ -187,7 +188,7 @@ impl<'a> Intruder<'a> {
                 handle,
                 SocketAddr::new(input.pick(&ips), input.pick(&self.addresses).port()),
             ),
-            8 => Request::Escape(handle),
+            8 => Request::Export(handle),
             9 => Request::Adopt(handle),
             10 => Request::Unlisten(handle),
             11 => Request::MapArena(handle, ArenaId(input.below(8))),
@@ -216,10 +217,10 @@ impl<'a> Intruder<'a> {
         }
         let sockets = self.processes.iter().map(|process| process.socket.as_fd());
         let all = Vec::from_iter(self.others.iter().map(AsFd::as_fd).chain(self.listeners()).chain(sockets));
-        let fds = Vec::from_iter((0..input.pick(&[0, 1, 1, 1, 1, 2, MOST_PASSED])).map(|_| input.pick(&all)));
+        let fds = Vec::from_iter((0..input.pick(&[0, 1, 1, 1, 1, 2, MAX_PASSED])).map(|_| input.pick(&all)));
         let times = if input.percent(3) { 400 } else { 1 };
         trace!("{request:?} as {:02x?} with {fds:?}, {times} times", &message[..message.len().min(40)]);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_PASSED))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         assert!(fds.is_empty() || ancillary.push(SendAncillaryMessage::ScmRights(&fds)));
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
@@ -236,10 +237,12 @@ impl<'a> Intruder<'a> {
             1 => Command::OptionsChanged(handle),
             2 => input.pick(&[Command::Corked(handle), Command::WakeHolders(handle)]),
             3 | 4 => {
-                let Some((lobby, offer)) = self.lobbies.last().and_then(|it| Some((it, it.peek()?))) else {
+                let Some((accept_queue, offer)) =
+                    self.accept_queues.last().and_then(|it| Some((it, it.peek()?)))
+                else {
                     return;
                 };
-                self.handles += u32::from(lobby.claim(offer.ticket, queues.id));
+                self.handles += u32::from(accept_queue.claim(offer.ticket, queues.id));
                 Command::Accepted { handle: fresh, listener: handle, ticket: offer.ticket }
             }
             _ => Command::Mail,
@@ -284,11 +287,11 @@ impl<'a> Intruder<'a> {
             let queues = fds.next().map(|wake| Queues { id, context, wake, producer: Producer::default() });
             self.processes.last_mut().expect("a process is acting").queues = queues;
             context_parts()
-        } else if let Ok(lobby) = Shared::<Lobby>::open(memory.as_fd()) {
+        } else if let Ok(accept_queue) = Shared::<AcceptQueue>::open(memory.as_fd()) {
             attend(&memory);
-            let _ = lobby.watchers().insert(watch);
-            self.lobbies.push(lobby);
-            lobby_parts()
+            let _ = accept_queue.watchers().insert(watch);
+            self.accept_queues.push(accept_queue);
+            accept_queue_parts()
         } else if let Ok(set) = Shared::<ReadySet>::open(memory.as_fd()) {
             set.sleeper.announce();
             self.others.extend(fds);

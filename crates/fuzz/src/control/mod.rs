@@ -15,8 +15,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use tasio_queues::control::{self, Descriptors, Patience, Reply, Request};
-use tasio_queues::{ABI_VERSION, Handle, Lobby, Shared, rendezvous};
+use tasio_control::{self as control, Descriptors, ReplyTimeout, rendezvous};
+use tasio_queues::control::{Reply, Request};
+use tasio_queues::{ABI_VERSION, AcceptQueue, Handle, Shared};
 use tasio_service::Config;
 
 use crate::input::{Input, trace};
@@ -70,8 +71,8 @@ impl Client {
     /// A client with a connection to its own listener.
     fn with_connection(path: &Path) -> (Self, TcpListener) {
         let (client, listener) = (Self::attach(path), TcpListener::bind("127.0.0.1:0").expect("a loopback"));
-        let (_, [lobby, ..]) = client.ask(Request::Listen(Handle(0)), &[listener.as_fd()]);
-        attend(&lobby.expect("an honest listener is taken"));
+        let (_, [accept_queue, ..]) = client.ask(Request::Listen(Handle(0)), &[listener.as_fd()]);
+        attend(&accept_queue.expect("an honest listener is taken"));
         let (reply, _) =
             client.ask(Request::Connect(Handle(1), listener.local_addr().expect("it is bound")), &[]);
         assert!(matches!(reply, Reply::Placed(_)), "an honest connection got {reply:?}");
@@ -80,7 +81,7 @@ impl Client {
 
     fn ask(&self, request: Request, fds: &[BorrowedFd<'_>]) -> (Reply, Descriptors) {
         let sent = control::send(self.0.as_fd(), &request, fds);
-        let answer = sent.and_then(|()| control::await_reply(self.0.as_fd(), Patience::Long));
+        let answer = sent.and_then(|()| control::await_reply(self.0.as_fd(), ReplyTimeout::Long));
         answer.unwrap_or_else(|error| panic!("an honest client's {request:?} got no answer: {error}"))
     }
 
@@ -126,12 +127,14 @@ impl Client {
 }
 
 /// Says that a listener's program is waiting for connections.
-fn attend(lobby: &OwnedFd) {
-    Shared::<Lobby>::open(lobby.as_fd()).iter().for_each(|lobby| lobby.set_unattended(false));
+fn attend(accept_queue: &OwnedFd) {
+    Shared::<AcceptQueue>::open(accept_queue.as_fd())
+        .iter()
+        .for_each(|accept_queue| accept_queue.set_unattended(false));
 }
 
 /// How many descriptors this process has for each file. Epoll sets are left out: the service makes a
-/// fixed number of them for escaped sockets, each when it is first needed.
+/// fixed number of them for exported sockets, each when it is first needed.
 fn open_descriptors() -> BTreeMap<PathBuf, usize> {
     let mut counts = BTreeMap::<PathBuf, usize>::new();
     let entries = fs::read_dir("/proc/self/fd").expect("/proc is mounted").flatten();

@@ -14,7 +14,7 @@ use crate::packets;
 use crate::rig::{HERE, HERE_MAC, Rig, THERE, THERE_MAC};
 
 /// A device with jumbo frames can bring more than the service would send.
-const LONGEST: usize = 2000;
+const MAX_LEN: usize = 2000;
 
 /// No frame may make the service panic, read it otherwise than etherparse does, answer it with a
 /// malformed one, or keep state for ever.
@@ -50,7 +50,7 @@ fn any_frame(input: &mut Input<'_>, rig: &mut Rig) -> Vec<u8> {
     for _ in 0..input.below(4) {
         tamper(input, &mut frame);
     }
-    frame.truncate(LONGEST);
+    frame.truncate(MAX_LEN);
     if !input.percent(15) {
         packets::mend_length(&mut frame);
     }

@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
 use tasio_queues::{
-    ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, Handle, Lobby, Offer, Place, Producer,
-    Setting, Shared, State, WaiterId, Watch,
+    AcceptQueue, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, Handle, Offer, Place,
+    Producer, Setting, Shared, State, WaiterId, Watch,
 };
 use tasio_sim::{ALICE, Socket};
 use tasio_slowpath::ListenRequest;
@@ -16,11 +16,11 @@ use tasio_wire::{Flags, Headers};
 use super::{HONEST_PORT, VANDAL_PORT};
 use crate::input::{Input, trace};
 use crate::rig::{HERE, Rig};
-use crate::scribble::{arena_parts, context_parts, lobby_parts, scribble};
+use crate::scribble::{accept_queue_parts, arena_parts, context_parts, scribble};
 
 const USER: u32 = 2000;
-const MOST_PROCESSES: usize = 8;
-const MOST_SOCKETS: usize = 12;
+const MAX_PROCESSES: usize = 8;
+const MAX_SOCKETS: usize = 12;
 
 /// The honest user's listener has the first arena.
 const HONEST_ARENA: ArenaId = ArenaId(1);
@@ -67,13 +67,13 @@ pub(super) struct Vandal {
     /// The last is the one that acts.
     processes: Vec<Process>,
     born: usize,
-    lobby: Option<(Shared<Lobby>, Grant)>,
+    accept_queue: Option<(Shared<AcceptQueue>, Grant)>,
     sockets: Vec<(Socket, Grant)>,
 }
 
 impl Vandal {
     pub(super) fn new(rig: &mut Rig) -> Self {
-        let mut vandal = Self { processes: Vec::new(), born: 0, lobby: None, sockets: Vec::new() };
+        let mut vandal = Self { processes: Vec::new(), born: 0, accept_queue: None, sockets: Vec::new() };
         vandal.spawn(rig);
         vandal
     }
@@ -110,10 +110,11 @@ impl Vandal {
         let address = (Ipv6Addr::UNSPECIFIED, VANDAL_PORT).into();
         let request = ListenRequest { cookie: COOKIE, address, ipv6_only: false, backlog: 3 };
         let Ok(id) = rig.node.paths.listen(client, LISTENER, request) else { return };
-        let memory = &rig.node.paths.host.lobbies[&id];
-        let lobby = Shared::<Lobby>::open(memory.as_fd()).expect("a lobby can be mapped");
-        lobby.set_unattended(false);
-        self.lobby = Some((lobby, Grant::new(memory, lobby_parts())));
+        let memory = &rig.node.paths.host.accept_queues[&id];
+        let accept_queue =
+            Shared::<AcceptQueue>::open(memory.as_fd()).expect("an accept queue can be mapped");
+        accept_queue.set_unattended(false);
+        self.accept_queue = Some((accept_queue, Grant::new(memory, accept_queue_parts())));
     }
 
     pub(super) fn step(&mut self, input: &mut Input<'_>, rig: &mut Rig) {
@@ -131,16 +132,20 @@ impl Vandal {
             }
             42..45 => {
                 let context = &self.acting().memory;
-                let lobby = self.lobby.as_ref().map(|(_, grant)| grant).filter(|_| !input.percent(30));
-                trace!("scribbles on its {}", if lobby.is_some() { "lobby" } else { "context" });
-                let grant = lobby.unwrap_or(context);
+                let accept_queue =
+                    self.accept_queue.as_ref().map(|(_, grant)| grant).filter(|_| !input.percent(30));
+                trace!(
+                    "scribbles on its {}",
+                    if accept_queue.is_some() { "accept queue" } else { "context" }
+                );
+                let grant = accept_queue.unwrap_or(context);
                 scribble(input, &grant.memory, &grant.parts);
             }
-            45..51 if self.sockets.len() < MOST_SOCKETS => drop(self.open(input, rig, client)),
+            45..51 if self.sockets.len() < MAX_SOCKETS => drop(self.open(input, rig, client)),
             45..54 => drop(self.accept(rig, client)),
             54..57 => self.any_command(input),
             57..61 => self.any_request(input, rig, client),
-            61 if self.born < MOST_PROCESSES => self.spawn(rig),
+            61 if self.born < MAX_PROCESSES => self.spawn(rig),
             61 | 62 => self.processes.rotate_left(1),
             _ => rig.node.paths.host.evicted.push(client),
         }
@@ -213,8 +218,10 @@ impl Vandal {
     }
 
     fn accept(&mut self, rig: &mut Rig, client: ClientId) -> bool {
-        let Some((lobby, _)) = &self.lobby else { return false };
-        let Some(Offer { ticket, place }) = lobby.peek().filter(|it| lobby.claim(it.ticket, client)) else {
+        let Some((accept_queue, _)) = &self.accept_queue else { return false };
+        let Some(Offer { ticket, place }) =
+            accept_queue.peek().filter(|it| accept_queue.claim(it.ticket, client))
+        else {
             return false;
         };
         let handle = rig.node.new_handle();
@@ -255,13 +262,16 @@ impl Vandal {
                 let waiter = WaiterId(input.pick(&[self.acting().id, ALICE]));
                 let watch = Watch { waiter, handle: Handle(input.error()), exclusive: input.any() };
                 let _ = end.endpoint().watchers().insert(watch);
-                let _ = self.lobby.as_ref().map(|(lobby, _)| lobby.watchers().insert(watch));
+                let _ =
+                    self.accept_queue.as_ref().map(|(accept_queue, _)| accept_queue.watchers().insert(watch));
             }
             24..30 => {
                 let (setting, value) = (input.pick(&SETTINGS), any_value(input));
                 trace!("  {setting:?} becomes {value}");
-                match &self.lobby {
-                    Some((lobby, _)) if input.percent(30) => lobby.options.set(setting, Some(value)),
+                match &self.accept_queue {
+                    Some((accept_queue, _)) if input.percent(30) => {
+                        accept_queue.options.set(setting, Some(value))
+                    }
                     _ => end.endpoint().options.set(setting, Some(value)),
                 }
                 return self.command(Command::OptionsChanged(handle));
@@ -319,7 +329,7 @@ impl Vandal {
             0 | 1 => drop(paths.info(client, handle)),
             2 | 3 => {
                 paths.host.open_cookies.insert(cookie);
-                let _ = paths.escape(client, handle, Some(cookie));
+                let _ = paths.export(client, handle, Some(cookie));
             }
             4 => drop(paths.adopt(client, handle, cookie)),
             5 => paths.host.open_cookies.clear(),

@@ -15,10 +15,10 @@ use crate::packets;
 use crate::program::Program;
 use crate::rig::Rig;
 
-const MOST_PEERS: usize = 4;
+const MAX_PEERS: usize = 4;
 
 /// What a program writes in all. More would only make a run slower.
-const MOST_WRITTEN: usize = 400_000;
+const MAX_WRITTEN: usize = 400_000;
 
 /// No series of segments may make the service panic, work without end, deliver, send or acknowledge
 /// a wrong byte, leave a connection stuck, or keep state for ever.
@@ -67,7 +67,7 @@ impl Run {
         if input.percent(20) {
             [Setting::KeepAlive, Setting::KeepIdle]
                 .into_iter()
-                .for_each(|it| listener.lobby.options.set(it, Some(1)));
+                .for_each(|it| listener.accept_queue.options.set(it, Some(1)));
         }
         Self { rig, listener, families: if shares { 1 } else { 2 }, ends: Vec::new(), current: 0 }
     }
@@ -127,7 +127,7 @@ impl Run {
             }
             34..42 => self.rig.wait(input.time()),
             42 => self.rig.jump(self.rig.node.now + input.time()),
-            43 if self.ends.len() < MOST_PEERS => self.open(input),
+            43 if self.ends.len() < MAX_PEERS => self.open(input),
             43 | 44 => self.current = input.index(self.ends.len()),
             45..48 => self.set_option(input),
             48 if input.percent(40) => self.hang_up(input),
@@ -201,7 +201,7 @@ impl Run {
             {
                 self.rig.node.set(socket, setting, value);
             }
-            _ => self.listener.lobby.options.set(setting, Some(value)),
+            _ => self.listener.accept_queue.options.set(setting, Some(value)),
         }
     }
 
@@ -210,7 +210,7 @@ impl Run {
         let size = input.pick(&[1, 100, 1448, 3000, 15_000, 15_000, 70_000]);
         match (input.below(64), end) {
             (0..36, End::Open(program)) => {
-                program.write(rig, size.min(MOST_WRITTEN - rig.peers[program.peer].written as usize));
+                program.write(rig, size.min(MAX_WRITTEN - rig.peers[program.peer].written as usize));
             }
             (36..58, End::Open(program)) => drop(program.read(rig, size)),
             (58 | 59, End::Open(program)) => {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use libc::{MSG_DONTWAIT, MSG_WAITFORONE, iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
 use tasio_client::Errno;
 
-use crate::buffers::{Buffers, MOST_PARTS, is_plausible};
+use crate::buffers::{Buffers, MAX_PARTS, is_plausible};
 use crate::door::{self, Outcome, Stop, transfer};
 use crate::object::Stream;
 use crate::{files, table, thread, travel, wait};
@@ -36,7 +36,7 @@ unsafe fn buffers_of<'a>(message: *const msghdr) -> Result<Buffers<'a>, Errno> {
     // SAFETY: the caller vouches for a message at a plausible address.
     unsafe {
         match is_plausible(message).then(|| &*message).ok_or(Errno::FAULT)? {
-            message if message.msg_iovlen > MOST_PARTS => Err(Errno::MSGSIZE),
+            message if message.msg_iovlen > MAX_PARTS => Err(Errno::MSGSIZE),
             message => Buffers::many(message.msg_iov, message.msg_iovlen),
         }
     }
@@ -81,7 +81,7 @@ unsafe fn each_message(
     count: c_uint,
     mut each: impl FnMut(usize, &mut msghdr) -> Outcome<(usize, bool)>,
 ) -> Outcome<usize> {
-    let count = (count as usize).min(MOST_PARTS);
+    let count = (count as usize).min(MAX_PARTS);
     for index in 0..count {
         // SAFETY: the caller vouches for it.
         let entry =
@@ -99,7 +99,7 @@ unsafe fn each_message(
     Ok(count)
 }
 
-/// Has the sockets in a message that is about to be sent escape.
+/// Has the sockets in a message that is about to be sent export.
 ///
 /// # Safety
 /// The message is valid, if it is plausible.
@@ -112,7 +112,7 @@ unsafe fn before_sending(message: *const msghdr) {
             && is_plausible((*message).msg_control)
             && (*message).msg_controllen < 1 << 20
         {
-            door::inside(|| travel::for_each_right(&*message, travel::escape));
+            door::inside(|| travel::for_each_right(&*message, travel::export));
         }
     }
 }
@@ -225,7 +225,7 @@ doors! {
             })
         };
         transfer(fd, send).unwrap_or_else(|| {
-            let plausible = if is_plausible(messages) { (count as usize).min(MOST_PARTS) } else { 0 };
+            let plausible = if is_plausible(messages) { (count as usize).min(MAX_PARTS) } else { 0 };
             (0..plausible).for_each(|index| before_sending(&raw const (*messages.add(index)).msg_hdr));
             stirring(real)()
         })

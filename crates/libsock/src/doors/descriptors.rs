@@ -70,7 +70,7 @@ fn duplicated(old: c_int, new: c_int) -> c_int {
     if new >= 0 && new != old && (table::tag(old).is_some() || table::tag(new).is_some()) {
         // A `vfork` child has no table of its own, and duplicates a socket only to leave it to `exec`.
         door::inside(|| {
-            if thread::is_vfork_child() { travel::escape(old) } else { table::set(new, table::get(old)) }
+            if thread::is_vfork_child() { travel::export(old) } else { table::set(new, table::get(old)) }
         });
     }
     new

@@ -9,7 +9,7 @@ use crate::{door, fork, headroom, service, table, thread, travel};
 
 pub(super) fn before_exec() {
     if table::end() != 0 {
-        door::inside(travel::escape_inheritable);
+        door::inside(travel::export_inheritable);
     }
 }
 
@@ -83,7 +83,7 @@ doors! {
 
     // libc carries these out by itself in the child, where no door sees them.
     fn posix_spawn_file_actions_adddup2(actions: *mut c_void, old: c_int, new: c_int) -> c_int = |real| {
-        table::tag(old).and_then(|_| door::inside(|| travel::escape(old)));
+        table::tag(old).and_then(|_| door::inside(|| travel::export(old)));
         real()
     };
 

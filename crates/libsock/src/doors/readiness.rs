@@ -15,7 +15,7 @@ use crate::wait::{from_millis, from_timespec};
 use crate::{door, poll, thread};
 
 /// More entries than any process can have descriptors.
-const MOST_ENTRIES: nfds_t = 1 << 22;
+const MAX_ENTRIES: nfds_t = 1 << 22;
 
 type Timeout = Result<Option<Duration>, Errno>;
 
@@ -30,7 +30,7 @@ unsafe fn poll_with(
 ) -> Option<c_int> {
     let count = usize::try_from(count)
         .ok()
-        .filter(|_| table::end() != 0 && count <= MOST_ENTRIES && is_plausible(entries))?;
+        .filter(|_| table::end() != 0 && count <= MAX_ENTRIES && is_plausible(entries))?;
     // SAFETY: the caller vouches for it.
     let entries = unsafe { std::slice::from_raw_parts_mut(entries, count) };
     entries

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 /// A request takes ten times this at least, so the pause is a small part of a lap of the sockets.
 const PAUSE_PER_SOCKET: Duration = Duration::from_nanos(40);
-const FEWEST: u32 = 12;
-const MOST: u32 = 64;
+const MIN_SOCKETS: u32 = 12;
+const MAX_SOCKETS: u32 = 64;
 
 #[derive(Default)]
 pub(super) struct Crowd {
@@ -24,12 +24,12 @@ impl Crowd {
     pub(super) fn note(&mut self, last: &mut u32) {
         self.reports = self.reports.wrapping_add(1);
         let lap = self.reports.wrapping_sub(std::mem::replace(last, self.reports));
-        self.sixteen_laps = self.sixteen_laps - self.sixteen_laps / 16 + lap.min(2 * MOST);
+        self.sixteen_laps = self.sixteen_laps - self.sixteen_laps / 16 + lap.min(2 * MAX_SOCKETS);
     }
 
     pub(super) fn pause(&self) -> Duration {
         let sockets = self.sixteen_laps / 16;
-        if sockets < FEWEST { Duration::ZERO } else { PAUSE_PER_SOCKET * sockets.min(MOST) }
+        if sockets < MIN_SOCKETS { Duration::ZERO } else { PAUSE_PER_SOCKET * sockets.min(MAX_SOCKETS) }
     }
 }
 

@@ -109,7 +109,7 @@ impl Interest {
         // A watch on a listener tells the service that somebody will accept, so it goes at once.
         if let Some(listener) = self.items[key].listener.clone() {
             self.unsubscribe(key);
-            if listener.lobby().is_handed_on() && listener.lobby().watchers().is_empty() {
+            if listener.accept_queue().is_handed_on() && listener.accept_queue().watchers().is_empty() {
                 listener.attend(false);
             }
         }

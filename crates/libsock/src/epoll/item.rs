@@ -111,7 +111,7 @@ impl Item {
                 progress: stream.connection.progress(),
                 refused_writes: stream.refused_writes.load(Relaxed),
             }),
-            _ => Some(History::Listener { offered: self.listener.as_ref()?.lobby().offered() }),
+            _ => Some(History::Listener { offered: self.listener.as_ref()?.accept_queue().offered() }),
         }
     }
 

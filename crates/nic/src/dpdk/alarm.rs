@@ -17,7 +17,7 @@ use super::spec::Driver;
 /// With no interrupt, a frame waits for at most this share of the silence before it, within these bounds.
 const SHARE_OF_SILENCE: u32 = 8;
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const MAX_NAP: Duration = Duration::from_millis(1);
 
 /// The timer fires this often whatever happens, for the link to be looked at.
 pub(super) const TICK: Duration = Duration::from_millis(100);
@@ -36,8 +36,8 @@ pub(super) struct Alarm {
 fn nap(silence: Duration, has_interrupt: bool) -> Duration {
     match has_interrupt {
         // `net_tap` shows a frame only once its signal has been handled, which may be after its interrupt.
-        true => (silence * 4).clamp(LONGEST_NAP, TICK),
-        false => (silence / SHARE_OF_SILENCE).clamp(SHORTEST_NAP, LONGEST_NAP),
+        true => (silence * 4).clamp(MAX_NAP, TICK),
+        false => (silence / SHARE_OF_SILENCE).clamp(SHORTEST_NAP, MAX_NAP),
     }
 }
 

@@ -13,7 +13,7 @@ use super::{check, log, pci, port};
 use crate::Error;
 
 /// Ordinary memory is reserved at the start, and costs nothing until it is touched or a NIC pins it.
-const LEAST_UNPINNED_MEBIBYTES: usize = 1024;
+const MIN_UNPINNED_MEBIBYTES: usize = 1024;
 
 /// Whether DPDK has started.
 static STARTED: Mutex<bool> = Mutex::new(false);
@@ -97,7 +97,7 @@ fn arguments(spec: &Spec, huge: bool, cpus: &CpuSet) -> Vec<String> {
         Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)).map(|cpu| cpu.to_string()));
     // One lcore, which is the calling thread where it is. DPDK's own threads keep to the same CPUs.
     let mut line = format!("tasio --lcores 0@({}) --no-telemetry --log-level *:error", cpus.join(","));
-    let least = if spec.driver == Driver::Pci { 0 } else { LEAST_UNPINNED_MEBIBYTES };
+    let least = if spec.driver == Driver::Pci { 0 } else { MIN_UNPINNED_MEBIBYTES };
     // Neither way leaves a file behind, or meets another DPDK program's.
     line += &match huge {
         true => " --in-memory --single-file-segments".into(),

@@ -9,10 +9,10 @@ use super::port::Port;
 use crate::{BURST, Counters};
 
 /// An Ethernet frame with a VLAN tag. Anything longer in one buffer was left uncut, and may be incomplete.
-const LONGEST_FRAME: u32 = 1518;
+const MAX_FRAME: u32 = 1518;
 
 /// The most that a frame in pieces can usefully hold: its header and one IP packet.
-const LONGEST_GATHERED: u32 = 14 + 40 + 0xffff;
+const MAX_GATHERED: u32 = 14 + 40 + 0xffff;
 
 pub(super) struct Receiver {
     /// The burst that has been taken from the port, and not yet handed on.
@@ -57,8 +57,7 @@ impl Receiver {
         if !self.has_frames() {
             return 0;
         }
-        if self.views[..self.buffers.len()].iter().any(|view| view.data.is_null() || view.len > LONGEST_FRAME)
-        {
+        if self.views[..self.buffers.len()].iter().any(|view| view.data.is_null() || view.len > MAX_FRAME) {
             counters.receive_oversized += self.tidy();
         }
         let (mut frames, count) = ([[].as_slice(); BURST], self.buffers.len());
@@ -80,7 +79,7 @@ impl Receiver {
         let (taken, mut next, mut kept) = (self.buffers.len(), 0, 0);
         self.buffers.retain(|_| {
             let view = self.views[next];
-            let fits = view.len <= if view.data.is_null() { LONGEST_GATHERED } else { LONGEST_FRAME };
+            let fits = view.len <= if view.data.is_null() { MAX_GATHERED } else { MAX_FRAME };
             self.views[kept] = view;
             (next, kept) = (next + 1, kept + usize::from(fits));
             fits

@@ -23,7 +23,7 @@ const CUTTING_SHARE: usize = 12;
 const FETCH: Duration = Duration::from_micros(10);
 
 /// A full queue of long frames takes less than this at 10 Gbit/s.
-const LONGEST_BACKLOG: Duration = Duration::from_millis(10);
+const MAX_BACKLOG: Duration = Duration::from_millis(10);
 
 /// A thread that waits for a queue to drain asks again sooner than this.
 const DRAINING_PAUSE: Duration = Duration::from_millis(2);
@@ -150,7 +150,7 @@ impl Sender {
         if let Some(gone_at) = &mut self.gone_at {
             let sending = Duration::from_nanos(bits * 1000 / u64::from(self.port.carrier.megabits().max(10)));
             let start = Instant::now() + FETCH;
-            *gone_at = ((*gone_at).max(start) + sending).min(start + LONGEST_BACKLOG);
+            *gone_at = ((*gone_at).max(start) + sending).min(start + MAX_BACKLOG);
         }
     }
 

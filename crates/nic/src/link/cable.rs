@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tasio_queues::{Mapping, Shareable, Sleeper};
 
-use super::{End, LONGEST_FRAME};
+use super::{End, MAX_FRAME};
 use crate::BURST;
 use tasio_queues::prefetch;
 
@@ -35,7 +35,7 @@ const WRITE_AHEAD: u32 = 32 * LINE;
 const PAGE: usize = 4096;
 const RING_SIZE: usize = CAPACITY as usize + PAGE;
 const CABLE_SIZE: usize = PAGE + 2 * RING_SIZE;
-const _: () = assert!(LENGTH_SIZE + LONGEST_FRAME <= (RESERVE - LINE) as usize && RESERVE as usize <= PAGE);
+const _: () = assert!(LENGTH_SIZE + MAX_FRAME <= (RESERVE - LINE) as usize && RESERVE as usize <= PAGE);
 
 /// Processors fetch cache lines in pairs.
 #[repr(C, align(128))]
@@ -155,7 +155,7 @@ impl Sender {
     pub(super) fn buffer(&mut self) -> &mut [u8] {
         // SAFETY: the bytes are in the ring (see `Ring::at`), and a correct peer leaves them alone until they
         // are published. One that does not changes only what it is sent.
-        unsafe { std::slice::from_raw_parts_mut(self.ring.frame_at(self.position), LONGEST_FRAME) }
+        unsafe { std::slice::from_raw_parts_mut(self.ring.frame_at(self.position), MAX_FRAME) }
     }
 
     pub(super) fn commit(&mut self, len: u16) {
@@ -224,7 +224,7 @@ impl Receiver {
             let next = after_record(self.position, len);
             let waiting = written.wrapping_sub(self.position);
             if waiting > CAPACITY
-                || usize::from(len) > LONGEST_FRAME
+                || usize::from(len) > MAX_FRAME
                 || next.wrapping_sub(self.position) > waiting
             {
                 self.corrupt += 1;
@@ -302,7 +302,7 @@ mod tests {
 
         #[test]
         fn frames_arrive_whole_and_in_order_across_the_wraps(
-            rounds in prop::collection::vec((0..400_u32, 1..=LONGEST_FRAME, 0..6_u32), 1..60),
+            rounds in prop::collection::vec((0..400_u32, 1..=MAX_FRAME, 0..6_u32), 1..60),
         ) {
             let (mut sender, mut receiver) = direction(0_u32.wrapping_sub(CAPACITY + 4 * LINE));
             let (mut in_flight, mut number) = (VecDeque::new(), 0_u8);
@@ -336,7 +336,7 @@ mod tests {
             sender.ring.indices().written.0.store(written, Ordering::Relaxed);
             sender.ring.indices().read.0.store(read, Ordering::Relaxed);
             while receiver.has_frames() {
-                prop_assert!(receive_burst(&mut receiver).iter().all(|frame| frame.len() <= LONGEST_FRAME));
+                prop_assert!(receive_burst(&mut receiver).iter().all(|frame| frame.len() <= MAX_FRAME));
             }
 
             let mut last = Vec::new();

@@ -13,7 +13,7 @@ use crate::sync::{Ordering, fence};
 use crate::{Bytes, Mapping};
 
 /// This bounds the memory in pins, however many have been left behind.
-const MOST_PINS: u32 = 512;
+const MAX_PINS: u32 = 512;
 
 /// Names one mapping of an arena, to another library in the same process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ impl Arena {
     fn count_pin(&self) -> bool {
         let others = self.header().pins.fetch_add(1, Ordering::AcqRel);
         fence(Ordering::SeqCst);
-        let is_allowed = others < MOST_PINS && !self.is_retired() && self.largest_buffer().is_none();
+        let is_allowed = others < MAX_PINS && !self.is_retired() && self.largest_buffer().is_none();
         if !is_allowed {
             self.uncount_pin();
         }

@@ -24,14 +24,14 @@ use self::tap::{Board, Copied, passes};
 use crate::machine::Machine;
 
 /// How many captures one user may have, and all those together who are not trusted.
-const MOST_FOR_ONE: usize = 4;
-const MOST_UNTRUSTED: usize = 16;
+const MAX_FOR_ONE: usize = 4;
+const MAX_UNTRUSTED: usize = 16;
 
 /// How many of its user's connections a capture remembers.
-const MOST_KNOWN: usize = 1 << 16;
+const MAX_KNOWN: usize = 1 << 16;
 
 /// The other threads do not wake the first for their copies.
-const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+const MAX_SLEEP: Duration = Duration::from_millis(2);
 
 /// So many copies are handed on in a turn.
 const BATCH: usize = 1024;
@@ -57,7 +57,7 @@ impl Capture {
         let mut owns = |end: FourTuple| match paths.user_of(&end) {
             None => self.known.contains(&end),
             Some(owner) if owner == self.user => {
-                if self.known.len() == MOST_KNOWN {
+                if self.known.len() == MAX_KNOWN {
                     self.known.clear();
                 }
                 self.known.insert(end);
@@ -103,9 +103,9 @@ impl Captures {
     ) -> Option<UnixStream> {
         self.threads.retain(|(_, thread)| thread.strong_count() != 0);
         let (user, users) = (account.user, self.threads.iter().map(|&(user, _)| user));
-        let has_room = users.clone().filter(|&other| other == user).count() < MOST_FOR_ONE
-            && (paths.trusts(user) || users.filter(|&other| !paths.trusts(other)).count() < MOST_UNTRUSTED);
-        let memory = paths.charge(account, Resource::Memory, outlet::MOST_WAITING as u64);
+        let has_room = users.clone().filter(|&other| other == user).count() < MAX_FOR_ONE
+            && (paths.trusts(user) || users.filter(|&other| !paths.trusts(other)).count() < MAX_UNTRUSTED);
+        let memory = paths.charge(account, Resource::Memory, outlet::MAX_WAITING as u64);
         let charges = [memory.filter(|_| has_room)?, paths.charge(account, Resource::Descriptors, 1)?];
         let (outlet, stream) = Outlet::open(charges).ok()?;
         // Other threads go on copying for a moment after the last capture has ended.
@@ -129,7 +129,7 @@ impl Captures {
     }
 
     pub(crate) fn longest_sleep(&self) -> Option<Duration> {
-        let wait = if self.board.copies.is_empty() { LONGEST_SLEEP } else { Duration::ZERO };
+        let wait = if self.board.copies.is_empty() { MAX_SLEEP } else { Duration::ZERO };
         self.running.first().map(|_| wait)
     }
 

@@ -17,7 +17,7 @@ use super::tap::Copied;
 use crate::cpus;
 
 /// Frames are missed while this many bytes wait for the reader. Each takes some besides its own.
-pub(super) const MOST_WAITING: usize = 16 << 20;
+pub(super) const MAX_WAITING: usize = 16 << 20;
 const OVERHEAD: usize = 160;
 
 const WRITE_SIZE: usize = 64 << 10;
@@ -64,7 +64,7 @@ impl Outlet {
     }
 
     pub(super) fn send(&mut self, copy: &Arc<Copied>) {
-        if self.shared.waiting.load(Relaxed) < MOST_WAITING {
+        if self.shared.waiting.load(Relaxed) < MAX_WAITING {
             self.shared.waiting.fetch_add(copy.frame.len() + OVERHEAD, Relaxed);
             let _ = self.queue.send((Some(copy.clone()), self.missed));
         } else {

@@ -12,7 +12,7 @@ use tasio_queues::capture::{Filter, Way};
 use tasio_wire::{FourTuple, peek_names};
 
 /// Frames are missed while this many wait for the first thread.
-const MOST_WAITING: usize = 8192;
+const MAX_WAITING: usize = 8192;
 
 pub(super) struct Copied {
     pub(super) time: SystemTime,
@@ -87,7 +87,7 @@ impl Tap {
         if !self.filters.iter().any(|filter| passes(filter, names)) {
             return;
         }
-        if self.board.copies.len() < MOST_WAITING {
+        if self.board.copies.len() < MAX_WAITING {
             self.board.copies.push(Copied { time: SystemTime::now(), way, names, frame: frame.into() });
         } else {
             self.board.missed.fetch_add(1, Relaxed);

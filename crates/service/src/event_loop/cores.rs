@@ -10,7 +10,7 @@ use crate::steward::Steward;
 use crate::{Config, Error, Service};
 
 /// How long the other threads may take to reset their connections, as the service stops.
-const LONGEST_FAREWELL: Duration = Duration::from_secs(1);
+const MAX_FAREWELL: Duration = Duration::from_secs(1);
 
 /// What the settings make of the CPUs.
 #[derive(Default)]
@@ -83,7 +83,7 @@ impl Service {
 
     /// Sends every peer a reset.
     pub(crate) fn say_farewell(&mut self) {
-        let until = Instant::now() + LONGEST_FAREWELL;
+        let until = Instant::now() + MAX_FAREWELL;
         self.paths.reset_all();
         self.settle();
         while self.threads.as_ref().is_some_and(|threads| !threads.have_stopped()) && self.now < until {

@@ -130,8 +130,9 @@ mod tests {
     use std::os::unix::net::UnixDatagram;
 
     use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
-    use tasio_queues::control::{self, Request};
-    use tasio_queues::rendezvous::namespace_of;
+    use tasio_control as control;
+    use tasio_control::rendezvous::namespace_of;
+    use tasio_queues::control::Request;
     use tasio_rig::Namespace;
 
     use super::*;

@@ -27,9 +27,9 @@ const NLMSG_ERROR: u16 = 2;
 const NLMSG_DONE: u16 = 3;
 
 /// The kernel cuts dumps into datagrams of at most half this.
-const LONGEST_DATAGRAM: usize = 1 << 16;
+const MAX_DATAGRAM: usize = 1 << 16;
 /// A storm of route changes must not keep the service from its packets.
-const MOST_DATAGRAMS_PER_READ: usize = 1024;
+const MAX_DATAGRAMS_PER_READ: usize = 1024;
 const DUMP_ATTEMPTS: usize = 8;
 
 struct Socket {
@@ -44,7 +44,7 @@ impl Socket {
         net::bind(&descriptor, &SocketAddrNetlink::new(0, groups))?;
         // Connected to the kernel, the socket takes no other process's messages.
         net::connect(&descriptor, &SocketAddrNetlink::new(0, 0))?;
-        Ok(Self { descriptor, buffer: vec![0; LONGEST_DATAGRAM].into() })
+        Ok(Self { descriptor, buffer: vec![0; MAX_DATAGRAM].into() })
     }
 
     /// The messages of the next datagram.
@@ -69,7 +69,7 @@ impl Events {
 
     /// Passes the type and payload of each waiting announcement to `handle`. Returns false if some were lost.
     pub(super) fn read(&mut self, mut handle: impl FnMut(u16, &[u8])) -> bool {
-        for _ in 0..MOST_DATAGRAMS_PER_READ {
+        for _ in 0..MAX_DATAGRAMS_PER_READ {
             let messages = self.0.receive(RecvFlags::DONTWAIT);
             match messages
                 .map(|all| all.for_each(|message| handle(message.message_type(), message.payload())))

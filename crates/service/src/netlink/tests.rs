@@ -131,7 +131,7 @@ fn a_rule_or_a_lost_link_ends_a_cached_route() {
 #[test]
 fn the_route_cache_is_bounded() {
     on_a_new_host(|netlink| {
-        for host in (0x0a08_0000..).take(MOST_CACHED_ROUTES + 10) {
+        for host in (0x0a08_0000..).take(MAX_CACHED_ROUTES + 10) {
             netlink.route(Ipv4Addr::from_bits(host).into());
         }
         assert_eq!(netlink.routes.len(), 10);

@@ -14,7 +14,7 @@ use crate::config::Background;
 use crate::{Error, cpus};
 
 /// A thread that is born during a pass can inherit the old CPUs, and is caught by the next.
-const MOST_PASSES: usize = 4;
+const MAX_PASSES: usize = 4;
 
 /// The CPUs that a thread had, and those that it was given.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -74,7 +74,7 @@ impl Consolidation {
 
     fn place_all(&mut self, choose: impl Fn(&[usize]) -> Vec<usize>) {
         self.recent = [HashSet::new(), std::mem::take(&mut self.recent[0])];
-        for _ in 0..MOST_PASSES {
+        for _ in 0..MAX_PASSES {
             self.threads = self.job.threads();
             let mut has_changed = false;
             let departed: Vec<_> =

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{Timespec, epoll};
 use tasio_nic::Device;
 use tasio_queues::capture::Way;
-use tasio_queues::{Spin, Spinner};
 use tasio_slowpath::Core;
+use tasio_spin::{Spin, Spinner};
 
 use super::Mailbox;
 use crate::capture::Tap;

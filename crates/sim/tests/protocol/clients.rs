@@ -92,10 +92,10 @@ fn data_written_before_the_news_of_an_accept_is_sent() {
 }
 
 #[test]
-fn an_escaped_socket_lives_while_the_kernel_has_it_and_can_be_adopted() {
+fn an_exported_socket_lives_while_the_kernel_has_it_and_can_be_adopted() {
     let (mut net, socket) = Script::accepted(syn());
     net.paths.host.open_cookies.insert(7);
-    net.paths.escape(ALICE, socket.handle, Some(7)).unwrap();
+    net.paths.export(ALICE, socket.handle, Some(7)).unwrap();
     net.paths.remove_client(ALICE);
     net.wait(seconds(10));
     assert_eq!(net.paths.adopt(BOB, Handle(0), 8), Err(Refusal::Unknown));
@@ -115,7 +115,7 @@ fn a_listener_that_was_handed_on_keeps_its_queue_for_two_seconds() {
     let mut net = Script::new();
     let listener = net.listen(8);
     net.handshake(syn());
-    net.paths.escape(ALICE, listener.handle, None).unwrap();
+    net.paths.export(ALICE, listener.handle, None).unwrap();
     net.paths.remove_client(ALICE);
     assert_eq!(net.expect_later(ack(1, 1).with(Flags::RST)).as_secs(), 2);
 }

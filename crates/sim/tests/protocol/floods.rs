@@ -117,7 +117,7 @@ fn a_cookie_never_skips_a_lost_first_segment() {
         net.send(ack(1 + lost, 1).data(10));
         net.expect_nothing();
     }
-    assert!(listener.lobby.peek().is_none());
+    assert!(listener.accept_queue.peek().is_none());
     net.send(ack(1, 1).data(13));
     let socket = net.accept(&listener).unwrap();
     assert_eq!(net.read(&socket), pattern(0, 13));
@@ -133,7 +133,7 @@ fn a_cookie_is_good_only_for_its_own_connection_and_options() {
         net.expect(rst(forged.ack));
     }
     assert_eq!(flood(&mut net, 1..100, echoing(ack(1, 1), answer)), 99);
-    assert!(listener.lobby.peek().is_none());
+    assert!(listener.accept_queue.peek().is_none());
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn a_cookie_lasts_for_one_to_two_minutes_even_in_a_longer_flood() {
         net.wait(seconds(wait));
         flood(&mut net, 1..2, syn());
         net.send(ack(1, 1));
-        assert_eq!(listener.lobby.peek().is_some(), accepted);
+        assert_eq!(listener.accept_queue.peek().is_some(), accepted);
     }
 }
 
@@ -160,7 +160,7 @@ fn a_listener_that_has_sent_no_cookie_accepts_none() {
 #[test]
 fn a_cookies_connection_is_not_deferred() {
     let (mut net, listener, _) = with_cookie(syn());
-    listener.lobby.options.set(Setting::DeferAccept, Some(30));
+    listener.accept_queue.options.set(Setting::DeferAccept, Some(30));
     net.send(ack(1, 1));
     assert!(net.accept(&listener).is_some());
 }

@@ -96,7 +96,7 @@ fn a_connection_that_is_passed_on_stays_its_makers() {
     let limits = Limits { connections: Some(1), ..Limits::default() };
     let mut node = limited(Node::config(HERE.ip(), HERE_MAC), limits);
     let socket = node.connect(ALICE, THERE).unwrap();
-    node.paths.escape(ALICE, socket.handle, Some(7)).unwrap();
+    node.paths.export(ALICE, socket.handle, Some(7)).unwrap();
     node.paths.adopt(STRANGER, Handle(1), 7).unwrap();
     node.close(&socket);
     assert_eq!(node.connect(ALICE, THERE).err(), Some(Refusal::Exhausted));
@@ -203,13 +203,13 @@ fn a_table_of_handles_is_paid_for_by_its_length_in_every_fork() {
 }
 
 #[test]
-fn escapes_are_capped() {
-    let mut node = short_of(Resource::Escapes, 4);
-    let escaped = (0..4).map(|cookie| {
+fn exports_are_capped() {
+    let mut node = short_of(Resource::ExportedSockets, 4);
+    let exported = (0..4).map(|cookie| {
         let socket = node.connect(ALICE, THERE).unwrap();
-        node.paths.escape(ALICE, socket.handle, Some(cookie)).is_ok()
+        node.paths.export(ALICE, socket.handle, Some(cookie)).is_ok()
     });
-    assert_eq!(Vec::from_iter(escaped), [true, true, true, false]);
+    assert_eq!(Vec::from_iter(exported), [true, true, true, false]);
 }
 
 #[test]
@@ -237,5 +237,8 @@ fn a_listener_whose_port_has_gone_to_another_user_gets_none_of_its_connections()
         node.connect(BOB, to).unwrap();
     }
     node.flush();
-    assert_eq!([squatter, wild, exact, elsewhere].map(|listener| listener.lobby.waiting()), [0, 1, 1, 1]);
+    assert_eq!(
+        [squatter, wild, exact, elsewhere].map(|listener| listener.accept_queue.waiting()),
+        [0, 1, 1, 1]
+    );
 }

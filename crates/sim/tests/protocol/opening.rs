@@ -10,7 +10,7 @@ use crate::harness::*;
 fn a_connection_is_offered_only_once_the_handshake_ends() {
     let mut net = Script::new();
     let listener = net.listen(8);
-    assert!(listener.lobby.watchers().insert(watch(ALICE, listener.handle)));
+    assert!(listener.accept_queue.watchers().insert(watch(ALICE, listener.handle)));
     net.send(syn());
     net.expect(syn_ack());
     assert!(net.accept(&listener).is_none());
@@ -164,7 +164,7 @@ fn handshakes_that_end_in_a_full_backlog_are_finished_later() {
     }
     for _ in 0..2 {
         net.wait(millis(600));
-        assert!(net.nodes[1].accept(&listener).is_some() && listener.lobby.peek().is_none());
+        assert!(net.nodes[1].accept(&listener).is_some() && listener.accept_queue.peek().is_none());
     }
 }
 
@@ -172,17 +172,17 @@ fn handshakes_that_end_in_a_full_backlog_are_finished_later() {
 fn a_deferred_accept_waits_for_data_or_for_its_time() {
     let mut net = Pair::new(0);
     let listener = net.nodes[1].listen(8);
-    listener.lobby.options.set(Setting::DeferAccept, Some(2));
+    listener.accept_queue.options.set(Setting::DeferAccept, Some(2));
     let [talker, _silent] = [(); 2].map(|()| net.nodes[0].connect(ALICE, HERE).unwrap());
     net.wait(millis(1500));
-    assert!(listener.lobby.peek().is_none());
+    assert!(listener.accept_queue.peek().is_none());
     net.nodes[0].write(&talker, b"GET");
     net.wait(millis(1));
     let first = net.nodes[1].accept(&listener).unwrap();
     assert_eq!(net.nodes[1].read(&first), b"GET");
-    assert!(listener.lobby.peek().is_none());
+    assert!(listener.accept_queue.peek().is_none());
     net.wait(seconds(2));
-    assert!(listener.lobby.peek().is_some());
+    assert!(listener.accept_queue.peek().is_some());
 }
 
 #[test]

@@ -87,8 +87,8 @@ fn converse(mut net: Pair, seed: u64) {
     let mut random = Random(!seed);
     net.wait(time_of_wrap(random.pick(&[0, 1]), random.below(20_000)));
     let listener = net.nodes[1].listen(1);
-    listener.lobby.options.set(Setting::ReceiveBuffer, random.pick(&[None, Some(2304), Some(20_000)]));
-    listener.lobby.options.set(Setting::Congestion, Some(random.pick(&Congestion::ALL) as u64));
+    listener.accept_queue.options.set(Setting::ReceiveBuffer, random.pick(&[None, Some(2304), Some(20_000)]));
+    listener.accept_queue.options.set(Setting::Congestion, Some(random.pick(&Congestion::ALL) as u64));
     net.cable = any_path(&mut random);
     let sockets = net.connect(&listener);
     net.nodes[0].set(&sockets[0], Setting::Congestion, random.pick(&Congestion::ALL) as u64);

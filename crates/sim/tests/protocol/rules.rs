@@ -82,7 +82,7 @@ fn a_local_connection_must_pass_in_both_directions_whatever_would_carry_it() {
         let listener = net.listen_at(ALICE, (Ipv6Addr::UNSPECIFIED, 80).into(), 8);
         assert!(net.connect(BOB, HERE).is_ok());
         for unattended in [false, true] {
-            listener.lobby.set_unattended(unattended);
+            listener.accept_queue.set_unattended(unattended);
             for client in [BOB, STRANGER] {
                 assert!(is_denied(&mut net, client, (Ipv4Addr::LOCALHOST, 80)));
                 assert!(is_denied(&mut net, client, (Ipv4Addr::UNSPECIFIED, 80)));

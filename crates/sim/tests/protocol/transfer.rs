@@ -9,7 +9,7 @@ use crate::harness::*;
 fn with_full_buffer() -> (Script, Socket) {
     let mut net = Script::new();
     let listener = net.listen(8);
-    listener.lobby.options.set(Setting::ReceiveBuffer, Some((4 * MSS).into()));
+    listener.accept_queue.options.set(Setting::ReceiveBuffer, Some((4 * MSS).into()));
     net.handshake(syn());
     let socket = net.accept(&listener).unwrap();
     net.send_burst(&[0, 1, 2, 3].map(|n| ack(1 + n * MSS, 1).data(MSS)));
@@ -117,7 +117,7 @@ fn the_peers_window_bounds_what_is_sent() {
 fn a_lost_window_update_is_recovered_by_a_probe() {
     let mut net = Pair::new(0);
     let listener = net.nodes[1].listen(1);
-    listener.lobby.options.set(Setting::ReceiveBuffer, Some(4096));
+    listener.accept_queue.options.set(Setting::ReceiveBuffer, Some(4096));
     let [client, server] = net.connect(&listener);
     net.nodes[0].write(&client, &pattern(0, 6000));
     net.wait(millis(50));

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use tasio_queues::control::Refusal;
-use tasio_queues::{Arena, ArenaId, Change, ClientId, Cursor, End, Place, Ration, SLOTS, Side};
+use tasio_queues::{Arena, ArenaId, BufferQuota, Change, ClientId, Cursor, End, Place, SLOTS, Side};
 
 use self::budget::{Budget, Usage};
 pub(crate) use self::trim::shed_if_at;
@@ -63,7 +63,7 @@ impl Owner {
 struct Entry {
     arena: Arc<Arena>,
     owner: Owner,
-    ration: Option<Ration>,
+    quota: Option<BufferQuota>,
     /// How many slots have been used. They stay paid for, since their pages stay within reach.
     opened: usize,
     /// Those of them that are empty: reused last in, first out, while their pages are warm.
@@ -86,16 +86,16 @@ impl Entry {
     }
 }
 
-fn slot_bytes(ration: Option<Ration>) -> u64 {
-    PRIVATE_BYTES + Arena::SLOT_BYTES as u64 + u64::from(ration.map_or(0, Ration::bytes))
+fn slot_bytes(quota: Option<BufferQuota>) -> u64 {
+    PRIVATE_BYTES + Arena::SLOT_BYTES as u64 + u64::from(quota.map_or(0, BufferQuota::bytes))
 }
 
-/// The largest ration comes out of the first eighth of a user's memory, the next out of the first
+/// The largest quota comes out of the first eighth of a user's memory, the next out of the first
 /// quarter, and so on. So a few connections are fast, and many still fit.
-fn ration_within(limit: u64, held: u64) -> Ration {
-    let mut portions = Ration::ALL.into_iter().zip([8, 4, 2]);
-    let fitting = portions.find(|&(ration, part)| held + slot_bytes(Some(ration)) <= limit / part);
-    fitting.map_or(Ration::LEAST, |(ration, _)| ration)
+fn quota_within(limit: u64, held: u64) -> BufferQuota {
+    let mut portions = BufferQuota::ALL.into_iter().zip([8, 4, 2]);
+    let fitting = portions.find(|&(quota, part)| held + slot_bytes(Some(quota)) <= limit / part);
+    fitting.map_or(BufferQuota::MIN, |(quota, _)| quota)
 }
 
 #[derive(Default)]
@@ -142,15 +142,15 @@ impl Arenas {
         let slot = entry.opened.try_into().ok()?;
         entry.opened += 1;
         entry.sockets.push(None);
-        entry.memory.add(slot_bytes(entry.ration));
-        entry.ration.into_iter().for_each(|ration| entry.arena.ration(ration, slot));
+        entry.memory.add(slot_bytes(entry.quota));
+        entry.quota.into_iter().for_each(|quota| entry.arena.quota(quota, slot));
         Some(entry.end(id, slot))
     }
 
-    /// Notes what an arena uses now, and gives it its share of `memory`. A rationed one has its own.
+    /// Notes what an arena uses now, and gives it its share of `memory`. One under a quota has its own.
     fn review_budget(&mut self, id: ArenaId, memory: u64) {
         let arenas = self.all.len();
-        let Some(entry) = self.all.get_mut(&id).filter(|entry| entry.ration.is_none()) else { return };
+        let Some(entry) = self.all.get_mut(&id).filter(|entry| entry.quota.is_none()) else { return };
         let seen = Usage { bytes: entry.arena.bytes_in_use(), connections: entry.opened as u64 };
         self.budget.record(&mut entry.usage, seen);
         entry.arena.set_budget(self.budget.share(seen, arenas, memory));
@@ -169,14 +169,14 @@ impl<H: Host> SlowPath<H> {
         }
         // The service never touches a spliced connection's payload: those pages are its programs' own.
         let limit = self.config.policy.limits_of(account.user).memory.filter(|_| !owner.is_spliced());
-        let ration = limit.map(|limit| ration_within(limit, account.held(Resource::Memory)));
-        let slots = ration.map_or(SLOTS, Ration::slots);
-        let roomy = self.arenas.find(owner, |entry| entry.ration == ration && entry.opened < slots);
-        let bytes = slot_bytes(ration) + roomy.map_or(Arena::BASE_BYTES as u64, |_| 0);
+        let quota = limit.map(|limit| quota_within(limit, account.held(Resource::Memory)));
+        let slots = quota.map_or(SLOTS, BufferQuota::slots);
+        let roomy = self.arenas.find(owner, |entry| entry.quota == quota && entry.opened < slots);
+        let bytes = slot_bytes(quota) + roomy.map_or(Arena::BASE_BYTES as u64, |_| 0);
         if !self.affords(account, Resource::Memory, bytes) {
             return Err(Refusal::Exhausted);
         }
-        let id = roomy.or_else(|| self.create_arena(owner, ration, account));
+        let id = roomy.or_else(|| self.create_arena(owner, quota, account));
         let (end, place) = id.and_then(|id| self.arenas.open_slot(id)).ok_or(Refusal::Exhausted)?;
         // A new arena takes budget from its owner's others, which a burst of connections may be about to use.
         if place.slot == 0 {
@@ -193,7 +193,7 @@ impl<H: Host> SlowPath<H> {
     fn create_arena(
         &mut self,
         owner: Owner,
-        ration: Option<Ration>,
+        quota: Option<BufferQuota>,
         account: &Arc<Account>,
     ) -> Option<ArenaId> {
         let _descriptor = self.charge(account, Resource::Descriptors, 1)?;
@@ -202,7 +202,7 @@ impl<H: Host> SlowPath<H> {
         let entry = Entry {
             arena: self.host.create_arena(id)?,
             owner,
-            ration,
+            quota,
             opened: 0,
             free: Vec::new(),
             sockets: Vec::new(),
@@ -212,7 +212,7 @@ impl<H: Host> SlowPath<H> {
             _descriptor,
         };
         let siblings = self.arenas.open.get(&owner).map_or(0, Vec::len);
-        if siblings >= ARENAS_IN_SMALL_PAGES && ration.is_none() && !owner.is_spliced() {
+        if siblings >= ARENAS_IN_SMALL_PAGES && quota.is_none() && !owner.is_spliced() {
             entry.arena.use_huge_page();
         }
         self.arenas.all.insert(id, entry);
@@ -249,7 +249,7 @@ impl<H: Host> SlowPath<H> {
     fn retire_arena(&mut self, id: ArenaId) {
         let Some(mut entry) = self.arenas.all.remove(&id) else { return };
         self.arenas.budget.record(&mut entry.usage, Usage::default());
-        entry.arena.retire(entry.ration.is_none() && !entry.owner.is_spliced());
+        entry.arena.retire(entry.quota.is_none() && !entry.owner.is_spliced());
         self.arenas.open.entry(entry.owner).and_modify(|ids| ids.retain(|&open| open != id));
         self.host.drop_arena(id);
     }
@@ -281,7 +281,7 @@ impl<H: Host> SlowPath<H> {
         let is_first = self.arenas.open.get(&entry.owner).is_some_and(|ids| ids.first() == Some(&id));
         // Pins and chunks that dead processes have left behind go only with their arena.
         let has_leftovers = entry.arena.has_pins() || entry.usage.bytes != 0;
-        if entry.is_empty() && (entry.ration.is_some() || !is_first || has_leftovers) {
+        if entry.is_empty() && (entry.quota.is_some() || !is_first || has_leftovers) {
             self.retire_arena(id);
             return true;
         }

@@ -14,8 +14,8 @@ use crate::flows::{Asker, Order};
 use crate::{Host, SlowPath};
 
 /// A page ends at this many connections, or once this many places have been looked at.
-const MOST_ENTRIES: usize = 128;
-const MOST_PLACES: u32 = 4096;
+const MAX_ENTRIES: usize = 128;
+const MAX_PLACES: u32 = 4096;
 
 /// One end of a connection.
 #[derive(Clone, Debug)]
@@ -79,7 +79,7 @@ impl<H: Host> SlowPath<H> {
             return false;
         }
         let (mut page, mut flows, mut place) = (Page::default(), Vec::new(), from);
-        while page.entries.len() < MOST_ENTRIES && place < from.saturating_add(MOST_PLACES) {
+        while page.entries.len() < MAX_ENTRIES && place < from.saturating_add(MAX_PLACES) {
             let id = self.socket_at(place).filter(|&id| self.may_see(viewer, self.socket(id).account().user));
             if let Some((id, entry)) = id.and_then(|id| Some((id, self.describe(id)?))) {
                 flows.extend(u8::try_from(page.entries.len()).ok().zip(self.socket(id).flow()));

@@ -12,7 +12,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use tasio_fastpath::Instant;
 use tasio_queues::control::Refusal;
-use tasio_queues::{ClientId, Handle, Lobby, Options, Setting, Shared, Watchers};
+use tasio_queues::{AcceptQueue, ClientId, Handle, Options, Setting, Shared, Watchers};
 use tasio_wire::{FourTuple, Ip};
 
 pub use self::listing::Listing;
@@ -31,7 +31,7 @@ const FIRST_ACCEPT: Duration = Duration::from_millis(20);
 const STARTUP: Duration = Duration::from_millis(250);
 
 /// Every SYN for a port looks at all of its listeners, so one user may have only this many there.
-const MOST_ON_PORT: usize = 1024;
+const MAX_ON_PORT: usize = 1024;
 
 /// Names a listener. A service never uses one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -65,7 +65,7 @@ struct Listener {
     /// That of the user that its first holder attached as.
     account: Arc<Account>,
     _charges: [Charge; 2],
-    lobby: Shared<Lobby>,
+    accept_queue: Shared<AcceptQueue>,
     holders: Holders,
     /// The offers from ticket `first` on. One whose accept has been reported is `None`.
     offers: VecDeque<Option<(SocketId, Charge)>>,
@@ -74,7 +74,7 @@ struct Listener {
     handshakes: BTreeMap<TcbId, Charge>,
     /// Until when a SYN cookie that it sent may come back.
     cookies_until: Instant,
-    escaped: bool,
+    exported: bool,
     /// Until when someone is expected to start waiting for it.
     expected_by: Option<Instant>,
     shut: bool,
@@ -99,7 +99,7 @@ impl Listener {
 
     /// Whether its holders say that they are waiting for it.
     fn is_vouched_for(&self) -> bool {
-        !self.shut && !self.holders.is_empty() && !self.lobby.is_unattended()
+        !self.shut && !self.holders.is_empty() && !self.accept_queue.is_unattended()
     }
 
     fn steering(&self) -> Option<Steering> {
@@ -163,11 +163,11 @@ impl Listeners {
     }
 
     pub(crate) fn options(&self, id: ListenerId) -> &Options {
-        &self.get(id).lobby.options
+        &self.get(id).accept_queue.options
     }
 
     pub(super) fn watchers(&self, id: ListenerId) -> Watchers<'_> {
-        self.get(id).lobby.watchers()
+        self.get(id).accept_queue.watchers()
     }
 
     pub(super) fn holders_mut(&mut self, id: ListenerId) -> &mut Holders {
@@ -229,28 +229,28 @@ impl<H: Host> SlowPath<H> {
     ) -> Result<ListenerId, Refusal> {
         let neighbours = self.listeners.on_port(kernel.address.port());
         let has_room =
-            neighbours.filter(|(_, other)| other.account.user == account.user).count() < MOST_ON_PORT;
+            neighbours.filter(|(_, other)| other.account.user == account.user).count() < MAX_ON_PORT;
         let _charges =
-            self.charge_shared::<Lobby>(&account, 1).filter(|_| has_room).ok_or(Refusal::Exhausted)?;
+            self.charge_shared::<AcceptQueue>(&account, 1).filter(|_| has_room).ok_or(Refusal::Exhausted)?;
         self.listeners.made += 1;
         let id = ListenerId(self.listeners.made);
-        let lobby = self.host.create_lobby(id).ok_or(Refusal::Exhausted)?;
+        let accept_queue = self.host.create_accept_queue(id).ok_or(Refusal::Exhausted)?;
         // Its holder says that it is ready once it has filled in the options.
-        lobby.set_unattended(true);
+        accept_queue.set_unattended(true);
         let listener = Listener {
             kernel,
             shown: self.now,
             standing: Standing::Listening,
             account,
             _charges,
-            lobby,
+            accept_queue,
             holders: Holders::default(),
             offers: VecDeque::new(),
             first: 0,
             waiting: 0,
             handshakes: BTreeMap::new(),
             cookies_until: Instant::default(),
-            escaped: false,
+            exported: false,
             expected_by: Some(self.now + FIRST_ACCEPT),
             shut: false,
         };
@@ -301,9 +301,9 @@ impl<H: Host> SlowPath<H> {
     }
 
     /// Resets the connections on offer that `unwanted` picks.
-    fn withdraw_offers(&mut self, id: ListenerId, unwanted: impl Fn(&Lobby, u32) -> bool) {
+    fn withdraw_offers(&mut self, id: ListenerId, unwanted: impl Fn(&AcceptQueue, u32) -> bool) {
         for ticket in self.listeners.get(id).open_tickets() {
-            if unwanted(&self.listeners.get(id).lobby, ticket)
+            if unwanted(&self.listeners.get(id).accept_queue, ticket)
                 && let Some(socket) = self.listeners.take_offer(id, ticket)
             {
                 self.socket(socket).end.endpoint().options.set(Setting::Linger, Some(0));
@@ -314,23 +314,23 @@ impl<H: Host> SlowPath<H> {
 
     /// Cleans up after a holder that died, perhaps in the middle of an accept.
     pub(super) fn recover_listener(&mut self, id: ListenerId, dead: ClientId) {
-        self.withdraw_offers(id, |lobby, ticket| lobby.claimant(ticket) == Some(dead));
+        self.withdraw_offers(id, |accept_queue, ticket| accept_queue.claimant(ticket) == Some(dead));
     }
 
-    pub(super) fn escape_listener(&mut self, id: ListenerId) {
+    pub(super) fn export_listener(&mut self, id: ListenerId) {
         let listener = self.listeners.get_mut(id);
-        listener.escaped = true;
-        listener.lobby.hand_on();
+        listener.exported = true;
+        listener.accept_queue.hand_on();
         self.doubt_attention(id);
     }
 
     /// Once a listener has been handed on, only a holder that is watching it now vouches for it.
     fn doubt_attention(&mut self, id: ListenerId) {
         let listener = self.listeners.get_mut(id);
-        if listener.escaped && listener.lobby.watchers().is_empty() {
-            listener.lobby.set_unattended(true);
+        if listener.exported && listener.accept_queue.watchers().is_empty() {
+            listener.accept_queue.set_unattended(true);
             // A holder that starts to watch just now either sees the flag, or is seen here.
-            listener.lobby.watchers().for_each(|_| listener.lobby.set_unattended(false));
+            listener.accept_queue.watchers().for_each(|_| listener.accept_queue.set_unattended(false));
             listener.expected_by = Some(self.now + STARTUP);
             self.update_steering(id);
         }
@@ -341,7 +341,7 @@ impl<H: Host> SlowPath<H> {
         let Some(Held::Listener(id)) = self.held(client, handle) else { return Err(Refusal::Unknown) };
         self.shut_listener(id);
         // An offer that a holder has just claimed is that holder's.
-        self.withdraw_offers(id, |lobby, ticket| lobby.claim(ticket, ClientId::MAX));
+        self.withdraw_offers(id, |accept_queue, ticket| accept_queue.claim(ticket, ClientId::MAX));
         Ok(())
     }
 
@@ -359,7 +359,7 @@ impl<H: Host> SlowPath<H> {
         }
         match self.listeners.get(id) {
             listener if !listener.holders.is_empty() => {}
-            listener if listener.escaped && !listener.shut => {
+            listener if listener.exported && !listener.shut => {
                 self.update_steering(id);
                 self.timers.set(Timer::Abandoned(id), self.now + HANDOVER);
             }
@@ -377,7 +377,7 @@ impl<H: Host> SlowPath<H> {
         if self.listeners.by_port.get(&port).is_some_and(Vec::is_empty) {
             self.listeners.by_port.remove(&port);
         }
-        self.host.drop_lobby(id);
+        self.host.drop_accept_queue(id);
         self.disown_arenas(Party::Listener(id));
     }
 }

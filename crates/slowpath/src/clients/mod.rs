@@ -272,11 +272,11 @@ impl<H: Host> SlowPath<H> {
 
     /// A socket is about to be left to `exec` or sent away. For a connection, `cookie` names the
     /// kernel socket that stands for it.
-    pub fn escape(&mut self, client: ClientId, handle: Handle, cookie: Option<u64>) -> Result<(), Refusal> {
+    pub fn export(&mut self, client: ClientId, handle: Handle, cookie: Option<u64>) -> Result<(), Refusal> {
         match self.held(client, handle).ok_or(Refusal::Unknown)? {
-            Held::Socket(socket) => self.escape_socket(socket, cookie.ok_or(Refusal::Unsuitable)?),
+            Held::Socket(socket) => self.export_socket(socket, cookie.ok_or(Refusal::Unsuitable)?),
             Held::Listener(listener) => {
-                self.escape_listener(listener);
+                self.export_listener(listener);
                 Ok(())
             }
         }

@@ -19,9 +19,9 @@ use crate::{Account, Charge, Host, LOOPBACK_MTU, Resource, SlowPath};
 const CORK_LIMIT: Duration = Duration::from_millis(200);
 
 /// How often, at most, a spliced writer with a timeout is looked at.
-const LEAST_STALL_CHECK: Duration = Duration::from_millis(100);
+const MIN_STALL_CHECK: Duration = Duration::from_millis(100);
 
-/// The kernel does not say when an escaped socket closes, so it is asked, ever less often.
+/// The kernel does not say when an exported socket closes, so it is asked, ever less often.
 const FIRST_ASKING: Duration = Duration::from_micros(500);
 const SLOWEST_ASKING: Duration = Duration::from_millis(250);
 
@@ -44,14 +44,14 @@ pub(crate) struct Socket {
     pub(super) holders: Holders,
     pub(super) place: Place,
     pub(super) peer: Peer,
-    /// Its kernel socket's cookie if it has escaped, and the wait before asking after that again.
-    escape: Option<(u64, Duration)>,
+    /// Its kernel socket's cookie if it has exported, and the wait before asking after that again.
+    export: Option<(u64, Duration)>,
     /// Where a spliced reader has stopped, and since when its writer has been held up there.
     stall: Option<(Cursor, Instant)>,
     pub(super) closed: bool,
     /// It counts against whoever connected or listened, wherever it has been passed since.
     charge: Charge,
-    /// For being an escape, and once it is closed an orphan.
+    /// For being an export, and once it is closed an orphan.
     surcharge: Option<Charge>,
 }
 
@@ -113,7 +113,7 @@ impl<H: Host> SlowPath<H> {
             holders: Holders::default(),
             place,
             peer: Peer::None,
-            escape: None,
+            export: None,
             stall: None,
             closed: false,
             charge,
@@ -179,7 +179,7 @@ impl<H: Host> SlowPath<H> {
     pub(super) fn signal_if_changed(&mut self, id: SocketId) {
         let end = &self.socket(id).end;
         let ended = end.incoming().is_finished()
-            || end.endpoint().state().intersects(State::ABORTED | State::PEER_DEAF);
+            || end.endpoint().state().intersects(State::ABORTED | State::PEER_READ_CLOSED);
         let mut change = Change::empty();
         change.set(Change::READABLE, ended || end.incoming().readable() != 0);
         change.set(Change::WRITABLE, ended || end.outgoing().released() != Cursor::default());
@@ -224,7 +224,7 @@ impl<H: Host> SlowPath<H> {
         let since = socket.stall.filter(|&(then, _)| then == released).map_or(now, |(_, since)| since);
         socket.stall = (socket.end.unacknowledged() != 0).then_some((released, since));
         if socket.stall.is_none() || now - since < patience {
-            return self.timers.set(Timer::Stall(id), now + (patience / 4).max(LEAST_STALL_CHECK));
+            return self.timers.set(Timer::Stall(id), now + (patience / 4).max(MIN_STALL_CHECK));
         }
         socket.end.endpoint().abort(Errno::TIMEDOUT);
         socket.end.reset_peer();
@@ -252,32 +252,32 @@ impl<H: Host> SlowPath<H> {
         }
     }
 
-    pub(super) fn escape_socket(&mut self, id: SocketId, cookie: u64) -> Result<(), Refusal> {
-        let known = self.socket(id).escape.map(|(cookie, _)| cookie);
-        if known.map_or(self.escaped.contains_key(&cookie), |known| known != cookie) {
+    pub(super) fn export_socket(&mut self, id: SocketId, cookie: u64) -> Result<(), Refusal> {
+        let known = self.socket(id).export.map(|(cookie, _)| cookie);
+        if known.map_or(self.exported.contains_key(&cookie), |known| known != cookie) {
             return Err(Refusal::Unsuitable);
         }
         if known.is_none() {
-            let charge = self.charge(self.socket(id).account(), Resource::Escapes, 1);
+            let charge = self.charge(self.socket(id).account(), Resource::ExportedSockets, 1);
             self.socket_mut(id).surcharge = Some(charge.ok_or(Refusal::Exhausted)?);
-            self.escaped.insert(cookie, id);
+            self.exported.insert(cookie, id);
         }
-        self.socket_mut(id).escape = Some((cookie, FIRST_ASKING));
-        self.socket(id).end.endpoint().set(State::ESCAPED, true);
+        self.socket_mut(id).export = Some((cookie, FIRST_ASKING));
+        self.socket(id).end.endpoint().set(State::EXPORTED, true);
         Ok(())
     }
 
-    /// Whether this kernel socket stands for a connection that has escaped.
-    pub fn has_escaped(&self, cookie: u64) -> bool {
-        self.escaped.contains_key(&cookie)
+    /// Whether this kernel socket stands for a connection that has exported.
+    pub fn has_exported(&self, cookie: u64) -> bool {
+        self.exported.contains_key(&cookie)
     }
 
     /// Makes a client a holder of the connection whose kernel socket it has shown.
     pub fn adopt(&mut self, client: ClientId, handle: Handle, cookie: u64) -> Result<Place, Refusal> {
         self.admit_handle(client, handle)?;
-        let id = *self.escaped.get(&cookie).ok_or(Refusal::Unknown)?;
-        self.socket_mut(id).escape = Some((cookie, FIRST_ASKING));
-        self.timers.cancel(Timer::Escaped(id));
+        let id = *self.exported.get(&cookie).ok_or(Refusal::Unknown)?;
+        self.socket_mut(id).export = Some((cookie, FIRST_ASKING));
+        self.timers.cancel(Timer::Exported(id));
         self.hold(client, handle, Held::Socket(id));
         Ok(self.socket(id).place)
     }
@@ -288,12 +288,12 @@ impl<H: Host> SlowPath<H> {
         if !socket.holders.is_empty() {
             return;
         }
-        if let Some((cookie, wait)) = socket.escape {
+        if let Some((cookie, wait)) = socket.export {
             if self.host.is_open(cookie) {
-                socket.escape = Some((cookie, (wait * 2).min(SLOWEST_ASKING)));
-                return self.timers.set(Timer::Escaped(id), self.now + wait);
+                socket.export = Some((cookie, (wait * 2).min(SLOWEST_ASKING)));
+                return self.timers.set(Timer::Exported(id), self.now + wait);
             }
-            self.escaped.remove(&cookie);
+            self.exported.remove(&cookie);
         }
         (socket.closed, socket.surcharge) = (true, None);
         match socket.peer {

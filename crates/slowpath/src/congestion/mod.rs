@@ -66,7 +66,7 @@ impl Controller {
     }
 
     /// Carries on with another algorithm. A flow that has met congestion does not get a new slow
-    /// start, or a program could escape every cut by changing back and forth.
+    /// start, or a program could export every cut by changing back and forth.
     pub(crate) fn change_to(&mut self, algorithm: Congestion, path: &Path) {
         let (window, is_starting) = match &self.control {
             Control::Window(control) => (control.window(path), control.is_starting()),

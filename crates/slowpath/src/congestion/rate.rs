@@ -17,7 +17,7 @@ const STEP: f64 = 1_250_000.0;
 const HEADROOM: f64 = 1.2;
 
 /// A segment in this many seconds is the least rate.
-const LONGEST_GAP: f64 = 0.1;
+const MAX_GAP: f64 = 0.1;
 
 /// When ACKs stop, a flow stops too, after this many round trips' worth.
 const ROUND_TRIPS_IN_FLIGHT: f64 = 4.0;
@@ -147,7 +147,7 @@ impl RateControl {
     }
 
     fn halve(&mut self, path: &Path) {
-        self.rate = (self.rate / 2.0).max(f64::from(path.mss) / LONGEST_GAP);
+        self.rate = (self.rate / 2.0).max(f64::from(path.mss) / MAX_GAP);
         (self.threshold, self.began, self.sent) = (self.rate, path.now, 0.0);
     }
 

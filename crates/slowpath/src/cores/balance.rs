@@ -8,10 +8,10 @@ use super::migration::Plan;
 
 /// Groups leave a core only if it is this busy, and this much busier than another.
 const WORTH_RELIEVING: f64 = 0.5;
-const LEAST_GAP: f64 = 0.12;
+const MIN_GAP: f64 = 0.12;
 
 /// Moving more than half of the gap reverses it. A little more still narrows it, even with noise.
-const MOST_OF_GAP: f64 = 0.6;
+const MAX_OF_GAP: f64 = 0.6;
 
 /// The smoothed loads.
 pub(super) struct Balance {
@@ -41,9 +41,9 @@ impl Balance {
         let total = self.busy.iter().sum::<f64>();
         let (wanted, most) = match retired {
             Some(_) if active == 1 => (f64::INFINITY, f64::INFINITY),
-            Some(_) => ((total / f64::from(active) - target).max(LEAST_GAP / 2.0), f64::INFINITY),
-            None if source < WORTH_RELIEVING || source - target < LEAST_GAP => return None,
-            None => ((source - target) / 2.0, (source - target) * MOST_OF_GAP),
+            Some(_) => ((total / f64::from(active) - target).max(MIN_GAP / 2.0), f64::INFINITY),
+            None if source < WORTH_RELIEVING || source - target < MIN_GAP => return None,
+            None => ((source - target) / 2.0, (source - target) * MAX_OF_GAP),
         };
 
         // A core's work is taken to be its groups', in proportion to their frames. The first has the
@@ -104,7 +104,7 @@ mod tests {
         for active in [16, 8] {
             settle(&mut owners, frames, active);
             let most = (0..active).map(|core| load(&owners, frames, core)).fold(0.0, f64::max);
-            assert!(most < (6.3 / f64::from(active) + LEAST_GAP).max(WORTH_RELIEVING), "{most} of {active}");
+            assert!(most < (6.3 / f64::from(active) + MIN_GAP).max(WORTH_RELIEVING), "{most} of {active}");
             assert!(owners.iter().all(|&owner| owner < active));
             assert_eq!(settle(&mut owners, frames, active), 0);
         }

@@ -19,7 +19,7 @@ use crate::{Bells, Config};
 const DRAIN_LOOK: Duration = Duration::from_micros(20);
 
 /// Frames that have not left by then are stuck, as when the cable is out, and no longer in order anyway.
-const LONGEST_DRAIN: Duration = Duration::from_millis(200);
+const MAX_DRAIN: Duration = Duration::from_millis(200);
 
 /// How far a core has got in giving up groups.
 enum Release {
@@ -212,7 +212,7 @@ impl Core {
                 self.release = Some(Release::Sending(Box::new(Freight { flows, frames }), now));
             }
         }
-        let is_done = |release: &mut Release| matches!(*release, Release::Sending(_, since) if has_drained() || now - since >= LONGEST_DRAIN);
+        let is_done = |release: &mut Release| matches!(*release, Release::Sending(_, since) if has_drained() || now - since >= MAX_DRAIN);
         if let Some(Release::Sending(freight, _)) = self.release.take_if(is_done) {
             self.mail.tell_slow_path(FromCore::Released(freight));
         }

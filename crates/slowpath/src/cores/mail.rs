@@ -14,7 +14,7 @@ const CONGESTED_BYTES: usize = 2 << 20;
 pub(super) const CONGESTED_LETTERS: usize = 1 << 15;
 
 /// Frames that cannot be refused that way are dropped beyond this, which is several of the largest window.
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 
 /// What frames are dropped for then.
 pub(super) const OVERFLOW: &str = "core_queue_full";
@@ -30,7 +30,7 @@ impl Frames {
     /// Says whether there was room.
     #[inline]
     pub(super) fn push(&mut self, frame: &[u8]) -> bool {
-        let has_room = self.bytes.len() < MOST_BYTES;
+        let has_room = self.bytes.len() < MAX_BYTES;
         if has_room {
             self.bytes.extend_from_slice(frame);
             self.ends.push(self.bytes.len());

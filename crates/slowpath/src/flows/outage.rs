@@ -9,7 +9,7 @@ use super::Flows;
 
 /// Taking up again restarts the count of timeouts. Beyond this it does not, so that a link that keeps
 /// coming and going cannot keep a dead peer's connection for ever.
-const LONGEST_OUTAGE: Duration = Duration::from_secs(15 * 60);
+const MAX_OUTAGE: Duration = Duration::from_secs(15 * 60);
 
 impl Flows {
     pub(super) fn redirect(&mut self, flow: FlowId, mac: Mac) {
@@ -34,7 +34,7 @@ impl Flows {
         let (timeouts, unacknowledged) = connection.timeouts;
         let is_backed_off =
             timeouts != 0 && unacknowledged == progress.unacknowledged && progress.outstanding != 0;
-        if is_backed_off && !progress.window_shut && progress.stalled < LONGEST_OUTAGE {
+        if is_backed_off && !progress.window_shut && progress.stalled < MAX_OUTAGE {
             connection.retransmitted = 0;
             self.fast.go_back(flow);
             self.start_retransmit_timer(flow);

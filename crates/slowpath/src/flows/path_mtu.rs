@@ -7,13 +7,13 @@ use tasio_fastpath::{FlowId, Instant, Progress};
 use tasio_wire::Seq;
 
 use super::{Flows, Report};
-use crate::tcp::mss::{LEAST_MTU_V6, payload_for};
+use crate::tcp::mss::{MIN_MTU_V6, payload_for};
 
 /// Linux's floor on a path's MTU, against forged reports.
-const LEAST_MTU: u16 = 552;
+const MIN_MTU: u16 = 552;
 
 /// The MTU to fall back to once this many timeouts in a row have gone unanswered.
-const FALLBACKS: [(u8, u16); 2] = [(2, LEAST_MTU_V6), (4, 576)];
+const FALLBACKS: [(u8, u16); 2] = [(2, MIN_MTU_V6), (4, 576)];
 
 /// An outage looks just like such a path, so the first time full segments are soon tried again.
 const AFTER_FIRST_SUSPICION: Duration = Duration::from_secs(1);
@@ -47,9 +47,8 @@ impl Flows {
     /// An error counts only if it quotes a number in flight (RFC 5927, 4.1).
     pub(super) fn handle_too_big(&mut self, flow: FlowId, seq: Seq, mtu: u16) {
         let (progress, ip) = (self.progress(flow), self.connection(flow).tuple.remote.ip);
-        if seq.is_within(progress.unacknowledged, progress.outstanding) && (ip.is_v4() || mtu >= LEAST_MTU_V6)
-        {
-            self.fit_to_mtu(flow, mtu.max(LEAST_MTU));
+        if seq.is_within(progress.unacknowledged, progress.outstanding) && (ip.is_v4() || mtu >= MIN_MTU_V6) {
+            self.fit_to_mtu(flow, mtu.max(MIN_MTU));
         } else {
             self.report(flow, Report::Dropped("implausible_icmp"));
         }
@@ -71,7 +70,7 @@ impl Flows {
         let (ip, state) = (connection.tuple.remote.ip, &mut connection.path_mtu);
         let fallback = FALLBACKS
             .into_iter()
-            .find(|&(after, mtu)| after == timeouts && (ip.is_v4() || mtu >= LEAST_MTU_V6));
+            .find(|&(after, mtu)| after == timeouts && (ip.is_v4() || mtu >= MIN_MTU_V6));
         let mss = fallback.map(|(_, mtu)| payload_for(mtu, ip, progress));
         let failed = state.trial.take().filter(|&(first, _)| progress.unacknowledged <= first);
         let mss = failed.map(|(_, worked)| worked).or(mss);

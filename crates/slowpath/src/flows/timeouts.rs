@@ -32,7 +32,7 @@ const KEEP_COUNT: u64 = 9;
 const TIME_PER_LOOK: Duration = Duration::from_micros(15);
 
 /// RFC 6298's own floor on a timeout, so no crowd of one user's can do worse to another's flows.
-const LONGEST_STRETCH: Duration = Duration::from_secs(1);
+const MAX_STRETCH: Duration = Duration::from_secs(1);
 
 /// The least retransmission timeout. Data that has waited this long may be going to the wrong station.
 const SUSPICIOUS_STALL: Duration = Duration::from_millis(200);
@@ -78,7 +78,7 @@ impl Flows {
     /// A wait, made longer for the number of flows that run this alarm. With tens of thousands,
     /// shorter ones would take the time that the flows need to answer before them.
     fn stretched(&self, flow: FlowId, alarm: Alarm, wait: Duration) -> Duration {
-        wait.max((TIME_PER_LOOK * self.timers.running(Timer(flow, alarm))).min(LONGEST_STRETCH))
+        wait.max((TIME_PER_LOOK * self.timers.running(Timer(flow, alarm))).min(MAX_STRETCH))
     }
 
     fn rto(&self, flow: FlowId) -> Duration {

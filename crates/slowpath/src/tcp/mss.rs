@@ -4,15 +4,15 @@ use tasio_fastpath::Progress;
 use tasio_wire::{Ip, Options};
 
 /// A smaller MSS would let a peer make us send mostly headers.
-pub(crate) const LEAST_MSS: u16 = 64;
+pub(crate) const MIN_MSS: u16 = 64;
 const TIMESTAMPS_LEN: u16 = 12;
 
 /// What every IPv6 link carries. A report of less is discarded (RFC 8201, 4).
-pub(crate) const LEAST_MTU_V6: u16 = 1280;
+pub(crate) const MIN_MTU_V6: u16 = 1280;
 
 /// The largest payload, with no options, in a packet of `mtu` bytes.
 pub(crate) fn mss_for(mtu: u16, ip: Ip) -> u16 {
-    mtu.saturating_sub(if ip.is_v4() { 40 } else { 60 }).max(LEAST_MSS)
+    mtu.saturating_sub(if ip.is_v4() { 40 } else { 60 }).max(MIN_MSS)
 }
 
 /// What is left of `mss` for data.
@@ -27,5 +27,5 @@ pub(crate) fn payload_for(mtu: u16, ip: Ip, progress: &Progress) -> u16 {
 
 /// The MSS that a SYN's options state, or that is assumed if they do not (RFC 9293, 3.7.1).
 pub(crate) fn offered_mss(options: &Options, ip: Ip) -> u16 {
-    options.mss.unwrap_or(mss_for(if ip.is_v4() { 576 } else { LEAST_MTU_V6 }, ip))
+    options.mss.unwrap_or(mss_for(if ip.is_v4() { 576 } else { MIN_MTU_V6 }, ip))
 }

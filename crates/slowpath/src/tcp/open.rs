@@ -9,12 +9,12 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tasio_fastpath::{FlowSetup, Instant, Port, SharedRate};
 use tasio_queues::control::Refusal;
-use tasio_queues::{Change, Options as SocketOptions, Ration, Setting, State};
+use tasio_queues::{BufferQuota, Change, Options as SocketOptions, Setting, State};
 use tasio_wire::{
     Endpoint, Flags, FlowGroup, FourTuple, Headers, Ip, Mac, Options, Segment, Seq, Timestamps,
 };
 
-use super::mss::{LEAST_MSS, mss_for, net_of_options, offered_mss};
+use super::mss::{MIN_MSS, mss_for, net_of_options, offered_mss};
 use super::rtt::{INITIAL_RTO, backed_off};
 use super::{Phase, Tcb, TcbId};
 use crate::clients::SocketId;
@@ -31,7 +31,7 @@ const SYN_ACK_RETRIES: u8 = 5;
 const ARP_RETRIES: u8 = 1;
 
 /// A prepared connection gives up its port after this. A client that was so slow takes us for dead.
-const LONGEST_HOLD: Duration = Duration::from_secs(10);
+const MAX_HOLD: Duration = Duration::from_secs(10);
 
 /// The flags with which a SYN asks for ECN (RFC 3168, 6.1.1).
 const ASKS_FOR_ECN: Flags = Flags::ECE.union(Flags::CWR);
@@ -107,8 +107,9 @@ impl<H: Host> SlowPath<H> {
         account: &Account,
     ) -> Handshake {
         // No more may be offered than the smallest buffer that the connection could be given.
-        let ration = self.config.policy.limits_of(account.user).memory.map(|_| Ration::LEAST.buffer().into());
-        let buffer = options.get(Setting::ReceiveBuffer).into_iter().chain(ration).min();
+        let quota =
+            self.config.policy.limits_of(account.user).memory.map(|_| BufferQuota::MIN.buffer().into());
+        let buffer = options.get(Setting::ReceiveBuffer).into_iter().chain(quota).min();
         Handshake {
             initial: self.initial_sequence_number(tuple),
             peer: None,
@@ -177,7 +178,7 @@ impl<H: Host> SlowPath<H> {
         endpoint.set_addresses(tcb.tuple.local.into(), tcb.tuple.remote.into());
         endpoint.set(State::CONNECTING, true);
         let id = self.insert_tcb(Tcb { socket: Some(socket), ..tcb });
-        self.timers.set(Timer::Handshake(id), self.now + LONGEST_HOLD);
+        self.timers.set(Timer::Handshake(id), self.now + MAX_HOLD);
         id
     }
 
@@ -352,7 +353,7 @@ impl<H: Host> SlowPath<H> {
             send_scale,
             receive_scale: peer.options.window_scale.map_or(0, |_| WINDOW_SCALE),
             mss: net_of_options(
-                their_mss.clamp(LEAST_MSS, mss_for(mtu.min(route_mtu), tuple.remote.ip)),
+                their_mss.clamp(MIN_MSS, mss_for(mtu.min(route_mtu), tuple.remote.ip)),
                 peer.options.timestamps.is_some(),
             ),
             timestamp: peer.options.timestamps.map(|theirs| theirs.value),

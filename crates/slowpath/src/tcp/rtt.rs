@@ -10,9 +10,9 @@ use crate::congestion::Path;
 pub(crate) const INITIAL_RTO: Duration = Duration::from_secs(1);
 
 /// Linux's floor on the allowance for variation. It outlasts any peer's delayed ACK.
-const LEAST_MARGIN: Duration = Duration::from_millis(200);
+const MIN_MARGIN: Duration = Duration::from_millis(200);
 
-const LONGEST_RTO: Duration = Duration::from_secs(120);
+const MAX_RTO: Duration = Duration::from_secs(120);
 
 /// Covers the delayed ACK of a tasio peer that is not crowded, and the fast path's clock, which counts milliseconds.
 const PROBE_MARGIN: Duration = Duration::from_millis(3);
@@ -22,7 +22,7 @@ const ASSUMED_RTT: Duration = Duration::from_millis(10);
 const SHORTEST_RTT: Duration = Duration::from_micros(10);
 
 /// The least round trip is forgotten after one or two of these, since the route may have changed.
-const LEAST_RTT_PERIOD: Duration = Duration::from_secs(30);
+const MIN_RTT_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(crate) struct RttEstimate {
@@ -39,7 +39,7 @@ pub(crate) struct RttEstimate {
 impl RttEstimate {
     pub(crate) fn update(&mut self, sample: Duration, now: Instant) {
         self.doublings = 0;
-        if now - self.period_began >= LEAST_RTT_PERIOD {
+        if now - self.period_began >= MIN_RTT_PERIOD {
             (self.least, self.period_began) = ([self.least[1], None], now);
         }
         self.least[1] = Some(sample.min(self.least[1].unwrap_or(sample)));
@@ -52,7 +52,7 @@ impl RttEstimate {
     }
 
     pub(crate) fn rto(&self) -> Duration {
-        let measured = self.smoothed.map(|smoothed| smoothed + (self.variation * 4).max(LEAST_MARGIN));
+        let measured = self.smoothed.map(|smoothed| smoothed + (self.variation * 4).max(MIN_MARGIN));
         backed_off(measured.unwrap_or(INITIAL_RTO), self.doublings)
     }
 
@@ -71,5 +71,5 @@ impl RttEstimate {
 
 /// The timeout after `doublings` that have run out.
 pub(crate) fn backed_off(rto: Duration, doublings: u8) -> Duration {
-    (rto * (1 << doublings.min(16))).min(LONGEST_RTO)
+    (rto * (1 << doublings.min(16))).min(MAX_RTO)
 }

@@ -21,8 +21,8 @@ use crate::catalogue::Title;
 pub(crate) const ALIGNMENT: usize = 4 << 10;
 
 /// A thread has so much at the disk. More would only wait there, and hold memory meanwhile.
-const MOST_READS: u32 = 64;
-const MOST_BYTES: usize = 4 << 20;
+const MAX_READS: u32 = 64;
+const MAX_BYTES: usize = 4 << 20;
 
 /// The wait before another try at reads that the kernel had no memory to take.
 const RETRY: Duration = Duration::from_millis(1);
@@ -72,7 +72,7 @@ impl<T> Disk<T> {
             });
         };
         Self {
-            ring: Ring::new(MOST_READS).inspect_err(say).ok(),
+            ring: Ring::new(MAX_READS).inspect_err(say).ok(),
             waiting: VecDeque::new(),
             reads: 0,
             bytes: 0,
@@ -85,7 +85,7 @@ impl<T> Disk<T> {
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        self.reads < MOST_READS && self.bytes < MOST_BYTES
+        self.reads < MAX_READS && self.bytes < MAX_BYTES
     }
 
     /// There must be [room](Self::has_room).

@@ -5,8 +5,8 @@ use httparse::{EMPTY_HEADER, Header};
 use super::Status;
 use super::response::Manner;
 
-const LONGEST_HEAD: usize = 16 << 10;
-const MOST_FIELDS: usize = 100;
+const MAX_HEAD: usize = 16 << 10;
+const MAX_FIELDS: usize = 100;
 
 pub(crate) struct Request<'a> {
     pub(super) method: &'a str,
@@ -23,11 +23,11 @@ impl<'a> Request<'a> {
         if bytes.is_empty() {
             return Ok(None);
         }
-        let mut fields = [EMPTY_HEADER; MOST_FIELDS];
+        let mut fields = [EMPTY_HEADER; MAX_FIELDS];
         let mut parsed = httparse::Request::new(&mut fields);
-        let len = match parsed.parse(&bytes[..bytes.len().min(LONGEST_HEAD)]) {
+        let len = match parsed.parse(&bytes[..bytes.len().min(MAX_HEAD)]) {
             Ok(httparse::Status::Complete(len)) => len,
-            Ok(httparse::Status::Partial) if bytes.len() < LONGEST_HEAD => return Ok(None),
+            Ok(httparse::Status::Partial) if bytes.len() < MAX_HEAD => return Ok(None),
             Ok(httparse::Status::Partial) if parsed.path.is_none() => return Err(Status::TARGET_TOO_LONG),
             Ok(httparse::Status::Partial) | Err(httparse::Error::TooManyHeaders) => {
                 return Err(Status::HEAD_TOO_LARGE);

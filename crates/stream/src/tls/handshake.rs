@@ -11,7 +11,7 @@ use super::{Session, record};
 use crate::channel::Arrival;
 
 /// All that a client may send in it. One with a post-quantum key share needs about 2 KiB.
-const MOST_RECEIVED: usize = 64 << 10;
+const MAX_RECEIVED: usize = 64 << 10;
 
 pub(crate) struct Handshake {
     connection: UnbufferedServerConnection,
@@ -36,7 +36,7 @@ impl Handshake {
             Err(_) => return Arrival::Broken,
         }
         let mut reply = Vec::new();
-        let is_sound = self.received <= MOST_RECEIVED && self.process(&mut reply);
+        let is_sound = self.received <= MAX_RECEIVED && self.process(&mut reply);
         if !is_sound {
             // This collects the alert that says why.
             self.process_once(&mut reply);

@@ -11,12 +11,12 @@ const TAG: usize = 16;
 /// The header, the true type and the tag.
 const FRAMING: usize = HEADER + 1 + TAG;
 
-const MOST_CONTENT: usize = 1 << 14;
-const MOST_SEALED: usize = MOST_CONTENT + 256;
+const MAX_CONTENT: usize = 1 << 14;
+const MAX_SEALED: usize = MAX_CONTENT + 256;
 
 /// How many records it takes to hold `len` bytes.
 pub(super) fn records_for(len: usize) -> usize {
-    len.div_ceil(MOST_CONTENT)
+    len.div_ceil(MAX_CONTENT)
 }
 
 /// How many bytes sealing adds to `len`.
@@ -31,7 +31,7 @@ pub(super) fn take(input: &mut Input<'_>, into: &mut Vec<u8>) -> Result<bool, Al
     if matches!(ContentType::from(kind), ContentType::Unknown(_)) {
         return Err(AlertDescription::UnexpectedMessage);
     }
-    if len > HEADER + MOST_SEALED {
+    if len > HEADER + MAX_SEALED {
         return Err(AlertDescription::RecordOverflow);
     }
     let record = input.peek(len);
@@ -85,8 +85,8 @@ impl Key {
     ) -> Range<usize> {
         let sealed = content.start - framing_for(content.len())..content.end;
         let mut at = sealed.start;
-        for from in content.clone().step_by(MOST_CONTENT) {
-            let len = MOST_CONTENT.min(content.end - from);
+        for from in content.clone().step_by(MAX_CONTENT) {
+            let len = MAX_CONTENT.min(content.end - from);
             buffer.copy_within(from..from + len, at + HEADER);
             self.seal_one(kind, &mut buffer[at..][..len + FRAMING]);
             at += len + FRAMING;
@@ -119,7 +119,7 @@ impl Key {
             .cipher
             .open_in_place(nonce, Aad::from(header), sealed)
             .map_err(|_| AlertDescription::BadRecordMac)?;
-        if inner.len() > MOST_CONTENT + 1 {
+        if inner.len() > MAX_CONTENT + 1 {
             return Err(AlertDescription::RecordOverflow);
         }
         // RFC 8446, 5.4: zeros may follow the type.

@@ -62,7 +62,7 @@ impl Acceptor {
             return;
         }
         if let Some(twin) = &twin {
-            let watchers = twin.lobby().watchers();
+            let watchers = twin.accept_queue().watchers();
             self.is_watched =
                 reactor.watch_accelerated(twin.session(), watchers, twin.handle(), self.key).is_ok();
             self.listening.attend(twin, self.is_watched);

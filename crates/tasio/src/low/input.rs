@@ -12,7 +12,7 @@ use tasio_client::{Errno, Receiving};
 
 /// How much is read from a kernel socket ahead of the program.
 const READ_AHEAD: usize = 256 << 10;
-const LEAST_READ: usize = 2 << 10;
+const MIN_READ: usize = 2 << 10;
 
 /// An emptied buffer keeps no more memory than this.
 pub(super) const KEPT: usize = 16 << 10;
@@ -68,7 +68,7 @@ impl Inbox {
                     break;
                 }
             }
-            self.copied.reserve(LEAST_READ);
+            self.copied.reserve(MIN_READ);
             match rustix::io::read(socket, spare_capacity(&mut self.copied)) {
                 Ok(count) => self.finished = count == 0,
                 Err(Errno::AGAIN) => break,

@@ -94,7 +94,7 @@ impl TcpListener {
                 return;
             }
         }
-        let (watchers, handle) = (twin.lobby().watchers(), twin.handle());
+        let (watchers, handle) = (twin.accept_queue().watchers(), twin.handle());
         match twin.session().waiter().filter(|waiter| waiter.watch(watchers, handle, false)) {
             Some(waiter) => {
                 waiter.drain(|_, _| ());

@@ -11,7 +11,7 @@ use tasio_client::{Readiness, Reading, lock};
 
 use super::blocking::{self, Blocking};
 use crate::accelerated::{Accelerated, Unsent};
-use crate::connecting::{self, Dialled, MOST_PAUSES, PAUSE};
+use crate::connecting::{self, Dialled, MAX_PAUSES, PAUSE};
 use crate::error::{first_that_works, invalid};
 use crate::options::{Socket, common_methods};
 
@@ -54,7 +54,7 @@ impl TcpStream {
         // The kernel is left half of the time, in case the service never takes the connection.
         let last_pause =
             deadline.map(|deadline| deadline - deadline.saturating_duration_since(Instant::now()) / 2);
-        for _ in 0..=MOST_PAUSES {
+        for _ in 0..=MAX_PAUSES {
             match connecting::dial(to)? {
                 Dialled::Accelerated(connection) => {
                     blocking::until_ready(&connection, Readiness::WRITABLE, deadline);

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 use tasio_client::lock;
-use tasio_queues::{Spin, Spinner};
+use tasio_spin::{Spin, Spinner};
 
 use super::scheduler::Scheduler;
 

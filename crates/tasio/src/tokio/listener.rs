@@ -96,15 +96,15 @@ impl TcpListener {
         self.callers.register(seat, context.waker());
         let everyone = Waker::from(self.callers.clone());
         self.ticker.has_ticked(&mut Context::from_waker(&everyone))?;
-        let from_lobby = || self.accept_from_lobby().transpose();
+        let from_accept_queue = || self.accept_from_accept_queue().transpose();
         let from_kernel = || self.accept_from_kernel(&mut Context::from_waker(&everyone)).transpose();
-        let accepted = self.listening.in_turn(from_lobby, from_kernel);
+        let accepted = self.listening.in_turn(from_accept_queue, from_kernel);
         accepted.inspect(|_| budget.made_progress()).map_or(Poll::Pending, Poll::Ready)
     }
 
-    fn accept_from_lobby(&self) -> io::Result<Option<Accepted>> {
+    fn accept_from_accept_queue(&self) -> io::Result<Option<Accepted>> {
         let Some(twin) = self.follow_twin() else { return Ok(None) };
-        let Some((accepted, peer)) = self.listening.accept_from_lobby(&twin)? else { return Ok(None) };
+        let Some((accepted, peer)) = self.listening.accept_from_accept_queue(&twin)? else { return Ok(None) };
         match self.register(accepted) {
             // The connection went with the service, which is no fault of the listener's.
             Err(_) if !twin.session().is_alive() => Ok(None),

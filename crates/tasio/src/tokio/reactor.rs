@@ -114,7 +114,7 @@ impl Source for Listener {
     }
 
     fn watchers(&self) -> Option<Watchers<'_>> {
-        self.session().is_alive().then(|| self.lobby().watchers())
+        self.session().is_alive().then(|| self.accept_queue().watchers())
     }
 }
 

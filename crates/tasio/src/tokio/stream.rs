@@ -19,7 +19,7 @@ use super::reactor::Reactor;
 use super::wakers::Seat;
 use super::watched::Watched;
 use crate::accelerated::{Accelerated, Unsent};
-use crate::connecting::{self, Dialled, MOST_PAUSES, PAUSE};
+use crate::connecting::{self, Dialled, MAX_PAUSES, PAUSE};
 use crate::error::no_address;
 use crate::options::{Socket, common_methods};
 use crate::{net, service};
@@ -51,7 +51,7 @@ impl TcpStream {
     async fn connect_to(to: SocketAddr) -> io::Result<Self> {
         // A connection that could not be waited for must not be started.
         if let Some(_reactor) = service::session().and_then(|session| Reactor::current(&session).ok()) {
-            for _ in 0..=MOST_PAUSES {
+            for _ in 0..=MAX_PAUSES {
                 match connecting::dial(to)? {
                     Dialled::Accelerated(connection) => {
                         let stream = Arc::new(Accelerated::new(connection, to.is_ipv6()));

@@ -65,7 +65,7 @@ fn an_ordinary_server_is_reached_through_the_kernel() {
 }
 
 #[test]
-fn a_crowded_lobby_does_not_starve_the_kernel() {
+fn a_crowded_accept_queue_does_not_starve_the_kernel() {
     on_routes(&[Route::Spliced], |_| {
         let listener = listener();
         let _crowd = Vec::from_iter((0..40).map(|_| connect(&listener)));

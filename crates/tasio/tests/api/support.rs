@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use rustix::process::Signal;
-use tasio_queues::control::{self, Patience, Request};
-use tasio_queues::rendezvous::{self, SOCKET_VARIABLE};
+use tasio_control::rendezvous::{self, SOCKET_VARIABLE};
+use tasio_control::{self as control, ReplyTimeout};
+use tasio_queues::control::Request;
 use tasio_rig::Process;
 
 /// Which of a test's cases a copy runs.
@@ -175,7 +176,7 @@ impl Service {
     fn try_stat(&self) -> Option<serde_json::Value> {
         let socket = rendezvous::connect(&self.socket).ok()?;
         control::send(socket.as_fd(), &Request::Stat, &[]).ok()?;
-        let (_, [file, ..]) = control::await_reply(socket.as_fd(), Patience::Long).ok()?;
+        let (_, [file, ..]) = control::await_reply(socket.as_fd(), ReplyTimeout::Long).ok()?;
         let (mut file, mut text) = (File::from(file?), String::new());
         file.rewind().and_then(|()| file.read_to_string(&mut text)).ok()?;
         serde_json::from_str(&text).ok()

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 /// A peer has this long to send its request, and each write as long to go.
 const PATIENCE: Duration = Duration::from_secs(5);
-const MOST_PEERS: usize = 32;
-const LONGEST_REQUEST: usize = 8192;
+const MAX_PEERS: usize = 32;
+const MAX_REQUEST: usize = 8192;
 
 /// The page is made at most this often, however many ask: making it takes the fast path's time.
 const FRESH: Duration = Duration::from_millis(100);
@@ -30,7 +30,7 @@ pub(super) fn serve(listener: &TcpListener, page: impl Fn() -> Page + Sync) {
     std::thread::scope(|scope| {
         for stream in listener.incoming() {
             match stream {
-                Ok(stream) if Arc::strong_count(&peers) <= MOST_PEERS => {
+                Ok(stream) if Arc::strong_count(&peers) <= MAX_PEERS => {
                     let (place, cached) = (peers.clone(), &cached);
                     let _ = std::thread::Builder::new()
                         .spawn_scoped(scope, move || drop((answer(stream, cached), place)));
@@ -66,7 +66,7 @@ fn answer(mut stream: TcpStream, page: impl Fn() -> Page) -> io::Result<()> {
 
 /// Its method and its path, unless it is malformed.
 fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
-    let (mut bytes, mut filled, deadline) = ([0; LONGEST_REQUEST], 0, Instant::now() + PATIENCE);
+    let (mut bytes, mut filled, deadline) = ([0; MAX_REQUEST], 0, Instant::now() + PATIENCE);
     loop {
         let left = deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
         stream.set_read_timeout(Some(left))?;

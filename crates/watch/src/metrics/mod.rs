@@ -108,7 +108,7 @@ fn render(snapshot: &Snapshot) -> prometheus::Result<String> {
 
 /// By name, since pids would make ever more series. Any user can invent names, so the rarest share one.
 fn by_program(snapshot: &Snapshot) -> BTreeMap<(&str, &str), u32> {
-    const MOST_SERIES: usize = 100;
+    const MAX_SERIES: usize = 100;
     let mut counts = BTreeMap::<_, u32>::new();
     for found in &snapshot.open_connections {
         *counts.entry((found.owner.process.as_deref().unwrap_or("-"), found.path.as_str())).or_default() += 1;
@@ -116,7 +116,7 @@ fn by_program(snapshot: &Snapshot) -> BTreeMap<(&str, &str), u32> {
     let mut largest = Vec::from_iter(std::mem::take(&mut counts));
     largest.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
     for (rank, ((process, path), count)) in largest.into_iter().enumerate() {
-        *counts.entry((if rank < MOST_SERIES { process } else { "-" }, path)).or_default() += count;
+        *counts.entry((if rank < MAX_SERIES { process } else { "-" }, path)).or_default() += count;
     }
     counts
 }

@@ -10,8 +10,8 @@ mod send;
 use std::ffi::c_int;
 
 use libc::iovec;
+use tasio_elision::{Hooks, Memory, Outlet};
 use tasio_interpose::{errno, next};
-use tasio_queues::elision::{Hooks, Memory, Outlet};
 use tasio_queues::{ABI_VERSION, ArenaView};
 
 pub(crate) use self::chunks::{Chunk, end_privacy, forget_in_child, soon, unpin_at_exit};

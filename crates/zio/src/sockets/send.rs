@@ -6,7 +6,7 @@
 use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
-use tasio_queues::elision::{Memory, Outlet};
+use tasio_elision::{Memory, Outlet};
 use tasio_queues::{Arena, ArenaView};
 
 use super::chunks::{self, soon};

@@ -12,13 +12,15 @@ use tasio_client::{
     Attachment, Connection, Declined, Errno, Housekeeping, Kept, Listener, Readiness, Reading, Session,
     WARM_BATCH, Waiter, warm,
 };
-use tasio_queues::{Change, Handle, Spin, Spinner, rendezvous};
+use tasio_control::rendezvous;
+use tasio_queues::{Change, Handle};
+use tasio_spin::{Spin, Spinner};
 
 use super::hub::{Address, BACKLOG, BATCH, Event, Network, Token};
 use super::{entry, sockets};
 
 /// Between naps the worker notices that the service has died.
-const LONGEST_NAP: Duration = Duration::from_millis(500);
+const MAX_NAP: Duration = Duration::from_millis(500);
 
 /// No other code in this process could be confused by the client's descriptors.
 struct InPlainSight;
@@ -79,11 +81,11 @@ impl Direct {
     fn await_marks(&mut self, timeout: Duration) -> Result<()> {
         let mut spin = Spin::new(Instant::now());
         while !self.waiter.has_news() && spin.waited() < timeout {
-            if self.spinner.turn(&mut spin, Some(self.waiter.session().baton())) {
+            if self.spinner.turn(&mut spin, Some(self.waiter.session().handoff())) {
                 continue;
             }
             if self.waiter.announce_sleep() {
-                let nap = (timeout - spin.waited()).min(LONGEST_NAP).try_into()?;
+                let nap = (timeout - spin.waited()).min(MAX_NAP).try_into()?;
                 poll(&mut [PollFd::from_borrowed_fd(self.waiter.bell(), PollFlags::IN)], Some(&nap))?;
                 self.waiter.silence();
             }
@@ -105,7 +107,7 @@ impl Network for Direct {
         socket.listen(BACKLOG)?;
         let listener = self.waiter.session().listen(socket.as_fd()).map_err(declined)?;
         ensure!(
-            self.waiter.watch(listener.lobby().watchers(), listener.handle(), false),
+            self.waiter.watch(listener.accept_queue().watchers(), listener.handle(), false),
             "too many watchers"
         );
         listener.attend(true);

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use tasio_queues::{Lobby, Shared};
+use tasio_queues::{AcceptQueue, Shared};
 use tasio_slowpath::ListenRequest;
 use tasio_wire::{Ndp, NdpKind};
 
@@ -152,7 +152,9 @@ fn a_listener_is_steered_for_the_families_that_it_takes() {
         let request = ListenRequest { cookie: 1, address: address.parse().unwrap(), ipv6_only, backlog: 8 };
         let handle = node.new_handle();
         let id = node.paths.listen(ALICE, handle, request).unwrap();
-        Shared::<Lobby>::open(node.paths.host.lobbies[&id].as_fd()).unwrap().set_unattended(false);
+        Shared::<AcceptQueue>::open(node.paths.host.accept_queues[&id].as_fd())
+            .unwrap()
+            .set_unattended(false);
         node.command(ALICE, Command::OptionsChanged(handle));
         let expected = steered.map(|on| Steering::Listener(on.map(ip), 80));
         assert_eq!(node.paths.host.steered, expected.into_iter().collect(), "{address}");

@@ -1,8 +1,8 @@
-//! A connection's way to a listener's lobby: the rules, the handshake's place, and a seat.
+//! A connection's way to a listener's accept queue: the rules, the handshake's place, and a seat.
 
 use tasio_fastpath::Instant;
 use tasio_queues::control::Refusal;
-use tasio_queues::{Change, Lobby, Offer};
+use tasio_queues::{AcceptQueue, Change, Offer};
 use tasio_wire::FourTuple;
 
 use super::{ListenerId, Listeners};
@@ -13,7 +13,7 @@ use crate::tcp::TcbId;
 use crate::{Charge, Direction, Host, Resource, SlowPath};
 
 /// A listener may have this many handshakes under way, however small its backlog.
-const LEAST_HANDSHAKES: u32 = 1024;
+const MIN_HANDSHAKES: u32 = 1024;
 
 impl Listeners {
     pub(crate) fn begin_handshake(&mut self, id: ListenerId, tcb: TcbId, charge: Charge) {
@@ -59,14 +59,14 @@ impl<H: Host> SlowPath<H> {
         let listener = self.listeners.get(id);
         let needs = [Resource::Connections, Resource::Unaccepted, Resource::Handles];
         listener.waiting <= listener.kernel.backlog
-            && listener.offers.len() < Lobby::SEATS as usize
+            && listener.offers.len() < AcceptQueue::CAPACITY as usize
             && needs.into_iter().all(|resource| self.affords(&listener.account, resource, 1))
     }
 
     /// Pays for remembering one more handshake, unless the listener or the service has too many.
     pub(crate) fn charge_handshake(&self, id: ListenerId) -> Option<Charge> {
         let listener = self.listeners.get(id);
-        let has_room = listener.handshakes.len() < listener.kernel.backlog.max(LEAST_HANDSHAKES) as usize;
+        let has_room = listener.handshakes.len() < listener.kernel.backlog.max(MIN_HANDSHAKES) as usize;
         has_room.then(|| self.charge(&listener.account, Resource::Handshakes, 1))?
     }
 
@@ -90,14 +90,14 @@ impl<H: Host> SlowPath<H> {
         Ok(socket)
     }
 
-    /// Puts a connection in a listener's lobby, which has room for it.
+    /// Puts a connection in a listener's accept queue, which has room for it.
     pub(crate) fn offer(&mut self, id: ListenerId, socket: SocketId) {
         let (place, listener) = (self.socket(socket).place, self.listeners.get_mut(id));
         let ticket = listener.first.wrapping_add(listener.offers.len().try_into().unwrap_or_default());
         listener.offers.push_back(Some((socket, listener.account.overdraw(Resource::Unaccepted, 1))));
         listener.waiting += 1;
-        listener.lobby.offer(Offer { ticket, place });
-        listener.lobby.watchers().notify(Change::READABLE, |watch| {
+        listener.accept_queue.offer(Offer { ticket, place });
+        listener.accept_queue.watchers().notify(Change::READABLE, |watch| {
             mark_if_held(&mut self.host, &listener.holders, watch, Change::READABLE)
         });
     }

@@ -10,7 +10,7 @@ use tasio_wire::{FourTuple, Headers, Options, Seq};
 
 use super::PeerSyn;
 use crate::tcp::keyed_hash;
-use crate::tcp::mss::{LEAST_MSS, offered_mss};
+use crate::tcp::mss::{MIN_MSS, offered_mss};
 
 /// A cookie is good in the period in which it was made, and in the next.
 const PERIOD: Duration = Duration::from_secs(64);
@@ -18,7 +18,7 @@ pub(super) const LIFE: Duration = PERIOD.saturating_mul(2);
 
 /// The MSS is rounded down to one of these: the least, the defaults of IPv4 and IPv6, a tunnel's,
 /// Ethernet's for IPv6 and IPv4, and a jumbo frame's.
-const SIZES: [u16; 8] = [LEAST_MSS, 536, 1220, 1300, 1380, 1440, 1460, 8940];
+const SIZES: [u16; 8] = [MIN_MSS, 536, 1220, 1300, 1380, 1440, 1460, 8940];
 const SIZE_SHIFT: u32 = 29;
 
 /// The timestamp's low bits. No shift is as large as the one that stands for none (RFC 7323, 2.3).

@@ -6,22 +6,22 @@ use crate::pool::{LARGE, MEDIUM, Pool};
 /// The chunks that are set aside for each stream of an arena. They back the stream's whole buffer,
 /// so a window that has been offered can always be filled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Ration {
+pub struct BufferQuota {
     pub(crate) chunk: u32,
     count: u32,
 }
 
-impl Ration {
+impl BufferQuota {
     /// Buffers of 2 MiB, 256 KiB, 64 KiB and 16 KiB.
     pub const ALL: [Self; 4] = [
         Self { chunk: LARGE, count: 9 },
         Self { chunk: MEDIUM, count: 17 },
         Self { chunk: MEDIUM, count: 5 },
-        Self::LEAST,
+        Self::MIN,
     ];
 
     /// The smallest.
-    pub const LEAST: Self = Self { chunk: MEDIUM, count: 2 };
+    pub const MIN: Self = Self { chunk: MEDIUM, count: 2 };
 
     /// The most that a stream may hold. One chunk is spare, since a backlog starts anywhere in its first.
     pub fn buffer(self) -> u32 {

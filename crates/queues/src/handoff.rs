@@ -10,13 +10,13 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rustix::thread::futex::{self, Flags, Timespec};
 use rustix::thread::sched_getcpu;
 
-/// A client may go off and block elsewhere, or compute for long, without passing the baton back.
-const LONGEST_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
+/// A client may go off and block elsewhere, or compute for long, without passing the handoff back.
+const MAX_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
 
 /// The words are hints: whatever they hold costs the service one short nap at most.
 #[derive(Default)]
 #[repr(C, align(64))]
-pub struct Baton {
+pub struct CpuHandoff {
     /// One more than the CPU on which a thread of the client is yielding, if one is.
     yielding_on: AtomicU32,
     /// Whether that thread is in the middle of its work.
@@ -30,7 +30,7 @@ fn this_cpu() -> u32 {
     u32::try_from(sched_getcpu() + 1).unwrap_or(0)
 }
 
-impl Baton {
+impl CpuHandoff {
     /// The service is taking the client's work.
     #[inline]
     pub fn note_service(&self) {
@@ -55,7 +55,7 @@ impl Baton {
 
     /// The client gives up the CPU through `give_up`, and wants it back.
     #[inline]
-    pub(crate) fn while_yielding(&self, is_busy: bool, give_up: impl FnOnce()) {
+    pub fn while_yielding(&self, is_busy: bool, give_up: impl FnOnce()) {
         self.is_busy.store(is_busy.into(), Relaxed);
         self.yielding_on.store(this_cpu(), Relaxed);
         give_up();
@@ -69,7 +69,7 @@ impl Baton {
             self.yielding_on.load(Relaxed) == this_cpu() && (has_work || self.is_busy.load(Relaxed) != 0);
         if is_wanted {
             self.service_naps.store(1, SeqCst);
-            let _ = futex::wait(&self.service_naps, Flags::empty(), 1, Some(&LONGEST_NAP));
+            let _ = futex::wait(&self.service_naps, Flags::empty(), 1, Some(&MAX_NAP));
             self.service_naps.store(0, Relaxed);
         }
         is_wanted

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::sched_yield;
 
-use crate::Baton;
+use tasio_queues::CpuHandoff;
 
 /// The longest spin.
 const BUDGET: Duration = Duration::from_micros(120);
@@ -23,9 +23,9 @@ const EMPTY_YIELD: [Duration; 2] = [Duration::from_nanos(1200), Duration::from_n
 /// A yield that takes longer than this has lost a whole time slice to a busy thread. A sleeper
 /// would have been let in at once, so spinning stops for a while, doubled each time that it recurs.
 const LOST_SLICE: Duration = Duration::from_micros(1500);
-const LONGEST_BAN: Duration = Duration::from_millis(500);
+const MAX_BAN: Duration = Duration::from_millis(500);
 
-const MOST_CREDIT: u8 = 8;
+const MAX_CREDIT: u8 = 8;
 
 /// What one thread has learnt about its waits.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,15 +68,15 @@ impl Spin {
 }
 
 impl Spinner {
-    /// Lets a moment pass, or says that it is time to sleep. A client gives its context's `baton`.
+    /// Lets a moment pass, or says that it is time to sleep. A client gives its context's `handoff`.
     #[inline]
-    pub fn turn(&mut self, spin: &mut Spin, baton: Option<&Baton>) -> bool {
+    pub fn turn(&mut self, spin: &mut Spin, handoff: Option<&CpuHandoff>) -> bool {
         if !self.may_spin(spin) {
-            baton.inspect(|baton| _ = baton.pass_back());
+            handoff.inspect(|handoff| _ = handoff.pass_back());
             return false;
         }
         if self.shares_cpu || spin.now - spin.yielded >= YIELD_GAP {
-            self.hand_over(spin, baton.map(|baton| (baton, false)));
+            self.hand_over(spin, handoff.map(|handoff| (handoff, false)));
         } else {
             std::hint::spin_loop();
             spin.now = Instant::now();
@@ -96,11 +96,11 @@ impl Spinner {
     }
 
     /// Lets the service run now if it shares this CPU, unless yields have been losing whole time slices.
-    pub fn give_way(&mut self, now: Instant, baton: &Baton) {
-        if baton.is_service_here() && self.ban.is_none_or(|(until, _)| now >= until) {
-            self.hand_over(&mut Spin::new(now), Some((baton, true)));
+    pub fn give_way(&mut self, now: Instant, handoff: &CpuHandoff) {
+        if handoff.is_service_here() && self.ban.is_none_or(|(until, _)| now >= until) {
+            self.hand_over(&mut Spin::new(now), Some((handoff, true)));
         } else {
-            baton.pass_back();
+            handoff.pass_back();
         }
     }
 
@@ -116,12 +116,12 @@ impl Spinner {
         !self.shares_cpu && spin.yielded == spin.now
     }
 
-    fn hand_over(&mut self, spin: &mut Spin, baton: Option<(&Baton, bool)>) {
+    fn hand_over(&mut self, spin: &mut Spin, handoff: Option<(&CpuHandoff, bool)>) {
         let before = Instant::now();
-        match baton {
+        match handoff {
             // A thread that wakes mostly takes the CPU at once, and the next turn sees to it if not.
-            Some((baton, is_busy)) => baton.while_yielding(is_busy, || {
-                if !baton.pass_back() {
+            Some((handoff, is_busy)) => handoff.while_yielding(is_busy, || {
+                if !handoff.pass_back() {
                     sched_yield();
                 }
             }),
@@ -135,7 +135,7 @@ impl Spinner {
         spin.lent += took.saturating_sub(4 * YIELD_GAP);
         if took > LOST_SLICE {
             let recurring = self.ban.filter(|&(until, length)| before - until < length.min(4 * took));
-            let length = recurring.map_or(took, |(_, length)| (2 * length).min(LONGEST_BAN));
+            let length = recurring.map_or(took, |(_, length)| (2 * length).min(MAX_BAN));
             self.ban = Some((spin.now + length, length));
         }
     }
@@ -150,7 +150,7 @@ impl Spinner {
     #[inline]
     pub fn finish(&mut self, spin: Spin, now: Instant) {
         let short = Spin { now, ..spin }.spent() <= BUDGET;
-        self.credit = if short { (self.credit + 1).min(MOST_CREDIT) } else { self.credit.saturating_sub(2) };
+        self.credit = if short { (self.credit + 1).min(MAX_CREDIT) } else { self.credit.saturating_sub(2) };
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::ffi::{CStr, c_void};
 
-use crate::ArenaView;
+use tasio_queues::ArenaView;
 
 /// The name under which zIO exports its [`Hooks`].
 pub const HOOKS: &CStr = c"tasio_zio_hooks";
@@ -19,10 +19,10 @@ pub struct Memory {
     pub len: usize,
 }
 
-/// What zIO does for a client. The connection is never a spliced one, and its arena is not rationed.
+/// What zIO does for a client. The connection is never a spliced one, and its arena is not under a quota.
 #[repr(C)]
 pub struct Hooks {
-    /// The [`ABI_VERSION`](crate::ABI_VERSION), which stays the first field in every one.
+    /// The [`ABI_VERSION`](tasio_queues::ABI_VERSION), which stays the first field in every one.
     pub version: u32,
     /// Whether zIO wants a part in reading into, or writing from, this buffer.
     pub concerns: extern "C" fn(buffer: Memory) -> bool,

@@ -5,7 +5,7 @@ use crate::{ClientId, Options, Place, Shareable, Watchers};
 
 #[derive(Default)]
 #[repr(C)]
-struct Seat {
+struct Entry {
     /// The offer's ticket, and the client that claimed it or zero. A claim names its client so
     /// that the service can clean up after one that dies before saying so.
     claim: AtomicU64,
@@ -23,7 +23,7 @@ pub struct Offer {
 
 /// The queue from which a listener's holders accept.
 #[repr(C)]
-pub struct Lobby {
+pub struct AcceptQueue {
     offered: Line<AtomicU32>,
     /// No offer before this ticket is unclaimed. Whoever sees it lag moves it on.
     taken: Line<AtomicU32>,
@@ -35,40 +35,40 @@ pub struct Lobby {
     /// The listener's options, which its connections inherit.
     pub options: Options,
     watches: [AtomicU64; 1024],
-    seats: [Seat; Self::SEATS as usize],
+    entries: [Entry; Self::CAPACITY as usize],
 }
 
 // SAFETY: `repr(C)` throughout, and atomics alone.
-unsafe impl Shareable for Lobby {}
+unsafe impl Shareable for AcceptQueue {}
 
-impl Lobby {
+impl AcceptQueue {
     /// The most offers that can be open at once.
-    pub const SEATS: u32 = 8192;
+    pub const CAPACITY: u32 = 8192;
 
-    fn seat(&self, ticket: u32) -> &Seat {
-        &self.seats[(ticket % Self::SEATS) as usize]
+    fn entry(&self, ticket: u32) -> &Entry {
+        &self.entries[(ticket % Self::CAPACITY) as usize]
     }
 
-    /// Offers a connection. The service numbers offers in order, and reuses a seat only once it
+    /// Offers a connection. The service numbers offers in order, and reuses an entry only once it
     /// has heard who claimed it.
     pub fn offer(&self, offer: Offer) {
-        let seat = self.seat(offer.ticket);
-        seat.place.store(offer.place.encode(), Ordering::Relaxed);
-        seat.claim.store(join(offer.ticket, 0), Ordering::Release);
+        let entry = self.entry(offer.ticket);
+        entry.place.store(offer.place.encode(), Ordering::Relaxed);
+        entry.claim.store(join(offer.ticket, 0), Ordering::Release);
         self.offered.store(offer.ticket.wrapping_add(1), Ordering::Release);
     }
 
     /// The oldest unclaimed offer.
     #[inline]
     pub fn peek(&self) -> Option<Offer> {
-        for _ in 0..Self::SEATS {
+        for _ in 0..Self::CAPACITY {
             let ticket = self.taken.load(Ordering::Acquire);
             if ticket == self.offered.load(Ordering::Acquire) {
                 break;
             }
-            let seat = self.seat(ticket);
-            if seat.claim.load(Ordering::Acquire) == join(ticket, 0) {
-                return Some(Offer { ticket, place: Place::decode(seat.place.load(Ordering::Relaxed)) });
+            let entry = self.entry(ticket);
+            if entry.claim.load(Ordering::Acquire) == join(ticket, 0) {
+                return Some(Offer { ticket, place: Place::decode(entry.place.load(Ordering::Relaxed)) });
             }
             let _ = self.taken.compare_exchange(
                 ticket,
@@ -89,12 +89,12 @@ impl Lobby {
     #[must_use]
     pub fn claim(&self, ticket: u32, client: ClientId) -> bool {
         let (open, claimed) = (join(ticket, 0), join(ticket, client.get()));
-        self.seat(ticket).claim.compare_exchange(open, claimed, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+        self.entry(ticket).claim.compare_exchange(open, claimed, Ordering::AcqRel, Ordering::Relaxed).is_ok()
     }
 
     /// Who has claimed an offer.
     pub fn claimant(&self, ticket: u32) -> Option<ClientId> {
-        ClientId::new(split(self.seat(ticket).claim.load(Ordering::Acquire)).1)
+        ClientId::new(split(self.entry(ticket).claim.load(Ordering::Acquire)).1)
     }
 
     /// How many offers have been made, wrapping.
@@ -104,7 +104,7 @@ impl Lobby {
 
     /// Takes the turn to accept from a blocking kernel listener, at the time `now` in milliseconds.
     ///
-    /// Holders take turns so that the loser of a race does not block in the kernel and miss the lobby. A
+    /// Holders take turns so that the loser of a race does not block in the kernel and miss the accept queue. A
     /// turn lapses, since its holder may be stopped, killed or cancelled, or jump out of a signal handler.
     #[must_use]
     pub fn take_kernel_turn(&self, now: u64) -> bool {

@@ -27,7 +27,7 @@ struct Set {
 }
 
 #[derive(Default)]
-pub(crate) struct Escapes {
+pub(crate) struct ExportedSockets {
     sets: [Option<Set>; SETS],
     events: Vec<epoll::Event>,
 }
@@ -59,7 +59,7 @@ impl Set {
     }
 }
 
-impl Escapes {
+impl ExportedSockets {
     pub(crate) fn follow(&mut self, socket: BorrowedFd<'_>, cookie: u64) -> Result<(), Errno> {
         let set = match &mut self.sets[set_of(cookie)] {
             Some(set) => set,
@@ -93,40 +93,42 @@ mod tests {
     use std::os::fd::AsFd;
     use std::os::unix::net::UnixDatagram;
 
-    use tasio_queues::control::{self, Request};
+    use tasio_control as control;
+    use tasio_queues::control::Request;
 
     use super::*;
 
     #[test]
     fn a_socket_is_open_while_it_is_in_flight() {
-        let (mut escapes, (_, socket)) = (Escapes::default(), crate::kernel_socket::reserve_port().unwrap());
+        let (mut exports, (_, socket)) =
+            (ExportedSockets::default(), crate::kernel_socket::reserve_port().unwrap());
         let (here, there) = UnixDatagram::pair().unwrap();
-        escapes.follow(socket.as_fd(), 7).unwrap();
+        exports.follow(socket.as_fd(), 7).unwrap();
         control::send(here.as_fd(), &Request::Sync, &[socket.as_fd()]).unwrap();
         drop(socket);
-        assert!(escapes.is_open(7));
+        assert!(exports.is_open(7));
         drop(control::receive::<Request>(there.as_fd()).unwrap());
-        assert!(!escapes.is_open(7));
+        assert!(!exports.is_open(7));
     }
 
     #[test]
     fn sockets_that_hide_and_come_back_crowd_out_no_other() {
-        let (mut escapes, cookies) = (Escapes::default(), (0..20).map(|index| index * SETS as u64));
+        let (mut exports, cookies) = (ExportedSockets::default(), (0..20).map(|index| index * SETS as u64));
         let sockets: Vec<_> =
             cookies.clone().map(|_| crate::kernel_socket::reserve_port().unwrap().1).collect();
         sockets
             .iter()
             .zip(cookies)
-            .for_each(|(socket, cookie)| escapes.follow(socket.as_fd(), cookie).unwrap());
+            .for_each(|(socket, cookie)| exports.follow(socket.as_fd(), cookie).unwrap());
         sockets[1..].iter().for_each(|socket| rustix::net::listen(socket, 1).unwrap());
-        escapes.events = Vec::new();
-        assert!(escapes.is_open(0) && !escapes.is_open(SETS as u64));
+        exports.events = Vec::new();
+        assert!(exports.is_open(0) && !exports.is_open(SETS as u64));
         sockets[1..]
             .iter()
             .for_each(|socket| rustix::net::shutdown(socket, rustix::net::Shutdown::Read).unwrap());
         for _ in 0..20 {
-            escapes.events = Vec::new();
-            assert!(escapes.is_open(0));
+            exports.events = Vec::new();
+            assert!(exports.is_open(0));
         }
     }
 }

@@ -1,0 +1,113 @@
+//! The control socket: finding it, and exchanging [messages](tasio_queues::control) and descriptors over it.
+//!
+//! It is a `SOCK_SEQPACKET` Unix socket, one for each client process. Its end tells the service that the process has died.
+
+pub mod ancillary;
+pub mod rendezvous;
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tasio_queues::control::{MAX_LEN, Reply};
+
+use crate::rendezvous::Peer;
+
+/// The descriptors that came with a message.
+pub type Descriptors = [Option<OwnedFd>; MAX_DESCRIPTORS];
+
+const MAX_DESCRIPTORS: usize = 3;
+const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+
+/// Sends a message without blocking.
+pub fn send(socket: BorrowedFd<'_>, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<(), Errno> {
+    let (mut buffer, mut space) = ([0; MAX_LEN], [MaybeUninit::uninit(); ANCILLARY]);
+    let encoded = postcard::to_slice(message, &mut buffer).map_err(|_| Errno::MSGSIZE)?;
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !ancillary.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(Errno::MSGSIZE);
+    }
+    net::sendmsg(
+        socket,
+        &[IoSlice::new(encoded)],
+        &mut ancillary,
+        SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+    )?;
+    Ok(())
+}
+
+/// Takes a message without blocking. The error is `AGAIN` if there is none, and `PIPE` if the peer
+/// has gone. A message that is nonsense is missing, as are descriptors for which there was no room.
+pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> Result<(Option<T>, Descriptors), Errno> {
+    let mut bytes = [0; MAX_LEN];
+    let mut space = [MaybeUninit::uninit(); ANCILLARY];
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut attached, flags)?;
+    let mut fds = Descriptors::default();
+    if let Some(RecvAncillaryMessage::ScmRights(rights)) = attached.drain().next() {
+        for (slot, fd) in fds.iter_mut().zip(rights) {
+            *slot = Some(fd);
+        }
+    }
+    Ok((decode(&received, &bytes, fds[0].is_some())?, fds))
+}
+
+/// Like [`receive`], from a sender that is [not trusted](ancillary::receive).
+pub fn receive_all<T: DeserializeOwned>(
+    socket: BorrowedFd<'_>,
+    mut keep: impl FnMut(OwnedFd),
+) -> Result<(Option<T>, Option<Peer>), Errno> {
+    let mut bytes = [0; MAX_LEN];
+    let mut has_descriptors = false;
+    let (received, sender) = ancillary::receive(socket, &mut bytes, |fd| {
+        has_descriptors = true;
+        keep(fd);
+    })?;
+    Ok((decode(&received, &bytes, has_descriptors)?, sender))
+}
+
+fn decode<T: DeserializeOwned>(
+    received: &RecvMsg,
+    bytes: &[u8],
+    has_descriptors: bool,
+) -> Result<Option<T>, Errno> {
+    if received.bytes == 0 && !has_descriptors {
+        return Err(Errno::PIPE);
+    }
+    let whole = bytes.get(..received.bytes).filter(|_| !received.flags.contains(ReturnFlags::TRUNC));
+    Ok(whole.and_then(|bytes| postcard::from_bytes(bytes).ok()))
+}
+
+/// How long a silent service is waited for, in seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReplyTimeout {
+    /// When the kernel can serve instead.
+    Short = 1,
+    /// When giving up costs the process its connections.
+    Long = 10,
+}
+
+/// Waits for the answer to a request. Signals do not interrupt it.
+pub fn await_reply(socket: BorrowedFd<'_>, timeout: ReplyTimeout) -> Result<(Reply, Descriptors), Errno> {
+    // Seconds are counted as they pass, so a pause of the whole machine counts as one.
+    let mut waited = 0;
+    while waited < timeout as u32 {
+        let second = Timespec { tv_sec: 1, tv_nsec: 0 };
+        waited +=
+            u32::from(poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&second)) != Err(Errno::INTR));
+        match receive(socket) {
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            outcome => return outcome.and_then(|(reply, fds)| Ok((reply.ok_or(Errno::PROTO)?, fds))),
+        }
+    }
+    Err(Errno::TIMEDOUT)
+}
