@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use tasio_wire::checksum::{checksum, portable_checksum};
-use tasio_wire::{Flags, FourTuple, Headers, Options, Timestamps, parse};
+use tasio_wire::{Flags, FourTuple, Headers, TcpOptions, Timestamps, parse};
 
 /// A bare ACK, a small request, a small reply, and a full segment.
 const PAYLOADS: [usize; 4] = [0, 36, 256, 1448];
@@ -42,7 +42,7 @@ fn segments(criterion: &mut Criterion) {
             SocketAddr::from(([10, 0, 0, 2], 40000)),
         ),
         flags: Flags::ACK,
-        options: Options { timestamps: Some(Timestamps { value: 1, echo: 2 }), ..Options::default() },
+        options: TcpOptions { timestamps: Some(Timestamps { value: 1, echo: 2 }), ..TcpOptions::default() },
         ..Headers::default()
     };
     let mut group = criterion.benchmark_group("wire");

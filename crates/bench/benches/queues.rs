@@ -28,7 +28,7 @@ fn streams(criterion: &mut Criterion) {
                 let mut cursor = pipe.released();
                 pipe.read(&mut cursor.clone(), black_box(&mut copy)).unwrap();
                 pipe.release(&mut cursor, len).unwrap();
-                pipe.claim_room(cursor)
+                pipe.should_wake_writer(cursor)
             });
         });
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant as Clock};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
-use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, Instant, Limit, Port};
+use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, Instant, Medium, SendLimit};
 use tasio_queues::{Arena, Change, End, MAX_BACKLOG, Side};
 use tasio_wire::{FourTuple, Mac, Seq};
 
@@ -30,7 +30,7 @@ impl Host {
                 let client = End::new(arena.clone(), slot, Side::First);
                 client.apply_buffer_sizes();
                 let id = fast.install(setup(tuple, client.reversed(), mss), Instant::default());
-                fast.set_limit(id, Limit { window: MAX_BACKLOG, rate: None });
+                fast.set_limit(id, SendLimit { window: MAX_BACKLOG, rate: None });
                 flows.push((id, client));
             }
         }
@@ -42,8 +42,8 @@ impl Host {
     #[inline(never)]
     fn transmit(&mut self, now: Instant) -> usize {
         self.frames.clear();
-        let sent = self.fast.poll_transmit(Port::Wire, &mut self.frames, now);
-        while self.fast.poll_notice().is_some() {}
+        let sent = self.fast.poll_transmit(Medium::Wire, &mut self.frames, now);
+        while self.fast.poll_events().is_some() {}
         sent
     }
 
@@ -51,15 +51,15 @@ impl Host {
     fn receive(&mut self, frames: &FrameQueue, now: Instant) {
         let mut burst = [[].as_slice(); BURST];
         let count = burst.iter_mut().zip(frames.iter()).map(|(slot, frame)| *slot = frame).count();
-        assert!(self.fast.handle_burst(&burst[..count], Port::Wire, now).is_empty());
-        while self.fast.poll_notice().is_some() {}
+        assert!(self.fast.handle_burst(&burst[..count], Medium::Wire, now).is_empty());
+        while self.fast.poll_events().is_some() {}
     }
 }
 
 fn setup(tuple: FourTuple, end: End, mss: u16) -> FlowSetup {
     FlowSetup {
         tuple,
-        port: Port::Wire,
+        medium: Medium::Wire,
         remote_mac: Mac::default(),
         end,
         send_next: Seq(0),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use tasio_control::rendezvous::{self, SOCKET_VARIABLE, SYSTEM_SOCKET, namespace_of};
+use tasio_control::discovery::{self, SOCKET_VARIABLE, SYSTEM_SOCKET, namespace_of};
 use tasio_control::{self as control, ReplyTimeout};
 use tasio_queues::control::{Reply, Request};
 
@@ -18,7 +18,7 @@ const HUNG_UP: &str = "is of another release";
 /// The socket of a service for this network namespace. One that is awaited may not be running yet.
 pub(crate) fn find_or_start() -> Result<PathBuf, String> {
     let awaited = awaited_socket();
-    let paths = awaited.clone().or_else(named_socket).map_or_else(rendezvous::candidates, |only| vec![only]);
+    let paths = awaited.clone().or_else(named_socket).map_or_else(discovery::candidates, |only| vec![only]);
     if let Some(path) = find(&paths)? {
         return Ok(path.clone());
     }
@@ -40,7 +40,7 @@ pub(crate) fn awaited_socket() -> Option<PathBuf> {
 }
 
 fn named_socket() -> Option<PathBuf> {
-    rendezvous::named_socket().map(|path| std::path::absolute(&path).unwrap_or(path))
+    discovery::named_socket().map(|path| std::path::absolute(&path).unwrap_or(path))
 }
 
 /// The first of these sockets whose service suits this process. It is an error if an unsuitable one has the last.
@@ -48,7 +48,7 @@ fn find(paths: &[PathBuf]) -> Result<Option<&PathBuf>, String> {
     let mut objection = None;
     for path in paths {
         // A service that was just leaving hangs up, and is not there the second time.
-        let attempt = || rendezvous::connect(path).map(|socket| check(socket.as_fd()));
+        let attempt = || discovery::connect(path).map(|socket| check(socket.as_fd()));
         objection =
             match attempt().and_then(|first| if first == Err(HUNG_UP) { attempt() } else { Ok(first) }) {
                 Ok(Ok(())) => return Ok(Some(path)),
@@ -60,7 +60,7 @@ fn find(paths: &[PathBuf]) -> Result<Option<&PathBuf>, String> {
 }
 
 fn start(socket: &Path) -> Result<(), String> {
-    if let Some(directory) = socket.parent().filter(|&directory| directory != rendezvous::user_directory()) {
+    if let Some(directory) = socket.parent().filter(|&directory| directory != discovery::user_directory()) {
         rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)
             .map_err(|error| error.kind().to_string())?;
     }
@@ -68,7 +68,7 @@ fn start(socket: &Path) -> Result<(), String> {
         .map_err(|error| error.to_string())?;
     // If several start at once, one wins and all use it.
     let began = Instant::now();
-    while rendezvous::connect(socket).is_err() {
+    while discovery::connect(socket).is_err() {
         if began.elapsed() > PATIENCE {
             return Err("it does not answer (`tasio serve` shows why)".into());
         }
@@ -84,7 +84,7 @@ pub(crate) fn check(socket: BorrowedFd<'_>) -> Result<(), &'static str> {
         control::send(socket, &Request::Namespace, &[])?;
         control::await_reply(socket, ReplyTimeout::Short)
     };
-    rendezvous::is_trusted(socket).then_some(()).ok_or("is another user's")?;
+    discovery::is_trusted(socket).then_some(()).ok_or("is another user's")?;
     match ask() {
         Ok((reply, _)) if reply == Reply::Namespace(namespace_of(socket)) => Ok(()),
         Ok(_) => Err("is for another network namespace"),

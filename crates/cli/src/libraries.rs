@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
-use tasio_control::rendezvous;
+use tasio_control::discovery;
 use tasio_service::{Error, make_own_directory};
 
 pub(crate) const ZIO: &str = "libtasio_zio.so";
@@ -68,7 +68,7 @@ fn caches() -> impl Iterator<Item = PathBuf> {
     let named = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     let own = named("XDG_CACHE_HOME").or_else(|| Some(named("HOME")?.join(".cache")));
     let usual = if geteuid().is_root() { Some("/var/cache".into()) } else { own };
-    usual.map(|cache| cache.join("tasio")).into_iter().chain([rendezvous::user_directory()])
+    usual.map(|cache| cache.join("tasio")).into_iter().chain([discovery::user_directory()])
 }
 
 fn unpack(name: &str, contents: &[u8]) -> Result<PathBuf, Error> {

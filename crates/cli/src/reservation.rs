@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use tasio_control::rendezvous::{self, SYSTEM_SOCKET};
+use tasio_control::discovery::{self, SYSTEM_SOCKET};
 
 /// The file that reserves a socket. It holds the cookie of the service's network namespace.
 pub(crate) fn marker_of(socket: &Path) -> PathBuf {
@@ -23,7 +23,7 @@ pub(crate) fn reserve(socket: &Path) -> io::Result<()> {
     release(socket)?;
     let mut marker = File::create_new(marker_of(socket))?;
     marker.set_permissions(Permissions::from_mode(0o644))?;
-    write!(marker, "{}", rendezvous::own_namespace())
+    write!(marker, "{}", discovery::own_namespace())
 }
 
 /// Takes back what an earlier service at this socket reserved.
@@ -43,7 +43,7 @@ pub(crate) fn is_reserved(socket: &Path) -> bool {
 /// Whether the machine has a configured service for this network namespace, though it may be down.
 pub(crate) fn is_system_service_expected() -> bool {
     fs::read_to_string(marker_of(SYSTEM_SOCKET.as_ref()))
-        .is_ok_and(|namespace| namespace == rendezvous::own_namespace().to_string())
+        .is_ok_and(|namespace| namespace == discovery::own_namespace().to_string())
 }
 
 /// Compares directories by their inodes, since links, `..` and bind mounts give one many names.

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use tasio_control::rendezvous::SOCKET_VARIABLE;
+use tasio_control::discovery::SOCKET_VARIABLE;
 use tasio_interpose::seccomp::calls::Call;
 use tasio_interpose::seccomp::{self, calls};
 use tasio_persist::{Capacity, Directory, Log};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tasio_control::rendezvous;
+use tasio_control::discovery;
 use tasio_service::{Config, Error, Order, Remote, Service};
 use tasio_watch::metrics::Endpoint;
 
@@ -63,8 +63,8 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
 
 fn socket() -> PathBuf {
     let is_root = rustix::process::geteuid().is_root();
-    rendezvous::named_socket()
-        .unwrap_or_else(|| if is_root { rendezvous::SYSTEM_SOCKET.into() } else { rendezvous::user_socket() })
+    discovery::named_socket()
+        .unwrap_or_else(|| if is_root { discovery::SYSTEM_SOCKET.into() } else { discovery::user_socket() })
 }
 
 /// Turns signals into orders. The file is read here, as that and looking up its users can take long.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use tasio_control::{self as control, Descriptors, ReplyTimeout, rendezvous};
+use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
 use tasio_queues::ABI_VERSION;
 use tasio_queues::control::{Reply, Request};
 
@@ -22,8 +22,8 @@ impl Attachment {
     pub fn new(paths: &[PathBuf], keeper: Keeper) -> Option<Self> {
         let socket = paths
             .iter()
-            .filter_map(|path| rendezvous::connect(path).ok())
-            .find(|socket| rendezvous::is_trusted(socket.as_fd()))?;
+            .filter_map(|path| discovery::connect(path).ok())
+            .find(|socket| discovery::is_trusted(socket.as_fd()))?;
         control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).ok()?;
         Some(Self { socket: keeper.keep(socket).ok()?, keeper })
     }
@@ -48,7 +48,7 @@ impl Attachment {
         control::send(self.socket.as_fd(), request, fds)
     }
 
-    pub(crate) fn await_reply(&self, patience: ReplyTimeout) -> Result<(Reply, Descriptors), Errno> {
+    pub(crate) fn await_reply(&self, patience: ReplyTimeout) -> Result<(Reply, ReceivedFds), Errno> {
         let mut fds = [PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN)];
         while self.keeper.run_service() && poll(&mut fds, Some(&Timespec::default())) != Ok(1) {}
         control::await_reply(self.socket.as_fd(), patience)

@@ -66,7 +66,7 @@ impl Batch {
     pub fn forbids_spinning(&self, session: &Session) -> bool {
         let forbids = self.bulk.get() != 0 && session.handoff().is_service_here();
         if forbids {
-            session.handoff().pass_back();
+            session.handoff().wake_service();
         }
         forbids
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use tasio_elision::Hooks;
 use tasio_queues::control::{ConnectionInfo, Refusal, Reply, Request};
-use tasio_queues::{Change, Command, End, Endpoint, Handle, Setting, State};
+use tasio_queues::{Change, Command, End, Endpoint, Handle, SocketOption, State};
 
 use crate::session::Hold;
 use crate::sharing::Direction;
@@ -167,7 +167,7 @@ impl Connection {
     /// `SO_RCVLOWAT`, within what the stream can hold.
     #[inline]
     pub fn low_water(&self) -> u32 {
-        match self.endpoint().options.get(Setting::ReceiveLowWater) {
+        match self.endpoint().options.get(SocketOption::ReceiveLowWater) {
             None | Some(..=1) => 1,
             Some(bytes) => {
                 u32::try_from(bytes).unwrap_or(u32::MAX).min(self.end.incoming().limit().div_ceil(2))
@@ -265,17 +265,17 @@ impl Connection {
     }
 
     /// Makes a changed option take effect.
-    pub fn apply(&self, setting: Setting) {
+    pub fn apply(&self, setting: SocketOption) {
         if self.is_lost() {
             return;
         }
         match setting {
-            Setting::SendBuffer | Setting::ReceiveBuffer => {
+            SocketOption::SendBuffer | SocketOption::ReceiveBuffer => {
                 self.end.apply_buffer_sizes();
                 self.signal_peer(Change::WRITABLE);
                 self.signal_holders(Change::WRITABLE);
             }
-            Setting::ReceiveLowWater => {
+            SocketOption::ReceiveLowWater => {
                 if !self.spliced {
                     self.end.apply_buffer_sizes();
                     self.signal_peer(Change::WRITABLE);
@@ -285,20 +285,20 @@ impl Connection {
                 }
             }
             // Uncorking and TCP_NODELAY both send what is held back.
-            Setting::Cork if self.endpoint().options.enabled(setting).is_some() => {}
-            Setting::Cork | Setting::NoDelay if self.end.outgoing().flush() => {
+            SocketOption::Cork if self.endpoint().options.enabled(setting).is_some() => {}
+            SocketOption::Cork | SocketOption::NoDelay if self.end.outgoing().flush() => {
                 self.signal_peer(Change::READABLE)
             }
-            Setting::KeepAlive
-            | Setting::KeepIdle
-            | Setting::KeepInterval
-            | Setting::KeepCount
-            | Setting::Congestion
+            SocketOption::KeepAlive
+            | SocketOption::KeepIdle
+            | SocketOption::KeepInterval
+            | SocketOption::KeepCount
+            | SocketOption::Congestion
                 if !self.spliced =>
             {
                 self.session().command(Command::OptionsChanged(self.handle()));
             }
-            Setting::UserTimeout => self.session().command(Command::OptionsChanged(self.handle())),
+            SocketOption::UserTimeout => self.session().command(Command::OptionsChanged(self.handle())),
             _ => {}
         }
     }
@@ -347,7 +347,7 @@ impl Drop for Connection {
         }
         if self.is_sole_holder() {
             self.end.close_spliced();
-            self.endpoint().set(State::CLOSE_TOLD, self.signal(self.end.peer(), Change::all()));
+            self.endpoint().set(State::CLOSE_SIGNALLED, self.signal(self.end.peer(), Change::all()));
         } else {
             self.hold.release_and_wait();
         }

@@ -43,8 +43,10 @@ impl Session {
         let keeper = self.attachment.keeper;
         let attachment = Attachment { socket: keeper.keep(own).ok()?, keeper };
         let request = Request::Fork { wait: true };
-        self.call_in_turn(&turn, &request, &[services.as_fd()], || self.push(&mut books, Command::Mail))
-            .ok()?;
+        self.call_in_turn(&turn, &request, &[services.as_fd()], || {
+            self.push(&mut books, Command::RequestPending)
+        })
+        .ok()?;
         let ledger = books.ledger.clone();
         // A thread that is writing may need these before it can finish.
         drop((books, turn));

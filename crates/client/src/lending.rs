@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use tasio_queues::{Arena, Bytes, Corrupt, Cursor, End, MAX_BACKLOG, Pin, Pipe};
+use tasio_queues::{Arena, Bytes, Corrupt, Cursor, End, MAX_BACKLOG, MappedStream, Pin};
 
 use crate::sharing::Direction;
 use crate::transfer::clamp;
-use crate::{Connection, Errno, Reading, Session};
+use crate::{Connection, Errno, ReadMode, Session};
 
 /// A reference may follow a short copied lead, and must itself be no shorter than any other extent.
 const MIN_REFERENCE: u32 = 4 << 10;
@@ -61,7 +61,7 @@ impl Receiving<'_> {
     /// Gives up `count` bytes, which must have arrived.
     #[inline]
     pub fn release(&mut self, count: usize) -> Result<(), Errno> {
-        let released = self.0.receive(count, Reading::Take, |run| run.len())?;
+        let released = self.0.receive(count, ReadMode::Take, |run| run.len())?;
         if released == count { Ok(()) } else { Err(Errno::CONNRESET) }
     }
 }
@@ -153,13 +153,13 @@ impl Sending<'_> {
 
 /// Adds the first `count` of `bytes`, which lie at `offset` in the arena. A few are copied, to use up the last extent.
 fn append_reference(
-    pipe: Pipe<'_>,
+    pipe: MappedStream<'_>,
     end: &mut Cursor,
     bytes: Bytes<'_>,
     offset: u32,
     count: u32,
 ) -> Result<(), Corrupt> {
-    let lead = pipe.seal(*end)?;
+    let lead = pipe.close_extent(*end)?;
     let rest = count.checked_sub(lead).ok_or(Corrupt("an extent"))?;
     let mut source = bytes.as_atomics().iter();
     pipe.walk(end, lead, |run| {
@@ -167,7 +167,7 @@ fn append_reference(
             to.store(from.load(Relaxed), Relaxed);
         }
     })?;
-    pipe.refer(end, offset + lead, rest)
+    pipe.append_reference(end, offset + lead, rest)
 }
 
 /// For bytes that were sent by reference. It may outlast the connection, as the service's need of them may.

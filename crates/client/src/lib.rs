@@ -2,7 +2,7 @@
 //!
 //! A process has one [`Session`] with the service, through which it opens [`Connection`]s and
 //! [`Listener`]s. Nothing here waits for the network: a call that cannot proceed fails with `AGAIN`,
-//! and the caller sleeps on the socket's [`Parking`](tasio_queues::Parking) or on a [`Waiter`].
+//! and the caller sleeps on the socket's [`WaitQueue`](tasio_queues::WaitQueue) or on a [`Waiter`].
 //!
 //! System calls go straight to the kernel, so this can run inside a library that interposes libc's.
 
@@ -38,7 +38,7 @@ pub use listener::Listener;
 pub use progress::{Phase, Progress};
 pub use rustix::io::Errno;
 pub use session::{Declined, Session};
-pub use tasio_queues::Reading;
+pub use tasio_queues::ReadMode;
 pub use waiter::Waiter;
 pub use warming::{WARM_BATCH, warm};
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
-use tasio_control::{Descriptors, ReplyTimeout, rendezvous};
+use tasio_control::{ReceivedFds, ReplyTimeout, discovery};
 use tasio_queues::control::{Refusal, Reply, Request};
 use tasio_queues::{
     Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, Handle, Producer, Shared,
@@ -137,7 +137,7 @@ impl Session {
 
     /// Whether a kernel socket is in the network namespace that the service serves.
     pub fn serves(&self, socket: BorrowedFd<'_>) -> bool {
-        rendezvous::namespace_of(socket) == self.namespace
+        discovery::namespace_of(socket) == self.namespace
     }
 
     /// Whether the service owns this address.
@@ -174,10 +174,11 @@ impl Session {
         self: &Arc<Self>,
         request: impl FnOnce(Handle) -> Request,
         fds: &[BorrowedFd<'_>],
-    ) -> Result<(Hold, Reply, Descriptors), Declined> {
+    ) -> Result<(Hold, Reply, ReceivedFds), Declined> {
         let turn = self.take_turn()?;
         let handle = lock(&self.books).ledger.reserve().ok_or(EXHAUSTED)?;
-        let answer = self.call_in_turn(&turn, &request(handle), fds, || self.command(Command::Mail));
+        let answer =
+            self.call_in_turn(&turn, &request(handle), fds, || self.command(Command::RequestPending));
         let mut books = lock(&self.books);
         let (reply, fds) = answer.inspect_err(|_| books.ledger.free(handle))?;
         Ok((self.hold(&mut books, handle), reply, fds))

@@ -211,7 +211,7 @@ impl Connection {
     /// The caller has this process's turn in that direction.
     fn restore_lock_if_alone(&self, direction: Direction) {
         let is_alone = || {
-            self.endpoint().state() & (State::LEFT_ALONE | State::EXPORTED) == State::LEFT_ALONE
+            self.endpoint().state() & (State::SOLE_HOLDER | State::EXPORTED) == State::SOLE_HOLDER
                 && !self.is_lost()
         };
         if !is_alone() {

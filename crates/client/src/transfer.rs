@@ -1,6 +1,8 @@
 //! Reading and writing a connection's streams, with Linux's order of data, ends and errors.
 
-use tasio_queues::{Bytes, Change, Command, Corrupt, Cursor, MAX_BACKLOG, Pipe, Reading, Setting, State};
+use tasio_queues::{
+    Bytes, Change, Command, Corrupt, Cursor, MAX_BACKLOG, MappedStream, ReadMode, SocketOption, State,
+};
 
 use crate::sharing::Direction;
 use crate::{Connection, Errno};
@@ -20,7 +22,7 @@ pub(crate) fn clamp(count: usize) -> u32 {
 /// Gives the number done, and moves the cursor past them.
 #[inline]
 fn pump(
-    pipe: Pipe<'_>,
+    pipe: MappedStream<'_>,
     cursor: &mut Cursor,
     count: u32,
     transfer: &mut impl FnMut(Bytes<'_>) -> usize,
@@ -46,7 +48,7 @@ impl Connection {
     pub fn receive(
         &self,
         most: usize,
-        reading: Reading,
+        reading: ReadMode,
         mut sink: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
         let pipe = self.end.incoming();
@@ -67,10 +69,10 @@ impl Connection {
         let mut ahead = cursor;
         let taken =
             pump(pipe, &mut ahead, available.min(clamp(most)), &mut sink).map_err(|_| Errno::CONNRESET)?;
-        if reading == Reading::Take {
+        if reading == ReadMode::Take {
             pipe.release(&mut cursor, taken).map_err(|_| Errno::CONNRESET)?;
             drop(turn);
-            if pipe.claim_room(cursor) {
+            if pipe.should_wake_writer(cursor) {
                 self.signal_peer(Change::WRITABLE);
             }
         }
@@ -149,7 +151,7 @@ impl Connection {
 
     #[inline]
     pub(crate) fn is_corked(&self, more: bool) -> bool {
-        more || self.endpoint().options.enabled(Setting::Cork).is_some()
+        more || self.endpoint().options.enabled(SocketOption::Cork).is_some()
     }
 
     #[inline]

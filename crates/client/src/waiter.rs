@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use tasio_control::doorbell;
 use tasio_queues::control::{Reply, Request};
-use tasio_queues::{Change, Handle, ReadySet, Shared, WaiterId, Watch, Watchers, doorbell};
+use tasio_queues::{Change, Handle, ReadySet, Shared, WaiterId, Watch, Watchers};
 
 use crate::ledger::NO_SOCKET;
 use crate::{Kept, Session, lock};
@@ -225,7 +226,7 @@ impl Waiter {
 
     /// Stops the bell from being readable.
     pub fn silence(&self) {
-        doorbell::silence(self.bell());
+        doorbell::drain(self.bell());
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use tasio_elision::Taken;
-use tasio_queues::{Corrupt, Cursor, Pipe};
+use tasio_queues::{Corrupt, Cursor, MappedStream};
 
 use crate::sharing::Direction;
 use crate::transfer::{PIECE, clamp};
@@ -65,7 +65,7 @@ impl Connection {
 /// One write, which holds its stream's lock.
 pub(crate) struct Writer<'a> {
     pub(crate) connection: &'a Connection,
-    pipe: Pipe<'a>,
+    pipe: MappedStream<'a>,
     /// The end of what has been written, which the stream knows of only once it is committed.
     end: Cursor,
     corked: bool,
@@ -77,22 +77,22 @@ pub(crate) struct Writer<'a> {
 impl Writer<'_> {
     /// Adds a piece. Unless `offset` is zero, that is where it lies in a chunk that the caller has pinned.
     pub(crate) fn put(&mut self, piece: &[u8], offset: u32) -> Taken {
-        let taken = if offset == 0 { Ok(Taken::default()) } else { self.refer(piece, offset) };
+        let taken = if offset == 0 { Ok(Taken::default()) } else { self.append_reference(piece, offset) };
         let taken =
             taken.and_then(|taken| Ok(Taken { len: taken.len + self.copy(&piece[taken.len..])?, ..taken }));
         taken.inspect_err(|_| self.is_corrupt = true).unwrap_or_default()
     }
 
     /// Takes as much of a piece as is worth a reference.
-    fn refer(&mut self, piece: &[u8], offset: u32) -> Result<Taken, Corrupt> {
+    fn append_reference(&mut self, piece: &[u8], offset: u32) -> Result<Taken, Corrupt> {
         let allowed = self.pipe.allowance(self.end, clamp(piece.len()));
         if allowed < self.least_reference || !self.pipe.has_spare_extents(self.end) {
             return Ok(Taken::default());
         }
-        let lead = self.pipe.seal(self.end)?;
+        let lead = self.pipe.close_extent(self.end)?;
         let rest = allowed.checked_sub(lead).ok_or(Corrupt("an extent"))?;
         self.pipe.write(&mut self.end, &piece[..lead as usize])?;
-        self.pipe.refer(&mut self.end, offset + lead, rest)?;
+        self.pipe.append_reference(&mut self.end, offset + lead, rest)?;
         self.by_reference += rest as usize;
         Ok(Taken { len: allowed as usize, by_reference: rest as usize })
     }

@@ -10,7 +10,7 @@ use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags, RecvMsg};
 
-use crate::rendezvous::Peer;
+use crate::discovery::Credentials;
 
 /// Linux's `SCM_MAX_FD`.
 const MAX_DESCRIPTORS: usize = 253;
@@ -29,7 +29,7 @@ pub fn receive(
     socket: BorrowedFd<'_>,
     bytes: &mut [u8],
     mut keep: impl FnMut(OwnedFd),
-) -> Result<(RecvMsg, Option<Peer>), Errno> {
+) -> Result<(RecvMsg, Option<Credentials>), Errno> {
     let mut space = Space([MaybeUninit::new(0); _]);
     // Dropping the buffer would decode it.
     let mut buffer = ManuallyDrop::new(RecvAncillaryBuffer::new(&mut space.0));
@@ -51,7 +51,7 @@ pub fn receive(
                 sender = numbers
                     .next()
                     .zip(numbers.next())
-                    .map(|(pid, user)| Peer::new(pid, user.cast_unsigned()));
+                    .map(|(pid, user)| Credentials::new(pid, user.cast_unsigned()));
             }
             _ => {}
         }

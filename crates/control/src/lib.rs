@@ -3,7 +3,8 @@
 //! It is a `SOCK_SEQPACKET` Unix socket, one for each client process. Its end tells the service that the process has died.
 
 pub mod ancillary;
-pub mod rendezvous;
+pub mod discovery;
+pub mod doorbell;
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -19,10 +20,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tasio_queues::control::{MAX_LEN, Reply};
 
-use crate::rendezvous::Peer;
+use crate::discovery::Credentials;
 
 /// The descriptors that came with a message.
-pub type Descriptors = [Option<OwnedFd>; MAX_DESCRIPTORS];
+pub type ReceivedFds = [Option<OwnedFd>; MAX_DESCRIPTORS];
 
 const MAX_DESCRIPTORS: usize = 3;
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
@@ -46,13 +47,13 @@ pub fn send(socket: BorrowedFd<'_>, message: &impl Serialize, fds: &[BorrowedFd<
 
 /// Takes a message without blocking. The error is `AGAIN` if there is none, and `PIPE` if the peer
 /// has gone. A message that is nonsense is missing, as are descriptors for which there was no room.
-pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> Result<(Option<T>, Descriptors), Errno> {
+pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> Result<(Option<T>, ReceivedFds), Errno> {
     let mut bytes = [0; MAX_LEN];
     let mut space = [MaybeUninit::uninit(); ANCILLARY];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut attached, flags)?;
-    let mut fds = Descriptors::default();
+    let mut fds = ReceivedFds::default();
     if let Some(RecvAncillaryMessage::ScmRights(rights)) = attached.drain().next() {
         for (slot, fd) in fds.iter_mut().zip(rights) {
             *slot = Some(fd);
@@ -62,10 +63,10 @@ pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> Result<(Option<T>
 }
 
 /// Like [`receive`], from a sender that is [not trusted](ancillary::receive).
-pub fn receive_all<T: DeserializeOwned>(
+pub fn receive_untrusted<T: DeserializeOwned>(
     socket: BorrowedFd<'_>,
     mut keep: impl FnMut(OwnedFd),
-) -> Result<(Option<T>, Option<Peer>), Errno> {
+) -> Result<(Option<T>, Option<Credentials>), Errno> {
     let mut bytes = [0; MAX_LEN];
     let mut has_descriptors = false;
     let (received, sender) = ancillary::receive(socket, &mut bytes, |fd| {
@@ -97,7 +98,7 @@ pub enum ReplyTimeout {
 }
 
 /// Waits for the answer to a request. Signals do not interrupt it.
-pub fn await_reply(socket: BorrowedFd<'_>, timeout: ReplyTimeout) -> Result<(Reply, Descriptors), Errno> {
+pub fn await_reply(socket: BorrowedFd<'_>, timeout: ReplyTimeout) -> Result<(Reply, ReceivedFds), Errno> {
     // Seconds are counted as they pass, so a pause of the whole machine counts as one.
     let mut waited = 0;
     while waited < timeout as u32 {

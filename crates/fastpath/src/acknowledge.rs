@@ -4,7 +4,7 @@ use tasio_queues::{Corrupt, MAX_BACKLOG};
 use tasio_wire::{Flags, Segment};
 
 use crate::flow::{Active, Status};
-use crate::{DropReason, Instant, Notices, Signal, autotune};
+use crate::{CongestionSignal, DropReason, FlowEvents, Instant, autotune};
 
 /// A client that follows the window is asked for at least this much that cannot yet be sent.
 const SEGMENTS_AHEAD: u32 = 10;
@@ -51,7 +51,7 @@ impl Active<'_> {
             self.handle_echo(newly, now);
         }
         if (newly != 0 || window_changed && was_shut) && self.flow.take(Status::BACKED_OFF) {
-            self.notice(Notices::NEEDS_TIMER);
+            self.notice(FlowEvents::NEEDS_TIMER);
         }
         if (newly != 0 || window_changed) && self.has_more_to_send() {
             self.make_ready();
@@ -65,7 +65,7 @@ impl Active<'_> {
         self.rare.marked = self.rare.marked.saturating_add(newly);
         self.rare.recovery.doubt = None;
         if !self.flow.status.contains(Status::REDUCED) {
-            self.cut(Signal::Mark, now);
+            self.cut(CongestionSignal::Mark, now);
         }
     }
 
@@ -112,14 +112,14 @@ impl Active<'_> {
             sender.next = oldest;
         }
         sender.unacknowledged += newly;
-        if pipe.claim_room(sender.oldest) {
-            self.notice(Notices::WRITABLE);
+        if pipe.should_wake_writer(sender.oldest) {
+            self.notice(FlowEvents::WRITABLE);
         }
         if autotune::is_due(oldest, bytes) {
             self.tune_send_buffer(now);
         }
         if covers_fin {
-            self.notice(Notices::FIN_ACKED);
+            self.notice(FlowEvents::FIN_ACKED);
         }
         if self.flow.status.contains(Status::TIMING) && self.rare.timed.0 <= self.flow.sender.unacknowledged {
             self.finish_timing(now);
@@ -141,7 +141,7 @@ impl Active<'_> {
             if sender.unreported >= sender.congestion_window / 2
                 || paced && self.rare.report_at.is_some_and(|due| due <= now)
             {
-                self.notice(Notices::FEEDBACK);
+                self.notice(FlowEvents::FEEDBACK);
             }
         }
     }
@@ -149,7 +149,7 @@ impl Active<'_> {
     pub(crate) fn finish_timing(&mut self, now: Instant) {
         self.flow.status.remove(Status::TIMING);
         self.rare.rtt = Some(now - self.rare.timed.1);
-        self.notice(Notices::FEEDBACK);
+        self.notice(FlowEvents::FEEDBACK);
     }
 
     /// The timed segment would give a false sample, so the next new one is timed instead.

@@ -5,7 +5,7 @@ use tasio_wire::{Packet, Segment, parse};
 
 use crate::prefetch::prefetch_payload;
 use crate::receive::Verdict;
-use crate::{FastPath, FlowId, Instant, Port};
+use crate::{FastPath, FlowId, Instant, Medium};
 
 /// The most frames handled, or sent, in one go.
 pub const BURST: usize = 64;
@@ -15,7 +15,7 @@ impl FastPath {
     pub fn handle_burst<'a>(
         &mut self,
         frames: &[&'a [u8]],
-        port: Port,
+        medium: Medium,
         now: Instant,
     ) -> ArrayVec<&'a [u8], BURST> {
         let mut for_slow_path = 0u64;
@@ -38,7 +38,7 @@ impl FastPath {
             flows().for_each(|flow| prefetch_payload(flow.end.outgoing(), flow.receiver.cursor));
         }
         for ((number, segment), id) in segments.iter().zip(&ids) {
-            if !id.is_some_and(|id| self.handle_segment(id, segment, port, now)) {
+            if !id.is_some_and(|id| self.handle_segment(id, segment, medium, now)) {
                 for_slow_path |= 1 << number;
             }
         }
@@ -48,9 +48,15 @@ impl FastPath {
 
     /// Handles one segment of a flow, unless it is for the slow path.
     #[inline]
-    pub fn handle_segment(&mut self, id: FlowId, segment: &Segment<'_>, port: Port, now: Instant) -> bool {
+    pub fn handle_segment(
+        &mut self,
+        id: FlowId,
+        segment: &Segment<'_>,
+        medium: Medium,
+        now: Instant,
+    ) -> bool {
         let Some(mut active) = self.activate(id) else { return false };
-        match active.handle_segment(segment, port, now) {
+        match active.handle_segment(segment, medium, now) {
             Verdict::Accepted => self.counters.segments_received += 1,
             Verdict::Dropped(reason) => self.counters.dropped[reason as usize] += 1,
             Verdict::ToSlowPath => return false,

@@ -13,7 +13,7 @@ use crate::{FastPath, FlowId, Instant, SharedRate};
 
 /// How fast a flow may send. Congestion control sets it, and the fast path enforces it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limit {
+pub struct SendLimit {
     /// The most bytes in flight. One segment is always allowed.
     pub window: u32,
     /// Bytes per second, if the flow is paced.
@@ -22,7 +22,7 @@ pub struct Limit {
 
 /// A reason to slow down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Signal {
+pub enum CongestionSignal {
     /// The peer has echoed a congestion mark.
     Mark,
     /// A segment was lost.
@@ -41,7 +41,7 @@ pub struct Feedback {
     /// Whether the last loss or timeout has turned out to be none.
     pub undone: bool,
     /// A reason, after that, to slow down. There is one at most in a window of data.
-    pub signal: Option<Signal>,
+    pub signal: Option<CongestionSignal>,
     /// Bytes in flight now.
     pub in_flight: u32,
     /// A round-trip time, if one was asked for and has been measured.
@@ -50,7 +50,7 @@ pub struct Feedback {
 
 /// Where a flow stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Progress {
+pub struct FlowInfo {
     /// SND.UNA.
     pub unacknowledged: Seq,
     /// The sequence numbers sent and not acknowledged.
@@ -187,7 +187,7 @@ impl FastPath {
     }
 
     /// Sets how fast the flow may send.
-    pub fn set_limit(&mut self, id: FlowId, limit: Limit) {
+    pub fn set_limit(&mut self, id: FlowId, limit: SendLimit) {
         self.with(id, |active| {
             active.flow.sender.congestion_window = limit.window;
             active.show_window();
@@ -226,7 +226,7 @@ impl FastPath {
     }
 
     /// Whether the peer has acknowledged anything, old or new, since this was last asked.
-    pub fn take_heard(&mut self, id: FlowId) -> bool {
+    pub fn take_ack_seen(&mut self, id: FlowId) -> bool {
         self.flows.get_mut(id).is_some_and(|flow| flow.take(Status::HEARD))
     }
 
@@ -247,12 +247,12 @@ impl FastPath {
     }
 
     /// Where the flow stands.
-    pub fn progress(&mut self, id: FlowId, now: Instant) -> Option<Progress> {
+    pub fn progress(&mut self, id: FlowId, now: Instant) -> Option<FlowInfo> {
         let active = self.activate(id)?;
         let (flow, waiting) = (&*active.flow, || active.unsent().is_ok_and(|(unsent, _)| unsent != 0));
         let stalled = Duration::from_millis(now.millis().wrapping_sub(flow.sender.progress_at).into());
         let rearmed = active.rare.recovery.rearmed.filter(|&(seq, _)| seq == flow.sender.unacknowledged);
-        Some(Progress {
+        Some(FlowInfo {
             unacknowledged: flow.sender.unacknowledged,
             outstanding: flow.outstanding(),
             send_next: active.bare_seq(),

@@ -44,7 +44,7 @@ impl DropReason {
 
 /// Totals since the start.
 #[derive(Clone, Debug, Default)]
-pub struct Counters {
+pub struct SegmentCounters {
     /// Segments that reached a flow.
     pub segments_received: u64,
     /// Segments sent, with or without data.
@@ -61,7 +61,7 @@ pub struct Counters {
     pub(crate) malformed: [u64; Malformed::ALL.len()],
 }
 
-impl Counters {
+impl SegmentCounters {
     /// Adds another core's.
     pub fn add(&mut self, other: &Self) {
         self.segments_received += other.segments_received;

@@ -4,14 +4,14 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use tasio_queues::{Cursor, End};
-use tasio_wire::{Endpoint, FourTuple, Mac, Seq};
+use tasio_wire::{FourTuple, IpEndpoint, Mac, Seq};
 
 use crate::autotune::DrainMeter;
 use crate::pacer::Pacer;
 use crate::reassembly::Reassembly;
 use crate::recovery::Recovery;
 use crate::schedule::Schedule;
-use crate::{Counters, FastPath, Instant, Port, Signal};
+use crate::{CongestionSignal, FastPath, Instant, Medium, SegmentCounters};
 
 /// Names an installed flow. It may name another once that one is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,7 +31,7 @@ pub struct FlowSetup {
     /// The connection's name.
     pub tuple: FourTuple,
     /// Which way its frames go.
-    pub port: Port,
+    pub medium: Medium,
     /// The next hop.
     pub remote_mac: Mac,
     /// The service's end of the connection, whose streams are still empty of received data.
@@ -61,7 +61,7 @@ pub struct FlowSetup {
 bitflags::bitflags! {
     /// What has happened to a flow since the slow path last heard of it.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Notices: u16 {
+    pub struct FlowEvents: u16 {
         /// The client has something new to read.
         const READABLE = 1;
         /// The client waited for room to write, and has it.
@@ -190,7 +190,7 @@ pub(crate) struct Flow {
     ports: [u16; 2],
     pub(crate) remote_mac: Mac,
     pub(crate) status: Status,
-    pub(crate) notices: Notices,
+    pub(crate) notices: FlowEvents,
     pub(crate) send_scale: u8,
     pub(crate) receive_scale: u8,
     /// For segments out of order, since the peer counts them, and for duplicates.
@@ -215,7 +215,7 @@ pub(crate) struct Rare {
     pub(crate) reported: Seq,
     pub(crate) report_at: Option<Instant>,
     pub(crate) marked: u32,
-    pub(crate) signal: Option<Signal>,
+    pub(crate) signal: Option<CongestionSignal>,
     pub(crate) undone: bool,
     /// With `COUNTS_MARKS`, the marked bytes that the next echo stands for.
     pub(crate) marks_to_echo: u32,
@@ -231,12 +231,12 @@ pub(crate) struct Rare {
 impl Flow {
     pub(crate) fn new(setup: FlowSetup, now: Instant) -> Self {
         let mut status = Status::empty();
-        status.set(Status::LOOPBACK, setup.port == Port::Loopback);
+        status.set(Status::LOOPBACK, setup.medium == Medium::Loopback);
         status.set(Status::IPV6, !setup.tuple.remote.ip.is_v4());
         status.set(Status::TIMESTAMPS, setup.timestamp.is_some());
         status.set(Status::SACK, setup.sack);
         status.set(Status::ECN, setup.ecn);
-        status.set(Status::PROBE_TIMER_IDLE, setup.sack && setup.port == Port::Wire);
+        status.set(Status::PROBE_TIMER_IDLE, setup.sack && setup.medium == Medium::Wire);
         let ends = [setup.tuple.local, setup.tuple.remote];
         Self {
             end: setup.end,
@@ -264,7 +264,7 @@ impl Flow {
             ports: ends.map(|end| end.port),
             remote_mac: setup.remote_mac,
             status,
-            notices: Notices::empty(),
+            notices: FlowEvents::empty(),
             send_scale: setup.send_scale,
             receive_scale: setup.receive_scale,
             duplicate_acks_owed: 0,
@@ -272,8 +272,8 @@ impl Flow {
     }
 
     #[inline]
-    pub(crate) fn port(&self) -> Port {
-        if self.status.contains(Status::LOOPBACK) { Port::Loopback } else { Port::Wire }
+    pub(crate) fn medium(&self) -> Medium {
+        if self.status.contains(Status::LOOPBACK) { Medium::Loopback } else { Medium::Wire }
     }
 
     #[inline]
@@ -281,7 +281,7 @@ impl Flow {
         if self.status.contains(Status::IPV6) {
             return rare.tuple;
         }
-        let end = |index: usize| Endpoint { ip: self.addresses[index].into(), port: self.ports[index] };
+        let end = |index: usize| IpEndpoint { ip: self.addresses[index].into(), port: self.ports[index] };
         FourTuple { local: end(0), remote: end(1) }
     }
 
@@ -306,7 +306,7 @@ pub(crate) struct Active<'a> {
     pub(crate) flow: &'a mut Flow,
     pub(crate) rare: &'a mut Rare,
     pub(crate) schedule: &'a mut Schedule,
-    pub(crate) counters: &'a mut Counters,
+    pub(crate) counters: &'a mut SegmentCounters,
 }
 
 impl FastPath {

@@ -4,7 +4,7 @@ use tasio_wire::Offloads;
 
 /// Which way a flow's frames travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Port {
+pub enum Medium {
     /// Through the device.
     Wire,
     /// Straight back in, between two clients of this service.

@@ -1,11 +1,11 @@
 //! What the headers of an outgoing segment say, and what the flow must note for having said it.
 
 use tasio_queues::Cursor;
-use tasio_wire::{Ecn, Flags, Headers, Options, Seq, Timestamps};
+use tasio_wire::{Ecn, Flags, Headers, Seq, TcpOptions, Timestamps};
 
 use crate::flow::{Active, Status};
 use crate::transmit::Turn;
-use crate::{Instant, Notices};
+use crate::{FlowEvents, Instant};
 
 impl Active<'_> {
     #[inline]
@@ -38,7 +38,7 @@ impl Active<'_> {
         if fin {
             headers.flags.insert(Flags::FIN);
             self.flow.status.insert(Status::FIN_SENT);
-            self.notice(Notices::FIN_SENT);
+            self.notice(FlowEvents::FIN_SENT);
         }
         (self.flow.sender.next, len)
     }
@@ -74,7 +74,7 @@ impl Active<'_> {
             self.flow.status.remove(Status::ECHO_CONGESTION);
         }
         let flow = &*self.flow;
-        let mut options = Options::default();
+        let mut options = TcpOptions::default();
         if status.contains(Status::TIMESTAMPS) {
             options.timestamps = Some(Timestamps { value: turn.timestamp, echo: flow.receiver.timestamp });
         }

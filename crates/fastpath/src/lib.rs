@@ -37,13 +37,13 @@ mod window;
 use tasio_wire::Mac;
 
 pub use burst::BURST;
-pub use control::{Feedback, Limit, Progress, Signal};
-pub use counters::{Counters, DropReason};
-pub use flow::{FlowId, FlowSetup, Notices};
-pub use frames::{FrameQueue, FrameSink, Port};
+pub use control::{CongestionSignal, Feedback, FlowInfo, SendLimit};
+pub use counters::{DropReason, SegmentCounters};
+pub use flow::{FlowEvents, FlowId, FlowSetup};
+pub use frames::{FrameQueue, FrameSink, Medium};
 pub use pacer::SharedRate;
 pub use per_flow::PerFlow;
-pub use tenancy::Detached;
+pub use tenancy::DetachedFlow;
 pub use time::Instant;
 
 use flow::{Flow, Rare};
@@ -62,7 +62,7 @@ pub struct FastPath {
     /// Each flow's seldom-used state, at the same index.
     rare: Vec<Rare>,
     schedule: Schedule,
-    counters: Counters,
+    counters: SegmentCounters,
 }
 
 impl FastPath {
@@ -76,7 +76,7 @@ impl FastPath {
             vacant: Vec::new(),
             rare: Vec::new(),
             schedule: Schedule::default(),
-            counters: Counters::default(),
+            counters: SegmentCounters::default(),
         }
     }
 
@@ -91,7 +91,7 @@ impl FastPath {
     }
 
     /// What has been carried and dropped.
-    pub fn counters(&self) -> &Counters {
+    pub fn counters(&self) -> &SegmentCounters {
         &self.counters
     }
 

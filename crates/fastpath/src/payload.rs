@@ -1,6 +1,6 @@
 //! Copies a segment's payload from the client's stream into its frame, and sees to the checksum.
 
-use tasio_queues::{Corrupt, Cursor, Pipe};
+use tasio_queues::{Corrupt, Cursor, MappedStream};
 use tasio_wire::checksum::PayloadSum;
 use tasio_wire::{Headers, Offloads};
 
@@ -16,7 +16,7 @@ pub(crate) enum Written {
 #[inline(always)]
 pub(crate) fn write(
     headers: &Headers,
-    pipe: Pipe<'_>,
+    pipe: MappedStream<'_>,
     cursor: &mut Cursor,
     len: u32,
     frame: &mut [u8],

@@ -1,7 +1,7 @@
 //! Hints that let the cache misses of a burst overlap.
 
 use tasio_queues::prefetch::to_read;
-use tasio_queues::{Cursor, Pipe};
+use tasio_queues::{Cursor, MappedStream};
 
 use crate::flow::Flow;
 use crate::{FastPath, FlowId};
@@ -43,6 +43,6 @@ fn prefetch<T>(start: *const T, lines: usize) {
 
 /// Starts loading the payload at `cursor`. The hardware follows on from the first lines.
 #[inline]
-pub(crate) fn prefetch_payload(pipe: Pipe<'_>, cursor: Cursor) {
+pub(crate) fn prefetch_payload(pipe: MappedStream<'_>, cursor: Cursor) {
     prefetch(pipe.address_of(cursor), 2);
 }

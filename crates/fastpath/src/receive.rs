@@ -6,7 +6,7 @@ use tasio_queues::Corrupt;
 use tasio_wire::{Ecn, Flags, Headers, SackBlock, Segment, Seq};
 
 use crate::flow::{Active, Status};
-use crate::{DropReason, Instant, Notices, Port, autotune};
+use crate::{DropReason, FlowEvents, Instant, Medium, autotune};
 
 /// What the fast path made of one segment.
 pub(crate) enum Verdict {
@@ -33,8 +33,8 @@ impl From<Corrupt> for DropReason {
 
 impl Active<'_> {
     #[inline]
-    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, port: Port, now: Instant) -> Verdict {
-        if port != self.flow.port() {
+    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, medium: Medium, now: Instant) -> Verdict {
+        if medium != self.flow.medium() {
             return Verdict::Dropped(DropReason::WrongPort);
         }
         if segment.headers.flags.intersects(Flags::SYN | Flags::RST) {
@@ -97,8 +97,8 @@ impl Active<'_> {
             _ => reason,
         };
         match reason {
-            DropReason::CorruptStream => self.notice(Notices::CORRUPT),
-            DropReason::NoReader => self.notice(Notices::UNWANTED_DATA),
+            DropReason::CorruptStream => self.notice(FlowEvents::CORRUPT),
+            DropReason::NoReader => self.notice(FlowEvents::UNWANTED_DATA),
             DropReason::NoAck => {}
             _ if segment.seq_len() != 0 => self.acknowledge_now(),
             _ => self.challenge(now),
@@ -205,7 +205,7 @@ impl Active<'_> {
             fin = self.close_gap()?;
         }
         self.flow.end.outgoing().publish(self.flow.receiver.cursor);
-        self.notice(if is_end { Notices::READABLE | Notices::PUSHED } else { Notices::READABLE });
+        self.notice(if is_end { FlowEvents::READABLE | FlowEvents::PUSHED } else { FlowEvents::READABLE });
         if autotune::is_due(self.flow.receiver.cursor, self.flow.receiver.cursor.since(start)) {
             self.tune_receive_buffer(now);
         }
@@ -233,7 +233,7 @@ impl Active<'_> {
         self.counters.bytes_received += u64::from(joined);
         let fin = reassembly.fin.take_if(|fin| *fin <= receiver.next) == Some(receiver.next);
         self.flow.status.set(Status::HAS_GAPS, !reassembly.is_empty());
-        self.flow.end.outgoing().keep_early_bytes(!reassembly.is_empty());
+        self.flow.end.outgoing().set_has_out_of_order(!reassembly.is_empty());
         // Sent now, more would repeat the new number, and tell of a loss that has not happened.
         self.flow.duplicate_acks_owed =
             (self.flow.status.contains(Status::SACK) && reassembly.has_news()).into();
@@ -249,7 +249,7 @@ impl Active<'_> {
         self.flow.status.insert(Status::FIN_RECEIVED);
         self.flow.status.remove(Status::HAS_GAPS);
         self.flow.end.outgoing().finish();
-        self.notice(Notices::FIN_RECEIVED);
+        self.notice(FlowEvents::FIN_RECEIVED);
         self.acknowledge_now();
     }
 
@@ -274,7 +274,7 @@ impl Active<'_> {
             }
             pipe.walk(&mut cursor, start - next, |_| ())?;
             pipe.write(&mut cursor, data)?;
-            pipe.keep_early_bytes(true);
+            pipe.set_has_out_of_order(true);
             self.rare.reassembly.insert(range);
         }
         if fin {

@@ -9,7 +9,7 @@ use tasio_wire::{Headers, SackBlock, Seq};
 use crate::flow::{Active, Status};
 use crate::reordering::Reordering;
 use crate::scoreboard::{Arrivals, Scoreboard};
-use crate::{Instant, Notices, Signal};
+use crate::{CongestionSignal, FlowEvents, Instant};
 
 /// RFC 5681, 3.2.
 const DUPLICATES_FOR_LOSS: u16 = 3;
@@ -146,7 +146,7 @@ impl Active<'_> {
         self.flow.sender.duplicate_acks = 0;
         // A cut that congestion control has yet to hear of is only withdrawn.
         self.rare.undone |= self.rare.signal.take().is_none();
-        self.notice(Notices::FEEDBACK);
+        self.notice(FlowEvents::FEEDBACK);
     }
 
     /// RFC 8985, 7.4: a probe that the peer does not report as a duplicate has mended a loss.
@@ -158,7 +158,7 @@ impl Active<'_> {
         if recovery.probe.take_if(|&mut end| end < unacknowledged).is_some()
             && !self.flow.status.contains(Status::REDUCED)
         {
-            self.cut(Signal::Loss, now);
+            self.cut(CongestionSignal::Loss, now);
         }
     }
 
@@ -241,7 +241,7 @@ impl Active<'_> {
         let is_answered = status.contains(Status::REDUCED)
             && (self.rare.recovery.was_for_loss || gone_back || !status.contains(Status::COUNTS_MARKS));
         if since_cut || !is_answered {
-            self.cut(Signal::Loss, now);
+            self.cut(CongestionSignal::Loss, now);
             // Only the last cut can be undone, which tells little when another went just before.
             if !status.contains(Status::RECOVERING) && !gone_back {
                 self.start_doubting(now);
@@ -262,11 +262,12 @@ impl Active<'_> {
     }
 
     /// Tells congestion control to slow down. Nothing that is in flight now makes it do so again.
-    pub(crate) fn cut(&mut self, signal: Signal, now: Instant) {
+    pub(crate) fn cut(&mut self, signal: CongestionSignal, now: Instant) {
         self.note_cut(now);
-        (self.rare.recovery.gone_back, self.rare.recovery.was_for_loss) = (false, signal == Signal::Loss);
+        (self.rare.recovery.gone_back, self.rare.recovery.was_for_loss) =
+            (false, signal == CongestionSignal::Loss);
         self.rare.signal = self.rare.signal.max(Some(signal));
-        self.notice(Notices::FEEDBACK);
+        self.notice(FlowEvents::FEEDBACK);
     }
 
     fn note_cut(&mut self, now: Instant) {

@@ -5,7 +5,7 @@ use tasio_wire::{SackBlock, Seq};
 
 use crate::flow::{Active, Status};
 use crate::scoreboard::Resending;
-use crate::{Instant, Notices};
+use crate::{FlowEvents, Instant};
 
 impl Active<'_> {
     /// Follows a change to the scoreboard.
@@ -22,7 +22,7 @@ impl Active<'_> {
     #[inline]
     pub(crate) fn start_probe_timer(&mut self) {
         if self.flow.take(Status::PROBE_TIMER_IDLE) {
-            self.notice(Notices::NEEDS_PROBE_TIMER);
+            self.notice(FlowEvents::NEEDS_PROBE_TIMER);
         }
     }
 

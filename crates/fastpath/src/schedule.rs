@@ -8,7 +8,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
 use crate::flow::{Active, Status};
-use crate::{FastPath, FlowId, Instant, Notices, Port};
+use crate::{FastPath, FlowEvents, FlowId, Instant, Medium};
 
 /// How long an ACK waits for a reply to carry it: between one and two of these. That outlasts a busy
 /// server's event loop, and costs a peer that waits for it far less than Linux's 40 ms.
@@ -55,7 +55,7 @@ impl Active<'_> {
     pub(crate) fn make_ready(&mut self) {
         if !self.flow.status.contains(Status::READY) {
             self.flow.status.insert(Status::READY);
-            self.schedule.ready[self.flow.port() as usize].push_back(self.id);
+            self.schedule.ready[self.flow.medium() as usize].push_back(self.id);
         }
     }
 
@@ -93,7 +93,7 @@ impl Active<'_> {
     }
 
     #[inline]
-    pub(crate) fn notice(&mut self, notices: Notices) {
+    pub(crate) fn notice(&mut self, notices: FlowEvents) {
         if self.flow.notices.is_empty() {
             self.schedule.noticed.push_back(self.id);
         }
@@ -166,20 +166,20 @@ impl FastPath {
         heaps.into_iter().filter_map(|heap| Some(heap.peek()?.0.0)).chain(acks).min()
     }
 
-    /// Whether a flow waits for a turn to transmit on `port`.
-    pub fn wants_to_transmit(&self, port: Port) -> bool {
-        !self.schedule.ready[port as usize].is_empty()
+    /// Whether a flow waits for a turn to transmit on `medium`.
+    pub fn wants_to_transmit(&self, medium: Medium) -> bool {
+        !self.schedule.ready[medium as usize].is_empty()
     }
 
-    /// A flow that [`Self::poll_notice`] may give after this many others, for a prefetch.
+    /// A flow that [`Self::poll_events`] may give after this many others, for a prefetch.
     #[inline]
-    pub fn noticed_soon(&self, ahead: usize) -> Option<FlowId> {
+    pub fn peek_events(&self, ahead: usize) -> Option<FlowId> {
         self.schedule.noticed.get(ahead).copied()
     }
 
     /// The next flow that the slow path or the client must hear about.
     #[inline]
-    pub fn poll_notice(&mut self) -> Option<(FlowId, Notices)> {
+    pub fn poll_events(&mut self) -> Option<(FlowId, FlowEvents)> {
         loop {
             let id = self.schedule.noticed.pop_front()?;
             if let Some(flow) = self.flows.get_mut(id).filter(|flow| !flow.notices.is_empty()) {

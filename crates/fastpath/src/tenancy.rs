@@ -5,7 +5,7 @@ use crate::table::Name;
 use crate::{FastPath, FlowId, FlowSetup, Instant};
 
 /// A flow that is in no fast path. It holds all that the flow knows and owes.
-pub struct Detached {
+pub struct DetachedFlow {
     flow: Flow,
     rare: Rare,
 }
@@ -16,11 +16,11 @@ impl FastPath {
     pub fn install(&mut self, setup: FlowSetup, now: Instant) -> FlowId {
         let rare =
             Rare { tuple: setup.tuple, reported: setup.send_next, full_mss: setup.mss, ..Rare::default() };
-        self.attach(Detached { flow: Flow::new(setup, now), rare })
+        self.attach(DetachedFlow { flow: Flow::new(setup, now), rare })
     }
 
     /// Takes over a flow, and goes on where the last fast path left off.
-    pub fn attach(&mut self, Detached { flow, rare }: Detached) -> FlowId {
+    pub fn attach(&mut self, DetachedFlow { flow, rare }: DetachedFlow) -> FlowId {
         let unused = || FlowId(self.rare.len().try_into().expect("memory ends before the numbers do"));
         let id = self.vacant.pop().unwrap_or_else(unused);
         self.flows.insert(id, flow);
@@ -36,11 +36,11 @@ impl FastPath {
     }
 
     /// Gives up a flow, and never touches its streams again.
-    pub fn detach(&mut self, id: FlowId) -> Option<Detached> {
+    pub fn detach(&mut self, id: FlowId) -> Option<DetachedFlow> {
         let flow = self.flows.remove(id)?;
         self.vacant.push(id);
         let rare = std::mem::take(&mut self.rare[id.index()]);
         self.index.remove(&Name(rare.tuple));
-        Some(Detached { flow, rare })
+        Some(DetachedFlow { flow, rare })
     }
 }

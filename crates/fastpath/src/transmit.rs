@@ -6,7 +6,7 @@ use tasio_wire::{Flags, Mac, Offloads, SackBlock, Seq};
 use crate::flow::{Active, Status};
 use crate::payload::{self, Written};
 use crate::prefetch::prefetch_payload;
-use crate::{BURST, FastPath, FrameSink, Instant, Notices, Port};
+use crate::{BURST, FastPath, FlowEvents, FrameSink, Instant, Medium};
 
 /// How many segments a flow sends before the next has a turn.
 const QUANTUM: usize = 16;
@@ -38,16 +38,16 @@ pub(crate) enum Plan {
 }
 
 impl FastPath {
-    /// Writes up to [`BURST`] segments for `port` into `sink`, and says how many.
-    pub fn poll_transmit(&mut self, port: Port, sink: &mut impl FrameSink, now: Instant) -> usize {
+    /// Writes up to [`BURST`] segments for `medium` into `sink`, and says how many.
+    pub fn poll_transmit(&mut self, medium: Medium, sink: &mut impl FrameSink, now: Instant) -> usize {
         let turn = Turn { mac: self.mac, timestamp: self.timestamp(now), now, offloads: sink.offloads() };
         let mut sent = 0;
         while sent < BURST
-            && let Some(id) = self.schedule.ready[port as usize].pop_front()
+            && let Some(id) = self.schedule.ready[medium as usize].pop_front()
         {
-            self.prefetch_next_turns(port);
+            self.prefetch_next_turns(medium);
             let Some(mut active) = self.activate(id) else { continue };
-            if active.flow.port() != port || !active.flow.take(Status::READY) {
+            if active.flow.medium() != medium || !active.flow.take(Status::READY) {
                 continue;
             }
             let quota = QUANTUM.min(BURST - sent);
@@ -58,7 +58,7 @@ impl FastPath {
                         break;
                     }
                 }
-                Err(_) => active.notice(Notices::CORRUPT),
+                Err(_) => active.notice(FlowEvents::CORRUPT),
             }
         }
         self.counters.segments_sent += sent as u64;
@@ -67,9 +67,9 @@ impl FastPath {
 
     /// A flow is fetched some turns ahead, then its streams, and then its payload.
     #[inline]
-    fn prefetch_next_turns(&self, port: Port) {
-        let flow = |ahead| self.flows.get(*self.schedule.ready[port as usize].get(ahead)?);
-        self.schedule.ready[port as usize].get(10).inspect(|&&id| self.prefetch_flow(id));
+    fn prefetch_next_turns(&self, medium: Medium) {
+        let flow = |ahead| self.flows.get(*self.schedule.ready[medium as usize].get(ahead)?);
+        self.schedule.ready[medium as usize].get(10).inspect(|&&id| self.prefetch_flow(id));
         if let Some(flow) = flow(5) {
             flow.prefetch_streams();
         }
@@ -91,7 +91,7 @@ impl Active<'_> {
         let mut sent = 0;
         while sent < quota {
             let Some(mut plan) = self.plan(turn.now)? else {
-                self.flow.end.incoming().catch_up();
+                self.flow.end.incoming().mark_caught_up();
                 return Ok((sent, false));
             };
             let segments = if turn.offloads.checksum {
@@ -213,7 +213,7 @@ impl Active<'_> {
     fn start_timer(&mut self) {
         if !self.flow.status.contains(Status::TIMER_RUNS) {
             self.flow.status.insert(Status::TIMER_RUNS);
-            self.notice(Notices::NEEDS_TIMER);
+            self.notice(FlowEvents::NEEDS_TIMER);
         }
     }
 

@@ -7,7 +7,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, FrameSink, Instant, Limit, Port};
+use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, FrameSink, Instant, Medium, SendLimit};
 use tasio_queues::{Arena, Change, End, Side};
 use tasio_wire::{FourTuple, Mac, Offloads, Seq};
 
@@ -49,7 +49,7 @@ impl Host {
         client.outgoing().set_limit(1 << 20);
         let setup = FlowSetup {
             tuple,
-            port: Port::Wire,
+            medium: Medium::Wire,
             remote_mac: Mac::default(),
             end: client.reversed(),
             send_next: Seq(0),
@@ -65,7 +65,7 @@ impl Host {
         };
         let mut fast = FastPath::new(Mac::default(), 0);
         let flow = fast.install(setup, Instant::default());
-        fast.set_limit(flow, Limit { window: 40 * u32::from(MSS), rate });
+        fast.set_limit(flow, SendLimit { window: 40 * u32::from(MSS), rate });
         Self { fast, flow, client, frames: FrameQueue::new(BURST, 1514) }
     }
 
@@ -81,14 +81,14 @@ impl Host {
     fn send_to(&mut self, peer: &mut Self, now: Instant, lose_every: u64) {
         self.fast.handle_time(now);
         let before = self.fast.counters().segments_sent;
-        self.fast.poll_transmit(Port::Wire, &mut self.frames, now);
+        self.fast.poll_transmit(Medium::Wire, &mut self.frames, now);
         for (_, frame) in
             (before + 1..).zip(self.frames.iter()).filter(|(number, _)| number % lose_every != 0)
         {
-            assert!(peer.fast.handle_burst(&[frame], Port::Wire, now).is_empty());
+            assert!(peer.fast.handle_burst(&[frame], Medium::Wire, now).is_empty());
         }
         self.frames.clear();
-        while peer.fast.poll_notice().is_some() {}
+        while peer.fast.poll_events().is_some() {}
         let pipe = peer.client.incoming();
         pipe.release(&mut pipe.released(), pipe.readable()).unwrap();
     }
@@ -137,8 +137,8 @@ fn a_paced_flow_names_its_next_turn_and_saves_up_little_while_idle() {
     let (mut link, late) =
         (Link::new(NonZeroU64::new(1_000_000)), Instant::default() + Duration::from_secs(10));
     link.sender.write(100_000);
-    assert_eq!(link.sender.fast.poll_transmit(Port::Wire, &mut link.sender.frames, late), 2);
-    assert!(!link.sender.fast.wants_to_transmit(Port::Wire));
+    assert_eq!(link.sender.fast.poll_transmit(Medium::Wire, &mut link.sender.frames, late), 2);
+    assert!(!link.sender.fast.wants_to_transmit(Medium::Wire));
     assert_eq!(link.sender.fast.poll_deadline(), Some(late + Duration::from_micros(1800)));
 }
 
@@ -164,7 +164,7 @@ impl Cutter {
 
     fn take(host: &mut Host) -> Vec<(usize, Option<u16>)> {
         let mut cutter = Self { buffer: vec![0; 8000], frames: Vec::new() };
-        let segments = host.fast.poll_transmit(Port::Wire, &mut cutter, Instant::default());
+        let segments = host.fast.poll_transmit(Medium::Wire, &mut cutter, Instant::default());
         assert_eq!(segments, cutter.frames.iter().map(|frame| frame.0.div_ceil(MSS.into())).sum());
         cutter.frames
     }

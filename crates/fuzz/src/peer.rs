@@ -4,7 +4,7 @@
 //! segments the service takes, the right stream is known.
 
 use tasio_sim::pattern;
-use tasio_wire::{Flags, FourTuple, Headers, Options, Segment, Seq, Timestamps};
+use tasio_wire::{Flags, FourTuple, Headers, Segment, Seq, TcpOptions, Timestamps};
 
 use crate::input::trace;
 use crate::rig::{HERE_MAC, THERE_MAC};
@@ -14,7 +14,7 @@ pub(crate) struct Peer {
     /// As the peer sees it.
     pub(crate) tuple: FourTuple,
     /// What its SYNs offer.
-    pub(crate) offer: Options,
+    pub(crate) offer: TcpOptions,
     /// Whether nothing but this peer and an honest program have a hand in the connection.
     pub(crate) is_checked: bool,
 
@@ -43,12 +43,12 @@ pub(crate) struct Peer {
 impl Peer {
     /// A peer that offers every option, and whose numbers soon wrap.
     pub(crate) fn new(tuple: FourTuple) -> Self {
-        let offer = Options {
+        let offer = TcpOptions {
             mss: Some(1460),
             window_scale: Some(2),
             sack_permitted: true,
             timestamps: Some(Timestamps::default()),
-            ..Options::default()
+            ..TcpOptions::default()
         };
         let initial = Seq(u32::MAX - 3000);
         Self { tuple, offer, initial, next: initial + 1, edges: vec![Seq(0)], ..Self::default() }
@@ -66,7 +66,7 @@ impl Peer {
             ack: self.received,
             flags: Flags::ACK,
             window: u16::MAX,
-            options: Options { timestamps, ..Options::default() },
+            options: TcpOptions { timestamps, ..TcpOptions::default() },
             ..Headers::default()
         }
     }
@@ -74,7 +74,7 @@ impl Peer {
     /// Its SYN, or its SYN-ACK if it has been called.
     pub(crate) fn syn(&self) -> Headers {
         let (ack, flags) = (self.ack(), if self.is_called { Flags::SYN | Flags::ACK } else { Flags::SYN });
-        let options = Options { timestamps: ack.options.timestamps, ..self.offer };
+        let options = TcpOptions { timestamps: ack.options.timestamps, ..self.offer };
         Headers { seq: self.initial, flags, options, ..ack }
     }
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, FrameQueue, Instant, Port};
+use tasio_fastpath::{BURST, FrameQueue, Instant, Medium};
 use tasio_queues::ClientId;
 use tasio_sim::{FakeHost, Listener, Node, Socket};
 use tasio_slowpath::{Config, LOOPBACK_MTU, OwnedAddress};
@@ -101,14 +101,14 @@ impl Rig {
         let mut count = 0;
         for turn in 0.. {
             let paths = &mut self.node.paths;
-            if !paths.wants_to_transmit(Port::Wire) && !paths.wants_to_transmit(Port::Loopback) {
+            if !paths.wants_to_transmit(Medium::Wire) && !paths.wants_to_transmit(Medium::Loopback) {
                 break;
             }
             assert!(turn.max(count) < MAX_FRAMES, "the service never stops transmitting");
-            count += paths.poll_transmit(Port::Loopback, &mut self.loopback);
-            paths.handle_frames(&Vec::from_iter(self.loopback.iter()), Port::Loopback);
+            count += paths.poll_transmit(Medium::Loopback, &mut self.loopback);
+            paths.handle_frames(&Vec::from_iter(self.loopback.iter()), Medium::Loopback);
             self.loopback.clear();
-            count += paths.poll_transmit(Port::Wire, &mut self.wire);
+            count += paths.poll_transmit(Medium::Wire, &mut self.wire);
             let answers = Vec::from_iter(self.wire.iter().filter_map(|frame| carry(frame, &mut self.peers)));
             self.wire.clear();
             self.node.deliver(&answers);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, LazyLock};
 
-use tasio_queues::{AcceptQueue, Arena, Context, End, Setting, Side, Stream};
+use tasio_queues::{AcceptQueue, Arena, Context, End, Side, SocketOption, Stream};
 
 use crate::input::{Input, trace};
 
@@ -14,7 +14,7 @@ static SLOTS_START: LazyLock<usize> = LazyLock::new(|| {
     const MARK: u64 = 0x5c81_bb1e;
     let (arena, memory) = Arena::create().expect("memory for an arena");
     let end = End::new(Arc::new(arena), 0, Side::First);
-    end.endpoint().options.set(Setting::Cork, Some(MARK - 1));
+    end.endpoint().options.set(SocketOption::Cork, Some(MARK - 1));
     let words = read_words(&memory.into(), 0..1 << 18);
     let options =
         4 * words.iter().position(|&word| u64::from(word) == MARK).expect("the first slot is early");

@@ -9,7 +9,7 @@ use libc::{POLLIN, SOCK_CLOEXEC, SOCK_NONBLOCK, pollfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::time::{ClockId, clock_gettime};
 use tasio_client::{Declined, Errno, Listener};
-use tasio_queues::{AcceptQueue, Setting};
+use tasio_queues::{AcceptQueue, SocketOption};
 
 use crate::address::Wanted;
 use crate::door::{Outcome, Stop};
@@ -57,8 +57,8 @@ pub(crate) fn accept(fd: c_int, peer: Wanted, flags: c_int) -> Outcome<usize> {
         if wait.is_none() && kernel::is_nonblocking(fd) {
             return Err(Errno::AGAIN.into());
         }
-        let wait =
-            wait.get_or_insert_with(|| Wait::on_socket(listening.options.enabled(Setting::ReceiveTimeout)));
+        let wait = wait
+            .get_or_insert_with(|| Wait::on_socket(listening.options.enabled(SocketOption::ReceiveTimeout)));
         wait.check()?;
         if poll::block(&mut [pollfd { fd, events: POLLIN, revents: 0 }], wait)? == 0 {
             return Err(Errno::AGAIN.into());
@@ -119,11 +119,11 @@ fn from_kernel(
         let now = (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).cast_unsigned();
         // A handler may have jumped out of the last one.
         end_own_turn(accept_queue);
-        if !accept_queue.take_kernel_turn(now) {
+        if !accept_queue.try_lock_kernel_accept(now) {
             return Ok(None);
         }
         if !kernel::is_ready(fd, POLLIN) {
-            accept_queue.end_kernel_turn(now);
+            accept_queue.unlock_kernel_accept(now);
             return Ok(None);
         }
         thread::with(|thread| thread.kernel_turn.set(now));
@@ -153,5 +153,5 @@ pub(crate) fn after_kernel(fd: c_int, accepted: c_int) {
 }
 
 fn end_own_turn(accept_queue: &AcceptQueue) {
-    accept_queue.end_kernel_turn(thread::with(|thread| thread.kernel_turn.take()));
+    accept_queue.unlock_kernel_accept(thread::with(|thread| thread.kernel_turn.take()));
 }

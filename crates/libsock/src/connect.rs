@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::fs::{OFlags, fcntl_getfl};
 use tasio_client::{Connection, Declined, Errno, Readiness};
 use tasio_queues::control::Refusal;
-use tasio_queues::{Setting, State};
+use tasio_queues::{SocketOption, State};
 
 use crate::address::Given;
 use crate::door::{Outcome, Stop};
@@ -70,7 +70,7 @@ pub(crate) fn connect(fd: c_int, address: Option<Given<'_>>) -> Outcome<usize> {
         Kind::Stream(stream) if address.family() == Some(libc::AF_UNSPEC) => {
             revert(fd, &object, stream);
             if !stream.connection.is_lost() {
-                stream.connection.endpoint().options.set(Setting::Linger, Some(0));
+                stream.connection.endpoint().options.set(SocketOption::Linger, Some(0));
             }
             Ok(0)
         }
@@ -83,7 +83,8 @@ pub(crate) fn connect(fd: c_int, address: Option<Given<'_>>) -> Outcome<usize> {
 fn open(fd: c_int, fresh: &Fresh, to: SocketAddr) -> Result<Stream, Fallback> {
     let session = service::session_for_new_socket()?;
     let flags = fcntl_getfl(borrow(fd)).map_err(|_| Fallback::SocketOption)?;
-    let wrong_family = to.ip().to_canonical().is_ipv4() && fresh.options.enabled(Setting::Ipv6Only).is_some();
+    let wrong_family =
+        to.ip().to_canonical().is_ipv4() && fresh.options.enabled(SocketOption::Ipv6Only).is_some();
     if fresh.barred.load(Relaxed) || flags.contains(OFlags::ASYNC) || wrong_family {
         return Err(Fallback::SocketOption);
     }
@@ -108,7 +109,7 @@ fn open(fd: c_int, fresh: &Fresh, to: SocketAddr) -> Result<Stream, Fallback> {
         }
     };
     inherit_options(&connection, fresh);
-    connection.endpoint().set(State::UNREPORTED, true);
+    connection.endpoint().set(State::CONNECT_UNREPORTED, true);
     let stream = Stream::new(connection, fresh.ipv6);
     stream.set_nonblocking(flags.contains(OFlags::NONBLOCK));
     stdio::reroute();
@@ -122,11 +123,11 @@ fn open(fd: c_int, fresh: &Fresh, to: SocketAddr) -> Result<Stream, Fallback> {
 fn inherit_options(connection: &Connection, fresh: &Fresh) {
     connection.endpoint().options.inherit(&fresh.options);
     for setting in [
-        Setting::SendBuffer,
-        Setting::ReceiveBuffer,
-        Setting::KeepAlive,
-        Setting::UserTimeout,
-        Setting::Congestion,
+        SocketOption::SendBuffer,
+        SocketOption::ReceiveBuffer,
+        SocketOption::KeepAlive,
+        SocketOption::UserTimeout,
+        SocketOption::Congestion,
     ] {
         if fresh.options.get(setting).is_some() {
             connection.apply(setting);
@@ -138,7 +139,7 @@ fn inherit_options(connection: &Connection, fresh: &Fresh) {
 fn finish(fd: c_int, object: &Arc<Object>, unfinished: Errno) -> Outcome<usize> {
     let Kind::Stream(stream) = &object.kind else { return Err(Stop::Pass) };
     let (connection, endpoint) = (&stream.connection, stream.connection.endpoint());
-    if !endpoint.state().contains(State::UNREPORTED) {
+    if !endpoint.state().contains(State::CONNECT_UNREPORTED) {
         return Err(Errno::ISCONN.into());
     }
     let is_settled = || !endpoint.state().contains(State::CONNECTING) || !connection.session().check_alive();
@@ -151,7 +152,7 @@ fn finish(fd: c_int, object: &Arc<Object>, unfinished: Errno) -> Outcome<usize> 
     }
     // A reset that follows the handshake is for the first read or write to report.
     if !endpoint.state().intersects(State::CONNECTING | State::REFUSED) && !connection.is_lost() {
-        endpoint.set(State::UNREPORTED, false);
+        endpoint.set(State::CONNECT_UNREPORTED, false);
         return Ok(0);
     }
     let error = connection.take_error().unwrap_or(Errno::CONNABORTED);

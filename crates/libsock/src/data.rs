@@ -7,8 +7,8 @@ use libc::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC,
     MSG_WAITALL,
 };
-use tasio_client::{Errno, Readiness, Reading};
-use tasio_queues::{Bytes, Setting};
+use tasio_client::{Errno, ReadMode, Readiness};
+use tasio_queues::{Bytes, SocketOption};
 
 use crate::buffers::Buffers;
 use crate::door::{Outcome, Stop};
@@ -34,16 +34,16 @@ impl Stream {
         ready: impl Fn() -> bool,
     ) -> Outcome<()> {
         let endpoint = self.connection.endpoint();
-        let (timeout, parking) = if direction == Readiness::READABLE {
-            (Setting::ReceiveTimeout, &endpoint.readers)
+        let (timeout, wait_queue) = if direction == Readiness::READABLE {
+            (SocketOption::ReceiveTimeout, &endpoint.readers)
         } else {
-            (Setting::SendTimeout, &endpoint.writers)
+            (SocketOption::SendTimeout, &endpoint.writers)
         };
         wait.iter_mut().for_each(Wait::renew);
         let wait = wait.get_or_insert_with(|| Wait::on_socket(endpoint.options.enabled(timeout)));
         let is_bulk = !self.connection.is_spliced() && batch::forbids_spinning(self.connection.session());
         wait.bulk = is_bulk.then(|| self.connection.wake_threshold_for(room));
-        if wait.until(&self.connection, parking, ready)? { Ok(()) } else { Err(Errno::AGAIN.into()) }
+        if wait.until(&self.connection, wait_queue, ready)? { Ok(()) } else { Err(Errno::AGAIN.into()) }
     }
 
     #[inline]
@@ -85,9 +85,9 @@ impl Stream {
         let enough =
             if flags & MSG_WAITALL != 0 { wanted } else { wanted.min(connection.low_water() as usize) };
         let (mut done, mut wait) = (0, None);
-        let reading = if flags & MSG_PEEK != 0 { Reading::Peek } else { Reading::Take };
+        let reading = if flags & MSG_PEEK != 0 { ReadMode::Peek } else { ReadMode::Take };
         // A peek cannot go on from where it stopped, so it waits first.
-        if reading == Reading::Peek && enough > 1 && self.may_block(flags) {
+        if reading == ReadMode::Peek && enough > 1 && self.may_block(flags) {
             self.block_for_bytes(&mut wait, enough)
                 .or_else(|stop| partial(connection.readable() as usize, stop).map(drop))?;
         }
@@ -107,7 +107,7 @@ impl Stream {
                 Err(Errno::AGAIN) => {}
                 Err(error) => return partial(done, error),
             }
-            if done >= enough.max(1) || done != 0 && reading == Reading::Peek {
+            if done >= enough.max(1) || done != 0 && reading == ReadMode::Peek {
                 return Ok(done);
             }
             if !self.may_block(flags) {

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 
 use libc::{MSG_MORE, POLLIN, POLLOUT, RWF_NOWAIT, SPLICE_F_MORE, SPLICE_F_NONBLOCK, iovec, pollfd};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
-use tasio_client::{Errno, Reading};
+use tasio_client::{Errno, ReadMode};
 use tasio_queues::Bytes;
 
 use crate::door::{Outcome, Stop};
@@ -133,7 +133,7 @@ impl Stream {
             let write = noting(&mut error, |bytes| try_pipe(pipe, bytes, POLLOUT));
             // Another holder could go on after these bytes before the pipe had taken them all.
             let count = if self.connection.has_other_readers() { count.min(PIPE_BUF) } else { count };
-            match (self.connection.receive(count, Reading::Take, write), error) {
+            match (self.connection.receive(count, ReadMode::Take, write), error) {
                 (Ok(0), Some(Errno::AGAIN)) => {}
                 (Ok(0), Some(error)) => return Err(error.into()),
                 (Err(Errno::AGAIN), _) if self.may_block(0) => self.block_for_bytes(&mut wait, 1)?,

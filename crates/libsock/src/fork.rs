@@ -26,7 +26,7 @@ struct Underway {
 }
 
 enum Child {
-    Detached,
+    DetachedFlow,
     Attached(Attachment),
     Forked(Fork),
 }
@@ -63,7 +63,7 @@ pub(crate) extern "C" fn prepare() {
             Link::Open(session) if !needless => session.prepare_fork().map(Child::Forked),
             _ => None,
         };
-        let child = child.unwrap_or(Child::Detached);
+        let child = child.unwrap_or(Child::DetachedFlow);
         let underway = Box::new(Underway { link, child, headroom, actions: signals::hold_actions(), guard });
         signals::block_until_exit();
         UNDERWAY.with(|slot| slot.set(Box::into_raw(underway)));
@@ -104,7 +104,7 @@ pub(crate) extern "C" fn in_child() {
         signals::forget_in_child();
         cancel::reset_in_child();
         table::unlock_all();
-        let parent = match std::mem::replace(link, Link::Detached(None)) {
+        let parent = match std::mem::replace(link, Link::DetachedFlow(None)) {
             Link::Open(session) => Some(session),
             _ => None,
         };
@@ -116,7 +116,7 @@ pub(crate) extern "C" fn in_child() {
 
 fn open_link(link: &mut Link, child: Child, parent: Option<&Arc<Session>>) -> Option<Inheritance> {
     let attachment = match child {
-        Child::Detached => return None,
+        Child::DetachedFlow => return None,
         Child::Attached(attachment) => Ok(attachment),
         Child::Forked(fork) => fork.into_attachment(),
     };

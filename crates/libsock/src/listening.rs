@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tasio_client::{Inheritance, Listener, lock};
-use tasio_queues::Options;
+use tasio_queues::SocketOptions;
 
 use crate::kernel::{self, borrow};
 use crate::object::{Kind, Object};
@@ -26,7 +26,7 @@ pub(crate) struct Listening {
     pub(crate) ipv6: bool,
     port: u16,
     /// Its options, kept here too for the next service.
-    pub(crate) options: Options,
+    pub(crate) options: SocketOptions,
     /// Whether it has an option that tasio cannot honour.
     barred: AtomicBool,
     shut: AtomicBool,
@@ -44,8 +44,8 @@ enum Accelerated {
 const UNTRIED: Accelerated = Accelerated::No(Fallback::NoService, None);
 
 impl Listening {
-    fn new(ipv6: bool, port: u16, options: &Options, accelerated: Accelerated) -> Self {
-        let (barred, shut, accepts, own) = <(_, _, _, Options)>::default();
+    fn new(ipv6: bool, port: u16, options: &SocketOptions, accelerated: Accelerated) -> Self {
+        let (barred, shut, accepts, own) = <(_, _, _, SocketOptions)>::default();
         own.inherit(options);
         PORTS.fetch_or(1 << (port % 64), Relaxed);
         Self { ipv6, port, options: own, barred, shut, accepts, accelerated: Mutex::new(accelerated) }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use smallvec::SmallVec;
 use tasio_client::{Connection, Listener, Session, lock};
-use tasio_queues::{Handle, Options, State, Watchers};
+use tasio_queues::{Handle, SocketOptions, State, Watchers};
 
 use crate::epoll::Epoll;
 use crate::listening::Listening;
@@ -36,14 +36,14 @@ pub(crate) struct Fresh {
     pub(crate) barred: AtomicBool,
     /// Whether a fork has given it to another process too, which would not see it connect.
     pub(crate) shared: AtomicBool,
-    pub(crate) options: Options,
+    pub(crate) options: SocketOptions,
 }
 
 impl Fresh {
     /// This socket, for a forked child.
     pub(crate) fn inherit(&self) -> Self {
         let barred = self.barred.load(Acquire).into();
-        let copy = Self { ipv6: self.ipv6, barred, shared: true.into(), options: Options::default() };
+        let copy = Self { ipv6: self.ipv6, barred, shared: true.into(), options: SocketOptions::default() };
         copy.options.inherit(&self.options);
         copy
     }

@@ -7,7 +7,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 use rustix::fs::{OFlags, fcntl_getfl};
 use tasio_client::Errno;
 use tasio_queues::control::ConnectionInfo;
-use tasio_queues::{Congestion, Options, Setting};
+use tasio_queues::{Congestion, SocketOption, SocketOptions};
 use zerocopy::IntoBytes;
 
 use crate::address::Wanted;
@@ -15,25 +15,25 @@ use crate::door::{Outcome, Stop};
 use crate::object::{Kind, Stream};
 use crate::{kernel, table};
 
-const MIRRORED: [(c_int, c_int, Setting); 18] = [
-    (IPPROTO_TCP, libc::TCP_NODELAY, Setting::NoDelay),
-    (IPPROTO_TCP, libc::TCP_CORK, Setting::Cork),
-    (IPPROTO_TCP, libc::TCP_KEEPIDLE, Setting::KeepIdle),
-    (IPPROTO_TCP, libc::TCP_KEEPINTVL, Setting::KeepInterval),
-    (IPPROTO_TCP, libc::TCP_KEEPCNT, Setting::KeepCount),
-    (IPPROTO_TCP, libc::TCP_USER_TIMEOUT, Setting::UserTimeout),
-    (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, Setting::DeferAccept),
-    (SOL_SOCKET, libc::SO_KEEPALIVE, Setting::KeepAlive),
-    (SOL_SOCKET, libc::SO_RCVLOWAT, Setting::ReceiveLowWater),
-    (SOL_SOCKET, libc::SO_RCVTIMEO, Setting::ReceiveTimeout),
-    (SOL_SOCKET, libc::SO_SNDTIMEO, Setting::SendTimeout),
-    (SOL_SOCKET, libc::SO_RCVBUF, Setting::ReceiveBuffer),
-    (SOL_SOCKET, libc::SO_SNDBUF, Setting::SendBuffer),
-    (SOL_SOCKET, libc::SO_LINGER, Setting::Linger),
-    (SOL_SOCKET, libc::SO_REUSEADDR, Setting::ReuseAddress),
-    (SOL_SOCKET, libc::SO_REUSEPORT, Setting::ReusePort),
-    (SOL_SOCKET, libc::SO_OOBINLINE, Setting::UrgentInline),
-    (IPPROTO_IPV6, libc::IPV6_V6ONLY, Setting::Ipv6Only),
+const MIRRORED: [(c_int, c_int, SocketOption); 18] = [
+    (IPPROTO_TCP, libc::TCP_NODELAY, SocketOption::NoDelay),
+    (IPPROTO_TCP, libc::TCP_CORK, SocketOption::Cork),
+    (IPPROTO_TCP, libc::TCP_KEEPIDLE, SocketOption::KeepIdle),
+    (IPPROTO_TCP, libc::TCP_KEEPINTVL, SocketOption::KeepInterval),
+    (IPPROTO_TCP, libc::TCP_KEEPCNT, SocketOption::KeepCount),
+    (IPPROTO_TCP, libc::TCP_USER_TIMEOUT, SocketOption::UserTimeout),
+    (IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, SocketOption::DeferAccept),
+    (SOL_SOCKET, libc::SO_KEEPALIVE, SocketOption::KeepAlive),
+    (SOL_SOCKET, libc::SO_RCVLOWAT, SocketOption::ReceiveLowWater),
+    (SOL_SOCKET, libc::SO_RCVTIMEO, SocketOption::ReceiveTimeout),
+    (SOL_SOCKET, libc::SO_SNDTIMEO, SocketOption::SendTimeout),
+    (SOL_SOCKET, libc::SO_RCVBUF, SocketOption::ReceiveBuffer),
+    (SOL_SOCKET, libc::SO_SNDBUF, SocketOption::SendBuffer),
+    (SOL_SOCKET, libc::SO_LINGER, SocketOption::Linger),
+    (SOL_SOCKET, libc::SO_REUSEADDR, SocketOption::ReuseAddress),
+    (SOL_SOCKET, libc::SO_REUSEPORT, SocketOption::ReusePort),
+    (SOL_SOCKET, libc::SO_OOBINLINE, SocketOption::UrgentInline),
+    (IPPROTO_IPV6, libc::IPV6_V6ONLY, SocketOption::Ipv6Only),
 ];
 
 /// Hints, and options about `bind`. No program can tell from its bytes that they are not followed.
@@ -62,29 +62,30 @@ const HARMLESS: [(c_int, c_int); 22] = [
     (IPPROTO_IPV6, libc::IPV6_MULTICAST_ALL),
 ];
 
-fn mirrored(level: c_int, name: c_int) -> Option<Setting> {
+fn mirrored(level: c_int, name: c_int) -> Option<SocketOption> {
     MIRRORED.iter().find(|entry| (entry.0, entry.1) == (level, name)).map(|entry| entry.2)
 }
 
 /// A mirrored option's value as the kernel has it, after its own rounding and doubling.
-fn read(fd: c_int, level: c_int, name: c_int, setting: Setting) -> Option<u64> {
+fn read(fd: c_int, level: c_int, name: c_int, setting: SocketOption) -> Option<u64> {
     let mut value = [0i64; 2];
     kernel::option(fd, level, name, value.as_mut_bytes()).ok()?;
     let [first, second]: [c_int; 2] = zerocopy::transmute!(value[0]);
     match setting {
-        Setting::ReceiveTimeout | Setting::SendTimeout => {
+        SocketOption::ReceiveTimeout | SocketOption::SendTimeout => {
             value[0].checked_mul(1_000_000)?.checked_add(value[1])?.try_into().ok()
         }
-        Setting::Linger => (first != 0).then(|| second.cast_unsigned().into()),
+        SocketOption::Linger => (first != 0).then(|| second.cast_unsigned().into()),
         _ => first.try_into().ok(),
     }
 }
 
 /// The options of a listener that came from elsewhere. Whether its buffers were set cannot be told.
-pub(crate) fn read_inheritable(fd: c_int) -> Options {
-    let options = Options::default();
-    for (level, name, setting) in
-        MIRRORED.into_iter().filter(|entry| ![Setting::SendBuffer, Setting::ReceiveBuffer].contains(&entry.2))
+pub(crate) fn read_inheritable(fd: c_int) -> SocketOptions {
+    let options = SocketOptions::default();
+    for (level, name, setting) in MIRRORED
+        .into_iter()
+        .filter(|entry| ![SocketOption::SendBuffer, SocketOption::ReceiveBuffer].contains(&entry.2))
     {
         options.set(setting, read(fd, level, name, setting));
     }
@@ -119,7 +120,7 @@ pub(crate) fn after_set(fd: c_int, level: c_int, name: c_int) {
     }
 }
 
-fn mirror(kind: &Kind, setting: Setting, value: Option<u64>) {
+fn mirror(kind: &Kind, setting: SocketOption, value: Option<u64>) {
     match kind {
         Kind::Fresh(fresh) => fresh.options.set(setting, value),
         Kind::Stream(stream) if !stream.connection.is_lost() => {
@@ -144,7 +145,7 @@ pub(crate) fn set_congestion(fd: c_int, name: &[u8], accepted: bool) -> bool {
     match table::get(fd).as_deref().map(|object| &object.kind) {
         Some(Kind::Stream(stream)) if ours.is_none() && !stream.connection.is_spliced() => {}
         Some(kind) if ours.is_some() || accepted => {
-            mirror(kind, Setting::Congestion, ours.map(|ours| ours as u64))
+            mirror(kind, SocketOption::Congestion, ours.map(|ours| ours as u64))
         }
         _ => {}
     }
@@ -154,12 +155,13 @@ pub(crate) fn set_congestion(fd: c_int, name: &[u8], accepted: bool) -> bool {
 /// `TCP_CONGESTION`, where the program or the service has chosen one of the service's.
 pub(crate) fn congestion(fd: c_int, wanted: Wanted) -> Outcome<usize> {
     let number = match &table::get(fd).ok_or(Stop::Pass)?.kind {
-        Kind::Fresh(fresh) => fresh.options.get(Setting::Congestion),
-        Kind::Stream(stream) => stream.connection.endpoint().options.get(Setting::Congestion),
-        Kind::Listening(listening) => listening.options.get(Setting::Congestion),
+        Kind::Fresh(fresh) => fresh.options.get(SocketOption::Congestion),
+        Kind::Stream(stream) => stream.connection.endpoint().options.get(SocketOption::Congestion),
+        Kind::Listening(listening) => listening.options.get(SocketOption::Congestion),
         Kind::Epoll(_) => None,
     };
-    let (name, mut padded) = (number.and_then(Congestion::numbered).ok_or(Stop::Pass)?.name(), [0; NAME_LEN]);
+    let (name, mut padded) =
+        (number.and_then(Congestion::from_number).ok_or(Stop::Pass)?.name(), [0; NAME_LEN]);
     padded[..name.len()].copy_from_slice(name.as_bytes());
     Ok(wanted.put_value(&padded)?)
 }
@@ -181,10 +183,10 @@ impl Stream {
             _ => {
                 let setting = mirrored(level, name).ok_or(Stop::Pass)?;
                 match (setting, connection.endpoint().options.get(setting).ok_or(Stop::Pass)?) {
-                    (Setting::ReceiveTimeout | Setting::SendTimeout, micros) => {
+                    (SocketOption::ReceiveTimeout | SocketOption::SendTimeout, micros) => {
                         wanted.put_value([micros / 1_000_000, micros % 1_000_000].as_bytes())
                     }
-                    (Setting::Linger, seconds) => {
+                    (SocketOption::Linger, seconds) => {
                         wanted.put_value([1, u32::try_from(seconds).unwrap_or(u32::MAX)].as_bytes())
                     }
                     (_, value) => int(value),

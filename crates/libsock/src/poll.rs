@@ -192,8 +192,8 @@ impl<'a> Poll<'a> {
             && (events & READING == 0 || events & WRITING == 0)
         {
             let endpoint = stream.connection.endpoint();
-            let parking = if events & WRITING == 0 { &endpoint.readers } else { &endpoint.writers };
-            return wait.until(&stream.connection, parking, || self.any_ready()).map(|_| false);
+            let wait_queue = if events & WRITING == 0 { &endpoint.readers } else { &endpoint.writers };
+            return wait.until(&stream.connection, wait_queue, || self.any_ready()).map(|_| false);
         }
         if self.glance_at_kernel(std::ptr::null()) == Ok(true) {
             return Ok(true);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 use tasio_client::{Attachment, Session, lock};
-use tasio_control::rendezvous;
+use tasio_control::discovery;
 use tasio_queues::control::Refusal;
 
 use crate::report::Fallback;
@@ -22,12 +22,12 @@ const MIN_ADDRESS_SPACE: u64 = 1 << 40;
 
 pub(crate) enum Link {
     /// With the time of the next try.
-    Detached(Option<Instant>),
+    DetachedFlow(Option<Instant>),
     Attached(Attachment),
     Open(Arc<Session>),
 }
 
-pub(crate) static LINK: Mutex<Link> = Mutex::new(Link::Detached(None));
+pub(crate) static LINK: Mutex<Link> = Mutex::new(Link::DetachedFlow(None));
 
 /// Read at load, since programs overwrite their environment and change directory.
 static PATHS: OnceLock<Vec<PathBuf>> = OnceLock::new();
@@ -40,9 +40,9 @@ static LOOKED_FOR_RINGS: AtomicBool = AtomicBool::new(false);
 
 fn attach() -> Link {
     let paths = PATHS.get_or_init(|| {
-        rendezvous::candidates().into_iter().filter_map(|path| std::path::absolute(path).ok()).collect()
+        discovery::candidates().into_iter().filter_map(|path| std::path::absolute(path).ok()).collect()
     });
-    Attachment::new(paths, &headroom::Hidden).map_or(Link::Detached(None), Link::Attached)
+    Attachment::new(paths, &headroom::Hidden).map_or(Link::DetachedFlow(None), Link::Attached)
 }
 
 fn opened() {
@@ -53,7 +53,7 @@ fn opened() {
 /// Attaches now, while the process is still the user and in the root that it was started with.
 pub(crate) fn start() {
     let mut link = lock(&LINK);
-    if matches!(*link, Link::Detached(_)) {
+    if matches!(*link, Link::DetachedFlow(_)) {
         *link = attach();
     }
 }
@@ -63,18 +63,18 @@ pub(crate) fn session() -> Option<Arc<Session>> {
     let mut link = lock(&LINK);
     match &*link {
         Link::Open(session) if session.check_alive() => return Some(session.clone()),
-        Link::Detached(Some(next_try)) if Instant::now() < *next_try => return None,
+        Link::DetachedFlow(Some(next_try)) if Instant::now() < *next_try => return None,
         _ if is_confined() => return None,
         _ => {}
     }
     let began = Instant::now();
     let open = |link| if let Link::Attached(attachment) = link { Session::open(attachment) } else { None };
     // An attachment made long ago may be to a service that has since been replaced.
-    let session = open(std::mem::replace(&mut *link, Link::Detached(None)))
+    let session = open(std::mem::replace(&mut *link, Link::DetachedFlow(None)))
         .or_else(|| (began.elapsed() < RETRY).then(|| open(attach())).flatten());
     // A service that is stopped makes each try slow, so tries are spaced by what they cost.
     let next_try = Instant::now() + RETRY.max(30 * began.elapsed());
-    *link = session.clone().inspect(|_| opened()).map_or(Link::Detached(Some(next_try)), Link::Open);
+    *link = session.clone().inspect(|_| opened()).map_or(Link::DetachedFlow(Some(next_try)), Link::Open);
     session
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use libc::timespec;
 use tasio_client::{Connection, Errno, Session};
-use tasio_queues::Parking;
+use tasio_queues::WaitQueue;
 use tasio_spin::{Spin, Spinner};
 
 use crate::door::{Outcome, Stop};
@@ -116,7 +116,7 @@ impl Wait {
     pub(crate) fn until(
         &mut self,
         connection: &Connection,
-        parking: &Parking,
+        wait_queue: &WaitQueue,
         ready: impl Fn() -> bool,
     ) -> Outcome<bool> {
         loop {
@@ -132,7 +132,7 @@ impl Wait {
             }
             // Each waking takes the CPU from the service, and in bulk there would be one for every burst.
             let wake_threshold = self.bulk.as_mut().map(std::mem::take).filter(|&bytes| bytes != 0);
-            let (word, value) = parking.announce_wake_threshold(wake_threshold.unwrap_or(0));
+            let (word, value) = wait_queue.announce_wake_threshold(wake_threshold.unwrap_or(0));
             if connection.session().check_alive() && !ready() {
                 // SAFETY: the word outlives the call, and `nap` gives a valid time.
                 let _ = self.nap(wake_threshold.map_or(TICK, |_| REST_OF_MESSAGE), |time| unsafe {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::os::fd::BorrowedFd;
 
-use tasio_wire::{Endpoint, FlowGroup, FourTuple, Ip, Mac, Offloads};
+use tasio_wire::{FlowGroup, FourTuple, Ip, IpEndpoint, Mac, Offloads};
 
 use crate::Error;
 
@@ -34,7 +34,7 @@ pub enum Claim {
 impl fmt::Display for Claim {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Listener { ip: Some(ip), port } => Endpoint { ip, port }.fmt(out),
+            Self::Listener { ip: Some(ip), port } => IpEndpoint { ip, port }.fmt(out),
             Self::Listener { ip: None, port } => write!(out, "port {port}"),
             Self::Flow(tuple) => tuple.fmt(out),
             Self::Address(ip) => ip.fmt(out),
@@ -44,7 +44,7 @@ impl fmt::Display for Claim {
 
 /// What a device has carried and lost since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
+pub struct DeviceCounters {
     /// Frames delivered by [`Device::receive`].
     pub received: u64,
     /// Frames given to [`Device::commit`].
@@ -62,7 +62,7 @@ pub struct Counters {
     pub kicks: u64,
 }
 
-impl Counters {
+impl DeviceCounters {
     /// Each counter with its stable name.
     pub fn named(&self) -> [(&'static str, u64); 7] {
         [
@@ -188,5 +188,5 @@ pub trait Device: Send {
     }
 
     /// The device's counters. This may make system calls.
-    fn counters(&self) -> Counters;
+    fn counters(&self) -> DeviceCounters;
 }

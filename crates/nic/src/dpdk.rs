@@ -25,7 +25,7 @@ use self::port::Port;
 use self::receiver::Receiver;
 use self::sender::{Sender, Size};
 use self::spec::Spec;
-use crate::{BURST, Claim, Counters, Device, Error};
+use crate::{BURST, Claim, Device, DeviceCounters, Error};
 
 /// A pair of queues of a DPDK port. The first holds the others until [`Device::take_queues`].
 ///
@@ -34,7 +34,7 @@ pub struct Dpdk {
     receiver: Receiver,
     sender: Sender,
     alarm: Alarm,
-    counters: Counters,
+    counters: DeviceCounters,
     /// When the link was last looked at. Only the first queue does that.
     looked: Option<Instant>,
     others: Vec<Self>,
@@ -66,7 +66,7 @@ impl Dpdk {
             receiver: Receiver::new(port.clone(), number),
             sender: Sender::new(port.clone(), number),
             alarm: Alarm::new(port.clone(), number)?,
-            counters: Counters::default(),
+            counters: DeviceCounters::default(),
             looked: None,
             others: Vec::new(),
             port: port.clone(),
@@ -167,7 +167,10 @@ impl Device for Dpdk {
         self.sender.has_drained()
     }
 
-    fn counters(&self) -> Counters {
-        Counters { receive_dropped: if self.is_first() { self.port.missed() } else { 0 }, ..self.counters }
+    fn counters(&self) -> DeviceCounters {
+        DeviceCounters {
+            receive_dropped: if self.is_first() { self.port.missed() } else { 0 },
+            ..self.counters
+        }
     }
 }

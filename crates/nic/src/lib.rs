@@ -10,7 +10,7 @@ mod link;
 mod restart;
 mod xdp;
 
-pub use device::{BURST, Claim, Counters, Device};
+pub use device::{BURST, Claim, Device, DeviceCounters};
 #[cfg(feature = "dpdk")]
 pub use dpdk::Dpdk;
 pub use error::Error;

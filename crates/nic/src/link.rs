@@ -11,12 +11,12 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tasio_control as control;
-use tasio_queues::doorbell;
+use tasio_control::doorbell;
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
 use self::cable::{Receiver, Sender};
 use self::plug::Plug;
-use crate::{Counters, Device, Error};
+use crate::{Device, DeviceCounters, Error};
 
 const MTU: usize = 1500;
 const MAX_FRAME: usize = ETHERNET_HEADER_LEN + MTU;
@@ -55,7 +55,7 @@ pub struct Link {
     wants_room: bool,
     /// How many peers there have been.
     meetings: u64,
-    counters: Counters,
+    counters: DeviceCounters,
 }
 
 impl Link {
@@ -91,7 +91,7 @@ impl Link {
             discard: Box::new([0; MAX_FRAME]),
             wants_room: false,
             meetings: 0,
-            counters: Counters::default(),
+            counters: DeviceCounters::default(),
         };
         link.watch(link.plug.listener.as_fd())?;
         if let Some(peer) = peer {
@@ -252,8 +252,8 @@ impl Device for Link {
         }
     }
 
-    fn counters(&self) -> Counters {
+    fn counters(&self) -> DeviceCounters {
         let corrupt = self.receiver.as_ref().map_or(0, Receiver::corrupt);
-        Counters { receive_dropped: self.counters.receive_dropped + corrupt, ..self.counters }
+        DeviceCounters { receive_dropped: self.counters.receive_dropped + corrupt, ..self.counters }
     }
 }

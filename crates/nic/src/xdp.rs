@@ -20,7 +20,7 @@ use tasio_wire::{ETHERNET_HEADER_LEN, Ip, Mac};
 use self::socket::{Backlog, Buffers, Socket};
 use self::steering::Steering;
 use crate::interface::Interface;
-use crate::{Claim, Counters, Device, Error};
+use crate::{Claim, Device, DeviceCounters, Error};
 
 /// The kernel keeps this much of each receive buffer for itself (`XDP_PACKET_HEADROOM`).
 const HEADROOM: usize = 256;
@@ -70,7 +70,7 @@ pub struct Xdp {
     /// The kernel gives no readable event for room to transmit, so a sleeper that needs some sets this.
     retry_timer: OwnedFd,
     timer_is_set: bool,
-    counters: Counters,
+    counters: DeviceCounters,
 }
 
 impl Xdp {
@@ -115,7 +115,7 @@ impl Xdp {
                 TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
             )?,
             timer_is_set: false,
-            counters: Counters::default(),
+            counters: DeviceCounters::default(),
         })
     }
 
@@ -226,8 +226,8 @@ impl Device for Xdp {
         result.map_err(|error| self.explain_steering("the host's addresses", &error))
     }
 
-    fn counters(&self) -> Counters {
-        Counters {
+    fn counters(&self) -> DeviceCounters {
+        DeviceCounters {
             receive_dropped: self.sockets.iter().map(Socket::dropped).sum(),
             receive_oversized: self.steering.oversized_frames(),
             ..self.counters

@@ -1,7 +1,7 @@
 //! A listener's shared state: the connections that wait to be accepted, by any of its holders.
 
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, join, split};
-use crate::{ClientId, Options, Place, Shareable, Watchers};
+use crate::{ClientId, Place, Shareable, SocketOptions, Watchers};
 
 #[derive(Default)]
 #[repr(C)]
@@ -33,7 +33,7 @@ pub struct AcceptQueue {
     handed_on: AtomicU32,
     watches_used: AtomicU32,
     /// The listener's options, which its connections inherit.
-    pub options: Options,
+    pub options: SocketOptions,
     watches: [AtomicU64; 1024],
     entries: [Entry; Self::CAPACITY as usize],
 }
@@ -107,7 +107,7 @@ impl AcceptQueue {
     /// Holders take turns so that the loser of a race does not block in the kernel and miss the accept queue. A
     /// turn lapses, since its holder may be stopped, killed or cancelled, or jump out of a signal handler.
     #[must_use]
-    pub fn take_kernel_turn(&self, now: u64) -> bool {
+    pub fn try_lock_kernel_accept(&self, now: u64) -> bool {
         const LEASE_MILLISECONDS: u64 = 100;
         let began = self.kernel_turn.load(Ordering::Relaxed);
         (began == 0 || now.abs_diff(began) > LEASE_MILLISECONDS)
@@ -115,7 +115,7 @@ impl AcceptQueue {
     }
 
     /// Ends the turn that was taken at that time, unless it has lapsed and is another's.
-    pub fn end_kernel_turn(&self, began: u64) {
+    pub fn unlock_kernel_accept(&self, began: u64) {
         let _ = self.kernel_turn.compare_exchange(began, 0, Ordering::Release, Ordering::Relaxed);
     }
 

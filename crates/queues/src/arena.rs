@@ -171,7 +171,7 @@ impl Arena {
 
     /// Confines the arena to the slots up to `last`, each with this quota. Correct clients keep
     /// within that, and to this process any payload beyond it is corrupt. `last` only ever grows.
-    pub fn quota(&self, quota: BufferQuota, last: u8) {
+    pub fn set_quota(&self, quota: BufferQuota, last: u8) {
         let slots = u32::from(last) + 1;
         let chunks = self.pool().restrict(quota.chunk, slots * quota.chunks());
         self.header().largest_buffer.store(quota.buffer(), Ordering::Relaxed);
@@ -201,7 +201,7 @@ impl Arena {
     }
 
     /// Whether the arena has been over its budget and is no longer. Its streams must then be
-    /// [relieved](Stream::relieve), since a full one does not look for itself.
+    /// [relieved](Stream::clear_pressure), since a full one does not look for itself.
     pub fn take_end_of_pressure(&self) -> bool {
         self.pool().take_end_of_pressure()
     }
@@ -248,12 +248,12 @@ mod tests {
     fn no_client_can_lead_the_service_beyond_a_quota() {
         let (service, fd) = Arena::create().unwrap();
         let client = Arena::open(std::os::fd::AsFd::as_fd(&fd)).unwrap();
-        service.quota(BufferQuota::MIN, 0);
+        service.set_quota(BufferQuota::MIN, 0);
         let granted: Vec<_> = std::iter::from_fn(|| client.pool().take_medium()).collect();
         assert_eq!((granted.len(), client.pool().take_large()), (4, None));
         assert!(granted.iter().all(|&chunk| service.payload(chunk).is_ok()));
 
-        client.quota(BufferQuota::MIN, u8::MAX);
+        client.set_quota(BufferQuota::MIN, u8::MAX);
         let others_home = Span { offset: Arena::home(1, Side::First), len: 1 };
         for span in [client.pool().take_medium().unwrap(), others_home, Span { offset: 0, len: 1 }] {
             assert!(service.payload(span).is_err(), "{span:?}");

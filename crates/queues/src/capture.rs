@@ -17,7 +17,7 @@ pub struct Filter {
 /// Where a frame was going.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub enum Way {
+pub enum FrameDirection {
     /// From the device.
     In,
     /// To the device.
@@ -29,13 +29,13 @@ pub enum Way {
 /// What comes before each frame. The last record of a stream has no frame.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Record {
+pub struct FrameHeader {
     /// Nanoseconds since 1970.
     pub time: u64,
     /// How many frames have been missed so far, because the reader or the service was behind.
     pub missed: u64,
     /// The frame's length.
     pub len: u32,
-    /// A [`Way`].
-    pub way: u32,
+    /// A [`FrameDirection`].
+    pub direction: u32,
 }

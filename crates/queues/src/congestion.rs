@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-/// A congestion control. Its number is the value of [`Setting::Congestion`](crate::Setting).
+/// A congestion control. Its number is the value of [`SocketOption::Congestion`](crate::SocketOption).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Congestion {
     /// RFC 9438.
@@ -23,7 +23,7 @@ impl Congestion {
     pub const ALL: [Self; 5] = [Self::Cubic, Self::NewReno, Self::Dctcp, Self::DctcpRate, Self::Timely];
 
     /// The one with this number.
-    pub fn numbered(number: u64) -> Option<Self> {
+    pub fn from_number(number: u64) -> Option<Self> {
         Self::ALL.get(usize::try_from(number).ok()?).copied()
     }
 

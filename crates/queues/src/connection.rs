@@ -10,7 +10,9 @@ use rustix::io::Errno;
 pub use self::shared::{ReadScratch, SharedRead, SharedWrite};
 use crate::pool::Span;
 use crate::sync::{Ordering, fence};
-use crate::{Arena, Bytes, ClientId, Corrupt, Cursor, Endpoint, MAX_BACKLOG, Setting, Side, State, Stream};
+use crate::{
+    Arena, Bytes, ClientId, Corrupt, Cursor, Endpoint, MAX_BACKLOG, Side, SocketOption, State, Stream,
+};
 
 /// What Linux's receive buffer holds for a program that does not read. Ours starts at that too.
 const UNTUNED_RECEIVE_BUFFER: u32 = 128 << 10;
@@ -63,20 +65,20 @@ impl End {
 
     /// The stream that this end writes.
     #[inline]
-    pub fn outgoing(&self) -> Pipe<'_> {
+    pub fn outgoing(&self) -> MappedStream<'_> {
         self.pipe(self.side)
     }
 
     /// The stream that this end reads.
     #[inline]
-    pub fn incoming(&self) -> Pipe<'_> {
+    pub fn incoming(&self) -> MappedStream<'_> {
         self.pipe(self.side.other())
     }
 
     #[inline]
-    fn pipe(&self, writer: Side) -> Pipe<'_> {
+    fn pipe(&self, writer: Side) -> MappedStream<'_> {
         let stream = &self.arena.slot(self.slot).streams[writer as usize];
-        Pipe { arena: &self.arena, stream, home: Arena::home(self.slot, writer) }
+        MappedStream { arena: &self.arena, stream, home: Arena::home(self.slot, writer) }
     }
 
     /// Sizes the two streams from the buffer options of the clients at their ends.
@@ -92,17 +94,17 @@ impl End {
         let (own, peer) = (self.endpoint(), self.peer());
         if !own.state().contains(State::SPLICED) {
             // As on Linux, the buffer makes room for a low-water mark.
-            let for_mark = size(own, Setting::ReceiveLowWater).map_or(0, |bytes| 2 * bytes);
+            let for_mark = size(own, SocketOption::ReceiveLowWater).map_or(0, |bytes| 2 * bytes);
             let untuned = for_mark.clamp(UNTUNED_RECEIVE_BUFFER, MAX_RECEIVE_BUFFER);
-            let (min, max) = bounds(own, Setting::ReceiveBuffer, (untuned, MAX_RECEIVE_BUFFER));
+            let (min, max) = bounds(own, SocketOption::ReceiveBuffer, (untuned, MAX_RECEIVE_BUFFER));
             self.incoming().bound_limit(min, max);
-            let (min, max) = bounds(own, Setting::SendBuffer, (UNTUNED_SEND_BUFFER, MAX_BACKLOG));
+            let (min, max) = bounds(own, SocketOption::SendBuffer, (UNTUNED_SEND_BUFFER, MAX_BACKLOG));
             self.outgoing().bound_limit(min, max);
             return;
         }
         for (pipe, writer, reader) in [(self.outgoing(), own, peer), (self.incoming(), peer, own)] {
-            let (min, max) = bounds(writer, Setting::SendBuffer, (LOOPBACK_SEND_BUFFER, MAX_BACKLOG));
-            let receiving = size(reader, Setting::ReceiveBuffer).unwrap_or(UNTUNED_RECEIVE_BUFFER);
+            let (min, max) = bounds(writer, SocketOption::SendBuffer, (LOOPBACK_SEND_BUFFER, MAX_BACKLOG));
+            let receiving = size(reader, SocketOption::ReceiveBuffer).unwrap_or(UNTUNED_RECEIVE_BUFFER);
             pipe.bound_limit(min + receiving, max + receiving);
         }
     }
@@ -112,8 +114,11 @@ impl End {
     pub fn unacknowledged(&self) -> u32 {
         let (outgoing, released) = (self.outgoing(), self.outgoing().released());
         let (written, staged) = (outgoing.written(), outgoing.staged());
-        let buffer =
-            self.peer().options.get(Setting::ReceiveBuffer).map_or(Ok(UNTUNED_RECEIVE_BUFFER), u32::try_from);
+        let buffer = self
+            .peer()
+            .options
+            .get(SocketOption::ReceiveBuffer)
+            .map_or(Ok(UNTUNED_RECEIVE_BUFFER), u32::try_from);
         let taken_in =
             if self.endpoint().state().contains(State::SPLICED) { buffer.unwrap_or(u32::MAX) } else { 0 };
         staged.since(released).saturating_sub(written.since(released).min(taken_in))
@@ -121,15 +126,15 @@ impl End {
 
     /// Whether closing this end resets the connection: after unread data (RFC 2525, 2.17), or
     /// when lingering for no time.
-    pub fn closes_abruptly(&self) -> bool {
-        self.incoming().readable() != 0 || self.endpoint().options.get(Setting::Linger) == Some(0)
+    pub fn close_sends_reset(&self) -> bool {
+        self.incoming().readable() != 0 || self.endpoint().options.get(SocketOption::Linger) == Some(0)
     }
 
     /// Closes this end of a spliced connection. Doing it again changes nothing. The peer must be
     /// signalled afterwards.
     pub fn close_spliced(&self) {
         let first = !self.endpoint().set(State::ABORTED, true).contains(State::ABORTED);
-        if first && self.closes_abruptly() {
+        if first && self.close_sends_reset() {
             self.reset_peer();
         } else if first {
             self.outgoing().finish();
@@ -155,13 +160,13 @@ impl End {
 
 /// A stream together with the memory that its extents refer to.
 #[derive(Clone, Copy)]
-pub struct Pipe<'a> {
+pub struct MappedStream<'a> {
     arena: &'a Arena,
     stream: &'a Stream,
     home: u32,
 }
 
-impl Deref for Pipe<'_> {
+impl Deref for MappedStream<'_> {
     type Target = Stream;
 
     #[inline]
@@ -170,7 +175,7 @@ impl Deref for Pipe<'_> {
     }
 }
 
-impl<'a> Pipe<'a> {
+impl<'a> MappedStream<'a> {
     /// The stream, for as long as its arena is borrowed.
     #[inline]
     pub fn stream(self) -> &'a Stream {
@@ -198,8 +203,8 @@ impl<'a> Pipe<'a> {
     }
 
     /// Gives back the room after `end`, and says how many bytes must be written before a reference can follow.
-    pub fn seal(self, end: Cursor) -> Result<u32, Corrupt> {
-        self.stream.seal(self.arena.pool(), end)
+    pub fn close_extent(self, end: Cursor) -> Result<u32, Corrupt> {
+        self.stream.close_extent(self.arena.pool(), end)
     }
 
     /// Says that a few bytes are about to be written at `end`, and may be followed by a reference.
@@ -209,8 +214,8 @@ impl<'a> Pipe<'a> {
 
     /// Adds `len` bytes that lie at `offset` in the arena, in a chunk that the caller has
     /// [pinned](crate::Pin). `end` has been sealed, and moves past them.
-    pub fn refer(self, end: &mut Cursor, offset: u32, len: u32) -> Result<(), Corrupt> {
-        self.stream.refer(self.arena.pool(), end, Span { offset, len })
+    pub fn append_reference(self, end: &mut Cursor, offset: u32, len: u32) -> Result<(), Corrupt> {
+        self.stream.append_reference(self.arena.pool(), end, Span { offset, len })
     }
 
     /// Undoes what a writer that has died left half done, and frees its lock.
@@ -237,11 +242,13 @@ impl<'a> Pipe<'a> {
     }
 
     /// Gives the pool back the chunk that an empty stream holds, and frees its pages if the stream has one writer.
-    pub fn shed(self, caller: ClientId) {
+    pub fn free_idle_chunk(self, caller: ClientId) {
         if let Some(_turn) = self.write_lock().try_lock(caller) {
-            self.stream.shed(self.arena.pool(), |chunk| self.arena.payload(chunk).map_or((), Bytes::discard));
+            self.stream.free_idle_chunk(self.arena.pool(), |chunk| {
+                self.arena.payload(chunk).map_or((), Bytes::discard)
+            });
         } else if let Some(_guard) = self.write_lock().try_guard_bypass() {
-            self.stream.shed_shared(self.arena.pool());
+            self.stream.free_idle_chunk_shared(self.arena.pool());
         }
     }
 
@@ -275,7 +282,7 @@ impl<'a> Pipe<'a> {
         self.walk(cursor, count, |bytes| done += bytes.copy_to(&mut target[done..]))
     }
 
-    /// Gives up `count` bytes from `cursor`, which moves past them. [`Stream::claim_room`] comes next.
+    /// Gives up `count` bytes from `cursor`, which moves past them. [`Stream::should_wake_writer`] comes next.
     #[inline]
     pub fn release(self, cursor: &mut Cursor, count: u32) -> Result<(), Corrupt> {
         self.stream.release(self.arena.pool(), cursor, count)

@@ -43,7 +43,7 @@ pub enum Command {
     /// Starts the handshake of a connection that was prepared.
     Dial(Handle),
     /// A request waits on the control socket, which a busy service reads only now and then.
-    Mail,
+    RequestPending,
 }
 
 impl Message for Command {
@@ -53,7 +53,7 @@ impl Message for Command {
             Self::Release(handle) => [join(2, handle.0), 0],
             Self::OptionsChanged(handle) => [join(3, handle.0), 0],
             Self::Corked(handle) => [join(4, handle.0), 0],
-            Self::Mail => [join(5, 0), 0],
+            Self::RequestPending => [join(5, 0), 0],
             Self::WakeHolders(handle) => [join(6, handle.0), 0],
             Self::Dial(handle) => [join(7, handle.0), 0],
         }
@@ -67,7 +67,7 @@ impl Message for Command {
             2 => Self::Release(handle),
             3 => Self::OptionsChanged(handle),
             4 => Self::Corked(handle),
-            5 => Self::Mail,
+            5 => Self::RequestPending,
             6 => Self::WakeHolders(handle),
             7 => Self::Dial(handle),
             _ => return None,

@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use rustix::io::Errno;
 
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
-use crate::{Change, Options, Parking, Watch, Watchers};
+use crate::{Change, SocketOptions, WaitQueue, Watch, Watchers};
 
 bitflags::bitflags! {
     /// An endpoint's flags.
@@ -26,13 +26,13 @@ bitflags::bitflags! {
         /// The socket was left to `exec` or sent away, so the service asks the kernel who holds it.
         const EXPORTED = 1 << 6;
         /// `connect` has yet to report how the handshake went.
-        const UNREPORTED = 1 << 7;
+        const CONNECT_UNREPORTED = 1 << 7;
         /// The connection was aborted before its handshake was done.
         const REFUSED = 1 << 8;
         /// The only holder of this spliced end has closed it and told the peer, so the service need not.
-        const CLOSE_TOLD = 1 << 9;
+        const CLOSE_SIGNALLED = 1 << 9;
         /// Several processes have held this end, and now one does.
-        const LEFT_ALONE = 1 << 10;
+        const SOLE_HOLDER = 1 << 10;
     }
 }
 
@@ -66,12 +66,12 @@ pub struct Endpoint {
     generation: AtomicU32,
     watches_used: AtomicU32,
     /// Where blocking reads sleep.
-    pub readers: Parking,
+    pub readers: WaitQueue,
     /// Where blocking writes and connects sleep.
-    pub writers: Parking,
+    pub writers: WaitQueue,
     watches: [AtomicU64; 9],
     /// The socket's options.
-    pub options: Options,
+    pub options: SocketOptions,
     local: Name,
     remote: Name,
 }
@@ -159,7 +159,7 @@ impl Endpoint {
 
     /// The same for bytes that are not the end of a message. `readable` says how many there now are.
     #[inline]
-    pub fn signal_midway(&self, readable: impl FnOnce() -> u32, mark: impl FnMut(Watch) -> bool) {
+    pub fn signal_partial(&self, readable: impl FnOnce() -> u32, mark: impl FnMut(Watch) -> bool) {
         self.watchers().notify(Change::READABLE, mark);
         let wake_threshold = self.readers.wake_threshold();
         if wake_threshold == 0 || readable() >= wake_threshold {

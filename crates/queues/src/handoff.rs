@@ -47,7 +47,7 @@ impl CpuHandoff {
 
     /// The client has nothing to do, or has done a batch. Says whether that woke the service.
     #[inline]
-    pub fn pass_back(&self) -> bool {
+    pub fn wake_service(&self) -> bool {
         self.service_naps.load(Relaxed) != 0
             && self.service_naps.swap(0, SeqCst) != 0
             && futex::wake(&self.service_naps, Flags::empty(), 1).is_ok()

@@ -2,7 +2,7 @@
 //!
 //! - A connection is two [`Stream`]s in a slot of an [`Arena`], seen from one [`End`].
 //! - A listener's waiting connections are in its [`AcceptQueue`].
-//! - A thread that waits for many sockets owns a [`ReadySet`], and sleeps on a [`doorbell`].
+//! - A thread that waits for many sockets owns a [`ReadySet`], and sleeps on a doorbell.
 //! - A client talks to the service through its [`Context`] and the [`control`] socket.
 //!
 //! The other process may write anything into shared memory at any time, or die between any two
@@ -16,7 +16,6 @@ mod congestion;
 mod connection;
 mod context;
 pub mod control;
-pub mod doorbell;
 mod endpoint;
 mod handoff;
 mod lock;
@@ -38,20 +37,20 @@ mod models;
 pub use accept_queue::{AcceptQueue, Offer};
 pub use arena::{Arena, ArenaId, ArenaView, Pin, Place, SLOTS, Side};
 pub use congestion::Congestion;
-pub use connection::{End, LOOPBACK_SEND_BUFFER, Pipe, ReadScratch, SharedRead, SharedWrite};
+pub use connection::{End, LOOPBACK_SEND_BUFFER, MappedStream, ReadScratch, SharedRead, SharedWrite};
 pub use context::{ClientId, Command, Context, Handle};
 pub use endpoint::{Endpoint, State};
 pub use handoff::CpuHandoff;
 pub use lock::{Lock, LockGuard};
 pub use mailbox::Mailbox;
 pub use mapping::{Bytes, Mapping, Shareable, Shared};
-pub use options::{Options, Setting};
+pub use options::{SocketOption, SocketOptions};
 pub use pool::HighWater;
 pub use queue::{Consumer, Message, Producer, Queue};
 pub use quota::BufferQuota;
 pub use ready::{ReadySet, Sleeper};
-pub use stream::{Announcement, Cursor, MAX_BACKLOG, Reading, Room, Stream, Tail};
-pub use watch::{Change, Parking, WaiterId, Watch, Watchers};
+pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, WriteLimit};
+pub use watch::{Change, WaitQueue, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
 pub const ABI_VERSION: u32 = 10;

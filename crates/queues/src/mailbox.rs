@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
 
 use crate::control::{MAX_LEN, Reply, Request};
-use crate::{Corrupt, Parking};
+use crate::{Corrupt, WaitQueue};
 
 const WORDS: usize = MAX_LEN / 8;
 
@@ -21,7 +21,7 @@ const ANSWERED: u32 = 3;
 pub struct Mailbox {
     state: AtomicU32,
     /// Where the client sleeps until the answer.
-    pub parking: Parking,
+    pub wait_queue: WaitQueue,
     message: [AtomicU64; WORDS],
 }
 
@@ -61,7 +61,7 @@ impl Mailbox {
     pub fn answer(&self, reply: &Reply) {
         self.put(reply, ANSWERED);
         fence(Ordering::SeqCst);
-        self.parking.wake();
+        self.wait_queue.wake();
     }
 
     /// The answer, if it has come.

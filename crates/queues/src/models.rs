@@ -90,7 +90,7 @@ fn a_writer_that_finds_no_room_is_told_of_it() {
         let reading = spawn(move || {
             let mut cursor = Cursor::default();
             reader.read_chunk(&mut cursor);
-            reader.stream.claim_room(cursor)
+            reader.stream.should_wake_writer(cursor)
         });
         let writable = model.stream.is_writable();
         assert!(reading.join().unwrap() || writable);

@@ -4,7 +4,7 @@ use crate::sync::{AtomicU64, Ordering};
 
 /// A socket option. Sizes are bytes, and are what Linux would report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Setting {
+pub enum SocketOption {
     /// `TCP_CORK`.
     Cork,
     /// `SO_RCVLOWAT`.
@@ -45,33 +45,33 @@ pub enum Setting {
     Ipv6Only,
 }
 
-const SETTINGS: usize = Setting::Ipv6Only as usize + 1;
+const SETTINGS: usize = SocketOption::Ipv6Only as usize + 1;
 
 /// The options that were set on a socket. Each is stored plus one, so that zero means unset.
 #[derive(Default)]
 #[repr(C)]
-pub struct Options([AtomicU64; SETTINGS]);
+pub struct SocketOptions([AtomicU64; SETTINGS]);
 
-impl Options {
+impl SocketOptions {
     /// The option's value, if it was set.
     #[inline]
-    pub fn get(&self, setting: Setting) -> Option<u64> {
+    pub fn get(&self, setting: SocketOption) -> Option<u64> {
         self.0[setting as usize].load(Ordering::Relaxed).checked_sub(1)
     }
 
     /// The option's value, if it was set to something other than zero.
     #[inline]
-    pub fn enabled(&self, setting: Setting) -> Option<u64> {
+    pub fn enabled(&self, setting: SocketOption) -> Option<u64> {
         self.get(setting).filter(|&value| value != 0)
     }
 
     /// Sets or unsets an option.
-    pub fn set(&self, setting: Setting, value: Option<u64>) {
+    pub fn set(&self, setting: SocketOption, value: Option<u64>) {
         self.0[setting as usize].store(value.map_or(0, |value| value.saturating_add(1)), Ordering::Relaxed);
     }
 
     /// Sets an option, unless another holder of the socket has.
-    pub fn set_if_unset(&self, setting: Setting, value: u64) {
+    pub fn set_if_unset(&self, setting: SocketOption, value: u64) {
         let _ = self.0[setting as usize].compare_exchange(
             0,
             value.saturating_add(1),

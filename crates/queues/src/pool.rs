@@ -407,7 +407,7 @@ mod tests {
         pipe.write(&mut cursor, &[7; 5000]).unwrap();
         pipe.publish(cursor);
         pipe.release(&mut pipe.released(), 5000).unwrap();
-        pipe.shed(ClientId::MAX);
+        pipe.free_idle_chunk(ClientId::MAX);
         let chunk = arena.pool().medium().chunks(0, 1);
         assert_eq!(first_byte(&arena, chunk), 7);
         arena.trim(HighWater::default(), 100);

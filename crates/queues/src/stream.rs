@@ -1,15 +1,15 @@
 //! One direction of a connection: a queue of extents, written and released in order.
 //!
-//! This module deals in positions and [`Span`]s only. [`Pipe`](crate::Pipe) adds the bytes.
+//! This module deals in positions and [`Span`]s only. [`MappedStream`](crate::MappedStream) adds the bytes.
 
 mod references;
 mod shared_reads;
 mod shared_writes;
 
 pub(crate) use self::shared_reads::Lease;
-pub use self::shared_reads::{Announcement, Reading};
-pub(crate) use self::shared_writes::Claim;
-pub use self::shared_writes::{Room, Tail};
+pub use self::shared_reads::{Announcement, ReadMode};
+pub(crate) use self::shared_writes::WriteClaim;
+pub use self::shared_writes::{Tail, WriteLimit};
 use crate::pool::{LARGE, MEDIUM_BACKLOG, Pool, Span};
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, fence, join, split};
 use crate::{Corrupt, Lock, prefetch};
@@ -256,7 +256,7 @@ impl Stream {
     }
 
     /// Restores the limit if pressure had lowered it, and says whether it had. The writer must then be told.
-    pub fn relieve(&self) -> bool {
+    pub fn clear_pressure(&self) -> bool {
         self.writing.under_pressure.swap(0, Ordering::Relaxed) != 0
     }
 
@@ -286,7 +286,7 @@ impl Stream {
         self.reading.window.store(window, Ordering::Relaxed);
     }
 
-    /// How many bytes have been written since the fast path last [caught up](Self::catch_up), and are not released.
+    /// How many bytes have been written since the fast path last [caught up](Self::mark_caught_up), and are not released.
     pub fn queued(&self) -> u32 {
         let caught_up = self.reading.caught_up.load(Ordering::Acquire);
         self.written().position().wrapping_sub(caught_up).min(self.readable())
@@ -294,7 +294,7 @@ impl Stream {
 
     /// The fast path has sent all that its windows and its pacing allow.
     #[inline]
-    pub fn catch_up(&self) {
+    pub fn mark_caught_up(&self) {
         self.reading.caught_up.store(self.written().position(), Ordering::Release);
     }
 
@@ -338,7 +338,7 @@ impl Stream {
 
     /// Whether the reader, having released up to `released`, must now tell the writer.
     #[inline]
-    pub fn claim_room(&self, released: Cursor) -> bool {
+    pub fn should_wake_writer(&self, released: Cursor) -> bool {
         fence(Ordering::SeqCst);
         let mark = self.reading.wake_below.load(Ordering::Relaxed);
         mark != 0
@@ -472,7 +472,7 @@ impl Stream {
     }
 
     /// Says whether the memory beyond the stream's end holds bytes that must be kept.
-    pub fn keep_early_bytes(&self, keep: bool) {
+    pub fn set_has_out_of_order(&self, keep: bool) {
         self.writing.has_early_bytes.store(keep.into(), Ordering::Relaxed);
     }
 
@@ -486,7 +486,7 @@ impl Stream {
 
     /// If the stream is empty, hands its last chunk to `discard` and gives it back, with any reserved beyond.
     /// Small messages would otherwise creep through all of its pages. The write lock must be held.
-    pub(crate) fn shed(&self, pool: &Pool, discard: impl FnOnce(Span)) {
+    pub(crate) fn free_idle_chunk(&self, pool: &Pool, discard: impl FnOnce(Span)) {
         let end = self.staged();
         let is_empty = self.released() == end && self.writing.has_early_bytes.load(Ordering::Relaxed) == 0;
         // A reader that keeps a chunk shares it before it releases the bytes.

@@ -129,9 +129,9 @@ impl Watchers<'_> {
 /// count wake-ups.
 #[derive(Default)]
 #[repr(C)]
-pub struct Parking(std::sync::atomic::AtomicU32);
+pub struct WaitQueue(std::sync::atomic::AtomicU32);
 
-impl Parking {
+impl WaitQueue {
     const WAKE_THRESHOLD: u32 = 0b11_1110;
     const WAKE_THRESHOLD_UNIT: u32 = 32 << 10;
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (10, 0x1ac3_0885_d50a_a169);
+const PINNED: (u32, u64) = (10, 0xe2bd_74bc_be47_ddb3);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 10] = [

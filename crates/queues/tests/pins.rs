@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tasio_queues::{Arena, BufferQuota, ClientId, End, HighWater, MAX_BACKLOG, Pin, Pipe, Side};
+use tasio_queues::{Arena, BufferQuota, ClientId, End, HighWater, MAX_BACKLOG, MappedStream, Pin, Side};
 
 fn end_in(arena: &Arc<Arena>) -> End {
     let end = End::new(arena.clone(), 0, Side::First);
@@ -14,14 +14,14 @@ fn new_arena() -> Arc<Arena> {
     Arc::new(Arena::create().unwrap().0)
 }
 
-fn write(pipe: Pipe<'_>, bytes: &[u8]) {
+fn write(pipe: MappedStream<'_>, bytes: &[u8]) {
     let mut end = pipe.staged();
     pipe.reserve(end, bytes.len().try_into().unwrap()).unwrap();
     pipe.write(&mut end, bytes).unwrap();
     pipe.publish(end);
 }
 
-fn read_all(pipe: Pipe<'_>) -> Vec<u8> {
+fn read_all(pipe: MappedStream<'_>) -> Vec<u8> {
     let (mut bytes, count) = (vec![0; pipe.readable() as usize], pipe.readable());
     pipe.read(&mut pipe.released(), &mut bytes).unwrap();
     pipe.release(&mut pipe.released(), count).unwrap();
@@ -49,7 +49,7 @@ fn pinned_bytes_outlast_their_release_a_trim_the_connection_and_the_arena() {
     // SAFETY: the arena is mapped.
     let pin = Pin::share(&Arc::new(unsafe { Arena::map_again(arena.view()) }.unwrap()), offset).unwrap();
     read_all(end.outgoing());
-    end.outgoing().shed(ClientId::MAX);
+    end.outgoing().free_idle_chunk(ClientId::MAX);
     for _ in 0..10 {
         write(end.outgoing(), &[9; 300_000]);
         read_all(end.outgoing());
@@ -69,9 +69,9 @@ fn a_reference_keeps_its_chunk_until_it_has_been_read() {
     let (pipe, offset) = (end.outgoing(), pin.offset());
     write(pipe, &[1; 5000]);
     assert_eq!(read_all(pipe), [1; 5000]);
-    write(pipe, &vec![2; pipe.seal(pipe.staged()).unwrap() as usize]);
+    write(pipe, &vec![2; pipe.close_extent(pipe.staged()).unwrap() as usize]);
     let mut cursor = pipe.staged();
-    pipe.refer(&mut cursor, offset + 100, 50_000).unwrap();
+    pipe.append_reference(&mut cursor, offset + 100, 50_000).unwrap();
     pipe.publish(cursor);
     drop(pin);
     assert_ne!(filled_pin(&arena, 9).offset(), offset);
@@ -86,7 +86,7 @@ fn a_reference_that_a_dead_writer_left_unpublished_is_not_written_over() {
     let (end, pin) = (end_in(&arena), filled_pin(&arena, 7));
     let pipe = end.outgoing();
     std::mem::forget(pipe.write_lock().try_lock(ClientId::MIN));
-    pipe.refer(&mut pipe.staged(), pin.offset(), 50_000).unwrap();
+    pipe.append_reference(&mut pipe.staged(), pin.offset(), 50_000).unwrap();
     pipe.recover_writing(ClientId::MIN);
     assert!(pipe.write_lock().try_lock(ClientId::MAX).is_some());
     write(pipe, &[1; 5000]);
@@ -98,6 +98,6 @@ fn pins_leave_most_of_the_pool_alone_and_an_arena_under_a_quota_has_none() {
     let arena = new_arena();
     assert_eq!(Vec::from_iter(std::iter::from_fn(|| Pin::take(&arena))).len(), 512);
     assert!(!arena.has_pins());
-    arena.quota(BufferQuota::ALL[0], 0);
+    arena.set_quota(BufferQuota::ALL[0], 0);
     assert!(Pin::take(&arena).is_none());
 }

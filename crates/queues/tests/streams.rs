@@ -7,7 +7,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use tasio_queues::{
     AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, End, Handle,
-    HighWater, MAX_BACKLOG, Offer, Pin, Place, Room, Shared, Side, WaiterId, Watch,
+    HighWater, MAX_BACKLOG, Offer, Pin, Place, Shared, Side, WaiterId, Watch, WriteLimit,
 };
 
 const FIRST_SLOT: u64 = Arena::BASE_BYTES as u64 - (32 << 10);
@@ -69,7 +69,7 @@ proptest! {
             }
             if size % 2 == 0 {
                 writer.outgoing().reserve(writer.outgoing().staged(), size % 70_000).unwrap();
-                writer.outgoing().shed(ClientId::MAX);
+                writer.outgoing().free_idle_chunk(ClientId::MAX);
             }
         }
     }
@@ -152,7 +152,7 @@ fn an_idle_stream_holds_no_chunk() {
     for len in [300_000, 5000, 20, 20_000] {
         send(&writer, &vec![3; len]).unwrap();
         assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), vec![3; len]);
-        writer.outgoing().shed(ClientId::MAX);
+        writer.outgoing().free_idle_chunk(ClientId::MAX);
         assert_eq!(arena.bytes_in_use(), 0);
     }
 }
@@ -165,13 +165,13 @@ fn an_idle_stream_with_several_writers_holds_no_chunk() {
     pipe.share_writing(pipe.write_lock().try_lock(ClientId::MIN).unwrap());
     for len in [300_000, 5000, 20, 20_000] {
         let mut write = pipe.claim(pipe.tail()).unwrap();
-        assert_eq!(write.fill(len, Room::Usual, |run| run.fill_from(&vec![3; run.len()])), Ok(len));
+        assert_eq!(write.fill(len, WriteLimit::Normal, |run| run.fill_from(&vec![3; run.len()])), Ok(len));
         write.commit().unwrap().unwrap();
         pipe.flush();
-        pipe.shed(ClientId::MAX);
+        pipe.free_idle_chunk(ClientId::MAX);
         assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), vec![3; len as usize]);
         assert!(pipe.holds_chunk());
-        pipe.shed(ClientId::MAX);
+        pipe.free_idle_chunk(ClientId::MAX);
         assert_eq!(arena.bytes_in_use(), 0);
     }
     pipe.unshare_writing();
@@ -266,7 +266,7 @@ fn a_reader_with_an_wake_threshold_is_woken_midway_only_for_enough_and_always_at
         assert_ne!(word.load(ordering), value);
         has_changed
     };
-    let midway = |readable| move || endpoint.signal_midway(|| readable, |_| false);
+    let midway = |readable| move || endpoint.signal_partial(|| readable, |_| false);
     assert!(!is_woken(&[256 << 10], &midway(255 << 10)) && is_woken(&[256 << 10], &midway(256 << 10)));
     assert!(is_woken(&[0, 256 << 10], &midway(1)) && is_woken(&[256 << 10, 0], &midway(1)));
 }

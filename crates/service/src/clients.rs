@@ -277,7 +277,7 @@ impl Service {
         let mut work = if queues.context.mailbox.has_request() { Work::Mail } else { Work::Done };
         for _ in 0..commands {
             match queues.commands.pop(&queues.context.commands)? {
-                Some(Command::Mail) => work = Work::Mail,
+                Some(Command::RequestPending) => work = Work::Mail,
                 Some(command) => paths.handle_command(id, command)?,
                 None => break,
             }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use rustix::process::geteuid;
-use tasio_control::rendezvous::{self, Peer, SOCKET_VARIABLE};
+use tasio_control::discovery::{self, Credentials, SOCKET_VARIABLE};
 
 use crate::Error;
 
@@ -65,7 +65,7 @@ impl Drop for Lease {
 /// Makes the directories of the default sockets. Any other is the user's to make.
 fn make_directory(socket: &Path) -> io::Result<()> {
     let Some(directory) = socket.parent() else { return Ok(()) };
-    if directory != rendezvous::user_directory() && socket != Path::new(rendezvous::SYSTEM_SOCKET) {
+    if directory != discovery::user_directory() && socket != Path::new(discovery::SYSTEM_SOCKET) {
         return Ok(());
     }
     make_own_directory(directory)
@@ -111,7 +111,7 @@ impl Doorway {
             Ok(socket)
         };
         let socket = listen().map_err(|error| failure(path, error))?;
-        Ok(Self { namespace: rendezvous::namespace_of(socket.as_fd()), socket, lease: Some(lease) })
+        Ok(Self { namespace: discovery::namespace_of(socket.as_fd()), socket, lease: Some(lease) })
     }
 
     /// The cookie of the network namespace that the service serves.
@@ -123,7 +123,7 @@ impl Doorway {
     pub(crate) fn accept(&self) -> Result<(OwnedFd, u32), Errno> {
         loop {
             let socket = net::accept_with(&self.socket, FLAGS)?;
-            let user = Peer::of(socket.as_fd())?.user;
+            let user = Credentials::of(socket.as_fd())?.user;
             if geteuid().is_root() || user == geteuid().as_raw() || user == 0 {
                 return Ok((socket, user));
             }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, ipproto, sockopt};
-use tasio_control::rendezvous::namespace_of;
+use tasio_control::discovery::namespace_of;
 use tasio_slowpath::ListenRequest;
 
 /// Linux's numbers for TCP's states.

@@ -22,7 +22,7 @@ type Sent = Result<(), Errno>;
 fn receive(client: &mut Client) -> Result<(Request, Passed), Errno> {
     admit_message(client.user.account.user)?;
     let mut passed = Passed::none(client.user.account.clone());
-    let (request, sender) = control::receive_all(client.socket.as_fd(), |fd| passed.add(fd))?;
+    let (request, sender) = control::receive_untrusted(client.socket.as_fd(), |fd| passed.add(fd))?;
     client.pid = client.pid.or(sender.and_then(|sender| sender.pid));
     client.asker = sender.map(|sender| sender.user);
     Ok((request.ok_or(Errno::PROTO)?, passed))

@@ -38,7 +38,7 @@ const OFFLOADS: &str = "a peer sends frames with unfinished checksums or uncut s
     (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)";
 
 impl Service {
-    fn queue_counters(&self) -> impl Iterator<Item = tasio_nic::Counters> {
+    fn queue_counters(&self) -> impl Iterator<Item = tasio_nic::DeviceCounters> {
         let others = self.threads.iter().flat_map(|threads| threads.counters());
         self.device.iter().map(|device| device.counters()).chain(others)
     }

@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use foldhash::HashMap;
-use tasio_queues::{Change, ClientId, ReadySet, Shared, WaiterId, Watch, doorbell};
+use tasio_control::doorbell;
+use tasio_queues::{Change, ClientId, ReadySet, Shared, WaiterId, Watch};
 use tasio_slowpath::Bells;
 
 struct Waiter {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_wire::{ETHERNET_HEADER_LEN, Ecn, Flags, Headers, Options, Packet, parse};
+use tasio_wire::{ETHERNET_HEADER_LEN, Ecn, Flags, Headers, Packet, TcpOptions, parse};
 
 use crate::Random;
 
@@ -80,7 +80,7 @@ impl Cable {
         if self.strips_options {
             rewrite(frame, |headers| {
                 if headers.flags.contains(Flags::SYN) {
-                    headers.options = Options { mss: headers.options.mss, ..Options::default() };
+                    headers.options = TcpOptions { mss: headers.options.mss, ..TcpOptions::default() };
                 }
             });
         }

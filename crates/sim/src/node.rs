@@ -6,10 +6,10 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio_fastpath::{BURST, FrameQueue, FrameSink, Instant, Port};
+use tasio_fastpath::{BURST, FrameQueue, FrameSink, Instant, Medium};
 use tasio_queues::control::Refusal;
 use tasio_queues::{
-    AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Setting, Shared, State,
+    AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Shared, SocketOption, State,
 };
 use tasio_slowpath::{Config, Inventory, LOOPBACK_MTU, ListenRequest, OwnedAddress, SlowPath};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
@@ -170,14 +170,16 @@ impl Node {
     /// Sends what can be sent now, until `most` frames wait for the wire.
     pub(crate) fn fill(&mut self, most: usize) {
         let most = if self.threads.is_some() { 0 } else { most };
-        while self.paths.wants_to_transmit(Port::Wire) && self.sent.len() < most
-            || self.paths.wants_to_transmit(Port::Loopback)
+        while self.paths.wants_to_transmit(Medium::Wire) && self.sent.len() < most
+            || self.paths.wants_to_transmit(Medium::Loopback)
         {
-            self.paths.poll_transmit(Port::Loopback, &mut self.loopback);
-            self.paths.handle_frames(&self.loopback.iter().collect::<Vec<_>>(), Port::Loopback);
+            self.paths.poll_transmit(Medium::Loopback, &mut self.loopback);
+            self.paths.handle_frames(&self.loopback.iter().collect::<Vec<_>>(), Medium::Loopback);
             self.loopback.clear();
-            self.paths
-                .poll_transmit(Port::Wire, &mut Ring { frames: &mut self.sent, most, next: &mut self.frame });
+            self.paths.poll_transmit(
+                Medium::Wire,
+                &mut Ring { frames: &mut self.sent, most, next: &mut self.frame },
+            );
         }
         if let Some(threads) = &mut self.threads {
             threads.run(&mut self.paths, self.now, &mut self.sent);
@@ -191,7 +193,7 @@ impl Node {
             return self.flush();
         }
         for burst in frames.chunks(BURST) {
-            self.paths.handle_frames(&burst.iter().map(Vec::as_slice).collect::<Vec<_>>(), Port::Wire);
+            self.paths.handle_frames(&burst.iter().map(Vec::as_slice).collect::<Vec<_>>(), Medium::Wire);
         }
     }
 
@@ -280,7 +282,7 @@ impl Node {
     }
 
     /// Sets an option.
-    pub fn set(&mut self, socket: &Socket, setting: Setting, value: u64) {
+    pub fn set(&mut self, socket: &Socket, setting: SocketOption, value: u64) {
         socket.end.endpoint().options.set(setting, Some(value));
         socket.end.apply_buffer_sizes();
         self.command(socket.client, Command::OptionsChanged(socket.handle));
@@ -304,7 +306,7 @@ impl Node {
         let mut data = vec![0; most.min(pipe.readable() as usize)];
         pipe.read(&mut start.clone(), &mut data).unwrap();
         pipe.release(&mut start, data.len().try_into().unwrap()).unwrap();
-        if pipe.claim_room(start) {
+        if pipe.should_wake_writer(start) {
             self.paths.handle_kick(socket.client, socket.handle, Change::WRITABLE);
         }
         data

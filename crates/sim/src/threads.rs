@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, Instant, Port};
+use tasio_fastpath::{BURST, Instant, Medium};
 use tasio_slowpath::{Config, Core, Parcel, SlowPath};
 use tasio_wire::{ETHERNET_HEADER_LEN, FlowGroup};
 
@@ -126,7 +126,7 @@ impl Threads {
             Some(core) => thread.deadline(core.poll_deadline(), core.wants_to_transmit() || core.has_mail()),
             None => {
                 let has_mail = paths.wants_to_steer() || (1..self.all.len()).any(|to| paths.has_mail(to));
-                thread.deadline(paths.poll_deadline(), has_mail || paths.wants_to_transmit(Port::Wire))
+                thread.deadline(paths.poll_deadline(), has_mail || paths.wants_to_transmit(Medium::Wire))
             }
         }
     }
@@ -182,9 +182,9 @@ impl Threads {
         self.table =
             paths.poll_steering().filter(|_| self.hardware.queues == Queues::Steered).unwrap_or(self.table);
         let received =
-            thread.take_burst(paths.is_congested(), |burst| paths.handle_frames(burst, Port::Wire));
+            thread.take_burst(paths.is_congested(), |burst| paths.handle_frames(burst, Medium::Wire));
         paths.poll_transmit(
-            Port::Wire,
+            Medium::Wire,
             &mut Ring { frames: &mut output.frames, most: BURST, next: &mut self.frame },
         );
         paths.handle_queue(received, thread.capacity, || {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use tasio_fastpath::Instant;
-use tasio_queues::{Handle, Setting};
+use tasio_queues::{Handle, SocketOption};
 use tasio_slowpath::Config;
 use tasio_wire::Mac;
 
@@ -70,7 +70,7 @@ impl Traffic {
         let from = 1 + index % (self.network.nodes.len() - 1);
         let socket = self.network.nodes[from].connect(ALICE, address(0)).unwrap();
         if let Some(bytes) = self.send_buffer {
-            self.network.nodes[from].set(&socket, Setting::SendBuffer, bytes);
+            self.network.nodes[from].set(&socket, SocketOption::SendBuffer, bytes);
         }
         socket.watch();
         self.unaccepted.insert(socket.end.endpoint().addresses().0, index);

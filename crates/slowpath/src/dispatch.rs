@@ -1,6 +1,6 @@
 //! The way in for frames and the time, and the way out for frames.
 
-use tasio_fastpath::{FrameSink, Instant, Port};
+use tasio_fastpath::{FrameSink, Instant, Medium};
 use tasio_wire::{Packet, parse};
 
 use crate::flows::TIMERS_PER_TURN;
@@ -45,20 +45,20 @@ impl<H: Host> SlowPath<H> {
     }
 
     /// Handles up to a burst of received frames.
-    pub fn handle_frames(&mut self, frames: &[&[u8]], port: Port) {
+    pub fn handle_frames(&mut self, frames: &[&[u8]], port: Medium) {
         self.take_frames(frames, port);
         self.hear_first_core();
     }
 
-    pub(crate) fn take_frames(&mut self, frames: &[&[u8]], port: Port) {
-        let own = if port == Port::Wire { self.keep_own(frames) } else { None };
+    pub(crate) fn take_frames(&mut self, frames: &[&[u8]], port: Medium) {
+        let own = if port == Medium::Wire { self.keep_own(frames) } else { None };
         for frame in self.core.flows.handle_burst(own.as_deref().unwrap_or(frames), port, &mut self.host) {
             self.handle_exception(frame, port);
         }
     }
 
     /// A frame that needs more than a fast path.
-    pub(crate) fn handle_exception(&mut self, frame: &[u8], port: Port) {
+    pub(crate) fn handle_exception(&mut self, frame: &[u8], port: Medium) {
         self.take_reports();
         match parse(frame) {
             Ok(Packet::Tcp(segment)) if self.core.flows.handle_segment(&segment, port) => {}
@@ -73,10 +73,10 @@ impl<H: Host> SlowPath<H> {
 
     /// Writes the next frames for `port` into `sink`, and says how many.
     #[inline]
-    pub fn poll_transmit(&mut self, port: Port, sink: &mut impl FrameSink) -> usize {
+    pub fn poll_transmit(&mut self, port: Medium, sink: &mut impl FrameSink) -> usize {
         let sent = match port {
-            Port::Wire => self.core.poll_transmit(sink, &mut self.host),
-            Port::Loopback => self.core.flows.poll_transmit(port, sink, &mut self.host),
+            Medium::Wire => self.core.poll_transmit(sink, &mut self.host),
+            Medium::Loopback => self.core.flows.poll_transmit(port, sink, &mut self.host),
         };
         self.take_reports();
         sent
@@ -84,10 +84,10 @@ impl<H: Host> SlowPath<H> {
 
     /// Whether anything waits to be sent on `port`.
     #[inline]
-    pub fn wants_to_transmit(&self, port: Port) -> bool {
+    pub fn wants_to_transmit(&self, port: Medium) -> bool {
         match port {
-            Port::Wire => self.core.wants_to_transmit(),
-            Port::Loopback => self.core.flows.wants_to_transmit(port),
+            Medium::Wire => self.core.wants_to_transmit(),
+            Medium::Loopback => self.core.flows.wants_to_transmit(port),
         }
     }
 }

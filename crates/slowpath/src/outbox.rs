@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tasio_fastpath::{BURST, FrameSink, Port};
+use tasio_fastpath::{BURST, FrameSink, Medium};
 use tasio_wire::Headers;
 
 /// Beyond this, frames are dropped as a full queue in the network would drop them.
@@ -18,7 +18,7 @@ pub(crate) enum Outgoing {
 pub(crate) struct Outbox([VecDeque<Outgoing>; 2]);
 
 impl Outbox {
-    pub(crate) fn push(&mut self, port: Port, outgoing: Outgoing) {
+    pub(crate) fn push(&mut self, port: Medium, outgoing: Outgoing) {
         let queue = &mut self.0[port as usize];
         if queue.len() < MAX_WAITING {
             queue.push_back(outgoing);
@@ -26,13 +26,13 @@ impl Outbox {
     }
 
     #[inline]
-    pub(crate) fn is_empty(&self, port: Port) -> bool {
+    pub(crate) fn is_empty(&self, port: Medium) -> bool {
         self.0[port as usize].is_empty()
     }
 
     /// Sends up to a burst, and says how many frames that was.
     #[inline]
-    pub(crate) fn drain(&mut self, port: Port, sink: &mut impl FrameSink) -> usize {
+    pub(crate) fn drain(&mut self, port: Medium, sink: &mut impl FrameSink) -> usize {
         let (queue, mut sent) = (&mut self.0[port as usize], 0);
         while sent < BURST
             && let Some(outgoing) = queue.front()

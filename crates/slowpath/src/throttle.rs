@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::{Instant, Port};
+use tasio_fastpath::{Instant, Medium};
 
 use crate::tcp::keyed_hash;
 use crate::{Host, SlowPath};
@@ -43,9 +43,9 @@ impl Throttle {
 impl<H: Host> SlowPath<H> {
     /// Whether a segment that belongs to no connection may be answered. That budget has to be
     /// shared, so its size is a new secret in each period, and no count shows what others took.
-    pub(crate) fn allows_reset(&mut self, port: Port) -> bool {
+    pub(crate) fn allows_reset(&mut self, port: Medium) -> bool {
         let budget =
             || MIN_RESETS + keyed_hash(&self.config.secret, ("resets", self.now.0)) % (2 * MIN_RESETS);
-        port == Port::Loopback || self.resets.spend(self.now, RESET_PERIOD, budget)
+        port == Medium::Loopback || self.resets.spend(self.now, RESET_PERIOD, budget)
     }
 }

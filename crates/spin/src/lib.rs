@@ -72,7 +72,7 @@ impl Spinner {
     #[inline]
     pub fn turn(&mut self, spin: &mut Spin, handoff: Option<&CpuHandoff>) -> bool {
         if !self.may_spin(spin) {
-            handoff.inspect(|handoff| _ = handoff.pass_back());
+            handoff.inspect(|handoff| _ = handoff.wake_service());
             return false;
         }
         if self.shares_cpu || spin.now - spin.yielded >= YIELD_GAP {
@@ -100,7 +100,7 @@ impl Spinner {
         if handoff.is_service_here() && self.ban.is_none_or(|(until, _)| now >= until) {
             self.hand_over(&mut Spin::new(now), Some((handoff, true)));
         } else {
-            handoff.pass_back();
+            handoff.wake_service();
         }
     }
 
@@ -121,7 +121,7 @@ impl Spinner {
         match handoff {
             // A thread that wakes mostly takes the CPU at once, and the next turn sees to it if not.
             Some((handoff, is_busy)) => handoff.while_yielding(is_busy, || {
-                if !handoff.pass_back() {
+                if !handoff.wake_service() {
                     sched_yield();
                 }
             }),

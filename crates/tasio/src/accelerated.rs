@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{Shutdown, SocketAddr};
 use std::sync::atomic::AtomicU32;
 
-use tasio_client::{Connection, Errno, Reading};
+use tasio_client::{Connection, Errno, ReadMode};
 use tasio_queues::Bytes;
 
 use crate::{pace, transport};
@@ -27,7 +27,7 @@ impl Accelerated {
     }
 
     #[inline]
-    pub(crate) fn read(&self, buffer: &mut [u8], reading: Reading) -> Result<usize, Errno> {
+    pub(crate) fn read(&self, buffer: &mut [u8], reading: ReadMode) -> Result<usize, Errno> {
         let mut done = 0;
         self.connection.receive(buffer.len(), reading, |run| {
             done += self.connection.deliver(run, &mut buffer[done..]);
@@ -42,7 +42,7 @@ impl Accelerated {
             return Ok(0);
         }
         let (mut index, mut offset) = (0, 0);
-        self.connection.receive(room, Reading::Take, |run| {
+        self.connection.receive(room, ReadMode::Take, |run| {
             let mut rest = run;
             while !rest.is_empty() {
                 let count = self.connection.deliver(rest, &mut buffers[index][offset..]);

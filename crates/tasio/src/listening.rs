@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use rustix::net::{self, SocketFlags, sockopt};
 use tasio_client::{Declined, Errno, Listener, lock};
-use tasio_queues::{Options, Setting};
+use tasio_queues::{SocketOption, SocketOptions};
 
 use crate::error::unless_blocked;
 use crate::service;
@@ -26,7 +26,7 @@ pub(crate) struct Listening {
     kernel: TcpListener,
     ipv6: bool,
     /// What its connections inherit.
-    options: Options,
+    options: SocketOptions,
     twin: Mutex<Twin>,
     withdrawn: AtomicBool,
     accepts: AtomicU32,
@@ -62,7 +62,7 @@ impl Listening {
             bound => bound?,
         }
         net::listen(&socket, BACKLOG)?;
-        Self::with_options(socket.into(), Options::default())
+        Self::with_options(socket.into(), SocketOptions::default())
     }
 
     /// Takes over a socket that listens already, and stops it from blocking.
@@ -78,7 +78,7 @@ impl Listening {
         Self::with_options(kernel, options)
     }
 
-    fn with_options(kernel: TcpListener, options: Options) -> io::Result<Self> {
+    fn with_options(kernel: TcpListener, options: SocketOptions) -> io::Result<Self> {
         let listening = Self {
             ipv6: kernel.local_addr()?.is_ipv6(),
             kernel,
@@ -199,14 +199,14 @@ fn attend(twin: &Listener, attended: bool) {
     }
 }
 
-fn inheritable_options(socket: &TcpListener) -> io::Result<Options> {
-    let options = Options::default();
-    options.set(Setting::NoDelay, Some(sockopt::tcp_nodelay(socket)?.into()));
-    options.set(Setting::Linger, sockopt::socket_linger(socket)?.map(|time| time.as_secs()));
-    options.set(Setting::UserTimeout, Some(sockopt::tcp_user_timeout(socket)?.into()));
-    options.set(Setting::KeepAlive, Some(sockopt::socket_keepalive(socket)?.into()));
-    options.set(Setting::KeepIdle, Some(sockopt::tcp_keepidle(socket)?.as_secs()));
-    options.set(Setting::KeepInterval, Some(sockopt::tcp_keepintvl(socket)?.as_secs()));
-    options.set(Setting::KeepCount, Some(sockopt::tcp_keepcnt(socket)?.into()));
+fn inheritable_options(socket: &TcpListener) -> io::Result<SocketOptions> {
+    let options = SocketOptions::default();
+    options.set(SocketOption::NoDelay, Some(sockopt::tcp_nodelay(socket)?.into()));
+    options.set(SocketOption::Linger, sockopt::socket_linger(socket)?.map(|time| time.as_secs()));
+    options.set(SocketOption::UserTimeout, Some(sockopt::tcp_user_timeout(socket)?.into()));
+    options.set(SocketOption::KeepAlive, Some(sockopt::socket_keepalive(socket)?.into()));
+    options.set(SocketOption::KeepIdle, Some(sockopt::tcp_keepidle(socket)?.as_secs()));
+    options.set(SocketOption::KeepInterval, Some(sockopt::tcp_keepintvl(socket)?.as_secs()));
+    options.set(SocketOption::KeepCount, Some(sockopt::tcp_keepcnt(socket)?.into()));
     Ok(options)
 }

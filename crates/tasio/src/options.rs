@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use socket2::{SockRef, TcpKeepalive};
 use tasio_client::Errno;
-use tasio_queues::Setting;
+use tasio_queues::SocketOption;
 
 use crate::accelerated::{Accelerated, DEFAULT_TTL};
 
@@ -55,14 +55,14 @@ impl Socket<'_> {
 
     pub(crate) fn nodelay(&self) -> io::Result<bool> {
         match self {
-            Self::Accelerated(stream) => Ok(stream.get(Setting::NoDelay).is_some_and(|on| on != 0)),
+            Self::Accelerated(stream) => Ok(stream.get(SocketOption::NoDelay).is_some_and(|on| on != 0)),
             Self::Kernel(socket) => socket.tcp_nodelay(),
         }
     }
 
     pub(crate) fn set_nodelay(&self, on: bool) -> io::Result<()> {
         match self {
-            Self::Accelerated(stream) => stream.set(Setting::NoDelay, Some(on.into())),
+            Self::Accelerated(stream) => stream.set(SocketOption::NoDelay, Some(on.into())),
             Self::Kernel(socket) => socket.set_tcp_nodelay(on)?,
         }
         Ok(())
@@ -88,14 +88,14 @@ impl Socket<'_> {
 
     pub(crate) fn linger(&self) -> io::Result<Option<Duration>> {
         match self {
-            Self::Accelerated(stream) => Ok(stream.get(Setting::Linger).map(Duration::from_secs)),
+            Self::Accelerated(stream) => Ok(stream.get(SocketOption::Linger).map(Duration::from_secs)),
             Self::Kernel(socket) => socket.linger(),
         }
     }
 
     pub(crate) fn set_linger(&self, time: Option<Duration>) -> io::Result<()> {
         match self {
-            Self::Accelerated(stream) => stream.set(Setting::Linger, time.map(|time| time.as_secs())),
+            Self::Accelerated(stream) => stream.set(SocketOption::Linger, time.map(|time| time.as_secs())),
             Self::Kernel(socket) => socket.set_linger(time)?,
         }
         Ok(())
@@ -107,8 +107,8 @@ impl Socket<'_> {
         }
         match (self, idle) {
             (Self::Accelerated(stream), _) => {
-                stream.set(Setting::KeepIdle, idle.map(|idle| idle.as_secs()));
-                stream.set(Setting::KeepAlive, Some(idle.is_some().into()));
+                stream.set(SocketOption::KeepIdle, idle.map(|idle| idle.as_secs()));
+                stream.set(SocketOption::KeepAlive, Some(idle.is_some().into()));
                 Ok(())
             }
             (Self::Kernel(socket), Some(idle)) => {
@@ -120,11 +120,11 @@ impl Socket<'_> {
 }
 
 impl Accelerated {
-    fn get(&self, setting: Setting) -> Option<u64> {
+    fn get(&self, setting: SocketOption) -> Option<u64> {
         self.connection.endpoint().options.get(setting)
     }
 
-    fn set(&self, setting: Setting, value: Option<u64>) {
+    fn set(&self, setting: SocketOption, value: Option<u64>) {
         if !self.connection.is_lost() {
             self.connection.endpoint().options.set(setting, value);
             self.connection.apply(setting);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 use tasio_client::{Attachment, Errno, Housekeeping, Kept, Session, around_forks, lock};
-use tasio_control::rendezvous;
+use tasio_control::discovery;
 
 /// The longest sleep of a thread that must notice a service coming or going.
 pub(crate) const TICK: Duration = Duration::from_millis(500);
@@ -20,11 +20,11 @@ const MIN_ADDRESS_SPACE: u64 = 1 << 40;
 
 enum Link {
     /// With the time of the next try.
-    Detached(Option<Instant>),
+    DetachedFlow(Option<Instant>),
     Open(Arc<Session>),
 }
 
-static LINK: Mutex<Link> = Mutex::new(Link::Detached(None));
+static LINK: Mutex<Link> = Mutex::new(Link::DetachedFlow(None));
 
 static FOLLOWS_FORKS: LazyLock<bool> = LazyLock::new(|| around_forks(before_fork, in_parent, in_child));
 
@@ -72,7 +72,7 @@ fn open() -> Option<Arc<Session>> {
     if getrlimit(Resource::As).current.is_some_and(|limit| limit < MIN_ADDRESS_SPACE) {
         return None;
     }
-    Session::open(Attachment::new(&rendezvous::candidates(), &InPlainSight)?)
+    Session::open(Attachment::new(&discovery::candidates(), &InPlainSight)?)
 }
 
 thread_local! {
@@ -103,13 +103,13 @@ pub(crate) fn session() -> Option<Arc<Session>> {
     let mut link = lock(&LINK);
     match &*link {
         Link::Open(session) if session.check_alive() => return Some(session.clone()),
-        Link::Detached(Some(next_try)) if Instant::now() < *next_try => return None,
+        Link::DetachedFlow(Some(next_try)) if Instant::now() < *next_try => return None,
         _ => {}
     }
     let (began, session) = (Instant::now(), open());
     // A service that is stopped makes each try slow, so tries are spaced by what they cost.
     let pause = if began.elapsed() < TICK { RETRY } else { 30 * began.elapsed() };
-    *link = session.clone().map_or(Link::Detached(Some(Instant::now() + pause)), Link::Open);
+    *link = session.clone().map_or(Link::DetachedFlow(Some(Instant::now() + pause)), Link::Open);
     session
 }
 

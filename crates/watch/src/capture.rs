@@ -17,7 +17,7 @@ use pcap_file::pcapng::blocks::interface_description::{
 use pcap_file::pcapng::{PcapNgWriteError, PcapNgWriter};
 use tasio_control::{self as control, ReplyTimeout};
 use tasio_queues::ABI_VERSION;
-use tasio_queues::capture::{Filter, Record, Way};
+use tasio_queues::capture::{Filter, FrameDirection, FrameHeader};
 use tasio_queues::control::{Reply, Request};
 use tasio_service::Error;
 use zerocopy::IntoBytes;
@@ -131,8 +131,8 @@ impl Capture {
     }
 
     /// Gives nothing at the end. What has been written is flushed before any wait, for a live reader.
-    fn next(&mut self, frame: &mut Vec<u8>) -> io::Result<Option<Record>> {
-        let mut record = Record::default();
+    fn next(&mut self, frame: &mut Vec<u8>) -> io::Result<Option<FrameHeader>> {
+        let mut record = FrameHeader::default();
         if self.records.buffer().is_empty() {
             self.output.get_mut().flush()?;
         }
@@ -141,11 +141,14 @@ impl Capture {
         Ok((has_head && self.records.read_exact(frame).is_ok()).then_some(record))
     }
 
-    fn write(&mut self, record: &Record, frame: &[u8], missed: u64) -> io::Result<()> {
-        let direction =
-            EnhancedPacketOption::Flags(if record.way == Way::Out as u32 { OUTBOUND } else { INBOUND });
+    fn write(&mut self, record: &FrameHeader, frame: &[u8], missed: u64) -> io::Result<()> {
+        let direction = EnhancedPacketOption::Flags(if record.direction == FrameDirection::Out as u32 {
+            OUTBOUND
+        } else {
+            INBOUND
+        });
         let packet = EnhancedPacketBlock {
-            interface_id: (record.way == Way::Loopback as u32).into(),
+            interface_id: (record.direction == FrameDirection::Loopback as u32).into(),
             timestamp: Duration::from_nanos(record.time),
             original_len: record.len,
             data: frame.into(),

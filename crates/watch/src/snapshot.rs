@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use tasio_control::rendezvous::{self, Peer};
+use tasio_control::discovery::{self, Credentials};
 use tasio_control::{self as control, ReplyTimeout};
 use tasio_queues::control::{Reply, Request};
 use tasio_service::Error;
@@ -124,13 +124,13 @@ pub struct Observer {
 impl Observer {
     /// Finds the service that a program would use. It never starts one.
     pub fn find() -> Result<Self, Error> {
-        Self::at(&rendezvous::candidates())
+        Self::at(&discovery::candidates())
     }
 
     pub(crate) fn at(paths: &[PathBuf]) -> Result<Self, Error> {
         let mut cause = ErrorKind::NotFound;
         for path in paths {
-            match rendezvous::connect(path) {
+            match discovery::connect(path) {
                 Ok(socket) => return Ok(Self { socket, path: path.clone() }),
                 Err(error) => cause = error.kind(),
             }
@@ -169,7 +169,7 @@ impl Observer {
     /// Whether the service, which gives this as its pid, numbers processes as the caller does. In another pid
     /// namespace its numbers are those of other processes.
     pub fn shares_pids(&self, service: &Value) -> bool {
-        Peer::of(self.socket.as_fd()).is_ok_and(|peer| peer.pid.is_some_and(|pid| *service == pid))
+        Credentials::of(self.socket.as_fd()).is_ok_and(|peer| peer.pid.is_some_and(|pid| *service == pid))
     }
 
     pub(crate) fn snapshot(&self) -> Result<Snapshot, Error> {

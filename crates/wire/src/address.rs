@@ -114,26 +114,26 @@ impl fmt::Display for Ip {
     Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
 #[repr(C)]
-pub struct Endpoint {
+pub struct IpEndpoint {
     /// The host.
     pub ip: Ip,
     /// The port, in host byte order.
     pub port: u16,
 }
 
-impl From<SocketAddr> for Endpoint {
+impl From<SocketAddr> for IpEndpoint {
     fn from(address: SocketAddr) -> Self {
         Self { ip: address.ip().into(), port: address.port() }
     }
 }
 
-impl From<Endpoint> for SocketAddr {
-    fn from(endpoint: Endpoint) -> Self {
+impl From<IpEndpoint> for SocketAddr {
+    fn from(endpoint: IpEndpoint) -> Self {
         Self::new(endpoint.ip.into(), endpoint.port)
     }
 }
 
-impl fmt::Display for Endpoint {
+impl fmt::Display for IpEndpoint {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         SocketAddr::from(*self).fmt(out)
     }
@@ -146,9 +146,9 @@ impl fmt::Display for Endpoint {
 #[repr(C)]
 pub struct FourTuple {
     /// This host's end.
-    pub local: Endpoint,
+    pub local: IpEndpoint,
     /// The peer's end, in the same address family.
-    pub remote: Endpoint,
+    pub remote: IpEndpoint,
 }
 
 impl FourTuple {
@@ -180,4 +180,4 @@ macro_rules! debug_as_display {
         }
     )*};
 }
-debug_as_display!(Mac, Ip, Endpoint, FourTuple);
+debug_as_display!(Mac, Ip, IpEndpoint, FourTuple);

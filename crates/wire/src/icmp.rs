@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::checksum::Sum;
 use crate::ethernet::{put, take};
 use crate::ip::{self, Datagram, Envelope, ICMP, ICMPV6, Ipv4Header, Ipv6Header};
-use crate::{Ecn, Endpoint, FourTuple, Ip, Mac, Malformed, Packet, Seq};
+use crate::{Ecn, FourTuple, Ip, IpEndpoint, Mac, Malformed, Packet, Seq};
 
 const ECHO_REQUEST: u8 = 8;
 const ECHO_REPLY: u8 = 0;
@@ -135,8 +135,8 @@ fn parse_error(envelope: &Envelope, header: &IcmpHeader, quote: &[u8]) -> Option
     };
     let (tcp, _) = take::<QuotedTcp>(segment).ok()?;
     let tuple = FourTuple {
-        local: Endpoint { ip: source, port: tcp.source_port.get() },
-        remote: Endpoint { ip: destination, port: tcp.destination_port.get() },
+        local: IpEndpoint { ip: source, port: tcp.source_port.get() },
+        remote: IpEndpoint { ip: destination, port: tcp.destination_port.get() },
     };
     // An error goes back to the sender of the packet that it quotes.
     (source == envelope.local).then_some(IcmpError { kind, tuple, seq: Seq(tcp.seq.get()) })

@@ -77,7 +77,7 @@ impl FromIterator<SackBlock> for SackBlocks {
 
 /// The options that tasio understands. Others are skipped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Options {
+pub struct TcpOptions {
     /// The largest payload that the sender takes.
     pub mss: Option<u16>,
     /// The shift of the sender's window; at most 14 when parsed.
@@ -90,7 +90,7 @@ pub struct Options {
     pub sack: SackBlocks,
 }
 
-impl Options {
+impl TcpOptions {
     /// The length of the options once emitted: a multiple of 4, and at most 40.
     #[inline(always)]
     pub fn size(&self) -> usize {

@@ -6,11 +6,11 @@ use zerocopy::network_endian::U16;
 
 use crate::ethernet::{self, EthernetHeader, view};
 use crate::ip::{self, Ipv4Header, Ipv6Header};
-use crate::{Endpoint, FourTuple, Ip};
+use crate::{FourTuple, Ip, IpEndpoint};
 
 /// An IP packet's names, with its destination as the local end. The ports are zero unless a TCP header
 /// follows the IP header directly.
-pub fn peek_names(frame: &[u8]) -> Option<FourTuple> {
+pub fn peek_tuple(frame: &[u8]) -> Option<FourTuple> {
     let (link, packet) = view::<EthernetHeader>(frame).ok()?;
     let (source, destination, protocol, payload): (Ip, Ip, _, _) = match link.ether_type.get() {
         ethernet::IPV4 => {
@@ -27,7 +27,7 @@ pub fn peek_names(frame: &[u8]) -> Option<FourTuple> {
     let ports = view::<[U16; 2]>(payload).ok().filter(|_| protocol == ip::TCP);
     let [from, to] = ports.map_or([0; 2], |(ports, _)| ports.map(U16::get));
     Some(FourTuple {
-        local: Endpoint { ip: destination, port: to },
-        remote: Endpoint { ip: source, port: from },
+        local: IpEndpoint { ip: destination, port: to },
+        remote: IpEndpoint { ip: source, port: from },
     })
 }

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::checksum::{PayloadSum, Sum};
 use crate::ethernet::{put, view};
 use crate::ip::{self, Datagram, Envelope};
-use crate::{Ecn, Endpoint, FourTuple, Mac, Malformed, Options, Seq};
+use crate::{Ecn, FourTuple, IpEndpoint, Mac, Malformed, Seq, TcpOptions};
 
 bitflags::bitflags! {
     /// A segment's control bits.
@@ -65,7 +65,7 @@ pub struct Headers {
     /// The window field, before scaling.
     pub window: u16,
     /// The options.
-    pub options: Options,
+    pub options: TcpOptions,
 }
 
 /// A received segment whose checksums are right.
@@ -182,15 +182,15 @@ pub(crate) fn parse<'a>(datagram: &Datagram<'a>) -> Result<Segment<'a>, Malforme
         local_mac: envelope.local_mac,
         remote_mac: envelope.remote_mac,
         tuple: FourTuple {
-            local: Endpoint { ip: envelope.local, port: header.destination_port.get() },
-            remote: Endpoint { ip: envelope.remote, port: header.source_port.get() },
+            local: IpEndpoint { ip: envelope.local, port: header.destination_port.get() },
+            remote: IpEndpoint { ip: envelope.remote, port: header.source_port.get() },
         },
         ecn: envelope.ecn,
         seq: Seq(header.seq.get()),
         ack: Seq(header.ack.get()),
         flags: Flags::from_bits_retain(header.flags),
         window: header.window.get(),
-        options: Options::parse(options)?,
+        options: TcpOptions::parse(options)?,
     };
     Ok(Segment { headers, payload })
 }

@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use proptest::{collection, option};
 use tasio_wire::checksum::checksum;
 use tasio_wire::{
-    Ecn, Flags, FourTuple, Headers, Mac, Malformed, Options, Packet, SackBlock, Segment, Seq, Timestamps,
+    Ecn, Flags, FourTuple, Headers, Mac, Malformed, Packet, SackBlock, Segment, Seq, TcpOptions, Timestamps,
     parse,
 };
 
@@ -31,9 +31,9 @@ prop_compose! {
         ],
         timestamps: Option<(u32, u32)>,
         edges in prop_oneof![Just(vec![]), collection::vec(any::<(u32, u32)>(), 1..=4)],
-    ) -> Options {
+    ) -> TcpOptions {
         let timestamps = timestamps.map(|(value, echo)| Timestamps { value, echo });
-        let mut options = Options { mss, window_scale, sack_permitted, timestamps, ..Options::default() };
+        let mut options = TcpOptions { mss, window_scale, sack_permitted, timestamps, ..TcpOptions::default() };
         let room = (36 - options.size()) / 8;
         let blocks = edges.into_iter().map(|(start, end)| SackBlock { start: Seq(start), end: Seq(end) });
         options.sack = blocks.take(room).collect();
@@ -72,7 +72,7 @@ fn received(sent: Headers) -> Headers {
 }
 
 /// The oracle's options, unpadded, in the order that tasio emits.
-fn oracle_options(options: &Options) -> Vec<TcpOptionElement> {
+fn oracle_options(options: &TcpOptions) -> Vec<TcpOptionElement> {
     let edges = |index| options.sack.get(index).map(|block: &SackBlock| (block.start.0, block.end.0));
     let all = [
         options.timestamps.map(|stamps| TcpOptionElement::Timestamp(stamps.value, stamps.echo)),
@@ -141,7 +141,7 @@ fn segment(frame: &[u8]) -> Segment<'_> {
     }
 }
 
-fn options_of(bytes: &[u8]) -> Result<Options, Malformed> {
+fn options_of(bytes: &[u8]) -> Result<TcpOptions, Malformed> {
     let frame = oracle_frame(&plain(), bytes, b"");
     parse(&frame).map(|_| segment(&frame).headers.options)
 }
@@ -299,7 +299,7 @@ fn an_ipv6_packet_cannot_pose_as_ipv4() {
 
 #[test]
 fn odd_options_are_skipped_clamped_or_refused() {
-    let scaled = Options { window_scale: Some(14), ..Options::default() };
+    let scaled = TcpOptions { window_scale: Some(14), ..TcpOptions::default() };
     assert_eq!(options_of(&[254, 4, 9, 9, 3, 3, 200, 0, 2, 0, 0, 0]), Ok(scaled));
     for bad in
         [&[254, 0, 0, 0][..], &[254, 1, 0, 0], &[254, 5, 0, 0], &[1, 1, 1, 2], &[2, 3, 0, 0], &[5, 2, 0, 0]]
@@ -311,7 +311,7 @@ fn odd_options_are_skipped_clamped_or_refused() {
 #[test]
 fn beside_timestamps_the_first_three_sack_blocks_are_sent() {
     let sack = (1..9).map(|n| SackBlock { start: Seq(n), end: Seq(n + 1) }).collect();
-    let options = Options { timestamps: Some(Timestamps::default()), sack, ..Options::default() };
+    let options = TcpOptions { timestamps: Some(Timestamps::default()), sack, ..TcpOptions::default() };
     let headers = Headers { options, ..plain_v6() };
     assert_eq!(headers.size(), Headers::MAX_SIZE);
     assert_eq!(*segment(&emit(&headers, b"")).headers.options.sack, sack[..3]);

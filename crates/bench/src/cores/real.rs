@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tasio_control::rendezvous::SOCKET_VARIABLE;
+use tasio_control::discovery::SOCKET_VARIABLE;
 use tasio_fastpath::FrameSink;
 use tasio_nic::{Device, Link};
 use tasio_rig::{Namespace, Process};

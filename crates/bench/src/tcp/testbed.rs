@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::Value;
-use tasio_control::rendezvous::SOCKET_VARIABLE;
+use tasio_control::discovery::SOCKET_VARIABLE;
 use tasio_rig::{Namespace, Process};
 use tempfile::TempDir;
 

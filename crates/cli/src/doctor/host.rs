@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
-use tasio_control::rendezvous;
+use tasio_control::discovery;
 use tasio_watch::Observer;
 
 use super::{Finding, fine, note, problem};
@@ -71,7 +71,7 @@ pub(super) fn service() -> (Vec<Finding>, Value) {
     };
     let place = service.path.display();
     let objection =
-        rendezvous::connect(&service.path).ok().and_then(|socket| autostart::check(socket.as_fd()).err());
+        discovery::connect(&service.path).ok().and_then(|socket| autostart::check(socket.as_fd()).err());
     let totals = match objection.map_or_else(|| service.totals().map_err(|_| "does not answer"), Err) {
         Ok(totals) => totals,
         Err(objection) => {

@@ -13,7 +13,7 @@ use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
     sockopt,
 };
-use tasio_control::{self as control, Descriptors, ReplyTimeout, rendezvous};
+use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
 use tasio_queues::control::{Refusal, Reply, Request};
 use tasio_queues::{ABI_VERSION, AcceptQueue, ArenaId, Context, Handle, Shared, WaiterId};
 
@@ -35,13 +35,13 @@ struct Bare(OwnedFd);
 
 impl Bare {
     fn attach(path: &Path) -> Self {
-        let socket = rendezvous::connect(path).unwrap();
+        let socket = discovery::connect(path).unwrap();
         let _ = control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]);
         Self(socket)
     }
 
     /// Gives nothing if the service has hung up.
-    fn call(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Option<(Reply, Descriptors)> {
+    fn call(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Option<(Reply, ReceivedFds)> {
         control::send(self.0.as_fd(), &request, fds).ok()?;
         control::await_reply(self.0.as_fd(), ReplyTimeout::Long).ok()
     }

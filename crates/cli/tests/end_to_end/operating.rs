@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
 
 use rustix::process::Signal;
-use tasio_control::{self as control, ReplyTimeout, rendezvous};
+use tasio_control::{self as control, ReplyTimeout, discovery};
 use tasio_queues::control::Request;
 
 use crate::rig::{Host, Launch, Network, PATIENCE, PYTHON, Process, TASIO_IP, eventually};
@@ -155,7 +155,7 @@ fn a_client_cannot_fill_the_log() {
     let mut host = Host::without_network();
     host.serve("");
     for _ in 0..200 {
-        let socket = rendezvous::connect(&host.path("tasio.sock")).unwrap();
+        let socket = discovery::connect(&host.path("tasio.sock")).unwrap();
         control::send(socket.as_fd(), &Request::Hello(0), &[]).unwrap();
         control::await_reply(socket.as_fd(), ReplyTimeout::Long).unwrap_err();
     }

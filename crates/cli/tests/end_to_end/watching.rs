@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tasio_control::{self as control, ReplyTimeout, rendezvous};
+use tasio_control::{self as control, ReplyTimeout, discovery};
 use tasio_queues::ABI_VERSION;
 use tasio_queues::control::Request;
 
@@ -84,7 +84,7 @@ fn a_user_sees_only_their_own_and_root_sees_all() {
 fn a_client_that_has_dropped_root_is_shown_what_its_new_user_may_see() {
     let Some(host) = Host::on(Stack::Spliced) else { return };
     let (_server, _holder) = (host.holder(None, "serve 7000"), host.holder(None, "hold 127.0.0.1 7000 1"));
-    let socket = rendezvous::connect(&host.path("tasio.sock")).unwrap();
+    let socket = discovery::connect(&host.path("tasio.sock")).unwrap();
     control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).unwrap();
     let ask = |user, request| {
         host.as_user(user, || control::send(socket.as_fd(), &request, &[]).unwrap());

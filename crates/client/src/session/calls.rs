@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rustix::event::Timespec;
 use rustix::thread::futex;
-use tasio_control::{Descriptors, ReplyTimeout};
+use tasio_control::{ReceivedFds, ReplyTimeout};
 use tasio_queues::Command;
 use tasio_queues::control::{Reply, Request};
 use tasio_spin::Spin;
@@ -23,8 +23,8 @@ impl Session {
         &self,
         request: &Request,
         fds: &[BorrowedFd<'_>],
-    ) -> Result<(Reply, Descriptors), Declined> {
-        self.call_in_turn(&self.take_turn()?, request, fds, || self.command(Command::Mail))
+    ) -> Result<(Reply, ReceivedFds), Declined> {
+        self.call_in_turn(&self.take_turn()?, request, fds, || self.command(Command::RequestPending))
     }
 
     pub(crate) fn take_turn(&self) -> Result<MutexGuard<'_, ()>, Declined> {
@@ -38,14 +38,14 @@ impl Session {
         request: &Request,
         fds: &[BorrowedFd<'_>],
         send_mail: impl FnOnce(),
-    ) -> Result<(Reply, Descriptors), Declined> {
+    ) -> Result<(Reply, ReceivedFds), Declined> {
         if matches!(request, Request::Fork { .. } | Request::Export(_) | Request::Adopt(_)) {
             crate::note_sharing();
         }
         let answer = if fds.is_empty() && matches!(request, Request::Connect(..) | Request::Prepare(..)) {
-            self.call_by_mailbox(request).map(|reply| (reply, Descriptors::default()))
+            self.call_by_mailbox(request).map(|reply| (reply, ReceivedFds::default()))
         } else {
-            self.handoff().pass_back();
+            self.handoff().wake_service();
             match self.attachment.send(request, fds) {
                 Err(Errno::BADF | Errno::TOOMANYREFS | Errno::NOMEM | Errno::NOBUFS) => {
                     return Err(EXHAUSTED);
@@ -78,7 +78,7 @@ impl Session {
         while naps < ReplyTimeout::Long as i64 * NAPS_PER_SECOND {
             let is_spinning = self.attachment.keeper.run_service() && self.check_alive()
                 || spinner.turn(&mut spin, Some(self.handoff()));
-            let parked = (!is_spinning).then(|| mailbox.parking.announce());
+            let parked = (!is_spinning).then(|| mailbox.wait_queue.announce());
             if let Some(answer) = mailbox.take_answer() {
                 spinner.finish(spin, Instant::now());
                 return answer.map_err(|_| Errno::PROTO);

@@ -1,6 +1,6 @@
 //! Reading a connection that other processes may be reading too.
 
-use tasio_queues::{Announcement, Bytes, Change, Corrupt, ReadScratch, Reading, SharedRead};
+use tasio_queues::{Announcement, Bytes, Change, Corrupt, ReadMode, ReadScratch, SharedRead};
 
 use super::{Backoff, SLEEPS_BEFORE_OVERTAKING, await_idle};
 use crate::transfer::clamp;
@@ -15,7 +15,7 @@ impl Connection {
     pub(crate) fn receive_shared(
         &self,
         most: usize,
-        reading: Reading,
+        reading: ReadMode,
         sink: &mut dyn FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
         let pipe = self.end.incoming();

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use tasio_queues::{Bytes, Change, Command, Cursor, Room, SharedWrite, State, Tail};
+use tasio_queues::{Bytes, Change, Command, Cursor, SharedWrite, State, Tail, WriteLimit};
 
 use super::{Backoff, SLEEPS_BEFORE_OVERTAKING, await_idle};
 use crate::transfer::clamp;
@@ -39,11 +39,16 @@ impl Connection {
                 has_run_dry = filled < run.len();
                 filled
             };
-            let attempt =
-                match self.attempt(wanted - sent, Room::Usual, SLEEPS_BEFORE_OVERTAKING, corked, watched) {
-                    Ok(Attempt::Revoked(bytes)) => self.resend(&bytes, corked),
-                    attempt => attempt,
-                };
+            let attempt = match self.attempt(
+                wanted - sent,
+                WriteLimit::Normal,
+                SLEEPS_BEFORE_OVERTAKING,
+                corked,
+                watched,
+            ) {
+                Ok(Attempt::Revoked(bytes)) => self.resend(&bytes, corked),
+                attempt => attempt,
+            };
             match attempt {
                 Ok(Attempt::Added(count)) => sent += count,
                 Ok(Attempt::Last(count)) => return Ok(sent + count),
@@ -72,7 +77,7 @@ impl Connection {
                 rest = &rest[count..];
                 count
             };
-            match self.attempt(bytes.len() - done, Room::Reserve, patience, corked, source) {
+            match self.attempt(bytes.len() - done, WriteLimit::Reserve, patience, corked, source) {
                 Ok(Attempt::Added(count)) => done += count,
                 Ok(Attempt::Last(count)) => return Ok(Attempt::Last(done + count)),
                 Ok(Attempt::NoRoom | Attempt::Starved) => backoff.pause(self.session()),
@@ -89,7 +94,7 @@ impl Connection {
     fn attempt(
         &self,
         wanted: usize,
-        room: Room,
+        room: WriteLimit,
         patience: u32,
         corked: bool,
         source: Source<'_>,

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
-use tasio_control::{self as control, rendezvous};
+use tasio_control::{self as control, discovery};
 use tasio_queues::control::{Reply, Request};
 use tasio_queues::{
     ABI_VERSION, AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, End, Handle, Place,
@@ -113,7 +113,7 @@ impl<'a> Intruder<'a> {
     }
 
     fn attach(&mut self, input: &mut Input<'_>) {
-        let socket = rendezvous::connect(self.path).expect("the service takes clients");
+        let socket = discovery::connect(self.path).expect("the service takes clients");
         trace!("a process attaches on {socket:?}");
         self.processes.push(Process { socket, queues: None });
         if !input.percent(10) {
@@ -245,7 +245,7 @@ impl<'a> Intruder<'a> {
                 self.handles += u32::from(accept_queue.claim(offer.ticket, queues.id));
                 Command::Accepted { handle: fresh, listener: handle, ticket: offer.ticket }
             }
-            _ => Command::Mail,
+            _ => Command::RequestPending,
         };
         trace!("{command:?}, and a kick");
         Change::all().tokens(handle).for_each(|token| queues.context.kicks.mark(token));

@@ -15,7 +15,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use tasio_control::{self as control, Descriptors, ReplyTimeout, rendezvous};
+use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
 use tasio_queues::control::{Reply, Request};
 use tasio_queues::{ABI_VERSION, AcceptQueue, Handle, Shared};
 use tasio_service::Config;
@@ -63,7 +63,7 @@ struct Client(OwnedFd);
 
 impl Client {
     fn attach(path: &Path) -> Self {
-        let socket = rendezvous::connect(path).expect("the service takes clients");
+        let socket = discovery::connect(path).expect("the service takes clients");
         control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).expect("the service listens");
         Self(socket)
     }
@@ -79,7 +79,7 @@ impl Client {
         (client, listener)
     }
 
-    fn ask(&self, request: Request, fds: &[BorrowedFd<'_>]) -> (Reply, Descriptors) {
+    fn ask(&self, request: Request, fds: &[BorrowedFd<'_>]) -> (Reply, ReceivedFds) {
         let sent = control::send(self.0.as_fd(), &request, fds);
         let answer = sent.and_then(|()| control::await_reply(self.0.as_fd(), ReplyTimeout::Long));
         answer.unwrap_or_else(|error| panic!("an honest client's {request:?} got no answer: {error}"))

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{NetSlice, SlicedPacket, TcpOptionElement, TcpSlice, TransportSlice};
 use tasio_wire::{
-    ETHERNET_HEADER_LEN, FourTuple, Headers, Malformed, Options, Packet, SackBlock, Segment, Seq, Timestamps,
-    parse,
+    ETHERNET_HEADER_LEN, FourTuple, Headers, Malformed, Packet, SackBlock, Segment, Seq, TcpOptions,
+    Timestamps, parse,
 };
 
 use crate::rig::{HERE, HERE_MAC};
@@ -100,8 +100,8 @@ fn compare(Segment { headers, payload }: &Segment<'_>, packet: &SlicedPacket<'_>
 }
 
 /// etherparse gives up at an option that it does not know.
-fn options(tcp: &TcpSlice<'_>) -> Option<Options> {
-    let mut options = Options::default();
+fn options(tcp: &TcpSlice<'_>) -> Option<TcpOptions> {
+    let mut options = TcpOptions::default();
     for option in tcp.options_iterator() {
         match option.ok()? {
             TcpOptionElement::Noop => {}

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use tasio_queues::{
     AcceptQueue, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, Handle, Offer, Place,
-    Producer, Setting, Shared, State, WaiterId, Watch,
+    Producer, Shared, SocketOption, State, WaiterId, Watch,
 };
 use tasio_sim::{ALICE, Socket};
 use tasio_slowpath::ListenRequest;
@@ -29,17 +29,17 @@ const HONEST_ARENA: ArenaId = ArenaId(1);
 const LISTENER: Handle = Handle(0);
 const COOKIE: u64 = 1 << 40;
 
-const SETTINGS: [Setting; 10] = [
-    Setting::ReceiveBuffer,
-    Setting::SendBuffer,
-    Setting::Linger,
-    Setting::KeepAlive,
-    Setting::KeepIdle,
-    Setting::KeepInterval,
-    Setting::KeepCount,
-    Setting::UserTimeout,
-    Setting::DeferAccept,
-    Setting::Congestion,
+const SETTINGS: [SocketOption; 10] = [
+    SocketOption::ReceiveBuffer,
+    SocketOption::SendBuffer,
+    SocketOption::Linger,
+    SocketOption::KeepAlive,
+    SocketOption::KeepIdle,
+    SocketOption::KeepInterval,
+    SocketOption::KeepCount,
+    SocketOption::UserTimeout,
+    SocketOption::DeferAccept,
+    SocketOption::Congestion,
 ];
 
 /// Memory that was once granted. Neither a close nor an eviction takes it back.

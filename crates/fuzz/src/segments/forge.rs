@@ -1,19 +1,19 @@
 //! Segments whose numbers are near the live ones.
 
 use tasio_fastpath::Instant;
-use tasio_wire::{Ecn, Flags, Headers, Options, SackBlock, Seq, Timestamps};
+use tasio_wire::{Ecn, Flags, Headers, SackBlock, Seq, TcpOptions, Timestamps};
 
 use crate::input::Input;
 use crate::peer::Peer;
 
 /// The options of a peer's SYNs.
-pub(super) fn offer(input: &mut Input<'_>) -> Options {
-    Options {
+pub(super) fn offer(input: &mut Input<'_>) -> TcpOptions {
+    TcpOptions {
         mss: input.pick(&[Some(1460), Some(1460), Some(1000), Some(300), Some(0), Some(u16::MAX), None]),
         window_scale: input.pick(&[Some(2), Some(0), Some(14), Some(u8::MAX), None]),
         sack_permitted: !input.percent(25),
         timestamps: (!input.percent(25)).then(Timestamps::default),
-        ..Options::default()
+        ..TcpOptions::default()
     }
 }
 

@@ -5,7 +5,7 @@ mod forge;
 use std::time::Duration;
 
 use tasio_fastpath::Instant;
-use tasio_queues::{Command, Congestion, Setting, State};
+use tasio_queues::{Command, Congestion, SocketOption, State};
 use tasio_sim::{ALICE, BOB, Listener, Socket};
 use tasio_slowpath::Config;
 use tasio_wire::{Flags, Headers, Seq};
@@ -65,7 +65,7 @@ impl Run {
         rig.jump(Instant(input.pick(&[0, 1000 << 32, 1_000_000_u64 << 32]).saturating_sub(5_000_000)));
         let listener = rig.listen(ALICE, 80);
         if input.percent(20) {
-            [Setting::KeepAlive, Setting::KeepIdle]
+            [SocketOption::KeepAlive, SocketOption::KeepIdle]
                 .into_iter()
                 .for_each(|it| listener.accept_queue.options.set(it, Some(1)));
         }
@@ -182,22 +182,23 @@ impl Run {
 
     fn set_option(&mut self, input: &mut Input<'_>) {
         let (setting, values): (_, &[u64]) = match input.below(12) {
-            0..3 => (Setting::Congestion, &[0, 1, 2, 3, 4]),
-            3 | 4 => (Setting::ReceiveBuffer, &[2304, 5000, 70_000, 1 << 30]),
-            5 => (Setting::SendBuffer, &[4608, 50_000, 1 << 30]),
-            6 | 7 => {
-                (input.pick(&[Setting::KeepIdle, Setting::KeepInterval, Setting::KeepCount]), &[1, 3, 127])
-            }
-            8 => (Setting::UserTimeout, &[0, 1, 500, 100_000]),
-            9 => (Setting::Linger, &[0, 5]),
-            10 => (Setting::DeferAccept, &[0, 1, 100]),
-            _ => (Setting::KeepAlive, &[1, 0]),
+            0..3 => (SocketOption::Congestion, &[0, 1, 2, 3, 4]),
+            3 | 4 => (SocketOption::ReceiveBuffer, &[2304, 5000, 70_000, 1 << 30]),
+            5 => (SocketOption::SendBuffer, &[4608, 50_000, 1 << 30]),
+            6 | 7 => (
+                input.pick(&[SocketOption::KeepIdle, SocketOption::KeepInterval, SocketOption::KeepCount]),
+                &[1, 3, 127],
+            ),
+            8 => (SocketOption::UserTimeout, &[0, 1, 500, 100_000]),
+            9 => (SocketOption::Linger, &[0, 5]),
+            10 => (SocketOption::DeferAccept, &[0, 1, 100]),
+            _ => (SocketOption::KeepAlive, &[1, 0]),
         };
         let value = input.pick(values);
         trace!("the program sets {setting:?} to {value}");
         match &self.ends[self.current] {
             End::Connecting(socket) | End::Open(Program { socket, .. })
-                if setting != Setting::DeferAccept =>
+                if setting != SocketOption::DeferAccept =>
             {
                 self.rig.node.set(socket, setting, value);
             }

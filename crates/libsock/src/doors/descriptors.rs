@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tasio_client::Errno;
 use tasio_interpose::{hidden, next};
-use tasio_queues::Setting;
+use tasio_queues::SocketOption;
 
 use crate::buffers::is_plausible;
 use crate::door::{self, Outcome, Stop, fail};
@@ -30,7 +30,7 @@ fn close_ours(fd: c_int) -> Outcome<usize> {
 fn linger(object: &Object) {
     let Kind::Stream(Stream { connection, .. }) = &object.kind else { return };
     let lingers = |_: &u64| object.is_closed() && connection.is_sole_holder() && connection.readable() == 0;
-    let Some(seconds) = connection.endpoint().options.enabled(Setting::Linger).filter(lingers) else {
+    let Some(seconds) = connection.endpoint().options.enabled(SocketOption::Linger).filter(lingers) else {
         return;
     };
     let _ = connection.shut_down(false, true);

@@ -6,7 +6,7 @@ use tasio_dpdk_sys::{self as sys, View};
 
 use super::buffers::Buffer;
 use super::port::Port;
-use crate::{BURST, Counters};
+use crate::{BURST, DeviceCounters};
 
 /// An Ethernet frame with a VLAN tag. Anything longer in one buffer was left uncut, and may be incomplete.
 const MAX_FRAME: u32 = 1518;
@@ -53,7 +53,11 @@ impl Receiver {
     }
 
     #[inline]
-    pub(super) fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]]), counters: &mut Counters) -> usize {
+    pub(super) fn receive(
+        &mut self,
+        handle: &mut dyn FnMut(&[&[u8]]),
+        counters: &mut DeviceCounters,
+    ) -> usize {
         if !self.has_frames() {
             return 0;
         }

@@ -9,7 +9,7 @@ use tasio_wire::ETHERNET_HEADER_LEN;
 use super::buffers::{Blank, Buffer};
 use super::port::Port;
 use super::spec::Driver;
-use crate::{BURST, Counters};
+use crate::{BURST, DeviceCounters};
 
 /// A driver refuses a frame that it cannot send just as it does one that it has no room for. So frames
 /// that have been refused for this long are dropped.
@@ -74,7 +74,7 @@ impl Sender {
     }
 
     #[inline]
-    pub(super) fn next_frame(&mut self, size: Size, counters: &mut Counters) -> Option<&mut [u8]> {
+    pub(super) fn next_frame(&mut self, size: Size, counters: &mut DeviceCounters) -> Option<&mut [u8]> {
         if self.waiting.len() == BURST {
             self.flush(counters);
         }
@@ -97,7 +97,7 @@ impl Sender {
 
     /// With an `mss`, the frame is a segment for the port to finish.
     #[inline]
-    pub(super) fn commit(&mut self, len: usize, mss: Option<u16>, counters: &mut Counters) {
+    pub(super) fn commit(&mut self, len: usize, mss: Option<u16>, counters: &mut DeviceCounters) {
         let buffer = self.blanks[self.lent as usize].take().expect("a frame follows its buffer").seal(len);
         counters.sent += 1;
         let is_taken = mss.is_none_or(|mss| {
@@ -116,7 +116,7 @@ impl Sender {
     }
 
     #[inline]
-    pub(super) fn flush(&mut self, counters: &mut Counters) {
+    pub(super) fn flush(&mut self, counters: &mut DeviceCounters) {
         if self.waiting.is_empty() {
             return;
         }
@@ -188,7 +188,7 @@ mod tests {
     fn a_nic_has_drained_once_its_link_has_had_the_time_and_takes_no_frame_until_then() {
         let port = Arc::new(Port::open(&Spec::new("net_null1,no-rx=1", 2)).unwrap());
         port.carrier.note(10);
-        let (began, counters) = (Instant::now(), &mut Counters::default());
+        let (began, counters) = (Instant::now(), &mut DeviceCounters::default());
         let mut sender = Sender { gone_at: Some(began), ..Sender::new(port, 0) };
         for _ in 0..8 {
             sender.next_frame(Size::Usual, counters).unwrap();

@@ -15,7 +15,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 use super::region::Region;
 use super::ring::Ring;
 use crate::restart::retry_while;
-use crate::{BURST, Counters};
+use crate::{BURST, DeviceCounters};
 use tasio_queues::prefetch;
 
 /// In copy mode, the most frames that the kernel sends in one system call.
@@ -166,7 +166,7 @@ impl Socket {
         self.backlog = Backlog::Busy;
     }
 
-    pub(super) fn flush(&mut self, counters: &mut Counters) -> Backlog {
+    pub(super) fn flush(&mut self, counters: &mut DeviceCounters) -> Backlog {
         if self.backlog != Backlog::None {
             self.transmit.publish_pushed();
             // The driver sets its flag and then looks at the index; we do the opposite.
@@ -183,7 +183,7 @@ impl Socket {
     }
 
     /// Has the kernel send what is in the ring. Returns false if the interface is down or gone.
-    fn kick(&mut self, counters: &mut Counters) -> bool {
+    fn kick(&mut self, counters: &mut DeviceCounters) -> bool {
         let mut frames = self.transmit.untaken();
         while frames > 0 {
             counters.kicks += 1;

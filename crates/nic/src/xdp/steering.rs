@@ -11,7 +11,7 @@ use aya::programs::links::FdLink;
 use aya::programs::{Xdp, XdpMode};
 use aya::{Ebpf, include_bytes_aligned};
 use rustix::io::Errno;
-use tasio_wire::{Endpoint, Ip};
+use tasio_wire::{Ip, IpEndpoint};
 
 use super::Mode;
 use crate::Claim;
@@ -117,15 +117,15 @@ fn take_map<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) ->
 
 /// The program's key for a claim, and a wildcard listener's kind.
 fn entry_of(claim: Claim) -> (Tuple, Option<u8>) {
-    let any = Endpoint::default();
+    let any = IpEndpoint::default();
     let (remote, local, kind) = match claim {
-        Claim::Listener { ip: None, port } => (any, Endpoint { port, ..any }, Some(ANY_OF_BOTH)),
+        Claim::Listener { ip: None, port } => (any, IpEndpoint { port, ..any }, Some(ANY_OF_BOTH)),
         Claim::Listener { ip: Some(ip), port } if IpAddr::from(ip).is_unspecified() => {
-            (any, Endpoint { port, ..any }, Some(if ip.is_v4() { ANY_IPV4 } else { ANY_IPV6 }))
+            (any, IpEndpoint { port, ..any }, Some(if ip.is_v4() { ANY_IPV4 } else { ANY_IPV6 }))
         }
-        Claim::Listener { ip: Some(ip), port } => (any, Endpoint { ip, port }, None),
+        Claim::Listener { ip: Some(ip), port } => (any, IpEndpoint { ip, port }, None),
         Claim::Flow(tuple) => (tuple.remote, tuple.local, None),
-        Claim::Address(ip) => (any, Endpoint { ip, port: 0 }, None),
+        Claim::Address(ip) => (any, IpEndpoint { ip, port: 0 }, None),
     };
     let mut tuple = [0; size_of::<Tuple>()];
     tuple[..16].copy_from_slice(&remote.ip.0);

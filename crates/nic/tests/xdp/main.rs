@@ -11,7 +11,7 @@ mod support;
 use std::net::{SocketAddr, TcpStream};
 
 use tasio_nic::{Claim, Device};
-use tasio_wire::{Flags, Headers, Options, Packet, Seq, parse};
+use tasio_wire::{Flags, Headers, Packet, Seq, TcpOptions, parse};
 
 use crate::hosts::{HOST_IP, Hosts};
 
@@ -48,13 +48,13 @@ fn frame(headers: &Headers, payload: &[u8]) -> Vec<u8> {
 /// Completes the client's handshake from the device. Gives the headers of the device's next segment.
 fn accept(device: &mut dyn Device, client: &TcpStream) -> Headers {
     let syn = expect_syn(device, client);
-    let options = Options { mss: u16::try_from(device.mtu() - 40).ok(), ..Options::default() };
+    let options = TcpOptions { mss: u16::try_from(device.mtu() - 40).ok(), ..TcpOptions::default() };
     let next = Headers {
         seq: Seq(1),
         ack: syn.seq + 1,
         flags: Flags::ACK,
         window: u16::MAX,
-        options: Options::default(),
+        options: TcpOptions::default(),
         ..syn
     };
     support::send(

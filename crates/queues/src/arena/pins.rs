@@ -89,7 +89,7 @@ impl Pin {
     pub const LEN: usize = LARGE as usize;
 
     /// Whether the byte at this offset of an arena is in a chunk that can be pinned.
-    pub fn is_possible(offset: u32) -> bool {
+    pub fn can_pin(offset: u32) -> bool {
         Pool::pinnable_chunk_at(offset).is_some()
     }
 
@@ -109,7 +109,7 @@ impl Pin {
             arena.uncount_pin();
             return None;
         };
-        Some(Self { arena: arena.clone(), chunk }).filter(|_| Self::is_possible(chunk.offset))
+        Some(Self { arena: arena.clone(), chunk }).filter(|_| Self::can_pin(chunk.offset))
     }
 
     /// The arena that it is in.

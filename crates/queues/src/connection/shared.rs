@@ -4,15 +4,15 @@ use std::sync::atomic::AtomicU8;
 
 use arrayvec::ArrayVec;
 
-use super::Pipe;
+use super::MappedStream;
 use crate::pool::POOL_START;
-use crate::stream::{Claim, HOME, Lease};
-use crate::{Announcement, Arena, Bytes, Corrupt, Cursor, LockGuard, Reading, Room, Tail};
+use crate::stream::{HOME, Lease, WriteClaim};
+use crate::{Announcement, Arena, Bytes, Corrupt, Cursor, LockGuard, ReadMode, Tail, WriteLimit};
 
 /// A write that has claimed the end of a shared stream. Dropping it adds nothing.
 pub struct SharedWrite<'a> {
     arena: &'a Arena,
-    claim: Claim<'a>,
+    claim: WriteClaim<'a>,
 }
 
 /// Bytes of a shared stream that stay as they are for one reader. Dropping it unsettled takes none.
@@ -26,14 +26,14 @@ pub struct SharedRead<'a> {
 #[derive(Default)]
 pub struct ReadScratch(ArrayVec<AtomicU8, { 2 * HOME as usize }>);
 
-impl<'a> Pipe<'a> {
+impl<'a> MappedStream<'a> {
     /// Has writers use [claims](Self::claim) from now on, in place of the write lock that the caller holds.
     pub fn share_writing(self, lock: LockGuard<'_>) {
         self.begin_shared_writes(self.arena.pool());
         lock.bypass();
     }
 
-    /// Undoes [`Self::share_writing`], unless the stream is being [shed](Self::shed). No process that is alive may
+    /// Undoes [`Self::share_writing`], unless the stream is being [shed](Self::free_idle_chunk). No process that is alive may
     /// be writing.
     pub fn unshare_writing(self) {
         if let Some(guard) = self.write_lock().try_guard_bypass() {
@@ -58,7 +58,7 @@ impl<'a> Pipe<'a> {
         self,
         last: Announcement,
         most: u32,
-        reading: Reading,
+        reading: ReadMode,
         scratch: &'a mut ReadScratch,
     ) -> Result<Option<SharedRead<'a>>, Corrupt> {
         let saved = &mut scratch.0;
@@ -81,7 +81,7 @@ impl SharedWrite<'_> {
     pub fn fill(
         &mut self,
         wanted: u32,
-        room: Room,
+        room: WriteLimit,
         mut source: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<u32, Corrupt> {
         let arena = self.arena;

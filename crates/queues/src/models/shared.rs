@@ -7,7 +7,7 @@ use loom::sync::Arc;
 use loom::thread::spawn;
 
 use crate::pool::{MEDIUM, Pool, Span};
-use crate::{ClientId, Reading, Room, Stream};
+use crate::{ClientId, ReadMode, Stream, WriteLimit};
 
 /// Two of these fill a chunk. Each is modelled by one value, at its offset.
 const UNIT: u32 = MEDIUM / 2;
@@ -40,7 +40,7 @@ impl Model {
             self.memory.lock().unwrap().extend(units(run).zip(&mut values));
             Ok(run.len)
         };
-        claim.fill(wanted, Room::Reserve, source).unwrap();
+        claim.fill(wanted, WriteLimit::Reserve, source).unwrap();
         let is_added = claim.len() == wanted && claim.commit().is_some();
         self.stream.flush();
         is_added
@@ -56,7 +56,7 @@ impl Model {
         if last.is_open() {
             return Vec::new();
         }
-        let lease = self.stream.lease(&self.pool, last, most * UNIT, Reading::Take, |_| unreachable!());
+        let lease = self.stream.lease(&self.pool, last, most * UNIT, ReadMode::Take, |_| unreachable!());
         let Some(mut lease) = lease.unwrap() else { return Vec::new() };
         let offsets = lease.runs().iter().copied().flat_map(units);
         let values = offsets.map(|offset| self.memory.lock().unwrap()[&offset]).collect();
@@ -133,7 +133,7 @@ fn a_chunk_that_is_shed_during_a_write_is_given_back_once() {
         let model = Model::with(&[1]);
         assert_eq!(model.read(8), [1]);
         let service = model.clone();
-        let racing = spawn(move || service.stream.shed_shared(&service.pool));
+        let racing = spawn(move || service.stream.free_idle_chunk_shared(&service.pool));
         while !model.write(&[2, 3]) {}
         assert_eq!(model.read(1), [2]);
         while !model.write(&[4]) {}

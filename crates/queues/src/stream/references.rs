@@ -40,7 +40,7 @@ impl Stream {
     }
 
     /// Gives back the room after `end`, and says how many bytes must still be written to use up its extent.
-    pub(crate) fn seal(&self, pool: &Pool, end: Cursor) -> Result<u32, Corrupt> {
+    pub(crate) fn close_extent(&self, pool: &Pool, end: Cursor) -> Result<u32, Corrupt> {
         let first_unused = end.extent().wrapping_add((end.offset() != 0).into());
         if self.appended().wrapping_sub(first_unused) > EXTENTS {
             return Err(Corrupt("the count of extents"));
@@ -57,7 +57,7 @@ impl Stream {
     }
 
     /// Adds `bytes` at `end`, which has been sealed and moves past them. The caller has a share in their chunk.
-    pub(crate) fn refer(&self, pool: &Pool, end: &mut Cursor, bytes: Span) -> Result<(), Corrupt> {
+    pub(crate) fn append_reference(&self, pool: &Pool, end: &mut Cursor, bytes: Span) -> Result<(), Corrupt> {
         let is_in_chunk = |chunk: Span| bytes.len <= chunk.offset + chunk.len - bytes.offset;
         let is_valid = bytes.len >= HOME && Pool::pinnable_chunk_at(bytes.offset).is_some_and(is_in_chunk);
         if !is_valid || !self.is_between_extents(*end) {
@@ -73,7 +73,7 @@ impl Stream {
     /// room to the next writer, who would overwrite bytes that others share.
     pub(crate) fn recover_writing(&self, pool: &Pool, dead: ClientId) {
         if self.write_lock().is_held_by(dead) {
-            let _ = self.seal(pool, self.staged());
+            let _ = self.close_extent(pool, self.staged());
             self.write_lock().recover_from(dead);
         }
     }

@@ -46,7 +46,7 @@ impl Announcement {
 
 /// What a read does with the bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum ReadMode {
     /// Takes them out of the stream.
     Take,
     /// Leaves them there.
@@ -112,7 +112,7 @@ impl Stream {
         pool: &'a Pool,
         last: Announcement,
         most: u32,
-        reading: Reading,
+        reading: ReadMode,
         save: impl FnMut(Span) -> Result<(), Corrupt>,
     ) -> Result<Option<Lease<'a>>, Corrupt> {
         self.pass(pool, last)?;
@@ -125,7 +125,7 @@ impl Stream {
             return Ok(None);
         }
         secured?;
-        if reading == Reading::Take && lease.len != 0 {
+        if reading == ReadMode::Take && lease.len != 0 {
             let announcement = last.followed_by(start, lease.len);
             if !self.replace_announcement(last, announcement) {
                 return Ok(None);
@@ -144,7 +144,10 @@ impl Stream {
         fence(Ordering::Acquire);
         if is_requested || reporters.load(Ordering::Relaxed) != 0 {
             let others = reporters.fetch_add(1, Ordering::AcqRel);
-            if self.claim_room(self.released()) || others != 0 || reporters.load(Ordering::SeqCst) != 1 {
+            if self.should_wake_writer(self.released())
+                || others != 0
+                || reporters.load(Ordering::SeqCst) != 1
+            {
                 tell();
             }
             reporters.fetch_sub(1, Ordering::AcqRel);

@@ -57,15 +57,15 @@ impl Tail {
 
 /// Which room a write may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Room {
+pub enum WriteLimit {
     /// That within the stream's limit.
-    Usual,
+    Normal,
     /// The reserve too. The bytes were taken from their source for a claim that was revoked, and cannot go back.
     Reserve,
 }
 
 /// A write that has claimed the end of a stream. Dropping it adds nothing.
-pub(crate) struct Claim<'a> {
+pub(crate) struct WriteClaim<'a> {
     stream: &'a Stream,
     pool: &'a Pool,
     tail: Tail,
@@ -82,12 +82,12 @@ impl Stream {
     }
 
     /// How many bytes a claim on `tail` may add.
-    pub fn room_at(&self, tail: Tail, room: Room) -> u32 {
+    pub fn room_at(&self, tail: Tail, room: WriteLimit) -> u32 {
         let released = self.released();
         self.writing.released_before.store(released.position(), Ordering::Relaxed);
         let limit = match room {
-            Room::Usual => self.limit().min(MAX_BACKLOG - MAX_SHARED_WRITE),
-            Room::Reserve => MAX_BACKLOG,
+            WriteLimit::Normal => self.limit().min(MAX_BACKLOG - MAX_SHARED_WRITE),
+            WriteLimit::Reserve => MAX_BACKLOG,
         };
         limit.saturating_sub(tail.cursor().since(released)).min(MAX_SHARED_WRITE)
     }
@@ -103,7 +103,7 @@ impl Stream {
     }
 
     /// Claims the end if it is still as `seen`, which revokes any claim that it had.
-    pub(crate) fn claim<'a>(&'a self, pool: &'a Pool, seen: Tail) -> Option<Claim<'a>> {
+    pub(crate) fn claim<'a>(&'a self, pool: &'a Pool, seen: Tail) -> Option<WriteClaim<'a>> {
         let mut claim = self.claim_without_memory(pool, seen)?;
         let end = seen.cursor();
         // The stream's own two chunks have no count of owners, and so are never written under a claim.
@@ -119,15 +119,15 @@ impl Stream {
         claim.is_current().then_some(claim)
     }
 
-    fn claim_without_memory<'a>(&'a self, pool: &'a Pool, seen: Tail) -> Option<Claim<'a>> {
+    fn claim_without_memory<'a>(&'a self, pool: &'a Pool, seen: Tail) -> Option<WriteClaim<'a>> {
         let tail = seen.claimed();
         self.writing.staged.compare_exchange(seen.0, tail.0, Ordering::AcqRel, Ordering::Relaxed).ok()?;
-        Some(Claim { stream: self, pool, tail, rest: None, chunks: ArrayVec::new(), len: 0 })
+        Some(WriteClaim { stream: self, pool, tail, rest: None, chunks: ArrayVec::new(), len: 0 })
     }
 
     /// If the stream is empty, gives back its last chunk. The pages are left for the pool to free, since a holder that
     /// has stopped may be an owner too. The write lock must stay bypassed meanwhile.
-    pub(crate) fn shed_shared(&self, pool: &Pool) {
+    pub(crate) fn free_idle_chunk_shared(&self, pool: &Pool) {
         let seen = self.tail();
         if seen.is_claimed() {
             return;
@@ -166,7 +166,7 @@ impl Stream {
     }
 }
 
-impl Claim<'_> {
+impl WriteClaim<'_> {
     fn is_current(&self) -> bool {
         self.stream.tail() == self.tail
     }
@@ -180,7 +180,7 @@ impl Claim<'_> {
     pub(crate) fn fill(
         &mut self,
         wanted: u32,
-        room: Room,
+        room: WriteLimit,
         mut source: impl FnMut(Span) -> Result<u32, Corrupt>,
     ) -> Result<(), Corrupt> {
         let mut rest = self.rest;
@@ -206,10 +206,10 @@ impl Claim<'_> {
         Ok(())
     }
 
-    fn take_chunk(&mut self, wanted: u32, room: Room) -> Option<Span> {
+    fn take_chunk(&mut self, wanted: u32, room: WriteLimit) -> Option<Span> {
         let released = self.stream.released();
         let in_use = usize::from(self.tail.next_extent().wrapping_sub(released.extent())) + self.chunks.len();
-        let allowed = if room == Room::Usual { EXTENTS - RESERVED_EXTENTS } else { EXTENTS };
+        let allowed = if room == WriteLimit::Normal { EXTENTS - RESERVED_EXTENTS } else { EXTENTS };
         if in_use >= allowed.into() {
             return None;
         }
@@ -270,7 +270,7 @@ impl Claim<'_> {
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for WriteClaim<'_> {
     fn drop(&mut self) {
         if self.is_current() {
             let (staged, given_up) = (&self.stream.writing.staged, self.tail.0 & !CLAIMED);

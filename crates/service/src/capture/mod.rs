@@ -14,7 +14,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tasio_queues::ClientId;
-use tasio_queues::capture::{Filter, Way};
+use tasio_queues::capture::{Filter, FrameDirection};
 use tasio_slowpath::{Account, Resource, SlowPath};
 use tasio_wire::FourTuple;
 
@@ -68,10 +68,10 @@ impl Capture {
                 false
             }
         };
-        match copy.way {
-            Way::In => owns(names),
-            Way::Out => owns(names.reversed()),
-            Way::Loopback => owns(names) | owns(names.reversed()),
+        match copy.direction {
+            FrameDirection::In => owns(names),
+            FrameDirection::Out => owns(names.reversed()),
+            FrameDirection::Loopback => owns(names) | owns(names.reversed()),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rustix::thread::CpuSet;
-use tasio_queues::capture::Record;
+use tasio_queues::capture::FrameHeader;
 use tasio_slowpath::Charge;
 use zerocopy::IntoBytes;
 
@@ -104,10 +104,12 @@ impl Writer {
     }
 
     fn encode(&self, (copy, missed): Item, bytes: &mut Vec<u8>) {
-        let Some(copy) = copy else { return bytes.extend(Record { missed, ..Record::default() }.as_bytes()) };
+        let Some(copy) = copy else {
+            return bytes.extend(FrameHeader { missed, ..FrameHeader::default() }.as_bytes());
+        };
         let time = copy.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let (time, len) = (time.try_into().unwrap_or(0), copy.frame.len().try_into().unwrap_or(0));
-        bytes.extend(Record { time, missed, len, way: copy.way as u32 }.as_bytes());
+        bytes.extend(FrameHeader { time, missed, len, direction: copy.direction as u32 }.as_bytes());
         bytes.extend(&copy.frame);
         self.shared.waiting.fetch_sub(copy.frame.len() + OVERHEAD, Relaxed);
     }

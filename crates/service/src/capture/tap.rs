@@ -8,15 +8,15 @@ use std::time::SystemTime;
 use crossbeam_queue::SegQueue;
 use tasio_fastpath::FrameSink;
 use tasio_nic::Device;
-use tasio_queues::capture::{Filter, Way};
-use tasio_wire::{FourTuple, peek_names};
+use tasio_queues::capture::{Filter, FrameDirection};
+use tasio_wire::{FourTuple, peek_tuple};
 
 /// Frames are missed while this many wait for the first thread.
 const MAX_WAITING: usize = 8192;
 
 pub(super) struct Copied {
     pub(super) time: SystemTime,
-    pub(super) way: Way,
+    pub(super) direction: FrameDirection,
     pub(super) names: Option<FourTuple>,
     pub(super) frame: Box<[u8]>,
 }
@@ -75,20 +75,20 @@ impl Tap {
     }
 
     #[inline]
-    pub(crate) fn note(&self, frames: &[&[u8]], way: Way) {
+    pub(crate) fn note(&self, frames: &[&[u8]], direction: FrameDirection) {
         if self.is_on() {
-            frames.iter().for_each(|frame| self.copy(frame, way));
+            frames.iter().for_each(|frame| self.copy(frame, direction));
         }
     }
 
     #[cold]
-    fn copy(&self, frame: &[u8], way: Way) {
-        let names = peek_names(frame);
+    fn copy(&self, frame: &[u8], direction: FrameDirection) {
+        let names = peek_tuple(frame);
         if !self.filters.iter().any(|filter| passes(filter, names)) {
             return;
         }
         if self.board.copies.len() < MAX_WAITING {
-            self.board.copies.push(Copied { time: SystemTime::now(), way, names, frame: frame.into() });
+            self.board.copies.push(Copied { time: SystemTime::now(), direction, names, frame: frame.into() });
         } else {
             self.board.missed.fetch_add(1, Relaxed);
         }
@@ -116,7 +116,7 @@ impl FrameSink for Tapped<'_> {
         if let Some(buffer) = self.device.next_frame() {
             buffer[..len].copy_from_slice(&self.tap.outgoing[..len]);
             self.device.commit(len);
-            self.tap.copy(&self.tap.outgoing[..len], Way::Out);
+            self.tap.copy(&self.tap.outgoing[..len], FrameDirection::Out);
         }
     }
 }

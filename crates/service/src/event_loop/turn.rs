@@ -1,7 +1,7 @@
 //! One pass of the first thread over the clients, the device and the loopback.
 
-use tasio_fastpath::Port;
-use tasio_queues::capture::Way;
+use tasio_fastpath::Medium;
+use tasio_queues::capture::FrameDirection;
 
 use crate::Service;
 use crate::machine::Wire;
@@ -39,8 +39,8 @@ impl Service {
     fn receive(&mut self) -> usize {
         let Some(device) = &mut self.device else { return 0 };
         device.receive(&mut |frames| {
-            self.tap.note(frames, Way::In);
-            self.paths.handle_frames(frames, Port::Wire);
+            self.tap.note(frames, FrameDirection::In);
+            self.paths.handle_frames(frames, Medium::Wire);
         })
     }
 
@@ -54,11 +54,11 @@ impl Service {
         let mut sent = false;
         for is_own in [self.sends.is_multiple_of(2), !self.sends.is_multiple_of(2)] {
             sent |= if is_own {
-                self.paths.wants_to_transmit(Port::Wire)
+                self.paths.wants_to_transmit(Medium::Wire)
                     && 0 != if self.tap.is_on() {
-                        self.paths.poll_transmit(Port::Wire, &mut self.tap.before(device))
+                        self.paths.poll_transmit(Medium::Wire, &mut self.tap.before(device))
                     } else {
-                        self.paths.poll_transmit(Port::Wire, &mut Wire(device))
+                        self.paths.poll_transmit(Medium::Wire, &mut Wire(device))
                     }
             } else {
                 self.threads.as_mut().is_some_and(|threads| threads.relay(Some(device), self.sends / 2))
@@ -71,14 +71,14 @@ impl Service {
 
     #[inline]
     fn loop_back(&mut self) -> bool {
-        if !self.paths.wants_to_transmit(Port::Loopback) {
+        if !self.paths.wants_to_transmit(Medium::Loopback) {
             return false;
         }
-        self.paths.poll_transmit(Port::Loopback, &mut self.loopback);
+        self.paths.poll_transmit(Medium::Loopback, &mut self.loopback);
         let mut frames = [[].as_slice(); LOOPBACK_BURST];
         let count = frames.iter_mut().zip(self.loopback.iter()).map(|(slot, frame)| *slot = frame).count();
-        self.tap.note(&frames[..count], Way::Loopback);
-        self.paths.handle_frames(&frames[..count], Port::Loopback);
+        self.tap.note(&frames[..count], FrameDirection::Loopback);
+        self.paths.handle_frames(&frames[..count], Medium::Loopback);
         self.loopback.clear();
         true
     }

@@ -131,7 +131,7 @@ mod tests {
 
     use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
     use tasio_control as control;
-    use tasio_control::rendezvous::namespace_of;
+    use tasio_control::discovery::namespace_of;
     use tasio_queues::control::Request;
     use tasio_rig::Namespace;
 

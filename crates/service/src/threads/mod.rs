@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use tasio_nic::{Counters, Device};
+use tasio_nic::{Device, DeviceCounters};
 use tasio_slowpath::{Core, Parcel, SlowPath};
 
 use self::lane::{Alarm, Lane};
@@ -30,7 +30,7 @@ struct Mailbox {
     from_core: Lane<Parcel>,
     alarm: Arc<Alarm>,
     /// Its queue's. The worker only ever tries this lock.
-    counters: Mutex<Counters>,
+    counters: Mutex<DeviceCounters>,
     must_stop: AtomicBool,
     has_failed: AtomicBool,
 }
@@ -152,7 +152,7 @@ impl Threads {
     }
 
     /// What each one's queue has carried.
-    pub(crate) fn counters(&self) -> impl Iterator<Item = Counters> {
+    pub(crate) fn counters(&self) -> impl Iterator<Item = DeviceCounters> {
         self.others.iter().filter_map(|thread| thread.mailbox.counters.lock().ok().map(|counters| *counters))
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use tasio_fastpath::{BURST, FrameQueue, FrameSink};
-use tasio_nic::{Counters, Device};
+use tasio_nic::{Device, DeviceCounters};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
 use super::lane::{Alarm, Lane};
@@ -81,8 +81,8 @@ impl Device for Relay {
         self.lane.in_use() == usize::from(self.filling.is_some())
     }
 
-    fn counters(&self) -> Counters {
-        Counters::default()
+    fn counters(&self) -> DeviceCounters {
+        DeviceCounters::default()
     }
 }
 

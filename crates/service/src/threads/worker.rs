@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 use tasio_nic::Device;
-use tasio_queues::capture::Way;
+use tasio_queues::capture::FrameDirection;
 use tasio_slowpath::Core;
 use tasio_spin::{Spin, Spinner};
 
@@ -112,7 +112,7 @@ impl Worker {
         let mut worked = mailbox.to_core.receive_all(|parcel| core.handle_mail(parcel, waiters));
         let received = (!core.is_congested()).then(|| {
             queue.receive(&mut |frames| {
-                tap.note(frames, Way::In);
+                tap.note(frames, FrameDirection::In);
                 core.handle_frames(frames, waiters);
             })
         });

@@ -1,6 +1,6 @@
 //! Buffers grow with use and shrink under pressure, and no connection takes what another was promised.
 
-use tasio_queues::{Change, Setting};
+use tasio_queues::{Change, SocketOption};
 use tasio_sim::FakeHost;
 use tasio_slowpath::Config;
 
@@ -65,7 +65,7 @@ fn a_window_that_pressure_has_shut_opens_when_that_ends() {
     let mut net = Pair::new(0);
     let listener = net.nodes[1].listen(8);
     let ends = across(&mut net, &listener);
-    net.nodes[1].set(&ends.1, Setting::ReceiveBuffer, 4 << 20);
+    net.nodes[1].set(&ends.1, SocketOption::ReceiveBuffer, 4 << 20);
     let _hoard = tasio_queues::Pin::take(ends.1.end.arena());
     ends.1.end.arena().set_budget(0);
     net.nodes[0].write(&ends.0, &[1; 5000]);
@@ -125,8 +125,8 @@ fn buffers_grow_while_they_are_emptied_quickly_unless_the_program_has_sized_them
     let mut net = Pair::new(0);
     let listener = net.nodes[1].listen(8);
     let [tuned, sized] = [(); 2].map(|()| across(&mut net, &listener));
-    net.nodes[0].set(&sized.0, Setting::SendBuffer, 100_000);
-    net.nodes[1].set(&sized.1, Setting::ReceiveBuffer, 100_000);
+    net.nodes[0].set(&sized.0, SocketOption::SendBuffer, 100_000);
+    net.nodes[1].set(&sized.1, SocketOption::ReceiveBuffer, 100_000);
     let limits = [tuned, sized].map(|ends| {
         run(&mut net, &ends, 100, true);
         [ends.0.end.outgoing().limit() as usize, ends.1.end.incoming().limit() as usize]
@@ -166,6 +166,6 @@ fn a_byte_at_the_edge_of_the_window_holds_little() {
 #[test]
 fn the_receive_buffer_makes_room_for_a_low_water_mark() {
     let (mut script, socket) = Script::accepted(syn());
-    script.set(&socket, Setting::ReceiveLowWater, 500_000);
+    script.set(&socket, SocketOption::ReceiveLowWater, 500_000);
     assert_eq!(socket.end.incoming().limit(), 1_000_000);
 }

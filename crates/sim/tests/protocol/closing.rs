@@ -2,7 +2,7 @@
 
 use rustix::io::Errno;
 use tasio_queues::control::Refusal;
-use tasio_queues::{Change, Setting};
+use tasio_queues::{Change, SocketOption};
 use tasio_wire::Flags;
 
 use crate::harness::*;
@@ -150,7 +150,7 @@ fn closing_with_unread_data_sends_what_was_written_and_then_resets() {
 #[test]
 fn lingering_for_no_time_resets() {
     let (mut net, socket) = Script::accepted(syn());
-    net.set(&socket, Setting::Linger, 0);
+    net.set(&socket, SocketOption::Linger, 0);
     net.close(&socket);
     net.expect_later(ack(1, 1).with(Flags::RST));
 }

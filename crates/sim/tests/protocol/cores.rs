@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_queues::{Command, Setting};
+use tasio_queues::{Command, SocketOption};
 use tasio_sim::{Hardware, Queues, Traffic, for_each_seed};
 use tasio_slowpath::Scaling;
 
@@ -111,7 +111,7 @@ fn every_holder_hears_of_data_and_of_a_reset() {
         net.nodes[0].write(&client, b"x");
         assert_eq!(told(&mut net), [true, true]);
         net.nodes[1].command(ALICE, Command::Release(server.handle));
-        net.nodes[0].set(&client, Setting::Linger, 0);
+        net.nodes[0].set(&client, SocketOption::Linger, 0);
         net.nodes[0].close(&client);
         assert_eq!(told(&mut net), [false, true]);
         assert_eq!(server.error(), Some(rustix::io::Errno::CONNRESET));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tasio_queues::Setting;
+use tasio_queues::SocketOption;
 use tasio_sim::FakeHost;
 use tasio_slowpath::{Capacity, Config, Resource};
 use tasio_wire::{Flags, Packet, Seq, Timestamps, parse};
@@ -160,7 +160,7 @@ fn a_listener_that_has_sent_no_cookie_accepts_none() {
 #[test]
 fn a_cookies_connection_is_not_deferred() {
     let (mut net, listener, _) = with_cookie(syn());
-    listener.accept_queue.options.set(Setting::DeferAccept, Some(30));
+    listener.accept_queue.options.set(SocketOption::DeferAccept, Some(30));
     net.send(ack(1, 1));
     assert!(net.accept(&listener).is_some());
 }

@@ -1,6 +1,6 @@
 //! What a connection holds once it has gone quiet, and what thousands of busy ones cost.
 
-use tasio_queues::Setting;
+use tasio_queues::SocketOption;
 
 use crate::harness::*;
 
@@ -13,8 +13,8 @@ fn a_connection_gives_back_its_pages_after_a_transfer_and_carries_on() {
     let mut net = Pair::new(0);
     let listener = net.nodes[1].listen(1);
     let [client, server] = net.connect(&listener);
-    net.nodes[0].set(&client, Setting::SendBuffer, 2 << 20);
-    net.nodes[1].set(&server, Setting::ReceiveBuffer, 2 << 20);
+    net.nodes[0].set(&client, SocketOption::SendBuffer, 2 << 20);
+    net.nodes[1].set(&server, SocketOption::ReceiveBuffer, 2 << 20);
     let mut sent = 0;
     let mut carry = |net: &mut Pair, len: usize| {
         assert_eq!(net.nodes[0].write(&client, &pattern(sent, len)), len);

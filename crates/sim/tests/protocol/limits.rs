@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU64;
 
 use tasio_queues::control::Refusal;
-use tasio_queues::{ClientId, Command, Handle, Setting};
+use tasio_queues::{ClientId, Command, Handle, SocketOption};
 use tasio_sim::{FakeHost, USER};
 use tasio_slowpath::{Config, Limits, Policy, Resource};
 
@@ -110,7 +110,7 @@ fn a_memory_limit_shrinks_buffers_and_then_refuses_and_every_window_can_be_fille
         limited(Node::config(THERE.ip(), THERE_MAC), Limits { memory: Some(LIMIT), ..Limits::default() });
     let listener = net.nodes[1].listen(1024);
     let readers = connect_until_refused(&mut net.nodes[0], ALICE, HERE);
-    net.nodes[0].set(&readers[0], Setting::ReceiveBuffer, 4 << 20);
+    net.nodes[0].set(&readers[0], SocketOption::ReceiveBuffer, 4 << 20);
     net.wait(millis(10));
     let mut writers: Vec<_> = std::iter::from_fn(|| net.nodes[1].accept(&listener)).collect();
     let name = |socket: &Socket| socket.end.endpoint().addresses();
@@ -137,7 +137,7 @@ fn a_memory_limit_shrinks_buffers_and_then_refuses_and_every_window_can_be_fille
     assert_eq!(net.nodes[0].dropped("no_memory"), 0);
     assert!(net.nodes[0].connect(STRANGER, HERE).is_ok());
 
-    readers.iter().for_each(|socket| net.nodes[0].set(socket, Setting::Linger, 0));
+    readers.iter().for_each(|socket| net.nodes[0].set(socket, SocketOption::Linger, 0));
     readers.iter().for_each(|socket| net.nodes[0].close(socket));
     net.wait(seconds(3));
     assert_eq!(net.nodes[0].connect(BOB, HERE).unwrap().end.incoming().limit(), 2 << 20);

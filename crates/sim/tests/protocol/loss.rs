@@ -19,7 +19,7 @@ fn after_sending(opening: Seg, segments: u32) -> (Script, Socket) {
     net.receive();
     net.wait(RTT);
     net.send(Seg {
-        options: tasio_wire::Options { timestamps: opening.options.timestamps, ..Default::default() },
+        options: tasio_wire::TcpOptions { timestamps: opening.options.timestamps, ..Default::default() },
         ..ack(1, 1)
     });
     let socket = net.accept(&listener).unwrap();

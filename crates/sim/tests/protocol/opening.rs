@@ -1,8 +1,8 @@
 //! Handshakes, and the listener's queue.
 
 use rustix::io::Errno;
-use tasio_queues::{Change, Command, Setting};
-use tasio_wire::{Flags, Options};
+use tasio_queues::{Change, Command, SocketOption};
+use tasio_wire::{Flags, TcpOptions};
 
 use crate::harness::*;
 
@@ -38,13 +38,13 @@ fn an_active_open_offers_every_option_and_wakes_the_program() {
 fn a_peer_with_no_options_is_sent_none_and_small_segments() {
     let mut net = Script::new();
     let listener = net.listen(8);
-    net.send(Seg { options: Options::default(), ..syn() });
-    assert_eq!(net.expect(syn_ack()).options, Options { mss: Some(1460), ..Options::default() });
+    net.send(Seg { options: TcpOptions::default(), ..syn() });
+    assert_eq!(net.expect(syn_ack()).options, TcpOptions { mss: Some(1460), ..TcpOptions::default() });
     net.send(ack(1, 1));
     let socket = net.accept(&listener).unwrap();
     net.write_next(&socket, 600);
     let first = net.expect(ack(1, 1).data(536));
-    assert_eq!((first.options, first.window), (Options::default(), u16::MAX));
+    assert_eq!((first.options, first.window), (TcpOptions::default(), u16::MAX));
 }
 
 #[test]
@@ -172,7 +172,7 @@ fn handshakes_that_end_in_a_full_backlog_are_finished_later() {
 fn a_deferred_accept_waits_for_data_or_for_its_time() {
     let mut net = Pair::new(0);
     let listener = net.nodes[1].listen(8);
-    listener.accept_queue.options.set(Setting::DeferAccept, Some(2));
+    listener.accept_queue.options.set(SocketOption::DeferAccept, Some(2));
     let [talker, _silent] = [(); 2].map(|()| net.nodes[0].connect(ALICE, HERE).unwrap());
     net.wait(millis(1500));
     assert!(listener.accept_queue.peek().is_none());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_queues::{Congestion, Setting};
+use tasio_queues::{Congestion, SocketOption};
 use tasio_sim::for_each_seed;
 use tasio_wire::{Ecn, Flags, Packet, parse};
 
@@ -87,14 +87,17 @@ fn converse(mut net: Pair, seed: u64) {
     let mut random = Random(!seed);
     net.wait(time_of_wrap(random.pick(&[0, 1]), random.below(20_000)));
     let listener = net.nodes[1].listen(1);
-    listener.accept_queue.options.set(Setting::ReceiveBuffer, random.pick(&[None, Some(2304), Some(20_000)]));
-    listener.accept_queue.options.set(Setting::Congestion, Some(random.pick(&Congestion::ALL) as u64));
+    listener
+        .accept_queue
+        .options
+        .set(SocketOption::ReceiveBuffer, random.pick(&[None, Some(2304), Some(20_000)]));
+    listener.accept_queue.options.set(SocketOption::Congestion, Some(random.pick(&Congestion::ALL) as u64));
     net.cable = any_path(&mut random);
     let sockets = net.connect(&listener);
-    net.nodes[0].set(&sockets[0], Setting::Congestion, random.pick(&Congestion::ALL) as u64);
+    net.nodes[0].set(&sockets[0], SocketOption::Congestion, random.pick(&Congestion::ALL) as u64);
     if random.percent(50) {
-        net.nodes[0].set(&sockets[0], Setting::ReceiveBuffer, random.pick(&[2304, 30_000]));
-        net.nodes[0].set(&sockets[0], Setting::SendBuffer, random.pick(&[4608, 50_000]));
+        net.nodes[0].set(&sockets[0], SocketOption::ReceiveBuffer, random.pick(&[2304, 30_000]));
+        net.nodes[0].set(&sockets[0], SocketOption::SendBuffer, random.pick(&[4608, 50_000]));
     }
     net.cable = with_faults(net.cable, &mut random);
     println!("{:?}", net.cable);

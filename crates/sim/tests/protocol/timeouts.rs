@@ -1,7 +1,7 @@
 //! Peers that fall silent.
 
 use rustix::io::Errno;
-use tasio_queues::Setting;
+use tasio_queues::SocketOption;
 use tasio_wire::Flags;
 
 use crate::harness::*;
@@ -92,10 +92,10 @@ fn data_lost_as_a_window_opens_does_not_wait_for_the_backed_off_timer() {
 fn keepalives_go_while_the_peer_is_silent_and_then_give_up() {
     let (mut net, socket) = Script::accepted(syn());
     for (setting, value) in [
-        (Setting::KeepIdle, 10),
-        (Setting::KeepInterval, 2),
-        (Setting::KeepCount, 3),
-        (Setting::KeepAlive, 1),
+        (SocketOption::KeepIdle, 10),
+        (SocketOption::KeepInterval, 2),
+        (SocketOption::KeepCount, 3),
+        (SocketOption::KeepAlive, 1),
     ] {
         net.set(&socket, setting, value);
     }
@@ -119,7 +119,7 @@ fn a_peers_keepalives_are_answered_but_not_in_a_flood() {
 fn a_user_timeout_bounds_both_silence_and_a_shut_window() {
     for window in [u16::MAX, 0] {
         let (mut net, socket) = Script::accepted(syn());
-        net.set(&socket, Setting::UserTimeout, 1000);
+        net.set(&socket, SocketOption::UserTimeout, 1000);
         net.send(ack(1, 1).window(window));
         net.write_next(&socket, 5);
         net.wait(millis(999));

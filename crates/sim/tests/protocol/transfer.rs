@@ -1,6 +1,6 @@
 //! Data, acknowledgments and windows.
 
-use tasio_queues::{Change, Command, Setting};
+use tasio_queues::{Change, Command, SocketOption};
 use tasio_wire::{Ecn, Flags};
 
 use crate::harness::*;
@@ -9,7 +9,7 @@ use crate::harness::*;
 fn with_full_buffer() -> (Script, Socket) {
     let mut net = Script::new();
     let listener = net.listen(8);
-    listener.accept_queue.options.set(Setting::ReceiveBuffer, Some((4 * MSS).into()));
+    listener.accept_queue.options.set(SocketOption::ReceiveBuffer, Some((4 * MSS).into()));
     net.handshake(syn());
     let socket = net.accept(&listener).unwrap();
     net.send_burst(&[0, 1, 2, 3].map(|n| ack(1 + n * MSS, 1).data(MSS)));
@@ -97,7 +97,7 @@ fn a_reader_that_dies_before_its_kick_still_opens_the_window() {
     net.paths.fork_client(ALICE, child);
     let (pipe, mut cursor) = (socket.end.incoming(), socket.end.incoming().released());
     pipe.release(&mut cursor, 4000).unwrap();
-    assert!(pipe.claim_room(cursor));
+    assert!(pipe.should_wake_writer(cursor));
     net.paths.remove_client(child);
     assert_eq!(net.expect(ack(1, 4001)).window, 4000);
 }
@@ -117,7 +117,7 @@ fn the_peers_window_bounds_what_is_sent() {
 fn a_lost_window_update_is_recovered_by_a_probe() {
     let mut net = Pair::new(0);
     let listener = net.nodes[1].listen(1);
-    listener.accept_queue.options.set(Setting::ReceiveBuffer, Some(4096));
+    listener.accept_queue.options.set(SocketOption::ReceiveBuffer, Some(4096));
     let [client, server] = net.connect(&listener);
     net.nodes[0].write(&client, &pattern(0, 6000));
     net.wait(millis(50));
@@ -144,7 +144,7 @@ fn a_segment_just_behind_the_window_still_acknowledges() {
 #[test]
 fn a_blocked_writer_is_woken_by_acknowledgments() {
     let (mut net, socket) = Script::accepted(syn());
-    net.set(&socket, Setting::SendBuffer, 6000);
+    net.set(&socket, SocketOption::SendBuffer, 6000);
     socket.watch();
     assert_eq!(net.write(&socket, &pattern(0, 9000)), 6000);
     assert!(!socket.end.outgoing().is_writable());

@@ -143,7 +143,7 @@ impl Arenas {
         entry.opened += 1;
         entry.sockets.push(None);
         entry.memory.add(slot_bytes(entry.quota));
-        entry.quota.into_iter().for_each(|quota| entry.arena.quota(quota, slot));
+        entry.quota.into_iter().for_each(|quota| entry.arena.set_quota(quota, slot));
         Some(entry.end(id, slot))
     }
 
@@ -297,10 +297,10 @@ impl<H: Host> SlowPath<H> {
             return;
         };
         for socket in Vec::from_iter(entry.sockets.iter().flatten().copied()) {
-            if self.socket(socket).end.outgoing().relieve() {
+            if self.socket(socket).end.outgoing().clear_pressure() {
                 self.signal(socket, Change::WRITABLE);
             }
-            if self.socket(socket).end.incoming().relieve() {
+            if self.socket(socket).end.incoming().clear_pressure() {
                 self.kick(socket, Change::WRITABLE);
             }
         }

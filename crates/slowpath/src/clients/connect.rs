@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tasio_queues::control::Refusal;
 use tasio_queues::{ClientId, Handle, Place, State};
-use tasio_wire::{Endpoint, FourTuple};
+use tasio_wire::{FourTuple, IpEndpoint};
 
 use super::arenas::Owner;
 use super::sockets::Peer;
@@ -23,7 +23,7 @@ impl<H: Host> SlowPath<H> {
         to: SocketAddr,
     ) -> Result<Place, Refusal> {
         let user = self.check_vacant(client, handle)?.account.user;
-        let (bound, remote) = (bound.map(Endpoint::from), Endpoint::from(loopback_if_unspecified(to)));
+        let (bound, remote) = (bound.map(IpEndpoint::from), IpEndpoint::from(loopback_if_unspecified(to)));
         let opened = if !self.config.policy.allows(Direction::Out, remote.ip, remote.port, user) {
             Err(Refusal::Denied)
         } else if self.is_here(remote.ip) {
@@ -49,7 +49,7 @@ impl<H: Host> SlowPath<H> {
     pub fn prepare(&mut self, client: ClientId, handle: Handle, to: SocketAddr) -> Option<Place> {
         let (user, remote) = (
             self.check_vacant(client, handle).ok()?.account.user,
-            Endpoint::from(loopback_if_unspecified(to)),
+            IpEndpoint::from(loopback_if_unspecified(to)),
         );
         let (policy, limits) = (&self.config.policy, self.config.policy.limits_of(user));
         if limits.connections.is_some()
@@ -75,8 +75,8 @@ impl<H: Host> SlowPath<H> {
         &mut self,
         client: ClientId,
         handle: Handle,
-        bound: Option<Endpoint>,
-        remote: Endpoint,
+        bound: Option<IpEndpoint>,
+        remote: IpEndpoint,
     ) -> Result<SocketId, Refusal> {
         self.route(remote.ip).ok_or(Refusal::NoRoute)?;
         self.check_not_draining()?;
@@ -109,8 +109,8 @@ impl<H: Host> SlowPath<H> {
         &mut self,
         client: ClientId,
         handle: Handle,
-        bound: Option<Endpoint>,
-        remote: Endpoint,
+        bound: Option<IpEndpoint>,
+        remote: IpEndpoint,
     ) -> Result<SocketId, Refusal> {
         if !self.listeners.has_port(remote.port) {
             return Err(Refusal::NoListener);
@@ -141,8 +141,8 @@ impl<H: Host> SlowPath<H> {
 
     fn name_local_connection(
         &mut self,
-        bound: Option<Endpoint>,
-        remote: Endpoint,
+        bound: Option<IpEndpoint>,
+        remote: IpEndpoint,
     ) -> Result<FourTuple, Refusal> {
         let usual = if remote.ip.v4().is_some_and(|ip| ip.is_loopback()) {
             Ipv4Addr::LOCALHOST.into()
@@ -157,7 +157,7 @@ impl<H: Host> SlowPath<H> {
         let tuple = match bound.map_or(0, |bound| bound.port) {
             0 => self.pick_port(ip, remote),
             port => {
-                Some(FourTuple { local: Endpoint { ip, port }, remote }).filter(|tuple| self.vacate(tuple))
+                Some(FourTuple { local: IpEndpoint { ip, port }, remote }).filter(|tuple| self.vacate(tuple))
             }
         };
         tuple.ok_or(Refusal::Exhausted)

@@ -12,7 +12,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use tasio_fastpath::Instant;
 use tasio_queues::control::Refusal;
-use tasio_queues::{AcceptQueue, ClientId, Handle, Options, Setting, Shared, Watchers};
+use tasio_queues::{AcceptQueue, ClientId, Handle, Shared, SocketOption, SocketOptions, Watchers};
 use tasio_wire::{FourTuple, Ip};
 
 pub use self::listing::Listing;
@@ -162,7 +162,7 @@ impl Listeners {
         self.by_port.contains_key(&port)
     }
 
-    pub(crate) fn options(&self, id: ListenerId) -> &Options {
+    pub(crate) fn options(&self, id: ListenerId) -> &SocketOptions {
         &self.get(id).accept_queue.options
     }
 
@@ -177,7 +177,7 @@ impl Listeners {
     /// Whether a connection from `user` may be spliced. Deferring an accept needs the fast path to
     /// see the first data.
     pub(super) fn splices_with(&self, id: ListenerId, user: u32) -> bool {
-        self.account(id).user == user && self.options(id).enabled(Setting::DeferAccept).is_none()
+        self.account(id).user == user && self.options(id).enabled(SocketOption::DeferAccept).is_none()
     }
 
     /// Takes an offer's connection out of the listener's hands.
@@ -306,7 +306,7 @@ impl<H: Host> SlowPath<H> {
             if unwanted(&self.listeners.get(id).accept_queue, ticket)
                 && let Some(socket) = self.listeners.take_offer(id, ticket)
             {
-                self.socket(socket).end.endpoint().options.set(Setting::Linger, Some(0));
+                self.socket(socket).end.endpoint().options.set(SocketOption::Linger, Some(0));
                 self.close_if_unheld(socket);
             }
         }

@@ -171,7 +171,7 @@ impl<H: Host> SlowPath<H> {
         let had_several = holders.has_several();
         let outcome = change(holders);
         if holders.has_several() != had_several {
-            end.endpoint().set(tasio_queues::State::LEFT_ALONE, had_several);
+            end.endpoint().set(tasio_queues::State::SOLE_HOLDER, had_several);
         }
         if holders.iter().next() != oldest {
             self.name_holder(socket);
@@ -265,7 +265,7 @@ impl<H: Host> SlowPath<H> {
                     self.dial_prepared(socket);
                 }
             }
-            Command::Mail => {}
+            Command::RequestPending => {}
         }
         Ok(())
     }

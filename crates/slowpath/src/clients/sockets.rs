@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tasio_fastpath::Instant;
 use tasio_queues::control::{ConnectionInfo, Refusal};
-use tasio_queues::{Change, ClientId, Cursor, End, Handle, Place, Setting, State};
+use tasio_queues::{Change, ClientId, Cursor, End, Handle, Place, SocketOption, State};
 use tasio_wire::FourTuple;
 
 use super::{Held, Holders, mark_if_held};
@@ -216,7 +216,7 @@ impl<H: Host> SlowPath<H> {
     pub(crate) fn check_stall(&mut self, id: SocketId) {
         let (now, socket) = (self.now, &mut self.sockets[id.0]);
         let open = !socket.end.endpoint().state().contains(State::ABORTED);
-        let Some(millis) = socket.end.endpoint().options.enabled(Setting::UserTimeout).filter(|_| open)
+        let Some(millis) = socket.end.endpoint().options.enabled(SocketOption::UserTimeout).filter(|_| open)
         else {
             return;
         };
@@ -318,7 +318,7 @@ impl<H: Host> SlowPath<H> {
             self.ports.spliced.remove(tuple);
             self.forget_socket(partner);
             self.remove_socket(id);
-        } else if !self.socket(id).end.endpoint().state().contains(State::CLOSE_TOLD) {
+        } else if !self.socket(id).end.endpoint().state().contains(State::CLOSE_SIGNALLED) {
             self.socket(id).end.close_spliced();
             self.signal(partner, Change::all());
         }

@@ -11,7 +11,7 @@ mod window;
 
 use std::time::Duration;
 
-use tasio_fastpath::{Feedback, Instant, Limit, Signal};
+use tasio_fastpath::{CongestionSignal, Feedback, Instant, SendLimit};
 use tasio_queues::{Congestion, MAX_BACKLOG};
 
 use rate::RateControl;
@@ -84,7 +84,7 @@ impl Controller {
         if let Some(before) = self.before.take_if(|_| feedback.undone) {
             self.control = *before;
         }
-        if feedback.signal == Some(Signal::Loss) {
+        if feedback.signal == Some(CongestionSignal::Loss) {
             self.remember();
         }
         match &mut self.control {
@@ -117,9 +117,9 @@ impl Controller {
         }
     }
 
-    pub(crate) fn limit(&self, path: &Path) -> Limit {
+    pub(crate) fn limit(&self, path: &Path) -> SendLimit {
         match &self.control {
-            Control::Window(control) => Limit { window: control.window(path), rate: None },
+            Control::Window(control) => SendLimit { window: control.window(path), rate: None },
             Control::Rate(control) => control.limit(path),
         }
     }

@@ -4,7 +4,7 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use tasio_fastpath::{Feedback, Instant, Limit, Signal};
+use tasio_fastpath::{CongestionSignal, Feedback, Instant, SendLimit};
 
 use super::dctcp::MarkedShare;
 use super::timely::Timely;
@@ -77,9 +77,9 @@ impl RateControl {
         bounded(self.rate * path.smoothed_rtt.as_secs_f64(), path)
     }
 
-    pub(super) fn limit(&self, path: &Path) -> Limit {
+    pub(super) fn limit(&self, path: &Path) -> SendLimit {
         let window = f64::from(self.per_round_trip(path)) * ROUND_TRIPS_IN_FLIGHT;
-        Limit { window: bounded(window, path), rate: NonZeroU64::new(whole(self.rate)) }
+        SendLimit { window: bounded(window, path), rate: NonZeroU64::new(whole(self.rate)) }
     }
 
     pub(super) fn next_step(&self, path: &Path) -> Instant {
@@ -100,7 +100,9 @@ impl RateControl {
             Law::Timely(timely) => timely.latest = feedback.rtt.or(timely.latest),
         }
         match (feedback.signal, &self.law) {
-            (Some(Signal::Loss), _) | (Some(Signal::Mark), Law::Timely(_)) => self.halve(path),
+            (Some(CongestionSignal::Loss), _) | (Some(CongestionSignal::Mark), Law::Timely(_)) => {
+                self.halve(path)
+            }
             _ if path.now >= self.next_step(path) => {
                 let step = self.consult(path);
                 self.take(step, path);

@@ -1,7 +1,7 @@
 //! The controls that set a window. They share slow start with byte counting (RFC 5681, RFC 3465),
 //! and differ in how far they cut and how they grow back.
 
-use tasio_fastpath::{Feedback, Signal};
+use tasio_fastpath::{CongestionSignal, Feedback};
 use tasio_queues::MAX_BACKLOG;
 
 use super::cubic::{self, Cubic};
@@ -78,14 +78,14 @@ impl WindowControl {
 
     /// A window that was not being used is no measure of the path, so it counts for at most twice
     /// what is in flight. Less would punish a flow for the ACKs that came with the signal.
-    fn lower_threshold(&mut self, signal: Signal, in_flight: u32, path: &Path) {
+    fn lower_threshold(&mut self, signal: CongestionSignal, in_flight: u32, path: &Path) {
         let used = self.window.min(f64::from(in_flight.max(INITIAL_SEGMENTS * path.mss / 2)) * 2.0);
         let kept = match (&mut self.law, signal) {
             (Law::Cubic(cubic), _) => {
                 cubic.handle_congestion(used);
                 cubic::KEPT
             }
-            (Law::Dctcp(share), Signal::Mark) => share.kept(),
+            (Law::Dctcp(share), CongestionSignal::Mark) => share.kept(),
             (Law::NewReno | Law::Dctcp(_), _) => 0.5,
         };
         self.threshold = (used * kept).max((2 * path.mss).into());
@@ -96,7 +96,7 @@ impl WindowControl {
         if self.window(path) == path.mss {
             return;
         }
-        self.lower_threshold(Signal::Loss, in_flight, path);
+        self.lower_threshold(CongestionSignal::Loss, in_flight, path);
         self.window = path.mss.into();
         // RFC 9438, 4.8.
         if let Law::Cubic(cubic) = &mut self.law {
@@ -130,7 +130,7 @@ mod tests {
         }
 
         /// Acknowledges a window, and gives the next in segments.
-        fn round(&mut self, marked_percent: u32, signal: Option<Signal>) -> u32 {
+        fn round(&mut self, marked_percent: u32, signal: Option<CongestionSignal>) -> u32 {
             let window = self.0.window(&self.1);
             let (marked, limited) = (window / 100 * marked_percent, window);
             self.1.now = self.1.now + self.1.smoothed_rtt;
@@ -156,7 +156,7 @@ mod tests {
     #[test]
     fn new_reno_doubles_until_congestion_and_then_grows_by_a_segment() {
         let mut flow = Flow::new(WindowControl::new_reno(10_000), RTT);
-        let signals = [None, None, Some(Signal::Mark), None, None];
+        let signals = [None, None, Some(CongestionSignal::Mark), None, None];
         assert_eq!(signals.map(|signal| flow.round(0, signal)), [20, 40, 20, 21, 22]);
     }
 
@@ -170,7 +170,7 @@ mod tests {
     #[test]
     fn cubic_returns_to_its_old_window_in_the_time_that_the_rfc_gives() {
         let mut flow = Flow::new(WindowControl::cubic(1_000_000), RTT);
-        assert_eq!(flow.round(0, Some(Signal::Loss)), 700);
+        assert_eq!(flow.round(0, Some(CongestionSignal::Loss)), 700);
         // K is the cube root of 300 / 0.4, or 9.1 s, and the curve is symmetric about it.
         let windows = [45, 46, 45, 46].map(|count| flow.rounds(count));
         for (window, expected) in windows.into_iter().zip([962, 1000, 1036, 1300]) {
@@ -181,7 +181,7 @@ mod tests {
     #[test]
     fn cubic_keeps_up_with_reno_on_a_short_path() {
         let mut flow = Flow::new(WindowControl::cubic(100_000), Duration::from_micros(100));
-        flow.round(0, Some(Signal::Loss));
+        flow.round(0, Some(CongestionSignal::Loss));
         assert_eq!([flow.rounds(40), flow.rounds(17), flow.rounds(20)], [91, 100, 120]);
     }
 
@@ -190,7 +190,7 @@ mod tests {
         let mut flow = Flow::new(WindowControl::dctcp(100_000), RTT);
         flow.0.end_slow_start();
         let before = (0..200).fold(0, |_, _| flow.round(20, None));
-        let after = flow.round(20, Some(Signal::Mark));
-        assert_eq!([before, after, flow.round(0, Some(Signal::Loss))], [300, 269, 134]);
+        let after = flow.round(20, Some(CongestionSignal::Mark));
+        assert_eq!([before, after, flow.round(0, Some(CongestionSignal::Loss))], [300, 269, 134]);
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tasio_fastpath::{BURST, FrameSink, Instant, Port};
+use tasio_fastpath::{BURST, FrameSink, Instant, Medium};
 use tasio_wire::{FlowGroup, Packet, parse};
 
 use super::Groups;
@@ -141,9 +141,9 @@ impl Core {
 
     #[inline]
     fn handle_own(&mut self, frames: &[&[u8]], bells: &mut impl Bells) {
-        for frame in self.flows.handle_burst(frames, Port::Wire, bells) {
+        for frame in self.flows.handle_burst(frames, Medium::Wire, bells) {
             match parse(frame) {
-                Ok(Packet::Tcp(segment)) if self.flows.handle_segment(&segment, Port::Wire) => {}
+                Ok(Packet::Tcp(segment)) if self.flows.handle_segment(&segment, Medium::Wire) => {}
                 _ => {
                     let had_room = self.strangers.push(frame);
                     self.count_overflow(had_room);
@@ -227,13 +227,13 @@ impl Core {
     /// Whether anything waits to be sent.
     #[inline]
     pub fn wants_to_transmit(&self) -> bool {
-        !self.is_draining() && self.flows.wants_to_transmit(Port::Wire)
+        !self.is_draining() && self.flows.wants_to_transmit(Medium::Wire)
     }
 
     /// Writes the next frames into `sink`, and says how many.
     #[inline]
     pub fn poll_transmit(&mut self, sink: &mut impl FrameSink, bells: &mut impl Bells) -> usize {
-        if self.is_draining() { 0 } else { self.flows.poll_transmit(Port::Wire, sink, bells) }
+        if self.is_draining() { 0 } else { self.flows.poll_transmit(Medium::Wire, sink, bells) }
     }
 
     /// Whether [`Self::poll_mail`] would give any.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, Counters, Instant};
+use tasio_fastpath::{BURST, Instant, SegmentCounters};
 use tasio_wire::FlowGroup;
 
 /// How often a core that has work says so, and the controller looks.
@@ -18,14 +18,14 @@ pub(super) struct Reading {
     /// The frames that came from the core's queue, by group.
     pub(super) frames: [u32; FlowGroup::COUNT],
     /// These two are not for the tick, but as they stand.
-    pub(super) counters: Counters,
+    pub(super) counters: SegmentCounters,
     pub(super) flows: usize,
 }
 
 impl Default for Reading {
     fn default() -> Self {
         let frames = [0; FlowGroup::COUNT];
-        Self { busy: 0.0, delay: Duration::ZERO, frames, counters: Counters::default(), flows: 0 }
+        Self { busy: 0.0, delay: Duration::ZERO, frames, counters: SegmentCounters::default(), flows: 0 }
     }
 }
 

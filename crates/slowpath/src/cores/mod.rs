@@ -16,7 +16,7 @@ mod review;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tasio_fastpath::{BURST, FlowId, Port};
+use tasio_fastpath::{BURST, FlowId, Medium};
 use tasio_wire::FlowGroup;
 
 pub use self::controller::{Allotment, Scaling};
@@ -130,11 +130,11 @@ impl<H: Host> SlowPath<H> {
     fn read_parcel(&mut self, from: usize, parcel: &mut Parcel) {
         parcel.open(|letter, frames| match letter {
             Letter::Frames(count) => {
-                in_bursts(frames.take(count), |burst| self.take_frames(burst, Port::Wire))
+                in_bursts(frames.take(count), |burst| self.take_frames(burst, Medium::Wire))
             }
             Letter::FromCore(FromCore::Report(tcb, report)) => self.handle_report(tcb, report),
             Letter::FromCore(FromCore::Strangers(frames)) => {
-                frames.iter().for_each(|frame| self.handle_exception(frame, Port::Wire));
+                frames.iter().for_each(|frame| self.handle_exception(frame, Medium::Wire));
                 self.tell(from, ToCore::Answered);
             }
             Letter::FromCore(FromCore::Expecting) => self.handle_expecting(),

@@ -140,7 +140,7 @@ impl<H: Host> SlowPath<H> {
     }
 
     /// What all cores have carried and dropped. The part of any but the first is up to a tick old.
-    pub fn fast_counters(&self) -> tasio_fastpath::Counters {
+    pub fn fast_counters(&self) -> tasio_fastpath::SegmentCounters {
         let mut sum = self.core.flows.fast.counters().clone();
         self.other_readings().for_each(|reading| sum.add(&reading.counters));
         sum

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio_fastpath::{FlowId, Notices, Port};
+use tasio_fastpath::{FlowEvents, FlowId, Medium};
 use tasio_queues::Change;
 use tasio_wire::{Flags, Headers, Segment, Seq};
 
@@ -32,15 +32,17 @@ pub(crate) enum State {
 
 impl State {
     /// RFC 9293, figure 5.
-    fn after(self, event: Notices) -> Self {
+    fn after(self, event: FlowEvents) -> Self {
         match (self, event) {
-            (Self::Established, Notices::FIN_SENT) => Self::FinWait1,
-            (Self::Established, Notices::FIN_RECEIVED) => Self::CloseWait,
-            (Self::FinWait1, Notices::FIN_ACKED) => Self::FinWait2,
-            (Self::FinWait1, Notices::FIN_RECEIVED) => Self::Closing,
-            (Self::FinWait2, Notices::FIN_RECEIVED) | (Self::Closing, Notices::FIN_ACKED) => Self::TimeWait,
-            (Self::CloseWait, Notices::FIN_SENT) => Self::LastAck,
-            (Self::LastAck, Notices::FIN_ACKED) => Self::Closed,
+            (Self::Established, FlowEvents::FIN_SENT) => Self::FinWait1,
+            (Self::Established, FlowEvents::FIN_RECEIVED) => Self::CloseWait,
+            (Self::FinWait1, FlowEvents::FIN_ACKED) => Self::FinWait2,
+            (Self::FinWait1, FlowEvents::FIN_RECEIVED) => Self::Closing,
+            (Self::FinWait2, FlowEvents::FIN_RECEIVED) | (Self::Closing, FlowEvents::FIN_ACKED) => {
+                Self::TimeWait
+            }
+            (Self::CloseWait, FlowEvents::FIN_SENT) => Self::LastAck,
+            (Self::LastAck, FlowEvents::FIN_ACKED) => Self::Closed,
             _ => self,
         }
     }
@@ -86,9 +88,9 @@ impl Flows {
         self.finish(flow, Ending::ResetSent(error));
     }
 
-    pub(super) fn handle_fins(&mut self, flow: FlowId, notices: Notices) {
+    pub(super) fn handle_fins(&mut self, flow: FlowId, notices: FlowEvents) {
         let (progress, connection) = (self.progress(flow), self.connection(flow));
-        let events = [Notices::FIN_SENT, Notices::FIN_ACKED, Notices::FIN_RECEIVED];
+        let events = [FlowEvents::FIN_SENT, FlowEvents::FIN_ACKED, FlowEvents::FIN_RECEIVED];
         connection.state =
             events.into_iter().filter(|&event| notices.contains(event)).fold(connection.state, State::after);
         match connection.state {
@@ -107,7 +109,7 @@ impl Flows {
 
     /// Handles a segment that a burst gave back, and says whether it was a flow's. That makes it a SYN or a
     /// reset, under the rules of RFC 5961, or one that raced the handshake's end.
-    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, port: Port) -> bool {
+    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, port: Medium) -> bool {
         let Some(flow) = self.fast.find(&segment.headers.tuple) else { return false };
         if self.fast.handle_segment(flow, segment, port, self.now) {
             return true;
@@ -131,7 +133,7 @@ impl Flows {
 
     pub(super) fn close(&mut self, flow: FlowId) {
         let end = self.end(flow).reversed();
-        if end.closes_abruptly() {
+        if end.close_sends_reset() {
             end.outgoing().flush();
             self.wait(flow, Alarm::Reset, RESET_DELAY);
         } else {

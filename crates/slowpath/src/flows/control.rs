@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::{FlowId, Port};
-use tasio_queues::{Congestion, End, LOOPBACK_SEND_BUFFER, Setting, State};
+use tasio_fastpath::{FlowId, Medium};
+use tasio_queues::{Congestion, End, LOOPBACK_SEND_BUFFER, SocketOption, State};
 
 use super::{Alarm, Connection, Flows};
 use crate::congestion::{Controller, Path};
@@ -17,8 +17,8 @@ impl Flows {
     /// The socket's congestion control. One that has chosen none is told the service's.
     pub(super) fn chosen_congestion(&self, end: &End) -> Congestion {
         let options = &end.peer().options;
-        options.get(Setting::Congestion).and_then(Congestion::numbered).unwrap_or_else(|| {
-            options.set_if_unset(Setting::Congestion, self.default_congestion as u64);
+        options.get(SocketOption::Congestion).and_then(Congestion::from_number).unwrap_or_else(|| {
+            options.set_if_unset(SocketOption::Congestion, self.default_congestion as u64);
             self.default_congestion
         })
     }
@@ -40,9 +40,9 @@ impl Flows {
         self.fast.measure_rtt(flow);
 
         let least = match self.connections[flow].port {
-            Port::Loopback => LOOPBACK_SEND_BUFFER,
-            Port::Wire if path.smoothed_rtt < NEAR => NEAR_SEND_BUFFER,
-            Port::Wire => 0,
+            Medium::Loopback => LOOPBACK_SEND_BUFFER,
+            Medium::Wire if path.smoothed_rtt < NEAR => NEAR_SEND_BUFFER,
+            Medium::Wire => 0,
         };
         self.end(flow).incoming().raise_limit(limit.window.saturating_mul(2).max(least));
     }

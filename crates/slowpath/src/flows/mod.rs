@@ -16,7 +16,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tasio_fastpath::{BURST, FastPath, FlowId, FrameSink, Instant, Notices, PerFlow, Port};
+use tasio_fastpath::{BURST, FastPath, FlowEvents, FlowId, FrameSink, Instant, Medium, PerFlow};
 use tasio_queues::{Change, ClientId, Congestion, End};
 use tasio_wire::{FlowGroup, FourTuple, Mac, Seq};
 
@@ -54,7 +54,7 @@ struct Tag {
 
 struct Connection {
     tuple: FourTuple,
-    port: Port,
+    port: Medium,
     remote_mac: Mac,
     state: State,
     /// Once the program has closed it: SND.UNA at the last look, and the most that was then left to send.
@@ -153,7 +153,7 @@ impl Flows {
     pub(crate) fn handle_burst<'a>(
         &mut self,
         frames: &[&'a [u8]],
-        port: Port,
+        port: Medium,
         bells: &mut impl Bells,
     ) -> ArrayVec<&'a [u8], BURST> {
         let exceptions = self.fast.handle_burst(frames, port, self.now);
@@ -164,7 +164,7 @@ impl Flows {
     #[inline]
     pub(crate) fn poll_transmit(
         &mut self,
-        port: Port,
+        port: Medium,
         sink: &mut impl FrameSink,
         bells: &mut impl Bells,
     ) -> usize {
@@ -174,21 +174,22 @@ impl Flows {
     }
 
     #[inline]
-    pub(crate) fn wants_to_transmit(&self, port: Port) -> bool {
+    pub(crate) fn wants_to_transmit(&self, port: Medium) -> bool {
         !self.outbox.is_empty(port) || self.fast.wants_to_transmit(port)
     }
 
     #[inline]
     pub(crate) fn handle_notices(&mut self, bells: &mut impl Bells) {
-        const FOR_CLIENT: Notices = Notices::READABLE.union(Notices::WRITABLE).union(Notices::PUSHED);
-        while let Some((flow, notices)) = self.fast.poll_notice() {
-            self.fast.noticed_soon(6).inspect(|&soon| self.tags.prefetch(soon));
+        const FOR_CLIENT: FlowEvents =
+            FlowEvents::READABLE.union(FlowEvents::WRITABLE).union(FlowEvents::PUSHED);
+        while let Some((flow, notices)) = self.fast.poll_events() {
+            self.fast.peek_events(6).inspect(|&soon| self.tags.prefetch(soon));
             let mut change = Change::empty();
-            change.set(Change::READABLE, notices.contains(Notices::READABLE));
+            change.set(Change::READABLE, notices.contains(FlowEvents::READABLE));
             // A FIN wakes every waiter on Linux too, whatever it waits for.
-            change.set(Change::WRITABLE, notices.intersects(Notices::WRITABLE | Notices::FIN_RECEIVED));
+            change.set(Change::WRITABLE, notices.intersects(FlowEvents::WRITABLE | FlowEvents::FIN_RECEIVED));
             if !change.is_empty() {
-                self.signal(flow, change, notices.contains(Notices::PUSHED), bells);
+                self.signal(flow, change, notices.contains(FlowEvents::PUSHED), bells);
             }
             if !FOR_CLIENT.contains(notices) {
                 self.handle_flow_notices(flow, notices);
@@ -206,7 +207,7 @@ impl Flows {
         };
         let end = self.end(flow);
         if change == Change::READABLE && !is_pushed {
-            end.peer().signal_midway(|| end.outgoing().readable(), mark);
+            end.peer().signal_partial(|| end.outgoing().readable(), mark);
         } else {
             end.peer().signal(change, mark);
         }
@@ -215,23 +216,23 @@ impl Flows {
         }
     }
 
-    fn handle_flow_notices(&mut self, flow: FlowId, notices: Notices) {
-        if notices.contains(Notices::CORRUPT) {
+    fn handle_flow_notices(&mut self, flow: FlowId, notices: FlowEvents) {
+        if notices.contains(FlowEvents::CORRUPT) {
             self.report(flow, Report::Corrupt);
         }
-        if notices.intersects(Notices::CORRUPT | Notices::UNWANTED_DATA) {
+        if notices.intersects(FlowEvents::CORRUPT | FlowEvents::UNWANTED_DATA) {
             return self.reset(flow, rustix::io::Errno::CONNRESET);
         }
-        if notices.contains(Notices::NEEDS_TIMER) {
+        if notices.contains(FlowEvents::NEEDS_TIMER) {
             self.start_retransmit_timer(flow);
         }
-        if notices.contains(Notices::FEEDBACK) {
+        if notices.contains(FlowEvents::FEEDBACK) {
             self.handle_feedback(flow);
         }
-        if notices.contains(Notices::NEEDS_PROBE_TIMER) {
+        if notices.contains(FlowEvents::NEEDS_PROBE_TIMER) {
             self.start_probe_timer(flow);
         }
-        if notices.intersects(Notices::FIN_SENT | Notices::FIN_ACKED | Notices::FIN_RECEIVED) {
+        if notices.intersects(FlowEvents::FIN_SENT | FlowEvents::FIN_ACKED | FlowEvents::FIN_RECEIVED) {
             self.handle_fins(flow, notices);
         }
     }

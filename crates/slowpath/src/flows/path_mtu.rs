@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::{FlowId, Instant, Progress};
+use tasio_fastpath::{FlowId, FlowInfo, Instant};
 use tasio_wire::Seq;
 
 use super::{Flows, Report};
@@ -65,7 +65,7 @@ impl Flows {
     }
 
     /// The timer has run out again, after this many times.
-    pub(super) fn suspect_black_hole(&mut self, flow: FlowId, timeouts: u8, progress: &Progress) {
+    pub(super) fn suspect_black_hole(&mut self, flow: FlowId, timeouts: u8, progress: &FlowInfo) {
         let connection = self.connection(flow);
         let (ip, state) = (connection.tuple.remote.ip, &mut connection.path_mtu);
         let fallback = FALLBACKS
@@ -81,7 +81,7 @@ impl Flows {
     }
 
     /// The flow has moved since the timer last looked.
-    pub(super) fn review_mss(&mut self, flow: FlowId, progress: &Progress) {
+    pub(super) fn review_mss(&mut self, flow: FlowId, progress: &FlowInfo) {
         let (now, connection) = (self.now, self.connection(flow));
         let (ip, state) = (connection.tuple.remote.ip, &mut connection.path_mtu);
         state.trial.take_if(|&mut (first, _)| first < progress.unacknowledged);

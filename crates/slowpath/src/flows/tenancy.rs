@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::{Detached, FlowId, FlowSetup, Instant};
+use tasio_fastpath::{DetachedFlow, FlowId, FlowSetup, Instant};
 
 use super::{Alarm, Connection, FlowKey, Flows, PathMtu, State, Tag, Timer};
 use crate::congestion::Controller;
@@ -11,7 +11,7 @@ use crate::tcp::RttEstimate;
 
 /// All that there is of a connection while it is on no core.
 pub(crate) struct Luggage {
-    flow: Detached,
+    flow: DetachedFlow,
     tag: Tag,
     connection: Connection,
     alarms: [Option<Instant>; Alarm::ALL.len()],
@@ -31,7 +31,7 @@ impl Flows {
         let path = rtt.path(setup.mss, self.control_interval, self.now);
         let connection = Connection {
             tuple: setup.tuple,
-            port: setup.port,
+            port: setup.medium,
             remote_mac: setup.remote_mac,
             state: State::Established,
             orphan: None,

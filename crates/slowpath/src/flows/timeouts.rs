@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio_fastpath::{FlowId, Progress};
-use tasio_queues::{MAX_BACKLOG, Setting};
+use tasio_fastpath::{FlowId, FlowInfo};
+use tasio_queues::{MAX_BACKLOG, SocketOption};
 
 use super::{Ending, Flows, Report};
 use crate::tcp::backed_off;
@@ -67,7 +67,7 @@ impl Name<{ Alarm::ALL.len() }> for Timer {
 }
 
 impl Flows {
-    pub(super) fn progress(&mut self, flow: FlowId) -> Progress {
+    pub(super) fn progress(&mut self, flow: FlowId) -> FlowInfo {
         self.fast.progress(flow, self.now).expect("a flow's timers and name go when it does")
     }
 
@@ -89,12 +89,12 @@ impl Flows {
         self.stretched(flow, Alarm::TailProbe, self.connections[flow].rtt.probe_timeout())
     }
 
-    fn option(&self, flow: FlowId, setting: Setting) -> Option<u64> {
+    fn option(&self, flow: FlowId, setting: SocketOption) -> Option<u64> {
         self.end(flow).peer().options.enabled(setting)
     }
 
     fn user_timeout(&self, flow: FlowId) -> Option<Duration> {
-        self.option(flow, Setting::UserTimeout).map(Duration::from_millis)
+        self.option(flow, SocketOption::UserTimeout).map(Duration::from_millis)
     }
 
     pub(super) fn handle_timer(&mut self, Timer(flow, alarm): Timer) {
@@ -182,7 +182,7 @@ impl Flows {
     }
 
     /// RFC 6298, 5.4. Says whether it is still worth trying.
-    fn retransmit(&mut self, flow: FlowId, timeouts: u8, progress: &Progress) -> bool {
+    fn retransmit(&mut self, flow: FlowId, timeouts: u8, progress: &FlowInfo) -> bool {
         let connection = self.connection(flow);
         connection.retransmitted = timeouts.saturating_add(1);
         let most = if connection.orphan.is_some() { ORPHAN_RETRIES } else { RETRIES };
@@ -198,7 +198,7 @@ impl Flows {
     /// RFC 9293, 3.8.6.1: a peer that answers may keep its window shut for ever, unless nobody here
     /// is left to wait for it. Says whether it is still worth trying.
     fn probe_window(&mut self, flow: FlowId, timeouts: u8) -> bool {
-        let answered = self.fast.take_heard(flow);
+        let answered = self.fast.take_ack_seen(flow);
         // A peer that shrank its window has dropped what lay beyond it.
         self.fast.go_back(flow);
         self.fast.probe(flow);
@@ -211,7 +211,7 @@ impl Flows {
     /// Ends a closed connection that has stopped, or that sends more than it can have held. The other
     /// timers go by shared memory, which whoever closed it can still write.
     pub(super) fn handle_orphan_timer(&mut self, flow: FlowId) {
-        let (Progress { unacknowledged, .. }, connection) = (self.progress(flow), self.connection(flow));
+        let (FlowInfo { unacknowledged, .. }, connection) = (self.progress(flow), self.connection(flow));
         let left = connection.orphan.map_or(Some(MAX_BACKLOG + 1), |(seen, left)| {
             left.checked_sub(unacknowledged - seen).filter(|_| seen != unacknowledged)
         });
@@ -222,14 +222,14 @@ impl Flows {
 
     /// RFC 9293, 3.8.4. Also called when the options change, to start or stop the timer.
     pub(super) fn handle_keepalive_timer(&mut self, flow: FlowId) {
-        if self.option(flow, Setting::KeepAlive).is_none() {
+        if self.option(flow, SocketOption::KeepAlive).is_none() {
             return self.timers.cancel(Timer(flow, Alarm::Keepalive));
         }
         let seconds =
             |setting, default| Duration::from_secs(self.option(flow, setting).unwrap_or(default).min(32_767));
         let (idle, interval) =
-            (seconds(Setting::KeepIdle, KEEP_IDLE), seconds(Setting::KeepInterval, KEEP_INTERVAL));
-        let count = self.option(flow, Setting::KeepCount).unwrap_or(KEEP_COUNT).min(127);
+            (seconds(SocketOption::KeepIdle, KEEP_IDLE), seconds(SocketOption::KeepInterval, KEEP_INTERVAL));
+        let count = self.option(flow, SocketOption::KeepCount).unwrap_or(KEEP_COUNT).min(127);
         let patience = self.user_timeout(flow).unwrap_or(idle + interval * u32::try_from(count).unwrap_or(1));
         let progress = self.progress(flow);
         let wait = if progress.outstanding != 0 || progress.window_shut {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::Port;
+use tasio_fastpath::Medium;
 use tasio_wire::{Arp, ArpOperation, ETHERNET_HEADER_LEN, EchoRequest, Ip, Mac, Ndp, NdpKind};
 
 use crate::outbox::Outgoing;
@@ -100,6 +100,6 @@ impl<H: Host> SlowPath<H> {
 
     fn send_frame(&mut self, mut frame: Vec<u8>, len: usize) {
         frame.truncate(len);
-        self.core.flows.outbox.push(Port::Wire, Outgoing::Frame(frame));
+        self.core.flows.outbox.push(Medium::Wire, Outgoing::Frame(frame));
     }
 }

@@ -1,7 +1,7 @@
 //! ICMP errors about our segments. Each counts only if it quotes a number in flight (RFC 5927, 4.1).
 
 use rustix::io::Errno;
-use tasio_fastpath::Port;
+use tasio_fastpath::Medium;
 use tasio_wire::{IcmpError, IcmpErrorKind};
 
 use super::{Phase, TcbId};
@@ -10,7 +10,7 @@ use crate::{Host, SlowPath};
 
 impl<H: Host> SlowPath<H> {
     pub(crate) fn handle_icmp_error(&mut self, error: &IcmpError) {
-        let Some(&id) = self.by_tuple.get(&error.tuple).filter(|id| self.tcbs[id.0].port == Port::Wire)
+        let Some(&id) = self.by_tuple.get(&error.tuple).filter(|id| self.tcbs[id.0].port == Medium::Wire)
         else {
             return self.drop_frame("no_connection");
         };

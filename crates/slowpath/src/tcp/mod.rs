@@ -17,7 +17,7 @@ use std::hash::{Hash, Hasher};
 
 use rustix::io::Errno;
 use siphasher::sip::SipHasher13;
-use tasio_fastpath::Port;
+use tasio_fastpath::Medium;
 use tasio_queues::Change;
 use tasio_wire::{Flags, FourTuple, Headers, Ip, Mac, Segment, Seq};
 
@@ -45,7 +45,7 @@ impl TcbId {
 /// A transmission control block: one TCP connection, from its first SYN to the end of TIME-WAIT.
 pub(crate) struct Tcb {
     tuple: FourTuple,
-    port: Port,
+    port: Medium,
     /// Unknown while a SYN waits for its next hop to answer.
     remote_mac: Option<Mac>,
     /// The entry of the neighbour table that this connection uses.
@@ -69,7 +69,7 @@ enum Phase {
 }
 
 impl Tcb {
-    fn new(tuple: FourTuple, port: Port, remote_mac: Option<Mac>, handshake: Handshake) -> Self {
+    fn new(tuple: FourTuple, port: Medium, remote_mac: Option<Mac>, handshake: Handshake) -> Self {
         let phase = Phase::Opening(handshake);
         Self {
             tuple,
@@ -95,9 +95,9 @@ pub(crate) fn keyed_hash(secret: &[u8; 16], value: impl Hash) -> u32 {
 
 impl<H: Host> SlowPath<H> {
     /// A segment that its core had no flow for, and the frame that it came in.
-    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, frame: &[u8], port: Port) {
+    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, frame: &[u8], port: Medium) {
         let tuple = segment.headers.tuple;
-        if port == Port::Wire && !self.is_for_us(&tuple) {
+        if port == Medium::Wire && !self.is_for_us(&tuple) {
             return self.drop_frame("not_for_us");
         }
         let Some(&id) = self.by_tuple.get(&tuple) else { return self.handle_stranger(segment, port) };
@@ -122,14 +122,14 @@ impl<H: Host> SlowPath<H> {
     }
 
     /// RFC 9293, 3.10.7.1 and 3.10.7.2: the CLOSED and LISTEN states.
-    fn handle_stranger(&mut self, segment: &Segment<'_>, port: Port) {
+    fn handle_stranger(&mut self, segment: &Segment<'_>, port: Medium) {
         let Headers { flags, tuple, .. } = segment.headers;
         if flags & (Flags::SYN | Flags::ACK | Flags::RST | Flags::FIN) == Flags::SYN {
             if let Some(listener) = self.listener_for(&tuple) {
                 return self.open_passively(listener, segment, port);
             }
             // The port has just gone back to the kernel, which will get the SYN's next copy.
-            if port == Port::Wire && self.shares_addresses() {
+            if port == Medium::Wire && self.shares_addresses() {
                 return self.drop_frame("no_connection");
             }
         }
@@ -142,7 +142,7 @@ impl<H: Host> SlowPath<H> {
     }
 
     /// Answers a segment with a reset that its sender will accept (RFC 9293, 3.5.2).
-    fn refuse(&mut self, segment: &Segment<'_>, port: Port) {
+    fn refuse(&mut self, segment: &Segment<'_>, port: Medium) {
         let Headers { flags, tuple, remote_mac, seq, ack, .. } = segment.headers;
         if flags.contains(Flags::RST) {
             return;

@@ -1,7 +1,7 @@
 //! How much a segment may carry.
 
-use tasio_fastpath::Progress;
-use tasio_wire::{Ip, Options};
+use tasio_fastpath::FlowInfo;
+use tasio_wire::{Ip, TcpOptions};
 
 /// A smaller MSS would let a peer make us send mostly headers.
 pub(crate) const MIN_MSS: u16 = 64;
@@ -21,11 +21,11 @@ pub(crate) fn net_of_options(mss: u16, timestamps: bool) -> u16 {
 }
 
 /// The largest payload of an established flow in a packet of `mtu` bytes.
-pub(crate) fn payload_for(mtu: u16, ip: Ip, progress: &Progress) -> u16 {
+pub(crate) fn payload_for(mtu: u16, ip: Ip, progress: &FlowInfo) -> u16 {
     net_of_options(mss_for(mtu, ip), progress.timestamp.is_some())
 }
 
 /// The MSS that a SYN's options state, or that is assumed if they do not (RFC 9293, 3.7.1).
-pub(crate) fn offered_mss(options: &Options, ip: Ip) -> u16 {
+pub(crate) fn offered_mss(options: &TcpOptions, ip: Ip) -> u16 {
     options.mss.unwrap_or(mss_for(if ip.is_v4() { 576 } else { MIN_MTU_V6 }, ip))
 }

@@ -1,6 +1,6 @@
 //! What a connection is called and whose it is, for those who watch the service.
 
-use tasio_fastpath::Port;
+use tasio_fastpath::Medium;
 use tasio_wire::FourTuple;
 
 use super::{Handshake, Phase, Tcb, TcbId};
@@ -10,7 +10,7 @@ impl<H: Host> SlowPath<H> {
     /// A connection's four-tuple and path, unless it has only been prepared.
     pub(crate) fn name_of(&self, id: TcbId) -> Option<(FourTuple, &'static str)> {
         let Tcb { tuple, port, phase, .. } = &self.tcbs[id.0];
-        let path = if *port == Port::Wire { "device" } else { "loopback" };
+        let path = if *port == Medium::Wire { "device" } else { "loopback" };
         (!matches!(phase, Phase::Opening(Handshake { is_held: true, .. }))).then_some((*tuple, path))
     }
 

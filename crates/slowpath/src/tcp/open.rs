@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio_fastpath::{FlowSetup, Instant, Port, SharedRate};
+use tasio_fastpath::{FlowSetup, Instant, Medium, SharedRate};
 use tasio_queues::control::Refusal;
-use tasio_queues::{BufferQuota, Change, Options as SocketOptions, Setting, State};
+use tasio_queues::{BufferQuota, Change, SocketOption, SocketOptions, State};
 use tasio_wire::{
-    Endpoint, Flags, FlowGroup, FourTuple, Headers, Ip, Mac, Options, Segment, Seq, Timestamps,
+    Flags, FlowGroup, FourTuple, Headers, Ip, IpEndpoint, Mac, Segment, Seq, TcpOptions, Timestamps,
 };
 
 use super::mss::{MIN_MSS, mss_for, net_of_options, offered_mss};
@@ -58,7 +58,7 @@ pub(super) struct Handshake {
 struct PeerSyn {
     /// IRS.
     initial: Seq,
-    options: Options,
+    options: TcpOptions,
     ecn: bool,
 }
 
@@ -109,7 +109,7 @@ impl<H: Host> SlowPath<H> {
         // No more may be offered than the smallest buffer that the connection could be given.
         let quota =
             self.config.policy.limits_of(account.user).memory.map(|_| BufferQuota::MIN.buffer().into());
-        let buffer = options.get(Setting::ReceiveBuffer).into_iter().chain(quota).min();
+        let buffer = options.get(SocketOption::ReceiveBuffer).into_iter().chain(quota).min();
         Handshake {
             initial: self.initial_sequence_number(tuple),
             peer: None,
@@ -134,15 +134,15 @@ impl<H: Host> SlowPath<H> {
     /// Prepares a connection to another client of this service.
     pub(crate) fn open_on_loopback(&mut self, socket: SocketId, tuple: FourTuple) -> TcbId {
         let handshake = self.active_handshake(&tuple, LOOPBACK_MTU, socket);
-        self.insert_opening(socket, Tcb::new(tuple, Port::Loopback, Some(Mac::default()), handshake))
+        self.insert_opening(socket, Tcb::new(tuple, Medium::Loopback, Some(Mac::default()), handshake))
     }
 
     /// Prepares a connection through the device, from `bound` or wherever the route says.
     pub(crate) fn open_on_wire(
         &mut self,
         socket: SocketId,
-        bound: Option<Endpoint>,
-        remote: Endpoint,
+        bound: Option<IpEndpoint>,
+        remote: IpEndpoint,
     ) -> Result<TcbId, Refusal> {
         let route = self.route(remote.ip).ok_or(Refusal::NoRoute)?;
         let source = bound
@@ -157,7 +157,7 @@ impl<H: Host> SlowPath<H> {
                 return Err(Refusal::Unsuitable);
             }
             0 => self.pick_port(source, remote),
-            port => Some(FourTuple { local: Endpoint { ip: source, port }, remote })
+            port => Some(FourTuple { local: IpEndpoint { ip: source, port }, remote })
                 .filter(|tuple| self.vacate(tuple)),
         };
         let tuple = tuple.ok_or(Refusal::Exhausted)?;
@@ -166,7 +166,7 @@ impl<H: Host> SlowPath<H> {
             return Err(Refusal::Exhausted);
         }
         let handshake = self.active_handshake(&tuple, route.mtu.min(self.config.mtu), socket);
-        let tcb = Tcb::new(tuple, Port::Wire, self.use_neighbour(route.next_hop), handshake);
+        let tcb = Tcb::new(tuple, Medium::Wire, self.use_neighbour(route.next_hop), handshake);
         Ok(self.insert_opening(
             socket,
             Tcb { next_hop: Some(route.next_hop), steered: shared, reserved_port: shared, ..tcb },
@@ -194,7 +194,7 @@ impl<H: Host> SlowPath<H> {
 
     /// Fails a connection that was prepared, if the rules have come to forbid it since.
     pub(crate) fn dial_if_allowed(&mut self, id: TcbId, user: u32) {
-        let Endpoint { ip, port } = self.tcbs[id.0].tuple.remote;
+        let IpEndpoint { ip, port } = self.tcbs[id.0].tuple.remote;
         if self.config.policy.allows(Direction::Out, ip, port, user) {
             self.dial(id);
         } else if self.handshake(id).is_some_and(|handshake| handshake.is_held) {
@@ -220,7 +220,7 @@ impl<H: Host> SlowPath<H> {
 
     fn user_timeout(&self, id: TcbId) -> Option<Duration> {
         let options = &self.socket(self.tcbs[id.0].socket?).end.endpoint().options;
-        options.enabled(Setting::UserTimeout).map(Duration::from_millis)
+        options.enabled(SocketOption::UserTimeout).map(Duration::from_millis)
     }
 
     pub(crate) fn handle_handshake_timer(&mut self, id: TcbId) {
@@ -252,7 +252,7 @@ impl<H: Host> SlowPath<H> {
     fn deferral(&mut self, id: TcbId) -> Duration {
         let listener = self.handshake(id).and_then(|handshake| handshake.listener);
         let seconds =
-            listener.and_then(|listener| self.listeners.options(listener).get(Setting::DeferAccept));
+            listener.and_then(|listener| self.listeners.options(listener).get(SocketOption::DeferAccept));
         Duration::from_secs(seconds.unwrap_or(0).min(3600))
     }
 
@@ -343,7 +343,7 @@ impl<H: Host> SlowPath<H> {
         let send_scale = peer.options.window_scale.unwrap_or(0);
         let setup = FlowSetup {
             tuple,
-            port,
+            medium: port,
             remote_mac: self.tcbs[id.0].remote_mac.unwrap_or(segment.headers.remote_mac),
             end: self.socket(socket).end.reversed(),
             send_next: initial + 1,
@@ -361,7 +361,7 @@ impl<H: Host> SlowPath<H> {
             ecn: peer.ecn,
         };
         let rtt = (retries == 0 && self.deferral(id).is_zero()).then(|| now - sent);
-        let key = FlowKey { tcb: id, group: (port == Port::Wire).then(|| FlowGroup::of(&tuple)) };
+        let key = FlowKey { tcb: id, group: (port == Medium::Wire).then(|| FlowGroup::of(&tuple)) };
         let (shared_rate, flows) = (self.shared_rate(socket), &mut self.core.flows);
         let flow = flows.install(key, setup, rtt, route_mtu);
         shared_rate.into_iter().for_each(|rate| flows.fast.share_rate(flow, rate));

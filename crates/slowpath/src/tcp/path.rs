@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rustix::io::Errno;
-use tasio_fastpath::Port;
+use tasio_fastpath::Medium;
 use tasio_wire::{Ip, Mac};
 
 use super::{Phase, Tcb, TcbId};
@@ -12,7 +12,7 @@ use crate::{Host, SlowPath};
 
 impl Tcb {
     fn is_live_on_wire(&self) -> bool {
-        self.port == Port::Wire && !matches!(self.phase, Phase::TimeWait(_))
+        self.port == Medium::Wire && !matches!(self.phase, Phase::TimeWait(_))
     }
 }
 
@@ -20,7 +20,7 @@ impl<H: Host> SlowPath<H> {
     /// Points a connection at the next hop that its route names now, and gives the route's MTU. With no
     /// route it goes on as it was, which for one that a peer opened is back the way that the SYN came.
     pub(super) fn follow_route(&mut self, id: TcbId) -> u16 {
-        let Tcb { tuple, port: Port::Wire, next_hop, .. } = self.tcbs[id.0] else { return u16::MAX };
+        let Tcb { tuple, port: Medium::Wire, next_hop, .. } = self.tcbs[id.0] else { return u16::MAX };
         let Some(route) = self.route_of(&tuple) else { return self.config.mtu };
         if next_hop != Some(route.next_hop) && self.neighbours.has_room_for(route.next_hop) {
             self.change_next_hop(id, route.next_hop);
@@ -84,7 +84,7 @@ impl<H: Host> SlowPath<H> {
     }
 
     pub(crate) fn fail_all_on_wire(&mut self) {
-        for id in self.tcb_ids(|tcb| tcb.port == Port::Wire) {
+        for id in self.tcb_ids(|tcb| tcb.port == Medium::Wire) {
             self.fail(id, Errno::NETDOWN);
         }
     }

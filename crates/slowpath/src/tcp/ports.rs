@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 
-use tasio_wire::{Endpoint, FourTuple, Ip};
+use tasio_wire::{FourTuple, Ip, IpEndpoint};
 
 use super::keyed_hash;
 use crate::{Account, Charge, Host, Resource, SlowPath};
@@ -39,7 +39,7 @@ impl<H: Host> SlowPath<H> {
     }
 
     /// Names a connection from an address whose ports the kernel does not put on the wire.
-    pub(crate) fn pick_port(&mut self, ip: Ip, remote: Endpoint) -> Option<FourTuple> {
+    pub(crate) fn pick_port(&mut self, ip: Ip, remote: IpEndpoint) -> Option<FourTuple> {
         let (start, count) = (
             keyed_hash(&self.config.secret, (ip, remote)),
             u32::from(EPHEMERAL.end() - EPHEMERAL.start()) + 1,
@@ -48,7 +48,7 @@ impl<H: Host> SlowPath<H> {
             let turn = &mut self.ports.turns[start as usize % 32];
             *turn = turn.wrapping_add(1);
             let port = EPHEMERAL.start() + u16::try_from(start.wrapping_add(*turn) % count).ok()?;
-            let tuple = FourTuple { local: Endpoint { ip, port }, remote };
+            let tuple = FourTuple { local: IpEndpoint { ip, port }, remote };
             (!self.listeners.has_port(port) && self.vacate(&tuple)).then_some(tuple)
         })
     }
@@ -58,10 +58,10 @@ impl<H: Host> SlowPath<H> {
     pub(super) fn pick_reserved_port(
         &mut self,
         ip: Ip,
-        remote: Endpoint,
+        remote: IpEndpoint,
         account: &Arc<Account>,
     ) -> Option<FourTuple> {
-        let named = |port| FourTuple { local: Endpoint { ip, port }, remote };
+        let named = |port| FourTuple { local: IpEndpoint { ip, port }, remote };
         let later = self.ports.reserved.range((Bound::Excluded(self.ports.last_reserved), Bound::Unbounded));
         let tries = RESERVED_TRIES.min(self.ports.reserved.len());
         let candidates: Vec<u16> =

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, sockopt};
 use tasio_client::{Errno, Readiness};
-use tasio_queues::Setting;
+use tasio_queues::SocketOption;
 
 use super::input::{Inbox, Input};
 use super::output::{Outbox, Output, Sink};
@@ -242,7 +242,9 @@ impl Drop for Stream {
         }
         match &self.transport {
             Transport::Accelerated(connection) if connection.is_lost() => {}
-            Transport::Accelerated(connection) => connection.endpoint().options.set(Setting::Linger, Some(0)),
+            Transport::Accelerated(connection) => {
+                connection.endpoint().options.set(SocketOption::Linger, Some(0))
+            }
             Transport::Kernel(socket) => _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO)),
         }
     }

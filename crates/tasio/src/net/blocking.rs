@@ -81,7 +81,7 @@ impl Blocking {
 /// Waits until a connection is ready in one direction, and says whether that came before the deadline.
 pub(super) fn until_ready(connection: &Connection, direction: Readiness, deadline: Option<Instant>) -> bool {
     let (endpoint, session, mut wait) = (connection.endpoint(), connection.session(), Wait::new());
-    let parking = if direction == Readiness::READABLE { &endpoint.readers } else { &endpoint.writers };
+    let wait_queue = if direction == Readiness::READABLE { &endpoint.readers } else { &endpoint.writers };
     let is_ready = || !connection.readiness(direction).is_empty();
     while !is_ready() {
         let left = deadline.map_or(TICK, |deadline| deadline.saturating_duration_since(wait.now()));
@@ -89,7 +89,7 @@ pub(super) fn until_ready(connection: &Connection, direction: Readiness, deadlin
             return false;
         }
         if !wait.spin(session) {
-            let (word, value) = parking.announce();
+            let (word, value) = wait_queue.announce();
             if session.check_alive() && !is_ready() {
                 let _ =
                     futex::wait(word, futex::Flags::empty(), value, left.min(TICK).try_into().ok().as_ref());

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tasio_client::{Readiness, Reading, lock};
+use tasio_client::{ReadMode, Readiness, lock};
 
 use super::blocking::{self, Blocking};
 use crate::accelerated::{Accelerated, Unsent};
@@ -104,7 +104,7 @@ impl TcpStream {
     /// Reads, and leaves the bytes for the next read too.
     pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => blocking.read(|stream| stream.read(buffer, Reading::Peek)),
+            Carrier::Accelerated(blocking) => blocking.read(|stream| stream.read(buffer, ReadMode::Peek)),
             Carrier::Kernel(stream) => stream.peek(buffer),
         }
     }
@@ -176,7 +176,7 @@ impl From<net::TcpStream> for TcpStream {
 impl Read for &TcpStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => blocking.read(|stream| stream.read(buffer, Reading::Take)),
+            Carrier::Accelerated(blocking) => blocking.read(|stream| stream.read(buffer, ReadMode::Take)),
             Carrier::Kernel(stream) => { stream }.read(buffer),
         }
     }

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::BufMut;
-use tasio_client::{Errno, Reading};
+use tasio_client::{Errno, ReadMode};
 use tasio_queues::Change;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
 use tokio::net::{ToSocketAddrs, lookup_host};
@@ -142,7 +142,7 @@ impl TcpStream {
     pub async fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(watched) => {
-                watched.io(Change::READABLE, |stream| stream.read(buffer, Reading::Peek)).await
+                watched.io(Change::READABLE, |stream| stream.read(buffer, ReadMode::Peek)).await
             }
             Carrier::Kernel(stream) => stream.peek(buffer).await,
         }
@@ -151,7 +151,7 @@ impl TcpStream {
     /// Polls [`Self::peek`]. Of the tasks that poll for reading, only the last is woken.
     pub fn poll_peek(&self, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<usize>> {
         match &self.0 {
-            Carrier::Accelerated(watched) => watched.poll_read(context, buffer, Reading::Peek),
+            Carrier::Accelerated(watched) => watched.poll_read(context, buffer, ReadMode::Peek),
             Carrier::Kernel(stream) => stream.poll_peek(context, buffer),
         }
     }
@@ -159,7 +159,7 @@ impl TcpStream {
     /// Reads what has arrived, or fails with [`io::ErrorKind::WouldBlock`].
     pub fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(watched) => Ok(watched.socket.read(buffer, Reading::Take)?),
+            Carrier::Accelerated(watched) => Ok(watched.socket.read(buffer, ReadMode::Take)?),
             Carrier::Kernel(stream) => stream.try_read(buffer),
         }
     }
@@ -203,7 +203,7 @@ impl TcpStream {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         match &self.0 {
-            Carrier::Accelerated(watched) => watched.poll_read(context, buffer, Reading::Take).map_ok(drop),
+            Carrier::Accelerated(watched) => watched.poll_read(context, buffer, ReadMode::Take).map_ok(drop),
             Carrier::Kernel(stream) => kernel::poll_read(stream, context, buffer),
         }
     }

@@ -4,7 +4,7 @@ use std::io;
 use std::task::{Context, Poll, ready};
 
 use bytes::BufMut;
-use tasio_client::{Errno, Readiness, Reading};
+use tasio_client::{Errno, ReadMode, Readiness};
 use tasio_queues::Change;
 use tokio::io::{Interest, ReadBuf, Ready};
 use tokio::task::coop;
@@ -45,7 +45,7 @@ impl Watched {
         &self,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
-        reading: Reading,
+        reading: ReadMode,
     ) -> Poll<io::Result<usize>> {
         self.poll_io(Seat::Reader, context, |stream| {
             let before = buffer.filled().len();
@@ -66,7 +66,7 @@ impl Watched {
     /// Safe code can fill a `BufMut` only from a slice, so the bytes go by way of the stack.
     pub(super) fn read_buf(&self, buffer: &mut impl BufMut) -> Result<usize, Errno> {
         let (room, mut piece) = (buffer.chunk_mut().len(), [0; 2048]);
-        self.socket.connection.receive(room, Reading::Take, |run| {
+        self.socket.connection.receive(room, ReadMode::Take, |run| {
             for offset in (0..run.len()).step_by(piece.len()) {
                 let count = run.skip(offset).copy_to(&mut piece);
                 buffer.put_slice(&piece[..count]);

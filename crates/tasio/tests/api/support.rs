@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use rustix::process::Signal;
-use tasio_control::rendezvous::{self, SOCKET_VARIABLE};
+use tasio_control::discovery::{self, SOCKET_VARIABLE};
 use tasio_control::{self as control, ReplyTimeout};
 use tasio_queues::control::Request;
 use tasio_rig::Process;
@@ -116,7 +116,7 @@ fn serve(config: &str) {
 
 /// Where this process looks for its service. The directory is the test's own.
 pub(crate) fn socket() -> PathBuf {
-    rendezvous::named_socket().expect("the test is isolated")
+    discovery::named_socket().expect("the test is isolated")
 }
 
 /// Waits until something is so.
@@ -174,7 +174,7 @@ impl Service {
     }
 
     fn try_stat(&self) -> Option<serde_json::Value> {
-        let socket = rendezvous::connect(&self.socket).ok()?;
+        let socket = discovery::connect(&self.socket).ok()?;
         control::send(socket.as_fd(), &Request::Stat, &[]).ok()?;
         let (_, [file, ..]) = control::await_reply(socket.as_fd(), ReplyTimeout::Long).ok()?;
         let (mut file, mut text) = (File::from(file?), String::new());

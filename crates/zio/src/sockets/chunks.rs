@@ -121,7 +121,7 @@ pub(super) unsafe fn borrow(view: ArenaView, offset: u32, len: usize) -> Option<
         original.address_of(view, offset.checked_add(u32::try_from(len - 1).ok()?)?)?;
         Some(Piece { source: Source::Original(original), address, len })
     };
-    let slot = Some(offset as usize / Pin::LEN % RECENT).filter(|_| Pin::is_possible(offset) && len != 0)?;
+    let slot = Some(offset as usize / Pin::LEN % RECENT).filter(|_| Pin::can_pin(offset) && len != 0)?;
     let recent = soon(&KNOWN)?.recent[slot].upgrade();
     recent.and_then(piece).or_else(|| {
         // SAFETY: the caller's promise.

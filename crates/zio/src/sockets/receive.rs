@@ -18,7 +18,7 @@ use crate::{Range, Ranges, buffers, gaps, hints, input, pages, persist, raw, tot
 /// As the hook's contract says.
 pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, waiting: usize) -> bool {
     let to = buffer.start..buffer.start + run.len();
-    let offset = arena.offset_of(run.start).filter(|&offset| Pin::is_possible(offset));
+    let offset = arena.offset_of(run.start).filter(|&offset| Pin::can_pin(offset));
     // SAFETY: the client is reading the run.
     let borrow =
         || unsafe { persist::copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::Socket;
 use tasio_client::{
-    Attachment, Connection, Declined, Errno, Housekeeping, Kept, Listener, Readiness, Reading, Session,
+    Attachment, Connection, Declined, Errno, Housekeeping, Kept, Listener, ReadMode, Readiness, Session,
     WARM_BATCH, Waiter, warm,
 };
-use tasio_control::rendezvous;
+use tasio_control::discovery;
 use tasio_queues::{Change, Handle};
 use tasio_spin::{Spin, Spinner};
 
@@ -56,7 +56,7 @@ fn declined(reason: Declined) -> anyhow::Error {
 
 impl Direct {
     pub(super) fn new() -> Result<Self> {
-        let session = Attachment::new(&rendezvous::candidates(), &InPlainSight).and_then(Session::open);
+        let session = Attachment::new(&discovery::candidates(), &InPlainSight).and_then(Session::open);
         let waiter = session.and_then(|session| session.waiter());
         let waiter =
             waiter.context("no service answers; build tasio and tasio-bench from the same source")?;
@@ -146,7 +146,7 @@ impl Network for Direct {
 
     fn read(&mut self, token: Token, room: &mut [u8]) -> io::Result<usize> {
         let (connection, mut done) = (self.connection(token)?, 0);
-        let count = connection.receive(room.len(), Reading::Take, |run| {
+        let count = connection.receive(room.len(), ReadMode::Take, |run| {
             let count = run.copy_to(&mut room[done..]);
             done += count;
             count

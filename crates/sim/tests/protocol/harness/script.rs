@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut, Range};
 use std::time::Duration;
 
 use tasio_wire::{
-    Ecn, Flags, FourTuple, Headers, Ip, Mac, Options, Packet, SackBlock, Segment, Seq, Timestamps, parse,
+    Ecn, Flags, FourTuple, Headers, Ip, Mac, Packet, SackBlock, Segment, Seq, TcpOptions, Timestamps, parse,
 };
 
 use super::{ALICE, HERE, HERE_MAC, Node, Socket, THERE, THERE_MAC, pattern, seconds};
@@ -23,7 +23,7 @@ pub(crate) struct Seg {
     pub(crate) len: u32,
     pub(crate) window: u16,
     pub(crate) ecn: Ecn,
-    pub(crate) options: Options,
+    pub(crate) options: TcpOptions,
 }
 
 pub(crate) fn ack(seq: u32, ack: u32) -> Seg {
@@ -42,7 +42,7 @@ pub(crate) fn rst(seq: u32) -> Seg {
 pub(crate) fn syn() -> Seg {
     Seg {
         flags: Flags::SYN,
-        options: Options { mss: MSS.try_into().ok(), ..Options::default() },
+        options: TcpOptions { mss: MSS.try_into().ok(), ..TcpOptions::default() },
         ..ack(0, 0)
     }
 }
@@ -289,7 +289,7 @@ impl Script {
     }
 }
 
-fn shift_blocks(options: Options, by: u32) -> Options {
+fn shift_blocks(options: TcpOptions, by: u32) -> TcpOptions {
     let blocks = options.sack.iter().map(|block| SackBlock { start: block.start + by, end: block.end + by });
-    Options { sack: blocks.collect(), ..options }
+    TcpOptions { sack: blocks.collect(), ..options }
 }

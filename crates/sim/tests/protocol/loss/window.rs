@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_queues::{Congestion, Setting};
+use tasio_queues::{Congestion, SocketOption};
 use tasio_wire::Flags;
 
 use super::{RTT, with_sack};
@@ -88,7 +88,7 @@ fn slow_start_after_a_timeout_survives_a_lost_retransmission() {
         let mut opening = syn().permitting_sack();
         opening.options.window_scale = Some(7);
         let (mut net, socket) = opened(RTT, opening);
-        net.set(&socket, tasio_queues::Setting::SendBuffer, 2 << 20);
+        net.set(&socket, tasio_queues::SocketOption::SendBuffer, 2 << 20);
         let first = send_cleanly(&mut net, &socket, RTT, 1, 1, 1500);
         net.write_next(&socket, 500 * MSS);
         assert_eq!(net.receive_all().len(), 500);
@@ -171,7 +171,7 @@ fn a_loss_after_a_mark_halves_dctcp() {
     for algorithm in [Congestion::Dctcp, Congestion::DctcpRate] {
         for mark in [false, true] {
             let (mut net, socket) = opened(RTT, syn().permitting_sack().with(Flags::ECE | Flags::CWR));
-            net.set(&socket, Setting::Congestion, algorithm as u64);
+            net.set(&socket, SocketOption::Congestion, algorithm as u64);
             let mut next = 1;
             if algorithm == Congestion::Dctcp {
                 net.write_next(&socket, 2 * MSS);

@@ -1,6 +1,6 @@
 //! A link that goes down and comes back, shrinks, or goes for good.
 
-use tasio_queues::Setting;
+use tasio_queues::SocketOption;
 
 use super::*;
 
@@ -66,7 +66,7 @@ fn a_handshake_is_taken_up_again() {
 fn a_flapping_link_does_not_keep_a_dead_peer_s_connection() {
     for (user_timeout, minutes) in [(0, 32), (90_000, 2)] {
         let (mut net, socket) = Script::accepted(syn());
-        net.set(&socket, Setting::UserTimeout, user_timeout);
+        net.set(&socket, SocketOption::UserTimeout, user_timeout);
         net.write_next(&socket, 1);
         for _ in 0..minutes * 6 {
             net.wait(seconds(10));

@@ -19,7 +19,7 @@ type Stream = (u8, Side, Cursor);
 /// Frees the pages of the stream that `end` writes, unless that has moved on.
 pub(crate) fn shed_if_at(end: &End, stood: Cursor) {
     if end.outgoing().staged() == stood {
-        end.outgoing().shed(ClientId::MAX);
+        end.outgoing().free_idle_chunk(ClientId::MAX);
     }
 }
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use tasio_fastpath::Instant;
-use tasio_wire::{FourTuple, Headers, Options, Seq};
+use tasio_wire::{FourTuple, Headers, Seq, TcpOptions};
 
 use super::PeerSyn;
 use crate::tcp::keyed_hash;
@@ -99,12 +99,12 @@ impl Jar<'_> {
 
 fn recall(headers: &Headers, initial: Seq, size: u32, options: Option<u8>) -> PeerSyn {
     let bits = options.unwrap_or(NO_SCALE);
-    let options = Options {
+    let options = TcpOptions {
         mss: Some(SIZES[size as usize]),
         window_scale: Some(bits & NO_SCALE).filter(|&shift| shift != NO_SCALE),
         sack_permitted: bits & SACK != 0,
         timestamps: headers.options.timestamps,
-        ..Options::default()
+        ..TcpOptions::default()
     };
     PeerSyn { initial, options, ecn: bits & ECN != 0 }
 }

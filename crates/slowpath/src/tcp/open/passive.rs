@@ -1,6 +1,6 @@
 //! A SYN for a listener: dropped, remembered, or answered with a cookie (RFC 4987, 3.6).
 
-use tasio_fastpath::Port;
+use tasio_fastpath::Medium;
 use tasio_wire::{Flags, Headers, Segment};
 
 use super::cookies::{self, Jar, Verdict};
@@ -12,7 +12,7 @@ use crate::{Host, LOOPBACK_MTU, ListenerId, SlowPath};
 
 impl<H: Host> SlowPath<H> {
     /// Answers a SYN for a listener. No memory of the client's is used until the peer answers back.
-    pub(in crate::tcp) fn open_passively(&mut self, listener: ListenerId, syn: &Segment<'_>, port: Port) {
+    pub(in crate::tcp) fn open_passively(&mut self, listener: ListenerId, syn: &Segment<'_>, port: Medium) {
         let headers = &syn.headers;
         if let Some(reason) = self.objection(listener, headers) {
             return self.drop_frame(reason);
@@ -36,16 +36,16 @@ impl<H: Host> SlowPath<H> {
         }
     }
 
-    fn passive_handshake(&self, id: ListenerId, headers: &Headers, port: Port, peer: PeerSyn) -> Handshake {
-        let mtu = if port == Port::Wire { self.config.mtu } else { LOOPBACK_MTU };
+    fn passive_handshake(&self, id: ListenerId, headers: &Headers, port: Medium, peer: PeerSyn) -> Handshake {
+        let mtu = if port == Medium::Wire { self.config.mtu } else { LOOPBACK_MTU };
         let handshake =
             self.new_handshake(&headers.tuple, mtu, self.listeners.options(id), self.listeners.account(id));
         Handshake { peer: Some(peer), listener: Some(id), ..handshake }
     }
 
-    fn insert_passive(&mut self, headers: &Headers, port: Port, handshake: Handshake) -> TcbId {
+    fn insert_passive(&mut self, headers: &Headers, port: Medium, handshake: Handshake) -> TcbId {
         let id = self.insert_tcb(Tcb::new(headers.tuple, port, Some(headers.remote_mac), handshake));
-        if port == Port::Wire && self.shares_addresses() {
+        if port == Medium::Wire && self.shares_addresses() {
             self.listeners.set_steered_by_port(headers.tuple.local.port, id, true);
         }
         id
@@ -55,7 +55,7 @@ impl<H: Host> SlowPath<H> {
         Jar { secret: &self.config.secret, now: self.now }
     }
 
-    fn send_cookie(&mut self, listener: ListenerId, syn: &Headers, port: Port) {
+    fn send_cookie(&mut self, listener: ListenerId, syn: &Headers, port: Medium) {
         let Some(cookie) = self.jar().bake(syn, self.timestamp()) else {
             return self.drop_frame("backlog_full");
         };
@@ -73,7 +73,7 @@ impl<H: Host> SlowPath<H> {
 
     /// Makes a connection from a segment that returns a cookie. Says whether it did return one, in
     /// which case it must not be answered with a reset.
-    pub(in crate::tcp) fn redeem_cookie(&mut self, segment: &Segment<'_>, port: Port) -> bool {
+    pub(in crate::tcp) fn redeem_cookie(&mut self, segment: &Segment<'_>, port: Medium) -> bool {
         let headers = &segment.headers;
         if headers.flags & (Flags::SYN | Flags::ACK | Flags::RST) != Flags::ACK {
             return false;

@@ -24,6 +24,6 @@ pub fn ring(ringer: BorrowedFd<'_>) {
 }
 
 /// Stops the bell from being readable.
-pub fn silence(bell: BorrowedFd<'_>) {
+pub fn drain(bell: BorrowedFd<'_>) {
     let _ = rustix::io::read(bell, &mut [0; 512]);
 }

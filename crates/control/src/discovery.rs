@@ -52,14 +52,14 @@ pub fn connect(path: &Path) -> Result<OwnedFd, Errno> {
 
 /// The process at the other end of a Unix socket, as the kernel says.
 #[derive(Clone, Copy, Debug)]
-pub struct Peer {
+pub struct Credentials {
     /// Its id in the caller's pid namespace, unless it is outside that.
     pub pid: Option<u32>,
     /// Its user.
     pub user: u32,
 }
 
-impl Peer {
+impl Credentials {
     pub(crate) fn new(pid: i32, user: u32) -> Self {
         Self { pid: u32::try_from(pid).ok().filter(|&pid| pid != 0), user }
     }
@@ -73,7 +73,8 @@ impl Peer {
 
 /// Whether a service may see this process's traffic: only root's and the user's own may.
 pub fn is_trusted(socket: BorrowedFd<'_>) -> bool {
-    Peer::of(socket).is_ok_and(|peer| peer.user == 0 || peer.user == rustix::process::geteuid().as_raw())
+    Credentials::of(socket)
+        .is_ok_and(|peer| peer.user == 0 || peer.user == rustix::process::geteuid().as_raw())
 }
 
 /// A number that is equal for the sockets of one network namespace. It is zero before Linux 5.14.
