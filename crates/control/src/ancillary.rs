@@ -15,22 +15,23 @@ use crate::discovery::Credentials;
 /// Linux's `SCM_MAX_FD`.
 const MAX_DESCRIPTORS: usize = 253;
 
-/// Every message brings one once `SO_PASSPIDFD` is set, which a client that has kept a copy of our end can do.
+/// A pidfd. One comes with every message once `SO_PASSPIDFD` is set, which a client that has kept a copy of our end can
+/// do.
 const SCM_PIDFD: i32 = 4;
 
 /// Twice the room for descriptors, since the socket's options can add other messages.
 #[repr(align(8))]
-struct Space([MaybeUninit<u8>; 2 * rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))]);
+struct ControlBuffer([MaybeUninit<u8>; 2 * rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))]);
 
-/// Takes a message without blocking, and gives `keep` every descriptor that came. The kernel would close those for
-/// which there is no room in the calling thread, and the sender can make that close wait. With `SO_PASSCRED` on the
-/// socket, the result also has the sender and its real user.
+/// Takes a message without blocking, and passes `keep` every descriptor that came with it. There is room for all of
+/// them, because the kernel would close the rest in the calling thread, and the sender can make that close block. With
+/// `SO_PASSCRED` on the socket, the result also has the sender's pid and real user.
 pub fn receive(
     socket: BorrowedFd<'_>,
     bytes: &mut [u8],
     mut keep: impl FnMut(OwnedFd),
 ) -> Result<(RecvMsg, Option<Credentials>), Errno> {
-    let mut space = Space([MaybeUninit::new(0); _]);
+    let mut space = ControlBuffer([MaybeUninit::new(0); _]);
     // Dropping the buffer would decode it.
     let mut buffer = ManuallyDrop::new(RecvAncillaryBuffer::new(&mut space.0));
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;

@@ -64,7 +64,8 @@ impl Credentials {
         Self { pid: u32::try_from(pid).ok().filter(|&pid| pid != 0), user }
     }
 
-    /// Who connected, or listened, and as which effective user. `rustix` cannot give a peer whose pid is zero.
+    /// The process that connected or listened, and its effective user. This uses libc, since `rustix` cannot represent
+    /// a pid of zero.
     pub fn of(socket: BorrowedFd<'_>) -> Result<Self, Errno> {
         let [pid, user, _group] = socket_option(socket, libc::SO_PEERCRED)?.map(u32::from_ne_bytes);
         Ok(Self::new(pid.cast_signed(), user))

@@ -18,7 +18,7 @@ pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     )?)
 }
 
-/// Rings, without ever blocking. A full bell is already ringing, and a closed one has no listener.
+/// Rings without blocking. An error is ignored: a full socket is readable already, and a closed one has no sleeper.
 pub fn ring(ringer: BorrowedFd<'_>) {
     let _ = net::send(ringer, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
 }

@@ -1,6 +1,7 @@
 //! The control socket: finding it, and exchanging [messages](tasio_queues::control) and descriptors over it.
 //!
-//! It is a `SOCK_SEQPACKET` Unix socket, one for each client process. Its end tells the service that the process has died.
+//! It is a `SOCK_SEQPACKET` Unix socket, one for each client process. The service learns of a process's death when the
+//! socket closes.
 
 pub mod ancillary;
 pub mod discovery;
@@ -45,8 +46,8 @@ pub fn send(socket: BorrowedFd<'_>, message: &impl Serialize, fds: &[BorrowedFd<
     Ok(())
 }
 
-/// Takes a message without blocking. The error is `AGAIN` if there is none, and `PIPE` if the peer
-/// has gone. A message that is nonsense is missing, as are descriptors for which there was no room.
+/// Takes a message without blocking. The error is `AGAIN` if there is none, and `PIPE` if the peer has gone. The
+/// message is `None` if it cannot be decoded, and so is each descriptor that the process had no room for.
 pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> Result<(Option<T>, ReceivedFds), Errno> {
     let mut bytes = [0; MAX_LEN];
     let mut space = [MaybeUninit::uninit(); ANCILLARY];
@@ -91,15 +92,15 @@ fn decode<T: DeserializeOwned>(
 /// How long a silent service is waited for, in seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReplyTimeout {
-    /// When the kernel can serve instead.
+    /// For a request whose failure only means falling back to the kernel.
     Short = 1,
-    /// When giving up costs the process its connections.
+    /// For a request whose failure costs the process its connections.
     Long = 10,
 }
 
 /// Waits for the answer to a request. Signals do not interrupt it.
 pub fn await_reply(socket: BorrowedFd<'_>, timeout: ReplyTimeout) -> Result<(Reply, ReceivedFds), Errno> {
-    // Seconds are counted as they pass, so a pause of the whole machine counts as one.
+    // This counts expired polls and reads no clock, so a suspension of the whole machine counts as one second.
     let mut waited = 0;
     while waited < timeout as u32 {
         let second = Timespec { tv_sec: 1, tv_nsec: 0 };

@@ -4,15 +4,14 @@
 
 use std::time::Duration;
 
-use tasio_queues::Cursor;
+use tasio_queues::{Cursor, Stream};
 
 use crate::Instant;
-use crate::flow::Active;
 
-/// A buffer is looked at each time that its stream passes a multiple of this many bytes.
+/// A buffer's size is reviewed each time that its stream passes a multiple of this many bytes.
 const STRIDE: u32 = 32 << 10;
 
-/// A period lasts two round trips and this, which covers the time that a busy program waits for a CPU.
+/// A measuring period lasts two round trips plus this, which covers the time that a busy program waits for a CPU.
 const SCHEDULING_DELAY: Duration = Duration::from_millis(50);
 
 /// A peer in slow start doubles its window in each round trip, and needs as much again to repair a loss.
@@ -31,6 +30,19 @@ pub(crate) struct DrainMeter {
 }
 
 impl DrainMeter {
+    /// Grows a receive buffer with the rate at which the client reads it.
+    #[cold]
+    pub(crate) fn tune_receive(&mut self, buffer: &Stream, rtt: Duration, now: Instant) {
+        buffer.raise_limit(self.measure(buffer.released(), rtt, now).saturating_mul(RECEIVE_FACTOR));
+    }
+
+    /// Grows a send buffer with the rate at which the peer acknowledges it, which it has up to `oldest`.
+    #[cold]
+    pub(crate) fn tune_send(&mut self, buffer: &Stream, oldest: Cursor, rtt: Duration, now: Instant) {
+        let wanted = self.measure(oldest, rtt, now).saturating_mul(SEND_FACTOR);
+        buffer.raise_limit(wanted.min(MAX_TUNED_SEND_BUFFER));
+    }
+
     /// How many bytes have been released in the current period, or in one period at the rate since it began.
     fn measure(&mut self, released: Cursor, round_trip: Duration, now: Instant) -> u32 {
         let period = 2 * round_trip + SCHEDULING_DELAY;
@@ -39,34 +51,14 @@ impl DrainMeter {
         if elapsed <= period {
             return bytes;
         }
-        // A shut window lets nothing arrive, so a slow reader is looked at only after many periods.
+        // Nothing arrives while the window is zero, so many periods may have passed with a slow reader.
         *self = Self { began: now, first: released.position() };
         (u128::from(bytes) * period.as_nanos() / elapsed.as_nanos()).try_into().unwrap_or(bytes)
     }
 }
 
-/// Whether a stream that has moved by `bytes` to `cursor` is due for a look.
+/// Whether a stream that has just advanced by `bytes` to `cursor` is due for a review of its size.
 #[inline]
 pub(crate) fn is_due(cursor: Cursor, bytes: u32) -> bool {
     cursor.position() % STRIDE < bytes
-}
-
-impl Active<'_> {
-    #[cold]
-    pub(crate) fn tune_receive_buffer(&mut self, now: Instant) {
-        let pipe = self.flow.end.outgoing();
-        let round_trip = self.rare.recovery.reordering.smoothed_rtt;
-        let read = self.rare.receive_meter.measure(pipe.released(), round_trip, now);
-        pipe.raise_limit(read.saturating_mul(RECEIVE_FACTOR));
-    }
-
-    #[cold]
-    pub(crate) fn tune_send_buffer(&mut self, now: Instant) {
-        let round_trip = self.rare.recovery.reordering.smoothed_rtt;
-        let acknowledged = self.rare.send_meter.measure(self.flow.sender.oldest, round_trip, now);
-        self.flow
-            .end
-            .incoming()
-            .raise_limit(acknowledged.saturating_mul(SEND_FACTOR).min(MAX_TUNED_SEND_BUFFER));
-    }
 }

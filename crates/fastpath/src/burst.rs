@@ -3,6 +3,7 @@
 use arrayvec::ArrayVec;
 use tasio_wire::{Packet, Segment, parse};
 
+use crate::flow::Flow;
 use crate::prefetch::prefetch_payload;
 use crate::receive::Verdict;
 use crate::{FastPath, FlowId, Instant, Medium};
@@ -27,15 +28,15 @@ impl FastPath {
                 Err(reason) => self.counters.malformed[reason as usize] += 1,
             }
         }
-        // Each of these loops is short enough for the processor to wait on several turns at once.
+        // Each of these loops is short enough for the processor to overlap the cache misses of several iterations.
         let mut ids = ArrayVec::<Option<FlowId>, BURST>::new();
         ids.extend(segments.iter().map(|(_, segment)| self.find(&segment.headers.tuple)));
         let flows = || ids.iter().filter_map(|id| self.flows.get((*id)?));
-        // A burst that starts and ends with one flow is seldom about many.
+        // A burst that starts and ends with the same flow seldom has many others, so prefetching would not pay.
         if ids.first() != ids.last() {
             ids.iter().flatten().for_each(|&id| self.flows.prefetch(id));
-            flows().for_each(|flow| flow.prefetch_streams());
-            flows().for_each(|flow| prefetch_payload(flow.end.outgoing(), flow.receiver.cursor));
+            flows().for_each(Flow::prefetch_streams);
+            flows().for_each(|flow| prefetch_payload(flow.buffers.receive(), flow.receiver.cursor));
         }
         for ((number, segment), id) in segments.iter().zip(&ids) {
             if !id.is_some_and(|id| self.handle_segment(id, segment, medium, now)) {
@@ -46,7 +47,7 @@ impl FastPath {
         rest.filter(|(number, _)| for_slow_path >> number & 1 != 0).map(|(_, &frame)| frame).collect()
     }
 
-    /// Handles one segment of a flow, unless it is for the slow path.
+    /// Handles one segment of a flow. Returns false if the segment is for the slow path.
     #[inline]
     pub fn handle_segment(
         &mut self,
@@ -55,8 +56,8 @@ impl FastPath {
         medium: Medium,
         now: Instant,
     ) -> bool {
-        let Some(mut active) = self.activate(id) else { return false };
-        match active.handle_segment(segment, medium, now) {
+        let Some(mut entry) = self.entry(id) else { return false };
+        match entry.handle_segment(segment, medium, now) {
             Verdict::Accepted => self.counters.segments_received += 1,
             Verdict::Dropped(reason) => self.counters.dropped[reason as usize] += 1,
             Verdict::ToSlowPath => return false,

@@ -4,9 +4,9 @@ use tasio_wire::Malformed;
 
 /// Why a well-formed segment of an installed flow was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DropReason {
+pub(crate) enum DropReason {
     /// It came from the wire for a flow on the loopback, or the reverse.
-    WrongPort,
+    WrongMedium,
     /// It has no ACK flag.
     NoAck,
     /// Its timestamp is older than one already seen (RFC 7323, 5.3).
@@ -71,12 +71,9 @@ impl SegmentCounters {
         self.retransmissions += other.retransmissions;
         self.out_of_order += other.out_of_order;
         let reasons = self.dropped.iter_mut().chain(&mut self.malformed);
-        reasons.zip(other.dropped.iter().chain(&other.malformed)).for_each(|(sum, count)| *sum += count);
-    }
-
-    /// How many segments were dropped for this reason.
-    pub fn dropped(&self, reason: DropReason) -> u64 {
-        self.dropped[reason as usize]
+        for (sum, count) in reasons.zip(other.dropped.iter().chain(&other.malformed)) {
+            *sum += count;
+        }
     }
 
     /// How many frames were malformed in this way.

@@ -3,15 +3,14 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use tasio_queues::{Cursor, End};
+use tasio_queues::{Cursor, End, MappedStream};
 use tasio_wire::{FourTuple, IpEndpoint, Mac, Seq};
 
 use crate::autotune::DrainMeter;
 use crate::pacer::Pacer;
 use crate::reassembly::Reassembly;
-use crate::recovery::Recovery;
-use crate::schedule::Schedule;
-use crate::{CongestionSignal, FastPath, Instant, Medium, SegmentCounters};
+use crate::recovery_state::Recovery;
+use crate::{CongestionSignal, Instant, Medium};
 
 /// Names an installed flow. It may name another once that one is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,7 +27,7 @@ impl FlowId {
 /// What a handshake settled.
 #[derive(Clone, Debug)]
 pub struct FlowSetup {
-    /// The connection's name.
+    /// The connection's addresses and ports.
     pub tuple: FourTuple,
     /// Which way its frames go.
     pub medium: Medium,
@@ -44,9 +43,9 @@ pub struct FlowSetup {
     pub send_window: u32,
     /// The window that the handshake offered the peer, in bytes.
     pub receive_window: u32,
-    /// The shift of the peer's windows.
+    /// The window scale of the peer's advertisements.
     pub send_scale: u8,
-    /// The shift of ours.
+    /// The window scale of our advertisements.
     pub receive_scale: u8,
     /// The largest payload beside the timestamps option.
     pub mss: u16,
@@ -59,21 +58,21 @@ pub struct FlowSetup {
 }
 
 bitflags::bitflags! {
-    /// What has happened to a flow since the slow path last heard of it.
+    /// What has happened to a flow since [`poll_events`](crate::FastPath::poll_events) last returned it.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct FlowEvents: u16 {
         /// The client has something new to read.
         const READABLE = 1;
         /// The client waited for room to write, and has it.
         const WRITABLE = 1 << 1;
-        /// Data is in flight or held up by the peer's window, and no timer runs, or one that has
-        /// backed off is to start afresh.
+        /// The retransmission timer must start, or restart after a back-off: data is in flight, or the peer's window
+        /// blocks it.
         const NEEDS_TIMER = 1 << 2;
         /// There is [`Feedback`](crate::Feedback) for congestion control.
         const FEEDBACK = 1 << 3;
         /// Our FIN has gone out for the first time.
         const FIN_SENT = 1 << 4;
-        /// The peer has acknowledged it.
+        /// The peer has acknowledged our FIN.
         const FIN_ACKED = 1 << 5;
         /// The peer's FIN has arrived, and all before it.
         const FIN_RECEIVED = 1 << 6;
@@ -83,7 +82,7 @@ bitflags::bitflags! {
         const CORRUPT = 1 << 8;
         /// Enough is in flight for a tail-loss probe to help, and its timer does not run.
         const NEEDS_PROBE_TIMER = 1 << 9;
-        /// What is new to read may be the end of a message.
+        /// The new data may end a message: it had PSH set, or filled a gap.
         const PUSHED = 1 << 10;
     }
 
@@ -109,20 +108,20 @@ bitflags::bitflags! {
         const HAS_GAPS = 1 << 11;
         const FIN_RECEIVED = 1 << 12;
         const NO_READER = 1 << 13;
-        /// A segment has come since the slow path last asked.
-        const HEARD = 1 << 14;
+        /// An acceptable ACK has come since [`take_ack_seen`](crate::FastPath::take_ack_seen) was last called.
+        const ACK_SEEN = 1 << 14;
         /// Just as many bytes are acknowledged with an echo as came with a mark (RFC 8257, 3.2).
         const COUNTS_MARKS = 1 << 15;
 
         /// The FIN has been sent, so `Sender::highest` counts it.
         const FIN_SENT = 1 << 16;
-        /// Something has had to be sent again, and nothing has been needlessly since.
-        const HAS_REPAIRED = 1 << 17;
+        /// A segment has been retransmitted, and no retransmission has since proved spurious.
+        const HAS_RETRANSMITTED = 1 << 17;
         /// In fast recovery, until `Recovery::recover` is acknowledged.
         const RECOVERING = 1 << 18;
-        /// The window has been cut, and some of what was sent before that may still be answered.
+        /// The congestion window has been reduced, and segments sent before that are still in flight.
         const REDUCED = 1 << 19;
-        /// One segment is to go whatever the congestion window: a first repair, or a probe.
+        /// One segment may exceed the congestion window: a fast retransmission, or a tail-loss probe.
         const FORCED = 1 << 20;
         const SEND_CWR = 1 << 21;
         const SEND_PROBE = 1 << 22;
@@ -132,13 +131,14 @@ bitflags::bitflags! {
         const TIMER_RUNS = 1 << 25;
         const WANTS_RTT = 1 << 26;
         const TIMING = 1 << 27;
-        /// The timer has run out, and nothing has moved since.
+        /// The retransmission timer has expired, and nothing has been acknowledged since.
         const BACKED_OFF = 1 << 28;
         /// The scoreboard is in use, or a tail-loss probe awaits its answer.
-        const REPAIRING = 1 << 29;
+        const RETRANSMITTING = 1 << 29;
         /// The flow uses tail-loss probes, and their timer does not run.
         const PROBE_TIMER_IDLE = 1 << 30;
-        /// The window last advertised was tight, so the peer must hear when the client has read.
+        /// The receive buffer was over half full at the last advertisement, so a window update is due once the client
+        /// has read.
         const AWAITS_ROOM = 1 << 31;
     }
 }
@@ -149,9 +149,9 @@ pub(crate) struct Receiver {
     pub(crate) cursor: Cursor,
     /// RCV.NXT.
     pub(crate) next: Seq,
-    /// The first number past the window. It never moves back.
+    /// The right edge of the window, RCV.NXT + RCV.WND. It never moves back.
     pub(crate) edge: Seq,
-    /// The number that we last acknowledged.
+    /// The acknowledgment number that we last sent.
     pub(crate) acknowledged: Seq,
     /// TS.Recent.
     pub(crate) timestamp: u32,
@@ -165,7 +165,7 @@ pub(crate) struct Sender {
     pub(crate) next: Cursor,
     /// SND.UNA.
     pub(crate) unacknowledged: Seq,
-    /// The first number never sent.
+    /// SND.MAX: the first sequence number that has never been sent.
     pub(crate) highest: Seq,
     /// SND.WND and SND.WL1.
     pub(crate) window: u32,
@@ -180,38 +180,55 @@ pub(crate) struct Sender {
     pub(crate) mss: u16,
 }
 
+/// The service's end of a connection, with its streams named as the client's socket buffers.
+pub(crate) struct SocketBuffers(pub(crate) End);
+
+impl SocketBuffers {
+    /// The stream that the fast path fills from segments, and the client reads.
+    #[inline]
+    pub(crate) fn receive(&self) -> MappedStream<'_> {
+        self.0.outgoing()
+    }
+
+    /// The stream that the client writes, and the fast path sends from.
+    #[inline]
+    pub(crate) fn send(&self) -> MappedStream<'_> {
+        self.0.incoming()
+    }
+}
+
 #[repr(align(64))]
 pub(crate) struct Flow {
-    pub(crate) end: End,
+    pub(crate) buffers: SocketBuffers,
     pub(crate) receiver: Receiver,
     pub(crate) sender: Sender,
-    /// Ours, then the peer's. An IPv6 flow's addresses are in [`Rare`].
+    /// The local address, then the remote one. An IPv6 flow's addresses are in [`ColdState`].
     addresses: [Ipv4Addr; 2],
     ports: [u16; 2],
     pub(crate) remote_mac: Mac,
     pub(crate) status: Status,
-    pub(crate) notices: FlowEvents,
+    pub(crate) events: FlowEvents,
     pub(crate) send_scale: u8,
     pub(crate) receive_scale: u8,
-    /// For segments out of order, since the peer counts them, and for duplicates.
+    /// How many duplicate ACKs to send, for segments that came out of order or twice.
     pub(crate) duplicate_acks_owed: u8,
 }
 
 const _: () = assert!(size_of::<Option<Flow>>() == 128);
 
-/// What an in-order segment never touches.
+/// The part of a flow's state that an in-order segment never touches.
 #[derive(Default)]
-pub(crate) struct Rare {
+pub(crate) struct ColdState {
     pub(crate) tuple: FourTuple,
     pub(crate) reassembly: Reassembly,
     pub(crate) pacer: Pacer,
-    /// When the schedule gives the flow its next paced turn.
-    pub(crate) turn_at: Option<Instant>,
+    /// When pacing next lets the flow send, if it is queued for that.
+    pub(crate) pacing_timer: Option<Instant>,
     pub(crate) recovery: Recovery,
-    /// The number whose acknowledgment gives a round-trip time, and when it was sent.
+    /// The end of the segment that is being timed, and when it was sent.
     pub(crate) timed: (Seq, Instant),
     pub(crate) rtt: Option<Duration>,
-    /// SND.UNA at the last feedback, and when a paced flow's next is due.
+    /// SND.UNA at the last feedback.
     pub(crate) reported: Seq,
     pub(crate) report_at: Option<Instant>,
     pub(crate) marked: u32,
@@ -222,8 +239,8 @@ pub(crate) struct Rare {
     /// The largest payload that the handshake allowed.
     pub(crate) full_mss: u16,
     pub(crate) retransmissions: u32,
-    /// No bare segment that we refuse is answered before this.
-    pub(crate) quiet_until: Instant,
+    /// No challenge ACK is sent before this time.
+    pub(crate) next_challenge_at: Instant,
     pub(crate) receive_meter: DrainMeter,
     pub(crate) send_meter: DrainMeter,
 }
@@ -239,7 +256,7 @@ impl Flow {
         status.set(Status::PROBE_TIMER_IDLE, setup.sack && setup.medium == Medium::Wire);
         let ends = [setup.tuple.local, setup.tuple.remote];
         Self {
-            end: setup.end,
+            buffers: SocketBuffers(setup.end),
             receiver: Receiver {
                 cursor: Cursor::default(),
                 next: setup.receive_next,
@@ -264,7 +281,7 @@ impl Flow {
             ports: ends.map(|end| end.port),
             remote_mac: setup.remote_mac,
             status,
-            notices: FlowEvents::empty(),
+            events: FlowEvents::empty(),
             send_scale: setup.send_scale,
             receive_scale: setup.receive_scale,
             duplicate_acks_owed: 0,
@@ -273,16 +290,22 @@ impl Flow {
 
     #[inline]
     pub(crate) fn medium(&self) -> Medium {
-        if self.status.contains(Status::LOOPBACK) { Medium::Loopback } else { Medium::Wire }
+        if self.has(Status::LOOPBACK) { Medium::Loopback } else { Medium::Wire }
     }
 
     #[inline]
-    pub(crate) fn tuple(&self, rare: &Rare) -> FourTuple {
-        if self.status.contains(Status::IPV6) {
-            return rare.tuple;
+    pub(crate) fn tuple(&self, cold: &ColdState) -> FourTuple {
+        if self.has(Status::IPV6) {
+            return cold.tuple;
         }
         let end = |index: usize| IpEndpoint { ip: self.addresses[index].into(), port: self.ports[index] };
         FourTuple { local: end(0), remote: end(1) }
+    }
+
+    /// Whether all of these flags are set.
+    #[inline]
+    pub(crate) fn has(&self, flags: Status) -> bool {
+        self.status.contains(flags)
     }
 
     /// The sequence numbers sent and not acknowledged.
@@ -291,33 +314,11 @@ impl Flow {
         self.sender.highest - self.sender.unacknowledged
     }
 
-    /// Clears a flag, and says whether it was set.
+    /// Clears a flag, and returns whether it was set.
     #[inline]
     pub(crate) fn take(&mut self, flag: Status) -> bool {
         let was = self.status.intersects(flag);
         self.status.remove(flag);
         was
-    }
-}
-
-/// One flow, with all that working on it needs.
-pub(crate) struct Active<'a> {
-    pub(crate) id: FlowId,
-    pub(crate) flow: &'a mut Flow,
-    pub(crate) rare: &'a mut Rare,
-    pub(crate) schedule: &'a mut Schedule,
-    pub(crate) counters: &'a mut SegmentCounters,
-}
-
-impl FastPath {
-    #[inline]
-    pub(crate) fn activate(&mut self, id: FlowId) -> Option<Active<'_>> {
-        Some(Active {
-            id,
-            flow: self.flows.get_mut(id)?,
-            rare: self.rare.get_mut(id.index())?,
-            schedule: &mut self.schedule,
-            counters: &mut self.counters,
-        })
     }
 }

@@ -1,4 +1,4 @@
-//! Where frames go.
+//! The interface through which the fast path sends frames.
 
 use tasio_wire::Offloads;
 
@@ -13,23 +13,23 @@ pub enum Medium {
 
 /// Takes outgoing frames.
 pub trait FrameSink {
-    /// A buffer for a frame of the port's MTU, or `None` if there is no room now.
+    /// A buffer for a frame of the medium's MTU, or `None` if there is no room now.
     fn next_frame(&mut self) -> Option<&mut [u8]>;
 
     /// Sends the first `len` bytes of the buffer that was just given.
     fn commit(&mut self, len: usize);
 
-    /// What the sink does for unfinished segments. The next two methods are called only as this allows.
+    /// The sink's checksum and segmentation offloads. The next two methods are called only if it has them.
     fn offloads(&self) -> Offloads {
         Offloads::default()
     }
 
-    /// A buffer for the longest frame that the sink cuts, or `None` if there is no room now.
+    /// A buffer for the longest frame that the sink can segment, or `None` if there is no room now.
     fn next_long_frame(&mut self) -> Option<&mut [u8]> {
         None
     }
 
-    /// Sends an unfinished segment, which is cut if it has more than `mss` bytes of payload.
+    /// Sends a segment whose checksum the sink must finish. The sink splits a payload of more than `mss` bytes.
     fn commit_unfinished(&mut self, len: usize, _mss: u16) {
         self.commit(len);
     }
@@ -40,13 +40,13 @@ pub struct FrameQueue {
     bytes: Box<[u8]>,
     ends: Vec<usize>,
     frame_len: usize,
-    most: usize,
+    max: usize,
 }
 
 impl FrameQueue {
-    /// An empty queue for `most` frames of up to `frame_len` bytes.
-    pub fn new(most: usize, frame_len: usize) -> Self {
-        Self { bytes: vec![0; most * frame_len].into(), ends: Vec::with_capacity(most), frame_len, most }
+    /// An empty queue for `max` frames of up to `frame_len` bytes.
+    pub fn new(max: usize, frame_len: usize) -> Self {
+        Self { bytes: vec![0; max * frame_len].into(), ends: Vec::with_capacity(max), frame_len, max }
     }
 
     /// Whether it holds no frame.
@@ -73,7 +73,7 @@ impl FrameSink for FrameQueue {
     #[inline]
     fn next_frame(&mut self) -> Option<&mut [u8]> {
         let start = self.used();
-        (self.ends.len() < self.most).then(|| &mut self.bytes[start..start + self.frame_len])
+        (self.ends.len() < self.max).then(|| &mut self.bytes[start..start + self.frame_len])
     }
 
     #[inline]

@@ -1,13 +1,14 @@
-//! What the headers of an outgoing segment say, and what the flow must note for having said it.
+//! Fills in the headers of an outgoing segment, and updates the flow's state to match them.
 
 use tasio_queues::Cursor;
 use tasio_wire::{Ecn, Flags, Headers, Seq, TcpOptions, Timestamps};
 
-use crate::flow::{Active, Status};
-use crate::transmit::Turn;
+use crate::entry::FlowEntry;
+use crate::flow::Status;
+use crate::transmit::Pass;
 use crate::{FlowEvents, Instant};
 
-impl Active<'_> {
+impl FlowEntry<'_> {
     #[inline]
     pub(crate) fn describe_next(
         &mut self,
@@ -26,19 +27,19 @@ impl Active<'_> {
         self.flow.sender.highest = end;
         self.flow.status.remove(Status::FORCED);
         // Only new data is ECN-capable (RFC 3168, 6.1.5) or timed (Karn's rule).
-        if self.flow.status.contains(Status::ECN) {
+        if self.flow.has(Status::ECN) {
             headers.ecn = Ecn::Capable0;
             headers.flags.set(Flags::CWR, self.flow.take(Status::SEND_CWR));
         }
-        if self.flow.status.contains(Status::WANTS_RTT) && !self.rare.pacer.is_in_pair() {
+        if self.flow.has(Status::WANTS_RTT) && !self.cold.pacer.is_in_pair() {
             self.flow.status.remove(Status::WANTS_RTT);
             self.flow.status.insert(Status::TIMING);
-            self.rare.timed = (end, now);
+            self.cold.timed = (end, now);
         }
         if fin {
             headers.flags.insert(Flags::FIN);
             self.flow.status.insert(Status::FIN_SENT);
-            self.notice(FlowEvents::FIN_SENT);
+            self.raise(FlowEvents::FIN_SENT);
         }
         (self.flow.sender.next, len)
     }
@@ -46,26 +47,28 @@ impl Active<'_> {
     #[cold]
     pub(crate) fn describe_duplicate(&mut self, headers: &mut Headers) {
         self.flow.duplicate_acks_owed -= 1;
-        if self.flow.status.contains(Status::SACK) {
-            headers.options.sack = self.rare.reassembly.report();
+        if self.flow.has(Status::SACK) {
+            headers.options.sack = self.cold.reassembly.report();
             self.flow.duplicate_acks_owed =
-                self.flow.duplicate_acks_owed.max(self.rare.reassembly.has_news().into());
+                self.flow.duplicate_acks_owed.max(self.cold.reassembly.has_unreported().into());
         }
     }
 
-    /// The peer counts marked bytes and not which they were, so two ACKs do for any burst.
+    /// DCTCP counts marked bytes and not which they were, so two ACKs are enough for any burst.
     #[cold]
     pub(crate) fn describe_unmarked(&mut self, headers: &mut Headers, ack: Seq) {
         let receiver = &mut self.flow.receiver;
         receiver.acknowledged = ack;
         headers.window = u16::try_from((receiver.edge - ack) >> self.flow.receive_scale).unwrap_or(u16::MAX);
-        (headers.seq, headers.ack, headers.flags) = (self.bare_seq(), ack, Flags::ACK);
+        headers.seq = self.acceptable_seq();
+        headers.ack = ack;
+        headers.flags = Flags::ACK;
         self.flow.status.insert(Status::ACK_NOW | Status::ECHO_CONGESTION);
     }
 
-    /// The headers of a segment that is about to go, which settles any ACK that is owed.
+    /// The headers common to every segment. Sending them settles any ACK that is owed.
     #[inline]
-    pub(crate) fn headers(&mut self, window: u16, turn: &Turn) -> Headers {
+    pub(crate) fn headers(&mut self, window: u16, pass: &Pass) -> Headers {
         self.flow.status.remove(Status::ACK_NOW);
         self.flow.status.insert(Status::ACKED_SINCE);
         self.flow.receiver.acknowledged = self.flow.receiver.next;
@@ -76,21 +79,19 @@ impl Active<'_> {
         let flow = &*self.flow;
         let mut options = TcpOptions::default();
         if status.contains(Status::TIMESTAMPS) {
-            options.timestamps = Some(Timestamps { value: turn.timestamp, echo: flow.receiver.timestamp });
+            options.timestamps = Some(Timestamps { value: pass.timestamp, echo: flow.receiver.timestamp });
         }
         if status.contains(Status::HAS_GAPS | Status::SACK) {
-            options.sack = self.rare.reassembly.latest();
+            options.sack = self.cold.reassembly.latest();
         }
+        let flags =
+            if status.contains(Status::ECHO_CONGESTION) { Flags::ACK | Flags::ECE } else { Flags::ACK };
         Headers {
-            local_mac: turn.mac,
+            local_mac: pass.mac,
             remote_mac: flow.remote_mac,
-            tuple: flow.tuple(self.rare),
+            tuple: flow.tuple(self.cold),
             ack: flow.receiver.next,
-            flags: if status.contains(Status::ECHO_CONGESTION) {
-                Flags::ACK | Flags::ECE
-            } else {
-                Flags::ACK
-            },
+            flags,
             window,
             options,
             ..Headers::default()

@@ -1,21 +1,23 @@
 //! The fast path: the mechanism of established TCP flows.
 //!
-//! It moves payload between frames and the streams of a client's connection, acknowledges,
-//! segments, and enforces the limits that the slow path sets. It does no I/O and reads no clock:
-//! frames, kicks and the time go in through `handle_*`, and frames and notices come out through
-//! `poll_*`. Memory is reserved when a flow is installed, and only a flow with more than eight gaps ever takes more.
+//! It moves payload between frames and the streams of a client's connection, acknowledges, segments, and enforces the
+//! limits that congestion control sets. It does no I/O and reads no clock: frames, kicks and the time go in through
+//! `handle_*`, and frames and events come out through `poll_*`. Memory is reserved when a flow is installed, and only a
+//! flow with more than eight gaps ever takes more.
 //!
-//! A received byte goes through `burst`, then `receive`; a sent one through `transmit`, and is
-//! released by `acknowledge`, or found lost by `recovery` and sent again by `repair`.
+//! A received byte goes through `burst`, then `receive`. A sent byte goes through `transmit` and is released by
+//! `acknowledge`, or is found lost by `recovery` and sent again by `retransmit`.
 
 mod acknowledge;
 mod autotune;
 mod burst;
 mod control;
 mod counters;
+mod entry;
 mod flow;
 mod frames;
 mod headers;
+mod install;
 mod offload;
 mod pacer;
 mod payload;
@@ -24,12 +26,11 @@ mod prefetch;
 mod reassembly;
 mod receive;
 mod recovery;
-mod reordering;
-mod repair;
+mod recovery_state;
+mod retransmit;
 mod schedule;
 mod scoreboard;
 mod table;
-mod tenancy;
 mod time;
 mod transmit;
 mod window;
@@ -38,29 +39,30 @@ use tasio_wire::Mac;
 
 pub use burst::BURST;
 pub use control::{CongestionSignal, Feedback, FlowInfo, SendLimit};
-pub use counters::{DropReason, SegmentCounters};
+pub use counters::SegmentCounters;
 pub use flow::{FlowEvents, FlowId, FlowSetup};
 pub use frames::{FrameQueue, FrameSink, Medium};
+pub use install::DetachedFlow;
 pub use pacer::SharedRate;
 pub use per_flow::PerFlow;
-pub use tenancy::DetachedFlow;
 pub use time::Instant;
 
-use flow::{Flow, Rare};
+use counters::DropReason;
+use flow::{ColdState, Flow};
 use schedule::Schedule;
-use table::Table;
+use table::FlowTable;
 
 /// The flows of one core.
 pub struct FastPath {
     mac: Mac,
     /// Added to the clock in timestamps, so that they do not tell the service's age.
     timestamp_offset: u32,
-    index: Table,
+    index: FlowTable,
     flows: PerFlow<Flow>,
-    /// The numbers that have been used and are free.
-    vacant: Vec<FlowId>,
+    /// The ids of removed flows, for reuse.
+    free_ids: Vec<FlowId>,
     /// Each flow's seldom-used state, at the same index.
-    rare: Vec<Rare>,
+    cold: Vec<ColdState>,
     schedule: Schedule,
     counters: SegmentCounters,
 }
@@ -71,10 +73,10 @@ impl FastPath {
         Self {
             mac,
             timestamp_offset,
-            index: Table::default(),
+            index: FlowTable::default(),
             flows: PerFlow::default(),
-            vacant: Vec::new(),
-            rare: Vec::new(),
+            free_ids: Vec::new(),
+            cold: Vec::new(),
             schedule: Schedule::default(),
             counters: SegmentCounters::default(),
         }
@@ -90,7 +92,7 @@ impl FastPath {
         now.millis().wrapping_add(self.timestamp_offset)
     }
 
-    /// What has been carried and dropped.
+    /// The totals of segments and bytes, and of drops by reason.
     pub fn counters(&self) -> &SegmentCounters {
         &self.counters
     }

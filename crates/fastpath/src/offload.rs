@@ -1,41 +1,37 @@
-//! What is left to a device that finishes checksums and cuts segments.
+//! TCP segmentation offload: several full segments go to the device as one frame.
 
 use tasio_queues::Corrupt;
 use tasio_wire::{Headers, Offloads};
 
-use crate::flow::{Active, Status};
+use crate::entry::FlowEntry;
+use crate::flow::Status;
+use crate::payload::MIN_TO_OFFLOAD;
 use crate::transmit::Plan;
 
-/// A shorter payload is summed as quickly as a device is asked to, and some NICs cut no smaller pieces.
-pub(crate) const MIN_TO_OFFLOAD: u32 = 256;
-
-impl Active<'_> {
-    /// Adds the segments that would follow a planned one, up to `most` in all, for the device to cut apart.
-    /// Says how many the plan then has.
-    pub(crate) fn lengthen(
-        &self,
-        plan: &mut Plan,
-        most: usize,
-        offloads: Offloads,
-    ) -> Result<usize, Corrupt> {
-        // Each of these makes a segment differ from the next, or decides about each on its own.
-        const SINGLY: Status = Status::PACED
+impl FlowEntry<'_> {
+    /// Extends a planned segment with those that would follow it, up to `max` in all, for the device to split. Returns
+    /// how many segments the plan then has.
+    pub(crate) fn coalesce(&self, plan: &mut Plan, max: usize, offloads: Offloads) -> Result<usize, Corrupt> {
+        // With any of these flags, consecutive segments differ or each needs a decision of its own.
+        const NO_COALESCING: Status = Status::PACED
             .union(Status::FORCED)
-            .union(Status::REPAIRING)
+            .union(Status::RETRANSMITTING)
             .union(Status::HAS_GAPS)
             .union(Status::SEND_CWR);
-        let (sender, mss) = (&self.flow.sender, u32::from(self.flow.sender.mss));
+        let sender = &self.flow.sender;
+        let mss = u32::from(self.flow.sender.mss);
         let is_full = matches!(*plan, Plan::Next { len, last: false, .. } if len == mss);
         if !is_full
             || !(MIN_TO_OFFLOAD..=offloads.largest_mss.into()).contains(&mss)
-            || self.flow.status.intersects(SINGLY)
+            || self.flow.status.intersects(NO_COALESCING)
         {
             return Ok(1);
         }
-        let longest = usize::from(offloads.longest_to(self.flow.tuple(self.rare).remote.ip));
-        let fits = longest.saturating_sub(Headers::MAX_SIZE).min(most * usize::from(sender.mss));
+        let longest = usize::from(offloads.longest_to(self.flow.tuple(self.cold).remote.ip));
+        let fits = longest.saturating_sub(Headers::MAX_SIZE).min(max * usize::from(sender.mss));
         let allowed = sender.window.min(sender.congestion_window).saturating_sub(self.flow.outstanding());
-        let (limit, (unsent, finished)) = (allowed.min(fits.try_into().unwrap_or(0)), self.unsent()?);
+        let limit = allowed.min(fits.try_into().unwrap_or(0));
+        let (unsent, finished) = self.unsent()?;
         let len = if unsent <= limit { unsent } else { limit - limit % mss };
         if len <= mss {
             return Ok(1);

@@ -6,29 +6,29 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::Instant;
 
-/// The most lateness that is made up for in one burst, in nanoseconds. A flow's covers the time that
-/// a sleeping thread takes to wake, and a shared rate's a time slice, without letting either save up.
+/// The most credit that an idle or late sender can spend in one burst, in nanoseconds. A flow's covers the time that a
+/// sleeping thread takes to wake, and a shared rate's covers a time slice.
 const FLOW_CREDIT: u64 = 200_000;
 const SHARED_CREDIT: u64 = 10_000_000;
 
 /// A segment costs a shared rate at least its headers, or tiny ones would fill the link for nothing.
 const MIN_CHARGE: u32 = 64;
 
-/// A rate, and the last bytes charged to it, which a new rate applies to as well.
-struct Budget {
+/// A flow's own rate. The last charge is kept in bytes, so that a change of rate applies to it too.
+struct FlowRate {
     bytes_per_second: NonZeroU64,
     since: Instant,
     bytes: u32,
 }
 
-impl Budget {
+impl FlowRate {
     fn spent_until(&self) -> Instant {
         Instant(self.since.0 + nanoseconds_for(self.bytes, self.bytes_per_second))
     }
 
     fn spend(&mut self, bytes: u32, now: Instant) {
-        (self.since, self.bytes) =
-            (self.spent_until().max(Instant(now.0.saturating_sub(FLOW_CREDIT))), bytes);
+        self.since = self.spent_until().max(Instant(now.0.saturating_sub(FLOW_CREDIT)));
+        self.bytes = bytes;
     }
 }
 
@@ -45,7 +45,7 @@ pub struct SharedRate {
 }
 
 impl SharedRate {
-    /// A rate with nothing saved up.
+    /// A rate that starts with no credit.
     pub fn new(bytes_per_second: NonZeroU64, now: Instant) -> Arc<Self> {
         Arc::new(Self { bytes_per_second: bytes_per_second.get().into(), spent_until: now.0.into() })
     }
@@ -55,7 +55,7 @@ impl SharedRate {
         self.bytes_per_second.store(bytes_per_second.map_or(0, NonZeroU64::get), Ordering::Relaxed);
     }
 
-    /// When all that has been sent will have been paid for.
+    /// The time until which the bytes sent so far use up the rate.
     pub fn spent_until(&self) -> Instant {
         Instant(self.spent_until.load(Ordering::Relaxed))
     }
@@ -70,12 +70,12 @@ impl SharedRate {
 
 #[derive(Default)]
 pub(crate) struct Pacer {
-    own: Option<Budget>,
+    own: Option<FlowRate>,
     /// The length of the first segment of a pair. Segments leave in twos because peers acknowledge
     /// in twos: a lone one's ACK would be delayed, and that would look like a queue.
     unpaid: Option<u32>,
-    /// The rate that the flow shares, and its next turn there. A flow pays as it sends and then waits for
-    /// the debt at that moment to clear, so flows take turns without waking each other.
+    /// The shared rate, and when the flow may next send under it. A flow is charged as it sends, and then waits until
+    /// all charges up to its own have run out. So flows take turns without waking each other.
     shared: Option<(Arc<SharedRate>, Instant)>,
 }
 
@@ -96,37 +96,29 @@ impl Pacer {
 
     /// When the next segment may leave.
     pub(crate) fn next(&self) -> Instant {
-        let own = self.own.as_ref().map(Budget::spent_until);
-        own.max(self.shared.as_ref().map(|&(_, turn)| turn)).unwrap_or_default()
+        let own = self.own.as_ref().map(FlowRate::spent_until);
+        own.max(self.shared.as_ref().map(|&(_, next_send)| next_send)).unwrap_or_default()
     }
 
     pub(crate) fn set_rate(&mut self, rate: Option<NonZeroU64>) {
-        match (&mut self.own, rate) {
-            (Some(budget), Some(rate)) => budget.bytes_per_second = rate,
-            (own, rate) => {
-                *own = rate.map(|bytes_per_second| Budget {
-                    bytes_per_second,
-                    since: Instant::default(),
-                    bytes: 0,
-                })
-            }
-        }
+        let (since, bytes) = self.own.as_ref().map_or((Instant::default(), 0), |own| (own.since, own.bytes));
+        self.own = rate.map(|bytes_per_second| FlowRate { bytes_per_second, since, bytes });
     }
 
     pub(crate) fn share(&mut self, rate: Arc<SharedRate>) {
-        let turn = rate.spent_until();
-        self.shared = Some((rate, turn));
+        let next_send = rate.spent_until();
+        self.shared = Some((rate, next_send));
     }
 
     pub(crate) fn charge(&mut self, bytes: u32, now: Instant) {
-        if let Some(budget) = &mut self.own {
+        if let Some(own) = &mut self.own {
             match self.unpaid.take() {
-                Some(first) => budget.spend(first + bytes, now),
+                Some(first) => own.spend(first + bytes, now),
                 None => self.unpaid = Some(bytes),
             }
         }
-        if let Some((rate, turn)) = &mut self.shared {
-            *turn = rate.spend(bytes, now);
+        if let Some((rate, next_send)) = &mut self.shared {
+            *next_send = rate.spend(bytes, now);
         }
     }
 }

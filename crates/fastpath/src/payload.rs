@@ -1,10 +1,12 @@
-//! Copies a segment's payload from the client's stream into its frame, and sees to the checksum.
+//! Copies a segment's payload from the send buffer into its frame, and computes the checksum unless the device will.
 
 use tasio_queues::{Corrupt, Cursor, MappedStream};
 use tasio_wire::checksum::PayloadSum;
 use tasio_wire::{Headers, Offloads};
 
-use crate::offload::MIN_TO_OFFLOAD;
+/// The shortest payload for which offloads are used. A shorter one is summed as quickly as the device can be asked to,
+/// and some NICs refuse a smaller MSS.
+pub(crate) const MIN_TO_OFFLOAD: u32 = 256;
 
 /// A frame's length, and whether its checksum is left to the device.
 pub(crate) enum Written {
@@ -16,7 +18,7 @@ pub(crate) enum Written {
 #[inline(always)]
 pub(crate) fn write(
     headers: &Headers,
-    pipe: MappedStream<'_>,
+    buffer: MappedStream<'_>,
     cursor: &mut Cursor,
     len: u32,
     frame: &mut [u8],
@@ -24,14 +26,14 @@ pub(crate) fn write(
 ) -> Result<Written, Corrupt> {
     let payload = &mut frame[headers.size()..][..len as usize];
     if len < MIN_TO_OFFLOAD {
-        pipe.read(cursor, payload)?;
+        buffer.read(cursor, payload)?;
         Ok(Written::Finished(headers.emit(frame, len as usize)))
     } else if offloads.checksum {
-        pipe.read(cursor, payload)?;
+        buffer.read(cursor, payload)?;
         Ok(Written::Unfinished(headers.emit_unfinished(frame, len as usize)))
     } else {
         let mut sum = PayloadSum::default();
-        pipe.walk(cursor, len, |piece| sum.append(payload, piece.as_atomics()))?;
+        buffer.walk(cursor, len, |piece| sum.append(payload, piece.as_atomics()))?;
         Ok(Written::Finished(headers.emit_summed(frame, sum)))
     }
 }

@@ -6,7 +6,8 @@ use tasio_queues::prefetch;
 
 use crate::FlowId;
 
-/// Unlike a slab, it can say where an entry is without reading that, and so can prefetch it.
+/// A table indexed by [`FlowId`]. Unlike a slab, it finds an entry's address without reading the entry, and so can
+/// prefetch it.
 pub struct PerFlow<T>(Vec<Option<T>>);
 
 impl<T> Default for PerFlow<T> {
@@ -22,7 +23,7 @@ impl<T> PerFlow<T> {
         self.0.get(id.index())?.as_ref()
     }
 
-    /// The same, for changing.
+    /// A flow's entry, mutably.
     #[inline]
     pub fn get_mut(&mut self, id: FlowId) -> Option<&mut T> {
         self.0.get_mut(id.index())?.as_mut()
@@ -31,7 +32,9 @@ impl<T> PerFlow<T> {
     /// Starts loading a flow's entry.
     #[inline]
     pub fn prefetch(&self, id: FlowId) {
-        self.0.get(id.index()).into_iter().for_each(prefetch::all_of);
+        if let Some(entry) = self.0.get(id.index()) {
+            prefetch::all_of(entry);
+        }
     }
 
     /// Gives a flow its entry.

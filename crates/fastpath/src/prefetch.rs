@@ -17,9 +17,9 @@ impl FastPath {
     #[inline]
     pub fn prefetch_progress(&self, id: FlowId) {
         self.prefetch_flow(id);
-        if let Some(rare) = self.rare.get(id.index()) {
-            to_read(&rare.recovery.rearmed);
-            to_read(&rare.full_mss);
+        if let Some(cold) = self.cold.get(id.index()) {
+            to_read(&cold.recovery.rearmed);
+            to_read(&cold.full_mss);
         }
     }
 }
@@ -29,20 +29,22 @@ impl Flow {
     /// client's watches.
     #[inline]
     pub(crate) fn prefetch_streams(&self) {
-        prefetch(&raw const *self.end.outgoing(), 4);
-        prefetch(&raw const *self.end.incoming(), 4);
-        to_read(self.end.peer());
+        prefetch(&raw const *self.buffers.receive(), 4);
+        prefetch(&raw const *self.buffers.send(), 4);
+        to_read(self.buffers.0.peer());
     }
 }
 
 /// Starts loading `lines` cache lines from `start`.
 #[inline]
 fn prefetch<T>(start: *const T, lines: usize) {
-    (0..lines).for_each(|line| to_read(start.wrapping_byte_add(line * 64)));
+    for line in 0..lines {
+        to_read(start.wrapping_byte_add(line * 64));
+    }
 }
 
 /// Starts loading the payload at `cursor`. The hardware follows on from the first lines.
 #[inline]
-pub(crate) fn prefetch_payload(pipe: MappedStream<'_>, cursor: Cursor) {
-    prefetch(pipe.address_of(cursor), 2);
+pub(crate) fn prefetch_payload(buffer: MappedStream<'_>, cursor: Cursor) {
+    prefetch(buffer.address_of(cursor), 2);
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use tasio_queues::Corrupt;
 use tasio_wire::{Ecn, Flags, Headers, SackBlock, Segment, Seq};
 
-use crate::flow::{Active, Status};
+use crate::entry::FlowEntry;
+use crate::flow::Status;
 use crate::{DropReason, FlowEvents, Instant, Medium, autotune};
 
 /// What the fast path made of one segment.
@@ -18,12 +19,13 @@ pub(crate) enum Verdict {
 /// After this long idle, a peer's clock may have gone half way round (RFC 7323, 5.5).
 const TIMESTAMP_LIFE_MS: u32 = 24 * 24 * 3600 * 1000;
 
-/// Two ends that disagree would otherwise answer each other's ACKs for ever. Window probes and
-/// keepalives come further apart than this.
-const REFUSAL_GAP: Duration = Duration::from_millis(100);
+/// The least time between challenge ACKs. Two ends that disagree would otherwise answer each other's ACKs for ever.
+/// Window probes and keepalives come further apart than this.
+const CHALLENGE_ACK_GAP: Duration = Duration::from_millis(100);
 
-/// One ACK with blocks says all, and the others are in case it is lost.
-const REPORTS_PER_BURST: u8 = 3;
+/// With SACK, the most duplicate ACKs for one burst. The first has all the blocks, and the others are in case it is
+/// lost.
+const MAX_DUPLICATE_ACKS: u8 = 3;
 
 impl From<Corrupt> for DropReason {
     fn from(_: Corrupt) -> Self {
@@ -31,26 +33,26 @@ impl From<Corrupt> for DropReason {
     }
 }
 
-impl Active<'_> {
+impl FlowEntry<'_> {
     #[inline]
     pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, medium: Medium, now: Instant) -> Verdict {
         if medium != self.flow.medium() {
-            return Verdict::Dropped(DropReason::WrongPort);
+            return Verdict::Dropped(DropReason::WrongMedium);
         }
         if segment.headers.flags.intersects(Flags::SYN | Flags::RST) {
             return Verdict::ToSlowPath;
         }
-        match self.take_segment(segment, now) {
+        match self.process_segment(segment, now) {
             Ok(()) => Verdict::Accepted,
             Err(reason) => {
-                self.answer_refusal(reason, segment, now);
+                self.handle_drop(reason, segment, now);
                 Verdict::Dropped(reason)
             }
         }
     }
 
     #[inline]
-    fn take_segment(&mut self, segment: &Segment<'_>, now: Instant) -> Result<(), DropReason> {
+    fn process_segment(&mut self, segment: &Segment<'_>, now: Instant) -> Result<(), DropReason> {
         self.check_acceptable(segment, now)?;
         self.handle_ack(segment, now)?;
         self.note_timestamp(&segment.headers);
@@ -67,15 +69,16 @@ impl Active<'_> {
         if !headers.flags.contains(Flags::ACK) {
             return Err(DropReason::NoAck);
         }
-        if let Some(timestamps) =
-            headers.options.timestamps.filter(|_| flow.status.contains(Status::TIMESTAMPS))
+        if flow.has(Status::TIMESTAMPS)
+            && let Some(timestamps) = headers.options.timestamps
             && timestamps.value.wrapping_sub(flow.receiver.timestamp).cast_signed() < 0
             && now.millis().wrapping_sub(flow.sender.progress_at) < TIMESTAMP_LIFE_MS
         {
             return Err(DropReason::OldTimestamp);
         }
         // A segment at the very edge is let in, so that its ACK counts when the window is shut.
-        let (next, window) = (flow.receiver.next, flow.receiver.edge - flow.receiver.next);
+        let next = flow.receiver.next;
+        let window = flow.receiver.edge - flow.receiver.next;
         if headers.seq.is_within(next, window + 1)
             || (next - 1).is_within(headers.seq, segment.seq_len().saturating_sub(1))
         {
@@ -88,43 +91,43 @@ impl Active<'_> {
     }
 
     #[cold]
-    fn answer_refusal(&mut self, reason: DropReason, segment: &Segment<'_>, now: Instant) {
+    fn handle_drop(&mut self, reason: DropReason, segment: &Segment<'_>, now: Instant) {
         let reason = match reason {
             DropReason::Duplicate => {
                 self.report_duplicate(segment.headers.seq, segment.seq_len());
-                self.salvage_ack(segment, now).err().unwrap_or(reason)
+                self.take_ack_of_old_segment(segment, now).err().unwrap_or(reason)
             }
             _ => reason,
         };
         match reason {
-            DropReason::CorruptStream => self.notice(FlowEvents::CORRUPT),
-            DropReason::NoReader => self.notice(FlowEvents::UNWANTED_DATA),
+            DropReason::CorruptStream => self.raise(FlowEvents::CORRUPT),
+            DropReason::NoReader => self.raise(FlowEvents::UNWANTED_DATA),
             DropReason::NoAck => {}
             _ if segment.seq_len() != 0 => self.acknowledge_now(),
             _ => self.challenge(now),
         }
     }
 
-    /// Sends an ACK unless one has just gone for a like reason (RFC 5961, 7). The allowance is the
-    /// flow's own, since one shared by all would tell a peer about the others.
+    /// Sends a challenge ACK, unless one has just been sent (RFC 5961, 7). The rate limit is per flow, since a shared
+    /// one would let a peer infer the other flows' traffic.
     pub(crate) fn challenge(&mut self, now: Instant) {
-        if now >= self.rare.quiet_until {
-            self.rare.quiet_until = now + REFUSAL_GAP;
+        if now >= self.cold.next_challenge_at {
+            self.cold.next_challenge_at = now + CHALLENGE_ACK_GAP;
             self.acknowledge_now();
         }
     }
 
-    /// RFC 2883. One stale byte is a keepalive, and no retransmission.
+    /// Queues a D-SACK block (RFC 2883). A single old byte is a keepalive, and is not reported.
     fn report_duplicate(&mut self, start: Seq, len: u32) {
-        if self.flow.status.contains(Status::SACK) && len > 1 {
-            self.rare.reassembly.duplicate = Some(SackBlock { start, end: start + len });
+        if self.flow.has(Status::SACK) && len > 1 {
+            self.cold.reassembly.duplicate = Some(SackBlock::new(start, len));
             self.flow.duplicate_acks_owed = self.flow.duplicate_acks_owed.max(1);
         }
     }
 
-    /// Takes a new acknowledgment from a segment that is only just too old. When both windows have
-    /// shrunk under what is in flight, all that the two ends send each other is like that.
-    fn salvage_ack(&mut self, segment: &Segment<'_>, now: Instant) -> Result<(), DropReason> {
+    /// Takes a new acknowledgment from a segment whose sequence number is slightly too old. When both windows have
+    /// shrunk below what is in flight, every segment is like that, and the flow would otherwise stall.
+    fn take_ack_of_old_segment(&mut self, segment: &Segment<'_>, now: Instant) -> Result<(), DropReason> {
         let (headers, flow) = (&segment.headers, &*self.flow);
         let recent = flow.receiver.next - headers.seq <= u16::MAX.into();
         if recent && headers.ack.is_within(flow.sender.unacknowledged + 1, flow.outstanding()) {
@@ -136,23 +139,24 @@ impl Active<'_> {
     /// Echo the oldest segment that the next ACK covers (RFC 7323, 4.3).
     #[inline]
     fn note_timestamp(&mut self, headers: &Headers) {
-        let receiver = &mut self.flow.receiver;
-        if let Some(timestamps) = headers.options.timestamps.filter(|_| headers.seq <= receiver.acknowledged)
+        if let Some(timestamps) = headers.options.timestamps
+            && headers.seq <= self.flow.receiver.acknowledged
         {
-            receiver.timestamp = timestamps.value;
+            self.flow.receiver.timestamp = timestamps.value;
         }
     }
 
     /// RFC 3168, 6.1.3.
     #[inline]
     fn note_congestion_mark(&mut self, segment: &Segment<'_>) {
-        let (headers, status) = (&segment.headers, self.flow.status);
+        let headers = &segment.headers;
+        let status = self.flow.status;
         if headers.flags.contains(Flags::CWR) && !status.contains(Status::COUNTS_MARKS) {
             self.flow.status.remove(Status::ECHO_CONGESTION);
         }
         if headers.ecn == Ecn::CongestionExperienced && status.contains(Status::ECN) {
-            let before = if status.contains(Status::ECHO_CONGESTION) { self.rare.marks_to_echo } else { 0 };
-            self.rare.marks_to_echo = before.saturating_add(segment.seq_len());
+            let before = if status.contains(Status::ECHO_CONGESTION) { self.cold.marks_to_echo } else { 0 };
+            self.cold.marks_to_echo = before.saturating_add(segment.seq_len());
             self.flow.status.insert(Status::ECHO_CONGESTION);
             self.acknowledge_now();
         }
@@ -160,8 +164,9 @@ impl Active<'_> {
 
     #[inline]
     fn handle_payload(&mut self, segment: &Segment<'_>, now: Instant) -> Result<(), DropReason> {
-        let (seq, receiver) = (segment.headers.seq, &self.flow.receiver);
-        if self.flow.status.contains(Status::FIN_RECEIVED) {
+        let seq = segment.headers.seq;
+        let receiver = &self.flow.receiver;
+        if self.flow.has(Status::FIN_RECEIVED) {
             return Err(DropReason::OutOfWindow);
         }
         let start = seq.max(receiver.next);
@@ -171,50 +176,52 @@ impl Active<'_> {
         if data.is_empty() && !fin {
             return Err(DropReason::OutOfWindow);
         }
-        if !data.is_empty() && self.flow.status.contains(Status::NO_READER) {
+        if !data.is_empty() && self.flow.has(Status::NO_READER) {
             return Err(DropReason::NoReader);
         }
         if start == receiver.next {
-            self.take_in_order(data, fin, segment.headers.flags.contains(Flags::PSH), now)
+            self.receive_in_order(data, fin, segment.headers.flags.contains(Flags::PSH), now)
         } else {
-            self.take_early(start, data, fin)
+            self.receive_out_of_order(start, data, fin)
         }
     }
 
     #[inline]
-    fn take_in_order(
+    fn receive_in_order(
         &mut self,
         data: &[u8],
         fin: bool,
-        pushed: bool,
+        push: bool,
         now: Instant,
     ) -> Result<(), DropReason> {
-        let is_end = pushed || self.flow.status.contains(Status::HAS_GAPS);
-        let (pipe, receiver) = (self.flow.end.outgoing(), &mut self.flow.receiver);
+        let is_end = push || self.flow.has(Status::HAS_GAPS);
+        let buffer = self.flow.buffers.receive();
+        let receiver = &mut self.flow.receiver;
         let start = receiver.cursor;
-        let stored = pipe.reserve(receiver.cursor, length(data))?;
+        let stored = buffer.reserve(receiver.cursor, length(data))?;
         if stored == 0 && !data.is_empty() {
             return Err(DropReason::NoMemory);
         }
-        pipe.write(&mut receiver.cursor, &data[..stored as usize])?;
+        buffer.write(&mut receiver.cursor, &data[..stored as usize])?;
         receiver.next += stored;
         self.counters.bytes_received += u64::from(stored);
 
         let mut fin = fin && stored == length(data);
-        if self.flow.status.contains(Status::HAS_GAPS) && !fin {
+        if self.flow.has(Status::HAS_GAPS) && !fin {
             fin = self.close_gap()?;
         }
-        self.flow.end.outgoing().publish(self.flow.receiver.cursor);
-        self.notice(if is_end { FlowEvents::READABLE | FlowEvents::PUSHED } else { FlowEvents::READABLE });
+        self.flow.buffers.receive().publish(self.flow.receiver.cursor);
+        self.raise(if is_end { FlowEvents::READABLE | FlowEvents::PUSHED } else { FlowEvents::READABLE });
         if autotune::is_due(self.flow.receiver.cursor, self.flow.receiver.cursor.since(start)) {
-            self.tune_receive_buffer(now);
+            let rtt = self.cold.recovery.reordering.smoothed_rtt;
+            self.cold.receive_meter.tune_receive(&self.flow.buffers.receive(), rtt, now);
         }
 
         // RFC 9293, 3.8.6.3: at least every second full segment, and before the window runs out.
         let receiver = &self.flow.receiver;
         let mss = u32::from(self.flow.sender.mss);
         if fin {
-            self.take_fin();
+            self.receive_fin();
         } else if receiver.next - receiver.acknowledged > mss || receiver.edge - receiver.next < mss {
             self.acknowledge_now();
         } else {
@@ -223,62 +230,62 @@ impl Active<'_> {
         Ok(())
     }
 
-    /// Takes in what arrived early and now follows on, and says whether the FIN is next.
+    /// Advances over the out-of-order data that has become contiguous, and returns whether a FIN follows it.
     #[cold]
     fn close_gap(&mut self) -> Result<bool, Corrupt> {
-        let (receiver, reassembly) = (&mut self.flow.receiver, &mut self.rare.reassembly);
+        let (receiver, reassembly) = (&mut self.flow.receiver, &mut self.cold.reassembly);
         let joined = reassembly.advance(receiver.next) - receiver.next;
-        self.flow.end.outgoing().walk(&mut receiver.cursor, joined, |_| ())?;
+        self.flow.buffers.receive().walk(&mut receiver.cursor, joined, |_| ())?;
         receiver.next += joined;
         self.counters.bytes_received += u64::from(joined);
         let fin = reassembly.fin.take_if(|fin| *fin <= receiver.next) == Some(receiver.next);
         self.flow.status.set(Status::HAS_GAPS, !reassembly.is_empty());
-        self.flow.end.outgoing().set_has_out_of_order(!reassembly.is_empty());
-        // Sent now, more would repeat the new number, and tell of a loss that has not happened.
-        self.flow.duplicate_acks_owed =
-            (self.flow.status.contains(Status::SACK) && reassembly.has_news()).into();
+        self.flow.buffers.receive().set_has_out_of_order(!reassembly.is_empty());
+        // Duplicate ACKs that were still owed would now repeat the new number, and signal a loss that has not happened.
+        self.flow.duplicate_acks_owed = (self.flow.has(Status::SACK) && reassembly.has_unreported()).into();
         // RFC 5681, 4.2: the sender is recovering, and waits for this.
         self.acknowledge_now();
         Ok(fin)
     }
 
-    fn take_fin(&mut self) {
+    fn receive_fin(&mut self) {
         let receiver = &mut self.flow.receiver;
         receiver.next += 1;
         receiver.edge = receiver.edge.max(receiver.next);
         self.flow.status.insert(Status::FIN_RECEIVED);
         self.flow.status.remove(Status::HAS_GAPS);
-        self.flow.end.outgoing().finish();
-        self.notice(FlowEvents::FIN_RECEIVED);
+        self.flow.buffers.receive().finish();
+        self.raise(FlowEvents::FIN_RECEIVED);
         self.acknowledge_now();
     }
 
-    /// Puts a segment that is ahead of a gap where it will belong, unseen by the client.
+    /// Stores an out-of-order segment at its place in the receive buffer, without publishing it to the client.
     #[cold]
-    fn take_early(&mut self, start: Seq, data: &[u8], fin: bool) -> Result<(), DropReason> {
-        let most = if self.flow.status.contains(Status::SACK) { REPORTS_PER_BURST } else { u8::MAX };
-        self.flow.duplicate_acks_owed = self.flow.duplicate_acks_owed.saturating_add(1).min(most);
+    fn receive_out_of_order(&mut self, start: Seq, data: &[u8], fin: bool) -> Result<(), DropReason> {
+        let max = if self.flow.has(Status::SACK) { MAX_DUPLICATE_ACKS } else { u8::MAX };
+        self.flow.duplicate_acks_owed = self.flow.duplicate_acks_owed.saturating_add(1).min(max);
         self.make_ready();
-        let range = SackBlock { start, end: start + length(data) };
+        let range = SackBlock::new(start, length(data));
         if !data.is_empty() {
-            if !self.rare.reassembly.has_room_for(range) {
+            if !self.cold.reassembly.has_room_for(range) {
                 return Err(DropReason::TooManyGaps);
             }
-            if self.rare.reassembly.holds(range) {
+            if self.cold.reassembly.holds(range) {
                 self.report_duplicate(start, length(data));
             }
-            let (pipe, next, mut cursor) =
-                (self.flow.end.outgoing(), self.flow.receiver.next, self.flow.receiver.cursor);
-            if pipe.reserve(cursor, range.end - next)? < range.end - next {
+            let buffer = self.flow.buffers.receive();
+            let next = self.flow.receiver.next;
+            let mut cursor = self.flow.receiver.cursor;
+            if buffer.reserve(cursor, range.end - next)? < range.end - next {
                 return Err(DropReason::NoMemory);
             }
-            pipe.walk(&mut cursor, start - next, |_| ())?;
-            pipe.write(&mut cursor, data)?;
-            pipe.set_has_out_of_order(true);
-            self.rare.reassembly.insert(range);
+            buffer.walk(&mut cursor, start - next, |_| ())?;
+            buffer.write(&mut cursor, data)?;
+            buffer.set_has_out_of_order(true);
+            self.cold.reassembly.insert(range);
         }
         if fin {
-            self.rare.reassembly.fin = Some(range.end);
+            self.cold.reassembly.fin = Some(range.end);
         }
         self.flow.status.insert(Status::HAS_GAPS);
         self.counters.out_of_order += 1;

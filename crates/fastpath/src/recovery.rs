@@ -1,105 +1,73 @@
-//! Finds losses: by time (RFC 8985) where the peer sends SACK blocks, and by duplicate ACKs
-//! (RFC 6582) where it does not. Also finds out when it was wrong. `repair` sends them again.
+//! Loss detection: by RACK (RFC 8985) if the peer sends SACK blocks, and by duplicate ACKs (RFC 6582) if not. It also
+//! detects spurious retransmissions, and undoes their window reduction.
 
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tasio_wire::{Headers, SackBlock, Seq};
+use tasio_wire::{Headers, SackBlock};
 
-use crate::flow::{Active, Status};
-use crate::reordering::Reordering;
-use crate::scoreboard::{Arrivals, Scoreboard};
+use crate::entry::FlowEntry;
+use crate::flow::Status;
+use crate::recovery_state::{Recovery, UndoState};
+use crate::scoreboard::Arrivals;
 use crate::{CongestionSignal, FlowEvents, Instant};
 
 /// RFC 5681, 3.2.
 const DUPLICATES_FOR_LOSS: u16 = 3;
 
-/// A duplicate is reported within two round trips and this of its sending.
-const REPORTED_WITHIN: Duration = Duration::from_millis(200);
+/// A D-SACK is expected within two round trips plus this of the retransmission that it reports.
+const DSACK_WAIT: Duration = Duration::from_millis(200);
 
-#[derive(Default)]
-pub(crate) struct Recovery {
-    pub(crate) scoreboard: Scoreboard,
-    pub(crate) reordering: Reordering,
-    /// When to look for losses again, if the flow is in the schedule for that.
-    pub(crate) timer: Option<Instant>,
-    /// The first new number sent after the window was last cut, and when that cut was.
-    recover: Seq,
-    cut_at: Instant,
-    was_for_loss: bool,
-    /// SND.UNA when a first repair or probe for it went, and that time: the timeout runs from there.
-    pub(crate) rearmed: Option<(Seq, Instant)>,
-    /// Whether all before `recover` was given up for lost at once.
-    gone_back: bool,
-    pub(crate) doubt: Option<Doubt>,
-    /// The end of a tail-loss probe that was a retransmission, until it is known what that mended.
-    pub(crate) probe: Option<Seq>,
-}
-
-/// What could yet show that the last cut was for no loss.
-pub(crate) struct Doubt {
-    /// The numbers among which something has been sent again, and when that last was.
-    pub(crate) resent: SackBlock,
-    pub(crate) resent_at: Instant,
-    /// The numbers sent again that the peer has not reported as duplicates (RFC 3708).
-    pub(crate) unreported: u32,
-    /// The first retransmission's timestamp, until an ACK has been compared with it (RFC 3522).
-    pub(crate) timestamp: Option<u32>,
-}
-
-/// The block of an ACK that reports a duplicate (RFC 2883, 5).
-fn reported_duplicate(headers: &Headers) -> Option<SackBlock> {
+/// An ACK's D-SACK block, if it has one (RFC 2883, 5).
+fn dsack_block(headers: &Headers) -> Option<SackBlock> {
     let (&first, rest) = headers.options.sack.split_first()?;
-    let within = |other: &SackBlock| other.start <= first.start && first.end <= other.end;
-    (first.start < first.end && (first.end <= headers.ack || rest.first().is_some_and(within)))
-        .then_some(first)
+    let is_old = first.end <= headers.ack || rest.first().is_some_and(|second| second.covers(first));
+    (first.start < first.end && is_old).then_some(first)
 }
 
-impl Active<'_> {
-    /// An ACK that has blocks, or that finds the flow recovering. It has covered `newly` more numbers.
+impl FlowEntry<'_> {
+    /// Handles an ACK that has SACK blocks or comes during recovery. It has advanced SND.UNA by `newly`.
     #[cold]
     pub(crate) fn recover(&mut self, headers: &Headers, newly: u32, now: Instant) {
-        let (sacks, stamps) =
-            (self.flow.status.contains(Status::SACK), self.flow.status.contains(Status::TIMESTAMPS));
-        let echo = headers
-            .options
-            .timestamps
-            .map(|both| both.echo)
-            .filter(|&echo| stamps && echo != 0 && newly != 0);
-        let duplicate = reported_duplicate(headers).filter(|_| sacks);
+        let sacks = self.flow.has(Status::SACK);
+        let timestamps = headers.options.timestamps.filter(|_| self.flow.has(Status::TIMESTAMPS));
+        let echo = timestamps.map(|option| option.echo).filter(|&echo| echo != 0 && newly != 0);
+        let duplicate = dsack_block(headers).filter(|_| sacks);
         if newly != 0 {
             self.flow.status.remove(Status::FORCED);
         }
-        let mut arrivals = Arrivals::new(now - self.rare.recovery.reordering.least_rtt);
-        self.rare.recovery.scoreboard.advance(self.flow.sender.unacknowledged, &mut arrivals);
+        let mut arrivals = Arrivals::new(now - self.cold.recovery.reordering.min_rtt);
+        self.cold.recovery.scoreboard.advance(self.flow.sender.unacknowledged, &mut arrivals);
         if sacks {
             self.note_blocks(&headers.options.sack, &mut arrivals, now);
         }
-        if self.was_needless(duplicate, echo, now) {
+        if self.is_spurious(duplicate, echo, now) {
             self.undo(now);
         } else if sacks {
-            self.rare.recovery.scoreboard.overtake(&arrivals, now);
+            self.cold.recovery.scoreboard.overtake(&arrivals, now);
         }
-        self.settle_probe(duplicate, now);
+        self.finish_probe(duplicate, now);
         self.end_recovery_if_done();
         if sacks {
             self.detect_losses(now);
-        } else if newly != 0 && self.flow.status.contains(Status::RECOVERING) {
+        } else if newly != 0 && self.flow.has(Status::RECOVERING) {
             self.handle_partial_ack(newly);
         }
-        // Or a long recovery, cut again for each lost repair, would end at the least window.
-        let recovery = &self.rare.recovery;
-        if self.flow.status.contains(Status::RECOVERING)
-            && now - recovery.cut_at > recovery.reordering.smoothed_rtt * 2
+        // The window may grow during a long recovery. Otherwise each lost retransmission would reduce it again, down to
+        // the minimum.
+        let recovery = &self.cold.recovery;
+        if self.flow.has(Status::RECOVERING)
+            && now - recovery.reduced_at > recovery.reordering.smoothed_rtt * 2
         {
             self.report_growth(newly.min(self.flow.sender.congestion_window / 2), now);
         }
-        self.resume_repairs();
+        self.resume_retransmitting();
     }
 
     fn note_blocks(&mut self, blocks: &[SackBlock], arrivals: &mut Arrivals, now: Instant) {
-        let (unacknowledged, outstanding) = (self.flow.sender.unacknowledged, self.flow.outstanding());
-        let recovery = &mut self.rare.recovery;
+        let unacknowledged = self.flow.sender.unacknowledged;
+        let outstanding = self.flow.outstanding();
+        let recovery = &mut self.cold.recovery;
         let in_flight = |block: &SackBlock| {
             let (start, end) = (block.start - unacknowledged, block.end - unacknowledged);
             0 < start && start < end && end <= outstanding
@@ -107,68 +75,74 @@ impl Active<'_> {
         // In any other order, one block would seem to fill a hole that another had just made.
         let mut blocks: ArrayVec<_, 4> = blocks.iter().copied().filter(in_flight).collect();
         blocks.sort_unstable_by_key(|block| block.start - unacknowledged);
-        blocks.into_iter().for_each(|block| recovery.scoreboard.insert(block, arrivals, now));
+        for block in blocks {
+            recovery.scoreboard.insert(block, arrivals, now);
+        }
         recovery.reordering.seen |= arrivals.reordered && !recovery.gone_back;
-        if self.flow.status.contains(Status::TIMING) && recovery.scoreboard.is_held(self.rare.timed.0 - 1) {
+        if self.flow.has(Status::TIMING) && recovery.scoreboard.is_sacked(self.cold.timed.0 - 1) {
             self.finish_timing(now);
         }
     }
 
-    /// Whether the peer has now shown that it lacked nothing of what caused the last cut.
-    fn was_needless(&mut self, duplicate: Option<SackBlock>, echo: Option<u32>, now: Instant) -> bool {
-        let (recovery, sender) = (&mut self.rare.recovery, &self.flow.sender);
-        let (is_over, patience) = (
-            !self.flow.status.contains(Status::REDUCED),
-            recovery.reordering.smoothed_rtt * 2 + REPORTED_WITHIN,
-        );
-        recovery.doubt.take_if(|doubt| is_over && now - doubt.resent_at > patience);
-        let Some(doubt) = &mut recovery.doubt else { return false };
-        let ours =
-            duplicate.filter(|block| doubt.resent.start <= block.start && block.end <= doubt.resent.end);
-        doubt.unreported = doubt.unreported.saturating_sub(ours.map_or(0, |block| block.end - block.start));
+    /// Whether this ACK shows that the last reduction was spurious: by D-SACKs for every retransmission, or by echoing
+    /// the timestamp of the original.
+    fn is_spurious(&mut self, duplicate: Option<SackBlock>, echo: Option<u32>, now: Instant) -> bool {
+        let (recovery, sender) = (&mut self.cold.recovery, &self.flow.sender);
+        let is_over = !self.flow.has(Status::REDUCED);
+        let max_wait = recovery.reordering.smoothed_rtt * 2 + DSACK_WAIT;
+        recovery.undo.take_if(|undo| is_over && now - undo.resent_at > max_wait);
+        let Some(undo) = &mut recovery.undo else { return false };
+        let ours = duplicate.filter(|&block| undo.resent.covers(block));
+        undo.unreported = undo.unreported.saturating_sub(ours.map_or(0, SackBlock::size));
         let echoes_original = echo.is_some_and(|echo| {
-            doubt.timestamp.take().is_some_and(|resent| echo.wrapping_sub(resent).cast_signed() < 0)
+            undo.timestamp.take().is_some_and(|resent| echo.wrapping_sub(resent).cast_signed() < 0)
         });
         if (ours.is_some() || echoes_original) && !recovery.gone_back {
             recovery.reordering.widen(sender.unacknowledged, sender.highest);
         }
-        echoes_original || doubt.unreported == 0 && recovery.scoreboard.lost() == 0
+        echoes_original || undo.unreported == 0 && recovery.scoreboard.lost() == 0
     }
 
     fn undo(&mut self, now: Instant) {
-        let (recovery, unacknowledged) = (&mut self.rare.recovery, self.flow.sender.unacknowledged);
-        recovery.doubt = None;
+        let recovery = &mut self.cold.recovery;
+        let unacknowledged = self.flow.sender.unacknowledged;
+        recovery.undo = None;
         if std::mem::take(&mut recovery.gone_back) {
-            recovery.scoreboard.reset(SackBlock { start: unacknowledged, end: unacknowledged });
+            recovery.scoreboard.reset(SackBlock::new(unacknowledged, 0));
         }
-        recovery.scoreboard.reprieve(now);
-        self.flow.status.remove(Status::RECOVERING | Status::REDUCED | Status::FORCED | Status::HAS_REPAIRED);
+        recovery.scoreboard.undo_losses(now);
+        self.flow
+            .status
+            .remove(Status::RECOVERING | Status::REDUCED | Status::FORCED | Status::HAS_RETRANSMITTED);
         self.flow.sender.duplicate_acks = 0;
-        // A cut that congestion control has yet to hear of is only withdrawn.
-        self.rare.undone |= self.rare.signal.take().is_none();
-        self.notice(FlowEvents::FEEDBACK);
+        // A reduction that has not been reported yet is withdrawn, and needs no undo.
+        self.cold.undone |= self.cold.signal.take().is_none();
+        self.raise(FlowEvents::FEEDBACK);
     }
 
-    /// RFC 8985, 7.4: a probe that the peer does not report as a duplicate has mended a loss.
-    fn settle_probe(&mut self, duplicate: Option<SackBlock>, now: Instant) {
-        let (recovery, unacknowledged) = (&mut self.rare.recovery, self.flow.sender.unacknowledged);
+    /// RFC 8985, 7.4: a tail-loss probe that is acknowledged without a D-SACK has repaired a real loss.
+    fn finish_probe(&mut self, duplicate: Option<SackBlock>, now: Instant) {
+        let recovery = &mut self.cold.recovery;
+        let unacknowledged = self.flow.sender.unacknowledged;
         if recovery.probe.take_if(|&mut end| duplicate.is_some_and(|block| block.end == end)).is_some() {
-            self.flow.status.remove(Status::HAS_REPAIRED);
+            self.flow.status.remove(Status::HAS_RETRANSMITTED);
         }
         if recovery.probe.take_if(|&mut end| end < unacknowledged).is_some()
-            && !self.flow.status.contains(Status::REDUCED)
+            && !self.flow.has(Status::REDUCED)
         {
-            self.cut(CongestionSignal::Loss, now);
+            self.reduce_window(CongestionSignal::Loss, now);
         }
     }
 
     fn end_recovery_if_done(&mut self) {
-        let (recovery, unacknowledged) = (&mut self.rare.recovery, self.flow.sender.unacknowledged);
-        if !self.flow.status.contains(Status::REDUCED) || unacknowledged < recovery.recover {
+        let recovery = &mut self.cold.recovery;
+        let unacknowledged = self.flow.sender.unacknowledged;
+        if !self.flow.has(Status::REDUCED) || unacknowledged < recovery.recover {
             return;
         }
-        // The ACK that reaches `recover` still echoes the old mark, as CWR went out after it. And
-        // after going back, duplicates of it answer only what the peer had (RFC 6582, 3.2).
+        // The reduction ends only with an ACK beyond `recover`. The ACK of `recover` itself still echoes the old ECN
+        // mark, since CWR went out later, and after a timeout its duplicates only answer needless retransmissions (RFC
+        // 6582, 3.2).
         if unacknowledged > recovery.recover {
             self.flow.status.remove(Status::REDUCED);
             recovery.gone_back = false;
@@ -181,23 +155,27 @@ impl Active<'_> {
 
     /// RFC 8985, 6.2, step 5.
     pub(crate) fn detect_losses(&mut self, now: Instant) {
-        let (recovery, status) = (&mut self.rare.recovery, self.flow.status);
-        let evident = status.contains(Status::RECOVERING)
+        let recovery = &mut self.cold.recovery;
+        let status = self.flow.status;
+        let is_loss_evident = status.contains(Status::RECOVERING)
             || recovery.gone_back
-            || recovery.scoreboard.held()
+            || recovery.scoreboard.sacked()
                 > u32::from(DUPLICATES_FOR_LOSS - 1) * u32::from(self.flow.sender.mss);
-        // A cut answers for all that was sent before it, and for nothing since (RFC 5681, 4.3).
-        let (mut found, mut since_cut, (recover, cut_at)) =
-            (false, false, (recovery.recover, recovery.cut_at));
-        // After a timeout the window is starting from nothing, and a lost repair does not stop that.
-        let gone_back = recovery.gone_back;
-        let next = recovery.scoreboard.detect_losses(recovery.reordering.window(evident), now, |hole| {
-            found = true;
-            since_cut |=
-                hole.resent.map_or(hole.range.end > recover, |resent| resent.at >= cut_at && !gone_back);
-        });
+        // One reduction covers the loss of everything that was sent before it, and of nothing sent since (RFC 5681,
+        // 4.3).
+        let mut since_reduction = false;
+        let Recovery { recover, reduced_at, gone_back, .. } = *recovery;
+        let mut found = false;
+        let next =
+            recovery.scoreboard.detect_losses(recovery.reordering.window(is_loss_evident), now, |hole| {
+                found = true;
+                // After a timeout the window is at its minimum already, so a lost retransmission does not reduce it again.
+                since_reduction |= hole
+                    .resent
+                    .map_or(hole.range.end > recover, |resent| resent.at >= reduced_at && !gone_back);
+            });
         if found {
-            self.start_recovery(since_cut, now);
+            self.start_recovery(since_reduction, now);
         }
         if let Some(when) = next {
             self.detect_losses_at(when);
@@ -206,18 +184,16 @@ impl Active<'_> {
 
     #[cold]
     pub(crate) fn count_duplicate(&mut self, now: Instant) {
-        if self.rare.recovery.gone_back {
+        if self.cold.recovery.gone_back {
             return;
         }
         self.flow.sender.duplicate_acks = self.flow.sender.duplicate_acks.saturating_add(1);
-        if self.flow.sender.duplicate_acks == DUPLICATES_FOR_LOSS
-            && !self.flow.status.contains(Status::RECOVERING)
-        {
-            self.start_recovery(self.flow.sender.unacknowledged >= self.rare.recovery.recover, now);
+        if self.flow.sender.duplicate_acks == DUPLICATES_FOR_LOSS && !self.flow.has(Status::RECOVERING) {
+            self.start_recovery(self.flow.sender.unacknowledged >= self.cold.recovery.recover, now);
             self.lose_oldest();
         }
         // Each duplicate means that a segment has left the network, so another may enter.
-        self.resume_repairs();
+        self.resume_retransmitting();
     }
 
     /// RFC 6582, 3.2: an ACK for part of what was in flight shows the next hole.
@@ -229,77 +205,82 @@ impl Active<'_> {
     }
 
     fn lose_oldest(&mut self) {
-        let (start, len) =
-            (self.flow.sender.unacknowledged, self.flow.outstanding().min(self.largest_payload()));
-        self.rare.recovery.scoreboard.reset(SackBlock { start, end: start + len });
+        let len = self.flow.outstanding().min(self.max_payload());
+        self.cold.recovery.scoreboard.reset(SackBlock::new(self.flow.sender.unacknowledged, len));
         self.flow.status.insert(Status::FORCED);
     }
 
-    fn start_recovery(&mut self, since_cut: bool, now: Instant) {
-        let (status, gone_back) = (self.flow.status, self.rare.recovery.gone_back);
-        // DCTCP's answer to a mark is too mild to stand for a loss as well (RFC 8257, 3.5).
+    fn start_recovery(&mut self, since_reduction: bool, now: Instant) {
+        let status = self.flow.status;
+        let gone_back = self.cold.recovery.gone_back;
+        // DCTCP's reduction for an ECN mark is too small to cover a loss as well (RFC 8257, 3.5).
         let is_answered = status.contains(Status::REDUCED)
-            && (self.rare.recovery.was_for_loss || gone_back || !status.contains(Status::COUNTS_MARKS));
-        if since_cut || !is_answered {
-            self.cut(CongestionSignal::Loss, now);
-            // Only the last cut can be undone, which tells little when another went just before.
+            && (self.cold.recovery.was_for_loss || gone_back || !status.contains(Status::COUNTS_MARKS));
+        if since_reduction || !is_answered {
+            self.reduce_window(CongestionSignal::Loss, now);
+            // Only the last reduction can be undone, which is of little use when another came just before it.
             if !status.contains(Status::RECOVERING) && !gone_back {
-                self.start_doubting(now);
+                self.init_undo(now);
             }
         } else if gone_back || status.contains(Status::RECOVERING) {
             return;
         }
-        self.rare.recovery.recover = self.flow.sender.highest;
-        self.rare.recovery.probe = None;
+        self.cold.recovery.recover = self.flow.sender.highest;
+        self.cold.recovery.probe = None;
         self.flow.status.insert(Status::RECOVERING);
         self.force_a_segment(now);
     }
 
-    fn start_doubting(&mut self, now: Instant) {
-        let resent =
-            SackBlock { start: self.flow.sender.unacknowledged, end: self.flow.sender.unacknowledged };
-        self.rare.recovery.doubt = Some(Doubt { resent, resent_at: now, unreported: 0, timestamp: None });
+    fn init_undo(&mut self, now: Instant) {
+        let resent = SackBlock::new(self.flow.sender.unacknowledged, 0);
+        self.cold.recovery.undo = Some(UndoState { resent, resent_at: now, unreported: 0, timestamp: None });
     }
 
-    /// Tells congestion control to slow down. Nothing that is in flight now makes it do so again.
-    pub(crate) fn cut(&mut self, signal: CongestionSignal, now: Instant) {
-        self.note_cut(now);
-        (self.rare.recovery.gone_back, self.rare.recovery.was_for_loss) =
-            (false, signal == CongestionSignal::Loss);
-        self.rare.signal = self.rare.signal.max(Some(signal));
-        self.notice(FlowEvents::FEEDBACK);
+    /// Tells congestion control to slow down. No segment that is in flight now will cause a further reduction.
+    pub(crate) fn reduce_window(&mut self, signal: CongestionSignal, now: Instant) {
+        self.record_reduction(now);
+        self.cold.recovery.gone_back = false;
+        self.cold.recovery.was_for_loss = signal == CongestionSignal::Loss;
+        self.cold.signal = self.cold.signal.max(Some(signal));
+        self.raise(FlowEvents::FEEDBACK);
     }
 
-    fn note_cut(&mut self, now: Instant) {
-        let recovery = &mut self.rare.recovery;
-        (recovery.recover, recovery.cut_at, recovery.doubt) = (self.flow.sender.highest, now, None);
+    fn record_reduction(&mut self, now: Instant) {
+        let recovery = &mut self.cold.recovery;
+        recovery.recover = self.flow.sender.highest;
+        recovery.reduced_at = now;
+        recovery.undo = None;
         self.flow.status.insert(Status::REDUCED | Status::SEND_CWR);
     }
 
-    /// The retransmission timer has run out, and congestion control has answered that.
+    /// Handles a retransmission timeout, for which congestion control has already reduced the window.
     pub(crate) fn time_out(&mut self, now: Instant) {
-        let (doubt, again) = (self.rare.recovery.doubt.take(), self.flow.status.contains(Status::BACKED_OFF));
-        let was_recovering = self.flow.status.contains(Status::RECOVERING);
-        self.note_cut(now);
+        let undo = self.cold.recovery.undo.take();
+        let again = self.flow.has(Status::BACKED_OFF);
+        let was_recovering = self.flow.has(Status::RECOVERING);
+        self.record_reduction(now);
         self.go_back();
         if again {
-            self.rare.recovery.doubt = doubt;
+            self.cold.recovery.undo = undo;
         } else if !was_recovering {
-            self.start_doubting(now);
+            self.init_undo(now);
         }
     }
 
-    /// Takes all that is in flight for lost. The peer may have thrown away what it reported (RFC 2018, 8).
+    /// Marks everything in flight as lost. The peer may have discarded data that it reported in SACK blocks (RFC 2018,
+    /// 8).
     pub(crate) fn go_back(&mut self) {
-        let (recovery, sender) = (&mut self.rare.recovery, &mut self.flow.sender);
+        let (recovery, sender) = (&mut self.cold.recovery, &mut self.flow.sender);
         recovery.scoreboard.reset(SackBlock { start: sender.unacknowledged, end: sender.highest });
-        (recovery.recover, recovery.doubt, recovery.probe) = (sender.highest, None, None);
+        recovery.recover = sender.highest;
+        recovery.undo = None;
+        recovery.probe = None;
         recovery.gone_back = !recovery.scoreboard.is_empty();
         sender.duplicate_acks = 0;
         self.flow.status.set(Status::REDUCED, recovery.gone_back);
         self.flow.status.remove(Status::RECOVERING | Status::FORCED);
         self.flow.status.insert(Status::BACKED_OFF);
         self.stop_timing();
-        self.resume_repairs();
+        self.resume_retransmitting();
     }
 }

@@ -1,8 +1,7 @@
-//! Which of the numbers in flight the peer lacks, and what is known of each such hole.
+//! The SACK scoreboard: the holes in what the peer has received, and the state of each.
 //!
-//! RACK (RFC 8985) takes a segment for lost a while after one that was sent later has arrived. First
-//! sendings go in the order of their numbers, so only a retransmission needs a note of its time, and
-//! a flow that loses nothing notes nothing.
+//! RACK (RFC 8985) marks a segment lost some time after a later one has arrived. First transmissions go in sequence
+//! order, so only a retransmission's time must be recorded, and a flow without loss records nothing.
 
 use std::time::Duration;
 
@@ -13,11 +12,11 @@ use crate::Instant;
 /// Blocks that would make more holes are ignored, which only costs needless retransmissions.
 const MAX_HOLES: usize = 512;
 
-/// A flow has the memory for this many from the start.
-const USUAL_HOLES: usize = 8;
+/// Memory for this many holes is reserved when a flow is installed.
+const RESERVED_HOLES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Fate {
+enum HoleState {
     /// Its retransmission is on the way.
     InFlight,
     /// Something that was sent after it arrived at this time.
@@ -25,27 +24,27 @@ enum Fate {
     Lost,
 }
 
-/// When a hole was last sent again.
+/// A hole's latest retransmission.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Resending {
+pub(crate) struct Retransmission {
     pub(crate) at: Instant,
-    /// The first new number to be sent after it.
+    /// SND.MAX at that time.
     pub(crate) before: Seq,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hole {
     pub(crate) range: SackBlock,
-    pub(crate) resent: Option<Resending>,
-    fate: Fate,
+    pub(crate) resent: Option<Retransmission>,
+    state: HoleState,
 }
 
 /// What one ACK shows to have arrived.
 pub(crate) struct Arrivals {
-    /// A retransmission any later than this is too young to be what arrived (RFC 8985, 6.2).
+    /// An ACK cannot be for a retransmission later than this, which is less than a round trip old (RFC 8985, 6.2).
     resent_by: Instant,
-    /// The latest retransmission that has, and where it ends.
-    latest: Option<(Resending, Seq)>,
+    /// The latest retransmission that has arrived, and where it ends.
+    latest: Option<(Retransmission, Seq)>,
     /// Whether a hole was filled without being sent again.
     pub(crate) reordered: bool,
 }
@@ -65,7 +64,7 @@ impl Arrivals {
         }
     }
 
-    fn overtakes(&self, resent: Resending, end: Seq) -> bool {
+    fn overtakes(&self, resent: Retransmission, end: Seq) -> bool {
         self.latest.is_some_and(|(latest, latest_end)| (resent.at, end) < (latest.at, latest_end))
     }
 }
@@ -73,7 +72,7 @@ impl Arrivals {
 pub(crate) struct Scoreboard {
     /// In order, and within `known`.
     holes: Vec<Hole>,
-    /// From SND.UNA to the last number that there is news of. The peer holds all of it but the holes.
+    /// From SND.UNA to the highest sequence number that is SACKed or in a hole. The peer has all of it but the holes.
     known: SackBlock,
     missing: u32,
     lost: u32,
@@ -81,12 +80,8 @@ pub(crate) struct Scoreboard {
 
 impl Default for Scoreboard {
     fn default() -> Self {
-        Self { holes: Vec::with_capacity(USUAL_HOLES), known: SackBlock::default(), missing: 0, lost: 0 }
+        Self { holes: Vec::with_capacity(RESERVED_HOLES), known: SackBlock::default(), missing: 0, lost: 0 }
     }
-}
-
-fn len(range: SackBlock) -> u32 {
-    range.end - range.start
 }
 
 impl Scoreboard {
@@ -94,24 +89,23 @@ impl Scoreboard {
         self.known.start == self.known.end
     }
 
-    /// How many numbers the peer holds beyond a hole.
-    pub(crate) fn held(&self) -> u32 {
-        len(self.known) - self.missing
+    /// How many bytes are SACKed.
+    pub(crate) fn sacked(&self) -> u32 {
+        self.known.size() - self.missing
     }
 
-    /// How many numbers wait to be sent again.
+    /// How many bytes are marked lost and wait to be retransmitted.
     pub(crate) fn lost(&self) -> u32 {
         self.lost
     }
 
-    pub(crate) fn repairs_in_flight(&self) -> u32 {
-        self.holes.iter().map(|hole| u32::from(hole.fate == Fate::InFlight)).sum()
+    pub(crate) fn retransmissions_in_flight(&self) -> u32 {
+        self.holes.iter().map(|hole| u32::from(hole.state == HoleState::InFlight)).sum()
     }
 
-    /// Whether the peer holds this number.
-    pub(crate) fn is_held(&self, seq: Seq) -> bool {
-        let contains = |range: SackBlock| seq.is_within(range.start, len(range));
-        contains(self.known) && !self.holes.iter().any(|hole| contains(hole.range))
+    /// Whether this sequence number is SACKed.
+    pub(crate) fn is_sacked(&self, seq: Seq) -> bool {
+        self.known.contains(seq) && !self.holes.iter().any(|hole| hole.range.contains(seq))
     }
 
     pub(crate) fn first_hole(&self) -> Option<SackBlock> {
@@ -119,30 +113,29 @@ impl Scoreboard {
     }
 
     pub(crate) fn first_lost(&self) -> Option<SackBlock> {
-        self.holes
-            .iter()
-            .take_while(|_| self.lost != 0)
-            .find(|hole| hole.fate == Fate::Lost)
-            .map(|hole| hole.range)
+        if self.lost == 0 {
+            return None;
+        }
+        self.holes.iter().find(|hole| hole.state == HoleState::Lost).map(|hole| hole.range)
     }
 
-    /// Forgets all, and takes `lost`, which starts at SND.UNA and may be empty, for lost.
+    /// Clears the scoreboard, and marks `lost` as lost. That range starts at SND.UNA and may be empty.
     pub(crate) fn reset(&mut self, lost: SackBlock) {
         self.holes.clear();
-        self.holes.shrink_to(USUAL_HOLES);
-        self.known = SackBlock { start: lost.start, end: lost.start };
+        self.holes.shrink_to(RESERVED_HOLES);
+        self.known = SackBlock::new(lost.start, 0);
         self.missing = 0;
-        self.extend(lost.end, Fate::Lost);
-        self.lost = len(lost);
+        self.extend(lost.end, HoleState::Lost);
+        self.lost = lost.size();
     }
 
     /// Adds a hole from the end of what is known up to `end`, if that is later.
-    fn extend(&mut self, end: Seq, fate: Fate) {
+    fn extend(&mut self, end: Seq, state: HoleState) {
         let range = SackBlock { start: self.known.end, end };
         if range.start < range.end {
-            self.holes.push(Hole { range, resent: None, fate });
+            self.holes.push(Hole { range, resent: None, state });
             self.known.end = end;
-            self.missing += len(range);
+            self.missing += range.size();
         }
     }
 
@@ -153,7 +146,7 @@ impl Scoreboard {
             self.known.start = unacknowledged;
         }
         if self.is_empty() || self.known.end < unacknowledged {
-            self.reset(SackBlock { start: unacknowledged, end: unacknowledged });
+            self.reset(SackBlock::new(unacknowledged, 0));
         }
     }
 
@@ -164,7 +157,7 @@ impl Scoreboard {
             return;
         }
         self.fill(block, arrivals);
-        self.extend(block.start, Fate::Overtaken(now));
+        self.extend(block.start, HoleState::Overtaken(now));
         self.known.end = self.known.end.max(block.end);
     }
 
@@ -177,8 +170,8 @@ impl Scoreboard {
             let filled =
                 SackBlock { start: hole.range.start.max(block.start), end: hole.range.end.min(block.end) };
             arrivals.note(hole, filled.end);
-            self.missing -= len(filled);
-            self.lost -= if hole.fate == Fate::Lost { len(filled) } else { 0 };
+            self.missing -= filled.size();
+            self.lost -= if hole.state == HoleState::Lost { filled.size() } else { 0 };
         }
         let rest = [
             Hole { range: SackBlock { end: block.start, ..left.range }, ..left },
@@ -187,34 +180,35 @@ impl Scoreboard {
         self.holes.splice(first..end, rest.into_iter().filter(|hole| hole.range.start < hole.range.end));
     }
 
-    /// Starts the clock on all that was sent before something that has now arrived.
+    /// Starts the reordering window for every hole that was sent before something that has now arrived.
     pub(crate) fn overtake(&mut self, arrivals: &Arrivals, now: Instant) {
         if let Some((latest, _)) = arrivals.latest.filter(|_| self.holes.len() < MAX_HOLES) {
-            self.extend(latest.before, Fate::Overtaken(now));
+            self.extend(latest.before, HoleState::Overtaken(now));
         }
-        for hole in self.holes.iter_mut().filter(|hole| hole.fate == Fate::InFlight) {
+        for hole in self.holes.iter_mut().filter(|hole| hole.state == HoleState::InFlight) {
             if hole.resent.is_some_and(|resent| {
                 resent.before < self.known.end || arrivals.overtakes(resent, hole.range.end)
             }) {
-                hole.fate = Fate::Overtaken(now);
+                hole.state = HoleState::Overtaken(now);
             }
         }
     }
 
-    /// Takes for lost, and shows to `found`, what has been overtaken for `patience`. Says when more may be.
+    /// Marks as lost each hole that has been overtaken for `max_wait`, and passes it to `found`. Returns when the next
+    /// hole will be due.
     pub(crate) fn detect_losses(
         &mut self,
-        patience: Duration,
+        max_wait: Duration,
         now: Instant,
         mut found: impl FnMut(&Hole),
     ) -> Option<Instant> {
         let mut next = None;
         for hole in &mut self.holes {
-            let Fate::Overtaken(since) = hole.fate else { continue };
-            let due = since + patience;
+            let HoleState::Overtaken(since) = hole.state else { continue };
+            let due = since + max_wait;
             if due <= now {
-                hole.fate = Fate::Lost;
-                self.lost += len(hole.range);
+                hole.state = HoleState::Lost;
+                self.lost += hole.range.size();
                 found(hole);
             } else {
                 next = Some(due.min(next.unwrap_or(due)));
@@ -223,36 +217,33 @@ impl Scoreboard {
         next
     }
 
-    /// Gives what was taken for lost, and has not been sent again, more time.
-    pub(crate) fn reprieve(&mut self, now: Instant) {
-        self.holes
-            .iter_mut()
-            .filter(|hole| hole.fate == Fate::Lost)
-            .for_each(|hole| hole.fate = Fate::Overtaken(now));
+    /// Restarts the reordering window of the holes that are marked lost and have not been retransmitted.
+    pub(crate) fn undo_losses(&mut self, now: Instant) {
+        for hole in self.holes.iter_mut().filter(|hole| hole.state == HoleState::Lost) {
+            hole.state = HoleState::Overtaken(now);
+        }
         self.lost = 0;
     }
 
     /// `range` has been sent again. It is the start of a hole, or lies beyond them all.
-    pub(crate) fn resend(&mut self, range: SackBlock, resending: Resending) {
+    pub(crate) fn resend(&mut self, range: SackBlock, retransmission: Retransmission) {
         let index = self.holes.partition_point(|hole| hole.range.start < range.start);
         let Some(hole) = self.holes.get_mut(index) else { return };
-        self.lost -= if hole.fate == Fate::Lost { len(range) } else { 0 };
+        self.lost -= if hole.state == HoleState::Lost { range.size() } else { 0 };
         hole.range.start = range.end;
         if hole.range.start == hole.range.end {
             self.holes.remove(index);
         }
-        let (sent, crowded) =
-            (Hole { range, resent: Some(resending), fate: Fate::InFlight }, self.holes.len() >= MAX_HOLES);
+        let sent = Hole { range, resent: Some(retransmission), state: HoleState::InFlight };
+        let crowded = self.holes.len() >= MAX_HOLES;
         // Joining it to an older neighbour only delays finding that one lost.
         let joins = |before: &&mut Hole| {
             before.range.end == range.start
-                && before.fate != Fate::Lost
-                && (crowded || (before.resent, before.fate) == (sent.resent, sent.fate))
+                && before.state != HoleState::Lost
+                && (crowded || (before.resent, before.state) == (sent.resent, sent.state))
         };
         match self.holes[..index].last_mut().filter(joins) {
-            Some(before) => {
-                *before = Hole { range: SackBlock { start: before.range.start, ..range }, ..sent }
-            }
+            Some(before) => *before = Hole { range: SackBlock { end: range.end, ..before.range }, ..sent },
             None => self.holes.insert(index, sent),
         }
     }
@@ -280,18 +271,18 @@ mod tests {
             }
             scoreboard.advance(origin + acknowledged, arrivals);
             let end = blocks.iter().map(|(start, len)| start + len).max().unwrap();
-            let (held, missing): (Vec<_>, Vec<_>) = (acknowledged..end)
+            let (sacked, missing): (Vec<_>, Vec<_>) = (acknowledged..end)
                 .partition(|number| blocks.iter().any(|&(start, len)| (start..start + len).contains(number)));
-            prop_assert_eq!([scoreboard.held() as usize, scoreboard.lost() as usize], [held.len(), missing.len()]);
+            prop_assert_eq!([scoreboard.sacked() as usize, scoreboard.lost() as usize], [sacked.len(), missing.len()]);
 
             let mut resent = Vec::new();
             while let Some(hole) = scoreboard.first_lost() {
                 let range = SackBlock { end: hole.end.min(hole.start + 7), ..hole };
-                scoreboard.resend(range, Resending { at: now, before: origin + end });
+                scoreboard.resend(range, Retransmission { at: now, before: origin + end });
                 resent.extend(range.start - origin..range.end - origin);
             }
             prop_assert_eq!(resent, missing);
-            prop_assert_eq!([scoreboard.held() as usize, scoreboard.lost() as usize], [held.len(), 0]);
+            prop_assert_eq!([scoreboard.sacked() as usize, scoreboard.lost() as usize], [sacked.len(), 0]);
         }
     }
 
@@ -303,8 +294,8 @@ mod tests {
             scoreboard.insert(SackBlock { start: Seq(start), end: Seq(start + 1) }, arrivals, Instant(0));
         }
         while let Some(hole) = scoreboard.first_lost() {
-            let resending = Resending { at: Instant(hole.start.0.into()), before: Seq(10_000) };
-            scoreboard.resend(SackBlock { end: hole.start + 1, ..hole }, resending);
+            let retransmission = Retransmission { at: Instant(hole.start.0.into()), before: Seq(10_000) };
+            scoreboard.resend(SackBlock { end: hole.start + 1, ..hole }, retransmission);
         }
         assert!(scoreboard.holes.len() <= MAX_HOLES + 1);
     }

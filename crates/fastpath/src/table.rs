@@ -1,4 +1,4 @@
-//! Finds a flow by its name, through a hash that peers cannot make collide.
+//! Finds a flow by its four-tuple, through a hash that peers cannot make collide.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
@@ -7,48 +7,48 @@ use tasio_wire::FourTuple;
 
 use crate::FlowId;
 
-pub(crate) type Table = HashMap<Name, FlowId, Key>;
+pub(crate) type FlowTable = HashMap<TupleKey, FlowId, HashKey>;
 
 #[derive(PartialEq, Eq)]
-pub(crate) struct Name(pub(crate) FourTuple);
+pub(crate) struct TupleKey(pub(crate) FourTuple);
 
-impl Hash for Name {
+impl Hash for TupleKey {
     #[inline]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         hasher.write(zerocopy::IntoBytes::as_bytes(&self.0));
     }
 }
 
-/// The key of a pair-multiply-shift hash (Thorup, "High Speed Hashing for Integers and Strings").
-/// That is strongly universal: whichever two names a peer picks without the key, they collide as
-/// seldom as random ones. It costs five multiplications, where SipHash would add a quarter to a segment.
+/// The key of a pair-multiply-shift hash (Thorup, "High Speed Hashing for Integers and Strings"). That is strongly
+/// universal: any two tuples that a peer picks without the key collide as seldom as random ones. It costs five
+/// multiplications, where SipHash would add a quarter to the cost of a segment.
 #[derive(Clone, Copy)]
-pub(crate) struct Key([u64; WORDS + 2]);
+pub(crate) struct HashKey([u64; WORDS + 2]);
 
 const WORDS: usize = size_of::<FourTuple>() / 4;
 
-impl Default for Key {
+impl Default for HashKey {
     fn default() -> Self {
         let random = RandomState::new();
         Self(std::array::from_fn(|index| random.hash_one(index)))
     }
 }
 
-pub(crate) struct Hashing(Key, u64);
+pub(crate) struct TupleHasher(HashKey, u64);
 
-impl BuildHasher for Key {
-    type Hasher = Hashing;
+impl BuildHasher for HashKey {
+    type Hasher = TupleHasher;
 
     #[inline]
-    fn build_hasher(&self) -> Hashing {
-        Hashing(*self, 0)
+    fn build_hasher(&self) -> TupleHasher {
+        TupleHasher(*self, 0)
     }
 }
 
-impl Hasher for Hashing {
+impl Hasher for TupleHasher {
     #[inline]
     fn write(&mut self, name: &[u8]) {
-        let (Key(key), (words, _)) = (&self.0, name.as_chunks());
+        let (HashKey(key), (words, _)) = (&self.0, name.as_chunks());
         let term = |index: usize| {
             key[index].wrapping_add(words.get(index).map_or(0, |&word| u32::from_ne_bytes(word).into()))
         };
@@ -76,9 +76,9 @@ mod tests {
         let flipped = |bit: usize| {
             let mut tuple = FourTuple::default();
             zerocopy::IntoBytes::as_mut_bytes(&mut tuple)[bit / 8] = 1 << (bit % 8);
-            Name(tuple)
+            TupleKey(tuple)
         };
-        let hashes = [Key::default(), Key::default()]
+        let hashes = [HashKey::default(), HashKey::default()]
             .map(|key| (0..WORDS * 32).map(move |bit| key.hash_one(flipped(bit))));
         // Two of them are equal by chance once in thirty thousand runs.
         assert!(hashes.into_iter().flatten().collect::<HashSet<_>>().len() >= 2 * WORDS * 32 - 2);

@@ -1,4 +1,4 @@
-//! The time, as the protocol code is told it.
+//! The time as a value that callers pass in, since the protocol code reads no clock.
 
 use std::ops::{Add, Sub};
 use std::time::Duration;

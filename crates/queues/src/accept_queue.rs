@@ -5,9 +5,9 @@ use crate::{ClientId, Place, Shareable, SocketOptions, Watchers};
 
 #[derive(Default)]
 #[repr(C)]
-struct Entry {
-    /// The offer's ticket, and the client that claimed it or zero. A claim names its client so
-    /// that the service can clean up after one that dies before saying so.
+struct OfferEntry {
+    /// The offer's ticket, and the client that claimed it or zero. With the client's id, the service can clean up after
+    /// one that dies before it sends [`Command::Accepted`](crate::Command).
     claim: AtomicU64,
     place: AtomicU64,
 }
@@ -25,17 +25,17 @@ pub struct Offer {
 #[repr(C)]
 pub struct AcceptQueue {
     offered: Line<AtomicU32>,
-    /// No offer before this ticket is unclaimed. Whoever sees it lag moves it on.
+    /// Every offer before this ticket has been claimed. Any holder that finds it out of date advances it.
     taken: Line<AtomicU32>,
-    /// When a holder began to accept from a blocking kernel listener, or zero.
-    kernel_turn: AtomicU64,
+    /// The time at which a holder took the lock on the kernel listener's `accept`, or zero.
+    kernel_accept_lock: AtomicU64,
     unattended: AtomicU32,
     handed_on: AtomicU32,
     watches_used: AtomicU32,
     /// The listener's options, which its connections inherit.
     pub options: SocketOptions,
     watches: [AtomicU64; 1024],
-    entries: [Entry; Self::CAPACITY as usize],
+    entries: [OfferEntry; Self::CAPACITY as usize],
 }
 
 // SAFETY: `repr(C)` throughout, and atomics alone.
@@ -45,12 +45,11 @@ impl AcceptQueue {
     /// The most offers that can be open at once.
     pub const CAPACITY: u32 = 8192;
 
-    fn entry(&self, ticket: u32) -> &Entry {
+    fn entry(&self, ticket: u32) -> &OfferEntry {
         &self.entries[(ticket % Self::CAPACITY) as usize]
     }
 
-    /// Offers a connection. The service numbers offers in order, and reuses an entry only once it
-    /// has heard who claimed it.
+    /// Offers a connection. The service numbers offers in order, and reuses an entry only once it knows who claimed it.
     pub fn offer(&self, offer: Offer) {
         let entry = self.entry(offer.ticket);
         entry.place.store(offer.place.encode(), Ordering::Relaxed);
@@ -70,12 +69,8 @@ impl AcceptQueue {
             if entry.claim.load(Ordering::Acquire) == join(ticket, 0) {
                 return Some(Offer { ticket, place: Place::decode(entry.place.load(Ordering::Relaxed)) });
             }
-            let _ = self.taken.compare_exchange(
-                ticket,
-                ticket.wrapping_add(1),
-                Ordering::AcqRel,
-                Ordering::Relaxed,
-            );
+            let next = ticket.wrapping_add(1);
+            let _ = self.taken.compare_exchange(ticket, next, Ordering::AcqRel, Ordering::Relaxed);
         }
         None
     }
@@ -102,21 +97,24 @@ impl AcceptQueue {
         self.offered.load(Ordering::Acquire)
     }
 
-    /// Takes the turn to accept from a blocking kernel listener, at the time `now` in milliseconds.
+    /// Takes the lock for accepting from a blocking kernel listener. `now` is in milliseconds.
     ///
-    /// Holders take turns so that the loser of a race does not block in the kernel and miss the accept queue. A
-    /// turn lapses, since its holder may be stopped, killed or cancelled, or jump out of a signal handler.
+    /// Without the lock, the loser of a race would block in the kernel and miss this queue. The lock expires, since its
+    /// holder may be stopped, killed or cancelled, or jump out of a signal handler.
     #[must_use]
     pub fn try_lock_kernel_accept(&self, now: u64) -> bool {
         const LEASE_MILLISECONDS: u64 = 100;
-        let began = self.kernel_turn.load(Ordering::Relaxed);
+        let began = self.kernel_accept_lock.load(Ordering::Relaxed);
         (began == 0 || now.abs_diff(began) > LEASE_MILLISECONDS)
-            && self.kernel_turn.compare_exchange(began, now, Ordering::Acquire, Ordering::Relaxed).is_ok()
+            && self
+                .kernel_accept_lock
+                .compare_exchange(began, now, Ordering::Acquire, Ordering::Relaxed)
+                .is_ok()
     }
 
-    /// Ends the turn that was taken at that time, unless it has lapsed and is another's.
+    /// Releases the lock that was taken at the time `began`, unless it has expired and another holder has it.
     pub fn unlock_kernel_accept(&self, began: u64) {
-        let _ = self.kernel_turn.compare_exchange(began, 0, Ordering::Release, Ordering::Relaxed);
+        let _ = self.kernel_accept_lock.compare_exchange(began, 0, Ordering::Release, Ordering::Relaxed);
     }
 
     /// The ready sets that follow this listener.

@@ -10,19 +10,19 @@ use serde::{Deserialize, Serialize};
 pub use self::pins::{ArenaView, Pin};
 use crate::mapping::{HUGE_PAGE, page_size};
 use crate::pool::{POOL_END, POOL_START, Pool, Span};
-use crate::stream::HOME;
+use crate::stream::INLINE_CHUNK;
 use crate::sync::{AtomicU32, Line, Ordering, fence, join, split};
 use crate::{BufferQuota, Bytes, Corrupt, Endpoint, HighWater, Mapping, Shareable, Stream};
 
 /// How many connections an arena holds.
 pub const SLOTS: usize = 256;
 
-/// Where the streams' own chunks start, after the header. The two together fill a huge page.
+/// Where the streams' inline chunks start, after the header. The header and these chunks fill one huge page.
 #[expect(clippy::cast_possible_truncation, reason = "a small constant")]
-const HOMES: u32 = (HUGE_PAGE - SLOTS * 4 * HOME as usize) as u32;
+const INLINE_START: u32 = (HUGE_PAGE - SLOTS * 4 * INLINE_CHUNK as usize) as u32;
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<Header>() <= HOMES as usize);
-const _: () = assert!(HOMES as usize + SLOTS * 4 * HOME as usize <= POOL_START as usize);
+const _: () = assert!(size_of::<ArenaHeader>() <= INLINE_START as usize);
+const _: () = assert!(INLINE_START as usize + SLOTS * 4 * INLINE_CHUNK as usize <= POOL_START as usize);
 
 /// Names an arena. A service never uses one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -76,12 +76,12 @@ impl Place {
 pub(crate) struct Slot {
     pub(crate) endpoints: [Endpoint; 2],
     pub(crate) streams: [Stream; 2],
-    /// Makes a slot an odd number of cache lines, which spreads slots over the cache.
-    _stagger: Line<AtomicU32>,
+    /// Pads a slot to an odd number of cache lines, which spreads slots over the cache's sets.
+    _padding: Line<AtomicU32>,
 }
 
 #[repr(C)]
-struct Header {
+struct ArenaHeader {
     /// Set until the service retires the arena.
     live: Line<AtomicU32>,
     /// If not zero, the largest buffer that the pool is sure to back for every stream.
@@ -93,16 +93,16 @@ struct Header {
 }
 
 // SAFETY: `repr(C)` throughout, and atomics alone.
-unsafe impl Shareable for Header {}
+unsafe impl Shareable for ArenaHeader {}
 
 /// A mapped arena. It spans about 2.6 GiB of addresses, and takes memory only where it is used.
 #[derive(Debug)]
 pub struct Arena {
     mapping: Mapping,
     view: ArenaView,
-    /// The payload that this process will touch, whatever an extent says: up to `homes_end`, and
-    /// the span `chunks`. These are not shared, so that no client can widen the service's.
-    homes_end: std::sync::atomic::AtomicU32,
+    /// Bounds on the payload that this process will touch, whatever an extent says: inline chunks up to `inline_end`,
+    /// and pool chunks in the span `chunks`. They are private, so that no client can widen the service's.
+    inline_end: std::sync::atomic::AtomicU32,
     chunks: std::sync::atomic::AtomicU64,
 }
 
@@ -112,10 +112,10 @@ impl Arena {
     pub const BASE_BYTES: usize = size_of::<Pool>() + (32 << 10);
 
     /// The memory that a connection takes outside the pool.
-    pub const SLOT_BYTES: usize = size_of::<Slot>() + 4 * HOME as usize;
+    pub const SLOT_BYTES: usize = size_of::<Slot>() + 4 * INLINE_CHUNK as usize;
 
     fn new(mapping: Mapping) -> Self {
-        Self { view: ArenaView::of(&mapping), mapping, homes_end: POOL_END.into(), chunks: 0.into() }
+        Self { view: ArenaView::of(&mapping), mapping, inline_end: POOL_END.into(), chunks: 0.into() }
     }
 
     /// Makes an arena, and the descriptor that grants it.
@@ -137,7 +137,7 @@ impl Arena {
     }
 
     #[inline]
-    fn header(&self) -> &Header {
+    fn header(&self) -> &ArenaHeader {
         self.mapping.header()
     }
 
@@ -151,31 +151,31 @@ impl Arena {
         &self.header().pool
     }
 
-    /// The offset of the two chunks that belong to the stream which `writer` writes.
+    /// The offset of the two inline chunks of the stream that `writer` writes.
     #[inline]
-    pub(crate) fn home(slot: u8, writer: Side) -> u32 {
-        HOMES + (u32::from(slot) * 2 + writer as u32) * 2 * HOME
+    pub(crate) fn inline_offset(slot: u8, writer: Side) -> u32 {
+        INLINE_START + (u32::from(slot) * 2 + writer as u32) * 2 * INLINE_CHUNK
     }
 
     #[inline]
     pub(crate) fn payload(&self, span: Span) -> Result<Bytes<'_>, Corrupt> {
         let end = u64::from(span.offset) + u64::from(span.len);
-        let at_home = span.offset >= HOMES && end <= self.homes_end.load(Ordering::Relaxed).into();
+        let is_inline = span.offset >= INLINE_START && end <= self.inline_end.load(Ordering::Relaxed).into();
         let in_chunks = || {
             let (offset, len) = split(self.chunks.load(Ordering::Relaxed));
             span.offset >= offset && end <= u64::from(offset + len)
         };
         let bytes = self.mapping.bytes(span.offset as usize, span.len as usize);
-        bytes.filter(|_| at_home || in_chunks()).ok_or(Corrupt("an extent outside the arena"))
+        bytes.filter(|_| is_inline || in_chunks()).ok_or(Corrupt("an extent outside the arena"))
     }
 
-    /// Confines the arena to the slots up to `last`, each with this quota. Correct clients keep
-    /// within that, and to this process any payload beyond it is corrupt. `last` only ever grows.
+    /// Limits the arena to the slots up to `last`, each with this quota. From now on, this process treats any payload
+    /// beyond that as corrupt. `last` must never decrease.
     pub fn set_quota(&self, quota: BufferQuota, last: u8) {
         let slots = u32::from(last) + 1;
         let chunks = self.pool().restrict(quota.chunk, slots * quota.chunks());
         self.header().largest_buffer.store(quota.buffer(), Ordering::Relaxed);
-        self.homes_end.store(HOMES + slots * 4 * HOME, Ordering::Relaxed);
+        self.inline_end.store(INLINE_START + slots * 4 * INLINE_CHUNK, Ordering::Relaxed);
         self.chunks.store(join(chunks.offset, chunks.len), Ordering::Relaxed);
     }
 
@@ -184,10 +184,14 @@ impl Arena {
         Some(self.header().largest_buffer.load(Ordering::Relaxed)).filter(|&bytes| bytes != 0)
     }
 
-    /// Empties a slot that nobody holds any more.
+    /// Empties a slot that nobody holds any more. Like [`Self::retire`], it is memory-safe at any time: payload is only
+    /// ever copied, and a remaining holder sees that the [generation](Endpoint::generation) has changed.
     pub fn clear_slot(&self, slot: u8) {
-        self.slot(slot).endpoints.iter().for_each(Endpoint::clear);
-        self.slot(slot).streams.iter().for_each(|stream| stream.clear(self.pool()));
+        let Slot { endpoints, streams, .. } = self.slot(slot);
+        endpoints.iter().for_each(Endpoint::clear);
+        for stream in streams {
+            stream.clear(self.pool());
+        }
     }
 
     /// The bytes of the pool that streams and pins hold.
@@ -195,13 +199,13 @@ impl Arena {
         self.pool().bytes_taken()
     }
 
-    /// Makes the streams keep their backlogs small for as long as about this many bytes are in use.
+    /// Sets the usage, in bytes, from which the arena is under memory pressure and its streams keep small backlogs.
     pub fn set_budget(&self, bytes: u64) {
         self.pool().set_budget(bytes);
     }
 
-    /// Whether the arena has been over its budget and is no longer. Its streams must then be
-    /// [relieved](Stream::clear_pressure), since a full one does not look for itself.
+    /// Whether memory pressure has ended since the last call. The caller must then call [`Stream::clear_pressure`] on
+    /// each stream, since a full one takes no chunk and so would not notice.
     pub fn take_end_of_pressure(&self) -> bool {
         self.pool().take_end_of_pressure()
     }
@@ -211,17 +215,17 @@ impl Arena {
         self.pool().take_high_water()
     }
 
-    /// Frees the pages of up to `most` spare chunks above `keep`, and says whether there may be more.
-    pub fn trim(&self, keep: HighWater, most: usize) -> bool {
+    /// Frees the pages of up to `max` spare chunks above `keep`. Returns whether there may be more.
+    pub fn trim(&self, keep: HighWater, max: usize) -> bool {
         let page = u32::try_from(page_size()).unwrap_or(u32::MAX);
-        self.pool().trim(keep, most, page, |pages| self.payload(pages).map_or((), Bytes::discard))
+        self.pool().trim(keep, max, page, |pages| self.payload(pages).map_or((), Bytes::discard))
     }
 
-    /// Frees an empty arena's pages, also for the processes that still map it. Pinned chunks stay until
-    /// the last pin goes, if it is an arena where a correct client `may_pin` any.
+    /// Frees an empty arena's pages, also for the processes that still map it. If clients `may_pin` chunks in this
+    /// arena, pinned chunks stay until the last pin goes.
     pub fn retire(&self, may_pin: bool) {
         self.header().live.store(0, Ordering::Relaxed);
-        // One who pins a chunk just now either sees that, or is seen here.
+        // A process that pins a chunk at this moment either sees the store above, or is seen by the load below.
         fence(Ordering::SeqCst);
         if self.has_pins() && may_pin {
             self.trim(HighWater::default(), usize::MAX);
@@ -231,7 +235,7 @@ impl Arena {
     }
 
     fn discard(&self) {
-        self.mapping.bytes(0, POOL_END as usize).into_iter().for_each(Bytes::discard);
+        self.mapping.bytes(0, POOL_END as usize).expect("that is the whole arena").discard();
     }
 
     /// Whether the service has retired the arena, so that it can be unmapped.
@@ -254,8 +258,8 @@ mod tests {
         assert!(granted.iter().all(|&chunk| service.payload(chunk).is_ok()));
 
         client.set_quota(BufferQuota::MIN, u8::MAX);
-        let others_home = Span { offset: Arena::home(1, Side::First), len: 1 };
-        for span in [client.pool().take_medium().unwrap(), others_home, Span { offset: 0, len: 1 }] {
+        let others_inline = Span { offset: Arena::inline_offset(1, Side::First), len: 1 };
+        for span in [client.pool().take_medium().unwrap(), others_inline, Span { offset: 0, len: 1 }] {
             assert!(service.payload(span).is_err(), "{span:?}");
         }
     }

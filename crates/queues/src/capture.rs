@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The frames that meet all of its conditions, in either direction.
+/// Selects the frames that meet all of its conditions, in either direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filter {
     /// A TCP port.
@@ -26,7 +26,7 @@ pub enum FrameDirection {
     Loopback,
 }
 
-/// What comes before each frame. The last record of a stream has no frame.
+/// The header before each captured frame. The last header of a capture has no frame.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct FrameHeader {

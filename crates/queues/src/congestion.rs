@@ -19,10 +19,10 @@ pub enum Congestion {
 }
 
 impl Congestion {
-    /// Every one, in the order of their numbers.
+    /// Every algorithm, in the order of their numbers.
     pub const ALL: [Self; 5] = [Self::Cubic, Self::NewReno, Self::Dctcp, Self::DctcpRate, Self::Timely];
 
-    /// The one with this number.
+    /// The algorithm with this number.
     pub fn from_number(number: u64) -> Option<Self> {
         Self::ALL.get(usize::try_from(number).ok()?).copied()
     }

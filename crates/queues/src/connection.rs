@@ -14,16 +14,16 @@ use crate::{
     Arena, Bytes, ClientId, Corrupt, Cursor, Endpoint, MAX_BACKLOG, Side, SocketOption, State, Stream,
 };
 
-/// What Linux's receive buffer holds for a program that does not read. Ours starts at that too.
+/// The initial size of a receive buffer. It is what Linux's holds for a program that does not read.
 const UNTUNED_RECEIVE_BUFFER: u32 = 128 << 10;
 
-/// What the receive buffer grows to, unless the program sets a size.
+/// The size to which a receive buffer can grow, unless the program sets one.
 const MAX_RECEIVE_BUFFER: u32 = 2 << 20;
 
-/// What the send buffer starts at. The service raises it for a peer that is near.
+/// The initial size of a send buffer. The service raises it if the round-trip time is short.
 const UNTUNED_SEND_BUFFER: u32 = 256 << 10;
 
-/// What Linux's send buffer starts at over its loopback, whose segments are large.
+/// The initial size of Linux's send buffer over loopback, whose segments are large.
 pub const LOOPBACK_SEND_BUFFER: u32 = 2560 << 10;
 
 /// One end of a connection.
@@ -35,7 +35,7 @@ pub struct End {
 }
 
 impl End {
-    /// The end at that place.
+    /// One side of a slot of the arena.
     pub fn new(arena: Arc<Arena>, slot: u8, side: Side) -> Self {
         Self { arena, slot, side }
     }
@@ -66,31 +66,27 @@ impl End {
     /// The stream that this end writes.
     #[inline]
     pub fn outgoing(&self) -> MappedStream<'_> {
-        self.pipe(self.side)
+        self.stream(self.side)
     }
 
     /// The stream that this end reads.
     #[inline]
     pub fn incoming(&self) -> MappedStream<'_> {
-        self.pipe(self.side.other())
+        self.stream(self.side.other())
     }
 
     #[inline]
-    fn pipe(&self, writer: Side) -> MappedStream<'_> {
+    fn stream(&self, writer: Side) -> MappedStream<'_> {
         let stream = &self.arena.slot(self.slot).streams[writer as usize];
-        MappedStream { arena: &self.arena, stream, home: Arena::home(self.slot, writer) }
+        MappedStream { arena: &self.arena, stream, inline: Arena::inline_offset(self.slot, writer) }
     }
 
     /// Sizes the two streams from the buffer options of the clients at their ends.
     pub fn apply_buffer_sizes(&self) {
-        let size = |endpoint: &Endpoint, setting| {
-            endpoint
-                .options
-                .get(setting)
-                .map(|bytes| bytes.min(MAX_BACKLOG.into()).try_into().unwrap_or(MAX_BACKLOG))
-        };
-        // A size that the program has set is both the least and the most.
-        let bounds = |endpoint, setting, usual| size(endpoint, setting).map_or(usual, |bytes| (bytes, bytes));
+        let capped = |bytes| u32::try_from(bytes).unwrap_or(u32::MAX).min(MAX_BACKLOG);
+        let size = |endpoint: &Endpoint, option| endpoint.options.get(option).map(capped);
+        // A size that the program has set is both the minimum and the maximum.
+        let bounds = |endpoint, option, usual| size(endpoint, option).map_or(usual, |bytes| (bytes, bytes));
         let (own, peer) = (self.endpoint(), self.peer());
         if !own.state().contains(State::SPLICED) {
             // As on Linux, the buffer makes room for a low-water mark.
@@ -102,17 +98,18 @@ impl End {
             self.outgoing().bound_limit(min, max);
             return;
         }
-        for (pipe, writer, reader) in [(self.outgoing(), own, peer), (self.incoming(), peer, own)] {
+        for (stream, writer, reader) in [(self.outgoing(), own, peer), (self.incoming(), peer, own)] {
             let (min, max) = bounds(writer, SocketOption::SendBuffer, (LOOPBACK_SEND_BUFFER, MAX_BACKLOG));
             let receiving = size(reader, SocketOption::ReceiveBuffer).unwrap_or(UNTUNED_RECEIVE_BUFFER);
-            pipe.bound_limit(min + receiving, max + receiving);
+            stream.bound_limit(min + receiving, max + receiving);
         }
     }
 
     /// How many written bytes the peer has yet to acknowledge. For a spliced peer, those are the
     /// ones that its receive buffer would have had no room for.
     pub fn unacknowledged(&self) -> u32 {
-        let (outgoing, released) = (self.outgoing(), self.outgoing().released());
+        let outgoing = self.outgoing();
+        let released = self.outgoing().released();
         let (written, staged) = (outgoing.written(), outgoing.staged());
         let buffer = self
             .peer()
@@ -130,8 +127,7 @@ impl End {
         self.incoming().readable() != 0 || self.endpoint().options.get(SocketOption::Linger) == Some(0)
     }
 
-    /// Closes this end of a spliced connection. Doing it again changes nothing. The peer must be
-    /// signalled afterwards.
+    /// Closes this end of a spliced connection. A second call changes nothing. The caller must then signal the peer.
     pub fn close_spliced(&self) {
         let first = !self.endpoint().set(State::ABORTED, true).contains(State::ABORTED);
         if first && self.close_sends_reset() {
@@ -147,7 +143,7 @@ impl End {
         }
     }
 
-    /// Does to a spliced peer what a reset from this end would.
+    /// Aborts a spliced peer with the error that a reset from this end would cause.
     pub fn reset_peer(&self) {
         match (self.outgoing().is_finished(), self.incoming().is_finished()) {
             (true, true) => {}
@@ -163,7 +159,7 @@ impl End {
 pub struct MappedStream<'a> {
     arena: &'a Arena,
     stream: &'a Stream,
-    home: u32,
+    inline: u32,
 }
 
 impl Deref for MappedStream<'_> {
@@ -182,12 +178,12 @@ impl<'a> MappedStream<'a> {
         self.stream
     }
 
-    /// Fixes [`Stream::limit`], as far as the arena's quota allows.
+    /// Sets [`Stream::limit`] and stops it from growing. The arena's quota caps it.
     pub fn set_limit(self, limit: u32) {
         self.bound_limit(limit, limit);
     }
 
-    /// A quota is set aside already, so a stream that has one starts with all that it may have.
+    /// A quota's memory is reserved already, so under one the limit starts at its maximum.
     fn bound_limit(self, min: u32, max: u32) {
         match self.arena.largest_buffer() {
             Some(quota) => self.stream.bound_limit(max.min(quota), max.min(quota)),
@@ -195,39 +191,40 @@ impl<'a> MappedStream<'a> {
         }
     }
 
-    /// Puts memory behind up to `wanted` bytes from `end`, and says how many have it. An empty
-    /// stream always gets some.
+    /// Reserves memory for up to `wanted` bytes from `end`, and returns for how many. An empty stream always gets some.
     #[inline]
     pub fn reserve(self, end: Cursor, wanted: u32) -> Result<u32, Corrupt> {
-        self.stream.reserve(self.arena.pool(), self.home, end, wanted)
+        self.stream.reserve(self.arena.pool(), self.inline, end, wanted)
     }
 
-    /// Gives back the room after `end`, and says how many bytes must be written before a reference can follow.
+    /// Frees the reserved memory after `end`. Returns how many bytes must still be written to fill its extent, before a
+    /// reference can follow.
     pub fn close_extent(self, end: Cursor) -> Result<u32, Corrupt> {
         self.stream.close_extent(self.arena.pool(), end)
     }
 
-    /// Says that a few bytes are about to be written at `end`, and may be followed by a reference.
+    /// Reserves a medium chunk at `end` for a few bytes that a reference may follow, so that they do not take a large
+    /// one.
     pub fn open_short_extent(self, end: Cursor) {
         self.stream.open_short_extent(self.arena.pool(), end);
     }
 
-    /// Adds `len` bytes that lie at `offset` in the arena, in a chunk that the caller has
-    /// [pinned](crate::Pin). `end` has been sealed, and moves past them.
+    /// Appends, without copying, the `len` bytes at `offset` in the arena, whose chunk the caller has
+    /// [pinned](crate::Pin). `end` must be at the [end of an extent](Self::close_extent), and moves past them.
     pub fn append_reference(self, end: &mut Cursor, offset: u32, len: u32) -> Result<(), Corrupt> {
         self.stream.append_reference(self.arena.pool(), end, Span { offset, len })
     }
 
-    /// Undoes what a writer that has died left half done, and frees its lock.
+    /// Undoes a dead writer's unfinished write, and frees its lock.
     pub fn recover_writing(self, dead: ClientId) {
         self.stream.recover_writing(self.arena.pool(), dead);
     }
 
-    /// The run of at most `most` bytes at `cursor`, which moves past it. The bytes must have been
+    /// The run of at most `max` bytes at `cursor`, which moves past it. The bytes must have been
     /// written or reserved.
     #[inline]
-    pub fn next(self, cursor: &mut Cursor, most: u32) -> Result<Bytes<'a>, Corrupt> {
-        self.arena.payload(self.stream.step(cursor, most)?)
+    pub fn next(self, cursor: &mut Cursor, max: u32) -> Result<Bytes<'a>, Corrupt> {
+        self.arena.payload(self.stream.step(cursor, max)?)
     }
 
     /// Where the byte at `cursor` probably is. It is good only for a prefetch.
@@ -241,9 +238,10 @@ impl<'a> MappedStream<'a> {
         self.stream.last_chunk().is_some()
     }
 
-    /// Gives the pool back the chunk that an empty stream holds, and frees its pages if the stream has one writer.
+    /// Returns to the pool the chunk that an empty stream still holds. If the stream has one writer, its pages are
+    /// freed too.
     pub fn free_idle_chunk(self, caller: ClientId) {
-        if let Some(_turn) = self.write_lock().try_lock(caller) {
+        if let Some(_lock) = self.write_lock().try_lock(caller) {
             self.stream.free_idle_chunk(self.arena.pool(), |chunk| {
                 self.arena.payload(chunk).map_or((), Bytes::discard)
             });
@@ -278,11 +276,12 @@ impl<'a> MappedStream<'a> {
     /// Fills `target` with the bytes at `cursor`, which moves past them.
     #[inline]
     pub fn read(self, cursor: &mut Cursor, target: &mut [u8]) -> Result<(), Corrupt> {
-        let (count, mut done) = (u32::try_from(target.len()).unwrap_or(u32::MAX), 0);
+        let count = u32::try_from(target.len()).unwrap_or(u32::MAX);
+        let mut done = 0;
         self.walk(cursor, count, |bytes| done += bytes.copy_to(&mut target[done..]))
     }
 
-    /// Gives up `count` bytes from `cursor`, which moves past them. [`Stream::should_wake_writer`] comes next.
+    /// Consumes `count` bytes from `cursor`, which moves past them. Call [`Stream::should_wake_writer`] next.
     #[inline]
     pub fn release(self, cursor: &mut Cursor, count: u32) -> Result<(), Corrupt> {
         self.stream.release(self.arena.pool(), cursor, count)

@@ -25,7 +25,7 @@ impl Handle {
 pub enum Command {
     /// The client has claimed a connection in an accept queue.
     Accepted {
-        /// Its name for the connection.
+        /// The handle that the client has chosen for the connection.
         handle: Handle,
         /// The listener.
         listener: Handle,
@@ -34,11 +34,11 @@ pub enum Command {
     },
     /// The client no longer holds this socket.
     Release(Handle),
-    /// This socket's options have changed, or what its holders still want of it.
+    /// This socket's options or shutdown state have changed.
     OptionsChanged(Handle),
-    /// A cork holds back data on this connection, which must not wait for ever.
+    /// `TCP_CORK` or `MSG_MORE` holds back data on this connection, so the service must start a timer to flush it.
     Corked(Handle),
-    /// The client could not wake all who wait on its own end of this connection.
+    /// The client could not wake all the threads that wait on its own end of this connection, so the service must.
     WakeHolders(Handle),
     /// Starts the handshake of a connection that was prepared.
     Dial(Handle),
@@ -78,14 +78,14 @@ impl Message for Command {
 /// A client's queues to the service.
 #[repr(C)]
 pub struct Context {
-    /// Commands, in order. The sleeper of `kicks` serves for these too.
+    /// Commands, in order. The service is woken for them through the sleeper of `kicks`.
     pub commands: Queue<Command>,
     /// The connections whose other end should look at their streams, as [`Change`](crate::Change)
     /// tokens. For a spliced connection, a kick asks the service to pass the signal on.
     pub kicks: ReadySet,
-    /// A request that is handled after the commands. That sleeper serves for it too.
+    /// One request, which is handled after the commands. It uses the same sleeper.
     pub mailbox: Mailbox,
-    /// For a CPU that the two share.
+    /// Passes the CPU between the client and the service when they share one.
     pub handoff: CpuHandoff,
     /// How many connections the client has left to the kernel, for each of the [reasons](Self::FALLBACKS).
     pub fallbacks: [AtomicU64; Context::FALLBACKS.len()],

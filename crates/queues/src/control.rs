@@ -36,7 +36,7 @@ pub enum Request {
     Listen(Handle),
     /// Opens a connection: `Placed`. \[The socket\] comes along if the program has bound it.
     Connect(Handle, SocketAddr),
-    /// \[A connection's kernel socket\] is about to go where holder records cannot follow: `Done`.
+    /// \[A connection's kernel socket\] is about to be passed on by `exec` or `SCM_RIGHTS`: `Done`.
     Export(Handle),
     /// \[A kernel socket\] arrived from elsewhere, and may stand for a connection: `Placed`.
     Adopt(Handle),
@@ -68,13 +68,13 @@ pub const PREPARED: usize = 16;
 pub enum Reply {
     /// Done as asked.
     Done,
-    /// The client's name, and the cookie of the network namespace that the service serves.
+    /// The client's id, and the cookie of the network namespace that the service serves.
     Opened(ClientId, u64),
-    /// That cookie alone.
+    /// The cookie of the network namespace that the service serves.
     Namespace(u64),
     /// Where the connection is.
     Placed(Place),
-    /// The new waiter's name.
+    /// The new waiter's id.
     Waiter(WaiterId),
     /// How the connection is doing.
     Info(ConnectionInfo),

@@ -4,7 +4,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 
 use rustix::io::Errno;
 
-use crate::sync::{AtomicU32, AtomicU64, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, Ordering, load_words, store_words};
 use crate::{Change, SocketOptions, WaitQueue, Watch, Watchers};
 
 bitflags::bitflags! {
@@ -17,7 +17,7 @@ bitflags::bitflags! {
         const ABORTED = 1 << 1;
         /// The program has shut down reading.
         const READ_SHUT = 1 << 2;
-        /// The spliced peer will never read again, so writing earns a reset.
+        /// The spliced peer will never read again, so a write causes a reset.
         const PEER_READ_CLOSED = 1 << 3;
         /// The other end is a client too, and the fast path is not involved.
         const SPLICED = 1 << 4;
@@ -38,9 +38,9 @@ bitflags::bitflags! {
 
 /// An address and port, with IPv4 in its mapped form.
 #[repr(C)]
-struct Name([AtomicU64; 3]);
+struct SharedAddress([AtomicU64; 3]);
 
-impl Name {
+impl SharedAddress {
     fn set(&self, address: SocketAddr) {
         let bits = match address {
             SocketAddr::V4(v4) => v4.ip().to_ipv6_mapped().to_bits(),
@@ -48,11 +48,11 @@ impl Name {
         };
         #[expect(clippy::cast_possible_truncation, reason = "the two halves")]
         let words = [(bits >> 64) as u64, bits as u64, address.port().into()];
-        self.0.iter().zip(words).for_each(|(cell, word)| cell.store(word, Ordering::Relaxed));
+        store_words(&self.0, words);
     }
 
     fn get(&self) -> SocketAddr {
-        let [high, low, port] = self.0.each_ref().map(|cell| cell.load(Ordering::Relaxed));
+        let [high, low, port] = load_words(&self.0);
         let ip = Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low));
         SocketAddr::new(ip.to_canonical(), u16::try_from(port).unwrap_or(0))
     }
@@ -72,8 +72,8 @@ pub struct Endpoint {
     watches: [AtomicU64; 9],
     /// The socket's options.
     pub options: SocketOptions,
-    local: Name,
-    remote: Name,
+    local: SharedAddress,
+    remote: SharedAddress,
 }
 
 impl Endpoint {
@@ -120,7 +120,7 @@ impl Endpoint {
         (1..4096).contains(&code).then(|| Errno::from_raw_os_error(code))
     }
 
-    /// Which use of the slot this is.
+    /// A number that changes each time that the slot is cleared or reused.
     #[inline]
     pub fn generation(&self) -> u32 {
         self.generation.load(Ordering::Relaxed)
@@ -157,7 +157,8 @@ impl Endpoint {
         }
     }
 
-    /// The same for bytes that are not the end of a message. `readable` says how many there now are.
+    /// Like [`Self::signal`], for bytes in the middle of a message. Blocked readers are woken only if `readable`, the
+    /// number of bytes waiting, has reached their threshold.
     #[inline]
     pub fn signal_partial(&self, readable: impl FnOnce() -> u32, mark: impl FnMut(Watch) -> bool) {
         self.watchers().notify(Change::READABLE, mark);
@@ -171,9 +172,9 @@ impl Endpoint {
     pub(crate) fn clear(&self) {
         self.generation.fetch_add(1, Ordering::Relaxed);
         self.watchers().remove_if(|_| true);
-        [&self.state, &self.error, &self.watches_used]
-            .iter()
-            .for_each(|word| word.store(0, Ordering::Relaxed));
+        for word in [&self.state, &self.error, &self.watches_used] {
+            word.store(0, Ordering::Relaxed);
+        }
         self.options.clear();
     }
 }

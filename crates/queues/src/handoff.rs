@@ -1,8 +1,8 @@
 //! Hands a shared CPU back to a client when `sched_yield` will not.
 //!
-//! The scheduler divides a CPU evenly between threads that stay runnable. A service that needs less
-//! than its half has its yields refused, and would spin through time that the client could use. So
-//! it sleeps instead, until the client next has to wait.
+//! The scheduler divides a CPU evenly between runnable threads, and ignores `sched_yield` from one that has had less
+//! than its share. A lightly loaded service would therefore spin through time that the client could use. So it sleeps
+//! instead, until the client next has to wait.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -10,10 +10,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rustix::thread::futex::{self, Flags, Timespec};
 use rustix::thread::sched_getcpu;
 
-/// A client may go off and block elsewhere, or compute for long, without passing the handoff back.
-const MAX_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
+/// The longest sleep, since a client may block elsewhere or compute for long without waking the service.
+const MAX_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
 
-/// The words are hints: whatever they hold costs the service one short nap at most.
+/// What a client and the service know of each other's CPU. The fields are hints: a wrong value costs the service at
+/// most one short sleep.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct CpuHandoff {
@@ -21,7 +22,7 @@ pub struct CpuHandoff {
     yielding_on: AtomicU32,
     /// Whether that thread is in the middle of its work.
     is_busy: AtomicU32,
-    service_naps: AtomicU32,
+    service_sleeps: AtomicU32,
     /// One more than the CPU on which the service last took the client's work.
     service_on: AtomicU32,
 }
@@ -31,7 +32,7 @@ fn this_cpu() -> u32 {
 }
 
 impl CpuHandoff {
-    /// The service is taking the client's work.
+    /// Records the CPU on which the service is handling this client's work.
     #[inline]
     pub fn note_service(&self) {
         let cpu = this_cpu();
@@ -45,15 +46,16 @@ impl CpuHandoff {
         self.service_on.load(Relaxed) == this_cpu()
     }
 
-    /// The client has nothing to do, or has done a batch. Says whether that woke the service.
+    /// Wakes the service if it has lent its CPU, and returns whether it had. The client calls this when it is idle or
+    /// has done a batch.
     #[inline]
     pub fn wake_service(&self) -> bool {
-        self.service_naps.load(Relaxed) != 0
-            && self.service_naps.swap(0, SeqCst) != 0
-            && futex::wake(&self.service_naps, Flags::empty(), 1).is_ok()
+        self.service_sleeps.load(Relaxed) != 0
+            && self.service_sleeps.swap(0, SeqCst) != 0
+            && futex::wake(&self.service_sleeps, Flags::empty(), 1).is_ok()
     }
 
-    /// The client gives up the CPU through `give_up`, and wants it back.
+    /// Runs `give_up`, which yields the CPU, and meanwhile shows the service that the client wants that CPU back.
     #[inline]
     pub fn while_yielding(&self, is_busy: bool, give_up: impl FnOnce()) {
         self.is_busy.store(is_busy.into(), Relaxed);
@@ -62,15 +64,15 @@ impl CpuHandoff {
         self.yielding_on.store(0, Relaxed);
     }
 
-    /// Sleeps if the client waits for the service's CPU, and is busy or `has_work` that is worth the
-    /// cost of a nap. Says whether it did.
+    /// Makes the service sleep if the client is waiting for its CPU, and either is busy or `has_work` that is worth a
+    /// sleep. Returns whether it slept.
     pub fn lend_cpu(&self, has_work: bool) -> bool {
         let is_wanted =
             self.yielding_on.load(Relaxed) == this_cpu() && (has_work || self.is_busy.load(Relaxed) != 0);
         if is_wanted {
-            self.service_naps.store(1, SeqCst);
-            let _ = futex::wait(&self.service_naps, Flags::empty(), 1, Some(&MAX_NAP));
-            self.service_naps.store(0, Relaxed);
+            self.service_sleeps.store(1, SeqCst);
+            let _ = futex::wait(&self.service_sleeps, Flags::empty(), 1, Some(&MAX_SLEEP));
+            self.service_sleeps.store(0, Relaxed);
         }
         is_wanted
     }

@@ -1,12 +1,12 @@
-//! The lock with which the threads of the process that holds a connection take turns, and the service with them.
+//! The lock on one side of a stream, for the threads of the process that holds the connection and for the service.
 
 use crate::ClientId;
 use crate::sync::{AtomicU32, Ordering};
 
-/// The value of a lock that is not in use because several processes hold the connection.
+/// The lock's value while it is out of use, because several processes hold the connection.
 const BYPASSED: u32 = u32::MAX - 1;
 
-/// The value of such a lock while there is a [`BypassGuard`].
+/// A bypassed lock's value while a [`BypassGuard`] exists.
 const BYPASS_GUARDED: u32 = u32::MAX - 2;
 
 /// A lock that names its holder, so that the service can free it when that client dies.
@@ -20,7 +20,7 @@ pub struct Lock(AtomicU32);
 /// Holds a [`Lock`] until dropped.
 pub struct LockGuard<'a>(&'a Lock);
 
-/// The sole right to bring a bypassed [`Lock`] back into use. It does not hold up readers or writers.
+/// The exclusive right to bring a bypassed [`Lock`] back into use. It does not block readers or writers.
 pub(crate) struct BypassGuard<'a>(&'a Lock);
 
 impl Lock {

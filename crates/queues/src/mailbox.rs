@@ -1,13 +1,12 @@
-//! A request and its answer in shared memory, for those that carry no descriptor and come often.
-//! Through the control socket, the two cost six system calls.
-
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+//! A request and its answer in shared memory, for frequent requests that carry no descriptor. Through the control
+//! socket, each exchange costs six system calls.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
 
 use crate::control::{MAX_LEN, Reply, Request};
+use crate::sync::{AtomicU32, AtomicU64, Ordering, fence, load_words, store_words};
 use crate::{Corrupt, WaitQueue};
 
 const WORDS: usize = MAX_LEN / 8;
@@ -29,19 +28,19 @@ impl Mailbox {
     fn put(&self, message: &impl Serialize, state: u32) {
         let mut words = [0; WORDS];
         postcard::to_slice(message, words.as_mut_bytes()).expect("every message fits");
-        self.message.iter().zip(words).for_each(|(cell, word)| cell.store(word, Ordering::Relaxed));
+        store_words(&self.message, words);
         self.state.store(state, Ordering::Release);
     }
 
     fn take<T: DeserializeOwned>(&self, state: u32) -> Option<Result<T, Corrupt>> {
         (self.state.load(Ordering::Acquire) == state).then(|| {
-            let words = self.message.each_ref().map(|cell| cell.load(Ordering::Relaxed));
+            let words = load_words(&self.message);
             self.state.store(TAKEN, Ordering::Relaxed);
             postcard::from_bytes(words.as_bytes()).map_err(|_| Corrupt("the mailbox"))
         })
     }
 
-    /// Leaves a request. Ringing the service comes next.
+    /// Posts a request. The caller must then wake the service.
     pub fn ask(&self, request: &Request) {
         self.put(request, ASKED);
     }
@@ -57,7 +56,7 @@ impl Mailbox {
         self.take(ASKED)
     }
 
-    /// Leaves the answer, and wakes the client if it sleeps.
+    /// Posts the answer, and wakes the client if it sleeps.
     pub fn answer(&self, reply: &Reply) {
         self.put(reply, ANSWERED);
         fence(Ordering::SeqCst);

@@ -35,20 +35,20 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 #[cfg(test)]
 thread_local! {
-    /// The page size of the machine that a test stands in for, if not this one.
-    pub(crate) static PRETENDED_PAGE: std::cell::Cell<Option<usize>> = const { std::cell::Cell::new(None) };
+    /// A page size for a test to simulate, in place of this machine's.
+    pub(crate) static SIMULATED_PAGE_SIZE: std::cell::Cell<Option<usize>> = const { std::cell::Cell::new(None) };
 }
 
 /// The unit in which the kernel frees memory. It can be larger than a chunk.
 pub(crate) fn page_size() -> usize {
     #[cfg(test)]
-    if let Some(size) = PRETENDED_PAGE.get() {
+    if let Some(size) = SIMULATED_PAGE_SIZE.get() {
         return size;
     }
     rustix::param::page_size()
 }
 
-/// Maps a file. A large one starts where a huge page can.
+/// Maps a file. If its length is a multiple of a huge page, so is its address.
 fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_void> {
     if !len.is_multiple_of(HUGE_PAGE) {
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -65,8 +65,9 @@ fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_voi
         mm::mmap(base, len, ProtFlags::empty(), MapFlags::SHARED | MapFlags::FIXED, fd, 0)
             .and_then(|_| mm::mprotect(base, len, MprotectFlags::READ | MprotectFlags::WRITE))
             .inspect_err(|_| _ = mm::munmap(room, len + HUGE_PAGE))?;
-        // The first of these fails if there is nothing before `base`.
-        let _ = (mm::munmap(room, lead), mm::munmap(base.byte_add(len), HUGE_PAGE - lead));
+        // This fails, harmlessly, if there is nothing before `base`.
+        let _ = mm::munmap(room, lead);
+        let _ = mm::munmap(base.byte_add(len), HUGE_PAGE - lead);
         Ok(base)
     }
 }
@@ -202,7 +203,7 @@ impl<'a> Bytes<'a> {
         self.start.as_ptr()
     }
 
-    /// The bytes, for code that does more as it copies them.
+    /// The bytes as atomics, for code that copies and checksums them in one pass.
     #[inline]
     pub fn as_atomics(self) -> &'a [AtomicU8] {
         // SAFETY: the range is inside the mapping, and atomics may change under a reference.
@@ -217,7 +218,7 @@ impl<'a> Bytes<'a> {
         Self { start: unsafe { self.start.add(count) }, len: self.len - count, ..self }
     }
 
-    /// Copies in as much of `source` as fits, and says how much that was.
+    /// Copies in as much of `source` as fits, and returns the count.
     #[inline]
     pub fn fill_from(self, source: &[u8]) -> usize {
         let count = self.len.min(source.len());
@@ -227,7 +228,7 @@ impl<'a> Bytes<'a> {
         count
     }
 
-    /// Copies out as much as fits in `target`, and says how much that was.
+    /// Copies out as much as fits in `target`, and returns the count.
     #[inline]
     pub fn copy_to(self, target: &mut [u8]) -> usize {
         // SAFETY: the layouts are equal, and only initialised bytes are written through the result.
@@ -250,8 +251,8 @@ impl<'a> Bytes<'a> {
         unsafe { ptr::copy(self.as_ptr(), target.as_ptr(), self.len.min(target.len)) };
     }
 
-    /// Gives the kernel back the pages that lie wholly within these bytes. They read as zeros afterwards, in
-    /// every process. The kernel would round the length up, and so take a neighbour's bytes.
+    /// Frees the pages that lie wholly within these bytes, which then read as zeros in every process. The range is
+    /// rounded inwards here, since the kernel would round it outwards and zero a neighbour's bytes.
     pub(crate) fn discard(self) {
         let page = page_size();
         let pages = self.skip(self.as_ptr().addr().next_multiple_of(page) - self.as_ptr().addr());

@@ -7,7 +7,7 @@ use loom::sync::Arc;
 use loom::thread::{spawn, yield_now};
 
 use crate::pool::{MEDIUM, Pool};
-use crate::stream::HOME;
+use crate::stream::INLINE_CHUNK;
 use crate::sync::{AtomicU32, AtomicU64};
 use crate::{
     Command, Consumer, Cursor, Handle, Producer, Queue, ReadySet, Stream, WaiterId, Watch, Watchers,
@@ -23,18 +23,18 @@ struct Model {
 
 impl Model {
     fn write_chunk(&self, end: &mut Cursor, value: u32) {
-        assert_eq!(self.stream.reserve(&self.pool, 0, *end, HOME), Ok(HOME));
-        let span = self.stream.step(end, HOME).unwrap();
+        assert_eq!(self.stream.reserve(&self.pool, 0, *end, INLINE_CHUNK), Ok(INLINE_CHUNK));
+        let span = self.stream.step(end, INLINE_CHUNK).unwrap();
         // SAFETY: loom fails the model if this races with the reader.
-        self.chunks[(span.offset / HOME) as usize].with_mut(|chunk| unsafe { *chunk = value });
+        self.chunks[(span.offset / INLINE_CHUNK) as usize].with_mut(|chunk| unsafe { *chunk = value });
         self.stream.publish(*end);
     }
 
     fn read_chunk(&self, cursor: &mut Cursor) -> u32 {
-        let span = self.stream.step(&mut cursor.clone(), HOME).unwrap();
+        let span = self.stream.step(&mut cursor.clone(), INLINE_CHUNK).unwrap();
         // SAFETY: loom fails the model if this races with the writer.
-        let value = self.chunks[(span.offset / HOME) as usize].with(|chunk| unsafe { *chunk });
-        self.stream.release(&self.pool, cursor, HOME).unwrap();
+        let value = self.chunks[(span.offset / INLINE_CHUNK) as usize].with(|chunk| unsafe { *chunk });
+        self.stream.release(&self.pool, cursor, INLINE_CHUNK).unwrap();
         value
     }
 }
@@ -74,7 +74,7 @@ fn the_end_of_a_stream_never_overtakes_its_data() {
             writer.stream.finish();
         });
         if model.stream.is_finished() {
-            assert_eq!(model.stream.readable(), HOME);
+            assert_eq!(model.stream.readable(), INLINE_CHUNK);
         }
         writing.join().unwrap();
     });
@@ -84,7 +84,7 @@ fn the_end_of_a_stream_never_overtakes_its_data() {
 fn a_writer_that_finds_no_room_is_told_of_it() {
     loom::model(|| {
         let (model, mut end) = (Arc::new(Model::default()), Cursor::default());
-        model.stream.bound_limit(HOME, HOME);
+        model.stream.bound_limit(INLINE_CHUNK, INLINE_CHUNK);
         model.write_chunk(&mut end, 7);
         let reader = model.clone();
         let reading = spawn(move || {

@@ -1,6 +1,6 @@
 //! The socket options that every holder of a socket, and the service, must agree on.
 
-use crate::sync::{AtomicU64, Ordering};
+use crate::sync::{AtomicU64, Ordering, store_words};
 
 /// A socket option. Sizes are bytes, and are what Linux would report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,39 +45,35 @@ pub enum SocketOption {
     Ipv6Only,
 }
 
-const SETTINGS: usize = SocketOption::Ipv6Only as usize + 1;
+const OPTION_COUNT: usize = SocketOption::Ipv6Only as usize + 1;
 
 /// The options that were set on a socket. Each is stored plus one, so that zero means unset.
 #[derive(Default)]
 #[repr(C)]
-pub struct SocketOptions([AtomicU64; SETTINGS]);
+pub struct SocketOptions([AtomicU64; OPTION_COUNT]);
 
 impl SocketOptions {
     /// The option's value, if it was set.
     #[inline]
-    pub fn get(&self, setting: SocketOption) -> Option<u64> {
-        self.0[setting as usize].load(Ordering::Relaxed).checked_sub(1)
+    pub fn get(&self, option: SocketOption) -> Option<u64> {
+        self.0[option as usize].load(Ordering::Relaxed).checked_sub(1)
     }
 
     /// The option's value, if it was set to something other than zero.
     #[inline]
-    pub fn enabled(&self, setting: SocketOption) -> Option<u64> {
-        self.get(setting).filter(|&value| value != 0)
+    pub fn enabled(&self, option: SocketOption) -> Option<u64> {
+        self.get(option).filter(|&value| value != 0)
     }
 
     /// Sets or unsets an option.
-    pub fn set(&self, setting: SocketOption, value: Option<u64>) {
-        self.0[setting as usize].store(value.map_or(0, |value| value.saturating_add(1)), Ordering::Relaxed);
+    pub fn set(&self, option: SocketOption, value: Option<u64>) {
+        self.0[option as usize].store(value.map_or(0, |value| value.saturating_add(1)), Ordering::Relaxed);
     }
 
     /// Sets an option, unless another holder of the socket has.
-    pub fn set_if_unset(&self, setting: SocketOption, value: u64) {
-        let _ = self.0[setting as usize].compare_exchange(
-            0,
-            value.saturating_add(1),
-            Ordering::Relaxed,
-            Ordering::Relaxed,
-        );
+    pub fn set_if_unset(&self, option: SocketOption, value: u64) {
+        let stored = value.saturating_add(1);
+        let _ = self.0[option as usize].compare_exchange(0, stored, Ordering::Relaxed, Ordering::Relaxed);
     }
 
     /// Copies the options that are set on `parent`, as a connection does from its listener.
@@ -91,6 +87,6 @@ impl SocketOptions {
     }
 
     pub(crate) fn clear(&self) {
-        self.0.iter().for_each(|option| option.store(0, Ordering::Relaxed));
+        store_words(&self.0, [0; OPTION_COUNT]);
     }
 }

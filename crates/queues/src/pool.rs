@@ -1,12 +1,12 @@
 //! An arena's spare payload memory: chunks of two sizes, and bitmaps of those that are taken.
 //!
-//! There are enough chunks to fill every stream of the arena at once, so one connection can never take
-//! what another has been promised. Only those in use take memory, and the lowest free one is always
-//! taken first, which keeps them few and in cache.
+//! There are enough chunks to fill every stream of the arena at once, so one connection can never take what another has
+//! been promised. A chunk takes memory only once it is used. The lowest free one is always taken first, which keeps the
+//! used ones few and in cache.
 //!
-//! A stream's writer takes a chunk, and its reader gives it back. A chunk can have further owners, and
-//! then goes back with the last. Neither step retries, so no rival can make one fail or keep it going. A
-//! process that dies as an owner leaks that chunk until the arena goes.
+//! A stream's writer takes a chunk, and its reader gives it back. Chunks are reference-counted: one with further owners
+//! is freed by the last. Neither step is a retry loop, so another process cannot make it fail or spin. A process that
+//! dies as an owner leaks that chunk until the arena is retired.
 
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering};
 use crate::{MAX_BACKLOG, SLOTS};
@@ -44,13 +44,13 @@ const LARGE_START: u32 = POOL_START + MEDIUM_CHUNKS * MEDIUM;
 #[repr(C)]
 struct Bitmaps {
     taken: AtomicU64,
-    /// Those that have been taken since their pages were last freed.
+    /// The chunks that have been taken since their pages were last freed.
     resident: AtomicU64,
 }
 
 #[derive(Default)]
 #[repr(C)]
-struct Bounds {
+struct ClassLimits {
     /// How many of the last chunks may not be taken.
     withheld: AtomicU32,
     /// One more than the highest index taken since the service last asked.
@@ -60,10 +60,10 @@ struct Bounds {
 #[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 pub(crate) struct Pool {
-    bounds: [Bounds; 2],
+    bounds: [ClassLimits; 2],
     /// If not zero, the pool is under pressure while this many large chunks are taken.
     pressure_at: AtomicU32,
-    /// Whether a stream has been found under pressure since the service last relieved them.
+    /// Whether any stream has lowered its limit since the service last restored them all.
     was_under_pressure: AtomicU32,
     medium: Line<[Bitmaps; MEDIUM_CHUNKS.div_ceil(64) as usize]>,
     large: Line<[Bitmaps; LARGE_CHUNKS.div_ceil(64) as usize]>,
@@ -73,16 +73,16 @@ pub(crate) struct Pool {
 
 /// The chunks of one size.
 #[derive(Clone, Copy)]
-struct Class<'a> {
+struct SizeClass<'a> {
     start: u32,
     size: u32,
     count: u32,
-    bounds: &'a Bounds,
+    bounds: &'a ClassLimits,
     bitmaps: &'a [Bitmaps],
     owners: &'a [AtomicU32],
 }
 
-impl Class<'_> {
+impl SizeClass<'_> {
     fn chunks(self, first: u32, count: u32) -> Span {
         Span { offset: self.start + first * self.size, len: count * self.size }
     }
@@ -100,8 +100,8 @@ impl Class<'_> {
         None
     }
 
-    /// The search passes a chunk only while another has it. So it finds one of the first `n` unless `n`
-    /// others have a chunk or are looking for one, however many races it loses.
+    /// Takes the lowest free chunk. The search skips a chunk only while another caller has it, so however many races it
+    /// loses, it finds one of the first `n` unless `n` others hold a chunk or are looking for one.
     fn take(self) -> Option<Span> {
         let available = self.count.saturating_sub(self.bounds.withheld.load(Ordering::Relaxed));
         let mut from = 0;
@@ -124,12 +124,13 @@ impl Class<'_> {
         }
     }
 
-    fn taken(self) -> u32 {
-        self.bitmaps.iter().map(|bitmaps| bitmaps.taken.load(Ordering::Relaxed).count_ones()).sum()
+    fn bytes_taken(self) -> u64 {
+        let counts = self.bitmaps.iter().map(|bitmaps| bitmaps.taken.load(Ordering::Relaxed).count_ones());
+        u64::from(counts.sum::<u32>()) * u64::from(self.size)
     }
 
-    /// Hands `discard` the free chunks from index `keep` on that have pages, until it says to stop. Chunks
-    /// that share a page go together, and only when all of them are free.
+    /// Passes `discard` the resident free chunks from index `keep` on, until it returns false. Chunks that share a page
+    /// go together, and only when all of them are free. They are marked taken meanwhile, so that nobody writes to them.
     fn trim(self, keep: u32, page: u32, discard: &mut impl FnMut(Span) -> bool) {
         let group = (page / self.size).clamp(1, 64);
         for (word, bitmaps) in (0..).zip(self.bitmaps).skip(keep as usize / 64) {
@@ -158,12 +159,12 @@ impl Class<'_> {
     }
 }
 
-/// How many of the first chunks of each size an arena has had a use for.
+/// For each size of chunk, one more than the highest index that was taken in some period.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HighWater([u32; 2]);
 
 impl HighWater {
-    /// The mark for two periods together.
+    /// The high-water mark of two periods together.
     #[must_use]
     pub fn max(self, other: Self) -> Self {
         Self([0, 1].map(|class| self.0[class].max(other.0[class])))
@@ -172,8 +173,8 @@ impl HighWater {
 
 impl Pool {
     #[inline]
-    fn medium(&self) -> Class<'_> {
-        Class {
+    fn medium(&self) -> SizeClass<'_> {
+        SizeClass {
             start: POOL_START,
             size: MEDIUM,
             count: MEDIUM_CHUNKS,
@@ -184,8 +185,8 @@ impl Pool {
     }
 
     #[inline]
-    fn large(&self) -> Class<'_> {
-        Class {
+    fn large(&self) -> SizeClass<'_> {
+        SizeClass {
             start: LARGE_START,
             size: LARGE,
             count: LARGE_CHUNKS,
@@ -197,7 +198,7 @@ impl Pool {
 
     /// The class and the index of the chunk in which this offset lies.
     #[inline]
-    fn locate(&self, offset: u32) -> Option<(Class<'_>, usize)> {
+    fn locate(&self, offset: u32) -> Option<(SizeClass<'_>, usize)> {
         let class = if offset >= LARGE_START { self.large() } else { self.medium() };
         let index = offset.checked_sub(class.start)? / class.size;
         (index < class.count).then_some((class, index as usize))
@@ -216,7 +217,7 @@ impl Pool {
         if size == LARGE { LARGE_CHUNKS } else { MEDIUM_CHUNKS }
     }
 
-    /// Withholds all but the first `count` chunks of the size `chunk`, and says where those lie.
+    /// Withholds all but the first `count` chunks of the size `chunk`, and returns where those lie.
     pub(crate) fn restrict(&self, chunk: u32, count: u32) -> Span {
         let (kept, other) =
             if chunk == LARGE { (self.large(), self.medium()) } else { (self.medium(), self.large()) };
@@ -225,7 +226,7 @@ impl Pool {
         kept.chunks(0, count)
     }
 
-    /// Gives up one owner's share of the chunk at `offset`, if it is one of the pool's.
+    /// Drops one reference to the chunk at `offset`, and frees it with the last. An offset outside the pool is ignored.
     pub(crate) fn give_back(&self, offset: u32) {
         if let Some((class, index)) = self.locate(offset)
             && class.owners[index].fetch_sub(1, Ordering::AcqRel) == 1
@@ -240,20 +241,21 @@ impl Pool {
         (index < PINNABLE_CHUNKS).then(|| Span { offset: LARGE_START + index * LARGE, len: LARGE })
     }
 
-    /// Whether this offset lies in one of the large chunks that are kept for filling streams.
+    /// Whether this offset lies in one of the large chunks that cannot be pinned, and so are always available to
+    /// streams.
     pub(crate) fn is_beyond_pins(offset: u32) -> bool {
         offset >= LARGE_START && Self::pinnable_chunk_at(offset).is_none()
     }
 
-    /// Gives a chunk one more owner. Only one that has it already may do so.
+    /// Adds a reference to a chunk. The caller must hold one already.
     pub(crate) fn share(&self, offset: u32) {
         if let Some((class, index)) = self.locate(offset) {
             class.owners[index].fetch_add(1, Ordering::AcqRel);
         }
     }
 
-    /// Gives the chunk in which this offset lies one more owner, if it has any. Whose it is by now is for the
-    /// caller to check afterwards. Only clients call this, since a rival can make it try again.
+    /// Adds a reference to the chunk at this offset, unless it is free. The caller must then check that the chunk has
+    /// not been reused. Only clients call this, since another process can make it retry.
     pub(crate) fn try_share(&self, offset: u32) -> bool {
         self.locate(offset).is_some_and(|(class, index)| {
             let add_one = |owners: u32| owners.checked_add(1).filter(|_| owners != 0);
@@ -272,21 +274,17 @@ impl Pool {
 
     /// The bytes in the chunks that are taken.
     pub(crate) fn bytes_taken(&self) -> u64 {
-        [self.medium(), self.large()]
-            .iter()
-            .map(|class| u64::from(class.taken()) * u64::from(class.size))
-            .sum()
+        self.medium().bytes_taken() + self.large().bytes_taken()
     }
 
     /// Puts the pool under pressure for as long as about this many bytes are taken.
     pub(crate) fn set_budget(&self, bytes: u64) {
-        let in_medium_chunks = u64::from(self.medium().taken()) * u64::from(MEDIUM);
-        let chunks = bytes.saturating_sub(in_medium_chunks) / u64::from(LARGE);
+        let chunks = bytes.saturating_sub(self.medium().bytes_taken()) / u64::from(LARGE);
         self.pressure_at.store(u32::try_from(chunks).unwrap_or(u32::MAX).max(1), Ordering::Relaxed);
     }
 
-    /// Whether streams should keep their backlogs small. Chunks are taken in order, so the first that is
-    /// free tells how many are not.
+    /// Whether streams should keep their backlogs small. Chunks are taken lowest first, so the index of the first free
+    /// one estimates how many are taken.
     fn is_under_pressure(&self) -> bool {
         let threshold = self.pressure_at.load(Ordering::Relaxed);
         threshold != 0 && self.large().next_free(0).is_none_or(|index| index >= threshold)
@@ -301,26 +299,21 @@ impl Pool {
         }
     }
 
-    /// Whether a pressure that some stream has followed is over. Each is reported once.
+    /// Whether memory pressure has lowered some stream's limit and is now over. It returns true once for each such
+    /// period.
     pub(crate) fn take_end_of_pressure(&self) -> bool {
         !self.is_under_pressure() && self.was_under_pressure.swap(0, Ordering::Acquire) != 0
     }
 
-    /// The mark since this was last asked.
+    /// The high-water mark since the last call.
     pub(crate) fn take_high_water(&self) -> HighWater {
         HighWater(self.bounds.each_ref().map(|bounds| bounds.high_water.swap(0, Ordering::Relaxed)))
     }
 
-    /// Hands `discard` up to `most` runs of whole pages from the free chunks above `keep`, and says whether
-    /// there may be more.
-    pub(crate) fn trim(
-        &self,
-        keep: HighWater,
-        most: usize,
-        page: u32,
-        mut discard: impl FnMut(Span),
-    ) -> bool {
-        let mut left = most;
+    /// Passes `discard` up to `max` runs of whole pages from the free chunks above `keep`. Returns whether there may
+    /// be more.
+    pub(crate) fn trim(&self, keep: HighWater, max: usize, page: u32, mut discard: impl FnMut(Span)) -> bool {
+        let mut left = max;
         for (class, keep) in [(self.large(), keep.0[1]), (self.medium(), keep.0[0])] {
             if left != 0 {
                 class.trim(keep, page, &mut |pages| {
@@ -339,7 +332,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::mapping::PRETENDED_PAGE;
+    use crate::mapping::SIMULATED_PAGE_SIZE;
     use crate::{Arena, ClientId, End, Side};
 
     #[test]
@@ -384,7 +377,7 @@ mod tests {
 
     #[test]
     fn a_page_of_several_chunks_is_freed_only_when_all_of_them_are() {
-        PRETENDED_PAGE.set(Some(64 << 10));
+        SIMULATED_PAGE_SIZE.set(Some(64 << 10));
         let (arena, _fd) = Arena::create().unwrap();
         let chunks = [(); 8].map(|()| arena.pool().take_medium().unwrap());
         for (index, chunk) in chunks.into_iter().enumerate() {
@@ -399,15 +392,15 @@ mod tests {
 
     #[test]
     fn an_idle_stream_never_discards_part_of_a_page() {
-        PRETENDED_PAGE.set(Some(64 << 10));
+        SIMULATED_PAGE_SIZE.set(Some(64 << 10));
         let arena = Arc::new(Arena::create().unwrap().0);
         let end = End::new(arena.clone(), 0, Side::First);
-        let (pipe, mut cursor) = (end.outgoing(), end.outgoing().staged());
-        pipe.reserve(cursor, 5000).unwrap();
-        pipe.write(&mut cursor, &[7; 5000]).unwrap();
-        pipe.publish(cursor);
-        pipe.release(&mut pipe.released(), 5000).unwrap();
-        pipe.free_idle_chunk(ClientId::MAX);
+        let (stream, mut cursor) = (end.outgoing(), end.outgoing().staged());
+        stream.reserve(cursor, 5000).unwrap();
+        stream.write(&mut cursor, &[7; 5000]).unwrap();
+        stream.publish(cursor);
+        stream.release(&mut stream.released(), 5000).unwrap();
+        stream.free_idle_chunk(ClientId::MAX);
         let chunk = arena.pool().medium().chunks(0, 1);
         assert_eq!(first_byte(&arena, chunk), 7);
         arena.trim(HighWater::default(), 100);

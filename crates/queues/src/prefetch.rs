@@ -28,7 +28,7 @@ pub fn to_write<T>(address: *const T) {
 /// Starts loading every line of a value.
 #[inline]
 pub fn all_of<T>(value: &T) {
-    (0..size_of::<T>())
-        .step_by(64)
-        .for_each(|offset| to_read(std::ptr::from_ref(value).wrapping_byte_add(offset)));
+    for offset in (0..size_of::<T>()).step_by(64) {
+        to_read(std::ptr::from_ref(value).wrapping_byte_add(offset));
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::sync::{AtomicU32, AtomicU64, Line, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, load_words, store_words};
 use crate::{Corrupt, Shareable};
 
 const CAPACITY: u32 = if cfg!(loom) { 2 } else { 1024 };
@@ -15,8 +15,8 @@ pub trait Message: Sized {
     fn decode(words: [u64; 2]) -> Option<Self>;
 }
 
-/// The shared part of a queue. Each side keeps its own index privately, in a [`Producer`] or a
-/// [`Consumer`], and only tells it here.
+/// The shared part of a queue. Each side keeps its own index privately, in a [`Producer`] or a [`Consumer`], and only
+/// publishes a copy here.
 #[repr(C)]
 pub struct Queue<T> {
     pushed: Line<AtomicU32>,
@@ -31,8 +31,12 @@ unsafe impl<T> Shareable for Queue<T> {}
 #[cfg(all(test, loom))]
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        let (pushed, popped, entries, message) = Default::default();
-        Self { pushed, popped, entries, message }
+        Self {
+            pushed: Line::default(),
+            popped: Line::default(),
+            entries: Default::default(),
+            message: PhantomData,
+        }
     }
 }
 
@@ -40,7 +44,7 @@ impl<T> Default for Queue<T> {
 #[derive(Debug, Default)]
 pub struct Producer {
     pushed: u32,
-    popped_before: u32,
+    cached_popped: u32,
 }
 
 impl Producer {
@@ -48,14 +52,13 @@ impl Producer {
     #[inline]
     #[must_use]
     pub fn push<T: Message>(&mut self, queue: &Queue<T>, message: &T) -> bool {
-        if self.pushed.wrapping_sub(self.popped_before) >= CAPACITY {
-            self.popped_before = queue.popped.load(Ordering::Acquire);
-            if self.pushed.wrapping_sub(self.popped_before) >= CAPACITY {
+        if self.pushed.wrapping_sub(self.cached_popped) >= CAPACITY {
+            self.cached_popped = queue.popped.load(Ordering::Acquire);
+            if self.pushed.wrapping_sub(self.cached_popped) >= CAPACITY {
                 return false;
             }
         }
-        let entry = &queue.entries[(self.pushed % CAPACITY) as usize];
-        entry.iter().zip(message.encode()).for_each(|(cell, word)| cell.store(word, Ordering::Relaxed));
+        store_words(&queue.entries[(self.pushed % CAPACITY) as usize], message.encode());
         self.pushed = self.pushed.wrapping_add(1);
         queue.pushed.store(self.pushed, Ordering::Release);
         true
@@ -82,9 +85,7 @@ impl Consumer {
         if self.waiting(queue)? == 0 {
             return Ok(None);
         }
-        let words = queue.entries[(self.popped % CAPACITY) as usize]
-            .each_ref()
-            .map(|cell| cell.load(Ordering::Relaxed));
+        let words = load_words(&queue.entries[(self.popped % CAPACITY) as usize]);
         self.popped = self.popped.wrapping_add(1);
         queue.popped.store(self.popped, Ordering::Release);
         T::decode(words).map(Some).ok_or(Corrupt("a message"))

@@ -1,4 +1,4 @@
-//! A fixed helping of an arena's pool for each connection, for a user whose memory is limited.
+//! A fixed share of an arena's pool for each connection, for a user whose memory is limited.
 
 use crate::SLOTS;
 use crate::pool::{LARGE, MEDIUM, Pool};
@@ -20,7 +20,7 @@ impl BufferQuota {
         Self::MIN,
     ];
 
-    /// The smallest.
+    /// The smallest quota.
     pub const MIN: Self = Self { chunk: MEDIUM, count: 2 };
 
     /// The most that a stream may hold. One chunk is spare, since a backlog starts anywhere in its first.
@@ -33,7 +33,7 @@ impl BufferQuota {
         2 * self.count
     }
 
-    /// The bytes in those.
+    /// The bytes in the chunks of a connection's two streams.
     pub fn bytes(self) -> u32 {
         self.chunks() * self.chunk
     }

@@ -16,13 +16,13 @@ pub struct Sleeper(AtomicU32);
 unsafe impl Shareable for Sleeper {}
 
 impl Sleeper {
-    /// Says that the consumer is about to sleep.
+    /// Records that the consumer is about to sleep.
     pub fn announce(&self) {
         self.0.swap(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
     }
 
-    /// Says that the consumer is awake.
+    /// Records that the consumer is awake.
     pub fn cancel(&self) {
         self.0.swap(0, Ordering::Relaxed);
     }
@@ -35,7 +35,7 @@ impl Sleeper {
         self.claim_after_mark()
     }
 
-    /// The same, for work that [`ReadySet::mark`] has published, since that ends in a fence.
+    /// Like [`Self::claim`], without the fence, since [`ReadySet::mark`] ends in one.
     #[inline]
     #[must_use]
     pub fn claim_after_mark(&self) -> bool {
@@ -48,7 +48,7 @@ const LEAVES: usize = if cfg!(loom) { 2 } else { 1 << 14 };
 /// How many marks the log holds.
 const ENTRIES: u32 = if cfg!(loom) { 2 } else { 1 << 12 };
 
-/// The reader says how far it has come after this many marks, so that it seldom writes the writers' line.
+/// The reader publishes its position once in this many marks, so that it seldom writes the writers' cache line.
 const RELEASE_STEP: u32 = if cfg!(loom) { 1 } else { 128 };
 
 /// With this many marks unread, a token is logged only once more, so that a busy socket cannot fill the log.
@@ -57,7 +57,7 @@ const BACKLOG: u32 = if cfg!(loom) { 1 } else { ENTRIES / 4 };
 /// What the writers of a log share.
 #[derive(Default)]
 #[repr(C)]
-struct Tail {
+struct LogTail {
     /// No entry before this position is free. It is a hint, which a slow writer may move back.
     next: AtomicU32,
     /// A position that the reader has passed.
@@ -69,6 +69,7 @@ struct Tail {
 /// A writer adds its token to a log, with one compare-and-swap. If the reader is far behind, it also sets the
 /// token's bit in a two-level bitmap, which cannot overflow. No writer relies on another's finishing what it
 /// began. A token may come out more than once.
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct ReadySet {
     /// Whether the reader must be rung.
@@ -76,7 +77,7 @@ pub struct ReadySet {
     retired: AtomicU32,
     /// Bit `n` covers the leaves `n`, `n + 64`, and so on.
     summary: AtomicU64,
-    tail: Line<Tail>,
+    tail: Line<LogTail>,
     /// The position of the next entry to read.
     head: Line<AtomicU32>,
     /// Each entry holds one more than its position, and a token.
@@ -92,7 +93,7 @@ impl ReadySet {
     #[expect(clippy::cast_possible_truncation, reason = "a small constant")]
     pub const CAPACITY: u32 = LEAVES as u32 * 64;
 
-    /// Marks a token. [`Sleeper::claim_after_mark`] comes next.
+    /// Marks a token. Call [`Sleeper::claim_after_mark`] next.
     #[inline]
     pub fn mark(&self, token: u32) {
         let released = self.tail.released.load(Ordering::Acquire);
@@ -169,7 +170,8 @@ impl ReadySet {
             && self.summary.load(Ordering::Relaxed) == 0
     }
 
-    /// Takes the marked tokens, oldest first. The reader has given out none at or above `bound`.
+    /// Takes the marked tokens, oldest first. `bound` is above every token that the reader has registered, and limits
+    /// the scan.
     #[inline]
     pub fn drain(&self, bound: u32, mut visit: impl FnMut(u32)) {
         let first = self.head.load(Ordering::Relaxed);
@@ -197,16 +199,18 @@ impl ReadySet {
     fn drain_bitmap(&self, bound: u32, visit: &mut dyn FnMut(u32)) {
         let leaves = bound.min(Self::CAPACITY).div_ceil(64);
         for first in ones(self.summary.swap(0, Ordering::Acquire)) {
-            // A leaf's bit is set before the summary's, so a leaf that reads empty now has nothing owed.
+            // A leaf's bit is set before the summary's. So if a leaf reads as empty now, a writer will set the summary
+            // again for any later mark.
             let marked = |&leaf: &u32| self.leaves[leaf as usize].load(Ordering::Relaxed) != 0;
             for leaf in (first..leaves).step_by(64).filter(marked) {
-                ones(self.leaves[leaf as usize].swap(0, Ordering::Acquire))
-                    .for_each(|bit| visit(leaf * 64 + bit));
+                for bit in ones(self.leaves[leaf as usize].swap(0, Ordering::Acquire)) {
+                    visit(leaf * 64 + bit);
+                }
             }
         }
     }
 
-    /// Says that the reader is gone, so that writers can drop their mappings.
+    /// Records that the reader is gone, so that writers can drop their mappings.
     pub fn retire(&self) {
         self.retired.store(1, Ordering::Relaxed);
     }
@@ -214,21 +218,6 @@ impl ReadySet {
     /// Whether the reader is gone.
     pub fn is_retired(&self) -> bool {
         self.retired.load(Ordering::Relaxed) != 0
-    }
-}
-
-#[cfg(all(test, loom))]
-impl Default for ReadySet {
-    fn default() -> Self {
-        Self {
-            sleeper: Sleeper::default(),
-            retired: AtomicU32::default(),
-            summary: AtomicU64::default(),
-            tail: Line::default(),
-            head: Line::default(),
-            log: Default::default(),
-            leaves: Default::default(),
-        }
     }
 }
 
@@ -255,6 +244,12 @@ mod tests {
         tokens.into_iter().filter(|&token| seen.insert(token)).collect()
     }
 
+    fn mark_all(set: &ReadySet, tokens: impl IntoIterator<Item = u32>) {
+        for token in tokens {
+            set.mark(token);
+        }
+    }
+
     fn drained(set: &ReadySet) -> Vec<u32> {
         let mut tokens = Vec::new();
         set.drain(ReadySet::CAPACITY, |token| tokens.push(token));
@@ -270,7 +265,7 @@ mod tests {
         ) {
             let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
             for batch in batches {
-                batch.iter().for_each(|&token| set.mark(token));
+                mark_all(&set, batch.clone());
                 prop_assert_eq!(drained(&set), first_of_each(batch));
             }
         }
@@ -279,8 +274,7 @@ mod tests {
     #[test]
     fn busy_sockets_do_not_cost_later_ones_their_order() {
         let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
-        (0..10 * ENTRIES).for_each(|turn| set.mark(5 + turn % 2));
-        [9, 2, 7].into_iter().for_each(|token| set.mark(token));
+        mark_all(&set, (0..10 * ENTRIES).map(|turn| 5 + turn % 2).chain([9, 2, 7]));
         assert_eq!(drained(&set), [5, 6, 9, 2, 7]);
     }
 
@@ -288,7 +282,7 @@ mod tests {
     fn no_token_is_lost_when_the_log_is_full() {
         let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
         for _ in 0..3 {
-            (0..3 * ENTRIES).rev().for_each(|token| set.mark(token));
+            mark_all(&set, (0..3 * ENTRIES).rev());
             let tokens = drained(&set);
             assert_eq!(tokens.len(), 3 * ENTRIES as usize);
             assert!(
@@ -301,7 +295,7 @@ mod tests {
     fn a_writer_that_was_stopped_holds_up_no_other() {
         let (set, _fd) = Shared::<ReadySet>::create("test").unwrap();
         for turn in 0..3 * ENTRIES {
-            // It has written its entry long ago, and only now moves the hint.
+            // A writer that wrote its entry long ago resumes, and moves the hint back.
             set.tail.next.store(turn.saturating_sub(turn % 700), Ordering::Relaxed);
             set.mark(turn);
             assert_eq!(drained(&set), [turn]);
@@ -319,7 +313,7 @@ mod tests {
             word.store(start, Ordering::Relaxed);
         }
         for _ in 0..3 * ENTRIES {
-            [1, 0].into_iter().for_each(|token| set.mark(token));
+            mark_all(&set, [1, 0]);
             assert_eq!(drained(&set), [1, 0]);
         }
     }

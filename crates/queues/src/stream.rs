@@ -6,7 +6,7 @@ mod references;
 mod shared_reads;
 mod shared_writes;
 
-pub(crate) use self::shared_reads::Lease;
+pub(crate) use self::shared_reads::ReadLease;
 pub use self::shared_reads::{Announcement, ReadMode};
 pub(crate) use self::shared_writes::WriteClaim;
 pub use self::shared_writes::{Tail, WriteLimit};
@@ -20,19 +20,19 @@ pub const MAX_BACKLOG: u32 = 4 << 20;
 /// The limit of a stream whose arena is under pressure. It is the size of Linux's first receive buffer.
 const LIMIT_UNDER_PRESSURE: u32 = MEDIUM_BACKLOG;
 
-/// Each stream owns two chunks of this size, so small messages never touch the pool.
-/// An odd number of cache lines spreads streams over the cache.
-pub(crate) const HOME: u32 = 17 * 64;
+/// The size of a stream's two inline chunks, which lie outside the pool, so that small messages never touch that. An
+/// odd number of cache lines spreads streams over the cache's sets.
+pub(crate) const INLINE_CHUNK: u32 = 17 * 64;
 
 const EXTENTS: u8 = if cfg!(loom) { 4 } else { 32 };
 
 /// The bits of an extent's word that hold its length. Those above them are a version, for shared writes.
 const EXTENT_LEN: u32 = 2 * LARGE - 1;
 
-/// The bits of a cursor that no offset needs. Shared writes keep flags there, in the staged one alone.
+/// The bits of a cursor that no offset needs. Shared writes keep flags in these bits of the staged cursor.
 const TAIL_FLAGS: u64 = (1 << 24) - LARGE as u64;
 
-/// A hostile peer could make a compare-and-swap fail for ever. Each honest rival does so once.
+/// The bound on compare-and-swap loops. An honest process makes one fail once, and a hostile one could for ever.
 const MAX_ATTEMPTS: usize = 1024;
 
 /// A place in a stream: a byte position, and the extent and offset at which that byte lies.
@@ -100,8 +100,8 @@ struct Published {
 struct WriterState {
     /// The end of the data, which is past `written` while a cork holds some back.
     staged: AtomicU64,
-    /// A position that the reader has passed, to spare a look at its cache line.
-    released_before: AtomicU32,
+    /// A cached copy of the reader's position, which saves loading the reader's cache line.
+    cached_released: AtomicU32,
     /// How many extents have been added, modulo 256.
     appended: AtomicU32,
     limit: AtomicU32,
@@ -112,8 +112,8 @@ struct WriterState {
     /// Whether the last write stopped for lack of a chunk.
     starved: AtomicU32,
     /// Whether bytes lie beyond `staged`, having arrived out of order.
-    has_early_bytes: AtomicU32,
-    /// Whether the reader would keep the chunks, which it can do only with large ones.
+    has_out_of_order: AtomicU32,
+    /// Whether the reader wants to pin chunks, which is possible only with large ones.
     prefers_large: AtomicU32,
     /// Whether one of several holders has begun to end the stream.
     closing: AtomicU32,
@@ -128,7 +128,7 @@ struct ReaderState {
     /// If not zero, the writer wants to hear once the backlog is below this.
     wake_below: AtomicU32,
     window: AtomicU32,
-    /// The end of the data when the reader last had nothing more that it could do with it.
+    /// The end of the data when the fast path last had nothing more that it was allowed to send.
     caught_up: AtomicU32,
     lock: Lock,
     /// While the lock is bypassed: the latest read, and how many readers are telling the writer of room.
@@ -214,7 +214,7 @@ impl Stream {
         self.published.written.store(end.0, Ordering::Release);
     }
 
-    /// Shows the reader what was staged, and says whether there was any. It needs no lock.
+    /// Publishes what was staged, and returns whether there was any. It needs no lock.
     pub fn flush(&self) -> bool {
         for _ in 0..MAX_ATTEMPTS {
             let written = self.written();
@@ -246,16 +246,16 @@ impl Stream {
     #[inline]
     pub fn limit(&self) -> u32 {
         let is_under_pressure = self.writing.under_pressure.load(Ordering::Relaxed) != 0;
-        self.usual_limit().min(if is_under_pressure { LIMIT_UNDER_PRESSURE } else { MAX_BACKLOG })
+        self.normal_limit().min(if is_under_pressure { LIMIT_UNDER_PRESSURE } else { MAX_BACKLOG })
     }
 
     /// The limit while memory is plentiful.
     #[inline]
-    fn usual_limit(&self) -> u32 {
+    fn normal_limit(&self) -> u32 {
         self.writing.limit.load(Ordering::Relaxed).clamp(1, MAX_BACKLOG)
     }
 
-    /// Restores the limit if pressure had lowered it, and says whether it had. The writer must then be told.
+    /// Restores the limit if memory pressure had lowered it. If this returns true, the caller must wake the writer.
     pub fn clear_pressure(&self) -> bool {
         self.writing.under_pressure.swap(0, Ordering::Relaxed) != 0
     }
@@ -263,19 +263,19 @@ impl Stream {
     /// Keeps the limit within these bounds from now on.
     pub fn bound_limit(&self, min: u32, max: u32) {
         self.writing.max_limit.store(max, Ordering::Relaxed);
-        self.writing.limit.store(self.usual_limit().max(min).min(max), Ordering::Relaxed);
+        self.writing.limit.store(self.normal_limit().max(min).min(max), Ordering::Relaxed);
     }
 
     /// Lets the limit grow to `wanted`, as far as its bounds allow.
     pub fn raise_limit(&self, wanted: u32) {
         let wanted = wanted.min(self.writing.max_limit.load(Ordering::Relaxed));
-        if wanted > self.usual_limit() {
+        if wanted > self.normal_limit() {
             self.writing.limit.store(wanted, Ordering::Relaxed);
         }
     }
 
-    /// The backlog that the fast path could put to use at once. It is advice, and holds no writer back.
-    /// Ask [`Self::released`] first, and this second.
+    /// How many bytes the fast path could use at once. It is advice, and does not block a writer. Load
+    /// [`Self::released`] first, and this second.
     pub fn window(&self) -> u32 {
         self.reading.window.load(Ordering::Relaxed).min(self.limit())
     }
@@ -292,7 +292,7 @@ impl Stream {
         self.written().position().wrapping_sub(caught_up).min(self.readable())
     }
 
-    /// The fast path has sent all that its windows and its pacing allow.
+    /// Records that the fast path has sent all that its windows and its pacing allow.
     #[inline]
     pub fn mark_caught_up(&self) {
         self.reading.caught_up.store(self.written().position(), Ordering::Release);
@@ -302,29 +302,30 @@ impl Stream {
     #[inline]
     pub fn allowance(&self, end: Cursor, wanted: u32) -> u32 {
         let room = |released: u32| self.limit().saturating_sub(end.position().wrapping_sub(released));
-        // Looking again at half of the limit keeps `is_writable` on its quick path too.
-        let estimate = room(self.writing.released_before.load(Ordering::Relaxed));
+        // Refreshing the cached position at half of the limit also keeps `is_writable` from needing the reader's cache
+        // line.
+        let estimate = room(self.writing.cached_released.load(Ordering::Relaxed));
         if estimate >= wanted.saturating_add(self.limit() / 2) {
             return wanted;
         }
         let released = self.released().position();
-        self.writing.released_before.store(released, Ordering::Relaxed);
+        self.writing.cached_released.store(released, Ordering::Relaxed);
         room(released).min(wanted)
     }
 
-    /// Whether a third of the limit is free, as Linux asks of a writable socket. If not, the
-    /// reader is asked to say when it is.
+    /// Whether a third of the limit is free, which is Linux's test for a writable socket. If not, the reader is asked
+    /// for a wake-up once it is.
     #[inline]
     pub fn is_writable(&self) -> bool {
         let starved = self.writing.starved.load(Ordering::Relaxed) != 0;
         let mark = if starved { 1 } else { self.limit() - self.limit() / 3 };
         let end = self.staged();
-        end.position().wrapping_sub(self.writing.released_before.load(Ordering::Relaxed)) < mark
+        end.position().wrapping_sub(self.writing.cached_released.load(Ordering::Relaxed)) < mark
             || self.drains_below(end, mark)
     }
 
-    /// Whether fewer than `mark` bytes before `end` are unreleased. If not, the reader is asked to
-    /// say when that is so.
+    /// Whether fewer than `mark` bytes before `end` are unreleased. If not, the reader is asked for a wake-up once that
+    /// is so.
     pub fn drains_below(&self, end: Cursor, mark: u32) -> bool {
         // Another writer may have added more since `end` was read, and the reader taken it.
         let drained = || i64::from(end.since(self.released()).cast_signed()) < i64::from(mark);
@@ -336,7 +337,8 @@ impl Stream {
         drained()
     }
 
-    /// Whether the reader, having released up to `released`, must now tell the writer.
+    /// Whether the reader, having released up to `released`, must now wake the writer. It returns true once for each
+    /// request.
     #[inline]
     pub fn should_wake_writer(&self, released: Cursor) -> bool {
         fence(Ordering::SeqCst);
@@ -353,17 +355,17 @@ impl Stream {
         if (1..=LARGE).contains(&len) { Ok(Span { offset, len }) } else { Err(Corrupt("an extent")) }
     }
 
-    /// The run of at most `most` bytes at `cursor`, which moves past it.
+    /// The run of at most `max` bytes at `cursor`, which moves past it.
     #[inline]
-    pub(crate) fn step(&self, cursor: &mut Cursor, most: u32) -> Result<Span, Corrupt> {
+    pub(crate) fn step(&self, cursor: &mut Cursor, max: u32) -> Result<Span, Corrupt> {
         let mut extent = self.extent(cursor.extent())?;
-        // The extent has been cut off at the cursor since that got there.
+        // The writer has shortened the extent to end at the cursor.
         if extent.len == cursor.offset() {
             *cursor = cursor.in_next_extent();
             extent = self.extent(cursor.extent())?;
         }
         let left = extent.len.checked_sub(cursor.offset()).ok_or(Corrupt("a cursor"))?;
-        let span = Span { offset: extent.offset.wrapping_add(cursor.offset()), len: left.min(most) };
+        let span = Span { offset: extent.offset.wrapping_add(cursor.offset()), len: left.min(max) };
         let position = cursor.position().wrapping_add(span.len);
         *cursor = if span.len == left {
             Cursor::new(position, cursor.extent().wrapping_add(1), 0)
@@ -377,9 +379,10 @@ impl Stream {
         self.writing.appended.load(Ordering::Relaxed).to_le_bytes()[0]
     }
 
-    /// Puts memory behind up to `wanted` bytes from `end`, and says how many have it.
+    /// Reserves memory for up to `wanted` bytes from `end`, and returns for how many. `inline` is the offset of the
+    /// inline chunks.
     #[inline]
-    pub(crate) fn reserve(&self, pool: &Pool, home: u32, end: Cursor, wanted: u32) -> Result<u32, Corrupt> {
+    pub(crate) fn reserve(&self, pool: &Pool, inline: u32, end: Cursor, wanted: u32) -> Result<u32, Corrupt> {
         let ahead = self.appended().wrapping_sub(end.extent());
         if ahead > EXTENTS {
             return Err(Corrupt("the count of extents"));
@@ -390,23 +393,23 @@ impl Stream {
         }
         covered = covered.saturating_sub(end.offset());
         if covered < wanted {
-            covered = self.grow(pool, home, end, covered, wanted);
+            covered = self.grow(pool, inline, end, covered, wanted);
         }
         self.writing.starved.store(u32::from(covered < wanted), Ordering::Relaxed);
         Ok(covered.min(wanted))
     }
 
     /// Appends chunks, each about as large as the backlog that it joins.
-    fn grow(&self, pool: &Pool, home: u32, end: Cursor, mut covered: u32, wanted: u32) -> u32 {
+    fn grow(&self, pool: &Pool, inline: u32, end: Cursor, mut covered: u32, wanted: u32) -> u32 {
         let released = self.released();
         let backlog = end.since(released).saturating_add(wanted);
         let mut next = self.appended();
         while covered < wanted && next.wrapping_sub(released.extent()) < EXTENTS {
-            let at_home = || self.idle_home(home, released.extent(), next);
-            let chunk = if backlog <= HOME {
-                at_home().or_else(|| self.take_chunk(pool, backlog))
+            let inline_chunk = || self.free_inline_chunk(inline, released.extent(), next);
+            let chunk = if backlog <= INLINE_CHUNK {
+                inline_chunk().or_else(|| self.take_chunk(pool, backlog))
             } else {
-                self.take_chunk(pool, backlog).or_else(at_home)
+                self.take_chunk(pool, backlog).or_else(inline_chunk)
             };
             let Some(chunk) = chunk else { break };
             next = self.append(next, chunk);
@@ -415,8 +418,8 @@ impl Stream {
         covered
     }
 
-    /// Takes a chunk that suits this backlog. The limit follows the pool's pressure from here on, so
-    /// what has been offered already is still backed.
+    /// Takes a chunk that suits this backlog, and updates the limit for memory pressure. The chunk is taken under
+    /// pressure too, so a window that has been offered is still backed.
     fn take_chunk(&self, pool: &Pool, backlog: u32) -> Option<Span> {
         pool.follow_pressure(&self.writing.under_pressure);
         if backlog <= MEDIUM_BACKLOG && self.writing.prefers_large.load(Ordering::Relaxed) == 0 {
@@ -426,7 +429,7 @@ impl Stream {
         }
     }
 
-    /// Adds the extent whose index is `next`, and gives the index after it.
+    /// Adds the extent whose index is `next`, and returns the index after it.
     #[inline]
     fn append(&self, next: u8, extent: Span) -> u8 {
         self.set_extent(next, extent);
@@ -439,17 +442,17 @@ impl Stream {
         self.extents[usize::from(index % EXTENTS)].store(join(extent.offset, extent.len), Ordering::Relaxed);
     }
 
-    /// One of the stream's own two chunks that is not among the extents from `first` to `next`.
-    fn idle_home(&self, home: u32, first: u8, next: u8) -> Option<Span> {
+    /// An inline chunk that none of the extents from `first` to `next` uses.
+    fn free_inline_chunk(&self, inline: u32, first: u8, next: u8) -> Option<Span> {
         let live =
             || (0..next.wrapping_sub(first)).filter_map(|index| self.extent(first.wrapping_add(index)).ok());
-        [home, home + HOME]
+        [inline, inline + INLINE_CHUNK]
             .into_iter()
             .find(|&offset| live().all(|extent| extent.offset != offset))
-            .map(|offset| Span { offset, len: HOME })
+            .map(|offset| Span { offset, len: INLINE_CHUNK })
     }
 
-    /// Gives up `count` bytes from `cursor`, which moves past them.
+    /// Consumes `count` bytes from `cursor`, which moves past them.
     #[inline]
     pub(crate) fn release(&self, pool: &Pool, cursor: &mut Cursor, count: u32) -> Result<(), Corrupt> {
         let start = *cursor;
@@ -457,7 +460,8 @@ impl Stream {
             let before = *cursor;
             self.step(cursor, count - before.since(start))?;
             cursor.check_walk_from(start)?;
-            // A step leaves at most two extents, whose entries the writer may reuse once the cursor has moved.
+            // A step passes at most two extents. They are read now, since the writer may reuse their entries once the
+            // cursor has moved.
             let left_behind = [0, 1].map(|index| {
                 let is_left = index < cursor.extent().wrapping_sub(before.extent());
                 is_left.then(|| self.extent(before.extent().wrapping_add(index)).ok()).flatten()
@@ -471,12 +475,12 @@ impl Stream {
         Ok(())
     }
 
-    /// Says whether the memory beyond the stream's end holds bytes that must be kept.
+    /// Records whether out-of-order bytes lie beyond the stream's end, whose memory must then be kept.
     pub fn set_has_out_of_order(&self, keep: bool) {
-        self.writing.has_early_bytes.store(keep.into(), Ordering::Relaxed);
+        self.writing.has_out_of_order.store(keep.into(), Ordering::Relaxed);
     }
 
-    /// The pool's chunk in which the stream ends, unless that has been shed.
+    /// The pool chunk in which the stream ends, if the stream still holds one.
     pub(crate) fn last_chunk(&self) -> Option<Span> {
         let end = self.staged();
         let is_live =
@@ -484,12 +488,13 @@ impl Stream {
         self.extent(end.extent()).ok().filter(|&extent| is_live && Pool::is_chunk(extent))
     }
 
-    /// If the stream is empty, hands its last chunk to `discard` and gives it back, with any reserved beyond.
-    /// Small messages would otherwise creep through all of its pages. The write lock must be held.
+    /// If the stream is empty, passes its last chunk to `discard` and returns it to the pool, with any reserved beyond
+    /// it. Small messages would otherwise come to touch all of its pages. The write lock must be held.
     pub(crate) fn free_idle_chunk(&self, pool: &Pool, discard: impl FnOnce(Span)) {
         let end = self.staged();
-        let is_empty = self.released() == end && self.writing.has_early_bytes.load(Ordering::Relaxed) == 0;
-        // A reader that keeps a chunk shares it before it releases the bytes.
+        let is_empty = self.released() == end && self.writing.has_out_of_order.load(Ordering::Relaxed) == 0;
+        // A reader pins a chunk before it releases the bytes, so the pin is visible once the stream is seen to be
+        // empty.
         let is_spare = |chunk: &Span| is_empty && !pool.is_shared(chunk.offset);
         let Some(chunk) = self.last_chunk().filter(is_spare) else { return };
         discard(chunk);
@@ -508,10 +513,10 @@ impl Stream {
         self.give_back(pool, first, appended);
     }
 
-    /// Leaves as little as can be of `extent` after `end`, which is in it, and says how much. That is at
-    /// least a byte, since the reader's cursor may be there too.
-    fn cut_short(&self, end: Cursor, extent: Span) -> u32 {
-        let len = (end.offset() + 1).max(HOME).min(extent.len);
+    /// Shortens `extent`, which `end` is in, and returns how many bytes of it remain after `end`. That is at least one,
+    /// since the reader's cursor may be at `end` too.
+    fn shorten_extent(&self, end: Cursor, extent: Span) -> u32 {
+        let len = (end.offset() + 1).max(INLINE_CHUNK).min(extent.len);
         self.set_extent(end.extent(), Span { len, ..extent });
         len.saturating_sub(end.offset())
     }
@@ -534,10 +539,10 @@ impl Stream {
         }
         for word in [
             &published.finished,
-            &writing.released_before,
+            &writing.cached_released,
             &writing.appended,
             &writing.starved,
-            &writing.has_early_bytes,
+            &writing.has_out_of_order,
             &writing.prefers_large,
             &writing.closing,
             &reading.reporters,

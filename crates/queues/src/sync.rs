@@ -29,6 +29,20 @@ pub(crate) const fn split(word: u64) -> (u32, u32) {
     ((word >> 32) as u32, word as u32)
 }
 
+/// Stores each word, with no ordering.
+#[inline]
+pub(crate) fn store_words<const N: usize>(cells: &[AtomicU64; N], words: [u64; N]) {
+    for (cell, word) in cells.iter().zip(words) {
+        cell.store(word, Ordering::Relaxed);
+    }
+}
+
+/// Loads each word once, with no ordering.
+#[inline]
+pub(crate) fn load_words<const N: usize>(cells: &[AtomicU64; N]) -> [u64; N] {
+    cells.each_ref().map(|cell| cell.load(Ordering::Relaxed))
+}
+
 /// A full fence that directly follows a read-modify-write, which on x86-64 is one already.
 #[inline]
 pub(crate) fn fence_after_update() {

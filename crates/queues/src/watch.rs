@@ -36,7 +36,7 @@ impl Change {
     }
 }
 
-/// A waiter's wish to hear about a socket, which its process knows as `handle`.
+/// A waiter's registration on a socket, which its process knows as `handle`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Watch {
     /// Whose ready set to mark.
@@ -73,7 +73,8 @@ pub struct Watchers<'a> {
 }
 
 impl Watchers<'_> {
-    /// Adds a watch, unless the table is full. Changes after this are marked; look for earlier ones.
+    /// Adds a watch, unless the table is full. Only later changes are marked, so the caller must then check the
+    /// socket's state.
     #[must_use]
     pub fn insert(self, watch: Watch) -> bool {
         let claim = |entry: &AtomicU64| {
@@ -102,7 +103,7 @@ impl Watchers<'_> {
         self.in_use().filter_map(|entry| Watch::decode(entry.load(Ordering::Relaxed))).for_each(visit);
     }
 
-    /// Gives `mark` the watches that must hear of a change. It says whether it woke a sleeper.
+    /// Calls `mark` for each watch that must hear of a change. `mark` returns whether it woke a sleeper.
     #[inline]
     pub fn notify(self, change: Change, mut mark: impl FnMut(Watch) -> bool) {
         let mut satisfied = false;
@@ -135,13 +136,14 @@ impl WaitQueue {
     const WAKE_THRESHOLD: u32 = 0b11_1110;
     const WAKE_THRESHOLD_UNIT: u32 = 32 << 10;
 
-    /// Announces a wait. Look at the socket once more, then sleep while the word holds this value.
+    /// Announces a wait. The caller must check the socket once more, and then sleep while the word has the returned
+    /// value.
     pub fn announce(&self) -> (&std::sync::atomic::AtomicU32, u32) {
         self.announce_wake_threshold(0)
     }
 
-    /// The same, for a reader who would rather not be woken in the middle of a message for fewer than so
-    /// many bytes. It must then look for itself soon, as the rest may never come.
+    /// Like [`Self::announce`], for a reader that need not be woken in the middle of a message until `bytes` have come.
+    /// It must sleep with a short timeout, since the rest may never come.
     pub fn announce_wake_threshold(&self, bytes: u32) -> (&std::sync::atomic::AtomicU32, u32) {
         let own = ((bytes / Self::WAKE_THRESHOLD_UNIT) << 1).min(Self::WAKE_THRESHOLD);
         let announced = |value: u32| {
@@ -154,7 +156,7 @@ impl WaitQueue {
         (&self.0, announced(before.unwrap_or_else(|value| value)))
     }
 
-    /// How many bytes every sleeper would wait for.
+    /// The lowest wake threshold of the sleepers, in bytes.
     #[inline]
     pub(crate) fn wake_threshold(&self) -> u32 {
         ((self.0.load(Ordering::Relaxed) & Self::WAKE_THRESHOLD) >> 1) * Self::WAKE_THRESHOLD_UNIT

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (10, 0xe2bd_74bc_be47_ddb3);
+const PINNED: (u32, u64) = (10, 0xd157_db6b_65b9_2c16);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 10] = [
     "#[repr(C",
     "bitflags::bitflags!",
-    "enum Setting",
+    "enum SocketOption",
     "enum Congestion",
     "impl Message for",
     "fn encode(",
@@ -25,16 +25,19 @@ const BEGINNINGS: [&str; 10] = [
 ];
 
 /// The files whose constants size shared memory, or are stored in it.
-const LAID_OUT: [&str; 11] = [
+const LAID_OUT: [&str; 14] = [
     "arena",
     "context",
     "control",
     "accept_queue",
+    "lock",
     "mailbox",
     "options",
     "pool",
     "queue",
     "ready",
+    "shared_reads",
+    "shared_writes",
     "stream",
     "watch",
 ];

@@ -14,17 +14,17 @@ fn new_arena() -> Arc<Arena> {
     Arc::new(Arena::create().unwrap().0)
 }
 
-fn write(pipe: MappedStream<'_>, bytes: &[u8]) {
-    let mut end = pipe.staged();
-    pipe.reserve(end, bytes.len().try_into().unwrap()).unwrap();
-    pipe.write(&mut end, bytes).unwrap();
-    pipe.publish(end);
+fn write(stream: MappedStream<'_>, bytes: &[u8]) {
+    let mut end = stream.staged();
+    stream.reserve(end, bytes.len().try_into().unwrap()).unwrap();
+    stream.write(&mut end, bytes).unwrap();
+    stream.publish(end);
 }
 
-fn read_all(pipe: MappedStream<'_>) -> Vec<u8> {
-    let (mut bytes, count) = (vec![0; pipe.readable() as usize], pipe.readable());
-    pipe.read(&mut pipe.released(), &mut bytes).unwrap();
-    pipe.release(&mut pipe.released(), count).unwrap();
+fn read_all(stream: MappedStream<'_>) -> Vec<u8> {
+    let (mut bytes, count) = (vec![0; stream.readable() as usize], stream.readable());
+    stream.read(&mut stream.released(), &mut bytes).unwrap();
+    stream.release(&mut stream.released(), count).unwrap();
     bytes
 }
 
@@ -66,17 +66,17 @@ fn pinned_bytes_outlast_their_release_a_trim_the_connection_and_the_arena() {
 fn a_reference_keeps_its_chunk_until_it_has_been_read() {
     let arena = new_arena();
     let (end, pin) = (end_in(&arena), filled_pin(&arena, 7));
-    let (pipe, offset) = (end.outgoing(), pin.offset());
-    write(pipe, &[1; 5000]);
-    assert_eq!(read_all(pipe), [1; 5000]);
-    write(pipe, &vec![2; pipe.close_extent(pipe.staged()).unwrap() as usize]);
-    let mut cursor = pipe.staged();
-    pipe.append_reference(&mut cursor, offset + 100, 50_000).unwrap();
-    pipe.publish(cursor);
+    let (stream, offset) = (end.outgoing(), pin.offset());
+    write(stream, &[1; 5000]);
+    assert_eq!(read_all(stream), [1; 5000]);
+    write(stream, &vec![2; stream.close_extent(stream.staged()).unwrap() as usize]);
+    let mut cursor = stream.staged();
+    stream.append_reference(&mut cursor, offset + 100, 50_000).unwrap();
+    stream.publish(cursor);
     drop(pin);
     assert_ne!(filled_pin(&arena, 9).offset(), offset);
-    write(pipe, &[3; 10]);
-    assert!(read_all(pipe) == [&[2][..], &[7; 50_000], &[3; 10]].concat());
+    write(stream, &[3; 10]);
+    assert!(read_all(stream) == [&[2][..], &[7; 50_000], &[3; 10]].concat());
     assert_eq!(filled_pin(&arena, 9).offset(), offset);
 }
 
@@ -84,13 +84,13 @@ fn a_reference_keeps_its_chunk_until_it_has_been_read() {
 fn a_reference_that_a_dead_writer_left_unpublished_is_not_written_over() {
     let arena = new_arena();
     let (end, pin) = (end_in(&arena), filled_pin(&arena, 7));
-    let pipe = end.outgoing();
-    std::mem::forget(pipe.write_lock().try_lock(ClientId::MIN));
-    pipe.append_reference(&mut pipe.staged(), pin.offset(), 50_000).unwrap();
-    pipe.recover_writing(ClientId::MIN);
-    assert!(pipe.write_lock().try_lock(ClientId::MAX).is_some());
-    write(pipe, &[1; 5000]);
-    assert!(holds(&pin, 7, Pin::LEN) && read_all(pipe) == [1; 5000]);
+    let stream = end.outgoing();
+    std::mem::forget(stream.write_lock().try_lock(ClientId::MIN));
+    stream.append_reference(&mut stream.staged(), pin.offset(), 50_000).unwrap();
+    stream.recover_writing(ClientId::MIN);
+    assert!(stream.write_lock().try_lock(ClientId::MAX).is_some());
+    write(stream, &[1; 5000]);
+    assert!(holds(&pin, 7, Pin::LEN) && read_all(stream) == [1; 5000]);
 }
 
 #[test]

@@ -24,20 +24,20 @@ fn end(arena: &Arc<Arena>, slot: u8, limit: u32) -> End {
 }
 
 fn send(end: &End, data: &[u8]) -> Result<usize, Corrupt> {
-    let pipe = end.outgoing();
-    let mut cursor = pipe.staged();
-    let count = pipe.reserve(cursor, pipe.allowance(cursor, data.len().try_into().unwrap()))? as usize;
-    pipe.write(&mut cursor, &data[..count])?;
-    pipe.publish(cursor);
+    let stream = end.outgoing();
+    let mut cursor = stream.staged();
+    let count = stream.reserve(cursor, stream.allowance(cursor, data.len().try_into().unwrap()))? as usize;
+    stream.write(&mut cursor, &data[..count])?;
+    stream.publish(cursor);
     Ok(count)
 }
 
 fn receive(end: &End, most: u32) -> Result<Vec<u8>, Corrupt> {
-    let pipe = end.incoming();
-    let count = pipe.readable().min(most);
+    let stream = end.incoming();
+    let count = stream.readable().min(most);
     let mut data = vec![0; count as usize];
-    pipe.read(&mut pipe.released(), &mut data)?;
-    pipe.release(&mut pipe.released(), count)?;
+    stream.read(&mut stream.released(), &mut data)?;
+    stream.release(&mut stream.released(), count)?;
     Ok(data)
 }
 
@@ -100,14 +100,14 @@ proptest! {
 fn positions_wrap_around() {
     let (arena, _fd) = arena();
     let writer = end(&arena, 0, MAX_BACKLOG);
-    let (pipe, reader) = (writer.outgoing(), writer.reversed());
+    let (stream, reader) = (writer.outgoing(), writer.reversed());
     for round in 0..1100u32 {
-        let mut cursor = pipe.staged();
-        assert_eq!(pipe.reserve(cursor, MAX_BACKLOG - 7), Ok(MAX_BACKLOG - 7));
-        pipe.walk(&mut cursor, MAX_BACKLOG - 7, |_| ()).unwrap();
-        pipe.publish(cursor);
+        let mut cursor = stream.staged();
+        assert_eq!(stream.reserve(cursor, MAX_BACKLOG - 7), Ok(MAX_BACKLOG - 7));
+        stream.walk(&mut cursor, MAX_BACKLOG - 7, |_| ()).unwrap();
+        stream.publish(cursor);
         assert_eq!(send(&writer, &round.to_le_bytes()), Ok(4));
-        pipe.release(&mut pipe.released(), MAX_BACKLOG - 7).unwrap();
+        stream.release(&mut stream.released(), MAX_BACKLOG - 7).unwrap();
         assert_eq!(receive(&reader, 100).unwrap(), round.to_le_bytes());
     }
 }
@@ -118,14 +118,14 @@ fn every_stream_can_be_filled_at_once_beside_all_the_pins() {
     let _pins = Vec::from_iter(std::iter::from_fn(|| Pin::take(&arena)));
     for (slot, side) in (0..=u8::MAX).flat_map(|slot| [(slot, Side::First), (slot, Side::Second)]) {
         let end = End::new(arena.clone(), slot, side);
-        let (pipe, mut cursor) = (end.outgoing(), end.outgoing().staged());
-        pipe.set_limit(MAX_BACKLOG);
+        let (stream, mut cursor) = (end.outgoing(), end.outgoing().staged());
+        stream.set_limit(MAX_BACKLOG);
         // The backlog starts within a chunk, and grows through both sizes.
         for (count, is_read) in [(300_000, true), (15_000, false), (MAX_BACKLOG - 15_000, false)] {
-            assert_eq!(pipe.reserve(cursor, count), Ok(count));
-            pipe.walk(&mut cursor, count, |_| ()).unwrap();
-            pipe.publish(cursor);
-            pipe.release(&mut pipe.released(), if is_read { count } else { 0 }).unwrap();
+            assert_eq!(stream.reserve(cursor, count), Ok(count));
+            stream.walk(&mut cursor, count, |_| ()).unwrap();
+            stream.publish(cursor);
+            stream.release(&mut stream.released(), if is_read { count } else { 0 }).unwrap();
         }
     }
 }
@@ -161,20 +161,20 @@ fn an_idle_stream_holds_no_chunk() {
 fn an_idle_stream_with_several_writers_holds_no_chunk() {
     let (arena, _fd) = arena();
     let writer = end(&arena, 0, MAX_BACKLOG);
-    let pipe = writer.outgoing();
-    pipe.share_writing(pipe.write_lock().try_lock(ClientId::MIN).unwrap());
+    let stream = writer.outgoing();
+    stream.share_writing(stream.write_lock().try_lock(ClientId::MIN).unwrap());
     for len in [300_000, 5000, 20, 20_000] {
-        let mut write = pipe.claim(pipe.tail()).unwrap();
+        let mut write = stream.claim(stream.tail()).unwrap();
         assert_eq!(write.fill(len, WriteLimit::Normal, |run| run.fill_from(&vec![3; run.len()])), Ok(len));
         write.commit().unwrap().unwrap();
-        pipe.flush();
-        pipe.free_idle_chunk(ClientId::MAX);
+        stream.flush();
+        stream.free_idle_chunk(ClientId::MAX);
         assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), vec![3; len as usize]);
-        assert!(pipe.holds_chunk());
-        pipe.free_idle_chunk(ClientId::MAX);
+        assert!(stream.holds_chunk());
+        stream.free_idle_chunk(ClientId::MAX);
         assert_eq!(arena.bytes_in_use(), 0);
     }
-    pipe.unshare_writing();
+    stream.unshare_writing();
     send(&writer, b"alone").unwrap();
     assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), b"alone");
 }
@@ -195,12 +195,12 @@ fn trimming_frees_the_pages_of_spare_chunks() {
 fn staged_bytes_are_hidden_until_flushed() {
     let (arena, _fd) = arena();
     let writer = end(&arena, 0, MAX_BACKLOG);
-    let (pipe, mut cursor) = (writer.outgoing(), writer.outgoing().staged());
-    pipe.reserve(cursor, 3).unwrap();
-    pipe.write(&mut cursor, b"abc").unwrap();
-    pipe.stage(cursor);
-    assert_eq!(pipe.readable(), 0);
-    assert!(pipe.flush());
+    let (stream, mut cursor) = (writer.outgoing(), writer.outgoing().staged());
+    stream.reserve(cursor, 3).unwrap();
+    stream.write(&mut cursor, b"abc").unwrap();
+    stream.stage(cursor);
+    assert_eq!(stream.readable(), 0);
+    assert!(stream.flush());
     assert_eq!(receive(&writer.reversed(), 9).unwrap(), b"abc");
 }
 

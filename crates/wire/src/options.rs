@@ -40,6 +40,32 @@ pub struct SackBlock {
     pub end: Seq,
 }
 
+impl SackBlock {
+    /// The `size` sequence numbers from `start`.
+    #[inline]
+    pub fn new(start: Seq, size: u32) -> Self {
+        Self { start, end: start + size }
+    }
+
+    /// How many sequence numbers it has.
+    #[inline]
+    pub fn size(self) -> u32 {
+        self.end - self.start
+    }
+
+    /// Whether `seq` is one of them.
+    #[inline]
+    pub fn contains(self, seq: Seq) -> bool {
+        seq.is_within(self.start, self.size())
+    }
+
+    /// Whether all of `other` is within it.
+    #[inline]
+    pub fn covers(self, other: Self) -> bool {
+        self.start <= other.start && other.end <= self.end
+    }
+}
+
 /// Up to four [`SackBlock`]s, read as a slice. Collecting an iterator keeps its first four.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SackBlocks {

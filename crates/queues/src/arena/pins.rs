@@ -1,7 +1,7 @@
-//! Large chunks that a process keeps for itself, so that their bytes outlast any stream.
+//! Pins: references that a process holds to large chunks, so that their bytes outlast any stream.
 //!
-//! The service never asks who has a pin, since a process that it has lost touch with may still be reading.
-//! So those of a process that has ended stay until their arena is retired and unmapped.
+//! The service never reclaims a pin, since a process that has disconnected may still be reading the chunk. So the pins
+//! of a dead process stay until their arena is retired and unmapped.
 
 use std::sync::Arc;
 
@@ -12,15 +12,15 @@ use crate::pool::{LARGE, POOL_END, Pool, Span};
 use crate::sync::{Ordering, fence};
 use crate::{Bytes, Mapping};
 
-/// This bounds the memory in pins, however many have been left behind.
+/// The most pins in an arena, which bounds the memory that dead processes can leave pinned.
 const MAX_PINS: u32 = 512;
 
-/// Names one mapping of an arena, to another library in the same process.
+/// Identifies one mapping of an arena to another library in the same process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct ArenaView {
     base: usize,
-    /// When it was mapped, since another may come to have the same address.
+    /// The time of the mapping, since a later one may get the same address.
     mapped: [i64; 2],
 }
 
@@ -30,20 +30,20 @@ impl ArenaView {
         Self { base: mapping.address(), mapped: [now.tv_sec, now.tv_nsec] }
     }
 
-    /// Where in the arena an address of that mapping is.
+    /// The offset in the arena of an address in this mapping.
     pub fn offset_of(self, address: usize) -> Option<u32> {
         address.checked_sub(self.base)?.try_into().ok().filter(|&offset| offset < POOL_END)
     }
 }
 
 impl Arena {
-    /// Its name within this process. A [second mapping](Self::map_again) has the first's.
+    /// Identifies the arena within this process. A [second mapping](Self::map_again) has the same view as the first.
     #[inline]
     pub fn view(&self) -> ArenaView {
         self.view
     }
 
-    /// Maps an arena once more, for an owner who may outlast the first.
+    /// Maps an arena a second time, for an owner that may outlive the first mapping.
     ///
     /// # Safety
     /// The arena that gave `view` is still mapped.
@@ -53,7 +53,7 @@ impl Arena {
         Some(Self { view, ..Self::new(mapping) })
     }
 
-    /// Whether any process keeps a chunk, or did when it ended.
+    /// Whether any chunk is pinned, by a live process or a dead one.
     pub fn has_pins(&self) -> bool {
         self.header().pins.load(Ordering::Relaxed) != 0
     }
@@ -69,7 +69,8 @@ impl Arena {
     }
 
     fn uncount_pin(&self) {
-        // Asked afterwards, another pin could have been made between this one's end and the retirement.
+        // Read the flag before the decrement. In the other order, another process could pin a chunk and the service
+        // retire the arena between the two, and this would discard that pinned chunk.
         let was_retired = self.is_retired();
         if self.header().pins.fetch_sub(1, Ordering::AcqRel) == 1 && was_retired {
             self.discard();
@@ -77,7 +78,7 @@ impl Arena {
     }
 }
 
-/// A share in a large chunk. While it lasts, nobody reuses the chunk or frees its pages.
+/// A reference to a large chunk. While it lasts, nobody reuses the chunk or frees its pages.
 #[derive(Debug)]
 pub struct Pin {
     arena: Arc<Arena>,
@@ -117,12 +118,12 @@ impl Pin {
         &self.arena
     }
 
-    /// Where in that it begins.
+    /// The chunk's offset in the arena.
     pub fn offset(&self) -> u32 {
         self.chunk.offset
     }
 
-    /// Gives the chunk back, and its pages to the kernel unless it has another owner.
+    /// Drops the pin, and frees the chunk's pages unless it has another owner.
     pub fn discard(self) {
         if !self.arena.pool().is_shared(self.chunk.offset) {
             self.bytes().discard();

@@ -1,4 +1,5 @@
-//! The bytes of a stream that several processes read or write, and moving it between that and its locks.
+//! Copying to and from a stream that several processes hold, and switching a stream between that protocol and its
+//! locks.
 
 use std::sync::atomic::AtomicU8;
 
@@ -6,7 +7,7 @@ use arrayvec::ArrayVec;
 
 use super::MappedStream;
 use crate::pool::POOL_START;
-use crate::stream::{HOME, Lease, WriteClaim};
+use crate::stream::{INLINE_CHUNK, ReadLease, WriteClaim};
 use crate::{Announcement, Arena, Bytes, Corrupt, Cursor, LockGuard, ReadMode, Tail, WriteLimit};
 
 /// A write that has claimed the end of a shared stream. Dropping it adds nothing.
@@ -15,16 +16,17 @@ pub struct SharedWrite<'a> {
     claim: WriteClaim<'a>,
 }
 
-/// Bytes of a shared stream that stay as they are for one reader. Dropping it unsettled takes none.
+/// Bytes of a shared stream that are leased to one reader, and do not change. Dropping it without [`Self::settle`]
+/// consumes none.
 pub struct SharedRead<'a> {
     arena: &'a Arena,
-    lease: Lease<'a>,
+    lease: ReadLease<'a>,
     saved: &'a [AtomicU8],
 }
 
-/// Room for a [`SharedRead`] to copy the stream's own two chunks to.
+/// The buffer into which a [`SharedRead`] copies the stream's two inline chunks.
 #[derive(Default)]
-pub struct ReadScratch(ArrayVec<AtomicU8, { 2 * HOME as usize }>);
+pub struct ReadScratch(ArrayVec<AtomicU8, { 2 * INLINE_CHUNK as usize }>);
 
 impl<'a> MappedStream<'a> {
     /// Has writers use [claims](Self::claim) from now on, in place of the write lock that the caller holds.
@@ -33,8 +35,8 @@ impl<'a> MappedStream<'a> {
         lock.bypass();
     }
 
-    /// Undoes [`Self::share_writing`], unless the stream is being [shed](Self::free_idle_chunk). No process that is alive may
-    /// be writing.
+    /// Undoes [`Self::share_writing`], unless the service is in [`Self::free_idle_chunk`]. No live process may be
+    /// writing.
     pub fn unshare_writing(self) {
         if let Some(guard) = self.write_lock().try_guard_bypass() {
             self.end_shared_writes();
@@ -53,17 +55,17 @@ impl<'a> MappedStream<'a> {
         Some(SharedWrite { arena: self.arena, claim: self.stream.claim(self.arena.pool(), seen)? })
     }
 
-    /// Secures up to `most` of the bytes that follow the settled read `last`, unless another read comes first.
+    /// Leases up to `max` of the bytes that follow the settled read `last`. Returns `None` if another read came first.
     pub fn lease(
         self,
         last: Announcement,
-        most: u32,
-        reading: ReadMode,
+        max: u32,
+        mode: ReadMode,
         scratch: &'a mut ReadScratch,
     ) -> Result<Option<SharedRead<'a>>, Corrupt> {
         let saved = &mut scratch.0;
         saved.clear();
-        let lease = self.stream.lease(self.arena.pool(), last, most, reading, |run| {
+        let lease = self.stream.lease(self.arena.pool(), last, max, mode, |run| {
             if run.len as usize > saved.remaining_capacity() {
                 return Err(Corrupt("a stream's own chunks"));
             }
@@ -77,7 +79,8 @@ impl<'a> MappedStream<'a> {
 }
 
 impl SharedWrite<'_> {
-    /// Lets `source` fill up to `wanted` bytes, in runs; it says how much of each it filled. Gives the total.
+    /// Lets `source` fill up to `wanted` bytes, in runs, and returns the total. `source` returns how much of each run
+    /// it filled.
     pub fn fill(
         &mut self,
         wanted: u32,
@@ -89,8 +92,8 @@ impl SharedWrite<'_> {
         Ok(self.claim.len())
     }
 
-    /// Stages the bytes, of which there must be some, and gives the stream's new end. If the claim has been
-    /// revoked, it gives the bytes back instead.
+    /// Stages the bytes, of which there must be some, and returns the stream's new end. If the claim has been revoked,
+    /// it returns a copy of the bytes instead, for the caller to write again.
     pub fn commit(mut self) -> Result<Result<Cursor, Vec<u8>>, Corrupt> {
         if let Some(end) = self.claim.commit() {
             return Ok(Ok(end));
@@ -110,8 +113,8 @@ impl SharedRead<'_> {
         self.lease.len() == 0
     }
 
-    /// Hands `sink` the bytes after the first `done`, in runs, until it takes less than all of one. Gives how many
-    /// are done then.
+    /// Passes `sink` the bytes after the first `done`, in runs, until it takes only part of one. Returns the new value
+    /// of `done`.
     pub fn deliver(&self, mut done: u32, mut sink: impl FnMut(Bytes<'_>) -> usize) -> Result<u32, Corrupt> {
         let mut saved = self.saved;
         let mut end = 0;
@@ -131,8 +134,8 @@ impl SharedRead<'_> {
         Ok(done)
     }
 
-    /// Takes the first `count` bytes out of the stream, and gives how many have gone. That is all of them if the
-    /// read has been [overtaken](crate::Stream::overtake).
+    /// Consumes the first `count` bytes, and returns how many were consumed. If the read has been
+    /// [overtaken](crate::Stream::overtake), that is all of the lease.
     pub fn settle(&mut self, count: u32) -> Result<u32, Corrupt> {
         self.lease.settle(count)
     }

@@ -47,7 +47,7 @@ impl Model {
     }
 
     /// Makes one attempt at so many values.
-    fn read(&self, most: u32) -> Vec<u8> {
+    fn read(&self, max: u32) -> Vec<u8> {
         let mut last = self.stream.announcement();
         if last.is_open() {
             self.stream.overtake(last);
@@ -56,7 +56,7 @@ impl Model {
         if last.is_open() {
             return Vec::new();
         }
-        let lease = self.stream.lease(&self.pool, last, most * UNIT, ReadMode::Take, |_| unreachable!());
+        let lease = self.stream.lease(&self.pool, last, max * UNIT, ReadMode::Take, |_| unreachable!());
         let Some(mut lease) = lease.unwrap() else { return Vec::new() };
         let offsets = lease.runs().iter().copied().flat_map(units);
         let values = offsets.map(|offset| self.memory.lock().unwrap()[&offset]).collect();

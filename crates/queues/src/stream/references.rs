@@ -1,9 +1,9 @@
-//! Adding bytes to a stream where they already lie, in a large chunk of its arena.
+//! Zero-copy appends: extents that refer to bytes which already lie in a large chunk of the arena.
 //!
-//! Such an extent is full from the start, so it can only follow another that is. The reader sees no
-//! difference, and gives up the stream's share of the chunk as it would give back any other.
+//! Such an extent is full from the start, so it can only follow a full one. The reader sees no difference, and drops
+//! the stream's reference to the chunk as it would for any other.
 
-use super::{Cursor, EXTENTS, HOME, Stream};
+use super::{Cursor, EXTENTS, INLINE_CHUNK, Stream};
 use crate::pool::{LARGE, Pool, Span};
 use crate::sync::Ordering;
 use crate::{ClientId, Corrupt};
@@ -20,13 +20,13 @@ impl Stream {
         }
     }
 
-    /// Whether a short extent can be added at `end`, and still leave enough for large ones to fill the
-    /// stream to its limit. A chunk that is kept for filling streams must not be cut short for it.
+    /// Whether a short extent can be added at `end`, and still leave enough extents for large chunks to fill the stream
+    /// to its limit. A chunk that cannot be pinned must not be shortened, since those back the streams' limits.
     pub fn has_spare_extents(&self, end: Cursor) -> bool {
         let released = self.released();
         let free = EXTENTS.saturating_sub(end.extent().wrapping_sub(released.extent()));
         let is_kept = |extent: Span| end.offset() != 0 && Pool::is_beyond_pins(extent.offset);
-        u32::from(free) > self.usual_limit().saturating_sub(end.since(released)) / LARGE + PER_REFERENCE
+        u32::from(free) > self.normal_limit().saturating_sub(end.since(released)) / LARGE + PER_REFERENCE
             && !self.extent(end.extent()).is_ok_and(is_kept)
     }
 
@@ -39,27 +39,32 @@ impl Stream {
         }
     }
 
-    /// Gives back the room after `end`, and says how many bytes must still be written to use up its extent.
+    /// Frees the reserved memory after `end`, and returns how many bytes must still be written to fill its extent.
     pub(crate) fn close_extent(&self, pool: &Pool, end: Cursor) -> Result<u32, Corrupt> {
         let first_unused = end.extent().wrapping_add((end.offset() != 0).into());
         if self.appended().wrapping_sub(first_unused) > EXTENTS {
             return Err(Corrupt("the count of extents"));
         }
         self.drop_extents_from(pool, first_unused);
-        Ok(if end.offset() == 0 { 0 } else { self.cut_short(end, self.extent(end.extent())?) })
+        Ok(if end.offset() == 0 { 0 } else { self.shorten_extent(end, self.extent(end.extent())?) })
     }
 
     /// Keeps a few bytes between two references from taking a large chunk.
     pub(crate) fn open_short_extent(&self, pool: &Pool, end: Cursor) {
-        if self.is_between_extents(end) && self.has_spare_extents(end) {
-            pool.take_medium().into_iter().for_each(|chunk| _ = self.append(self.appended(), chunk));
+        if self.is_between_extents(end)
+            && self.has_spare_extents(end)
+            && let Some(chunk) = pool.take_medium()
+        {
+            self.append(self.appended(), chunk);
         }
     }
 
-    /// Adds `bytes` at `end`, which has been sealed and moves past them. The caller has a share in their chunk.
+    /// Appends `bytes` at `end`, which must be at the end of an extent, and moves past them. The caller holds a
+    /// reference to their chunk.
     pub(crate) fn append_reference(&self, pool: &Pool, end: &mut Cursor, bytes: Span) -> Result<(), Corrupt> {
         let is_in_chunk = |chunk: Span| bytes.len <= chunk.offset + chunk.len - bytes.offset;
-        let is_valid = bytes.len >= HOME && Pool::pinnable_chunk_at(bytes.offset).is_some_and(is_in_chunk);
+        let is_valid =
+            bytes.len >= INLINE_CHUNK && Pool::pinnable_chunk_at(bytes.offset).is_some_and(is_in_chunk);
         if !is_valid || !self.is_between_extents(*end) {
             return Err(Corrupt("a reference"));
         }
@@ -69,8 +74,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Frees the write lock if `dead` held it. A reference that it had yet to publish would look like
-    /// room to the next writer, who would overwrite bytes that others share.
+    /// Frees the write lock if `dead` held it. A reference that it had yet to publish is dropped first: the next writer
+    /// would take it for reserved memory, and overwrite bytes that others share.
     pub(crate) fn recover_writing(&self, pool: &Pool, dead: ClientId) {
         if self.write_lock().is_held_by(dead) {
             let _ = self.close_extent(pool, self.staged());

@@ -1,9 +1,9 @@
 //! Reading a stream that several processes hold, any of which may be stopped at any instruction.
 //!
-//! A reader first secures the bytes: it becomes an owner of their chunks, and copies those that lie in the
-//! stream's own two. It then announces how many it will take, delivers them, and settles on how many it did take.
-//! Another reader may settle for it at any time, on all that it announced. The first then still has its bytes, and
-//! the second goes on after them. Any reader moves the cursor past a read that is settled.
+//! A reader first leases the bytes: it takes a reference to their pool chunks, and copies those in inline chunks. It
+//! then announces how many it will take, delivers them, and settles the announcement with how many it did take. Another
+//! reader may overtake it at any time, by settling it for the whole count. The first then still delivers its bytes, and
+//! the second continues after them. Any reader may move the cursor past a settled read.
 
 use arrayvec::ArrayVec;
 
@@ -20,7 +20,7 @@ const SERIAL_SHIFT: u32 = 24;
 /// Positions wrap at a power of two. Serial numbers do not, so that the two rarely repeat together.
 const SERIALS: u32 = 255;
 
-/// The latest read of a shared stream at one moment: where it starts, and how many bytes it takes.
+/// A snapshot of a shared stream's latest read: where it starts, and how many bytes it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Announcement(u64);
 
@@ -53,8 +53,8 @@ pub enum ReadMode {
     Peek,
 }
 
-/// Bytes that stay as they are for one reader, whatever the others do. Dropping it unsettled takes none.
-pub(crate) struct Lease<'a> {
+/// Bytes that do not change while one reader delivers them. Dropping it without [`Self::settle`] consumes none.
+pub(crate) struct ReadLease<'a> {
     stream: &'a Stream,
     pool: &'a Pool,
     runs: ArrayVec<Span, { EXTENTS as usize }>,
@@ -87,7 +87,8 @@ impl Stream {
         while end.since(start) < read.count() {
             let left = read.count() - end.since(start);
             if let Err(corrupt) = self.step(&mut end, left).and_then(|_| end.check_walk_from(start)) {
-                // The extents are another's once the cursor has moved.
+                // If another reader has moved the cursor, the writer may have reused these extents, and nothing is
+                // corrupt.
                 fence(Ordering::Acquire);
                 return if self.released() == start { Err(corrupt) } else { Ok(()) };
             }
@@ -105,27 +106,28 @@ impl Stream {
         Ok(())
     }
 
-    /// Secures up to `most` of the bytes that follow the settled read `last`. `save` must copy the runs that it is
-    /// given, which have no count of owners. There is no lease if another read has come first.
+    /// Leases up to `max` of the bytes that follow the settled read `last`. `save` must copy each run in an inline
+    /// chunk, since those have no reference count. Returns `None` if another read came first.
     pub(crate) fn lease<'a>(
         &'a self,
         pool: &'a Pool,
         last: Announcement,
-        most: u32,
-        reading: ReadMode,
+        max: u32,
+        mode: ReadMode,
         save: impl FnMut(Span) -> Result<(), Corrupt>,
-    ) -> Result<Option<Lease<'a>>, Corrupt> {
+    ) -> Result<Option<ReadLease<'a>>, Corrupt> {
         self.pass(pool, last)?;
         let start = self.released();
-        let mut lease = Lease { stream: self, pool, runs: ArrayVec::new(), len: 0, announcement: None };
-        let secured = lease.secure(start, self.written().since(start).min(most).min(MAX_BACKLOG), save);
-        // All that was just read is right only if no other read has been announced meanwhile.
+        let mut lease = ReadLease { stream: self, pool, runs: ArrayVec::new(), len: 0, announcement: None };
+        let secured =
+            lease.take_references(start, self.written().since(start).min(max).min(MAX_BACKLOG), save);
+        // The extents that were just read are valid only if no other read has been announced meanwhile.
         fence(Ordering::Acquire);
         if self.announcement() != last {
             return Ok(None);
         }
         secured?;
-        if reading == ReadMode::Take && lease.len != 0 {
+        if mode == ReadMode::Take && lease.len != 0 {
             let announcement = last.followed_by(start, lease.len);
             if !self.replace_announcement(last, announcement) {
                 return Ok(None);
@@ -135,10 +137,11 @@ impl Stream {
         Ok(Some(lease))
     }
 
-    /// Calls `tell` if the writer must hear of room. A reader that stops between taking the writer's request and
-    /// telling it leaves the others to do so.
+    /// Calls `tell` if the writer must be woken. While any reader is between taking the writer's request and waking it,
+    /// every other wakes it too, in case that one has been stopped.
     pub fn report_room(&self, tell: impl FnOnce()) {
-        let (reporters, request) = (&self.reading.reporters, &self.reading.wake_below);
+        let reporters = &self.reading.reporters;
+        let request = &self.reading.wake_below;
         fence(Ordering::SeqCst);
         let is_requested = request.load(Ordering::Relaxed) != 0;
         fence(Ordering::Acquire);
@@ -163,8 +166,8 @@ impl Stream {
     }
 }
 
-impl Lease<'_> {
-    fn secure(
+impl ReadLease<'_> {
+    fn take_references(
         &mut self,
         mut cursor: Cursor,
         count: u32,
@@ -191,13 +194,13 @@ impl Lease<'_> {
         self.len
     }
 
-    /// Takes the first `count` bytes out of the stream, and gives how many have gone. That is all of them if the
-    /// read has been overtaken.
+    /// Consumes the first `count` bytes, and returns how many were consumed. If the read has been overtaken, that is
+    /// all of the lease.
     pub(crate) fn settle(&mut self, count: u32) -> Result<u32, Corrupt> {
         let Some(open) = self.announcement.take() else { return Ok(count) };
         let count =
             if self.stream.replace_announcement(open, open.settled(count)) { count } else { self.len };
-        // After a later announcement, the cursor has been moved and could have come round again.
+        // A later reader has moved the cursor already, and its position could even have wrapped back to this one.
         if self.stream.announcement() == open.settled(count) {
             self.stream.pass(self.pool, open.settled(count))?;
         }
@@ -205,7 +208,7 @@ impl Lease<'_> {
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for ReadLease<'_> {
     fn drop(&mut self) {
         let _ = self.settle(0);
         for run in &self.runs {

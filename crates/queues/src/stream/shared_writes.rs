@@ -15,10 +15,11 @@ use crate::Corrupt;
 use crate::pool::{Pool, Span};
 use crate::sync::{Ordering, join, split};
 
-/// The most that one claim adds. This much of the largest backlog is kept for writes whose claim was revoked.
+/// The most bytes that one claim adds. As many are held back from the largest backlog, for writes whose claim was
+/// revoked.
 const MAX_SHARED_WRITE: u32 = 1 << 20;
 
-/// The extents that are kept for such writes.
+/// The extents that are held back for writes whose claim was revoked.
 const RESERVED_EXTENTS: u8 = EXTENTS / 5;
 
 /// The flags beside the staged cursor. The count of revocations makes each claim at one place differ from the last.
@@ -27,7 +28,7 @@ const SEALED: u64 = 1 << 19;
 const REVOCATION: u64 = 1 << 20;
 const REVOCATIONS: u64 = TAIL_FLAGS & !(REVOCATION - 1);
 
-/// The end of a shared stream at one moment, with the state of the claim on it.
+/// A snapshot of a shared stream's end, with the state of the claim on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tail(u64);
 
@@ -55,12 +56,13 @@ impl Tail {
     }
 }
 
-/// Which room a write may use.
+/// How full a shared write may make the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WriteLimit {
-    /// That within the stream's limit.
+    /// Up to the stream's limit.
     Normal,
-    /// The reserve too. The bytes were taken from their source for a claim that was revoked, and cannot go back.
+    /// Beyond the limit, for bytes that were taken from their source under a claim that was revoked, and cannot be put
+    /// back.
     Reserve,
 }
 
@@ -84,7 +86,7 @@ impl Stream {
     /// How many bytes a claim on `tail` may add.
     pub fn room_at(&self, tail: Tail, room: WriteLimit) -> u32 {
         let released = self.released();
-        self.writing.released_before.store(released.position(), Ordering::Relaxed);
+        self.writing.cached_released.store(released.position(), Ordering::Relaxed);
         let limit = match room {
             WriteLimit::Normal => self.limit().min(MAX_BACKLOG - MAX_SHARED_WRITE),
             WriteLimit::Reserve => MAX_BACKLOG,
@@ -92,7 +94,8 @@ impl Stream {
         limit.saturating_sub(tail.cursor().since(released)).min(MAX_SHARED_WRITE)
     }
 
-    /// Says that the stream is to end. Whoever claims it from now on must [finish](Self::finish) it instead of writing.
+    /// Records that the stream is closing. Whoever claims it from now on must [finish](Self::finish) it instead of
+    /// writing.
     pub fn begin_closing(&self) {
         self.writing.closing.store(1, Ordering::Release);
     }
@@ -106,7 +109,8 @@ impl Stream {
     pub(crate) fn claim<'a>(&'a self, pool: &'a Pool, seen: Tail) -> Option<WriteClaim<'a>> {
         let mut claim = self.claim_without_memory(pool, seen)?;
         let end = seen.cursor();
-        // The stream's own two chunks have no count of owners, and so are never written under a claim.
+        // Inline chunks have no reference count, so `try_share` fails for them and they are never written under a
+        // claim.
         if end.offset() != 0
             && claim.tail.0 & SEALED == 0
             && let Ok(last) = self.extent(end.extent())
@@ -115,7 +119,7 @@ impl Stream {
         {
             claim.rest = Some(Span { offset: last.offset + end.offset(), len: last.len - end.offset() });
         }
-        // After a revocation, the extent that was just read could have been a later one.
+        // If the claim has been revoked meanwhile, the entry that was just read may belong to a later extent.
         claim.is_current().then_some(claim)
     }
 
@@ -125,8 +129,8 @@ impl Stream {
         Some(WriteClaim { stream: self, pool, tail, rest: None, chunks: ArrayVec::new(), len: 0 })
     }
 
-    /// If the stream is empty, gives back its last chunk. The pages are left for the pool to free, since a holder that
-    /// has stopped may be an owner too. The write lock must stay bypassed meanwhile.
+    /// If the stream is empty, returns its last chunk to the pool. Its pages are left for the pool to free, since a
+    /// stopped holder may still have a reference. The write lock must stay bypassed meanwhile.
     pub(crate) fn free_idle_chunk_shared(&self, pool: &Pool) {
         let seen = self.tail();
         if seen.is_claimed() {
@@ -134,8 +138,9 @@ impl Stream {
         }
         let Some(claim) = self.claim_without_memory(pool, seen) else { return };
         let end = seen.cursor();
-        // The reader stays in this extent until a write is committed, and a writer that revokes the claim changes
-        // the extent first. So either the reader gives the chunk back, or this does.
+        // The chunk is given back exactly once. The reader leaves this extent only after a commit, and a writer that
+        // revokes this claim changes the extent's version before it commits. So either the replacement below fails and
+        // the reader frees the chunk, or it succeeds and the reader finds no chunk there.
         if let Some(chunk) = self.last_chunk()
             && self.released().0 == end.0
             && claim.replace_extent(end.extent(), |_| Span { offset: 0, len: end.offset() }).is_some()
@@ -175,8 +180,8 @@ impl WriteClaim<'_> {
         self.len
     }
 
-    /// Hands runs of memory to `source` until it has filled `wanted` bytes, or less than a whole run, or the
-    /// stream has no more extents or chunks.
+    /// Passes runs of memory to `source` until it has filled `wanted` bytes or only part of a run, or the stream is out
+    /// of extents or chunks.
     pub(crate) fn fill(
         &mut self,
         wanted: u32,
@@ -229,7 +234,7 @@ impl WriteClaim<'_> {
         })
     }
 
-    /// Stages what has been filled, and gives the new end. There is none if the claim was revoked.
+    /// Stages what has been filled, and returns the new end, or `None` if the claim was revoked.
     pub(crate) fn commit(&mut self) -> Option<Cursor> {
         let start = self.tail.cursor();
         let mut end = start;
@@ -244,13 +249,15 @@ impl WriteClaim<'_> {
         for run in self.runs() {
             self.stream.step(&mut end, run.len).ok()?;
         }
-        let (staged, committed) = (&self.stream.writing.staged, end.0 | self.tail.0 & REVOCATIONS);
+        let staged = &self.stream.writing.staged;
+        let committed = end.0 | self.tail.0 & REVOCATIONS;
         staged.compare_exchange(self.tail.0, committed, Ordering::AcqRel, Ordering::Relaxed).ok()?;
         self.chunks.clear();
         Some(end)
     }
 
-    /// Changes an extent, unless the claim has been revoked. Only a revoked writer can be in the way, and once.
+    /// Changes an extent, unless the claim has been revoked. The loop is short: only a revoked writer can race with it,
+    /// and only once.
     fn replace_extent(&self, index: u8, change: impl Fn(Span) -> Span) -> Option<()> {
         let word = &self.stream.extents[usize::from(index % EXTENTS)];
         for _ in 0..MAX_ATTEMPTS {
@@ -273,7 +280,8 @@ impl WriteClaim<'_> {
 impl Drop for WriteClaim<'_> {
     fn drop(&mut self) {
         if self.is_current() {
-            let (staged, given_up) = (&self.stream.writing.staged, self.tail.0 & !CLAIMED);
+            let staged = &self.stream.writing.staged;
+            let given_up = self.tail.0 & !CLAIMED;
             let _ = staged.compare_exchange(self.tail.0, given_up, Ordering::AcqRel, Ordering::Relaxed);
         }
         for memory in self.rest.iter().chain(&self.chunks) {
