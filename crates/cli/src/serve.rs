@@ -8,7 +8,7 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tasio_control::discovery;
-use tasio_service::{Config, Error, Order, Remote, Service};
+use tasio_service::{Config, Directive, Error, Remote, Service};
 use tasio_watch::metrics::Endpoint;
 
 use crate::arguments::Serve;
@@ -77,15 +77,15 @@ fn follow(mut signals: Signals, remote: &Remote, file: Option<&Path>, flags: &Co
                 tracing::warn!("there is nothing to reload: --config names no regular file")
             }
             SIGHUP => match Config::load(file, flags.clone()) {
-                Ok(config) => remote.send(Order::Reload(Box::new(config))),
+                Ok(config) => remote.send(Directive::Reload(Box::new(config))),
                 Err(error) => tracing::error!("keeping the settings as they were: {error}"),
             },
             SIGTERM if !is_draining => {
                 is_draining = true;
                 let _ = sd_notify::notify(&[NotifyState::Stopping]);
-                remote.send(Order::Drain);
+                remote.send(Directive::Drain);
             }
-            _ => remote.send(Order::Stop),
+            _ => remote.send(Directive::Stop),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use tasio_dataplane::CoreDriver;
 use tasio_fastpath::{BURST, FrameQueue, Instant, Medium};
 use tasio_queues::ClientId;
 use tasio_sim::{FakeHost, Listener, Node, Socket};
@@ -101,7 +102,9 @@ impl Rig {
         let mut count = 0;
         for turn in 0.. {
             let paths = &mut self.node.paths;
-            if !paths.wants_to_transmit(Medium::Wire) && !paths.wants_to_transmit(Medium::Loopback) {
+            if !paths.env.core.wants_to_transmit(Medium::Wire)
+                && !paths.env.core.wants_to_transmit(Medium::Loopback)
+            {
                 break;
             }
             assert!(turn.max(count) < MAX_FRAMES, "the service never stops transmitting");

@@ -1,34 +1,33 @@
-//! The service: the I/O around the fast and slow paths.
+//! The service: the I/O around the data plane and the slow path.
 //!
-//! One thread runs `event_loop`. It polls the device and the clients' queues while there is work,
-//! and sleeps in `epoll_wait` when there is none. With several cores it has `threads` to help it, and a
-//! `steward` may put the spare ones to use.
+//! Every thread runs the loop in `worker`, which polls while there is work and sleeps in `epoll_wait` when there is
+//! none. `main_thread` adds the control work to it: the clients, the slow path and netlink. With several cores there
+//! are more `threads`, and a `core_policy` may put the spare cores to use.
 
 mod capture;
-mod clients;
+mod channel;
+mod client;
 mod config;
+mod control_listener;
+mod core_policy;
 mod cpus;
-mod disposal;
-mod doorway;
-mod embedded;
-mod event_loop;
-mod exports;
+mod deferred_close;
+mod event_source;
+mod exported_sockets;
 mod kernel_socket;
 mod machine;
+mod main_thread;
 mod memory;
 pub mod netlink;
-mod requests;
-mod stat;
-mod steward;
 mod threads;
 mod users;
 mod waiters;
+mod worker;
 
 pub use config::{
     Cidr, Config, CongestionName, ControlInterval, Cores, DeviceName, DrainTime, Gateway, LimitKeys,
     LogLevel, MetricsAddress, RuleKeys, ScalingKeys,
 };
-pub use doorway::make_own_directory;
-pub use embedded::Embedded;
-pub use event_loop::{Order, Orders, Remote, Service};
+pub use control_listener::make_own_directory;
+pub use main_thread::{Directive, Directives, Embedded, Remote, Service};
 pub use tasio_nic::Error;

@@ -4,13 +4,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tasio_fastpath::{FrameSink, Instant};
+use tasio_dataplane::{Marked, Notifier};
+use tasio_fastpath::Instant;
 use tasio_nic::{Claim, Device};
 use tasio_queues::{AcceptQueue, Arena, ArenaId, Change, ClientId, Shared, WaiterId, Watch};
-use tasio_slowpath::{Bells, Host, ListenRequest, ListenerId, Route, Standing, Steering};
-use tasio_wire::{Ip, Mac, Offloads};
+use tasio_slowpath::{Host, ListenRequest, ListenerId, ListenerStatus, Route, Steering};
+use tasio_wire::{Ip, Mac};
 
-use crate::exports::ExportedSockets;
+use crate::exported_sockets::ExportedSockets;
 use crate::kernel_socket::reserve_port;
 use crate::netlink::{self, KernelListeners, Netlink};
 use crate::waiters::Waiters;
@@ -25,12 +26,12 @@ pub(crate) struct Machine {
     pub(crate) arenas: HashMap<ArenaId, OwnedFd>,
     pub(crate) accept_queues: HashMap<ListenerId, OwnedFd>,
     pub(crate) waiters: Waiters,
-    pub(crate) exports: ExportedSockets,
+    pub(crate) exported: ExportedSockets,
     pub(crate) to_evict: Vec<(ClientId, &'static str)>,
     listeners: Option<KernelListeners>,
     reserved_ports: HashMap<u16, OwnedFd>,
     /// Reserved ports may use half of the descriptors, and no more.
-    most_ports: usize,
+    max_ports: usize,
 }
 
 impl Machine {
@@ -42,11 +43,11 @@ impl Machine {
             arenas: HashMap::default(),
             accept_queues: HashMap::default(),
             waiters: Waiters::default(),
-            exports: ExportedSockets::default(),
+            exported: ExportedSockets::default(),
             to_evict: Vec::new(),
             listeners: KernelListeners::open().inspect_err(warn_of_no_sock_diag).ok(),
             reserved_ports: HashMap::default(),
-            most_ports: (descriptors / 2).min(8192),
+            max_ports: (descriptors / 2).min(8192),
         }
     }
 
@@ -80,9 +81,9 @@ fn through(interface: u32, route: netlink::Route) -> Option<Route> {
     (route.interface == interface).then_some(Route { source: route.source, next_hop: route.next_hop, mtu })
 }
 
-impl Bells for Machine {
+impl Notifier for Machine {
     #[inline]
-    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Option<bool> {
+    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Marked {
         self.waiters.mark(owner, watch, change)
     }
 }
@@ -111,7 +112,7 @@ impl Host for Machine {
     }
 
     fn reserve_port(&mut self) -> Option<u16> {
-        let (port, socket) = (self.reserved_ports.len() < self.most_ports).then(reserve_port)??;
+        let (port, socket) = (self.reserved_ports.len() < self.max_ports).then(reserve_port)??;
         self.reserved_ports.insert(port, socket);
         Some(port)
     }
@@ -150,15 +151,15 @@ impl Host for Machine {
     }
 
     fn is_open(&mut self, cookie: u64) -> bool {
-        self.exports.is_open(cookie)
+        self.exported.is_open(cookie)
     }
 
     fn sees_listeners(&self) -> bool {
         self.listeners.is_some()
     }
 
-    fn standing(&mut self, listener: &ListenRequest, shown: Instant, now: Instant) -> Option<Standing> {
-        self.listeners.as_mut()?.standing(listener, shown, now)
+    fn status(&mut self, listener: &ListenRequest, shown: Instant, now: Instant) -> Option<ListenerStatus> {
+        self.listeners.as_mut()?.status(listener, shown, now)
     }
 
     #[inline]
@@ -168,35 +169,5 @@ impl Host for Machine {
 
     fn evict(&mut self, client: ClientId, reason: &'static str) {
         self.to_evict.push((client, reason));
-    }
-}
-
-/// A device, as a place to put frames.
-pub(crate) struct Wire<'a>(pub(crate) &'a mut dyn Device);
-
-impl FrameSink for Wire<'_> {
-    #[inline]
-    fn next_frame(&mut self) -> Option<&mut [u8]> {
-        self.0.next_frame()
-    }
-
-    #[inline]
-    fn commit(&mut self, len: usize) {
-        self.0.commit(len);
-    }
-
-    #[inline]
-    fn offloads(&self) -> Offloads {
-        self.0.offloads()
-    }
-
-    #[inline]
-    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
-        self.0.next_long_frame()
-    }
-
-    #[inline]
-    fn commit_unfinished(&mut self, len: usize, mss: u16) {
-        self.0.commit_unfinished(len, mss);
     }
 }

@@ -41,7 +41,7 @@ pub struct Address {
 
 /// An interface's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Link {
+pub struct LinkState {
     /// Its Ethernet address, if it has one.
     pub mac: Option<Mac>,
     /// Its MTU.
@@ -84,7 +84,7 @@ pub enum Change {
         /// Its index.
         interface: u32,
         /// Its new state, unless it has gone.
-        link: Option<Link>,
+        link: Option<LinkState>,
     },
 }
 
@@ -96,7 +96,7 @@ pub struct Netlink {
     events: Events,
     requests: Requests,
     addresses: Vec<Address>,
-    links: HashMap<u32, Link>,
+    links: HashMap<u32, LinkState>,
     neighbours: HashMap<(u32, Ip), Mac>,
     /// By source, where one was asked for, and destination.
     routes: HashMap<(Option<Ip>, Ip), Option<Route>>,
@@ -128,7 +128,7 @@ impl Netlink {
     }
 
     /// The state of an interface.
-    pub fn link(&self, interface: u32) -> Option<Link> {
+    pub fn link(&self, interface: u32) -> Option<LinkState> {
         self.links.get(&interface).copied()
     }
 
@@ -286,7 +286,7 @@ fn update_neighbour(
     })
 }
 
-fn update_link(links: &mut HashMap<u32, Link>, exists: bool, payload: &[u8]) -> Option<Change> {
+fn update_link(links: &mut HashMap<u32, LinkState>, exists: bool, payload: &[u8]) -> Option<Change> {
     let (interface, link) = decode::link(payload)?;
     let link = exists.then_some(link);
     set(links, interface, link).then_some(Change::Link { interface, link })

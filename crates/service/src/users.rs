@@ -1,6 +1,6 @@
 //! Shares the service's thread among the users who are attached.
 //!
-//! In one turn of the loop a user's clients get a slice of time, and the rest of their work waits.
+//! In one pass of the loop a user's clients get a slice of time, and the rest of their work waits.
 //! A step that overruns the slice is paid for with a rest of the same length, so even a user whose
 //! every request is slow leaves the others half of the time.
 
@@ -12,8 +12,6 @@ use std::time::{Duration, Instant};
 
 use tasio_slowpath::Account;
 
-use crate::Service;
-
 const SLICE: Duration = Duration::from_micros(500);
 
 /// A user with a process attached.
@@ -21,19 +19,19 @@ pub(crate) struct User {
     pub(crate) account: Arc<Account>,
     /// Whether the user is held to a slice.
     pub(crate) is_timed: bool,
-    /// The last turn in which the user had work, by its time, and how long that work took.
+    /// The last pass in which the user had work, by its time, and how long that work took.
     spent: Cell<(Instant, Duration)>,
     rests_until: Cell<Instant>,
 }
 
 impl User {
-    /// Notes work that was done in the turn that began at `turn`.
-    pub(crate) fn spend(&self, turn: Instant, time: Duration) {
+    /// Notes work that was done in the pass that began at `pass`.
+    pub(crate) fn spend(&self, pass: Instant, time: Duration) {
         let (then, earlier) = self.spent.get();
-        let spent = if then == turn { earlier + time } else { time };
-        self.spent.set((turn, spent));
+        let spent = if then == pass { earlier + time } else { time };
+        self.spent.set((pass, spent));
         if spent > SLICE {
-            self.rests_until.set(turn + spent + (spent - SLICE));
+            self.rests_until.set(pass + spent + (spent - SLICE));
         }
     }
 }
@@ -42,11 +40,11 @@ impl User {
 pub(crate) struct Users {
     all: HashMap<u32, Weak<User>>,
     /// All the time that has been put down to any user.
-    measured: Duration,
+    pub(crate) measured: Duration,
 }
 
 impl Users {
-    /// Whether this user's work must wait for a later turn.
+    /// Whether this user's work must wait for a later pass.
     #[inline]
     pub(crate) fn is_resting(&self, user: &User, now: Instant) -> bool {
         // With nobody else to serve, a rest would be a waste.
@@ -57,7 +55,7 @@ impl Users {
         self.all.values().filter(|user| user.strong_count() != 0).nth(1).is_some()
     }
 
-    fn find_or_add(&mut self, account: Arc<Account>, is_timed: bool, now: Instant) -> Rc<User> {
+    pub(crate) fn find_or_add(&mut self, account: Arc<Account>, is_timed: bool, now: Instant) -> Rc<User> {
         let id = account.user;
         self.all.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let user = Rc::new(User {
@@ -73,26 +71,6 @@ impl Users {
     }
 }
 
-impl Service {
-    pub(crate) fn user(&mut self, id: u32) -> Rc<User> {
-        self.users.find_or_add(self.paths.account(id), !self.paths.trusts(id), self.now)
-    }
-
-    /// Does something for a user, and notes how long it took. What it does for others on the way,
-    /// such as burying their dead, is put down to them.
-    pub(crate) fn on_behalf_of<T>(&mut self, user: &User, work: impl FnOnce(&mut Self) -> T) -> T {
-        if !user.is_timed {
-            return work(self);
-        }
-        let (began, measured) = (Instant::now(), self.users.measured);
-        let outcome = work(self);
-        let time = began.elapsed().saturating_sub(self.users.measured - measured);
-        self.users.measured += time;
-        user.spend(self.now, time);
-        outcome
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use tasio_slowpath::{Config, SlowPath};
@@ -104,14 +82,14 @@ mod tests {
     #[test]
     fn a_user_who_overruns_a_turn_rests_for_as_long_unless_alone() {
         let mut paths = SlowPath::new(Config::default(), Machine::new(Netlink::open().unwrap(), None, 64));
-        let (mut users, turn) = (Users::default(), Instant::now());
-        let [hog, other] = [1, 2].map(|id| users.find_or_add(paths.account(id), true, turn));
-        hog.spend(turn, SLICE);
-        assert!(!users.is_resting(&hog, turn));
-        hog.spend(turn, 9 * SLICE);
-        let resting = |slices| users.is_resting(&hog, turn + SLICE * slices);
+        let (mut users, pass) = (Users::default(), Instant::now());
+        let [hog, other] = [1, 2].map(|id| users.find_or_add(paths.env.accounts.account(id), true, pass));
+        hog.spend(pass, SLICE);
+        assert!(!users.is_resting(&hog, pass));
+        hog.spend(pass, 9 * SLICE);
+        let resting = |slices| users.is_resting(&hog, pass + SLICE * slices);
         assert_eq!(
-            [resting(0), resting(18), resting(19), users.is_resting(&other, turn)],
+            [resting(0), resting(18), resting(19), users.is_resting(&other, pass)],
             [true, true, false, false]
         );
         drop(other);

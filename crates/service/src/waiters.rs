@@ -7,8 +7,8 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use foldhash::HashMap;
 use tasio_control::doorbell;
+use tasio_dataplane::{Marked, Notifier};
 use tasio_queues::{Change, ClientId, ReadySet, Shared, WaiterId, Watch};
-use tasio_slowpath::Bells;
 
 struct Waiter {
     owner: ClientId,
@@ -29,8 +29,8 @@ pub(crate) struct Waiters {
     made: u32,
     /// Rung once a burst is done, since a thread that wakes on this CPU takes it over.
     to_ring: Vec<WaiterId>,
-    /// Whether a client has been given something to do since the last look.
-    pub(crate) roused: bool,
+    /// Whether a client has been given something to do since this flag was last cleared.
+    pub(crate) has_notified: bool,
     /// How many sockets have been marked since this thread last gave up its CPU.
     pub(crate) unserved: u32,
 }
@@ -90,22 +90,22 @@ impl Waiters {
     }
 }
 
-impl Bells for Waiters {
+impl Notifier for Waiters {
     #[inline]
-    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Option<bool> {
+    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Marked {
         let waiter = match self.known.get(&watch.waiter) {
-            Some(waiter) => waiter,
-            None => self.look_up(watch.waiter)?,
+            None => self.look_up(watch.waiter),
+            known => known,
         };
-        if waiter.owner != owner {
-            return None;
-        }
+        let Some(waiter) = waiter.filter(|waiter| waiter.owner == owner) else { return Marked::Refused };
         change.tokens(watch.handle).for_each(|token| waiter.set.mark(token));
         let asleep = waiter.set.sleeper.claim_after_mark();
-        (self.roused, self.unserved) = (true, self.unserved.saturating_add(1));
-        if asleep {
-            self.to_ring.push(watch.waiter);
+        self.has_notified = true;
+        self.unserved = self.unserved.saturating_add(1);
+        if !asleep {
+            return Marked::Awake;
         }
-        Some(asleep)
+        self.to_ring.push(watch.waiter);
+        Marked::Asleep
     }
 }

@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use tasio_dataplane::{Marked, Notifier};
 use tasio_fastpath::Instant;
 use tasio_queues::{AcceptQueue, Arena, ArenaId, Change, ClientId, Handle, Shared, WaiterId, Watch};
-use tasio_slowpath::{Bells, Host, ListenRequest, ListenerId, Route, Standing, Steering};
+use tasio_slowpath::{Host, ListenRequest, ListenerId, ListenerStatus, Route, Steering};
 use tasio_wire::{Ip, Mac};
 
 /// What the slow path has asked of its machine.
@@ -34,7 +35,7 @@ pub struct FakeHost {
     /// The exported sockets that some process still has.
     pub open_cookies: HashSet<u64>,
     /// What the kernel says of its listeners, by cookie, if it can be asked.
-    pub standings: Option<HashMap<u64, Standing>>,
+    pub listener_statuses: Option<HashMap<u64, ListenerStatus>>,
     /// What waiters have been told.
     pub marks: Vec<(Watch, Change)>,
     /// The clients to cut off.
@@ -46,9 +47,13 @@ pub fn watch(client: ClientId, handle: Handle) -> Watch {
     Watch { waiter: WaiterId(client), handle, exclusive: false }
 }
 
-impl Bells for FakeHost {
-    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Option<bool> {
-        (watch.waiter.0 == owner).then(|| self.marks.push((watch, change))).map(|()| false)
+impl Notifier for FakeHost {
+    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Marked {
+        if watch.waiter.0 != owner {
+            return Marked::Refused;
+        }
+        self.marks.push((watch, change));
+        Marked::Awake
     }
 }
 
@@ -108,11 +113,11 @@ impl Host for FakeHost {
     }
 
     fn sees_listeners(&self) -> bool {
-        self.standings.is_some()
+        self.listener_statuses.is_some()
     }
 
-    fn standing(&mut self, listener: &ListenRequest, _: Instant, _: Instant) -> Option<Standing> {
-        self.standings.as_ref()?.get(&listener.cookie).copied()
+    fn status(&mut self, listener: &ListenRequest, _: Instant, _: Instant) -> Option<ListenerStatus> {
+        self.listener_statuses.as_ref()?.get(&listener.cookie).copied()
     }
 
     fn owner(&self, waiter: WaiterId) -> Option<ClientId> {

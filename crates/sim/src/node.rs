@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use tasio_dataplane::CoreDriver;
 use tasio_fastpath::{BURST, FrameQueue, FrameSink, Instant, Medium};
 use tasio_queues::control::Refusal;
 use tasio_queues::{
@@ -124,7 +125,8 @@ impl Node {
     pub fn new(config: Config, host: FakeHost) -> Self {
         let frame = vec![0; ETHERNET_HEADER_LEN + usize::from(config.mtu)];
         let mut paths = SlowPath::new(config, host);
-        [ALICE, BOB].into_iter().for_each(|client| paths.add_client(client, USER));
+        paths.add_client(ALICE, USER);
+        paths.add_client(BOB, USER);
         Self {
             paths,
             now: Instant::default(),
@@ -138,7 +140,7 @@ impl Node {
 
     /// Gives each core of its [`Scaling`](tasio_slowpath::Scaling) a thread. From then on work takes time.
     pub fn run_on(&mut self, hardware: Hardware) {
-        self.threads = Some(Threads::new(self.paths.config(), hardware));
+        self.threads = Some(Threads::new(&self.paths, hardware));
     }
 
     /// When something next happens, if no frame arrives.
@@ -170,8 +172,8 @@ impl Node {
     /// Sends what can be sent now, until `most` frames wait for the wire.
     pub(crate) fn fill(&mut self, most: usize) {
         let most = if self.threads.is_some() { 0 } else { most };
-        while self.paths.wants_to_transmit(Medium::Wire) && self.sent.len() < most
-            || self.paths.wants_to_transmit(Medium::Loopback)
+        while self.paths.env.core.wants_to_transmit(Medium::Wire) && self.sent.len() < most
+            || self.paths.env.core.wants_to_transmit(Medium::Loopback)
         {
             self.paths.poll_transmit(Medium::Loopback, &mut self.loopback);
             self.paths.handle_frames(&self.loopback.iter().collect::<Vec<_>>(), Medium::Loopback);
@@ -229,7 +231,7 @@ impl Node {
         Socket {
             client,
             handle,
-            end: End::new(self.paths.host.arenas[&place.arena].clone(), place.slot, place.side),
+            end: End::new(self.paths.env.host.arenas[&place.arena].clone(), place.slot, place.side),
         }
     }
 
@@ -238,12 +240,13 @@ impl Node {
         self.listen_at(ALICE, (Ipv4Addr::UNSPECIFIED, 80).into(), backlog)
     }
 
-    /// Listens, and attends to the listener at once.
+    /// Listens, and starts accepting at once.
     pub fn listen_at(&mut self, client: ClientId, address: SocketAddr, backlog: u32) -> Listener {
         let handle = self.new_handle();
         let request = ListenRequest { cookie: handle.0.into(), address, ipv6_only: false, backlog };
         let id = self.paths.listen(client, handle, request).unwrap();
-        let accept_queue = Shared::<AcceptQueue>::open(self.paths.host.accept_queues[&id].as_fd()).unwrap();
+        let accept_queue =
+            Shared::<AcceptQueue>::open(self.paths.env.host.accept_queues[&id].as_fd()).unwrap();
         accept_queue.set_unattended(false);
         self.command(client, Command::OptionsChanged(handle));
         Listener { client, handle, accept_queue }
@@ -330,7 +333,7 @@ impl Node {
 
     /// The changes that waiters have been told of since this was last asked.
     pub fn take_marks(&mut self) -> Vec<Change> {
-        self.paths.host.marks.drain(..).map(|(_, change)| change).collect()
+        self.paths.env.host.marks.drain(..).map(|(_, change)| change).collect()
     }
 
     /// How many frames either path has dropped for this reason.
@@ -351,7 +354,7 @@ impl Node {
         self.wait(Duration::from_secs(3600));
         assert_eq!(self.paths.inventory(), Inventory::default());
         assert_eq!(self.deadline(), None);
-        let host = &self.paths.host;
+        let host = &self.paths.env.host;
         assert_eq!(
             [host.reserved.len(), host.steered.len(), host.arenas.len(), host.accept_queues.len()],
             [0; 4]

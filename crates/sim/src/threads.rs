@@ -1,10 +1,11 @@
-//! A node's cores as threads on virtual time: each turn takes a while, and so do mail and sending.
+//! A node's cores as threads on virtual time: each pass takes a while, and so do messages and sending.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use tasio_dataplane::{Core, CoreDriver, MessageBatch, SecondaryCore};
 use tasio_fastpath::{BURST, Instant, Medium};
-use tasio_slowpath::{Config, Core, Parcel, SlowPath};
+use tasio_slowpath::SlowPath;
 use tasio_wire::{ETHERNET_HEADER_LEN, FlowGroup};
 
 use crate::node::Ring;
@@ -26,9 +27,9 @@ pub enum Queues {
 pub struct Hardware {
     /// Its device.
     pub queues: Queues,
-    /// What each frame received or sent costs a core, and each parcel.
+    /// What each frame received or sent costs a core, and each batch.
     pub cost: Duration,
-    /// One turn in eight is followed by a stall of up to this, and as many frames leave that late.
+    /// One pass in eight is followed by a stall of up to this, and as many frames leave that late.
     pub stall: Duration,
     /// For the stalls.
     pub seed: u64,
@@ -41,11 +42,11 @@ impl Default for Hardware {
 }
 
 /// What is on its way, with the time when it is there.
-type Lane<T> = VecDeque<(Instant, T)>;
+type InTransit<T> = VecDeque<(Instant, T)>;
 
-fn pop_due<T>(lane: &mut Lane<T>, now: Instant) -> Option<T> {
-    lane.front().filter(|first| first.0 <= now)?;
-    lane.pop_front().map(|first| first.1)
+fn pop_due<T>(queue: &mut InTransit<T>, now: Instant) -> Option<T> {
+    queue.front().filter(|first| first.0 <= now)?;
+    queue.pop_front().map(|first| first.1)
 }
 
 #[derive(Default)]
@@ -56,19 +57,21 @@ struct Thread {
     received: VecDeque<Vec<u8>>,
     /// That has no limit, so its capacity is the most that it has held.
     capacity: usize,
-    sending: Lane<Vec<u8>>,
-    /// With the sender of each parcel.
-    mail: Lane<(usize, Parcel)>,
+    sending: InTransit<Vec<u8>>,
+    /// With the sender of each batch.
+    messages: InTransit<(usize, MessageBatch)>,
 }
 
-/// What a turn has made.
+/// What a pass has made.
 #[derive(Default)]
 struct Output {
     frames: VecDeque<Vec<u8>>,
-    /// With the receiver of each parcel.
-    mail: Vec<(usize, Parcel)>,
-    /// How many frames and parcels it took in.
+    /// With the receiver of each batch.
+    messages: Vec<(usize, MessageBatch)>,
+    /// How many frames and batches it took in.
     taken: usize,
+    /// How long it took.
+    time: Duration,
 }
 
 pub(crate) struct Threads {
@@ -89,15 +92,17 @@ impl Thread {
 
     fn deadline(&self, own: Option<Instant>, has_work: bool) -> Option<Instant> {
         let at_once = (has_work || !self.received.is_empty()).then_some(Instant::default());
-        let next = [at_once, own, self.mail.front().map(|first| first.0)].into_iter().flatten().min();
+        let next = [at_once, own, self.messages.front().map(|first| first.0)].into_iter().flatten().min();
         next.map(|next| next.max(self.busy_until))
     }
 }
 
 impl Threads {
-    pub(crate) fn new(config: &Config, hardware: Hardware) -> Self {
+    pub(crate) fn new(paths: &SlowPath<FakeHost>, hardware: Hardware) -> Self {
+        let config = paths.config();
         let count = config.scaling.as_ref().map_or(1, |scaling| scaling.cores.get());
-        let thread = |index| Thread { core: (index != 0).then(|| Core::new(config)), ..Thread::default() };
+        let thread =
+            |index| Thread { core: (index != 0).then(|| paths.core().secondary()), ..Thread::default() };
         let queue =
             |group: usize| if hardware.queues == Queues::Fixed { group % usize::from(count) } else { 0 };
         Self {
@@ -120,38 +125,43 @@ impl Threads {
         self.all.iter().map(|thread| thread.received.len()).max().unwrap_or(0)
     }
 
-    fn next_turn(&self, index: usize, paths: &SlowPath<FakeHost>) -> Option<Instant> {
+    /// The threads that this one sends messages to.
+    fn peers(&self, index: usize) -> std::ops::Range<usize> {
+        if index == 0 { 1..self.all.len() } else { 0..1 }
+    }
+
+    fn next_pass(&self, index: usize, paths: &SlowPath<FakeHost>) -> Option<Instant> {
         let thread = &self.all[index];
-        match &thread.core {
-            Some(core) => thread.deadline(core.poll_deadline(), core.wants_to_transmit() || core.has_mail()),
-            None => {
-                let has_mail = paths.wants_to_steer() || (1..self.all.len()).any(|to| paths.has_mail(to));
-                thread.deadline(paths.poll_deadline(), has_mail || paths.wants_to_transmit(Medium::Wire))
-            }
-        }
+        let core = thread.core.as_ref().unwrap_or(paths.core());
+        let has_work = core.wants_to_transmit(Medium::Wire)
+            || core.wants_to_steer()
+            || self.peers(index).any(|to| core.has_messages(to));
+        thread.deadline(if index == 0 { paths.poll_deadline() } else { core.poll_deadline() }, has_work)
     }
 
     pub(crate) fn deadline(&self, paths: &SlowPath<FakeHost>) -> Option<Instant> {
         let leaving = self.all.iter().filter_map(|thread| Some(thread.sending.front()?.0));
-        (0..self.all.len()).filter_map(|index| self.next_turn(index, paths)).chain(leaving).min()
+        (0..self.all.len()).filter_map(|index| self.next_pass(index, paths)).chain(leaving).min()
     }
 
-    /// Gives a turn to each thread that is due one, and puts the frames that have left on the `wire`.
+    /// Gives a pass to each thread that is due one, and puts the frames that have left on the `wire`.
     pub(crate) fn run(&mut self, paths: &mut SlowPath<FakeHost>, now: Instant, wire: &mut VecDeque<Vec<u8>>) {
         // Clients' calls go straight to the slow path, and need its clock.
         paths.handle_time(now);
         for index in 0..self.all.len() {
             wire.extend(std::iter::from_fn(|| pop_due(&mut self.all[index].sending, now)));
-            if self.next_turn(index, paths).is_some_and(|due| due <= now) {
-                let output =
-                    if index == 0 { self.first_turn(paths, now) } else { self.turn(index, paths, now) };
-                let time = self.hardware.cost * (output.taken + output.frames.len()).try_into().unwrap();
-                match &mut self.all[index].core {
-                    _ if time.is_zero() => {}
-                    Some(core) => core.handle_work(time),
-                    None => paths.handle_work(time),
-                }
-                self.send(index, output, now + time);
+            if self.next_pass(index, paths).is_some_and(|due| due <= now) {
+                let output = match self.all[index].core.take() {
+                    None => self.pass(index, paths, now),
+                    Some(core) => {
+                        let mut driver = SecondaryCore { core, notifier: &mut paths.env.host };
+                        driver.handle_time(now);
+                        let output = self.pass(index, &mut driver, now);
+                        self.all[index].core = Some(driver.core);
+                        output
+                    }
+                };
+                self.send(index, output, now);
             }
         }
     }
@@ -164,60 +174,46 @@ impl Threads {
         }
     }
 
-    fn send(&mut self, from: usize, output: Output, done: Instant) {
-        for (to, parcel) in output.mail {
-            self.all[to].mail.push_back((done, (from, parcel)));
+    fn send(&mut self, from: usize, output: Output, began: Instant) {
+        let done = began + output.time;
+        for (to, batch) in output.messages {
+            self.all[to].messages.push_back((done, (from, batch)));
         }
         let leaves = done + self.stall();
         self.all[from].sending.extend(output.frames.into_iter().map(|frame| (leaves, frame)));
         self.all[from].busy_until = done + self.stall();
     }
 
-    fn first_turn(&mut self, paths: &mut SlowPath<FakeHost>, now: Instant) -> Output {
-        let (mut output, cores, thread) = (Output::default(), self.all.len(), &mut self.all[0]);
-        while let Some((from, mut parcel)) = pop_due(&mut thread.mail, now) {
-            paths.handle_mail(from, &mut parcel);
+    /// One pass of a thread, in the order of the service's worker loop.
+    fn pass(&mut self, index: usize, driver: &mut impl CoreDriver, now: Instant) -> Output {
+        let peers = self.peers(index);
+        let thread = &mut self.all[index];
+        let mut output = Output::default();
+        while let Some((from, mut batch)) = pop_due(&mut thread.messages, now) {
+            driver.handle_messages(from, &mut batch);
             output.taken += 1;
         }
         self.table =
-            paths.poll_steering().filter(|_| self.hardware.queues == Queues::Steered).unwrap_or(self.table);
-        let received =
-            thread.take_burst(paths.is_congested(), |burst| paths.handle_frames(burst, Medium::Wire));
-        paths.poll_transmit(
+            driver.poll_steering().filter(|_| self.hardware.queues == Queues::Steered).unwrap_or(self.table);
+        let received = thread
+            .take_burst(driver.core().is_congested(), |burst| driver.handle_frames(burst, Medium::Wire));
+        driver.poll_transmit(
             Medium::Wire,
             &mut Ring { frames: &mut output.frames, most: BURST, next: &mut self.frame },
         );
-        paths.handle_queue(received, thread.capacity, || {
+        driver.handle_queue(received, thread.capacity, || {
             thread.sending.is_empty() && output.frames.is_empty()
         });
-        for to in 1..cores {
-            let mut parcel = Parcel::default();
-            output.mail.extend(paths.poll_mail(to, &mut parcel).then_some((to, parcel)));
+        let (core, _) = driver.parts();
+        for to in peers {
+            let mut batch = MessageBatch::default();
+            output.messages.extend(core.poll_messages(to, &mut batch).then_some((to, batch)));
         }
         output.taken += received.unwrap_or(0);
-        output
-    }
-
-    fn turn(&mut self, index: usize, paths: &mut SlowPath<FakeHost>, now: Instant) -> Output {
-        let (mut output, thread, bells) = (Output::default(), &mut self.all[index], &mut paths.host);
-        let mut core = thread.core.take().unwrap();
-        core.handle_time(now, bells);
-        while let Some((_, mut parcel)) = pop_due(&mut thread.mail, now) {
-            core.handle_mail(&mut parcel, bells);
-            output.taken += 1;
+        output.time = self.hardware.cost * (output.taken + output.frames.len()).try_into().unwrap();
+        if !output.time.is_zero() {
+            core.handle_work(output.time);
         }
-        let received = thread.take_burst(core.is_congested(), |burst| core.handle_frames(burst, bells));
-        core.poll_transmit(
-            &mut Ring { frames: &mut output.frames, most: BURST, next: &mut self.frame },
-            bells,
-        );
-        core.handle_queue(received, thread.capacity, || {
-            thread.sending.is_empty() && output.frames.is_empty()
-        });
-        let mut parcel = Parcel::default();
-        output.mail.extend(core.poll_mail(&mut parcel).then_some((0, parcel)));
-        output.taken += received.unwrap_or(0);
-        thread.core = Some(core);
         output
     }
 }

@@ -91,7 +91,7 @@ impl Traffic {
                 self.serve(0, handle);
             }
             for node in 0..self.network.nodes.len() {
-                while let Some((watch, _)) = self.network.nodes[node].paths.host.marks.pop() {
+                while let Some((watch, _)) = self.network.nodes[node].paths.env.host.marks.pop() {
                     self.serve(node, watch.handle);
                 }
             }

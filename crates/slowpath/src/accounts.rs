@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use crate::{Host, SlowPath};
+use crate::policy::Policy;
 
 /// A user may hold this many times what is still free, which is three quarters of what the others
 /// leave. So nobody has to know how many users there will be, and there is always some left.
@@ -129,34 +129,53 @@ impl Charge {
     /// Raises the amount, whatever the limits say.
     pub(crate) fn add(&mut self, amount: u64) {
         self.amount += amount;
-        self.counts().into_iter().for_each(|count| _ = count.fetch_add(amount, Relaxed));
+        for count in self.counts() {
+            count.fetch_add(amount, Relaxed);
+        }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.counts().into_iter().for_each(|count| _ = count.fetch_sub(self.amount, Relaxed));
+        for count in self.counts() {
+            count.fetch_sub(self.amount, Relaxed);
+        }
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Accounts {
+/// Every user's account, and the policy that limits them.
+pub struct Accounts {
+    policy: Policy,
+    capacity: Capacity,
+    /// The user that the service runs as.
+    owner: u32,
     by_user: HashMap<u32, Weak<Account>>,
     held_by_all: Arc<Tally>,
     refusals: Tally,
 }
 
 impl Accounts {
+    pub(crate) fn new(policy: Policy, capacity: Capacity, owner: u32) -> Self {
+        let by_user = HashMap::new();
+        Self { policy, capacity, owner, by_user, held_by_all: Arc::default(), refusals: Tally::default() }
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub(crate) fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy;
+    }
+
     /// How many users hold anything.
     pub(crate) fn len(&self) -> usize {
         self.by_user.values().filter(|account| account.strong_count() != 0).count()
     }
-}
 
-impl<H: Host> SlowPath<H> {
     /// A user's account.
     pub fn account(&mut self, user: u32) -> Arc<Account> {
-        let Accounts { by_user, held_by_all, .. } = &mut self.accounts;
+        let Self { by_user, held_by_all, .. } = self;
         by_user.get(&user).and_then(Weak::upgrade).unwrap_or_else(|| {
             let account =
                 Arc::new(Account { user, held: Tally::default(), held_by_all: held_by_all.clone() });
@@ -168,24 +187,29 @@ impl<H: Host> SlowPath<H> {
 
     /// Whether this user could stop the service anyway, and so is held to no share of it.
     pub fn trusts(&self, user: u32) -> bool {
-        user == 0 || user == self.config.owner
+        user == 0 || user == self.owner
     }
 
-    /// Whether the user may have this much more. A no is counted.
+    /// Whether one user may know of another's connections.
+    pub fn may_see(&self, viewer: u32, owner: u32) -> bool {
+        viewer == owner || self.trusts(viewer)
+    }
+
+    /// Whether the user may have this much more. A refusal is counted.
     pub fn affords(&self, account: &Account, resource: Resource, amount: u64) -> bool {
-        let (index, limits) = (resource as usize, || self.config.policy.limits_of(account.user));
+        let index = resource as usize;
+        let limits = || self.policy.limits_of(account.user);
         let limit = match resource {
             Resource::Connections => limits().connections,
             Resource::Memory => limits().memory,
             _ => None,
         };
         let held = account.held(resource) + amount;
-        let free =
-            self.config.capacity.0[index].checked_sub(account.held_by_all[index].load(Relaxed) + amount);
+        let free = self.capacity.0[index].checked_sub(account.held_by_all[index].load(Relaxed) + amount);
         let affords = limit.is_none_or(|limit| held <= limit)
             && free.is_some_and(|free| held <= free.saturating_mul(SHARE) || self.trusts(account.user));
         if !affords {
-            self.accounts.refusals[index].fetch_add(1, Relaxed);
+            self.refusals[index].fetch_add(1, Relaxed);
         }
         affords
     }
@@ -203,7 +227,7 @@ impl<H: Host> SlowPath<H> {
 
     /// How often each resource has been refused, by name.
     pub fn refusals(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let count = |resource| self.accounts.refusals[resource as usize].load(Relaxed);
+        let count = |resource| self.refusals[resource as usize].load(Relaxed);
         Resource::NAMED.into_iter().map(move |(resource, name)| (name, count(resource)))
     }
 }

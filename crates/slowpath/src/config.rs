@@ -1,12 +1,21 @@
-//! A service's settings, which but for the policy stay the same for its life.
+//! A service's settings, which stay the same for its life.
 
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
+use std::num::NonZeroU8;
 use std::time::Duration;
 
+use siphasher::sip::SipHasher13;
+use tasio_dataplane::{Core, Settings};
 use tasio_queues::Congestion;
 use tasio_wire::Mac;
 
-use crate::{Capacity, OwnedAddress, Policy, Scaling};
+use crate::accounts::Capacity;
+use crate::host::OwnedAddress;
+use crate::policy::Policy;
+
+/// The MTU between two clients of one service.
+pub const LOOPBACK_MTU: u16 = 16_384;
 
 /// The slow path's settings.
 #[derive(Clone, Debug)]
@@ -25,7 +34,7 @@ pub struct Config {
     pub congestion: Congestion,
     /// How often a rate is set anew. Without it, every two of the flow's round trips.
     pub control_interval: Option<Duration>,
-    /// Which connections are allowed, and how much each user may have.
+    /// The rules and limits at the start. The accounts have those that are in force.
     pub policy: Policy,
     /// How much there is for all users together.
     pub capacity: Capacity,
@@ -56,5 +65,46 @@ impl Default for Config {
             owner: 0,
             secret: [0; 16],
         }
+    }
+}
+
+impl Config {
+    pub(crate) fn first_core(&self) -> Core {
+        let Self { mac, congestion, control_interval, .. } = *self;
+        let settings =
+            Settings { mac, timestamp_offset: self.keyed_hash("timestamps"), congestion, control_interval };
+        Core::first(settings, self.scaling.as_ref().map(|scaling| scaling.cores))
+    }
+
+    /// A hash that nobody can predict without the secret.
+    pub(crate) fn keyed_hash(&self, value: impl Hash) -> u32 {
+        let mut hasher = SipHasher13::new_with_key(&self.secret);
+        value.hash(&mut hasher);
+        u32::try_from(hasher.finish() >> 32).unwrap_or_default()
+    }
+}
+
+/// How a service uses several cores.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scaling {
+    /// How many there are.
+    pub cores: NonZeroU8,
+    /// One is added when less than this much of a core is idle.
+    pub add_below: f64,
+    /// One is removed when more than this many are.
+    pub remove_above: f64,
+    /// One is also added when work keeps waiting this long.
+    pub delay: Duration,
+    /// The speeds that the cores can be set to, from the slowest up, in any unit. It may be empty.
+    pub speeds: Vec<u32>,
+    /// For tests: groups move at random and without pause while there is any traffic.
+    pub shuffle: bool,
+}
+
+impl Scaling {
+    /// The thresholds of the TAS paper.
+    pub fn new(cores: NonZeroU8) -> Self {
+        let delay = Duration::from_micros(300);
+        Self { cores, add_below: 0.2, remove_above: 1.25, delay, speeds: Vec::new(), shuffle: false }
     }
 }

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Host, SlowPath};
-
 /// Totals since the start.
 #[derive(Clone, Debug, Default)]
 pub struct Counters {
@@ -52,30 +50,4 @@ pub struct Inventory {
     pub neighbours: usize,
     /// Timers.
     pub timers: usize,
-}
-
-impl<H: Host> SlowPath<H> {
-    /// What has been done.
-    pub fn counters(&self) -> &Counters {
-        &self.counters
-    }
-
-    /// What is held.
-    pub fn inventory(&self) -> Inventory {
-        Inventory {
-            clients: self.clients.len(),
-            accounts: self.accounts.len(),
-            listeners: self.listeners.len(),
-            sockets: self.sockets.len(),
-            control_blocks: self.tcbs.len(),
-            flows: self.flows(),
-            arenas: self.arenas.len(),
-            neighbours: self.neighbours.len(),
-            timers: self.timers.len() + self.core.flows.timers(),
-        }
-    }
-
-    pub(crate) fn drop_frame(&mut self, reason: &'static str) {
-        *self.counters.dropped.entry(reason).or_default() += 1;
-    }
 }

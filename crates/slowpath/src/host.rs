@@ -3,11 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use tasio_dataplane::Notifier;
 use tasio_fastpath::Instant;
-use tasio_queues::{AcceptQueue, Arena, ArenaId, Change, ClientId, Shared, WaiterId, Watch};
+use tasio_queues::{AcceptQueue, Arena, ArenaId, ClientId, Shared, WaiterId};
 use tasio_wire::{FourTuple, Ip, Mac};
-
-use crate::{ListenRequest, ListenerId};
 
 /// An address that belongs to the service and not to the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,25 +61,43 @@ impl Steering {
     }
 }
 
+/// Names a listener. A service never uses one twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ListenerId(pub(crate) u64);
+
+/// What the kernel says about a listening socket that a client has shown.
+#[derive(Clone, Copy, Debug)]
+pub struct ListenRequest {
+    /// The socket's cookie.
+    pub cookie: u64,
+    /// What it is bound to.
+    pub address: SocketAddr,
+    /// `IPV6_V6ONLY`.
+    pub ipv6_only: bool,
+    /// Its backlog.
+    pub backlog: u32,
+}
+
+impl ListenRequest {
+    /// A socket keeps its cookie when it is shut down, and may then listen for something else.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        (self.cookie, self.address, self.ipv6_only) == (other.cookie, other.address, other.ipv6_only)
+    }
+}
+
 /// What has become of a listening kernel socket since a client showed it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum ListenerStatus {
     /// It listens as it did.
     Listening,
     /// It has been bound to one interface, which leaves its port free on the others.
-    Confined,
+    BoundToDevice,
     /// It has been closed or shut down, or listens for something else.
     Gone,
 }
 
-/// The clients' ready sets and doorbells, which every core needs.
-pub trait Bells {
-    /// Marks a waiter's ready set and sees that it is woken, if it is `owner`'s. Says whether it was asleep.
-    fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Option<bool>;
-}
-
 /// The machine: its kernel's network state, its memory, and its clients.
-pub trait Host: Bells {
+pub trait Host: Notifier {
     /// Whether the kernel has this address.
     fn is_local(&self, ip: Ip) -> bool;
 
@@ -102,7 +119,7 @@ pub trait Host: Bells {
     /// Gives a reserved port back.
     fn release_port(&mut self, port: u16);
 
-    /// Starts taking some traffic from the kernel, and says whether that worked.
+    /// Starts taking some traffic from the kernel. Returns false if that failed.
     fn steer(&mut self, steering: Steering) -> bool;
 
     /// Leaves that traffic to the kernel again.
@@ -123,11 +140,11 @@ pub trait Host: Bells {
     /// Whether any process still has, or is being sent, the exported kernel socket with this cookie.
     fn is_open(&mut self, cookie: u64) -> bool;
 
-    /// Whether [`Self::standing`] can ever tell.
+    /// Whether [`Self::status`] can ever tell.
     fn sees_listeners(&self) -> bool;
 
     /// What has become of a kernel listener since it was `shown`, if the kernel can tell just now.
-    fn standing(&mut self, listener: &ListenRequest, shown: Instant, now: Instant) -> Option<Standing>;
+    fn status(&mut self, listener: &ListenRequest, shown: Instant, now: Instant) -> Option<ListenerStatus>;
 
     /// The client that a waiter belongs to.
     fn owner(&self, waiter: WaiterId) -> Option<ClientId>;

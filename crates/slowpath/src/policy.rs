@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use tasio_wire::Ip;
+use tasio_wire::{FourTuple, Ip};
 
 /// The rules and the limits. The default allows everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -66,6 +66,11 @@ impl Policy {
                 && is_met(&rule.users, |&named| named == user)
         };
         self.rules.iter().find(matches).is_none_or(|rule| rule.allows)
+    }
+
+    /// Whether a peer may make this connection to a listener of `user`.
+    pub(crate) fn lets_in(&self, tuple: &FourTuple, user: u32) -> bool {
+        self.allows(Direction::In, tuple.remote.ip, tuple.local.port, user)
     }
 
     pub(crate) fn limits_of(&self, user: u32) -> &Limits {

@@ -40,7 +40,7 @@ pub fn memory(bytes: &[u8]) {
     }
     honest.converse(&mut rig);
     honest.assert_undisturbed(&mut rig);
-    rig.node.paths.host.open_cookies.clear();
+    rig.node.paths.env.host.open_cookies.clear();
     rig.finish(vandal.clients().chain([ALICE, BOB]));
 }
 
@@ -90,7 +90,7 @@ impl Honest {
     }
 
     fn assert_undisturbed(&self, rig: &mut Rig) {
-        let host = &mut rig.node.paths.host;
+        let host = &mut rig.node.paths.env.host;
         assert!(!host.evicted.contains(&ALICE), "the honest user was evicted");
         // She watches nothing, so any such watch is forged.
         assert!(

@@ -110,7 +110,7 @@ impl Vandal {
         let address = (Ipv6Addr::UNSPECIFIED, VANDAL_PORT).into();
         let request = ListenRequest { cookie: COOKIE, address, ipv6_only: false, backlog: 3 };
         let Ok(id) = rig.node.paths.listen(client, LISTENER, request) else { return };
-        let memory = &rig.node.paths.host.accept_queues[&id];
+        let memory = &rig.node.paths.env.host.accept_queues[&id];
         let accept_queue =
             Shared::<AcceptQueue>::open(memory.as_fd()).expect("an accept queue can be mapped");
         accept_queue.set_unattended(false);
@@ -147,7 +147,7 @@ impl Vandal {
             57..61 => self.any_request(input, rig, client),
             61 if self.born < MAX_PROCESSES => self.spawn(rig),
             61 | 62 => self.processes.rotate_left(1),
-            _ => rig.node.paths.host.evicted.push(client),
+            _ => rig.node.paths.env.host.evicted.push(client),
         }
     }
 
@@ -180,12 +180,12 @@ impl Vandal {
                     None => Ok::<_, Corrupt>(()),
                 })
             });
-            paths.host.evicted.extend(served.err().map(|_| *id));
+            paths.env.host.evicted.extend(served.err().map(|_| *id));
         }
     }
 
     pub(super) fn be_evicted(&mut self, rig: &mut Rig) {
-        while let Some(id) = rig.node.paths.host.evicted.pop() {
+        while let Some(id) = rig.node.paths.env.host.evicted.pop() {
             trace!("process {id} ends");
             self.processes.retain(|process| process.id != id);
             rig.node.paths.remove_client(id);
@@ -232,7 +232,7 @@ impl Vandal {
 
     fn map(&mut self, rig: &Rig, socket: Socket, place: Place) -> bool {
         assert_ne!(place.arena, HONEST_ARENA, "the vandal was given the honest user's memory");
-        let host = &rig.node.paths.host;
+        let host = &rig.node.paths.env.host;
         let parts = arena_parts(&host.arenas[&place.arena], place.slot);
         self.sockets.push((socket, Grant::new(&host.arena_files[&place.arena], parts)));
         true
@@ -328,11 +328,11 @@ impl Vandal {
         match request {
             0 | 1 => drop(paths.info(client, handle)),
             2 | 3 => {
-                paths.host.open_cookies.insert(cookie);
+                paths.env.host.open_cookies.insert(cookie);
                 let _ = paths.export(client, handle, Some(cookie));
             }
             4 => drop(paths.adopt(client, handle, cookie)),
-            5 => paths.host.open_cookies.clear(),
+            5 => paths.env.host.open_cookies.clear(),
             6 => drop(paths.unlisten(client, handle)),
             _ => self.listen(rig, client),
         }

@@ -1,10 +1,10 @@
 //! Gives clients copies of the frames that they may see.
 //!
 //! Each fast-path thread has a `tap`, which copies what any filter passes. The first thread, which knows
-//! whose connection each frame is, hands them to each capture's `outlet`. Nothing on the way waits: a
+//! whose connection each frame is, hands them to each capture's `sender`. Nothing on the way waits: a
 //! frame for which there is no room is missed, and counted.
 
-mod outlet;
+mod sender;
 mod tap;
 
 use std::collections::HashSet;
@@ -18,9 +18,9 @@ use tasio_queues::capture::{Filter, FrameDirection};
 use tasio_slowpath::{Account, Resource, SlowPath};
 use tasio_wire::FourTuple;
 
-use self::outlet::Outlet;
+use self::sender::RecordSender;
 pub(crate) use self::tap::Tap;
-use self::tap::{Board, Copied, passes};
+use self::tap::{Copied, TapShared, passes};
 use crate::machine::Machine;
 
 /// How many captures one user may have, and all those together who are not trusted.
@@ -37,7 +37,7 @@ const MAX_SLEEP: Duration = Duration::from_millis(2);
 const BATCH: usize = 1024;
 
 /// How long a service that stops waits for its captures' last records to go.
-const FAREWELL: Duration = Duration::from_millis(200);
+const EXIT_WAIT: Duration = Duration::from_millis(200);
 
 struct Capture {
     client: ClientId,
@@ -45,12 +45,12 @@ struct Capture {
     filter: Filter,
     /// A connection's last frames come when it has been forgotten, and is nobody's.
     known: HashSet<FourTuple>,
-    outlet: Outlet,
+    sender: RecordSender,
 }
 
 impl Capture {
     fn may_see(&mut self, copy: &Copied, paths: &SlowPath<Machine>) -> bool {
-        if paths.trusts(self.user) {
+        if paths.env.accounts.trusts(self.user) {
             return true;
         }
         let Some(names) = copy.names else { return false };
@@ -78,15 +78,15 @@ impl Capture {
 
 #[derive(Default)]
 pub(crate) struct Captures {
-    board: Arc<Board>,
+    taps: Arc<TapShared>,
     running: Vec<Capture>,
-    /// The outlets' threads, which can outlast their captures, by user.
-    threads: Vec<(u32, Weak<outlet::Shared>)>,
+    /// The senders' threads, which can outlast their captures, by user.
+    threads: Vec<(u32, Weak<sender::Shared>)>,
 }
 
 impl Captures {
     pub(crate) fn tap(&self) -> Tap {
-        Tap::new(self.board.clone())
+        Tap::new(self.taps.clone())
     }
 
     pub(crate) fn has(&self, client: ClientId) -> bool {
@@ -104,14 +104,16 @@ impl Captures {
         self.threads.retain(|(_, thread)| thread.strong_count() != 0);
         let (user, users) = (account.user, self.threads.iter().map(|&(user, _)| user));
         let has_room = users.clone().filter(|&other| other == user).count() < MAX_FOR_ONE
-            && (paths.trusts(user) || users.filter(|&other| !paths.trusts(other)).count() < MAX_UNTRUSTED);
-        let memory = paths.charge(account, Resource::Memory, outlet::MAX_WAITING as u64);
-        let charges = [memory.filter(|_| has_room)?, paths.charge(account, Resource::Descriptors, 1)?];
-        let (outlet, stream) = Outlet::open(charges).ok()?;
+            && (paths.env.accounts.trusts(user)
+                || users.filter(|&other| !paths.env.accounts.trusts(other)).count() < MAX_UNTRUSTED);
+        let memory = paths.env.accounts.charge(account, Resource::Memory, sender::MAX_WAITING as u64);
+        let charges =
+            [memory.filter(|_| has_room)?, paths.env.accounts.charge(account, Resource::Descriptors, 1)?];
+        let (sender, stream) = RecordSender::open(charges).ok()?;
         // Other threads go on copying for a moment after the last capture has ended.
-        while self.running.is_empty() && self.board.copies.pop().is_some() {}
-        self.threads.push((user, outlet.life()));
-        self.running.push(Capture { client, user, filter, known: HashSet::new(), outlet });
+        while self.running.is_empty() && self.taps.copies.pop().is_some() {}
+        self.threads.push((user, sender.life()));
+        self.running.push(Capture { client, user, filter, known: HashSet::new(), sender });
         self.post_filters();
         Some(stream)
     }
@@ -125,28 +127,28 @@ impl Captures {
     }
 
     fn post_filters(&self) {
-        self.board.post(self.running.iter().map(|capture| capture.filter).collect());
+        self.taps.post(self.running.iter().map(|capture| capture.filter).collect());
     }
 
-    pub(crate) fn longest_sleep(&self) -> Option<Duration> {
-        let wait = if self.board.copies.is_empty() { MAX_SLEEP } else { Duration::ZERO };
+    pub(crate) fn max_sleep(&self) -> Option<Duration> {
+        let wait = if self.taps.copies.is_empty() { MAX_SLEEP } else { Duration::ZERO };
         self.running.first().map(|_| wait)
     }
 
     /// Hands on all the copies that wait now.
     pub(crate) fn deliver_all(&mut self, paths: &SlowPath<Machine>) {
-        (0..=self.board.copies.len() / BATCH).for_each(|_| self.deliver(paths));
+        (0..=self.taps.copies.len() / BATCH).for_each(|_| self.deliver(paths));
     }
 
     /// Hands on a batch of the copies that wait.
     #[cold]
     pub(crate) fn deliver(&mut self, paths: &SlowPath<Machine>) {
-        let missed = self.board.missed.swap(0, Relaxed);
-        self.running.iter_mut().for_each(|capture| capture.outlet.missed += missed);
-        for copy in std::iter::from_fn(|| self.board.copies.pop()).take(BATCH).map(Arc::new) {
+        let missed = self.taps.missed.swap(0, Relaxed);
+        self.running.iter_mut().for_each(|capture| capture.sender.missed += missed);
+        for copy in std::iter::from_fn(|| self.taps.copies.pop()).take(BATCH).map(Arc::new) {
             for capture in &mut self.running {
                 if passes(&capture.filter, copy.names) && capture.may_see(&copy, paths) {
-                    capture.outlet.send(&copy);
+                    capture.sender.send(&copy);
                 }
             }
         }
@@ -157,7 +159,7 @@ impl Drop for Captures {
     fn drop(&mut self) {
         self.running.clear();
         let began = std::time::Instant::now();
-        while self.threads.iter().any(|(_, thread)| thread.strong_count() != 0) && began.elapsed() < FAREWELL
+        while self.threads.iter().any(|(_, thread)| thread.strong_count() != 0) && began.elapsed() < EXIT_WAIT
         {
             std::thread::sleep(Duration::from_millis(1));
         }

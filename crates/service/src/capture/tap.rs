@@ -23,7 +23,7 @@ pub(super) struct Copied {
 
 /// What all the taps share.
 #[derive(Default)]
-pub(super) struct Board {
+pub(super) struct TapShared {
     /// A tap only ever tries this lock.
     filters: Mutex<Vec<Filter>>,
     version: AtomicU32,
@@ -31,7 +31,7 @@ pub(super) struct Board {
     pub(super) missed: AtomicU64,
 }
 
-impl Board {
+impl TapShared {
     pub(super) fn post(&self, filters: Vec<Filter>) {
         *self.filters.lock().unwrap_or_else(PoisonError::into_inner) = filters;
         self.version.fetch_add(1, Release);
@@ -46,7 +46,7 @@ pub(super) fn passes(filter: &Filter, names: Option<FourTuple>) -> bool {
 
 /// One thread's.
 pub(crate) struct Tap {
-    board: Arc<Board>,
+    taps: Arc<TapShared>,
     version: u32,
     filters: Vec<Filter>,
     /// An outgoing frame is made here, since a device's buffer cannot be read back.
@@ -54,16 +54,16 @@ pub(crate) struct Tap {
 }
 
 impl Tap {
-    pub(super) fn new(board: Arc<Board>) -> Self {
-        Self { board, version: 0, filters: Vec::new(), outgoing: Vec::new() }
+    pub(super) fn new(taps: Arc<TapShared>) -> Self {
+        Self { taps, version: 0, filters: Vec::new(), outgoing: Vec::new() }
     }
 
     /// Learns of the captures that have started or ended.
     #[inline]
     pub(crate) fn refresh(&mut self) {
-        let version = self.board.version.load(Acquire);
+        let version = self.taps.version.load(Acquire);
         if version != self.version
-            && let Ok(filters) = self.board.filters.try_lock()
+            && let Ok(filters) = self.taps.filters.try_lock()
         {
             (self.version, self.filters) = (version, filters.clone());
         }
@@ -87,10 +87,10 @@ impl Tap {
         if !self.filters.iter().any(|filter| passes(filter, names)) {
             return;
         }
-        if self.board.copies.len() < MAX_WAITING {
-            self.board.copies.push(Copied { time: SystemTime::now(), direction, names, frame: frame.into() });
+        if self.taps.copies.len() < MAX_WAITING {
+            self.taps.copies.push(Copied { time: SystemTime::now(), direction, names, frame: frame.into() });
         } else {
-            self.board.missed.fetch_add(1, Relaxed);
+            self.taps.missed.fetch_add(1, Relaxed);
         }
     }
 

@@ -12,7 +12,7 @@ use netlink_packet_route::route::{
 };
 use tasio_wire::{Ip, Mac};
 
-use super::{Address, Link, Route};
+use super::{Address, LinkState, Route};
 
 const LINK_HEADER_LEN: usize = 16;
 
@@ -49,12 +49,12 @@ pub(super) fn address(payload: &[u8]) -> Option<Address> {
 }
 
 /// Reads only two attributes: a link has hundreds, and one that a new kernel lengthens must not hide it.
-pub(super) fn link(payload: &[u8]) -> Option<(u32, Link)> {
+pub(super) fn link(payload: &[u8]) -> Option<(u32, LinkState)> {
     // A bridge announces its ports with the same message types, in a family of its own.
     let header =
         LinkHeader::parse(payload).ok().filter(|header| header.interface_family == AddressFamily::Unspec)?;
     let mut link =
-        Link { mac: None, mtu: 0, is_up: header.flags.contains(LinkFlags::Up | LinkFlags::Running) };
+        LinkState { mac: None, mtu: 0, is_up: header.flags.contains(LinkFlags::Up | LinkFlags::Running) };
     for attribute in NlasIterator::new(payload.get(LINK_HEADER_LEN..)?).map_while(Result::ok) {
         match attribute.kind() {
             libc::IFLA_ADDRESS => link.mac = mac(attribute.value()),

@@ -14,7 +14,7 @@ use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage, 
 use rustix::io::Errno;
 use rustix::net::netlink::SOCK_DIAG;
 use tasio_fastpath::Instant;
-use tasio_slowpath::{ListenRequest, Standing};
+use tasio_slowpath::{ListenRequest, ListenerStatus};
 
 use super::socket::Requests;
 
@@ -49,13 +49,13 @@ impl Found {
         (header.state == TCP_LISTEN).then_some((high << 32 | low, found))
     }
 
-    fn standing(&self, shown: &ListenRequest) -> Standing {
+    fn status(&self, shown: &ListenRequest) -> ListenerStatus {
         if (self.address, self.ipv6_only) != (shown.address, shown.ipv6_only) {
-            Standing::Gone
+            ListenerStatus::Gone
         } else if self.interface != 0 {
-            Standing::Confined
+            ListenerStatus::BoundToDevice
         } else {
-            Standing::Listening
+            ListenerStatus::Listening
         }
     }
 }
@@ -92,23 +92,23 @@ impl KernelListeners {
         Ok(listeners)
     }
 
-    /// See [`Host::standing`](tasio_slowpath::Host::standing).
-    pub(crate) fn standing(
+    /// See [`Host::status`](tasio_slowpath::Host::status).
+    pub(crate) fn status(
         &mut self,
         listener: &ListenRequest,
         shown: Instant,
         now: Instant,
-    ) -> Option<Standing> {
+    ) -> Option<ListenerStatus> {
         let answers = self.requests.ask(request(listener.address), 0, Found::decode).unwrap_or_default();
         if let Some((_, found)) = answers.iter().find(|(cookie, _)| *cookie == listener.cookie) {
-            return Some(found.standing(listener));
+            return Some(found.status(listener));
         }
         // That lookup is cheap, but finds only one socket of an `SO_REUSEPORT` group.
         if now >= self.kept_until {
             self.make_list(now).ok()?;
         }
         let found = self.list.get(&listener.cookie);
-        (shown < self.listed).then(|| found.map_or(Standing::Gone, |found| found.standing(listener)))
+        (shown < self.listed).then(|| found.map_or(ListenerStatus::Gone, |found| found.status(listener)))
     }
 
     fn make_list(&mut self, now: Instant) -> Result<(), Errno> {
@@ -139,7 +139,7 @@ mod tests {
     use crate::kernel_socket::KernelSocket;
 
     /// Runs a test in a network of its own, or else says that it was skipped.
-    fn in_private(test: impl FnOnce(&mut dyn FnMut(&ListenRequest) -> Standing) + Send) {
+    fn in_private(test: impl FnOnce(&mut dyn FnMut(&ListenRequest) -> ListenerStatus) + Send) {
         let Some(namespace) = Namespace::new().unwrap() else {
             assert!(std::env::var_os("CI").is_none(), "this test needs root");
             return io::Write::write_all(&mut io::stderr(), b"skipped: this test needs root\n").unwrap();
@@ -149,7 +149,7 @@ mod tests {
             let (mut kernel, mut now) = (KernelListeners::open().unwrap(), Instant::default());
             test(&mut |listener| {
                 now = now + Duration::from_secs(600);
-                kernel.standing(listener, Instant::default(), now).unwrap()
+                kernel.status(listener, Instant::default(), now).unwrap()
             });
         };
         std::thread::scope(|scope| scope.spawn(run).join().unwrap());
@@ -171,28 +171,28 @@ mod tests {
     fn each_listener_of_a_group_stands_until_it_is_shut_down_whatever_its_address() {
         let v4 = ["0.0.0.0:80", "127.0.0.1:80", "192.0.2.1:80", "[::ffff:127.0.0.1]:80", "[::]:80"];
         let v6 = ["[::]:80", "[::1]:80", "[2001:db8::1]:80"];
-        in_private(|standing| {
+        in_private(|status| {
             for (address, ipv6_only) in v4.map(|it| (it, false)).into_iter().chain(v6.map(|it| (it, true))) {
                 let group = [(); 4].map(|()| listen(address, ipv6_only));
                 for (ended, (socket, _)) in group.iter().enumerate() {
-                    let mut expected = [Standing::Listening; 4];
-                    expected[..ended].fill(Standing::Gone);
-                    assert_eq!(group.each_ref().map(|(_, shown)| standing(shown)), expected, "{address}");
+                    let mut expected = [ListenerStatus::Listening; 4];
+                    expected[..ended].fill(ListenerStatus::Gone);
+                    assert_eq!(group.each_ref().map(|(_, shown)| status(shown)), expected, "{address}");
                     net::shutdown(socket, Shutdown::Read).unwrap();
                 }
-                assert_eq!(standing(&group[3].1), Standing::Gone);
+                assert_eq!(status(&group[3].1), ListenerStatus::Gone);
             }
         });
     }
 
     #[test]
     fn a_listener_stands_in_flight_but_not_once_it_has_moved() {
-        in_private(|standing| {
+        in_private(|status| {
             let ((socket, shown), (here, there)) =
                 (listen("0.0.0.0:0", false), UnixDatagram::pair().unwrap());
             control::send(here.as_fd(), &Request::Sync, &[socket.as_fd()]).unwrap();
             drop(socket);
-            assert_eq!(standing(&shown), Standing::Listening);
+            assert_eq!(status(&shown), ListenerStatus::Listening);
 
             let (_, [Some(socket), ..]) = control::receive::<Request>(there.as_fd()).unwrap() else {
                 panic!("the socket was lost")
@@ -200,12 +200,12 @@ mod tests {
             let (fd, name) = (socket.as_raw_fd(), c"lo".as_ptr().cast());
             // SAFETY: the value is a name, with its length.
             assert_eq!(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name, 3) }, 0);
-            assert_eq!(standing(&shown), Standing::Confined);
+            assert_eq!(status(&shown), ListenerStatus::BoundToDevice);
 
             net::shutdown(&socket, Shutdown::Read).unwrap();
             net::bind(&socket, &SocketAddr::from(([127, 0, 0, 2], shown.address.port()))).unwrap();
             net::listen(&socket, 1).unwrap();
-            assert_eq!(standing(&shown), Standing::Gone);
+            assert_eq!(status(&shown), ListenerStatus::Gone);
         });
     }
 
@@ -215,8 +215,11 @@ mod tests {
             let (mut kernel, then) = (KernelListeners::open().unwrap(), Instant::default() + LIST_KEPT);
             kernel.make_list(then).unwrap();
             let group = [(); 2].map(|()| listen("0.0.0.0:80", false));
-            let standings = group.each_ref().map(|(_, shown)| kernel.standing(shown, then, then));
-            assert!(standings.contains(&None) && standings.contains(&Some(Standing::Listening)));
+            let listener_statuses = group.each_ref().map(|(_, shown)| kernel.status(shown, then, then));
+            assert!(
+                listener_statuses.contains(&None)
+                    && listener_statuses.contains(&Some(ListenerStatus::Listening))
+            );
         });
     }
 }

@@ -119,7 +119,7 @@ fn a_rule_or_a_lost_link_ends_a_cached_route() {
         assert_eq!(netlink.route_from(second, other), None);
         assert!(netlink.route(other).is_some());
 
-        let down = Link { is_up: false, ..netlink.link(NEAR).unwrap() };
+        let down = LinkState { is_up: false, ..netlink.link(NEAR).unwrap() };
         shell("ip link set near down");
         expect(netlink, Change::Link { interface: NEAR, link: Some(down) });
         assert_eq!(netlink.route(other), None);

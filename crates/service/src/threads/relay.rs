@@ -7,27 +7,31 @@ use tasio_fastpath::{BURST, FrameQueue, FrameSink};
 use tasio_nic::{Device, DeviceCounters};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
-use super::lane::{Alarm, Lane};
+use crate::channel::{Channel, ThreadWaker};
 
 /// A worker's end.
 pub(super) struct Relay {
-    lane: Arc<Lane<FrameQueue>>,
+    channel: Arc<Channel<FrameQueue>>,
     filling: Option<FrameQueue>,
     mac: Mac,
     mtu: usize,
 }
 
 /// The first thread's end.
-pub(super) struct Outlet {
-    lane: Arc<Lane<FrameQueue>>,
+pub(super) struct RelayReceiver {
+    channel: Arc<Channel<FrameQueue>>,
     /// The frames for which the device had no room, after so many that have gone.
     stuck: Option<(FrameQueue, usize)>,
 }
 
-pub(super) fn pair(device: &dyn Device, worker: &Arc<Alarm>, first: &Arc<Alarm>) -> (Relay, Outlet) {
+pub(super) fn pair(
+    device: &dyn Device,
+    worker: &Arc<ThreadWaker>,
+    first: &Arc<ThreadWaker>,
+) -> (Relay, RelayReceiver) {
     let (mac, mtu) = (device.mac(), device.mtu());
-    let lane = Arc::new(Lane::new(worker, first, || FrameQueue::new(BURST, ETHERNET_HEADER_LEN + mtu)));
-    (Relay { lane: lane.clone(), filling: None, mac, mtu }, Outlet { lane, stuck: None })
+    let channel = Arc::new(Channel::new(worker, first, || FrameQueue::new(BURST, ETHERNET_HEADER_LEN + mtu)));
+    (Relay { channel: channel.clone(), filling: None, mac, mtu }, RelayReceiver { channel, stuck: None })
 }
 
 impl Device for Relay {
@@ -46,23 +50,24 @@ impl Device for Relay {
     fn next_frame(&mut self) -> Option<&mut [u8]> {
         if self.filling.as_mut().is_none_or(|frames| frames.next_frame().is_none()) {
             self.flush();
-            self.filling = self.lane.has_room().then(|| self.lane.take_empty()).flatten();
+            self.filling = self.channel.has_room().then(|| self.channel.take_empty()).flatten();
         }
         self.filling.as_mut()?.next_frame()
     }
 
     fn commit(&mut self, len: usize) {
-        self.filling.iter_mut().for_each(|frames| frames.commit(len));
+        if let Some(frames) = &mut self.filling {
+            frames.commit(len);
+        }
     }
 
     fn flush(&mut self) {
-        self.filling
-            .take_if(|frames| !frames.is_empty())
-            .into_iter()
-            .for_each(|frames| self.lane.send(frames));
+        if let Some(frames) = self.filling.take_if(|frames| !frames.is_empty()) {
+            self.channel.send(frames);
+        }
     }
 
-    /// The worker's alarm rings when there is room again.
+    /// The worker is woken when there is room again.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
     }
@@ -78,7 +83,7 @@ impl Device for Relay {
 
     /// All threads' frames leave by one queue, so those that are in it cannot be overtaken.
     fn has_drained(&mut self) -> bool {
-        self.lane.in_use() == usize::from(self.filling.is_some())
+        self.channel.in_use() == usize::from(self.filling.is_some())
     }
 
     fn counters(&self) -> DeviceCounters {
@@ -86,20 +91,21 @@ impl Device for Relay {
     }
 }
 
-impl Outlet {
+impl RelayReceiver {
     /// Whether there are frames that the device has yet to be offered.
     pub(super) fn has_work(&self) -> bool {
-        self.stuck.is_none() && !self.lane.is_empty()
+        self.stuck.is_none() && !self.channel.is_empty()
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.stuck.is_none() && self.lane.is_empty()
+        self.stuck.is_none() && self.channel.is_empty()
     }
 
-    /// Sends up to a burst, and says whether any went. With no device they are dropped.
+    /// Sends up to a burst, and returns true if any went. With no device they are dropped.
     #[inline]
     pub(super) fn forward(&mut self, mut device: Option<&mut (dyn Device + 'static)>) -> bool {
-        let Some((mut frames, gone)) = self.stuck.take().or_else(|| Some((self.lane.receive()?, 0))) else {
+        let Some((mut frames, gone)) = self.stuck.take().or_else(|| Some((self.channel.receive()?, 0)))
+        else {
             return false;
         };
         let mut send = |frame: &[u8]| {
@@ -112,7 +118,7 @@ impl Outlet {
             Some(sent) => self.stuck = Some((frames, gone + sent)),
             None => {
                 frames.clear();
-                self.lane.give_back(frames);
+                self.channel.give_back(frames);
             }
         }
         refused != Some(0)

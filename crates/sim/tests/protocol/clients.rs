@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use rustix::io::Errno;
 use tasio_queues::control::Refusal;
 use tasio_queues::{ArenaId, Change, ClientId, Command, Handle, SLOTS, State, WaiterId};
-use tasio_slowpath::{ListenRequest, Standing};
+use tasio_slowpath::{ListenRequest, ListenerStatus};
 use tasio_wire::Flags;
 
 use crate::harness::*;
@@ -94,7 +94,7 @@ fn data_written_before_the_news_of_an_accept_is_sent() {
 #[test]
 fn an_exported_socket_lives_while_the_kernel_has_it_and_can_be_adopted() {
     let (mut net, socket) = Script::accepted(syn());
-    net.paths.host.open_cookies.insert(7);
+    net.paths.env.host.open_cookies.insert(7);
     net.paths.export(ALICE, socket.handle, Some(7)).unwrap();
     net.paths.remove_client(ALICE);
     net.wait(seconds(10));
@@ -106,7 +106,7 @@ fn an_exported_socket_lives_while_the_kernel_has_it_and_can_be_adopted() {
     net.send(ack(1, 6));
     net.close(&adopted);
     net.expect_nothing();
-    net.paths.host.open_cookies.clear();
+    net.paths.env.host.open_cookies.clear();
     assert!(net.expect_later(fin(6, 1)) < millis(1));
 }
 
@@ -220,7 +220,7 @@ fn a_client_that_scribbles_on_its_streams_is_evicted() {
         net.paths.handle_kick(ALICE, socket.handle, Change::all());
         net.wait(millis(2));
         assert!(net.receive().flags.contains(Flags::RST));
-        assert_eq!(net.paths.host.evicted, [ALICE]);
+        assert_eq!(net.paths.env.host.evicted, [ALICE]);
     }
 }
 
@@ -256,20 +256,20 @@ fn only_holders_are_woken_or_granted_memory() {
 
 #[test]
 fn a_listener_takes_new_connections_only_while_its_kernel_socket_has_the_port() {
-    for lapse in [Standing::Gone, Standing::Confined] {
+    for lapse in [ListenerStatus::Gone, ListenerStatus::BoundToDevice] {
         let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
-        node.paths.host.standings = Some([].into());
+        node.paths.env.host.listener_statuses = Some([].into());
         let listener = node.listen(8);
-        let mut audit = |standing: Option<Standing>| {
+        let mut audit = |status: Option<ListenerStatus>| {
             let cookie = listener.handle.0.into();
-            node.paths.host.standings = Some(standing.map(|it| (cookie, it)).into_iter().collect());
+            node.paths.env.host.listener_statuses = Some(status.map(|it| (cookie, it)).into_iter().collect());
             node.wait(millis(1001));
-            (node.connect(BOB, LOCAL).err(), node.paths.host.steered.len())
+            (node.connect(BOB, LOCAL).err(), node.paths.env.host.steered.len())
         };
         assert_eq!(audit(None), (None, 1));
         assert_eq!(audit(Some(lapse)), (Some(Refusal::NoListener), 0));
         assert_eq!(audit(None), (Some(Refusal::NoListener), 0));
-        assert_eq!(audit(Some(Standing::Listening)), (None, 1));
+        assert_eq!(audit(Some(ListenerStatus::Listening)), (None, 1));
         assert_eq!(std::iter::from_fn(|| node.accept(&listener)).count(), 2);
         node.assert_leaves_nothing();
     }
@@ -283,5 +283,5 @@ fn a_socket_that_listens_again_on_another_address_leaves_nothing_steered() {
         ListenRequest { cookie: listener.handle.0.into(), address: LOCAL, ipv6_only: false, backlog: 8 };
     let _ = node.paths.listen(ALICE, listener.handle, moved);
     node.paths.remove_client(ALICE);
-    assert!(node.paths.host.steered.is_empty());
+    assert!(node.paths.env.host.steered.is_empty());
 }

@@ -105,7 +105,7 @@ fn every_holder_hears_of_data_and_of_a_reset() {
         [ALICE, child].into_iter().for_each(|client| Socket { client, ..server.clone() }.watch());
         let told = |net: &mut Pair| {
             net.wait(millis(5));
-            let marks = std::mem::take(&mut net.nodes[1].paths.host.marks);
+            let marks = std::mem::take(&mut net.nodes[1].paths.env.host.marks);
             [ALICE, child].map(|client| marks.iter().any(|(watch, _)| watch.waiter.0 == client))
         };
         net.nodes[0].write(&client, b"x");

@@ -177,7 +177,7 @@ fn a_cookies_connection_stays_steered_here_after_its_listener_closes() {
     net.accept(&listener).unwrap();
     net.command(ALICE, tasio_queues::Command::Release(listener.handle));
     assert_eq!(
-        Vec::from_iter(&net.paths.host.steered),
+        Vec::from_iter(&net.paths.env.host.steered),
         [&tasio_slowpath::Steering::Flow(net.tuple.reversed())]
     );
 }

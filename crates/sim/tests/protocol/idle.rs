@@ -5,7 +5,13 @@ use tasio_queues::SocketOption;
 use crate::harness::*;
 
 fn resident_bytes(node: &Node) -> i64 {
-    node.paths.host.arena_files.values().map(|file| rustix::fs::fstat(file).unwrap().st_blocks * 512).sum()
+    node.paths
+        .env
+        .host
+        .arena_files
+        .values()
+        .map(|file| rustix::fs::fstat(file).unwrap().st_blocks * 512)
+        .sum()
 }
 
 #[test]

@@ -118,7 +118,9 @@ fn a_memory_limit_shrinks_buffers_and_then_refuses_and_every_window_can_be_fille
     let mut buffers: Vec<_> = readers.iter().map(|socket| socket.end.incoming().limit()).collect();
     buffers.dedup();
     assert_eq!((buffers, writers.len()), (vec![2 << 20, 256 << 10, 64 << 10, 16 << 10], readers.len()));
-    assert!(readers.len() > 300 && net.nodes[0].paths.account(USER).held(Resource::Memory) <= LIMIT);
+    assert!(
+        readers.len() > 300 && net.nodes[0].paths.env.accounts.account(USER).held(Resource::Memory) <= LIMIT
+    );
 
     // The second round starts in the middle of a chunk. Nobody reads until the windows have shut.
     for _ in 0..2 {
@@ -185,7 +187,7 @@ fn one_user_cannot_take_every_reserved_port() {
     let mut node =
         with_stranger(Config { capacity: config.capacity.with(Resource::Ports, 2), ..config }, host);
     assert_eq!(connect_until_refused(&mut node, ALICE, THERE).len(), 1);
-    assert_eq!(node.paths.host.reserved.len(), 1);
+    assert_eq!(node.paths.env.host.reserved.len(), 1);
 }
 
 #[test]
@@ -221,9 +223,9 @@ fn an_ordinary_user_can_have_64_000_connections_and_fork_with_them() {
         node.accept(listener).unwrap();
     }
     assert!(node.paths.fork_client(ALICE, CHILD));
-    let account = node.paths.account(USER);
-    assert!(node.paths.affords(&account, Resource::Handles, 500 * 64_000));
-    assert!(node.paths.refusals().all(|(_, count)| count == 0));
+    let account = node.paths.env.accounts.account(USER);
+    assert!(node.paths.env.accounts.affords(&account, Resource::Handles, 500 * 64_000));
+    assert!(node.paths.env.accounts.refusals().all(|(_, count)| count == 0));
 }
 
 #[test]

@@ -173,11 +173,11 @@ fn the_wire_reaches_no_other_address_and_cannot_pose_as_this_host() {
 fn a_connection_stays_steered_when_its_listeners_port_goes_back() {
     let mut net = Script::against(Node::sharing(HERE, HERE_MAC, THERE_MAC));
     let listener = net.listen(8);
-    assert_eq!(net.paths.host.steered, [Steering::Listener(Some(ip("0.0.0.0")), 80)].into());
+    assert_eq!(net.paths.env.host.steered, [Steering::Listener(Some(ip("0.0.0.0")), 80)].into());
     net.handshake(syn());
     net.accept(&listener).unwrap();
     net.command(ALICE, Command::Release(listener.handle));
-    assert_eq!(net.paths.host.steered, [Steering::Flow(FourTuple::new(HERE, THERE))].into());
+    assert_eq!(net.paths.env.host.steered, [Steering::Flow(FourTuple::new(HERE, THERE))].into());
     net.tuple.local.port += 1;
     net.send(syn());
     net.expect_nothing();
@@ -189,7 +189,7 @@ fn a_connection_that_cannot_stay_steered_is_reset() {
     let listener = net.listen(8);
     net.handshake(syn());
     let socket = net.accept(&listener).unwrap();
-    net.paths.host.steering_is_full = true;
+    net.paths.env.host.steering_is_full = true;
     net.command(ALICE, Command::Release(listener.handle));
     net.expect(ack(1, 1).with(Flags::RST));
     assert_eq!(socket.error(), Some(Errno::CONNABORTED));

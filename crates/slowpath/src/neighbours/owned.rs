@@ -2,22 +2,59 @@
 
 use std::time::Duration;
 
+use tasio_dataplane::Outgoing;
 use tasio_fastpath::Medium;
 use tasio_wire::{Arp, ArpOperation, ETHERNET_HEADER_LEN, EchoRequest, Ip, Mac, Ndp, NdpKind};
 
-use crate::outbox::Outgoing;
+use super::Neighbours;
+use crate::env::Env;
+use crate::host::Host;
 use crate::timers::Timer;
-use crate::{Host, SlowPath};
 
 /// RFC 5227, 2.3. It is within the limits of RFC 4861, 7.2.6, too.
 const ANNOUNCE_INTERVAL: Duration = Duration::from_secs(2);
 
-impl<H: Host> SlowPath<H> {
+impl Neighbours {
+    pub(crate) fn handle_arp(&mut self, env: &mut Env<impl Host>, arp: &Arp) {
+        if env.owns(arp.sender_ip.into()) {
+            return env.note_rival(arp.sender_mac);
+        }
+        self.handle_neighbour(env, arp.sender_ip.into(), arp.sender_mac);
+        if arp.operation == ArpOperation::Request && env.owns(arp.target_ip.into()) {
+            env.send_arp(&arp.reply(env.config.mac));
+        }
+    }
+
+    pub(crate) fn handle_ndp(&mut self, env: &mut Env<impl Host>, ndp: &Ndp) {
+        match ndp.kind {
+            // RFC 4861, 7.2.3.
+            NdpKind::Solicitation if env.owns(ndp.target) => {
+                if let Some(mac) = ndp.link_address {
+                    self.handle_neighbour(env, ndp.source, mac);
+                }
+                env.send_ndp(&ndp.reply(env.config.mac));
+            }
+            NdpKind::Solicitation => env.drop_frame("not_for_us"),
+            NdpKind::Advertisement { .. } if env.owns(ndp.target) => env.note_rival(ndp.source_mac),
+            // RFC 4861, 7.2.5: a proxy's word does not displace a neighbour that still answers.
+            NdpKind::Advertisement { solicited, overrides } => {
+                let Some(neighbour) = self.table.get(&ndp.target) else { return };
+                let known = neighbour.trusted_mac();
+                let Some(mac) = ndp.link_address.or(known.filter(|_| solicited)) else { return };
+                if overrides || known.is_none_or(|known| known == mac) {
+                    self.handle_neighbour(env, ndp.target, mac);
+                }
+            }
+        }
+    }
+}
+
+impl<H: Host> Env<H> {
     /// Tells the link, now and once more, where the owned addresses are, in case they were elsewhere.
     pub fn announce_addresses(&mut self) {
         if !self.shares_addresses() {
             self.send_announcements();
-            self.timers.set(Timer::Announce, self.now + ANNOUNCE_INTERVAL);
+            self.set_timer(Timer::Announce, ANNOUNCE_INTERVAL);
         }
     }
 
@@ -39,37 +76,6 @@ impl<H: Host> SlowPath<H> {
                 self.send_arp(&Arp { target_mac: station.unwrap_or_default(), ..request });
             }
             None => self.send_ndp(&Ndp::solicitation(self.config.mac, source, ip, station)),
-        }
-    }
-
-    pub(crate) fn handle_arp(&mut self, arp: &Arp) {
-        if self.owns(arp.sender_ip.into()) {
-            return self.note_rival(arp.sender_mac);
-        }
-        self.handle_neighbour(arp.sender_ip.into(), arp.sender_mac);
-        if arp.operation == ArpOperation::Request && self.owns(arp.target_ip.into()) {
-            self.send_arp(&arp.reply(self.config.mac));
-        }
-    }
-
-    pub(crate) fn handle_ndp(&mut self, ndp: &Ndp) {
-        match ndp.kind {
-            // RFC 4861, 7.2.3.
-            NdpKind::Solicitation if self.owns(ndp.target) => {
-                ndp.link_address.into_iter().for_each(|mac| self.handle_neighbour(ndp.source, mac));
-                self.send_ndp(&ndp.reply(self.config.mac));
-            }
-            NdpKind::Solicitation => self.drop_frame("not_for_us"),
-            NdpKind::Advertisement { .. } if self.owns(ndp.target) => self.note_rival(ndp.source_mac),
-            // RFC 4861, 7.2.5: a proxy's word does not displace a neighbour that still answers.
-            NdpKind::Advertisement { solicited, overrides } => {
-                let Some(neighbour) = self.neighbours.table.get(&ndp.target) else { return };
-                let known = neighbour.trusted_mac();
-                let Some(mac) = ndp.link_address.or(known.filter(|_| solicited)) else { return };
-                if overrides || known.is_none_or(|known| known == mac) {
-                    self.handle_neighbour(ndp.target, mac);
-                }
-            }
         }
     }
 
@@ -100,6 +106,6 @@ impl<H: Host> SlowPath<H> {
 
     fn send_frame(&mut self, mut frame: Vec<u8>, len: usize) {
         frame.truncate(len);
-        self.core.flows.outbox.push(Medium::Wire, Outgoing::Frame(frame));
+        self.core.send(Medium::Wire, Outgoing::Frame(frame));
     }
 }

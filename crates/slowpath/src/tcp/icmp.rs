@@ -1,18 +1,20 @@
 //! ICMP errors about our segments. Each counts only if it quotes a number in flight (RFC 5927, 4.1).
 
 use rustix::io::Errno;
+use tasio_dataplane::{Order, TcbId};
 use tasio_fastpath::Medium;
 use tasio_wire::{IcmpError, IcmpErrorKind};
 
-use super::{Phase, TcbId};
-use crate::flows::Order;
-use crate::{Host, SlowPath};
+use super::Tcp;
+use super::tcb::Phase;
+use crate::host::Host;
 
-impl<H: Host> SlowPath<H> {
+impl<H: Host> Tcp<'_, H> {
     pub(crate) fn handle_icmp_error(&mut self, error: &IcmpError) {
-        let Some(&id) = self.by_tuple.get(&error.tuple).filter(|id| self.tcbs[id.0].port == Medium::Wire)
+        let Some(id) =
+            self.state.tcbs.find(&error.tuple).filter(|&id| self.state.tcbs[id].medium == Medium::Wire)
         else {
-            return self.drop_frame("no_connection");
+            return self.env.drop_frame("no_connection");
         };
         let errno = match error.kind {
             IcmpErrorKind::TooBig { mtu } => {
@@ -28,16 +30,16 @@ impl<H: Host> SlowPath<H> {
             }
         };
         // An open connection rides errors out (RFC 5927, 5.2).
-        if matches!(&self.tcbs[id.0].phase, Phase::Opening(handshake) if handshake.initial == error.seq) {
+        if matches!(&self.state.tcbs[id].phase, Phase::Opening(handshake) if handshake.initial == error.seq) {
             self.fail(id, errno);
         }
     }
 
     /// RFC 1191 and RFC 8201.
     fn lower_mtu(&mut self, id: TcbId, error: &IcmpError, mtu: u16) {
-        match self.tcbs[id.0].phase {
-            Phase::Synchronized(key) => self.order(key, Order::TooBig(error.seq, mtu)),
-            _ => self.drop_frame("implausible_icmp"),
+        match self.state.tcbs[id].phase {
+            Phase::Synchronized(key) => self.env.core.order(key, Order::TooBig(error.seq, mtu)),
+            _ => self.env.drop_frame("implausible_icmp"),
         }
     }
 }

@@ -1,112 +1,94 @@
-//! TCP's state machine (RFC 9293), around the flows that the fast path runs.
+//! TCP's state machine (RFC 9293), before and after the time that a connection spends on a core.
 //!
-//! `open` has the handshakes. From ESTABLISHED to the last ACK a connection is a core's, in `flows`, and
-//! `reports` takes its news. `time_wait` has what follows. `path` and `icmp` deal with the network in between.
+//! `open` and `passive` have the handshakes, and `time_wait` has the end. `path` and `icmp` deal with the network
+//! between the two ends.
 
+mod cookies;
+mod handshake;
 mod icmp;
-pub(crate) mod mss;
 mod names;
 mod open;
+mod passive;
 mod path;
 mod ports;
-mod reports;
-mod rtt;
+mod tcb;
+mod throttle;
 mod time_wait;
 
-use std::hash::{Hash, Hasher};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use rustix::io::Errno;
-use siphasher::sip::SipHasher13;
-use tasio_fastpath::Medium;
+use tasio_dataplane::{Ending, Order, Outgoing, TcbId};
+use tasio_fastpath::{Medium, SharedRate};
 use tasio_queues::Change;
-use tasio_wire::{Flags, FourTuple, Headers, Ip, Mac, Segment, Seq};
+use tasio_wire::{Flags, FourTuple, Headers, Segment, Seq};
 
-pub(crate) use ports::Ports;
-pub(crate) use rtt::{RttEstimate, backed_off};
+use self::handshake::Handshake;
+use self::path::RouteScan;
+use self::ports::Ports;
+use self::tcb::{Phase, Tcb, TcbTable};
+use self::throttle::Throttle;
+use crate::env::Env;
+use crate::host::{Host, Steering};
+use crate::listeners::Listeners;
+use crate::neighbours::Neighbours;
+use crate::policy::Policy;
+use crate::sockets::Sockets;
+use crate::timers::{SocketId, Timer};
 
-use crate::clients::SocketId;
-use crate::flows::{FlowKey, Order};
-use crate::outbox::Outgoing;
-use crate::throttle::Throttle;
-use crate::timers::Timer;
-use crate::{Charge, Host, SlowPath, Steering};
-use open::Handshake;
-use time_wait::TimeWait;
+/// All that TCP remembers.
+#[derive(Default)]
+pub(crate) struct Connections {
+    tcbs: TcbTable,
+    ports: Ports,
+    /// The connections that are steered here only by their listener's port.
+    steered_by_port: BTreeSet<(u16, TcbId)>,
+    /// The rates of the users who have a limit on bandwidth.
+    shared_rates: HashMap<u32, Arc<SharedRate>>,
+    resets: Throttle,
+    scan: RouteScan,
+}
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct TcbId(usize);
+impl Connections {
+    pub(crate) fn len(&self) -> usize {
+        self.tcbs.len()
+    }
 
-impl TcbId {
-    pub(crate) fn index(self) -> usize {
-        self.0
+    /// A connection's socket, if the connection still exists and has one.
+    pub(crate) fn socket_of(&self, id: TcbId) -> Option<SocketId> {
+        self.tcbs.get(id)?.socket
+    }
+
+    pub(crate) fn set_rates(&self, policy: &Policy) {
+        self.shared_rates.iter().for_each(|(&user, rate)| rate.set(policy.limits_of(user).bandwidth));
     }
 }
 
-/// A transmission control block: one TCP connection, from its first SYN to the end of TIME-WAIT.
-pub(crate) struct Tcb {
-    tuple: FourTuple,
-    port: Medium,
-    /// Unknown while a SYN waits for its next hop to answer.
-    remote_mac: Option<Mac>,
-    /// The entry of the neighbour table that this connection uses.
-    next_hop: Option<Ip>,
-    /// Whether its segments are steered here by its own four-tuple.
-    steered: bool,
-    /// Whether its local port is one reserved from the kernel.
-    reserved_port: bool,
-    /// The client's side: absent until a passive open completes, and again in TIME-WAIT.
-    socket: Option<SocketId>,
-    phase: Phase,
-    challenges: Throttle,
-    /// For its place in TIME-WAIT.
-    charge: Option<Charge>,
+/// The connections, together with the parts of the slow path that their state machine calls.
+pub(crate) struct Tcp<'a, H> {
+    pub(crate) state: &'a mut Connections,
+    pub(crate) env: &'a mut Env<H>,
+    pub(crate) sockets: &'a mut Sockets,
+    pub(crate) listeners: &'a mut Listeners,
+    pub(crate) neighbours: &'a mut Neighbours,
 }
 
-enum Phase {
-    Opening(Handshake),
-    Synchronized(FlowKey),
-    TimeWait(TimeWait),
-}
-
-impl Tcb {
-    fn new(tuple: FourTuple, port: Medium, remote_mac: Option<Mac>, handshake: Handshake) -> Self {
-        let phase = Phase::Opening(handshake);
-        Self {
-            tuple,
-            port,
-            remote_mac,
-            next_hop: None,
-            steered: false,
-            reserved_port: false,
-            socket: None,
-            phase,
-            challenges: Throttle::default(),
-            charge: None,
-        }
-    }
-}
-
-/// A hash that nobody can predict without the secret.
-pub(crate) fn keyed_hash(secret: &[u8; 16], value: impl Hash) -> u32 {
-    let mut hasher = SipHasher13::new_with_key(secret);
-    value.hash(&mut hasher);
-    u32::try_from(hasher.finish() >> 32).unwrap_or_default()
-}
-
-impl<H: Host> SlowPath<H> {
+impl<H: Host> Tcp<'_, H> {
     /// A segment that its core had no flow for, and the frame that it came in.
-    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, frame: &[u8], port: Medium) {
+    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, frame: &[u8], medium: Medium) {
         let tuple = segment.headers.tuple;
-        if port == Medium::Wire && !self.is_for_us(&tuple) {
-            return self.drop_frame("not_for_us");
+        if medium == Medium::Wire && !self.is_for_us(&tuple) {
+            return self.env.drop_frame("not_for_us");
         }
-        let Some(&id) = self.by_tuple.get(&tuple) else { return self.handle_stranger(segment, port) };
-        match &self.tcbs[id.0] {
-            tcb if tcb.port != port => self.drop_frame("not_for_us"),
+        let Some(id) = self.state.tcbs.find(&tuple) else { return self.handle_unmatched(segment, medium) };
+        match &self.state.tcbs[id] {
+            tcb if tcb.medium != medium => self.env.drop_frame("not_for_us"),
             Tcb { phase: Phase::Opening(_), .. } => self.handle_opening(id, segment),
             // It has raced the handshake's end.
-            &Tcb { phase: Phase::Synchronized(key), .. } => self.return_frame(key, frame),
-            Tcb { phase: Phase::TimeWait(_), .. } => self.handle_time_wait(id, segment),
+            &Tcb { phase: Phase::Synchronized(key), .. } => self.env.core.return_frame(key, frame),
+            Tcb { phase: Phase::TimeWait(..), .. } => self.handle_time_wait(id, segment),
         }
     }
 
@@ -114,107 +96,123 @@ impl<H: Host> SlowPath<H> {
     fn is_for_us(&self, tuple: &FourTuple) -> bool {
         let (local, remote) = (tuple.local.ip, tuple.remote.ip);
         // A connection outlasts its address, which the kernel drops in an outage if it is IPv6.
-        let is_open = || self.by_tuple.contains_key(tuple);
-        let shared = || local.is_routable() && (self.host.is_local(local) || is_open());
-        (if self.shares_addresses() { shared() } else { self.owns(local) })
+        let is_open = || self.state.tcbs.find(tuple).is_some();
+        let shared = || local.is_routable() && (self.env.host.is_local(local) || is_open());
+        (if self.env.shares_addresses() { shared() } else { self.env.owns(local) })
             && (remote.is_routable() || remote.is_scoped())
-            && !self.is_here(remote)
+            && !self.env.is_here(remote)
     }
 
     /// RFC 9293, 3.10.7.1 and 3.10.7.2: the CLOSED and LISTEN states.
-    fn handle_stranger(&mut self, segment: &Segment<'_>, port: Medium) {
+    fn handle_unmatched(&mut self, segment: &Segment<'_>, medium: Medium) {
         let Headers { flags, tuple, .. } = segment.headers;
         if flags & (Flags::SYN | Flags::ACK | Flags::RST | Flags::FIN) == Flags::SYN {
-            if let Some(listener) = self.listener_for(&tuple) {
-                return self.open_passively(listener, segment, port);
+            if let Some(listener) = self.listeners.listener_for(self.env, &tuple) {
+                return self.open_passively(listener, segment, medium);
             }
             // The port has just gone back to the kernel, which will get the SYN's next copy.
-            if port == Medium::Wire && self.shares_addresses() {
-                return self.drop_frame("no_connection");
+            if medium == Medium::Wire && self.env.shares_addresses() {
+                return self.env.drop_frame("no_connection");
             }
         }
-        if !self.redeem_cookie(segment, port) {
-            self.drop_frame("no_connection");
-            if !flags.contains(Flags::RST) && self.allows_reset(port) {
-                self.refuse(segment, port);
+        if !self.redeem_cookie(segment, medium) {
+            self.env.drop_frame("no_connection");
+            if !flags.contains(Flags::RST)
+                && (medium == Medium::Loopback
+                    || self.state.resets.allows_reset(&self.env.config, self.env.now()))
+            {
+                self.refuse(segment, medium);
             }
         }
     }
 
     /// Answers a segment with a reset that its sender will accept (RFC 9293, 3.5.2).
-    fn refuse(&mut self, segment: &Segment<'_>, port: Medium) {
+    fn refuse(&mut self, segment: &Segment<'_>, medium: Medium) {
         let Headers { flags, tuple, remote_mac, seq, ack, .. } = segment.headers;
         if flags.contains(Flags::RST) {
             return;
         }
-        let reset = Headers { local_mac: self.config.mac, remote_mac, tuple, ..Headers::default() };
+        let reset = Headers { local_mac: self.env.config.mac, remote_mac, tuple, ..Headers::default() };
         let reset = if flags.contains(Flags::ACK) {
             Headers { seq: ack, flags: Flags::RST, ..reset }
         } else {
             Headers { ack: seq + segment.seq_len(), flags: Flags::RST | Flags::ACK, ..reset }
         };
-        self.counters.resets_sent += 1;
-        self.core.flows.outbox.push(port, Outgoing::Segment(reset));
+        self.env.counters.resets_sent += 1;
+        self.env.core.send(medium, Outgoing::Segment(reset));
     }
 
     /// Sends a segment with no data. The addresses are filled in here.
     fn send(&mut self, id: TcbId, headers: Headers) {
-        let Tcb { tuple, port, remote_mac: Some(remote_mac), .. } = self.tcbs[id.0] else { return };
-        let headers = Headers { local_mac: self.config.mac, remote_mac, tuple, ..headers };
-        self.core.flows.outbox.push(port, Outgoing::Segment(headers));
+        let Tcb { tuple, medium, remote_mac: Some(remote_mac), .. } = self.state.tcbs[id] else { return };
+        let headers = Headers { local_mac: self.env.config.mac, remote_mac, tuple, ..headers };
+        self.env.core.send(medium, Outgoing::Segment(headers));
     }
 
     fn insert_tcb(&mut self, tcb: Tcb) -> TcbId {
-        let (tuple, next_hop) = (tcb.tuple, tcb.next_hop);
-        let id = TcbId(self.tcbs.insert(tcb));
-        self.by_tuple.insert(tuple, id);
-        next_hop.into_iter().for_each(|next_hop| self.neighbours.add_user(next_hop, id));
+        let id = self.state.tcbs.insert(tcb);
+        if let Some(next_hop) = self.state.tcbs[id].next_hop {
+            self.neighbours.add_user(next_hop, id);
+        }
         id
     }
 
-    /// RFC 9293's ABORT: resets the peer, and gives the program `error`.
+    /// RFC 9293's ABORT: resets the peer, and gives the program `error`. The connection may be gone already.
     pub(crate) fn reset(&mut self, id: TcbId, error: Errno) {
-        let numbers = match self.tcbs[id.0].phase {
+        let Some(tcb) = self.state.tcbs.get(id) else { return };
+        let numbers = match tcb.phase {
             Phase::Opening(ref handshake) => handshake.numbers(),
-            Phase::Synchronized(key) => return self.order(key, Order::Reset(error)),
-            Phase::TimeWait(_) => None,
+            Phase::Synchronized(key) => return self.env.core.order(key, Order::Reset(error)),
+            Phase::TimeWait(..) => None,
         };
         if let Some((seq, ack)) = numbers {
-            self.counters.resets_sent += 1;
+            self.env.counters.resets_sent += 1;
             self.send(id, Headers { seq, ack, flags: Flags::RST | Flags::ACK, ..Headers::default() });
         }
         self.abort(id, error);
     }
 
     /// Resets every connection, as the service stops.
-    pub fn reset_all(&mut self) {
-        for id in self.tcb_ids(|_| true) {
+    pub(crate) fn reset_all(&mut self) {
+        for id in self.state.tcbs.ids(|_| true) {
             self.reset(id, Errno::CONNRESET);
         }
     }
 
-    /// Ends a connection without a word to the peer, and gives the program `error`.
+    /// Ends a connection without sending anything, and gives the program `error`.
     fn fail(&mut self, id: TcbId, error: Errno) {
-        match self.tcbs[id.0].phase {
-            Phase::Synchronized(key) => self.order(key, Order::Fail(error)),
+        match self.state.tcbs[id].phase {
+            Phase::Synchronized(key) => self.env.core.order(key, Order::Fail(error)),
             _ => self.abort(id, error),
         }
     }
 
     /// The same for a connection that no core has.
     fn abort(&mut self, id: TcbId, error: Errno) {
-        if let Some(socket) = self.tcbs[id.0].socket {
-            self.socket(socket).end.endpoint().abort(error);
-            self.signal(socket, Change::all());
+        if let Some(socket) = self.state.tcbs[id].socket {
+            self.sockets[socket].end().endpoint().abort(error);
+            self.sockets.signal(self.env, socket, Change::all());
         }
         self.remove_tcb(id);
+    }
+
+    /// A core has reported the end of a connection's flow.
+    pub(crate) fn handle_ending(&mut self, id: TcbId, ending: Ending) {
+        self.env.counters.resets_sent += u64::from(matches!(ending, Ending::ResetSent(_)));
+        self.env.counters.resets_received += u64::from(matches!(ending, Ending::ResetReceived(_)));
+        match ending {
+            Ending::Closed => self.remove_tcb(id),
+            Ending::TimeWait(numbers) => self.enter_time_wait(id, numbers),
+            Ending::Failed(error) | Ending::ResetSent(error) | Ending::ResetReceived(error) => {
+                self.abort(id, error)
+            }
+        }
     }
 
     pub(crate) fn remove_tcb(&mut self, id: TcbId) {
         self.leave_phase(id);
         self.unsteer_flow(id);
-        let tcb = self.tcbs.remove(id.0);
-        self.by_tuple.remove(&tcb.tuple);
+        let tcb = self.state.tcbs.remove(id);
         if tcb.reserved_port {
             self.release_port(tcb.tuple.local.port);
         }
@@ -223,46 +221,42 @@ impl<H: Host> SlowPath<H> {
     /// Gives up the timers, the next hop and the socket: all that TIME-WAIT does without.
     fn leave_phase(&mut self, id: TcbId) {
         self.leave_next_hop(id);
-        self.timers.cancel(Timer::Handshake(id));
-        self.timers.cancel(Timer::Expire(id));
-        if let Phase::Opening(Handshake { listener: Some(listener), .. }) = self.tcbs[id.0].phase {
+        self.env.timers.cancel(Timer::Handshake(id));
+        self.env.timers.cancel(Timer::Expire(id));
+        if let Phase::Opening(Handshake { listener: Some(listener), .. }) = self.state.tcbs[id].phase {
             self.listeners.end_handshake(listener, id);
         }
-        self.listeners.set_steered_by_port(self.tcbs[id.0].tuple.local.port, id, false);
-        if let Some(socket) = self.tcbs[id.0].socket.take() {
-            self.detach(socket);
+        self.state.steered_by_port.remove(&(self.state.tcbs[id].tuple.local.port, id));
+        if let Some(socket) = self.state.tcbs[id].socket.take() {
+            self.sockets.detach(self.env, socket);
         }
     }
 
     fn unsteer_flow(&mut self, id: TcbId) {
-        let tcb = &mut self.tcbs[id.0];
+        let tcb = &mut self.state.tcbs[id];
         if std::mem::take(&mut tcb.steered) {
-            self.host.unsteer(Steering::Flow(tcb.tuple));
+            self.env.host.unsteer(Steering::Flow(tcb.tuple));
         }
     }
 
     /// Steers connections by their own four-tuples, and resets any for which that fails.
     fn steer_each(&mut self, ids: Vec<TcbId>) {
         for id in ids {
-            let tcb = &mut self.tcbs[id.0];
-            tcb.steered = tcb.steered || self.host.steer(Steering::Flow(tcb.tuple));
+            let tcb = &mut self.state.tcbs[id];
+            tcb.steered = tcb.steered || self.env.host.steer(Steering::Flow(tcb.tuple));
             if !tcb.steered {
                 self.reset(id, Errno::CONNABORTED);
             }
         }
     }
 
-    fn tcb_ids(&self, wanted: impl Fn(&Tcb) -> bool) -> Vec<TcbId> {
-        self.tcbs.iter().filter(|(_, tcb)| wanted(tcb)).map(|(index, _)| TcbId(index)).collect()
-    }
-
     fn timestamp(&self) -> u32 {
-        self.core.flows.fast.timestamp(self.now)
+        self.env.core.fast_path().timestamp(self.env.now())
     }
 
     /// RFC 6528: a clock that ticks every 64 ns, from a secret start for each four-tuple.
     fn initial_sequence_number(&self, tuple: &FourTuple) -> Seq {
-        let ticks = u32::try_from(self.now.0 >> 6 & 0xffff_ffff).unwrap_or_default();
-        Seq(keyed_hash(&self.config.secret, tuple)) + ticks
+        let ticks = u32::try_from(self.env.now().0 >> 6 & 0xffff_ffff).unwrap_or_default();
+        Seq(self.env.config.keyed_hash(tuple)) + ticks
     }
 }

@@ -1,105 +1,35 @@
 //! The three-way handshake: SYN-SENT and SYN-RECEIVED (RFC 9293, 3.10.7.3 and 3.10.7.4).
 
-mod cookies;
-mod passive;
-
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use tasio_fastpath::{FlowSetup, Instant, Medium, SharedRate};
+use tasio_dataplane::mss::{MIN_MSS, mss_for, net_of_options, offered_mss};
+use tasio_dataplane::{FlowKey, INITIAL_RTO, NewFlow, TcbId, backed_off};
+use tasio_fastpath::{FlowSetup, Medium, SharedRate};
 use tasio_queues::control::Refusal;
 use tasio_queues::{BufferQuota, Change, SocketOption, SocketOptions, State};
-use tasio_wire::{
-    Flags, FlowGroup, FourTuple, Headers, Ip, IpEndpoint, Mac, Segment, Seq, TcpOptions, Timestamps,
-};
+use tasio_wire::{Flags, FlowGroup, FourTuple, Headers, IpEndpoint, Mac, Segment};
 
-use super::mss::{MIN_MSS, mss_for, net_of_options, offered_mss};
-use super::rtt::{INITIAL_RTO, backed_off};
-use super::{Phase, Tcb, TcbId};
-use crate::clients::SocketId;
-use crate::flows::FlowKey;
-use crate::timers::Timer;
-use crate::{Account, Direction, Host, LOOPBACK_MTU, ListenerId, SlowPath, Steering};
-
-/// Enough to advertise the largest buffer.
-const WINDOW_SCALE: u8 = 7;
+use super::Tcp;
+use super::handshake::{Handshake, PeerSyn, WINDOW_SCALE};
+use super::tcb::{Phase, Tcb};
+use crate::accounts::Account;
+use crate::config::LOOPBACK_MTU;
+use crate::host::{Host, Steering};
+use crate::policy::Direction;
+use crate::timers::{SocketId, Timer};
 
 /// How often a SYN and a SYN-ACK are sent again, and a next hop asked for: Linux's defaults.
 const SYN_RETRIES: u8 = 6;
 const SYN_ACK_RETRIES: u8 = 5;
 const ARP_RETRIES: u8 = 1;
 
-/// A prepared connection gives up its port after this. A client that was so slow takes us for dead.
+/// A prepared connection gives up its port after this. A client that has waited this long takes the service for dead.
 const MAX_HOLD: Duration = Duration::from_secs(10);
 
-/// The flags with which a SYN asks for ECN (RFC 3168, 6.1.1).
-const ASKS_FOR_ECN: Flags = Flags::ECE.union(Flags::CWR);
-
-pub(super) struct Handshake {
-    /// ISS.
-    pub(super) initial: Seq,
-    /// Absent in SYN-SENT.
-    peer: Option<PeerSyn>,
-    /// Absent in an active open.
-    pub(super) listener: Option<ListenerId>,
-    mtu: u16,
-    window: u16,
-    /// Whether it was prepared, and its program has yet to ask for the first SYN.
-    pub(super) is_held: bool,
-    retries: u8,
-    began: Instant,
-    /// When the latest SYN went.
-    sent: Instant,
-}
-
-/// What the peer's SYN said.
-#[derive(Clone, Copy)]
-struct PeerSyn {
-    /// IRS.
-    initial: Seq,
-    options: TcpOptions,
-    ecn: bool,
-}
-
-impl PeerSyn {
-    fn new(headers: &Headers) -> Self {
-        let wanted = if headers.flags.contains(Flags::ACK) { Flags::ECE } else { ASKS_FOR_ECN };
-        Self { initial: headers.seq, options: headers.options, ecn: headers.flags & ASKS_FOR_ECN == wanted }
-    }
-}
-
-impl Handshake {
-    /// SND.NXT and RCV.NXT, once there is a peer to tell.
-    pub(super) fn numbers(&self) -> Option<(Seq, Seq)> {
-        self.peer.map(|peer| (self.initial + 1, peer.initial + 1))
-    }
-
-    /// A SYN that offers every option, or a SYN-ACK with those that the peer offered.
-    fn syn(&self, ip: Ip, clock: u32) -> Headers {
-        let mut syn =
-            Headers { seq: self.initial, flags: Flags::SYN, window: self.window, ..Headers::default() };
-        syn.options.mss = Some(mss_for(self.mtu, ip));
-        if let Some(peer) = self.peer {
-            syn.ack = peer.initial + 1;
-            syn.flags |= if peer.ecn { Flags::ACK | Flags::ECE } else { Flags::ACK };
-            syn.options.window_scale = peer.options.window_scale.and(Some(WINDOW_SCALE));
-            syn.options.sack_permitted = peer.options.sack_permitted;
-            syn.options.timestamps =
-                peer.options.timestamps.map(|theirs| Timestamps { value: clock, echo: theirs.value });
-        } else {
-            // RFC 3168, 6.1.1.1: some paths drop a SYN that asks for ECN, so only the first does.
-            syn.flags.set(ASKS_FOR_ECN, self.retries == 0);
-            syn.options.window_scale = Some(WINDOW_SCALE);
-            syn.options.sack_permitted = true;
-            syn.options.timestamps = Some(Timestamps { value: clock, echo: 0 });
-        }
-        syn
-    }
-}
-
-impl<H: Host> SlowPath<H> {
-    fn new_handshake(
+impl<H: Host> Tcp<'_, H> {
+    pub(super) fn new_handshake(
         &self,
         tuple: &FourTuple,
         mtu: u16,
@@ -107,8 +37,13 @@ impl<H: Host> SlowPath<H> {
         account: &Account,
     ) -> Handshake {
         // No more may be offered than the smallest buffer that the connection could be given.
-        let quota =
-            self.config.policy.limits_of(account.user).memory.map(|_| BufferQuota::MIN.buffer().into());
+        let quota = self
+            .env
+            .accounts
+            .policy()
+            .limits_of(account.user)
+            .memory
+            .map(|_| BufferQuota::MIN.buffer().into());
         let buffer = options.get(SocketOption::ReceiveBuffer).into_iter().chain(quota).min();
         Handshake {
             initial: self.initial_sequence_number(tuple),
@@ -118,23 +53,23 @@ impl<H: Host> SlowPath<H> {
             window: buffer.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u16::MAX),
             is_held: false,
             retries: 0,
-            began: self.now,
-            sent: self.now,
+            began: self.env.now(),
+            sent: self.env.now(),
         }
     }
 
     fn active_handshake(&self, tuple: &FourTuple, mtu: u16, socket: SocketId) -> Handshake {
-        let socket = self.socket(socket);
+        let socket = &self.sockets[socket];
         Handshake {
             is_held: true,
-            ..self.new_handshake(tuple, mtu, &socket.end.endpoint().options, socket.account())
+            ..self.new_handshake(tuple, mtu, &socket.end().endpoint().options, socket.account())
         }
     }
 
     /// Prepares a connection to another client of this service.
-    pub(crate) fn open_on_loopback(&mut self, socket: SocketId, tuple: FourTuple) -> TcbId {
+    pub(crate) fn open_on_loopback(&mut self, socket: SocketId, tuple: FourTuple) {
         let handshake = self.active_handshake(&tuple, LOOPBACK_MTU, socket);
-        self.insert_opening(socket, Tcb::new(tuple, Medium::Loopback, Some(Mac::default()), handshake))
+        self.insert_opening(socket, Tcb::new(tuple, Medium::Loopback, Some(Mac::default()), handshake));
     }
 
     /// Prepares a connection through the device, from `bound` or wherever the route says.
@@ -143,17 +78,17 @@ impl<H: Host> SlowPath<H> {
         socket: SocketId,
         bound: Option<IpEndpoint>,
         remote: IpEndpoint,
-    ) -> Result<TcbId, Refusal> {
-        let route = self.route(remote.ip).ok_or(Refusal::NoRoute)?;
+    ) -> Result<(), Refusal> {
+        let route = self.env.route(remote.ip).ok_or(Refusal::NoRoute)?;
         let source = bound
             .filter(|bound| !std::net::IpAddr::from(bound.ip).is_unspecified())
             .map_or(route.source, |bound| bound.ip);
-        let shared = self.shares_addresses();
+        let shared = self.env.shares_addresses();
         let tuple = match bound.map_or(0, |bound| bound.port) {
             // The kernel may use a port that is merely bound, and picks routes by source too.
             port if shared && (port != 0 || source != route.source) => return Err(Refusal::Unsuitable),
-            _ if shared => self.pick_reserved_port(source, remote, &self.socket(socket).account().clone()),
-            _ if !self.owns(source) || source.is_v4() != remote.ip.is_v4() => {
+            _ if shared => self.pick_reserved_port(source, remote, &self.sockets[socket].account().clone()),
+            _ if !self.env.owns(source) || source.is_v4() != remote.ip.is_v4() => {
                 return Err(Refusal::Unsuitable);
             }
             0 => self.pick_port(source, remote),
@@ -161,57 +96,59 @@ impl<H: Host> SlowPath<H> {
                 .filter(|tuple| self.vacate(tuple)),
         };
         let tuple = tuple.ok_or(Refusal::Exhausted)?;
-        if shared && !self.host.steer(Steering::Flow(tuple)) {
+        if shared && !self.env.host.steer(Steering::Flow(tuple)) {
             self.release_port(tuple.local.port);
             return Err(Refusal::Exhausted);
         }
-        let handshake = self.active_handshake(&tuple, route.mtu.min(self.config.mtu), socket);
+        let handshake = self.active_handshake(&tuple, route.mtu.min(self.env.config.mtu), socket);
         let tcb = Tcb::new(tuple, Medium::Wire, self.use_neighbour(route.next_hop), handshake);
-        Ok(self.insert_opening(
+        self.insert_opening(
             socket,
             Tcb { next_hop: Some(route.next_hop), steered: shared, reserved_port: shared, ..tcb },
-        ))
+        );
+        Ok(())
     }
 
-    fn insert_opening(&mut self, socket: SocketId, tcb: Tcb) -> TcbId {
-        let endpoint = self.socket(socket).end.endpoint();
+    fn insert_opening(&mut self, socket: SocketId, tcb: Tcb) {
+        let endpoint = self.sockets[socket].end().endpoint();
         endpoint.set_addresses(tcb.tuple.local.into(), tcb.tuple.remote.into());
         endpoint.set(State::CONNECTING, true);
         let id = self.insert_tcb(Tcb { socket: Some(socket), ..tcb });
-        self.timers.set(Timer::Handshake(id), self.now + MAX_HOLD);
-        id
+        self.env.set_timer(Timer::Handshake(id), MAX_HOLD);
+        self.sockets.attach_tcb(socket, id);
     }
 
     /// Sends a prepared connection's first SYN.
     pub(crate) fn dial(&mut self, id: TcbId) {
-        let (now, initial) = (self.now, self.initial_sequence_number(&self.tcbs[id.0].tuple));
+        let now = self.env.now();
+        let initial = self.initial_sequence_number(&self.state.tcbs[id].tuple);
         if let Some(handshake) = self.handshake(id).filter(|handshake| handshake.is_held) {
-            (handshake.is_held, handshake.initial, handshake.began) = (false, initial, now);
+            *handshake = Handshake { is_held: false, initial, began: now, ..*handshake };
             self.send_syn(id);
-            self.timers.set(Timer::Handshake(id), now + INITIAL_RTO);
+            self.env.timers.set(Timer::Handshake(id), now + INITIAL_RTO);
         }
     }
 
     /// Fails a connection that was prepared, if the rules have come to forbid it since.
     pub(crate) fn dial_if_allowed(&mut self, id: TcbId, user: u32) {
-        let IpEndpoint { ip, port } = self.tcbs[id.0].tuple.remote;
-        if self.config.policy.allows(Direction::Out, ip, port, user) {
+        let IpEndpoint { ip, port } = self.state.tcbs[id].tuple.remote;
+        if self.env.accounts.policy().allows(Direction::Out, ip, port, user) {
             self.dial(id);
         } else if self.handshake(id).is_some_and(|handshake| handshake.is_held) {
-            self.counters.denied += 1;
+            self.env.counters.denied += 1;
             self.fail(id, Errno::PERM);
         }
     }
 
     fn handshake(&mut self, id: TcbId) -> Option<&mut Handshake> {
-        match &mut self.tcbs[id.0].phase {
+        match &mut self.state.tcbs[id].phase {
             Phase::Opening(handshake) => Some(handshake),
             _ => None,
         }
     }
 
     pub(super) fn send_syn(&mut self, id: TcbId) {
-        let (now, clock, ip) = (self.now, self.timestamp(), self.tcbs[id.0].tuple.remote.ip);
+        let (now, clock, ip) = (self.env.now(), self.timestamp(), self.state.tcbs[id].tuple.remote.ip);
         let Some(handshake) = self.handshake(id).filter(|handshake| !handshake.is_held) else { return };
         handshake.sent = now;
         let syn = handshake.syn(ip, clock);
@@ -219,14 +156,14 @@ impl<H: Host> SlowPath<H> {
     }
 
     fn user_timeout(&self, id: TcbId) -> Option<Duration> {
-        let options = &self.socket(self.tcbs[id.0].socket?).end.endpoint().options;
+        let options = &self.sockets[self.state.tcbs[id].socket?].end().endpoint().options;
         options.enabled(SocketOption::UserTimeout).map(Duration::from_millis)
     }
 
     pub(crate) fn handle_handshake_timer(&mut self, id: TcbId) {
-        self.doubt_next_hop(id);
-        let (unresolved, now) = (self.tcbs[id.0].remote_mac.is_none(), self.now);
-        let (patience, deferral) = (self.user_timeout(id), self.deferral(id));
+        self.recheck_next_hop(id);
+        let (unresolved, now) = (self.state.tcbs[id].remote_mac.is_none(), self.env.now());
+        let (timeout, deferral) = (self.user_timeout(id), self.deferral(id));
         let Some(handshake) = self.handshake(id) else { return };
         if handshake.is_held {
             return self.fail(id, Errno::TIMEDOUT);
@@ -240,12 +177,13 @@ impl<H: Host> SlowPath<H> {
         // A deferred connection gets one more SYN-ACK after its time is up, to be accepted by.
         let wait = backed_off(INITIAL_RTO, retries.saturating_add(1));
         let exhausted = retries >= most && (deferral.is_zero() || waited > deferral + wait);
-        if exhausted || patience.is_some_and(|patience| waited >= patience) {
+        if exhausted || timeout.is_some_and(|timeout| waited >= timeout) {
             return self.fail(id, Errno::TIMEDOUT);
         }
         self.send_syn(id);
-        self.timers
-            .set(Timer::Handshake(id), now + patience.map_or(wait, |patience| wait.min(patience - waited)));
+        self.env
+            .timers
+            .set(Timer::Handshake(id), now + timeout.map_or(wait, |timeout| wait.min(timeout - waited)));
     }
 
     /// How long `TCP_DEFER_ACCEPT` holds back a connection that has sent no data.
@@ -258,14 +196,14 @@ impl<H: Host> SlowPath<H> {
 
     pub(super) fn handle_opening(&mut self, id: TcbId, segment: &Segment<'_>) {
         let Some(&mut Handshake { initial, peer, is_held: false, .. }) = self.handshake(id) else {
-            return self.drop_frame("no_connection");
+            return self.env.drop_frame("no_connection");
         };
         let Headers { flags, ack, .. } = segment.headers;
         if flags.contains(Flags::ACK) && ack != initial + 1 && !(flags.contains(Flags::RST) && peer.is_some())
         {
-            self.drop_frame("bad_handshake");
-            if self.tcbs[id.0].challenges.allows_challenge(self.now) {
-                self.refuse(segment, self.tcbs[id.0].port);
+            self.env.drop_frame("bad_handshake");
+            if self.state.tcbs[id].challenges.allows_challenge(self.env.now()) {
+                self.refuse(segment, self.state.tcbs[id].medium);
             }
             return;
         }
@@ -281,19 +219,22 @@ impl<H: Host> SlowPath<H> {
             return self.fail(id, Errno::CONNREFUSED);
         }
         if headers.flags & (Flags::SYN | Flags::RST) != Flags::SYN {
-            return self.drop_frame("bad_handshake");
+            return self.env.drop_frame("bad_handshake");
         }
         let peer = PeerSyn::new(headers);
         if acknowledges {
             return self.establish(id, peer, segment);
         }
         // Both ends opened at once (RFC 9293, 3.5).
-        self.handshake(id).into_iter().for_each(|handshake| handshake.peer = Some(peer));
+        if let Some(handshake) = self.handshake(id) {
+            handshake.peer = Some(peer);
+        }
         self.send_syn(id);
     }
 
     fn handle_syn_received(&mut self, id: TcbId, peer: PeerSyn, segment: &Segment<'_>) {
-        let (Headers { flags, seq, .. }, now, deferral) = (segment.headers, self.now, self.deferral(id));
+        let (Headers { flags, seq, .. }, now, deferral) =
+            (segment.headers, self.env.now(), self.deferral(id));
         let Some(handshake) = self.handshake(id) else { return };
         let deferred = segment.seq_len() == 0 && now - handshake.began < deferral;
         let acceptable = if flags.contains(Flags::SYN) {
@@ -305,32 +246,33 @@ impl<H: Host> SlowPath<H> {
             if seq == peer.initial + 1 {
                 self.fail(id, Errno::CONNREFUSED)
             } else {
-                self.drop_frame("bad_handshake")
+                self.env.drop_frame("bad_handshake")
             }
         } else if !acceptable || flags & (Flags::SYN | Flags::ACK) == Flags::SYN {
             // Our SYN-ACK was lost, or this SYN is a new one, whose sender will reset ours.
             handshake.retries = handshake.retries.max(1);
-            if self.tcbs[id.0].challenges.allows_challenge(now) {
+            if self.state.tcbs[id].challenges.allows_challenge(now) {
                 self.send_syn(id);
             }
         } else if !flags.contains(Flags::ACK) {
-            self.drop_frame("bad_handshake");
+            self.env.drop_frame("bad_handshake");
         } else if !deferred {
             self.establish(id, peer, segment);
         }
     }
 
     /// Hands a connection whose SYN `segment` acknowledges to the fast path, and to the program.
-    fn establish(&mut self, id: TcbId, peer: PeerSyn, segment: &Segment<'_>) {
-        let (now, Tcb { tuple, port, socket, .. }) = (self.now, &self.tcbs[id.0]);
-        let (tuple, port, connecting) = (*tuple, *port, *socket);
+    pub(super) fn establish(&mut self, id: TcbId, peer: PeerSyn, segment: &Segment<'_>) {
+        let Tcb { tuple, medium, socket: connecting, .. } = self.state.tcbs[id];
         let Some(&mut Handshake { initial, listener, mtu, window, retries, sent, .. }) = self.handshake(id)
         else {
             return;
         };
-        let socket = match listener.map(|listener| self.seat_connection(listener, id, &tuple)) {
+        let socket = match listener
+            .map(|listener| self.listeners.create_socket(self.env, self.sockets, listener, &tuple))
+        {
             // The peer sends again, as it does for Linux when the queue is full.
-            Some(Err(Refusal::Backlog)) => return self.drop_frame("backlog_full"),
+            Some(Err(Refusal::Backlog)) => return self.env.drop_frame("backlog_full"),
             Some(Err(_)) => return self.reset(id, Errno::NOMEM),
             Some(Ok(socket)) => socket,
             None => connecting.expect("an active open has a socket"),
@@ -343,9 +285,9 @@ impl<H: Host> SlowPath<H> {
         let send_scale = peer.options.window_scale.unwrap_or(0);
         let setup = FlowSetup {
             tuple,
-            medium: port,
-            remote_mac: self.tcbs[id.0].remote_mac.unwrap_or(segment.headers.remote_mac),
-            end: self.socket(socket).end.reversed(),
+            medium,
+            remote_mac: self.state.tcbs[id].remote_mac.unwrap_or(segment.headers.remote_mac),
+            end: self.sockets[socket].end().reversed(),
             send_next: initial + 1,
             receive_next: peer.initial + 1,
             send_window: u32::from(segment.headers.window) << if is_syn { 0 } else { send_scale },
@@ -360,37 +302,30 @@ impl<H: Host> SlowPath<H> {
             sack: peer.options.sack_permitted,
             ecn: peer.ecn,
         };
-        let rtt = (retries == 0 && self.deferral(id).is_zero()).then(|| now - sent);
-        let key = FlowKey { tcb: id, group: (port == Medium::Wire).then(|| FlowGroup::of(&tuple)) };
-        let (shared_rate, flows) = (self.shared_rate(socket), &mut self.core.flows);
-        let flow = flows.install(key, setup, rtt, route_mtu);
-        shared_rate.into_iter().for_each(|rate| flows.fast.share_rate(flow, rate));
-        if is_syn {
-            flows.fast.acknowledge(flow);
-        } else {
-            flows.fast.handle_segment(flow, segment, port, now);
-        }
-        self.send_to_owner(key, flow);
-        self.timers.cancel(Timer::Handshake(id));
-        (self.tcbs[id.0].socket, self.tcbs[id.0].phase) = (Some(socket), Phase::Synchronized(key));
-        self.attach_flow(socket, key);
+        let rtt = (retries == 0 && self.deferral(id).is_zero()).then(|| self.env.now() - sent);
+        let key = FlowKey { tcb: id, group: (medium == Medium::Wire).then(|| FlowGroup::of(&tuple)) };
+        let flow = NewFlow { setup, rtt, mtu: route_mtu, shared_rate: self.shared_rate(socket) };
+        self.env.core.install(key, flow, segment);
+        self.env.timers.cancel(Timer::Handshake(id));
+        (self.state.tcbs[id].socket, self.state.tcbs[id].phase) = (Some(socket), Phase::Synchronized(key));
+        self.sockets.attach_flow(self.env, socket, key);
         if let Some(listener) = listener {
-            self.counters.accepted += 1;
+            self.env.counters.accepted += 1;
             self.listeners.end_handshake(listener, id);
-            self.offer(listener, socket);
+            self.listeners.offer(self.env, self.sockets, listener, socket);
         } else {
-            self.counters.connected += 1;
-            self.socket(socket).end.endpoint().set(State::CONNECTING, false);
-            self.signal(socket, Change::all());
+            self.env.counters.connected += 1;
+            self.sockets[socket].end().endpoint().set(State::CONNECTING, false);
+            self.sockets.signal(self.env, socket, Change::all());
         }
     }
 
     /// The rate that the flows of this socket's user share, if there is a limit.
     fn shared_rate(&mut self, socket: SocketId) -> Option<Arc<SharedRate>> {
-        let (user, now) = (self.socket(socket).account().user, self.now);
-        let limit = self.config.policy.limits_of(user).bandwidth?;
+        let (user, now) = (self.sockets[socket].account().user, self.env.now());
+        let limit = self.env.accounts.policy().limits_of(user).bandwidth?;
         // A rate is forgotten only once its debt has cleared, or closing every flow would cancel that.
-        self.shared_rates.retain(|_, rate| Arc::strong_count(rate) > 1 || rate.spent_until() > now);
-        Some(self.shared_rates.entry(user).or_insert_with(|| SharedRate::new(limit, now)).clone())
+        self.state.shared_rates.retain(|_, rate| Arc::strong_count(rate) > 1 || rate.spent_until() > now);
+        Some(self.state.shared_rates.entry(user).or_insert_with(|| SharedRate::new(limit, now)).clone())
     }
 }

@@ -1,104 +1,154 @@
-//! A connection's way to its peer: its next hop, its MTU, and taking up again after an outage.
+//! A connection's way to its peer: its next hop, its MTU, and resuming after an outage.
 
-use std::ops::Range;
+use std::time::Duration;
 
 use rustix::io::Errno;
+use tasio_dataplane::{Order, TcbId};
 use tasio_fastpath::Medium;
 use tasio_wire::{Ip, Mac};
 
-use super::{Phase, Tcb, TcbId};
-use crate::flows::Order;
-use crate::{Host, SlowPath};
+use super::Tcp;
+use super::tcb::{Phase, Tcb};
+use crate::host::{Host, Steering};
+use crate::timers::Timer;
+
+/// Each look-up may be a system call, and a storm of route changes must leave most of the time to frames.
+const SCAN_STEP: usize = 128;
+const SCAN_PAUSE: Duration = Duration::from_millis(5);
+
+/// A walk over the control blocks, in which each looks its route up again.
+#[derive(Default)]
+pub(super) struct RouteScan {
+    /// The index of the next control block.
+    position: usize,
+    /// Whether the routes have changed again since the walk began.
+    again: bool,
+}
 
 impl Tcb {
     fn is_live_on_wire(&self) -> bool {
-        self.port == Medium::Wire && !matches!(self.phase, Phase::TimeWait(_))
+        self.medium == Medium::Wire && !matches!(self.phase, Phase::TimeWait(..))
     }
 }
 
-impl<H: Host> SlowPath<H> {
+impl<H: Host> Tcp<'_, H> {
     /// Points a connection at the next hop that its route names now, and gives the route's MTU. With no
     /// route it goes on as it was, which for one that a peer opened is back the way that the SYN came.
     pub(super) fn follow_route(&mut self, id: TcbId) -> u16 {
-        let Tcb { tuple, port: Medium::Wire, next_hop, .. } = self.tcbs[id.0] else { return u16::MAX };
-        let Some(route) = self.route_of(&tuple) else { return self.config.mtu };
+        let Tcb { tuple, medium: Medium::Wire, next_hop, .. } = self.state.tcbs[id] else { return u16::MAX };
+        let Some(route) = self.env.route_of(&tuple) else { return self.env.config.mtu };
         if next_hop != Some(route.next_hop) && self.neighbours.has_room_for(route.next_hop) {
             self.change_next_hop(id, route.next_hop);
         }
-        route.mtu.min(self.config.mtu)
+        route.mtu.min(self.env.config.mtu)
     }
 
     fn change_next_hop(&mut self, id: TcbId, next_hop: Ip) {
         self.leave_next_hop(id);
         let known = self.use_neighbour(next_hop);
         self.neighbours.add_user(next_hop, id);
-        self.tcbs[id.0].next_hop = Some(next_hop);
-        known.into_iter().for_each(|mac| self.redirect(id, mac));
+        self.state.tcbs[id].next_hop = Some(next_hop);
+        if let Some(mac) = known {
+            self.redirect(id, mac);
+        }
+    }
+
+    /// A next hop's address if that is known. Otherwise it is asked for.
+    pub(super) fn use_neighbour(&mut self, next_hop: Ip) -> Option<Mac> {
+        let known = self.neighbours.use_neighbour(self.env, next_hop);
+        self.follow_neighbours();
+        known
+    }
+
+    /// Redirects the connections whose next hops have moved.
+    pub(crate) fn follow_neighbours(&mut self) {
+        while let Some((id, mac)) = self.neighbours.poll_redirect() {
+            self.redirect(id, mac);
+        }
     }
 
     pub(super) fn leave_next_hop(&mut self, id: TcbId) {
-        if let Some(next_hop) = self.tcbs[id.0].next_hop.take() {
+        if let Some(next_hop) = self.state.tcbs[id].next_hop.take() {
             self.neighbours.remove_user(next_hop, id);
         }
     }
 
-    /// Looks up the routes of the control blocks at these indices.
-    pub(crate) fn reroute(&mut self, indices: Range<usize>) {
+    pub(crate) fn handle_route_change(&mut self) {
+        self.state.scan.again = self.state.scan.position != 0;
+        self.env.start_timer(Timer::Reroute, SCAN_PAUSE);
+    }
+
+    /// Looks up the routes of the next few connections.
+    pub(crate) fn reroute_some(&mut self) {
+        let end = self.state.scan.position + SCAN_STEP;
         // A peer has no claim on the neighbour table until its handshake is done.
         let has_route = |tcb: &Tcb| tcb.is_live_on_wire() && tcb.socket.is_some();
-        for id in indices.map(TcbId) {
-            if self.tcbs.get(id.0).is_some_and(has_route) {
+        for id in (self.state.scan.position..end).map(TcbId) {
+            if self.state.tcbs.get(id).is_some_and(has_route) {
                 let mtu = self.follow_route(id);
-                if let Phase::Synchronized(key) = self.tcbs[id.0].phase {
-                    self.order(key, Order::Mtu(mtu));
+                if let Phase::Synchronized(key) = self.state.tcbs[id].phase {
+                    self.env.core.order(key, Order::Mtu(mtu));
                 }
             }
+        }
+        let scan = &mut self.state.scan;
+        scan.position = if end < self.state.tcbs.capacity() { end } else { 0 };
+        if scan.position != 0 || std::mem::take(&mut scan.again) {
+            self.env.set_timer(Timer::Reroute, SCAN_PAUSE);
         }
     }
 
     /// RFC 1122, 2.3.2.1: trouble in TCP is a reason to check the next hop.
-    pub(super) fn doubt_next_hop(&mut self, id: TcbId) {
-        self.tcbs[id.0].next_hop.into_iter().for_each(|next_hop| self.doubt_neighbour(next_hop));
+    pub(crate) fn recheck_next_hop(&mut self, id: TcbId) {
+        if let Some(next_hop) = self.state.tcbs.get(id).and_then(|tcb| tcb.next_hop) {
+            self.neighbours.recheck(self.env, next_hop);
+            self.follow_neighbours();
+        }
     }
 
     /// A connection's next hop has been found, has moved or is back.
-    pub(crate) fn redirect(&mut self, id: TcbId, mac: Mac) {
-        let before = self.tcbs[id.0].remote_mac.replace(mac);
-        match &self.tcbs[id.0].phase {
+    fn redirect(&mut self, id: TcbId, mac: Mac) {
+        let before = self.state.tcbs[id].remote_mac.replace(mac);
+        match &self.state.tcbs[id].phase {
             Phase::Opening(handshake) if handshake.listener.is_none() && before != Some(mac) => {
                 self.send_syn(id)
             }
-            &Phase::Synchronized(key) => self.order(key, Order::NextHop(mac)),
+            &Phase::Synchronized(key) => self.env.core.order(key, Order::NextHop(mac)),
             _ => {}
         }
     }
 
-    /// Every connection speaks at once.
+    /// Makes every connection send a segment at once.
     pub(crate) fn resume_all(&mut self) {
-        for id in self.tcb_ids(Tcb::is_live_on_wire) {
-            match self.tcbs[id.0].phase {
-                Phase::Synchronized(key) => self.order(key, Order::Resume),
+        for id in self.state.tcbs.ids(Tcb::is_live_on_wire) {
+            match self.state.tcbs[id].phase {
+                Phase::Synchronized(key) => self.env.core.order(key, Order::Resume),
                 _ => self.send_syn(id),
             }
         }
     }
 
     pub(crate) fn fail_all_on_wire(&mut self) {
-        for id in self.tcb_ids(|tcb| tcb.port == Medium::Wire) {
+        for id in self.state.tcbs.ids(|tcb| tcb.medium == Medium::Wire) {
             self.fail(id, Errno::NETDOWN);
         }
     }
 
-    /// The kernel's addresses have changed. A connection whose address has gone is steered by itself from
-    /// now on: should that come back, the kernel would have it before we hear, and would answer with a reset.
-    pub fn handle_address_change(&mut self) {
-        let is_stranded = |tcb: &Tcb| tcb.is_live_on_wire() && !self.is_here(tcb.tuple.local.ip);
-        self.steer_each(self.tcb_ids(is_stranded));
+    /// Steers each connection whose address has gone by its own four-tuple. If the address came back, the kernel
+    /// would otherwise get the connection's segments before we heard of it, and would answer with a reset.
+    pub(crate) fn handle_address_change(&mut self) {
+        let is_stranded = |tcb: &Tcb| tcb.is_live_on_wire() && !self.env.is_here(tcb.tuple.local.ip);
+        self.steer_each(self.state.tcbs.ids(is_stranded));
     }
 
-    /// Steers each connection on a port by itself, before the port goes back to the kernel.
-    pub(crate) fn steer_flows_on(&mut self, port: u16) {
-        let ids = std::iter::from_fn(|| self.listeners.take_steered_by_port(port)).collect();
+    /// Gives a listener's port back to the kernel, once each connection on it is steered by its own four-tuple.
+    pub(crate) fn unsteer_port(&mut self, steering: Steering, port: u16) {
+        let on_port = self.state.steered_by_port.range((port, TcbId(0))..=(port, TcbId(usize::MAX)));
+        let ids: Vec<_> = on_port.map(|&(_, id)| id).collect();
+        for &id in &ids {
+            self.state.steered_by_port.remove(&(port, id));
+        }
         self.steer_each(ids);
+        self.env.host.unsteer(steering);
     }
 }

@@ -202,7 +202,7 @@ impl Script {
                 }
             };
             self.asked_for.push((target, !to.is_unicast()));
-            if self.answers_arp && !self.paths.owns(target) && (to == self.mac || !to.is_unicast()) {
+            if self.answers_arp && !self.paths.env.owns(target) && (to == self.mac || !to.is_unicast()) {
                 self.deliver(&[frame]);
             }
         }

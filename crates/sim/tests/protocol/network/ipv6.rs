@@ -78,7 +78,7 @@ fn solicitations_and_probes_are_answered_for_owned_addresses_only() {
 #[test]
 fn an_address_is_announced_twice_and_a_rival_is_counted() {
     let mut net = script();
-    net.paths.announce_addresses();
+    net.paths.env.announce_addresses();
     Node::wait(&mut net, seconds(60));
     assert_eq!(take_ndp(&mut net), [Ndp::announcement(HERE_MAC, ip("fd00::1")); 2]);
     send_ndp(&mut net, Ndp::announcement(MOVED, ip("fd00::1")));
@@ -152,11 +152,11 @@ fn a_listener_is_steered_for_the_families_that_it_takes() {
         let request = ListenRequest { cookie: 1, address: address.parse().unwrap(), ipv6_only, backlog: 8 };
         let handle = node.new_handle();
         let id = node.paths.listen(ALICE, handle, request).unwrap();
-        Shared::<AcceptQueue>::open(node.paths.host.accept_queues[&id].as_fd())
+        Shared::<AcceptQueue>::open(node.paths.env.host.accept_queues[&id].as_fd())
             .unwrap()
             .set_unattended(false);
         node.command(ALICE, Command::OptionsChanged(handle));
         let expected = steered.map(|on| Steering::Listener(on.map(ip), 80));
-        assert_eq!(node.paths.host.steered, expected.into_iter().collect(), "{address}");
+        assert_eq!(node.paths.env.host.steered, expected.into_iter().collect(), "{address}");
     }
 }

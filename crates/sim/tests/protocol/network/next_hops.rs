@@ -134,7 +134,7 @@ fn every_open_connection_follows_the_kernel_to_a_new_gateway() {
     };
     let connections: Vec<_> = (1..300).map(&mut open).collect();
     for (gateway, mac) in [("10.0.0.8", Mac([2, 0, 0, 0, 0, 8])), ("10.0.0.9", MOVED)] {
-        (net.paths.host.gateway, net.paths.host.neighbour) = (Some(ip(gateway)), Some(mac));
+        (net.paths.env.host.gateway, net.paths.env.host.neighbour) = (Some(ip(gateway)), Some(mac));
         net.paths.handle_route_change();
         // The second change comes when the first has reached only some.
         net.wait(millis(6));

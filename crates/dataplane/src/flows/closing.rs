@@ -1,0 +1,94 @@
+//! The ways in which a connection ends. The fast path carries the FINs, and reports.
+
+use std::time::Duration;
+
+use rustix::io::Errno;
+use tasio_fastpath::{FlowEvents, FlowId, FlowInfo, Medium};
+use tasio_queues::Change;
+use tasio_wire::{Flags, Headers, Segment};
+
+use super::{Connection, Flows, TimerKind};
+use crate::orders::{Ending, LastNumbers, Report};
+use crate::outbox::Outgoing;
+use crate::state::TcpState;
+
+/// How long a closed connection waits for its peer's FIN.
+const ORPHAN_FIN_WAIT: Duration = Duration::from_secs(60);
+
+/// What a program wrote just before an abrupt close goes out ahead of the reset, as on Linux.
+const RESET_DELAY: Duration = Duration::from_micros(200);
+
+impl Flows {
+    pub(super) fn finish(&mut self, flow: FlowId, ending: Ending) {
+        self.report(flow, Report::Ended(ending));
+        self.detach(flow);
+    }
+
+    pub(super) fn reset(&mut self, flow: FlowId, error: Errno) {
+        let (progress, local_mac) = (self.progress(flow), self.fast.mac());
+        let Connection { tuple, medium, remote_mac, .. } = *self.connection(flow);
+        let (seq, ack, flags) = (progress.send_next, progress.receive_next, Flags::RST | Flags::ACK);
+        let reset = Headers { local_mac, remote_mac, tuple, seq, ack, flags, ..Headers::default() };
+        self.outbox.push(medium, Outgoing::Segment(reset));
+        self.finish(flow, Ending::ResetSent(error));
+    }
+
+    pub(super) fn handle_fins(&mut self, flow: FlowId, events: FlowEvents) {
+        let (progress, connection) = (self.progress(flow), self.connection(flow));
+        let fins = [FlowEvents::FIN_SENT, FlowEvents::FIN_ACKED, FlowEvents::FIN_RECEIVED];
+        connection.state =
+            fins.into_iter().filter(|&event| events.contains(event)).fold(connection.state, TcpState::after);
+        match connection.state {
+            TcpState::Closed => self.finish(flow, Ending::Closed),
+            TcpState::TimeWait => {
+                let FlowInfo { unacknowledged: send_next, receive_next, timestamp, .. } = progress;
+                self.finish(flow, Ending::TimeWait(LastNumbers { send_next, receive_next, timestamp }));
+            }
+            TcpState::FinWait2 if connection.orphan.is_some() => {
+                self.wait(flow, TimerKind::Expire, ORPHAN_FIN_WAIT)
+            }
+            _ => {}
+        }
+    }
+
+    /// Handles a segment that the fast path gave back: a SYN or a reset, under the rules of RFC 5961, or one that
+    /// raced the end of its handshake. Returns false if the segment belongs to no flow.
+    pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, medium: Medium) -> bool {
+        let Some(flow) = self.fast.find(&segment.headers.tuple) else { return false };
+        if self.fast.handle_segment(flow, segment, medium, self.now) {
+            return true;
+        }
+        let (progress, state) = (self.progress(flow), self.connection(flow).state);
+        let (headers, next) = (&segment.headers, progress.receive_next);
+        // Some stacks give a reset the number of the FIN that came before it.
+        let after_fin = matches!(state, TcpState::CloseWait | TcpState::LastAck | TcpState::Closing)
+            && headers.seq == next - 1;
+        if headers.flags.contains(Flags::RST) && (headers.seq == next || after_fin) {
+            let error = if state == TcpState::CloseWait { Errno::PIPE } else { Errno::CONNRESET };
+            self.finish(flow, Ending::ResetReceived(error));
+            return true;
+        }
+        self.report(flow, Report::Dropped("unexpected_syn_or_reset"));
+        if !headers.flags.contains(Flags::RST) || headers.seq.is_within(next, progress.receive_window) {
+            self.fast.challenge(flow, self.now);
+        }
+        true
+    }
+
+    pub(super) fn close(&mut self, flow: FlowId) {
+        let end = self.end(flow).reversed();
+        if end.close_sends_reset() {
+            end.outgoing().flush();
+            self.wait(flow, TimerKind::Reset, RESET_DELAY);
+        } else {
+            end.outgoing().finish();
+            self.fast.refuse_data(flow);
+        }
+        self.fast.handle_kick(flow, Change::READABLE);
+        if self.connection(flow).state == TcpState::FinWait2 {
+            self.wait(flow, TimerKind::Expire, ORPHAN_FIN_WAIT);
+        } else {
+            self.handle_orphan_timer(flow);
+        }
+    }
+}

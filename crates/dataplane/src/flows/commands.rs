@@ -1,0 +1,63 @@
+//! Carries out the slow path's orders.
+
+use std::time::Duration;
+
+use tasio_fastpath::FlowId;
+use tasio_queues::control::ConnectionInfo;
+
+use super::{Flows, shed_if_at};
+use crate::orders::{Ending, FlowKey, Order, Report};
+use crate::state::TcpState;
+
+impl Flows {
+    /// The flow may be gone, since an order can cross the report of its end.
+    #[inline]
+    pub(crate) fn handle_order(&mut self, key: FlowKey, order: Order) {
+        // While an order waited for a migration, a flow of another group may have taken its `TcbId`.
+        let found = self.find(key.tcb).filter(|&(_, group)| group == key.group);
+        match (found, order) {
+            (Some((flow, _)), _) => self.carry_out(flow, order),
+            (None, Order::Info(requester)) => {
+                let closed = ConnectionInfo { state: TcpState::Closed as u8, ..ConnectionInfo::default() };
+                self.reports.push_back((key.tcb, Report::Info(requester, Box::new(closed))));
+            }
+            (None, _) => {}
+        }
+    }
+
+    #[inline]
+    fn carry_out(&mut self, flow: FlowId, order: Order) {
+        match order {
+            Order::Kick(change) => self.fast.handle_kick(flow, change),
+            Order::Options => self.apply_options(flow),
+            Order::Holder(holder) => self.tags[flow].holder = holder,
+            Order::Close => self.close(flow),
+            Order::Reset(error) => self.reset(flow, error),
+            Order::Fail(error) => self.finish(flow, Ending::Failed(error)),
+            Order::NextHop(mac) => self.redirect(flow, mac),
+            Order::Mtu(mtu) => self.follow_mtu(flow, mtu),
+            Order::TooBig(seq, mtu) => self.handle_too_big(flow, seq, mtu),
+            Order::Resume => self.resume(flow),
+            Order::Shed(stood) => shed_if_at(self.end(flow), stood),
+            Order::Info(requester) => {
+                let info = Box::new(self.info(flow));
+                self.report(flow, Report::Info(requester, info));
+            }
+        }
+    }
+
+    fn info(&mut self, flow: FlowId) -> ConnectionInfo {
+        let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u32::MAX);
+        let (progress, connection) = (self.progress(flow), self.connection(flow));
+        ConnectionInfo {
+            state: connection.state as u8,
+            mss: progress.mss.into(),
+            rtt: micros(connection.rtt.smoothed.unwrap_or_default()),
+            rtt_variation: micros(connection.rtt.variation),
+            rto: micros(connection.rtt.rto()),
+            congestion_window: progress.congestion_window,
+            in_flight: progress.outstanding,
+            retransmissions: progress.retransmissions,
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Installs a flow after its handshake, and moves it from one core to another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tasio_fastpath::{DetachedFlow, FlowId, FlowSetup, Instant, SharedRate};
+use tasio_wire::{Flags, Segment};
+
+use super::{Connection, Flows, PathMtu, Tag, Timer, TimerKind};
+use crate::congestion::CongestionControl;
+use crate::groups::Groups;
+use crate::orders::FlowKey;
+use crate::rtt::RttEstimate;
+use crate::state::TcpState;
+
+/// A connection whose handshake has just ended.
+pub struct NewFlow {
+    /// What the handshake agreed.
+    pub setup: FlowSetup,
+    /// The handshake's round-trip time, if that can be trusted.
+    pub rtt: Option<Duration>,
+    /// The MTU of its route.
+    pub mtu: u16,
+    /// The rate that it shares with its user's other flows.
+    pub shared_rate: Option<Arc<SharedRate>>,
+}
+
+/// All the state of a flow that is between two cores.
+pub(crate) struct MigratedFlow {
+    flow: DetachedFlow,
+    tag: Tag,
+    connection: Connection,
+    deadlines: [Option<Instant>; TimerKind::ALL.len()],
+}
+
+impl Flows {
+    /// Takes over a connection, and handles the `segment` that ended its handshake.
+    pub(crate) fn install(&mut self, key: FlowKey, new: NewFlow, segment: &Segment<'_>) -> FlowId {
+        let NewFlow { setup: setup @ FlowSetup { medium, .. }, mtu, .. } = new;
+        let mut rtt = RttEstimate::default();
+        if let Some(sample) = new.rtt {
+            rtt.update(sample, self.now);
+        }
+        let path = rtt.path(setup.mss, self.settings.control_interval, self.now);
+        let connection = Connection {
+            tuple: setup.tuple,
+            medium,
+            remote_mac: setup.remote_mac,
+            state: TcpState::Established,
+            orphan: None,
+            rtt,
+            congestion: CongestionControl::new(self.chosen_congestion(&setup.end), &path),
+            path_mtu: PathMtu { route: mtu, ..PathMtu::default() },
+            timeouts: (0, setup.send_next),
+            retransmitted: 0,
+            tail_probes: (0, setup.send_next),
+            unanswered_probes: 0,
+            idle_since: None,
+        };
+        let flow = self.fast.install(setup, self.now);
+        self.register(flow, Tag { tcb: key.tcb, group: key.group, holder: None }, connection);
+        self.control(flow, |_, _| ());
+        self.handle_keepalive_timer(flow);
+        if let Some(rate) = new.shared_rate {
+            self.fast.share_rate(flow, rate);
+        }
+        if segment.headers.flags.contains(Flags::SYN) {
+            self.fast.acknowledge(flow);
+        } else {
+            self.fast.handle_segment(flow, segment, medium, self.now);
+        }
+        flow
+    }
+
+    fn register(&mut self, flow: FlowId, tag: Tag, connection: Connection) {
+        self.tags.insert(flow, tag);
+        self.connections.insert(flow, connection);
+        self.by_tcb.resize(self.by_tcb.len().max(tag.tcb.0 + 1), None);
+        self.by_tcb[tag.tcb.0] = Some((flow, tag.group));
+    }
+
+    pub(crate) fn detach(&mut self, flow: FlowId) -> MigratedFlow {
+        let parts = (self.fast.detach(flow), self.tags.remove(flow), self.connections.remove(flow));
+        let (Some(detached), Some(tag), Some(connection)) = parts else {
+            unreachable!("a flow has all three")
+        };
+        self.by_tcb[tag.tcb.0] = None;
+        let deadlines = TimerKind::ALL.map(|kind| self.timers.take(Timer(flow, kind)));
+        MigratedFlow { flow: detached, tag, connection, deadlines }
+    }
+
+    pub(crate) fn detach_groups(&mut self, groups: Groups) -> Vec<MigratedFlow> {
+        let is_leaving = |tag: &Tag| tag.group.is_some_and(|group| groups.contains(group));
+        let flows = Vec::from_iter(self.tags.iter().filter(|(_, tag)| is_leaving(tag)).map(|(flow, _)| flow));
+        flows.into_iter().map(|flow| self.detach(flow)).collect()
+    }
+
+    pub(crate) fn attach(&mut self, migrated: MigratedFlow) {
+        let flow = self.fast.attach(migrated.flow);
+        self.register(flow, migrated.tag, migrated.connection);
+        for (kind, due) in TimerKind::ALL.into_iter().zip(migrated.deadlines) {
+            if let Some(due) = due {
+                self.timers.set(Timer(flow, kind), due);
+            }
+        }
+    }
+}

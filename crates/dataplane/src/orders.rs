@@ -1,0 +1,101 @@
+//! What the slow path tells a flow, and what it is told in return.
+
+use rustix::io::Errno;
+use tasio_queues::control::ConnectionInfo;
+use tasio_queues::{Change, ClientId, Cursor};
+use tasio_wire::{FlowGroup, Mac, Seq};
+
+/// The index of a connection's control block in the slow path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TcbId(pub usize);
+
+/// Names a flow on whichever core it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowKey {
+    /// The flow's connection.
+    pub tcb: TcbId,
+    /// A flow on the loopback has no group, and stays on the first core.
+    pub group: Option<FlowGroup>,
+}
+
+/// What the slow path tells a flow.
+#[derive(Clone, Copy, Debug)]
+pub enum Order {
+    /// The program has written, or made room.
+    Kick(Change),
+    /// The socket's options have changed.
+    Options,
+    /// This client holds the socket, or none does.
+    Holder(Option<ClientId>),
+    /// RFC 9293's CLOSE, by the socket's last holder.
+    Close,
+    /// RFC 9293's ABORT, with the error for the program.
+    Reset(Errno),
+    /// Ends the flow with this error, and sends the peer nothing.
+    Fail(Errno),
+    /// The next hop has been found, has moved or is back.
+    NextHop(Mac),
+    /// The route has this MTU.
+    Mtu(u16),
+    /// A router says that the segment with this number was longer than this MTU.
+    TooBig(Seq, u16),
+    /// The link is back.
+    Resume,
+    /// The receive stream gives back its pages, if it still stands here. Only its writer can do that.
+    Shed(Cursor),
+    /// Someone waits for the figures of `TCP_INFO`.
+    Info(InfoRequester),
+}
+
+/// Who waits for a flow's figures.
+#[derive(Clone, Copy, Debug)]
+pub struct InfoRequester {
+    /// The client that asked.
+    pub client: ClientId,
+    /// The figures' index in the client's page of connections, or `None` for `TCP_INFO`.
+    pub entry: Option<u8>,
+}
+
+/// What a flow tells the slow path.
+pub enum Report {
+    /// The flow is gone, and its streams will not be touched again.
+    Ended(Ending),
+    /// Someone besides the known holder may be watching for this.
+    Changed(Change),
+    /// A holder has corrupted the connection's memory.
+    Corrupt,
+    /// Data has waited so long that it may be going to the wrong station.
+    Stalled,
+    /// Data has been sent again for a timeout.
+    TimedOut,
+    /// A frame was dropped for this reason.
+    Dropped(&'static str),
+    /// The answer to [`Order::Info`].
+    Info(InfoRequester, Box<ConnectionInfo>),
+}
+
+/// How a flow has ended. Each error is the one that the program gets.
+#[derive(Clone, Copy, Debug)]
+pub enum Ending {
+    /// It closed, and needs no TIME-WAIT.
+    Closed,
+    /// It closed, and enters TIME-WAIT.
+    TimeWait(LastNumbers),
+    /// It was given [`Order::Fail`].
+    Failed(Errno),
+    /// It reset the peer.
+    ResetSent(Errno),
+    /// The peer reset it.
+    ResetReceived(Errno),
+}
+
+/// What TIME-WAIT remembers of a flow.
+#[derive(Clone, Copy, Debug)]
+pub struct LastNumbers {
+    /// SND.NXT.
+    pub send_next: Seq,
+    /// RCV.NXT.
+    pub receive_next: Seq,
+    /// The peer's latest timestamp.
+    pub timestamp: Option<u32>,
+}

@@ -1,0 +1,71 @@
+//! What the service holds for one attached process.
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use tasio_queues::{Consumer, Context, Shared, WaiterId};
+use tasio_slowpath::Charge;
+
+use crate::users::User;
+
+pub(crate) struct Client {
+    pub(crate) user: Rc<User>,
+    pub(crate) _charge: Charge,
+    pub(crate) socket: OwnedFd,
+    pub(crate) greeted: bool,
+    /// That of the process which first sent a message. A forked child's socket was made by its parent.
+    pub(crate) pid: Option<u32>,
+    /// Who sent the latest request, if it came by the socket. A worker that has dropped root is still
+    /// root's client, and must not see what root may.
+    pub(crate) asker: Option<u32>,
+    pub(crate) queues: Option<Queues>,
+    pub(crate) waiters: Vec<(WaiterId, [Charge; 2])>,
+}
+
+pub(crate) struct Queues {
+    pub(crate) context: Shared<Context>,
+    /// The eventfd that the client writes. It is watched edge-triggered, and never read.
+    pub(crate) wake: OwnedFd,
+    pub(crate) commands: Consumer,
+    /// Whether the latest request came through the mailbox, where its answer then goes.
+    pub(crate) answers_by_mailbox: bool,
+    /// When it last had work, if it is being polled.
+    pub(crate) active_at: Option<Instant>,
+    _charges: [Charge; 2],
+}
+
+impl Queues {
+    pub(crate) fn new(context: Shared<Context>, wake: OwnedFd, _charges: [Charge; 2]) -> Self {
+        Self {
+            context,
+            wake,
+            commands: Consumer::default(),
+            answers_by_mailbox: false,
+            active_at: None,
+            _charges,
+        }
+    }
+
+    /// The counts are only the client's word, so none may be so large that the others' are lost.
+    pub(crate) fn add_fallbacks_to(&self, sums: &mut [u64]) {
+        for (sum, count) in sums.iter_mut().zip(&self.context.fallbacks) {
+            *sum = sum.saturating_add(count.load(Relaxed).min(u32::MAX.into()));
+        }
+    }
+
+    pub(crate) fn has_work(&self) -> bool {
+        !self.context.kicks.is_empty() || self.has_commands()
+    }
+
+    pub(crate) fn has_commands(&self) -> bool {
+        self.commands.waiting(&self.context.commands) != Ok(0) || self.context.mailbox.has_request()
+    }
+
+    /// Asks the client to ring from now on, unless it has work already.
+    pub(crate) fn announce_sleep(&self) -> bool {
+        self.context.kicks.sleeper.announce();
+        !self.has_work()
+    }
+}

@@ -1,0 +1,245 @@
+//! The attached processes: their control sockets, and the polling of their queues.
+//!
+//! Only clients that have had work lately are polled. The rest are left believing that the service
+//! sleeps, so they ring when they have some, and cost nothing until then.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+use rustix::event::epoll;
+use rustix::io::Errno;
+use tasio_fastpath::BURST;
+use tasio_queues::{Change, ClientId, Command, Corrupt};
+use tasio_slowpath::{Charge, Resource};
+
+use super::Service;
+use crate::client::{Client, Queues};
+use crate::deferred_close::hang_up;
+use crate::event_source::EventSource;
+use crate::users::User;
+
+/// A client with no work for this long is no longer polled.
+const QUIET_AFTER: Duration = Duration::from_millis(5);
+
+/// How many processes are let in in one pass.
+const ARRIVALS_PER_PASS: usize = 64;
+
+/// What a kick is taken to cost. Reading the clock would cost as much again.
+const KICK_TIME: Duration = Duration::from_nanos(30);
+
+impl Service {
+    pub(super) fn user(&mut self, id: u32) -> Rc<User> {
+        self.users.find_or_add(
+            self.paths.env.accounts.account(id),
+            !self.paths.env.accounts.trusts(id),
+            self.io.now,
+        )
+    }
+
+    /// Does something for a user, and notes how long it took. What it does for others on the way,
+    /// such as reaping their dead clients, is put down to them.
+    pub(super) fn on_behalf_of<T>(&mut self, user: &User, work: impl FnOnce(&mut Self) -> T) -> T {
+        if !user.is_timed {
+            return work(self);
+        }
+        let (began, measured) = (Instant::now(), self.users.measured);
+        let outcome = work(self);
+        let time = began.elapsed().saturating_sub(self.users.measured - measured);
+        self.users.measured += time;
+        user.spend(self.io.now, time);
+        outcome
+    }
+
+    /// Makes a client of the process at this socket's other end, or turns it away to the kernel.
+    pub(super) fn attach(&mut self, socket: OwnedFd, user: Rc<User>, greeted: bool) -> Option<ClientId> {
+        let id = self.last_client.checked_add(1).filter(|id| id.get() < u32::MAX - 1);
+        let watched =
+            |&(id, _): &(ClientId, Charge)| self.io.watch(&socket, EventSource::Control(id)).is_ok();
+        let charge = self.paths.env.accounts.charge(&user.account, Resource::Descriptors, 1);
+        let Some((id, _charge)) = id.zip(charge).filter(watched) else {
+            hang_up(socket, &user.account);
+            return None;
+        };
+        self.last_client = id;
+        self.clients.insert(
+            id,
+            Client {
+                user,
+                _charge,
+                socket,
+                greeted,
+                pid: None,
+                asker: None,
+                queues: None,
+                waiters: Vec::new(),
+            },
+        );
+        Some(id)
+    }
+
+    /// Lets in the processes that are waiting to attach.
+    pub(super) fn accept_clients(&mut self) {
+        for _ in 0..ARRIVALS_PER_PASS {
+            match self.control_listener.accept() {
+                Ok((socket, uid)) => {
+                    let user = self.user(uid);
+                    if let Some(id) = self.attach(socket, user, false) {
+                        self.paths.add_client(id, uid);
+                    }
+                }
+                // Turning a process away leaves it on the kernel. Leaving it queued would stall it.
+                Err(Errno::MFILE | Errno::NFILE) if self.spare_descriptor.take().is_some() => {
+                    let turned_away = self.control_listener.accept().is_ok();
+                    self.spare_descriptor = self.io.epoll.try_clone().ok();
+                    if !turned_away {
+                        return;
+                    }
+                }
+                Err(_) => return,
+            }
+        }
+    }
+
+    /// A client has gone. What it had queued still counts.
+    pub(super) fn detach(&mut self, id: ClientId) {
+        if let Some(user) = self.user_of(id) {
+            self.on_behalf_of(&user, |service| service.remove_client(id));
+        }
+    }
+
+    pub(super) fn user_of(&self, id: ClientId) -> Option<Rc<User>> {
+        self.clients.get(&id).map(|client| client.user.clone())
+    }
+
+    fn remove_client(&mut self, id: ClientId) {
+        let _ = self.take_work(id);
+        let Some(client) = self.clients.remove(&id) else { return };
+        // A client can share these files, so closing ours might not take them out of the set.
+        for fd in client.queues.iter().map(|queues| queues.wake.as_fd()).chain([client.socket.as_fd()]) {
+            let _ = epoll::delete(&self.io.epoll, fd);
+        }
+        hang_up(client.socket, &client.user.account);
+        self.polled.retain(|&polled| polled != id);
+        if let Some(queues) = &client.queues {
+            queues.add_fallbacks_to(&mut self.past_fallbacks);
+        }
+        self.captures.end(id, &self.paths);
+        self.paths.remove_client(id);
+        client.waiters.into_iter().for_each(|(waiter, _)| self.paths.env.host.waiters.remove(waiter));
+    }
+
+    pub(super) fn evict(&mut self, id: ClientId, reason: &str) {
+        if self.clients.contains_key(&id) {
+            self.evictions += 1;
+            let pid = self.clients[&id].pid.map_or("unknown".into(), |pid| pid.to_string());
+            tracing::warn!("evicted a client, whose pid is {pid}: {reason}");
+            self.detach(id);
+        }
+    }
+
+    /// Starts polling a client.
+    pub(super) fn start_polling(&mut self, id: ClientId) {
+        let Some(queues) = self.clients.get_mut(&id).and_then(|client| client.queues.as_mut()) else {
+            return;
+        };
+        queues.context.kicks.sleeper.cancel();
+        if queues.active_at.replace(self.io.now).is_none() {
+            self.polled.push(id);
+        }
+    }
+
+    /// Stops polling the clients that have gone quiet.
+    pub(super) fn stop_polling_quiet(&mut self) {
+        self.polled.retain(|id| {
+            let Some(queues) = self.clients.get_mut(id).and_then(|client| client.queues.as_mut()) else {
+                return false;
+            };
+            if queues.active_at.is_some_and(|then| self.io.now - then > QUIET_AFTER)
+                && queues.announce_sleep()
+            {
+                queues.active_at = None;
+            }
+            queues.active_at.is_some()
+        });
+    }
+
+    pub(super) fn polled_queues(&self) -> impl Iterator<Item = &Queues> {
+        self.polled.iter().filter_map(|id| self.clients.get(id)?.queues.as_ref())
+    }
+
+    /// Takes the polled clients' work. Returns true if there was any.
+    #[inline]
+    pub(super) fn take_all_work(&mut self) -> bool {
+        let mut worked = false;
+        let mut index = 0;
+        let mut passed_over = None;
+        while let Some(&id) = self.polled.get(index) {
+            index += 1;
+            let Some(client) = self.clients.get(&id) else { continue };
+            let Some(queues) = client.queues.as_ref().filter(|queues| queues.has_work()) else { continue };
+            let work = if self.users.is_resting(&client.user, self.io.now) {
+                passed_over = passed_over.or(Some(index - 1));
+                Ok(Work::Done)
+            } else if client.user.is_timed && queues.has_commands() {
+                self.on_behalf_of(&client.user.clone(), |service| service.take_work(id))
+            } else {
+                self.take_work(id)
+            };
+            match work {
+                Ok(Work::Done) => {}
+                Ok(Work::RequestPending) => self.handle_request(id),
+                Err(corrupt) => self.evict(id, &corrupt.to_string()),
+            }
+            worked = true;
+        }
+        // Start where this pass stopped, so that all of a user's processes get a share of its time.
+        if let Some(first) = passed_over.filter(|&first| first < self.polled.len()) {
+            self.polled.rotate_left(first);
+        }
+        worked
+    }
+
+    /// Handles a client's kicks and commands.
+    #[inline]
+    pub(super) fn take_work(&mut self, id: ClientId) -> Result<Work, Corrupt> {
+        let Some(Client { queues: Some(queues), user, .. }) = self.clients.get_mut(&id) else {
+            return Ok(Work::Done);
+        };
+        queues.active_at = queues.active_at.and(Some(self.io.now));
+        queues.context.handoff.note_service();
+        // Counting the commands first means that no release is handled ahead of its socket's last kick.
+        let commands = queues.commands.waiting(&queues.context.commands)?;
+        let paths = &mut self.paths;
+        let mut kicks = 0;
+        let mut burst = ArrayVec::<_, BURST>::new();
+        queues.context.kicks.drain(paths.handles(id) * 2, |token| {
+            kicks += 1;
+            burst.push(Change::from_token(token));
+            if burst.is_full() {
+                paths.handle_kicks(id, &burst);
+                burst.clear();
+            }
+        });
+        paths.handle_kicks(id, &burst);
+        if user.is_timed {
+            user.spend(self.io.now, KICK_TIME * kicks);
+        }
+        let mut work = if queues.context.mailbox.has_request() { Work::RequestPending } else { Work::Done };
+        for _ in 0..commands {
+            match queues.commands.pop(&queues.context.commands)? {
+                Some(Command::RequestPending) => work = Work::RequestPending,
+                Some(command) => paths.handle_command(id, command)?,
+                None => break,
+            }
+        }
+        Ok(work)
+    }
+}
+
+pub(super) enum Work {
+    Done,
+    /// Done, and a request waits on the control socket or in the mailbox.
+    RequestPending,
+}

@@ -1,0 +1,82 @@
+//! Chooses the CPUs of the service's cores, and stops the cores at the end.
+
+use std::num::NonZeroU8;
+use std::time::{Duration, Instant};
+
+use tasio_slowpath::Scaling;
+use tasio_wire::FlowGroup;
+
+use super::Service;
+use crate::core_policy::CorePolicy;
+use crate::worker::Worker;
+use crate::{Config, Error};
+
+/// How long the other threads may take to reset their connections, as the service stops.
+const MAX_RESET_TIME: Duration = Duration::from_secs(1);
+
+/// What the settings make of the CPUs.
+#[derive(Default)]
+pub(super) struct Layout {
+    /// One for each fast-path thread, unless there is just one that is not measured.
+    pub(super) cpus: Vec<usize>,
+    pub(super) scaling: Option<Scaling>,
+    pub(super) core_policy: Option<CorePolicy>,
+}
+
+impl Layout {
+    /// Keeps the calling thread to the service's CPUs, and starts the policy.
+    pub(super) fn new(config: &Config) -> Result<Self, Error> {
+        let Some(mut cpus) = config.cores.as_ref().map(crate::Cores::pin).transpose()? else {
+            return Ok(Self::default());
+        };
+        // Only connections through a device are divided among threads.
+        let most = if config.device.is_some() { FlowGroup::COUNT } else { 1 };
+        let threads = config.shuffle_groups.map_or(cpus.len(), |threads| threads.get().into()).min(most);
+        let policy = config.scaling.policy();
+        let Some(cores) =
+            u8::try_from(threads).ok().and_then(NonZeroU8::new).filter(|_| threads > 1 || policy.is_some())
+        else {
+            return Ok(Self::default());
+        };
+        let (core_policy, speeds) =
+            policy.map(|policy| CorePolicy::start(&policy, &cpus)).transpose()?.unzip();
+        let speeds = speeds.unwrap_or_default();
+        let shuffle = config.shuffle_groups.is_some();
+        cpus = cpus.into_iter().cycle().take(threads).collect();
+        Ok(Self {
+            cpus,
+            scaling: Some(Scaling { speeds, shuffle, ..config.scaling.thresholds(cores) }),
+            core_policy,
+        })
+    }
+}
+
+impl Service {
+    pub(super) fn follow_allotment(&mut self) {
+        if let Some(allotment) = self.paths.poll_allotment() {
+            tracing::debug!("the load needs {allotment:?}");
+            if let Some(policy) = &self.core_policy {
+                policy.tell(allotment);
+            }
+        }
+    }
+
+    /// Sends every peer a reset.
+    pub(super) fn reset_all(&mut self) {
+        let until = Instant::now() + MAX_RESET_TIME;
+        self.paths.reset_all();
+        self.settle();
+        while !self.threads.have_stopped() && self.io.now < until {
+            if self.paths.inventory().control_blocks == 0 {
+                self.threads.stop();
+            }
+            if !self.pass() {
+                std::thread::sleep(Duration::from_millis(1));
+                self.paths.reset_all();
+            }
+            self.advance_clock(Instant::now());
+        }
+        while self.transmit() {}
+        self.captures.deliver_all(&self.paths);
+    }
+}

@@ -1,0 +1,181 @@
+//! The service's main thread, which does the control work besides running the first core: its start and its end.
+
+mod clients;
+mod cores;
+mod directives;
+mod embedded;
+mod network;
+mod pass;
+mod requests;
+mod stat;
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tasio_fastpath::FrameQueue;
+use tasio_nic::{Claim, Device, Link, Xdp};
+use tasio_queues::{ClientId, Context};
+use tasio_slowpath::{LOOPBACK_MTU, SlowPath};
+use tasio_wire::ETHERNET_HEADER_LEN;
+
+use self::cores::Layout;
+use self::directives::Drain;
+pub use self::directives::{Directive, Directives, Remote};
+pub use self::embedded::Embedded;
+use crate::capture::Captures;
+use crate::client::Client;
+use crate::control_listener::{ControlListener, SocketLock};
+use crate::core_policy::CorePolicy;
+use crate::event_source::EventSource;
+use crate::machine::Machine;
+use crate::netlink::Netlink;
+use crate::threads::Threads;
+use crate::users::Users;
+use crate::worker::{Worker, WorkerIo};
+use crate::{Config, DeviceName, Error, cpus};
+
+/// Frames of the loopback's size, in a burst that stays in cache.
+const LOOPBACK_BURST: usize = 32;
+
+/// A service that is ready for clients.
+pub struct Service {
+    config: Config,
+    paths: SlowPath<Machine>,
+    /// They end before the device whose queues they have.
+    threads: Threads,
+    core_policy: Option<CorePolicy>,
+    io: WorkerIo,
+    /// The device's [carrier](Device::carrier), as the slow path last heard of it.
+    carrier: Option<u64>,
+    loopback: FrameQueue,
+    control_listener: ControlListener,
+    /// Closed to make room for turning a process away when descriptors have run out.
+    spare_descriptor: Option<OwnedFd>,
+    clients: HashMap<ClientId, Client>,
+    /// The clients whose queues are being polled.
+    polled: Vec<ClientId>,
+    last_client: ClientId,
+    evictions: u64,
+    users: Users,
+    /// How long the service may go unused before it stops, and when it was last used.
+    linger: Option<Duration>,
+    used_at: Instant,
+    /// When the counters were last checked, until they have given their warning.
+    reviewed: Option<Instant>,
+    /// How many passes have sent anything.
+    sends: usize,
+    /// The fallbacks that clients who have gone had counted.
+    past_fallbacks: [u64; Context::FALLBACKS.len()],
+    captures: Captures,
+    directives: Option<Directives>,
+    drain: Option<Drain>,
+    stopping: bool,
+}
+
+fn setup_failure(error: impl std::fmt::Display) -> Error {
+    Error::new("start the service", error, "check the limits on descriptors and memory")
+}
+
+/// `threads` is the number of fast-path threads, each of which would like a queue.
+#[cfg_attr(not(feature = "dpdk"), expect(unused_variables))]
+fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>>, Error> {
+    let mut device: Box<dyn Device> = match &config.device {
+        None => return Ok(None),
+        Some(DeviceName::Xdp(interface)) => Box::new(Xdp::open(interface)?),
+        #[cfg(feature = "dpdk")]
+        Some(DeviceName::Dpdk(device)) => Box::new(tasio_nic::Dpdk::open(device, threads)?),
+        #[cfg(not(feature = "dpdk"))]
+        Some(DeviceName::Dpdk(_)) => {
+            return Err(Error::new("use DPDK", "this build has none", "build with `--features dpdk`"));
+        }
+        Some(DeviceName::Link(path)) => Box::new(Link::open(path)?),
+    };
+    config.ip.iter().try_for_each(|owned| device.claim(Claim::Address(owned.0.ip.into())))?;
+    Ok(Some(device))
+}
+
+/// Every client costs a few descriptors. Returns how many the service may have.
+fn raise_descriptor_limit() -> usize {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    let _ = setrlimit(Resource::Nofile, limit);
+    getrlimit(Resource::Nofile).current.and_then(|most| most.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+impl Service {
+    /// Opens the device, and then the control socket at `socket`.
+    pub fn start(config: Config, socket: &Path) -> Result<Self, Error> {
+        config.check()?;
+        let descriptors = raise_descriptor_limit();
+        let socket_lock = SocketLock::take(socket)?;
+        let Layout { cpus, scaling, core_policy } = Layout::new(&config)?;
+        let device = open_device(&config, cpus.len())?;
+        let mut secret = [0; 16];
+        rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty()).map_err(setup_failure)?;
+        let settings = config.for_slow_path(device.as_deref(), scaling, secret)?;
+        let interface =
+            device.as_ref().and_then(|device| device.interface()).filter(|_| config.ip.is_empty());
+        let machine = Machine::new(Netlink::open().map_err(setup_failure)?, interface, descriptors);
+        let now = Instant::now();
+        let captures = Captures::default();
+        let io = WorkerIo::new(device, captures.tap(), now).map_err(setup_failure)?;
+        let mut service = Self {
+            config,
+            paths: SlowPath::new(settings, machine),
+            threads: Threads::default(),
+            core_policy,
+            carrier: None,
+            loopback: FrameQueue::new(LOOPBACK_BURST, ETHERNET_HEADER_LEN + usize::from(LOOPBACK_MTU)),
+            control_listener: ControlListener::open(socket_lock)?,
+            spare_descriptor: io.epoll.try_clone().ok(),
+            io,
+            clients: HashMap::default(),
+            polled: Vec::new(),
+            last_client: ClientId::MIN,
+            evictions: 0,
+            users: Users::default(),
+            linger: None,
+            used_at: now,
+            reviewed: Some(now),
+            sends: 0,
+            past_fallbacks: Default::default(),
+            captures,
+            directives: None,
+            drain: None,
+            stopping: false,
+        };
+        service.io.watch(&service.control_listener, EventSource::ControlListener).map_err(setup_failure)?;
+        service.io.watch(&service.paths.env.host.netlink, EventSource::Netlink).map_err(setup_failure)?;
+        service.start_threads(&cpus).map_err(setup_failure)?;
+        service.follow_allotment();
+        service.share_host_addresses()?;
+        service.carrier = service.read_carrier();
+        service.paths.env.announce_addresses();
+        Ok(service)
+    }
+
+    fn start_threads(&mut self, cpus: &[usize]) -> std::io::Result<()> {
+        let Some((&first, others)) = cpus.split_first() else { return Ok(()) };
+        if !others.is_empty() {
+            self.threads.start(others, &mut self.io, &self.paths.env, &self.captures)?;
+        }
+        Ok(cpus::confine(None, &[first])?)
+    }
+
+    /// Serves until it is told to stop or, if `linger` is given, until it has been unused that long.
+    /// Peers are then sent resets.
+    pub fn run(mut self, directives: Directives, linger: Option<Duration>) -> Result<(), Error> {
+        self.io.watch_edges(&directives.bell, EventSource::Directives).map_err(setup_failure)?;
+        self.directives = Some(directives);
+        self.linger = linger;
+        self.run_until_stopped();
+        self.reset_all();
+        if self.threads.has_failed() {
+            return Err(Error::new("go on", "a fast-path thread has panicked", "report the message above"));
+        }
+        Ok(())
+    }
+}

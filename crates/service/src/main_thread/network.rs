@@ -1,0 +1,102 @@
+//! Changes under a running service: its cable, its interface, and the kernel's addresses and routes.
+
+use super::Service;
+use crate::Error;
+use crate::netlink::{Change, LinkState};
+
+impl Service {
+    fn device_name(&self) -> String {
+        self.config.device.as_ref().map(ToString::to_string).unwrap_or_default()
+    }
+
+    pub(super) fn handle_device(&mut self) {
+        let Some(device) = &mut self.io.device else { return };
+        device.handle_readable();
+        if device.interface().is_none() {
+            self.handle_carrier(self.read_carrier());
+        }
+    }
+
+    pub(super) fn read_carrier(&self) -> Option<u64> {
+        let device = self.io.device.as_ref()?;
+        match device.interface() {
+            Some(interface) => self.paths.env.host.netlink.link(interface)?.is_up.then_some(0),
+            None => device.carrier(),
+        }
+    }
+
+    fn handle_carrier(&mut self, carrier: Option<u64>) {
+        if std::mem::replace(&mut self.carrier, carrier) == carrier {
+            return;
+        }
+        if carrier.is_none() {
+            return tracing::warn!("{} is down: its connections wait for it to return", self.device_name());
+        }
+        tracing::info!("{} is up", self.device_name());
+        // A device discards frames until a flush has got through.
+        self.io.flush();
+        self.paths.handle_link_up();
+    }
+
+    pub(super) fn handle_netlink(&mut self) {
+        let changes = self.paths.env.host.netlink.poll_changes();
+        for change in changes
+            .inspect_err(|error| tracing::warn!("cannot read the kernel's routes: {error}"))
+            .unwrap_or_default()
+        {
+            let (used, shared) = (
+                self.io.device.as_ref().and_then(|device| device.interface()),
+                self.paths.env.host.interface,
+            );
+            match change {
+                Change::Link { interface, link } if used == Some(interface) => match link {
+                    Some(link) => self.handle_link(link),
+                    None => self.give_up_device(),
+                },
+                Change::Addresses if shared.is_some() => {
+                    self.paths.handle_address_change();
+                    self.share_host_addresses().unwrap_or_else(|error| tracing::warn!("{error}"));
+                }
+                Change::Routes if shared.is_some() => self.paths.handle_route_change(),
+                Change::Neighbour { interface, ip, mac } if shared == Some(interface) => match mac {
+                    Some(mac) => self.paths.handle_neighbour(ip, mac),
+                    None => self.paths.handle_lost_neighbour(ip),
+                },
+                _ => {}
+            }
+        }
+    }
+
+    fn handle_link(&mut self, link: LinkState) {
+        let Some(device) = &self.io.device else { return };
+        if link.mac != Some(device.mac()) {
+            tracing::warn!("{} has a new MAC address (restart the service to use it)", self.device_name());
+        }
+        // The device's buffers were sized at the start.
+        self.paths.handle_mtu(device.mtu().min(link.mtu as usize).try_into().unwrap_or(u16::MAX));
+        self.handle_carrier(link.is_up.then_some(0));
+    }
+
+    fn give_up_device(&mut self) {
+        tracing::warn!(
+            "{} has been removed: its connections have ended, and new ones to other hosts are left to the \
+            kernel (restart the service once the interface is back)",
+            self.device_name()
+        );
+        self.io.device = None;
+        self.paths.env.host.interface = None;
+        self.paths.handle_device_loss();
+    }
+
+    /// Tells the device which addresses a wildcard listener covers.
+    pub(super) fn share_host_addresses(&mut self) -> Result<(), Error> {
+        let Some(device) = self.io.device.as_deref_mut().filter(|_| self.paths.env.host.interface.is_some())
+        else {
+            return Ok(());
+        };
+        // The connections of an address that is going must be steered before it goes.
+        self.paths.env.host.apply_steering(device);
+        let addresses = self.paths.env.host.netlink.addresses().iter().map(|address| address.ip);
+        device.set_host_addresses(&addresses.filter(|ip| ip.is_routable()).collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,299 @@
+//! Answers to what clients ask on their control sockets.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+use tasio_control as control;
+use tasio_queues::control::{Refusal, Reply, Request};
+use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
+
+use super::Service;
+use crate::client::{Client, Queues};
+use crate::deferred_close::{Passed, admit_message};
+use crate::event_source::EventSource;
+use crate::kernel_socket::{KernelSocket, claim_control_socket, has_unread_output};
+
+/// Each epoll set and each thread asleep in `poll` needs one, and each costs the service two descriptors.
+const MAX_WAITERS: usize = 512;
+
+/// Whether the answer went. A client that does not take its answers is cut off.
+type Sent = Result<(), Errno>;
+
+fn receive(client: &mut Client) -> Result<(Request, Passed), Errno> {
+    admit_message(client.user.account.user)?;
+    let mut passed = Passed::none(client.user.account.clone());
+    let (request, sender) = control::receive_untrusted(client.socket.as_fd(), |fd| passed.add(fd))?;
+    client.pid = client.pid.or(sender.and_then(|sender| sender.pid));
+    client.asker = sender.map(|sender| sender.user);
+    Ok((request.ok_or(Errno::PROTO)?, passed))
+}
+
+/// The request in a client's mailbox, or else the next on its control socket.
+fn receive_either(client: &mut Client) -> Result<(Request, Passed), Errno> {
+    let Some(queues) = &mut client.queues else { return receive(client) };
+    let request = queues.context.mailbox.take_request();
+    queues.answers_by_mailbox = request.is_some();
+    let Some(request) = request else { return receive(client) };
+    client.asker = None;
+    Ok((request.map_err(|_| Errno::PROTO)?, Passed::none(client.user.account.clone())))
+}
+
+impl Service {
+    /// Handles one message, or the end, of a client's control socket. That stays readable if the
+    /// client's user must wait.
+    pub(super) fn handle_request(&mut self, id: ClientId) {
+        if let Some(user) = self.user_of(id).filter(|user| !self.users.is_resting(user, self.io.now)) {
+            self.on_behalf_of(&user, |service| service.take_request(id));
+        }
+    }
+
+    fn take_request(&mut self, id: ClientId) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        let (request, passed) = match receive_either(client) {
+            Ok(message) => message,
+            Err(Errno::AGAIN | Errno::INTR) => return,
+            Err(Errno::PROTO) => return self.evict(id, "it sent a malformed request"),
+            Err(_) => return self.detach(id),
+        };
+        match request {
+            Request::Hello(ABI_VERSION) => return client.greeted = true,
+            Request::Hello(_) => return self.evict(id, "its library is of another release than the service"),
+            _ if !client.greeted && !matches!(request, Request::Stat | Request::Connections(_)) => {
+                return self.evict(id, "it did not say its version");
+            }
+            _ => {}
+        }
+        if let Err(corrupt) = self.take_work(id) {
+            return self.evict(id, &corrupt.to_string());
+        }
+        if request == Request::Sync
+            || matches!(request, Request::Connect(_, to) if to.ip().is_unspecified() || self.paths.env.is_here(to.ip().into()))
+        {
+            self.reap_clients(id);
+        }
+        let sent = self
+            .answer(id, request, passed)
+            .unwrap_or_else(|refusal| self.reply(id, Reply::Refused(refusal), &[]));
+        self.paths.env.host.waiters.has_notified = true;
+        if sent.is_err() {
+            self.detach(id);
+        }
+    }
+
+    /// Ends a client whose socket has hung up. Of what it had yet to ask, only a fork matters: the
+    /// child may have outlived it.
+    pub(super) fn reap(&mut self, id: ClientId) {
+        if let Some(user) = self.user_of(id).filter(|user| !self.users.is_resting(user, self.io.now)) {
+            self.on_behalf_of(&user, |service| service.take_last_requests(id));
+        }
+    }
+
+    fn take_last_requests(&mut self, id: ClientId) {
+        while let Some(message) = self.clients.get_mut(&id).map(receive) {
+            match message {
+                Ok((Request::Hello(version), _)) if version != ABI_VERSION => break,
+                Ok((Request::Fork { wait: false }, passed)) => _ = self.fork(id, passed),
+                Ok(_) => {}
+                // Its user must wait. The socket stays readable.
+                Err(Errno::AGAIN) => return,
+                Err(_) => break,
+            }
+        }
+        self.detach(id);
+    }
+
+    pub(super) fn reply(&self, id: ClientId, reply: Reply, fds: &[BorrowedFd<'_>]) -> Sent {
+        let client = self.clients.get(&id).ok_or(Errno::PIPE)?;
+        match client.queues.as_ref().filter(|queues| queues.answers_by_mailbox) {
+            Some(queues) => queues.context.mailbox.answer(&reply),
+            None => control::send(client.socket.as_fd(), &reply, fds)?,
+        }
+        Ok(())
+    }
+
+    /// Answers the clients whose figures have come from another thread.
+    #[inline]
+    pub(super) fn answer_infos(&mut self) {
+        while let Some((id, info)) = self.paths.poll_info() {
+            if self.reply(id, Reply::Info(info), &[]).is_err() {
+                self.detach(id);
+            }
+        }
+    }
+
+    /// Answers once a request's effects have spread, so that the client's next call sees them, as it
+    /// would on Linux's loopback.
+    fn settle_and_reply(&mut self, id: ClientId, reply: Reply) -> Sent {
+        self.settle();
+        self.reply(id, reply, &[])
+    }
+
+    fn inspect<'a>(&self, passed: &'a Passed) -> Result<KernelSocket<'a>, Refusal> {
+        let fd = passed.get().ok_or(Refusal::Exhausted)?;
+        KernelSocket::inspect(fd, self.control_listener.namespace()).ok_or(Refusal::Unsuitable)
+    }
+
+    /// Passed sockets are closed before the answer goes, so that the client's close is the last.
+    fn answer(&mut self, id: ClientId, request: Request, passed: Passed) -> Result<Sent, Refusal> {
+        Ok(match request {
+            Request::Hello(_) => Ok(()),
+            Request::Stat => {
+                self.reply(id, Reply::Done, &[self.write_stat(self.viewer(id)?).map_err(exhausted)?.as_fd()])
+            }
+            Request::Connections(from) => {
+                self.paths.list_connections(id, self.viewer(id)?, from)?;
+                self.answer_pages();
+                Ok(())
+            }
+            Request::Capture(filter) => {
+                let viewer = self.viewer(id)?;
+                let user =
+                    self.user_of(id).filter(|user| user.account.user == viewer && !self.captures.has(id));
+                let user = user.ok_or(Refusal::Unknown)?;
+                let stream = self.captures.start(id, &user.account, filter, &self.paths);
+                self.reply(id, Reply::Done, &[stream.ok_or(Refusal::Exhausted)?.as_fd()])
+            }
+            Request::Namespace => self.reply(id, Reply::Namespace(self.control_listener.namespace()), &[]),
+            Request::Open => self.open_queues(id)?,
+            Request::Fork { wait } => {
+                let forked = self.fork(id, passed);
+                if wait {
+                    self.reply(id, forked.map_or_else(Reply::Refused, |()| Reply::Done), &[])
+                } else {
+                    Ok(())
+                }
+            }
+            Request::Listen(handle) => {
+                let kernel = self.inspect(&passed)?.listener().ok_or(Refusal::Unsuitable)?;
+                drop(passed);
+                let listener = self.paths.listen(id, handle, kernel)?;
+                self.reply(id, Reply::Done, &[self.paths.env.host.accept_queues[&listener].as_fd()])
+            }
+            Request::Connect(handle, to) => {
+                let bound = passed.get().map(|_| self.inspect(&passed)?.address().ok_or(Refusal::Unsuitable));
+                drop(passed);
+                let place = self.paths.connect(id, handle, bound.transpose()?, to)?;
+                self.settle_and_reply(id, Reply::Placed(place))
+            }
+            Request::Prepare(handles, to) => {
+                let places = handles.map(|handle| self.paths.prepare(id, handle, to));
+                self.reply(id, Reply::Prepared(places), &[])
+            }
+            Request::Export(handle) => {
+                self.export(id, handle, passed)?;
+                self.settle_and_reply(id, Reply::Done)
+            }
+            Request::Adopt(handle) => {
+                let cookie = self.inspect(&passed)?.placeholder_cookie().ok_or(Refusal::Unknown)?;
+                drop(passed);
+                let place = self.paths.adopt(id, handle, cookie)?;
+                self.reply(id, Reply::Placed(place), &[])
+            }
+            Request::Unlisten(handle) => {
+                self.paths.unlisten(id, handle)?;
+                self.settle_and_reply(id, Reply::Done)
+            }
+            Request::MapArena(handle, arena) => {
+                let granted =
+                    self.paths.env.host.arenas.get(&arena).filter(|_| self.paths.may_map(id, handle, arena));
+                self.reply(id, Reply::Done, &[granted.ok_or(Refusal::Unknown)?.as_fd()])
+            }
+            Request::NewWaiter => self.new_waiter(id)?,
+            Request::DropWaiter(waiter) => {
+                let waiters = &mut self.clients.get_mut(&id).ok_or(Refusal::Unknown)?.waiters;
+                waiters
+                    .swap_remove(waiters.iter().position(|(own, _)| *own == waiter).ok_or(Refusal::Unknown)?);
+                self.paths.env.host.waiters.remove(waiter);
+                self.reply(id, Reply::Done, &[])
+            }
+            Request::MapWaiter(handle, waiter) => {
+                let granted = self
+                    .paths
+                    .env
+                    .host
+                    .waiters
+                    .descriptors(waiter)
+                    .filter(|_| self.paths.may_wake(id, handle, waiter));
+                self.reply(id, Reply::Done, &granted.ok_or(Refusal::Unknown)?)
+            }
+            Request::Owns(ip) if self.paths.env.owns(ip.into()) => self.reply(id, Reply::Done, &[]),
+            Request::Owns(_) => return Err(Refusal::Unknown),
+            Request::Info(handle) => {
+                self.paths.info(id, handle)?.map_or(Ok(()), |info| self.reply(id, Reply::Info(info), &[]))
+            }
+            Request::Sync => self.settle_and_reply(id, Reply::Done),
+        })
+    }
+
+    /// The user who has asked to be shown something. Each answer takes memory that is charged to nobody,
+    /// so the last must have been taken.
+    fn viewer(&self, id: ClientId) -> Result<u32, Refusal> {
+        let client = self.clients.get(&id).filter(|client| !has_unread_output(client.socket.as_fd()));
+        client.and_then(|client| client.asker).ok_or(Refusal::Unknown)
+    }
+
+    fn open_queues(&mut self, id: ClientId) -> Result<Sent, Refusal> {
+        let client =
+            self.clients.get_mut(&id).filter(|client| client.queues.is_none()).ok_or(Refusal::Unknown)?;
+        let charges = self
+            .paths
+            .env
+            .accounts
+            .charge_shared::<Context>(&client.user.account, 1)
+            .ok_or(Refusal::Exhausted)?;
+        let (context, memory) = Shared::create("tasio-context").map_err(exhausted)?;
+        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(exhausted)?;
+        self.io.watch_edges(&wake, EventSource::Wake(id)).map_err(exhausted)?;
+        let queues = client.queues.insert(Queues::new(context, wake, charges));
+        let opened = Reply::Opened(id, self.control_listener.namespace());
+        let sent = control::send(client.socket.as_fd(), &opened, &[memory.as_fd(), queues.wake.as_fd()]);
+        self.start_polling(id);
+        Ok(sent)
+    }
+
+    fn fork(&mut self, parent: ClientId, passed: Passed) -> Result<(), Refusal> {
+        if !claim_control_socket(passed.get().ok_or(Refusal::Exhausted)?) {
+            return Err(Refusal::Unsuitable);
+        }
+        let (user, socket) = self.user_of(parent).zip(passed.keep()).ok_or(Refusal::Unknown)?;
+        let child = self.attach(socket, user, true).ok_or(Refusal::Exhausted)?;
+        if !self.paths.fork_client(parent, child) {
+            self.detach(child);
+            return Err(Refusal::Exhausted);
+        }
+        Ok(())
+    }
+
+    /// The slow path's word comes first, so that no socket is followed for nothing.
+    fn export(&mut self, id: ClientId, handle: Handle, passed: Passed) -> Result<(), Refusal> {
+        let cookie = self.inspect(&passed).ok().and_then(|socket| socket.placeholder_cookie());
+        self.paths.export(id, handle, cookie)?;
+        match passed.get().zip(cookie).filter(|&(_, cookie)| self.paths.has_exported(cookie)) {
+            Some((socket, cookie)) => self.paths.env.host.exported.follow(socket, cookie).map_err(exhausted),
+            None => Ok(()),
+        }
+    }
+
+    fn new_waiter(&mut self, id: ClientId) -> Result<Sent, Refusal> {
+        let client = self
+            .clients
+            .get_mut(&id)
+            .filter(|client| client.waiters.len() < MAX_WAITERS)
+            .ok_or(Refusal::Exhausted)?;
+        let charges = self
+            .paths
+            .env
+            .accounts
+            .charge_shared::<ReadySet>(&client.user.account, 2)
+            .ok_or(Refusal::Exhausted)?;
+        let (waiter, bell) = self.paths.env.host.waiters.create(id).map_err(exhausted)?;
+        client.waiters.push((waiter, charges));
+        let [memory, ringer] = self.paths.env.host.waiters.descriptors(waiter).ok_or(Refusal::Unknown)?;
+        Ok(self.reply(id, Reply::Waiter(waiter), &[memory, bell.as_fd(), ringer]))
+    }
+}
+
+fn exhausted<E>(_: E) -> Refusal {
+    Refusal::Exhausted
+}

@@ -1,0 +1,193 @@
+//! What `tasio stat` shows, and the warnings drawn from it. It goes as JSON, which a command of another
+//! release can read too.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde::Serialize;
+use serde_json::json;
+use tasio_queues::control::{Refusal, Reply};
+use tasio_queues::{ClientId, Context};
+use tasio_slowpath::Page;
+use tasio_wire::Malformed;
+
+use super::Service;
+use crate::client::Client;
+
+/// By Linux's numbers.
+const STATES: [&str; 12] = [
+    "unknown",
+    "established",
+    "syn-sent",
+    "syn-received",
+    "fin-wait-1",
+    "fin-wait-2",
+    "time-wait",
+    "closed",
+    "close-wait",
+    "last-ack",
+    "listen",
+    "closing",
+];
+
+const OFFLOADS: &str = "a peer sends frames with unfinished checksums or uncut segments, which are dropped \
+    (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)";
+
+impl Service {
+    fn queue_counters(&self) -> impl Iterator<Item = tasio_nic::DeviceCounters> {
+        let others = self.threads.counters();
+        self.io.device.iter().map(|device| device.counters()).chain(others)
+    }
+
+    /// What an operator should know about the frames being dropped.
+    pub(super) fn warning(&self) -> Option<&'static str> {
+        let unfinished = self.paths.fast_counters().malformed(Malformed::UnfinishedTcpChecksum);
+        let oversized = || self.queue_counters().any(|counters| counters.receive_oversized != 0);
+        (unfinished != 0 || oversized()).then_some(OFFLOADS)
+    }
+
+    fn pid_of(&self, client: Option<ClientId>) -> Option<u32> {
+        self.clients.get(&client?)?.pid
+    }
+
+    /// The programs. Those who only watch the service are not among them.
+    fn programs(&self) -> impl Iterator<Item = &Client> {
+        let is_program = |&(&id, client): &(_, &Client)| client.greeted && !self.captures.has(id);
+        self.clients.iter().filter(is_program).map(|(_, client)| client)
+    }
+
+    /// Those that the service refused, and those that clients did not ask it for.
+    fn fallbacks(&self) -> BTreeMap<&'static str, u64> {
+        let mut counts = self.past_fallbacks;
+        self.clients
+            .values()
+            .flat_map(|client| &client.queues)
+            .for_each(|queues| queues.add_fallbacks_to(&mut counts));
+        let unasked = Context::FALLBACKS.into_iter().zip(counts).filter(|&(_, count)| count != 0);
+        unasked.chain(self.paths.counters().fallbacks.clone()).collect()
+    }
+
+    /// Answers the clients whose pages of connections are ready.
+    #[inline]
+    pub(super) fn answer_pages(&mut self) {
+        while let Some((id, page)) = self.paths.poll_page() {
+            let sent = match self.write_page(&page) {
+                Ok(file) => self.reply(id, Reply::Done, &[file.as_fd()]),
+                Err(_) => self.reply(id, Reply::Refused(Refusal::Exhausted), &[]),
+            };
+            if sent.is_err() {
+                self.detach(id);
+            }
+        }
+    }
+
+    fn write_page(&self, page: &Page) -> io::Result<File> {
+        #[derive(Serialize)]
+        struct Row {
+            pid: Option<u32>,
+            user: u32,
+            local: SocketAddr,
+            remote: SocketAddr,
+            state: &'static str,
+            path: &'static str,
+            rtt_us: Option<u32>,
+            retransmissions: u32,
+            unread: u32,
+            unacknowledged: u32,
+        }
+        let rows = page.entries.iter().map(|entry| Row {
+            pid: self.pid_of(entry.holder),
+            user: entry.user,
+            local: entry.local,
+            remote: entry.remote,
+            state: STATES.get(usize::from(entry.info.state)).unwrap_or(&STATES[0]),
+            path: entry.path,
+            rtt_us: Some(entry.info.rtt).filter(|_| entry.info.rto != 0),
+            retransmissions: entry.info.retransmissions,
+            unread: entry.unread,
+            unacknowledged: entry.unacknowledged,
+        });
+        in_memory(&(Vec::from_iter(rows), page.next))
+    }
+
+    /// The counters, and the processes and listeners that this user may see.
+    pub(super) fn write_stat(&self, viewer: u32) -> io::Result<File> {
+        let may_see = |owner| self.paths.env.accounts.may_see(viewer, owner);
+        let processes = self.programs().map(|client| (client.pid, client.user.account.user));
+        let processes =
+            processes.filter(|&(_, user)| may_see(user)).map(|(pid, user)| json!({"pid": pid, "user": user}));
+        let listening = self.paths.listings().filter(|listing| may_see(listing.user)).map(|listing| {
+            json!({
+                "pid": self.pid_of(listing.holder),
+                "user": listing.user,
+                "address": listing.address,
+                "accelerated": listing.is_accelerated,
+                "waiting": listing.waiting,
+            })
+        });
+        let (fast, slow, held) = (self.paths.fast_counters(), self.paths.counters(), self.paths.inventory());
+        let mut drops = slow.dropped.clone();
+        fast.drops()
+            .filter(|&(_, count)| count != 0)
+            .for_each(|(reason, count)| *drops.entry(reason).or_default() += count);
+        let (mut frames, usage) = (BTreeMap::<_, u64>::new(), self.paths.usage());
+        for (name, count) in self.queue_counters().flat_map(|counters| counters.named()) {
+            *frames.entry(name).or_default() += count;
+        }
+        let stat = json!({
+            "pid": std::process::id(),
+            "device": self.config.device.as_ref().map(ToString::to_string),
+            "draining": self.drain.is_some(),
+            "clients": self.programs().count(),
+            "evictions": self.evictions,
+            "listeners": held.listeners,
+            "sockets": held.sockets,
+            "flows": held.flows,
+            "arenas": held.arenas,
+            "connections": {
+                "accepted": slow.accepted,
+                "connected": slow.connected,
+                "spliced": slow.spliced,
+                "denied": slow.denied,
+            },
+            "tcp": {
+                "segments_received": fast.segments_received,
+                "segments_sent": fast.segments_sent,
+                "bytes_received": fast.bytes_received,
+                "bytes_sent": fast.bytes_sent,
+                "out_of_order": fast.out_of_order,
+                "retransmissions": fast.retransmissions,
+                "timeouts": slow.timeouts,
+                "resets_received": slow.resets_received,
+                "resets_sent": slow.resets_sent,
+                "syn_cookies_sent": slow.cookies_sent,
+                "syn_cookies_accepted": slow.cookies_accepted,
+            },
+            "cores": {
+                "threads": usage.busy.len().max(1),
+                "active": usage.active,
+                "busy": Vec::from_iter(usage.busy.iter().map(|busy| (busy * 100.0).round() / 100.0)),
+                "migrations": usage.migrations,
+                "migrated_flows": usage.migrated_flows,
+            },
+            "frames": frames,
+            "drops": drops,
+            "fallbacks": self.fallbacks(),
+            "limits_reached": BTreeMap::from_iter(self.paths.env.accounts.refusals().filter(|&(_, count)| count != 0)),
+            "warnings": Vec::from_iter(self.warning()),
+            "processes": Vec::from_iter(processes),
+            "listening": Vec::from_iter(listening),
+        });
+        in_memory(&stat)
+    }
+}
+
+fn in_memory(value: &impl Serialize) -> io::Result<File> {
+    let mut file = File::from(memfd_create("tasio-stat", MemfdFlags::CLOEXEC)?);
+    file.write_all(&serde_json::to_vec(value)?)?;
+    Ok(file)
+}

@@ -1,0 +1,171 @@
+//! The slow path's inputs, and which part handles each.
+
+mod clients;
+mod connect;
+mod network;
+mod status;
+
+use std::collections::VecDeque;
+
+use rustix::io::Errno;
+use tasio_dataplane::{Core, CoreDriver, Event, InfoRequester, Notifier, Report, TcbId};
+use tasio_fastpath::Instant;
+use tasio_queues::ClientId;
+use tasio_queues::control::ConnectionInfo;
+
+use crate::config::Config;
+use crate::connection_list::ConnectionList;
+use crate::env::{Deferred, Env};
+use crate::host::Host;
+use crate::listeners::Listeners;
+use crate::neighbours::Neighbours;
+use crate::policy::Policy;
+use crate::registry::Registry;
+use crate::scaling::Scaler;
+use crate::sockets::Sockets;
+use crate::tcp::{Connections, Tcp};
+use crate::timers::Timer;
+
+/// The slow path. As the [`CoreDriver`] of the first core, it is given what the cores cannot handle.
+pub struct SlowPath<H> {
+    /// The machine, the first core and the accounts.
+    pub env: Env<H>,
+    registry: Registry,
+    sockets: Sockets,
+    listeners: Listeners,
+    neighbours: Neighbours,
+    connections: Connections,
+    scaler: Option<Scaler>,
+    connection_list: ConnectionList,
+    /// Figures for `TCP_INFO` that have come from a core, for the clients that wait for them.
+    infos: VecDeque<(ClientId, ConnectionInfo)>,
+}
+
+impl<H: Host> SlowPath<H> {
+    /// A service with no clients.
+    pub fn new(config: Config, host: H) -> Self {
+        Self {
+            scaler: config.scaling.clone().map(Scaler::new),
+            env: Env::new(config, host),
+            registry: Registry::default(),
+            sockets: Sockets::default(),
+            listeners: Listeners::default(),
+            neighbours: Neighbours::default(),
+            connections: Connections::default(),
+            connection_list: ConnectionList::default(),
+            infos: VecDeque::new(),
+        }
+    }
+
+    /// Replaces the rules and the limits.
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.connections.set_rates(&policy);
+        self.env.accounts.set_policy(policy);
+    }
+
+    /// Leaves all new connections to the kernel from now on. Those that are open carry on.
+    pub fn begin_draining(&mut self) {
+        self.listeners.begin_draining(&mut self.env);
+        self.run_deferred();
+    }
+
+    /// Resets every connection, as the service stops.
+    pub fn reset_all(&mut self) {
+        self.tcp().reset_all();
+        self.run_deferred();
+    }
+
+    fn tcp(&mut self) -> Tcp<'_, H> {
+        let Self { connections, env, sockets, listeners, neighbours, .. } = self;
+        Tcp { state: connections, env, sockets, listeners, neighbours }
+    }
+
+    /// Does the work that the parts have left for those above them, and takes the reports that orders have drawn
+    /// from the first core. Every input that can leave any ends with this.
+    fn run_deferred(&mut self) {
+        self.tcp().follow_neighbours();
+        while let Some(work) = self.env.deferred.pop_front() {
+            match work {
+                Deferred::Reset(tcb) => self.tcp().reset(tcb, Errno::CONNRESET),
+                Deferred::Unsteer(steering, port) => {
+                    if self.listeners.give_up_steering(&self.env, steering, port) {
+                        self.tcp().unsteer_port(steering, port);
+                    }
+                }
+            }
+        }
+        while let Some((tcb, report)) = self.env.core.poll_report() {
+            self.handle_report(tcb, report);
+        }
+    }
+
+    /// After a migration, a report from the old core can arrive once its connection has gone.
+    fn handle_report(&mut self, tcb: TcbId, report: Report) {
+        match (report, self.connections.socket_of(tcb)) {
+            (Report::Ended(ending), _) => self.tcp().handle_ending(tcb, ending),
+            (Report::Changed(change), Some(socket)) => self.sockets.signal(&mut self.env, socket, change),
+            (Report::Corrupt, Some(socket)) => self.sockets.evict_holders(&mut self.env, socket),
+            (Report::Changed(_) | Report::Corrupt, None) => {}
+            (Report::Stalled, _) => self.tcp().recheck_next_hop(tcb),
+            (Report::TimedOut, _) => self.env.counters.timeouts += 1,
+            (Report::Dropped(reason), _) => self.env.drop_frame(reason),
+            (Report::Info(InfoRequester { client, entry }, info), _) => match entry {
+                Some(entry) => self.connection_list.handle_answer(client, entry, *info),
+                None => self.infos.push_back((client, *info)),
+            },
+        }
+    }
+
+    fn run_timer(&mut self, timer: Timer) {
+        let Self { env, sockets, listeners, neighbours, scaler, .. } = self;
+        match timer {
+            Timer::Handshake(id) => self.tcp().handle_handshake_timer(id),
+            Timer::Expire(id) => self.tcp().remove_tcb(id),
+            Timer::Reroute => self.tcp().reroute_some(),
+            Timer::Uncork(id) => sockets.uncork(env, id),
+            Timer::Stall(id) => sockets.check_stall(env, id),
+            Timer::Exported(id) => sockets.close_if_unheld(env, id),
+            Timer::TrimArenas => sockets.trim_arenas(env),
+            Timer::Abandoned(id) => listeners.remove(env, sockets, id),
+            Timer::Audit(id) => listeners.audit(env, id),
+            Timer::Neighbour(ip) => neighbours.handle_timer(env, ip),
+            Timer::Redirect(ip) => neighbours.announce_move(env, ip),
+            Timer::Announce => env.send_announcements(),
+            Timer::Rescale => scaler.as_mut().expect("only a scaler sets this timer").handle_timer(env),
+        }
+        self.run_deferred();
+    }
+}
+
+impl<H: Host> CoreDriver for SlowPath<H> {
+    const IS_SLOW_PATH: bool = true;
+
+    fn core(&self) -> &Core {
+        &self.env.core
+    }
+
+    fn parts(&mut self) -> (&mut Core, &mut impl Notifier) {
+        (&mut self.env.core, &mut self.env.host)
+    }
+
+    fn handle_event(&mut self, event: Event<'_>) {
+        match (event, &mut self.scaler) {
+            (Event::Unmatched(packet, frame, medium), _) => self.handle_packet(packet, frame, medium),
+            (Event::Report(tcb, report), _) => self.handle_report(tcb, report),
+            (Event::Load(core, sample), Some(scaler)) => scaler.handle_load(&mut self.env, core, *sample),
+            (Event::Migrated(flows), Some(scaler)) => scaler.handle_migrated(&mut self.env, flows),
+            (Event::Load(..) | Event::Migrated(_), None) => {}
+        }
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        self.env.timers.next()
+    }
+
+    #[inline]
+    fn handle_timer(&mut self) -> bool {
+        let Some(timer) = self.env.timers.pop_due(self.env.now()) else { return false };
+        self.run_timer(timer);
+        true
+    }
+}

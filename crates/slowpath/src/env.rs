@@ -1,0 +1,74 @@
+//! What all the parts of the slow path use.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tasio_dataplane::{Core, TcbId, Timers};
+use tasio_fastpath::Instant;
+
+use crate::accounts::Accounts;
+use crate::config::Config;
+use crate::counters::Counters;
+use crate::host::Steering;
+use crate::timers::Timer;
+
+/// Work that a part leaves for `tcp`, which is above it. It is done before the slow path returns to its caller.
+pub(crate) enum Deferred {
+    /// Resets a handshake whose socket or listener has closed.
+    Reset(TcbId),
+    /// Gives a listener's port back to the kernel, unless another listener has come to want it.
+    Unsteer(Steering, u16),
+}
+
+/// The slow path's surroundings.
+pub struct Env<H> {
+    /// The machine.
+    pub host: H,
+    /// The first core, through which the others are reached.
+    pub core: Core,
+    /// What each user holds and may hold.
+    pub accounts: Accounts,
+    pub(crate) config: Config,
+    pub(crate) timers: Timers<Timer, 2>,
+    pub(crate) counters: Counters,
+    pub(crate) deferred: VecDeque<Deferred>,
+    /// Whether new connections are left to the kernel, because the service is about to stop.
+    pub(crate) is_draining: bool,
+    /// Whether the device has gone for good.
+    pub(crate) has_lost_device: bool,
+}
+
+impl<H> Env<H> {
+    pub(crate) fn new(config: Config, host: H) -> Self {
+        Self {
+            host,
+            core: config.first_core(),
+            accounts: Accounts::new(config.policy.clone(), config.capacity, config.owner),
+            config,
+            timers: Timers::default(),
+            counters: Counters::default(),
+            deferred: VecDeque::new(),
+            is_draining: false,
+            has_lost_device: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> Instant {
+        self.core.now()
+    }
+
+    /// Starts a timer, or moves it if it is running.
+    pub(crate) fn set_timer(&mut self, timer: Timer, wait: Duration) {
+        self.timers.set(timer, self.now() + wait);
+    }
+
+    /// Starts a timer unless it is running.
+    pub(crate) fn start_timer(&mut self, timer: Timer, wait: Duration) {
+        self.timers.start(timer, self.now() + wait);
+    }
+
+    pub(crate) fn drop_frame(&mut self, reason: &'static str) {
+        *self.counters.dropped.entry(reason).or_default() += 1;
+    }
+}

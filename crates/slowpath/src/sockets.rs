@@ -1,0 +1,477 @@
+//! The ends of connections that clients hold, and what happens when the last holder lets go.
+
+mod describe;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use rustix::io::Errno;
+use slab::Slab;
+use tasio_dataplane::{FlowKey, Order, TcbId, shed_if_at};
+use tasio_fastpath::Instant;
+use tasio_queues::control::Refusal;
+use tasio_queues::{Change, ClientId, Cursor, End, Place, SocketOption, SocketOptions, State};
+use tasio_wire::FourTuple;
+
+pub use self::describe::ConnectionEntry;
+use crate::accounts::{Account, Charge, Resource};
+use crate::arenas::{Arenas, Owner, Party, Upkeep};
+use crate::env::{Deferred, Env};
+use crate::holders::Holders;
+use crate::host::Host;
+use crate::timers::{SocketId, Timer};
+
+/// How long a cork may hold data back, as on Linux.
+const CORK_LIMIT: Duration = Duration::from_millis(200);
+
+/// How often, at most, a spliced writer with a timeout is looked at.
+const MIN_STALL_CHECK: Duration = Duration::from_millis(100);
+
+/// The kernel does not say when an exported socket closes, so it is asked, ever less often.
+const FIRST_EXPORT_POLL: Duration = Duration::from_micros(500);
+const MAX_EXPORT_POLL: Duration = Duration::from_millis(250);
+
+/// What is at a socket's other end.
+#[derive(Clone, Copy)]
+enum Peer {
+    Opening(TcbId),
+    Flow(FlowKey),
+    /// The two ends are freed together. The tuple is the connecting end's.
+    Spliced(SocketId, FourTuple),
+    /// TCP has finished with it, or has yet to start.
+    None,
+}
+
+pub(crate) struct Socket {
+    end: End,
+    holders: Holders,
+    place: Place,
+    peer: Peer,
+    /// Its kernel socket's cookie if it has been exported, and the wait before the kernel is next asked about it.
+    export: Option<(u64, Duration)>,
+    /// Where a spliced reader has stopped, and since when its writer has been held up there.
+    stall: Option<(Cursor, Instant)>,
+    closed: bool,
+    /// It counts against whoever connected or listened, wherever it has been passed since.
+    charge: Charge,
+    /// The charge for being exported or, once it is closed, for being an orphan.
+    surcharge: Option<Charge>,
+}
+
+impl Socket {
+    pub(crate) fn end(&self) -> &End {
+        &self.end
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.place
+    }
+
+    pub(crate) fn holders(&self) -> &Holders {
+        &self.holders
+    }
+
+    /// Its control block, while its handshake is under way.
+    pub(crate) fn opening(&self) -> Option<TcbId> {
+        match self.peer {
+            Peer::Opening(tcb) => Some(tcb),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn account(&self) -> &Arc<Account> {
+        self.charge.account()
+    }
+
+    #[inline]
+    pub(crate) fn flow(&self) -> Option<FlowKey> {
+        match self.peer {
+            Peer::Flow(key) => Some(key),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn partner(&self) -> Option<SocketId> {
+        match self.peer {
+            Peer::Spliced(partner, _) => Some(partner),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Sockets {
+    all: Slab<Socket>,
+    arenas: Arenas,
+    /// The connections that may be held where no holder record follows, by their kernel socket's cookie.
+    exported: HashMap<u64, SocketId>,
+    /// The names of the spliced connections, which have no control block to reserve them.
+    spliced: HashSet<FourTuple>,
+}
+
+impl std::ops::Index<SocketId> for Sockets {
+    type Output = Socket;
+
+    #[inline]
+    fn index(&self, id: SocketId) -> &Socket {
+        &self.all[id.0]
+    }
+}
+
+impl Sockets {
+    pub(crate) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(crate) fn arenas(&self) -> &Arenas {
+        &self.arenas
+    }
+
+    /// Whether a spliced connection has this name, seen from either end.
+    pub(crate) fn is_spliced(&self, tuple: &FourTuple) -> bool {
+        self.spliced.contains(tuple) || self.spliced.contains(&tuple.reversed())
+    }
+
+    /// Makes a socket for TCP. That of an accepted connection `inherits` its listener's options.
+    pub(crate) fn create(
+        &mut self,
+        env: &mut Env<impl Host>,
+        owner: Owner,
+        account: &Arc<Account>,
+        inherits: Option<&SocketOptions>,
+    ) -> Result<SocketId, Refusal> {
+        let charge = env.accounts.charge(account, Resource::Connections, 1).ok_or(Refusal::Exhausted)?;
+        let (end, place) = self.arenas.take_slot(env, owner, account)?;
+        if let Some(options) = inherits {
+            end.endpoint().options.inherit(options);
+        }
+        end.apply_buffer_sizes();
+        Ok(self.insert(end, place, charge))
+    }
+
+    /// Joins two clients: each one's outgoing stream is the other's incoming one. Returns the connecting
+    /// socket, and the accepting one, which inherits `options`.
+    pub(crate) fn splice(
+        &mut self,
+        env: &mut Env<impl Host>,
+        owner: Owner,
+        account: &Arc<Account>,
+        options: &SocketOptions,
+        tuple: FourTuple,
+    ) -> Result<[SocketId; 2], Refusal> {
+        let charge = || env.accounts.charge(account, Resource::Connections, 1).ok_or(Refusal::Exhausted);
+        let [ours, theirs] = [charge()?, charge()?];
+        let (end, place) = self.arenas.take_slot(env, owner, account)?;
+        end.peer().options.inherit(options);
+        for (endpoint, tuple) in [(end.endpoint(), tuple), (end.peer(), tuple.reversed())] {
+            endpoint.set_addresses(tuple.local.into(), tuple.remote.into());
+            endpoint.set(State::SPLICED, true);
+        }
+        end.apply_buffer_sizes();
+        let accepting = self.insert(end.reversed(), Place { side: place.side.other(), ..place }, theirs);
+        let connecting = self.insert(end, place, ours);
+        self.all[accepting.0].peer = Peer::Spliced(connecting, tuple);
+        self.all[connecting.0].peer = Peer::Spliced(accepting, tuple);
+        self.spliced.insert(tuple);
+        env.counters.spliced += 1;
+        self.check_stall(env, accepting);
+        Ok([connecting, accepting])
+    }
+
+    fn insert(&mut self, end: End, place: Place, charge: Charge) -> SocketId {
+        let socket = Socket {
+            end,
+            holders: Holders::default(),
+            place,
+            peer: Peer::None,
+            export: None,
+            stall: None,
+            closed: false,
+            charge,
+            surcharge: None,
+        };
+        let id = SocketId(self.all.insert(socket));
+        self.arenas.set_socket(place, id);
+        id
+    }
+
+    /// Gives a socket the connection whose handshake is about to start.
+    pub(crate) fn attach_tcb(&mut self, id: SocketId, tcb: TcbId) {
+        self.all[id.0].peer = Peer::Opening(tcb);
+    }
+
+    /// Gives a socket its flow, once the handshake is done.
+    pub(crate) fn attach_flow(&mut self, env: &mut Env<impl Host>, id: SocketId, key: FlowKey) {
+        self.all[id.0].peer = Peer::Flow(key);
+        self.name_holder(env, id);
+    }
+
+    pub(crate) fn change_holders<T>(
+        &mut self,
+        env: &mut Env<impl Host>,
+        id: SocketId,
+        change: impl FnOnce(&mut Holders) -> T,
+    ) -> T {
+        let Socket { holders, end, .. } = &mut self.all[id.0];
+        let oldest = holders.iter().next();
+        let had_several = holders.has_several();
+        let outcome = change(holders);
+        if holders.has_several() != had_several {
+            end.endpoint().set(State::SOLE_HOLDER, had_several);
+        }
+        if holders.iter().next() != oldest {
+            self.name_holder(env, id);
+        }
+        outcome
+    }
+
+    /// Tells the socket's flow whose watches it may pass changes to by itself. The oldest holder is
+    /// the likeliest to be using it, since a parent closes what it leaves to a child.
+    fn name_holder(&self, env: &mut Env<impl Host>, id: SocketId) {
+        if let Socket { peer: Peer::Flow(key), ref holders, .. } = self[id] {
+            let oldest = holders.iter().next();
+            env.core.order(key, Order::Holder(oldest));
+        }
+    }
+
+    /// Tells a socket's holders of a change.
+    #[inline]
+    pub(crate) fn signal(&self, env: &mut Env<impl Host>, id: SocketId, change: Change) {
+        let socket = &self.all[id.0];
+        socket.end.endpoint().signal(change, |watch| socket.holders.mark(&mut env.host, watch, change));
+    }
+
+    /// Tells a socket's other end of a change.
+    #[inline]
+    pub(crate) fn kick(&self, env: &mut Env<impl Host>, id: SocketId, change: Change) {
+        match self[id] {
+            Socket { peer: Peer::Flow(key), .. } => env.core.order(key, Order::Kick(change)),
+            Socket { peer: Peer::Spliced(partner, _), .. } => self.signal(env, partner, change),
+            _ => {}
+        }
+    }
+
+    /// Makes up for a kick that came before the service knew the socket's handle.
+    pub(crate) fn kick_if_written(&self, env: &mut Env<impl Host>, id: SocketId) {
+        let (outgoing, incoming) = (self[id].end.outgoing(), self[id].end.incoming());
+        let mut change = Change::empty();
+        change.set(Change::READABLE, outgoing.written().position() != 0 || outgoing.is_finished());
+        // Only a writer that has filled a good part of the stream can be waiting for room.
+        let was_full = self[id].partner().is_some() || incoming.written().position() >= incoming.limit() / 4;
+        change.set(Change::WRITABLE, was_full && incoming.released().position() != 0);
+        if !change.is_empty() {
+            self.kick(env, id, change);
+        }
+    }
+
+    /// Makes up for a signal that may have been lost, if the socket shows that there could have been
+    /// one. Signals skip a client whose accept the service has yet to hear of, and a spliced peer
+    /// can die between a change and its signal.
+    pub(crate) fn signal_if_changed(&self, env: &mut Env<impl Host>, id: SocketId) {
+        let end = &self[id].end;
+        let ended = end.incoming().is_finished()
+            || end.endpoint().state().intersects(State::ABORTED | State::PEER_READ_CLOSED);
+        let mut change = Change::empty();
+        change.set(Change::READABLE, ended || end.incoming().readable() != 0);
+        change.set(Change::WRITABLE, ended || end.outgoing().released() != Cursor::default());
+        if !change.is_empty() {
+            self.signal(env, id, change);
+        }
+    }
+
+    pub(crate) fn start_cork_timer(&self, env: &mut Env<impl Host>, id: SocketId) {
+        env.start_timer(Timer::Uncork(id), CORK_LIMIT);
+    }
+
+    pub(crate) fn uncork(&self, env: &mut Env<impl Host>, id: SocketId) {
+        let outgoing = self[id].end.outgoing();
+        let flushed = outgoing.flush();
+        // A write that raced the flush saw data held back already, and so asked for no timer.
+        if outgoing.staged() != outgoing.written() {
+            self.start_cork_timer(env, id);
+        }
+        if flushed {
+            self.kick(env, id, Change::READABLE);
+        }
+    }
+
+    pub(crate) fn apply_options(&mut self, env: &mut Env<impl Host>, id: SocketId) {
+        match self[id].peer {
+            Peer::Flow(key) => env.core.order(key, Order::Options),
+            Peer::Spliced(..) => self.check_stall(env, id),
+            Peer::Opening(_) | Peer::None => {}
+        }
+    }
+
+    /// `TCP_USER_TIMEOUT` for a spliced writer, whose reader may stop as a TCP peer's window shuts.
+    pub(crate) fn check_stall(&mut self, env: &mut Env<impl Host>, id: SocketId) {
+        let now = env.now();
+        let socket = &mut self.all[id.0];
+        let open = !socket.end.endpoint().state().contains(State::ABORTED);
+        let Some(millis) = socket.end.endpoint().options.enabled(SocketOption::UserTimeout).filter(|_| open)
+        else {
+            return;
+        };
+        let timeout = Duration::from_millis(millis);
+        let released = socket.end.outgoing().released();
+        let since = socket.stall.filter(|&(then, _)| then == released).map_or(now, |(_, since)| since);
+        socket.stall = (socket.end.unacknowledged() != 0).then_some((released, since));
+        if socket.stall.is_none() || now - since < timeout {
+            return env.timers.set(Timer::Stall(id), now + (timeout / 4).max(MIN_STALL_CHECK));
+        }
+        socket.end.endpoint().abort(Errno::TIMEDOUT);
+        socket.end.reset_peer();
+        self.signal(env, id, Change::all());
+        self.kick(env, id, Change::all());
+    }
+
+    /// Finishes whatever a holder that died may have left half done.
+    pub(crate) fn recover(&mut self, env: &mut Env<impl Host>, id: SocketId, dead: ClientId) {
+        let end = &self[id].end;
+        end.outgoing().recover_writing(dead);
+        end.incoming().read_lock().recover_from(dead);
+        if end.outgoing().staged() != end.outgoing().written() {
+            self.start_cork_timer(env, id);
+        }
+        match self[id].partner() {
+            Some(partner) => self.signal_if_changed(env, partner),
+            None => self.kick(env, id, Change::all()),
+        }
+    }
+
+    pub(crate) fn evict_holders(&self, env: &mut Env<impl Host>, id: SocketId) {
+        for holder in self.all[id.0].holders.iter() {
+            env.host.evict(holder, "it corrupted a connection's memory");
+        }
+    }
+
+    pub(crate) fn export(
+        &mut self,
+        env: &mut Env<impl Host>,
+        id: SocketId,
+        cookie: u64,
+    ) -> Result<(), Refusal> {
+        let known = self[id].export.map(|(cookie, _)| cookie);
+        if known.map_or(self.exported.contains_key(&cookie), |known| known != cookie) {
+            return Err(Refusal::Unsuitable);
+        }
+        if known.is_none() {
+            let charge = env.accounts.charge(self[id].account(), Resource::ExportedSockets, 1);
+            self.all[id.0].surcharge = Some(charge.ok_or(Refusal::Exhausted)?);
+            self.exported.insert(cookie, id);
+        }
+        self.all[id.0].export = Some((cookie, FIRST_EXPORT_POLL));
+        self[id].end.endpoint().set(State::EXPORTED, true);
+        Ok(())
+    }
+
+    /// Whether this kernel socket stands for a connection that has been exported.
+    pub(crate) fn has_exported(&self, cookie: u64) -> bool {
+        self.exported.contains_key(&cookie)
+    }
+
+    /// Finds the exported connection whose kernel socket a client has shown, and stops polling the kernel for it.
+    pub(crate) fn adopt(&mut self, env: &mut Env<impl Host>, cookie: u64) -> Result<SocketId, Refusal> {
+        let id = *self.exported.get(&cookie).ok_or(Refusal::Unknown)?;
+        self.all[id.0].export = Some((cookie, FIRST_EXPORT_POLL));
+        env.timers.cancel(Timer::Exported(id));
+        Ok(id)
+    }
+
+    /// Closes a connection if no client holds it, and the kernel knows of no other holder.
+    pub(crate) fn close_if_unheld(&mut self, env: &mut Env<impl Host>, id: SocketId) {
+        let socket = &mut self.all[id.0];
+        if !socket.holders.is_empty() {
+            return;
+        }
+        if let Some((cookie, wait)) = socket.export {
+            if env.host.is_open(cookie) {
+                socket.export = Some((cookie, (wait * 2).min(MAX_EXPORT_POLL)));
+                return env.set_timer(Timer::Exported(id), wait);
+            }
+            self.exported.remove(&cookie);
+        }
+        socket.closed = true;
+        socket.surcharge = None;
+        match socket.peer {
+            Peer::Opening(tcb) => env.deferred.push_back(Deferred::Reset(tcb)),
+            Peer::Flow(key) => self.orphan(env, id, key),
+            Peer::Spliced(partner, tuple) => self.close_spliced(env, id, partner, &tuple),
+            Peer::None => self.remove(env, id),
+        }
+    }
+
+    /// Leaves a connection for TCP to finish. With too many like that it is reset, as on Linux.
+    fn orphan(&mut self, env: &mut Env<impl Host>, id: SocketId, key: FlowKey) {
+        let Some(charge) = env.accounts.charge(self[id].account(), Resource::Orphans, 1) else {
+            return env.core.order(key, Order::Reset(Errno::CONNRESET));
+        };
+        self.all[id.0].surcharge = Some(charge);
+        env.core.order(key, Order::Close);
+    }
+
+    fn close_spliced(
+        &mut self,
+        env: &mut Env<impl Host>,
+        id: SocketId,
+        partner: SocketId,
+        tuple: &FourTuple,
+    ) {
+        if self[partner].closed {
+            self.spliced.remove(tuple);
+            self.forget(env, partner);
+            self.remove(env, id);
+        } else if !self[id].end.endpoint().state().contains(State::CLOSE_SIGNALLED) {
+            self[id].end.close_spliced();
+            self.signal(env, partner, Change::all());
+        }
+    }
+
+    /// TCP has finished with this socket. Its holders can still read what had arrived.
+    pub(crate) fn detach(&mut self, env: &mut Env<impl Host>, id: SocketId) {
+        let socket = &mut self.all[id.0];
+        socket.peer = Peer::None;
+        if socket.closed {
+            self.remove(env, id);
+        }
+    }
+
+    pub(crate) fn remove(&mut self, env: &mut Env<impl Host>, id: SocketId) {
+        let place = self.forget(env, id);
+        self.arenas.free_slot(env, place);
+    }
+
+    fn forget(&mut self, env: &mut Env<impl Host>, id: SocketId) -> Place {
+        env.timers.cancel(Timer::Uncork(id));
+        env.timers.cancel(Timer::Stall(id));
+        self.all.remove(id.0).place
+    }
+
+    /// Says that a listener or a process has gone, so its arenas go as soon as they are empty.
+    pub(crate) fn disown_arenas(&mut self, env: &mut Env<impl Host>, gone: Party) {
+        self.arenas.disown(env, gone);
+    }
+
+    /// Gives back some of the memory that connections have stopped using.
+    pub(crate) fn trim_arenas(&mut self, env: &mut Env<impl Host>) {
+        for upkeep in self.arenas.trim(env) {
+            match upkeep {
+                Upkeep::Relieve(id) => {
+                    if self[id].end.outgoing().clear_pressure() {
+                        self.signal(env, id, Change::WRITABLE);
+                    }
+                    if self[id].end.incoming().clear_pressure() {
+                        self.kick(env, id, Change::WRITABLE);
+                    }
+                }
+                // The fast path writes without a stream's lock, so only the flow's own core may take its pages.
+                Upkeep::Shed(writer, stood, reader) => match reader.and_then(|id| self[id].flow()) {
+                    Some(key) => env.core.order(key, Order::Shed(stood)),
+                    None => shed_if_at(&writer, stood),
+                },
+            }
+        }
+    }
+}
