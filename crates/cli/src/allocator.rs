@@ -1,6 +1,6 @@
 //! The system's allocator, with huge pages for the service's large tables.
 //!
-//! With tens of thousands of flows, a third of the wait for a table's entry is for its page's address.
+//! With tens of thousands of flows, TLB misses are a third of the time that a table look-up takes.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 

@@ -22,7 +22,7 @@ use tasio_service::{
 )]
 pub(crate) enum Command {
     /// Runs a program under tasio, starting a service if none answers
-    Run(Run),
+    Run(RunArgs),
     /// Restores the appends that a crash left in a directory's log
     ///
     /// `tasio run --persist` does this first. It may be interrupted and run again.
@@ -35,11 +35,11 @@ pub(crate) enum Command {
     ///
     /// SIGTERM leaves new connections to the kernel, and gives open ones the time of --drain to finish.
     /// SIGINT, or a second SIGTERM, resets them at once. SIGHUP reloads the rules and limits of --config.
-    Serve(Box<Serve>),
+    Serve(Box<ServeArgs>),
     /// Serves a directory's files over HTTP or HTTPS, straight from the disk
     ///
     /// It has a thread for each CPU that it may use. With no service, the kernel carries its connections.
-    Stream(Stream),
+    Stream(StreamArgs),
     /// Shows the service's counters and your connections; fails unless one is ready
     Stat {
         /// Prints one JSON object
@@ -53,7 +53,7 @@ pub(crate) enum Command {
     /// Writes the frames of your connections as pcapng, until interrupted
     ///
     /// Root gets every frame. Spliced connections have none: to see them, serve with --no-splice.
-    Capture(Capture),
+    Capture(CaptureArgs),
     /// Says what this host allows, or whether a program can gain
     ///
     /// It changes nothing, and fails if it finds a problem.
@@ -72,11 +72,11 @@ pub(crate) enum Command {
     ManPages { directory: PathBuf },
     /// The helper of `tasio run --summary`
     #[command(hide = true)]
-    Summarize(Summarize),
+    Summarize(SummarizeArgs),
 }
 
 #[derive(Args)]
-pub(crate) struct Stream {
+pub(crate) struct StreamArgs {
     /// The directory
     #[arg(value_hint = ValueHint::DirPath)]
     pub(crate) root: PathBuf,
@@ -93,7 +93,7 @@ pub(crate) struct Stream {
 }
 
 #[derive(Args)]
-pub(crate) struct Capture {
+pub(crate) struct CaptureArgs {
     /// The file, or - for the standard output
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     pub(crate) write: PathBuf,
@@ -109,7 +109,7 @@ pub(crate) struct Capture {
 }
 
 #[derive(Args)]
-pub(crate) struct Summarize {
+pub(crate) struct SummarizeArgs {
     pub(crate) pid: i32,
     #[arg(long)]
     pub(crate) no_tcp: bool,
@@ -118,7 +118,7 @@ pub(crate) struct Summarize {
 }
 
 #[derive(Args)]
-pub(crate) struct Run {
+pub(crate) struct RunArgs {
     /// Leaves TCP to the kernel
     #[arg(long)]
     pub(crate) no_tcp: bool,
@@ -151,7 +151,7 @@ pub(crate) enum ZioPolicy {
 }
 
 #[derive(Args)]
-pub(crate) struct Serve {
+pub(crate) struct ServeArgs {
     /// A TOML file whose keys are these flags; a flag overrides its key
     ///
     /// It may also hold [[rule]] tables, with action, direction, peer, port and user; the tables
@@ -201,7 +201,7 @@ pub(crate) struct Serve {
     pub(crate) on_demand: bool,
 }
 
-impl Serve {
+impl ServeArgs {
     /// The settings that were given as flags.
     pub(crate) fn flags(&self) -> Config {
         let Self { congestion, control_interval, shuffle_groups, no_splice, drain, metrics, log, .. } = *self;

@@ -1,4 +1,4 @@
-//! Finds the service for `tasio run`, or starts one that owes nothing to the program.
+//! Finds the service for `tasio run`, or starts one that is detached from the program.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
@@ -11,11 +11,11 @@ use tasio_queues::control::{Reply, Request};
 
 use crate::{daemon, reservation, say};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const START_TIMEOUT: Duration = Duration::from_secs(3);
 
 const HUNG_UP: &str = "is of another release";
 
-/// The socket of a service for this network namespace. One that is awaited may not be running yet.
+/// The socket of a service for this network namespace. If the socket is reserved, its service may not be running yet.
 pub(crate) fn find_or_start() -> Result<PathBuf, String> {
     let awaited = awaited_socket();
     let paths = awaited.clone().or_else(named_socket).map_or_else(discovery::candidates, |only| vec![only]);
@@ -43,20 +43,20 @@ fn named_socket() -> Option<PathBuf> {
     discovery::named_socket().map(|path| std::path::absolute(&path).unwrap_or(path))
 }
 
-/// The first of these sockets whose service suits this process. It is an error if an unsuitable one has the last.
+/// The first of these sockets whose service this process can use. It is an error if the last has a service that it
+/// cannot.
 fn find(paths: &[PathBuf]) -> Result<Option<&PathBuf>, String> {
-    let mut objection = None;
+    let mut fault = None;
     for path in paths {
         // A service that was just leaving hangs up, and is not there the second time.
         let attempt = || discovery::connect(path).map(|socket| check(socket.as_fd()));
-        objection =
-            match attempt().and_then(|first| if first == Err(HUNG_UP) { attempt() } else { Ok(first) }) {
-                Ok(Ok(())) => return Ok(Some(path)),
-                Ok(Err(objection)) => Some(format!("the service at {} {objection}", path.display())),
-                Err(_) => None,
-            };
+        fault = match attempt().and_then(|first| if first == Err(HUNG_UP) { attempt() } else { Ok(first) }) {
+            Ok(Ok(())) => return Ok(Some(path)),
+            Ok(Err(fault)) => Some(format!("the service at {} {fault}", path.display())),
+            Err(_) => None,
+        };
     }
-    objection.map_or(Ok(None), Err)
+    fault.map_or(Ok(None), Err)
 }
 
 fn start(socket: &Path) -> Result<(), String> {
@@ -69,7 +69,7 @@ fn start(socket: &Path) -> Result<(), String> {
     // If several start at once, one wins and all use it.
     let began = Instant::now();
     while discovery::connect(socket).is_err() {
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > START_TIMEOUT {
             return Err("it does not answer (`tasio serve` shows why)".into());
         }
         std::thread::sleep(Duration::from_millis(1));
@@ -77,7 +77,7 @@ fn start(socket: &Path) -> Result<(), String> {
     Ok(())
 }
 
-/// Says what is wrong with a service, if it is not one for this process.
+/// Checks that this process can use a service. The error completes a sentence that begins with "the service".
 pub(crate) fn check(socket: BorrowedFd<'_>) -> Result<(), &'static str> {
     let ask = || {
         control::send(socket, &Request::Hello(tasio_queues::ABI_VERSION), &[])?;

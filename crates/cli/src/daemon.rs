@@ -21,9 +21,8 @@ pub(crate) const UNDER_INIT_VARIABLE: &str = "TASIO_UNDER_INIT";
 pub(crate) fn spawn(prepare: impl FnOnce(&mut Command) -> &mut Command) -> io::Result<()> {
     check_permitted()?;
     if getpid().is_init() || std::env::var_os(UNDER_INIT_VARIABLE).is_some() {
-        return Err(io::Error::other(
-            "the program is pid 1, or under one that is, which would become its parent",
-        ));
+        let cause = "the program is pid 1, or under one that is, which would become its parent";
+        return Err(io::Error::other(cause));
     }
     check_children_share_namespace()?;
     let mut command = Command::new(executable::path()?);
@@ -50,11 +49,9 @@ pub(crate) fn check_children_share_namespace() -> io::Result<()> {
             [Ok(own), children] => children.is_ok_and(|children| children == own),
             _ => std::thread::Builder::new().spawn(|| ())?.join().is_ok(),
         };
-    if is_shared {
-        Ok(())
-    } else {
-        Err(io::Error::other("the program's children start in another pid namespace"))
-    }
+    is_shared
+        .then_some(())
+        .ok_or_else(|| io::Error::other("the program's children start in another pid namespace"))
 }
 
 /// Runs `work` in a child whose exit raises no signal, and reaps it.

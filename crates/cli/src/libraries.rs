@@ -48,22 +48,18 @@ fn find_installed(name: &str) -> Result<PathBuf, Error> {
     };
     let command = crate::executable::path().map_err(|error| missing(error.to_string()))?;
     let home = command.parent().unwrap_or(Path::new("/"));
-    let found = [home.join(name), home.join("../lib/tasio").join(name)]
-        .into_iter()
-        .find_map(|path| path.canonicalize().ok());
+    let found =
+        [".", "../lib/tasio"].into_iter().find_map(|dir| home.join(dir).join(name).canonicalize().ok());
     let path = found.ok_or_else(|| missing(format!("it is not in {} or ../lib/tasio", home.display())))?;
     if !can_be_preloaded(&path) {
         let cause = "LD_PRELOAD cannot hold a path with a space or a colon";
-        return Err(Error::new(
-            format!("preload {}", path.display()),
-            cause,
-            "move tasio to a path without them",
-        ));
+        let remedy = "move tasio to a path without them";
+        return Err(Error::new(format!("preload {}", path.display()), cause, remedy));
     }
     Ok(path)
 }
 
-/// Root's is one that a program can still read after it has changed user.
+/// The directories to unpack into, in order. Root's is one that a program can still read after it has changed user.
 fn caches() -> impl Iterator<Item = PathBuf> {
     let named = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     let own = named("XDG_CACHE_HOME").or_else(|| Some(named("HOME")?.join(".cache")));

@@ -12,7 +12,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{self, FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-/// Each message of the source is logged so often in each period.
+/// Each call site logs at most this many messages in each period.
 const BURST: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(10);
 
@@ -20,47 +20,47 @@ const PERIOD: Duration = Duration::from_secs(10);
 const MAX_WAITING: usize = 1024;
 const MAX_FLUSH: Duration = Duration::from_secs(1);
 
-enum Item {
+enum LogMessage {
     Line(Vec<u8>),
     Flush(mpsc::Sender<()>),
 }
 
 /// Dropping it waits a little for the last lines to be written.
-pub(crate) struct Log(SyncSender<Item>);
+pub(crate) struct LogGuard(SyncSender<LogMessage>);
 
-pub(crate) fn start(level: Level) -> io::Result<Log> {
+pub(crate) fn start(level: Level) -> io::Result<LogGuard> {
     let (queue, items) = mpsc::sync_channel(MAX_WAITING);
     std::thread::Builder::new().name("tasio-log".into()).spawn(move || {
         for item in items {
             match item {
-                Item::Line(line) => _ = io::stderr().write_all(&line),
-                Item::Flush(done) => _ = done.send(()),
+                LogMessage::Line(line) => _ = io::stderr().write_all(&line),
+                LogMessage::Flush(done) => _ = done.send(()),
             }
         }
     })?;
-    let log = Log(queue.clone());
+    let log = LogGuard(queue.clone());
     tracing_subscriber::fmt()
         .with_max_level(level)
-        .event_format(Limited { inner: fmt::format().with_target(false), periods: Mutex::default() })
+        .event_format(RateLimited { inner: fmt::format().with_target(false), periods: Mutex::default() })
         .with_writer(move || Lines(queue.clone()))
         .init();
     Ok(log)
 }
 
-impl Drop for Log {
+impl Drop for LogGuard {
     fn drop(&mut self) {
         let (done, written) = mpsc::channel();
-        if self.0.try_send(Item::Flush(done)).is_ok() {
+        if self.0.try_send(LogMessage::Flush(done)).is_ok() {
             let _ = written.recv_timeout(MAX_FLUSH);
         }
     }
 }
 
-struct Lines(SyncSender<Item>);
+struct Lines(SyncSender<LogMessage>);
 
 impl Write for Lines {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let _ = self.0.try_send(Item::Line(line.into()));
+        let _ = self.0.try_send(LogMessage::Line(line.into()));
         Ok(line.len())
     }
 
@@ -69,17 +69,18 @@ impl Write for Lines {
     }
 }
 
-struct Limited<F> {
+struct RateLimited<F> {
     inner: F,
     /// When each message's period began, and how often it has come since.
     periods: Mutex<HashMap<Identifier, (Instant, u32)>>,
 }
 
-impl<F> Limited<F> {
-    /// Gives nothing if the message is to be left out, and otherwise how many were before it.
+impl<F> RateLimited<F> {
+    /// Returns `None` if the message must be suppressed, and otherwise how many from its call site were suppressed
+    /// before it.
     fn admit(&self, message: Identifier) -> Option<u32> {
-        let (mut periods, now) =
-            (self.periods.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let mut periods = self.periods.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
         let (began, count) = periods.entry(message).or_insert((now, 0));
         if now - *began >= PERIOD {
             *began = now;
@@ -90,7 +91,7 @@ impl<F> Limited<F> {
     }
 }
 
-impl<S, N, F> FormatEvent<S, N> for Limited<F>
+impl<S, N, F> FormatEvent<S, N> for RateLimited<F>
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -104,10 +105,9 @@ where
     ) -> std::fmt::Result {
         let Some(left_out) = self.admit(event.metadata().callsite()) else { return Ok(()) };
         self.inner.format_event(context, out.by_ref(), event)?;
-        if left_out == 0 {
-            Ok(())
-        } else {
-            writeln!(out, "    ({left_out} more like this were left out before it)")
+        if left_out != 0 {
+            writeln!(out, "    ({left_out} more like this were left out before it)")?;
         }
+        Ok(())
     }
 }

@@ -13,7 +13,7 @@ mod executable;
 mod libraries;
 mod log;
 mod manuals;
-mod prospects;
+mod preload_check;
 mod recover;
 mod reservation;
 mod run;
@@ -30,13 +30,13 @@ use arguments::Command;
 
 #[unsafe(no_mangle)]
 extern "C" fn main() -> c_int {
-    let status = arguments::parse().map_or_else(|status| status, carry_out);
+    let status = arguments::parse().map_or_else(|status| status, execute);
     let _ = std::io::stdout().flush();
     status
 }
 
 /// Gives the status to exit with.
-fn carry_out(command: Command) -> c_int {
+fn execute(command: Command) -> c_int {
     let outcome = match command {
         Command::Run(arguments) => {
             let (error, status) = run::run(&arguments);

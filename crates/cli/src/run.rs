@@ -14,9 +14,9 @@ use tasio_persist::{Capacity, Directory, Log};
 use tasio_service::Error;
 use tasio_summary::Topics;
 
-use crate::arguments::{Run, ZioPolicy};
+use crate::arguments::{RunArgs, ZioPolicy};
 use crate::libraries::{self, SOCKETS, ZIO, is_separator};
-use crate::prospects::{Program, locate};
+use crate::preload_check::{ElfProgram, locate};
 use crate::{autostart, daemon, recover, sandbox, say, summary};
 
 /// The statuses that `env` and shells give: our own failure, a program that cannot run, and none.
@@ -25,8 +25,8 @@ const NOT_RUNNABLE: c_int = 126;
 const NOT_FOUND: c_int = 127;
 
 /// Returns only if the program could not be started.
-pub(crate) fn run(arguments: &Run) -> (String, c_int) {
-    // The claim lasts until the program's library makes its own.
+pub(crate) fn run(arguments: &RunArgs) -> (String, c_int) {
+    // The directory stays locked until the program's library takes its own lock.
     let _claim = match arguments.persist.as_deref().map(prepare_to_persist).transpose() {
         Ok(claim) => claim,
         Err(error) => return (error, FAILED),
@@ -64,19 +64,17 @@ fn prepare_to_persist(path: &Path) -> Result<Directory, String> {
     Ok(directory)
 }
 
-/// Whether a part of tasio may be used. If not, says what follows.
+/// Whether the seccomp filters allow these calls. If not, it prints which one is forbidden, and the consequence
+/// `otherwise`.
 fn is_permitted(calls: &'static [Call], otherwise: &str) -> bool {
     sandbox::permits(&[calls]).map_err(|forbidden| say(format!("{forbidden}: {otherwise}"))).is_ok()
 }
 
-fn prepare(arguments: &Run) -> Result<(), Error> {
-    let hindrance = locate(&arguments.program[0]).and_then(|path| Program::read(&path)?.obstacle);
-    if let Some(hindrance) = hindrance {
-        say(format!(
-            "{} {}: it runs on the kernel and gains nothing",
-            arguments.program[0].display(),
-            hindrance.explain()
-        ));
+fn prepare(arguments: &RunArgs) -> Result<(), Error> {
+    let name = &arguments.program[0];
+    let obstacle = locate(name).and_then(|path| ElfProgram::read(&path)?.obstacle);
+    if let Some(obstacle) = obstacle {
+        say(format!("{} {}: it runs on the kernel and gains nothing", name.display(), obstacle.explain()));
     }
     if rustix::process::getpid().is_init() {
         set(daemon::UNDER_INIT_VARIABLE, "1");
@@ -87,7 +85,7 @@ fn prepare(arguments: &Run) -> Result<(), Error> {
         let (variable, value) = summary::start(Topics { tcp, zio });
         set(variable, value);
     }
-    if hindrance.is_some_and(|hindrance| hindrance.refuses_preload()) {
+    if obstacle.is_some_and(|obstacle| obstacle.refuses_preload()) {
         return Ok(());
     }
     // zIO's goes first, so that it sees a program's buffers before the sockets do.
@@ -124,12 +122,8 @@ fn set(variable: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
 fn preload_list(ours: &[PathBuf], existing: &OsStr) -> OsString {
     let others = existing.as_bytes().split(is_separator).map(|entry| Path::new(OsStr::from_bytes(entry)));
     let others = others.filter(|path| path.file_name().is_some_and(|name| name != ZIO && name != SOCKETS));
-    ours.iter()
-        .map(PathBuf::as_path)
-        .chain(others)
-        .map(Path::as_os_str)
-        .collect::<Vec<_>>()
-        .join(OsStr::new(":"))
+    let all = ours.iter().map(PathBuf::as_path).chain(others);
+    Vec::from_iter(all.map(Path::as_os_str)).join(OsStr::new(":"))
 }
 
 /// Checks that the report can be written, and gives a path that holds wherever the program goes.
@@ -141,13 +135,8 @@ fn open_report(path: &Path) -> Result<PathBuf, Error> {
         }
         std::path::absolute(path)
     };
-    absolute().map_err(|error| {
-        Error::new(
-            format!("write {}", path.display()),
-            error.kind(),
-            "give --report a file that you can write",
-        )
-    })
+    let remedy = "give --report a file that you can write";
+    absolute().map_err(|error| Error::new(format!("write {}", path.display()), error.kind(), remedy))
 }
 
 /// `execvp`, which unlike the standard library's leaves signals as they are.

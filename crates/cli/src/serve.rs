@@ -9,17 +9,18 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tasio_control::discovery;
 use tasio_service::{Config, Directive, Error, Remote, Service};
-use tasio_watch::metrics::Endpoint;
+use tasio_watch::metrics::MetricsServer;
 
-use crate::arguments::Serve;
+use crate::arguments::ServeArgs;
 use crate::{ignore_broken_pipes, log, reservation};
 
 /// How long a service that `tasio run` started stays once its last client has gone.
 const ON_DEMAND_LINGER: Duration = Duration::from_secs(3);
 
-pub(crate) fn serve(arguments: Serve) -> Result<(), Error> {
-    let Serve { config: file, check, on_demand, .. } = &arguments;
-    let (file, flags) = (file.clone(), arguments.flags());
+pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
+    let ServeArgs { config: file, check, on_demand, .. } = &arguments;
+    let file = file.clone();
+    let flags = arguments.flags();
     let config = Config::load(file.as_deref(), flags.clone())?;
     if *check {
         let failure =
@@ -31,7 +32,8 @@ pub(crate) fn serve(arguments: Serve) -> Result<(), Error> {
         |error| Error::new("start the service", error, "check the limits on descriptors and processes");
     // These threads start first, so that they do not inherit the fast path's CPU.
     let _log = log::start(config.log_level()).map_err(failure)?;
-    let ((remote, orders), socket) = (Remote::pair()?, socket());
+    let (remote, orders) = Remote::pair()?;
+    let socket = socket();
     if *on_demand && reservation::is_reserved(&socket) {
         let action = format!("listen on {}", socket.display());
         return Err(Error::new(action, "it is another service's socket", "leave out --on-demand"));
@@ -39,17 +41,14 @@ pub(crate) fn serve(arguments: Serve) -> Result<(), Error> {
     let signals = Signals::new([SIGTERM, SIGINT, SIGQUIT, SIGHUP]).map_err(failure)?;
     spawn("tasio-signals", move || follow(signals, &remote, file.as_deref(), &flags)).map_err(failure)?;
     if let Some(address) = config.metrics {
-        let (endpoint, socket) = (Endpoint::bind(address.0)?, socket.clone());
-        spawn("tasio-metrics", move || endpoint.serve(socket)).map_err(failure)?;
+        let server = MetricsServer::bind(address.0)?;
+        let socket = socket.clone();
+        spawn("tasio-metrics", move || server.serve(socket)).map_err(failure)?;
     }
     let device = config.device.as_ref().map_or("no device".into(), ToString::to_string);
     let service = Service::start(config, &socket)?;
-    let marked = if arguments.config.is_some() {
-        reservation::reserve(&socket)
-    } else {
-        reservation::release(&socket)
-    };
-    if let Err(error) = marked {
+    let update = if arguments.config.is_some() { reservation::reserve } else { reservation::release };
+    if let Err(error) = update(&socket) {
         tracing::warn!("cannot update {}: {error}", reservation::marker_of(&socket).display());
     }
     tracing::info!("ready on {}, with {device}", socket.display());
@@ -72,7 +71,7 @@ fn follow(mut signals: Signals, remote: &Remote, file: Option<&Path>, flags: &Co
     let mut is_draining = false;
     for signal in &mut signals {
         match signal {
-            // A pipe has nothing more to give, which would read as having no rules.
+            // A pipe has been read to its end already, and would now parse as a file with no rules.
             SIGHUP if file.is_none_or(|file| file.exists() && !file.is_file()) => {
                 tracing::warn!("there is nothing to reload: --config names no regular file")
             }

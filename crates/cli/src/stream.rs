@@ -6,10 +6,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tasio_stream::{Config, Identity, Limits, Server};
 use tracing::Level;
 
-use crate::arguments::Stream;
+use crate::arguments::StreamArgs;
 
 /// It returns only if the server cannot go on.
-pub(crate) fn stream(arguments: Stream) -> io::Error {
+pub(crate) fn stream(arguments: StreamArgs) -> io::Error {
     crate::ignore_broken_pipes();
     // Each response holds its file open.
     let most = getrlimit(Resource::Nofile).maximum;
@@ -18,7 +18,7 @@ pub(crate) fn stream(arguments: Stream) -> io::Error {
         Ok(log) => log,
         Err(error) => return error,
     };
-    let Stream { root, listen, cert, key } = arguments;
+    let StreamArgs { root, listen, cert, key } = arguments;
     let identity = cert.zip(key).map(|(chain, key)| Identity { chain, key });
     let config = Config { root, listen, identity, limits: Limits::default() };
     io::Error::other(Server::start(&config).map_or_else(|error| error, Server::wait))

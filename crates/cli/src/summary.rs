@@ -15,10 +15,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{SendFlags, SocketAddrUnix, sockopt};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use tasio_control::ancillary;
-use tasio_summary::{Collector, Remarks, Report, Setting, Topics, Totals};
+use tasio_summary::{Collector, Remarks, Report, SummaryRequest, Topics, Totals};
 use tasio_watch::printable;
 
-use crate::arguments::Summarize;
+use crate::arguments::SummarizeArgs;
 use crate::{daemon, say};
 
 /// Starts the helper if it can, and gives the variable that the program needs, with its value.
@@ -35,7 +35,7 @@ pub(crate) fn without_helper(topics: Topics) -> (&'static OsStr, String) {
 }
 
 fn variable(collector: Collector<'_>) -> (&'static OsStr, String) {
-    let setting = Setting { program: getpid().as_raw_pid(), collector };
+    let setting = SummaryRequest { program: getpid().as_raw_pid(), collector };
     (OsStr::from_bytes(tasio_summary::VARIABLE.to_bytes()), setting.to_string())
 }
 
@@ -59,23 +59,23 @@ fn start_helper(topics: Topics) -> io::Result<String> {
 }
 
 /// The helper. Its standard input is the socket.
-pub(crate) fn follow(arguments: &Summarize) -> io::Result<()> {
+pub(crate) fn follow(arguments: &SummarizeArgs) -> io::Result<()> {
     let socket = io::stdin();
     let program = Pid::from_raw(arguments.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let mut has_ended = program.is_none();
-    let mut sum = Sum::default();
+    let mut aggregate = Aggregate::default();
     let mut bytes = [0; 4096];
     loop {
         while let Ok((message, sender)) = ancillary::receive(socket.as_fd(), &mut bytes, drop) {
             let Some(report) = bytes.get(..message.bytes).and_then(Report::new) else { continue };
-            sum.add(report);
+            aggregate.add(report);
             if report.pid() != u64::try_from(arguments.pid).ok() {
                 continue;
             }
             // A descendant in another pid namespace may have the program's number there, and then waits too.
             let is_program = sender.and_then(|sender| sender.pid) == u32::try_from(arguments.pid).ok();
             if is_program {
-                sum.print(arguments);
+                aggregate.print(arguments);
             }
             if let Some(address) = message.address {
                 let _ = rustix::net::sendto(&socket, b"\n", SendFlags::DONTWAIT, &address);
@@ -90,22 +90,22 @@ pub(crate) fn follow(arguments: &Summarize) -> io::Result<()> {
         has_ended = !awaited[0].revents().is_empty();
     }
     say("the program gave no figures: a signal ended it, or it ran without the libraries");
-    if !sum.totals.is_empty() {
-        sum.print(arguments);
+    if !aggregate.totals.is_empty() {
+        aggregate.print(arguments);
     }
     Ok(())
 }
 
 /// The totals, and the first remark of each kind that any process made.
 #[derive(Default)]
-struct Sum {
+struct Aggregate {
     totals: Totals,
     tcp_off: Option<String>,
     zio_off: Option<String>,
     not_logged: Option<String>,
 }
 
-impl Sum {
+impl Aggregate {
     fn add(&mut self, report: Report<'_>) {
         let remarks = report.remarks();
         self.totals.add(report);
@@ -114,7 +114,7 @@ impl Sum {
         self.not_logged = self.not_logged.take().or(remarks.not_logged.map(printable));
     }
 
-    fn print(&self, arguments: &Summarize) {
+    fn print(&self, arguments: &SummarizeArgs) {
         let topics = Topics { tcp: !arguments.no_tcp, zio: !arguments.no_zio };
         let remarks = Remarks {
             tcp_off: self.tcp_off.as_deref(),

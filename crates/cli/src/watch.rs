@@ -8,7 +8,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tasio_queues::capture::Filter;
 use tasio_service::Error;
-use tasio_watch::capture::{Capture, Tally};
+use tasio_watch::capture::{Capture, CaptureTotals};
 
 use crate::{arguments, ignore_broken_pipes, say};
 
@@ -25,22 +25,22 @@ pub(crate) fn top() -> Result<(), Error> {
     tasio_watch::top::show(&must_stop)
 }
 
-pub(crate) fn capture(arguments: &arguments::Capture) -> Result<(), Error> {
+pub(crate) fn capture(arguments: &arguments::CaptureArgs) -> Result<(), Error> {
     ignore_broken_pipes();
     let filter = Filter { port: arguments.port, host: arguments.host };
     let capture = Capture::start(filter, &arguments.write)?;
-    let (mut signals, lifeline) = Signals::new([SIGTERM, SIGINT, SIGHUP])
-        .and_then(|signals| Ok((signals, capture.lifeline()?)))
-        .map_err(failure)?;
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(failure)?;
+    let stop_handle = capture.stop_handle().map_err(failure)?;
     // The first signal lets the file be finished. The second is for an output that has stalled.
     let follow = move || {
         let mut signals = signals.forever();
-        signals.next().inspect(|_| _ = shutdown(&lifeline, Shutdown::Both));
+        signals.next()?;
+        let _ = shutdown(&stop_handle, Shutdown::Both);
         signals.next().map(signal_hook::low_level::emulate_default_handler)
     };
     std::thread::Builder::new().spawn(follow).map_err(failure)?;
     say("capturing until interrupted; spliced connections have no frames");
-    let Tally { captured, missed, is_cut_short } = capture.run(arguments.count)?;
+    let CaptureTotals { captured, missed, is_cut_short } = capture.run(arguments.count)?;
     let more =
         if is_cut_short { ", and the end is lost: the service died, or the output was too slow" } else { "" };
     say(format!("{captured} frames captured, {missed} missed{more}"));

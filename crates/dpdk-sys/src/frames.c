@@ -30,7 +30,7 @@ void tasio_buffer_set_len(struct rte_mbuf *buffer, uint16_t len)
     buffer->pkt_len = buffer->data_len = len;
 }
 
-bool tasio_buffer_delegate(struct rte_mbuf *buffer, uint16_t port, uint16_t queue, uint16_t mss, bool sums_ip)
+bool tasio_buffer_offload(struct rte_mbuf *buffer, uint16_t port, uint16_t queue, uint16_t mss, bool ip_checksum)
 {
     struct rte_ether_hdr *link = rte_pktmbuf_mtod(buffer, struct rte_ether_hdr *);
     bool is_v4 = link->ether_type == RTE_BE16(RTE_ETHER_TYPE_IPV4);
@@ -43,10 +43,10 @@ bool tasio_buffer_delegate(struct rte_mbuf *buffer, uint16_t port, uint16_t queu
     if (buffer->data_len > buffer->l2_len + buffer->l3_len + buffer->l4_len + mss) {
         buffer->ol_flags |= RTE_MBUF_F_TX_TCP_SEG;
         buffer->tso_segsz = mss;
-        // DPDK wants the length left out of the pseudo-header of a segment that is to be cut.
+        // DPDK wants the length left out of the pseudo-header of a segment for TSO.
         tcp->cksum = is_v4 ? rte_ipv4_phdr_cksum(ip, buffer->ol_flags) : rte_ipv6_phdr_cksum(ip, buffer->ol_flags);
         // virtio has no such offload, and its host needs the header's checksum as it is.
-        if (is_v4 && sums_ip) {
+        if (is_v4 && ip_checksum) {
             buffer->ol_flags |= RTE_MBUF_F_TX_IP_CKSUM;
             ((struct rte_ipv4_hdr *)ip)->hdr_checksum = 0;
         }
@@ -62,9 +62,9 @@ void tasio_buffer_gather(const struct rte_mbuf *buffer, uint8_t *target, uint32_
     }
 }
 
-uint16_t tasio_receive(uint16_t port, uint16_t queue, struct rte_mbuf **buffers, struct view *views, uint16_t most)
+uint16_t tasio_receive(uint16_t port, uint16_t queue, struct rte_mbuf **buffers, struct view *views, uint16_t max)
 {
-    uint16_t count = rte_eth_rx_burst(port, queue, buffers, most);
+    uint16_t count = rte_eth_rx_burst(port, queue, buffers, max);
     for (uint16_t i = 0; i < count; i++) {
         const uint8_t *data = rte_pktmbuf_mtod(buffers[i], uint8_t *);
         rte_prefetch0(data);

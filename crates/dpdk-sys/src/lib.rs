@@ -21,7 +21,7 @@ pub const ANY_NODE: c_int = -1;
 /// What a port's driver offers.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Abilities {
+pub struct Capabilities {
     /// The most pairs of a receive queue and a send queue.
     pub queues: u16,
     /// The entries in its redirection table.
@@ -29,18 +29,18 @@ pub struct Abilities {
     /// The length of its hash key, or zero if it does not say.
     pub key_len: u8,
     /// Whether it can choose a queue by a hash of TCP's addresses and ports.
-    pub hashes_tcp: bool,
+    pub rss: bool,
     /// Whether it can compute an IPv4 header's checksum.
-    pub sums_ip: bool,
+    pub ip_checksum: bool,
     /// Whether it can finish TCP's checksum.
-    pub sums_tcp: bool,
-    /// Whether it can cut a long segment.
-    pub cuts_tcp: bool,
+    pub tcp_checksum: bool,
+    /// Whether it has TCP segmentation offload.
+    pub tso: bool,
 }
 
-/// How a port is set up. It also gets each offload of [`Abilities`] that it has.
+/// How a port is set up. It also gets each offload of [`Capabilities`] that it has.
 #[repr(C)]
-pub struct Layout {
+pub struct PortConfig {
     /// The hash key, or null for no hashing. It must last as long as the port.
     pub key: *mut u8,
     /// The key's length.
@@ -58,7 +58,7 @@ pub struct Layout {
 /// Where a received frame is.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct View {
+pub struct FrameView {
     /// Its first byte, or null if it is in several pieces.
     pub data: *const u8,
     /// Its length.
@@ -104,10 +104,11 @@ unsafe extern "C" {
 // port.c
 unsafe extern "C" {
     /// Asks the driver what it offers.
-    pub fn tasio_port_abilities(port: u16, abilities: &mut Abilities) -> c_int;
+    pub fn tasio_port_capabilities(port: u16, capabilities: &mut Capabilities) -> c_int;
     /// Sets up a stopped port that receives into `pool`, and writes back the lengths that its queues got.
-    pub fn tasio_port_configure(port: u16, layout: &mut Layout, pool: *mut Mempool) -> c_int;
-    /// Gives a started port this hash key if it has another, and says whether, as far as it tells, it took it.
+    pub fn tasio_port_configure(port: u16, config: &mut PortConfig, pool: *mut Mempool) -> c_int;
+    /// Gives a started port this RSS key if it has another. Returns whether the port has it now, as far as its driver
+    /// reports.
     pub fn tasio_port_has_key(port: u16, key: *const u8, len: u8) -> bool;
     /// Writes or reads the whole redirection table. `len` is a multiple of 64, and not zero.
     pub fn tasio_port_exchange_table(port: u16, table: *mut u16, len: u16, write: bool) -> c_int;
@@ -133,13 +134,25 @@ unsafe extern "C" {
     pub fn tasio_buffer_take(pool: *mut Mempool, data: &mut *mut u8) -> *mut Mbuf;
     /// Says how much of a buffer's room its frame fills.
     pub fn tasio_buffer_set_len(buffer: *mut Mbuf, len: u16);
-    /// Leaves the checksum of a TCP frame with no IP options to the port, which also cuts a payload that is
-    /// longer than `mss`. False if the driver will not take the frame.
-    pub fn tasio_buffer_delegate(buffer: *mut Mbuf, port: u16, queue: u16, mss: u16, sums_ip: bool) -> bool;
+    /// Sets the offload flags of a TCP frame with no IP options: the checksum, and TSO if the payload is longer than
+    /// `mss`. False if the driver will not take the frame.
+    pub fn tasio_buffer_offload(
+        buffer: *mut Mbuf,
+        port: u16,
+        queue: u16,
+        mss: u16,
+        ip_checksum: bool,
+    ) -> bool;
     /// Copies the first `len` bytes of a frame that is in several pieces.
     pub fn tasio_buffer_gather(buffer: *const Mbuf, target: *mut u8, len: u32);
-    /// Takes up to `most` frames, and says how many.
-    pub fn tasio_receive(port: u16, queue: u16, buffers: *mut *mut Mbuf, views: *mut View, most: u16) -> u16;
-    /// Offers frames to the port, and says how many of the first it took, to free when they have gone.
+    /// Takes up to `max` frames, and says how many.
+    pub fn tasio_receive(
+        port: u16,
+        queue: u16,
+        buffers: *mut *mut Mbuf,
+        views: *mut FrameView,
+        max: u16,
+    ) -> u16;
+    /// Offers frames to the port, and returns how many it took from the front. It frees those once they are sent.
     pub fn tasio_send(port: u16, queue: u16, buffers: *mut *mut Mbuf, count: u16) -> u16;
 }

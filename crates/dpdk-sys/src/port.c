@@ -1,4 +1,4 @@
-// Setting a port up, and asking after it. lib.rs describes each function and structure.
+// Configuring a port, and reading its state. lib.rs describes each function and structure.
 
 #include <errno.h>
 #include <stdbool.h>
@@ -8,17 +8,17 @@
 #define HASHED (RTE_ETH_RSS_IPV4 | RTE_ETH_RSS_IPV6 | RTE_ETH_RSS_NONFRAG_IPV4_TCP | RTE_ETH_RSS_NONFRAG_IPV6_TCP)
 #define OFFLOADS (RTE_ETH_TX_OFFLOAD_IPV4_CKSUM | RTE_ETH_TX_OFFLOAD_TCP_CKSUM | RTE_ETH_TX_OFFLOAD_TCP_TSO)
 
-struct abilities {
+struct capabilities {
     uint16_t queues;
     uint16_t table_len;
     uint8_t key_len;
-    bool hashes_tcp;
-    bool sums_ip;
-    bool sums_tcp;
-    bool cuts_tcp;
+    bool rss;
+    bool ip_checksum;
+    bool tcp_checksum;
+    bool tso;
 };
 
-struct layout {
+struct port_config {
     uint8_t *key;
     uint8_t key_len;
     bool interrupts;
@@ -27,25 +27,25 @@ struct layout {
     uint16_t send_slots;
 };
 
-int tasio_port_abilities(uint16_t port, struct abilities *out)
+int tasio_port_capabilities(uint16_t port, struct capabilities *out)
 {
     struct rte_eth_dev_info info;
     int result = rte_eth_dev_info_get(port, &info);
     if (result != 0)
         return result;
-    *out = (struct abilities){
+    *out = (struct capabilities){
         .queues = RTE_MIN(info.max_rx_queues, info.max_tx_queues),
         .table_len = info.reta_size,
         .key_len = info.hash_key_size,
-        .hashes_tcp = info.flow_type_rss_offloads & RTE_ETH_RSS_NONFRAG_IPV4_TCP,
-        .sums_ip = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_IPV4_CKSUM,
-        .sums_tcp = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_TCP_CKSUM,
-        .cuts_tcp = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_TCP_TSO,
+        .rss = info.flow_type_rss_offloads & RTE_ETH_RSS_NONFRAG_IPV4_TCP,
+        .ip_checksum = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_IPV4_CKSUM,
+        .tcp_checksum = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_TCP_CKSUM,
+        .tso = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_TCP_TSO,
     };
     return 0;
 }
 
-int tasio_port_configure(uint16_t port, struct layout *layout, struct rte_mempool *pool)
+int tasio_port_configure(uint16_t port, struct port_config *config, struct rte_mempool *pool)
 {
     struct rte_eth_dev_info info;
     int result = rte_eth_dev_info_get(port, &info);
@@ -53,24 +53,24 @@ int tasio_port_configure(uint16_t port, struct layout *layout, struct rte_mempoo
         return result;
     struct rte_eth_conf conf = {
         .txmode.offloads = info.tx_offload_capa & OFFLOADS,
-        .intr_conf.rxq = layout->interrupts,
+        .intr_conf.rxq = config->interrupts,
     };
-    if (layout->key) {
+    if (config->key) {
         conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
         conf.rx_adv_conf.rss_conf = (struct rte_eth_rss_conf){
-            .rss_key = layout->key,
-            .rss_key_len = layout->key_len,
+            .rss_key = config->key,
+            .rss_key_len = config->key_len,
             .rss_hf = info.flow_type_rss_offloads & HASHED,
         };
     }
-    result = rte_eth_dev_configure(port, layout->queues, layout->queues, &conf);
+    result = rte_eth_dev_configure(port, config->queues, config->queues, &conf);
     if (result == 0)
-        result = rte_eth_dev_adjust_nb_rx_tx_desc(port, &layout->receive_slots, &layout->send_slots);
+        result = rte_eth_dev_adjust_nb_rx_tx_desc(port, &config->receive_slots, &config->send_slots);
     int node = rte_eth_dev_socket_id(port);
-    for (uint16_t queue = 0; result == 0 && queue < layout->queues; queue++) {
-        result = rte_eth_rx_queue_setup(port, queue, layout->receive_slots, node, NULL, pool);
+    for (uint16_t queue = 0; result == 0 && queue < config->queues; queue++) {
+        result = rte_eth_rx_queue_setup(port, queue, config->receive_slots, node, NULL, pool);
         if (result == 0)
-            result = rte_eth_tx_queue_setup(port, queue, layout->send_slots, node, NULL);
+            result = rte_eth_tx_queue_setup(port, queue, config->send_slots, node, NULL);
     }
     return result;
 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustix::fs::FileType;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tasio_summary::{Collector, Setting};
+use tasio_summary::{Collector, SummaryRequest};
 
 use self::unaided::Unaided;
 use crate::held::Held;
@@ -54,8 +54,8 @@ impl Summary {
 
     pub(crate) fn open(&self) {
         let setting =
-            variable(tasio_summary::VARIABLE).and_then(|value| Setting::parse(value.to_str().ok()?));
-        let Some(Setting { program, collector }) = setting else { return };
+            variable(tasio_summary::VARIABLE).and_then(|value| SummaryRequest::parse(value.to_str().ok()?));
+        let Some(SummaryRequest { program, collector }) = setting else { return };
         self.program.store(program, SeqCst);
         match collector {
             Collector::Helper { socket } => self.connect_to_helper(socket),

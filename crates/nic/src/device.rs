@@ -95,8 +95,8 @@ pub trait Device: Send {
         None
     }
 
-    /// A number that changes whenever the cable is plugged in anew, or `None` while it is out. It is for
-    /// a device with no [`interface`](Self::interface), and follows [`handle_readable`](Self::handle_readable).
+    /// A number that changes whenever the link comes up, or `None` while it is down. It is for a device with no
+    /// [`interface`](Self::interface), and is updated by [`handle_readable`](Self::handle_readable).
     fn carrier(&self) -> Option<u64> {
         Some(0)
     }
@@ -114,12 +114,12 @@ pub trait Device: Send {
     /// Queues the first `len` bytes of the buffer that [`next_frame`](Self::next_frame) just gave.
     fn commit(&mut self, len: usize);
 
-    /// What the device does for unfinished segments. It is fixed for the device's life.
+    /// The device's checksum and segmentation offloads, which never change.
     fn offloads(&self) -> Offloads {
         Offloads::default()
     }
 
-    /// Like [`next_frame`](Self::next_frame), but as long as the longest frame that the device cuts.
+    /// Like [`next_frame`](Self::next_frame), but as long as the longest frame that the device segments.
     fn next_long_frame(&mut self) -> Option<&mut [u8]> {
         None
     }
@@ -156,14 +156,14 @@ pub trait Device: Send {
     /// Leaves that traffic to the kernel again.
     fn release(&mut self, _claim: Claim) {}
 
-    /// Says which of the kernel's addresses a wildcard listener covers, so that forwarded traffic is left
-    /// alone. Until the first call it covers none of them.
+    /// Sets which of the kernel's addresses a wildcard listener covers, so that forwarded traffic is left alone. Until
+    /// the first call it covers none of them.
     fn set_host_addresses(&mut self, _addresses: &[Ip]) -> Result<(), Error> {
         Ok(())
     }
 
-    /// Gives up the device's queues but the first, each for a thread of its own. It is called once at most,
-    /// before any frame is sent. A connection's frames keep to one queue unless it is [steered](Self::steer).
+    /// Hands over every queue but the first, each for a thread of its own. It is called at most once, before any frame
+    /// is sent. A connection's frames keep to one queue unless it is [steered](Self::steer).
     ///
     /// A queue only carries frames and sleeps. Claims, steering and the carrier stay with this device, and
     /// each counts its own frames.
@@ -171,8 +171,9 @@ pub trait Device: Send {
         Vec::new()
     }
 
-    /// Says on which queue each [`FlowGroup`] is to arrive, and whether the device can do that. Zero is its
-    /// own, and one the first that it gave up. Frames that have arrived already stay where they are.
+    /// Sets the queue on which each [`FlowGroup`] arrives, and returns false if the device cannot steer. Queue 0 is
+    /// this one, and 1 the first from [`take_queues`](Self::take_queues). Frames that have arrived already stay where
+    /// they are.
     fn steer(&mut self, _queues: &[u8; FlowGroup::COUNT]) -> bool {
         false
     }

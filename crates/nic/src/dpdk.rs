@@ -1,6 +1,5 @@
 //! The DPDK device: a NIC or a virtual device that is the service's alone.
 
-mod alarm;
 mod buffers;
 mod carrier;
 mod eal;
@@ -11,6 +10,7 @@ mod port;
 mod receiver;
 mod sender;
 mod spec;
+mod waker;
 
 use std::ffi::c_int;
 use std::io;
@@ -20,23 +20,23 @@ use std::time::Instant;
 
 use tasio_wire::{FlowGroup, Mac, Offloads};
 
-use self::alarm::{Alarm, TICK};
 use self::port::Port;
-use self::receiver::Receiver;
-use self::sender::{Sender, Size};
-use self::spec::Spec;
+use self::receiver::RxQueue;
+use self::sender::{BufferSize, TxQueue};
+use self::spec::DeviceSpec;
+use self::waker::{QueueWaker, TICK};
 use crate::{BURST, Claim, Device, DeviceCounters, Error};
 
 /// A pair of queues of a DPDK port. The first holds the others until [`Device::take_queues`].
 ///
 /// Any thread may drive one.
 pub struct Dpdk {
-    receiver: Receiver,
-    sender: Sender,
-    alarm: Alarm,
+    receiver: RxQueue,
+    sender: TxQueue,
+    waker: QueueWaker,
     counters: DeviceCounters,
-    /// When the link was last looked at. Only the first queue does that.
-    looked: Option<Instant>,
+    /// When the link's state was last polled. Only the first queue polls it, and the others have `None`.
+    link_polled_at: Option<Instant>,
     others: Vec<Self>,
     port: Arc<Port>,
 }
@@ -52,29 +52,29 @@ impl Dpdk {
     /// It gets `queues` pairs of queues, or only one if it has too few. Frames arrive on all of them, so each
     /// must be read. The first call starts DPDK, and leaves the thread's CPUs as they were.
     pub fn open(device: &str, queues: usize) -> Result<Self, Error> {
-        let spec = Spec::new(device, queues);
+        let spec = DeviceSpec::new(device, queues);
         let port = Arc::new(Port::open(&spec)?);
         let queue = |number| {
             Self::queue(&port, number).map_err(|error| spec.refuse(error, "check the limit on descriptors"))
         };
         let others = (1..port.queues).map(queue).collect::<Result<_, _>>()?;
-        Ok(Self { others, looked: Some(Instant::now()), ..queue(0)? })
+        Ok(Self { others, link_polled_at: Some(Instant::now()), ..queue(0)? })
     }
 
     fn queue(port: &Arc<Port>, number: u16) -> io::Result<Self> {
         Ok(Self {
-            receiver: Receiver::new(port.clone(), number),
-            sender: Sender::new(port.clone(), number),
-            alarm: Alarm::new(port.clone(), number)?,
+            receiver: RxQueue::new(port.clone(), number),
+            sender: TxQueue::new(port.clone(), number),
+            waker: QueueWaker::new(port.clone(), number)?,
             counters: DeviceCounters::default(),
-            looked: None,
+            link_polled_at: None,
             others: Vec::new(),
             port: port.clone(),
         })
     }
 
     fn is_first(&self) -> bool {
-        self.looked.is_some()
+        self.link_polled_at.is_some()
     }
 }
 
@@ -100,11 +100,11 @@ impl Device for Dpdk {
     }
 
     fn next_frame(&mut self) -> Option<&mut [u8]> {
-        self.sender.next_frame(Size::Usual, &mut self.counters)
+        self.sender.next_frame(BufferSize::Standard, &mut self.counters)
     }
 
     fn next_long_frame(&mut self) -> Option<&mut [u8]> {
-        self.sender.next_frame(Size::Long, &mut self.counters)
+        self.sender.next_frame(BufferSize::Long, &mut self.counters)
     }
 
     fn commit(&mut self, len: usize) {
@@ -120,34 +120,36 @@ impl Device for Dpdk {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.alarm.descriptors()
+        self.waker.descriptors()
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
         self.flush();
-        self.alarm.listen(true);
+        self.waker.enable_interrupt(true);
         if self.sender.has_new_room() || self.receiver.has_frames() {
             self.woke();
             return false;
         }
-        self.alarm.set(self.counters.received + self.counters.sent, self.sender.is_held_up());
+        self.waker.set(self.counters.received + self.counters.sent, self.sender.is_blocked());
         true
     }
 
     fn woke(&mut self) {
-        self.alarm.listen(false);
+        self.waker.enable_interrupt(false);
     }
 
     fn handle_readable(&mut self) {
-        self.alarm.clear();
-        if let Some(looked) = self.looked.as_mut().filter(|looked| looked.elapsed() >= TICK / 2) {
-            *looked = Instant::now();
-            self.port.look_at_link();
+        self.waker.clear();
+        if let Some(link_polled_at) =
+            self.link_polled_at.as_mut().filter(|link_polled_at| link_polled_at.elapsed() >= TICK / 2)
+        {
+            *link_polled_at = Instant::now();
+            self.port.poll_link();
         }
     }
 
     fn claim(&mut self, claim: Claim) -> Result<(), Error> {
-        self.port.interface.iter().try_for_each(|interface| interface.admit_solicitations(claim))
+        self.port.interface.as_ref().map_or(Ok(()), |interface| interface.admit_solicitations(claim))
     }
 
     fn take_queues(&mut self) -> Vec<Box<dyn Device>> {
@@ -168,9 +170,7 @@ impl Device for Dpdk {
     }
 
     fn counters(&self) -> DeviceCounters {
-        DeviceCounters {
-            receive_dropped: if self.is_first() { self.port.missed() } else { 0 },
-            ..self.counters
-        }
+        let receive_dropped = if self.is_first() { self.port.missed() } else { 0 };
+        DeviceCounters { receive_dropped, ..self.counters }
     }
 }

@@ -41,8 +41,8 @@ impl Interface {
             Error::new(format!("attach to {name}"), cause, "`ip link` lists this host's interfaces")
         };
         let open = |family| socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
-        let (socket, socket_v6) =
-            (open(AddressFamily::INET).map_err(|error| refuse(&error))?, open(AddressFamily::INET6));
+        let socket = open(AddressFamily::INET).map_err(|error| refuse(&error))?;
+        let socket_v6 = open(AddressFamily::INET6);
         let index = netdevice::name_to_index(&socket, name).map_err(|_| refuse(&"no such interface"))?;
         let mut interface = Self { name: name.into(), index, mac: Mac::default(), mtu: 0, socket, socket_v6 };
         interface.mtu = interface.read_mtu().map_err(|error| refuse(&error))?;
@@ -69,7 +69,7 @@ impl Interface {
     fn join(&self, group: Ip) -> Result<(), Errno> {
         let socket = self.socket_v6.as_ref().map_err(|&error| error)?;
         match sockopt::set_ipv6_add_membership(socket, &group.0.into(), self.index) {
-            // Addresses that end alike share a group.
+            // Addresses with the same last 24 bits share a group, which has been joined already.
             Err(Errno::ADDRINUSE) => Ok(()),
             result => result,
         }

@@ -1,7 +1,7 @@
 //! The link device: an Ethernet cable between two services, made of shared memory.
 
 mod cable;
-mod plug;
+mod end;
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,58 +10,42 @@ use std::path::Path;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use tasio_control as control;
-use tasio_control::doorbell;
+use tasio_control::{self as control, doorbell};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
-use self::cable::{Receiver, Sender};
-use self::plug::Plug;
+use self::cable::{RingReceiver, RingSender};
+use self::end::LinkEnd;
 use crate::{Device, DeviceCounters, Error};
 
 const MTU: usize = 1500;
 const MAX_FRAME: usize = ETHERNET_HEADER_LEN + MTU;
-
-#[derive(Clone, Copy)]
-enum End {
-    First,
-    Second,
-}
-
-impl End {
-    fn other(self) -> Self {
-        match self {
-            Self::First => Self::Second,
-            Self::Second => Self::First,
-        }
-    }
-}
 
 /// One end of a cable whose other end is the service that opens the same path.
 ///
 /// Either may start first, die, and come back. While the other is away, frames are dropped; while it is
 /// there but slow, [`Device::next_frame`] finds no room.
 pub struct Link {
-    plug: Plug,
-    /// The connection to the peer. It brings the cable, then serves as both doorbells, and closes when the
-    /// peer dies.
+    local: LinkEnd,
+    /// The connection to the peer. It carries the shared memory's descriptor, then serves as both doorbells, and closes
+    /// when the peer dies.
     peer: Option<OwnedFd>,
-    sender: Option<Sender>,
+    sender: Option<RingSender>,
     /// Outlives the peer, whose last frames may still be in it.
-    receiver: Option<Receiver>,
+    receiver: Option<RingReceiver>,
     /// Holds the listener and the connection, so that the service has one descriptor that never changes.
     events: OwnedFd,
     /// Where frames go while there is no peer.
     discard: Box<[u8; MAX_FRAME]>,
     wants_room: bool,
-    /// How many peers there have been.
-    meetings: u64,
+    /// How many times a peer has connected.
+    connections: u64,
     counters: DeviceCounters,
 }
 
 impl Link {
     /// Takes an end of the link at `path`, which is a directory and is made if it is missing.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        Self::plug_in(path).map_err(|error| {
+        Self::try_open(path).map_err(|error| {
             let action = format!("open the link {}", path.display());
             match error.kind() {
                 ErrorKind::WouldBlock => {
@@ -80,20 +64,20 @@ impl Link {
         self.sender.is_some()
     }
 
-    fn plug_in(path: &Path) -> io::Result<Self> {
-        let (plug, peer) = Plug::take(path)?;
+    fn try_open(path: &Path) -> io::Result<Self> {
+        let (local, peer) = LinkEnd::take(path)?;
         let mut link = Self {
-            plug,
+            local,
             peer: None,
             sender: None,
             receiver: None,
             events: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             discard: Box::new([0; MAX_FRAME]),
             wants_room: false,
-            meetings: 0,
+            connections: 0,
             counters: DeviceCounters::default(),
         };
-        link.watch(link.plug.listener.as_fd())?;
+        link.watch(link.local.listener.as_fd())?;
         if let Some(peer) = peer {
             link.offer_cable(peer)?;
         }
@@ -104,12 +88,12 @@ impl Link {
         Ok(epoll::add(&self.events, socket, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
     }
 
-    /// Every meeting gets new memory, so nothing of a dead peer's state can survive.
+    /// Each connection gets new memory, so nothing of a dead peer's state can survive.
     fn offer_cable(&mut self, peer: OwnedFd) -> io::Result<()> {
-        let (sender, receiver, file) = cable::create(self.plug.end)?;
+        let (sender, receiver, file) = cable::create(self.local.side)?;
         match control::send(peer.as_fd(), &cable::VERSION, &[file.as_fd()]) {
             Ok(()) => {}
-            // It died just now. Its successor will call.
+            // The peer has just died. Its successor will connect to us.
             Err(Errno::PIPE | Errno::CONNRESET) => return Ok(()),
             Err(error) => return Err(error.into()),
         }
@@ -119,10 +103,10 @@ impl Link {
         Ok(())
     }
 
-    fn use_cable(&mut self, (sender, receiver): (Sender, Receiver)) {
-        self.counters.receive_dropped += self.receiver.as_ref().map_or(0, Receiver::corrupt);
+    fn use_cable(&mut self, (sender, receiver): (RingSender, RingReceiver)) {
+        self.counters.receive_dropped += self.receiver.as_ref().map_or(0, RingReceiver::corrupt);
         (self.sender, self.receiver) = (Some(sender), Some(receiver));
-        self.meetings += 1;
+        self.connections += 1;
     }
 
     /// Takes one message from the peer: the cable first, and after that doorbells.
@@ -135,7 +119,7 @@ impl Link {
         let (Some(cable::VERSION), [Some(file), ..]) = control::receive::<u32>(peer)? else {
             return Err(ErrorKind::InvalidData.into());
         };
-        self.use_cable(cable::open(file.as_fd(), self.plug.end)?);
+        self.use_cable(cable::open(file.as_fd(), self.local.side)?);
         Ok(())
     }
 
@@ -158,7 +142,7 @@ impl Link {
 impl Device for Link {
     /// A locally administered address that follows from the end, so a restarted service has its old one.
     fn mac(&self) -> Mac {
-        Mac([0x02, b't', b'a', b's', 0, 1 + self.plug.end as u8])
+        Mac([0x02, b't', b'a', b's', 0, 1 + self.local.side as u8])
     }
 
     fn mtu(&self) -> usize {
@@ -166,7 +150,7 @@ impl Device for Link {
     }
 
     fn carrier(&self) -> Option<u64> {
-        self.has_peer().then_some(self.meetings)
+        self.has_peer().then_some(self.connections)
     }
 
     fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize {
@@ -199,7 +183,7 @@ impl Device for Link {
     }
 
     fn flush(&mut self) {
-        if self.sender.as_mut().is_some_and(Sender::publish) {
+        if self.sender.as_mut().is_some_and(RingSender::publish) {
             self.ring_peer();
         }
     }
@@ -242,10 +226,10 @@ impl Device for Link {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(_) => self.hang_up(),
         }
-        // The other end has one holder at a time, so a caller means that the one before has gone.
-        if let Some(caller) = self.plug.answer() {
+        // The other end has one holder at a time, so a new connection means that the last holder has gone.
+        if let Some(accepted) = self.local.accept() {
             self.hang_up();
-            self.peer = self.watch(caller.as_fd()).is_ok().then_some(caller);
+            self.peer = self.watch(accepted.as_fd()).is_ok().then_some(accepted);
             if self.read_peer().is_err_and(|error| error.kind() != ErrorKind::WouldBlock) {
                 self.hang_up();
             }
@@ -253,7 +237,7 @@ impl Device for Link {
     }
 
     fn counters(&self) -> DeviceCounters {
-        let corrupt = self.receiver.as_ref().map_or(0, Receiver::corrupt);
+        let corrupt = self.receiver.as_ref().map_or(0, RingReceiver::corrupt);
         DeviceCounters { receive_dropped: self.counters.receive_dropped + corrupt, ..self.counters }
     }
 }

@@ -7,15 +7,15 @@ use std::{io, thread};
 /// some tens of milliseconds later.
 const RELEASE_WAIT: Duration = Duration::from_secs(2);
 
-/// Repeats `attempt`, for a while, as long as it fails in a way that a recent death would explain.
+/// Repeats `attempt` for up to [`RELEASE_WAIT`], for as long as it fails with an error that `is_transient`.
 pub(crate) fn retry_while<T>(
-    may_pass: impl Fn(&io::Error) -> bool,
+    is_transient: impl Fn(&io::Error) -> bool,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
     let deadline = Instant::now() + RELEASE_WAIT;
     loop {
         match attempt() {
-            Err(error) if may_pass(&error) && Instant::now() < deadline => {
+            Err(error) if is_transient(&error) && Instant::now() < deadline => {
                 thread::sleep(Duration::from_millis(5))
             }
             result => return result,

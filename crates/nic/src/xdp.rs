@@ -17,8 +17,8 @@ use rustix::time::{
 };
 use tasio_wire::{ETHERNET_HEADER_LEN, Ip, Mac};
 
-use self::socket::{Backlog, Buffers, Socket};
-use self::steering::Steering;
+use self::socket::{TxBacklog, UmemLayout, XskSocket};
+use self::steering::SteeringProgram;
 use crate::interface::Interface;
 use crate::{Claim, Device, DeviceCounters, Error};
 
@@ -57,14 +57,15 @@ impl fmt::Display for Mode {
 ///
 /// The XDP program is detached when the device is dropped or its process dies.
 pub struct Xdp {
-    steering: Steering,
+    steering: SteeringProgram,
     /// One for each receive queue. The first also transmits.
-    sockets: Vec<Socket>,
+    sockets: Vec<XskSocket>,
     next_queue: usize,
     interface: Interface,
     mode: Mode,
     mtu: usize,
-    /// Where frames go while the interface is down. Left to wait for room, their flows would never time out.
+    /// The buffer for frames that are dropped because the interface is down. If they waited for room instead, their
+    /// flows would never time out.
     discard: Box<[u8]>,
     wants_room: bool,
     /// The kernel gives no readable event for room to transmit, so a sleeper that needs some sets this.
@@ -77,7 +78,7 @@ impl Xdp {
     /// Attaches to the named interface, in the fastest mode that it has.
     pub fn open(name: &str) -> Result<Self, Error> {
         let interface = Interface::find(name)?;
-        Self::attach(interface).map_err(|error| explain(name, &error))
+        Self::attach(interface).map_err(|error| attach_error(name, &error))
     }
 
     /// The mode in use.
@@ -94,13 +95,14 @@ impl Xdp {
         let longest_frame = |size: u32| size as usize - HEADROOM;
         let [small, large] = BUFFER_SIZES;
         let size = if interface.mtu + ETHERNET_HEADER_LEN <= longest_frame(small) { small } else { large };
-        let (mut steering, mode) = Steering::attach(interface.index, longest_frame(size))?;
+        let (mut steering, mode) = SteeringProgram::attach(interface.index, longest_frame(size))?;
         let sockets = open_sockets(&interface, mode, size)?;
         for (queue, socket) in (0..).zip(&sockets) {
             steering.set_socket(queue, socket.descriptor())?;
         }
         // With jumbo frames, peers keep to the smaller MSS that follows from this.
         let mtu = interface.mtu.min(longest_frame(size) - ETHERNET_HEADER_LEN);
+        let timer_flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         Ok(Self {
             steering,
             mode: if sockets[0].is_zero_copy() { Mode::ZeroCopy } else { mode },
@@ -110,10 +112,7 @@ impl Xdp {
             discard: vec![0; mtu + ETHERNET_HEADER_LEN].into(),
             interface,
             wants_room: false,
-            retry_timer: timerfd_create(
-                TimerfdClockId::Monotonic,
-                TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
-            )?,
+            retry_timer: timerfd_create(TimerfdClockId::Monotonic, timer_flags)?,
             timer_is_set: false,
             counters: DeviceCounters::default(),
         })
@@ -126,7 +125,7 @@ impl Xdp {
         self.timer_is_set
     }
 
-    fn explain_steering(&self, what: impl fmt::Display, error: &io::Error) -> Error {
+    fn steering_error(&self, what: impl fmt::Display, error: &io::Error) -> Error {
         let action = format!("steer {what} on {}", self.interface.name);
         match Errno::from_io_error(error) {
             Some(Errno::TOOBIG) => Error::new(action, "the steering table is full", "close some connections"),
@@ -186,7 +185,7 @@ impl Device for Xdp {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.sockets.iter().map(Socket::descriptor).chain([self.retry_timer.as_fd()]).collect()
+        self.sockets.iter().map(XskSocket::descriptor).chain([self.retry_timer.as_fd()]).collect()
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
@@ -196,9 +195,9 @@ impl Device for Xdp {
             return false;
         }
         match backlog {
-            _ if self.sockets.iter().any(Socket::has_frames) => false,
-            Backlog::None if !self.wants_room => true,
-            Backlog::InterfaceDown => self.set_retry_timer(100_000_000),
+            _ if self.sockets.iter().any(XskSocket::has_frames) => false,
+            TxBacklog::None if !self.wants_room => true,
+            TxBacklog::InterfaceDown => self.set_retry_timer(100_000_000),
             // A ring of full-sized frames lasts about this long at 100 Gbit/s.
             _ => self.set_retry_timer(100_000),
         }
@@ -214,7 +213,7 @@ impl Device for Xdp {
 
     fn claim(&mut self, claim: Claim) -> Result<(), Error> {
         self.interface.admit_solicitations(claim)?;
-        self.steering.claim(claim).map_err(|error| self.explain_steering(claim, &error))
+        self.steering.claim(claim).map_err(|error| self.steering_error(claim, &error))
     }
 
     fn release(&mut self, claim: Claim) {
@@ -223,12 +222,12 @@ impl Device for Xdp {
 
     fn set_host_addresses(&mut self, addresses: &[Ip]) -> Result<(), Error> {
         let result = self.steering.set_host_addresses(addresses);
-        result.map_err(|error| self.explain_steering("the host's addresses", &error))
+        result.map_err(|error| self.steering_error("the host's addresses", &error))
     }
 
     fn counters(&self) -> DeviceCounters {
         DeviceCounters {
-            receive_dropped: self.sockets.iter().map(Socket::dropped).sum(),
+            receive_dropped: self.sockets.iter().map(XskSocket::dropped).sum(),
             receive_oversized: self.steering.oversized_frames(),
             ..self.counters
         }
@@ -236,7 +235,7 @@ impl Device for Xdp {
 }
 
 /// Opens a socket on every receive queue. Attaching can change their number, so that comes first.
-fn open_sockets(interface: &Interface, mode: Mode, size: u32) -> io::Result<Vec<Socket>> {
+fn open_sockets(interface: &Interface, mode: Mode, size: u32) -> io::Result<Vec<XskSocket>> {
     let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
     // With neither copy flag, the kernel tries zero-copy and falls back.
     flags.set(SocketAddrXdpFlags::XDP_COPY, mode == Mode::Generic);
@@ -245,12 +244,11 @@ fn open_sockets(interface: &Interface, mode: Mode, size: u32) -> io::Result<Vec<
     let buffers = fit_buffers(size, queues.unwrap_or(16), memory_budget());
     let mut sockets = Vec::new();
     for queue in 0..queues.unwrap_or(u32::MAX) {
-        let buffers = if queue == 0 { buffers } else { Buffers { transmit: 0, ..buffers } };
-        match Socket::open(SocketAddrXdp::new(flags, interface.index, queue), buffers) {
+        let buffers = if queue == 0 { buffers } else { UmemLayout { transmit: 0, ..buffers } };
+        let may_be_absent = queues.is_none() && queue > 0;
+        match XskSocket::open(SocketAddrXdp::new(flags, interface.index, queue), buffers) {
             Ok(socket) => sockets.push(socket),
-            Err(error) if queues.is_none() && queue > 0 && error.kind() == io::ErrorKind::InvalidInput => {
-                break;
-            }
+            Err(error) if may_be_absent && error.kind() == io::ErrorKind::InvalidInput => break,
             Err(error) => return Err(error),
         }
     }
@@ -267,17 +265,17 @@ fn memory_budget() -> u64 {
     (if raised { maximum } else { current }).map_or(MEMORY_BUDGET, |limit| limit.min(MEMORY_BUDGET))
 }
 
-fn fit_buffers(size: u32, queues: u32, budget: u64) -> Buffers {
+fn fit_buffers(size: u32, queues: u32, budget: u64) -> UmemLayout {
     let bytes =
         |receive: u32| (u64::from(receive) * u64::from(queues) + u64::from(receive / 4)) * u64::from(size);
     let mut receive = MAX_RECEIVE_BUFFERS;
     while receive > MIN_RECEIVE_BUFFERS && bytes(receive) > budget {
         receive /= 2;
     }
-    Buffers { size, receive, transmit: receive / 4 }
+    UmemLayout { size, receive, transmit: receive / 4 }
 }
 
-fn explain(name: &str, error: &io::Error) -> Error {
+fn attach_error(name: &str, error: &io::Error) -> Error {
     let action = format!("attach to {name}");
     match Errno::from_io_error(error) {
         Some(Errno::PERM) => {
@@ -306,7 +304,7 @@ mod tests {
     #[test]
     fn buffers_shrink_to_fit_the_locked_memory_limit() {
         assert_eq!(fit_buffers(2048, 1, MEMORY_BUDGET).receive, MAX_RECEIVE_BUFFERS);
-        assert_eq!(fit_buffers(2048, 1, 8 << 20), Buffers { size: 2048, receive: 2048, transmit: 512 });
+        assert_eq!(fit_buffers(2048, 1, 8 << 20), UmemLayout { size: 2048, receive: 2048, transmit: 512 });
         assert_eq!(fit_buffers(4096, 8, 8 << 20).receive, 128);
         assert_eq!(fit_buffers(2048, 1, 0).receive, MIN_RECEIVE_BUFFERS);
     }

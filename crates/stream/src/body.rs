@@ -8,10 +8,9 @@ use std::rc::Rc;
 use tasio::low::{Buffer, Output};
 
 use crate::buffer::PieceBuffer;
-use crate::catalogue::Title;
 use crate::channel::Channel;
-use crate::client::Next;
 use crate::disk::{ALIGNMENT, Read};
+use crate::files::OpenFile;
 use crate::tls;
 
 /// A read lands this far into its buffer, which leaves room for the response's head and TLS's framing.
@@ -22,9 +21,9 @@ const MAX_READ: usize = Buffer::LARGEST - HEADROOM;
 const MAX_PIECES: usize = 4;
 
 pub(crate) struct Body {
-    /// It goes out with the first piece.
+    /// The response's head, which goes out with the first piece.
     head: Vec<u8>,
-    title: Rc<Title>,
+    file: Rc<OpenFile>,
     /// The part of the file that no read has been started for.
     unread: Range<u64>,
     pieces: VecDeque<Piece>,
@@ -39,7 +38,16 @@ struct Piece {
     outcome: Option<io::Result<PieceBuffer>>,
 }
 
-pub(crate) enum Progress {
+/// What a client needs next.
+pub(crate) enum Next {
+    /// To wait for a network event, or for a disk read that is under way.
+    Wait,
+    /// To be queued for a disk read.
+    Fetch,
+    Close,
+}
+
+pub(crate) enum Sent {
     None,
     Some,
     All,
@@ -47,8 +55,8 @@ pub(crate) enum Progress {
 }
 
 impl Body {
-    pub(crate) fn new(head: Vec<u8>, title: Title, range: Range<u64>) -> Self {
-        Self { head, title: Rc::new(title), unread: range, pieces: VecDeque::new() }
+    pub(crate) fn new(head: Vec<u8>, file: OpenFile, range: Range<u64>) -> Self {
+        Self { head, file: Rc::new(file), unread: range, pieces: VecDeque::new() }
     }
 
     pub(crate) fn next(&self) -> Next {
@@ -59,8 +67,8 @@ impl Body {
         !self.pieces.is_empty()
     }
 
-    /// The read that would fill the window. It must not overfill it, or the few bytes that a slow client had
-    /// no room for would keep all of a large buffer.
+    /// Plans a read that fills the send window. It must not overfill it, or the few bytes that a slow client had no
+    /// room for would keep all of a large buffer.
     pub(crate) fn plan_read(
         &mut self,
         channel: &Channel,
@@ -73,38 +81,40 @@ impl Body {
             return Ok(None);
         }
         let room = room.saturating_sub(self.head.len() + tls::framing_for(room));
-        let (offset, wanted) = cut(&self.unread, room);
+        let (offset, wanted) = next_read(&self.unread, room);
         let place = HEADROOM..HEADROOM + wanted.end.next_multiple_of(ALIGNMENT);
         let buffer = channel.buffer(output, place.end)?;
         self.unread.start = offset + wanted.end as u64;
         self.pieces.push_back(Piece { offset, wanted, outcome: None });
-        Ok(Some(Read { title: self.title.clone(), offset, buffer, place }))
+        Ok(Some(Read { file: self.file.clone(), offset, buffer, place }))
     }
 
     pub(crate) fn handle_read(&mut self, read: Read, outcome: io::Result<usize>) {
         let Some(piece) = self.pieces.iter_mut().find(|piece| piece.offset == read.offset) else { return };
-        // The rest of the buffer holds what was last sent from it, perhaps to somebody else.
-        let is_whole = |count| count >= piece.wanted.end;
-        let whole =
-            |count| is_whole(count).then_some(read.buffer).ok_or_else(|| io::Error::other("it has shrunk"));
-        piece.outcome = Some(outcome.and_then(whole));
+        // A short read must fail, since the rest of the buffer holds what was last sent from it, perhaps to another
+        // client.
+        piece.outcome = Some(match outcome {
+            Ok(count) if count < piece.wanted.end => Err(io::Error::other("it has shrunk")),
+            outcome => outcome.map(|_| read.buffer),
+        });
     }
 
     /// Sends the next piece, if it has been read.
-    pub(crate) fn send(&mut self, channel: &mut Channel, output: &mut Output<'_>) -> Progress {
+    pub(crate) fn send(&mut self, channel: &mut Channel, output: &mut Output<'_>) -> Sent {
         let Some(outcome) = self.pieces.front_mut().and_then(|piece| piece.outcome.take()) else {
-            return Progress::None;
+            return Sent::None;
         };
         let wanted = self.pieces.pop_front().map_or(0..0, |piece| piece.wanted);
         let is_last = self.pieces.is_empty() && self.unread.is_empty();
-        // Withholding the end is the only way left to say that the pieces may not belong together.
+        // If the file has changed, the pieces may not belong together. Withholding the last is the only way left to say
+        // so.
         let checked =
-            |buffer| if is_last { self.title.check_unchanged().map(|()| buffer) } else { Ok(buffer) };
+            |buffer| if is_last { self.file.check_unchanged().map(|()| buffer) } else { Ok(buffer) };
         let mut buffer = match outcome.and_then(checked) {
             Ok(buffer) => buffer,
             Err(error) => {
-                tracing::warn!("the response with {:?} was cut short: {error}", self.title.path);
-                return Progress::Failed;
+                tracing::warn!("the response with {:?} was cut short: {error}", self.file.path);
+                return Sent::Failed;
             }
         };
         let head = std::mem::take(&mut self.head);
@@ -113,13 +123,13 @@ impl Body {
             buffer.write_at(part.start, &head);
         }
         channel.send(output, buffer, part);
-        if is_last { Progress::All } else { Progress::Some }
+        if is_last { Sent::All } else { Sent::Some }
     }
 }
 
 /// Takes about `room` bytes from the front of `unread`. Gives the aligned offset to read at, and which bytes of
 /// that read they are. Buffers come in powers of two, so a read that cannot finish the range stops where one is full.
-fn cut(unread: &Range<u64>, room: usize) -> (u64, Range<usize>) {
+fn next_read(unread: &Range<u64>, room: usize) -> (u64, Range<usize>) {
     let offset = unread.start - unread.start % ALIGNMENT as u64;
     let [start, end] =
         [unread.start, unread.end].map(|at| usize::try_from(at - offset).unwrap_or(usize::MAX));
@@ -141,7 +151,7 @@ mod tests {
         ) {
             let mut unread = start..start + len;
             while !unread.is_empty() {
-                let (offset, wanted) = cut(&unread, room);
+                let (offset, wanted) = next_read(&unread, room);
                 prop_assert_eq!((offset % 4096, offset + wanted.start as u64), (0, unread.start));
                 prop_assert!(!wanted.is_empty() && wanted.len() <= room.max(4096) && wanted.end <= MAX_READ);
                 let is_last = offset + wanted.end as u64 == unread.end;

@@ -3,7 +3,7 @@
 use tasio::low::{Block, Buffer, RawBuffer};
 
 pub(crate) enum PieceBuffer {
-    /// For bytes that are sealed before they are sent. No other process can see or change them meanwhile.
+    /// For bytes that are encrypted before they are sent. No other process can see or change them meanwhile.
     Private(Buffer),
     /// For bytes that go out as the disk gave them. This process never looks at them, so they can lie where the
     /// fast path sends from.

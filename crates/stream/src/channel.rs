@@ -5,32 +5,18 @@ use std::ops::Range;
 
 use tasio::low::{Input, Output};
 
+use crate::Site;
 use crate::buffer::PieceBuffer;
-use crate::server::Site;
-use crate::tls::{self, Handshake, Session};
+use crate::tls::{self, Handshake, Received, TlsSession};
 
 /// Plain input is taken this much at a time, so that pipelined requests stay in the window.
-const MOUTHFUL: usize = 4 << 10;
+const PLAIN_STEP: usize = 4 << 10;
 
 pub(crate) enum Channel {
     Plain,
     Handshake(Box<Handshake>),
-    Sealed(Box<Session>),
+    Tls(Box<TlsSession>),
     /// Nothing more may be sent.
-    Broken,
-}
-
-/// What a look at the input found.
-pub(crate) enum Arrival {
-    None,
-    /// The start of a record or of the handshake, and no more.
-    Part,
-    /// Something was taken in, and there may be more.
-    Some,
-    /// The handshake is over.
-    Greeted,
-    /// The client has said that it will send no more.
-    End,
     Broken,
 }
 
@@ -40,31 +26,33 @@ impl Channel {
         Handshake::new(config.clone(), site.limits.records_per_key).map(Box::new).map(Self::Handshake)
     }
 
-    /// Takes one step, which may add to `requests`.
+    /// Consumes one TLS record, or some plain input, and appends any request bytes to `requests`.
     pub(crate) fn receive(
         &mut self,
         input: &mut Input<'_>,
         output: &mut Output<'_>,
         requests: &mut Vec<u8>,
-    ) -> Arrival {
-        let arrival = match self {
+    ) -> Received {
+        let received = match self {
             Self::Plain => {
-                let (before, bytes) = (requests.len(), input.front());
-                requests.extend(&bytes[..bytes.len().min(MOUTHFUL)]);
+                let before = requests.len();
+                let bytes = input.front();
+                requests.extend(&bytes[..bytes.len().min(PLAIN_STEP)]);
                 input.release(requests.len() - before);
-                if requests.len() == before { Arrival::None } else { Arrival::Some }
+                if requests.len() == before { Received::None } else { Received::Some }
             }
             Self::Handshake(handshake) => handshake.receive(input, output),
-            Self::Sealed(session) => session.receive(input, output, requests),
-            Self::Broken => Arrival::Broken,
+            Self::Tls(session) => session.receive(input, output, requests),
+            Self::Broken => Received::Broken,
         };
-        if let Arrival::Greeted | Arrival::Broken = arrival
-            && let (Self::Handshake(handshake), Arrival::Greeted) =
-                (std::mem::replace(self, Self::Broken), &arrival)
+        if let Received::Broken = received {
+            *self = Self::Broken;
+        } else if let Received::HandshakeDone = received
+            && let Self::Handshake(handshake) = std::mem::replace(self, Self::Broken)
         {
-            *self = handshake.finish().map(Box::new).map_or(Self::Broken, Self::Sealed);
+            *self = handshake.finish().map(Box::new).map_or(Self::Broken, Self::Tls);
         }
-        arrival
+        received
     }
 
     /// At least `len` bytes of the kind of memory that this channel sends from most cheaply.
@@ -79,7 +67,7 @@ impl Channel {
     pub(crate) fn send(&mut self, output: &mut Output<'_>, buffer: PieceBuffer, part: Range<usize>) {
         match (self, buffer) {
             (Self::Plain, PieceBuffer::Raw(buffer)) => output.send_raw(buffer, part),
-            (Self::Sealed(session), PieceBuffer::Private(mut buffer)) => {
+            (Self::Tls(session), PieceBuffer::Private(mut buffer)) => {
                 let sealed = session.seal(output, &mut buffer, part);
                 output.send(buffer, sealed);
             }
@@ -92,19 +80,19 @@ impl Channel {
     pub(crate) fn write(&mut self, output: &mut Output<'_>, bytes: &[u8]) {
         match self {
             Self::Plain => output.write(bytes),
-            Self::Sealed(session) => {
-                let lead = tls::framing_for(bytes.len());
-                let mut buffer = [&vec![0; lead], bytes].concat();
-                let sealed = session.seal(output, &mut buffer, lead..lead + bytes.len());
+            Self::Tls(session) => {
+                let framing = tls::framing_for(bytes.len());
+                let mut buffer = [&vec![0; framing], bytes].concat();
+                let sealed = session.seal(output, &mut buffer, framing..framing + bytes.len());
                 output.write(&buffer[sealed]);
             }
             Self::Handshake(_) | Self::Broken => {}
         }
     }
 
-    /// Says that all has been sent.
+    /// Sends TLS's `close_notify`, after which nothing more can be sent.
     pub(crate) fn finish(&mut self, output: &mut Output<'_>) {
-        if let Self::Sealed(mut session) = std::mem::replace(self, Self::Broken) {
+        if let Self::Tls(mut session) = std::mem::replace(self, Self::Broken) {
             session.finish(output);
         }
     }

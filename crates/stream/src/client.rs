@@ -5,22 +5,14 @@ use std::time::{Instant, SystemTime};
 
 use tasio::low::{Input, Output};
 
-use crate::body::{Body, Progress};
-use crate::channel::{Arrival, Channel};
+use crate::Site;
+use crate::body::{Body, Next, Sent};
+use crate::channel::Channel;
 use crate::disk::Read;
 use crate::http::{self, Request, Response, Status};
-use crate::server::Site;
+use crate::tls::Received;
 
-/// What a client needs next.
-pub(crate) enum Next {
-    /// An event, or a read that is under way.
-    Wait,
-    /// A turn at the disk.
-    Fetch,
-    Close,
-}
-
-pub(crate) struct Client {
+pub(crate) struct HttpClient {
     channel: Channel,
     /// What has arrived of the next requests.
     requests: Vec<u8>,
@@ -38,13 +30,14 @@ enum Deadline {
     Head(Instant),
 }
 
-impl Client {
+impl HttpClient {
     pub(crate) fn new(site: &Site, now: Instant) -> Option<Self> {
-        let (channel, deadline) = (Channel::new(site)?, Deadline::Idle(now + site.limits.idle));
+        let channel = Channel::new(site)?;
+        let deadline = Deadline::Idle(now + site.limits.idle);
         Some(Self { channel, requests: Vec::new(), body: None, is_last: false, deadline })
     }
 
-    /// Does all that needs no further read.
+    /// Parses requests and sends responses, until it must wait for the network or the disk.
     pub(crate) fn advance(
         &mut self,
         site: &Site,
@@ -52,15 +45,16 @@ impl Client {
         output: &mut Output<'_>,
         now: Instant,
     ) -> Next {
-        let afresh = Deadline::Idle(now + site.limits.idle);
+        let idle_deadline = Deadline::Idle(now + site.limits.idle);
         loop {
             if let Some(body) = &mut self.body {
                 match body.send(&mut self.channel, output) {
-                    Progress::None => return body.next(),
-                    Progress::Some => self.deadline = afresh,
-                    Progress::All => (self.body, self.deadline) = (None, afresh),
-                    // The end comes short of the length that was promised, and with no `close_notify`.
-                    Progress::Failed => return Next::Close,
+                    Sent::None => return body.next(),
+                    Sent::Some => self.deadline = idle_deadline,
+                    Sent::All => (self.body, self.deadline) = (None, idle_deadline),
+                    // The client sees the failure: the body is shorter than its `Content-Length`, and no `close_notify`
+                    // follows.
+                    Sent::Failed => return Next::Close,
                 }
                 continue;
             }
@@ -73,17 +67,17 @@ impl Client {
             }
             if let Some(response) = self.next_response(site) {
                 self.begin(response, output);
-                self.deadline = afresh;
+                self.deadline = idle_deadline;
                 continue;
             }
             match self.channel.receive(input, output, &mut self.requests) {
-                Arrival::Some => {}
-                Arrival::Greeted => self.deadline = afresh,
-                Arrival::None | Arrival::Part if input.is_finished() => return self.close(output),
-                Arrival::None if self.requests.is_empty() => return Next::Wait,
-                Arrival::None | Arrival::Part => return self.await_rest(now + site.limits.head),
-                Arrival::End => return self.close(output),
-                Arrival::Broken => return Next::Close,
+                Received::Some => {}
+                Received::HandshakeDone => self.deadline = idle_deadline,
+                Received::None | Received::Part if input.is_finished() => return self.close(output),
+                Received::None if self.requests.is_empty() => return Next::Wait,
+                Received::None | Received::Part => return self.await_rest(now + site.limits.head),
+                Received::End => return self.close(output),
+                Received::Broken => return Next::Close,
             }
         }
     }
@@ -92,7 +86,7 @@ impl Client {
         let (response, len) = match Request::parse(&self.requests) {
             Ok(parsed) => {
                 let (request, len) = parsed?;
-                (http::answer(&request, &site.catalogue, SystemTime::now()), len)
+                (http::answer(&request, &site.files, SystemTime::now()), len)
             }
             Err(status) => (Response::refusal(status), self.requests.len()),
         };
@@ -104,7 +98,7 @@ impl Client {
     fn begin(&mut self, response: Response, output: &mut Output<'_>) {
         self.is_last = response.is_last;
         match response.content {
-            Some((title, range)) => self.body = Some(Body::new(response.text, title, range)),
+            Some((file, range)) => self.body = Some(Body::new(response.text, file, range)),
             None => self.channel.write(output, &response.text),
         }
     }
@@ -138,7 +132,7 @@ impl Client {
         }
     }
 
-    /// A slow disk is not the client's fault.
+    /// Whether the deadline has passed. It does not count while the client waits for the disk.
     pub(crate) fn is_late(&self, now: Instant) -> bool {
         let (Deadline::Idle(deadline) | Deadline::Head(deadline)) = self.deadline;
         now >= deadline && !self.body.as_ref().is_some_and(Body::is_reading)

@@ -1,24 +1,24 @@
-//! The file server behind `tasio stream`. It reads each piece of a file just when TCP can send it, seals it
-//! where it lies, and keeps nothing. Its interface is the command's, and this one may change.
+//! The file server behind `tasio stream`. It reads each piece of a file just when TCP can send it, encrypts it in
+//! place, and caches nothing. Only the command's interface is stable, and this crate's may change.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `server`, `worker` | the threads, and one thread's loop |
 //! | `client` | one connection, from request to request |
 //! | `http` | what a request asks, and what the answer is |
-//! | `catalogue` | the files, and nothing outside them |
+//! | `files` | the files, and nothing outside them |
 //! | `body` | one response's reads, clocked by the window and put back in order |
 //! | `disk` | io_uring and its registered buffers |
-//! | `channel`, `tls` | the bytes on the wire, plain or sealed |
+//! | `channel`, `tls` | the bytes on the wire, plain or encrypted |
 
+mod backpressure;
 mod body;
 mod buffer;
-mod catalogue;
 mod channel;
 mod client;
 mod disk;
+mod files;
 mod http;
-mod lead;
 mod names;
 mod server;
 mod tls;
@@ -44,7 +44,7 @@ pub struct Config {
     pub limits: Limits,
 }
 
-/// Two PEM files.
+/// The server's TLS identity, as two PEM files.
 #[derive(Clone, Debug)]
 pub struct Identity {
     /// The server's certificate, and then those that vouch for it.
@@ -53,14 +53,14 @@ pub struct Identity {
     pub key: PathBuf,
 }
 
-/// The limits that would take a test too long to reach.
+/// Timeouts and limits, which only tests change.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// From the first byte of a handshake or of a request's head to its last.
+    /// The time allowed from the first byte of a handshake or of a request's head to its last.
     pub head: Duration,
-    /// For a client to begin a request, or to take any more of a response.
+    /// The time allowed for a client to begin a request, or to take any more of a response.
     pub idle: Duration,
-    /// The records that one key seals.
+    /// How many TLS records one key encrypts before it is updated.
     pub records_per_key: u64,
 }
 
@@ -69,6 +69,13 @@ impl Default for Limits {
         // RFC 8446, 5.5 allows AES-GCM 2^24.5 records.
         Self { head: Duration::from_secs(10), idle: Duration::from_secs(60), records_per_key: 1 << 24 }
     }
+}
+
+/// What all threads share. None of it changes.
+struct Site {
+    files: files::RootDirectory,
+    tls: Option<std::sync::Arc<rustls::ServerConfig>>,
+    limits: Limits,
 }
 
 /// Why the server cannot start or go on.

@@ -8,44 +8,37 @@ use std::{io, thread};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use crate::catalogue::Catalogue;
+use crate::files::RootDirectory;
 use crate::worker::Worker;
-use crate::{Config, Error, Limits, tls};
-
-/// What all threads share. None of it changes.
-pub(crate) struct Site {
-    pub(crate) catalogue: Catalogue,
-    pub(crate) tls: Option<Arc<rustls::ServerConfig>>,
-    pub(crate) limits: Limits,
-}
+use crate::{Config, Error, Site, tls};
 
 /// Threads that serve until the process ends.
 #[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
     /// Each thread says that it is ready, or why it has ended.
-    news: Receiver<Result<(), Error>>,
+    reports: Receiver<Result<(), Error>>,
 }
 
 impl Server {
     /// Returns once every thread listens.
     pub fn start(config: &Config) -> Result<Self, Error> {
-        let catalogue = Catalogue::new(&config.root)?;
+        let files = RootDirectory::new(&config.root)?;
         let tls = config.identity.as_ref().map(tls::configure).transpose()?;
-        let site = Arc::new(Site { catalogue, tls, limits: config.limits });
+        let site = Arc::new(Site { files, tls, limits: config.limits });
         let address =
-            vacant(config.listen).map_err(|cause| Error::Listen { address: config.listen, cause })?;
-        let (threads, (report, news)) =
-            (thread::available_parallelism().map_or(1, usize::from), mpsc::channel());
+            check_unused(config.listen).map_err(|cause| Error::Listen { address: config.listen, cause })?;
+        let threads = thread::available_parallelism().map_or(1, usize::from);
+        let (report, reports) = mpsc::channel();
         for _ in 0..threads {
             let (site, report) = (site.clone(), report.clone());
             let thread = thread::Builder::new().name("tasio-stream".into());
             thread.spawn(move || serve(&site, address, &report)).map_err(Error::Worker)?;
         }
-        news.iter().take(threads).try_for_each(|outcome| outcome)?;
+        reports.iter().take(threads).try_for_each(|outcome| outcome)?;
         let scheme = if site.tls.is_some() { "https" } else { "http" };
         tracing::info!(threads, "serving {} at {scheme}://{address}/", config.root.display());
-        Ok(Self { address, news })
+        Ok(Self { address, reports })
     }
 
     /// Where it listens.
@@ -55,7 +48,7 @@ impl Server {
 
     /// Waits for a thread to fail.
     pub fn wait(self) -> Error {
-        self.news.iter().find_map(Result::err).expect("a thread ends only by failing")
+        self.reports.iter().find_map(Result::err).expect("a thread ends only by failing")
     }
 }
 
@@ -69,9 +62,9 @@ fn serve(site: &Site, address: SocketAddr, report: &Sender<Result<(), Error>>) {
     let _ = report.send(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked));
 }
 
-/// The threads share their port, which would let them share it with a second server too. So this first
-/// makes sure that nobody listens there, and settles which port it is.
-fn vacant(address: SocketAddr) -> io::Result<SocketAddr> {
+/// Checks that nobody listens at `address`, and resolves port 0. The threads use `SO_REUSEPORT`, so their own binds
+/// would succeed beside a second server.
+fn check_unused(address: SocketAddr) -> io::Result<SocketAddr> {
     let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
     let probe = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     sockopt::set_socket_reuseaddr(&probe, true)?;

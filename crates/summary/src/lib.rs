@@ -10,5 +10,5 @@ mod setting;
 mod totals;
 
 pub use report::Report;
-pub use setting::{Collector, Setting, Topics, VARIABLE};
+pub use setting::{Collector, SummaryRequest, Topics, VARIABLE};
 pub use totals::{Remarks, Totals};

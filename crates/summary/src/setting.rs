@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::fmt;
 
-/// The environment variable that holds a [`Setting`].
+/// The environment variable that holds a [`SummaryRequest`].
 pub const VARIABLE: &CStr = c"TASIO_SUMMARY";
 
 /// Which libraries the summary speaks of.
@@ -17,7 +17,7 @@ pub struct Topics {
 
 /// Whose summary is wanted, and who makes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Setting<'a> {
+pub struct SummaryRequest<'a> {
     /// The pid of the program, whose exit is the time for the summary.
     pub program: i32,
     /// Who adds up the reports.
@@ -43,7 +43,7 @@ pub enum Collector<'a> {
     },
 }
 
-impl<'a> Setting<'a> {
+impl<'a> SummaryRequest<'a> {
     /// Reads what [`Display`](fmt::Display) wrote.
     pub fn parse(text: &'a str) -> Option<Self> {
         let (program, rest) = text.split_once(':')?;
@@ -61,7 +61,7 @@ impl<'a> Setting<'a> {
     }
 }
 
-impl fmt::Display for Setting<'_> {
+impl fmt::Display for SummaryRequest<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}:", self.program)?;
         match self.collector {

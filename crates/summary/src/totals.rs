@@ -26,9 +26,9 @@ const REASONS: [(&str, &str); 14] = [
 
 #[derive(Default)]
 #[repr(transparent)]
-struct Counter(AtomicU64);
+struct SaturatingSum(AtomicU64);
 
-impl Counter {
+impl SaturatingSum {
     fn add(&self, count: Option<u64>) {
         let _ = self.0.fetch_update(Relaxed, Relaxed, |sum| Some(sum.saturating_add(count?)));
     }
@@ -42,16 +42,16 @@ impl Counter {
 #[derive(Default)]
 #[repr(C)]
 pub struct Totals {
-    processes: Counter,
-    accelerated: Counter,
-    fallbacks: [Counter; REASONS.len()],
-    elided: Counter,
-    filled: Counter,
-    copied: Counter,
+    processes: SaturatingSum,
+    accelerated: SaturatingSum,
+    fallbacks: [SaturatingSum; REASONS.len()],
+    elided: SaturatingSum,
+    filled: SaturatingSum,
+    copied: SaturatingSum,
     /// How many processes ran under `--persist`.
-    persisting: Counter,
-    logged: Counter,
-    logged_in_place: Counter,
+    persisting: SaturatingSum,
+    logged: SaturatingSum,
+    logged_in_place: SaturatingSum,
 }
 
 /// The parts of a report that are words. They are printed as they are.
@@ -106,7 +106,7 @@ impl Totals {
             self.describe_zio(remarks.zio_off, say);
         }
         if self.persisting.get() != 0 {
-            let [logged, in_place] = [&self.logged, &self.logged_in_place].map(|sum| Size(sum.get()));
+            let [logged, in_place] = [&self.logged, &self.logged_in_place].map(|sum| ByteSize(sum.get()));
             say(format_args!("{logged} of appends went through the log, {in_place} of it without a copy"));
         }
         if let Some(reason) = remarks.not_logged {
@@ -116,10 +116,10 @@ impl Totals {
 
     fn describe_tcp(&self, say: &mut dyn FnMut(fmt::Arguments<'_>)) {
         let accelerated = self.accelerated.get();
-        let fallbacks = self.fallbacks.each_ref().map(Counter::get);
+        let fallbacks = self.fallbacks.each_ref().map(SaturatingSum::get);
         let total = fallbacks.into_iter().fold(accelerated, u64::saturating_add);
-        let connections = Counted(total, "connection", "connections");
-        let processes = Counted(self.processes.get(), "process", "processes");
+        let connections = WithNoun(total, "connection", "connections");
+        let processes = WithNoun(self.processes.get(), "process", "processes");
         say(format_args!("accelerated {accelerated} of {connections}, in {processes}"));
         for (count, (_, reason)) in fallbacks.into_iter().zip(REASONS).filter(|&(count, _)| count != 0) {
             say(format_args!("{count} went through the kernel: {reason}"));
@@ -132,22 +132,22 @@ impl Totals {
             (0, 0, None) => say(format_args!("zIO saved nothing: there were no large copies")),
             (0, copied, None) => say(format_args!(
                 "zIO saved nothing: skipping {} of large copies would not have paid",
-                Size(copied)
+                ByteSize(copied)
             )),
             (elided, copied, _) => say(format_args!(
                 "zIO skipped {} of {} in large copies, and had to copy {} later",
-                Size(elided),
-                Size(elided.saturating_add(copied)),
-                Size(self.filled.get())
+                ByteSize(elided),
+                ByteSize(elided.saturating_add(copied)),
+                ByteSize(self.filled.get())
             )),
         }
     }
 }
 
 /// A number, with its noun in the singular and in the plural.
-struct Counted(u64, &'static str, &'static str);
+struct WithNoun(u64, &'static str, &'static str);
 
-impl Display for Counted {
+impl Display for WithNoun {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let &Self(count, one, many) = self;
         write!(out, "{count} {}", if count == 1 { one } else { many })
@@ -155,9 +155,9 @@ impl Display for Counted {
 }
 
 /// A number of bytes.
-struct Size(u64);
+struct ByteSize(u64);
 
-impl Display for Size {
+impl Display for ByteSize {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let unit = [(40, "TiB"), (30, "GiB"), (20, "MiB")].into_iter().find(|(bits, _)| self.0 >> bits != 0);
         let (bits, name) = unit.unwrap_or((10, "KiB"));

@@ -22,7 +22,7 @@ use tasio_queues::control::{Reply, Request};
 use tasio_service::Error;
 use zerocopy::IntoBytes;
 
-use crate::Observer;
+use crate::snapshot::Observer;
 
 /// No frame is longer. It is tcpdump's figure, which every reader takes.
 const SNAP_LEN: u32 = 262_144;
@@ -31,14 +31,14 @@ const SNAP_LEN: u32 = 262_144;
 const INBOUND: u32 = 1;
 const OUTBOUND: u32 = 2;
 
-/// What a capture came to.
+/// The totals of a finished capture.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct CaptureTotals {
     /// Frames written.
     pub captured: u64,
     /// Frames for which the reader or the service was too far behind.
     pub missed: u64,
-    /// Whether the service's last word never came, so that more may have been missed.
+    /// Whether the capture ended without the service's final header, so that more frames may have been missed.
     pub is_cut_short: bool,
 }
 
@@ -80,7 +80,7 @@ fn open_output(path: &Path) -> io::Result<PcapNgWriter<BufWriter<File>>> {
 }
 
 impl Capture {
-    /// Starts one, to a file or with `-` to the standard output.
+    /// Starts a capture to a file, or with `-` to the standard output.
     pub fn start(filter: Filter, path: &Path) -> Result<Self, Error> {
         if path == Path::new("-") && io::stdout().is_terminal() {
             let remedy = "add --write FILE, or pipe it to `tshark -r -`";
@@ -100,62 +100,59 @@ impl Capture {
         Ok(Self { service, records, output: open_output(path).map_err(write_failure)? })
     }
 
-    /// A socket that, once it is shut down, ends the capture after the frames so far.
-    pub fn lifeline(&self) -> io::Result<OwnedFd> {
+    /// A copy of the control socket. Shutting it down ends the capture after the frames so far.
+    pub fn stop_handle(&self) -> io::Result<OwnedFd> {
         self.service.socket.try_clone()
     }
 
-    /// Writes frames until the capture or the service ends, the reader goes, or there have been `most`.
-    pub fn run(mut self, most: Option<u64>) -> Result<Tally, Error> {
-        let (mut tally, mut frame) = (Tally::default(), Vec::new());
+    /// Writes frames until the capture or the service ends, the reader goes, or there have been `max`.
+    pub fn run(mut self, max: Option<u64>) -> Result<CaptureTotals, Error> {
+        let mut totals = CaptureTotals::default();
+        let mut frame = Vec::new();
         let mut copy = || {
-            while most.is_none_or(|most| tally.captured < most) {
-                let Some(record) = self.next(&mut frame)? else {
-                    tally.is_cut_short = true;
+            while max.is_none_or(|max| totals.captured < max) {
+                let Some(header) = self.next(&mut frame)? else {
+                    totals.is_cut_short = true;
                     break;
                 };
                 let missed =
-                    record.missed.saturating_sub(std::mem::replace(&mut tally.missed, record.missed));
+                    header.missed.saturating_sub(std::mem::replace(&mut totals.missed, header.missed));
                 if frame.is_empty() {
                     break;
                 }
-                self.write(&record, &frame, missed)?;
-                tally.captured += 1;
+                self.write(&header, &frame, missed)?;
+                totals.captured += 1;
             }
             self.output.get_mut().flush()
         };
         match copy() {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(write_failure(error)),
-            _ => Ok(tally),
+            _ => Ok(totals),
         }
     }
 
-    /// Gives nothing at the end. What has been written is flushed before any wait, for a live reader.
+    /// Reads the next frame, or returns `None` if the stream has ended. The output is flushed before any wait, for a
+    /// live reader.
     fn next(&mut self, frame: &mut Vec<u8>) -> io::Result<Option<FrameHeader>> {
-        let mut record = FrameHeader::default();
+        let mut header = FrameHeader::default();
         if self.records.buffer().is_empty() {
             self.output.get_mut().flush()?;
         }
-        let has_head = self.records.read_exact(record.as_mut_bytes()).is_ok() && record.len <= SNAP_LEN;
-        frame.resize(if has_head { record.len as usize } else { 0 }, 0);
-        Ok((has_head && self.records.read_exact(frame).is_ok()).then_some(record))
+        let has_head = self.records.read_exact(header.as_mut_bytes()).is_ok() && header.len <= SNAP_LEN;
+        frame.resize(if has_head { header.len as usize } else { 0 }, 0);
+        Ok((has_head && self.records.read_exact(frame).is_ok()).then_some(header))
     }
 
-    fn write(&mut self, record: &FrameHeader, frame: &[u8], missed: u64) -> io::Result<()> {
-        let direction = EnhancedPacketOption::Flags(if record.direction == FrameDirection::Out as u32 {
-            OUTBOUND
-        } else {
-            INBOUND
-        });
+    fn write(&mut self, header: &FrameHeader, frame: &[u8], missed: u64) -> io::Result<()> {
+        let flags = if header.direction == FrameDirection::Out as u32 { OUTBOUND } else { INBOUND };
+        let mut options = vec![EnhancedPacketOption::Flags(flags)];
+        options.extend((missed != 0).then_some(EnhancedPacketOption::DropCount(missed)));
         let packet = EnhancedPacketBlock {
-            interface_id: (record.direction == FrameDirection::Loopback as u32).into(),
-            timestamp: Duration::from_nanos(record.time),
-            original_len: record.len,
+            interface_id: (header.direction == FrameDirection::Loopback as u32).into(),
+            timestamp: Duration::from_nanos(header.time),
+            original_len: header.len,
             data: frame.into(),
-            options: [direction]
-                .into_iter()
-                .chain((missed != 0).then_some(EnhancedPacketOption::DropCount(missed)))
-                .collect(),
+            options,
         };
         self.output.write_pcapng_block(packet).map(drop).map_err(unwrap_io)
     }

@@ -1,4 +1,4 @@
-//! Process names, which anyone can choose, as text and nothing else.
+//! Process names, and escaping for them, since any user can choose one.
 
 use std::fmt::Write;
 
@@ -14,7 +14,7 @@ pub(crate) fn is_proc_for_own_namespace() -> bool {
         .is_ok_and(|own| own.as_os_str() == std::process::id().to_string().as_str())
 }
 
-/// The text, with whatever could move a cursor or reorder a line spelled out.
+/// The text, with every character escaped that could move the cursor or reorder a line.
 pub fn printable(text: &str) -> String {
     let spell = |character: char| match character {
         '"' | '\'' => character.to_string(),

@@ -19,13 +19,13 @@ use crate::names::{is_proc_for_own_namespace, name_of, printable};
 
 /// Who has a socket.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Owner {
+pub(crate) struct ProcessRow {
     pub(crate) process: Option<String>,
     pub(crate) pid: Option<u32>,
     pub(crate) user: u32,
 }
 
-impl Owner {
+impl ProcessRow {
     /// Its pid and its name, for a table.
     pub(crate) fn cells(&self) -> [String; 2] {
         let pid = self.pid.map(|pid| pid.to_string());
@@ -34,18 +34,18 @@ impl Owner {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Listener {
+pub(crate) struct ListenerRow {
     #[serde(flatten)]
-    pub(crate) owner: Owner,
+    pub(crate) owner: ProcessRow,
     pub(crate) address: SocketAddr,
     pub(crate) accelerated: bool,
     pub(crate) waiting: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Connection {
+pub(crate) struct ConnectionRow {
     #[serde(flatten)]
-    pub(crate) owner: Owner,
+    pub(crate) owner: ProcessRow,
     pub(crate) local: SocketAddr,
     pub(crate) remote: SocketAddr,
     pub(crate) state: String,
@@ -56,9 +56,21 @@ pub(crate) struct Connection {
     pub(crate) unacknowledged: u32,
 }
 
-impl Connection {
+impl ConnectionRow {
+    /// Its owner, addresses, state, path and round-trip time, for a table.
+    pub(crate) fn cells(&self) -> [String; 7] {
+        let [pid, name] = self.owner.cells();
+        let [local, remote] = [self.local, self.remote].map(|address| address.to_string());
+        [pid, name, local, remote, printable(&self.state), printable(&self.path), self.rtt()]
+    }
+
+    /// The figures that follow its [cells](Self::cells).
+    pub(crate) fn counts(&self) -> [u32; 3] {
+        [self.retransmissions, self.unread, self.unacknowledged]
+    }
+
     /// Its round-trip time, in at most six characters.
-    pub(crate) fn rtt(&self) -> String {
+    fn rtt(&self) -> String {
         match self.rtt_us {
             None => "-".into(),
             Some(micros @ ..1000) => format!("{micros}us"),
@@ -74,10 +86,10 @@ impl Connection {
 pub(crate) struct Snapshot {
     #[serde(flatten)]
     pub(crate) totals: Map<String, Value>,
-    pub(crate) processes: Vec<Owner>,
-    pub(crate) listening: Vec<Listener>,
+    pub(crate) processes: Vec<ProcessRow>,
+    pub(crate) listening: Vec<ListenerRow>,
     #[serde(default)]
-    pub(crate) open_connections: Vec<Connection>,
+    pub(crate) open_connections: Vec<ConnectionRow>,
 }
 
 impl Snapshot {
@@ -117,7 +129,7 @@ impl Snapshot {
 /// A connection to a service's control socket.
 pub struct Observer {
     pub(crate) socket: OwnedFd,
-    /// Where that is.
+    /// The socket's path.
     pub path: PathBuf,
 }
 
@@ -153,7 +165,8 @@ impl Observer {
             else {
                 return Err(ErrorKind::ResourceBusy.into());
             };
-            let (mut file, mut json) = (File::from(memory), Vec::new());
+            let mut file = File::from(memory);
+            let mut json = Vec::new();
             file.rewind()?;
             file.read_to_end(&mut json)?;
             Ok(serde_json::from_slice(&json)?)
@@ -166,16 +179,17 @@ impl Observer {
         self.ask(Request::Stat)
     }
 
-    /// Whether the service, which gives this as its pid, numbers processes as the caller does. In another pid
-    /// namespace its numbers are those of other processes.
+    /// Whether the service is in the caller's pid namespace, given the pid that it reports for itself. If not, the pids
+    /// that it lists name other processes here.
     pub fn shares_pids(&self, service: &Value) -> bool {
         Credentials::of(self.socket.as_fd()).is_ok_and(|peer| peer.pid.is_some_and(|pid| *service == pid))
     }
 
     pub(crate) fn snapshot(&self) -> Result<Snapshot, Error> {
-        let (mut snapshot, mut next): (Snapshot, _) = (self.ask(Request::Stat)?, Some(0));
+        let mut snapshot: Snapshot = self.ask(Request::Stat)?;
+        let mut next = Some(0);
         while let Some(from) = next {
-            let page: Vec<Connection>;
+            let page: Vec<ConnectionRow>;
             (page, next) = self.ask(Request::Connections(from))?;
             snapshot.open_connections.extend(page);
         }
@@ -183,9 +197,7 @@ impl Observer {
             snapshot.name_processes();
         }
         snapshot.processes.sort();
-        snapshot
-            .listening
-            .sort_by_key(|listener| (listener.address.port(), listener.address, listener.owner.pid));
+        snapshot.listening.sort_by_key(|found| (found.address.port(), found.address, found.owner.pid));
         snapshot.open_connections.sort_by_key(|found| (found.owner.pid, found.local, found.remote));
         Ok(snapshot)
     }
@@ -195,8 +207,8 @@ impl Observer {
 impl Snapshot {
     /// A service with this many connections, all of one process.
     pub(crate) fn sample(process: &str, connections: u16) -> Self {
-        let owner = Owner { process: Some(process.into()), pid: Some(4_194_303), user: 0 };
-        let connection = |index: u16| Connection {
+        let owner = ProcessRow { process: Some(process.into()), pid: Some(4_194_303), user: 0 };
+        let connection = |index: u16| ConnectionRow {
             owner: owner.clone(),
             local: "192.168.100.200:65535".parse().unwrap(),
             remote: ([192, 168, 100, 201], 10_000 + index).into(),

@@ -13,7 +13,8 @@ use crate::snapshot::Snapshot;
 
 /// Prints what the service shows this user.
 pub fn show(json: bool) -> Result<(), Error> {
-    let (snapshot, mut out) = (Observer::find()?.snapshot()?, BufWriter::new(io::stdout().lock()));
+    let snapshot = Observer::find()?.snapshot()?;
+    let mut out = BufWriter::new(io::stdout().lock());
     let written = if json { write_json(&snapshot, &mut out) } else { write_text(&snapshot, &mut out) };
     written
         .and_then(|()| out.flush())
@@ -27,36 +28,24 @@ fn write_json(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
 fn write_text(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
     snapshot.totals.iter().try_for_each(|(name, value)| write_figure(name, value, out))?;
     let mut held = HashMap::<_, u64>::new();
-    snapshot.open_connections.iter().for_each(|found| *held.entry(found.owner.pid).or_default() += 1);
+    for found in &snapshot.open_connections {
+        *held.entry(found.owner.pid).or_default() += 1;
+    }
     let processes = snapshot.processes.iter().map(|owner| {
         let [pid, name] = owner.cells();
         [pid, name, owner.user.to_string(), held.get(&owner.pid).unwrap_or(&0).to_string()]
     });
     write_table(["PID", "PROCESS", "USER", "CONNECTIONS"], processes, out)?;
     let listeners = snapshot.listening.iter().map(|listener| {
-        let ([pid, name], accelerated) =
-            (listener.owner.cells(), if listener.accelerated { "yes" } else { "no" });
+        let [pid, name] = listener.owner.cells();
+        let accelerated = if listener.accelerated { "yes" } else { "no" };
         [pid, name, listener.address.to_string(), accelerated.into(), listener.waiting.to_string()]
     });
     write_table(["PID", "PROCESS", "LISTENING", "ACCELERATED", "WAITING"], listeners, out)?;
-    let connections = snapshot.open_connections.iter().map(|found| {
-        let ([pid, name], [local, remote]) =
-            (found.owner.cells(), [found.local, found.remote].map(|end| end.to_string()));
-        let [again, unread, unacknowledged] =
-            [found.retransmissions, found.unread, found.unacknowledged].map(|count| count.to_string());
-        [
-            pid,
-            name,
-            local,
-            remote,
-            printable(&found.state),
-            printable(&found.path),
-            found.rtt(),
-            again,
-            unread,
-            unacknowledged,
-        ]
-    });
+    let connections = snapshot
+        .open_connections
+        .iter()
+        .map(|found| [&found.cells()[..], &found.counts().map(|count| count.to_string())].concat());
     let heads = ["PID", "PROCESS", "LOCAL", "REMOTE", "STATE", "PATH", "RTT", "RETRANS", "UNREAD", "UNACKED"];
     write_table(heads, connections, out)
 }
@@ -77,10 +66,11 @@ fn write_figure(name: &str, value: &Value, out: &mut impl Write) -> io::Result<(
 /// Prints nothing if there are no rows.
 fn write_table<const N: usize>(
     heads: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
+    rows: impl Iterator<Item = impl Into<Vec<String>>>,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let rows = Vec::from_iter(std::iter::once(heads.map(String::from)).chain(rows));
+    let rows =
+        Vec::<Vec<_>>::from_iter(std::iter::once(heads.map(String::from).into()).chain(rows.map(Into::into)));
     if rows.len() == 1 {
         return Ok(());
     }
@@ -90,7 +80,7 @@ fn write_table<const N: usize>(
     writeln!(out)?;
     rows.iter().try_for_each(|row| {
         let padded =
-            row.iter().zip(widths).map(|(cell, most)| format!("{cell}{:1$}", "", most + 2 - width(cell)));
+            row.iter().zip(widths).map(|(cell, max)| format!("{cell}{:1$}", "", max + 2 - width(cell)));
         writeln!(out, "{}", String::from_iter(padded).trim_end())
     })
 }

@@ -30,9 +30,7 @@ impl fmt::Display for Mac {
 /// An IPv6 address, or an IPv4 address in its mapped form (`::ffff:a.b.c.d`).
 ///
 /// Unlike [`IpAddr`] it has one layout, so flows of both families compare and hash without a branch.
-#[derive(
-    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable, KnownLayout,
-)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Ip(pub [u8; 16]);
 
@@ -110,9 +108,7 @@ impl fmt::Display for Ip {
 }
 
 /// One end of a connection.
-#[derive(
-    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable, KnownLayout,
-)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct IpEndpoint {
     /// The host.
@@ -139,10 +135,8 @@ impl fmt::Display for IpEndpoint {
     }
 }
 
-/// The name of a connection, as this host sees it: 36 bytes with no padding.
-#[derive(
-    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable, KnownLayout,
-)]
+/// A connection's addresses and ports, as this host sees them: 36 bytes with no padding.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct FourTuple {
     /// This host's end.

@@ -27,7 +27,7 @@ struct ArpBody {
 pub enum ArpOperation {
     /// Who has the target address?
     Request = 1,
-    /// The sender has.
+    /// The sender has the address that was asked about.
     Reply = 2,
 }
 
@@ -52,13 +52,8 @@ impl Arp {
 
     /// Asks who has `target_ip`.
     pub fn request(sender_mac: Mac, sender_ip: Ipv4Addr, target_ip: Ipv4Addr) -> Self {
-        Self {
-            operation: ArpOperation::Request,
-            sender_mac,
-            sender_ip,
-            target_mac: Mac::default(),
-            target_ip,
-        }
+        let operation = ArpOperation::Request;
+        Self { operation, sender_mac, sender_ip, target_mac: Mac::default(), target_ip }
     }
 
     /// The answer to this request: its target is at `mac`.

@@ -9,7 +9,7 @@ use std::ops::Add;
 
 pub use copy::PayloadSum;
 
-/// The checksum of `bytes`, as a number in host byte order. It is zero over data that holds its own.
+/// The checksum of `bytes`, as a number in host byte order. It is zero if `bytes` includes a correct checksum field.
 #[inline]
 pub fn checksum(bytes: &[u8]) -> u16 {
     u16::from_be_bytes(Sum::of(bytes).finish())
@@ -29,7 +29,7 @@ impl Sum {
     #[inline(always)]
     pub(crate) fn of(bytes: &[u8]) -> Self {
         #[cfg(target_arch = "x86_64")]
-        if bytes.len() >= avx2::WORTHWHILE_LEN {
+        if bytes.len() >= avx2::MIN_LEN {
             return avx2::sum_if_available(bytes);
         }
         sum_words(bytes)
@@ -102,7 +102,7 @@ mod avx2 {
     use super::{Sum, sum_words};
 
     /// Below this, the call and the final sum across lanes cost more than the vectors save.
-    pub(super) const WORTHWHILE_LEN: usize = 128;
+    pub(super) const MIN_LEN: usize = 128;
 
     /// Beyond this, the sum could pass the bound that [`Sum`] states. No packet comes near it.
     pub(super) const MAX_LEN: usize = 1 << 28;
@@ -147,7 +147,8 @@ mod avx2 {
 
     #[target_feature(enable = "avx2")]
     fn sum(bytes: &[u8]) -> Sum {
-        let ((blocks, rest), mut lanes) = (bytes.as_chunks::<64>(), Lanes::new());
+        let (blocks, rest) = bytes.as_chunks::<64>();
+        let mut lanes = Lanes::new();
         for block in blocks {
             let vectors = block.as_ptr().cast::<__m256i>();
             // SAFETY: `block` is two vectors long, and these loads need no alignment.

@@ -1,8 +1,8 @@
 //! Flow groups: the parts into which connections are divided among cores.
 //!
-//! A connection's group is the low bits of the Toeplitz hash that a NIC computes for receive-side
-//! scaling, so a NIC that is given [`FlowGroup::RSS_KEY`] agrees with us. That key repeats every 16 bits,
-//! which makes the hash a function of the exclusive or of the name's 16-bit words: two table look-ups.
+//! A connection's group is the low bits of the Toeplitz hash that a NIC computes for receive-side scaling, so a NIC
+//! that is given [`FlowGroup::RSS_KEY`] agrees with us. That key repeats every 16 bits, which makes the hash a function
+//! of the exclusive or of the four-tuple's 16-bit words: two table look-ups.
 
 use zerocopy::network_endian::U16;
 
@@ -10,8 +10,8 @@ use crate::ethernet::{self, EthernetHeader, view};
 use crate::ip::{self, Ipv4Header};
 use crate::{FourTuple, Packet, parse};
 
-/// With this pattern any seven adjacent bits of a name tell the groups apart, so a run of ports or of
-/// addresses is spread evenly, whatever its stride.
+/// With this pattern any seven adjacent bits of a four-tuple tell the groups apart, so a run of ports or of addresses
+/// is spread evenly, whatever its stride.
 const PATTERN: [u8; 2] = [0x6f, 0x9f];
 
 /// For the high and the low byte of a word, what each value adds to the hash.
@@ -33,7 +33,7 @@ const fn terms(first_bit: u32) -> [u8; 256] {
 pub struct FlowGroup(u8);
 
 impl FlowGroup {
-    /// As many as the smallest usual redirection table has entries.
+    /// The number of groups, which is the size of the smallest usual RSS redirection table.
     pub const COUNT: usize = 128;
 
     /// A NIC's hash key is this, repeated to whatever length it takes.
@@ -56,8 +56,8 @@ impl FlowGroup {
         Self::of_folded(addresses ^ tuple.local.port ^ tuple.remote.port)
     }
 
-    /// The group of the segment in a frame. For a frame that [`parse`] takes as TCP it is always that
-    /// segment's; for any other it may be any or none. The usual headers are not checked.
+    /// The group of the segment in a frame, without validating the headers. It is right for any frame that [`parse`]
+    /// accepts as TCP, and arbitrary for others.
     #[inline]
     pub fn of_frame(frame: &[u8]) -> Option<Self> {
         let (link, packet) = view::<EthernetHeader>(frame).ok()?;

@@ -172,8 +172,8 @@ pub(crate) fn parse_v6<'a>(link: &EthernetHeader, bytes: &'a [u8]) -> Result<Dat
     })
 }
 
-/// Steps over the headers that ask nothing of us (RFC 8200, 4). Each is at least 8 bytes long, so the
-/// frame's length bounds the walk.
+/// Skips the extension headers that a host may ignore (RFC 8200, 4). Each is at least 8 bytes long, so the frame's
+/// length bounds the walk.
 fn skip_extensions(mut protocol: u8, mut bytes: &[u8]) -> Result<(u8, &[u8]), Malformed> {
     let mut is_first = true;
     while matches!(protocol, HOP_BY_HOP_OPTIONS | ROUTING_HEADER | DESTINATION_OPTIONS) {
@@ -188,7 +188,9 @@ fn skip_extensions(mut protocol: u8, mut bytes: &[u8]) -> Result<(u8, &[u8]), Ma
         if !is_harmless {
             return Err(Malformed::ExtensionHeader);
         }
-        (protocol, bytes, is_first) = (next, rest, false);
+        protocol = next;
+        bytes = rest;
+        is_first = false;
     }
     if protocol == FRAGMENT_HEADER { Err(Malformed::Fragment) } else { Ok((protocol, bytes)) }
 }

@@ -18,7 +18,7 @@ const TARGET_ADDRESS_OPTION: u8 = 2;
 const OPTION_UNIT: usize = 8;
 
 /// A packet that still has this hop limit has passed no router.
-const FROM_THE_LINK: u8 = 255;
+const ON_LINK_HOP_LIMIT: u8 = 255;
 const ALL_NODES: Ip = Ip(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1).octets());
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -37,7 +37,7 @@ struct NdpHeader {
 pub enum NdpKind {
     /// Who has the target address?
     Solicitation,
-    /// The sender has.
+    /// The sender has the target address.
     Advertisement {
         /// Whether it answers a solicitation.
         solicited: bool,
@@ -61,7 +61,7 @@ pub struct Ndp {
     pub destination: Ip,
     /// The address asked about, or advertised.
     pub target: Ip,
-    /// Where a solicitation's source is, or an advertisement's target, if the message says.
+    /// The link-layer address option: the source's in a solicitation, and the target's in an advertisement.
     pub link_address: Option<Mac>,
 }
 
@@ -75,7 +75,8 @@ impl Ndp {
     /// The most that an emitted frame's length can be.
     pub const FRAME_LEN: usize = 14 + 40 + size_of::<NdpHeader>() + OPTION_UNIT;
 
-    /// Asks who has `target`: of the station `known` alone, or else of the target's group.
+    /// Asks who has `target`. It is unicast to `known` if that is given, and otherwise multicast to the target's
+    /// solicited-node group.
     pub fn solicitation(mac: Mac, source: Ip, target: Ip, known: Option<Mac>) -> Self {
         let group = target.solicited_node();
         let (destination, destination_mac) = known.map_or((group, mac_of_group(group)), |mac| (target, mac));
@@ -141,7 +142,7 @@ impl Ndp {
             NdpHeader { kind, code: 0, checksum: [0; 2], flags, reserved: [0; 3], target: self.target };
         header.checksum = (pseudo_header + Sum::of(header.as_bytes()) + Sum::of(option)).finish();
         put(front, header);
-        ip::set_hop_limit_v6(frame, FROM_THE_LINK);
+        ip::set_hop_limit_v6(frame, ON_LINK_HOP_LIMIT);
         len
     }
 
@@ -198,7 +199,7 @@ pub(crate) fn parse(datagram: &Datagram<'_>) -> Result<Ndp, Malformed> {
         target: header.target,
         link_address: find_address(options, kind.address_option())?,
     };
-    let is_valid = datagram.hop_limit == FROM_THE_LINK && header.code == 0 && ndp.is_valid();
+    let is_valid = datagram.hop_limit == ON_LINK_HOP_LIMIT && header.code == 0 && ndp.is_valid();
     is_valid.then_some(ndp).ok_or(Malformed::BadNeighbourDiscovery)
 }
 

@@ -96,7 +96,9 @@ impl Deref for SackBlocks {
 impl FromIterator<SackBlock> for SackBlocks {
     fn from_iter<I: IntoIterator<Item = SackBlock>>(blocks: I) -> Self {
         let mut all = Self::default();
-        blocks.into_iter().take(all.blocks.len()).for_each(|block| all.push(block));
+        for block in blocks.into_iter().take(all.blocks.len()) {
+            all.push(block);
+        }
         all
     }
 }
@@ -146,7 +148,7 @@ impl TcpOptions {
     /// Fills `out`, which is [`Self::size`] bytes long, and returns its sum.
     #[inline(always)]
     pub(crate) fn emit(&self, out: &mut [u8]) -> Sum {
-        let mut words = Words { out, sum: Sum::default() };
+        let mut words = WordWriter { out, sum: Sum::default() };
         if let Some(Timestamps { value, echo }) = self.timestamps {
             words.push(ALIGNED_TIMESTAMPS);
             words.push(value.to_be_bytes());
@@ -156,7 +158,7 @@ impl TcpOptions {
     }
 
     fn emit_rare(self, out: &mut [u8]) -> Sum {
-        let mut words = Words { out, sum: Sum::default() };
+        let mut words = WordWriter { out, sum: Sum::default() };
         if let Some([high, low]) = self.mss.map(u16::to_be_bytes) {
             words.push([MSS, 4, high, low]);
         }
@@ -236,12 +238,12 @@ fn two_numbers(bytes: [u8; 8]) -> [u32; 2] {
 }
 
 /// Writes 32-bit words and sums them on the way.
-struct Words<'a> {
+struct WordWriter<'a> {
     out: &'a mut [u8],
     sum: Sum,
 }
 
-impl Words<'_> {
+impl WordWriter<'_> {
     #[inline(always)]
     fn push(&mut self, word: [u8; 4]) {
         self.out = put(std::mem::take(&mut self.out), word);

@@ -1,4 +1,4 @@
-//! Who a frame is between, without the checks that would refuse a damaged one.
+//! A frame's addresses and ports, read without the checks that would refuse a damaged frame.
 
 use std::net::Ipv4Addr;
 
@@ -8,8 +8,8 @@ use crate::ethernet::{self, EthernetHeader, view};
 use crate::ip::{self, Ipv4Header, Ipv6Header};
 use crate::{FourTuple, Ip, IpEndpoint};
 
-/// An IP packet's names, with its destination as the local end. The ports are zero unless a TCP header
-/// follows the IP header directly.
+/// An IP packet's four-tuple, with its destination as the local end. The ports are zero unless a TCP header follows the
+/// IP header directly.
 pub fn peek_tuple(frame: &[u8]) -> Option<FourTuple> {
     let (link, packet) = view::<EthernetHeader>(frame).ok()?;
     let (source, destination, protocol, payload): (Ip, Ip, _, _) = match link.ether_type.get() {

@@ -90,7 +90,8 @@ mod tests {
     proptest! {
         #[test]
         fn order_and_distance_hold_across_the_wrap(start: u32, ahead in 1..1_u32 << 31) {
-            let (early, late) = (Seq(start), Seq(start) + ahead);
+            let early = Seq(start);
+            let late = Seq(start) + ahead;
             prop_assert!(early < late);
             prop_assert_eq!((early.max(late), late.min(early)), (late, early));
             prop_assert_eq!((late - early, late - ahead), (ahead, early));

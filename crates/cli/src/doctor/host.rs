@@ -20,14 +20,14 @@ const AMPLE_DESCRIPTORS: u64 = 16_384;
 /// What AF_XDP locks for four queues.
 const AMPLE_LOCKED: u64 = 64 << 20;
 
-/// The socket library's own figure.
+/// The least address space with which the socket library turns itself on.
 const MIN_ADDRESS_SPACE: u64 = 1 << 40;
 
 pub(super) fn has(capability: CapabilitySet) -> bool {
     rustix::thread::capabilities(None).is_ok_and(|held| held.effective.contains(capability))
 }
 
-/// Loads them into a copy of this command, and gives its report too.
+/// Checks that the libraries load, by preloading them into a copy of this command. Also returns that process's report.
 pub(super) fn libraries() -> (Finding, Option<Value>) {
     let (zio, sockets) = match libraries::find(ZIO).and_then(|zio| Ok((zio, libraries::find(SOCKETS)?))) {
         Ok(paths) => paths,
@@ -41,23 +41,19 @@ pub(super) fn libraries() -> (Finding, Option<Value>) {
         let complaint = || std::io::Error::other(String::from_utf8_lossy(&output.stderr).trim());
         serde_json::from_slice(&fs::read(report)?).map_err(|_| complaint())
     };
+    let remedy = "install tasio again, built for this system";
     match run() {
         Ok(report) => (fine(format!("they load, from {}", zio.with_file_name("").display())), Some(report)),
-        Err(error) => (
-            problem(format!("they do not load: {error}"), "install tasio again, built for this system"),
-            None,
-        ),
+        Err(error) => (problem(format!("they do not load: {error}"), remedy), None),
     }
 }
 
-/// Gives its totals too, or null.
+/// Checks the running service. Also returns its totals, or null.
 pub(super) fn service() -> (Vec<Finding>, Value) {
     let Ok(service) = Observer::find() else {
         if let Some(socket) = autostart::awaited_socket() {
-            let text = format!(
-                "the one at {} is not running, and programs use the kernel until it is",
-                socket.display()
-            );
+            let place = socket.display();
+            let text = format!("the one at {place} is not running, and programs use the kernel until it is");
             let marker = reservation::marker_of(&socket);
             let mut remedy = String::from("start it, as with `systemctl start tasio`");
             if marker.exists() {
@@ -70,13 +66,13 @@ pub(super) fn service() -> (Vec<Finding>, Value) {
         return (vec![note(text, remedy)], Value::Null);
     };
     let place = service.path.display();
-    let objection =
+    let fault =
         discovery::connect(&service.path).ok().and_then(|socket| autostart::check(socket.as_fd()).err());
-    let totals = match objection.map_or_else(|| service.totals().map_err(|_| "does not answer"), Err) {
+    let totals = match fault.map_or_else(|| service.totals().map_err(|_| "does not answer"), Err) {
         Ok(totals) => totals,
-        Err(objection) => {
+        Err(fault) => {
             let remedy = "restart it from this installation, or set TASIO_SOCKET to another path";
-            return (vec![problem(format!("the one at {place} {objection}"), remedy)], Value::Null);
+            return (vec![problem(format!("the one at {place} {fault}"), remedy)], Value::Null);
         }
     };
     let namespace = if service.shares_pids(&totals["pid"]) { "" } else { " of another pid namespace" };
@@ -103,7 +99,7 @@ pub(super) fn service() -> (Vec<Finding>, Value) {
     (findings, totals)
 }
 
-/// What zIO's own report says.
+/// Whether zIO can use userfaultfd, according to its own report.
 pub(super) fn userfaultfd(report: &Value) -> Finding {
     let Some(reason) = report["zio"]["off"].as_str() else {
         return fine("zIO can skip large copies for this user");
@@ -143,10 +139,8 @@ pub(super) fn limits() -> Vec<Finding> {
 
 pub(super) fn dpdk() -> Vec<Finding> {
     if !cfg!(feature = "dpdk") {
-        return vec![note(
-            "this build has none; AF_XDP does not need it",
-            "to use it, build with `--features dpdk`",
-        )];
+        let text = "this build has none; AF_XDP does not need it";
+        return vec![note(text, "to use it, build with `--features dpdk`")];
     }
     let entries = |path: &str| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_bound_nic = |device: &std::path::PathBuf| {
@@ -160,10 +154,8 @@ pub(super) fn dpdk() -> Vec<Finding> {
     let has_huge_pages = entries("/sys/kernel/mm/hugepages")
         .any(|size| fs::read_to_string(size.join("free_hugepages")).is_ok_and(|free| free.trim() != "0"));
     let mut findings = vec![if nics.is_empty() {
-        note(
-            "no NIC is bound for it",
-            "run `modprobe vfio-pci` and `dpdk-devbind.py --bind vfio-pci ADDRESS`",
-        )
+        let remedy = "run `modprobe vfio-pci` and `dpdk-devbind.py --bind vfio-pci ADDRESS`";
+        note("no NIC is bound for it", remedy)
     } else {
         fine(format!("it can drive {}", nics.join(", ")))
     }];

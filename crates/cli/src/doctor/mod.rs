@@ -11,7 +11,7 @@ use std::io::Write;
 use tasio_watch::printable;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Verdict {
+enum Severity {
     Fine,
     /// Some part of tasio is not available, or needs care.
     Note,
@@ -20,41 +20,44 @@ enum Verdict {
 }
 
 struct Finding {
-    verdict: Verdict,
+    severity: Severity,
     text: String,
     remedy: Option<String>,
 }
 
 fn fine(text: impl Display) -> Finding {
-    Finding { verdict: Verdict::Fine, text: text.to_string(), remedy: None }
+    Finding { severity: Severity::Fine, text: text.to_string(), remedy: None }
 }
 
 fn note(text: impl Display, remedy: impl Display) -> Finding {
-    Finding { verdict: Verdict::Note, text: text.to_string(), remedy: Some(remedy.to_string()) }
+    Finding { severity: Severity::Note, text: text.to_string(), remedy: Some(remedy.to_string()) }
 }
 
 fn problem(text: impl Display, remedy: impl Display) -> Finding {
-    Finding { verdict: Verdict::Problem, ..note(text, remedy) }
+    Finding { severity: Severity::Problem, ..note(text, remedy) }
 }
 
 /// Prints the findings, and gives 1 if any is a problem.
 pub(crate) fn examine(program: Option<&OsStr>) -> c_int {
     let topics = program.map_or_else(examine_host, program::examine);
     let mut out = std::io::stdout().lock();
-    for (topic, Finding { verdict, text, remedy }) in &topics {
-        let word = match verdict {
-            Verdict::Fine => "ok",
-            Verdict::Note => "note",
-            Verdict::Problem => "PROBLEM",
+    for (topic, Finding { severity, text, remedy }) in &topics {
+        let word = match severity {
+            Severity::Fine => "ok",
+            Severity::Note => "note",
+            Severity::Problem => "PROBLEM",
         };
         let _ = writeln!(out, "{word:<8}{topic:<13}{}", printable(text));
-        remedy.iter().for_each(|remedy| _ = writeln!(out, "{:21}remedy: {}", "", printable(remedy)));
+        if let Some(remedy) = remedy {
+            let _ = writeln!(out, "{:21}remedy: {}", "", printable(remedy));
+        }
     }
-    topics.iter().any(|(_, finding)| finding.verdict == Verdict::Problem).into()
+    topics.iter().any(|(_, finding)| finding.severity == Severity::Problem).into()
 }
 
 fn examine_host() -> Vec<(&'static str, Finding)> {
-    let ((service, totals), (libraries, report)) = (host::service(), host::libraries());
+    let (service, totals) = host::service();
+    let (libraries, report) = host::libraries();
     let interface = totals["device"].as_str().and_then(|device| device.strip_prefix("xdp:"));
     let links = network::links(interface);
     let topics = [
@@ -67,8 +70,6 @@ fn examine_host() -> Vec<(&'static str, Finding)> {
         ("limits", host::limits()),
         ("DPDK", host::dpdk()),
     ];
-    topics
-        .into_iter()
-        .flat_map(|(topic, findings)| findings.into_iter().map(move |found| (topic, found)))
-        .collect()
+    let label = |(topic, findings): (_, Vec<_>)| findings.into_iter().map(move |found| (topic, found));
+    topics.into_iter().flat_map(label).collect()
 }

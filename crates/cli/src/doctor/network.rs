@@ -103,24 +103,19 @@ fn offloads_of(link: &Value) -> Finding {
 
 pub(super) fn firewall() -> Vec<Finding> {
     const REMEDY: &str = "repeat those that matter as [[rule]] tables in the service's file";
+    let bypassed = |what: String| note(format!("accelerated traffic would bypass {what}"), REMEDY);
     let ruleset =
         output_of("nft", &["--json", "list", "ruleset"]).and_then(|json| serde_json::from_str(&json).ok());
     let mut findings = match ruleset.as_ref().map(tables_in_the_way) {
         None if has(CapabilitySet::NET_ADMIN) => vec![note("its rules cannot be read", "install nftables")],
         None => vec![note("its rules cannot be read by this user", "run `sudo tasio doctor`")],
         Some(tables) => {
-            let bypassed = |(table, what)| {
-                note(format!("accelerated traffic would bypass nftables' {table}: {what}"), REMEDY)
-            };
-            tables.into_iter().map(bypassed).collect()
+            tables.iter().map(|(table, what)| bypassed(format!("nftables' {table}: {what}"))).collect()
         }
     };
     for list in ["ip_tables_names", "ip6_tables_names"] {
         for table in std::fs::read_to_string(format!("/proc/net/{list}")).unwrap_or_default().lines() {
-            findings.push(note(
-                format!("accelerated traffic would bypass the legacy iptables table {table}"),
-                REMEDY,
-            ));
+            findings.push(bypassed(format!("the legacy iptables table {table}")));
         }
     }
     if findings.is_empty() {
@@ -139,15 +134,14 @@ fn tables_in_the_way(ruleset: &Value) -> BTreeMap<String, String> {
     let hooked = all("chain")
         .filter(|chain| chain["hook"].is_string() && chain["hook"] != "forward" && chain["family"] != "arp");
     let mut drops = BTreeMap::<String, bool>::new();
-    hooked.for_each(|chain| *drops.entry(table_of(chain)).or_default() |= chain["policy"] == "drop");
+    for chain in hooked {
+        *drops.entry(table_of(chain)).or_default() |= chain["policy"] == "drop";
+    }
     let describe = |(table, drops): (String, bool)| {
         let rules = all("rule").filter(|rule| table_of(rule) == table).count();
-        let what = format!(
-            "{rules} rule{}{}",
-            if rules == 1 { "" } else { "s" },
-            if drops { ", and a policy of drop" } else { "" }
-        );
-        (drops || rules != 0).then_some((table, what))
+        let plural = if rules == 1 { "" } else { "s" };
+        let policy = if drops { ", and a policy of drop" } else { "" };
+        (drops || rules != 0).then(|| (table, format!("{rules} rule{plural}{policy}")))
     };
     drops.into_iter().filter_map(describe).collect()
 }

@@ -3,52 +3,50 @@
 use std::ffi::OsStr;
 
 use super::{Finding, fine, host, note, problem};
-use crate::prospects::{Program, interpreter_of, locate};
+use crate::preload_check::{ElfProgram, interpreter_of, locate};
 
 /// Linux follows no more than this many scripts to their interpreter.
 const MAX_SCRIPTS: usize = 5;
 
 pub(super) fn examine(name: &OsStr) -> Vec<(&'static str, Finding)> {
-    let Some(mut path) = locate(name) else {
-        return vec![(
-            "program",
-            problem(format!("there is no program {}", name.display()), "check its name and PATH"),
-        )];
-    };
     let mut findings = Vec::new();
-    while let Some(interpreter) = interpreter_of(&path).filter(|_| findings.len() < MAX_SCRIPTS) {
-        findings.push((
-            "program",
-            fine(format!("{} is a script, run by {}", path.display(), interpreter.display())),
-        ));
-        path = interpreter;
+    let mut add = |finding| findings.push(("program", finding));
+    match load(name, &mut add) {
+        Err(finding) => add(finding),
+        Ok(mut program) => {
+            findings.push(("TCP", tcp(&mut program)));
+            let (libraries, report) = host::libraries();
+            findings
+                .push(report.map_or(("libraries", libraries), |report| ("zIO", host::userfaultfd(&report))));
+        }
     }
-    let (file, program) = (path.display(), Program::read(&path));
-    let Some(mut program) = program else {
-        let text = format!("{file} cannot be read as a program");
-        findings.push(("program", problem(text, "try it with `tasio run --summary`")));
-        return findings;
-    };
-    if let Some(obstacle) = program.obstacle {
-        findings.push((
-            "program",
-            problem(format!("{file} cannot gain: it {}", obstacle.explain()), obstacle.remedy()),
-        ));
-        return findings;
-    }
-    findings.push(("program", fine(format!("{file} can gain: it is linked dynamically"))));
-    findings.push(("TCP", tcp(&mut program)));
-    let (libraries, report) = host::libraries();
-    findings.push(report.map_or(("libraries", libraries), |report| ("zIO", host::userfaultfd(&report))));
     findings
 }
 
-fn tcp(program: &mut Program) -> Finding {
+/// Follows scripts to the program that runs them. The error is why that cannot gain.
+fn load(name: &OsStr, add: &mut impl FnMut(Finding)) -> Result<ElfProgram, Finding> {
+    let missing = || problem(format!("there is no program {}", name.display()), "check its name and PATH");
+    let mut path = locate(name).ok_or_else(missing)?;
+    for _ in 0..MAX_SCRIPTS {
+        let Some(interpreter) = interpreter_of(&path) else { break };
+        add(fine(format!("{} is a script, run by {}", path.display(), interpreter.display())));
+        path = interpreter;
+    }
+    let file = path.display();
+    let unreadable =
+        || problem(format!("{file} cannot be read as a program"), "try it with `tasio run --summary`");
+    let program = ElfProgram::read(&path).ok_or_else(unreadable)?;
+    if let Some(obstacle) = program.obstacle {
+        return Err(problem(format!("{file} cannot gain: it {}", obstacle.explain()), obstacle.remedy()));
+    }
+    add(fine(format!("{file} can gain: it is linked dynamically")));
+    Ok(program)
+}
+
+fn tcp(program: &mut ElfProgram) -> Finding {
     if program.imports(|name| name.starts_with("io_uring_queue_init")) {
-        note(
-            "it is linked with liburing, so its connections stay on the kernel",
-            "use a build without io_uring",
-        )
+        let text = "it is linked with liburing, so its connections stay on the kernel";
+        note(text, "use a build without io_uring")
     } else if program.imports(|name| ["accept", "accept4", "connect"].contains(&name)) {
         fine("it makes connections through libc, where tasio can take them")
     } else {

@@ -10,49 +10,49 @@ use super::log;
 
 /// How many buffers of a pool there are, and how large.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct PoolSize {
     pub(super) room: u16,
     /// How many the queues may hold at once.
     pub(super) in_use: u32,
-    /// How many a thread is to keep for itself.
+    /// The size of each thread's cache.
     pub(super) cached: u32,
     pub(super) threads: u32,
 }
 
-impl Shape {
+impl PoolSize {
     /// A thread's cache may grow to twice its size, and what is in it is lost to the others.
     fn count(self) -> u32 {
         self.in_use + self.threads * self.cached * 2
     }
 
-    /// A buffer has headers, and without huge pages it may not cross a page's edge.
+    /// The pool's memory. Each buffer also has an mbuf header, and without huge pages may not cross a page boundary.
     pub(super) fn bytes(self) -> usize {
         self.count() as usize * (usize::from(self.room) + 512).next_multiple_of(4096)
     }
 }
 
-pub(super) struct Pool {
+pub(super) struct MbufPool {
     raw: NonNull<sys::Mempool>,
     room: u16,
 }
 
 // SAFETY: a pool is a ring that any threads may share, and a cache for each thread.
-unsafe impl Send for Pool {}
+unsafe impl Send for MbufPool {}
 // SAFETY: as above.
-unsafe impl Sync for Pool {}
+unsafe impl Sync for MbufPool {}
 
-impl Pool {
+impl MbufPool {
     /// Makes a pool on this NUMA node, or else on any. DPDK must have started.
-    pub(super) fn new(shape: Shape, node: c_int) -> Result<Self, String> {
+    pub(super) fn new(size: PoolSize, node: c_int) -> Result<Self, String> {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let name = CString::new(format!("tasio{}", MADE.fetch_add(1, Ordering::Relaxed))).unwrap_or_default();
         let create = |node| {
             log::clear();
             // SAFETY: DPDK checks the numbers, and copies the name.
-            unsafe { sys::tasio_pool_create(name.as_ptr(), shape.count(), shape.cached, shape.room, node) }
+            unsafe { sys::tasio_pool_create(name.as_ptr(), size.count(), size.cached, size.room, node) }
         };
         let raw = [node, sys::ANY_NODE].into_iter().find_map(|node| NonNull::new(create(node)));
-        Ok(Self { raw: raw.ok_or_else(|| log::explain(-sys::tasio_errno()))?, room: shape.room })
+        Ok(Self { raw: raw.ok_or_else(|| log::explain(-sys::tasio_errno()))?, room: size.room })
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::Mempool {
@@ -62,15 +62,15 @@ impl Pool {
     /// # Safety
     /// The buffer must be sent or dropped before the pool is dropped.
     #[inline]
-    pub(super) unsafe fn take(&self) -> Option<Blank> {
+    pub(super) unsafe fn take(&self) -> Option<OpenMbuf> {
         let mut data = null_mut();
         // SAFETY: the pool is alive.
         let buffer = NonNull::new(unsafe { sys::tasio_buffer_take(self.as_ptr(), &mut data) })?;
-        Some(Blank { buffer: Buffer(buffer), data, room: self.room })
+        Some(OpenMbuf { buffer: OwnedMbuf(buffer), data, room: self.room })
     }
 }
 
-impl Drop for Pool {
+impl Drop for MbufPool {
     fn drop(&mut self) {
         // SAFETY: its port has stopped, and whoever took a buffer has let go of it.
         unsafe { sys::rte_mempool_free(self.as_ptr()) };
@@ -79,12 +79,12 @@ impl Drop for Pool {
 
 /// A buffer that is ours, and goes back to its pool when dropped.
 #[repr(transparent)]
-pub(super) struct Buffer(NonNull<sys::Mbuf>);
+pub(super) struct OwnedMbuf(NonNull<sys::Mbuf>);
 
 // SAFETY: a buffer has one owner, and any thread may free it.
-unsafe impl Send for Buffer {}
+unsafe impl Send for OwnedMbuf {}
 
-impl Buffer {
+impl OwnedMbuf {
     pub(super) fn as_ptr(&self) -> *mut sys::Mbuf {
         self.0.as_ptr()
     }
@@ -93,7 +93,7 @@ impl Buffer {
     #[inline]
     pub(super) fn free_all(buffers: &mut Vec<Self>) {
         let count = buffers.len().try_into().unwrap_or(0);
-        // SAFETY: a `Buffer` is its pointer, and these are forgotten as they are freed.
+        // SAFETY: a `OwnedMbuf` is its pointer, and these are forgotten as they are freed.
         unsafe {
             buffers.set_len(0);
             sys::rte_pktmbuf_free_bulk(buffers.as_mut_ptr().cast(), count);
@@ -101,7 +101,7 @@ impl Buffer {
     }
 }
 
-impl Drop for Buffer {
+impl Drop for OwnedMbuf {
     fn drop(&mut self) {
         // SAFETY: it is ours, and is not used again.
         unsafe { sys::rte_pktmbuf_free_bulk(&mut self.as_ptr(), 1) };
@@ -109,25 +109,25 @@ impl Drop for Buffer {
 }
 
 /// A buffer in which a frame is being written.
-pub(super) struct Blank {
-    buffer: Buffer,
+pub(super) struct OpenMbuf {
+    buffer: OwnedMbuf,
     data: *mut u8,
     room: u16,
 }
 
 // SAFETY: `data` points into the buffer, which is `Send`.
-unsafe impl Send for Blank {}
+unsafe impl Send for OpenMbuf {}
 
-impl Blank {
+impl OpenMbuf {
     #[inline]
     pub(super) fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the buffer is ours alone and has this much room, in memory that started as zeros.
         unsafe { std::slice::from_raw_parts_mut(self.data, self.room.into()) }
     }
 
-    /// The frame is the first `len` bytes.
+    /// Sets the frame's length, which makes the buffer ready to send.
     #[inline]
-    pub(super) fn seal(self, len: usize) -> Buffer {
+    pub(super) fn finish(self, len: usize) -> OwnedMbuf {
         let len = u16::try_from(len).ok().filter(|&len| len <= self.room).expect("a frame fits its buffer");
         // SAFETY: the buffer is ours, and has that much room.
         unsafe { sys::tasio_buffer_set_len(self.buffer.as_ptr(), len) };

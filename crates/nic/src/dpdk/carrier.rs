@@ -3,18 +3,18 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-/// One thread notes what it sees, and any may ask.
+/// One thread updates it, and any may read it.
 #[derive(Default)]
-pub(super) struct Carrier {
+pub(super) struct LinkState {
     megabits: AtomicU32,
-    arrivals: AtomicU64,
+    times_up: AtomicU64,
 }
 
-impl Carrier {
+impl LinkState {
     /// Notes the link's speed in Mbit/s, which is zero while it is down.
-    pub(super) fn note(&self, megabits: u32) {
+    pub(super) fn set(&self, megabits: u32) {
         if megabits != self.megabits() {
-            self.arrivals.fetch_add((self.megabits() == 0).into(), Relaxed);
+            self.times_up.fetch_add((self.megabits() == 0).into(), Relaxed);
             self.megabits.store(megabits, Relaxed);
         }
     }
@@ -27,6 +27,6 @@ impl Carrier {
     /// How often the link has come up, if it is up.
     #[inline]
     pub(super) fn get(&self) -> Option<u64> {
-        (self.megabits() != 0).then(|| self.arrivals.load(Relaxed))
+        (self.megabits() != 0).then(|| self.times_up.load(Relaxed))
     }
 }

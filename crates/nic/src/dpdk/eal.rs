@@ -8,7 +8,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tasio_dpdk_sys as sys;
 
-use super::spec::{Driver, Spec};
+use super::spec::{DeviceSpec, DriverKind};
 use super::{check, log, pci, port};
 use crate::Error;
 
@@ -23,11 +23,11 @@ pub(super) fn lock() -> MutexGuard<'static, bool> {
     STARTED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Starts DPDK if need be, for a device that is fit to be opened.
-pub(super) fn prepare(spec: &Spec) -> Result<(), Error> {
+/// Checks that the device can be opened, and starts DPDK if it has not started.
+pub(super) fn prepare(spec: &DeviceSpec) -> Result<(), Error> {
     let mut started = lock();
     let huge = has_huge_pages(port::mebibytes_needed(spec));
-    if spec.driver == Driver::Pci {
+    if spec.driver == DriverKind::Pci {
         pci::check(spec, &pci::devices(), huge)?;
     }
     if !*started {
@@ -37,11 +37,13 @@ pub(super) fn prepare(spec: &Spec) -> Result<(), Error> {
     Ok(())
 }
 
-/// The number of the port of a device that has been prepared for.
-pub(super) fn attach(spec: &Spec) -> Result<u16, Error> {
-    let _alone = lock();
+/// Adds a device to DPDK, and returns its port. [`prepare`] must have been called for it.
+pub(super) fn attach(spec: &DeviceSpec) -> Result<u16, Error> {
+    let _lock = lock();
     let text = |text: &str| CString::new(text).map_err(|_| spec.refuse("it holds a NUL", "take that out"));
-    let (name, arguments, is_pci) = (text(&spec.name)?, text(&spec.arguments())?, spec.driver == Driver::Pci);
+    let name = text(&spec.name)?;
+    let arguments = text(&spec.arguments())?;
+    let is_pci = spec.driver == DriverKind::Pci;
     // SAFETY: DPDK has started, and only reads the string.
     let find = || unsafe { sys::tasio_find_port(name.as_ptr()) };
     // A NIC that DPDK was started for is there already.
@@ -57,9 +59,9 @@ pub(super) fn attach(spec: &Spec) -> Result<u16, Error> {
         .map_err(|error| explain_absence(spec, error))
 }
 
-fn explain_absence(spec: &Spec, result: c_int) -> Error {
+fn explain_absence(spec: &DeviceSpec, result: c_int) -> Error {
     match spec.driver {
-        Driver::Pci => spec.refuse(
+        DriverKind::Pci => spec.refuse(
             log::explain(result),
             "check that this NIC's librte-net package is installed, that /dev/vfio may be opened, and that \
              no other process has the NIC",
@@ -69,19 +71,22 @@ fn explain_absence(spec: &Spec, result: c_int) -> Error {
             "give an address like 0000:3b:00.0, or a virtual device like net_af_packet0,iface=eth0 whose \
              librte-net package is installed",
         ),
-        Driver::AfPacket => spec.refuse(log::explain(result), "check its arguments; it needs CAP_NET_RAW"),
-        Driver::Tap => spec.refuse(log::explain(result), "check its arguments; it needs CAP_NET_ADMIN"),
-        Driver::Memif => {
+        DriverKind::AfPacket => {
+            spec.refuse(log::explain(result), "check its arguments; it needs CAP_NET_RAW")
+        }
+        DriverKind::Tap => spec.refuse(log::explain(result), "check its arguments; it needs CAP_NET_ADMIN"),
+        DriverKind::Memif => {
             spec.refuse(log::explain(result), "check its arguments, and that its socket has no other server")
         }
         _ => spec.refuse(log::explain(result), "check its arguments against DPDK's guide to the driver"),
     }
 }
 
-/// Only taking the pages tells, since a cgroup may forbid what the machine has.
+/// Tests by mapping the pages, since a cgroup may forbid those that the machine has.
 fn has_huge_pages(mebibytes: usize) -> bool {
     [(MapFlags::HUGE_2MB, 2), (MapFlags::HUGE_1GB, 1024)].into_iter().any(|(size, page)| {
-        let (len, flags) = (mebibytes.next_multiple_of(page) << 20, MapFlags::PRIVATE | MapFlags::HUGETLB);
+        let len = mebibytes.next_multiple_of(page) << 20;
+        let flags = MapFlags::PRIVATE | MapFlags::HUGETLB;
         // SAFETY: the mapping is new, and nothing else learns of it.
         unsafe {
             mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, flags | size)
@@ -92,31 +97,28 @@ fn has_huge_pages(mebibytes: usize) -> bool {
     })
 }
 
-fn arguments(spec: &Spec, huge: bool, cpus: &CpuSet) -> Vec<String> {
+fn arguments(spec: &DeviceSpec, huge: bool, cpus: &CpuSet) -> Vec<String> {
     let cpus =
         Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)).map(|cpu| cpu.to_string()));
     // One lcore, which is the calling thread where it is. DPDK's own threads keep to the same CPUs.
     let mut line = format!("tasio --lcores 0@({}) --no-telemetry --log-level *:error", cpus.join(","));
-    let least = if spec.driver == Driver::Pci { 0 } else { MIN_UNPINNED_MEBIBYTES };
-    // Neither way leaves a file behind, or meets another DPDK program's.
-    line += &match huge {
-        true => " --in-memory --single-file-segments".into(),
-        false => {
-            format!(" --no-huge --no-shconf --iova-mode va -m {}", port::mebibytes_needed(spec).max(least))
-        }
-    };
+    let min = if spec.driver == DriverKind::Pci { 0 } else { MIN_UNPINNED_MEBIBYTES };
+    // Neither set of flags leaves a file behind, or clashes with another DPDK program's files.
+    let without_huge =
+        format!(" --no-huge --no-shconf --iova-mode va -m {}", port::mebibytes_needed(spec).max(min));
+    line += if huge { " --in-memory --single-file-segments" } else { &without_huge };
     // On Hyper-V this driver would otherwise take over interfaces that nobody named.
     if Path::new("/sys/bus/vmbus/devices").read_dir().is_ok_and(|mut devices| devices.next().is_some()) {
         line += " --vdev net_vdev_netvsc,ignore=1";
     }
     let devices = match spec.driver {
-        Driver::Pci => format!("--allow={},{}", spec.name, spec.arguments()),
+        DriverKind::Pci => format!("--allow={},{}", spec.name, spec.arguments()),
         _ => "--no-pci".into(),
     };
     line.split(' ').map(String::from).chain([devices]).collect()
 }
 
-fn start(spec: &Spec, huge: bool) -> Result<(), Error> {
+fn start(spec: &DeviceSpec, huge: bool) -> Result<(), Error> {
     const REMEDY: &str = "check the limits on memory, locked memory and descriptors";
     let cpus = sched_getaffinity(None).map_err(|error| spec.refuse(error, REMEDY))?;
     let words = arguments(spec, huge, &cpus).into_iter().filter_map(|word| CString::new(word).ok());
@@ -133,13 +135,13 @@ fn start(spec: &Spec, huge: bool) -> Result<(), Error> {
 /// Gives the calling thread its own cache of buffers, without which each would cost an atomic operation.
 /// DPDK must have started.
 #[inline]
-pub(super) fn adopt_thread() {
+pub(super) fn register_thread() {
     struct Registration(bool);
 
     impl Drop for Registration {
         fn drop(&mut self) {
             if self.0 {
-                // SAFETY: this thread was registered. The next to be takes over its caches.
+                // SAFETY: this thread was registered. The next thread to register takes over its caches.
                 unsafe { sys::rte_thread_unregister() };
             }
         }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tasio_dpdk_sys as sys;
 
-/// The first complaints give the cause, and the later ones only pass it up.
+/// Only the start of the log is kept. The first lines give the cause, and later ones repeat it from the callers.
 const KEPT_BYTES: usize = 4096;
 const SHOWN_LINES: usize = 2;
 
@@ -28,7 +28,7 @@ pub(super) fn capture() {
     unsafe { sys::tasio_log_to(write) };
 }
 
-/// Forgets what has been said.
+/// Empties the captured log.
 pub(super) fn clear() {
     text().clear();
 }

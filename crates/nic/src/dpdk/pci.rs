@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::spec::Spec;
+use super::spec::DeviceSpec;
 use crate::Error;
 
 /// Kernel drivers that share their NIC with DPDK, and so stay bound.
@@ -11,17 +11,12 @@ const SHARING: [&str; 3] = ["mlx4_core", "mlx5_core", "mana"];
 
 /// The full form of a PCI address, such as `0000:3b:00.1` for `3B:00.1`.
 pub(super) fn address(text: &str) -> Option<String> {
-    let number = |digits| u32::from_str_radix(digits, 16).ok();
     let (rest, function) = text.split_once('.')?;
     let (rest, device) = rest.rsplit_once(':')?;
     let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
-    Some(format!(
-        "{:04x}:{:02x}:{:02x}.{:x}",
-        number(domain)?,
-        number(bus)?,
-        number(device)?,
-        number(function)?
-    ))
+    let [domain, bus, device, function] =
+        [domain, bus, device, function].map(|digits| u32::from_str_radix(digits, 16).ok());
+    Some(format!("{:04x}:{:02x}:{:02x}.{:x}", domain?, bus?, device?, function?))
 }
 
 /// Where DPDK looks for devices.
@@ -29,7 +24,7 @@ pub(super) fn devices() -> PathBuf {
     std::env::var_os("SYSFS_PCI_DEVICES").unwrap_or("/sys/bus/pci/devices".into()).into()
 }
 
-pub(super) fn check(spec: &Spec, devices: &Path, has_huge_pages: bool) -> Result<(), Error> {
+pub(super) fn check(spec: &DeviceSpec, devices: &Path, has_huge_pages: bool) -> Result<(), Error> {
     const LIST: &str = "`dpdk-devbind.py --status-dev net` lists the NICs";
     let device = devices.join(&spec.name);
     let class = fs::read_to_string(device.join("class"))
@@ -54,13 +49,10 @@ pub(super) fn check(spec: &Spec, devices: &Path, has_huge_pages: bool) -> Result
     if has_iommu || has_huge_pages {
         return Ok(());
     }
-    Err(spec.refuse(
-        "with no IOMMU it needs huge pages, and too few are free",
-        format!(
-            "run `dpdk-hugepages.py --setup {}M`, or turn the IOMMU on and bind it to vfio-pci",
-            super::port::mebibytes_needed(spec)
-        ),
-    ))
+    let size = super::port::mebibytes_needed(spec);
+    let remedy =
+        format!("run `dpdk-hugepages.py --setup {size}M`, or turn the IOMMU on and bind it to vfio-pci");
+    Err(spec.refuse("with no IOMMU it needs huge pages, and too few are free", remedy))
 }
 
 #[cfg(test)]
@@ -74,7 +66,8 @@ mod tests {
         fs::write(device.join("class"), "0x020000\n").unwrap();
         fs::write(device.join("iommu_group/name"), group).unwrap();
         std::os::unix::fs::symlink(format!("../../drivers/{driver}"), device.join("driver")).unwrap();
-        check(&Spec::new("3B:00.1", 1), devices.path(), has_huge_pages).map_err(|error| error.to_string())
+        check(&DeviceSpec::new("3B:00.1", 1), devices.path(), has_huge_pages)
+            .map_err(|error| error.to_string())
     }
 
     #[test]

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tasio_dpdk_sys::{self as sys, Abilities, Layout};
+use tasio_dpdk_sys::{self as sys, Capabilities, PortConfig};
 use tasio_wire::{FlowGroup, Mac, Offloads};
 
-use super::buffers::{Pool, Shape};
-use super::carrier::Carrier;
-use super::memif::{self, Gate, Pass};
-use super::spec::{Driver, Spec};
+use super::buffers::{MbufPool, PoolSize};
+use super::carrier::LinkState;
+use super::memif::{self, BurstLock, WriteLock};
+use super::spec::{DeviceSpec, DriverKind};
 use super::{check, eal, log};
 use crate::interface::Interface;
 use crate::{BURST, Error};
@@ -23,91 +23,93 @@ const SEND_SLOTS: u16 = 512;
 
 const USUAL_KEY_LEN: u8 = 40;
 
-/// The longest frame that a port is asked to cut: eleven segments. It is under the 16 KiB that one
-/// descriptor of an Intel NIC holds.
+/// The longest frame for TSO: eleven segments. It is under the 16 KiB that one descriptor of an Intel NIC holds.
 const LONG_ROOM: u16 = 16_128;
 
-/// `net_tap` cuts only segments whose frames fit in its MTU, with the Ethernet header and timestamps.
+/// `net_tap`'s TSO takes only an MSS whose frames fit in its MTU, with the Ethernet header and timestamps.
 const TAP_MSS: u16 = 1500 - 66;
 
 /// What DPDK takes for itself, and for the queues.
 const OVERHEAD_MEBIBYTES: usize = 64;
 
-/// Long enough for the last frames to leave, and for a peer that is backing off to take them.
-const FAREWELL: Duration = Duration::from_millis(10);
+/// The wait before a port is closed, for the last frames to leave and for a peer that polls slowly to take them.
+const CLOSE_DELAY: Duration = Duration::from_millis(10);
 
 pub(super) struct Port {
     pub(super) id: u16,
-    pub(super) driver: Driver,
+    pub(super) driver: DriverKind,
     pub(super) queues: u16,
     pub(super) mac: Mac,
     pub(super) mtu: usize,
     pub(super) interface: Option<Interface>,
-    pub(super) abilities: Abilities,
+    pub(super) capabilities: Capabilities,
     pub(super) has_interrupts: bool,
     pub(super) receive_capacity: usize,
-    pub(super) carrier: Arc<Carrier>,
-    /// Whether its hash is ours, and its table has a place for each flow group.
+    pub(super) carrier: Arc<LinkState>,
+    /// Whether it uses our RSS key, and its redirection table has an entry for each flow group.
     can_steer: bool,
-    pub(super) pool: Pool,
-    /// For segments that the port cuts.
-    pub(super) long_pool: Option<Pool>,
+    pub(super) pool: MbufPool,
+    /// The larger buffers, for TSO.
+    pub(super) long_pool: Option<MbufPool>,
     key: Vec<u8>,
     socket_file: Option<PathBuf>,
 }
 
-/// Leave to make a burst, for as long as it is held.
-pub(super) struct Entry {
-    _pass: Option<Pass>,
+/// Permits receive and transmit bursts for as long as it is held.
+pub(super) struct BurstGuard {
+    _lock: Option<BurstLock>,
 }
 
 /// The pools of a port with this many queues. Neither runs dry while every queue is full.
-fn shapes(queues: u16, room: u16) -> [Shape; 2] {
+fn pool_sizes(queues: u16, room: u16) -> [PoolSize; 2] {
     let in_use = |slots: u16| u32::from(queues) * (u32::from(slots) + 4 * u32::try_from(BURST).unwrap_or(0));
     let threads = u32::from(queues) + 2;
     [
-        Shape { room, in_use: in_use(RECEIVE_SLOTS + SEND_SLOTS), cached: 256, threads },
-        Shape { room: LONG_ROOM, in_use: in_use(SEND_SLOTS), cached: 32, threads },
+        PoolSize { room, in_use: in_use(RECEIVE_SLOTS + SEND_SLOTS), cached: 256, threads },
+        PoolSize { room: LONG_ROOM, in_use: in_use(SEND_SLOTS), cached: 32, threads },
     ]
 }
 
 /// The most memory that opening this device takes.
-pub(super) fn mebibytes_needed(spec: &Spec) -> usize {
-    let pools: usize = shapes(spec.queues, spec.room().unwrap_or(0)).map(Shape::bytes).iter().sum();
+pub(super) fn mebibytes_needed(spec: &DeviceSpec) -> usize {
+    let pools: usize = pool_sizes(spec.queues, spec.room().unwrap_or(0)).map(PoolSize::bytes).iter().sum();
     (OVERHEAD_MEBIBYTES + (pools >> 20)).next_multiple_of(32)
 }
 
 impl Port {
-    pub(super) fn open(spec: &Spec) -> Result<Self, Error> {
+    pub(super) fn open(spec: &DeviceSpec) -> Result<Self, Error> {
         let (interface, room) = (spec.interface()?, spec.room()?);
         let refuse = |result| spec.refuse(log::explain(result), "check its arguments, or give fewer --cores");
         eal::prepare(spec)?;
         memif::remove_stale_socket(spec);
         // A memif server listens as soon as it exists, and would turn a client away until it has started.
-        let mut gate = (spec.driver == Driver::Memif).then(Gate::install).transpose().map_err(refuse)?;
+        let mut write_lock =
+            (spec.driver == DriverKind::Memif).then(WriteLock::install).transpose().map_err(refuse)?;
         let opened =
-            Self::attach(spec, interface, room).map(|mut port| (port.start(spec, gate.as_mut()), port));
-        // A port that fails is closed, which takes the gate.
-        drop(gate);
+            Self::attach(spec, interface, room).map(|mut port| (port.start(spec, write_lock.as_mut()), port));
+        // A port that failed to start is closed when it is dropped, which needs the lock.
+        drop(write_lock);
         let (started, port) = opened?;
         started.map(|()| port).map_err(refuse)
     }
 
-    fn attach(spec: &Spec, interface: Option<Interface>, room: u16) -> Result<Self, Error> {
-        let (id, mut abilities, mut mac) = (eal::attach(spec)?, Abilities::default(), [0; 3]);
+    fn attach(spec: &DeviceSpec, interface: Option<Interface>, room: u16) -> Result<Self, Error> {
+        let id = eal::attach(spec)?;
+        let mut capabilities = Capabilities::default();
+        let mut mac = [0; 3];
         // SAFETY: the port exists. If it does not answer, it has no queues and will not start.
         let node = unsafe {
-            sys::tasio_port_abilities(id, &mut abilities);
+            sys::tasio_port_capabilities(id, &mut capabilities);
             sys::rte_eth_macaddr_get(id, &mut mac);
             sys::rte_eth_dev_socket_id(id)
         };
-        let queues = if spec.queues <= abilities.queues { spec.queues } else { 1 };
-        let [usual, long] = shapes(queues, room);
-        let pool = |shape| {
+        let queues = if spec.queues <= capabilities.queues { spec.queues } else { 1 };
+        let [standard, long] = pool_sizes(queues, room);
+        let pool = |size| {
             let remedy = format!("it needs {} MiB, in huge pages or not", mebibytes_needed(spec));
-            Pool::new(shape, node).map_err(|cause| spec.refuse(cause, remedy))
+            MbufPool::new(size, node).map_err(|cause| spec.refuse(cause, remedy))
         };
-        let key_len = if abilities.key_len == 0 { USUAL_KEY_LEN } else { abilities.key_len };
+        let key_len = if capabilities.key_len == 0 { USUAL_KEY_LEN } else { capabilities.key_len };
         Ok(Self {
             id,
             driver: spec.driver,
@@ -115,22 +117,22 @@ impl Port {
             mac: Mac(std::array::from_fn(|i| mac[i / 2].to_ne_bytes()[i % 2])),
             mtu: interface.as_ref().map_or(MTU, |interface| interface.mtu.min(MTU)),
             interface,
-            abilities,
+            capabilities,
             has_interrupts: false,
             receive_capacity: 0,
             carrier: Arc::default(),
             can_steer: false,
-            pool: pool(usual)?,
-            long_pool: (abilities.sums_tcp && abilities.cuts_tcp).then(|| pool(long)).transpose()?,
+            pool: pool(standard)?,
+            long_pool: (capabilities.tcp_checksum && capabilities.tso).then(|| pool(long)).transpose()?,
             key: FlowGroup::RSS_KEY.into_iter().cycle().take(key_len.into()).collect(),
             socket_file: memif::socket_file(spec),
         })
     }
 
-    fn start(&mut self, spec: &Spec, gate: Option<&mut Gate>) -> Result<(), c_int> {
-        if let Some(gate) = gate {
+    fn start(&mut self, spec: &DeviceSpec, write_lock: Option<&mut WriteLock>) -> Result<(), c_int> {
+        if let Some(write_lock) = write_lock {
             self.configure(spec, false)?;
-            return gate.admit(spec, self.id, self.carrier.clone());
+            return write_lock.start_port(spec, self.id, self.carrier.clone());
         }
         let mut start = |interrupts| {
             self.configure(spec, interrupts)?;
@@ -145,16 +147,16 @@ impl Port {
             sys::rte_eth_allmulticast_enable(self.id);
             self.hashes() && sys::tasio_port_has_key(self.id, self.key.as_ptr(), self.key_len())
         };
-        let table_len = usize::from(self.abilities.table_len);
+        let table_len = usize::from(self.capabilities.table_len);
         self.can_steer = has_key && table_len >= FlowGroup::COUNT && table_len.is_power_of_two();
         // Every group starts on the first core.
         self.steer(&[0; FlowGroup::COUNT]);
-        self.look_at_link();
+        self.poll_link();
         Ok(())
     }
 
-    fn configure(&mut self, spec: &Spec, interrupts: bool) -> Result<(), c_int> {
-        let mut layout = Layout {
+    fn configure(&mut self, spec: &DeviceSpec, interrupts: bool) -> Result<(), c_int> {
+        let mut config = PortConfig {
             key: if self.hashes() { self.key.as_mut_ptr() } else { std::ptr::null_mut() },
             key_len: self.key_len(),
             interrupts,
@@ -164,14 +166,14 @@ impl Port {
         };
         log::clear();
         // SAFETY: the port is stopped, and the key and the pool last until it is closed.
-        check(unsafe { sys::tasio_port_configure(self.id, &mut layout, self.pool.as_ptr()) })?;
+        check(unsafe { sys::tasio_port_configure(self.id, &mut config, self.pool.as_ptr()) })?;
         self.has_interrupts = interrupts;
-        self.receive_capacity = spec.backlog().unwrap_or(layout.receive_slots.into());
+        self.receive_capacity = spec.backlog().unwrap_or(config.receive_slots.into());
         Ok(())
     }
 
     fn hashes(&self) -> bool {
-        self.abilities.hashes_tcp && self.queues > 1
+        self.capabilities.rss && self.queues > 1
     }
 
     fn key_len(&self) -> u8 {
@@ -181,30 +183,30 @@ impl Port {
     pub(super) fn offloads(&self) -> Offloads {
         let longest = if self.long_pool.is_some() { LONG_ROOM } else { 0 };
         Offloads {
-            checksum: self.abilities.sums_tcp,
+            checksum: self.capabilities.tcp_checksum,
             longest_v4: longest,
             // DPDK has one flag for both families, and `net_tap` means IPv4 by it.
-            longest_v6: if self.driver == Driver::Tap { 0 } else { longest },
-            largest_mss: if self.driver == Driver::Tap { TAP_MSS } else { u16::MAX },
+            longest_v6: if self.driver == DriverKind::Tap { 0 } else { longest },
+            largest_mss: if self.driver == DriverKind::Tap { TAP_MSS } else { u16::MAX },
         }
     }
 
-    /// A memif refuses while it has no peer, and for a moment now and then.
+    /// Returns `None` for a memif that has no peer, or whose lock the interrupt thread holds.
     #[inline]
-    pub(super) fn enter(&self) -> Option<Entry> {
-        eal::adopt_thread();
-        if self.driver != Driver::Memif {
-            return Some(Entry { _pass: None });
+    pub(super) fn begin_burst(&self) -> Option<BurstGuard> {
+        eal::register_thread();
+        if self.driver != DriverKind::Memif {
+            return Some(BurstGuard { _lock: None });
         }
-        let pass = memif::try_pass()?;
-        self.carrier.get().map(|_| Entry { _pass: Some(pass) })
+        let lock = memif::try_read_lock()?;
+        self.carrier.get().map(|_| BurstGuard { _lock: Some(lock) })
     }
 
     /// Only the first queue's thread calls this, `steer` and `missed`.
-    pub(super) fn look_at_link(&self) {
-        if self.driver != Driver::Memif {
+    pub(super) fn poll_link(&self) {
+        if self.driver != DriverKind::Memif {
             // SAFETY: the port is open, and DPDK allows this beside bursts.
-            self.carrier.note(unsafe { sys::tasio_port_speed(self.id) });
+            self.carrier.set(unsafe { sys::tasio_port_speed(self.id) });
         }
     }
 
@@ -213,7 +215,7 @@ impl Port {
         if !self.can_steer || queues.iter().any(|&queue| u16::from(queue) >= self.queues) {
             return false;
         }
-        let len = self.abilities.table_len;
+        let len = self.capabilities.table_len;
         let mut table = Vec::from_iter(queues.iter().map(|&queue| u16::from(queue)).cycle().take(len.into()));
         // SAFETY: the table has that length, a multiple of 128, and DPDK allows this beside bursts.
         unsafe { sys::tasio_port_exchange_table(self.id, table.as_mut_ptr(), len, true) == 0 }
@@ -222,18 +224,18 @@ impl Port {
     /// How many frames the port has lost on the way in. A memif loses none.
     pub(super) fn missed(&self) -> u64 {
         // SAFETY: the port is open, and DPDK allows this beside bursts.
-        if self.driver == Driver::Memif { 0 } else { unsafe { sys::tasio_port_missed(self.id) } }
+        if self.driver == DriverKind::Memif { 0 } else { unsafe { sys::tasio_port_missed(self.id) } }
     }
 }
 
 impl Drop for Port {
     fn drop(&mut self) {
-        std::thread::sleep(FAREWELL);
-        if self.driver == Driver::Memif {
+        std::thread::sleep(CLOSE_DELAY);
+        if self.driver == DriverKind::Memif {
             let _ = self.socket_file.as_ref().map(std::fs::remove_file);
-            return memif::dismiss(self.id);
+            return memif::stop_port(self.id);
         }
-        let _alone = eal::lock();
+        let _lock = eal::lock();
         // SAFETY: every queue has gone, since each holds the port.
         unsafe {
             sys::rte_eth_dev_stop(self.id);
@@ -249,7 +251,7 @@ mod tests {
     /// `net_null` keeps a key and a table as a NIC does, and hashes nothing.
     #[test]
     fn the_driver_is_given_our_key_and_each_table() {
-        let port = Port::open(&Spec::new("net_null0,no-rx=1", 3)).unwrap();
+        let port = Port::open(&DeviceSpec::new("net_null0,no-rx=1", 3)).unwrap();
         let held = || {
             let mut table = [u16::MAX; FlowGroup::COUNT];
             // SAFETY: that is the length of this driver's table.

@@ -2,23 +2,24 @@
 
 use std::sync::Arc;
 
-use tasio_dpdk_sys::{self as sys, View};
+use tasio_dpdk_sys::{self as sys, FrameView};
 
-use super::buffers::Buffer;
+use super::buffers::OwnedMbuf;
 use super::port::Port;
 use crate::{BURST, DeviceCounters};
 
-/// An Ethernet frame with a VLAN tag. Anything longer in one buffer was left uncut, and may be incomplete.
+/// An Ethernet frame with a VLAN tag. Anything longer in one buffer was not segmented by its sender, and may be
+/// truncated.
 const MAX_FRAME: u32 = 1518;
 
-/// The most that a frame in pieces can usefully hold: its header and one IP packet.
+/// The longest useful frame in a chain of buffers: its Ethernet header and one IP packet.
 const MAX_GATHERED: u32 = 14 + 40 + 0xffff;
 
-pub(super) struct Receiver {
+pub(super) struct RxQueue {
     /// The burst that has been taken from the port, and not yet handed on.
-    buffers: Vec<Buffer>,
-    views: [View; BURST],
-    /// Copies of the burst's frames that came in pieces, as those do that a virtual peer leaves uncut.
+    buffers: Vec<OwnedMbuf>,
+    views: [FrameView; BURST],
+    /// Copies of the burst's frames that came in chains of buffers, as a virtual peer's unsegmented frames do.
     gathered: Vec<u8>,
     queue: u16,
     /// Last, as it must outlive the buffers.
@@ -26,28 +27,28 @@ pub(super) struct Receiver {
 }
 
 // SAFETY: the views point into the buffers, which are `Send`.
-unsafe impl Send for Receiver {}
+unsafe impl Send for RxQueue {}
 
-impl Receiver {
+impl RxQueue {
     /// A queue must have only one.
     pub(super) fn new(port: Arc<Port>, queue: u16) -> Self {
-        let views = [View { data: std::ptr::null(), len: 0 }; BURST];
+        let views = [FrameView { data: std::ptr::null(), len: 0 }; BURST];
         Self { buffers: Vec::with_capacity(BURST), views, gathered: Vec::new(), queue, port }
     }
 
-    /// Whether there are frames for [`Self::receive`]. A port tells that only by giving them up.
+    /// Whether there are frames for [`Self::receive`]. DPDK can only tell by receiving them, so they are kept here.
     #[inline]
     pub(super) fn has_frames(&mut self) -> bool {
         if self.buffers.is_empty()
-            && let Some(_entry) = self.port.enter()
+            && let Some(_guard) = self.port.begin_burst()
         {
             let (buffers, views) = (self.buffers.as_mut_ptr().cast(), self.views.as_mut_ptr());
-            let most = BURST.try_into().unwrap_or(0);
-            // SAFETY: the queue is ours alone, both arrays have room for a burst, and a `Buffer` is its pointer.
+            let max = BURST.try_into().unwrap_or(0);
+            // SAFETY: the queue is ours alone, both arrays have room for a burst, and a `OwnedMbuf` is its pointer.
             unsafe {
-                self.buffers
-                    .set_len(sys::tasio_receive(self.port.id, self.queue, buffers, views, most).into())
-            };
+                let count = sys::tasio_receive(self.port.id, self.queue, buffers, views, max);
+                self.buffers.set_len(count.into());
+            }
         }
         !self.buffers.is_empty()
     }
@@ -62,9 +63,10 @@ impl Receiver {
             return 0;
         }
         if self.views[..self.buffers.len()].iter().any(|view| view.data.is_null() || view.len > MAX_FRAME) {
-            counters.receive_oversized += self.tidy();
+            counters.receive_oversized += self.linearize();
         }
-        let (mut frames, count) = ([[].as_slice(); BURST], self.buffers.len());
+        let mut frames = [[].as_slice(); BURST];
+        let count = self.buffers.len();
         for (frame, view) in frames.iter_mut().zip(&self.views[..count]) {
             // SAFETY: the view is of a buffer that is freed only below, or of `gathered`.
             *frame = unsafe { std::slice::from_raw_parts(view.data, view.len as usize) };
@@ -72,28 +74,31 @@ impl Receiver {
         if count != 0 {
             handle(&frames[..count]);
         }
-        Buffer::free_all(&mut self.buffers);
+        OwnedMbuf::free_all(&mut self.buffers);
         counters.received += count as u64;
         count
     }
 
-    /// Puts together the frames that are in pieces, and drops those that are too long. Says how many it dropped.
+    /// Copies chained frames into one piece each, and drops those that are too long. Returns how many it dropped.
     #[cold]
-    fn tidy(&mut self) -> u64 {
-        let (taken, mut next, mut kept) = (self.buffers.len(), 0, 0);
+    fn linearize(&mut self) -> u64 {
+        let taken = self.buffers.len();
+        let mut next = 0;
+        let mut kept = 0;
         self.buffers.retain(|_| {
             let view = self.views[next];
             let fits = view.len <= if view.data.is_null() { MAX_GATHERED } else { MAX_FRAME };
             self.views[kept] = view;
-            (next, kept) = (next + 1, kept + usize::from(fits));
+            next += 1;
+            kept += usize::from(fits);
             fits
         });
-        let in_pieces = |view: &View| view.data.is_null();
+        let is_chained = |view: &FrameView| view.data.is_null();
         let needed =
-            self.views[..kept].iter().filter(|view| in_pieces(view)).map(|view| view.len as usize).sum();
+            self.views[..kept].iter().filter(|view| is_chained(view)).map(|view| view.len as usize).sum();
         self.gathered.resize(self.gathered.len().max(needed), 0);
         let mut rest = self.gathered.as_mut_slice();
-        for (view, buffer) in self.views.iter_mut().zip(&self.buffers).filter(|(view, _)| in_pieces(view)) {
+        for (view, buffer) in self.views.iter_mut().zip(&self.buffers).filter(|(view, _)| is_chained(view)) {
             let copy;
             (copy, rest) = rest.split_at_mut(view.len as usize);
             // SAFETY: the buffer is ours, and `copy` has the length that is given.

@@ -1,4 +1,4 @@
-//! What the user names, and what is known of each driver.
+//! The device that the user names, and the special cases of each driver.
 
 use std::fmt::Display;
 
@@ -16,7 +16,7 @@ const PACKET_QUEUES: u16 = 16;
 
 /// The drivers that need something of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Driver {
+pub(super) enum DriverKind {
     Pci,
     AfPacket,
     Memif,
@@ -27,36 +27,33 @@ pub(super) enum Driver {
 
 /// A device and its driver's arguments, as in `net_af_packet0,iface=eth0`.
 #[derive(Debug)]
-pub(super) struct Spec {
+pub(super) struct DeviceSpec {
     given: String,
     pub(super) name: String,
-    pub(super) driver: Driver,
+    pub(super) driver: DriverKind,
     arguments: Vec<String>,
     /// How many pairs of queues to open, if the driver has them.
     pub(super) queues: u16,
 }
 
-impl Spec {
+impl DeviceSpec {
     pub(super) fn new(text: &str, queues: usize) -> Self {
         let mut words = text.split(',').map(|word| word.trim().to_owned()).filter(|word| !word.is_empty());
         let name = words.next().unwrap_or_default();
         let (name, driver) = match pci::address(&name) {
-            Some(address) => (address, Driver::Pci),
+            Some(address) => (address, DriverKind::Pci),
             None => (name.clone(), virtual_driver(&name)),
         };
         // A steering table names a queue in a byte.
         let queues = u8::try_from(queues).unwrap_or(u8::MAX).max(1).into();
         let mut spec = Self { given: text.into(), name, driver, arguments: words.collect(), queues };
         match driver {
-            // A server with more queues than its client would lay them over the first, unawares.
-            Driver::Memif => spec.queues = 1,
+            // A memif server with more queues than its client would silently map them all onto the first.
+            DriverKind::Memif => spec.queues = 1,
             // The kernel spreads frames over all of its sockets, so each needs a reader.
-            Driver::AfPacket => {
-                spec.queues = if spec.number("qpairs").unwrap_or(PACKET_QUEUES).min(PACKET_QUEUES) < queues {
-                    1
-                } else {
-                    queues
-                };
+            DriverKind::AfPacket => {
+                let allowed = spec.number("qpairs").unwrap_or(PACKET_QUEUES).min(PACKET_QUEUES);
+                spec.queues = if allowed < queues { 1 } else { queues };
                 spec.set("qpairs", spec.queues);
                 if spec.argument("framecnt").is_none() {
                     spec.set("framecnt", PACKET_SLOTS);
@@ -93,8 +90,8 @@ impl Spec {
     /// The kernel's interface, if the driver's frames pass through one.
     pub(super) fn interface(&self) -> Result<Option<Interface>, Error> {
         match (self.driver, self.argument("iface")) {
-            (Driver::AfPacket, Some(name)) => Interface::find(name).map(Some),
-            (Driver::AfPacket, None) => {
+            (DriverKind::AfPacket, Some(name)) => Interface::find(name).map(Some),
+            (DriverKind::AfPacket, None) => {
                 Err(self.refuse("it names no interface", "add one, as in net_af_packet0,iface=eth0"))
             }
             _ => Ok(None),
@@ -103,7 +100,7 @@ impl Spec {
 
     /// The room that a receive buffer needs. `net_af_packet` copies a whole slot into one, unchecked.
     pub(super) fn room(&self) -> Result<u16, Error> {
-        let slot = self.argument("framesz").filter(|_| self.driver == Driver::AfPacket);
+        let slot = self.argument("framesz").filter(|_| self.driver == DriverKind::AfPacket);
         let room =
             slot.map_or(Some(ROOM), |slot| slot.parse().ok().filter(|slot| (ROOM..=32768).contains(slot)));
         room.ok_or_else(|| self.refuse("its framesz is out of range", "leave it out, or give 2048 to 32768"))
@@ -112,27 +109,26 @@ impl Spec {
     /// How many frames the driver keeps for a queue, if that is not the queue's length.
     pub(super) fn backlog(&self) -> Option<usize> {
         match self.driver {
-            Driver::AfPacket => self.number("framecnt"),
-            Driver::Memif => Some(1 << 14),
+            DriverKind::AfPacket => self.number("framecnt"),
+            DriverKind::Memif => Some(1 << 14),
             _ => None,
         }
     }
 
     /// `net_vhost` changes its descriptors with each peer, and the others have none to offer.
     pub(super) fn may_have_interrupts(&self) -> bool {
-        !matches!(self.driver, Driver::AfPacket | Driver::Memif | Driver::Vhost)
+        !matches!(self.driver, DriverKind::AfPacket | DriverKind::Memif | DriverKind::Vhost)
     }
 }
 
-fn virtual_driver(name: &str) -> Driver {
-    let known = [
-        ("af_packet", Driver::AfPacket),
-        ("memif", Driver::Memif),
-        ("tap", Driver::Tap),
-        ("vhost", Driver::Vhost),
-    ];
-    let stem = name.strip_prefix("net_").or(name.strip_prefix("eth_")).unwrap_or_default();
-    known.into_iter().find(|(start, _)| stem.starts_with(start)).map_or(Driver::OtherVirtual, |known| known.1)
+fn virtual_driver(name: &str) -> DriverKind {
+    match name.strip_prefix("net_").or(name.strip_prefix("eth_")).unwrap_or_default() {
+        stem if stem.starts_with("af_packet") => DriverKind::AfPacket,
+        stem if stem.starts_with("memif") => DriverKind::Memif,
+        stem if stem.starts_with("tap") => DriverKind::Tap,
+        stem if stem.starts_with("vhost") => DriverKind::Vhost,
+        _ => DriverKind::OtherVirtual,
+    }
 }
 
 #[cfg(test)]
@@ -142,7 +138,7 @@ mod tests {
     #[test]
     fn af_packet_gets_a_socket_for_each_reader_or_only_one() {
         for (given, threads, sockets) in [("", 3, 3), (",qpairs=2", 3, 1), (",qpairs=4", 1, 1), ("", 99, 1)] {
-            let spec = Spec::new(&format!("net_af_packet0,framecnt=64{given}"), threads);
+            let spec = DeviceSpec::new(&format!("net_af_packet0,framecnt=64{given}"), threads);
             assert_eq!((spec.queues, spec.arguments()), (sockets, format!("framecnt=64,qpairs={sockets}")));
         }
     }

@@ -13,11 +13,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tasio_queues::{Mapping, Shareable, Sleeper};
+use tasio_queues::{Mapping, Shareable, Side, Sleeper, prefetch};
 
-use super::{End, MAX_FRAME};
+use super::MAX_FRAME;
 use crate::BURST;
-use tasio_queues::prefetch;
 
 /// Changes with the layout.
 pub(super) const VERSION: u32 = 1;
@@ -39,44 +38,44 @@ const _: () = assert!(LENGTH_SIZE + MAX_FRAME <= (RESERVE - LINE) as usize && RE
 
 /// Processors fetch cache lines in pairs.
 #[repr(C, align(128))]
-struct Apart<T>(T);
+struct LinePair<T>(T);
 
 /// Positions count bytes since the cable was made, and wrap.
 #[repr(C)]
 struct Indices {
-    written: Apart<AtomicU32>,
-    read: Apart<AtomicU32>,
-    receiver: Apart<Sleeper>,
-    sender: Apart<Sleeper>,
+    written: LinePair<AtomicU32>,
+    read: LinePair<AtomicU32>,
+    receiver: LinePair<Sleeper>,
+    sender: LinePair<Sleeper>,
 }
 
 #[repr(C)]
-struct Header([Indices; 2]);
+struct CableHeader([Indices; 2]);
 
 // SAFETY: `repr(C)`, and atomics alone.
-unsafe impl Shareable for Header {}
+unsafe impl Shareable for CableHeader {}
 
 /// One direction of a cable.
-struct Ring {
+struct FrameRing {
     memory: Arc<Mapping>,
     data: *mut u8,
-    sending_end: End,
+    sending_end: Side,
 }
 
 // SAFETY: `data` points into `memory`, which belongs to no thread.
-unsafe impl Send for Ring {}
+unsafe impl Send for FrameRing {}
 
-impl Ring {
-    fn new(memory: &Arc<Mapping>, sending_end: End) -> Self {
+impl FrameRing {
+    fn new(memory: &Arc<Mapping>, sending_end: Side) -> Self {
         let data = memory.bytes(PAGE + sending_end as usize * RING_SIZE, RING_SIZE).expect("a whole cable");
         Self { memory: Arc::clone(memory), data: data.as_ptr(), sending_end }
     }
 
     fn indices(&self) -> &Indices {
-        &self.memory.header::<Header>().0[self.sending_end as usize]
+        &self.memory.header::<CableHeader>().0[self.sending_end as usize]
     }
 
-    /// Whatever the position, a page of the ring's own memory lies at this address.
+    /// The address of a position. At least a page of the ring's memory follows it, whatever the position.
     fn at(&self, position: u32) -> *mut u8 {
         self.data.wrapping_add((position % CAPACITY) as usize)
     }
@@ -104,34 +103,38 @@ fn after_record(position: u32, len: u16) -> u32 {
     }
 }
 
-/// Makes a cable. Gives `end`'s two halves of it, and the descriptor for the other end.
-pub(super) fn create(end: End) -> io::Result<(Sender, Receiver, OwnedFd)> {
+/// Makes the shared memory. Returns `end`'s two halves of it, and the descriptor for the other end.
+pub(super) fn create(end: Side) -> io::Result<(RingSender, RingReceiver, OwnedFd)> {
     let (memory, file) = Mapping::create("tasio-link", CABLE_SIZE)?;
     let (sender, receiver) = halves(memory, end);
     Ok((sender, receiver, file))
 }
 
 /// Gives `end`'s two halves of a cable that the other end made.
-pub(super) fn open(file: BorrowedFd<'_>, end: End) -> io::Result<(Sender, Receiver)> {
+pub(super) fn open(file: BorrowedFd<'_>, end: Side) -> io::Result<(RingSender, RingReceiver)> {
     Ok(halves(Mapping::open(file, CABLE_SIZE)?, end))
 }
 
-fn halves(memory: Mapping, end: End) -> (Sender, Receiver) {
+fn halves(memory: Mapping, end: Side) -> (RingSender, RingReceiver) {
     let memory = Arc::new(memory);
-    let sender = Sender { ring: Ring::new(&memory, end), position: 0, published: 0, read: 0, prefetched: 0 };
-    (sender, Receiver { ring: Ring::new(&memory, end.other()), position: 0, returned: 0, corrupt: 0 })
+    let sender =
+        RingSender { ring: FrameRing::new(&memory, end), position: 0, published: 0, read: 0, prefetched: 0 };
+    (
+        sender,
+        RingReceiver { ring: FrameRing::new(&memory, end.other()), position: 0, returned: 0, corrupt: 0 },
+    )
 }
 
-pub(super) struct Sender {
-    ring: Ring,
+pub(super) struct RingSender {
+    ring: FrameRing,
     position: u32,
     published: u32,
-    /// The receiver's position when it was last looked at.
+    /// A cached copy of the receiver's position.
     read: u32,
     prefetched: u32,
 }
 
-impl Sender {
+impl RingSender {
     pub(super) fn sleeper(&self) -> &Sleeper {
         &self.ring.indices().sender.0
     }
@@ -153,7 +156,7 @@ impl Sender {
 
     /// The next frame's buffer, to be used only if there [is room](Self::has_room).
     pub(super) fn buffer(&mut self) -> &mut [u8] {
-        // SAFETY: the bytes are in the ring (see `Ring::at`), and a correct peer leaves them alone until they
+        // SAFETY: the bytes are in the ring (see `FrameRing::at`), and a correct peer leaves them alone until they
         // are published. One that does not changes only what it is sent.
         unsafe { std::slice::from_raw_parts_mut(self.ring.frame_at(self.position), MAX_FRAME) }
     }
@@ -167,7 +170,7 @@ impl Sender {
         }
     }
 
-    /// Shows the committed frames to the receiver. Returns whether it must be woken.
+    /// Publishes the committed frames. Returns whether the receiver must be woken.
     #[must_use]
     pub(super) fn publish(&mut self) -> bool {
         if self.position == self.published {
@@ -183,19 +186,19 @@ impl Sender {
     }
 }
 
-pub(super) struct Receiver {
-    ring: Ring,
+pub(super) struct RingReceiver {
+    ring: FrameRing,
     position: u32,
     returned: u32,
     corrupt: u64,
 }
 
-impl Receiver {
+impl RingReceiver {
     pub(super) fn sleeper(&self) -> &Sleeper {
         &self.ring.indices().receiver.0
     }
 
-    /// How many times the ring held nonsense, and what was in it was dropped.
+    /// How many times the ring was found corrupt, and its frames were dropped.
     pub(super) fn corrupt(&self) -> u64 {
         self.corrupt
     }
@@ -213,7 +216,8 @@ impl Receiver {
         if written == self.position {
             return 0;
         }
-        // Each length says where the next one is, so without this the misses would come one after another.
+        // Each record's length gives the next one's address, so without this prefetch the cache misses could not
+        // overlap.
         for ahead in (0..written.wrapping_sub(self.position).min(READ_AHEAD)).step_by(LINE as usize) {
             prefetch::to_read(self.ring.at(self.position.wrapping_add(ahead)));
         }
@@ -233,7 +237,7 @@ impl Receiver {
             }
             if len > 0 {
                 prefetch::to_read(self.ring.at(self.position.wrapping_add(READ_AHEAD.min(waiting - 1))));
-                // SAFETY: the bytes are in the ring (see `Ring::at`), and a correct peer leaves them alone until
+                // SAFETY: the bytes are in the ring (see `FrameRing::at`), and a correct peer leaves them alone until
                 // their room is returned. Against one that does not, readers copy a value before they check it.
                 frames[count] =
                     unsafe { std::slice::from_raw_parts(self.ring.frame_at(self.position), len.into()) };
@@ -270,16 +274,17 @@ mod tests {
     use super::*;
 
     /// One direction of a cable, with both positions at `start`.
-    fn direction(start: u32) -> (Sender, Receiver) {
-        let (sender, _, file) = create(End::First).unwrap();
-        let (_, receiver) = open(file.as_fd(), End::Second).unwrap();
+    fn direction(start: u32) -> (RingSender, RingReceiver) {
+        let (sender, _, file) = create(Side::First).unwrap();
+        let (_, receiver) = open(file.as_fd(), Side::Second).unwrap();
         sender.ring.indices().written.0.store(start, Ordering::Relaxed);
         sender.ring.indices().read.0.store(start, Ordering::Relaxed);
-        let sender = Sender { position: start, published: start, read: start, prefetched: start, ..sender };
-        (sender, Receiver { position: start, returned: start, ..receiver })
+        let sender =
+            RingSender { position: start, published: start, read: start, prefetched: start, ..sender };
+        (sender, RingReceiver { position: start, returned: start, ..receiver })
     }
 
-    fn send(sender: &mut Sender, frame: &[u8]) -> bool {
+    fn send(sender: &mut RingSender, frame: &[u8]) -> bool {
         let has_room = sender.has_room();
         if has_room {
             // A user may scribble on the whole buffer, whatever it then commits.
@@ -290,7 +295,7 @@ mod tests {
         has_room
     }
 
-    fn receive_burst(receiver: &mut Receiver) -> Vec<Vec<u8>> {
+    fn receive_burst(receiver: &mut RingReceiver) -> Vec<Vec<u8>> {
         let mut all = Vec::new();
         receiver.receive(&mut |frames| all.extend(frames.iter().map(|frame| frame.to_vec())));
         let _ = receiver.return_room();

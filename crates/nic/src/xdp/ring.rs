@@ -12,7 +12,7 @@ use super::region::Region;
 /// Our end of a ring: the producing end (`push`) or the consuming one (`pop`), never both.
 ///
 /// A ring has a slot for every buffer that can pass through it, so it cannot overflow.
-pub(super) struct Ring<T> {
+pub(super) struct XskRing<T> {
     producer: NonNull<AtomicU32>,
     consumer: NonNull<AtomicU32>,
     flags: NonNull<AtomicU32>,
@@ -24,9 +24,9 @@ pub(super) struct Ring<T> {
 }
 
 // SAFETY: the pointers are into the region, which moves with them.
-unsafe impl<T: Send> Send for Ring<T> {}
+unsafe impl<T: Send> Send for XskRing<T> {}
 
-impl<T: Copy> Ring<T> {
+impl<T: Copy> XskRing<T> {
     /// Maps the ring at `page`. `T` must be the kernel's type for its slots, and `len` their number.
     pub(super) fn map(socket: BorrowedFd<'_>, page: u64, at: XdpRingOffset, len: u32) -> io::Result<Self> {
         let offset = |offset: u64| usize::try_from(offset).map_err(io::Error::other);
@@ -78,9 +78,9 @@ impl<T: Copy> Ring<T> {
         self.shared(self.producer).load(Ordering::Acquire).wrapping_sub(self.position)
     }
 
-    /// Passes each waiting entry to `take`, up to `most` of them, and returns their number.
-    pub(super) fn pop(&mut self, most: usize, mut take: impl FnMut(T)) -> usize {
-        let count = most.min(self.waiting() as usize);
+    /// Passes each waiting entry to `take`, up to `max` of them, and returns their number.
+    pub(super) fn pop(&mut self, max: usize, mut take: impl FnMut(T)) -> usize {
+        let count = max.min(self.waiting() as usize);
         for _ in 0..count {
             // SAFETY: the slot is in the region, and the kernel wrote it before it published its index.
             take(unsafe { self.next_slot().read() });

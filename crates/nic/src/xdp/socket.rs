@@ -11,25 +11,25 @@ use rustix::net::xdp::{
     XDP_UMEM_PGOFF_FILL_RING, XdpDesc, XdpDescOptions, XdpOptionsFlags, XdpUmemReg, XdpUmemRegFlags,
 };
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use tasio_queues::prefetch;
 
 use super::region::Region;
-use super::ring::Ring;
+use super::ring::XskRing;
 use crate::restart::retry_while;
 use crate::{BURST, DeviceCounters};
-use tasio_queues::prefetch;
 
 /// In copy mode, the most frames that the kernel sends in one system call.
 const FRAMES_PER_KICK: u32 = 32;
 
 /// The numbers of a socket's buffers, and their size. All are powers of two, but `transmit` may be zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Buffers {
+pub(super) struct UmemLayout {
     pub(super) size: u32,
     pub(super) receive: u32,
     pub(super) transmit: u32,
 }
 
-impl Buffers {
+impl UmemLayout {
     fn addresses(self, indices: std::ops::Range<u32>) -> impl DoubleEndedIterator<Item = u64> {
         indices.map(move |index| u64::from(index) * u64::from(self.size))
     }
@@ -37,26 +37,26 @@ impl Buffers {
 
 /// Why frames are still in the transmit ring after a flush.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Backlog {
+pub(super) enum TxBacklog {
     None,
     Busy,
     InterfaceDown,
 }
 
-pub(super) struct Socket {
-    receive: Ring<XdpDesc>,
-    fill: Ring<u64>,
-    transmit: Ring<XdpDesc>,
-    completion: Ring<u64>,
+pub(super) struct XskSocket {
+    receive: XskRing<XdpDesc>,
+    fill: XskRing<u64>,
+    transmit: XskRing<XdpDesc>,
+    completion: XskRing<u64>,
     /// Transmit buffers that the kernel does not hold. The last one returned is the first reused, while warm.
     free: Vec<u64>,
-    backlog: Backlog,
+    backlog: TxBacklog,
     memory: Region,
     descriptor: OwnedFd,
 }
 
-impl Socket {
-    pub(super) fn open(address: SocketAddrXdp, buffers: Buffers) -> io::Result<Self> {
+impl XskSocket {
+    pub(super) fn open(address: SocketAddrXdp, buffers: UmemLayout) -> io::Result<Self> {
         let descriptor =
             rustix::net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
         let socket = descriptor.as_fd();
@@ -68,16 +68,18 @@ impl Socket {
         sockopt::set_xdp_tx_ring_size(socket, transmit_slots)?;
         sockopt::set_xdp_umem_completion_ring_size(socket, transmit_slots)?;
         let offsets = sockopt::xdp_mmap_offsets(socket)?;
-        let mut fill = Ring::map(socket, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, buffers.receive)?;
-        buffers.addresses(0..buffers.receive).for_each(|address| fill.push(address));
+        let mut fill = XskRing::map(socket, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, buffers.receive)?;
+        for address in buffers.addresses(0..buffers.receive) {
+            fill.push(address);
+        }
         fill.publish_pushed();
         let socket = Self {
-            receive: Ring::map(socket, XDP_PGOFF_RX_RING, offsets.rx, buffers.receive)?,
+            receive: XskRing::map(socket, XDP_PGOFF_RX_RING, offsets.rx, buffers.receive)?,
             fill,
-            transmit: Ring::map(socket, XDP_PGOFF_TX_RING, offsets.tx, transmit_slots)?,
-            completion: Ring::map(socket, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, transmit_slots)?,
+            transmit: XskRing::map(socket, XDP_PGOFF_TX_RING, offsets.tx, transmit_slots)?,
+            completion: XskRing::map(socket, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, transmit_slots)?,
             free: buffers.addresses(buffers.receive..buffers.receive + buffers.transmit).rev().collect(),
-            backlog: Backlog::None,
+            backlog: TxBacklog::None,
             memory,
             descriptor,
         };
@@ -108,7 +110,7 @@ impl Socket {
 
     /// Whether the last flush found the interface down.
     pub(super) fn is_down(&self) -> bool {
-        self.backlog == Backlog::InterfaceDown
+        self.backlog == TxBacklog::InterfaceDown
     }
 
     pub(super) fn has_frames(&self) -> bool {
@@ -126,7 +128,8 @@ impl Socket {
         let mut frames: [&[u8]; BURST] = [&[]; BURST];
         let mut slots = frames.iter_mut();
         let count = self.receive.pop(BURST, |entry| {
-            let (offset, len) = (usize::try_from(entry.addr).unwrap_or(usize::MAX), entry.len as usize);
+            let offset = usize::try_from(entry.addr).unwrap_or(usize::MAX);
+            let len = entry.len as usize;
             let start = self.memory.pointer::<u8>(offset, len).as_ptr();
             prefetch::to_read(start);
             prefetch::to_read(start.wrapping_add(64));
@@ -163,20 +166,20 @@ impl Socket {
     pub(super) fn commit(&mut self, len: u32) {
         let addr = self.free.pop().expect("commit follows a next_frame that gave a buffer");
         self.transmit.push(XdpDesc { addr, len, options: XdpDescOptions::empty() });
-        self.backlog = Backlog::Busy;
+        self.backlog = TxBacklog::Busy;
     }
 
-    pub(super) fn flush(&mut self, counters: &mut DeviceCounters) -> Backlog {
-        if self.backlog != Backlog::None {
+    pub(super) fn flush(&mut self, counters: &mut DeviceCounters) -> TxBacklog {
+        if self.backlog != TxBacklog::None {
             self.transmit.publish_pushed();
-            // The driver sets its flag and then looks at the index; we do the opposite.
+            // The driver sets its need-wakeup flag and then reads the index. We write the index and then read the flag.
             fence(Ordering::SeqCst);
             let is_up = !self.transmit.needs_wakeup() || self.kick(counters);
             self.reclaim();
             self.backlog = match self.transmit.untaken() {
-                0 => Backlog::None,
-                _ if is_up => Backlog::Busy,
-                _ => Backlog::InterfaceDown,
+                0 => TxBacklog::None,
+                _ if is_up => TxBacklog::Busy,
+                _ => TxBacklog::InterfaceDown,
             };
         }
         self.backlog
@@ -205,7 +208,7 @@ impl Socket {
     }
 }
 
-fn register_memory(socket: BorrowedFd<'_>, buffers: Buffers) -> io::Result<Region> {
+fn register_memory(socket: BorrowedFd<'_>, buffers: UmemLayout) -> io::Result<Region> {
     let len = (buffers.receive + buffers.transmit) as usize * buffers.size as usize;
     let memory = Region::anonymous(len)?;
     let registration = XdpUmemReg {

@@ -18,7 +18,7 @@ use crate::Claim;
 use crate::restart::retry_while;
 
 /// `struct tuple`, in network byte order.
-type Tuple = [u8; 36];
+type ClaimKey = [u8; 36];
 /// `struct length_limit`: the longest frame to take, and how many were longer.
 type LengthLimit = [u64; 2];
 
@@ -27,16 +27,16 @@ const ANY_IPV4: u8 = 1;
 const ANY_IPV6: u8 = 2;
 const ANY_OF_BOTH: u8 = 4;
 
-pub(super) struct Steering {
+pub(super) struct SteeringProgram {
     /// The kernel detaches the program when this descriptor closes, however the process ends.
     _link: FdLink,
     sockets: XskMap<MapData>,
-    claims: HashMap<MapData, Tuple, u8>,
+    claims: HashMap<MapData, ClaimKey, u8>,
     host_addresses: HashMap<MapData, [u8; 16], u8>,
     limit: Array<MapData, LengthLimit>,
 }
 
-impl Steering {
+impl SteeringProgram {
     /// Attaches the program, which passes every frame to the kernel until something is claimed.
     pub(super) fn attach(interface: u32, longest_frame: usize) -> io::Result<(Self, Mode)> {
         let object = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
@@ -75,7 +75,7 @@ impl Steering {
         };
     }
 
-    fn kinds_on(&self, tuple: &Tuple) -> u8 {
+    fn kinds_on(&self, tuple: &ClaimKey) -> u8 {
         self.claims.get(tuple, 0).unwrap_or(0)
     }
 
@@ -116,7 +116,7 @@ fn take_map<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) ->
 }
 
 /// The program's key for a claim, and a wildcard listener's kind.
-fn entry_of(claim: Claim) -> (Tuple, Option<u8>) {
+fn entry_of(claim: Claim) -> (ClaimKey, Option<u8>) {
     let any = IpEndpoint::default();
     let (remote, local, kind) = match claim {
         Claim::Listener { ip: None, port } => (any, IpEndpoint { port, ..any }, Some(ANY_OF_BOTH)),
@@ -127,7 +127,7 @@ fn entry_of(claim: Claim) -> (Tuple, Option<u8>) {
         Claim::Flow(tuple) => (tuple.remote, tuple.local, None),
         Claim::Address(ip) => (any, IpEndpoint { ip, port: 0 }, None),
     };
-    let mut tuple = [0; size_of::<Tuple>()];
+    let mut tuple = [0; size_of::<ClaimKey>()];
     tuple[..16].copy_from_slice(&remote.ip.0);
     tuple[16..32].copy_from_slice(&local.ip.0);
     tuple[32..34].copy_from_slice(&remote.port.to_be_bytes());

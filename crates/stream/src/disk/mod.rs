@@ -13,14 +13,14 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use self::ring::Ring;
+use self::ring::ReadRing;
 use crate::buffer::PieceBuffer;
-use crate::catalogue::Title;
+use crate::files::OpenFile;
 
 /// What direct I/O asks of offsets, lengths and addresses, on any common disk.
 pub(crate) const ALIGNMENT: usize = 4 << 10;
 
-/// A thread has so much at the disk. More would only wait there, and hold memory meanwhile.
+/// The most reads and bytes that a thread has in flight. More would only queue at the disk, and hold memory meanwhile.
 const MAX_READS: u32 = 64;
 const MAX_BYTES: usize = 4 << 20;
 
@@ -28,7 +28,7 @@ const MAX_BYTES: usize = 4 << 20;
 const RETRY: Duration = Duration::from_millis(1);
 
 pub(crate) struct Read {
-    pub(crate) title: Rc<Title>,
+    pub(crate) file: Rc<OpenFile>,
     pub(crate) offset: u64,
     pub(crate) buffer: PieceBuffer,
     /// The part of the buffer to fill.
@@ -44,44 +44,40 @@ impl Read {
     }
 }
 
-/// A read, with its owner's name for it.
-struct Job<T> {
+/// A read, with the tag by which its owner identifies it.
+struct PendingRead<T> {
     tag: T,
     read: Read,
     is_second_try: bool,
 }
 
 pub(crate) struct Disk<T> {
-    ring: Option<Ring<Job<T>>>,
+    ring: Option<ReadRing<T>>,
     /// Without a ring, the reads that wait to be made.
-    waiting: VecDeque<Job<T>>,
-    /// Those that have been started and not handed back.
+    waiting: VecDeque<PendingRead<T>>,
+    /// The reads that have been started and not yet returned, and their bytes.
     reads: u32,
     bytes: usize,
 }
 
 impl<T> Disk<T> {
     pub(crate) fn new() -> Self {
-        static SAID: Once = Once::new();
-        let say = |error: &io::Error| {
-            SAID.call_once(|| {
+        static WARNED: Once = Once::new();
+        let warn = |error: &io::Error| {
+            WARNED.call_once(|| {
                 tracing::warn!(
                     "io_uring is refused ({error}), so each thread waits for one read at a time \
                      (see kernel.io_uring_disabled, and any seccomp filter)"
                 );
             });
         };
-        Self {
-            ring: Ring::new(MAX_READS).inspect_err(say).ok(),
-            waiting: VecDeque::new(),
-            reads: 0,
-            bytes: 0,
-        }
+        let ring = ReadRing::new(MAX_READS).inspect_err(warn).ok();
+        Self { ring, waiting: VecDeque::new(), reads: 0, bytes: 0 }
     }
 
-    /// It becomes readable when a read finishes.
-    pub(crate) fn bell(&self) -> Option<BorrowedFd<'_>> {
-        self.ring.as_ref().map(Ring::as_fd)
+    /// A descriptor that becomes readable when a read finishes.
+    pub(crate) fn completion_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.ring.as_ref().map(ReadRing::as_fd)
     }
 
     pub(crate) fn has_room(&self) -> bool {
@@ -90,10 +86,10 @@ impl<T> Disk<T> {
 
     /// There must be [room](Self::has_room).
     pub(crate) fn start(&mut self, tag: T, read: Read) {
-        self.enqueue(Job { tag, read, is_second_try: false });
+        self.enqueue(PendingRead { tag, read, is_second_try: false });
     }
 
-    fn enqueue(&mut self, job: Job<T>) {
+    fn enqueue(&mut self, job: PendingRead<T>) {
         self.reads += 1;
         self.bytes += job.read.place.len();
         match &mut self.ring {
@@ -103,21 +99,23 @@ impl<T> Disk<T> {
     }
 
     pub(crate) fn submit(&mut self) {
-        self.ring.iter_mut().for_each(Ring::submit);
+        if let Some(ring) = &mut self.ring {
+            ring.submit();
+        }
     }
 
-    /// For how long the thread may wait for the [bell](Self::bell).
+    /// For how long the thread may sleep on [`Self::completion_fd`].
     pub(crate) fn longest_wait(&mut self) -> Duration {
-        if !self.waiting.is_empty() || self.ring.as_mut().is_some_and(Ring::has_finished) {
+        if !self.waiting.is_empty() || self.ring.as_mut().is_some_and(ReadRing::has_finished) {
             Duration::ZERO
-        } else if self.ring.as_mut().is_some_and(Ring::has_unsubmitted) {
+        } else if self.ring.as_mut().is_some_and(ReadRing::has_unsubmitted) {
             RETRY
         } else {
             Duration::MAX
         }
     }
 
-    /// A read that is over, and how many bytes it gave.
+    /// Takes a finished read, with its tag and how many bytes it read.
     pub(crate) fn next_finished(&mut self) -> Option<(T, Read, io::Result<usize>)> {
         loop {
             let (job, outcome) = match &mut self.ring {
@@ -127,34 +125,29 @@ impl<T> Disk<T> {
             self.reads -= 1;
             self.bytes -= job.read.place.len();
             // A file system may take O_DIRECT, and then want a wider alignment than ours.
-            if outcome == Err(Errno::INVAL) && !job.is_second_try && job.read.title.read_normally().is_ok() {
-                self.enqueue(Job { is_second_try: true, ..job });
+            if outcome == Err(Errno::INVAL) && !job.is_second_try && job.read.file.use_page_cache().is_ok() {
+                self.enqueue(PendingRead { is_second_try: true, ..job });
             } else {
                 return Some((job.tag, job.read, outcome.map_err(Into::into)));
             }
         }
     }
 
-    /// Lets go of the memory that buffers are no longer cut from.
-    pub(crate) fn tidy(&mut self) {
-        self.ring.iter_mut().for_each(Ring::tidy);
+    /// Unregisters the blocks of memory that have been freed.
+    pub(crate) fn unregister_freed(&mut self) {
+        if let Some(ring) = &mut self.ring {
+            ring.unregister_freed();
+        }
     }
 }
 
-impl<T> AsMut<Read> for Job<T> {
-    fn as_mut(&mut self) -> &mut Read {
-        &mut self.read
-    }
-}
-
-fn read_now<T>(mut job: Job<T>) -> (Job<T>, Result<usize, Errno>) {
+fn read_now<T>(mut job: PendingRead<T>) -> (PendingRead<T>, Result<usize, Errno>) {
     let start = job.read.destination();
-    let Read { title, offset, place, .. } = &job.read;
+    let Read { file, offset, place, .. } = &job.read;
     let outcome = rustix::io::retry_on_intr(|| {
         // SAFETY: the destination has room for the part, and nothing refers to it meanwhile.
-        let count = unsafe {
-            libc::pread(title.as_fd().as_raw_fd(), start.cast(), place.len(), offset.cast_signed())
-        };
+        let count =
+            unsafe { libc::pread(file.as_fd().as_raw_fd(), start.cast(), place.len(), offset.cast_signed()) };
         usize::try_from(count)
             .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
     });

@@ -20,7 +20,7 @@ pub(super) struct Registry {
 
 impl Registry {
     pub(super) fn new(ring: &Submitter<'_>) -> Self {
-        let table = ring.register_buffers_sparse(ENTRIES.into()).inspect_err(say_once);
+        let table = ring.register_buffers_sparse(ENTRIES.into()).inspect_err(warn_once);
         Self { blocks: HashMap::new(), free: table.map_or(Vec::new(), |()| (0..ENTRIES).rev().collect()) }
     }
 
@@ -34,17 +34,17 @@ impl Registry {
             return *index;
         }
         // An entry may have the pages of an earlier block at these addresses, and a read into them would be lost.
-        self.tidy(ring);
+        self.unregister_freed(ring);
         let whole = libc::iovec { iov_base: memory.as_ptr().cast(), iov_len: memory.len() };
         let is_registered =
-            self.free.last().is_some_and(|&index| set(ring, index, whole).inspect_err(say_once).is_ok());
+            self.free.last().is_some_and(|&index| set(ring, index, whole).inspect_err(warn_once).is_ok());
         let index = if is_registered { self.free.pop() } else { None };
         self.blocks.insert(memory.addr().get(), (block, index));
         index
     }
 
     /// Unregisters the blocks that have been given up, which frees their pages.
-    pub(super) fn tidy(&mut self, ring: &Submitter<'_>) {
+    pub(super) fn unregister_freed(&mut self, ring: &Submitter<'_>) {
         for (_, (_, index)) in self.blocks.extract_if(|_, (block, _)| block.memory().is_none()) {
             if let Some(index) = index {
                 let _ = set(ring, index, libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 });
@@ -60,9 +60,9 @@ fn set(ring: &Submitter<'_>, index: u16, memory: libc::iovec) -> io::Result<()> 
     unsafe { ring.register_buffers_update(index.into(), &[memory], None) }
 }
 
-fn say_once(error: &io::Error) {
-    static SAID: Once = Once::new();
-    SAID.call_once(|| {
+fn warn_once(error: &io::Error) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
         tracing::warn!(
             "some buffers cannot be registered ({error}), so reads into them cost more \
              (it needs Linux 5.19, and a higher `ulimit -l`)"

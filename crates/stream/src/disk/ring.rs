@@ -7,32 +7,32 @@ use io_uring::{IoUring, opcode, types};
 use rustix::io::Errno;
 use slab::Slab;
 
-use super::Read;
 use super::registry::Registry;
+use super::{PendingRead, Read};
 
-pub(super) struct Ring<J> {
+pub(super) struct ReadRing<T> {
     ring: IoUring,
     registry: Registry,
-    jobs: Slab<J>,
+    jobs: Slab<PendingRead<T>>,
 }
 
-impl<J: AsMut<Read>> Ring<J> {
-    /// One for up to `most` reads at a time.
-    pub(super) fn new(most: u32) -> io::Result<Self> {
+impl<T> ReadRing<T> {
+    /// A ring for up to `max` reads at a time.
+    pub(super) fn new(max: u32) -> io::Result<Self> {
         // A finished read then waits for the thread's next system call, and does not interrupt it (Linux 5.19).
-        let ring = IoUring::builder().setup_coop_taskrun().build(most).or_else(|_| IoUring::new(most))?;
+        let ring = IoUring::builder().setup_coop_taskrun().build(max).or_else(|_| IoUring::new(max))?;
         Ok(Self { registry: Registry::new(&ring.submitter()), ring, jobs: Slab::new() })
     }
 
-    pub(super) fn push(&mut self, mut job: J) {
-        let start = job.as_mut().destination();
-        let Read { title, offset, buffer, place } = job.as_mut();
-        let (file, index) =
-            (types::Fd(title.as_fd().as_raw_fd()), self.registry.index_of(&self.ring.submitter(), buffer));
+    pub(super) fn push(&mut self, mut job: PendingRead<T>) {
+        let start = job.read.destination();
+        let Read { file, offset, buffer, place } = &job.read;
+        let fd = types::Fd(file.as_fd().as_raw_fd());
+        let index = self.registry.index_of(&self.ring.submitter(), buffer);
         let len = u32::try_from(place.len()).expect("buffers are small");
         let entry = match index {
-            Some(index) => opcode::ReadFixed::new(file, start, len, index).offset(*offset).build(),
-            None => opcode::Read::new(file, start, len).offset(*offset).build(),
+            Some(index) => opcode::ReadFixed::new(fd, start, len, index).offset(*offset).build(),
+            None => opcode::Read::new(fd, start, len).offset(*offset).build(),
         };
         let entry = entry.user_data(self.jobs.insert(job) as u64);
         // SAFETY: `jobs` keeps the file open, and the buffer in place and untouched, until the read has finished.
@@ -54,25 +54,25 @@ impl<J: AsMut<Read>> Ring<J> {
         !self.ring.completion().is_empty()
     }
 
-    pub(super) fn pop(&mut self) -> Option<(J, Result<usize, Errno>)> {
+    pub(super) fn pop(&mut self) -> Option<(PendingRead<T>, Result<usize, Errno>)> {
         let entry = self.ring.completion().next()?;
         let job = self.jobs.remove(usize::try_from(entry.user_data()).expect("it is a key"));
         Some((job, usize::try_from(entry.result()).map_err(|_| Errno::from_raw_os_error(-entry.result()))))
     }
 
-    pub(super) fn tidy(&mut self) {
-        self.registry.tidy(&self.ring.submitter());
+    pub(super) fn unregister_freed(&mut self) {
+        self.registry.unregister_freed(&self.ring.submitter());
     }
 }
 
-impl<J> AsFd for Ring<J> {
+impl<T> AsFd for ReadRing<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the ring owns this descriptor for as long as it lasts.
         unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
     }
 }
 
-impl<J> Drop for Ring<J> {
+impl<T> Drop for ReadRing<T> {
     /// Closing a ring does not wait for its reads, so their buffers must never be reused.
     fn drop(&mut self) {
         self.jobs.drain().for_each(std::mem::forget);

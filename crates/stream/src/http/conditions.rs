@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use httpdate::HttpDate;
 
 use super::{Request, Status};
-use crate::catalogue::Version;
+use crate::files::Version;
 
 pub(super) struct Validators {
     /// With its quotes. It leaves out the inode, so that mirrors agree.

@@ -16,11 +16,11 @@ use self::range::Selection;
 pub(crate) use self::request::Request;
 use self::response::Head;
 pub(crate) use self::response::{Response, Status};
-use crate::catalogue::{Catalogue, Title};
+use crate::files::{OpenFile, RootDirectory};
 use crate::names;
 
-pub(crate) fn answer(request: &Request<'_>, catalogue: &Catalogue, now: SystemTime) -> Response {
-    let head = |status| Head::new(status, request.manner(), now);
+pub(crate) fn answer(request: &Request<'_>, files: &RootDirectory, now: SystemTime) -> Response {
+    let head = |status| Head::new(status, request.options(), now);
     let path = target::path_of(request.target);
     if path.as_deref().is_ok_and(names::is_hidden) {
         return head(Status::NOT_FOUND).explained();
@@ -28,16 +28,17 @@ pub(crate) fn answer(request: &Request<'_>, catalogue: &Catalogue, now: SystemTi
     if !matches!(request.method, "GET" | "HEAD") {
         return head(Status::METHOD_NOT_ALLOWED).field("Allow", "GET, HEAD").explained();
     }
-    match path.and_then(|path| catalogue.open(path).map_err(status_for)) {
-        Ok(title) => answer_with(title, request, now),
+    match path.and_then(|path| files.open(path).map_err(status_for)) {
+        Ok(file) => answer_with(file, request, now),
         Err(status) => head(status).explained(),
     }
 }
 
-fn answer_with(title: Title, request: &Request<'_>, now: SystemTime) -> Response {
-    let (validators, len) = (Validators::of(title.version, now), title.version.len);
+fn answer_with(file: OpenFile, request: &Request<'_>, now: SystemTime) -> Response {
+    let validators = Validators::of(file.version, now);
+    let len = file.version.len;
     let head = |status| {
-        Head::new(status, request.manner(), now)
+        Head::new(status, request.options(), now)
             .field("ETag", &validators.tag)
             .field("Last-Modified", validators.modified)
     };
@@ -60,9 +61,7 @@ fn answer_with(title: Title, request: &Request<'_>, now: SystemTime) -> Response
                 .explained();
         }
     };
-    head.field("Accept-Ranges", "bytes")
-        .field("Content-Type", media::type_of(&title.path))
-        .before(title, range)
+    head.field("Accept-Ranges", "bytes").field("Content-Type", media::type_of(&file.path)).before(file, range)
 }
 
 fn status_for(error: Errno) -> Status {

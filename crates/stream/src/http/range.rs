@@ -35,7 +35,8 @@ fn parse(member: &str, len: u64) -> Option<Range<u64>> {
         ("", count) => Some(len.saturating_sub(number(count)?)..len),
         (first, "") => Some(number(first)?..len),
         (first, last) => {
-            let (first, last) = (number(first)?, number(last)?);
+            let first = number(first)?;
+            let last = number(last)?;
             (first <= last).then(|| first..last.saturating_add(1).min(len))
         }
     }

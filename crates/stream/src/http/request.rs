@@ -3,7 +3,7 @@
 use httparse::{EMPTY_HEADER, Header};
 
 use super::Status;
-use super::response::Manner;
+use super::response::ReplyOptions;
 
 const MAX_HEAD: usize = 16 << 10;
 const MAX_FIELDS: usize = 100;
@@ -66,11 +66,11 @@ impl<'a> Request<'a> {
         self.all(name).flat_map(|value| value.split(',')).map(str::trim)
     }
 
-    pub(super) fn manner(&self) -> Manner {
+    pub(super) fn options(&self) -> ReplyOptions {
         let asks = |option: &str| self.list("connection").any(|member| member.eq_ignore_ascii_case(option));
         // A body is never read, so it must not be taken for the next request.
         let has_body = self.has("transfer-encoding") || self.all("content-length").any(|len| len != "0");
         let is_last = has_body || asks("close") || self.is_old && !asks("keep-alive");
-        Manner { is_last, is_old: self.is_old, wants_content: self.method != "HEAD" }
+        ReplyOptions { is_last, is_old: self.is_old, wants_content: self.method != "HEAD" }
     }
 }

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use httpdate::HttpDate;
 
-use crate::catalogue::Title;
+use crate::files::OpenFile;
 
 /// A code and its reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ impl Status {
 
 /// What a request asks of any response, whatever its status.
 #[derive(Clone, Copy)]
-pub(super) struct Manner {
+pub(super) struct ReplyOptions {
     pub(super) is_last: bool,
     pub(super) is_old: bool,
     pub(super) wants_content: bool,
@@ -42,32 +42,36 @@ pub(crate) struct Response {
     /// The head, and for an error a line that repeats it. No byte of it is the client's, so it is short.
     pub(crate) text: Vec<u8>,
     /// The bytes of a file that follow, of which there is at least one.
-    pub(crate) content: Option<(Title, Range<u64>)>,
+    pub(crate) content: Option<(OpenFile, Range<u64>)>,
     pub(crate) is_last: bool,
 }
 
 impl Response {
     /// The answer to what was not a request.
     pub(crate) fn refusal(status: Status) -> Self {
-        Head::new(status, Manner { is_last: true, is_old: false, wants_content: true }, SystemTime::now())
-            .explained()
+        Head::new(
+            status,
+            ReplyOptions { is_last: true, is_old: false, wants_content: true },
+            SystemTime::now(),
+        )
+        .explained()
     }
 }
 
 pub(super) struct Head {
     text: Vec<u8>,
     status: Status,
-    manner: Manner,
+    options: ReplyOptions,
 }
 
 impl Head {
-    pub(super) fn new(status: Status, manner: Manner, now: SystemTime) -> Self {
+    pub(super) fn new(status: Status, options: ReplyOptions, now: SystemTime) -> Self {
         let mut text = Vec::with_capacity(320);
         let _ = write!(text, "HTTP/1.1 {}\r\n", status.0);
-        let head = Self { text, status, manner }.field("Date", HttpDate::from(now));
-        match manner {
-            Manner { is_last: true, .. } => head.field("Connection", "close"),
-            Manner { is_old: true, .. } => head.field("Connection", "keep-alive"),
+        let head = Self { text, status, options }.field("Date", HttpDate::from(now));
+        match options {
+            ReplyOptions { is_last: true, .. } => head.field("Connection", "close"),
+            ReplyOptions { is_old: true, .. } => head.field("Connection", "keep-alive"),
             _ => head,
         }
     }
@@ -79,12 +83,13 @@ impl Head {
 
     pub(super) fn alone(mut self) -> Response {
         self.text.extend(b"\r\n");
-        Response { text: self.text, content: None, is_last: self.manner.is_last }
+        Response { text: self.text, content: None, is_last: self.options.is_last }
     }
 
     /// With the status for its content.
     pub(super) fn explained(self) -> Response {
-        let (line, is_wanted) = (format!("{}\n", self.status.0), self.manner.wants_content);
+        let line = format!("{}\n", self.status.0);
+        let is_wanted = self.options.wants_content;
         let mut response =
             self.field("Content-Type", "text/plain").field("Content-Length", line.len()).alone();
         response.text.extend(line.bytes().filter(|_| is_wanted));
@@ -92,9 +97,9 @@ impl Head {
     }
 
     /// With a part of a file for its content.
-    pub(super) fn before(self, title: Title, range: Range<u64>) -> Response {
-        let follows = self.manner.wants_content && !range.is_empty();
+    pub(super) fn before(self, file: OpenFile, range: Range<u64>) -> Response {
+        let follows = self.options.wants_content && !range.is_empty();
         let response = self.field("Content-Length", range.end - range.start).alone();
-        Response { content: follows.then_some((title, range)), ..response }
+        Response { content: follows.then_some((file, range)), ..response }
     }
 }

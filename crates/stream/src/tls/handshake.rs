@@ -7,81 +7,87 @@ use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
 use tasio::low::{Input, Output};
 
-use super::{Session, record};
-use crate::channel::Arrival;
+use super::{Received, TlsSession, record};
 
-/// All that a client may send in it. One with a post-quantum key share needs about 2 KiB.
+/// The most bytes that a client may send during the handshake. One with a post-quantum key share needs about 2 KiB.
 const MAX_RECEIVED: usize = 64 << 10;
 
 pub(crate) struct Handshake {
     connection: UnbufferedServerConnection,
     /// The records that rustls has not finished with.
     records: Vec<u8>,
-    received: usize,
+    received_len: usize,
     records_per_key: u64,
+}
+
+#[derive(PartialEq)]
+enum Step {
+    Again,
+    NeedsInput,
+    Failed,
 }
 
 impl Handshake {
     pub(crate) fn new(config: Arc<ServerConfig>, records_per_key: u64) -> Option<Self> {
         let connection = UnbufferedServerConnection::new(config).ok()?;
-        Some(Self { connection, records: Vec::new(), received: 0, records_per_key })
+        Some(Self { connection, records: Vec::new(), received_len: 0, records_per_key })
     }
 
-    pub(crate) fn receive(&mut self, input: &mut Input<'_>, output: &mut Output<'_>) -> Arrival {
+    pub(crate) fn receive(&mut self, input: &mut Input<'_>, output: &mut Output<'_>) -> Received {
         let before = self.records.len();
         match record::take(input, &mut self.records) {
-            Ok(true) => self.received += self.records.len() - before,
-            Ok(false) if self.received == 0 && input.is_empty() => return Arrival::None,
-            Ok(false) => return Arrival::Part,
-            Err(_) => return Arrival::Broken,
+            Ok(true) => self.received_len += self.records.len() - before,
+            Ok(false) if self.received_len == 0 && input.is_empty() => return Received::None,
+            Ok(false) => return Received::Part,
+            Err(_) => return Received::Broken,
         }
         let mut reply = Vec::new();
-        let is_sound = self.received <= MAX_RECEIVED && self.process(&mut reply);
+        let is_sound = self.received_len <= MAX_RECEIVED && self.process(&mut reply);
         if !is_sound {
             // This collects the alert that says why.
-            self.process_once(&mut reply);
+            self.step(&mut reply);
         }
         output.write(&reply);
         match (is_sound, self.connection.is_handshaking()) {
-            (false, _) => Arrival::Broken,
-            (true, true) => Arrival::Some,
-            (true, false) => Arrival::Greeted,
+            (false, _) => Received::Broken,
+            (true, true) => Received::Some,
+            (true, false) => Received::HandshakeDone,
         }
     }
 
-    /// Says whether the handshake can go on.
+    /// Runs rustls until it needs more input, and appends its output to `reply`. Returns false if it fails.
     fn process(&mut self, reply: &mut Vec<u8>) -> bool {
         loop {
-            if let Some(is_sound) = self.process_once(reply) {
-                return is_sound;
+            match self.step(reply) {
+                Step::Again => {}
+                step => return step == Step::NeedsInput,
             }
         }
     }
 
-    /// Gives `None` while rustls has more to do.
-    fn process_once(&mut self, reply: &mut Vec<u8>) -> Option<bool> {
+    fn step(&mut self, reply: &mut Vec<u8>) -> Step {
         let UnbufferedStatus { discard, state } = self.connection.process_tls_records(&mut self.records);
-        let outcome = match state {
+        let step = match state {
             Ok(ConnectionState::EncodeTlsData(mut data)) => {
                 let start = reply.len();
                 if let Err(EncodeError::InsufficientSize(size)) = data.encode(&mut []) {
                     reply.resize(start + size.required_size, 0);
                 }
-                data.encode(&mut reply[start..]).is_err().then_some(false)
+                if data.encode(&mut reply[start..]).is_ok() { Step::Again } else { Step::Failed }
             }
             Ok(ConnectionState::TransmitTlsData(data)) => {
                 data.done();
-                None
+                Step::Again
             }
-            Ok(ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_)) => Some(true),
-            _ => Some(false),
+            Ok(ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_)) => Step::NeedsInput,
+            _ => Step::Failed,
         };
         self.records.drain(..discard);
-        outcome
+        step
     }
 
-    pub(crate) fn finish(self) -> Option<Session> {
+    pub(crate) fn finish(self) -> Option<TlsSession> {
         let (secrets, schedule) = self.connection.dangerous_into_kernel_connection().ok()?;
-        Session::new(secrets, schedule, self.records_per_key)
+        TlsSession::new(secrets, schedule, self.records_per_key)
     }
 }

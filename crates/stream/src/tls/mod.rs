@@ -16,8 +16,22 @@ use rustls::{ServerConfig, version};
 
 pub(crate) use self::handshake::Handshake;
 pub(crate) use self::record::framing_for;
-pub(crate) use self::session::Session;
+pub(crate) use self::session::TlsSession;
 use crate::{Error, Identity};
+
+/// The outcome of one attempt to receive.
+pub(crate) enum Received {
+    None,
+    /// The start of a record or of the handshake, and no more.
+    Part,
+    /// Something was taken in, and there may be more.
+    Some,
+    /// The handshake is over.
+    HandshakeDone,
+    /// The client has said that it will send no more.
+    End,
+    Broken,
+}
 
 pub(crate) fn configure(identity: &Identity) -> Result<Arc<ServerConfig>, Error> {
     let chain = read(&identity.chain, "a certificate", |path| {

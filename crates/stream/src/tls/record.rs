@@ -24,7 +24,7 @@ pub(crate) fn framing_for(len: usize) -> usize {
     records_for(len) * FRAMING
 }
 
-/// Moves the next record to the end of `into`, and says whether all of it had come.
+/// Moves the next record to the end of `into`, if all of it has come. Returns whether it had.
 pub(super) fn take(input: &mut Input<'_>, into: &mut Vec<u8>) -> Result<bool, AlertDescription> {
     let &[kind, _, _, high, low] = input.peek(HEADER) else { return Ok(false) };
     let len = HEADER + usize::from(u16::from_be_bytes([high, low]));
@@ -44,13 +44,13 @@ pub(super) fn take(input: &mut Input<'_>, into: &mut Vec<u8>) -> Result<bool, Al
 }
 
 /// The key of one direction. Each use takes the next nonce, so none is used twice.
-pub(super) struct Key {
+pub(super) struct TrafficKey {
     cipher: LessSafeKey,
     iv: [u8; 12],
     uses: u64,
 }
 
-impl Key {
+impl TrafficKey {
     pub(super) fn new((uses, secrets): (u64, ConnectionTrafficSecrets)) -> Option<Self> {
         let (algorithm, key, iv) = match secrets {
             ConnectionTrafficSecrets::Aes128Gcm { key, iv } => (&AES_128_GCM, key, iv),
@@ -68,7 +68,9 @@ impl Key {
     /// RFC 8446, 5.3.
     fn next_nonce(&mut self) -> Nonce {
         let mut nonce = self.iv;
-        nonce[4..].iter_mut().zip(self.uses.to_be_bytes()).for_each(|(byte, count)| *byte ^= count);
+        for (byte, count) in nonce[4..].iter_mut().zip(self.uses.to_be_bytes()) {
+            *byte ^= count;
+        }
         self.uses += 1;
         Nonce::assume_unique_for_key(nonce)
     }
@@ -115,10 +117,8 @@ impl Key {
             return Err(AlertDescription::UnexpectedMessage);
         }
         let nonce = self.next_nonce();
-        let inner = self
-            .cipher
-            .open_in_place(nonce, Aad::from(header), sealed)
-            .map_err(|_| AlertDescription::BadRecordMac)?;
+        let opened = self.cipher.open_in_place(nonce, Aad::from(header), sealed);
+        let inner = opened.map_err(|_| AlertDescription::BadRecordMac)?;
         if inner.len() > MAX_CONTENT + 1 {
             return Err(AlertDescription::RecordOverflow);
         }

@@ -7,8 +7,8 @@ use rustls::server::ServerConnectionData;
 use rustls::{AlertDescription, ContentType, ExtractedSecrets};
 use tasio::low::{Input, Output};
 
-use super::record::{self, Key, framing_for, records_for};
-use crate::channel::Arrival;
+use super::Received;
+use super::record::{self, TrafficKey, framing_for, records_for};
 
 /// The message `KeyUpdate` (RFC 8446, 4.6.3), without and with a request for one in return.
 const KEY_UPDATE: [u8; 5] = [24, 0, 0, 1, 0];
@@ -18,9 +18,9 @@ const KEY_UPDATE_REQUESTED: [u8; 5] = [24, 0, 0, 1, 1];
 const WARNING: u8 = 1;
 const FATAL: u8 = 2;
 
-pub(crate) struct Session {
-    sending: Key,
-    receiving: Key,
+pub(crate) struct TlsSession {
+    sending: TrafficKey,
+    receiving: TrafficKey,
     /// Derives each direction's next key.
     schedule: KernelConnection<ServerConnectionData>,
     records_per_key: u64,
@@ -28,13 +28,13 @@ pub(crate) struct Session {
     owes_update: bool,
 }
 
-impl Session {
+impl TlsSession {
     pub(super) fn new(
         secrets: ExtractedSecrets,
         schedule: KernelConnection<ServerConnectionData>,
         records_per_key: u64,
     ) -> Option<Self> {
-        let (sending, receiving) = (Key::new(secrets.tx)?, Key::new(secrets.rx)?);
+        let (sending, receiving) = (TrafficKey::new(secrets.tx)?, TrafficKey::new(secrets.rx)?);
         Some(Self { sending, receiving, schedule, records_per_key, owes_update: false })
     }
 
@@ -44,16 +44,16 @@ impl Session {
         input: &mut Input<'_>,
         output: &mut Output<'_>,
         requests: &mut Vec<u8>,
-    ) -> Arrival {
+    ) -> Received {
         let mut record = Vec::new();
-        let arrival = record::take(input, &mut record).and_then(|is_whole| match is_whole {
+        let received = record::take(input, &mut record).and_then(|is_whole| match is_whole {
             true => self.handle_record(&mut record, requests),
-            false if input.is_empty() => Ok(Arrival::None),
-            false => Ok(Arrival::Part),
+            false if input.is_empty() => Ok(Received::None),
+            false => Ok(Received::Part),
         });
-        arrival.unwrap_or_else(|alert| {
+        received.unwrap_or_else(|alert| {
             self.write(output, ContentType::Alert, &[FATAL, alert.into()]);
-            Arrival::Broken
+            Received::Broken
         })
     }
 
@@ -61,25 +61,25 @@ impl Session {
         &mut self,
         record: &mut [u8],
         requests: &mut Vec<u8>,
-    ) -> Result<Arrival, AlertDescription> {
+    ) -> Result<Received, AlertDescription> {
         match self.receiving.open(record)? {
             (ContentType::ApplicationData, content) => requests.extend(content),
             (ContentType::Handshake, message) if message == KEY_UPDATE || message == KEY_UPDATE_REQUESTED => {
                 self.owes_update |= message == KEY_UPDATE_REQUESTED;
-                let next = self.schedule.update_rx_secret().ok().and_then(Key::new);
+                let next = self.schedule.update_rx_secret().ok().and_then(TrafficKey::new);
                 self.receiving = next.ok_or(AlertDescription::InternalError)?;
             }
             (ContentType::Alert, &[_, description]) => match description.into() {
-                AlertDescription::CloseNotify => return Ok(Arrival::End),
+                AlertDescription::CloseNotify => return Ok(Received::End),
                 AlertDescription::UserCanceled => {}
-                _ => return Ok(Arrival::Broken),
+                _ => return Ok(Received::Broken),
             },
             _ => return Err(AlertDescription::UnexpectedMessage),
         }
-        Ok(Arrival::Some)
+        Ok(Received::Some)
     }
 
-    /// Seals data [in place](Key::seal). The caller must send it before anything else.
+    /// Seals data [in place](TrafficKey::seal). The caller must send it before anything else.
     pub(crate) fn seal(
         &mut self,
         output: &mut Output<'_>,
@@ -89,8 +89,9 @@ impl Session {
         // A key's last record is the update, or an alert.
         if self.owes_update || self.sending.uses() + records_for(data.len()) as u64 >= self.records_per_key {
             self.write(output, ContentType::Handshake, &KEY_UPDATE);
-            let next = self.schedule.update_tx_secret().ok().and_then(Key::new);
-            (self.sending, self.owes_update) = (next.expect("the suite is the same as before"), false);
+            let next = self.schedule.update_tx_secret().ok().and_then(TrafficKey::new);
+            self.sending = next.expect("the suite is the same as before");
+            self.owes_update = false;
         }
         self.sending.seal(ContentType::ApplicationData, buffer, data)
     }
@@ -100,9 +101,9 @@ impl Session {
     }
 
     fn write(&mut self, output: &mut Output<'_>, kind: ContentType, message: &[u8]) {
-        let lead = framing_for(message.len());
-        let mut record = [&vec![0; lead], message].concat();
-        self.sending.seal(kind, &mut record, lead..lead + message.len());
+        let framing = framing_for(message.len());
+        let mut record = [&vec![0; framing], message].concat();
+        self.sending.seal(kind, &mut record, framing..framing + message.len());
         output.write(&record);
     }
 }

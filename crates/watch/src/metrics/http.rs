@@ -6,21 +6,22 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// A peer has this long to send its request, and each write as long to go.
-const PATIENCE: Duration = Duration::from_secs(5);
+const IO_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_PEERS: usize = 32;
 const MAX_REQUEST: usize = 8192;
 
 /// The page is made at most this often, however many ask: making it takes the fast path's time.
-const FRESH: Duration = Duration::from_millis(100);
+const CACHE_TIME: Duration = Duration::from_millis(100);
 
 type Page = Result<String, String>;
 
 /// Serves `page` at `/metrics`, for ever.
 pub(super) fn serve(listener: &TcpListener, page: impl Fn() -> Page + Sync) {
-    let (latest, peers) = (Mutex::new(None::<(Instant, Page)>), Arc::new(()));
+    let latest = Mutex::new(None::<(Instant, Page)>);
+    let peers = Arc::new(());
     let cached = || {
         let mut latest = latest.lock().unwrap_or_else(PoisonError::into_inner);
-        let fresh = latest.take().filter(|(made, _)| made.elapsed() < FRESH);
+        let fresh = latest.take().filter(|(made, _)| made.elapsed() < CACHE_TIME);
         let (_, page) = latest.insert(fresh.unwrap_or_else(|| {
             let page = page();
             (Instant::now(), page)
@@ -31,13 +32,13 @@ pub(super) fn serve(listener: &TcpListener, page: impl Fn() -> Page + Sync) {
         for stream in listener.incoming() {
             match stream {
                 Ok(stream) if Arc::strong_count(&peers) <= MAX_PEERS => {
-                    let (place, cached) = (peers.clone(), &cached);
-                    let _ = std::thread::Builder::new()
-                        .spawn_scoped(scope, move || drop((answer(stream, cached), place)));
+                    let (counted, cached) = (peers.clone(), &cached);
+                    let work = move || answer(stream, cached).map(|()| drop(counted));
+                    let _ = std::thread::Builder::new().spawn_scoped(scope, work);
                 }
                 Ok(_) => {}
                 // It is likely to be a lack of descriptors, which another try at once would meet too.
-                Err(_) => std::thread::sleep(FRESH),
+                Err(_) => std::thread::sleep(CACHE_TIME),
             }
         }
     });
@@ -60,13 +61,15 @@ fn answer(mut stream: TcpStream, page: impl Fn() -> Page) -> io::Result<()> {
         body.len()
     );
     let body = if request.is_some_and(|(method, _)| method == "HEAD") { "" } else { &body };
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(IO_TIMEOUT))?;
     stream.write_all((head + body).as_bytes())
 }
 
 /// Its method and its path, unless it is malformed.
 fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
-    let (mut bytes, mut filled, deadline) = ([0; MAX_REQUEST], 0, Instant::now() + PATIENCE);
+    let mut bytes = [0; MAX_REQUEST];
+    let mut filled = 0;
+    let deadline = Instant::now() + IO_TIMEOUT;
     loop {
         let left = deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
         stream.set_read_timeout(Some(left))?;
@@ -79,10 +82,7 @@ fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> 
         let mut request = httparse::Request::new(&mut headers);
         match request.parse(&bytes[..filled]) {
             Ok(httparse::Status::Complete(_)) => {
-                return Ok(request
-                    .method
-                    .zip(request.path)
-                    .map(|(method, path)| (method.into(), path.into())));
+                return Ok(request.method.map(String::from).zip(request.path.map(String::from)));
             }
             Ok(httparse::Status::Partial) if count != 0 => {}
             _ => return Ok(None),

@@ -49,10 +49,10 @@ const FAMILIES: [(&str, &str, &str); 5] = [
     ("limits_reached", "resource", "Times that a user was refused something"),
 ];
 
-/// An address that is bound, and not yet served.
-pub struct Endpoint(TcpListener);
+/// The metrics server, bound and not yet serving.
+pub struct MetricsServer(TcpListener);
 
-impl Endpoint {
+impl MetricsServer {
     /// Takes the address.
     pub fn bind(address: SocketAddr) -> Result<Self, Error> {
         let remedy = "give `metrics` a free port, on an address of the kernel's";
@@ -80,25 +80,26 @@ fn render(snapshot: &Snapshot) -> prometheus::Result<String> {
         let family = IntCounterVec::new(Opts::new(format!("{name}_total"), help), labels)?;
         registry.register(Box::new(family.clone())).map(|()| family)
     };
-    const ALONE: &[&str] = &[];
+    const NO_LABELS: &[&str] = &[];
     for (name, path, help) in GAUGES {
-        gauge(name, help, ALONE)?.with_label_values(ALONE).set(snapshot.count(path) as f64);
+        gauge(name, help, NO_LABELS)?.with_label_values(NO_LABELS).set(snapshot.count(path) as f64);
     }
     for (name, path, help) in COUNTERS {
-        counter(name, help, ALONE)?.with_label_values(ALONE).inc_by(snapshot.count(path));
+        counter(name, help, NO_LABELS)?.with_label_values(NO_LABELS).inc_by(snapshot.count(path));
     }
     for (name, label, help) in FAMILIES {
         let family = counter(name, help, &[label])?;
-        snapshot.counts(name).for_each(|(key, count)| family.with_label_values(&[key]).inc_by(count));
+        for (key, count) in snapshot.counts(name) {
+            family.with_label_values(&[key]).inc_by(count);
+        }
     }
-    let draining = gauge("draining", "Whether the service is about to stop", ALONE)?;
-    draining.with_label_values(ALONE).set((*snapshot.total("draining") == true).into());
+    let draining = gauge("draining", "Whether the service is about to stop", NO_LABELS)?;
+    draining.with_label_values(NO_LABELS).set((*snapshot.total("draining") == true).into());
     let busy =
         gauge("thread_busy_ratio", "The part of its time that each of several threads works", &["thread"])?;
-    snapshot
-        .busy()
-        .zip(0..)
-        .for_each(|(part, thread)| busy.with_label_values(&[format!("{thread}")]).set(part));
+    for (thread, part) in snapshot.busy().enumerate() {
+        busy.with_label_values(&[thread.to_string()]).set(part);
+    }
     let open = gauge("open_connections", "Ends of connections, by program", &["process", "path"])?;
     for ((process, path), count) in by_program(snapshot) {
         open.with_label_values(&[printable(process).as_str(), path]).set(count.into());
@@ -106,7 +107,8 @@ fn render(snapshot: &Snapshot) -> prometheus::Result<String> {
     TextEncoder.encode_to_string(&registry.gather())
 }
 
-/// By name, since pids would make ever more series. Any user can invent names, so the rarest share one.
+/// Counts connections by program name, since pids would make ever more series. Any user can invent names, so the rarest
+/// share one series.
 fn by_program(snapshot: &Snapshot) -> BTreeMap<(&str, &str), u32> {
     const MAX_SERIES: usize = 100;
     let mut counts = BTreeMap::<_, u32>::new();

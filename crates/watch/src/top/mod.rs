@@ -12,18 +12,18 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use tasio_service::Error;
 
-use self::view::View;
+use self::view::TopView;
 use crate::Observer;
 use crate::snapshot::Snapshot;
 
 const REFRESH: Duration = Duration::from_secs(1);
 
-/// How long a key is waited for before news is looked at.
+/// How long the loop waits for a key before it checks for a new snapshot.
 const KEY_WAIT: Duration = Duration::from_millis(100);
 
-type News = Result<(Snapshot, Instant), Error>;
+type Refresh = Result<(Snapshot, Instant), Error>;
 
-fn fetch() -> News {
+fn fetch() -> Refresh {
     let time = Instant::now();
     Ok((Observer::find()?.snapshot()?, time))
 }
@@ -34,7 +34,8 @@ pub fn show(must_stop: &AtomicBool) -> Result<(), Error> {
         return Err(Error::new("show a live view", "the output is not a terminal", "use `tasio stat`"));
     }
     let failure = |error: io::Error| Error::new("show a live view", error, "use `tasio stat`");
-    let (mut view, (sender, news)) = (View::default(), mpsc::sync_channel(1));
+    let mut view = TopView::default();
+    let (sender, refresh) = mpsc::sync_channel(1);
     view.update(Ok(fetch()?));
     // A service that is slow to answer must not hold up the keys.
     let follow = move || {
@@ -44,15 +45,15 @@ pub fn show(must_stop: &AtomicBool) -> Result<(), Error> {
         }
     };
     std::thread::Builder::new().spawn(follow).map_err(failure)?;
-    let outcome = ratatui::try_init().and_then(|mut terminal| run(&mut terminal, view, &news, must_stop));
+    let outcome = ratatui::try_init().and_then(|mut terminal| run(&mut terminal, view, &refresh, must_stop));
     let _ = ratatui::try_restore();
     outcome.map_err(failure)
 }
 
 fn run(
     terminal: &mut DefaultTerminal,
-    mut view: View,
-    news: &Receiver<News>,
+    mut view: TopView,
+    refresh: &Receiver<Refresh>,
     must_stop: &AtomicBool,
 ) -> io::Result<()> {
     let mut has_changed = true;
@@ -68,8 +69,8 @@ fn run(
                 _ => {}
             }
         }
-        if let Ok(news) = news.try_recv() {
-            view.update(news);
+        if let Ok(refresh) = refresh.try_recv() {
+            view.update(refresh);
             has_changed = true;
         }
     }

@@ -10,9 +10,10 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Text};
 use ratatui::widgets::{Paragraph, Row, Table, Wrap};
 
-use super::News;
+use tasio_service::Error;
+
 use crate::names::printable;
-use crate::snapshot::{Connection, Snapshot};
+use crate::snapshot::{ConnectionRow, Snapshot};
 
 const ORDERS: [&str; 4] = ["process", "retransmissions", "round-trip time", "queued bytes"];
 
@@ -41,13 +42,13 @@ const WIDE: [(&str, u16); 10] = [
 ];
 
 #[derive(Default)]
-pub(super) struct View {
+pub(super) struct TopView {
     now: Snapshot,
     taken: Option<Instant>,
     /// The snapshot before, with the seconds between the two.
     before: Option<(Snapshot, f64)>,
-    /// Why there is nothing newer.
-    trouble: Option<String>,
+    /// The error with which the last refresh failed.
+    failure: Option<String>,
     order: usize,
     first_row: usize,
     /// How many rows fitted the last time.
@@ -56,9 +57,8 @@ pub(super) struct View {
 
 /// A count in at most four characters.
 fn short(count: f64) -> String {
-    let unit = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")]
-        .into_iter()
-        .find(|(size, _)| count >= size * 0.9995);
+    let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
+    let unit = units.into_iter().find(|(size, _)| count >= size * 0.9995);
     match unit.map(|(size, name)| (count / size, name)) {
         Some((count @ ..9.95, name)) => format!("{count:.1}{name}"),
         Some((count, name)) => format!("{count:.0}{name}"),
@@ -74,29 +74,31 @@ fn tail(text: String, width: u16) -> String {
     }
 }
 
-impl View {
-    pub(super) fn update(&mut self, news: News) {
-        let (snapshot, time) = match news {
-            Ok(news) => news,
+impl TopView {
+    pub(super) fn update(&mut self, refresh: Result<(Snapshot, Instant), Error>) {
+        let (snapshot, time) = match refresh {
+            Ok(refresh) => refresh,
             Err(error) => {
                 return *self =
-                    Self { trouble: Some(error.to_string()), order: self.order, ..Self::default() };
+                    Self { failure: Some(error.to_string()), order: self.order, ..Self::default() };
             }
         };
         let before = std::mem::replace(&mut self.now, snapshot);
         let then = self.taken.replace(time).filter(|_| before.total("pid") == self.now.total("pid"));
-        (self.before, self.trouble) = (then.map(|then| (before, (time - then).as_secs_f64())), None);
+        self.before = then.map(|then| (before, (time - then).as_secs_f64()));
+        self.failure = None;
         self.sort();
     }
 
     fn sort(&mut self) {
-        let weight = |found: &Connection| match self.order {
+        let weight = |found: &ConnectionRow| match self.order {
             0 => 0,
             1 => found.retransmissions,
             2 => found.rtt_us.unwrap_or(0),
             _ => found.unread.saturating_add(found.unacknowledged),
         };
-        let key = |found: &Connection| (Reverse(weight(found)), found.owner.pid, found.local, found.remote);
+        let key =
+            |found: &ConnectionRow| (Reverse(weight(found)), found.owner.pid, found.local, found.remote);
         self.now.open_connections.sort_by_key(key);
     }
 
@@ -135,7 +137,8 @@ impl View {
     }
 
     fn heading(&self) -> Text<'static> {
-        let (now, rate) = (&self.now, |path| self.rate(&[path], 1.0));
+        let now = &self.now;
+        let rate = |path| self.rate(&[path], 1.0);
         let bits = |path| self.rate(&[path], 8.0);
         let device = printable(now.total("device").as_str().unwrap_or("no device"));
         let state = if *now.total("draining") == true { ", draining" } else { "" };
@@ -163,16 +166,13 @@ impl View {
     }
 
     pub(super) fn draw(&mut self, frame: &mut Frame<'_>) {
-        if let Some(trouble) = &self.trouble {
-            let text = Paragraph::new(format!("{}\n\nWaiting for it. q quits.", printable(trouble)));
+        if let Some(failure) = &self.failure {
+            let text = Paragraph::new(format!("{}\n\nWaiting for it. q quits.", printable(failure)));
             return frame.render_widget(text.wrap(Wrap::default()), frame.area());
         }
         let heading = self.heading();
-        let heights = [
-            Constraint::Length(heading.height().try_into().unwrap_or(0)),
-            Constraint::Fill(1),
-            Constraint::Length(1),
-        ];
+        let height = heading.height().try_into().unwrap_or(0);
+        let heights = [Constraint::Length(height), Constraint::Fill(1), Constraint::Length(1)];
         let [top, middle, bottom] = Layout::vertical(heights).areas(frame.area());
         frame.render_widget(heading, top);
         self.draw_table(frame, middle);
@@ -193,20 +193,14 @@ impl View {
         let spare = area.width.saturating_sub(needed(&columns));
         let addresses = if is_wide { 2..4 } else { 3..4 };
         let share = (if is_wide { spare / 2 } else { spare }).min(26);
-        columns[addresses].iter_mut().for_each(|(_, width)| *width += share);
-        let row = |found: &Connection| {
-            let [pid, name] = found.owner.cells();
-            let local = if is_wide {
-                tail(found.local.to_string(), columns[2].1)
-            } else {
-                found.local.port().to_string()
-            };
-            let remote = tail(found.remote.to_string(), columns[3].1);
-            let counts =
-                [found.retransmissions, found.unread, found.unacknowledged].map(|count| short(count.into()));
-            let cells =
-                [pid, name, local, remote, printable(&found.state), printable(&found.path), found.rtt()];
-            Row::new(cells.into_iter().chain(counts).take(columns.len()))
+        for (_, width) in &mut columns[addresses] {
+            *width += share;
+        }
+        let row = |found: &ConnectionRow| {
+            let [pid, name, local, remote, rest @ ..] = found.cells();
+            let local = if is_wide { tail(local, columns[2].1) } else { found.local.port().to_string() };
+            let cells = [pid, name, local, tail(remote, columns[3].1)].into_iter().chain(rest);
+            Row::new(cells.chain(found.counts().map(|count| short(count.into()))).take(columns.len()))
         };
         let rows = self.now.open_connections.iter().skip(self.first_row).take(self.rows).map(row);
         let table = Table::new(rows, columns.iter().map(|&(_, width)| width));
@@ -223,15 +217,15 @@ mod tests {
 
     use super::*;
 
-    fn screen(view: &mut View, width: u16, height: u16) -> Vec<String> {
+    fn screen(view: &mut TopView, width: u16, height: u16) -> Vec<String> {
         let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
         terminal.draw(|frame| view.draw(frame)).unwrap();
         let cells = terminal.backend().buffer().content().chunks(width.into());
         cells.map(|row| String::from_iter(row.iter().map(|cell| cell.symbol())).trim_end().into()).collect()
     }
 
-    fn showing(snapshot: Snapshot) -> View {
-        let mut view = View::default();
+    fn showing(snapshot: Snapshot) -> TopView {
+        let mut view = TopView::default();
         view.update(Ok((snapshot, Instant::now())));
         view
     }

@@ -24,11 +24,12 @@ impl PayloadSum {
         if self.len % 2 == 1 {
             sum.reverse();
         }
-        (self.sum, self.len) = (self.sum + Sum(u16::from_le_bytes(sum).into()), self.len + piece.len());
+        self.sum = self.sum + Sum(u16::from_le_bytes(sum).into());
+        self.len += piece.len();
     }
 }
 
-/// The two are equally long.
+/// Copies `source` to `target`, which is as long, and returns its sum.
 #[inline]
 fn copy_and_sum(source: &[AtomicU8], target: &mut [u8]) -> Sum {
     #[cfg(target_arch = "x86_64")]
@@ -57,7 +58,8 @@ mod avx2 {
 
     #[target_feature(enable = "avx2")]
     pub(super) fn copy_and_sum(source: &[AtomicU8], target: &mut [u8]) -> Sum {
-        let ((blocks, rest), (places, rest_place)) = (source.as_chunks::<64>(), target.as_chunks_mut::<64>());
+        let (blocks, rest) = source.as_chunks::<64>();
+        let (places, rest_place) = target.as_chunks_mut::<64>();
         let mut lanes = Lanes::new();
         for (block, place) in blocks.iter().zip(places) {
             let (from, to) = (block.as_ptr().cast::<__m256i>(), place.as_mut_ptr().cast::<__m256i>());
@@ -70,12 +72,14 @@ mod avx2 {
             }
         }
         // Word by word, since loading what has just been stored would wait for the frame's memory.
-        let ((words, last), (places, last_place)) = (rest.as_chunks::<8>(), rest_place.as_chunks_mut::<8>());
+        let (words, last) = rest.as_chunks::<8>();
+        let (places, last_place) = rest_place.as_chunks_mut::<8>();
         let mut sum = lanes.total();
         for (word, place) in words.iter().zip(places) {
             // SAFETY: `word` is eight bytes long, and an array of bytes needs no alignment.
             let bytes = unsafe { word.as_ptr().cast::<[u8; 8]>().read() };
-            (*place, sum) = (bytes, sum + Sum::of_word(u64::from_le_bytes(bytes)));
+            *place = bytes;
+            sum = sum + Sum::of_word(u64::from_le_bytes(bytes));
         }
         if last.is_empty() { sum } else { sum + super::copy_then_sum(last, last_place) }
     }
@@ -96,9 +100,11 @@ mod tests {
     proptest! {
         #[test]
         fn a_payload_in_any_pieces_makes_the_frame_that_it_would_whole(pieces in vec(vec(byte(), 0..700), 0..5)) {
-            let (headers, payload) = (Headers::default(), pieces.concat());
+            let headers = Headers::default();
+            let payload = pieces.concat();
             let mut expected = [&vec![0; headers.size()], &payload[..]].concat();
-            let (mut frame, mut sum) = (vec![0xaa; expected.len()], PayloadSum::default());
+            let mut frame = vec![0xaa; expected.len()];
+            let mut sum = PayloadSum::default();
             for piece in pieces {
                 sum.append(&mut frame[headers.size()..], &Vec::from_iter(piece.into_iter().map(AtomicU8::new)));
             }

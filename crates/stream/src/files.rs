@@ -14,19 +14,19 @@ use crate::{Error, names};
 /// was checked, whatever is renamed meanwhile.
 const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
 
-pub(crate) struct Catalogue {
+pub(crate) struct RootDirectory {
     root: OwnedFd,
 }
 
 /// An open regular file.
-pub(crate) struct Title {
+pub(crate) struct OpenFile {
     fd: OwnedFd,
-    /// From the root.
+    /// Its path, relative to the root.
     pub(crate) path: PathBuf,
     pub(crate) version: Version,
 }
 
-/// What tells one content of a file from another.
+/// The length and modification time, by which a change to a file is detected.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Version {
     pub(crate) len: u64,
@@ -41,7 +41,7 @@ impl Version {
     }
 }
 
-impl Catalogue {
+impl RootDirectory {
     pub(crate) fn new(path: &Path) -> Result<Self, Error> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let unusable = |cause: Errno| Error::Root { path: path.into(), cause: cause.into() };
@@ -54,7 +54,7 @@ impl Catalogue {
     }
 
     /// Whatever is hidden, or is not a regular file within the root, is `NOENT`.
-    pub(crate) fn open(&self, path: PathBuf) -> Result<Title, Errno> {
+    pub(crate) fn open(&self, path: PathBuf) -> Result<OpenFile, Errno> {
         let opened = match self.open_without_links(&path) {
             Err(Errno::LOOP) => {
                 names::resolve_links(self.root.as_fd(), &path).and_then(|path| self.open_without_links(&path))
@@ -71,11 +71,11 @@ impl Catalogue {
         if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
             return Err(Errno::NOENT);
         }
-        let title = Title { fd, path, version: Version::of(&stat) };
-        if fs::fcntl_setfl(&title, OFlags::DIRECT).is_err() {
-            title.read_normally()?;
+        let file = OpenFile { fd, path, version: Version::of(&stat) };
+        if fs::fcntl_setfl(&file, OFlags::DIRECT).is_err() {
+            file.use_page_cache()?;
         }
-        Ok(title)
+        Ok(file)
     }
 
     fn open_without_links(&self, path: &Path) -> Result<OwnedFd, Errno> {
@@ -88,31 +88,27 @@ impl Catalogue {
     }
 }
 
-impl Title {
-    /// Gives up direct I/O, which the file's system has refused.
-    pub(crate) fn read_normally(&self) -> Result<(), Errno> {
-        static SAID: Once = Once::new();
-        SAID.call_once(|| {
-            tracing::warn!(
-                "O_DIRECT is refused for {:?}, so such files go through the page cache",
-                self.path
-            );
+impl OpenFile {
+    /// Turns off direct I/O, which the file system has refused.
+    pub(crate) fn use_page_cache(&self) -> Result<(), Errno> {
+        static WARNED: Once = Once::new();
+        let path = &self.path;
+        WARNED.call_once(|| {
+            tracing::warn!("O_DIRECT is refused for {path:?}, so such files go through the page cache")
         });
         fs::fcntl_setfl(self, OFlags::empty())
     }
 
-    /// A file that has grown passes, since it may be a recording that is still being made.
+    /// Fails if the file has changed since it was opened. Growth is allowed, since it may be a recording that is still
+    /// being made.
     pub(crate) fn check_unchanged(&self) -> io::Result<()> {
         let now = Version::of(&fs::fstat(self)?);
-        if now == self.version || now.len > self.version.len {
-            Ok(())
-        } else {
-            Err(io::Error::other("it has changed"))
-        }
+        let is_intact = now == self.version || now.len > self.version.len;
+        if is_intact { Ok(()) } else { Err(io::Error::other("it has changed")) }
     }
 }
 
-impl AsFd for Title {
+impl AsFd for OpenFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }

@@ -1,4 +1,4 @@
-//! How far a thread has run ahead of the service.
+//! Backpressure: a bound on the bytes that a thread has read and the service has yet to send.
 //!
 //! Windows alone do not bound it. When the device is the bottleneck, every connection's whole window would wait in memory.
 
@@ -9,17 +9,17 @@ use std::time::{Duration, Instant};
 /// Enough to keep the service busy until the next reads have finished.
 const MAX_BYTES: usize = 8 << 20;
 
-/// What has waited this long stops counting, so that a device which is down does not stop the kernel's clients.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// Bytes that have waited this long stop counting, so that a device which is down does not stall the kernel's clients.
+const MAX_WAIT: Duration = Duration::from_secs(1);
 
-pub(crate) struct Lead<T> {
+pub(crate) struct Backpressure<T> {
     /// The connections that may have bytes waiting, and when each was last given some.
     given: HashMap<T, Instant>,
-    /// What was waiting at the last count, and all that has been given since.
+    /// An upper bound on the waiting bytes: those at the last count, plus all that have been added since.
     at_most: usize,
 }
 
-impl<T: Copy + Eq + Hash> Lead<T> {
+impl<T: Copy + Eq + Hash> Backpressure<T> {
     pub(crate) fn new() -> Self {
         Self { given: HashMap::new(), at_most: 0 }
     }
@@ -30,11 +30,11 @@ impl<T: Copy + Eq + Hash> Lead<T> {
     }
 
     /// Whether more may be read. `queued` says how much of a connection's output waits for the service.
-    pub(crate) fn is_short(&mut self, now: Instant, mut queued: impl FnMut(T) -> usize) -> bool {
+    pub(crate) fn allows_read(&mut self, now: Instant, mut queued: impl FnMut(T) -> usize) -> bool {
         if self.at_most >= MAX_BYTES {
             self.at_most = 0;
             self.given.retain(|&connection, &mut then| {
-                let waiting = if now - then < PATIENCE { queued(connection) } else { 0 };
+                let waiting = if now - then < MAX_WAIT { queued(connection) } else { 0 };
                 self.at_most += waiting;
                 waiting != 0
             });
@@ -47,25 +47,27 @@ impl<T: Copy + Eq + Hash> Lead<T> {
 mod tests {
     use super::*;
 
-    fn with_eight_mebibytes(now: Instant) -> Lead<u8> {
-        let mut lead = Lead::new();
-        (0..8).for_each(|connection| lead.add(connection, 1 << 20, now));
-        lead
+    fn with_eight_mebibytes(now: Instant) -> Backpressure<u8> {
+        let mut backpressure = Backpressure::new();
+        for connection in 0..8 {
+            backpressure.add(connection, 1 << 20, now);
+        }
+        backpressure
     }
 
     #[test]
     fn reading_stops_until_the_service_has_sent_some() {
         let now = Instant::now();
-        let mut lead = with_eight_mebibytes(now);
-        assert!(!lead.is_short(now, |_| 1 << 20));
-        assert!(lead.is_short(now, |connection| if connection == 5 { 0 } else { 1 << 20 }));
-        lead.add(5, 1 << 20, now);
-        assert!(!lead.is_short(now, |_| 1 << 20));
+        let mut backpressure = with_eight_mebibytes(now);
+        assert!(!backpressure.allows_read(now, |_| 1 << 20));
+        assert!(backpressure.allows_read(now, |connection| if connection == 5 { 0 } else { 1 << 20 }));
+        backpressure.add(5, 1 << 20, now);
+        assert!(!backpressure.allows_read(now, |_| 1 << 20));
     }
 
     #[test]
     fn a_service_that_sends_nothing_stops_it_only_for_a_while() {
         let now = Instant::now();
-        assert!(with_eight_mebibytes(now).is_short(now + PATIENCE, |_| 1 << 20));
+        assert!(with_eight_mebibytes(now).allows_read(now + MAX_WAIT, |_| 1 << 20));
     }
 }

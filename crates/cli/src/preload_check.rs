@@ -16,25 +16,25 @@ use rustix::process::{getgid, getuid};
 
 /// Why the libraries will do nothing for a program.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Obstacle {
+pub(crate) enum PreloadObstacle {
     Static,
     Go,
     Privileged,
     Capabilities,
-    Narrow,
-    Foreign,
+    Elf32,
+    OtherArchitecture,
     Musl,
 }
 
-impl Obstacle {
+impl PreloadObstacle {
     pub(crate) fn explain(self) -> &'static str {
         match self {
             Self::Static => "is statically linked",
             Self::Go => "is written in Go, which makes its own system calls",
             Self::Privileged => "changes user or group as it starts, so the loader ignores preloads",
             Self::Capabilities => "gains capabilities as it starts, so the loader ignores preloads",
-            Self::Narrow => "is a 32-bit program",
-            Self::Foreign => "is for another kind of processor",
+            Self::Elf32 => "is a 32-bit program",
+            Self::OtherArchitecture => "is for another kind of processor",
             Self::Musl => "uses musl, and the libraries need glibc",
         }
     }
@@ -46,23 +46,23 @@ impl Obstacle {
             Self::Privileged | Self::Capabilities => {
                 "run a plain copy, and have whatever starts it grant the privilege, as systemd can"
             }
-            Self::Narrow | Self::Foreign => "use a 64-bit build for this processor",
+            Self::Elf32 | Self::OtherArchitecture => "use a 64-bit build for this processor",
         }
     }
 
     /// Whether its loader would complain of the libraries, or fail.
     pub(crate) fn refuses_preload(self) -> bool {
-        matches!(self, Self::Narrow | Self::Foreign | Self::Musl)
+        matches!(self, Self::Elf32 | Self::OtherArchitecture | Self::Musl)
     }
 }
 
 /// An ELF file.
-pub(crate) struct Program {
-    pub(crate) obstacle: Option<Obstacle>,
+pub(crate) struct ElfProgram {
+    pub(crate) obstacle: Option<PreloadObstacle>,
     elf: ElfStream<AnyEndian, File>,
 }
 
-impl Program {
+impl ElfProgram {
     pub(crate) fn read(path: &Path) -> Option<Self> {
         let file = File::open(path).ok()?;
         let mut elf = ElfStream::<AnyEndian, _>::open_stream(file.try_clone().ok()?).ok()?;
@@ -78,7 +78,7 @@ impl Program {
     }
 }
 
-fn obstacle_in(elf: &mut ElfStream<AnyEndian, File>, file: &File) -> Option<Obstacle> {
+fn obstacle_in(elf: &mut ElfStream<AnyEndian, File>, file: &File) -> Option<PreloadObstacle> {
     let machine = if cfg!(target_arch = "aarch64") { EM_AARCH64 } else { EM_X86_64 };
     let loader = elf.segments().iter().find(|segment| segment.p_type == PT_INTERP).map(|segment| {
         let mut name = [0; 256];
@@ -90,25 +90,25 @@ fn obstacle_in(elf: &mut ElfStream<AnyEndian, File>, file: &File) -> Option<Obst
         elf.dynamic().ok().flatten().is_some_and(|table| table.iter().any(|entry| entry.d_tag == DT_SONAME));
     let is_go = matches!(elf.section_header_by_name(".go.buildinfo"), Ok(Some(_)));
     match loader {
-        _ if elf.ehdr.class == Class::ELF32 => Some(Obstacle::Narrow),
-        _ if elf.ehdr.e_machine != machine => Some(Obstacle::Foreign),
-        Some(loader) if loader.contains("ld-musl") => Some(Obstacle::Musl),
-        _ if is_go => Some(Obstacle::Go),
-        None if !is_named => Some(Obstacle::Static),
+        _ if elf.ehdr.class == Class::ELF32 => Some(PreloadObstacle::Elf32),
+        _ if elf.ehdr.e_machine != machine => Some(PreloadObstacle::OtherArchitecture),
+        Some(loader) if loader.contains("ld-musl") => Some(PreloadObstacle::Musl),
+        _ if is_go => Some(PreloadObstacle::Go),
+        None if !is_named => Some(PreloadObstacle::Static),
         _ => None,
     }
 }
 
-fn privilege_of(file: &File) -> Option<Obstacle> {
+fn privilege_of(file: &File) -> Option<PreloadObstacle> {
     let metadata = file.metadata().ok()?;
     let sets = |bit, owner, own| metadata.mode() & bit != 0 && owner != own;
     if sets(libc::S_ISUID, metadata.uid(), getuid().as_raw())
         || sets(libc::S_ISGID, metadata.gid(), getgid().as_raw())
     {
-        return Some(Obstacle::Privileged);
+        return Some(PreloadObstacle::Privileged);
     }
     let has_capabilities = fgetxattr(file, "security.capability", &mut [0u8; 32]).is_ok();
-    (has_capabilities && !getuid().is_root()).then_some(Obstacle::Capabilities)
+    (has_capabilities && !getuid().is_root()).then_some(PreloadObstacle::Capabilities)
 }
 
 /// The program that runs a script, looking through `env`.

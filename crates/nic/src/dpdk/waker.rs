@@ -12,36 +12,36 @@ use rustix::time::{
 use tasio_dpdk_sys as sys;
 
 use super::port::Port;
-use super::spec::Driver;
+use super::spec::DriverKind;
 
-/// With no interrupt, a frame waits for at most this share of the silence before it, within these bounds.
-const SHARE_OF_SILENCE: u32 = 8;
-const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const MAX_NAP: Duration = Duration::from_millis(1);
+/// Without an interrupt, the queue is polled after its idle time divided by this, within the two bounds below.
+const IDLE_DIVISOR: u32 = 8;
+const MIN_SLEEP: Duration = Duration::from_micros(20);
+const MAX_SLEEP: Duration = Duration::from_millis(1);
 
-/// The timer fires this often whatever happens, for the link to be looked at.
+/// The timer always fires at least this often, so that the link's state is polled.
 pub(super) const TICK: Duration = Duration::from_millis(100);
 
-pub(super) struct Alarm {
+pub(super) struct QueueWaker {
     timer: OwnedFd,
     /// An epoll set that holds the queue's interrupt.
     interrupt: Option<OwnedFd>,
-    /// How many frames the queue had carried when it last slept, and since when that has been so.
-    silence: (u64, Instant),
+    /// The queue's count of frames when it last slept, and the time since which that count has not changed.
+    idle: (u64, Instant),
     queue: u16,
     port: Arc<Port>,
 }
 
-/// How long a thread sleeps before it looks for frames, after this long without any.
-fn nap(silence: Duration, has_interrupt: bool) -> Duration {
+/// How long a thread sleeps before it polls for frames, after this long without any.
+fn sleep_time(idle: Duration, has_interrupt: bool) -> Duration {
     match has_interrupt {
         // `net_tap` shows a frame only once its signal has been handled, which may be after its interrupt.
-        true => (silence * 4).clamp(MAX_NAP, TICK),
-        false => (silence / SHARE_OF_SILENCE).clamp(SHORTEST_NAP, MAX_NAP),
+        true => (idle * 4).clamp(MAX_SLEEP, TICK),
+        false => (idle / IDLE_DIVISOR).clamp(MIN_SLEEP, MAX_SLEEP),
     }
 }
 
-impl Alarm {
+impl QueueWaker {
     /// A queue must have only one.
     pub(super) fn new(port: Arc<Port>, queue: u16) -> io::Result<Self> {
         let timer =
@@ -51,12 +51,12 @@ impl Alarm {
         let works = port.has_interrupts
             && unsafe {
                 sys::tasio_queue_interrupt_into(port.id, queue, set.as_raw_fd()) == 0
-                    && (sys::rte_eth_dev_rx_intr_disable(port.id, queue) == 0 || port.driver == Driver::Tap)
+                    && (sys::rte_eth_dev_rx_intr_disable(port.id, queue) == 0
+                        || port.driver == DriverKind::Tap)
             };
-        let alarm =
-            Self { timer, interrupt: works.then_some(set), silence: (0, Instant::now()), queue, port };
-        alarm.set_timer(TICK);
-        Ok(alarm)
+        let waker = Self { timer, interrupt: works.then_some(set), idle: (0, Instant::now()), queue, port };
+        waker.set_timer(TICK);
+        Ok(waker)
     }
 
     pub(super) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
@@ -64,8 +64,8 @@ impl Alarm {
     }
 
     /// Turns the interrupt on or off. It tells only of frames that come while it is on.
-    pub(super) fn listen(&self, is_on: bool) {
-        if self.interrupt.is_some() && self.port.driver != Driver::Tap {
+    pub(super) fn enable_interrupt(&self, is_on: bool) {
+        if self.interrupt.is_some() && self.port.driver != DriverKind::Tap {
             let switch =
                 if is_on { sys::rte_eth_dev_rx_intr_enable } else { sys::rte_eth_dev_rx_intr_disable };
             // SAFETY: the port has started, and the queue is ours alone.
@@ -73,13 +73,14 @@ impl Alarm {
         }
     }
 
-    /// Sets the timer for a queue that has `carried` so many frames in all, and may have some to send.
+    /// Sets the timer before a sleep. `carried` is the queue's count of frames, and `must_poll` means that frames wait
+    /// to be sent, for which there is no interrupt.
     pub(super) fn set(&mut self, carried: u64, must_poll: bool) {
         let now = Instant::now();
-        if self.silence.0 != carried {
-            self.silence = (carried, now);
+        if self.idle.0 != carried {
+            self.idle = (carried, now);
         }
-        self.set_timer(nap(now - self.silence.1, self.interrupt.is_some() && !must_poll));
+        self.set_timer(sleep_time(now - self.idle.1, self.interrupt.is_some() && !must_poll));
     }
 
     fn set_timer(&self, first: Duration) {
@@ -94,7 +95,9 @@ impl Alarm {
         if let Some(set) = &self.interrupt {
             // SAFETY: the set holds this queue's interrupt alone, and the port is open.
             unsafe { sys::tasio_clear_interrupt(set.as_raw_fd()) };
-            self.silence.1 = if expired { self.silence.1 } else { Instant::now() };
+            if !expired {
+                self.idle.1 = Instant::now();
+            }
         }
     }
 }
@@ -104,10 +107,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn naps_grow_with_the_silence_up_to_their_bound() {
-        let naps = |has_interrupt| {
-            [0, 4, 60_000].map(|ms| nap(Duration::from_millis(ms), has_interrupt).as_micros())
+    fn sleeps_grow_with_the_idle_time_up_to_their_bound() {
+        let sleeps = |has_interrupt| {
+            [0, 4, 60_000].map(|ms| sleep_time(Duration::from_millis(ms), has_interrupt).as_micros())
         };
-        assert_eq!([naps(false), naps(true)], [[20, 500, 1000], [1000, 16_000, 100_000]]);
+        assert_eq!([sleeps(false), sleeps(true)], [[20, 500, 1000], [1000, 16_000, 100_000]]);
     }
 }
