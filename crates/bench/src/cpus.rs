@@ -1,4 +1,4 @@
-//! Which CPUs there are, and keeping to some of them.
+//! The CPUs that are available, and pinning to some of them.
 
 use std::io;
 use std::sync::LazyLock;
@@ -14,6 +14,8 @@ pub(crate) static CPUS: LazyLock<Vec<usize>> = LazyLock::new(|| {
 /// Moves this thread, and the processes that it starts from now on.
 pub(crate) fn run_on(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
-    cpus.iter().for_each(|&cpu| set.set(cpu));
+    for &cpu in cpus {
+        set.set(cpu);
+    }
     Ok(sched_setaffinity(None, &set)?)
 }

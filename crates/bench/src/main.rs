@@ -42,8 +42,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
-        Command::Zio(options) => zio::run(&options).map_err(Into::into),
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("tasio-bench: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run() -> anyhow::Result<()> {
+    match Command::parse() {
+        Command::Zio(options) => zio::run(&options),
         Command::Tcp(options) => tcp::run(&options),
         Command::Stack(options) => tcp::stack::run(&options),
         Command::FanOut(role) => role.run(),
@@ -51,9 +57,6 @@ fn main() -> ExitCode {
         Command::Embed(options) => embed::run(&options),
         Command::EmbedServer { job } => embed::servers::run(&job),
         Command::Cores(options) => cores::run(&options),
-        Command::TcpWorker { job } => tcp::worker::run(&job),
-    };
-    result
-        .inspect_err(|error| eprintln!("tasio-bench: {error:#}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        Command::TcpWorker { job } => serde_json::from_str::<tcp::worker::Job>(&job)?.run(),
+    }
 }

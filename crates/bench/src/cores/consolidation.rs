@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tasio_rig::Process;
 
-use super::real::Rig;
+use super::real::ServiceUnderTest;
 use crate::cpus::CPUS;
 use crate::statistics::median;
 
@@ -45,7 +45,7 @@ pub(super) fn run(tasio: &Path, rate: f64, phase: Duration) -> Result<()> {
     let job = Process::start(Command::new(std::env::current_exe()?).args(["cores", "--be", "job"]))?;
     let keys =
         format!("cores = {}\nscaling = {{ policy = 'consolidation', background = {} }}", CPUS[0], job.id());
-    let mut rig = Rig::new(tasio, &keys)?;
+    let mut rig = ServiceUnderTest::new(tasio, &keys)?;
     let rates = || job.stdout().lines().filter_map(|line| line.parse().ok()).collect::<Vec<f64>>();
     println!(
         "| Round | Its CPUs under load | Its throughput then | Its CPUs after | Back at 90% after, ms |\n|---|---|---|---|---|"
@@ -55,8 +55,9 @@ pub(super) fn run(tasio: &Path, rate: f64, phase: Duration) -> Result<()> {
         let began = rates().len();
         std::thread::sleep(phase);
         let loaded = rates().len();
-        rig.drive(phase, |_| rate, &AtomicU64::default())?;
-        let (ended, confined) = (rates().len(), allowed_cpus(&job)?);
+        rig.send_at(rate, phase)?;
+        let ended = rates().len();
+        let confined = allowed_cpus(&job)?;
         std::thread::sleep(phase);
         let rates = rates();
         ensure!(began < loaded && loaded < ended, "the job has not reported (give more --seconds)");
@@ -66,11 +67,8 @@ pub(super) fn run(tasio: &Path, rate: f64, phase: Duration) -> Result<()> {
             rates[ended..].windows(2).position(|pair| pair.iter().all(|&rate| rate >= 0.9 * alone));
         let recovery = recovery
             .map_or("never".into(), |reports| (REPORT.as_millis() * (reports as u128 + 1)).to_string());
-        println!(
-            "| {round} | {confined} | {:.0}% | {} | {recovery} |",
-            100.0 * shared / alone,
-            allowed_cpus(&job)?
-        );
+        let percent = 100.0 * shared / alone;
+        println!("| {round} | {confined} | {percent:.0}% | {} | {recovery} |", allowed_cpus(&job)?);
     }
     Ok(())
 }

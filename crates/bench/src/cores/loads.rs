@@ -10,13 +10,13 @@ const DRAWS: f64 = 48.0;
 const NOISE: f64 = 0.04;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Load {
+pub(super) enum LoadShape {
     Slope,
     Step,
     Sine,
 }
 
-impl Load {
+impl LoadShape {
     pub(super) const ALL: [Self; 3] = [Self::Slope, Self::Step, Self::Sine];
 
     pub(super) fn title(self) -> &'static str {
@@ -27,7 +27,7 @@ impl Load {
         }
     }
 
-    /// The part of its peak that it has reached, at this part of its length.
+    /// The load as a fraction of its peak, when the fraction `at` of its time has passed.
     pub(super) fn level(self, at: f64) -> f64 {
         let level = match self {
             Self::Slope => 1.0 - (2.0 * at - 1.0).abs(),
@@ -56,14 +56,14 @@ pub(super) struct Sample {
 }
 
 /// A load's samples.
-pub(super) struct Run {
-    pub(super) load: Load,
+pub(super) struct Trace {
+    pub(super) load: LoadShape,
     pub(super) samples: Vec<Sample>,
     pub(super) migrations: u64,
 }
 
-impl Run {
-    pub(super) fn new(load: Load) -> Self {
+impl Trace {
+    pub(super) fn new(load: LoadShape) -> Self {
         Self { load, samples: Vec::new(), migrations: 0 }
     }
 

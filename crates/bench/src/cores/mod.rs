@@ -13,8 +13,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
-use self::loads::{Load, Run};
-use self::real::Rig;
+use self::loads::{LoadShape, Trace};
+use self::real::ServiceUnderTest;
 use crate::cpus::CPUS;
 
 /// How many times in a run the service is looked at.
@@ -33,7 +33,7 @@ pub(crate) struct Options {
     seconds: Duration,
     /// One of the programs that the experiments start.
     #[arg(long, hide = true)]
-    be: Option<Program>,
+    be: Option<ChildRole>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -47,28 +47,28 @@ enum Experiment {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Program {
+enum ChildRole {
     Reader,
     Job,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     match options.be {
-        Some(Program::Reader) => return real::read_for_ever(),
-        Some(Program::Job) => return consolidation::work_for_ever(),
-        None => crate::tcp::patience::catch_interruptions()?,
+        Some(ChildRole::Reader) => return real::read_for_ever(),
+        Some(ChildRole::Job) => return consolidation::work_for_ever(),
+        None => crate::tcp::wait::catch_interruptions()?,
     }
     std::fs::create_dir_all(&options.out)
         .with_context(|| format!("cannot make {}", options.out.display()))?;
-    let (tasio, length) = (std::env::current_exe()?.with_file_name("tasio"), options.seconds);
-    let is_wanted = |one: &&Experiment| options.experiments.is_empty() || options.experiments.contains(one);
-    for experiment in Experiment::value_variants().iter().filter(is_wanted) {
+    let tasio = std::env::current_exe()?.with_file_name("tasio");
+    let length = options.seconds;
+    for experiment in crate::tcp::chosen(&options.experiments) {
         match experiment {
             Experiment::Real => follow_on_threads(&tasio, options)?,
             Experiment::Simulated => {
                 let title =
                     format!("Simulated: {} cores, at {:?} a frame", simulated::CORES, simulated::COST);
-                let runs = Load::ALL.map(|load| simulated::run(load, length));
+                let runs = LoadShape::ALL.map(|load| simulated::run(load, length));
                 report(&title, &runs, simulated::CORES, &options.out.join("cores-simulated.svg"))?;
             }
             Experiment::Consolidation => {
@@ -88,29 +88,26 @@ fn cores_key(cores: usize) -> Result<String> {
 }
 
 fn capacity(tasio: &Path, cores: usize, length: Duration) -> Result<f64> {
-    Rig::new(tasio, &cores_key(cores)?)?.capacity(length / 10)
+    ServiceUnderTest::new(tasio, &cores_key(cores)?)?.capacity(length / 10)
 }
 
 fn follow_on_threads(tasio: &Path, options: &Options) -> Result<()> {
     let [one, two] = [capacity(tasio, 1, options.seconds)?, capacity(tasio, 2, options.seconds)?];
-    let follow = |load| Rig::new(tasio, &cores_key(2)?)?.follow(load, one, options.seconds);
-    let runs = Load::ALL.into_iter().map(follow).collect::<Result<Vec<_>>>()?;
-    report(
-        "Real threads: 2 cores, up to one core's capacity",
-        &runs,
-        2,
-        &options.out.join("cores-real.svg"),
-    )?;
+    let follow = |load| ServiceUnderTest::new(tasio, &cores_key(2)?)?.follow(load, one, options.seconds);
+    let runs = LoadShape::ALL.into_iter().map(follow).collect::<Result<Vec<_>>>()?;
+    let title = "Real threads: 2 cores, up to one core's capacity";
+    report(title, &runs, 2, &options.out.join("cores-real.svg"))?;
+    let [millions, gain] = [one / 1e6, two / one];
     println!(
-        "\nAt most, one core took {:.1} million segments a second, and two {:.2} times that.",
-        one / 1e6,
-        two / one
+        "\nAt most, one core took {millions:.1} million segments a second, and two {gain:.2} times that."
     );
     Ok(())
 }
 
-fn report(title: &str, runs: &[Run], cores: u8, file: &Path) -> Result<()> {
-    println!("\n### {title}\n\n{}\n{}|", Run::COLUMNS, "|---".repeat(6));
-    runs.iter().for_each(|run| println!("{}", run.row()));
+fn report(title: &str, runs: &[Trace], cores: u8, file: &Path) -> Result<()> {
+    println!("\n### {title}\n\n{}\n{}|", Trace::COLUMNS, "|---".repeat(6));
+    for run in runs {
+        println!("{}", run.row());
+    }
     plot::draw(title, runs, cores, file)
 }

@@ -14,29 +14,33 @@ const FIRST_PORT: u16 = 10_000;
 pub(super) const CONNECTIONS: u16 = 256;
 pub(super) const PAYLOAD: u32 = 16;
 
-struct Connection {
-    /// Those of its next segment.
+struct PeerConnection {
+    /// The headers of its next segment.
     headers: Headers,
     /// The first number past the server's window, once the handshake is done.
     edge: Option<Seq>,
-    has_called: bool,
+    has_sent_syn: bool,
 }
 
-pub(super) struct Peer {
-    connections: Vec<Connection>,
+pub(super) struct LoadPeer {
+    connections: Vec<PeerConnection>,
     next: usize,
     /// Segments that are due and have not been sent.
     owed: f64,
 }
 
-impl Peer {
+impl LoadPeer {
     pub(super) fn new(server: Mac) -> Self {
         let connection = |index| {
             let tuple = FourTuple::new((ADDRESS, FIRST_PORT + index).into(), SERVER);
             let local_mac = Mac([2, 0, 0, 0, 0, 2]);
             let headers =
                 Headers { local_mac, remote_mac: server, tuple, flags: Flags::SYN, ..Headers::default() };
-            Connection { headers: Headers { window: u16::MAX, ..headers }, edge: None, has_called: false }
+            PeerConnection {
+                headers: Headers { window: u16::MAX, ..headers },
+                edge: None,
+                has_sent_syn: false,
+            }
         };
         Self { connections: (0..CONNECTIONS).map(connection).collect(), next: 0, owed: 0.0 }
     }
@@ -46,30 +50,27 @@ impl Peer {
     }
 
     /// Sends the SYNs that have yet to go.
-    pub(super) fn call(&mut self, sink: &mut impl FrameSink) {
-        for connection in self.connections.iter_mut().filter(|connection| !connection.has_called) {
+    pub(super) fn send_syns(&mut self, sink: &mut impl FrameSink) {
+        for connection in self.connections.iter_mut().filter(|connection| !connection.has_sent_syn) {
             let Some(frame) = sink.next_frame() else { return };
             let len = connection.headers.emit(frame, 0);
             sink.commit(len);
-            connection.has_called = true;
+            connection.has_sent_syn = true;
         }
     }
 
     pub(super) fn handle_frame(&mut self, frame: &[u8]) {
         let Ok(Packet::Tcp(segment)) = parse(frame) else { return };
         let Headers { tuple, flags, seq, ack, window, .. } = segment.headers;
-        let Some(connection) =
-            self.connections.get_mut(usize::from(tuple.local.port.wrapping_sub(FIRST_PORT)))
-        else {
-            return;
-        };
+        let index = usize::from(tuple.local.port.wrapping_sub(FIRST_PORT));
+        let Some(connection) = self.connections.get_mut(index) else { return };
         if flags.contains(Flags::SYN) && connection.edge.is_none() {
             connection.headers = Headers { seq: ack, ack: seq + 1, flags: Flags::ACK, ..connection.headers };
         }
         connection.edge = Some(ack + u32::from(window));
     }
 
-    /// More segments are due. Those that are `most` behind are given up, as a client would time out.
+    /// Adds to the segments that are due. Those beyond a backlog of `most` are given up, as a client would time out.
     pub(super) fn owe(&mut self, segments: f64, most: f64) {
         self.owed = (self.owed + segments).min(most.max(segments + 1.0));
     }
@@ -83,12 +84,13 @@ impl Peer {
     pub(super) fn send(&mut self, sink: &mut impl FrameSink) -> bool {
         let before = self.owed;
         for _ in 0..tasio_fastpath::BURST {
-            let Connection { headers, edge, .. } = &mut self.connections[self.next];
+            let PeerConnection { headers, edge, .. } = &mut self.connections[self.next];
             if edge.is_some_and(|edge| headers.seq + PAYLOAD <= edge) {
                 let Some(frame) = (self.owed >= 1.0).then(|| sink.next_frame()).flatten() else { break };
                 let len = headers.emit(frame, PAYLOAD as usize);
                 sink.commit(len);
-                (headers.seq, self.owed) = (headers.seq + PAYLOAD, self.owed - 1.0);
+                headers.seq += PAYLOAD;
+                self.owed -= 1.0;
             }
             self.next = (self.next + 1) % self.connections.len();
         }

@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 use plotters::prelude::*;
 
-use super::loads::{Run, Sample};
+use super::loads::{Sample, Trace};
 
 const FONT: &str = "sans-serif";
 const OFFERED: RGBColor = RGBColor(170, 170, 170);
 const CARRIED: RGBColor = RGBColor(20, 110, 190);
 
-pub(super) fn draw(title: &str, runs: &[Run], cores: u8, file: &Path) -> Result<()> {
+pub(super) fn draw(title: &str, runs: &[Trace], cores: u8, file: &Path) -> Result<()> {
     let page = SVGBackend::new(file, (1320, 500)).into_drawing_area();
     page.fill(&WHITE)?;
     let panels = page.titled(title, (FONT, 22))?.split_evenly((2, runs.len()));
@@ -19,7 +19,8 @@ pub(super) fn draw(title: &str, runs: &[Run], cores: u8, file: &Path) -> Result<
     let end = samples().map(|sample| sample.time.as_secs_f64()).fold(0.0, f64::max);
     let top = samples().map(|sample| sample.offered.max(sample.carried)).fold(1.0, f64::max) / 1e6;
     for (index, panel) in panels.iter().enumerate() {
-        let (run, is_rate) = (&runs[index % runs.len()], index < runs.len());
+        let run = &runs[index % runs.len()];
+        let is_rate = index < runs.len();
         let (caption, unit, top) = if is_rate {
             (run.load.title(), "Million segments/s", top * 1.05)
         } else {
@@ -45,10 +46,8 @@ pub(super) fn draw(title: &str, runs: &[Run], cores: u8, file: &Path) -> Result<
             .label_style((FONT, 14))
             .draw()?;
         let line = |figure: fn(&Sample) -> f64, style: ShapeStyle| {
-            PathElement::new(
-                Vec::from_iter(run.samples.iter().map(|it| (it.time.as_secs_f64(), figure(it)))),
-                style,
-            )
+            let points = run.samples.iter().map(|it| (it.time.as_secs_f64(), figure(it)));
+            PathElement::new(Vec::from_iter(points), style)
         };
         let lines = if is_rate {
             vec![

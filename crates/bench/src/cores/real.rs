@@ -16,14 +16,14 @@ use tasio_rig::{Namespace, Process};
 use tempfile::TempDir;
 
 use super::SAMPLES;
-use super::loads::{Load, Run};
-use super::peer::{CONNECTIONS, Peer, SERVER};
+use super::loads::{LoadShape, Trace};
+use super::peer::{CONNECTIONS, LoadPeer, SERVER};
 use crate::cpus::{CPUS, run_on};
-use crate::tcp::patience::{self, wait_for};
+use crate::tcp::wait::{self, wait_for};
 
-/// How long the peer and the reader rest when they have nothing to do. They share the CPUs under test.
-const PEER_REST: Duration = Duration::from_micros(100);
-const READER_REST: Duration = Duration::from_millis(10);
+/// How long the peer and the reader sleep when they have nothing to do. They share the CPUs under test.
+const PEER_SLEEP: Duration = Duration::from_micros(100);
+const READER_SLEEP: Duration = Duration::from_millis(10);
 
 /// How far the peer may fall behind.
 const MAX_OWED: Duration = Duration::from_millis(20);
@@ -35,14 +35,16 @@ pub(super) fn read_for_ever() -> Result<()> {
     streams.iter().try_for_each(|stream| stream.set_nonblocking(true))?;
     let mut buffer = vec![0; 1 << 16];
     loop {
-        streams.iter_mut().for_each(|stream| _ = stream.read(&mut buffer));
-        std::thread::sleep(READER_REST);
+        for stream in &mut streams {
+            let _ = stream.read(&mut buffer);
+        }
+        std::thread::sleep(READER_SLEEP);
     }
 }
 
-struct Cable(Link);
+struct LinkSink(Link);
 
-impl FrameSink for Cable {
+impl FrameSink for LinkSink {
     fn next_frame(&mut self) -> Option<&mut [u8]> {
         self.0.next_frame()
     }
@@ -52,13 +54,13 @@ impl FrameSink for Cable {
     }
 }
 
-struct Host<'a> {
+struct ServiceHost<'a> {
     tasio: &'a Path,
     namespace: Namespace,
     folder: TempDir,
 }
 
-impl Host<'_> {
+impl ServiceHost<'_> {
     fn tasio(&self, arguments: &str) -> Command {
         let mut command = Command::new(self.tasio);
         command.args(arguments.split(' ')).current_dir(&self.folder);
@@ -73,23 +75,24 @@ impl Host<'_> {
     }
 }
 
-pub(super) struct Rig<'a> {
+pub(super) struct ServiceUnderTest<'a> {
     _processes: [Process; 2],
-    host: Host<'a>,
-    cable: Cable,
-    peer: Peer,
+    host: ServiceHost<'a>,
+    cable: LinkSink,
+    peer: LoadPeer,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> ServiceUnderTest<'a> {
     /// Starts a service with these keys. All else keeps to the last CPU, which the service takes last.
     pub(super) fn new(tasio: &'a Path, keys: &str) -> Result<Self> {
         let namespace = Namespace::new()?.context("this needs root, to make a network namespace")?;
-        let host = Host { tasio, namespace, folder: tempfile::tempdir_in("/dev/shm")? };
-        let (cable, ip) = (host.folder.path().join("cable"), SERVER.ip());
+        let host = ServiceHost { tasio, namespace, folder: tempfile::tempdir_in("/dev/shm")? };
+        let cable = host.folder.path().join("cable");
+        let ip = SERVER.ip();
         let config = format!("device = 'link:{}'\nip = '{ip}/24'\n{keys}", cable.display());
         std::fs::write(host.folder.path().join("tasio.toml"), config)?;
         run_on(&CPUS[CPUS.len() - 1..])?;
-        let mut cable = Cable(Link::open(&cable)?);
+        let mut cable = LinkSink(Link::open(&cable)?);
         let service = Process::start(&mut host.tasio("serve --config tasio.toml"))?;
         let mut mac = None;
         let mac = wait_for("the service", Duration::ZERO, || {
@@ -103,24 +106,19 @@ impl<'a> Rig<'a> {
             host.tasio("run --").arg(std::env::current_exe()?).args(["cores", "--be", "reader"]),
         )?;
         wait_for("the reader", Duration::ZERO, || Ok((host.stat()?["listeners"] == 1).then_some(())))?;
-        std::thread::sleep(READER_REST * 10);
-        let mut rig = Self { _processes: [reader, service], host, cable, peer: Peer::new(mac) };
+        std::thread::sleep(READER_SLEEP * 10);
+        let mut rig = Self { _processes: [reader, service], host, cable, peer: LoadPeer::new(mac) };
         wait_for("the connections", Duration::ZERO, || {
-            rig.peer.call(&mut rig.cable);
-            rig.drive(Duration::from_millis(50), |_| 10_000.0, &AtomicU64::default())?;
+            rig.peer.send_syns(&mut rig.cable);
+            rig.send_at(10_000.0, Duration::from_millis(50))?;
             Ok(rig.peer.is_connected().then_some(()))
         })?;
         Ok(rig)
     }
 
-    /// Sends for `length` at the `rate` that each part of it calls for, and counts what was due.
-    pub(super) fn drive(
-        &mut self,
-        length: Duration,
-        rate: impl Fn(f64) -> f64,
-        offered: &AtomicU64,
-    ) -> Result<()> {
-        drive(&mut self.peer, &mut self.cable, length, rate, offered)
+    /// Sends `rate` segments a second for `length`.
+    pub(super) fn send_at(&mut self, rate: f64, length: Duration) -> Result<()> {
+        drive(&mut self.peer, &mut self.cable, length, |_| rate, &AtomicU64::default())
     }
 
     fn received(&self) -> Result<f64> {
@@ -129,16 +127,20 @@ impl<'a> Rig<'a> {
 
     /// The segments a second that the service takes when it is sent all that it will.
     pub(super) fn capacity(&mut self, length: Duration) -> Result<f64> {
-        self.drive(length / 2, |_| 1e9, &AtomicU64::default())?;
-        let (before, began) = (self.received()?, Instant::now());
-        self.drive(length, |_| 1e9, &AtomicU64::default())?;
+        self.send_at(1e9, length / 2)?;
+        let before = self.received()?;
+        let began = Instant::now();
+        self.send_at(1e9, length)?;
         Ok((self.received()? - before) / began.elapsed().as_secs_f64())
     }
 
-    pub(super) fn follow(mut self, load: Load, peak: f64, length: Duration) -> Result<Run> {
-        let (offered, has_ended, mut run) = (AtomicU64::default(), AtomicBool::default(), Run::new(load));
+    pub(super) fn follow(mut self, load: LoadShape, peak: f64, length: Duration) -> Result<Trace> {
+        let offered = AtomicU64::default();
+        let has_ended = AtomicBool::default();
+        let mut run = Trace::new(load);
         std::thread::sleep(length / 20);
-        let (mut before, began) = ([0.0, self.received()?], Instant::now());
+        let mut before = [0.0, self.received()?];
+        let began = Instant::now();
         std::thread::scope(|scope| {
             let sender = scope.spawn(|| {
                 let outcome =
@@ -152,12 +154,10 @@ impl<'a> Rig<'a> {
                 let number =
                     |path| stat.pointer(path).and_then(Value::as_u64).context("a counter is missing");
                 let now = [offered.load(Relaxed) as f64, number("/tcp/segments_received")? as f64];
-                run.note(
-                    began.elapsed(),
-                    [now[0] - before[0], now[1] - before[1]],
-                    number("/cores/active")?.try_into()?,
-                );
-                (before, run.migrations) = (now, number("/cores/migrations")?);
+                let cores = number("/cores/active")?.try_into()?;
+                run.note(began.elapsed(), [now[0] - before[0], now[1] - before[1]], cores);
+                before = now;
+                run.migrations = number("/cores/migrations")?;
             }
             sender.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
@@ -165,22 +165,25 @@ impl<'a> Rig<'a> {
     }
 }
 
-impl Drop for Rig<'_> {
+impl Drop for ServiceUnderTest<'_> {
     fn drop(&mut self) {
         let _ = run_on(&CPUS);
     }
 }
 
+/// Sends for `length` at the `rate` that each fraction of it calls for, and counts in `offered` what was due.
 fn drive(
-    peer: &mut Peer,
-    cable: &mut Cable,
+    peer: &mut LoadPeer,
+    cable: &mut LinkSink,
     length: Duration,
     rate: impl Fn(f64) -> f64,
     offered: &AtomicU64,
 ) -> Result<()> {
-    let (began, mut then, mut total) = (Instant::now(), Duration::ZERO, 0.0);
+    let began = Instant::now();
+    let mut then = Duration::ZERO;
+    let mut total = 0.0;
     while let Some(now) = Some(began.elapsed()).filter(|&now| now < length) {
-        patience::check()?;
+        wait::check()?;
         let rate = rate(now.div_duration_f64(length));
         let due = rate * (now - std::mem::replace(&mut then, now)).as_secs_f64();
         total += due;
@@ -191,7 +194,7 @@ fn drive(
         let has_more = peer.send(cable) && peer.is_behind();
         cable.0.flush();
         if heard == 0 && !has_more {
-            std::thread::sleep(PEER_REST);
+            std::thread::sleep(PEER_SLEEP);
         }
     }
     Ok(())

@@ -9,8 +9,8 @@ use tasio_slowpath::{Config, Scaling};
 use tasio_wire::Mac;
 
 use super::SAMPLES;
-use super::loads::{Load, Run};
-use super::peer::{CONNECTIONS, Peer, SERVER};
+use super::loads::{LoadShape, Trace};
+use super::peer::{CONNECTIONS, LoadPeer, SERVER};
 
 pub(super) const CORES: u8 = 16;
 
@@ -28,40 +28,47 @@ const RING: usize = 256;
 /// The peak is this many cores' worth of segments. Their ACKs take most of the other cores.
 const PEAK_CORES: f64 = 11.0;
 
-struct Machine {
+struct SimulatedHost {
     node: Node,
-    peer: Peer,
+    peer: LoadPeer,
     cable: FrameQueue,
 }
 
-impl Machine {
+impl SimulatedHost {
     /// Lets the peer send, and the time until it next does pass.
     fn step(&mut self) {
-        self.peer.call(&mut self.cable);
+        self.peer.send_syns(&mut self.cable);
         while self.node.backlog() < RING && self.peer.send(&mut self.cable) {}
         self.node.deliver(&self.cable.iter().map(Vec::from).collect::<Vec<_>>());
         self.cable.clear();
         self.node.wait(ARRIVALS);
-        self.node.sent.drain(..).for_each(|frame| self.peer.handle_frame(&frame));
+        for frame in self.node.sent.drain(..) {
+            self.peer.handle_frame(&frame);
+        }
     }
 }
 
-pub(super) fn run(load: Load, length: Duration) -> Run {
-    let (mac, cores) = (Mac([2, 0, 0, 0, 0, 1]), NonZeroU8::new(CORES).unwrap_or(NonZeroU8::MIN));
+pub(super) fn run(load: LoadShape, length: Duration) -> Trace {
+    let mac = Mac([2, 0, 0, 0, 0, 1]);
+    let cores = NonZeroU8::new(CORES).unwrap_or(NonZeroU8::MIN);
     let scaling = Scaling { delay: COST.mul_f64(2.0 * BURST as f64), ..Scaling::new(cores) };
     let mut node =
         Node::new(Config { scaling: Some(scaling), ..Node::config(SERVER.ip(), mac) }, FakeHost::default());
     node.run_on(Hardware { cost: COST, ..Hardware::default() });
-    let (listener, mut sockets) = (node.listen(CONNECTIONS.into()), Vec::<Socket>::new());
-    let mut machine = Machine { node, peer: Peer::new(mac), cable: FrameQueue::new(1024, 100) };
+    let listener = node.listen(CONNECTIONS.into());
+    let mut sockets = Vec::<Socket>::new();
+    let mut machine = SimulatedHost { node, peer: LoadPeer::new(mac), cable: FrameQueue::new(1024, 100) };
     while !machine.peer.is_connected() {
         machine.step();
     }
     machine.node.wait(Duration::from_secs(1));
 
-    let (mut run, began, mut steps) = (Run::new(load), machine.node.now, 0..);
+    let mut run = Trace::new(load);
+    let began = machine.node.now;
+    let mut steps = 0..;
     let elapsed = |now: Instant| now - began;
-    let (peak, mut received) = (PEAK_CORES / COST.as_secs_f64(), 0);
+    let peak = PEAK_CORES / COST.as_secs_f64();
+    let mut received = 0;
     for sample in 1..=SAMPLES {
         let mut offered = 0.0;
         while elapsed(machine.node.now) < length * sample / SAMPLES {
@@ -73,11 +80,13 @@ pub(super) fn run(load: Load, length: Duration) -> Run {
             machine.step();
             if steps.next().is_some_and(|step: u32| step.is_multiple_of(READS)) {
                 sockets.extend(std::iter::from_fn(|| machine.node.accept(&listener)));
-                sockets.iter().for_each(|socket| drop(machine.node.read(socket)));
+                for socket in &sockets {
+                    machine.node.read(socket);
+                }
             }
         }
-        let (total, usage) =
-            (machine.node.paths.fast_counters().segments_received, machine.node.paths.usage());
+        let total = machine.node.paths.fast_counters().segments_received;
+        let usage = machine.node.paths.usage();
         let carried = total - std::mem::replace(&mut received, total);
         run.note(elapsed(machine.node.now), [offered, carried as f64], usage.active);
         run.migrations = usage.migrations;

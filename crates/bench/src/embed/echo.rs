@@ -5,11 +5,11 @@ use clap::ValueEnum;
 
 use super::servers::{self, Server};
 use super::tokio::Runner;
-use crate::tcp::results::{Figures, Point, REQUEST_RATE};
+use crate::tcp::results::{Figures, Point, REQUEST_RATE, Sample};
 use crate::tcp::rpc::{self, Generators, Rpc};
-use crate::tcp::testbed::{Path, Role, Side, Stack, Testbed};
+use crate::tcp::testbed::{Path, Side, Stack, Testbed};
 use crate::tcp::worker::{Address, Interface, Job, Load, Pace, Protocol, Task};
-use crate::tcp::{Settings, name_of, patience};
+use crate::tcp::{Settings, name_of, wait};
 
 pub(super) const ROUND_TRIP: &str = "round_trip_us";
 
@@ -68,7 +68,7 @@ pub(super) fn measure(
     connections: usize,
     rounds: u8,
 ) -> Result<Vec<Point>> {
-    let mut samples = Vec::<(Setup, Result<Vec<Figures>, String>)>::new();
+    let mut samples = Vec::<(Setup, Sample)>::new();
     for setup in contenders.iter().flat_map(|contender| contender.setups()) {
         if samples.iter().all(|(known, _)| *known != setup) {
             samples.push((setup, Ok(Vec::new())));
@@ -78,7 +78,7 @@ pub(super) fn measure(
         for (setup, sample) in &mut samples {
             let Ok(rounds) = sample else { continue };
             let outcome = measure_once(settings, *setup, connections);
-            patience::check()?;
+            wait::check()?;
             match outcome {
                 Ok(figures) => rounds.push(figures),
                 Err(error) => {
@@ -90,11 +90,8 @@ pub(super) fn measure(
     }
     let point = |contender: &Contender| {
         let own = samples.iter().filter(|(setup, _)| contender.setups().contains(setup));
-        Point::new(
-            Path::Link,
-            &name_of(*contender),
-            own.map(|(setup, all)| (setup.stack, all.clone())).collect(),
-        )
+        let own = own.map(|(setup, all)| (setup.stack, all.clone()));
+        Point::new(Path::Link, &name_of(*contender), own.collect())
     };
     Ok(contenders.iter().map(point).collect())
 }
@@ -107,13 +104,12 @@ fn measure_once(settings: &Settings, setup: Setup, connections: usize) -> Result
     }
     let address = testbed.address(Side::Server)?;
     start_server(&mut testbed, setup.server, &address)?;
-    let protocol = Protocol::Echo(servers::MESSAGE);
+    let protocol = Protocol::Echo(super::MESSAGE);
     let load = Load { protocol, connections, idle: 0, opening: 1, depth: 1, pace: Pace::Closed };
-    let job =
-        Job { interface: setup.client, listen: Vec::new(), connect: vec![address], task: Task::Load(load) };
+    let job = Job::client(setup.client, vec![address], Task::Load(load));
     let generators = Generators::start(&mut testbed, [&job])?;
-    let mut figures = rpc::measure_with(&mut testbed, generators, Rpc { load, direct: false, crowd: None })?;
-    testbed.check_carrier()?;
+    let mut figures = rpc::measure(&mut testbed, generators, Rpc { load, direct: false, crowd: None })?;
+    testbed.check_accelerated()?;
     // Little's law, as each connection always has one request in flight.
     figures.insert(ROUND_TRIP.into(), 1e6 * connections as f64 / figures[REQUEST_RATE]);
     Ok(figures)
@@ -123,6 +119,5 @@ fn start_server(testbed: &mut Testbed<'_>, server: Server, address: &Address) ->
     let job = serde_json::to_string(&servers::Job { server, address: address.clone() })?;
     let command = if server == Server::InProcess { Testbed::with_own_service } else { Testbed::command };
     let mut command = command(testbed, Side::Server, std::env::current_exe()?);
-    let member = testbed.start(Side::Server, Role::Server, command.arg("embed-server").arg(job))?;
-    testbed.await_server(member, address)
+    testbed.start_server(command.arg("embed-server").arg(job), address)
 }

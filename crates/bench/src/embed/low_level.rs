@@ -7,8 +7,8 @@ use anyhow::Result;
 use tasio::low::{EventKind, Input, Output, Poller};
 use tasio::server::Server;
 
-use super::servers::MESSAGE;
-use crate::tcp::worker::unseal;
+use super::MESSAGE;
+use crate::tcp::worker::verify;
 
 /// Answers the first request, and says whether all of it was there.
 #[inline]
@@ -17,7 +17,7 @@ fn answer(input: &mut Input<'_>, output: &mut Output<'_>) -> Result<bool> {
     if request.len() < MESSAGE {
         return Ok(false);
     }
-    unseal(request)?;
+    verify(request)?;
     output.write(request);
     input.release(MESSAGE);
     Ok(true)

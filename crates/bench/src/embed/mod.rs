@@ -16,13 +16,16 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use tasio_rig::Namespace;
 
 use self::echo::Contender;
-use crate::tcp::results::{self, REQUEST_RATE, Results, Shown};
-use crate::tcp::{Settings, chosen, name_of, parse_seconds, patience, plot};
+use crate::tcp::results::{self, CPU, RATE, Results};
+use crate::tcp::{Settings, chosen, name_of, parse_seconds, plot, title_of, wait};
+
+/// The length of a request, and of its reply.
+const MESSAGE: usize = 64;
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -71,28 +74,14 @@ enum Experiment {
     Simulation,
 }
 
-impl Experiment {
-    fn title(self) -> String {
-        self.to_possible_value()
-            .and_then(|value| value.get_help().map(ToString::to_string))
-            .unwrap_or_default()
-    }
-}
-
-const CPU: Shown = ("cpu_us_per_request", "CPU µs/request");
-
 pub(crate) fn run(options: &Options) -> Result<()> {
-    patience::catch_interruptions()?;
-    if cfg!(debug_assertions) {
-        eprintln!("this is a debug build, so its figures mean little: use `cargo build --release`");
-    }
-    fs::create_dir_all(&options.out).with_context(|| format!("cannot make {}", options.out.display()))?;
-    let mut results = Results::new(options.seconds(), options.rounds());
+    wait::catch_interruptions()?;
+    let mut results = Results::new(options.seconds(), options.rounds(), options.out.clone())?;
     for experiment in chosen(&options.experiments) {
-        let (name, title) = (name_of(experiment), experiment.title());
+        let (name, title) = (name_of(experiment), title_of(experiment));
         let save = |figures| fs::write(options.out.join(format!("{name}.json")), format!("{figures:#}\n"));
         let (connections, shown) = match experiment {
-            Experiment::Throughput => (256, [(REQUEST_RATE, "requests/s"), CPU]),
+            Experiment::Throughput => (256, [RATE, CPU]),
             Experiment::Latency => (1, [(echo::ROUND_TRIP, "mean round trip, µs"), CPU]),
             Experiment::Stealing => {
                 // A 99th percentile needs the samples.
@@ -113,10 +102,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         let points = echo::measure(&settings, &chosen(&options.contenders), connections, options.rounds())?;
         results::print_table(&title, &shown, &points);
         plot::draw(&title, &shown, &points, &options.out.join(format!("{name}.svg")))?;
-        results.experiments.insert(name, points);
-        fs::write(options.out.join("results.json"), serde_json::to_string_pretty(&results)? + "\n")?;
+        results.save(name, points)?;
     }
-    let failures: usize = results.experiments.values().flatten().map(|point| point.errors.len()).sum();
-    ensure!(failures == 0, "{failures} measurements failed; the rest are in {}", options.out.display());
-    Ok(())
+    results.finish()
 }

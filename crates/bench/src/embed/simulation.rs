@@ -20,10 +20,12 @@ const OBJECTIVE: f64 = 10.0;
 fn latencies(workers: usize, requests: &[Request]) -> Vec<f64> {
     let scheduler = Scheduler::new(workers);
     let connections = Vec::from_iter((0..CONNECTIONS).map(|_| scheduler.task(RefCell::new(VecDeque::new()))));
-    let (mut idle, mut in_hand) = (VecDeque::from_iter(0..workers), vec![None; workers]);
+    let mut idle = VecDeque::from_iter(0..workers);
+    let mut in_hand = vec![None; workers];
     // When each busy worker will finish. The bits of positive floats are in the order of their values.
     let mut endings = BinaryHeap::<Reverse<(u64, usize)>>::new();
-    let (mut requests, mut latencies) = (requests.iter().peekable(), Vec::new());
+    let mut requests = requests.iter().peekable();
+    let mut latencies = Vec::new();
     loop {
         let is_first =
             |next: &&Request| endings.peek().is_none_or(|Reverse((end, _))| next.due.to_bits() < *end);

@@ -19,8 +19,8 @@ use tasio_client::lock;
 use super::workload::{CONNECTIONS, Request, ServiceTime, Sharing, arrivals, percentile};
 use crate::cpus::{CPUS, run_on};
 use crate::statistics::Spread;
-use crate::tcp::patience;
 use crate::tcp::results::cell;
+use crate::tcp::wait;
 
 const WORKERS: usize = 2;
 const LOAD: f64 = 0.7;
@@ -96,7 +96,8 @@ fn measure(sharing: Sharing, requests: &[Request]) -> [f64; 2] {
     let crews = Vec::from_iter(shares.into_iter().filter(|(_, requests)| !requests.is_empty()).map(
         |(workers, requests)| {
             let (arrived, connections, is_roused) = Default::default();
-            let (latencies, end) = (Mutex::new(Vec::with_capacity(requests.len())), Barrier::new(2));
+            let latencies = Mutex::new(Vec::with_capacity(requests.len()));
+            let end = Barrier::new(2);
             (
                 workers,
                 Crew::new(
@@ -130,7 +131,8 @@ pub(super) fn run(title: &str, length: Duration, rounds: u8) -> Result<Value> {
     println!(
         "### {title}\n\n| Service times | Figure, µs | Partitioned | Stealing | Ratio |\n|---|---|---|---|---|"
     );
-    let (count, mut rows) = (1 + usize::try_from(length.as_nanos() / MEAN.as_nanos())?, Vec::new());
+    let count = 1 + usize::try_from(length.as_nanos() / MEAN.as_nanos())?;
+    let mut rows = Vec::new();
     // A worker that loses its CPU for a few milliseconds sets the 99th percentile of a whole trial. So
     // trials are short and many, except where a single request takes longer than that.
     for (times, trials) in [(ServiceTime::Bimodal1, 10), (ServiceTime::Bimodal2, 1)] {
@@ -141,7 +143,7 @@ pub(super) fn run(title: &str, length: Duration, rounds: u8) -> Result<Value> {
             );
             samples
                 .push([Sharing::Partitioned, Sharing::Stealing].map(|sharing| measure(sharing, &requests)));
-            patience::check()?;
+            wait::check()?;
         }
         for (index, figure) in ["p50", "p99"].into_iter().enumerate() {
             let [partitioned, stealing] =
@@ -149,12 +151,8 @@ pub(super) fn run(title: &str, length: Duration, rounds: u8) -> Result<Value> {
             let ratio = Spread::of(
                 samples.iter().map(|[partitioned, stealing]| stealing[index] / partitioned[index]),
             );
-            println!(
-                "| {times:?} | {figure} | {} | {} | {} |",
-                cell(partitioned, ""),
-                cell(stealing, ""),
-                cell(ratio, "×")
-            );
+            let cells = [cell(partitioned, ""), cell(stealing, ""), cell(ratio, "×")];
+            println!("| {times:?} | {figure} | {} |", cells.join(" | "));
             rows.push(json!({
                 "service_times": times, "figure": format!("latency_{figure}_us"),
                 "partitioned": partitioned, "stealing": stealing, "ratio": ratio,

@@ -50,7 +50,8 @@ impl Sharing {
 
 /// Requests that keep `busy` workers occupied on average, in order of arrival and without end.
 pub(super) fn arrivals(times: ServiceTime, busy: f64, seed: u64) -> impl Iterator<Item = Request> {
-    let (mut random, mut due) = (SmallRng::seed_from_u64(seed), 0.0);
+    let mut random = SmallRng::seed_from_u64(seed);
+    let mut due = 0.0;
     std::iter::repeat_with(move || {
         due += random.sample::<f64, _>(Exp1) / busy;
         let work = match times {

@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 
-use super::results::{BIT_RATE, BYTES_HELD, REQUEST_RATE, Shown};
+use super::results::{BIT_RATE, BYTES_HELD, CPU, RATE, Shown};
 use super::rpc::Rpc;
 use super::testbed::{Path, Stack};
 use super::worker::{Load, Pace, Protocol};
@@ -63,7 +63,7 @@ impl Case {
         Stack::ALL.into_iter().filter(|&stack| stack != Stack::Unix || has_unix).collect()
     }
 
-    /// Memory is the same every time.
+    /// How many rounds to run. Memory needs only one, since it is the same every time.
     pub(super) fn rounds(&self, usual: u8) -> u8 {
         if matches!(self.work, Work::Memory(_)) { 1 } else { usual }
     }
@@ -87,16 +87,8 @@ fn sweep<T: Copy + ToString>(values: &[T], rpc: impl Fn(T) -> Rpc) -> Vec<(Strin
 }
 
 impl Experiment {
-    pub(super) fn title(self) -> String {
-        self.to_possible_value()
-            .and_then(|value| value.get_help().map(ToString::to_string))
-            .unwrap_or_default()
-    }
-
     /// The figures in its table and its plot. The JSON has more.
     pub(super) fn shown(self) -> &'static [Shown] {
-        const RATE: Shown = (REQUEST_RATE, "requests/s");
-        const CPU: Shown = ("cpu_us_per_request", "CPU µs/request");
         match self {
             Self::Connections => &[RATE, ("share_of_peak", "share of its peak"), CPU],
             Self::Latency => &[
@@ -118,18 +110,16 @@ impl Experiment {
     }
 
     pub(super) fn cases(self, path: Path, tiny: bool) -> Vec<Case> {
-        let mut works = if self.runs_on(path) {
-            self.works(path, if tiny { 24 } else { usize::MAX })
-        } else {
-            Vec::new()
-        };
+        let mut works = self.works(path, if tiny { 24 } else { usize::MAX });
+        works.retain(|_| self.runs_on(path));
         if tiny && works.len() > 2 {
             works.drain(1..works.len() - 1);
         }
         works.into_iter().map(|(label, work)| Case { path, label, work }).collect()
     }
 
-    /// A Linux client is itself the limit, so the experiments that would only show that leave it out.
+    /// Whether the experiment is run on this path. Those that would only measure a Linux client's own limit leave that
+    /// path out.
     fn runs_on(self, path: Path) -> bool {
         match path {
             Path::Spliced => self != Self::Icecast,
@@ -188,8 +178,9 @@ impl Experiment {
                 let get = |label: &str, clients, keep_alive| {
                     (label.into(), Work::Redis { clients: most.min(clients), keep_alive })
                 };
-                let (one, some, many) =
-                    (get("1 client", 1, true), get("50 clients", 50, true), get("256 clients", 256, true));
+                let one = get("1 client", 1, true);
+                let some = get("50 clients", 50, true);
+                let many = get("256 clients", 256, true);
                 match path {
                     Path::Spliced => vec![one, some],
                     Path::Unspliced => vec![some],

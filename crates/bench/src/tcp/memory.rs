@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::patience::sleep_until;
 use super::results::{BYTES_HELD, Figures};
 use super::rpc::{self, Rpc};
 use super::testbed::{Role, Testbed};
+use super::wait::sleep_until;
 use super::worker::{Load, Pace, now};
 
 /// The service frees a pool's pages when it has been unused for two seconds, and looks now and then.
@@ -21,12 +21,12 @@ const SETTLING: Duration = Duration::from_millis(4500);
 pub(super) fn measure(testbed: &mut Testbed<'_>, load: Load) -> Result<Figures> {
     let mut generators =
         rpc::start(testbed, Rpc { load: Load { pace: Pace::Once, ..load }, direct: false, crowd: None })?;
-    let before = census(testbed, |_| true)?;
+    let before = bytes_held(testbed, |_| true)?;
     generators.open_connections(testbed)?;
     if testbed.process_ids().any(|(role, ..)| role == Role::Service) && !testbed.settings.tiny {
         sleep_until(now() + SETTLING)?;
     }
-    let mut figures = census(testbed, |_| true)?;
+    let mut figures = bytes_held(testbed, |_| true)?;
     // Connections that had been dropped would hold nothing, so they must be shown to work.
     generators.load(testbed, Duration::ZERO)?;
     generators.finish(testbed)?;
@@ -38,8 +38,9 @@ pub(super) fn measure(testbed: &mut Testbed<'_>, load: Load) -> Result<Figures> 
     Ok(figures)
 }
 
-pub(super) fn census(testbed: &Testbed<'_>, counts: impl Fn(Role) -> bool) -> Result<Figures> {
-    let (mut figures, mut memfds) = (Figures::new(), BTreeMap::new());
+pub(super) fn bytes_held(testbed: &Testbed<'_>, counts: impl Fn(Role) -> bool) -> Result<Figures> {
+    let mut figures = Figures::new();
+    let mut memfds = BTreeMap::new();
     let mut add = |name: &str, bytes: u64| *figures.entry(name.into()).or_default() += bytes as f64;
     let sizes = KernelSizes::read();
     for (role, _, id) in testbed.process_ids().filter(|&(role, ..)| counts(role)) {
@@ -72,7 +73,8 @@ fn links(directory: &Path) -> impl Iterator<Item = (PathBuf, String)> + use<> {
     entries.filter_map(|entry| Some((entry.path(), fs::read_link(entry.path()).ok()?.to_str()?.to_owned())))
 }
 
-/// Objects are counted and priced, since the kernel's totals move with all else on the machine.
+/// The sizes of kernel objects. They are multiplied by counts, since the kernel's own totals move with all else on the
+/// machine.
 struct KernelSizes {
     tcp_socket: u64,
     unix_socket: u64,

@@ -6,7 +6,6 @@
 mod cpu_time;
 mod experiments;
 mod memory;
-pub(crate) mod patience;
 pub(crate) mod plot;
 mod programs;
 pub(crate) mod results;
@@ -14,9 +13,9 @@ pub(crate) mod rpc;
 pub(crate) mod stack;
 pub(crate) mod stream;
 pub(crate) mod testbed;
+pub(crate) mod wait;
 pub(crate) mod worker;
 
-use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -72,7 +71,7 @@ pub(crate) struct Settings {
     tasio: PathBuf,
     window: Duration,
     /// How many connections a process that uses sockets is given.
-    most_sockets: usize,
+    max_sockets: usize,
     tiny: bool,
 }
 
@@ -85,45 +84,43 @@ impl Settings {
         let limit = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
         // The cap makes a run the same on any machine whose limit is above it.
-        let most_sockets = usize::try_from(limit.unwrap_or(u64::MAX).saturating_sub(256).clamp(1, 16_384))?;
-        Ok(Self { tasio, window, most_sockets, tiny })
+        let max_sockets = usize::try_from(limit.unwrap_or(u64::MAX).saturating_sub(256).clamp(1, 16_384))?;
+        Ok(Self { tasio, window, max_sockets, tiny })
     }
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    patience::catch_interruptions()?;
+    wait::catch_interruptions()?;
     let settings = Settings::new(options.tasio.clone(), options.seconds, options.tiny)?;
     let plan = plan(options)?;
-    if cfg!(debug_assertions) {
-        eprintln!("this is a debug build, so its load generators are slow: use `cargo build --release`");
-    }
-    fs::create_dir_all(&options.out).with_context(|| format!("cannot make {}", options.out.display()))?;
+    let mut results = Results::new(options.seconds, options.rounds, options.out.clone())?;
     let runs = plan.iter().flat_map(|(_, cases)| cases).map(|case| case.runs(options.rounds)).sum();
     let style = ProgressStyle::with_template("{elapsed:>4} [{bar:24}] {pos}/{len} {wide_msg}")?;
     let progress = ProgressBar::new(runs).with_style(style.progress_chars("=> "));
-    let mut runner = Runner { settings: &settings, rounds: options.rounds, progress, peaks: Vec::new() };
-    let mut results = Results::new(options.seconds, options.rounds);
+    let mut runner = PointRunner { settings: &settings, rounds: options.rounds, progress, peaks: Vec::new() };
     for (experiment, cases) in plan {
         let mut points =
             cases.iter().map(|case| runner.point(experiment, case)).collect::<Result<Vec<_>>>()?;
         if experiment == Experiment::Connections {
             results::add_shares_of_peak(&mut points);
         }
-        let (title, shown) = (experiment.title(), experiment.shown());
+        let (title, shown) = (title_of(experiment), experiment.shown());
         runner.progress.suspend(|| results::print_table(&title, shown, &points));
         plot::draw(&title, shown, &points, &options.out.join(format!("{}.svg", name_of(experiment))))?;
-        results.experiments.insert(name_of(experiment), points);
-        fs::write(options.out.join("results.json"), serde_json::to_string_pretty(&results)? + "\n")?;
+        results.save(name_of(experiment), points)?;
     }
     runner.progress.finish_and_clear();
-    let failures: usize = results.experiments.values().flatten().map(|point| point.errors.len()).sum();
-    ensure!(failures == 0, "{failures} measurements failed; the rest are in {}", options.out.display());
-    Ok(())
+    results.finish()
 }
 
 /// As it is typed on the command line.
 pub(crate) fn name_of(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// Its line in the command's help.
+pub(crate) fn title_of(value: impl ValueEnum) -> String {
+    value.to_possible_value().and_then(|value| Some(value.get_help()?.to_string())).unwrap_or_default()
 }
 
 pub(crate) fn chosen<T: ValueEnum + PartialEq>(named: &[T]) -> Vec<T> {
@@ -155,7 +152,7 @@ fn plan(options: &Options) -> Result<Vec<(Experiment, Vec<Case>)>> {
     Ok(plan)
 }
 
-struct Runner<'a> {
+struct PointRunner<'a> {
     settings: &'a Settings,
     rounds: u8,
     progress: ProgressBar,
@@ -163,7 +160,7 @@ struct Runner<'a> {
     peaks: Vec<(Path, Rpc, f64)>,
 }
 
-impl Runner<'_> {
+impl PointRunner<'_> {
     /// A stack that fails is left out of the point, and the run goes on. Only an interruption ends it.
     fn point(&mut self, experiment: Experiment, case: &Case) -> Result<Point> {
         let mut samples = Vec::from_iter(case.stacks().into_iter().map(|stack| (stack, Ok(Vec::new()))));
@@ -174,7 +171,7 @@ impl Runner<'_> {
                 self.progress.set_message(label.clone());
                 if let Ok(rounds) = sample {
                     let outcome = self.measure(case.path, *stack, case.work);
-                    patience::check()?;
+                    wait::check()?;
                     match outcome {
                         Ok(figures) => rounds.push(figures),
                         Err(error) => {
@@ -200,13 +197,16 @@ impl Runner<'_> {
         let pinned = !matches!(work, Work::Rpc(Rpc { crowd: Some(_), .. }));
         let mut testbed = Testbed::new(self.settings, path, stack, pinned)?;
         let figures = match work {
-            Work::Rpc(rpc) | Work::Paced(rpc, _) => rpc::measure(&mut testbed, rpc),
+            Work::Rpc(rpc) | Work::Paced(rpc, _) => {
+                let generators = rpc::start(&mut testbed, rpc)?;
+                rpc::measure(&mut testbed, generators, rpc)
+            }
             Work::Memory(load) => memory::measure(&mut testbed, load),
             Work::Icecast { listeners } => programs::icecast(&mut testbed, listeners),
             Work::Redis { clients, keep_alive } => programs::redis(&mut testbed, clients, keep_alive),
             Work::Iperf => programs::iperf(&mut testbed),
         }?;
-        testbed.check_carrier()?;
+        testbed.check_accelerated()?;
         Ok(figures)
     }
 

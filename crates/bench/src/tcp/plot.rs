@@ -20,7 +20,7 @@ const HEADING: u32 = 64;
 /// The share of a point's width that its bars fill.
 const GROUP: f64 = 0.84;
 
-/// They differ in lightness too, for those who see few colours.
+/// The colours differ in lightness too, for colour-blind readers.
 fn colour(stack: Stack) -> RGBColor {
     match stack {
         Stack::Kernel => RGBColor(150, 150, 150),
@@ -30,10 +30,8 @@ fn colour(stack: Stack) -> RGBColor {
 }
 
 fn stacks_in(points: &[Point], name: &str) -> Vec<Stack> {
-    Stack::ALL
-        .into_iter()
-        .filter(|&stack| points.iter().any(|point| point.figure(stack, name).is_some()))
-        .collect()
+    let has_figure = |&stack: &Stack| points.iter().any(|point| point.figure(stack, name).is_some());
+    Stack::ALL.into_iter().filter(has_figure).collect()
 }
 
 pub(crate) fn draw(title: &str, shown: &[Shown], points: &[Point], file: &std::path::Path) -> Result<()> {
@@ -76,7 +74,8 @@ fn panel(area: &Area<'_>, points: &[Point], (name, title): Shown) -> Result<()> 
         .label_style((FONT, 14))
         .draw()?;
     let centred = |size: u32, edge| TextStyle::from((FONT, size)).pos(Pos::new(HPos::Center, edge));
-    let (plot, width) = (chart.plotting_area(), GROUP / stacks.len() as f64);
+    let plot = chart.plotting_area();
+    let width = GROUP / stacks.len() as f64;
     for (index, point) in points.iter().enumerate() {
         let (x, y) = chart.backend_coord(&(index as f64 + 0.5, 0.0));
         let (left, upper) = area.get_base_pixel();

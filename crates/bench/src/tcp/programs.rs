@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::cpu_time::CpuTime;
@@ -15,15 +15,6 @@ use super::testbed::{Role, Side, Testbed};
 use super::worker::{Address, FILE_NAME, Interface, Job, Task, file_contents};
 
 const MEBIBYTE: f64 = 1_048_576.0;
-
-pub(super) fn start_server(
-    testbed: &mut Testbed<'_>,
-    command: &mut Command,
-    address: &Address,
-) -> Result<()> {
-    let server = testbed.start(Side::Server, Role::Server, command)?;
-    testbed.await_server(server, address)
-}
 
 /// Gives a client's output, and the CPU time before and after it.
 pub(super) fn run_client(
@@ -35,12 +26,13 @@ pub(super) fn run_client(
     let client = testbed.start(Side::Client, Role::Client, command)?;
     testbed.await_exit(client, expected)?;
     let after = CpuTime::so_far(testbed)?;
-    Ok((testbed.dismiss()?, [before, after]))
+    Ok((testbed.reap_client()?, [before, after]))
 }
 
-pub(super) fn tcp(address: &Address) -> Result<SocketAddr> {
-    let Address::Tcp(address) = address else { bail!("this program has no use for Unix sockets") };
-    Ok(*address)
+/// The requests a second in the output of `redis-benchmark --csv`.
+pub(super) fn redis_rate(output: &str) -> Result<f64> {
+    let rate = output.lines().last().and_then(|line| line.split('"').nth(3)?.parse().ok());
+    rate.with_context(|| format!("redis-benchmark said {output:?}"))
 }
 
 /// GETs of a key that is not set.
@@ -55,21 +47,19 @@ pub(super) fn redis(testbed: &mut Testbed<'_>, clients: usize, keep_alive: bool)
         }
     };
     let mut server = testbed.program(Side::Server, "redis-server");
-    start_server(
-        testbed,
+    testbed.start_server(
         server.args(["--save", "", "--protected-mode", "no"]).args(listen.split(' ')),
         &address,
     )?;
     // redis-benchmark runs for a count, not a time, so the count grows until it takes long enough.
     let length = testbed.settings.window * 2;
-    let (mut requests, mut is_warm) = ((4.0 * clients as f64).max(500.0), false);
+    let mut requests = (4.0 * clients as f64).max(500.0);
+    let mut is_warm = false;
     loop {
         let flags = format!("{connect} --csv -t get -c {clients} -k {} -n {requests}", u8::from(keep_alive));
         let mut client = testbed.program(Side::Client, "redis-benchmark");
         let (output, [before, after]) = run_client(testbed, client.args(flags.split(' ')), length)?;
-        let rate = |line: &str| line.strip_prefix("\"GET\",\"")?.split('"').next()?.parse::<f64>().ok();
-        let rate =
-            output.lines().find_map(rate).with_context(|| format!("redis-benchmark said {output:?}"))?;
+        let rate = redis_rate(&output)?;
         let wanted = rate * length.as_secs_f64();
         if is_warm && requests >= wanted / 2.0 {
             let mut figures = after.per(before, requests, "request");
@@ -77,15 +67,15 @@ pub(super) fn redis(testbed: &mut Testbed<'_>, clients: usize, keep_alive: bool)
             return Ok(figures);
         }
         // It times in milliseconds, so a very short run's rate may be infinite.
-        (requests, is_warm) = (wanted.clamp(requests, requests * 100.0).ceil(), true);
+        requests = wanted.clamp(requests, requests * 100.0).ceil();
+        is_warm = true;
     }
 }
 
 pub(super) fn iperf(testbed: &mut Testbed<'_>) -> Result<Figures> {
     let address = testbed.address(Side::Server)?;
-    let (ip, port) = tcp(&address).map(|to| (to.ip().to_string(), to.port().to_string()))?;
-    start_server(
-        testbed,
+    let (ip, port) = address.tcp().map(|to| (to.ip().to_string(), to.port().to_string()))?;
+    testbed.start_server(
         testbed.program(Side::Server, "iperf3").args(["-s", "-B", &ip, "-p", &port]),
         &address,
     )?;
@@ -97,11 +87,8 @@ pub(super) fn iperf(testbed: &mut Testbed<'_>) -> Result<Figures> {
     client.args(["--json", "-c", &ip, "-p", &port]).args(length);
     let (output, [before, after]) = run_client(testbed, &mut client, Duration::from_secs(seconds))?;
     let output: Value = serde_json::from_str(&output)?;
-    let received = |name| {
-        output["end"]["sum_received"][name]
-            .as_f64()
-            .with_context(|| format!("iperf3 said {}", output["error"]))
-    };
+    let sums = &output["end"]["sum_received"];
+    let received = |name| sums[name].as_f64().with_context(|| format!("iperf3 said {}", output["error"]));
     let mut figures = after.per(before, received("bytes")? / MEBIBYTE, "mebibyte");
     figures.insert(BIT_RATE.into(), received("bits_per_second")? / 1e9);
     Ok(figures)
@@ -110,11 +97,10 @@ pub(super) fn iperf(testbed: &mut Testbed<'_>) -> Result<Figures> {
 pub(super) fn icecast(testbed: &mut Testbed<'_>, listeners: usize) -> Result<Figures> {
     let address = testbed.address(Side::Server)?;
     fs::write(testbed.file(FILE_NAME), file_contents())?;
-    fs::write(testbed.file("icecast.xml"), icecast_configuration(tcp(&address)?, listeners))?;
-    start_server(testbed, testbed.program(Side::Server, "icecast2").args(["-c", "icecast.xml"]), &address)?;
+    fs::write(testbed.file("icecast.xml"), icecast_configuration(address.tcp()?, listeners))?;
+    testbed.start_server(testbed.program(Side::Server, "icecast2").args(["-c", "icecast.xml"]), &address)?;
     let task = Task::Audience(listeners);
-    let job = Job { interface: Interface::Sockets, listen: Vec::new(), connect: vec![address], task };
-    let mut audience = Generators::start(testbed, [&job])?;
+    let mut audience = Generators::start(testbed, [&Job::client(Interface::Sockets, vec![address], task)])?;
     audience.open_connections(testbed)?;
     let length = testbed.settings.window * 4;
     let (tally, [before, after]) = audience.load(testbed, length)?;
@@ -130,7 +116,9 @@ fn icecast_configuration(address: SocketAddr, listeners: usize) -> String {
     let owner = "<changeowner><user>nobody</user><group>nogroup</group></changeowner>";
     let owner = if rustix::process::geteuid().is_root() { owner } else { "" };
     // A listener that has just finished may still be counted when it comes back.
-    let (ip, port, clients) = (address.ip(), address.port(), 4 * listeners);
+    let ip = address.ip();
+    let port = address.port();
+    let clients = 4 * listeners;
     format!(
         "<icecast>
            <fileserve>1</fileserve>

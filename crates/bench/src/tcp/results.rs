@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::testbed::{Path, Stack};
@@ -20,6 +22,12 @@ pub(crate) type Figures = BTreeMap<String, f64>;
 /// A figure's name in the JSON, and its title.
 pub(crate) type Shown = (&'static str, &'static str);
 
+pub(crate) const RATE: Shown = (REQUEST_RATE, "requests/s");
+pub(crate) const CPU: Shown = ("cpu_us_per_request", "CPU µs/request");
+
+/// One stack's figures in each round so far, or why it failed.
+pub(crate) type Sample = Result<Vec<Figures>, String>;
+
 type Spreads = BTreeMap<String, Spread>;
 
 #[derive(Serialize)]
@@ -29,21 +37,42 @@ pub(crate) struct Results {
     linux: String,
     seconds: f64,
     rounds: u8,
-    pub(crate) experiments: BTreeMap<String, Vec<Point>>,
+    experiments: BTreeMap<String, Vec<Point>>,
+    #[serde(skip)]
+    out: PathBuf,
 }
 
 impl Results {
-    pub(crate) fn new(window: Duration, rounds: u8) -> Self {
+    /// Makes the directory `out`, in which they are saved.
+    pub(crate) fn new(window: Duration, rounds: u8, out: PathBuf) -> Result<Self> {
+        if cfg!(debug_assertions) {
+            eprintln!("this is a debug build, so its figures mean little: use `cargo build --release`");
+        }
+        fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
         let read = |file| fs::read_to_string(file).unwrap_or_default();
         let model = |line: &str| Some(line.strip_prefix("model name")?.split_once(": ")?.1.to_owned());
-        Self {
+        Ok(Self {
             processor: read("/proc/cpuinfo").lines().find_map(model).unwrap_or_default(),
             cpus: CPUS.len(),
             linux: read("/proc/sys/kernel/osrelease").trim().into(),
             seconds: window.as_secs_f64(),
             rounds,
             experiments: BTreeMap::new(),
-        }
+            out,
+        })
+    }
+
+    /// Adds an experiment's points, and writes the JSON again.
+    pub(crate) fn save(&mut self, name: String, points: Vec<Point>) -> Result<()> {
+        self.experiments.insert(name, points);
+        Ok(fs::write(self.out.join("results.json"), serde_json::to_string_pretty(self)? + "\n")?)
+    }
+
+    /// Fails if any measurement did.
+    pub(crate) fn finish(self) -> Result<()> {
+        let failures: usize = self.experiments.values().flatten().map(|point| point.errors.len()).sum();
+        ensure!(failures == 0, "{failures} measurements failed; the rest are in {}", self.out.display());
+        Ok(())
     }
 }
 
@@ -55,21 +84,17 @@ pub(crate) struct Point {
     /// tasio's figure over the kernel's, in each round.
     ratios: Spreads,
     /// Why a stack has no figures.
-    pub(crate) errors: BTreeMap<Stack, String>,
+    errors: BTreeMap<Stack, String>,
 }
 
 fn summarise(rounds: &[Figures]) -> Spreads {
     let spread = |name: &String| Spread::of(rounds.iter().filter_map(|round| round.get(name).copied()));
-    rounds
-        .iter()
-        .take(1)
-        .flat_map(Figures::keys)
-        .filter_map(|name| Some((name.clone(), spread(name)?)))
-        .collect()
+    let names = rounds.iter().take(1).flat_map(Figures::keys);
+    names.filter_map(|name| Some((name.clone(), spread(name)?))).collect()
 }
 
 impl Point {
-    pub(crate) fn new(path: Path, label: &str, samples: Vec<(Stack, Result<Vec<Figures>, String>)>) -> Self {
+    pub(crate) fn new(path: Path, label: &str, samples: Vec<(Stack, Sample)>) -> Self {
         let rounds_of = |wanted| {
             samples.iter().filter(move |(stack, _)| *stack == wanted).flat_map(|(_, rounds)| rounds).flatten()
         };
@@ -135,15 +160,12 @@ pub(crate) fn print_table(heading: &str, shown: &[Shown], points: &[Point]) {
     println!("{}|", "|---".repeat(4 + Stack::ALL.len()));
     for (name, title) in shown {
         for point in points {
-            let figure = |stack| {
-                if point.errors.contains_key(&stack) {
-                    "failed".into()
-                } else {
-                    cell(point.figure(stack, name), "")
-                }
+            let figure = |stack| match point.errors.get(&stack) {
+                Some(_) => "failed".into(),
+                None => cell(point.figure(stack, name), ""),
             };
-            let (figures, ratio) =
-                (Stack::ALL.map(figure).join(" | "), cell(point.ratios.get(*name).copied(), "×"));
+            let figures = Stack::ALL.map(figure).join(" | ");
+            let ratio = cell(point.ratios.get(*name).copied(), "×");
             println!("| {} | {} | {title} | {figures} | {ratio} |", point.path.title(), point.label);
         }
     }
@@ -179,9 +201,7 @@ mod tests {
         let rates = [(Path::Spliced, 99.0), (Path::Link, 10.0), (Path::Link, 8.0)];
         let mut points = rates.map(|(path, rate)| point(path, &[500.0], Ok(&[rate])));
         add_shares_of_peak(&mut points);
-        assert_eq!(
-            points.map(|point| point.figure(Stack::Tasio, "share_of_peak").unwrap().median),
-            [1.0, 1.0, 0.8]
-        );
+        let shares = points.map(|point| point.figure(Stack::Tasio, "share_of_peak").unwrap().median);
+        assert_eq!(shares, [1.0, 1.0, 0.8]);
     }
 }

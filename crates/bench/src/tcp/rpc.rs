@@ -7,10 +7,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cpu_time::CpuTime;
-use super::patience::sleep_until;
 use super::results::{Figures, REQUEST_RATE};
-use super::testbed::{Member, Role, Side, Testbed};
-use super::worker::{Address, Duty, Interface, Job, Load, Pace, Protocol, STAGES, Tally, Task, Window, now};
+use super::testbed::{ProcessId, Role, Side, Testbed};
+use super::wait::sleep_until;
+use super::worker::{
+    Address, Interface, Job, Load, Pace, Protocol, STAGES, ServerKind, Tally, Task, Window, now,
+};
 
 /// With more processes than this on a CPU, it would be the scheduler that was measured.
 const MAX_PROCESSES: usize = 16;
@@ -20,21 +22,12 @@ pub(crate) struct Rpc {
     pub(crate) load: Load,
     /// Whether tasio is used through `tasio-client`, not through sockets.
     pub(crate) direct: bool,
-    /// So many processes each make the load, and nothing is pinned.
+    /// If set, this many processes each make the load, and nothing is pinned.
     pub(crate) crowd: Option<usize>,
 }
 
-pub(super) fn measure(testbed: &mut Testbed<'_>, rpc: Rpc) -> Result<Figures> {
-    let generators = start(testbed, rpc)?;
-    measure_with(testbed, generators, rpc)
-}
-
 /// Measures with servers and load generators that have been started.
-pub(crate) fn measure_with(
-    testbed: &mut Testbed<'_>,
-    mut generators: Generators,
-    rpc: Rpc,
-) -> Result<Figures> {
+pub(crate) fn measure(testbed: &mut Testbed<'_>, mut generators: Generators, rpc: Rpc) -> Result<Figures> {
     generators.open_connections(testbed)?;
     let stretch = match rpc.load.pace {
         // The 99.9th percentile needs the samples.
@@ -56,8 +49,8 @@ pub(crate) fn measure_with(
 /// Starts the servers and the load generators, which have yet to connect.
 pub(super) fn start(testbed: &mut Testbed<'_>, rpc: Rpc) -> Result<Generators> {
     let jobs = match rpc.load.protocol {
-        Protocol::Echo(size) => start_servers(testbed, rpc, Duty::Echo(size))?,
-        Protocol::KeyValue => start_servers(testbed, rpc, Duty::KeyValue)?,
+        Protocol::Echo(size) => start_servers(testbed, rpc, ServerKind::Echo(size))?,
+        Protocol::KeyValue => start_servers(testbed, rpc, ServerKind::KeyValue)?,
         Protocol::Tuples => vec![start_pipeline(testbed, rpc.load)?],
     };
     Generators::start(testbed, (0..rpc.crowd.unwrap_or(1)).flat_map(|_| &jobs))
@@ -70,33 +63,27 @@ fn start_server(testbed: &mut Testbed<'_>, side: Side, job: &Job) -> Result<()> 
 
 /// Gives the load generators' jobs. There is a port for as many connections as a process can have
 /// sockets, and a side that uses sockets has a process for each port.
-fn start_servers(testbed: &mut Testbed<'_>, Rpc { load, direct, .. }: Rpc, duty: Duty) -> Result<Vec<Job>> {
+fn start_servers(
+    testbed: &mut Testbed<'_>,
+    Rpc { load, direct, .. }: Rpc,
+    kind: ServerKind,
+) -> Result<Vec<Job>> {
     let total = load.connections + load.idle;
     let fewest = if direct && testbed.settings.tiny { 2 } else { 1 };
-    let count = total.div_ceil(testbed.settings.most_sockets).max(fewest);
+    let count = total.div_ceil(testbed.settings.max_sockets).max(fewest);
     let most = if direct { MAX_PROCESSES } else { 1 };
     ensure!(count <= most, "{total} connections need more descriptors: raise `ulimit -Hn`");
     let ports = (0..count).map(|_| testbed.address(Side::Server)).collect::<Result<Vec<_>>>()?;
-    let [(server_interface, server_ports), (interface, client_ports)] =
-        [Side::Server, Side::Client].map(|side| {
-            if direct && testbed.is_accelerated(side) {
-                (Interface::Direct, count)
-            } else {
-                (Interface::Sockets, 1)
-            }
-        });
+    let is_direct = |side| direct && testbed.is_accelerated(side);
+    let choose = |side| if is_direct(side) { (Interface::Direct, count) } else { (Interface::Sockets, 1) };
+    let (server_interface, server_ports) = choose(Side::Server);
+    let (interface, client_ports) = choose(Side::Client);
     for listen in ports.chunks(server_ports).map(Vec::from) {
-        let job = Job { interface: server_interface, listen, connect: Vec::new(), task: Task::Serve(duty) };
-        start_server(testbed, Side::Server, &job)?;
+        start_server(testbed, Side::Server, &Job::server(server_interface, listen, kind))?;
     }
     let job = |(index, connect): (usize, &[Address])| {
         let connections = (load.connections + index) / (count / client_ports);
-        Job {
-            interface,
-            listen: Vec::new(),
-            connect: connect.into(),
-            task: Task::Load(Load { connections, ..load }),
-        }
+        Job::client(interface, connect.into(), Task::Load(Load { connections, ..load }))
     };
     Ok(ports.chunks(client_ports).enumerate().map(job).collect())
 }
@@ -110,14 +97,14 @@ fn start_pipeline(testbed: &mut Testbed<'_>, load: Load) -> Result<Job> {
         Job { interface: Interface::Sockets, listen, connect, task }
     };
     for index in 0..STAGES {
-        start_server(testbed, side(index), &job(index, Task::Serve(Duty::Stage(index))))?;
+        start_server(testbed, side(index), &job(index, Task::Serve(ServerKind::Stage(index))))?;
     }
     Ok(job(STAGES, Task::Load(load)))
 }
 
 /// Load generators that take [their steps](super::worker) together.
 pub(crate) struct Generators {
-    members: Vec<Member>,
+    members: Vec<ProcessId>,
     steps_taken: usize,
 }
 
@@ -179,7 +166,7 @@ impl Generators {
         self.tell(testbed, ())?;
         for &member in self.members.iter().rev() {
             testbed.await_exit(member, Duration::ZERO)?;
-            testbed.dismiss()?;
+            testbed.reap_client()?;
         }
         Ok(())
     }

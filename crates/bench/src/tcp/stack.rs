@@ -14,10 +14,10 @@ use clap::{Args, Subcommand, ValueEnum};
 use socket2::SockRef;
 
 use super::cpu_time::CpuTime;
-use super::programs::{run_client, start_server, tcp};
+use super::programs::{redis_rate, run_client};
 use super::results::Figures;
 use super::testbed::{Path, Side, Stack, Testbed};
-use super::{Settings, chosen, folder_on_disk, parse_seconds, patience};
+use super::{Settings, chosen, folder_on_disk, parse_seconds, wait};
 use crate::noise::noise;
 use crate::statistics::median;
 
@@ -87,7 +87,7 @@ const LAYERS: [(Layer, &str); 6] = [
 ];
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    patience::catch_interruptions()?;
+    wait::catch_interruptions()?;
     let settings = Settings::new(options.tasio.clone(), options.seconds, false)?;
     println!(
         "| Work | Server on | Per second | Times the kernel | Program's CPU, µs each | With both services' |"
@@ -158,7 +158,7 @@ fn measure(
     }?;
     let has_log = testbed.file(DATA).join(".tasio-log").exists();
     ensure!(has_log == layer.persists(), "the server logged no append: see docs/guide/persistence.md");
-    testbed.check_carrier().map(|()| figures)
+    testbed.check_accelerated().map(|()| figures)
 }
 
 fn figures(rate: f64, count: f64, [before, after]: [CpuTime; 2]) -> Figures {
@@ -174,20 +174,21 @@ fn redis(testbed: &mut Testbed<'_>, layer: Layer, experiment: Experiment) -> Res
     let is_set = experiment != Experiment::Get;
     let sync = if experiment == Experiment::SyncedSet { "always" } else { "everysec" };
     let address = testbed.address(Side::Server)?;
-    let (ip, port, log) = (tcp(&address)?.ip(), tcp(&address)?.port(), if is_set { "yes" } else { "no" });
+    let (ip, port) = (address.tcp()?.ip(), address.tcp()?.port());
+    let log = if is_set { "yes" } else { "no" };
     let flags = format!(
         "--bind {ip} --port {port} --protected-mode no --dir {DATA} --appendonly {log} --appendfsync {sync} \
          --auto-aof-rewrite-percentage 0"
     );
     let mut server = command(testbed, Side::Server, layer, "redis-server");
-    start_server(testbed, server.args(["--save", ""]).args(flags.split(' ')), &address)?;
-    let (test, window) = (if is_set { "set" } else { "get" }, testbed.settings.window);
+    testbed.start_server(server.args(["--save", ""]).args(flags.split(' ')), &address)?;
+    let test = if is_set { "set" } else { "get" };
+    let window = testbed.settings.window;
     let mut load = |test: &str, requests: f64| -> Result<Figures> {
         let flags = format!("-h {ip} -p {port} --csv -c 8 -d {VALUE} -t {test} -n {requests}");
         let mut client = command(testbed, Side::Client, layer, "redis-benchmark");
         let (output, times) = run_client(testbed, client.args(flags.split(' ')), window)?;
-        let rate = output.lines().last().and_then(|line| line.split('"').nth(3)?.parse().ok());
-        Ok(figures(rate.with_context(|| format!("redis-benchmark said {output:?}"))?, requests, times))
+        Ok(figures(redis_rate(&output)?, requests, times))
     };
     load("set", 8.0)?;
     let requests = (load(test, 200.0)?[RATE] * window.as_secs_f64()).max(50.0).round();
@@ -195,11 +196,12 @@ fn redis(testbed: &mut Testbed<'_>, layer: Layer, experiment: Experiment) -> Res
 }
 
 fn fan_out(testbed: &mut Testbed<'_>, layer: Layer) -> Result<Figures> {
-    let (address, window, program) =
-        (testbed.address(Side::Server)?, testbed.settings.window, std::env::current_exe()?);
-    let (place, seconds) = (tcp(&address)?.to_string(), window.as_secs_f64().to_string());
+    let address = testbed.address(Side::Server)?;
+    let window = testbed.settings.window;
+    let program = std::env::current_exe()?;
+    let (place, seconds) = (address.tcp()?.to_string(), window.as_secs_f64().to_string());
     let mut server = command(testbed, Side::Server, layer, &program);
-    start_server(testbed, server.args(["fan-out", "relay", &place]), &address)?;
+    testbed.start_server(server.args(["fan-out", "relay", &place]), &address)?;
     let mut client = command(testbed, Side::Client, layer, &program);
     let (output, times) =
         run_client(testbed, client.args(["fan-out", "audience", &place, &seconds]), window)?;
@@ -231,7 +233,8 @@ impl FanOut {
 
 /// Passes what the first connection says to all the others, for one audience after another.
 fn relay(address: SocketAddr) -> io::Result<()> {
-    let (listener, mut message) = (TcpListener::bind(address)?, vec![0; MESSAGE]);
+    let listener = TcpListener::bind(address)?;
+    let mut message = vec![0; MESSAGE];
     loop {
         let mut streams = listener.incoming().take(1 + LISTENERS).collect::<io::Result<Vec<_>>>()?;
         streams.iter().try_for_each(|stream| stream.set_nodelay(true))?;
@@ -246,9 +249,12 @@ fn relay(address: SocketAddr) -> io::Result<()> {
 fn audience(address: SocketAddr, length: Duration) -> Result<()> {
     let mut streams = (0..=LISTENERS).map(|_| TcpStream::connect(address)).collect::<io::Result<Vec<_>>>()?;
     let (source, listeners) = streams.split_first_mut().context("there is no source")?;
-    let (messages, mut room) = ([0, 1, 2].map(|seed| noise(MESSAGE, seed)), vec![0; MESSAGE]);
+    let messages = [0, 1, 2].map(|seed| noise(MESSAGE, seed));
+    let mut room = vec![0; MESSAGE];
     source.set_nodelay(true).and_then(|()| source.write_all(&messages[0]))?;
-    let (began, mut sent, mut arrived) = (Instant::now(), 1, 0);
+    let began = Instant::now();
+    let mut sent = 1;
+    let mut arrived = 0;
     while arrived / LISTENERS < sent {
         let expected = &messages[arrived / LISTENERS % messages.len()];
         if began.elapsed() < length {

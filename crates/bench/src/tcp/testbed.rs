@@ -18,7 +18,7 @@ use tasio_rig::{Namespace, Process};
 use tempfile::TempDir;
 
 use super::Settings;
-use super::patience::{sleep_until, wait_for};
+use super::wait::{sleep_until, wait_for};
 use super::worker::{Address, CONFIG_VARIABLE, Interface, Job, now};
 use crate::cpus::{CPUS, run_on};
 
@@ -77,7 +77,7 @@ impl Stack {
     }
 }
 
-/// A CPU, and unless the path has only one, a host.
+/// One side of a measurement. It has its own CPU, and on a path between hosts its own host.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Server,
@@ -93,7 +93,7 @@ pub(crate) enum Role {
 
 /// Names a process of a testbed.
 #[derive(Clone, Copy)]
-pub(crate) struct Member(usize);
+pub(crate) struct ProcessId(usize);
 
 pub(crate) struct Testbed<'a> {
     pub(super) settings: &'a Settings,
@@ -128,11 +128,9 @@ impl<'a> Testbed<'a> {
             namespace.set("ipv4/tcp_tw_reuse", "1")?;
         }
         // In memory, and open to a server that drops root.
-        let mut builder = tempfile::Builder::new();
-        let folder = builder
-            .prefix("tasio-bench-")
-            .permissions(Permissions::from_mode(0o755))
-            .tempdir_in("/dev/shm")?;
+        let mode = Permissions::from_mode(0o755);
+        let folder =
+            tempfile::Builder::new().prefix("tasio-bench-").permissions(mode).tempdir_in("/dev/shm")?;
         Ok(Self {
             settings,
             path,
@@ -177,11 +175,12 @@ impl<'a> Testbed<'a> {
 
     fn join_by_memif(&mut self) -> Result<()> {
         for (side, role) in [(Side::Server, "server"), (Side::Client, "client")] {
-            let (socket, ip) = (self.file("memif"), ADDRESSES[side as usize]);
+            let socket = self.file("memif");
+            let ip = ADDRESSES[side as usize];
             let device = format!("net_memif0,role={role},socket={},socket-abstract=no", socket.display());
             self.serve(side, &format!("--device dpdk:{device} --ip {ip}/24"))?;
         }
-        self.wait_for("the memif", || Ok(self.process(Member(0)).stderr().contains("is up").then_some(())))
+        self.wait_for("the memif", || Ok(self.process(ProcessId(0)).stderr().contains("is up").then_some(())))
     }
 
     fn serve(&mut self, side: Side, flags: &str) -> Result<()> {
@@ -222,19 +221,19 @@ impl<'a> Testbed<'a> {
 
     pub(crate) fn command(&self, side: Side, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command
-            .current_dir(&self.folder)
-            .stdin(Stdio::piped())
-            .env_clear()
-            .env("PATH", tasio_rig::search_path());
+        command.current_dir(&self.folder).stdin(Stdio::piped());
+        command.env_clear().env("PATH", tasio_rig::search_path());
         command.env(SOCKET_VARIABLE, self.file(&format!("tasio-{}.sock", self.host(side))));
-        self.namespaces.get(self.host(side)).inspect(|namespace| namespace.confine(&mut command));
+        if let Some(namespace) = self.namespaces.get(self.host(side)) {
+            namespace.confine(&mut command);
+        }
         command
     }
 
     /// A command whose program runs this side's end of the link in its own process.
     pub(crate) fn with_own_service(&self, side: Side, program: impl AsRef<OsStr>) -> Command {
-        let (mut command, (device, ip)) = (self.command(side, program), self.link(side));
+        let mut command = self.command(side, program);
+        let (device, ip) = self.link(side);
         command.env(CONFIG_VARIABLE, format!("device = '{device}'\nip = ['{ip}']"));
         command
     }
@@ -255,16 +254,22 @@ impl<'a> Testbed<'a> {
         command
     }
 
-    pub(crate) fn start(&mut self, side: Side, role: Role, command: &mut Command) -> Result<Member> {
+    pub(crate) fn start(&mut self, side: Side, role: Role, command: &mut Command) -> Result<ProcessId> {
         let cpus = [CPUS[0], CPUS[1 % CPUS.len()]];
         run_on(if self.pinned { &cpus[side as usize..][..1] } else { &cpus })?;
         let process = Process::start(command);
         run_on(&CPUS)?;
         self.members.push((role, side, process?));
-        Ok(Member(self.members.len() - 1))
+        Ok(ProcessId(self.members.len() - 1))
     }
 
-    pub(crate) fn start_worker(&mut self, side: Side, role: Role, job: &Job) -> Result<Member> {
+    /// Starts a server on the server's side, and waits until it listens.
+    pub(crate) fn start_server(&mut self, command: &mut Command, address: &Address) -> Result<()> {
+        let server = self.start(Side::Server, Role::Server, command)?;
+        self.await_server(server, address)
+    }
+
+    pub(crate) fn start_worker(&mut self, side: Side, role: Role, job: &Job) -> Result<ProcessId> {
         let program = std::env::current_exe()?;
         let mut command = match job.interface {
             Interface::Sockets => self.program(side, program),
@@ -274,7 +279,7 @@ impl<'a> Testbed<'a> {
         self.start(side, role, command.arg("tcp-worker").arg(serde_json::to_string(job)?))
     }
 
-    pub(super) fn process(&self, member: Member) -> &Process {
+    pub(super) fn process(&self, member: ProcessId) -> &Process {
         &self.members[member.0].2
     }
 
@@ -282,21 +287,21 @@ impl<'a> Testbed<'a> {
         self.members.iter().map(|(role, side, process)| (*role, *side, process.id()))
     }
 
-    /// Waits for something that will never come if any process has ended.
+    /// Polls for something, and fails if any process has ended meanwhile.
     pub(super) fn wait_for<T>(&self, what: &str, mut ask: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         wait_for(what, Duration::ZERO, || self.check_running(|_| true).and_then(|()| ask()))
     }
 
     fn check_running(&self, matters: impl Fn(Role) -> bool) -> Result<()> {
         let ended = self.members.iter().filter(|(role, _, process)| matters(*role) && process.has_exited());
-        let complaints = Vec::from_iter(ended.map(|(.., process)| last_words(process)));
+        let complaints = Vec::from_iter(ended.map(|(.., process)| exit_message(process)));
         ensure!(complaints.is_empty(), "{}", complaints.join("; "));
         Ok(())
     }
 
     /// Waits until a server listens and has gone to sleep. Until it waits for its listener, tasio
     /// leaves that listener's connections to the kernel.
-    pub(crate) fn await_server(&self, server: Member, address: &Address) -> Result<()> {
+    pub(crate) fn await_server(&self, server: ProcessId, address: &Address) -> Result<()> {
         let read = |name| fs::read_to_string(format!("/proc/{}/{name}", self.process(server).id()));
         let mut sightings = 0;
         self.wait_for("a server to listen", || {
@@ -312,29 +317,29 @@ impl<'a> Testbed<'a> {
         })
     }
 
-    /// Waits for a client to exit. It stays a member, whose CPU time can be read, until it is dismissed.
-    pub(super) fn await_exit(&self, client: Member, expected: Duration) -> Result<()> {
+    /// Waits for a client to exit. Its CPU time can be read until [`Self::reap_client`].
+    pub(super) fn await_exit(&self, client: ProcessId, expected: Duration) -> Result<()> {
         wait_for("a client to finish", expected, || {
             self.check_running(|role| role != Role::Client)?;
             Ok(self.process(client).has_exited().then_some(()))
         })
     }
 
-    /// Takes away the client that was started last, which must have succeeded, and gives its output.
-    pub(super) fn dismiss(&mut self) -> Result<String> {
+    /// Reaps the client that was started last, which must have succeeded, and returns its output.
+    pub(super) fn reap_client(&mut self) -> Result<String> {
         let (.., mut process) = self.members.pop().context("no process is left")?;
-        ensure!(process.end()?.success(), "{}", last_words(&process));
+        ensure!(process.end()?.success(), "{}", exit_message(&process));
         Ok(process.stdout())
     }
 
     /// Fails if the kernel carried what was meant for tasio.
-    pub(crate) fn check_carrier(&self) -> Result<()> {
+    pub(crate) fn check_accelerated(&self) -> Result<()> {
         self.check_running(|_| true)?;
         let (mut counted, mut reported) = (0, 0);
         for (namespace, side) in self.namespaces.iter().zip([Side::Server, Side::Client]) {
             counted += if self.is_accelerated(side) { namespace.kernel_connections()? } else { 0 };
         }
-        // Without a namespace the kernel's count is not ours alone, and the clients' word must do.
+        // Without a namespace the kernel's count includes other programs', so only the clients' reports can be used.
         let report = fs::read_to_string(self.file("report")).unwrap_or_default();
         let is_known = !self.preloaded.get() || report.contains("\"tcp\"");
         ensure!(is_known || !self.namespaces.is_empty(), "no client ran with tasio's socket library");
@@ -346,7 +351,7 @@ impl<'a> Testbed<'a> {
     }
 }
 
-fn last_words(process: &Process) -> String {
+fn exit_message(process: &Process) -> String {
     let words = process.stderr() + &process.stdout();
     format!("`{}` ended: {}", process.description(), Vec::from_iter(words.lines().take(4)).join(" / "))
 }

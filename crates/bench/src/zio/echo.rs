@@ -2,16 +2,17 @@
 //! returning it. Every table has a control: the same server making no copies, without zIO.
 
 use std::hint::black_box;
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Instant;
 
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use rustix::net::{RecvFlags, recv};
 
-use super::server::{Server, Site};
+use super::server::{ServerHome, ServerProcess};
 use super::{Options, Trial, noise, print_heading, size_label};
 
 #[derive(Args, Clone, Copy)]
@@ -27,39 +28,29 @@ pub(super) struct Workload {
 
 const USUAL: Workload = Workload { port: 0, size: 512 << 10, copies: 5, threads: 1, touched: 0 };
 
-pub(super) fn by_copies(options: &Options) -> io::Result<()> {
-    table(
-        options,
-        "Copies",
-        [0, 1, 2, 5, 12].map(|copies| (copies.to_string(), Workload { copies, ..USUAL })),
-    )
+pub(super) fn by_copies(options: &Options) -> Result<()> {
+    let row = |copies: usize| (copies.to_string(), Workload { copies, ..USUAL });
+    table(options, "Copies", [0, 1, 2, 5, 12].map(row))
 }
 
-pub(super) fn by_size(options: &Options) -> io::Result<()> {
+pub(super) fn by_size(options: &Options) -> Result<()> {
     let sizes = [16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20];
     table(options, "Size", sizes.map(|size| (size_label(size), Workload { size, ..USUAL })))
 }
 
-pub(super) fn by_threads(options: &Options) -> io::Result<()> {
-    table(
-        options,
-        "Threads",
-        [1, 2, 4, 8].map(|threads| (threads.to_string(), Workload { threads, ..USUAL })),
-    )
+pub(super) fn by_threads(options: &Options) -> Result<()> {
+    let row = |threads: usize| (threads.to_string(), Workload { threads, ..USUAL });
+    table(options, "Threads", [1, 2, 4, 8].map(row))
 }
 
-pub(super) fn by_fraction_touched(options: &Options) -> io::Result<()> {
+pub(super) fn by_fraction_touched(options: &Options) -> Result<()> {
     let size = 1 << 20;
     let row =
         |percent: usize| (format!("{percent}%"), Workload { size, touched: size * percent / 100, ..USUAL });
     table(options, "Read", [0, 6, 25, 50, 100].map(row))
 }
 
-fn table(
-    options: &Options,
-    varied: &str,
-    rows: impl IntoIterator<Item = (String, Workload)>,
-) -> io::Result<()> {
+fn table(options: &Options, varied: &str, rows: impl IntoIterator<Item = (String, Workload)>) -> Result<()> {
     print_heading(varied, "MiB/s", &["No copies"]);
     for (label, workload) in rows {
         let control = start(Workload { copies: 0, ..workload }, false)?;
@@ -68,17 +59,17 @@ fn table(
     Ok(())
 }
 
-fn start(Workload { size, copies, threads, touched, .. }: Workload, zio: bool) -> io::Result<Trial> {
-    let site = Site::new()?;
-    let arguments = format!("zio echo-server {} {size} {copies} {threads} {touched}", site.port);
+fn start(Workload { size, copies, threads, touched, .. }: Workload, zio: bool) -> Result<Trial> {
+    let home = ServerHome::new()?;
+    let arguments = format!("zio echo-server {} {size} {copies} {threads} {touched}", home.port);
     let arguments: Vec<_> = arguments.split(' ').collect();
-    trial(Server::start(&site, std::env::current_exe()?, &arguments, zio)?, threads, size)
+    trial(ServerProcess::start(&home, std::env::current_exe()?, &arguments, zio)?, threads, size)
 }
 
 /// Loads any server that echoes messages of `size` bytes and exits after its connections.
-pub(super) fn trial(server: Server, connections: usize, size: usize) -> io::Result<Trial> {
+pub(super) fn trial(server: ServerProcess, connections: usize, size: usize) -> Result<Trial> {
     let connect = |_| Ok((server.connect()?, vec![0; size]));
-    let mut clients = (0..connections).map(connect).collect::<io::Result<Vec<_>>>()?;
+    let mut clients = (0..connections).map(connect).collect::<Result<Vec<_>>>()?;
     let messages = [0, 1, 2].map(|seed| noise(size, seed));
     let load = move |length| {
         let start = Instant::now();
@@ -92,21 +83,21 @@ pub(super) fn trial(server: Server, connections: usize, size: usize) -> io::Resu
 
 fn each_in_a_thread<T: Send, R: Send>(
     items: &mut [T],
-    work: impl Fn(&mut T) -> io::Result<R> + Sync,
-) -> io::Result<Vec<R>> {
+    work: impl Fn(&mut T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
     thread::scope(|scope| {
         let threads: Vec<_> = items.iter_mut().map(|item| scope.spawn(|| work(item))).collect();
         threads.into_iter().map(|thread| thread.join().expect("a connection's thread panicked")).collect()
     })
 }
 
-pub(super) fn serve(workload: Workload) -> io::Result<()> {
+pub(super) fn serve(workload: Workload) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, workload.port))?;
-    let mut streams = listener.incoming().take(workload.threads).collect::<io::Result<Vec<_>>>()?;
+    let mut streams = listener.incoming().take(workload.threads).collect::<Result<Vec<_>, _>>()?;
     each_in_a_thread(&mut streams, |stream| serve_one(stream, workload)).map(drop)
 }
 
-fn serve_one(stream: &mut TcpStream, Workload { size, copies, touched, .. }: Workload) -> io::Result<()> {
+fn serve_one(stream: &mut TcpStream, Workload { size, copies, touched, .. }: Workload) -> Result<()> {
     stream.set_nodelay(true)?;
     // No two buffers have the same offset in a page, as in real programs, nor nearly the same, which
     // would make the real copies unusually slow.
@@ -124,7 +115,7 @@ fn serve_one(stream: &mut TcpStream, Workload { size, copies, touched, .. }: Wor
 }
 
 /// Keeps a few messages in flight until `end`, and returns how many came back.
-fn drive(mut stream: &TcpStream, messages: &[Vec<u8>], reply: &mut [u8], end: Instant) -> io::Result<usize> {
+fn drive(mut stream: &TcpStream, messages: &[Vec<u8>], reply: &mut [u8], end: Instant) -> Result<usize> {
     let (sent, in_flight) = mpsc::sync_channel::<&[u8]>(2);
     thread::scope(|scope| {
         scope.spawn(move || {
@@ -140,7 +131,7 @@ fn drive(mut stream: &TcpStream, messages: &[Vec<u8>], reply: &mut [u8], end: In
                 discard(stream, reply)?;
             } else if stream.read_exact(reply).map(|()| reply != message)? {
                 stream.shutdown(Shutdown::Both)?;
-                return Err(io::Error::other(format!("reply {replies} differs from its message")));
+                bail!("reply {replies} differs from its message");
             }
             replies += 1;
         }
@@ -149,13 +140,12 @@ fn drive(mut stream: &TcpStream, messages: &[Vec<u8>], reply: &mut [u8], end: In
 }
 
 /// Drops as many bytes as `room` holds, without copying them.
-pub(super) fn discard(stream: &TcpStream, room: &mut [u8]) -> io::Result<()> {
+pub(super) fn discard(stream: &TcpStream, room: &mut [u8]) -> Result<()> {
     let mut done = 0;
     while done < room.len() {
-        match recv(stream, &mut room[done..], RecvFlags::TRUNC)? {
-            (_, 0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            (_, dropped) => done += dropped,
-        }
+        let (_, dropped) = recv(stream, &mut room[done..], RecvFlags::TRUNC)?;
+        ensure!(dropped != 0, "the server closed a connection");
+        done += dropped;
     }
     Ok(())
 }

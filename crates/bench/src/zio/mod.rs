@@ -6,12 +6,12 @@ mod mongo;
 mod redis;
 mod server;
 
-use std::io;
 use std::time::Duration;
 
+use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use self::server::{Report, Server};
+use self::server::{ServerProcess, ZioReport};
 use crate::noise::noise;
 use crate::statistics::median;
 
@@ -55,7 +55,7 @@ enum Experiment {
     EchoServer(echo::Workload),
 }
 
-pub(crate) fn run(options: &Options) -> io::Result<()> {
+pub(crate) fn run(options: &Options) -> Result<()> {
     if !matches!(options.experiment, Experiment::EchoServer(_)) {
         server::isolate_network()?;
     }
@@ -79,14 +79,14 @@ pub(crate) fn run(options: &Options) -> io::Result<()> {
 /// A running server, and its clients.
 struct Trial {
     /// Loads the server for about so long, and returns the rate that it reached.
-    load: Box<dyn FnMut(Duration) -> io::Result<f64>>,
-    server: Server,
+    load: Box<dyn FnMut(Duration) -> Result<f64>>,
+    server: ServerProcess,
     /// Whether the server exits by itself when its clients have gone.
     exits: bool,
 }
 
 impl Trial {
-    fn finish(self) -> io::Result<Report> {
+    fn finish(self) -> Result<ZioReport> {
         drop(self.load);
         if self.exits { self.server.wait() } else { self.server.terminate() }
     }
@@ -98,25 +98,27 @@ impl Options {
     fn compare(
         &self,
         label: &str,
-        start: impl Fn(bool) -> io::Result<Trial>,
+        start: impl Fn(bool) -> Result<Trial>,
         control: Option<Trial>,
-    ) -> io::Result<()> {
+    ) -> Result<()> {
         const SLICE: Duration = Duration::from_millis(50);
         let mut trials: Vec<_> = [start(false)?, start(true)?].into_iter().chain(control).collect();
         let turn = |_| trials.iter_mut().map(|trial| (trial.load)(SLICE)).collect();
-        let rates: Vec<Vec<f64>> = (0..self.slices).map(turn).collect::<io::Result<_>>()?;
-        let reports = trials.into_iter().map(Trial::finish).collect::<io::Result<Vec<_>>>()?;
+        let rates: Vec<Vec<f64>> = (0..self.slices).map(turn).collect::<Result<_>>()?;
+        let reports = trials.into_iter().map(Trial::finish).collect::<Result<Vec<_>>>()?;
 
         let rate = |trial: usize| median(rates.iter().map(|turn| turn[trial]).collect());
         let ratio = median(rates.iter().map(|turn| turn[1] / turn[0]).collect());
         let elided = 100.0 * reports[1].elided_share();
         print!("| {label} | {:.0} | {:.0} | {ratio:.2}× | {elided:.0}% |", rate(0), rate(1));
-        (2..reports.len()).for_each(|control| print!(" {:.0} |", rate(control)));
+        for control in 2..reports.len() {
+            print!(" {:.0} |", rate(control));
+        }
         println!();
         Ok(())
     }
 
-    fn by_size(&self, unit: &str, start: fn(usize, bool) -> io::Result<Trial>) -> io::Result<()> {
+    fn by_size(&self, unit: &str, start: fn(usize, bool) -> Result<Trial>) -> Result<()> {
         print_heading("Size", unit, &[]);
         let mut sizes = self.sizes.iter().map(|&kibibytes| usize::from(kibibytes) << 10);
         sizes.try_for_each(|size| self.compare(&size_label(size), |zio| start(size, zio), None))

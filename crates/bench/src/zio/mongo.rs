@@ -1,9 +1,11 @@
 //! MongoDB inserts. It checksums all that it copies, so zIO can only back off.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::time::Instant;
 
-use super::server::{Server, Site};
+use anyhow::{Result, ensure};
+
+use super::server::{ServerHome, ServerProcess};
 use super::{Trial, noise};
 
 /// `body` behind a length that counts itself, as documents and messages both have.
@@ -39,15 +41,12 @@ fn insert_message() -> Vec<u8> {
     sized(&[[1, 0, OP_MSG, 0].map(u32::to_le_bytes).as_flattened(), &[0], &command].concat())
 }
 
-pub(super) fn insert(zio: bool) -> io::Result<Trial> {
-    let site = Site::new()?;
-    let server = Server::start(
-        &site,
-        "mongod",
-        &["--dbpath", ".", "--nounixsocket", "--port", &site.port.to_string()],
-        zio,
-    )?;
-    let (mut stream, message) = (server.connect()?, insert_message());
+pub(super) fn insert(zio: bool) -> Result<Trial> {
+    let home = ServerHome::new()?;
+    let flags = ["--dbpath", ".", "--nounixsocket", "--port", &home.port.to_string()];
+    let server = ServerProcess::start(&home, "mongod", &flags, zio)?;
+    let mut stream = server.connect()?;
+    let message = insert_message();
     let one_inserted = element(0x10, "n", &1u32.to_le_bytes());
     let mut insert = move || {
         let mut len = [0; 4];
@@ -55,14 +54,14 @@ pub(super) fn insert(zio: bool) -> io::Result<Trial> {
         let mut reply = vec![0; (u32::from_le_bytes(len) as usize).saturating_sub(4)];
         stream.read_exact(&mut reply)?;
         let inserted = reply.windows(one_inserted.len()).any(|window| window == one_inserted);
-        inserted
-            .then_some(())
-            .ok_or_else(|| io::Error::other(format!("mongod answered {}", reply.escape_ascii())))
+        ensure!(inserted, "mongod answered {}", reply.escape_ascii());
+        Ok(())
     };
     // The first one also creates the collection.
     insert()?;
     let load = move |length| {
-        let (start, mut done) = (Instant::now(), 0u32);
+        let start = Instant::now();
+        let mut done = 0u32;
         while start.elapsed() < length {
             insert()?;
             done += 1;

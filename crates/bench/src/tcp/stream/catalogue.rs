@@ -8,19 +8,20 @@ use rustix::fs::{Advice, fadvise, syncfs};
 use tempfile::TempDir;
 
 use crate::tcp::worker::Contents;
-use crate::tcp::{folder_on_disk, patience};
+use crate::tcp::{folder_on_disk, wait};
 
-pub(super) struct Catalogue {
+pub(super) struct ChunkFiles {
     folder: TempDir,
     pub(super) chunks: usize,
 }
 
-impl Catalogue {
+impl ChunkFiles {
     pub(super) fn new(within: &Path, chunks: usize) -> Result<Self> {
         let folder = folder_on_disk(within, "catalogue")?;
-        let (catalogue, contents) = (Self { folder, chunks }, Contents::new());
+        let catalogue = Self { folder, chunks };
+        let contents = Contents::new();
         for chunk in 0..chunks {
-            patience::check()?;
+            wait::check()?;
             fs::write(catalogue.path_of(chunk), contents.of(chunk)).context("cannot write the catalogue")?;
         }
         syncfs(File::open(catalogue.root())?)?;

@@ -9,13 +9,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use self::catalogue::{Catalogue, page_cache};
-use self::servers::Server;
-use super::programs::{start_server, tcp};
+use self::catalogue::{ChunkFiles, page_cache};
+use self::servers::HttpServer;
 use super::rpc::Generators;
 use super::testbed::{Path, Role, Side, Testbed};
 use super::worker::{CHUNK, Interface, Job, REQUESTS, Task, Viewing};
-use super::{Settings, chosen, memory, parse_seconds, patience};
+use super::{Settings, chosen, memory, parse_seconds, wait};
 use crate::statistics::{Spread, median};
 
 const MIB: f64 = 1_048_576.0;
@@ -31,7 +30,7 @@ pub(crate) struct Options {
     experiments: Vec<Experiment>,
     /// Which servers to compare; ratios are to the first that is run [default: all].
     #[arg(long = "server", value_name = "SERVER", value_delimiter = ',')]
-    servers: Vec<Server>,
+    servers: Vec<HttpServer>,
     /// What carries tasio's connections: link or xdp.
     #[arg(long, default_value = "link", hide_possible_values = true)]
     path: Path,
@@ -70,7 +69,7 @@ enum Experiment {
 struct Bench<'a> {
     options: &'a Options,
     settings: Settings,
-    catalogue: Catalogue,
+    catalogue: ChunkFiles,
 }
 
 /// Bytes a second, bytes for each second of the server's CPU time, and how much of a CPU the client took.
@@ -79,10 +78,10 @@ struct Speed([f64; 3]);
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     ensure!(matches!(options.path, Path::Link | Path::Xdp), "--path must be link or xdp");
-    patience::catch_interruptions()?;
+    wait::catch_interruptions()?;
     let settings = Settings::new(options.tasio.clone(), options.seconds, options.tiny)?;
     let bench =
-        Bench { options, settings, catalogue: Catalogue::new(&options.disk, options.chunks as usize)? };
+        Bench { options, settings, catalogue: ChunkFiles::new(&options.disk, options.chunks as usize)? };
     chosen(&options.experiments).into_iter().try_for_each(|experiment| match experiment {
         Experiment::Https | Experiment::Http => bench.compare(experiment == Experiment::Https),
         Experiment::Cache => bench.page_cache(),
@@ -97,34 +96,34 @@ impl Bench<'_> {
     }
 
     /// Starts a server, and viewers that have each had one chunk.
-    fn start(&self, testbed: &mut Testbed<'_>, server: Server, viewing: Viewing) -> Result<Generators> {
+    fn start(&self, testbed: &mut Testbed<'_>, server: HttpServer, viewing: Viewing) -> Result<Generators> {
         let address = testbed.address(Side::Server)?;
-        tasio_rig::certify(&testbed.file(""), &[&tcp(&address)?.ip().to_string()])?;
-        let mut command = server.command(testbed, self.catalogue.root(), tcp(&address)?, viewing.tls)?;
-        start_server(testbed, &mut command, &address)?;
-        let task = Task::Viewers(viewing);
-        let job = Job { interface: Interface::Sockets, listen: Vec::new(), connect: vec![address], task };
+        tasio_rig::certify(&testbed.file(""), &[&address.tcp()?.ip().to_string()])?;
+        let mut command = server.command(testbed, self.catalogue.root(), address.tcp()?, viewing.tls)?;
+        testbed.start_server(&mut command, &address)?;
+        let job = Job::client(Interface::Sockets, vec![address], Task::Viewers(viewing));
         let mut viewers = Generators::start(testbed, [&job])?;
         viewers.open_connections(testbed).map(|()| viewers)
     }
 
     /// Also gives the number of bytes that counted.
-    fn measure(&self, server: Server, tls: bool) -> Result<(Speed, f64)> {
-        let (mut viewing, length) = (self.viewing(1000, tls), self.settings.window);
-        viewing.on_kernel = server != Server::Tasio || self.options.path == Path::Xdp;
-        if server == Server::NginxCached {
+    fn measure(&self, server: HttpServer, tls: bool) -> Result<(Speed, f64)> {
+        let mut viewing = self.viewing(1000, tls);
+        let length = self.settings.window;
+        viewing.on_kernel = server != HttpServer::Tasio || self.options.path == Path::Xdp;
+        if server == HttpServer::NginxCached {
             viewing.chunks = viewing.chunks.min(CACHED_CHUNKS);
         }
-        self.catalogue.cache_only(if server == Server::NginxCached { viewing.chunks } else { 0 })?;
+        self.catalogue.cache_only(if server == HttpServer::NginxCached { viewing.chunks } else { 0 })?;
         let mut testbed = Testbed::new(&self.settings, self.options.path, server.stack(), true)?;
         let mut viewers = self.start(&mut testbed, server, viewing)?;
         let (tally, [before, after]) = viewers.load(&testbed, length)?;
         viewers.finish(&mut testbed)?;
-        testbed.check_carrier()?;
+        testbed.check_accelerated()?;
         let went_round =
             tally.figures.iter().any(|(name, count)| name == REQUESTS && *count > viewing.chunks as f64);
         ensure!(
-            !went_round || server != Server::NginxCold || self.options.tiny,
+            !went_round || server != HttpServer::NginxCold || self.options.tiny,
             "nginx came to chunks that it had cached: give more --chunks, or fewer --seconds"
         );
         let [server, client] = [Side::Server, Side::Client].map(|side| after.on(side, &before));
@@ -142,52 +141,51 @@ impl Bench<'_> {
         );
         for (index, server) in servers.iter().enumerate() {
             let middle = |figure: usize| median(rounds.iter().map(|round| round[index].0[figure]).collect());
-            let [rate, thrift] = [0, 1].map(|figure| {
+            let [rate, efficiency] = [0, 1].map(|figure| {
                 let ratios = rounds.iter().map(|round| round[index].0[figure] / round[0].0[figure]);
                 let Spread { median, least, most } = Spread::of(ratios).expect("there is a round");
                 format!("{:.0} | {median:.2} ({least:.2}–{most:.2})", middle(figure) / 1e6)
             });
-            println!("| {} | {rate} | {thrift} | {:.0}% |", server.title(), middle(2) * 100.0);
+            println!("| {} | {rate} | {efficiency} | {:.0}% |", server.title(), middle(2) * 100.0);
         }
         println!();
         Ok(())
     }
 
     fn page_cache(&self) -> Result<()> {
-        let (wanted, mut served, mut growth) =
-            (if self.options.tiny { CHUNK as f64 } else { 10.0 * GIB }, 0.0, 0.0);
+        let wanted = if self.options.tiny { CHUNK as f64 } else { 10.0 * GIB };
+        let mut served = 0.0;
+        let mut growth = 0.0;
         while served < wanted {
             // Each turn starts by evicting the catalogue, which must not hide what the last one added.
             self.catalogue.cache_only(0)?;
             let before = page_cache()?;
-            served += self.measure(Server::Tasio, true)?.1;
+            served += self.measure(HttpServer::Tasio, true)?.1;
             growth += (page_cache()? - before).max(0.0);
         }
         let share = growth / served * 100.0;
-        println!(
-            "Serving {:.1} GiB grew the page cache by {:.1} MiB, or {share:.3}%.\n",
-            served / GIB,
-            growth / MIB
-        );
+        let [served, growth] = [served / GIB, growth / MIB];
+        println!("Serving {served:.1} GiB grew the page cache by {growth:.1} MiB, or {share:.3}%.\n");
         Ok(())
     }
 
     fn slow_clients(&self) -> Result<()> {
         let viewing = Viewing { slow: true, ..self.viewing(4000, true) };
-        let mut testbed = Testbed::new(&self.settings, Path::Xdp, Server::Tasio.stack(), true)?;
+        let mut testbed = Testbed::new(&self.settings, Path::Xdp, HttpServer::Tasio.stack(), true)?;
         // A larger buffer would take in a whole chunk, and the server would never wait.
         testbed.set(Side::Client, "ipv4/tcp_rmem", "4096 131072 131072")?;
-        let mut viewers = self.start(&mut testbed, Server::Tasio, viewing)?;
-        let (length, mut most) = (Duration::from_secs(if self.options.tiny { 1 } else { 16 }), 0.0f64);
+        let mut viewers = self.start(&mut testbed, HttpServer::Tasio, viewing)?;
+        let length = Duration::from_secs(if self.options.tiny { 1 } else { 16 });
+        let mut most = 0.0f64;
         let tally = viewers.load_while(&testbed, length, || {
-            most = most.max(memory::census(&testbed, |role| role != Role::Client)?.values().sum());
+            most = most.max(memory::bytes_held(&testbed, |role| role != Role::Client)?.values().sum());
             Ok(())
         })?;
         viewers.finish(&mut testbed)?;
-        testbed.check_carrier()?;
+        testbed.check_accelerated()?;
+        let clients = tally.served;
         println!(
-            "With {} slow clients, the server and the service held at most {:.0} MiB.\n",
-            tally.served,
+            "With {clients} slow clients, the server and the service held at most {:.0} MiB.\n",
             most / MIB
         );
         Ok(())

@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use crate::tcp::testbed::{Side, Stack, Testbed};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(super) enum Server {
+pub(super) enum HttpServer {
     /// nginx, with O_DIRECT from a pool of threads
     NginxDirect,
     /// nginx, through a page cache that has none of the chunks
@@ -24,7 +24,7 @@ pub(super) enum Server {
     Tasio,
 }
 
-impl Server {
+impl HttpServer {
     pub(super) fn title(self) -> &'static str {
         match self {
             Self::NginxDirect => "nginx, direct I/O",
@@ -68,7 +68,8 @@ impl Server {
 
 /// One worker for its one CPU, no log, and the cipher that tasio uses.
 fn nginx_configuration(root: &Path, address: SocketAddr, tls: bool, reading: &str) -> String {
-    let (root, ssl) = (root.display(), if tls { "ssl" } else { "" });
+    let root = root.display();
+    let ssl = if tls { "ssl" } else { "" };
     let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path temp;"))
         .concat();

@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::hub::{Address, Hub, Token};
-use super::{Tally, Window, entry, now, report};
+use super::buffered::BufferedNetwork;
+use super::network::{Address, Token};
+use super::{Tally, Window, entry, head_len, now, report};
 use crate::noise::noise;
 
 pub(crate) const FILE_NAME: &str = "programme.mp3";
@@ -17,46 +18,49 @@ pub(crate) fn file_contents() -> Vec<u8> {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Listener {
+struct Download {
     /// How much of the file has come, once the header has.
     position: Option<usize>,
     served: bool,
 }
 
 struct Audience<'a> {
-    hub: Hub,
+    net: BufferedNetwork,
     server: &'a Address,
     period: Vec<u8>,
     /// By token.
-    listeners: Vec<Listener>,
+    listeners: Vec<Download>,
 }
 
-pub(super) fn run(hub: Hub, count: usize, server: &Address) -> Result<()> {
-    let mut audience = Audience { hub, server, period: noise(PERIOD, 0), listeners: Vec::new() };
-    let (mut readable, mut tally) = (Vec::new(), Tally::default());
+pub(super) fn run(net: BufferedNetwork, count: usize, server: &Address) -> Result<()> {
+    let mut audience = Audience { net, server, period: noise(PERIOD, 0), listeners: Vec::new() };
+    let mut readable = Vec::new();
+    let mut tally = Tally::default();
     report::<()>(())?;
-    (0..count).try_for_each(|_| audience.tune_in(false))?;
+    (0..count).try_for_each(|_| audience.connect(false))?;
     while audience.served() < count {
-        audience.hub.wait(None, &mut readable)?;
-        readable.iter().try_for_each(|&token| audience.hear(token, true).map(drop))?;
+        audience.net.wait(None, &mut readable)?;
+        readable.iter().try_for_each(|&token| audience.receive(token, true).map(drop))?;
     }
-    audience.listeners.iter_mut().for_each(|listener| listener.served = false);
+    for listener in &mut audience.listeners {
+        listener.served = false;
+    }
     let window: Window = report(())?;
     while now() < window.end {
-        audience.hub.wait(None, &mut readable)?;
+        audience.net.wait(None, &mut readable)?;
         for &token in &readable {
             let counts = window.contains(now());
-            tally.received += audience.hear(token, counts)? as u64 * u64::from(counts);
+            tally.received += audience.receive(token, counts)? as u64 * u64::from(counts);
         }
     }
     report(Tally { served: audience.served(), ..tally })
 }
 
 impl Audience<'_> {
-    fn tune_in(&mut self, served: bool) -> Result<()> {
-        let token = self.hub.connect(self.server)?;
-        *entry(&mut self.listeners, token) = Listener { position: None, served };
-        self.hub.send(token, format!("GET /{FILE_NAME} HTTP/1.0\r\n\r\n").as_bytes())
+    fn connect(&mut self, served: bool) -> Result<()> {
+        let token = self.net.connect(self.server)?;
+        *entry(&mut self.listeners, token) = Download { position: None, served };
+        self.net.send(token, format!("GET /{FILE_NAME} HTTP/1.0\r\n\r\n").as_bytes())
     }
 
     fn served(&self) -> usize {
@@ -64,39 +68,30 @@ impl Audience<'_> {
     }
 
     /// Gives the number of the file's bytes that came.
-    fn hear(&mut self, token: Token, counts: bool) -> Result<usize> {
-        let (listener, mut heard) = (&mut self.listeners[token], 0);
-        let open = self.hub.receive(token, |input| {
+    fn receive(&mut self, token: Token, counts: bool) -> Result<usize> {
+        let listener = &mut self.listeners[token];
+        let mut received = 0;
+        let open = self.net.receive(token, |input| {
             let Some(position) = &mut listener.position else {
-                let Some(end) = input.windows(4).position(|bytes| bytes == b"\r\n\r\n") else {
-                    return Ok(None);
-                };
-                ensure!(
-                    input.get(8..13) == Some(b" 200 "),
-                    "the server said {}",
-                    input[..end].escape_ascii()
-                );
-                listener.position = Some(0);
-                return Ok(Some(end + 4));
+                let len = head_len(input)?;
+                listener.position = len.map(|_| 0);
+                return Ok(len);
             };
             let expected = &self.period[*position % PERIOD..];
             let length = input.len().min(expected.len());
             ensure!(input[..length] == expected[..length], "the file has wrong bytes after {position}");
             *position += length;
-            heard += length;
+            received += length;
             Ok(Some(length))
         })?;
-        listener.served |= counts && heard != 0;
+        listener.served |= counts && received != 0;
         if !open {
-            let Listener { position, served } = std::mem::take(listener);
-            ensure!(
-                position == Some(PERIOD * REPEATS),
-                "the file ended after {} bytes",
-                position.unwrap_or(0)
-            );
-            self.hub.close(token);
-            self.tune_in(served)?;
+            let Download { position, served } = std::mem::take(listener);
+            let len = position.unwrap_or(0);
+            ensure!(len == PERIOD * REPEATS, "the file ended after {len} bytes");
+            self.net.close(token);
+            self.connect(served)?;
         }
-        Ok(heard)
+        Ok(received)
     }
 }

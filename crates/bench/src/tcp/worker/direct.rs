@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::Socket;
 use tasio_client::{
@@ -16,11 +16,11 @@ use tasio_control::discovery;
 use tasio_queues::{Change, Handle};
 use tasio_spin::{Spin, Spinner};
 
-use super::hub::{Address, BACKLOG, BATCH, Event, Network, Token};
+use super::network::{Address, BACKLOG, BATCH, Event, Network, Token};
 use super::{entry, sockets};
 
 /// Between naps the worker notices that the service has died.
-const MAX_NAP: Duration = Duration::from_millis(500);
+const MAX_SLEEP: Duration = Duration::from_millis(500);
 
 /// No other code in this process could be confused by the client's descriptors.
 struct InPlainSight;
@@ -85,7 +85,7 @@ impl Direct {
                 continue;
             }
             if self.waiter.announce_sleep() {
-                let nap = (timeout - spin.waited()).min(MAX_NAP).try_into()?;
+                let nap = (timeout - spin.waited()).min(MAX_SLEEP).try_into()?;
                 poll(&mut [PollFd::from_borrowed_fd(self.waiter.bell(), PollFlags::IN)], Some(&nap))?;
                 self.waiter.silence();
             }
@@ -116,8 +116,7 @@ impl Network for Direct {
     }
 
     fn connect(&mut self, address: &Address) -> Result<Token> {
-        let Address::Tcp(address) = address else { bail!("tasio carries only TCP") };
-        self.add(self.waiter.session().connect(*address, None).map_err(declined)?)
+        self.add(self.waiter.session().connect(address.tcp()?, None).map_err(declined)?)
     }
 
     fn wait(&mut self, timeout: Option<Duration>, events: &mut Vec<Event>) -> Result<()> {
@@ -145,7 +144,8 @@ impl Network for Direct {
     }
 
     fn read(&mut self, token: Token, room: &mut [u8]) -> io::Result<usize> {
-        let (connection, mut done) = (self.connection(token)?, 0);
+        let connection = self.connection(token)?;
+        let mut done = 0;
         let count = connection.receive(room.len(), ReadMode::Take, |run| {
             let count = run.copy_to(&mut room[done..]);
             done += count;
@@ -164,11 +164,6 @@ impl Network for Direct {
             bytes = &bytes[count..];
             count
         })?)
-    }
-
-    /// A write that falls short has asked for a mark already.
-    fn want_room(&mut self, _: Token, _: bool) -> io::Result<()> {
-        Ok(())
     }
 
     fn close(&mut self, token: Token) {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use slab::Slab;
 use tasio::low::{self, EventKind, Id, Poller};
 
-use super::hub::{Address, Event, Network, Token};
+use super::network::{Address, Event, Network, Token};
 
 /// The variable that holds an in-process service's configuration.
 pub(crate) const CONFIG_VARIABLE: &str = "TASIO_BENCH_SERVICE";
@@ -37,8 +37,7 @@ impl Network for InProcess {
     }
 
     fn connect(&mut self, address: &Address) -> Result<Token> {
-        let Address::Tcp(address) = address else { bail!("tasio carries only TCP") };
-        let id = self.poller.connect(*address, self.ids.vacant_key() as u64)?;
+        let id = self.poller.connect(address.tcp()?, self.ids.vacant_key() as u64)?;
         Ok(self.ids.insert(id))
     }
 
@@ -66,11 +65,6 @@ impl Network for InProcess {
 
     fn write(&mut self, token: Token, bytes: &[u8]) -> io::Result<usize> {
         Ok(self.poller.stream(self.ids[token])?.1.try_write(bytes))
-    }
-
-    /// A write that falls short has asked for an event already.
-    fn want_room(&mut self, _: Token, _: bool) -> io::Result<()> {
-        Ok(())
     }
 
     fn close(&mut self, token: Token) {

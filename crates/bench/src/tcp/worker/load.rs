@@ -11,8 +11,10 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::Exp;
 use serde::{Deserialize, Serialize};
 
-use super::hub::{Address, Hub, Token};
-use super::protocols::{Asker, Protocol, Tag};
+use super::buffered::BufferedNetwork;
+use super::network::{Address, Token};
+use super::protocols::{Echo, Popularity, Protocol, RequestId, Requester, StoreClient};
+use super::tuples::TupleSource;
 use super::{Tally, Window, entry, now, report};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -40,9 +42,9 @@ pub(crate) enum Pace {
     Once,
 }
 
-/// A connection, or one after another.
+/// One of the load's connections, including those that replace it when it reconnects.
 #[derive(Default)]
-struct Flow {
+struct LoadConnection {
     token: Token,
     sent: u64,
     answered: u64,
@@ -50,21 +52,26 @@ struct Flow {
 }
 
 struct Generator<'a> {
-    hub: Hub,
+    net: BufferedNetwork,
     load: Load,
     servers: &'a [Address],
-    asker: Box<dyn Asker>,
-    flows: Vec<Flow>,
+    requester: Box<dyn Requester>,
+    flows: Vec<LoadConnection>,
     /// By token. A pipeline's replies come on a connection that was accepted, and are the first flow's.
     owners: Vec<usize>,
     request: Vec<u8>,
     tally: Tally,
 }
 
-pub(super) fn run(hub: Hub, load: Load, servers: &[Address]) -> Result<()> {
-    let (flows, owners, request, tally) = Default::default();
+pub(super) fn run(net: BufferedNetwork, load: Load, servers: &[Address]) -> Result<()> {
+    let requester: Box<dyn Requester> = match load.protocol {
+        Protocol::Echo(size) => Box::new(Echo(size)),
+        Protocol::KeyValue => Box::new(StoreClient(Popularity::new())),
+        Protocol::Tuples => Box::new(TupleSource::new()),
+    };
+    let tally = Tally::default();
     let mut generator =
-        Generator { hub, load, servers, asker: load.protocol.asker(), flows, owners, request, tally };
+        Generator { net, load, servers, requester, flows: vec![], owners: vec![], request: vec![], tally };
     report::<()>(())?;
     generator.open_all()?;
     match load.pace {
@@ -84,7 +91,7 @@ pub(super) fn run(hub: Hub, load: Load, servers: &[Address]) -> Result<()> {
 
 impl Generator<'_> {
     fn connect(&mut self, index: usize) -> Result<()> {
-        let token = self.hub.connect(&self.servers[index % self.servers.len()])?;
+        let token = self.net.connect(&self.servers[index % self.servers.len()])?;
         entry(&mut self.flows, index).token = token;
         *entry(&mut self.owners, token) = index;
         Ok(())
@@ -94,9 +101,9 @@ impl Generator<'_> {
     fn ask(&mut self, index: usize) -> Result<()> {
         let flow = &mut self.flows[index];
         self.request.clear();
-        self.asker.ask(Tag { connection: index as u64, sequence: flow.sent }, &mut self.request);
+        self.requester.ask(RequestId { connection: index as u64, sequence: flow.sent }, &mut self.request);
         flow.sent += 1;
-        self.hub.send(flow.token, &self.request)
+        self.net.send(flow.token, &self.request)
     }
 
     /// Asks until the flow has its depth in flight, or has sent `limit` in all.
@@ -110,10 +117,11 @@ impl Generator<'_> {
         let index = *entry(&mut self.owners, token);
         let flow = &mut self.flows[index];
         let before = flow.answered;
-        let open = self.hub.receive(token, |input| {
+        let open = self.net.receive(token, |input| {
             ensure!(flow.answered < flow.sent, "a reply came to no request");
-            let length =
-                self.asker.check(Tag { connection: index as u64, sequence: flow.answered }, input)?;
+            let length = self
+                .requester
+                .check(RequestId { connection: index as u64, sequence: flow.answered }, input)?;
             flow.answered += u64::from(length.is_some());
             Ok(length)
         })?;
@@ -129,13 +137,15 @@ impl Generator<'_> {
     fn open_all(&mut self) -> Result<()> {
         // Few enough that no backlog overflows, and that bulk leaves little on this program's heap.
         let at_once = if self.load.opening > 1 { 4 } else { 128 };
-        let (total, mut finished, mut readable) = (self.load.connections + self.load.idle, 0, Vec::new());
+        let total = self.load.connections + self.load.idle;
+        let mut finished = 0;
+        let mut readable = Vec::new();
         while finished < total {
             for index in self.flows.len()..total.min(finished + at_once) {
                 self.connect(index)?;
                 self.top_up(index, self.load.opening)?;
             }
-            self.hub.wait(None, &mut readable)?;
+            self.net.wait(None, &mut readable)?;
             for &token in &readable {
                 let (index, replies) = self.collect(token)?;
                 finished += usize::from(replies != 0 && self.flows[index].answered == self.load.opening);
@@ -146,12 +156,13 @@ impl Generator<'_> {
     }
 
     fn closed_loop(&mut self, per_connection: u64) -> Result<()> {
-        let limit = |flow: &Flow| (flow.answered / per_connection + 1) * per_connection;
+        let limit = |flow: &LoadConnection| (flow.answered / per_connection + 1) * per_connection;
         // With many connections the first requests alone would outlast the warming up.
         (0..self.load.connections).try_for_each(|index| self.top_up(index, limit(&self.flows[index])))?;
-        let (window, mut readable): (Window, _) = (report(())?, Vec::new());
+        let window: Window = report(())?;
+        let mut readable = Vec::new();
         loop {
-            self.hub.wait(None, &mut readable)?;
+            self.net.wait(None, &mut readable)?;
             let time = now();
             if time >= window.end {
                 return self.await_last_replies(readable);
@@ -162,7 +173,7 @@ impl Generator<'_> {
                     self.count(index, replies);
                 }
                 if replies != 0 && self.flows[index].answered.is_multiple_of(per_connection) {
-                    self.hub.close(token);
+                    self.net.close(token);
                     self.connect(index)?;
                 }
                 self.top_up(index, limit(&self.flows[index]))?;
@@ -174,7 +185,9 @@ impl Generator<'_> {
         report::<Window>(())?;
         (0..self.load.connections).try_for_each(|index| self.ask(index))?;
         self.await_last_replies(Vec::new())?;
-        (0..self.load.connections).for_each(|index| self.count(index, 1));
+        for index in 0..self.load.connections {
+            self.count(index, 1);
+        }
         Ok(())
     }
 
@@ -188,7 +201,7 @@ impl Generator<'_> {
             if in_flight == 0 {
                 return Ok(());
             }
-            self.hub.wait(None, &mut readable)?;
+            self.net.wait(None, &mut readable)?;
         }
     }
 
@@ -197,11 +210,14 @@ impl Generator<'_> {
     fn open_loop(&mut self, rate: f64) -> Result<()> {
         // By default a sleep may last 50 µs longer than was asked for.
         rustix::thread::set_current_timer_slack(NonZero::new(1))?;
-        let (gaps, mut random) = (Exp::new(rate)?, SmallRng::seed_from_u64(0));
+        let gaps = Exp::new(rate)?;
+        let mut random = SmallRng::seed_from_u64(0);
         let (mut latency, mut lateness) = (Times::new()?, Times::new()?);
         let mut dues = vec![VecDeque::new(); self.load.connections];
         let window: Window = report(())?;
-        let (mut due, mut in_flight, mut readable) = (now(), 0, Vec::new());
+        let mut due = now();
+        let mut in_flight = 0;
+        let mut readable = Vec::new();
         while due < window.end || in_flight != 0 {
             // Only what was due at the start, so that a generator that falls behind still reads.
             let start = now();
@@ -215,7 +231,7 @@ impl Generator<'_> {
                 in_flight += 1;
                 due += Duration::from_secs_f64(random.sample(gaps));
             }
-            self.hub.wait((due < window.end).then(|| due.saturating_sub(now())), &mut readable)?;
+            self.net.wait((due < window.end).then(|| due.saturating_sub(now())), &mut readable)?;
             for &token in &readable {
                 let (index, replies) = self.collect(token)?;
                 in_flight -= replies;
@@ -239,7 +255,7 @@ impl Generator<'_> {
         let mut readable = Vec::new();
         let time_a_batch = |_| {
             let start = now();
-            (0..WAITS).try_for_each(|_| self.hub.wait(Some(Duration::ZERO), &mut readable))?;
+            (0..WAITS).try_for_each(|_| self.net.wait(Some(Duration::ZERO), &mut readable))?;
             Ok((now() - start).as_secs_f64() * 1e9 / f64::from(WAITS))
         };
         let batches = (0..9).map(time_a_batch).collect::<Result<_>>()?;

@@ -11,10 +11,11 @@
 //! | `null` | exits | |
 
 mod audience;
+mod buffered;
 mod direct;
-mod hub;
 mod in_process;
 mod load;
+mod network;
 mod protocols;
 mod server;
 mod sockets;
@@ -24,18 +25,19 @@ mod viewers;
 use std::io;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::audience::{FILE_NAME, file_contents};
-use self::hub::Hub;
-pub(crate) use self::hub::{Address, Interface};
+use self::buffered::BufferedNetwork;
+pub(crate) use self::buffered::Interface;
 pub(crate) use self::in_process::{CONFIG_VARIABLE, in_process_poller};
 pub(crate) use self::load::{Load, Pace};
-pub(crate) use self::protocols::{Protocol, unseal};
-pub(crate) use self::server::Duty;
+pub(crate) use self::network::Address;
+pub(crate) use self::protocols::{Protocol, verify};
+pub(crate) use self::server::ServerKind;
 pub(super) use self::tuples::STAGES;
 pub(crate) use self::viewers::{CHUNK, Contents, REQUESTS, Viewing};
 
@@ -47,9 +49,29 @@ pub(crate) struct Job {
     pub(crate) task: Task,
 }
 
+impl Job {
+    pub(crate) fn server(interface: Interface, listen: Vec<Address>, kind: ServerKind) -> Self {
+        Self { interface, listen, connect: Vec::new(), task: Task::Serve(kind) }
+    }
+
+    pub(crate) fn client(interface: Interface, connect: Vec<Address>, task: Task) -> Self {
+        Self { interface, listen: Vec::new(), connect, task }
+    }
+
+    pub(crate) fn run(self) -> Result<()> {
+        let net = BufferedNetwork::new(self.interface, &self.listen)?;
+        match self.task {
+            Task::Serve(kind) => server::run(net, kind, &self.connect),
+            Task::Load(load) => load::run(net, load, &self.connect),
+            Task::Audience(listeners) => audience::run(net, listeners, &self.connect[0]),
+            Task::Viewers(viewing) => viewers::run(net, viewing, &self.connect[0]),
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Task {
-    Serve(Duty),
+    Serve(ServerKind),
     Load(Load),
     /// So many listeners fetch a file over HTTP, again and again.
     Audience(usize),
@@ -85,23 +107,19 @@ pub(super) fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().expect("the monotonic clock is not negative")
 }
 
-pub(crate) fn run(job: &str) -> Result<()> {
-    let Job { interface, listen, connect, task } = serde_json::from_str(job)?;
-    let hub = Hub::new(interface, &listen)?;
-    match task {
-        Task::Serve(duty) => server::run(hub, duty, &connect),
-        Task::Load(load) => load::run(hub, load, &connect),
-        Task::Audience(listeners) => audience::run(hub, listeners, &connect[0]),
-        Task::Viewers(viewing) => viewers::run(hub, viewing, &connect[0]),
-    }
-}
-
 /// Reports a step, and waits to be told the next.
 fn report<T: DeserializeOwned>(outcome: impl Serialize) -> Result<T> {
     println!("{}", serde_json::to_string(&outcome)?);
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     Ok(serde_json::from_str(&line)?)
+}
+
+/// The length of the HTTP response's head at the front of `input`, if all of it is there. Its status must be 200.
+fn head_len(input: &[u8]) -> Result<Option<usize>> {
+    let Some(end) = input.windows(4).position(|bytes| bytes == b"\r\n\r\n") else { return Ok(None) };
+    ensure!(input.get(8..13) == Some(b" 200 "), "the server said {}", input[..end].escape_ascii());
+    Ok(Some(end + 4))
 }
 
 /// The element at `index`, for which the table grows if it must.

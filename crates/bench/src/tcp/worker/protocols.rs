@@ -9,7 +9,6 @@ use rand::rngs::SmallRng;
 use rand_distr::{Distribution, Zipf};
 use serde::{Deserialize, Serialize};
 
-use super::tuples;
 use crate::noise::noise;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -22,50 +21,40 @@ pub(crate) enum Protocol {
     Tuples,
 }
 
-impl Protocol {
-    pub(super) fn asker(self) -> Box<dyn Asker> {
-        match self {
-            Self::Echo(size) => Box::new(Echo(size)),
-            Self::KeyValue => Box::new(Shopper(Popularity::new())),
-            Self::Tuples => Box::new(tuples::Source::new()),
-        }
-    }
-}
-
 /// Names a request.
 #[derive(Clone, Copy)]
-pub(super) struct Tag {
+pub(super) struct RequestId {
     pub(super) connection: u64,
     pub(super) sequence: u64,
 }
 
-impl Tag {
+impl RequestId {
     /// Consecutive on one connection, and far apart between connections.
     pub(super) fn number(self) -> u64 {
         self.connection.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(self.sequence)
     }
 }
 
-pub(super) trait Asker {
-    fn ask(&mut self, tag: Tag, output: &mut Vec<u8>);
+pub(super) trait Requester {
+    fn ask(&mut self, id: RequestId, output: &mut Vec<u8>);
 
     /// Checks the reply at the front of `input`, and gives its length, if all of it is there.
-    fn check(&mut self, tag: Tag, input: &[u8]) -> Result<Option<usize>>;
+    fn check(&mut self, id: RequestId, input: &[u8]) -> Result<Option<usize>>;
 }
 
-pub(super) trait Answerer {
+pub(super) trait Responder {
     /// Answers the request at the front of `input`, and gives its length, if all of it is there.
     fn answer(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Option<usize>>;
 }
 
 /// Appends a number, and bytes that follow from it, to make `size` in all.
-pub(super) fn seal(number: u64, size: usize, output: &mut Vec<u8>) {
+pub(super) fn generate(number: u64, size: usize, output: &mut Vec<u8>) {
     output.extend_from_slice(&number.to_le_bytes());
     output.extend_from_slice(filling(number, size - 8));
 }
 
-/// The number that these bytes were sealed with.
-pub(crate) fn unseal(sealed: &[u8]) -> Result<u64> {
+/// The number that these bytes were generated from. It fails if any byte is wrong.
+pub(crate) fn verify(sealed: &[u8]) -> Result<u64> {
     match sealed.split_first_chunk().map(|(number, rest)| (u64::from_le_bytes(*number), rest)) {
         Some((number, rest)) if rest == filling(number, rest.len()) => Ok(number),
         _ => bail!("a message arrived with wrong bytes"),
@@ -85,22 +74,22 @@ fn filling(number: u64, length: usize) -> &'static [u8] {
 
 pub(super) struct Echo(pub(super) usize);
 
-impl Asker for Echo {
-    fn ask(&mut self, tag: Tag, output: &mut Vec<u8>) {
-        seal(tag.number(), self.0, output);
+impl Requester for Echo {
+    fn ask(&mut self, id: RequestId, output: &mut Vec<u8>) {
+        generate(id.number(), self.0, output);
     }
 
-    fn check(&mut self, tag: Tag, input: &[u8]) -> Result<Option<usize>> {
+    fn check(&mut self, id: RequestId, input: &[u8]) -> Result<Option<usize>> {
         let Some(reply) = input.get(..self.0) else { return Ok(None) };
-        ensure!(unseal(reply)? == tag.number(), "the reply is another request's");
+        ensure!(verify(reply)? == id.number(), "the reply is another request's");
         Ok(Some(self.0))
     }
 }
 
-impl Answerer for Echo {
+impl Responder for Echo {
     fn answer(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Option<usize>> {
         let Some(request) = input.get(..self.0) else { return Ok(None) };
-        unseal(request)?;
+        verify(request)?;
         output.extend_from_slice(request);
         Ok(Some(self.0))
     }
@@ -125,31 +114,31 @@ impl Popularity {
         Self(draws.take(Self::DRAWS).map(|rank| rank as u32 - 1).collect())
     }
 
-    pub(super) fn key(&self, tag: Tag) -> u64 {
-        self.0[index_of(tag.number(), Self::DRAWS)].into()
+    pub(super) fn key(&self, id: RequestId) -> u64 {
+        self.0[index_of(id.number(), Self::DRAWS)].into()
     }
 }
 
-/// The store's client. A value is sealed with its key in the low half, and a version above.
-struct Shopper(Popularity);
+/// The store's client. A value is generated from a number with its key in the low half, and a version above.
+pub(super) struct StoreClient(pub(super) Popularity);
 
-fn is_set(tag: Tag) -> bool {
-    tag.number().is_multiple_of(10)
+fn is_set(id: RequestId) -> bool {
+    id.number().is_multiple_of(10)
 }
 
-impl Asker for Shopper {
-    fn ask(&mut self, tag: Tag, output: &mut Vec<u8>) {
-        let key = self.0.key(tag);
-        output.push(if is_set(tag) { SET } else { GET });
-        seal(key, KEY, output);
-        if is_set(tag) {
-            seal(tag.number() << 32 | key, VALUE, output);
+impl Requester for StoreClient {
+    fn ask(&mut self, id: RequestId, output: &mut Vec<u8>) {
+        let key = self.0.key(id);
+        output.push(if is_set(id) { SET } else { GET });
+        generate(key, KEY, output);
+        if is_set(id) {
+            generate(id.number() << 32 | key, VALUE, output);
         }
     }
 
-    fn check(&mut self, tag: Tag, input: &[u8]) -> Result<Option<usize>> {
-        let Some(reply) = input.get(..if is_set(tag) { 1 } else { VALUE }) else { return Ok(None) };
-        let right = if is_set(tag) { reply == [SET] } else { unseal(reply)? << 32 >> 32 == self.0.key(tag) };
+    fn check(&mut self, id: RequestId, input: &[u8]) -> Result<Option<usize>> {
+        let Some(reply) = input.get(..if is_set(id) { 1 } else { VALUE }) else { return Ok(None) };
+        let right = if is_set(id) { reply == [SET] } else { verify(reply)? << 32 >> 32 == self.0.key(id) };
         ensure!(right, "the reply is another request's");
         Ok(Some(reply.len()))
     }
@@ -161,14 +150,14 @@ impl Store {
     pub(super) fn new() -> Self {
         fn sealed<const SIZE: usize>(number: u32) -> [u8; SIZE] {
             let mut bytes = Vec::with_capacity(SIZE);
-            seal(number.into(), SIZE, &mut bytes);
-            bytes.try_into().expect("it was sealed at this size")
+            generate(number.into(), SIZE, &mut bytes);
+            bytes.try_into().expect("it was generated at this size")
         }
         Self((0..KEYS).map(|key| (sealed(key), sealed(key))).collect())
     }
 }
 
-impl Answerer for Store {
+impl Responder for Store {
     fn answer(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Option<usize>> {
         let Some(request) = input.get(..1 + KEY + if input[0] == SET { VALUE } else { 0 }) else {
             return Ok(None);
@@ -177,7 +166,7 @@ impl Answerer for Store {
         match (request[0], self.0.get_mut(key)) {
             (GET, Some(value)) => output.extend_from_slice(value),
             (SET, Some(value)) => {
-                unseal(new)?;
+                verify(new)?;
                 value.copy_from_slice(new);
                 output.push(SET);
             }
@@ -191,8 +180,8 @@ impl Answerer for Store {
 mod tests {
     use super::*;
 
-    fn tag(sequence: u64) -> Tag {
-        Tag { connection: 0, sequence }
+    fn id(sequence: u64) -> RequestId {
+        RequestId { connection: 0, sequence }
     }
 
     fn spoilt(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
@@ -204,29 +193,30 @@ mod tests {
     }
 
     /// Takes one request through, and tries it and its reply cut short and with each byte changed.
-    fn exchange(protocol: Protocol, answerer: &mut dyn Answerer, tag: Tag) {
-        let (mut asker, mut request, mut reply) = (protocol.asker(), Vec::new(), Vec::new());
-        asker.ask(tag, &mut request);
-        assert_eq!(answerer.answer(&request[..request.len() - 1], &mut reply).unwrap(), None);
-        assert!(spoilt(&request).all(|request| answerer.answer(&request, &mut reply).is_err()));
-        assert_eq!(answerer.answer(&request, &mut reply).unwrap(), Some(request.len()));
-        assert_eq!(asker.check(tag, &reply[..reply.len() - 1]).unwrap(), None);
-        assert!(spoilt(&reply).all(|reply| asker.check(tag, &reply).is_err()));
-        assert_eq!(asker.check(tag, &reply).unwrap(), Some(reply.len()));
+    fn exchange(requester: &mut dyn Requester, responder: &mut dyn Responder, id: RequestId) {
+        let (mut request, mut reply) = (Vec::new(), Vec::new());
+        requester.ask(id, &mut request);
+        assert_eq!(responder.answer(&request[..request.len() - 1], &mut reply).unwrap(), None);
+        assert!(spoilt(&request).all(|request| responder.answer(&request, &mut reply).is_err()));
+        assert_eq!(responder.answer(&request, &mut reply).unwrap(), Some(request.len()));
+        assert_eq!(requester.check(id, &reply[..reply.len() - 1]).unwrap(), None);
+        assert!(spoilt(&reply).all(|reply| requester.check(id, &reply).is_err()));
+        assert_eq!(requester.check(id, &reply).unwrap(), Some(reply.len()));
     }
 
     #[test]
     fn any_wrong_byte_is_noticed_at_either_end() {
-        exchange(Protocol::Echo(64), &mut Echo(64), tag(7));
+        exchange(&mut Echo(64), &mut Echo(64), id(7));
         let mut store = Store::new();
-        exchange(Protocol::KeyValue, &mut store, tag(7));
-        exchange(Protocol::KeyValue, &mut store, tag(10));
+        for sequence in [7, 10] {
+            exchange(&mut StoreClient(Popularity::new()), &mut store, id(sequence));
+        }
     }
 
     #[test]
     fn a_repeated_reply_is_noticed() {
         let mut message = Vec::new();
-        Echo(64).ask(tag(1), &mut message);
-        assert!(Echo(64).check(tag(2), &message).is_err());
+        Echo(64).ask(id(1), &mut message);
+        assert!(Echo(64).check(id(2), &message).is_err());
     }
 }

@@ -3,57 +3,60 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::hub::{Address, Hub};
-use super::protocols::{Answerer, Echo, Store};
+use super::Address;
+use super::buffered::BufferedNetwork;
+use super::protocols::{Echo, Responder, Store};
 use super::tuples::Stage;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum Duty {
+pub(crate) enum ServerKind {
     Echo(usize),
     KeyValue,
     /// This stage of the pipeline.
     Stage(usize),
 }
 
-pub(super) fn run(hub: Hub, duty: Duty, next: &[Address]) -> Result<()> {
-    match duty {
-        Duty::Echo(size) => reply(hub, Echo(size)),
-        Duty::KeyValue => reply(hub, Store::new()),
-        Duty::Stage(index) => forward(hub, Stage::new(index), &next[0]),
+pub(super) fn run(net: BufferedNetwork, kind: ServerKind, next: &[Address]) -> Result<()> {
+    match kind {
+        ServerKind::Echo(size) => reply(net, Echo(size)),
+        ServerKind::KeyValue => reply(net, Store::new()),
+        ServerKind::Stage(index) => forward(net, Stage::new(index), &next[0]),
     }
 }
 
 /// Answers all that one read brings with one write.
-fn reply(mut hub: Hub, mut answerer: impl Answerer) -> Result<()> {
+fn reply(mut net: BufferedNetwork, mut responder: impl Responder) -> Result<()> {
     let (mut readable, mut output) = (Vec::new(), Vec::new());
     loop {
-        hub.wait(None, &mut readable)?;
+        net.wait(None, &mut readable)?;
         for &token in &readable {
             output.clear();
-            if hub.receive(token, |input| answerer.answer(input, &mut output))? {
-                hub.send(token, &output)?;
+            if net.receive(token, |input| responder.answer(input, &mut output))? {
+                net.send(token, &output)?;
             } else {
-                hub.close(token);
+                net.close(token);
             }
         }
     }
 }
 
 /// Passes each tuple on with a write of its own, since the paper's point is to need no batching.
-fn forward(mut hub: Hub, mut stage: Stage, next: &Address) -> Result<()> {
-    let (mut readable, mut output, mut onward) = (Vec::new(), Vec::new(), None);
+fn forward(mut net: BufferedNetwork, mut stage: Stage, next: &Address) -> Result<()> {
+    let mut readable = Vec::new();
+    let mut output = Vec::new();
+    let mut onward = None;
     loop {
-        hub.wait(None, &mut readable)?;
+        net.wait(None, &mut readable)?;
         for &token in &readable {
             output.clear();
-            if !hub.receive(token, |input| stage.answer(input, &mut output))? {
-                hub.close(token);
+            if !net.receive(token, |input| stage.answer(input, &mut output))? {
+                net.close(token);
             }
             for tuple in output.chunks(super::tuples::TUPLE) {
                 // The pipeline is a ring, so no order of starting has every next stage listening.
-                let token = onward.map_or_else(|| hub.connect(next), Ok)?;
+                let token = onward.map_or_else(|| net.connect(next), Ok)?;
                 onward = Some(token);
-                hub.send(token, tuple)?;
+                net.send(token, tuple)?;
             }
         }
     }

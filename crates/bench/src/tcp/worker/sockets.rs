@@ -10,7 +10,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLIN, EPOLLOUT, epoll_event};
 use socket2::{SockAddr, Socket, Type};
 
 use super::entry;
-use super::hub::{Address, BACKLOG, BATCH, Event, Network, Token};
+use super::network::{Address, BACKLOG, BATCH, Event, Network, Token};
 
 /// Set in the epoll data of a listener.
 const LISTENER: u64 = 1 << 32;

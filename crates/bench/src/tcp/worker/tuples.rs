@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 
-use super::protocols::{Answerer, Asker, Popularity, Tag, seal, unseal};
+use super::protocols::{Popularity, RequestId, Requester, Responder, generate, verify};
 
 pub(crate) const STAGES: usize = 3;
 
-/// A tuple is sealed text, and then a word that each stage fills in.
+/// A tuple is generated text, and then a word that each stage fills in.
 const TEXT: usize = 40;
 pub(super) const TUPLE: usize = TEXT + 8 * STAGES;
 
@@ -26,7 +26,8 @@ impl Stage {
 
     fn process(&mut self, tuple: &mut [u8]) -> Result<()> {
         let (text, words) = tuple.split_at_mut(TEXT);
-        let (number, words) = (unseal(text)?, words.as_chunks_mut().0);
+        let number = verify(text)?;
+        let words = words.as_chunks_mut().0;
         let (topic, count) = (u64::from_le_bytes(words[0]), u64::from_le_bytes(words[1]));
         let result = match self.index {
             0 => number & u64::from(u32::MAX),
@@ -41,7 +42,7 @@ impl Stage {
     }
 }
 
-impl Answerer for Stage {
+impl Responder for Stage {
     fn answer(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Option<usize>> {
         let Some(mut tuple) = input.first_chunk::<TUPLE>().copied() else { return Ok(None) };
         self.process(&mut tuple)?;
@@ -51,32 +52,32 @@ impl Answerer for Stage {
 }
 
 /// Feeds the pipeline, and checks what comes out against stages of its own.
-pub(super) struct Source {
+pub(super) struct TupleSource {
     topics: Popularity,
     model: [Stage; STAGES],
     expected: Vec<u8>,
 }
 
-impl Source {
+impl TupleSource {
     pub(super) fn new() -> Self {
         Self { topics: Popularity::new(), model: std::array::from_fn(Stage::new), expected: Vec::new() }
     }
 }
 
-fn write_tuple(topics: &Popularity, tag: Tag, output: &mut Vec<u8>) {
-    seal(tag.sequence << 32 | topics.key(tag), TEXT, output);
+fn write_tuple(topics: &Popularity, id: RequestId, output: &mut Vec<u8>) {
+    generate(id.sequence << 32 | topics.key(id), TEXT, output);
     output.extend_from_slice(&[0; TUPLE - TEXT]);
 }
 
-impl Asker for Source {
-    fn ask(&mut self, tag: Tag, output: &mut Vec<u8>) {
-        write_tuple(&self.topics, tag, output);
+impl Requester for TupleSource {
+    fn ask(&mut self, id: RequestId, output: &mut Vec<u8>) {
+        write_tuple(&self.topics, id, output);
     }
 
-    fn check(&mut self, tag: Tag, input: &[u8]) -> Result<Option<usize>> {
+    fn check(&mut self, id: RequestId, input: &[u8]) -> Result<Option<usize>> {
         let Some(tuple) = input.get(..TUPLE) else { return Ok(None) };
         self.expected.clear();
-        write_tuple(&self.topics, tag, &mut self.expected);
+        write_tuple(&self.topics, id, &mut self.expected);
         self.model.iter_mut().try_for_each(|stage| stage.process(&mut self.expected))?;
         ensure!(tuple == self.expected, "a tuple left the pipeline with wrong bytes");
         Ok(Some(TUPLE))

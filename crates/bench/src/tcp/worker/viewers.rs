@@ -7,14 +7,15 @@ use std::io::{BufRead, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use serde::{Deserialize, Serialize};
 
-use super::hub::{Address, Hub, Token};
-use super::{Tally, Window, entry, now, report};
+use super::buffered::BufferedNetwork;
+use super::network::{Address, Token};
+use super::{Tally, Window, entry, head_len, now, report};
 use crate::noise::noise;
 
 pub(crate) const CHUNK: usize = 300_000;
@@ -26,7 +27,7 @@ const SLOW_GAP: Duration = Duration::from_secs(4);
 
 /// Linux charges a sender on the same machine for waking its receiver's CPU, which took a fifth of nginx's time.
 /// So viewers on the kernel never sleep in `epoll_wait`, and look again after this long.
-const NAP: Duration = Duration::from_micros(200);
+const POLL_GAP: Duration = Duration::from_micros(200);
 
 /// The figure that says how many chunks were asked for in all.
 pub(crate) const REQUESTS: &str = "requests";
@@ -71,7 +72,7 @@ struct Viewer {
 }
 
 struct Viewers {
-    hub: Hub,
+    net: BufferedNetwork,
     viewing: Viewing,
     contents: Contents,
     /// By token.
@@ -79,17 +80,19 @@ struct Viewers {
     requests: usize,
 }
 
-pub(super) fn run(hub: Hub, viewing: Viewing, server: &Address) -> Result<()> {
-    let mut viewers = Viewers { hub, viewing, contents: Contents::new(), all: Vec::new(), requests: 0 };
-    let (config, mut readable, mut tally) =
-        (viewing.tls.then(tls_config).transpose()?, Vec::new(), Tally::default());
+pub(super) fn run(net: BufferedNetwork, viewing: Viewing, server: &Address) -> Result<()> {
+    let mut viewers = Viewers { net, viewing, contents: Contents::new(), all: Vec::new(), requests: 0 };
+    let config = viewing.tls.then(tls_config).transpose()?;
+    let mut readable = Vec::new();
+    let mut tally = Tally::default();
     report::<()>(())?;
-    let (mut tokens, mut finished) = (Vec::new(), 0);
+    let mut tokens = Vec::new();
+    let mut finished = 0;
     while finished < viewing.viewers {
         while tokens.len() < viewing.viewers.min(finished + 100) {
             tokens.push(viewers.join(server, config.as_ref())?);
         }
-        viewers.hub.wait(None, &mut readable)?;
+        viewers.net.wait(None, &mut readable)?;
         for &token in &readable {
             finished += usize::from(viewers.watch(token)?.1);
         }
@@ -102,13 +105,14 @@ pub(super) fn run(hub: Hub, viewing: Viewing, server: &Address) -> Result<()> {
             std::thread::sleep(SLOW_GAP / 100);
             readable = turns.by_ref().take(tokens.len().div_ceil(100)).copied().collect();
         } else {
-            viewers.hub.wait(viewing.on_kernel.then_some(Duration::ZERO), &mut readable)?;
+            viewers.net.wait(viewing.on_kernel.then_some(Duration::ZERO), &mut readable)?;
             if viewing.on_kernel && readable.is_empty() {
-                std::thread::sleep(NAP);
+                std::thread::sleep(POLL_GAP);
             }
         }
         for &token in &readable {
-            let (counts, (bytes, is_whole)) = (window.contains(now()), viewers.watch(token)?);
+            let counts = window.contains(now());
+            let (bytes, is_whole) = viewers.watch(token)?;
             tally.received += if counts { bytes as u64 } else { 0 };
             viewers.all[token].served |= counts && bytes != 0;
             if is_whole {
@@ -130,23 +134,23 @@ fn tls_config() -> Result<Arc<ClientConfig>> {
 
 impl Viewers {
     fn join(&mut self, server: &Address, config: Option<&Arc<ClientConfig>>) -> Result<Token> {
-        let Address::Tcp(address) = server else { bail!("viewers use TCP") };
-        let tls =
-            config.map(|config| ClientConnection::new(config.clone(), address.ip().into())).transpose()?;
-        let token = self.hub.connect(server)?;
+        let ip = server.tcp()?.ip();
+        let tls = config.map(|config| ClientConnection::new(config.clone(), ip.into())).transpose()?;
+        let token = self.net.connect(server)?;
         entry(&mut self.all, token).tls = tls.map(Box::new);
         self.ask(token).map(|()| token)
     }
 
     fn ask(&mut self, token: Token) -> Result<()> {
         let viewer = &mut self.all[token];
-        (viewer.chunk, viewer.position) = (self.requests % self.viewing.chunks, 0);
+        viewer.chunk = self.requests % self.viewing.chunks;
+        viewer.position = 0;
         viewer.is_counting = viewer.has_finished_one && !token.is_multiple_of(CHECKED);
         self.requests += 1;
         let request = format!("GET /{}.m4s HTTP/1.1\r\nHost: bench\r\n\r\n", viewer.chunk);
         match &mut viewer.tls {
             Some(tls) => tls.writer().write_all(request.as_bytes())?,
-            None => self.hub.send(token, request.as_bytes())?,
+            None => self.net.send(token, request.as_bytes())?,
         }
         self.flush(token)
     }
@@ -156,17 +160,16 @@ impl Viewers {
         while let Some(tls) = self.all[token].tls.as_mut().filter(|tls| tls.wants_write()) {
             tls.write_tls(&mut records)?;
         }
-        self.hub.send(token, &records)
+        self.net.send(token, &records)
     }
 
     /// Gives the number of the response's bytes that came, and whether they completed it.
     fn watch(&mut self, token: Token) -> Result<(usize, bool)> {
         let viewer = &mut self.all[token];
-        let (before, expected) = (viewer.position, self.contents.of(viewer.chunk));
-        ensure!(
-            self.hub.receive(token, |input| viewer.take(input, expected))?,
-            "the server closed a connection"
-        );
+        let before = viewer.position;
+        let expected = self.contents.of(viewer.chunk);
+        let is_open = self.net.receive(token, |input| viewer.take(input, expected))?;
+        ensure!(is_open, "the server closed a connection");
         ensure!(viewer.position <= viewer.head_len + CHUNK, "a response was too long");
         let bytes = viewer.position - before;
         let is_whole = bytes != 0 && viewer.position == viewer.head_len + CHUNK;
@@ -212,10 +215,10 @@ impl Viewer {
 
     fn check(&mut self, input: &[u8], expected: &[u8]) -> Result<Option<usize>> {
         if self.position == 0 {
-            let Some(end) = input.windows(4).position(|bytes| bytes == b"\r\n\r\n") else { return Ok(None) };
-            ensure!(input.get(8..13) == Some(b" 200 "), "the server said {}", input[..end].escape_ascii());
-            (self.position, self.head_len) = (end + 4, end + 4);
-            return Ok(Some(end + 4));
+            let Some(len) = head_len(input)? else { return Ok(None) };
+            self.head_len = len;
+            self.position = len;
+            return Ok(Some(len));
         }
         let at = self.position - self.head_len;
         ensure!(expected[at..].starts_with(input), "chunk {} has wrong bytes after {at}", self.chunk);

@@ -11,7 +11,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::worker::now;
 
 /// Long enough that reaching it means a hang, not a slow machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
@@ -36,7 +36,7 @@ pub(crate) fn sleep_until(time: Duration) -> Result<()> {
     Ok(())
 }
 
-/// Asks, less and less often, until there is an answer. It may take `expected` by design.
+/// Polls, less and less often, until there is an answer. The timeout allows for `expected` on top of its usual length.
 pub(crate) fn wait_for<T>(
     what: &str,
     expected: Duration,
@@ -48,7 +48,7 @@ pub(crate) fn wait_for<T>(
             return Ok(answer);
         }
         let waited = now() - began;
-        ensure!(waited < expected + PATIENCE, "gave up waiting for {what}");
+        ensure!(waited < expected + HANG_TIMEOUT, "gave up waiting for {what}");
         sleep_until(now() + (waited / 8).clamp(Duration::from_millis(1), Duration::from_millis(20)))?;
     }
 }

@@ -1,9 +1,7 @@
 //! A worker's connections, with the buffering that partial reads and writes need.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::mem::take;
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,18 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::direct::Direct;
 use super::entry;
 use super::in_process::InProcess;
+use super::network::{Address, Event, Network, Token};
 use super::sockets::Sockets;
-
-/// The most events that one wait gives.
-pub(super) const BATCH: usize = 256;
-
-pub(super) const BACKLOG: i32 = 4096;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Address {
-    Tcp(SocketAddr),
-    Unix(PathBuf),
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Interface {
@@ -35,43 +23,22 @@ pub(crate) enum Interface {
     InProcess,
 }
 
-/// A small number that names a connection until it is closed.
-pub(super) type Token = usize;
-
-/// A hint that a connection is worth trying.
-pub(super) struct Event {
-    pub(super) token: Token,
-    pub(super) readable: bool,
-    pub(super) writable: bool,
-}
-
-/// Non-blocking connections with level-triggered readiness.
-pub(super) trait Network {
-    /// Connections to this address are accepted during [`Self::wait`].
-    fn listen(&mut self, address: &Address) -> Result<()>;
-    fn connect(&mut self, address: &Address) -> Result<Token>;
-    fn wait(&mut self, timeout: Option<Duration>, events: &mut Vec<Event>) -> Result<()>;
-    fn read(&mut self, token: Token, room: &mut [u8]) -> io::Result<usize>;
-    fn write(&mut self, token: Token, bytes: &[u8]) -> io::Result<usize>;
-    fn want_room(&mut self, token: Token, wanted: bool) -> io::Result<()>;
-    fn close(&mut self, token: Token);
-}
-
-/// Both are freed when they empty, so that an idle connection's memory is the stack's alone.
+/// A connection's partial input and output. Both are freed when they empty, so that an idle connection's memory is the
+/// stack's alone.
 #[derive(Default)]
-struct Leftovers {
+struct Pending {
     unparsed: Vec<u8>,
     unsent: Vec<u8>,
 }
 
-pub(super) struct Hub {
+pub(super) struct BufferedNetwork {
     network: Box<dyn Network>,
-    leftovers: Vec<Leftovers>,
+    pending: Vec<Pending>,
     events: Vec<Event>,
     scratch: Vec<u8>,
 }
 
-impl Hub {
+impl BufferedNetwork {
     pub(super) fn new(interface: Interface, listen: &[Address]) -> Result<Self> {
         let mut network: Box<dyn Network> = match interface {
             Interface::Sockets => Box::new(Sockets::new()?),
@@ -81,7 +48,7 @@ impl Hub {
         for address in listen {
             network.listen(address).with_context(|| format!("cannot listen on {address:?}"))?;
         }
-        Ok(Self { network, leftovers: Vec::new(), events: Vec::new(), scratch: vec![1; 128 << 10] })
+        Ok(Self { network, pending: Vec::new(), events: Vec::new(), scratch: vec![1; 128 << 10] })
     }
 
     /// The connection can be sent to at once.
@@ -90,7 +57,7 @@ impl Hub {
     }
 
     pub(super) fn close(&mut self, token: Token) {
-        *entry(&mut self.leftovers, token) = Leftovers::default();
+        *entry(&mut self.pending, token) = Pending::default();
         self.network.close(token);
     }
 
@@ -100,7 +67,7 @@ impl Hub {
         self.network.wait(timeout, &mut self.events)?;
         for event in self.events.drain(..) {
             if event.writable
-                && let unsent = &mut entry(&mut self.leftovers, event.token).unsent
+                && let unsent = &mut entry(&mut self.pending, event.token).unsent
                 && !unsent.is_empty()
             {
                 unsent.drain(..write(&mut *self.network, event.token, unsent)?);
@@ -116,7 +83,7 @@ impl Hub {
 
     /// Writes now what fits, and the rest later.
     pub(super) fn send(&mut self, token: Token, bytes: &[u8]) -> Result<()> {
-        let unsent = &mut entry(&mut self.leftovers, token).unsent;
+        let unsent = &mut entry(&mut self.pending, token).unsent;
         let was_empty = unsent.is_empty();
         let written =
             if was_empty && !bytes.is_empty() { write(&mut *self.network, token, bytes)? } else { 0 };
@@ -134,7 +101,7 @@ impl Hub {
         token: Token,
         mut parse: impl FnMut(&[u8]) -> Result<Option<usize>>,
     ) -> Result<bool> {
-        let unparsed = &mut entry(&mut self.leftovers, token).unparsed;
+        let unparsed = &mut entry(&mut self.pending, token).unparsed;
         let count = match self.network.read(token, &mut self.scratch[unparsed.len()..]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(true),
             Ok(0) => return Ok(false),
