@@ -227,18 +227,11 @@ pub(crate) fn parse() -> Result<Command, c_int> {
     Command::try_parse().map_err(|error| {
         if error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
             let text = error.to_string();
-            let lines = text
-                .lines()
-                .map(str::trim)
-                .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-            let cause = lines
-                .filter(|line| !line.is_empty() && !line.starts_with("tip: to pass"))
-                .collect::<Vec<_>>()
-                .join(" ");
-            crate::say(format!(
-                "{} (see `tasio help`)",
-                cause.trim_start_matches("error: ").replace(" tip:", ";")
-            ));
+            let is_cause = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
+            let lines = text.lines().map(str::trim).take_while(is_cause);
+            let lines = lines.filter(|line| !line.is_empty() && !line.starts_with("tip: to pass"));
+            let cause = Vec::from_iter(lines).join(" ").replace(" tip:", ";");
+            crate::say(format!("{} (see `tasio help`)", cause.trim_start_matches("error: ")));
         } else {
             let _ = error.print();
             let _ = std::io::stdout().flush();

@@ -35,7 +35,7 @@ extern "C" fn main() -> c_int {
     status
 }
 
-/// Gives the status to exit with.
+/// Returns the status to exit with.
 fn execute(command: Command) -> c_int {
     let outcome = match command {
         Command::Run(arguments) => {

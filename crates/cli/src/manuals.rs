@@ -18,13 +18,10 @@ pub(crate) fn completions(shell: Shell) -> Result<(), Error> {
 }
 
 pub(crate) fn man_pages(directory: &Path) -> Result<(), Error> {
-    std::fs::create_dir_all(directory)
-        .and_then(|()| clap_mangen::generate_to(Command::command(), directory))
-        .map_err(|error| {
-            Error::new(
-                format!("write in {}", directory.display()),
-                error.kind(),
-                "give a directory that you can write",
-            )
-        })
+    let write = || {
+        std::fs::create_dir_all(directory)
+            .and_then(|()| clap_mangen::generate_to(Command::command(), directory))
+    };
+    let action = format!("write in {}", directory.display());
+    write().map_err(|error| Error::new(action, error.kind(), "give a directory that you can write"))
 }

@@ -126,7 +126,7 @@ fn preload_list(ours: &[PathBuf], existing: &OsStr) -> OsString {
     Vec::from_iter(all.map(Path::as_os_str)).join(OsStr::new(":"))
 }
 
-/// Checks that the report can be written, and gives a path that holds wherever the program goes.
+/// Checks that the report can be written, and returns a path that holds wherever the program goes.
 fn open_report(path: &Path) -> Result<PathBuf, Error> {
     let absolute = || -> io::Result<PathBuf> {
         // Opening a pipe and closing it again would end its reader's input.

@@ -12,8 +12,8 @@ use crate::arguments::StreamArgs;
 pub(crate) fn stream(arguments: StreamArgs) -> io::Error {
     crate::ignore_broken_pipes();
     // Each response holds its file open.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let limit = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
     let _log = match crate::log::start(Level::INFO) {
         Ok(log) => log,
         Err(error) => return error,

@@ -21,13 +21,13 @@ use tasio_watch::printable;
 use crate::arguments::SummarizeArgs;
 use crate::{daemon, say};
 
-/// Starts the helper if it can, and gives the variable that the program needs, with its value.
+/// Starts the helper if it can, and returns the variable that the program needs, with its value.
 pub(crate) fn start(topics: Topics) -> (&'static OsStr, String) {
     start_helper(topics)
         .map_or_else(|_| without_helper(topics), |socket| variable(Collector::Helper { socket: &socket }))
 }
 
-/// Gives the variable that has the program print its own summary, with its value.
+/// Returns the variable that has the program print its own summary, with its value.
 pub(crate) fn without_helper(topics: Topics) -> (&'static OsStr, String) {
     let stderr = rustix::fs::fstat(io::stderr()).map_or([0; 2], |file| [file.st_dev, file.st_ino]);
     let path = format!("/dev/shm/tasio-summary-{:016x}", RandomState::new().hash_one(()));
@@ -39,7 +39,7 @@ fn variable(collector: Collector<'_>) -> (&'static OsStr, String) {
     (OsStr::from_bytes(tasio_summary::VARIABLE.to_bytes()), setting.to_string())
 }
 
-/// Gives the abstract name of the helper's socket.
+/// Returns the abstract name of the helper's socket.
 fn start_helper(topics: Topics) -> io::Result<String> {
     daemon::check_permitted()?;
     // The helper needs such a descriptor to learn of the program's end.

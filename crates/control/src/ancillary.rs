@@ -49,10 +49,8 @@ pub fn receive(
                 }
             }
             [Some(libc::SOL_SOCKET), Some(libc::SCM_CREDENTIALS)] => {
-                sender = numbers
-                    .next()
-                    .zip(numbers.next())
-                    .map(|(pid, user)| Credentials::new(pid, user.cast_unsigned()));
+                let ids = numbers.next().zip(numbers.next());
+                sender = ids.map(|(pid, user)| Credentials::new(pid, user.cast_unsigned()));
             }
             _ => {}
         }
@@ -60,7 +58,7 @@ pub fn receive(
     Ok((message, sender))
 }
 
-/// Takes one `cmsghdr` and its data, and gives all that follows its length: the level, the type and the data.
+/// Takes one `cmsghdr` and its data, and returns all that follows its length: the level, the type and the data.
 fn next_message<'a>(unread: &mut &'a [u8]) -> Option<&'a [u8]> {
     let len = usize::from_ne_bytes(*unread.first_chunk()?);
     let fields = unread.get(size_of::<usize>()..len)?;

@@ -10,12 +10,8 @@ use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
 /// Makes a doorbell: the end that becomes readable, then the end that rings.
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    Ok(net::socketpair(
-        AddressFamily::UNIX,
-        SocketType::STREAM,
-        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-        None,
-    )?)
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
 }
 
 /// Rings without blocking. An error is ignored: a full socket is readable already, and a closed one has no sleeper.

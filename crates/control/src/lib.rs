@@ -37,13 +37,8 @@ pub fn send(socket: BorrowedFd<'_>, message: &impl Serialize, fds: &[BorrowedFd<
     if !fds.is_empty() && !ancillary.push(SendAncillaryMessage::ScmRights(fds)) {
         return Err(Errno::MSGSIZE);
     }
-    net::sendmsg(
-        socket,
-        &[IoSlice::new(encoded)],
-        &mut ancillary,
-        SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-    )?;
-    Ok(())
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    net::sendmsg(socket, &[IoSlice::new(encoded)], &mut ancillary, flags).map(drop)
 }
 
 /// Takes a message without blocking. The error is `AGAIN` if there is none, and `PIPE` if the peer has gone. The

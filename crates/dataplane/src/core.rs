@@ -4,8 +4,8 @@ use std::num::NonZeroU8;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tasio_fastpath::{BURST, FastPath, FrameSink, Instant, Medium};
-use tasio_wire::{FlowGroup, Packet, Segment, parse};
+use tasio_fastpath::{BURST, FastPath, Instant, Medium};
+use tasio_wire::{FlowGroup, FrameSink, Packet, Segment, parse};
 
 use crate::flows::{Flows, NewFlow, Settings};
 use crate::groups::Groups;
@@ -269,7 +269,7 @@ impl Core {
     pub(crate) fn poll_transmit(
         &mut self,
         medium: Medium,
-        sink: &mut impl FrameSink,
+        sink: &mut (impl FrameSink + ?Sized),
         notifier: &mut impl Notifier,
     ) -> usize {
         if self.may_transmit(medium) { self.flows.poll_transmit(medium, sink, notifier) } else { 0 }

@@ -1,7 +1,7 @@
 //! How a thread runs its core: the way in for frames, messages and the time, and the way out for frames.
 
-use tasio_fastpath::{FrameSink, Instant, Medium};
-use tasio_wire::{FlowGroup, Packet, parse};
+use tasio_fastpath::{Instant, Medium};
+use tasio_wire::{FlowGroup, FrameSink, Packet, parse};
 
 use crate::core::Core;
 use crate::messages::{FromCore, Message, MessageBatch, ToCore, in_bursts};
@@ -78,7 +78,7 @@ pub trait CoreDriver: Sized {
 
     /// Writes the next frames for `medium` into `sink`, and returns their number.
     #[inline]
-    fn poll_transmit(&mut self, medium: Medium, sink: &mut impl FrameSink) -> usize {
+    fn poll_transmit(&mut self, medium: Medium, sink: &mut (impl FrameSink + ?Sized)) -> usize {
         let (core, notifier) = self.parts();
         let sent = core.poll_transmit(medium, sink, notifier);
         deliver_reports(self);

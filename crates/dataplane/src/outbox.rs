@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use tasio_fastpath::{BURST, FrameSink, Medium};
-use tasio_wire::Headers;
+use tasio_fastpath::{BURST, Medium};
+use tasio_wire::{FrameSink, Headers};
 
 /// Beyond this, frames are dropped as a full queue in the network would drop them.
 const MAX_WAITING: usize = 8192;
@@ -34,7 +34,7 @@ impl Outbox {
 
     /// Sends up to a burst, and says how many frames that was.
     #[inline]
-    pub(crate) fn drain(&mut self, medium: Medium, sink: &mut impl FrameSink) -> usize {
+    pub(crate) fn drain(&mut self, medium: Medium, sink: &mut (impl FrameSink + ?Sized)) -> usize {
         let (queue, mut sent) = (&mut self.0[medium as usize], 0);
         while sent < BURST
             && let Some(outgoing) = queue.front()

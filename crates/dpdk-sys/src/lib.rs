@@ -132,7 +132,7 @@ unsafe extern "C" {
     ) -> *mut Mempool;
     /// An empty buffer and the address of its room, or null if the pool has none left.
     pub fn tasio_buffer_take(pool: *mut Mempool, data: &mut *mut u8) -> *mut Mbuf;
-    /// Says how much of a buffer's room its frame fills.
+    /// Sets how much of a buffer's room its frame fills.
     pub fn tasio_buffer_set_len(buffer: *mut Mbuf, len: u16);
     /// Sets the offload flags of a TCP frame with no IP options: the checksum, and TSO if the payload is longer than
     /// `mss`. False if the driver will not take the frame.
@@ -145,7 +145,7 @@ unsafe extern "C" {
     ) -> bool;
     /// Copies the first `len` bytes of a frame that is in several pieces.
     pub fn tasio_buffer_gather(buffer: *const Mbuf, target: *mut u8, len: u32);
-    /// Takes up to `max` frames, and says how many.
+    /// Takes up to `max` frames, and returns how many.
     pub fn tasio_receive(
         port: u16,
         queue: u16,

@@ -1,6 +1,6 @@
-//! The interface through which the fast path sends frames.
+//! Where a flow's frames go, and a queue of frames in memory.
 
-use tasio_wire::Offloads;
+use tasio_wire::FrameSink;
 
 /// Which way a flow's frames travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,30 +9,6 @@ pub enum Medium {
     Wire,
     /// Straight back in, between two clients of this service.
     Loopback,
-}
-
-/// Takes outgoing frames.
-pub trait FrameSink {
-    /// A buffer for a frame of the medium's MTU, or `None` if there is no room now.
-    fn next_frame(&mut self) -> Option<&mut [u8]>;
-
-    /// Sends the first `len` bytes of the buffer that was just given.
-    fn commit(&mut self, len: usize);
-
-    /// The sink's checksum and segmentation offloads. The next two methods are called only if it has them.
-    fn offloads(&self) -> Offloads {
-        Offloads::default()
-    }
-
-    /// A buffer for the longest frame that the sink can segment, or `None` if there is no room now.
-    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
-        None
-    }
-
-    /// Sends a segment whose checksum the sink must finish. The sink splits a payload of more than `mss` bytes.
-    fn commit_unfinished(&mut self, len: usize, _mss: u16) {
-        self.commit(len);
-    }
 }
 
 /// A burst of frames in memory, packed together.

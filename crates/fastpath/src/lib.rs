@@ -41,7 +41,7 @@ pub use burst::BURST;
 pub use control::{CongestionSignal, Feedback, FlowInfo, SendLimit};
 pub use counters::SegmentCounters;
 pub use flow::{FlowEvents, FlowId, FlowSetup};
-pub use frames::{FrameQueue, FrameSink, Medium};
+pub use frames::{FrameQueue, Medium};
 pub use install::DetachedFlow;
 pub use pacer::SharedRate;
 pub use per_flow::PerFlow;

@@ -1,13 +1,13 @@
 //! Turns what clients have written into segments, and sends the ACKs that no data carries.
 
 use tasio_queues::{Corrupt, MAX_BACKLOG};
-use tasio_wire::{Flags, Mac, Offloads, SackBlock, Seq};
+use tasio_wire::{Flags, FrameSink, Mac, Offloads, SackBlock, Seq};
 
 use crate::entry::FlowEntry;
 use crate::flow::Status;
 use crate::payload::{self, Written};
 use crate::prefetch::prefetch_payload;
-use crate::{BURST, FastPath, FlowEvents, FrameSink, Instant, Medium};
+use crate::{BURST, FastPath, FlowEvents, Instant, Medium};
 
 /// How many segments a flow sends before the next flow in the queue is served.
 const QUANTUM: usize = 16;
@@ -39,8 +39,13 @@ pub(crate) enum Plan {
 }
 
 impl FastPath {
-    /// Writes up to [`BURST`] segments for `medium` into `sink`, and says how many.
-    pub fn poll_transmit(&mut self, medium: Medium, sink: &mut impl FrameSink, now: Instant) -> usize {
+    /// Writes up to [`BURST`] segments for `medium` into `sink`, and returns how many.
+    pub fn poll_transmit(
+        &mut self,
+        medium: Medium,
+        sink: &mut (impl FrameSink + ?Sized),
+        now: Instant,
+    ) -> usize {
         let pass = Pass { mac: self.mac, timestamp: self.timestamp(now), now, offloads: sink.offloads() };
         let mut sent = 0;
         while sent < BURST
@@ -89,7 +94,7 @@ impl FlowEntry<'_> {
     #[inline]
     fn transmit(
         &mut self,
-        sink: &mut impl FrameSink,
+        sink: &mut (impl FrameSink + ?Sized),
         quota: usize,
         pass: &Pass,
     ) -> Result<(usize, bool), Corrupt> {
@@ -228,10 +233,7 @@ impl FlowEntry<'_> {
                 let fin = self.ends_in_fin(range.end);
                 headers.seq = range.start;
                 headers.flags.set(Flags::FIN, fin);
-                (
-                    self.record_retransmission(range, pass.timestamp, pass.now)?,
-                    range.end - range.start - u32::from(fin),
-                )
+                (self.record_retransmission(range, pass.timestamp, pass.now)?, range.size() - u32::from(fin))
             }
             Plan::Ack => {
                 if self.flow.duplicate_acks_owed != 0 {

@@ -7,9 +7,9 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, FrameSink, Instant, Medium, SendLimit};
+use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, Instant, Medium, SendLimit};
 use tasio_queues::{Arena, Change, End, Side};
-use tasio_wire::{FourTuple, Mac, Offloads, Seq};
+use tasio_wire::{FourTuple, FrameSink, Mac, Offloads, Seq};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::os::fd::BorrowedFd;
 
-use tasio_wire::{FlowGroup, FourTuple, Ip, IpEndpoint, Mac, Offloads};
+use tasio_wire::{FlowGroup, FourTuple, FrameSink, Ip, IpEndpoint, Mac};
 
 use crate::Error;
 
@@ -47,7 +47,7 @@ impl fmt::Display for Claim {
 pub struct DeviceCounters {
     /// Frames delivered by [`Device::receive`].
     pub received: u64,
-    /// Frames given to [`Device::commit`].
+    /// Frames given to [`FrameSink::commit`].
     pub sent: u64,
     /// Frames lost on the way in, for want of room or because their ring was corrupt.
     pub receive_dropped: u64,
@@ -56,7 +56,7 @@ pub struct DeviceCounters {
     pub receive_oversized: u64,
     /// Committed frames that never left, as when there is no peer or no carrier.
     pub send_dropped: u64,
-    /// Times that [`Device::next_frame`] found no room.
+    /// Times that [`FrameSink::next_frame`] found no room.
     pub send_full: u64,
     /// System calls made to wake the kernel or the peer.
     pub kicks: u64,
@@ -79,11 +79,11 @@ impl DeviceCounters {
 
 /// An Ethernet port, driven by one thread with no allocation or system call per frame.
 ///
-/// The thread loops over [`receive`](Self::receive), any number of [`next_frame`](Self::next_frame) and
-/// [`commit`](Self::commit) pairs, and [`flush`](Self::flush). When it runs out of work it calls
+/// The thread loops over [`receive`](Self::receive), any number of [`next_frame`](FrameSink::next_frame) and
+/// [`commit`](FrameSink::commit) pairs, and [`flush`](Self::flush). When it runs out of work it calls
 /// [`prepare_to_sleep`](Self::prepare_to_sleep), waits on the [`descriptors`](Self::descriptors) if that
 /// allows it, and then calls [`woke`](Self::woke).
-pub trait Device: Send {
+pub trait Device: FrameSink + Send {
     /// The port's hardware address.
     fn mac(&self) -> Mac;
 
@@ -104,31 +104,6 @@ pub trait Device: Send {
     /// Passes up to [`BURST`] waiting frames to `handle`, in one call, and returns their number.
     /// With none waiting it does not call `handle`.
     fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize;
-
-    /// A buffer for the next frame to send, as long as the MTU plus the Ethernet header, with arbitrary
-    /// contents. Nothing is sent unless [`commit`](Self::commit) follows.
-    ///
-    /// `None` means that the ring is full. The device then wakes a sleeping thread once there is room.
-    fn next_frame(&mut self) -> Option<&mut [u8]>;
-
-    /// Queues the first `len` bytes of the buffer that [`next_frame`](Self::next_frame) just gave.
-    fn commit(&mut self, len: usize);
-
-    /// The device's checksum and segmentation offloads, which never change.
-    fn offloads(&self) -> Offloads {
-        Offloads::default()
-    }
-
-    /// Like [`next_frame`](Self::next_frame), but as long as the longest frame that the device segments.
-    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
-        None
-    }
-
-    /// Like [`commit`](Self::commit), for an [unfinished](tasio_wire::Headers::emit_unfinished) segment, if
-    /// the [`offloads`](Self::offloads) allow one. A long frame leaves as segments of `mss` bytes of payload.
-    fn commit_unfinished(&mut self, len: usize, _mss: u16) {
-        self.commit(len);
-    }
 
     /// Sends the committed frames. With none it costs next to nothing, so call it on every turn.
     fn flush(&mut self);

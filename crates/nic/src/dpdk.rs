@@ -18,7 +18,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tasio_wire::{FlowGroup, Mac, Offloads};
+use tasio_wire::{FlowGroup, FrameSink, Mac, Offloads};
 
 use self::port::Port;
 use self::receiver::RxQueue;
@@ -78,6 +78,28 @@ impl Dpdk {
     }
 }
 
+impl FrameSink for Dpdk {
+    fn next_frame(&mut self) -> Option<&mut [u8]> {
+        self.sender.next_frame(BufferSize::Standard, &mut self.counters)
+    }
+
+    fn commit(&mut self, len: usize) {
+        self.sender.commit(len, None, &mut self.counters);
+    }
+
+    fn offloads(&self) -> Offloads {
+        self.port.offloads()
+    }
+
+    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
+        self.sender.next_frame(BufferSize::Long, &mut self.counters)
+    }
+
+    fn commit_unfinished(&mut self, len: usize, mss: u16) {
+        self.sender.commit(len, Some(mss), &mut self.counters);
+    }
+}
+
 impl Device for Dpdk {
     fn mac(&self) -> Mac {
         self.port.mac
@@ -91,28 +113,8 @@ impl Device for Dpdk {
         self.port.carrier.get()
     }
 
-    fn offloads(&self) -> Offloads {
-        self.port.offloads()
-    }
-
     fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize {
         self.receiver.receive(handle, &mut self.counters)
-    }
-
-    fn next_frame(&mut self) -> Option<&mut [u8]> {
-        self.sender.next_frame(BufferSize::Standard, &mut self.counters)
-    }
-
-    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
-        self.sender.next_frame(BufferSize::Long, &mut self.counters)
-    }
-
-    fn commit(&mut self, len: usize) {
-        self.sender.commit(len, None, &mut self.counters);
-    }
-
-    fn commit_unfinished(&mut self, len: usize, mss: u16) {
-        self.sender.commit(len, Some(mss), &mut self.counters);
     }
 
     fn flush(&mut self) {

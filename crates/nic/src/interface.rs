@@ -46,10 +46,8 @@ impl Interface {
         let index = netdevice::name_to_index(&socket, name).map_err(|_| refuse(&"no such interface"))?;
         let mut interface = Self { name: name.into(), index, mac: Mac::default(), mtu: 0, socket, socket_v6 };
         interface.mtu = interface.read_mtu().map_err(|error| refuse(&error))?;
-        interface.mac = interface
-            .read_mac()
-            .map_err(|error| refuse(&error))?
-            .ok_or_else(|| refuse(&"it is not an Ethernet interface"))?;
+        let mac = interface.read_mac().map_err(|error| refuse(&error))?;
+        interface.mac = mac.ok_or_else(|| refuse(&"it is not an Ethernet interface"))?;
         Ok(interface)
     }
 

@@ -11,7 +11,7 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tasio_control::{self as control, doorbell};
-use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
+use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Mac};
 
 use self::cable::{RingReceiver, RingSender};
 use self::end::LinkEnd;
@@ -23,7 +23,7 @@ const MAX_FRAME: usize = ETHERNET_HEADER_LEN + MTU;
 /// One end of a cable whose other end is the service that opens the same path.
 ///
 /// Either may start first, die, and come back. While the other is away, frames are dropped; while it is
-/// there but slow, [`Device::next_frame`] finds no room.
+/// there but slow, [`FrameSink::next_frame`] finds no room.
 pub struct Link {
     local: LinkEnd,
     /// The connection to the peer. It carries the shared memory's descriptor, then serves as both doorbells, and closes
@@ -139,6 +139,27 @@ impl Link {
     }
 }
 
+impl FrameSink for Link {
+    fn next_frame(&mut self) -> Option<&mut [u8]> {
+        let Some(sender) = &mut self.sender else { return Some(&mut *self.discard) };
+        self.wants_room = !sender.has_room();
+        if self.wants_room {
+            self.counters.send_full += 1;
+            return None;
+        }
+        Some(sender.buffer())
+    }
+
+    fn commit(&mut self, len: usize) {
+        let len = u16::try_from(len).ok().filter(|_| len <= MAX_FRAME).expect("a frame fits its buffer");
+        self.counters.sent += 1;
+        match &mut self.sender {
+            Some(sender) => sender.commit(len),
+            None => self.counters.send_dropped += 1,
+        }
+    }
+}
+
 impl Device for Link {
     /// A locally administered address that follows from the end, so a restarted service has its old one.
     fn mac(&self) -> Mac {
@@ -161,25 +182,6 @@ impl Device for Link {
             self.ring_peer();
         }
         count
-    }
-
-    fn next_frame(&mut self) -> Option<&mut [u8]> {
-        let Some(sender) = &mut self.sender else { return Some(&mut *self.discard) };
-        self.wants_room = !sender.has_room();
-        if self.wants_room {
-            self.counters.send_full += 1;
-            return None;
-        }
-        Some(sender.buffer())
-    }
-
-    fn commit(&mut self, len: usize) {
-        let len = u16::try_from(len).ok().filter(|_| len <= MAX_FRAME).expect("a frame fits its buffer");
-        self.counters.sent += 1;
-        match &mut self.sender {
-            Some(sender) => sender.commit(len),
-            None => self.counters.send_dropped += 1,
-        }
     }
 
     fn flush(&mut self) {

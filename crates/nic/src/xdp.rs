@@ -15,7 +15,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
-use tasio_wire::{ETHERNET_HEADER_LEN, Ip, Mac};
+use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Ip, Mac};
 
 use self::socket::{TxBacklog, UmemLayout, XskSocket};
 use self::steering::SteeringProgram;
@@ -134,6 +134,28 @@ impl Xdp {
     }
 }
 
+impl FrameSink for Xdp {
+    fn next_frame(&mut self) -> Option<&mut [u8]> {
+        if self.sockets[0].is_down() {
+            self.wants_room = false;
+            return Some(&mut self.discard);
+        }
+        self.wants_room = !self.sockets[0].has_room();
+        self.counters.send_full += u64::from(self.wants_room);
+        self.sockets[0].next_frame(self.mtu + ETHERNET_HEADER_LEN)
+    }
+
+    fn commit(&mut self, len: usize) {
+        let len = u32::try_from(len).ok().filter(|_| len <= self.mtu + ETHERNET_HEADER_LEN);
+        self.counters.sent += 1;
+        if self.sockets[0].is_down() {
+            self.counters.send_dropped += 1;
+        } else {
+            self.sockets[0].commit(len.expect("a frame fits its buffer"));
+        }
+    }
+}
+
 impl Device for Xdp {
     fn mac(&self) -> Mac {
         self.interface.mac
@@ -158,26 +180,6 @@ impl Device for Xdp {
             }
         }
         0
-    }
-
-    fn next_frame(&mut self) -> Option<&mut [u8]> {
-        if self.sockets[0].is_down() {
-            self.wants_room = false;
-            return Some(&mut self.discard);
-        }
-        self.wants_room = !self.sockets[0].has_room();
-        self.counters.send_full += u64::from(self.wants_room);
-        self.sockets[0].next_frame(self.mtu + ETHERNET_HEADER_LEN)
-    }
-
-    fn commit(&mut self, len: usize) {
-        let len = u32::try_from(len).ok().filter(|_| len <= self.mtu + ETHERNET_HEADER_LEN);
-        self.counters.sent += 1;
-        if self.sockets[0].is_down() {
-            self.counters.send_dropped += 1;
-        } else {
-            self.sockets[0].commit(len.expect("a frame fits its buffer"));
-        }
     }
 
     fn flush(&mut self) {
@@ -281,18 +283,16 @@ fn attach_error(name: &str, error: &io::Error) -> Error {
         Some(Errno::PERM) => {
             Error::new(action, "permission denied", "AF_XDP needs CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF")
         }
-        Some(Errno::BUSY | Errno::EXIST) => Error::new(
-            action,
-            "another XDP program or socket is attached",
-            format!(
+        Some(Errno::BUSY | Errno::EXIST) => {
+            let remedy = format!(
                 "stop its owner, perhaps another tasio service; `ip -d link show {name}` names the program"
-            ),
-        ),
-        Some(Errno::NOBUFS) => Error::new(
-            action,
-            "its buffers exceed the limit on locked memory",
-            "raise `ulimit -l`, or grant CAP_IPC_LOCK",
-        ),
+            );
+            Error::new(action, "another XDP program or socket is attached", remedy)
+        }
+        Some(Errno::NOBUFS) => {
+            let remedy = "raise `ulimit -l`, or grant CAP_IPC_LOCK";
+            Error::new(action, "its buffers exceed the limit on locked memory", remedy)
+        }
         _ => Error::new(action, error, "the xdp device needs Linux 5.18 or later, with CONFIG_XDP_SOCKETS"),
     }
 }

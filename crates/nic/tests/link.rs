@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use tasio_nic::{Device, Link};
+use tasio_wire::FrameSink;
 use tempfile::TempDir;
 
 use crate::support::{PATIENCE, drain, is_readable, receive, send, sleep};

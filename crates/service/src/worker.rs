@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 use tasio_dataplane::{Core, CoreDriver, MessageBatch};
-use tasio_fastpath::{FrameSink, Medium};
+use tasio_fastpath::Medium;
 use tasio_nic::Device;
 use tasio_queues::capture::FrameDirection;
 use tasio_spin::{Spin, Spinner};
-use tasio_wire::Offloads;
 
 use crate::capture::Tap;
 use crate::channel::{Channel, ThreadWaker};
@@ -125,7 +124,7 @@ impl WorkerIo {
             Some(device) if self.tap.is_on() => {
                 driver.poll_transmit(Medium::Wire, &mut self.tap.before(device))
             }
-            Some(device) => driver.poll_transmit(Medium::Wire, &mut DeviceSink(device)),
+            Some(device) => driver.poll_transmit(Medium::Wire, device),
             None => 0,
         };
         sent != 0
@@ -330,35 +329,5 @@ pub(crate) trait Worker {
         self.parts().0.polled_at = now;
         self.advance_clock(now);
         self.handle_events(ready);
-    }
-}
-
-/// A device, as a place to put frames.
-struct DeviceSink<'a>(&'a mut dyn Device);
-
-impl FrameSink for DeviceSink<'_> {
-    #[inline]
-    fn next_frame(&mut self) -> Option<&mut [u8]> {
-        self.0.next_frame()
-    }
-
-    #[inline]
-    fn commit(&mut self, len: usize) {
-        self.0.commit(len);
-    }
-
-    #[inline]
-    fn offloads(&self) -> Offloads {
-        self.0.offloads()
-    }
-
-    #[inline]
-    fn next_long_frame(&mut self) -> Option<&mut [u8]> {
-        self.0.next_long_frame()
-    }
-
-    #[inline]
-    fn commit_unfinished(&mut self, len: usize, mss: u16) {
-        self.0.commit_unfinished(len, mss);
     }
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use tasio_dataplane::CoreDriver;
-use tasio_fastpath::{BURST, FrameQueue, FrameSink, Instant, Medium};
+use tasio_fastpath::{BURST, FrameQueue, Instant, Medium};
 use tasio_queues::control::Refusal;
 use tasio_queues::{
     AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Shared, SocketOption, State,
 };
 use tasio_slowpath::{Config, Inventory, LOOPBACK_MTU, ListenRequest, OwnedAddress, SlowPath};
-use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
+use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Mac};
 
 use crate::threads::Threads;
 use crate::{FakeHost, Hardware, watch};

@@ -127,7 +127,7 @@ impl Body {
     }
 }
 
-/// Takes about `room` bytes from the front of `unread`. Gives the aligned offset to read at, and which bytes of
+/// Takes about `room` bytes from the front of `unread`. Returns the aligned offset to read at, and which bytes of
 /// that read they are. Buffers come in powers of two, so a read that cannot finish the range stops where one is full.
 fn next_read(unread: &Range<u64>, room: usize) -> (u64, Range<usize>) {
     let offset = unread.start - unread.start % ALIGNMENT as u64;

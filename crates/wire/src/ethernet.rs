@@ -20,7 +20,7 @@ pub(crate) struct EthernetHeader {
     pub(crate) ether_type: U16,
 }
 
-/// Copies a header from the front of `bytes`, and gives what follows it.
+/// Copies a header from the front of `bytes`, and returns what follows it.
 #[inline(always)]
 pub(crate) fn take<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Malformed> {
     T::read_from_prefix(bytes).map_err(|_| Malformed::Truncated)
@@ -32,7 +32,7 @@ pub(crate) fn view<T: FromBytes + KnownLayout + Immutable>(bytes: &[u8]) -> Resu
     T::ref_from_prefix(bytes).map_err(|_| Malformed::Truncated)
 }
 
-/// Writes a header at the front of `bytes`, and gives what follows it.
+/// Writes a header at the front of `bytes`, and returns what follows it.
 #[inline(always)]
 pub(crate) fn put<T: IntoBytes + Immutable>(bytes: &mut [u8], header: T) -> &mut [u8] {
     let (front, rest) = bytes.split_at_mut(size_of::<T>());

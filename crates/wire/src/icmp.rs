@@ -1,13 +1,12 @@
 //! Echo requests, and errors about TCP segments, in ICMP (RFC 792) and ICMPv6 (RFC 4443).
 
-use std::net::Ipv4Addr;
-
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::checksum::Sum;
 use crate::ethernet::{put, take};
-use crate::ip::{self, Datagram, Envelope, ICMP, ICMPV6, Ipv4Header, Ipv6Header};
+use crate::ip::{self, Datagram, Envelope, ICMP, ICMPV6};
+use crate::peek::{peek_v4, peek_v6};
 use crate::{Ecn, FourTuple, Ip, IpEndpoint, Mac, Malformed, Packet, Seq};
 
 const ECHO_REQUEST: u8 = 8;
@@ -130,10 +129,10 @@ pub(crate) fn parse(datagram: Datagram<'_>) -> Result<Packet<'_>, Malformed> {
 
 fn parse_error(envelope: &Envelope, header: &IcmpHeader, quote: &[u8]) -> Option<IcmpError> {
     let (kind, (source, destination, segment)) = match envelope.protocol {
-        ICMP => (error_kind_v4(header)?, quoted_tcp_v4(quote)?),
-        _ => (error_kind_v6(header)?, quoted_tcp_v6(quote)?),
+        ICMP => (error_kind_v4(header)?, peek_v4(quote)?),
+        _ => (error_kind_v6(header)?, peek_v6(quote)?),
     };
-    let (tcp, _) = take::<QuotedTcp>(segment).ok()?;
+    let (tcp, _) = take::<QuotedTcp>(segment?).ok()?;
     let tuple = FourTuple {
         local: IpEndpoint { ip: source, port: tcp.source_port.get() },
         remote: IpEndpoint { ip: destination, port: tcp.destination_port.get() },
@@ -167,17 +166,4 @@ fn error_kind_v6(header: &IcmpHeader) -> Option<IcmpErrorKind> {
         (4, _) => IcmpErrorKind::ParameterProblem,
         _ => return None,
     })
-}
-
-/// The source, the destination and the rest of a quoted packet, if it is TCP.
-fn quoted_tcp_v4(quote: &[u8]) -> Option<(Ip, Ip, &[u8])> {
-    let (header, rest) = take::<Ipv4Header>(quote).ok()?;
-    let segment = rest.get(header.options_len().ok()?..)?;
-    let [source, destination] = [header.source, header.destination].map(|ip| Ipv4Addr::from(ip).into());
-    (header.protocol == ip::TCP).then_some((source, destination, segment))
-}
-
-fn quoted_tcp_v6(quote: &[u8]) -> Option<(Ip, Ip, &[u8])> {
-    let (header, segment) = take::<Ipv6Header>(quote).ok()?;
-    (header.next_header == ip::TCP).then_some((header.source, header.destination, segment))
 }

@@ -230,7 +230,7 @@ pub(crate) fn headers_len(remote: Ip) -> usize {
 }
 
 impl Envelope {
-    /// Writes both headers of a packet that fills `frame`. Gives its payload and its pseudo-header's sum.
+    /// Writes both headers of a packet that fills `frame`. Returns its payload and its pseudo-header's sum.
     #[inline(always)]
     pub(crate) fn emit<'a>(&self, frame: &'a mut [u8]) -> (&'a mut [u8], Sum) {
         debug_assert_eq!(self.local.is_v4(), self.remote.is_v4());

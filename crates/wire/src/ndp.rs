@@ -203,7 +203,7 @@ pub(crate) fn parse(datagram: &Datagram<'_>) -> Result<Ndp, Malformed> {
     is_valid.then_some(ndp).ok_or(Malformed::BadNeighbourDiscovery)
 }
 
-/// Checks the length of every option, and gives the address in the first one of the `wanted` type.
+/// Checks the length of every option, and returns the address in the first one of the `wanted` type.
 fn find_address(mut options: &[u8], wanted: u8) -> Result<Option<Mac>, Malformed> {
     let mut found = None;
     while !options.is_empty() {

@@ -4,8 +4,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use tasio_fastpath::FrameSink;
-use tasio_wire::{Flags, FourTuple, Headers, Mac, Packet, Seq, parse};
+use tasio_wire::{Flags, FourTuple, FrameSink, Headers, Mac, Packet, Seq, parse};
 
 pub(super) const SERVER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 9, 0, 1)), 80);
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 9, 0, 2);
@@ -80,7 +79,7 @@ impl LoadPeer {
         self.owed >= tasio_fastpath::BURST as f64
     }
 
-    /// Sends up to a burst of what is due, from each connection in turn. Says whether any went.
+    /// Sends up to a burst of what is due, from each connection in turn. Returns whether any went.
     pub(super) fn send(&mut self, sink: &mut impl FrameSink) -> bool {
         let before = self.owed;
         for _ in 0..tasio_fastpath::BURST {

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tasio_control::discovery::SOCKET_VARIABLE;
-use tasio_fastpath::FrameSink;
 use tasio_nic::{Device, Link};
 use tasio_rig::{Namespace, Process};
 use tempfile::TempDir;
@@ -42,18 +41,6 @@ pub(super) fn read_for_ever() -> Result<()> {
     }
 }
 
-struct LinkSink(Link);
-
-impl FrameSink for LinkSink {
-    fn next_frame(&mut self) -> Option<&mut [u8]> {
-        self.0.next_frame()
-    }
-
-    fn commit(&mut self, len: usize) {
-        self.0.commit(len);
-    }
-}
-
 struct ServiceHost<'a> {
     tasio: &'a Path,
     namespace: Namespace,
@@ -78,7 +65,7 @@ impl ServiceHost<'_> {
 pub(super) struct ServiceUnderTest<'a> {
     _processes: [Process; 2],
     host: ServiceHost<'a>,
-    cable: LinkSink,
+    cable: Link,
     peer: LoadPeer,
 }
 
@@ -92,14 +79,14 @@ impl<'a> ServiceUnderTest<'a> {
         let config = format!("device = 'link:{}'\nip = '{ip}/24'\n{keys}", cable.display());
         std::fs::write(host.folder.path().join("tasio.toml"), config)?;
         run_on(&CPUS[CPUS.len() - 1..])?;
-        let mut cable = LinkSink(Link::open(&cable)?);
+        let mut cable = Link::open(&cable)?;
         let service = Process::start(&mut host.tasio("serve --config tasio.toml"))?;
         let mut mac = None;
         let mac = wait_for("the service", Duration::ZERO, || {
             ensure!(!service.has_exited(), "{}", service.stderr());
-            cable.0.handle_readable();
+            cable.handle_readable();
             // It announces its address as the cable comes up.
-            cable.0.receive(&mut |frames| mac = frames[0][6..12].try_into().ok().map(tasio_wire::Mac));
+            cable.receive(&mut |frames| mac = frames[0][6..12].try_into().ok().map(tasio_wire::Mac));
             Ok(mac)
         })?;
         let reader = Process::start(
@@ -174,7 +161,7 @@ impl Drop for ServiceUnderTest<'_> {
 /// Sends for `length` at the `rate` that each fraction of it calls for, and counts in `offered` what was due.
 fn drive(
     peer: &mut LoadPeer,
-    cable: &mut LinkSink,
+    cable: &mut Link,
     length: Duration,
     rate: impl Fn(f64) -> f64,
     offered: &AtomicU64,
@@ -190,10 +177,10 @@ fn drive(
         #[expect(clippy::cast_possible_truncation, reason = "whole segments are counted")]
         offered.store(total as u64, Relaxed);
         peer.owe(due, rate * MAX_OWED.as_secs_f64());
-        let heard = cable.0.receive(&mut |frames| frames.iter().for_each(|frame| peer.handle_frame(frame)));
+        let received = cable.receive(&mut |frames| frames.iter().for_each(|frame| peer.handle_frame(frame)));
         let has_more = peer.send(cable) && peer.is_behind();
-        cable.0.flush();
-        if heard == 0 && !has_more {
+        cable.flush();
+        if received == 0 && !has_more {
             std::thread::sleep(PEER_SLEEP);
         }
     }

@@ -10,7 +10,7 @@ use tasio::server::Server;
 use super::MESSAGE;
 use crate::tcp::worker::verify;
 
-/// Answers the first request, and says whether all of it was there.
+/// Answers the first request, and returns whether all of it was there.
 #[inline]
 fn answer(input: &mut Input<'_>, output: &mut Output<'_>) -> Result<bool> {
     let request = input.peek(MESSAGE);

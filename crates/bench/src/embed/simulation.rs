@@ -72,7 +72,7 @@ fn highest_load(sharing: Sharing, times: ServiceTime, count: usize) -> f64 {
     (0..10).fold((0.0, 1.0), halve).0
 }
 
-/// Prints a table, and gives its figures. Each trial has `count` requests.
+/// Prints a table, and returns its figures. Each trial has `count` requests.
 pub(super) fn run(title: &str, count: usize) -> Value {
     println!("### {title}\n\n| Service times | Partitioned | Stealing |\n|---|---|---|");
     let rows = [ServiceTime::Exponential, ServiceTime::Bimodal1].map(|times| {

@@ -16,7 +16,7 @@ use super::worker::{Address, FILE_NAME, Interface, Job, Task, file_contents};
 
 const MEBIBYTE: f64 = 1_048_576.0;
 
-/// Gives a client's output, and the CPU time before and after it.
+/// Returns a client's output, and the CPU time before and after it.
 pub(super) fn run_client(
     testbed: &mut Testbed<'_>,
     command: &mut Command,

@@ -61,7 +61,7 @@ fn start_server(testbed: &mut Testbed<'_>, side: Side, job: &Job) -> Result<()> 
     job.listen.last().map_or(Ok(()), |address| testbed.await_server(server, address))
 }
 
-/// Gives the load generators' jobs. There is a port for as many connections as a process can have
+/// Returns the load generators' jobs. There is a port for as many connections as a process can have
 /// sockets, and a side that uses sockets has a process for each port.
 fn start_servers(
     testbed: &mut Testbed<'_>,
@@ -124,7 +124,7 @@ impl Generators {
         self.hear::<()>(testbed, "the connections to open").map(drop)
     }
 
-    /// Warms up and then counts. Gives the sum of the tallies, and the CPU time at the window's ends.
+    /// Warms up and then counts. Returns the sum of the tallies, and the CPU time at the window's ends.
     pub(super) fn load(&mut self, testbed: &Testbed<'_>, length: Duration) -> Result<(Tally, [CpuTime; 2])> {
         let begin = now() + length / 4;
         let window = Window { begin, end: begin + length };

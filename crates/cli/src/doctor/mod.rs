@@ -37,7 +37,7 @@ fn problem(text: impl Display, remedy: impl Display) -> Finding {
     Finding { severity: Severity::Problem, ..note(text, remedy) }
 }
 
-/// Prints the findings, and gives 1 if any is a problem.
+/// Prints the findings, and returns 1 if any is a problem.
 pub(crate) fn examine(program: Option<&OsStr>) -> c_int {
     let topics = program.map_or_else(examine_host, program::examine);
     let mut out = std::io::stdout().lock();

@@ -13,9 +13,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tasio_fastpath::{BURST, FastPath, FlowEvents, FlowId, FrameSink, Instant, Medium, PerFlow};
+use tasio_fastpath::{BURST, FastPath, FlowEvents, FlowId, Instant, Medium, PerFlow};
 use tasio_queues::{Change, ClientId, Congestion, Cursor, End};
-use tasio_wire::{FlowGroup, FourTuple, Mac, Seq};
+use tasio_wire::{FlowGroup, FourTuple, FrameSink, Mac, Seq};
 
 pub(crate) use install::MigratedFlow;
 pub use install::NewFlow;
@@ -209,7 +209,7 @@ impl Flows {
     pub(crate) fn poll_transmit(
         &mut self,
         medium: Medium,
-        sink: &mut impl FrameSink,
+        sink: &mut (impl FrameSink + ?Sized),
         notifier: &mut impl Notifier,
     ) -> usize {
         let sent = self.outbox.drain(medium, sink) + self.fast.poll_transmit(medium, sink, self.now);

@@ -108,19 +108,12 @@ impl TxQueue {
             self.open[self.open_size as usize].take().expect("a frame follows its buffer").finish(len);
         counters.sent += 1;
         let is_taken = mss.is_none_or(|mss| {
-            let Port { id: port, capabilities, .. } = *self.port;
+            let Port { id, capabilities: sys::Capabilities { tcp_checksum, ip_checksum, .. }, .. } =
+                *self.port;
             // SAFETY: the buffer and the queue are ours, and any headers that the frame claims fit in its room.
             // A memif, which may be stopped, has no offloads.
-            capabilities.tcp_checksum
-                && unsafe {
-                    sys::tasio_buffer_offload(
-                        buffer.as_ptr(),
-                        port,
-                        self.queue,
-                        mss,
-                        capabilities.ip_checksum,
-                    )
-                }
+            tcp_checksum
+                && unsafe { sys::tasio_buffer_offload(buffer.as_ptr(), id, self.queue, mss, ip_checksum) }
         });
         if is_taken {
             self.wire_bytes += FRAMING_BYTES + len + len / TSO_OVERHEAD_DIVISOR;

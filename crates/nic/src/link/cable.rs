@@ -119,10 +119,8 @@ fn halves(memory: Mapping, end: Side) -> (RingSender, RingReceiver) {
     let memory = Arc::new(memory);
     let sender =
         RingSender { ring: FrameRing::new(&memory, end), position: 0, published: 0, read: 0, prefetched: 0 };
-    (
-        sender,
-        RingReceiver { ring: FrameRing::new(&memory, end.other()), position: 0, returned: 0, corrupt: 0 },
-    )
+    let ring = FrameRing::new(&memory, end.other());
+    (sender, RingReceiver { ring, position: 0, returned: 0, corrupt: 0 })
 }
 
 pub(super) struct RingSender {

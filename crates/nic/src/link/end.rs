@@ -33,21 +33,19 @@ impl LinkEnd {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             _ => {}
         }
-        retry_while(
-            |error| error.kind() == ErrorKind::WouldBlock,
-            || {
-                // Locking the directory keeps two services that start together from both connecting, or both finding
-                // nobody.
-                let lock = File::open(directory)?;
-                lock.try_lock()?;
-                let local = Self::take_end(directory, Side::First).or_else(|error| match error.kind() {
-                    ErrorKind::WouldBlock => Self::take_end(directory, Side::Second),
-                    _ => Err(error),
-                })?;
-                let peer = connect(&file_of(directory, local.side.other(), "socket"))?;
-                Ok((local, peer))
-            },
-        )
+        let is_held = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
+        retry_while(is_held, || {
+            // Locking the directory keeps two services that start together from both connecting, or both finding
+            // nobody.
+            let lock = File::open(directory)?;
+            lock.try_lock()?;
+            let local = Self::take_end(directory, Side::First).or_else(|error| match error.kind() {
+                ErrorKind::WouldBlock => Self::take_end(directory, Side::Second),
+                _ => Err(error),
+            })?;
+            let peer = connect(&file_of(directory, local.side.other(), "socket"))?;
+            Ok((local, peer))
+        })
     }
 
     fn take_end(directory: &Path, side: Side) -> io::Result<Self> {

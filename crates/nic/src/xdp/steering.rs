@@ -137,10 +137,8 @@ fn entry_of(claim: Claim) -> (ClaimKey, Option<u8>) {
 
 /// The system's error beneath one of aya's, whose own text can run to a whole verifier log.
 fn root_cause(error: impl StdError + 'static) -> io::Error {
-    std::iter::successors(Some(&error as &dyn StdError), |&error| error.source())
-        .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error())
-        .map_or_else(
-            || io::Error::other(error.to_string().lines().next().unwrap_or_default()),
-            io::Error::from_raw_os_error,
-        )
+    let mut causes = std::iter::successors(Some(&error as &dyn StdError), |&error| error.source());
+    let code = causes.find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error());
+    let first_line = || io::Error::other(error.to_string().lines().next().unwrap_or_default());
+    code.map_or_else(first_line, io::Error::from_raw_os_error)
 }

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tasio_nic::{Device, XdpMode};
-use tasio_wire::{FourTuple, Headers, Malformed, Packet, Seq, parse};
+use tasio_wire::{FourTuple, FrameSink, Headers, Malformed, Packet, Seq, parse};
 
 use crate::hosts::{self, HOST_MAC, Hosts, PEER_IP, PEER_MAC};
 use crate::support::{PATIENCE, is_readable, receive, send};

@@ -6,10 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use crossbeam_queue::SegQueue;
-use tasio_fastpath::FrameSink;
 use tasio_nic::Device;
 use tasio_queues::capture::{Filter, FrameDirection};
-use tasio_wire::{FourTuple, peek_tuple};
+use tasio_wire::{FourTuple, FrameSink, peek_tuple};
 
 /// Frames are missed while this many wait for the first thread.
 const MAX_WAITING: usize = 8192;

@@ -3,9 +3,9 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use tasio_fastpath::{BURST, FrameQueue, FrameSink};
+use tasio_fastpath::{BURST, FrameQueue};
 use tasio_nic::{Device, DeviceCounters};
-use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
+use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Mac};
 
 use crate::channel::{Channel, ThreadWaker};
 
@@ -34,19 +34,7 @@ pub(super) fn pair(
     (Relay { channel: channel.clone(), filling: None, mac, mtu }, RelayReceiver { channel, stuck: None })
 }
 
-impl Device for Relay {
-    fn mac(&self) -> Mac {
-        self.mac
-    }
-
-    fn mtu(&self) -> usize {
-        self.mtu
-    }
-
-    fn receive(&mut self, _: &mut dyn FnMut(&[&[u8]])) -> usize {
-        0
-    }
-
+impl FrameSink for Relay {
     fn next_frame(&mut self) -> Option<&mut [u8]> {
         if self.filling.as_mut().is_none_or(|frames| frames.next_frame().is_none()) {
             self.flush();
@@ -59,6 +47,20 @@ impl Device for Relay {
         if let Some(frames) = &mut self.filling {
             frames.commit(len);
         }
+    }
+}
+
+impl Device for Relay {
+    fn mac(&self) -> Mac {
+        self.mac
+    }
+
+    fn mtu(&self) -> usize {
+        self.mtu
+    }
+
+    fn receive(&mut self, _: &mut dyn FnMut(&[&[u8]])) -> usize {
+        0
     }
 
     fn flush(&mut self) {

@@ -24,7 +24,7 @@ impl Registry {
         Self { blocks: HashMap::new(), free: table.map_or(Vec::new(), |()| (0..ENTRIES).rev().collect()) }
     }
 
-    /// Registers a buffer's block if it is new, and gives its index unless that cannot be done.
+    /// Registers a buffer's block if it is new, and returns its index unless that cannot be done.
     pub(super) fn index_of(&mut self, ring: &Submitter<'_>, buffer: &PieceBuffer) -> Option<u16> {
         let block = buffer.block();
         let memory = block.memory()?;

@@ -17,7 +17,7 @@ pub(crate) struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// Gives the first request and its length, once all of it has come. After an error there is no telling
+    /// Returns the first request and its length, once all of it has come. After an error there is no telling
     /// where the next would start.
     pub(crate) fn parse(bytes: &'a [u8]) -> Result<Option<(Self, usize)>, Status> {
         if bytes.is_empty() {

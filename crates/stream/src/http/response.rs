@@ -49,12 +49,8 @@ pub(crate) struct Response {
 impl Response {
     /// The answer to what was not a request.
     pub(crate) fn refusal(status: Status) -> Self {
-        Head::new(
-            status,
-            ReplyOptions { is_last: true, is_old: false, wants_content: true },
-            SystemTime::now(),
-        )
-        .explained()
+        let options = ReplyOptions { is_last: true, is_old: false, wants_content: true };
+        Head::new(status, options, SystemTime::now()).explained()
     }
 }
 

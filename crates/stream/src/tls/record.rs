@@ -107,7 +107,7 @@ impl TrafficKey {
         room.copy_from_slice(tag.expect("a record is short").as_ref());
     }
 
-    /// Gives a whole record's true type and its content.
+    /// Returns a whole record's true type and its content.
     pub(super) fn open<'a>(
         &mut self,
         record: &'a mut [u8],

@@ -106,7 +106,7 @@ impl Bench<'_> {
         viewers.open_connections(testbed).map(|()| viewers)
     }
 
-    /// Also gives the number of bytes that counted.
+    /// Also returns the number of bytes that counted.
     fn measure(&self, server: HttpServer, tls: bool) -> Result<(Speed, f64)> {
         let mut viewing = self.viewing(1000, tls);
         let length = self.settings.window;

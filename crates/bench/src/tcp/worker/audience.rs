@@ -67,7 +67,7 @@ impl Audience<'_> {
         self.listeners.iter().filter(|listener| listener.served).count()
     }
 
-    /// Gives the number of the file's bytes that came.
+    /// Returns the number of the file's bytes that came.
     fn receive(&mut self, token: Token, counts: bool) -> Result<usize> {
         let listener = &mut self.listeners[token];
         let mut received = 0;

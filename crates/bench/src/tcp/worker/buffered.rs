@@ -94,8 +94,8 @@ impl BufferedNetwork {
         Ok(())
     }
 
-    /// Reads once, and says whether the connection is still open. `parse` is given what has arrived
-    /// for as long as it takes a message from the front, and gives that message's length.
+    /// Reads once, and returns whether the connection is still open. `parse` is given what has arrived
+    /// for as long as it takes a message from the front, and returns that message's length.
     pub(super) fn receive(
         &mut self,
         token: Token,

@@ -38,12 +38,12 @@ impl RequestId {
 pub(super) trait Requester {
     fn ask(&mut self, id: RequestId, output: &mut Vec<u8>);
 
-    /// Checks the reply at the front of `input`, and gives its length, if all of it is there.
+    /// Checks the reply at the front of `input`, and returns its length, if all of it is there.
     fn check(&mut self, id: RequestId, input: &[u8]) -> Result<Option<usize>>;
 }
 
 pub(super) trait Responder {
-    /// Answers the request at the front of `input`, and gives its length, if all of it is there.
+    /// Answers the request at the front of `input`, and returns its length, if all of it is there.
     fn answer(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Option<usize>>;
 }
 

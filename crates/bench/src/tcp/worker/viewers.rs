@@ -163,7 +163,7 @@ impl Viewers {
         self.net.send(token, &records)
     }
 
-    /// Gives the number of the response's bytes that came, and whether they completed it.
+    /// Returns the number of the response's bytes that came, and whether they completed it.
     fn watch(&mut self, token: Token) -> Result<(usize, bool)> {
         let viewer = &mut self.all[token];
         let before = viewer.position;
