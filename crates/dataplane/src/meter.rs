@@ -88,7 +88,8 @@ impl Meter {
 
     /// Ends the tick. If it had no work, no further tick begins until there is some.
     pub(crate) fn take_sample(&mut self, now: Instant) -> LoadSample {
-        let (busy, length) = (std::mem::take(&mut self.busy), now - self.began.unwrap_or(now));
+        let busy = std::mem::take(&mut self.busy);
+        let length = now - self.began.unwrap_or(now);
         self.began = (!busy.is_zero()).then_some(now);
         LoadSample {
             busy: busy.div_duration_f64(length.max(TICK)).min(1.0),

@@ -32,10 +32,11 @@ impl Outbox {
         self.0[medium as usize].is_empty()
     }
 
-    /// Sends up to a burst, and says how many frames that was.
+    /// Sends up to a burst, and returns the number of frames.
     #[inline]
     pub(crate) fn drain(&mut self, medium: Medium, sink: &mut (impl FrameSink + ?Sized)) -> usize {
-        let (queue, mut sent) = (&mut self.0[medium as usize], 0);
+        let queue = &mut self.0[medium as usize];
+        let mut sent = 0;
         while sent < BURST
             && let Some(outgoing) = queue.front()
             && let Some(frame) = sink.next_frame()

@@ -5,10 +5,12 @@
 //! the targets seeded noise, and `ci/fuzz` lets libFuzzer steer. A change to a target's choices changes
 //! what its files in `regressions/` mean.
 
+mod addresses;
 mod control;
 mod frames;
 mod input;
 mod memory;
+mod oracle;
 mod packets;
 mod peer;
 mod program;

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv6Addr};
 use tasio_wire::checksum::checksum;
 use tasio_wire::{ETHERNET_HEADER_LEN, Flags, FourTuple, Headers, Ip, Mac, Seq};
 
+use crate::addresses::{HERE_MAC, THERE_MAC};
 use crate::input::Input;
-use crate::rig::{HERE_MAC, THERE_MAC};
 
 const ICMP: u8 = 1;
 const TCP: u8 = 6;

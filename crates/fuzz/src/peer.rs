@@ -6,8 +6,8 @@
 use tasio_sim::pattern;
 use tasio_wire::{Flags, FourTuple, Headers, Segment, Seq, TcpOptions, Timestamps};
 
+use crate::addresses::{HERE_MAC, THERE_MAC};
 use crate::input::trace;
-use crate::rig::{HERE_MAC, THERE_MAC};
 
 #[derive(Default)]
 pub(crate) struct Peer {

@@ -1,6 +1,6 @@
 //! A service on virtual time that may do only so much work in a step, and the peers on its wire.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use tasio_dataplane::CoreDriver;
@@ -8,23 +8,12 @@ use tasio_fastpath::{BURST, FrameQueue, Instant, Medium};
 use tasio_queues::ClientId;
 use tasio_sim::{FakeHost, Listener, Node, Socket};
 use tasio_slowpath::{Config, LOOPBACK_MTU, OwnedAddress};
-use tasio_wire::{ArpOperation, ETHERNET_HEADER_LEN, FourTuple, Mac, Packet, parse};
+use tasio_wire::{ArpOperation, ETHERNET_HEADER_LEN, FourTuple, Packet, parse};
 
+use crate::addresses::{HERE, HERE_MAC, THERE, THERE_MAC};
 use crate::input::trace;
 use crate::peer::Peer;
-use crate::{frames, packets};
-
-pub(crate) const HERE_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
-pub(crate) const THERE_MAC: Mac = Mac([2, 0, 0, 0, 0, 2]);
-
-/// The service's addresses and its peers', in IPv4 and IPv6.
-pub(crate) const HERE: [IpAddr; 2] = addresses(1);
-pub(crate) const THERE: [IpAddr; 2] = addresses(2);
-
-const fn addresses(host: u8) -> [IpAddr; 2] {
-    let v6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host as u16);
-    [IpAddr::V4(Ipv4Addr::new(192, 0, 2, host)), IpAddr::V6(v6)]
-}
+use crate::{oracle, packets};
 
 /// More than the buffers of a run can hold, in the smallest segments that it can have.
 const MAX_FRAMES: usize = 50_000;
@@ -130,7 +119,7 @@ impl Rig {
         self.wait_until(time, |_| false);
     }
 
-    /// Lets time pass, deadline by deadline, and says whether `is_done` came true in that `time`.
+    /// Lets time pass, deadline by deadline. Returns true if `is_done` came true in that `time`.
     pub(crate) fn wait_until(&mut self, time: Duration, is_done: impl Fn(&Self) -> bool) -> bool {
         let (start, limit, mut idle) = (self.node.now, self.node.now + time, 0);
         self.flush();
@@ -159,7 +148,7 @@ impl Rig {
 
 /// Checks a frame from the service and hands it to its peer. Gives the answer if it seeks a neighbour.
 fn carry(frame: &[u8], peers: &mut [Peer]) -> Option<Vec<u8>> {
-    frames::check_emitted(frame);
+    oracle::check_emitted(frame);
     match parse(frame) {
         Ok(Packet::Tcp(segment)) => {
             peers.iter_mut().find(|peer| peer.tuple == segment.headers.tuple)?.receive(&segment);

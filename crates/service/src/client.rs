@@ -20,11 +20,11 @@ pub(crate) struct Client {
     /// Who sent the latest request, if it came by the socket. A worker that has dropped root is still
     /// root's client, and must not see what root may.
     pub(crate) asker: Option<u32>,
-    pub(crate) queues: Option<Queues>,
+    pub(crate) queues: Option<ClientQueues>,
     pub(crate) waiters: Vec<(WaiterId, [Charge; 2])>,
 }
 
-pub(crate) struct Queues {
+pub(crate) struct ClientQueues {
     pub(crate) context: Shared<Context>,
     /// The eventfd that the client writes. It is watched edge-triggered, and never read.
     pub(crate) wake: OwnedFd,
@@ -36,7 +36,7 @@ pub(crate) struct Queues {
     _charges: [Charge; 2],
 }
 
-impl Queues {
+impl ClientQueues {
     pub(crate) fn new(context: Shared<Context>, wake: OwnedFd, _charges: [Charge; 2]) -> Self {
         Self {
             context,

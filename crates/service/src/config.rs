@@ -21,7 +21,7 @@ use tracing::Level;
 use self::file::{joined, many, one};
 pub use self::policy::{LimitKeys, RuleKeys};
 pub use self::scaling::ScalingKeys;
-pub(crate) use self::scaling::{Background, Policy};
+pub(crate) use self::scaling::{Background, PolicyChoice};
 pub use self::values::{
     Cidr, CongestionName, ControlInterval, Cores, DeviceName, DrainTime, Gateway, LogLevel, MetricsAddress,
 };

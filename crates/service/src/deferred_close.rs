@@ -40,7 +40,8 @@ fn backlogs() -> MutexGuard<'static, BTreeMap<u32, Backlog>> {
 
 /// Closes a descriptor in the background. If no thread can be had, it waits for the user's next.
 fn close_later(fd: OwnedFd, account: &Arc<Account>) {
-    let (user, mut backlogs) = (account.user, backlogs());
+    let user = account.user;
+    let mut backlogs = backlogs();
     let backlog = backlogs.entry(user).or_default();
     backlog.waiting.push_back((fd, account.overdraw(Resource::Descriptors, 1)));
     if !backlog.has_thread {

@@ -11,17 +11,17 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
-/// A look costs as much as its set is large, so the sockets are spread over several.
+/// A poll costs as much as its set is large, so the sockets are spread over several.
 const SETS: usize = 32;
 
-/// A look at a set larger than this is trusted for a multiple of the time that it took, so that
-/// looking takes at most a tenth of the service's time. A close is then only noticed later.
+/// A poll of a set larger than this is trusted for a multiple of the time that it took, so that
+/// polling takes at most a tenth of the service's time. A close is then only noticed later.
 const SMALL: usize = 64;
 const TRUSTED_FOR: u32 = 320;
 
 struct Set {
     epoll: OwnedFd,
-    /// The members at the last look, and those added since.
+    /// The members at the last poll, and those added since.
     open: foldhash::HashSet<u64>,
     trusted_until: Instant,
 }
@@ -37,13 +37,14 @@ fn set_of(cookie: u64) -> usize {
 }
 
 impl Set {
-    fn look(&mut self, events: &mut Vec<epoll::Event>) -> Result<(), Errno> {
-        let (began, mut room) = (Instant::now(), self.open.len() + 1);
+    fn poll(&mut self, events: &mut Vec<epoll::Event>) -> Result<(), Errno> {
+        let began = Instant::now();
+        let mut room = self.open.len() + 1;
         loop {
             events.clear();
             events.reserve(room);
             epoll::wait(&self.epoll, spare_capacity(events), Some(&Timespec::default()))?;
-            // A member's holder can hide it from one look and show it to the next, so only room to
+            // A member's holder can hide it from one poll and show it to the next, so only room to
             // spare proves that nobody else's has been crowded out.
             if events.len() < events.capacity() {
                 break;
@@ -77,7 +78,7 @@ impl ExportedSockets {
 
     pub(crate) fn is_open(&mut self, cookie: u64) -> bool {
         let Some(set) = &mut self.sets[set_of(cookie)] else { return false };
-        if Instant::now() >= set.trusted_until && set.look(&mut self.events).is_err() {
+        if Instant::now() >= set.trusted_until && set.poll(&mut self.events).is_err() {
             return true;
         }
         let is_open = set.open.contains(&cookie);

@@ -24,7 +24,8 @@ struct TcpInfo {
 
 /// Reads an option into a `T`, for which any bytes are a value.
 fn option<T: Default>(socket: BorrowedFd<'_>, level: i32, name: i32) -> Option<T> {
-    let (mut value, mut len) = (T::default(), size_of::<T>().try_into().ok()?);
+    let mut value = T::default();
+    let mut len = size_of::<T>().try_into().ok()?;
     // SAFETY: the kernel writes at most `len` bytes, and this module asks only for plain integers.
     let result =
         unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut value).cast(), &mut len) };
@@ -73,7 +74,7 @@ pub(crate) fn closes_at_once(fd: BorrowedFd<'_>) -> bool {
         .is_some_and(|info: TcpInfo| [CLOSED, LISTENING].contains(&info.state))
 }
 
-/// Says whether this is an end of a new socket pair, and if so marks it as the service's.
+/// Marks an end of a new socket pair as the service's. Returns false for any other descriptor.
 ///
 /// A client ends when its socket hangs up, which it never would if the service held both ends. All
 /// of the service's ends have names, so refusing any pair with a name rules that out.

@@ -1,7 +1,7 @@
 //! The service: the I/O around the data plane and the slow path.
 //!
 //! Every thread runs the loop in `worker`, which polls while there is work and sleeps in `epoll_wait` when there is
-//! none. `main_thread` adds the control work to it: the clients, the slow path and netlink. With several cores there
+//! none. `first_thread` adds the control work to it: the clients, the slow path and netlink. With several cores there
 //! are more `threads`, and a `core_policy` may put the spare cores to use.
 
 mod capture;
@@ -14,9 +14,9 @@ mod cpus;
 mod deferred_close;
 mod event_source;
 mod exported_sockets;
+mod first_thread;
 mod kernel_socket;
 mod machine;
-mod main_thread;
 mod memory;
 pub mod netlink;
 mod threads;
@@ -29,5 +29,5 @@ pub use config::{
     LogLevel, MetricsAddress, RuleKeys, ScalingKeys,
 };
 pub use control_listener::make_own_directory;
-pub use main_thread::{Directive, Directives, Embedded, Remote, Service};
+pub use first_thread::{Directive, Directives, Embedded, Remote, Service};
 pub use tasio_nic::Error;

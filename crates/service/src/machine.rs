@@ -30,12 +30,10 @@ pub(crate) struct Machine {
     pub(crate) to_evict: Vec<(ClientId, &'static str)>,
     listeners: Option<KernelListeners>,
     reserved_ports: HashMap<u16, OwnedFd>,
-    /// Reserved ports may use half of the descriptors, and no more.
-    max_ports: usize,
 }
 
 impl Machine {
-    pub(crate) fn new(netlink: Netlink, interface: Option<u32>, descriptors: usize) -> Self {
+    pub(crate) fn new(netlink: Netlink, interface: Option<u32>) -> Self {
         Self {
             netlink,
             interface,
@@ -47,7 +45,6 @@ impl Machine {
             to_evict: Vec::new(),
             listeners: KernelListeners::open().inspect_err(warn_of_no_sock_diag).ok(),
             reserved_ports: HashMap::default(),
-            max_ports: (descriptors / 2).min(8192),
         }
     }
 
@@ -112,7 +109,7 @@ impl Host for Machine {
     }
 
     fn reserve_port(&mut self) -> Option<u16> {
-        let (port, socket) = (self.reserved_ports.len() < self.max_ports).then(reserve_port)??;
+        let (port, socket) = reserve_port()?;
         self.reserved_ports.insert(port, socket);
         Some(port)
     }

@@ -65,7 +65,7 @@ pub struct Route {
 
 /// Something that is no longer as it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum NetworkChange {
     /// [`Netlink::addresses`] has changed.
     Addresses,
     /// [`Netlink::route`] may now answer differently.
@@ -102,7 +102,7 @@ pub struct Netlink {
     routes: HashMap<(Option<Ip>, Ip), Option<Route>>,
     missed_events: bool,
     /// Kept here so that a call that fails halfway loses none.
-    changes: Vec<Change>,
+    changes: Vec<NetworkChange>,
 }
 
 impl Netlink {
@@ -149,7 +149,7 @@ impl Netlink {
     }
 
     /// Tells the kernel that a neighbour is in use, as its own traffic would: it resolves an unknown one, and
-    /// checks a stale one. The outcome comes as a [`Change::Neighbour`]. Needs `CAP_NET_ADMIN`.
+    /// checks a stale one. The outcome comes as a [`NetworkChange::Neighbour`]. Needs `CAP_NET_ADMIN`.
     pub fn use_neighbour(&mut self, interface: u32, ip: Ip) -> io::Result<()> {
         let mut message = NeighbourMessage::default();
         message.header.family = family_of(ip);
@@ -174,8 +174,9 @@ impl Netlink {
 
     /// Takes in what the kernel has announced, without waiting, and says what changed.
     /// After an error, the next call reads the whole state again.
-    pub fn poll_changes(&mut self) -> io::Result<Vec<Change>> {
-        let (mut read_addresses, mut forget_routes) = (false, false);
+    pub fn poll_changes(&mut self) -> io::Result<Vec<NetworkChange>> {
+        let mut read_addresses = false;
+        let mut forget_routes = false;
         let is_complete = self.events.read(|kind, payload| match kind {
             libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
                 self.changes.extend(update_neighbour(
@@ -196,16 +197,16 @@ impl Netlink {
         }
         if read_all || read_addresses {
             let addresses = self.requests.dump(Request::GetAddress(Default::default()), decode::address)?;
-            self.changes.extend((addresses != self.addresses).then_some(Change::Addresses));
+            self.changes.extend((addresses != self.addresses).then_some(NetworkChange::Addresses));
             self.addresses = addresses;
         }
         // The kernel removes the IPv4 routes of a lost address or link without announcing it.
         if read_all
             || forget_routes
-            || self.changes.iter().any(|change| !matches!(change, Change::Neighbour { .. }))
+            || self.changes.iter().any(|change| !matches!(change, NetworkChange::Neighbour { .. }))
         {
             self.routes.clear();
-            self.changes.push(Change::Routes);
+            self.changes.push(NetworkChange::Routes);
         }
         self.missed_events = false;
         Ok(std::mem::take(&mut self.changes))
@@ -217,10 +218,10 @@ impl Netlink {
             decode::neighbour(payload).and_then(|entry| Some(((entry.interface, entry.ip), entry.mac?)))
         })?;
         replace(&mut self.links, links, |interface, link| {
-            self.changes.push(Change::Link { interface, link })
+            self.changes.push(NetworkChange::Link { interface, link })
         });
         replace(&mut self.neighbours, neighbours, |(interface, ip), mac| {
-            self.changes.push(Change::Neighbour { interface, ip, mac });
+            self.changes.push(NetworkChange::Neighbour { interface, ip, mac });
         });
         Ok(())
     }
@@ -276,23 +277,23 @@ fn update_neighbour(
     neighbours: &mut HashMap<(u32, Ip), Mac>,
     exists: bool,
     payload: &[u8],
-) -> Option<Change> {
+) -> Option<NetworkChange> {
     let decode::Neighbour { interface, ip, mac, has_failed, .. } = decode::neighbour(payload)?;
     let mac = mac.filter(|_| exists);
-    (set(neighbours, (interface, ip), mac) || (exists && has_failed)).then_some(Change::Neighbour {
+    (set(neighbours, (interface, ip), mac) || (exists && has_failed)).then_some(NetworkChange::Neighbour {
         interface,
         ip,
         mac,
     })
 }
 
-fn update_link(links: &mut HashMap<u32, LinkState>, exists: bool, payload: &[u8]) -> Option<Change> {
+fn update_link(links: &mut HashMap<u32, LinkState>, exists: bool, payload: &[u8]) -> Option<NetworkChange> {
     let (interface, link) = decode::link(payload)?;
     let link = exists.then_some(link);
-    set(links, interface, link).then_some(Change::Link { interface, link })
+    set(links, interface, link).then_some(NetworkChange::Link { interface, link })
 }
 
-/// Inserts or removes an entry, and says whether that changed anything.
+/// Inserts or removes an entry. Returns true if that changed anything.
 fn set<K: Eq + Hash, V: Copy + Eq>(table: &mut HashMap<K, V>, key: K, value: Option<V>) -> bool {
     value
         != match value {

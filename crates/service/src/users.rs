@@ -81,7 +81,7 @@ mod tests {
 
     #[test]
     fn a_user_who_overruns_a_turn_rests_for_as_long_unless_alone() {
-        let mut paths = SlowPath::new(Config::default(), Machine::new(Netlink::open().unwrap(), None, 64));
+        let mut paths = SlowPath::new(Config::default(), Machine::new(Netlink::open().unwrap(), None));
         let (mut users, pass) = (Users::default(), Instant::now());
         let [hog, other] = [1, 2].map(|id| users.find_or_add(paths.env.accounts.account(id), true, pass));
         hog.spend(pass, SLICE);

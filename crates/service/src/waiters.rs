@@ -39,7 +39,8 @@ impl Waiters {
     /// Makes a waiter, and gives its bell, which only the client keeps.
     pub(crate) fn create(&mut self, owner: ClientId) -> io::Result<(WaiterId, OwnedFd)> {
         let id = self.made.checked_add(1).and_then(NonZeroU32::new).ok_or(io::ErrorKind::QuotaExceeded)?;
-        let ((set, memory), (bell, ringer)) = (Shared::create("tasio-ready")?, doorbell::pair()?);
+        let (set, memory) = Shared::create("tasio-ready")?;
+        let (bell, ringer) = doorbell::pair()?;
         self.made = id.get();
         let waiter = Arc::new(Waiter { owner, set, memory, ringer });
         self.directory.write().unwrap_or_else(PoisonError::into_inner).insert(WaiterId(id), waiter.clone());

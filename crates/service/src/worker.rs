@@ -22,7 +22,7 @@ use crate::waiters::Waiters;
 pub(crate) const NO_EVENTS: [MaybeUninit<epoll::Event>; 64] = [MaybeUninit::uninit(); 64];
 
 /// The channels to and from another core's thread.
-pub(crate) struct Peer {
+pub(crate) struct PeerChannels {
     pub(crate) core: usize,
     pub(crate) incoming: Arc<Channel<MessageBatch>>,
     pub(crate) outgoing: Arc<Channel<MessageBatch>>,
@@ -35,8 +35,8 @@ pub(crate) struct WorkerIo {
     /// Whether all threads' frames leave by this thread's queue, where none can overtake another.
     pub(crate) is_only_queue: bool,
     pub(crate) tap: Tap,
-    /// The main thread has a peer for each other thread, and they each have it alone.
-    pub(crate) peers: Vec<Peer>,
+    /// The first thread has a peer for each other thread, and they each have it alone.
+    pub(crate) peers: Vec<PeerChannels>,
     waker: Option<Arc<ThreadWaker>>,
     pub(crate) epoll: OwnedFd,
     /// The zero of the protocol's clock.
@@ -160,14 +160,14 @@ impl WorkerIo {
         if let Some(waker) = &self.waker {
             waker.sleeper.announce();
         }
-        let has_work = |peer: &Peer| {
+        let has_work = |peer: &PeerChannels| {
             !peer.incoming.is_empty() || core.has_messages(peer.core) && peer.outgoing.has_room()
         };
         !self.peers.iter().any(has_work) && !core.wants_to_steer()
     }
 }
 
-/// A thread that runs a core. The methods with empty defaults are where the main thread adds its control work.
+/// A thread that runs a core. The methods with empty defaults are where the first thread adds its control work.
 /// Each step of a pass returns true if it had work.
 pub(crate) trait Worker {
     type Driver: CoreDriver;

@@ -13,9 +13,9 @@ use tasio_queues::{
     AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Shared, SocketOption, State,
 };
 use tasio_slowpath::{Config, Inventory, LOOPBACK_MTU, ListenRequest, OwnedAddress, SlowPath};
-use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Mac};
+use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
-use crate::threads::Threads;
+use crate::threads::{Ring, Threads};
 use crate::{FakeHost, Hardware, watch};
 
 /// A process that every node starts with.
@@ -80,23 +80,6 @@ pub struct Node {
     frame: Vec<u8>,
     loopback: FrameQueue,
     handles: u32,
-}
-
-/// A transmit ring, and the buffer for its next frame.
-pub(crate) struct Ring<'a> {
-    pub(crate) frames: &'a mut VecDeque<Vec<u8>>,
-    pub(crate) most: usize,
-    pub(crate) next: &'a mut [u8],
-}
-
-impl FrameSink for Ring<'_> {
-    fn next_frame(&mut self) -> Option<&mut [u8]> {
-        (self.frames.len() < self.most).then_some(self.next)
-    }
-
-    fn commit(&mut self, len: usize) {
-        self.frames.push_back(self.next[..len].to_vec());
-    }
 }
 
 impl Node {
@@ -254,8 +237,8 @@ impl Node {
 
     /// Takes the oldest connection on offer.
     pub fn accept(&mut self, listener: &Listener) -> Option<Socket> {
-        let (socket, news) = self.claim(listener)?;
-        self.command(listener.client, news);
+        let (socket, command) = self.claim(listener)?;
+        self.command(listener.client, command);
         Some(socket)
     }
 
@@ -263,8 +246,8 @@ impl Node {
     pub fn claim(&mut self, listener: &Listener) -> Option<(Socket, Command)> {
         let (Offer { ticket, place }, handle) = (listener.accept_queue.peek()?, self.new_handle());
         assert!(listener.accept_queue.claim(ticket, listener.client));
-        let news = Command::Accepted { handle, listener: listener.handle, ticket };
-        Some((self.socket_at(listener.client, handle, place), news))
+        let command = Command::Accepted { handle, listener: listener.handle, ticket };
+        Some((self.socket_at(listener.client, handle, place), command))
     }
 
     /// Starts a connection.

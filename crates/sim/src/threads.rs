@@ -6,9 +6,8 @@ use std::time::Duration;
 use tasio_dataplane::{Core, CoreDriver, MessageBatch, SecondaryCore};
 use tasio_fastpath::{BURST, Instant, Medium};
 use tasio_slowpath::SlowPath;
-use tasio_wire::{ETHERNET_HEADER_LEN, FlowGroup};
+use tasio_wire::{ETHERNET_HEADER_LEN, FlowGroup, FrameSink};
 
-use crate::node::Ring;
 use crate::{FakeHost, Random};
 
 /// How a device spreads frames over the cores.
@@ -38,6 +37,23 @@ pub struct Hardware {
 impl Default for Hardware {
     fn default() -> Self {
         Self { queues: Queues::Steered, cost: Duration::from_nanos(500), stall: Duration::ZERO, seed: 0 }
+    }
+}
+
+/// A transmit ring, and the buffer for its next frame.
+pub(crate) struct Ring<'a> {
+    pub(crate) frames: &'a mut VecDeque<Vec<u8>>,
+    pub(crate) most: usize,
+    pub(crate) next: &'a mut [u8],
+}
+
+impl FrameSink for Ring<'_> {
+    fn next_frame(&mut self) -> Option<&mut [u8]> {
+        (self.frames.len() < self.most).then_some(self.next)
+    }
+
+    fn commit(&mut self, len: usize) {
+        self.frames.push_back(self.next[..len].to_vec());
     }
 }
 

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use tasio_dataplane::{Core, TcbId, Timers};
-use tasio_fastpath::Instant;
+use tasio_dataplane::{Core, Outgoing, TcbId, Timers};
+use tasio_fastpath::{Instant, Medium};
+use tasio_wire::Headers;
 
 use crate::accounts::Accounts;
 use crate::config::Config;
@@ -66,6 +67,11 @@ impl<H> Env<H> {
     /// Starts a timer unless it is running.
     pub(crate) fn start_timer(&mut self, timer: Timer, wait: Duration) {
         self.timers.start(timer, self.now() + wait);
+    }
+
+    /// Sends a segment with no data, from the device's address.
+    pub(crate) fn send_segment(&mut self, medium: Medium, headers: Headers) {
+        self.core.send(medium, Outgoing::Segment(Headers { local_mac: self.config.mac, ..headers }));
     }
 
     pub(crate) fn drop_frame(&mut self, reason: &'static str) {

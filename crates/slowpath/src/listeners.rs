@@ -117,18 +117,19 @@ impl Listeners {
         self.by_port.get(&port).into_iter().flatten().map(|&id| (id, self.get(id)))
     }
 
-    /// Whether a listener for this connection is likely to start accepting in a moment.
-    pub(crate) fn expects_accepting(&self, tuple: &FourTuple, now: Instant) -> bool {
-        let mut fit =
-            self.on_port(tuple.local.port).filter(|(_, listener)| listener.fit(tuple.local.ip).is_some());
-        fit.any(|(_, listener)| listener.expected_by.is_some_and(|due| now < due))
+    /// The listeners that this connection fits, accepting or not.
+    fn fitting(&self, tuple: &FourTuple) -> impl Iterator<Item = &Listener> {
+        let on_port = self.on_port(tuple.local.port).map(|(_, listener)| listener);
+        on_port.filter(|listener| listener.fit(tuple.local.ip).is_some())
     }
 
-    /// The users of the listeners that this connection fits, accepting or not.
+    /// Whether a listener for this connection is likely to start accepting in a moment.
+    pub(crate) fn expects_accepting(&self, tuple: &FourTuple, now: Instant) -> bool {
+        self.fitting(tuple).any(|listener| listener.expected_by.is_some_and(|due| now < due))
+    }
+
     pub(crate) fn users_for(&self, tuple: &FourTuple) -> impl Iterator<Item = u32> {
-        let fit =
-            self.on_port(tuple.local.port).filter(|(_, listener)| listener.fit(tuple.local.ip).is_some());
-        fit.map(|(_, listener)| listener.account.user)
+        self.fitting(tuple).map(|listener| listener.account.user)
     }
 
     pub(crate) fn account(&self, id: ListenerId) -> &Arc<Account> {
@@ -195,11 +196,8 @@ impl Listeners {
         let neighbours = self.on_port(kernel.address.port());
         let has_room =
             neighbours.filter(|(_, other)| other.account.user == account.user).count() < MAX_ON_PORT;
-        let _charges = env
-            .accounts
-            .charge_shared::<AcceptQueue>(&account, 1)
-            .filter(|_| has_room)
-            .ok_or(Refusal::Exhausted)?;
+        let charges = env.accounts.charge_shared::<AcceptQueue>(&account, 1);
+        let _charges = charges.filter(|_| has_room).ok_or(Refusal::Exhausted)?;
         self.made += 1;
         let id = ListenerId(self.made);
         let accept_queue = env.host.create_accept_queue(id).ok_or(Refusal::Exhausted)?;

@@ -75,10 +75,7 @@ impl Socket {
 
     /// Its control block, while its handshake is under way.
     pub(crate) fn opening(&self) -> Option<TcbId> {
-        match self.peer {
-            Peer::Opening(tcb) => Some(tcb),
-            _ => None,
-        }
+        if let Peer::Opening(tcb) = self.peer { Some(tcb) } else { None }
     }
 
     pub(crate) fn account(&self) -> &Arc<Account> {
@@ -87,17 +84,11 @@ impl Socket {
 
     #[inline]
     pub(crate) fn flow(&self) -> Option<FlowKey> {
-        match self.peer {
-            Peer::Flow(key) => Some(key),
-            _ => None,
-        }
+        if let Peer::Flow(key) = self.peer { Some(key) } else { None }
     }
 
     pub(crate) fn partner(&self) -> Option<SocketId> {
-        match self.peer {
-            Peer::Spliced(partner, _) => Some(partner),
-            _ => None,
-        }
+        if let Peer::Spliced(partner, _) = self.peer { Some(partner) } else { None }
     }
 }
 

@@ -36,7 +36,8 @@ impl Cubic {
     pub(super) fn handle_congestion(&mut self, window: f64) {
         // A flow whose share is shrinking gives way sooner (4.7).
         self.plateau = if window < self.plateau { window * (1.0 + KEPT) / 2.0 } else { window };
-        (self.before_cut, self.epoch) = (window, None);
+        self.before_cut = window;
+        self.epoch = None;
     }
 
     /// How much `window` grows for `acknowledged` more bytes.

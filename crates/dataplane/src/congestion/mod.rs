@@ -31,6 +31,15 @@ pub(crate) struct Path {
     pub(crate) interval: Duration,
 }
 
+/// What a rate's law makes of one control interval.
+enum Step {
+    /// By this many steps.
+    Grow(u8),
+    Hold,
+    /// This share of the rate.
+    Keep(f64),
+}
+
 #[derive(Clone)]
 enum Control {
     Window(WindowControl),

@@ -8,7 +8,7 @@ use tasio_fastpath::{CongestionSignal, Feedback, Instant, SendLimit};
 
 use super::dctcp::MarkedShare;
 use super::timely::Timely;
-use super::{INITIAL_SEGMENTS, Path, bounded, whole};
+use super::{INITIAL_SEGMENTS, Path, Step, bounded, whole};
 
 /// The paper's step, 10 Mbit/s, in bytes.
 const STEP: f64 = 1_250_000.0;
@@ -21,15 +21,6 @@ const MAX_GAP: f64 = 0.1;
 
 /// When ACKs stop, a flow stops too, after this many round trips' worth.
 const ROUND_TRIPS_IN_FLIGHT: f64 = 4.0;
-
-/// What a law makes of one interval.
-pub(super) enum Step {
-    /// By this many steps.
-    Grow(u8),
-    Hold,
-    /// This share of the rate.
-    Keep(f64),
-}
 
 #[derive(Clone)]
 enum Law {

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::Path;
-use super::rate::Step;
+use super::{Path, Step};
 
 /// Below the first delay the rate always grows, and above the second it always falls. The paper's
 /// thresholds are for a rack, so here they count from the least round trip seen.
@@ -32,8 +31,8 @@ impl Timely {
         let Some(rtt) = self.latest.take() else { return Step::Hold };
         let previous = self.previous.replace(rtt).unwrap_or(rtt);
         self.difference += GAIN * (rtt.as_secs_f64() - previous.as_secs_f64() - self.difference);
-        let (delay, gradient) =
-            (rtt.saturating_sub(path.least_rtt), self.difference / path.least_rtt.as_secs_f64());
+        let delay = rtt.saturating_sub(path.least_rtt);
+        let gradient = self.difference / path.least_rtt.as_secs_f64();
         self.calm_steps = if gradient <= 0.0 { self.calm_steps.saturating_add(1) } else { 0 };
         if delay < LOW_DELAY || starting && delay < (LOW_DELAY + HIGH_DELAY) / 2 {
             Step::Grow(1)

@@ -25,7 +25,8 @@ impl Flows {
     }
 
     pub(super) fn reset(&mut self, flow: FlowId, error: Errno) {
-        let (progress, local_mac) = (self.progress(flow), self.fast.mac());
+        let progress = self.progress(flow);
+        let local_mac = self.fast.mac();
         let Connection { tuple, medium, remote_mac, .. } = *self.connection(flow);
         let (seq, ack, flags) = (progress.send_next, progress.receive_next, Flags::RST | Flags::ACK);
         let reset = Headers { local_mac, remote_mac, tuple, seq, ack, flags, ..Headers::default() };
@@ -34,7 +35,8 @@ impl Flows {
     }
 
     pub(super) fn handle_fins(&mut self, flow: FlowId, events: FlowEvents) {
-        let (progress, connection) = (self.progress(flow), self.connection(flow));
+        let progress = self.progress(flow);
+        let connection = self.connection(flow);
         let fins = [FlowEvents::FIN_SENT, FlowEvents::FIN_ACKED, FlowEvents::FIN_RECEIVED];
         connection.state =
             fins.into_iter().filter(|&event| events.contains(event)).fold(connection.state, TcpState::after);
@@ -58,8 +60,10 @@ impl Flows {
         if self.fast.handle_segment(flow, segment, medium, self.now) {
             return true;
         }
-        let (progress, state) = (self.progress(flow), self.connection(flow).state);
-        let (headers, next) = (&segment.headers, progress.receive_next);
+        let progress = self.progress(flow);
+        let state = self.connection(flow).state;
+        let headers = &segment.headers;
+        let next = progress.receive_next;
         // Some stacks give a reset the number of the FIN that came before it.
         let after_fin = matches!(state, TcpState::CloseWait | TcpState::LastAck | TcpState::Closing)
             && headers.seq == next - 1;

@@ -48,7 +48,8 @@ impl Flows {
 
     fn info(&mut self, flow: FlowId) -> ConnectionInfo {
         let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u32::MAX);
-        let (progress, connection) = (self.progress(flow), self.connection(flow));
+        let progress = self.progress(flow);
+        let connection = self.connection(flow);
         ConnectionInfo {
             state: connection.state as u8,
             mss: progress.mss.into(),

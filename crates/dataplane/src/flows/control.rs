@@ -5,7 +5,7 @@ use std::time::Duration;
 use tasio_fastpath::{FlowId, Medium};
 use tasio_queues::{Congestion, End, LOOPBACK_SEND_BUFFER, SocketOption, State};
 
-use super::{Connection, Flows, TimerKind};
+use super::{Flows, TimerKind};
 use crate::congestion::{CongestionControl, Path};
 
 /// The least send buffer for a near peer. Linux sends within `write`, and we only once the service has a CPU,
@@ -29,7 +29,8 @@ impl Flows {
 
     /// Lets `change` work on a flow's congestion control, and then enforces what that says.
     pub(super) fn control(&mut self, flow: FlowId, change: impl FnOnce(&mut CongestionControl, &Path)) {
-        let (path, Connection { congestion, .. }) = (self.path(flow), &mut self.connections[flow]);
+        let path = self.path(flow);
+        let congestion = &mut self.connections[flow].congestion;
         change(congestion, &path);
         let limit = congestion.limit(&path);
         self.fast.set_limit(flow, limit);
@@ -48,7 +49,8 @@ impl Flows {
     }
 
     pub(super) fn handle_feedback(&mut self, flow: FlowId) {
-        let (feedback, rtt) = (self.fast.take_feedback(flow), &mut self.connections[flow].rtt);
+        let feedback = self.fast.take_feedback(flow);
+        let rtt = &mut self.connections[flow].rtt;
         let is_first = rtt.smoothed.is_none() && feedback.rtt.is_some();
         if let Some(sample) = feedback.rtt {
             let was_backed_off = rtt.doublings != 0;
@@ -75,7 +77,8 @@ impl Flows {
 
     /// Follows a change in a socket's options.
     pub(super) fn apply_options(&mut self, flow: FlowId) {
-        let (end, chosen) = (self.end(flow), self.chosen_congestion(self.end(flow)));
+        let end = self.end(flow);
+        let chosen = self.chosen_congestion(self.end(flow));
         // Linux resets a peer that sends to a socket shut down both ways.
         if end.incoming().is_finished() && end.peer().state().contains(State::READ_SHUT) {
             self.fast.refuse_data(flow);

@@ -30,7 +30,8 @@ impl Flows {
 
     /// The silence had a cause that is gone, so the timeouts that it ran up say nothing about the path.
     fn end_backoff(&mut self, flow: FlowId) {
-        let (progress, connection) = (self.progress(flow), self.connection(flow));
+        let progress = self.progress(flow);
+        let connection = self.connection(flow);
         let (timeouts, unacknowledged) = connection.timeouts;
         let is_backed_off =
             timeouts != 0 && unacknowledged == progress.unacknowledged && progress.outstanding != 0;

@@ -28,7 +28,8 @@ impl Flows {
 
     /// An error counts only if it quotes a number in flight (RFC 5927, 4.1).
     pub(super) fn handle_too_big(&mut self, flow: FlowId, seq: Seq, mtu: u16) {
-        let (progress, ip) = (self.progress(flow), self.connection(flow).tuple.remote.ip);
+        let progress = self.progress(flow);
+        let ip = self.connection(flow).tuple.remote.ip;
         if seq.is_within(progress.unacknowledged, progress.outstanding) && (ip.is_v4() || mtu >= MIN_MTU_V6) {
             self.fit_to_mtu(flow, mtu.max(MIN_MTU));
         } else {
@@ -49,7 +50,8 @@ impl Flows {
     /// Shrinks the segments if the retransmission timer has run out `timeouts` times in a row.
     pub(super) fn suspect_black_hole(&mut self, flow: FlowId, timeouts: u8, progress: &FlowInfo) {
         let connection = self.connection(flow);
-        let (ip, state) = (connection.tuple.remote.ip, &mut connection.path_mtu);
+        let ip = connection.tuple.remote.ip;
+        let state = &mut connection.path_mtu;
         let fallback = FALLBACKS
             .into_iter()
             .find(|&(after, mtu)| after == timeouts && (ip.is_v4() || mtu >= MIN_MTU_V6));
@@ -57,15 +59,18 @@ impl Flows {
         let failed = state.trial.take().filter(|&(first, _)| progress.unacknowledged <= first);
         let mss = failed.map(|(_, worked)| worked).or(mss);
         if let Some(mss) = mss.filter(|&mss| mss < progress.mss && u32::from(mss) < progress.outstanding) {
-            (state.suspected, state.small_since) = (true, None);
+            state.suspected = true;
+            state.small_since = None;
             self.fast.limit_mss(flow, mss);
         }
     }
 
     /// Tries full segments again, if the flow has made progress with small ones for long enough.
     pub(super) fn review_mss(&mut self, flow: FlowId, progress: &FlowInfo) {
-        let (now, connection) = (self.now, self.connection(flow));
-        let (ip, state) = (connection.tuple.remote.ip, &mut connection.path_mtu);
+        let now = self.now;
+        let connection = self.connection(flow);
+        let ip = connection.tuple.remote.ip;
+        let state = &mut connection.path_mtu;
         state.trial.take_if(|&mut (first, _)| first < progress.unacknowledged);
         let is_first = state.suspected && state.retried.is_none_or(|then| now - then >= AFTER_EVIDENCE);
         let wait = if is_first { AFTER_FIRST_SUSPICION } else { AFTER_EVIDENCE };

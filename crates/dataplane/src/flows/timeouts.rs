@@ -81,8 +81,10 @@ impl Flows {
     }
 
     pub(super) fn start_retransmit_timer(&mut self, flow: FlowId) {
-        let (now, connection) = (self.now, self.connection(flow));
-        (connection.timeouts.0, connection.unanswered_probes) = (0, 0);
+        let now = self.now;
+        let connection = self.connection(flow);
+        connection.timeouts.0 = 0;
+        connection.unanswered_probes = 0;
         let kept = std::mem::take(&mut connection.retransmitted);
         connection.rtt.doublings = connection.rtt.doublings.saturating_add(kept);
         // RFC 5681, 4.1: what the path could take before a silence says little about it now.
@@ -98,7 +100,9 @@ impl Flows {
 
     /// Probes at doubling intervals while nothing is acknowledged, until the retransmission timeout.
     fn handle_probe_timer(&mut self, flow: FlowId) {
-        let (timeout, rto, progress) = (self.probe_timeout(flow), self.rto(flow), self.progress(flow));
+        let timeout = self.probe_timeout(flow);
+        let rto = self.rto(flow);
+        let progress = self.progress(flow);
         let probes = &mut self.connection(flow).tail_probes;
         if probes.1 != progress.unacknowledged {
             *probes = (0, progress.unacknowledged);
@@ -115,13 +119,16 @@ impl Flows {
     }
 
     fn handle_retransmit_timer(&mut self, flow: FlowId) {
-        let (now, rto, progress) = (self.now, self.rto(flow), self.progress(flow));
+        let now = self.now;
+        let rto = self.rto(flow);
+        let progress = self.progress(flow);
         if progress.outstanding != 0 && progress.stalled >= SUSPICIOUS_STALL {
             self.report(flow, Report::Stalled);
         }
         let connection = self.connection(flow);
         if connection.timeouts.1 != progress.unacknowledged {
-            (connection.timeouts, connection.unanswered_probes) = ((0, progress.unacknowledged), 0);
+            connection.timeouts = (0, progress.unacknowledged);
+            connection.unanswered_probes = 0;
             self.fast.measure_rtt(flow);
             self.review_mss(flow, &progress);
         }
@@ -161,14 +168,14 @@ impl Flows {
     fn retransmit(&mut self, flow: FlowId, timeouts: u8, progress: &FlowInfo) -> bool {
         let connection = self.connection(flow);
         connection.retransmitted = timeouts.saturating_add(1);
-        let most = if connection.orphan.is_some() { ORPHAN_RETRIES } else { RETRIES };
+        let max_retries = if connection.orphan.is_some() { ORPHAN_RETRIES } else { RETRIES };
         self.report(flow, Report::TimedOut);
         self.suspect_black_hole(flow, timeouts, progress);
         if timeouts == 0 {
             self.control(flow, |congestion, path| congestion.handle_timeout(progress.outstanding, path));
         }
         self.fast.time_out(flow, self.now);
-        timeouts < most
+        timeouts < max_retries
     }
 
     /// RFC 9293, 3.8.6.1: a peer that answers may keep its window shut for ever, unless nobody here
@@ -187,7 +194,8 @@ impl Flows {
     /// Ends a closed connection that has stopped, or that sends more than it can have held. The other
     /// timers go by shared memory, which whoever closed it can still write.
     pub(super) fn handle_orphan_timer(&mut self, flow: FlowId) {
-        let (FlowInfo { unacknowledged, .. }, connection) = (self.progress(flow), self.connection(flow));
+        let FlowInfo { unacknowledged, .. } = self.progress(flow);
+        let connection = self.connection(flow);
         let left = connection.orphan.map_or(Some(MAX_BACKLOG + 1), |(seen, left)| {
             left.checked_sub(unacknowledged - seen).filter(|_| seen != unacknowledged)
         });

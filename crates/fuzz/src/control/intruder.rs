@@ -18,9 +18,9 @@ use tasio_queues::{
     Producer, ReadySet, Shared, WaiterId, Watch,
 };
 
-use super::{attend, descriptors};
+use super::{descriptors, start_accepting};
+use crate::addresses::THERE;
 use crate::input::{Input, trace};
-use crate::rig::THERE;
 use crate::scribble::{accept_queue_parts, arena_parts, context_parts, scribble};
 
 /// More than any request has, or the service has room for.
@@ -59,19 +59,17 @@ pub(super) struct Intruder<'a> {
 
 impl<'a> Intruder<'a> {
     pub(super) fn new(path: &'a Path, honest: SocketAddr) -> Self {
-        let (processes, listeners, others, granted, accept_queues) = Default::default();
-        let (addresses, waiter) = (vec![honest], WaiterId(NonZeroU32::MIN));
         Self {
             path,
-            processes,
-            addresses,
-            listeners,
-            others,
+            processes: Vec::new(),
+            addresses: vec![honest],
+            listeners: Vec::new(),
+            others: Vec::new(),
             handles: 0,
             place: None,
-            waiter,
-            granted,
-            accept_queues,
+            waiter: WaiterId(NonZeroU32::MIN),
+            granted: Vec::new(),
+            accept_queues: Vec::new(),
         }
     }
 
@@ -288,7 +286,7 @@ impl<'a> Intruder<'a> {
             self.processes.last_mut().expect("a process is acting").queues = queues;
             context_parts()
         } else if let Ok(accept_queue) = Shared::<AcceptQueue>::open(memory.as_fd()) {
-            attend(&memory);
+            start_accepting(&memory);
             let _ = accept_queue.watchers().insert(watch);
             self.accept_queues.push(accept_queue);
             accept_queue_parts()

@@ -72,7 +72,7 @@ impl Client {
     fn with_connection(path: &Path) -> (Self, TcpListener) {
         let (client, listener) = (Self::attach(path), TcpListener::bind("127.0.0.1:0").expect("a loopback"));
         let (_, [accept_queue, ..]) = client.ask(Request::Listen(Handle(0)), &[listener.as_fd()]);
-        attend(&accept_queue.expect("an honest listener is taken"));
+        start_accepting(&accept_queue.expect("an honest listener is taken"));
         let (reply, _) =
             client.ask(Request::Connect(Handle(1), listener.local_addr().expect("it is bound")), &[]);
         assert!(matches!(reply, Reply::Placed(_)), "an honest connection got {reply:?}");
@@ -127,7 +127,7 @@ impl Client {
 }
 
 /// Says that a listener's program is waiting for connections.
-fn attend(accept_queue: &OwnedFd) {
+fn start_accepting(accept_queue: &OwnedFd) {
     Shared::<AcceptQueue>::open(accept_queue.as_fd())
         .iter()
         .for_each(|accept_queue| accept_queue.set_unattended(false));

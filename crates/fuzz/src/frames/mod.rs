@@ -1,17 +1,15 @@
 //! Any bytes at all, as frames for the parser and for a service with connections of both families.
 
-mod oracle;
-
 use std::net::IpAddr;
 
-pub(crate) use oracle::check_emitted;
 use tasio_sim::{ALICE, BOB};
 use tasio_slowpath::Config;
 use tasio_wire::{Arp, ETHERNET_HEADER_LEN, Flags, Headers, Ip, SackBlock};
 
+use crate::addresses::{HERE, HERE_MAC, THERE, THERE_MAC};
 use crate::input::{Input, trace};
-use crate::packets;
-use crate::rig::{HERE, HERE_MAC, Rig, THERE, THERE_MAC};
+use crate::rig::Rig;
+use crate::{oracle, packets};
 
 /// A device with jumbo frames can bring more than the service would send.
 const MAX_LEN: usize = 2000;

@@ -9,9 +9,10 @@ use tasio_queues::{Congestion, WaiterId};
 use tasio_sim::{ALICE, BOB, Listener, Socket};
 use tasio_slowpath::Config;
 
+use crate::addresses::HERE;
 use crate::input::{Input, trace};
 use crate::program::Program;
-use crate::rig::{HERE, Rig};
+use crate::rig::Rig;
 use vandal::Vandal;
 
 const HONEST_PORT: u16 = 80;

@@ -14,8 +14,9 @@ use tasio_slowpath::ListenRequest;
 use tasio_wire::{Flags, Headers};
 
 use super::{HONEST_PORT, VANDAL_PORT};
+use crate::addresses::HERE;
 use crate::input::{Input, trace};
-use crate::rig::{HERE, Rig};
+use crate::rig::Rig;
 use crate::scribble::{accept_queue_parts, arena_parts, context_parts, scribble};
 
 const USER: u32 = 2000;
@@ -96,13 +97,12 @@ impl Vandal {
             }
         }
         let (context, memory) = Shared::create("context").expect("memory for a context");
-        let (producer, consumer) = Default::default();
         self.processes.push(Process {
             id,
             context,
             memory: Grant::new(&memory, context_parts()),
-            producer,
-            consumer,
+            producer: Default::default(),
+            consumer: Default::default(),
         });
     }
 

@@ -33,7 +33,7 @@ const MAX_KNOWN: usize = 1 << 16;
 /// The other threads do not wake the first for their copies.
 const MAX_SLEEP: Duration = Duration::from_millis(2);
 
-/// So many copies are handed on in a turn.
+/// The most copies that are handed on in one pass.
 const BATCH: usize = 1024;
 
 /// How long a service that stops waits for its captures' last records to go.
@@ -81,7 +81,7 @@ pub(crate) struct Captures {
     taps: Arc<TapShared>,
     running: Vec<Capture>,
     /// The senders' threads, which can outlast their captures, by user.
-    threads: Vec<(u32, Weak<sender::Shared>)>,
+    threads: Vec<(u32, Weak<sender::SenderState>)>,
 }
 
 impl Captures {

@@ -27,7 +27,7 @@ const GRACE: Duration = Duration::from_millis(500);
 
 /// It lasts as long as the thread does.
 #[derive(Default)]
-pub(super) struct Shared {
+pub(super) struct SenderState {
     waiting: AtomicUsize,
     has_ended: AtomicBool,
 }
@@ -37,7 +37,7 @@ type Item = (Option<Arc<Copied>>, u64);
 
 pub(super) struct RecordSender {
     queue: mpsc::Sender<Item>,
-    shared: Arc<Shared>,
+    shared: Arc<SenderState>,
     pub(super) missed: u64,
 }
 
@@ -48,7 +48,8 @@ impl RecordSender {
         // Descriptors that were sent here could make our close wait.
         ours.shutdown(Shutdown::Read)?;
         ours.set_write_timeout(Some(GRACE))?;
-        let ((queue, items), shared) = (mpsc::channel(), Arc::new(Shared::default()));
+        let (queue, items) = mpsc::channel();
+        let shared = Arc::new(SenderState::default());
         let mut writer = Writer { socket: ours, shared: shared.clone(), ended: None, _charges: charges };
         std::thread::Builder::new().name("tasio-capture".into()).spawn(move || {
             // It was born on the fast path's CPU.
@@ -59,7 +60,7 @@ impl RecordSender {
     }
 
     /// Something that is gone once the thread is.
-    pub(super) fn life(&self) -> Weak<Shared> {
+    pub(super) fn life(&self) -> Weak<SenderState> {
         Arc::downgrade(&self.shared)
     }
 
@@ -82,7 +83,7 @@ impl Drop for RecordSender {
 
 struct Writer {
     socket: UnixStream,
-    shared: Arc<Shared>,
+    shared: Arc<SenderState>,
     ended: Option<Instant>,
     _charges: [Charge; 2],
 }
@@ -108,7 +109,8 @@ impl Writer {
             return bytes.extend(FrameHeader { missed, ..FrameHeader::default() }.as_bytes());
         };
         let time = copy.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let (time, len) = (time.try_into().unwrap_or(0), copy.frame.len().try_into().unwrap_or(0));
+        let time = time.try_into().unwrap_or(0);
+        let len = copy.frame.len().try_into().unwrap_or(0);
         bytes.extend(FrameHeader { time, missed, len, direction: copy.direction as u32 }.as_bytes());
         bytes.extend(&copy.frame);
         self.shared.waiting.fetch_sub(copy.frame.len() + OVERHEAD, Relaxed);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tasio_slowpath::{Direction, Limits, Rule, Scaling};
 use toml::{Table, Value};
 
-use super::{Background, Config, Policy};
+use super::{Background, Config, PolicyChoice};
 
 /// A table of the keys that have a value.
 fn table<const N: usize>(keys: [(&str, Option<Value>); N]) -> Table {
@@ -80,11 +80,11 @@ impl Config {
         let Scaling { add_below, remove_above, delay, .. } = self.scaling.thresholds(NonZeroU8::MIN);
         let (policy, background) = match self.scaling.policy() {
             None => (None, None),
-            Some(Policy::Energy) => (text("energy"), None),
-            Some(Policy::Consolidation(Background::Cgroup(path))) => {
+            Some(PolicyChoice::Energy) => (text("energy"), None),
+            Some(PolicyChoice::Consolidation(Background::Cgroup(path))) => {
                 (text("consolidation"), text(path.display()))
             }
-            Some(Policy::Consolidation(Background::Process(pid))) => {
+            Some(PolicyChoice::Consolidation(Background::Process(pid))) => {
                 (text("consolidation"), Some(pid.as_raw_pid().into()))
             }
         };

@@ -25,7 +25,8 @@ impl Config {
             let (cause, remedy) = explain(&error.message().replace('\n', ", "));
             Error::new(&action, format!("line {line}: {cause}"), remedy)
         })?;
-        let (given, config) = (flags.effective(), file.under(flags));
+        let given = flags.effective();
+        let config = file.under(flags);
         let Some(clash) = config.find_clash() else { return Ok(config) };
         let keys = DeTable::parse(&text).map(toml::Spanned::into_inner).unwrap_or_default();
         let key = keys.keys().find(|key| {

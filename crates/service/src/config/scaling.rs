@@ -100,16 +100,16 @@ impl FromStr for Background {
 }
 
 /// What is done with what the service does not need.
-pub(crate) enum Policy<'a> {
+pub(crate) enum PolicyChoice<'a> {
     Energy,
     Consolidation(&'a Background),
 }
 
 impl ScalingKeys {
-    pub(crate) fn policy(&self) -> Option<Policy<'_>> {
+    pub(crate) fn policy(&self) -> Option<PolicyChoice<'_>> {
         match self.policy? {
-            PolicyName::Energy => Some(Policy::Energy),
-            PolicyName::Consolidation => self.background.as_ref().map(Policy::Consolidation),
+            PolicyName::Energy => Some(PolicyChoice::Energy),
+            PolicyName::Consolidation => self.background.as_ref().map(PolicyChoice::Consolidation),
         }
     }
 

@@ -36,8 +36,14 @@ pub(super) struct Consolidation {
 
 impl Consolidation {
     pub(super) fn new(job: &Background, cpus: &[usize]) -> Result<Self, Error> {
-        let (threads, placed, recent) = Default::default();
-        Ok(Self { job: Job::find(job)?, cpus: cpus.into(), threads, placed, recent, has_warned: false })
+        Ok(Self {
+            job: Job::find(job)?,
+            cpus: cpus.into(),
+            threads: HashSet::new(),
+            placed: HashMap::new(),
+            recent: Default::default(),
+            has_warned: false,
+        })
     }
 
     /// What a thread would have without us. One that has changed its own CPUs meant to.
@@ -57,7 +63,7 @@ impl Consolidation {
         outside.is_some_and(|parent| cpus::allowed(Some(parent.id)).is_ok_and(|cpus| cpus == now))
     }
 
-    /// Gives a thread the CPUs that `choose` makes of those that it had. Says whether that changed anything.
+    /// Gives a thread the CPUs that `choose` makes of those that it had. Returns true if that changed anything.
     fn place(&mut self, thread: Thread, choose: impl Fn(&[usize]) -> Vec<usize>) -> Result<bool, Errno> {
         let now = cpus::allowed(Some(thread.id))?;
         let found = self.found(thread, &now);

@@ -112,7 +112,8 @@ fn family(root: Pid) -> Vec<Pid> {
     entries("/proc")
         .filter_map(parentage)
         .for_each(|(parent, child)| children.entry(parent).or_default().push(child));
-    let (mut family, mut next) = (vec![root], 0);
+    let mut family = vec![root];
+    let mut next = 0;
     while let Some(parent) = family.get(next) {
         family.extend(children.remove(parent).unwrap_or_default());
         next += 1;

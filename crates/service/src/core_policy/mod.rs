@@ -15,7 +15,7 @@ use tasio_slowpath::Allotment;
 use self::consolidation::Consolidation;
 use self::energy::Energy;
 use crate::Error;
-use crate::config::Policy;
+use crate::config::PolicyChoice;
 
 /// How often an allotment is enforced again, for the threads that a job has gained.
 const REPEAT: Duration = Duration::from_millis(500);
@@ -29,10 +29,10 @@ pub(crate) struct CorePolicy(Option<(Sender<Allotment>, JoinHandle<()>)>);
 
 impl CorePolicy {
     /// Starts following a policy on `cpus`. Gives the speeds that they can be set to.
-    pub(crate) fn start(policy: &Policy<'_>, cpus: &[usize]) -> Result<(Self, Vec<u32>), Error> {
+    pub(crate) fn start(policy: &PolicyChoice<'_>, cpus: &[usize]) -> Result<(Self, Vec<u32>), Error> {
         let (enforcer, speeds): (Box<dyn Enforcer>, _) = match policy {
-            Policy::Consolidation(job) => (Box::new(Consolidation::new(job, cpus)?), Vec::new()),
-            Policy::Energy => match Energy::new(energy::CPUS.as_ref(), cpus) {
+            PolicyChoice::Consolidation(job) => (Box::new(Consolidation::new(job, cpus)?), Vec::new()),
+            PolicyChoice::Energy => match Energy::new(energy::CPUS.as_ref(), cpus) {
                 Ok((energy, speeds)) => (Box::new(energy), speeds),
                 Err(error) => {
                     tracing::warn!("{error}");
@@ -41,16 +41,17 @@ impl CorePolicy {
             },
         };
         let (sender, allotments) = mpsc::channel();
-        let thread = std::thread::Builder::new()
-            .name("tasio-steward".into())
-            .spawn(move || run(enforcer, &allotments));
+        let thread =
+            std::thread::Builder::new().name("tasio-policy".into()).spawn(move || run(enforcer, &allotments));
         let thread =
             thread.map_err(|error| Error::new("start a thread", error, "check the limit on processes"))?;
         Ok((Self(Some((sender, thread))), speeds))
     }
 
     pub(crate) fn tell(&self, allotment: Allotment) {
-        self.0.iter().for_each(|(sender, _)| _ = sender.send(allotment));
+        if let Some((sender, _)) = &self.0 {
+            let _ = sender.send(allotment);
+        }
     }
 }
 

@@ -31,7 +31,8 @@ fn mac(bytes: &[u8]) -> Option<Mac> {
 
 pub(super) fn address(payload: &[u8]) -> Option<Address> {
     let AddressMessage { header, attributes, .. } = AddressMessage::parse(payload).ok()?;
-    let (mut local, mut address) = (None, None);
+    let mut local = None;
+    let mut address = None;
     for attribute in attributes {
         match attribute {
             AddressAttribute::Local(ip) => local = Some(ip),
@@ -73,7 +74,8 @@ pub(super) fn neighbour(payload: &[u8]) -> Option<Neighbour> {
     }
     let mut is_fixed = matches!(header.state, NeighbourState::Permanent | NeighbourState::Noarp)
         || header.flags.contains(NeighbourFlags::ExtLearned);
-    let (mut ip, mut found) = (None, None);
+    let mut ip = None;
+    let mut found = None;
     for attribute in attributes {
         match attribute {
             NeighbourAttribute::Destination(NeighbourAddress::Inet(address)) => ip = Some(address.into()),
@@ -99,7 +101,10 @@ pub(super) fn route(payload: &[u8], source: Option<Ip>, destination: Ip) -> Opti
         RouteAddress::Inet6(ip) => Some(Ip::from(ip)),
         _ => None,
     };
-    let (mut interface, mut source, mut next_hop, mut mtu) = (None, source, destination, u32::MAX);
+    let mut interface = None;
+    let mut source = source;
+    let mut next_hop = destination;
+    let mut mtu = u32::MAX;
     for attribute in message.attributes {
         match attribute {
             RouteAttribute::Oif(index) => interface = Some(index),

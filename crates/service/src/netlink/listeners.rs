@@ -86,8 +86,9 @@ pub(crate) struct KernelListeners {
 impl KernelListeners {
     /// Fails if the kernel lacks sock_diag for TCP, or a sandbox forbids it.
     pub(crate) fn open() -> io::Result<Self> {
-        let (list, listed, kept_until) = Default::default();
-        let mut listeners = Self { requests: Requests::open(Some(SOCK_DIAG))?, list, listed, kept_until };
+        let requests = Requests::open(Some(SOCK_DIAG))?;
+        let never = Instant::default();
+        let mut listeners = Self { requests, list: Default::default(), listed: never, kept_until: never };
         listeners.dump([0_u8; 4].into())?;
         Ok(listeners)
     }
@@ -115,7 +116,8 @@ impl KernelListeners {
         let began = std::time::Instant::now();
         let (v4, v6) = (self.dump([0_u8; 4].into())?, self.dump([0_u8; 16].into())?);
         self.list = v4.into_iter().chain(v6).collect();
-        (self.listed, self.kept_until) = (now, now + LIST_KEPT.max(began.elapsed() * LIST_KEPT_TIMES));
+        self.listed = now;
+        self.kept_until = now + LIST_KEPT.max(began.elapsed() * LIST_KEPT_TIMES);
         Ok(())
     }
 

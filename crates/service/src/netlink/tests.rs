@@ -47,7 +47,7 @@ fn on_a_new_host(test: fn(&mut Netlink)) {
     thread::spawn(inside).join().unwrap_or_else(|panic| panic::resume_unwind(panic));
 }
 
-fn expect(netlink: &mut Netlink, change: Change) {
+fn expect(netlink: &mut Netlink, change: NetworkChange) {
     loop {
         let patience = Timespec { tv_sec: 20, tv_nsec: 0 };
         assert_eq!(poll(&mut [PollFd::new(netlink, PollFlags::IN)], Some(&patience)), Ok(1), "no {change:?}");
@@ -57,8 +57,8 @@ fn expect(netlink: &mut Netlink, change: Change) {
     }
 }
 
-fn neighbour(address: &str, mac: Option<Mac>) -> Change {
-    Change::Neighbour { interface: NEAR, ip: ip(address), mac }
+fn neighbour(address: &str, mac: Option<Mac>) -> NetworkChange {
+    NetworkChange::Neighbour { interface: NEAR, ip: ip(address), mac }
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn addresses_of_both_families_are_followed() {
         assert_eq!(on_near(netlink), [address("10.9.0.1", 24), address("fd00::1", 64)]);
 
         shell("ip address del fd00::1/64 dev near; ip address add 10.7.0.1 peer 10.7.0.2/32 dev near");
-        expect(netlink, Change::Addresses);
+        expect(netlink, NetworkChange::Addresses);
         assert_eq!(on_near(netlink), [address("10.9.0.1", 24), address("10.7.0.1", 32)]);
     });
 }
@@ -84,7 +84,7 @@ fn routes_give_the_source_the_next_hop_and_the_mtu() {
         assert_eq!(netlink.route(ip("10.8.0.1")), None);
 
         shell("ip route add 10.8.0.0/16 via 10.9.0.5 mtu 1400; ip route add fd01::/64 via fd00::5");
-        expect(netlink, Change::Routes);
+        expect(netlink, NetworkChange::Routes);
         assert_eq!(netlink.route(ip("10.8.0.1")), Some(Route { mtu: 1400, ..direct }));
         let v6 = Route { source: ip("fd00::1"), next_hop: ip("fd00::5"), ..direct };
         assert_eq!(netlink.route(ip("fd01::1")), Some(v6));
@@ -97,7 +97,7 @@ fn only_another_single_host_has_a_route() {
         shell(
             "ip route add default via 10.9.0.5; ip route add blackhole 10.1.0.1; ip route add prohibit 10.1.0.2",
         );
-        expect(netlink, Change::Routes);
+        expect(netlink, NetworkChange::Routes);
         for address in
             ["10.9.0.1", "127.0.0.1", "10.9.0.255", "224.0.0.1", "10.1.0.1", "10.1.0.2", "::1", "0.0.0.0"]
         {
@@ -111,20 +111,20 @@ fn a_rule_or_a_lost_link_ends_a_cached_route() {
     on_a_new_host(|netlink| {
         let (other, second) = (ip("10.9.0.5"), ip("10.9.0.3"));
         shell("ip address add 10.9.0.3/24 dev near");
-        expect(netlink, Change::Addresses);
+        expect(netlink, NetworkChange::Addresses);
         assert_eq!(netlink.route_from(second, other).map(|route| route.source), Some(second));
 
         shell("ip rule add from 10.9.0.3 prohibit");
-        expect(netlink, Change::Routes);
+        expect(netlink, NetworkChange::Routes);
         assert_eq!(netlink.route_from(second, other), None);
         assert!(netlink.route(other).is_some());
 
         let down = LinkState { is_up: false, ..netlink.link(NEAR).unwrap() };
         shell("ip link set near down");
-        expect(netlink, Change::Link { interface: NEAR, link: Some(down) });
+        expect(netlink, NetworkChange::Link { interface: NEAR, link: Some(down) });
         assert_eq!(netlink.route(other), None);
         shell("ip link del near");
-        expect(netlink, Change::Link { interface: NEAR, link: None });
+        expect(netlink, NetworkChange::Link { interface: NEAR, link: None });
     });
 }
 
@@ -194,7 +194,8 @@ fn lost_announcements_are_made_up_for() {
         shell(&format!("echo '{batch}' | ip -batch -"));
 
         let changes = netlink.poll_changes().unwrap();
-        for change in [neighbour("10.9.0.8", None), neighbour("10.9.0.199", Some(FAR_MAC)), Change::Addresses]
+        for change in
+            [neighbour("10.9.0.8", None), neighbour("10.9.0.199", Some(FAR_MAC)), NetworkChange::Addresses]
         {
             assert!(changes.contains(&change), "no {change:?}");
         }

@@ -1,4 +1,4 @@
-//! The threads beyond the main one, as that sees them.
+//! The threads beyond the first one, as that sees them.
 //!
 //! Each has one of the device's queues, or a `relay` if there are too few, and two channels for its messages.
 
@@ -16,15 +16,15 @@ use tasio_nic::{Device, DeviceCounters};
 use tasio_slowpath::Env;
 
 use self::relay::RelayReceiver;
-use self::secondary::{SecondaryThread, Status};
+use self::secondary::{SecondaryThread, ThreadStatus};
 use crate::capture::Captures;
 use crate::channel::{Channel, ThreadWaker};
 use crate::cpus;
 use crate::machine::Machine;
-use crate::worker::{Peer, WorkerIo};
+use crate::worker::{PeerChannels, WorkerIo};
 
 struct Thread {
-    status: Arc<Status>,
+    status: Arc<ThreadStatus>,
     waker: Arc<ThreadWaker>,
     relay: Option<RelayReceiver>,
     handle: JoinHandle<()>,
@@ -36,44 +36,44 @@ pub(crate) struct Threads {
 }
 
 impl Threads {
-    /// Starts a thread on each of `cpus`, and makes it a peer of the `main` thread.
+    /// Starts a thread on each of `cpus`, and makes it a peer of the `first` thread.
     pub(crate) fn start(
         &mut self,
         cpus: &[usize],
-        main: &mut WorkerIo,
+        first: &mut WorkerIo,
         env: &Env<Machine>,
         captures: &Captures,
     ) -> io::Result<()> {
-        let main_waker = main.make_waker()?;
-        let Some(device) = main.device.as_deref_mut() else { return Ok(()) };
+        let first_waker = first.make_waker()?;
+        let Some(device) = first.device.as_deref_mut() else { return Ok(()) };
         let mut queues = device.take_queues().into_iter();
-        main.is_only_queue = queues.len() == 0;
-        if !main.is_only_queue && queues.len() != cpus.len() {
+        first.is_only_queue = queues.len() == 0;
+        if !first.is_only_queue && queues.len() != cpus.len() {
             return Err(io::Error::other("the device has more than one queue, but not one for each thread"));
         }
         for (core, &cpu) in (1..).zip(cpus) {
-            let mut io = WorkerIo::new(queues.next(), captures.tap(), main.started)?;
+            let mut io = WorkerIo::new(queues.next(), captures.tap(), first.started)?;
             let waker = io.make_waker()?;
-            let relay = main.is_only_queue.then(|| {
-                let (queue, receiver) = relay::pair(device, &waker, &main_waker);
+            let relay = first.is_only_queue.then(|| {
+                let (queue, receiver) = relay::pair(device, &waker, &first_waker);
                 io.device = Some(Box::new(queue));
                 receiver
             });
-            let to_thread = Arc::new(Channel::new(&main_waker, &waker, MessageBatch::default));
-            let to_main = Arc::new(Channel::new(&waker, &main_waker, MessageBatch::default));
-            io.peers.push(Peer { core: 0, incoming: to_thread.clone(), outgoing: to_main.clone() });
-            main.peers.push(Peer { core, incoming: to_main, outgoing: to_thread });
-            let status = Arc::<Status>::default();
+            let to_thread = Arc::new(Channel::new(&first_waker, &waker, MessageBatch::default));
+            let to_first = Arc::new(Channel::new(&waker, &first_waker, MessageBatch::default));
+            io.peers.push(PeerChannels { core: 0, incoming: to_thread.clone(), outgoing: to_first.clone() });
+            first.peers.push(PeerChannels { core, incoming: to_first, outgoing: to_thread });
+            let status = Arc::<ThreadStatus>::default();
             let driver = SecondaryCore { core: env.core.secondary(), notifier: env.host.waiters.share() };
-            let thread = SecondaryThread { io, driver, status: status.clone(), refreshed_at: main.started };
-            let main_waker = main_waker.clone();
+            let thread = SecondaryThread { io, driver, status: status.clone(), refreshed_at: first.started };
+            let first_waker = first_waker.clone();
             let handle = std::thread::Builder::new().name(format!("tasio-{core}")).spawn(move || {
                 // The CPU was available a moment ago. If it has just gone, any other will do.
                 let _ = cpus::confine(None, &[cpu]);
                 let status = thread.status.clone();
                 let outcome = catch_unwind(AssertUnwindSafe(|| thread.run()));
                 status.has_failed.store(outcome.is_err(), Ordering::Release);
-                main_waker.ring();
+                first_waker.ring();
             })?;
             self.others.push(Thread { status, waker, relay, handle });
         }

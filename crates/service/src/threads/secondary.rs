@@ -16,9 +16,9 @@ use crate::worker::{Worker, WorkerIo};
 /// How often a thread that does not sleep polls its queue's descriptors, and publishes its counters.
 const REFRESH: Duration = Duration::from_millis(5);
 
-/// What the thread shares with the main one.
+/// What the thread shares with the first one.
 #[derive(Default)]
-pub(super) struct Status {
+pub(super) struct ThreadStatus {
     /// Its queue's counters. The thread only ever tries this lock.
     pub(super) counters: Mutex<DeviceCounters>,
     pub(super) must_stop: AtomicBool,
@@ -28,7 +28,7 @@ pub(super) struct Status {
 pub(super) struct SecondaryThread {
     pub(super) io: WorkerIo,
     pub(super) driver: SecondaryCore<Waiters>,
-    pub(super) status: Arc<Status>,
+    pub(super) status: Arc<ThreadStatus>,
     pub(super) refreshed_at: Instant,
 }
 

@@ -129,7 +129,8 @@ impl Controller {
 
     fn needs_more(&self, load: f64) -> bool {
         let top = usize::from(self.scaling.cores.get()) + self.scaling.speeds.len().saturating_sub(1);
-        let (idle, cores) = (self.idle(self.level, load), f64::from(self.allotment().cores));
+        let idle = self.idle(self.level, load);
+        let cores = f64::from(self.allotment().cores);
         // Work that waits while cores are idle is in the wrong place, or is held up by something else.
         let is_queueing = self.delayed >= DELAYED && idle <= self.scaling.remove_above.min(cores / 2.0);
         match self.level {
@@ -146,7 +147,9 @@ impl Controller {
             self.backoff = if was_soon { (self.backoff * 2).min(BACKOFF[1]) } else { BACKOFF[0] };
             step_down.undone = was_soon.then_some(now);
         }
-        (self.level, self.settled, self.delayed) = (self.level + 1, 0, 0);
+        self.level += 1;
+        self.settled = 0;
+        self.delayed = 0;
     }
 
     fn can_do_with_less(&self, peak: f64, now: Instant) -> bool {
@@ -155,7 +158,8 @@ impl Controller {
                 && step_down.undone.is_some_and(|then| now - then < self.backoff)
                 && peak > (step_down.peak - CLEAR_FALL).max(step_down.peak / 2.0)
         };
-        let (room, has_lasted) = (self.room_below(peak), now - self.needed >= self.backoff);
+        let room = self.room_below(peak);
+        let has_lasted = now - self.needed >= self.backoff;
         let is_sure = room > CLEAR_FALL || has_lasted || self.level == 1;
         room > 0.0 && is_sure && self.settled as usize >= WINDOW && !self.step_down.is_some_and(is_too_soon)
     }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use rustix::io::Errno;
-use tasio_dataplane::{Ending, Order, Outgoing, TcbId};
+use tasio_dataplane::{Ending, Order, TcbId};
 use tasio_fastpath::{Medium, SharedRate};
 use tasio_queues::Change;
 use tasio_wire::{Flags, FourTuple, Headers, Segment, Seq};
@@ -132,21 +132,20 @@ impl<H: Host> Tcp<'_, H> {
         if flags.contains(Flags::RST) {
             return;
         }
-        let reset = Headers { local_mac: self.env.config.mac, remote_mac, tuple, ..Headers::default() };
+        let reset = Headers { remote_mac, tuple, ..Headers::default() };
         let reset = if flags.contains(Flags::ACK) {
             Headers { seq: ack, flags: Flags::RST, ..reset }
         } else {
             Headers { ack: seq + segment.seq_len(), flags: Flags::RST | Flags::ACK, ..reset }
         };
         self.env.counters.resets_sent += 1;
-        self.env.core.send(medium, Outgoing::Segment(reset));
+        self.env.send_segment(medium, reset);
     }
 
     /// Sends a segment with no data. The addresses are filled in here.
     fn send(&mut self, id: TcbId, headers: Headers) {
         let Tcb { tuple, medium, remote_mac: Some(remote_mac), .. } = self.state.tcbs[id] else { return };
-        let headers = Headers { local_mac: self.env.config.mac, remote_mac, tuple, ..headers };
-        self.env.core.send(medium, Outgoing::Segment(headers));
+        self.env.send_segment(medium, Headers { remote_mac, tuple, ..headers });
     }
 
     fn insert_tcb(&mut self, tcb: Tcb) -> TcbId {

@@ -37,13 +37,8 @@ impl<H: Host> Tcp<'_, H> {
         account: &Account,
     ) -> Handshake {
         // No more may be offered than the smallest buffer that the connection could be given.
-        let quota = self
-            .env
-            .accounts
-            .policy()
-            .limits_of(account.user)
-            .memory
-            .map(|_| BufferQuota::MIN.buffer().into());
+        let limit = self.env.accounts.policy().limits_of(account.user).memory;
+        let quota = limit.map(|_| BufferQuota::MIN.buffer().into());
         let buffer = options.get(SocketOption::ReceiveBuffer).into_iter().chain(quota).min();
         Handshake {
             initial: self.initial_sequence_number(tuple),
@@ -125,7 +120,7 @@ impl<H: Host> Tcp<'_, H> {
         if let Some(handshake) = self.handshake(id).filter(|handshake| handshake.is_held) {
             *handshake = Handshake { is_held: false, initial, began: now, ..*handshake };
             self.send_syn(id);
-            self.env.timers.set(Timer::Handshake(id), now + INITIAL_RTO);
+            self.env.set_timer(Timer::Handshake(id), INITIAL_RTO);
         }
     }
 
@@ -148,7 +143,9 @@ impl<H: Host> Tcp<'_, H> {
     }
 
     pub(super) fn send_syn(&mut self, id: TcbId) {
-        let (now, clock, ip) = (self.env.now(), self.timestamp(), self.state.tcbs[id].tuple.remote.ip);
+        let now = self.env.now();
+        let clock = self.timestamp();
+        let ip = self.state.tcbs[id].tuple.remote.ip;
         let Some(handshake) = self.handshake(id).filter(|handshake| !handshake.is_held) else { return };
         handshake.sent = now;
         let syn = handshake.syn(ip, clock);
@@ -162,28 +159,29 @@ impl<H: Host> Tcp<'_, H> {
 
     pub(crate) fn handle_handshake_timer(&mut self, id: TcbId) {
         self.recheck_next_hop(id);
-        let (unresolved, now) = (self.state.tcbs[id].remote_mac.is_none(), self.env.now());
-        let (timeout, deferral) = (self.user_timeout(id), self.deferral(id));
+        let unresolved = self.state.tcbs[id].remote_mac.is_none();
+        let now = self.env.now();
+        let timeout = self.user_timeout(id);
+        let deferral = self.deferral(id);
         let Some(handshake) = self.handshake(id) else { return };
         if handshake.is_held {
             return self.fail(id, Errno::TIMEDOUT);
         }
-        let most = if handshake.listener.is_some() { SYN_ACK_RETRIES } else { SYN_RETRIES };
-        let (retries, waited) = (handshake.retries, now - handshake.began);
+        let max_retries = if handshake.listener.is_some() { SYN_ACK_RETRIES } else { SYN_RETRIES };
+        let retries = handshake.retries;
+        let waited = now - handshake.began;
         handshake.retries = retries.saturating_add(1);
         if unresolved && retries >= ARP_RETRIES {
             return self.fail(id, Errno::HOSTUNREACH);
         }
         // A deferred connection gets one more SYN-ACK after its time is up, to be accepted by.
         let wait = backed_off(INITIAL_RTO, retries.saturating_add(1));
-        let exhausted = retries >= most && (deferral.is_zero() || waited > deferral + wait);
+        let exhausted = retries >= max_retries && (deferral.is_zero() || waited > deferral + wait);
         if exhausted || timeout.is_some_and(|timeout| waited >= timeout) {
             return self.fail(id, Errno::TIMEDOUT);
         }
         self.send_syn(id);
-        self.env
-            .timers
-            .set(Timer::Handshake(id), now + timeout.map_or(wait, |timeout| wait.min(timeout - waited)));
+        self.env.set_timer(Timer::Handshake(id), timeout.map_or(wait, |timeout| wait.min(timeout - waited)));
     }
 
     /// How long `TCP_DEFER_ACCEPT` holds back a connection that has sent no data.
@@ -214,7 +212,7 @@ impl<H: Host> Tcp<'_, H> {
     }
 
     fn handle_syn_sent(&mut self, id: TcbId, segment: &Segment<'_>) {
-        let (headers, acknowledges) = (&segment.headers, segment.headers.flags.contains(Flags::ACK));
+        let headers = &segment.headers;
         if headers.flags.contains(Flags::RST | Flags::ACK) {
             return self.fail(id, Errno::CONNREFUSED);
         }
@@ -222,7 +220,7 @@ impl<H: Host> Tcp<'_, H> {
             return self.env.drop_frame("bad_handshake");
         }
         let peer = PeerSyn::new(headers);
-        if acknowledges {
+        if headers.flags.contains(Flags::ACK) {
             return self.establish(id, peer, segment);
         }
         // Both ends opened at once (RFC 9293, 3.5).
@@ -233,8 +231,9 @@ impl<H: Host> Tcp<'_, H> {
     }
 
     fn handle_syn_received(&mut self, id: TcbId, peer: PeerSyn, segment: &Segment<'_>) {
-        let (Headers { flags, seq, .. }, now, deferral) =
-            (segment.headers, self.env.now(), self.deferral(id));
+        let Headers { flags, seq, .. } = segment.headers;
+        let now = self.env.now();
+        let deferral = self.deferral(id);
         let Some(handshake) = self.handshake(id) else { return };
         let deferred = segment.seq_len() == 0 && now - handshake.began < deferral;
         let acceptable = if flags.contains(Flags::SYN) {
@@ -268,9 +267,8 @@ impl<H: Host> Tcp<'_, H> {
         else {
             return;
         };
-        let socket = match listener
-            .map(|listener| self.listeners.create_socket(self.env, self.sockets, listener, &tuple))
-        {
+        let accepted = listener.map(|id| self.listeners.create_socket(self.env, self.sockets, id, &tuple));
+        let socket = match accepted {
             // The peer sends again, as it does for Linux when the queue is full.
             Some(Err(Refusal::Backlog)) => return self.env.drop_frame("backlog_full"),
             Some(Err(_)) => return self.reset(id, Errno::NOMEM),
@@ -279,7 +277,6 @@ impl<H: Host> Tcp<'_, H> {
         };
         let route_mtu = self.follow_route(id);
 
-        // A SYN's window is not scaled (RFC 7323, 2.2).
         let their_mss = offered_mss(&peer.options, tuple.remote.ip);
         let is_syn = segment.headers.flags.contains(Flags::SYN);
         let send_scale = peer.options.window_scale.unwrap_or(0);
@@ -290,6 +287,7 @@ impl<H: Host> Tcp<'_, H> {
             end: self.sockets[socket].end().reversed(),
             send_next: initial + 1,
             receive_next: peer.initial + 1,
+            // A SYN's window is not scaled (RFC 7323, 2.2).
             send_window: u32::from(segment.headers.window) << if is_syn { 0 } else { send_scale },
             receive_window: window.into(),
             send_scale,
@@ -307,7 +305,8 @@ impl<H: Host> Tcp<'_, H> {
         let flow = NewFlow { setup, rtt, mtu: route_mtu, shared_rate: self.shared_rate(socket) };
         self.env.core.install(key, flow, segment);
         self.env.timers.cancel(Timer::Handshake(id));
-        (self.state.tcbs[id].socket, self.state.tcbs[id].phase) = (Some(socket), Phase::Synchronized(key));
+        self.state.tcbs[id].socket = Some(socket);
+        self.state.tcbs[id].phase = Phase::Synchronized(key);
         self.sockets.attach_flow(self.env, socket, key);
         if let Some(listener) = listener {
             self.env.counters.accepted += 1;
@@ -322,7 +321,8 @@ impl<H: Host> Tcp<'_, H> {
 
     /// The rate that the flows of this socket's user share, if there is a limit.
     fn shared_rate(&mut self, socket: SocketId) -> Option<Arc<SharedRate>> {
-        let (user, now) = (self.sockets[socket].account().user, self.env.now());
+        let user = self.sockets[socket].account().user;
+        let now = self.env.now();
         let limit = self.env.accounts.policy().limits_of(user).bandwidth?;
         // A rate is forgotten only once its debt has cleared, or closing every flow would cancel that.
         self.state.shared_rates.retain(|_, rate| Arc::strong_count(rate) > 1 || rate.spent_until() > now);

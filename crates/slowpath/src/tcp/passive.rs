@@ -1,6 +1,6 @@
 //! A SYN for a listener: dropped, remembered, or answered with a cookie (RFC 4987, 3.6).
 
-use tasio_dataplane::{INITIAL_RTO, Outgoing, TcbId};
+use tasio_dataplane::{INITIAL_RTO, TcbId};
 use tasio_fastpath::Medium;
 use tasio_wire::{Flags, Headers, Segment};
 
@@ -73,10 +73,7 @@ impl<H: Host> Tcp<'_, H> {
         };
         let Headers { tuple, remote_mac, .. } = *syn;
         let answer = handshake.syn(tuple.remote.ip, cookie.timestamp);
-        self.env.core.send(
-            medium,
-            Outgoing::Segment(Headers { local_mac: self.env.config.mac, remote_mac, tuple, ..answer }),
-        );
+        self.env.send_segment(medium, Headers { remote_mac, tuple, ..answer });
         self.listeners.expect_cookies(listener, self.env.now() + cookies::LIFE);
         self.env.counters.cookies_sent += 1;
     }

@@ -9,7 +9,7 @@ use tasio_wire::{
     Timestamps, parse,
 };
 
-use crate::rig::{HERE, HERE_MAC};
+use crate::addresses::{HERE, HERE_MAC};
 
 /// What etherparse finds in an IP header.
 struct Envelope {
@@ -60,7 +60,7 @@ fn is_intact(packet: &SlicedPacket<'_>) -> Option<bool> {
 }
 
 /// Checks that the parser and etherparse agree, wherever both can read a frame.
-pub(super) fn check_parser(frame: &[u8]) {
+pub(crate) fn check_parser(frame: &[u8]) {
     let ours = parse(frame);
     if let Ok(Packet::Tcp(segment)) = &ours {
         check_round_trip(segment);

@@ -15,7 +15,7 @@ use tasio_queues::{Change, ClientId, Command, Corrupt};
 use tasio_slowpath::{Charge, Resource};
 
 use super::Service;
-use crate::client::{Client, Queues};
+use crate::client::{Client, ClientQueues};
 use crate::deferred_close::hang_up;
 use crate::event_source::EventSource;
 use crate::users::User;
@@ -44,7 +44,8 @@ impl Service {
         if !user.is_timed {
             return work(self);
         }
-        let (began, measured) = (Instant::now(), self.users.measured);
+        let began = Instant::now();
+        let measured = self.users.measured;
         let outcome = work(self);
         let time = began.elapsed().saturating_sub(self.users.measured - measured);
         self.users.measured += time;
@@ -165,7 +166,7 @@ impl Service {
         });
     }
 
-    pub(super) fn polled_queues(&self) -> impl Iterator<Item = &Queues> {
+    pub(super) fn polled_queues(&self) -> impl Iterator<Item = &ClientQueues> {
         self.polled.iter().filter_map(|id| self.clients.get(id)?.queues.as_ref())
     }
 

@@ -63,16 +63,16 @@ impl Embedded {
     /// true if there was any work.
     #[inline]
     pub fn turn(&mut self, now: Instant) -> bool {
-        self.pass(now, POLL_GAP)
+        self.run_pass(now, POLL_GAP)
     }
 
     /// A pass for a client that waits for the answer to a request.
     pub fn answer(&mut self) {
-        self.pass(Instant::now(), Duration::ZERO);
+        self.run_pass(Instant::now(), Duration::ZERO);
     }
 
     #[inline]
-    fn pass(&mut self, now: Instant, gap: Duration) -> bool {
+    fn run_pass(&mut self, now: Instant, gap: Duration) -> bool {
         let service = &mut self.service;
         service.advance_clock(now.max(service.io.now));
         service.poll_events_if_due(gap);

@@ -2,7 +2,7 @@
 
 use super::Service;
 use crate::Error;
-use crate::netlink::{Change, LinkState};
+use crate::netlink::{LinkState, NetworkChange};
 
 impl Service {
     fn device_name(&self) -> String {
@@ -44,21 +44,19 @@ impl Service {
             .inspect_err(|error| tracing::warn!("cannot read the kernel's routes: {error}"))
             .unwrap_or_default()
         {
-            let (used, shared) = (
-                self.io.device.as_ref().and_then(|device| device.interface()),
-                self.paths.env.host.interface,
-            );
+            let used = self.io.device.as_ref().and_then(|device| device.interface());
+            let shared = self.paths.env.host.interface;
             match change {
-                Change::Link { interface, link } if used == Some(interface) => match link {
+                NetworkChange::Link { interface, link } if used == Some(interface) => match link {
                     Some(link) => self.handle_link(link),
                     None => self.give_up_device(),
                 },
-                Change::Addresses if shared.is_some() => {
+                NetworkChange::Addresses if shared.is_some() => {
                     self.paths.handle_address_change();
                     self.share_host_addresses().unwrap_or_else(|error| tracing::warn!("{error}"));
                 }
-                Change::Routes if shared.is_some() => self.paths.handle_route_change(),
-                Change::Neighbour { interface, ip, mac } if shared == Some(interface) => match mac {
+                NetworkChange::Routes if shared.is_some() => self.paths.handle_route_change(),
+                NetworkChange::Neighbour { interface, ip, mac } if shared == Some(interface) => match mac {
                     Some(mac) => self.paths.handle_neighbour(ip, mac),
                     None => self.paths.handle_lost_neighbour(ip),
                 },

@@ -129,7 +129,9 @@ impl Service {
                 "waiting": listing.waiting,
             })
         });
-        let (fast, slow, held) = (self.paths.fast_counters(), self.paths.counters(), self.paths.inventory());
+        let fast = self.paths.fast_counters();
+        let slow = self.paths.counters();
+        let held = self.paths.inventory();
         let mut drops = slow.dropped.clone();
         fast.drops()
             .filter(|&(_, count)| count != 0)

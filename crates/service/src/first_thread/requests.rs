@@ -9,7 +9,7 @@ use tasio_queues::control::{Refusal, Reply, Request};
 use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
 
 use super::Service;
-use crate::client::{Client, Queues};
+use crate::client::{Client, ClientQueues};
 use crate::deferred_close::{Passed, admit_message};
 use crate::event_source::EventSource;
 use crate::kernel_socket::{KernelSocket, claim_control_socket, has_unread_output};
@@ -245,7 +245,7 @@ impl Service {
         let (context, memory) = Shared::create("tasio-context").map_err(exhausted)?;
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(exhausted)?;
         self.io.watch_edges(&wake, EventSource::Wake(id)).map_err(exhausted)?;
-        let queues = client.queues.insert(Queues::new(context, wake, charges));
+        let queues = client.queues.insert(ClientQueues::new(context, wake, charges));
         let opened = Reply::Opened(id, self.control_listener.namespace());
         let sent = control::send(client.socket.as_fd(), &opened, &[memory.as_fd(), queues.wake.as_fd()]);
         self.start_polling(id);

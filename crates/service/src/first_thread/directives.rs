@@ -37,7 +37,8 @@ impl Remote {
     pub fn pair() -> Result<(Self, Directives), Error> {
         let bell =
             eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(super::setup_failure)?;
-        let (bell, (sender, queue)) = (Arc::new(bell), mpsc::channel());
+        let bell = Arc::new(bell);
+        let (sender, queue) = mpsc::channel();
         Ok((Self(sender, bell.clone()), Directives { queue, bell }))
     }
 
@@ -101,7 +102,8 @@ impl Service {
             return;
         };
         drain.polled_at = self.io.now;
-        let (is_late, is_busy) = (self.io.now >= drain.until, self.paths.has_open_connections());
+        let is_late = self.io.now >= drain.until;
+        let is_busy = self.paths.has_open_connections();
         if is_late && is_busy && !self.stopping {
             tracing::warn!("the time for draining is over: resetting the connections that are still open");
         }

@@ -1,4 +1,4 @@
-//! What the main thread adds to the worker loop: the clients, the loopback, the relayed frames and its descriptors.
+//! What the first thread adds to the worker loop: the clients, the loopback, the relayed frames and its descriptors.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use tasio_slowpath::SlowPath;
 
 use super::directives::DRAIN_POLL;
 use super::{LOOPBACK_BURST, Service};
-use crate::client::Queues;
+use crate::client::ClientQueues;
 use crate::event_source::EventSource;
 use crate::machine::Machine;
 use crate::waiters::Waiters;
@@ -135,7 +135,7 @@ impl Worker for Service {
         *timeout = limits.into_iter().flatten().min();
         !self.threads.have_frames()
             && !self.threads.has_failed()
-            && self.polled_queues().all(Queues::announce_sleep)
+            && self.polled_queues().all(ClientQueues::announce_sleep)
     }
 
     fn cancel_sleep(&mut self) {

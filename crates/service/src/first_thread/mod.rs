@@ -1,4 +1,4 @@
-//! The service's main thread, which does the control work besides running the first core: its start and its end.
+//! The service's first thread, which does the control work besides running the first core: its start and its end.
 
 mod clients;
 mod cores;
@@ -97,19 +97,18 @@ fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>
     Ok(Some(device))
 }
 
-/// Every client costs a few descriptors. Returns how many the service may have.
-fn raise_descriptor_limit() -> usize {
+/// Every client costs a few descriptors.
+fn raise_descriptor_limit() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     let _ = setrlimit(Resource::Nofile, limit);
-    getrlimit(Resource::Nofile).current.and_then(|most| most.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 impl Service {
     /// Opens the device, and then the control socket at `socket`.
     pub fn start(config: Config, socket: &Path) -> Result<Self, Error> {
         config.check()?;
-        let descriptors = raise_descriptor_limit();
+        raise_descriptor_limit();
         let socket_lock = SocketLock::take(socket)?;
         let Layout { cpus, scaling, core_policy } = Layout::new(&config)?;
         let device = open_device(&config, cpus.len())?;
@@ -118,7 +117,7 @@ impl Service {
         let settings = config.for_slow_path(device.as_deref(), scaling, secret)?;
         let interface =
             device.as_ref().and_then(|device| device.interface()).filter(|_| config.ip.is_empty());
-        let machine = Machine::new(Netlink::open().map_err(setup_failure)?, interface, descriptors);
+        let machine = Machine::new(Netlink::open().map_err(setup_failure)?, interface);
         let now = Instant::now();
         let captures = Captures::default();
         let io = WorkerIo::new(device, captures.tap(), now).map_err(setup_failure)?;
