@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use libc::iovec;
 use rustix::fs::{FileType, OFlags};
 use smallvec::SmallVec;
+use tasio_interpose::Guard;
 
 use crate::policy::{self, Cost};
 use crate::{Range, engine, hints};
@@ -40,14 +41,18 @@ pub(crate) enum Carrier {
 
 /// A private copy of `buffers`, if some are elided and `fd` lets others stand in for them. If it does
 /// not, they are filled, which is quicker than letting the kernel fault on them.
-pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Vectors, Carrier)> {
+///
+/// The caller keeps the guard until its call has returned. A signal handler that jumps out of the call leaks the
+/// originals in use, and leaves the guard held, so each thread can leak only once.
+pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Vectors, Carrier, Guard)> {
     if !buffers.iter().any(|buffer| hints::may_be_elided(&range_of(buffer))) {
         return None;
     }
     if are_plausible(buffers)
         && let Some(carrier) = plain_carrier(fd)
+        && let Some(guard) = Guard::enter()
     {
-        return Some((buffers.into(), carrier));
+        return Some((buffers.into(), carrier, guard));
     }
     settle(buffers);
     None

@@ -43,7 +43,7 @@ pub(crate) unsafe fn try_alias(
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
-    let (wanted, carrier) = buffers::to_replace(fd, buffers)?;
+    let (wanted, carrier, _guard) = buffers::to_replace(fd, buffers)?;
     let may_split = carrier == Carrier::File && wanted.len() == 1;
     let landings: SmallVec<[_; 2]> =
         wanted.iter().map(|buffer| landing_for(&range_of(buffer), may_split)).collect();

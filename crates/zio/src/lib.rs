@@ -8,6 +8,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `doors` | the C functions that the library exports |
+//! | `guard` | telling the program's calls from zIO's own |
 //! | `copy`, `input`, `output` | one intercepted call each, from start to end |
 //! | `sockets` | the same for tasio's own connections, where originals are the service's chunks |
 //! | `persist` | the same for appends under `--persist`, where originals lie in a log |
@@ -33,6 +34,7 @@ mod copy;
 mod critical;
 mod doors;
 mod engine;
+mod guard;
 mod handler;
 mod hints;
 mod index;

@@ -18,7 +18,7 @@ pub(crate) fn try_gather(
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
-    let (wanted, _) = buffers::to_replace(fd, buffers)?;
+    let (wanted, _, _guard) = buffers::to_replace(fd, buffers)?;
     let content = view(&wanted)?;
     if content.is_all_in_program() {
         return None;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use tasio_interpose::next;
 
+use crate::guard::Guard;
 use crate::stats::{self, Counter};
 use crate::{copy, policy};
 
@@ -49,7 +50,7 @@ unsafe extern "C-unwind" fn large_copy(to: *mut c_void, from: *const c_void, len
     if let (Some(destination), Some(source)) =
         (range(to.expose_provenance()), range(from.expose_provenance()))
         && destination != source
-        && let Some(_guard) = super::enter()
+        && let Some(_guard) = Guard::enter()
     {
         // SAFETY: the program passed these buffers.
         if unsafe { copy::try_elide(&destination, &source) } {

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tasio_interpose::{errno, loader, next};
 
+use crate::guard::Guard;
 use crate::{Range, engine, hints, pages, policy};
 
 /// Whether one allocator defines all the functions that we call.
@@ -48,7 +49,7 @@ unsafe fn release(block: *mut c_void) {
     unsafe fn vacate(block: *mut c_void) {
         // SAFETY: the program passed this block. A span over all of it starts within two pages.
         if let Some(range) = unsafe { elided_block(block, 2 * pages::size()) }
-            && let Some(_guard) = super::enter()
+            && let Some(_guard) = Guard::enter()
         {
             engine::vacate(&range);
         }

@@ -19,10 +19,9 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(crate) use copies::real_copy;
 use libc::iovec;
 use rustix::io::Errno;
-use tasio_interpose::{Guard, errno};
+use tasio_interpose::errno;
 
 use crate::buffers::MOST_BUFFERS;
-use crate::{critical, engine};
 
 static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
@@ -34,20 +33,8 @@ pub(crate) fn start() {
 
 /// False while other libraries' constructors run before ours, which reads the settings. It stays so
 /// if the library is not active.
-fn has_started() -> bool {
+pub(crate) fn has_started() -> bool {
     HAS_STARTED.load(Relaxed)
-}
-
-/// `None` if the call is zIO's own, or comes from a library or a signal handler that it is calling,
-/// or may come from a crash handler. Such a call goes straight on, and at worst faults.
-#[inline]
-pub(crate) fn enter() -> Option<Guard> {
-    // Our threads have no thread-local storage to keep a guard in.
-    if critical::on_own_stack() || crate::signals::is_suspended() || !has_started() {
-        return None;
-    }
-    engine::restore_spans_in_child();
-    Guard::enter()
 }
 
 /// An argument of type `int`, whose register's upper half means nothing.

@@ -7,6 +7,7 @@ use tasio_interpose::next;
 
 use super::copies::__chk_fail;
 use super::{Form, PLAIN_FILE_FLAGS, count_of, count_or_minus_one, is_plausible, vectors};
+use crate::guard::Guard;
 use crate::persist::{self, Target};
 use crate::{hints, input, sockets};
 
@@ -32,7 +33,7 @@ unsafe fn receive<'a>(
     {
         return count_or_minus_one(Err(error));
     }
-    let guard = if sockets::will_return(fd, form == Form::List, &buffers) { None } else { super::enter() };
+    let guard = if sockets::will_return(fd, form == Form::List, &buffers) { None } else { Guard::enter() };
     let Some(_guard) = guard else { return call(None) };
     // SAFETY: the program passed these buffers to a call that fills them.
     let alias = || unsafe { input::try_alias(fd, buffers(), |stand_ins| call(Some(stand_ins))) };

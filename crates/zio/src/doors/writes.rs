@@ -7,6 +7,7 @@ use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 use tasio_interpose::next;
 
 use super::{Form, PLAIN_FILE_FLAGS, count_of, count_or_minus_one, is_plausible, vectors};
+use crate::guard::Guard;
 use crate::persist::{self, Place, Target};
 use crate::{hints, output, sockets};
 
@@ -33,7 +34,7 @@ fn transmit<'a>(
     if sockets::will_return(fd, form == Form::List, &buffers) {
         return unchanged();
     }
-    let guard = super::enter();
+    let guard = Guard::enter();
     let possible = plain && guard.is_some() && hints::any_elided();
     possible.then(|| output::try_gather(fd, buffers(), gathered)).flatten().unwrap_or_else(unchanged)
 }

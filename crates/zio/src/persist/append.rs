@@ -14,9 +14,10 @@ use super::state::{self, State};
 use super::{calls, files, home};
 use crate::buffers::{self, Vectors, range_of};
 use crate::content::{Content, Piece};
+use crate::guard::Guard;
 use crate::policy::{self, Cost};
 use crate::stats::{self, Counter};
-use crate::{Range, doors, engine, hints, output, pages};
+use crate::{Range, engine, hints, output, pages};
 
 /// Where a write asks for its bytes to go.
 #[derive(Clone, Copy)]
@@ -86,7 +87,7 @@ fn try_log(
 /// adopted, so that the next lands in the log even if the program never copies it.
 fn view(buffers: &[iovec]) -> Content {
     let in_place = || buffers.iter().map(|buffer| Piece::in_program(range_of(buffer))).collect();
-    let Some(_guard) = doors::enter() else { return in_place() };
+    let Some(_guard) = Guard::enter() else { return in_place() };
     let look = || output::view(buffers).unwrap_or_else(in_place);
     let content = look();
     let is_worth_adopting = |buffer: &Range| {

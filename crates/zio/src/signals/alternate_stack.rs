@@ -4,6 +4,8 @@
 
 use std::cell::Cell;
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{SS_DISABLE, SS_ONSTACK, stack_t};
 
@@ -11,7 +13,12 @@ use crate::{pages, raw};
 
 /// The program's own handlers run here too if they ask for an alternate stack, so it is roomy.
 const SIZE: usize = 256 << 10;
+/// The most stacks with a guard page. Each is a mapping of its own, and the kernel's limit on mappings bounds the
+/// number of threads. Further stacks lie side by side, so that the kernel merges them.
+const MAX_GUARDED: usize = 256;
 const DISABLED: stack_t = stack_t { ss_sp: ptr::null_mut(), ss_flags: SS_DISABLE, ss_size: 0 };
+
+static MAPPED: AtomicUsize = AtomicUsize::new(0);
 
 tasio_interpose::initial_exec! {
     /// The address of the stack that zIO has mapped for this thread, or zero.
@@ -35,7 +42,7 @@ fn is_ours(stack: &stack_t) -> bool {
 }
 
 /// False if the thread is known not to be running on an alternate stack.
-pub(super) fn may_be_running() -> bool {
+pub(crate) fn may_be_running() -> bool {
     current().is_none_or(|stack| stack.ss_flags & SS_ONSTACK != 0)
 }
 
@@ -53,10 +60,14 @@ pub(crate) fn provide() {
 
 /// The guard is a page that is left unmapped. A protected one would count against the limit on mappings.
 fn map() -> Option<usize> {
-    let guard = tasio_interpose::map_aside(pages::size() + SIZE)?;
-    // SAFETY: the page is ours, and holds nothing.
-    let _ = unsafe { rustix::mm::munmap(guard.cast(), pages::size()) };
-    Some(guard.expose_provenance() + pages::size())
+    let guard_len = if MAPPED.load(Relaxed) < MAX_GUARDED { pages::size() } else { 0 };
+    let start = tasio_interpose::map_aside(guard_len + SIZE)?;
+    if guard_len != 0 {
+        // SAFETY: the page is ours, and holds nothing.
+        let _ = unsafe { rustix::mm::munmap(start.cast(), guard_len) };
+    }
+    MAPPED.fetch_add(1, Relaxed);
+    Some(start.expose_provenance() + guard_len)
 }
 
 /// Unmaps the calling thread's stack when dropped, as the thread ends.
@@ -67,6 +78,7 @@ impl Drop for ThreadEnd {
         let start = ALTERNATE_STACK.with(Cell::get);
         if start != 0 && current().is_some_and(|stack| !is_ours(&stack) || install(&DISABLED)) {
             ALTERNATE_STACK.with(|own| own.set(0));
+            MAPPED.fetch_sub(1, Relaxed);
             // SAFETY: the mapping is ours, and the kernel no longer runs handlers on it.
             let _ = unsafe { rustix::mm::munmap(ptr::with_exposed_provenance_mut(start), SIZE) };
         }

@@ -11,9 +11,10 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use tasio_queues::{Arena, ArenaView, Pin};
 
 use crate::content::{Content, Piece, Source};
+use crate::guard::Guard;
 use crate::hints::SpanMap;
 use crate::original::{self, Original};
-use crate::{doors, engine, policy};
+use crate::{engine, policy};
 
 /// How many chunks that are being received into are remembered.
 const RECENT: usize = 128;
@@ -65,7 +66,7 @@ pub(crate) fn unpin_at_exit() {
     let has_arenas =
         || soon(&KNOWN).is_some_and(|known| known.arenas.iter().any(|(_, it)| it.strong_count() != 0));
     let is_shared = SHARINGS.load(Relaxed) != 0;
-    if let Some(_guard) = doors::enter().filter(|_| is_shared && has_arenas()) {
+    if let Some(_guard) = Guard::enter().filter(|_| is_shared && has_arenas()) {
         std::mem::forget(engine::Pause::begin());
     }
 }

@@ -17,7 +17,8 @@ use tasio_queues::{ABI_VERSION, ArenaView};
 pub(crate) use self::chunks::{Chunk, end_privacy, forget_in_child, soon, unpin_at_exit};
 pub(crate) use self::send::{Sendings, landing_for_file};
 use crate::content::Piece;
-use crate::{Range, buffers, doors, engine, hints, policy};
+use crate::guard::Guard;
+use crate::{Range, buffers, engine, hints, policy};
 
 #[unsafe(export_name = "tasio_zio_hooks")]
 static HOOKS: Hooks = Hooks { version: ABI_VERSION, concerns, receive, send, end_privacy };
@@ -57,7 +58,7 @@ unsafe extern "C" fn receive(arena: ArenaView, run: Memory, buffer: Memory, wait
     let (run, buffer) = (range_of(run), range_of(buffer));
     // SAFETY: the hook's contract.
     unsafe {
-        doors::enter().map_or_else(
+        Guard::enter().map_or_else(
             || {
                 crate::content::copy_bytes(buffer.start, run.start, run.len());
                 false
@@ -70,7 +71,7 @@ unsafe extern "C" fn receive(arena: ArenaView, run: Memory, buffer: Memory, wait
 unsafe extern "C" fn send(outlet: &Outlet, buffer: Memory) -> usize {
     // SAFETY: the hook's contract.
     unsafe {
-        match doors::enter() {
+        match Guard::enter() {
             Some(_guard) => send::offer(outlet, &range_of(buffer)),
             None => send::put(outlet, &Piece::in_program(range_of(buffer))),
         }

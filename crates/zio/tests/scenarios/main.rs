@@ -63,6 +63,7 @@ macro_rules! scenarios {
 // These use the macro above.
 mod hazards;
 mod signals;
+mod threads;
 
 scenarios! {
     realloc_grows_in_place_when_there_is_no_room_for_two: MEMORY "no_room_for_two";

@@ -1,0 +1,104 @@
+/* Threads that come in thousands, end in every way, or are jumped out of a blocked call. */
+#include "scenario.h"
+
+#include <semaphore.h>
+#include <sys/time.h>
+
+static sigjmp_buf timeout;
+static void jump_back(int signal) { siglongjmp(timeout, signal); }
+
+/* Repeats a read or a write until it has blocked, and a handler has jumped out of it. */
+static void time_out(int fd, char *buffer, int is_read) {
+    signal(SIGALRM, jump_back);
+    if (sigsetjmp(timeout, 1)) return;
+    setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 5000}}, 0);
+    for (;;) assert((is_read ? read(fd, buffer, SIZE) : write(fd, buffer, SIZE)) > 0);
+}
+
+static size_t mapped_bytes(void) {
+    size_t pages;
+    FILE *file = fopen("/proc/self/statm", "r");
+    assert(fscanf(file, "%zu", &pages) == 1 && !fclose(file));
+    return pages * PAGE;
+}
+
+/* As a program with timeouts does, it makes its next call from the place that it jumped out of. */
+static void jump_out_of(int is_read) {
+    int ends[2], file = file_of(SIZE, 0);
+    char *buffer = map(SIZE);
+    size_t before = 0;
+    assert(!pipe(ends));
+    for (int round = 0; round < 20; round++) {
+        elide_into(buffer, SIZE, round);
+        time_out(ends[!is_read], buffer, is_read);
+        assert(holds(buffer, SIZE, round));
+        assert(lseek(file, 0, SEEK_SET) == 0 && (is_read ? read(file, buffer, SIZE) : write(file, buffer, SIZE)) == SIZE);
+        if (round == 2) before = mapped_bytes();
+    }
+    assert(mapped_bytes() < before + 8 * SIZE);
+}
+
+static void jumping_out_of_reads(void) { jump_out_of(1); }
+static void jumping_out_of_writes(void) { jump_out_of(0); }
+
+static int mappings(void) {
+    int count = 0;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    for (int letter; (letter = getc(maps)) != EOF;) count += letter == '\n';
+    return fclose(maps), count;
+}
+
+static sem_t started, may_exit;
+
+static void *wait_and_exit(void *result) {
+    sem_post(&started), sem_wait(&may_exit);
+    pthread_exit(result);
+}
+
+/* Each thread's own stack takes two mappings, and the kernel's limit on those bounds the number of threads. */
+static void having_thousands_of_threads(void) {
+    static pthread_t threads[2000];
+    const int count = COUNT(threads);
+    pthread_attr_t small;
+    pthread_attr_init(&small), pthread_attr_setstacksize(&small, 128 << 10);
+    char *buffer = elided(1);
+    int before = mappings();
+    for (int i = 0; i < count; i++) assert(!pthread_create(&threads[i], &small, wait_and_exit, buffer) && !sem_wait(&started));
+    assert(mappings() < before + 2 * count + count / 4);
+    for (int i = 0; i < count; i += 2) {
+        void *result;
+        assert(!pthread_cancel(threads[i]) && !pthread_join(threads[i], &result) && result == PTHREAD_CANCELED);
+    }
+    for (int i = 1; i < count; i += 2) sem_post(&may_exit);
+    for (int i = 1; i < count; i += 2) {
+        void *result;
+        assert(!pthread_join(threads[i], &result) && result == buffer);
+    }
+    /* libc keeps up to 40 MiB of stacks for reuse. */
+    assert(mappings() < before + 800 && holds(buffer, SIZE, 1));
+}
+
+static volatile int is_returning;
+
+static void *return_while_cancellable(void *result) {
+    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, 0);
+    is_returning = 1;
+    return result;
+}
+
+static void cancelling_threads_as_they_return(void) {
+    char *buffer = elided(2);
+    for (int round = 0; round < 500; round++) {
+        pthread_t thread;
+        is_returning = 0;
+        assert(!pthread_create(&thread, 0, return_while_cancellable, 0));
+        for (int spins = 0; !is_returning; spins++)
+            if (spins > 100000) sched_yield();
+        pthread_cancel(thread);
+        assert(!pthread_join(thread, 0));
+    }
+    assert(holds(buffer, SIZE, 2));
+}
+
+MAIN(SCENARIO(jumping_out_of_reads), SCENARIO(jumping_out_of_writes), SCENARIO(having_thousands_of_threads),
+     SCENARIO(cancelling_threads_as_they_return))

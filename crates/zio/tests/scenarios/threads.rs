@@ -1,0 +1,15 @@
+//! The scenarios in `programs/threads.c`.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use crate::{compile, needs_userfaultfd};
+
+static THREADS: LazyLock<PathBuf> = LazyLock::new(|| compile("threads"));
+
+scenarios! {
+    copies_are_still_elided_after_jumps_out_of_a_blocked_read: THREADS "jumping_out_of_reads";
+    copies_are_still_elided_after_jumps_out_of_a_blocked_write: THREADS "jumping_out_of_writes";
+    alternate_stacks_take_few_mappings_and_end_with_their_threads: THREADS "having_thousands_of_threads";
+    a_thread_can_be_cancelled_as_it_returns: THREADS "cancelling_threads_as_they_return";
+}
