@@ -75,6 +75,7 @@ fn is_active() -> bool {
 fn start() {
     pages::learn_size();
     policy::configure();
+    move_safety::note_malloc_settings();
     doors::start();
     persist::start();
     tasio_interpose::at_exit(|| {

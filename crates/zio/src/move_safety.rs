@@ -47,6 +47,14 @@ pub(crate) fn of_kernel() -> Safety {
     })
 }
 
+/// glibc's `malloc` can be told to ask for huge pages, which it does by inline system calls.
+pub(crate) fn note_malloc_settings() {
+    let tunables = tasio_interpose::variable(c"GLIBC_TUNABLES").map_or(&[][..], CStr::to_bytes);
+    if tunables.split(|&byte| byte == b':').any(|tunable| tunable == b"glibc.malloc.hugetlb=1") {
+        HUGE.insert(&(0..usize::MAX));
+    }
+}
+
 pub(crate) fn allows_moving(pages: &Range) -> bool {
     match of_kernel() {
         Safe => true,

@@ -276,9 +276,12 @@ fn write_pages(kernel: Userfault<'_>, start: usize, content: &Content) -> usize 
             // One request cannot cross from one mapping into the next.
             Err(Errno::NOENT) if len > page => most = page,
             Err(Errno::NOENT | Errno::EXIST) => done += page,
-            Err(Errno::SRCH) => return content.len(),
+            Err(Errno::SRCH) => done = content.len(),
             Err(_) => break,
         }
     }
+    // The program may be about to make these bytes a secret, and zIO's heap is never unmapped.
+    mixed_page.fill(0);
+    std::hint::black_box(&mixed_page);
     done
 }

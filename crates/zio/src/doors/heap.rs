@@ -66,6 +66,7 @@ unsafe fn release(block: *mut c_void) {
 /// Growing an elided block becomes a copy that can be elided, where the allocator's own would fault.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
+    engine::restore_spans_in_child();
     // SAFETY: the program passed this block, and the new one is larger.
     unsafe {
         let probe = if size >= policy::threshold() { size.min(policy::LARGEST_COPY) } else { 0 };

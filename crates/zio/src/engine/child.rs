@@ -34,20 +34,23 @@ fn restore() -> bool {
     let Some(running) = &unsafe { ENGINE.peek() }.running else { return false };
     let mut rest = 0..usize::MAX;
     while let Some((start, content)) = running.space.index.first_in(&rest) {
-        // Shared memory may have changed since the fork. A fault is better than a wrong byte.
-        if content.pieces().iter().filter_map(Piece::original).all(Original::is_private) {
-            map_and_fill(start, &content);
-        }
+        map_and_fill(start, &content);
         rest.start = start + content.len();
     }
     true
 }
 
 fn map_and_fill(start: usize, content: &Content) {
-    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE);
-    // SAFETY: nothing is replaced, and the child has its own copy of each original.
+    // Shared memory may have changed since the fork. Such a span gets pages that fault, since the next `mmap`
+    // could fill a hole with zeros.
+    let is_intact = content.pieces().iter().filter_map(Piece::original).all(Original::is_private);
+    let access = if is_intact { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::empty() };
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE;
+    // SAFETY: nothing is replaced, and the child has its own copy of each private original.
     unsafe {
-        if mm::mmap_anonymous(ptr::with_exposed_provenance_mut(start), content.len(), access, flags).is_ok() {
+        let mapped =
+            mm::mmap_anonymous(ptr::with_exposed_provenance_mut(start), content.len(), access, flags);
+        if mapped.is_ok() && is_intact {
             content.copy_out(0..content.len(), start);
         }
     }

@@ -75,6 +75,16 @@ static void keeping_secrets(void) {
     assert(!secret_is_somewhere(PART / 2));
 }
 
+/* The page in which two copies meet is put together in zIO's heap before it is filled. */
+static void locking_a_secret_of_two_copies(void) {
+    const size_t seam = PART / 2 + 100;
+    char *buffer = elide_into(map(PART), PART, SECRET), *other = input(PART, SECRET);
+    memcpy(buffer + seam, other + seam, PART - seam);
+    assert(is_absent(buffer + seam));
+    lock(buffer), explicit_bzero(buffer, PART), explicit_bzero(other, PART);
+    assert(!secret_is_somewhere(seam + 100));
+}
+
 static void reading_across_a_span_and_a_secret(void) {
     char *buffer = map(SIZE);
     keep_from_dumps(buffer), elide_into(buffer + PART, SIZE - PART, 2);
@@ -150,6 +160,8 @@ static void having_huge_pages_everywhere(void) {
     start_again();
 }
 
+static void tuning_malloc_for_huge_pages(void) { setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1", 1), start_again(); }
+
 static void asking_for_huge_pages(void) {
     char *huge = map(16 * SIZE) + 4 * SIZE, *unseen = map(16 * SIZE) + 4 * SIZE, *source = input(SIZE, 10);
     assert(!madvise(huge, 4 * SIZE, MADV_HUGEPAGE));
@@ -214,6 +226,17 @@ static void forking_unreported(void) {
     assert(succeeds(child));
 }
 
+/* The child cannot have the bytes that are in the log, and must not find new zeros in their place. */
+static void forking_unreported_with_a_log(void) {
+    give_up_ptrace();
+    char *buffer = elided(15);
+    assert(!chdir(getenv("TASIO_PERSIST")) && write(creat("appended", 0600), buffer, SIZE) == SIZE);
+    assert(read(file_of(SIZE, 16), buffer, SIZE) == SIZE && is_absent(buffer + SIZE / 2));
+    pid_t child = fork_unseen();
+    if (!child) _exit(mmap(buffer, SIZE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == buffer);
+    assert(succeeds(child) && holds(buffer, SIZE, 16));
+}
+
 static void running_out_of_mappings_unreported(void) { give_up_ptrace(), running_out_of_mappings(); }
 
 MAIN(SCENARIO(keeping_secrets), SCENARIO(reading_across_a_span_and_a_secret), SCENARIO(marking_a_span_unseen),
@@ -221,4 +244,5 @@ MAIN(SCENARIO(keeping_secrets), SCENARIO(reading_across_a_span_and_a_secret), SC
      SCENARIO(running_out_of_mappings), SCENARIO(copying_for_real), SCENARIO(setting_a_limit),
      SCENARIO(having_an_old_kernel), SCENARIO(having_huge_pages_everywhere), SCENARIO(asking_for_huge_pages),
      SCENARIO(exiting_after_an_unseen_fork), SCENARIO(forking_unseen_with_no_descriptors), SCENARIO(forking_unreported),
-     SCENARIO(running_out_of_mappings_unreported))
+     SCENARIO(running_out_of_mappings_unreported), SCENARIO(locking_a_secret_of_two_copies),
+     SCENARIO(forking_unreported_with_a_log), SCENARIO(tuning_malloc_for_huge_pages))

@@ -1,9 +1,10 @@
 //! The scenarios in `programs/hazards.c`.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::{compile, needs, needs_root, needs_userfaultfd, report};
+use crate::{compile, count, needs, needs_root, needs_userfaultfd, preload, report};
 
 static HAZARDS: LazyLock<PathBuf> = LazyLock::new(|| compile("hazards"));
 
@@ -33,6 +34,7 @@ fn lacks_the_fix_for_huge_pages() -> bool {
 
 scenarios! {
     wiping_secret_memory_leaves_no_copy_however_it_was_marked: HAZARDS "keeping_secrets" if needs_root();
+    filling_a_page_from_two_originals_leaves_no_copy: HAZARDS "locking_a_secret_of_two_copies";
     input_for_a_secret_lands_in_no_original: HAZARDS "reading_across_a_span_and_a_secret";
     a_span_that_becomes_secret_behind_the_doors_is_filled: HAZARDS "marking_a_span_unseen";
     copies_are_right_with_no_address_space_left: HAZARDS "running_out_of_addresses";
@@ -49,6 +51,16 @@ scenarios! {
 fn the_child_of_a_bare_fork_sees_the_bytes_though_its_parent_exits_at_once() {
     if needs_root() {
         report(&HAZARDS, "exiting_after_an_unseen_fork", "always");
+    }
+}
+
+#[test]
+fn the_child_of_a_bare_fork_cannot_map_zeros_over_a_span_of_the_log() {
+    if needs_userfaultfd() && needs_device() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut command = Command::new(&*HAZARDS);
+        command.arg("forking_unreported_with_a_log").env("TASIO_PERSIST", directory.path());
+        assert!(count(&preload::run(&mut command, "always", ""), "logged_bytes") > 0);
     }
 }
 
@@ -73,6 +85,13 @@ fn a_limit_on_address_space_turns_zio_off() {
 #[test]
 fn a_kernel_that_could_crash_turns_zio_off() {
     check_is_off("having_an_old_kernel", "cannot move pages safely");
+}
+
+#[test]
+fn no_page_is_moved_if_malloc_asks_for_huge_pages_where_that_could_hang() {
+    if lacks_the_fix_for_huge_pages() {
+        report(&HAZARDS, "tuning_malloc_for_huge_pages", "always");
+    }
 }
 
 #[test]
