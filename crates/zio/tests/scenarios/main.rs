@@ -22,7 +22,8 @@ fn compile(name: &str) -> PathBuf {
     // Another test process may be running the old binary, so it is replaced, not overwritten.
     let (new, binary) =
         (directory.join(format!("zio-{name}-{}", std::process::id())), directory.join(format!("zio-{name}")));
-    let flags = ["-O1", "-Wall", "-U_FORTIFY_SOURCE", "-fno-builtin", "-pthread", "-o"];
+    // Lazy binding would save vector registers on the stack, and with them bytes of the secret that was just copied.
+    let flags = ["-O1", "-Wall", "-U_FORTIFY_SOURCE", "-fno-builtin", "-Wl,-z,now", "-pthread", "-o"];
     assert!(Command::new("cc").args(flags).arg(&new).arg(source).status().unwrap().success());
     std::fs::rename(new, &binary).unwrap();
     binary
