@@ -37,7 +37,7 @@ fn index(criterion: &mut Criterion) {
             b.iter(|| index.window_on(&next(), 1, 0).unwrap())
         });
         group.bench_function(BenchmarkId::new("replace", spans), |b| {
-            b.iter(|| index.show(&next(), &window, 1, 0).unwrap())
+            b.iter(|| index.repoint(&next(), &window, 1, 0).unwrap())
         });
         group.bench_function(BenchmarkId::new("remove-and-insert", spans), |b| {
             b.iter(|| {

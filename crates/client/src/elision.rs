@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
-use tasio_elision::{HOOKS, Hooks, Memory, Outlet, Taken};
+use tasio_elision::{HOOKS, Hooks, Memory, SendTarget, Taken};
 use tasio_queues::{ABI_VERSION, Bytes, End};
 
 use crate::writer::Writer;
@@ -112,7 +112,7 @@ impl Connection {
 impl Writer<'_> {
     fn offer(&mut self, buffer: &[u8]) -> usize {
         /// # Safety
-        /// `writer` is the outlet's, and the piece is readable.
+        /// `writer` is the target's, and the piece is readable.
         unsafe extern "C" fn put(writer: *mut c_void, piece: Memory, offset: u32) -> Taken {
             // SAFETY: the caller's promise.
             let (writer, piece) = unsafe {
@@ -131,7 +131,7 @@ impl Writer<'_> {
         // SAFETY: the buffer is readable, and the writer and its arena outlast the call.
         unsafe {
             (zio.send)(
-                &Outlet { arena, is_private, writer: ptr::from_mut(self).cast(), put },
+                &SendTarget { arena, is_private, writer: ptr::from_mut(self).cast(), put },
                 memory_of(buffer),
             )
         }

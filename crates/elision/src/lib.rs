@@ -1,6 +1,6 @@
 //! How a client hands its large reads and writes to zIO, when that is loaded too.
 //!
-//! The two are different libraries, perhaps from different compilers, so all of it is in C's form.
+//! The two are different libraries, perhaps from different compilers, so everything here has C's ABI.
 
 use std::ffi::{CStr, c_void};
 
@@ -22,22 +22,22 @@ pub struct Memory {
 /// What zIO does for a client. The connection is never a spliced one, and its arena is not under a quota.
 #[repr(C)]
 pub struct Hooks {
-    /// The [`ABI_VERSION`](tasio_queues::ABI_VERSION), which stays the first field in every one.
+    /// The [`ABI_VERSION`](tasio_queues::ABI_VERSION), which stays the first field in every version.
     pub version: u32,
     /// Whether zIO wants a part in reading into, or writing from, this buffer.
     pub concerns: extern "C" fn(buffer: Memory) -> bool,
     /// Makes the start of `buffer` read as `run`, which the caller has yet to release and which is no
-    /// longer. `waiting` bytes have arrived. Says whether it would rather have large chunks.
+    /// longer. `waiting` bytes have arrived. Returns true if zIO would rather have large chunks.
     pub receive: unsafe extern "C" fn(arena: ArenaView, run: Memory, buffer: Memory, waiting: usize) -> bool,
-    /// Offers `buffer` to the outlet, piece by piece until one is not taken whole. Says how much was.
-    pub send: unsafe extern "C" fn(outlet: &Outlet, buffer: Memory) -> usize,
-    /// A socket is about to be shared, so no outlet is still [private](Outlet::is_private).
+    /// Offers `buffer` to the target, piece by piece until one is not taken whole. Returns the bytes taken.
+    pub send: unsafe extern "C" fn(target: &SendTarget, buffer: Memory) -> usize,
+    /// A socket is about to be shared, so no target is still [private](SendTarget::is_private).
     pub end_privacy: extern "C" fn(),
 }
 
 /// A connection that is being written to.
 #[repr(C)]
-pub struct Outlet {
+pub struct SendTarget {
     /// Its arena.
     pub arena: ArenaView,
     /// Whether this process has never shared a socket with another, which could then read the arena.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::record::{MOST_EXTENTS, Record, table_len};
+use crate::record::{MAX_EXTENTS, Record, table_len};
 use crate::{Extent, FileNumber, Lease, Log};
 
 /// Some of an append's bytes. No part is empty.
@@ -55,7 +55,7 @@ impl Appender {
 
     /// Logs that `parts` continue `file`, which is `offset` bytes long with its records so far.
     ///
-    /// `copy` fills its argument with all the [`Part::Other`]s, one after another, and says if it could.
+    /// `copy` fills its argument with all the [`Part::Other`]s, one after another, and returns false if it cannot.
     pub fn append(
         &mut self,
         file: FileNumber,
@@ -63,17 +63,19 @@ impl Appender {
         parts: &[Part<'_>],
         copy: impl FnOnce(&mut [u8]) -> bool,
     ) -> Result<(), Refusal> {
-        let (log, position) = (&self.log, self.log.tail.load(Relaxed));
-        let (table, longest) = (table_len(parts.len()), log.capacity.longest_record());
-        if parts.len() > MOST_EXTENTS || table > longest {
+        let log = &self.log;
+        let position = self.log.tail.load(Relaxed);
+        let table = table_len(parts.len());
+        let max_len = log.capacity.max_record();
+        if parts.len() > MAX_EXTENTS || table > max_len {
             return Err(Refusal::TooManyParts);
         }
         let other =
             parts.iter().map(|part| if let Part::Other(len) = part { *len } else { 0 }).sum::<usize>();
-        let is_inline = table + other <= longest;
+        let is_inline = table + other <= max_len;
         let len = if is_inline { (table + other).next_multiple_of(8) } else { table } as u64;
         if position + len - log.head.load(Acquire) > log.ring.size
-            || log.backlog.load(Relaxed) >= log.capacity.most_backlog()
+            || log.backlog.load(Relaxed) >= log.capacity.max_backlog()
         {
             return Err(Refusal::Full);
         }

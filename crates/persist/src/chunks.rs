@@ -23,7 +23,8 @@ impl Chunks {
 
     /// The lowest run of free chunks, since pages that have been used before are the cheapest.
     fn take(&self, len: usize) -> Option<Extent> {
-        let (count, mut first) = (len.div_ceil(CHUNK).max(1), 0);
+        let count = len.div_ceil(CHUNK).max(1);
+        let mut first = 0;
         loop {
             let run = self.users.get(first..first + count)?;
             if let Some(busy) = run.iter().rposition(|users| users.load(Relaxed) != 0) {
@@ -41,9 +42,10 @@ impl Chunks {
         }
     }
 
-    /// An extent in the ring has none.
+    /// The counts of the chunks that `extent` touches. An extent in the ring touches none.
     fn users_of(&self, extent: &Extent) -> &[AtomicU32] {
-        let (start, end) = (extent.start.saturating_sub(self.start), extent.end.saturating_sub(self.start));
+        let start = extent.start.saturating_sub(self.start);
+        let end = extent.end.saturating_sub(self.start);
         &self.users[start / CHUNK..end.div_ceil(CHUNK)]
     }
 
@@ -56,7 +58,7 @@ impl Chunks {
     }
 }
 
-/// Room in the log for bytes that may be appended later. Those that have been must not change.
+/// Room in the log for bytes that may be appended later. Bytes that have been appended must not change.
 pub struct Lease {
     log: Arc<Log>,
     pub(crate) extent: Extent,
@@ -81,12 +83,6 @@ impl Lease {
     /// Whether it is part of that log.
     pub fn is_of(&self, log: &Arc<Log>) -> bool {
         Arc::ptr_eq(&self.log, log)
-    }
-}
-
-impl std::fmt::Debug for Lease {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "Lease({:?})", self.extent)
     }
 }
 

@@ -9,16 +9,16 @@ use rustix::io::Errno;
 use rustix::process::{Flock, FlockType, fcntl_getlk};
 
 use crate::directory::{Descriptor, fingerprint};
-use crate::header::{Checkpoint, Entry, MOST_FILES};
+use crate::header::{Checkpoint, Entry, MAX_FILES};
 use crate::record::Record;
 use crate::{Directory, Error, Extent, Identity, Log};
 
-/// Names a file to the [`Appender`](crate::Appender), until the digester [lets go](Digester::let_go) of it.
+/// Names a file to the [`Appender`](crate::Appender), until the digester [releases](Digester::release) it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileNumber(pub(crate) usize);
 
-struct Target {
-    /// Open for appending, so that a stranger's bytes are never overwritten.
+struct OpenFile {
+    /// Open for appending, so that bytes which something else has added are never overwritten.
     file: Descriptor,
     /// Its length with what has been written to it, which after an error may be part of a record.
     length: u64,
@@ -34,27 +34,26 @@ pub struct Digester {
     directory: Directory,
     checkpoint: Box<Checkpoint>,
     /// In the order of the checkpoint's files.
-    targets: Vec<Target>,
+    open_files: Vec<OpenFile>,
     /// The records before this position are in their files, though perhaps not durably.
     written: u64,
-    /// What those of them that the checkpoint has yet to pass point to.
+    /// The extents of the written records that the checkpoint has yet to pass.
     held: Vec<Extent>,
-    has_seen_stranger: bool,
+    has_seen_outside_change: bool,
     failed_sync: Option<Error>,
 }
 
 impl Digester {
     /// Starts on a new log in that directory.
     pub fn new(log: Arc<Log>, directory: Directory) -> Self {
-        let (checkpoint, targets, held) = (Checkpoint::empty(0), Vec::new(), Vec::new());
         Self {
             log,
             directory,
-            checkpoint,
-            targets,
+            checkpoint: Checkpoint::empty(0),
+            open_files: Vec::new(),
             written: 0,
-            held,
-            has_seen_stranger: false,
+            held: Vec::new(),
+            has_seen_outside_change: false,
             failed_sync: None,
         }
     }
@@ -67,13 +66,13 @@ impl Digester {
     /// Readies the file at `name`, a path from the directory, for appends through the log. Gives its number
     /// and length, or `None` if it is not that file, cannot be opened or synced, or is one too many.
     pub fn add(&mut self, name: &[u8], identity: Identity) -> Result<Option<(FileNumber, u64)>, Error> {
-        let has_room = self.targets.len() < MOST_FILES && !self.has_seen_stranger();
-        let Some((entry, target)) = has_room.then(|| self.open(name, identity)).flatten() else {
+        let has_room = self.open_files.len() < MAX_FILES && !self.has_seen_outside_change();
+        let Some((entry, open_file)) = has_room.then(|| self.open(name, identity)).flatten() else {
             return Ok(None);
         };
-        let added = (FileNumber(self.targets.len()), target.length);
+        let added = (FileNumber(self.open_files.len()), open_file.length);
         self.checkpoint.push(entry);
-        self.targets.push(target);
+        self.open_files.push(open_file);
         self.digest().map(|()| Some(added))
     }
 
@@ -81,17 +80,17 @@ impl Digester {
     /// if the calling thread has a descriptor table of its own, and would otherwise be lost.
     pub fn is_locked(&self, name: &[u8]) -> bool {
         self.directory.open_file(name, OFlags::RDONLY).is_ok_and(|file| {
-            // The only way to ask about `flock` is to try it. Closing the file lets go again.
+            // The only way to ask about `flock` is to try it. Closing the file releases it again.
             matches!(fcntl_getlk(&file, &Flock::from(FlockType::WriteLock)), Ok(Some(_)))
                 || fs::flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK)
         })
     }
 
-    fn open(&self, name: &[u8], identity: Identity) -> Option<(Entry, Target)> {
+    fn open(&self, name: &[u8], identity: Identity) -> Option<(Entry, OpenFile)> {
         let file = self.directory.open_file(name, OFlags::RDWR | OFlags::APPEND).ok()?;
         let status = fs::fstat(&file).ok().filter(|&status| identity == status.into())?;
         fs::fsync(&file).and_then(|()| self.directory.sync_way_to(name)).ok()?;
-        Some((Entry::new(name)?, Target { file, length: status.st_size.cast_unsigned(), is_dirty: true }))
+        Some((Entry::new(name)?, OpenFile { file, length: status.st_size.cast_unsigned(), is_dirty: true }))
     }
 
     /// Writes every record so far to its file, where reads then see it.
@@ -101,7 +100,8 @@ impl Digester {
         self.log.sync()?;
         let end = self.log.synced.load(Acquire);
         while self.written < end {
-            let record = self.log.ring.read(self.written).filter(|record| record.file < self.targets.len());
+            let record =
+                self.log.ring.read(self.written).filter(|record| record.file < self.open_files.len());
             let corrupt = || Error::Corrupt(self.log.path.clone(), format!("record {}", self.written));
             let record = record.ok_or_else(corrupt)?;
             self.write(&record).map_err(|cause| self.failure(record.file, cause))?;
@@ -112,16 +112,19 @@ impl Digester {
     }
 
     fn write(&mut self, record: &Record) -> Result<(), Errno> {
-        let (target, memory) = (&mut self.targets[record.file], &self.log.ring.memory);
-        self.has_seen_stranger |= fs::fstat(&target.file)?.st_size.cast_unsigned() != target.length;
+        let open_file = &mut self.open_files[record.file];
+        let memory = &self.log.ring.memory;
+        self.has_seen_outside_change |=
+            fs::fstat(&open_file.file)?.st_size.cast_unsigned() != open_file.length;
         let mut slices =
             Vec::from_iter(record.extents.iter().map(|at| IoSlice::new(memory.bytes(at.clone()))));
         let mut rest = &mut slices[..];
-        IoSlice::advance_slices(&mut rest, usize::try_from(target.length - record.offset).unwrap_or(0));
+        IoSlice::advance_slices(&mut rest, usize::try_from(open_file.length - record.offset).unwrap_or(0));
         while !rest.is_empty() {
-            let count = rustix::io::writev(&target.file, rest)?;
+            let count = rustix::io::writev(&open_file.file, rest)?;
             IoSlice::advance_slices(&mut rest, Some(count).filter(|&count| count != 0).ok_or(Errno::IO)?);
-            (target.length, target.is_dirty) = (target.length + count as u64, true);
+            open_file.length += count as u64;
+            open_file.is_dirty = true;
         }
         Ok(())
     }
@@ -134,10 +137,10 @@ impl Digester {
     }
 
     /// Digests, and makes the files plain again: recovery will not look at them.
-    pub fn let_go(&mut self) -> Result<(), Error> {
+    pub fn release(&mut self) -> Result<(), Error> {
         self.settle_files()?;
         self.checkpoint = Checkpoint::empty(self.written);
-        self.targets.clear();
+        self.open_files.clear();
         self.advance()
     }
 
@@ -148,15 +151,17 @@ impl Digester {
 
     fn settle_files(&mut self) -> Result<(), Error> {
         self.catch_up()?;
-        for index in 0..self.targets.len() {
-            let Target { file, length, is_dirty } = &mut self.targets[index];
+        for index in 0..self.open_files.len() {
+            let OpenFile { file, length, is_dirty } = &mut self.open_files[index];
             if std::mem::take(is_dirty) {
-                let (length, sum) = (*length, fs::fdatasync(&file).and_then(|()| fingerprint(file, *length)));
+                let length = *length;
+                let sum = fs::fdatasync(&file).and_then(|()| fingerprint(file, length));
                 let sum = sum.map_err(|cause| self.failure(index, cause));
                 // The kernel reports a lost write only once.
                 let sum = sum.inspect_err(|error| self.failed_sync = Some(error.clone()))?;
                 let entry = &mut self.checkpoint.files_mut()[index];
-                (entry.length, entry.fingerprint) = (length.into(), sum.into());
+                entry.length = length.into();
+                entry.fingerprint = sum.into();
             }
         }
         Ok(())
@@ -172,8 +177,8 @@ impl Digester {
 
     /// Whether something else has changed the length of one of the files, or taken the log away. Recovery
     /// cannot be relied on then, so nothing more should be logged.
-    pub fn has_seen_stranger(&self) -> bool {
-        self.has_seen_stranger || !self.directory.has_log(self.log.identity)
+    pub fn has_seen_outside_change(&self) -> bool {
+        self.has_seen_outside_change || !self.directory.has_log(self.log.identity)
     }
 
     fn failure(&self, file: usize, cause: Errno) -> Error {

@@ -32,8 +32,8 @@ impl From<Stat> for Identity {
     }
 }
 
-/// A descriptor that is closed without libc.
-pub(crate) struct Descriptor(ManuallyDrop<OwnedFd>);
+/// A descriptor that is closed without libc, whose `close` a preloaded library may have replaced.
+pub struct Descriptor(ManuallyDrop<OwnedFd>);
 
 impl From<OwnedFd> for Descriptor {
     fn from(fd: OwnedFd) -> Self {
@@ -93,7 +93,7 @@ impl Directory {
         self.path.join(OsStr::from_bytes(name.as_ref()))
     }
 
-    /// No name leads out of the directory, whoever wrote the log that has it.
+    /// Opens a file within the directory. Names come from the log, so none may lead out of it.
     pub(crate) fn open_file(&self, name: impl AsRef<[u8]>, flags: OFlags) -> Result<Descriptor, Errno> {
         let within = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
         let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;

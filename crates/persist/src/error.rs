@@ -43,11 +43,11 @@ fn remedy(cause: Errno) -> &'static str {
     }
 }
 
-impl Error {
-    /// What a program's call fails with.
-    pub fn errno(&self) -> Errno {
-        match self {
-            Self::System(_, _, cause @ (Errno::NOSPC | Errno::DQUOT)) => *cause,
+/// What a program's call fails with.
+impl From<Error> for Errno {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::System(_, _, cause @ (Errno::NOSPC | Errno::DQUOT)) => cause,
             _ => Errno::IO,
         }
     }

@@ -17,8 +17,8 @@ const CHECKPOINTS: [usize; 2] = [4096, 8192];
 pub(crate) const RING_START: usize = 12288;
 
 /// How many files a log can have at once.
-pub const MOST_FILES: usize = 8;
-const LONGEST_NAME: usize = 488;
+pub const MAX_FILES: usize = 8;
+const MAX_NAME: usize = 488;
 
 /// Why a log cannot be read.
 pub(crate) enum Unreadable {
@@ -100,7 +100,7 @@ pub(crate) struct Entry {
     pub(crate) length: U64,
     pub(crate) fingerprint: U32,
     name_len: U32,
-    name: [u8; LONGEST_NAME],
+    name: [u8; MAX_NAME],
 }
 
 impl Entry {
@@ -126,7 +126,7 @@ pub(crate) struct Checkpoint {
     count: U32,
     /// The position of the first record that may not be durable in its file.
     pub(crate) head: U64,
-    entries: [Entry; MOST_FILES],
+    entries: [Entry; MAX_FILES],
 }
 
 impl Checkpoint {
@@ -142,7 +142,7 @@ impl Checkpoint {
         &mut self.entries[..self.count.get() as usize]
     }
 
-    /// There must be room.
+    /// Adds a file. The caller has checked that there is room.
     pub(crate) fn push(&mut self, entry: Entry) {
         self.entries[self.count.get() as usize] = entry;
         self.count += 1;
@@ -152,7 +152,8 @@ impl Checkpoint {
         crc32fast::hash(&self.as_bytes()[4..])
     }
 
-    /// The first copy is never the older, and the older one's records are kept until it is replaced.
+    /// Reads the first whole copy. The first copy is written first, so it is never the older. The older one is safe
+    /// too, since its records are kept until it has been replaced.
     pub(crate) fn read(log: &Mapping) -> Result<Self, Unreadable> {
         let copy = |start| Self::read_from_bytes(log.bytes(start..start + size_of::<Self>())).ok();
         let mut copies = CHECKPOINTS.into_iter().filter_map(copy);

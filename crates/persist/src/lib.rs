@@ -37,11 +37,11 @@ mod recovery;
 pub use append::{Appender, Part, Refusal};
 pub use chunks::Lease;
 pub use digest::{Digester, FileNumber};
-pub use directory::{Directory, Identity, LOG_NAME};
+pub use directory::{Descriptor, Directory, Identity, LOG_NAME};
 pub use error::Error;
-pub use header::MOST_FILES;
+pub use header::MAX_FILES;
 pub use log::{Capacity, Log};
-pub use occupancy::Sign;
+pub use occupancy::DirectoryLock;
 pub use recovery::{Recovered, Restored, recover};
 
 /// Bytes of the log's file.

@@ -32,16 +32,16 @@ impl Capacity {
     pub const STANDARD: Self = Self { ring: 4 << 20, chunks: 192 << 20 };
 
     /// No append is taken while this many bytes await a digest.
-    pub(crate) fn most_backlog(self) -> usize {
+    pub(crate) fn max_backlog(self) -> usize {
         self.chunks / 3
     }
 
-    pub(crate) fn longest_record(self) -> usize {
+    pub(crate) fn max_record(self) -> usize {
         (self.ring / 4).min(64 << 10)
     }
 
     fn chunk_area(self) -> Extent {
-        let start = (RING_START + self.ring + self.longest_record()).next_multiple_of(CHUNK);
+        let start = (RING_START + self.ring + self.max_record()).next_multiple_of(CHUNK);
         start..start + self.chunks.next_multiple_of(CHUNK)
     }
 }
@@ -71,7 +71,7 @@ pub struct Log {
 fn allocate(directory: &Directory, size: usize) -> Result<Descriptor, Error> {
     directory.check_file_system()?;
     let allocate = || {
-        // The kernel would say the same with a fatal signal.
+        // Past the limit, `fallocate` would raise a fatal signal.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < size as u64) {
             return Err(Errno::FBIG);
         }
@@ -96,7 +96,8 @@ impl Log {
         capacity: Capacity,
         place: impl FnOnce(usize) -> usize,
     ) -> Result<Self, Error> {
-        let (area, path) = (capacity.chunk_area(), directory.path_of(LOG_NAME));
+        let area = capacity.chunk_area();
+        let path = directory.path_of(LOG_NAME);
         let file = allocate(directory, area.end)?;
         let format = || {
             let mut salt = [0; 8];
@@ -118,7 +119,9 @@ impl Log {
             cause => Error::System("create", path.clone(), cause),
         })?;
         let [head, synced, tail, newest] = [0; 4].map(AtomicU64::new);
-        let (chunks, backlog, failure) = (Chunks::new(area), AtomicUsize::new(0), Mutex::new(None));
+        let chunks = Chunks::new(area);
+        let backlog = AtomicUsize::new(0);
+        let failure = Mutex::new(None);
         Ok(Self { ring, chunks, capacity, head, synced, tail, newest, backlog, failure, identity, path })
     }
 
@@ -129,7 +132,8 @@ impl Log {
         let wanted = self.tail.load(Acquire);
         self.exclusively(|| {
             if self.synced.load(Acquire) < wanted {
-                let (newest, tail) = (self.newest.load(Acquire), self.tail.load(Acquire));
+                let newest = self.newest.load(Acquire);
+                let tail = self.tail.load(Acquire);
                 self.ring.memory.sync(self.ring.memory.len())?;
                 header::write_mark(&self.ring.memory, newest);
                 self.synced.store(tail, Release);
@@ -156,6 +160,6 @@ impl Log {
     /// Whether it is full enough that a digest should not wait.
     pub fn is_filling(&self) -> bool {
         let records = self.tail.load(Acquire).saturating_sub(self.head.load(Acquire));
-        records > self.ring.size / 4 || self.backlog.load(Relaxed) > self.capacity.most_backlog() / 4
+        records > self.ring.size / 4 || self.backlog.load(Relaxed) > self.capacity.max_backlog() / 4
     }
 }

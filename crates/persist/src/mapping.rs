@@ -117,7 +117,8 @@ fn flush_cache_lines(bytes: &[u8]) {
     #[allow(unused_unsafe, reason = "older compilers need it")]
     // SAFETY: every processor that can address persistent memory has this leaf.
     static HAS_CLWB: LazyLock<bool> = LazyLock::new(|| unsafe { __cpuid_count(7, 0) }.ebx & (1 << 24) != 0);
-    let (range, has_clwb) = (bytes.as_ptr_range(), *HAS_CLWB);
+    let range = bytes.as_ptr_range();
+    let has_clwb = *HAS_CLWB;
     for line in (range.start.addr() / LINE * LINE..range.end.addr()).step_by(LINE) {
         // SAFETY: the line holds some of the bytes, and neither instruction changes it.
         unsafe {

@@ -9,28 +9,28 @@ use std::time::{Duration, Instant};
 
 use crate::{Directory, Error};
 
-/// A program that has just been killed takes a moment to go.
-const PATIENCE: Duration = Duration::from_secs(2);
-/// A program has no sign up while it calls `exec`, so one that was there must stay away for this long.
+/// How long to wait for another program's claim to end, since one that has just been killed takes a moment to exit.
+const MAX_WAIT: Duration = Duration::from_secs(2);
+/// A program holds no lock while it calls `exec`, so a claim that was seen must then stay away for this long.
 const QUIET: Duration = Duration::from_millis(100);
 
-/// What a process can say of itself. Any number may say the same.
+/// A lock on the directory. Any number of processes may hold the same one.
 #[derive(Clone, Copy)]
-pub enum Sign {
+pub enum DirectoryLock {
     /// No other program is to be started here.
     Claim = 0x7461_7369,
-    /// It may use the files here, so nobody else is to log their appends.
+    /// The holder may use the files here, so nobody else is to log their appends.
     Presence,
 }
 
-impl Sign {
-    /// Puts the sign up, for as long as `directory` is open.
-    pub fn raise(self, directory: BorrowedFd<'_>) {
+impl DirectoryLock {
+    /// Takes the lock, for as long as `directory` is open.
+    pub fn take(self, directory: BorrowedFd<'_>) {
         self.lock(directory, libc::F_OFD_SETLK, libc::F_RDLCK);
     }
 
-    /// Whether it is up on any other opening of the directory, or that cannot be told.
-    pub fn is_raised_by_another(self, directory: BorrowedFd<'_>) -> bool {
+    /// Whether it is held through any other opening of the directory. An error counts as yes.
+    pub fn is_held_by_another(self, directory: BorrowedFd<'_>) -> bool {
         self.lock(directory, libc::F_OFD_GETLK, libc::F_WRLCK) != Some(libc::F_UNLCK)
     }
 
@@ -45,21 +45,22 @@ impl Sign {
 }
 
 impl Directory {
-    /// Claims the directory until this is dropped, unless another program keeps its own claim up.
+    /// Claims the directory until this is dropped, unless another program keeps its own claim.
     pub fn claim(&self) -> Result<(), Error> {
-        let (began, mut last_seen) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut last_seen = None;
         loop {
-            Sign::Claim.raise(self.as_fd());
-            if Sign::Claim.is_raised_by_another(self.as_fd()) {
-                Sign::Claim.lock(self.as_fd(), libc::F_OFD_SETLK, libc::F_UNLCK);
-                if began.elapsed() > PATIENCE {
+            DirectoryLock::Claim.take(self.as_fd());
+            if DirectoryLock::Claim.is_held_by_another(self.as_fd()) {
+                DirectoryLock::Claim.lock(self.as_fd(), libc::F_OFD_SETLK, libc::F_UNLCK);
+                if began.elapsed() > MAX_WAIT {
                     return Err(Error::InUse(self.path().into()));
                 }
                 last_seen = Some(Instant::now());
             } else if last_seen.is_none_or(|seen| seen.elapsed() > QUIET) {
                 return Ok(());
             }
-            // Two that start together must not keep meeting.
+            // Two programs that start together sleep for different times, so that one of them gets the claim.
             std::thread::sleep(Duration::from_millis(3 + u64::from(std::process::id() % 7)));
         }
     }

@@ -11,11 +11,11 @@ use crate::header::{Header, RING_START};
 use crate::mapping::Mapping;
 
 /// `IOV_MAX`, so that one call digests a record.
-pub(crate) const MOST_EXTENTS: usize = 1024;
+pub(crate) const MAX_EXTENTS: usize = 1024;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Start {
+struct RecordHeader {
     /// Of the fields below, the table of extents, and the bytes that they point to.
     checksum: U32,
     file: U16,
@@ -31,7 +31,7 @@ type Row = [U32; 2];
 
 /// The length of a record's start and table.
 pub(crate) fn table_len(extents: usize) -> usize {
-    size_of::<Start>() + extents * size_of::<Row>()
+    size_of::<RecordHeader>() + extents * size_of::<Row>()
 }
 
 pub(crate) struct Record {
@@ -78,7 +78,7 @@ impl Ring {
     #[expect(clippy::cast_possible_truncation, reason = "a log is under 4 GiB, and the counts are capped")]
     pub(crate) fn write(&self, position: u64, record: &Record) {
         let place = self.place(position);
-        let start = Start {
+        let start = RecordHeader {
             checksum: U32::ZERO,
             file: (record.file as u16).into(),
             extents: (record.extents.len() as u16).into(),
@@ -88,7 +88,7 @@ impl Ring {
         };
         let table = place..place + table_len(record.extents.len());
         self.memory.write(table.clone(), |bytes| {
-            let (first, rows) = bytes.split_at_mut(size_of::<Start>());
+            let (first, rows) = bytes.split_at_mut(size_of::<RecordHeader>());
             first.copy_from_slice(start.as_bytes());
             for (row, extent) in rows.chunks_exact_mut(size_of::<Row>()).zip(&record.extents) {
                 row.copy_from_slice(
@@ -116,9 +116,11 @@ impl Ring {
         Some(start..start.checked_add(len)?).filter(|extent| extent.end <= self.memory.len())
     }
 
-    fn start_at(&self, position: u64) -> Option<Start> {
-        let bytes = self.memory.bytes(self.within(self.place(position), size_of::<Start>())?);
-        Start::read_from_bytes(bytes).ok().filter(|start| start.salted_position == position ^ self.salt)
+    fn start_at(&self, position: u64) -> Option<RecordHeader> {
+        let bytes = self.memory.bytes(self.within(self.place(position), size_of::<RecordHeader>())?);
+        RecordHeader::read_from_bytes(bytes)
+            .ok()
+            .filter(|start| start.salted_position == position ^ self.salt)
     }
 
     fn read_unchecked(&self, position: u64) -> Option<(Record, u32)> {
@@ -127,7 +129,7 @@ impl Ring {
         let is_plausible = (table.len() as u64..=self.size).contains(&start.len.get())
             && position.checked_add(start.len.get()).is_some()
             && i64::try_from(start.offset.get()).is_ok();
-        let rows = <[Row]>::ref_from_bytes(&self.memory.bytes(table)[size_of::<Start>()..]).ok();
+        let rows = <[Row]>::ref_from_bytes(&self.memory.bytes(table)[size_of::<RecordHeader>()..]).ok();
         let extents = rows.filter(|_| is_plausible)?.iter();
         let record = Record {
             file: start.file.get().into(),

@@ -76,14 +76,15 @@ fn read_start(memory: Mapping) -> Result<(Ring, Box<Checkpoint>, u64), Unreadabl
 /// The bytes that continue each of the checkpoint's files and the log's end, or where a record is corrupt.
 ///
 /// The first record that fails its check ends the log, since no `fsync` can have covered a later one
-/// without it. But if it lies before the mark, a later one was covered.
+/// without it. But if that record lies before the mark, it had been synced, and so is corrupt.
 fn read_records(ring: &Ring, checkpoint: &Checkpoint, mark: u64) -> Result<(Vec<Vec<Extent>>, u64), u64> {
     let mut files = Vec::from_iter(checkpoint.files().iter().map(|entry| (entry.length.get(), Vec::new())));
     let mut position = checkpoint.head.get();
     while let Some(record) = ring.read(position) {
         let file = files.get_mut(record.file).filter(|(length, _)| *length == record.offset);
         let (length, extents) = file.ok_or(position)?;
-        (*length, position) = (record.end(), position + record.len);
+        *length = record.end();
+        position += record.len;
         extents.extend(record.extents);
     }
     if position < mark {
@@ -110,7 +111,8 @@ impl<'a> Repair<'a> {
         log: &'a Mapping,
         extents: &[Extent],
     ) -> Result<Self, Error> {
-        let (path, start) = (directory.path_of(entry.name()), entry.length.get());
+        let path = directory.path_of(entry.name());
+        let start = entry.length.get();
         let failed = |cause| match cause {
             Errno::NOENT | Errno::NOTDIR | Errno::ISDIR | Errno::LOOP | Errno::XDEV => {
                 Error::Changed(path.clone())
@@ -144,7 +146,8 @@ impl<'a> Repair<'a> {
         let write = |&(mut bytes, mut offset): &(&[u8], u64)| {
             while !bytes.is_empty() {
                 let count = rustix::io::pwrite(&self.file, bytes, offset)?;
-                (bytes, offset) = (&bytes[count..], offset + count as u64);
+                bytes = &bytes[count..];
+                offset += count as u64;
             }
             Ok(())
         };

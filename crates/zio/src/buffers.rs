@@ -8,11 +8,13 @@ use rustix::fs::{FileType, OFlags};
 use smallvec::SmallVec;
 use tasio_interpose::Guard;
 
+use crate::engine;
 use crate::policy::{self, Cost};
-use crate::{Range, engine, hints};
+use crate::range::{Range, range_at};
+use crate::spans::{Content, hints};
 
 /// `IOV_MAX`.
-pub(crate) const MOST_BUFFERS: usize = 1024;
+pub(crate) const MAX_BUFFERS: usize = 1024;
 
 /// Buffers that reach past this are the kernel's to refuse. Below it, lengths add up without overflow.
 const HIGHEST_ADDRESS: usize = 1 << 48;
@@ -20,21 +22,27 @@ const HIGHEST_ADDRESS: usize = 1 << 48;
 pub(crate) type Vectors = SmallVec<[iovec; 8]>;
 
 pub(crate) fn range_of(buffer: &iovec) -> Range {
-    let start = buffer.iov_base.expose_provenance();
-    start..start.saturating_add(buffer.iov_len)
+    range_at(buffer.iov_base.expose_provenance(), buffer.iov_len)
 }
 
 pub(crate) fn vector(address: usize, len: usize) -> iovec {
     iovec { iov_base: std::ptr::with_exposed_provenance_mut(address), iov_len: len }
 }
 
+pub(crate) fn vectors_of(content: &Content) -> impl Iterator<Item = iovec> {
+    content.pieces().iter().map(|piece| vector(piece.address, piece.len))
+}
+
+pub(crate) fn may_be_elided(buffers: &[iovec]) -> bool {
+    buffers.iter().any(|buffer| hints::may_be_elided(&range_of(buffer)))
+}
+
 pub(crate) fn are_plausible(buffers: &[iovec]) -> bool {
     buffers.iter().all(|buffer| range_of(buffer).end <= HIGHEST_ADDRESS)
 }
 
-/// What a descriptor is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Carrier {
+pub(crate) enum DescriptorKind {
     File,
     SocketOrPipe,
 }
@@ -43,16 +51,16 @@ pub(crate) enum Carrier {
 /// not, they are filled, which is quicker than letting the kernel fault on them.
 ///
 /// The caller keeps the guard until its call has returned. A signal handler that jumps out of the call leaks the
-/// originals in use, and leaves the guard held, so each thread can leak only once.
-pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Vectors, Carrier, Guard)> {
-    if !buffers.iter().any(|buffer| hints::may_be_elided(&range_of(buffer))) {
+/// originals in use. It also leaves this guard held for good, so that a thread can leak only once.
+pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Vectors, DescriptorKind, Guard)> {
+    if !may_be_elided(buffers) {
         return None;
     }
     if are_plausible(buffers)
-        && let Some(carrier) = plain_carrier(fd)
+        && let Some(kind) = plain_kind(fd)
         && let Some(guard) = Guard::enter()
     {
-        return Some((buffers.into(), carrier, guard));
+        return Some((buffers.into(), kind, guard));
     }
     settle(buffers);
     None
@@ -64,7 +72,7 @@ pub(crate) fn settle(buffers: &[iovec]) {
 
 /// What `fd` is, if it cares only for the bytes, and not for their address or how they are split. Direct
 /// I/O has rules of alignment, and devices and the kernel's own files take each buffer as a command.
-fn plain_carrier(fd: c_int) -> Option<Carrier> {
+fn plain_kind(fd: c_int) -> Option<DescriptorKind> {
     /// proc, sysfs, debugfs, tracefs, securityfs, selinuxfs, smackfs, apparmorfs, configfs, both
     /// cgroup file systems, efivarfs and functionfs.
     const CONTROL_FILE_SYSTEMS: [u32; 13] = [
@@ -85,16 +93,16 @@ fn plain_carrier(fd: c_int) -> Option<Carrier> {
     if fd < 0 {
         return None;
     }
-    policy::charge(Cost::Question);
+    policy::charge(Cost::SystemCall);
     // SAFETY: the descriptor is only asked about, and a closed one gives an error.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
     match rustix::fs::fstat(fd).map(|status| FileType::from_raw_mode(status.st_mode)) {
-        Ok(FileType::Socket | FileType::Fifo) => Some(Carrier::SocketOrPipe),
+        Ok(FileType::Socket | FileType::Fifo) => Some(DescriptorKind::SocketOrPipe),
         Ok(FileType::RegularFile) => {
             let is_control = |kind| CONTROL_FILE_SYSTEMS.iter().any(|&control| i64::from(control) == kind);
             let is_plain = rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::DIRECT))
                 && rustix::fs::fstatfs(fd).is_ok_and(|system| !is_control(system.f_type));
-            is_plain.then_some(Carrier::File)
+            is_plain.then_some(DescriptorKind::File)
         }
         _ => None,
     }

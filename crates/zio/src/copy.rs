@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
-use crate::content::Content;
 use crate::engine::{self, Steps};
 use crate::policy::{self, Cost};
+use crate::range::{Range, Ranges, gaps, intersection, total};
+use crate::spans::{Content, hints};
 use crate::stats::{self, Counter};
-use crate::{Range, Ranges, gaps, hints, intersection, pages, raw, total};
+use crate::sys::{pages, raw};
 
 /// What is known of a copy before any byte moves.
 pub(crate) struct Plan {
@@ -20,17 +21,26 @@ pub(crate) struct Plan {
     pub(crate) drops: Ranges,
 }
 
+/// Which of a copy's buffers may get new spans.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum NewSpans {
+    Neither,
+    Destination,
+    Both,
+}
+
 /// Copies `from` to `to`, really or not, as `memmove` would. Returns false if libc should do it.
 ///
 /// # Safety
 /// The ranges are as long as each other, `from` is readable and `to` writable.
 pub(crate) unsafe fn try_elide(to: &Range, from: &Range) -> bool {
-    let (from_span, to_span) = (hints::may_be_elided(from), hints::may_be_elided(to));
+    let from_span = hints::may_be_elided(from);
+    let to_span = hints::may_be_elided(to);
     let is_input = from_span || hints::is_input(from);
     if is_input && !hints::is_input(to) {
         hints::mark_input(to);
     }
-    if to.len() > policy::LARGEST_COPY {
+    if to.len() > policy::MAX_COPY {
         engine::settle(from);
         engine::settle(to);
         return false;
@@ -39,12 +49,12 @@ pub(crate) unsafe fn try_elide(to: &Range, from: &Range) -> bool {
     if from_span && to_span && intersection(to, from).is_empty() && unsafe { relay(to, from) } {
         return true;
     }
-    let plan = if is_input && engine::may_elide() && !pages::on_callers_stack(to) && policy::admits(to.len())
-    {
-        let adoptable = !pages::on_callers_stack(from);
-        engine::start_and_step(|steps| plan(steps, to, from, true, adoptable))
+    let may_make_spans = is_input && engine::may_elide() && !pages::on_callers_stack(to);
+    let plan = if may_make_spans && policy::admits(to.len()) {
+        let scope = if pages::on_callers_stack(from) { NewSpans::Destination } else { NewSpans::Both };
+        engine::start_and_step(|steps| plan(steps, to, from, scope))
     } else if from_span || to_span {
-        engine::step(|steps| plan(steps, to, from, false, false))
+        engine::step(|steps| plan(steps, to, from, NewSpans::Neither))
     } else {
         None
     };
@@ -57,35 +67,35 @@ pub(crate) unsafe fn try_elide(to: &Range, from: &Range) -> bool {
 /// That content also has the bytes of the source's margins as they were when last copied. If
 /// the program has changed them since, this returns false and the copy is made again from the start.
 unsafe fn relay(to: &Range, from: &Range) -> bool {
-    let (margin, now) = (policy::MARGIN, raw::now());
-    let relayed = engine::glance(|index| {
-        let (place, window) = index.window_on(from, margin, now)?;
-        Some((index.show(to, &window, margin, now)?, place, window))
+    let now = raw::now();
+    let relayed = engine::read_index(|index| {
+        let (place, window) = index.window_on(from, policy::MARGIN, now)?;
+        Some((index.repoint(to, &window, policy::MARGIN, now)?, place, window))
     });
-    let Some(Some((shown, source, window))) = relayed else { return false };
+    let Some((repointed, source, window)) = relayed else { return false };
     // SAFETY: the source is readable, and the destination is writable and apart from it.
     unsafe {
         if !gaps(from, &[source]).all(|end| window.content.matches(window.offsets(from, &end), end.start)) {
             return false;
         }
-        for end in gaps(to, std::slice::from_ref(&shown.place)) {
+        for end in gaps(to, std::slice::from_ref(&repointed.place)) {
             window.content.copy_out(window.offsets(to, &end), end.start);
         }
     }
-    account(to, shown.place.len(), 0);
+    account(to, repointed.place.len(), 0);
     true
 }
 
-fn plan(steps: &mut Steps<'_>, to: &Range, from: &Range, invest: bool, adoptable: bool) -> Option<Plan> {
+fn plan(steps: &mut Steps<'_>, to: &Range, from: &Range, scope: NewSpans) -> Option<Plan> {
     if steps.may_be_secret(to) || steps.may_be_secret(from) {
         steps.settle(from);
         steps.settle(to);
         return None;
     }
     let absent = steps.absent(to);
-    let drops = if invest { steps.worth_dropping(to, &absent) } else { Ranges::new() };
+    let drops = if scope == NewSpans::Neither { Ranges::new() } else { steps.worth_dropping(to, &absent) };
     let mostly_elided = total(&absent) + total(&drops) > to.len() / 2;
-    if adoptable && mostly_elided && intersection(to, from).is_empty() {
+    if scope == NewSpans::Both && mostly_elided && intersection(to, from).is_empty() {
         steps.consider_adopting(from);
     }
     let mut source = Content::default();
@@ -93,21 +103,18 @@ fn plan(steps: &mut Steps<'_>, to: &Range, from: &Range, invest: bool, adoptable
     Some(Plan { source, absent, drops })
 }
 
-/// Says how many bytes were skipped, unless it has done nothing.
+/// Makes the copy as planned, and returns how many bytes were skipped. After `None` the copy has yet to be made.
 ///
 /// # Safety
 /// As for [`try_elide`].
-pub(crate) unsafe fn carry_out(
-    Plan { mut source, absent, drops }: Plan,
-    to: &Range,
-    from: &Range,
-) -> Option<usize> {
+pub(crate) unsafe fn carry_out(plan: Plan, to: &Range, from: &Range) -> Option<usize> {
+    let Plan { mut source, absent, drops } = plan;
     let offsets = |part: &Range| part.start - to.start..part.end - to.start;
     let has_targets = !(absent.is_empty() && drops.is_empty());
     if !has_targets && source.is_all_in_program() {
         return None;
     }
-    // Overlap needs all of the source to be safe first, and the next hop can be relayed if it is.
+    // If the buffers overlap, all of the source must be in originals first. That also lets the next hop be relayed.
     let nearly_all = to.len() - total(&absent) - total(&drops) < 2 * policy::MARGIN;
     let mut parts: Ranges = if nearly_all || !intersection(to, from).is_empty() {
         Ranges::from_elem(0..from.len(), 1)

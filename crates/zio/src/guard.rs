@@ -4,11 +4,15 @@
 //! its stack frame, and a call from that frame or an outer one takes it over.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, compiler_fence};
 
+use crate::engine;
 use crate::signals::{self, alternate_stack};
-use crate::{critical, doors, engine, raw};
+use crate::sys::{critical, raw};
+
+/// False while other libraries' constructors run before zIO's, and for good if the library is not active.
+pub(crate) static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 tasio_interpose::initial_exec! {
     /// An address in the stack frame that holds this thread's guard, or zero.
@@ -24,7 +28,7 @@ impl Guard {
     #[inline(always)]
     pub(crate) fn enter() -> Option<Self> {
         // Our threads have no thread-local storage to keep a guard in.
-        if critical::on_own_stack() || signals::is_suspended() || !doors::has_started() {
+        if critical::on_own_stack() || signals::is_suspended() || !HAS_STARTED.load(Relaxed) {
             return None;
         }
         engine::restore_spans_in_child();

@@ -5,10 +5,12 @@ use std::ffi::c_int;
 use libc::iovec;
 
 use crate::buffers::{self, Vectors, range_of};
-use crate::content::{Content, Source};
+use crate::engine;
 use crate::policy::{self, Cost};
+use crate::range::Range;
+use crate::spans::{Content, Index, Piece};
 use crate::stats::{self, Counter};
-use crate::{engine, raw};
+use crate::sys::{pages, raw};
 
 /// Makes `call` with the same bytes as `buffers`, from wherever they really are. It is one call, so
 /// short writes, errors and datagrams keep their meaning. Returns `None`, without calling, if the
@@ -19,30 +21,56 @@ pub(crate) fn try_gather(
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
     let (wanted, _, _guard) = buffers::to_replace(fd, buffers)?;
-    let content = view(&wanted)?;
+    let content = view(&wanted);
     if content.is_all_in_program() {
         return None;
     }
     policy::charge(Cost::Pieces(content.pieces().len()));
-    if content.pieces().len() > buffers::MOST_BUFFERS {
+    if content.pieces().len() > buffers::MAX_BUFFERS {
         buffers::settle(&wanted);
         return None;
     }
-    let result = call(
-        &content.pieces().iter().map(|piece| buffers::vector(piece.address, piece.len)).collect::<Vectors>(),
-    );
+    let result = call(&buffers::vectors_of(&content).collect::<Vectors>());
     let sent = content.slice(0..result.try_into().unwrap_or(0));
-    let gathered = sent.filter(|piece| matches!(piece.source, Source::Original(_))).map(|piece| piece.len);
+    let gathered = sent.filter(|piece| piece.original().is_some()).map(|piece| piece.len);
     stats::add(Counter::GatheredBytes, gathered.sum());
     Some(result)
 }
 
-/// What the program would read in `buffers`, unless there are no spans. The list must be our own copy.
-pub(crate) fn view(buffers: &[iovec]) -> Option<Content> {
+/// `buffers` themselves, as content.
+pub(crate) fn in_place(buffers: &[iovec]) -> Content {
+    buffers.iter().map(|buffer| Piece::in_program(range_of(buffer))).collect()
+}
+
+/// What the program would read in `buffers`. The list must not be in the program's memory, since this may take
+/// the lock.
+fn view(buffers: &[iovec]) -> Content {
     let now = raw::now();
-    engine::glance(|index| {
+    let read = |index: &Index| {
         let mut content = Content::with_capacity(8);
         buffers.iter().for_each(|buffer| index.view(&range_of(buffer), now, &mut content));
-        content
-    })
+        Some(content)
+    };
+    let content = if buffers::may_be_elided(buffers) { engine::read_index(read) } else { None };
+    content.unwrap_or_else(|| in_place(buffers))
+}
+
+/// Like [`view`], but first adopts each buffer that `is_wanted`, if it is written again and again.
+pub(crate) fn view_and_adopt(buffers: &[iovec], is_wanted: impl Fn(&Range) -> bool) -> Content {
+    let content = view(buffers);
+    if !content.has_run_in_program(policy::min_span()) || !engine::may_elide() {
+        return content;
+    }
+    let is_candidate = |buffer: &Range| {
+        (policy::threshold()..=policy::MAX_MESSAGE).contains(&buffer.len())
+            && is_wanted(buffer)
+            && !pages::on_callers_stack(buffer)
+            && policy::admits(buffer.len())
+    };
+    let mut is_stale = false;
+    for buffer in buffers.iter().map(range_of).filter(is_candidate) {
+        engine::start_and_step(|steps| steps.consider_adopting(&buffer));
+        is_stale = true;
+    }
+    if is_stale { view(buffers) } else { content }
 }

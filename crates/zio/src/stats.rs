@@ -1,11 +1,7 @@
-//! zIO's section of the report.
+//! The counters in zIO's section of the report.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-
-use tasio_interpose::report::Fields;
-
-use crate::{engine, persist};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
@@ -62,15 +58,8 @@ pub(crate) fn reset() {
     COUNTERS.iter().for_each(|counter| counter.store(0, Relaxed));
 }
 
-pub(crate) fn write(fields: &mut Fields) {
-    let count = if persist::was_asked_for() { NAMES.len() } else { Counter::LoggedBytes as usize };
-    for (name, counter) in NAMES.iter().zip(&COUNTERS).take(count) {
-        fields.number(name, counter.load(Relaxed));
-    }
-    if let Some(reason) = persist::last_obstacle() {
-        fields.text("not_logged", reason);
-    }
-    if let Some(reason) = engine::why_off() {
-        fields.text("off", reason);
-    }
+/// Each counter's name and value. Those of the log come last, and only `with_log`.
+pub(crate) fn all(with_log: bool) -> impl Iterator<Item = (&'static str, u64)> {
+    let count = if with_log { NAMES.len() } else { Counter::LoggedBytes as usize };
+    NAMES.into_iter().zip(COUNTERS.iter().map(|counter| counter.load(Relaxed))).take(count)
 }

@@ -17,7 +17,7 @@ fn appends_reach_the_file_only_in_a_digest_and_a_clean_end_leaves_no_log() {
     let mut writer = Writer::start(&folder, &["a"]);
     writer.append(0, &noise(100_000, 1), b"tail").unwrap();
     assert_eq!(folder.read("a"), b"old");
-    writer.digester.let_go().unwrap();
+    writer.digester.release().unwrap();
     writer.digester.remove_log_if_empty().unwrap();
     assert_eq!(folder.read("a"), [b"old", &noise(100_000, 1)[..], b"tail"].concat());
     assert!(!folder.path(LOG_NAME).exists());
@@ -81,12 +81,12 @@ fn a_live_log_is_neither_recovered_nor_replaced() {
 }
 
 #[test]
-fn a_strangers_append_is_noticed_and_kept() {
+fn an_append_from_outside_is_noticed_and_kept() {
     let folder = Folder::with(&[("a", b"")]);
     let mut writer = Writer::start(&folder, &["a"]);
     writer.append(0, b"ours", b"").unwrap();
     fs::write(folder.path("a"), b"theirs ").unwrap();
     writer.digester.digest().unwrap();
-    assert!(writer.digester.has_seen_stranger());
+    assert!(writer.digester.has_seen_outside_change());
     assert_eq!(folder.read("a"), b"theirs ours");
 }

@@ -1,7 +1,7 @@
-//! The child of a `fork` that passed no door, where the kernel does not report forks.
+//! The child of a `fork` that bypassed libc, where the kernel does not report forks.
 //!
 //! Its spans would read as zeros, so they are marked `MADV_DONTFORK` and it has no mapping there at all. It
-//! makes them again from its own copy of the index, at its first fault or when it first passes a door.
+//! makes them again from its own copy of the index, at its first fault or its first call into zIO.
 
 use std::ptr;
 use std::sync::atomic::AtomicBool;
@@ -9,31 +9,27 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::ENGINE;
-use crate::content::{Content, Piece};
-use crate::hints::SpanMap;
-use crate::original::Original;
-use crate::raw::BlockedSignals;
+use crate::range::EVERYTHING;
+use crate::spans::lockless_read::SharedIndex;
+use crate::spans::{Content, Original, Piece, SpanMap};
+use crate::sys::raw::BlockedSignals;
 
 /// Whether there may be spans that a child does not inherit.
 pub(super) static ARE_SPANS_WITHHELD: AtomicBool = AtomicBool::new(false);
 
-/// In such a child, maps and fills the spans, and returns true the first time.
+/// Whether this is such a child, and has yet to make its spans.
 #[inline]
-pub(crate) fn restore_spans_in_child() -> bool {
-    ARE_SPANS_WITHHELD.load(Relaxed) && SpanMap::get().is_some_and(|map| !map.is_owned()) && restore()
+pub(super) fn lacks_spans() -> bool {
+    ARE_SPANS_WITHHELD.load(Relaxed) && SpanMap::get().is_some_and(|map| !map.is_owned())
 }
 
+/// Makes the spans in the parent's index. Returns false if a signal handler has just done so.
 #[cold]
-fn restore() -> bool {
+pub(super) fn restore(index: fn() -> Option<&'static SharedIndex>) -> bool {
     let _signals = BlockedSignals::new();
-    if !ARE_SPANS_WITHHELD.swap(false, SeqCst) {
-        return false;
-    }
-    // SAFETY: nothing enters the engine in such a child. The skiplist can be read at any point of a change.
-    let Some(running) = &unsafe { ENGINE.peek() }.running else { return false };
-    let mut rest = 0..usize::MAX;
-    while let Some((start, content)) = running.space.index.first_in(&rest) {
+    let Some(index) = ARE_SPANS_WITHHELD.swap(false, SeqCst).then(index).flatten() else { return false };
+    let mut rest = EVERYTHING;
+    while let Some((start, content)) = index.first_in(&rest) {
         map_and_fill(start, &content);
         rest.start = start + content.len();
     }

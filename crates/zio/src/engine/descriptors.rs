@@ -8,12 +8,11 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tasio_interpose::hidden::HiddenFd;
 
-use super::Off;
-use crate::move_safety::{self, Safety};
-use crate::raw;
-use crate::userfault::{self, Userfault};
+use super::status::Off;
+use crate::mappings::move_safety::{self, Safety};
+use crate::sys::{Userfault, raw, userfault};
 
-static EVER_OPENED: AtomicBool = AtomicBool::new(false);
+pub(super) static EVER_OPENED: AtomicBool = AtomicBool::new(false);
 
 pub(super) struct Descriptors {
     pub(super) spans: HiddenFd,
@@ -21,12 +20,8 @@ pub(super) struct Descriptors {
     pub(super) fork_barrier: Option<HiddenFd>,
 }
 
-pub(super) fn were_ever_opened() -> bool {
-    EVER_OPENED.load(SeqCst)
-}
-
 /// Originals would take address space that the program may need, and count against the same limits.
-pub(super) fn is_memory_limited() -> bool {
+pub(crate) fn is_memory_limited() -> bool {
     [Resource::As, Resource::Data].into_iter().any(|resource| getrlimit(resource).current.is_some())
 }
 
@@ -36,28 +31,29 @@ fn is_lost(descriptor: &HiddenFd) -> bool {
 }
 
 impl Descriptors {
-    /// The error is `None` for a shortage that may pass.
-    pub(super) fn open() -> Result<Self, Option<Off>> {
+    /// Gives `None` during a shortage that may pass.
+    pub(super) fn open() -> Result<Option<Self>, Off> {
         // SAFETY: this only asks.
         let mode = unsafe { raw::syscall(libc::SYS_prctl, &[libc::PR_GET_SECCOMP as usize]) };
         if mode.is_ok_and(|mode| mode != 0) && !tasio_interpose::inherited_a_filter() {
-            return Err(Some(Off::Seccomp));
+            return Err(Off::Seccomp);
         }
         if is_memory_limited() {
-            return Err(Some(Off::Memory));
+            return Err(Off::Memory);
         }
-        // Refusal comes first, so that a process with no privilege pays for nothing more.
-        let opened = Self::open_both().map_err(|error| match error {
-            Errno::MFILE | Errno::NFILE | Errno::NOMEM => None,
-            Errno::NOSYS | Errno::INVAL => Some(Off::Unsupported),
-            _ => Some(Off::Refused),
-        })?;
+        // Opening comes before the check of the kernel, so that a process with no privilege reads nothing in `/sys`.
+        let opened = match Self::open_both() {
+            Ok(opened) => opened,
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Ok(None),
+            Err(Errno::NOSYS | Errno::INVAL) => return Err(Off::Unsupported),
+            Err(_) => return Err(Off::Refused),
+        };
         match move_safety::of_kernel() {
-            Safety::MayCrash => return Err(Some(Off::Unsupported)),
-            Safety::MaySpin => return Err(Some(Off::HugePages)),
+            Safety::MayCrash => return Err(Off::Unsupported),
+            Safety::MaySpin => return Err(Off::HugePages),
             Safety::Safe | Safety::SafeUnlessAdvised => EVER_OPENED.store(true, SeqCst),
         }
-        Ok(opened)
+        Ok(Some(opened))
     }
 
     fn open_both() -> Result<Self, Errno> {
@@ -77,7 +73,7 @@ impl Descriptors {
         self.fork_barrier.as_ref().map(|barrier| Userfault(barrier.as_fd()))
     }
 
-    /// Gives them back if they are still ours. Otherwise it closes only what is.
+    /// Returns the descriptors if the program has closed neither. Otherwise it closes whichever is left.
     pub(super) fn unless_lost(self) -> Option<Self> {
         if !is_lost(&self.spans) && !self.fork_barrier.as_ref().is_some_and(is_lost) {
             return Some(self);

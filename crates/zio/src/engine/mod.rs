@@ -1,69 +1,47 @@
-//! The process's state, and the way in to it.
+//! The process's state, and the functions that take its lock.
 //!
 //! Until a copy is worth eliding there is no descriptor, thread or table, and a [`Pause`] takes the
 //! process back to that.
 
 mod child;
 mod descriptors;
+mod handler;
+mod status;
 mod steps;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice};
-use rustix::process::{Resource, getrlimit};
+use rustix::mm::Advice;
 use tasio_interpose::{borrows_memory, errno};
 
 use self::child::ARE_SPANS_WITHHELD;
-pub(crate) use self::child::restore_spans_in_child;
 use self::descriptors::Descriptors;
+pub(crate) use self::descriptors::is_memory_limited;
+pub(crate) use self::handler::DESCRIPTORS_NEEDED;
+use self::handler::Next;
+pub(crate) use self::status::{Off, is_off, may_elide};
+use self::status::{PAUSES, turn_off};
 pub(crate) use self::steps::Steps;
-use crate::content::Content;
-use crate::critical::Critical;
-use crate::hints::{self, SpanMap};
-use crate::index::{Index, Window};
-use crate::policy::{self, Buffers, Cost};
+use self::steps::{DescriptorState, Running};
+use crate::policy::{self, Cost};
+use crate::range::{EVERYTHING, Range};
 use crate::signals::{self, alternate_stack};
-use crate::space::{EVERYTHING, Space};
-use crate::userfault::Userfault;
-use crate::visit::{self, Visit};
-use crate::{Range, handler, original, pages, persist, raw, threads};
+use crate::spans::lockless_read::{self, Attempt};
+use crate::spans::{Content, Index, Space, SpanMap, Window, hints, original};
+use crate::sys::critical::Critical;
+use crate::sys::{Userfault, libraries, pages, raw};
 
-/// Why zIO is off for good.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Off {
-    Refused = 1,
-    Unsupported,
-    NoThread,
-    Seccomp,
-    OwnUserfault,
-    Vmsplice,
-    HugePages,
-    Memory,
-}
-
-const REASONS: [&str; 8] = [
-    "userfaultfd was refused: it needs CAP_SYS_PTRACE, access to /dev/userfaultfd, or vm.unprivileged_userfaultfd=1",
-    "this kernel's userfaultfd cannot move pages safely: zIO needs Linux 6.17, or 6.12.118",
-    "the fault handler could not start: it needs unlocked memory, pidfd_getfd and leave to make a thread",
-    "the program has installed a seccomp filter, which might kill it for zIO's calls",
-    "the program uses userfaultfd itself",
-    "the program lends its pages to pipes with vmsplice",
-    "this kernel can hang on a pinned huge page: zIO needs Linux 6.18.63 or 7.3.4, or transparent_hugepage=madvise",
-    "the process has a limit on its address space or data, or has run out of memory",
-];
-
-static OFF: AtomicU8 = AtomicU8::new(0);
 /// False if the handler is neither running nor starting.
 static MAY_BE_RUNNING: AtomicBool = AtomicBool::new(false);
-static PAUSES: AtomicUsize = AtomicUsize::new(0);
-static ENGINE: Critical<Engine> = Critical::new(Engine::new());
+// SAFETY: this is the only one.
+static ENGINE: Critical<Engine> = unsafe { Critical::new(Engine::new()) };
 
 struct Engine {
     descriptors: Option<Descriptors>,
-    /// The program may have given up the privilege to open it again.
+    /// Whether the descriptors stay open during a pause, because the program may lose the right to open them.
     keep_descriptor: bool,
     /// Present exactly while the handler serves.
     running: Option<Running>,
@@ -72,20 +50,13 @@ struct Engine {
     doorbell: usize,
 }
 
-struct Running {
-    space: Space,
-    buffers: Buffers,
-    /// When to look for idle spans again.
-    next_collection: u64,
-}
-
 impl Engine {
     const fn new() -> Self {
         Self { descriptors: None, keep_descriptor: false, running: None, doorbell: 0 }
     }
 
-    /// Everything that is done under the lock goes through here.
-    fn without_visitors<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+    /// Runs `work` with the index closed to lockless readers. Everything that is done under the lock goes through here.
+    fn without_readers<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
         if let Some(running) = &mut self.running {
             running.space.index.close();
         }
@@ -100,7 +71,7 @@ impl Engine {
         if self.running.is_some() {
             return;
         }
-        // A pause does these two the other way round, so one always sees the other.
+        // This sets the flag and then reads the count of pauses. A pause does the reverse, so one sees the other.
         MAY_BE_RUNNING.store(true, SeqCst);
         if !may_elide() || borrows_memory() {
             return;
@@ -111,11 +82,13 @@ impl Engine {
         }
         let Some(descriptors) = &self.descriptors else { return };
         let Some([doorbell, barrier_page]) = prepare_doorbell(&mut self.doorbell) else { return };
-        let (kernel, barrier) = (descriptors.kernel(), descriptors.barrier());
-        if !(discard(&doorbell).is_ok()
+        let kernel = descriptors.kernel();
+        let barrier = descriptors.barrier();
+        // SAFETY: the page is ours, and holds nothing.
+        if !(unsafe { pages::advise(&doorbell, Advice::LinuxDontNeed) }.is_ok()
             && kernel.register(&doorbell).is_ok()
             && barrier.is_none_or(|barrier| barrier.register(&barrier_page).is_ok())
-            && handler::start(kernel, barrier))
+            && handler::start(kernel, barrier, serve))
         {
             self.descriptors = None;
             return turn_off(Off::NoThread);
@@ -125,7 +98,7 @@ impl Engine {
         alternate_stack::provide();
         ARE_SPANS_WITHHELD.store(barrier.is_none(), SeqCst);
         let space = Space::new(Index::default(), Some(map), barrier.is_none());
-        self.running = Some(Running { space, buffers: Buffers::new(), next_collection: 0 });
+        self.running = Some(Running::new(space));
     }
 
     fn forget_if_lost(&mut self) {
@@ -135,21 +108,23 @@ impl Engine {
     /// Fills every span, and leaves nothing registered and nobody waiting.
     fn stop(&mut self, kernel: Userfault<'_>, barrier: Option<Userfault<'_>>, mut faults: Vec<usize>) {
         let Some(Running { space, .. }) = &mut self.running else { return };
-        // The handler's own descriptor cannot be lost. This fails only while it may have no more.
+        // The handler's own descriptor cannot be lost, so this fails only while it has no number free for a child's.
         while space.fill(kernel, &EVERYTHING).is_err() {
-            raw::give_way(u32::MAX);
+            raw::yield_cpu(u32::MAX);
         }
         let _ = kernel.unregister(&pages::around(self.doorbell));
-        let _ = barrier.map(|barrier| barrier.unregister(&pages::around(self.doorbell + pages::size())));
+        if let Some(barrier) = barrier {
+            let _ = barrier.unregister(&pages::around(self.doorbell + pages::size()));
+        }
         let _ = space.catch_up(kernel);
         let _ = space.read_events(kernel, &mut faults);
         faults.into_iter().for_each(|address| kernel.wake(&pages::around(address)));
         while let Some(barrier) = barrier.filter(|barrier| barrier.probe() == Err(Errno::AGAIN)) {
             barrier.release_forks();
-            raw::give_way(u32::MAX);
+            raw::yield_cpu(u32::MAX);
         }
         // Only closing the descriptor ends a registration that we have lost track of.
-        self.keep_descriptor &= !space.has_strays;
+        self.keep_descriptor &= !space.has_stray_registrations;
         ARE_SPANS_WITHHELD.store(false, SeqCst);
         self.running = None;
         original::empty_pool();
@@ -157,7 +132,8 @@ impl Engine {
 
     fn serve(&mut self, kernel: Userfault<'_>, barrier: Option<Userfault<'_>>) -> Next {
         let Some(running) = &mut self.running else { return Next::Exit };
-        let (doorbell, mut faults) = (pages::around(self.doorbell), Vec::new());
+        let doorbell = pages::around(self.doorbell);
+        let mut faults = Vec::new();
         let _ = running.space.read_events(kernel, &mut faults);
         // A fork reaches the barrier after its first event is read, and the reader fills the child under the lock.
         if let Some(barrier) = barrier {
@@ -174,40 +150,27 @@ impl Engine {
         Next::Tick(if running.space.index.len() == 0 { 10 } else { 1 })
     }
 
-    fn step<R>(&mut self, work: impl FnOnce(&mut Steps<'_>) -> R) -> Stepped<R> {
-        let (Some(running), Some(descriptors)) = (&mut self.running, &self.descriptors) else {
-            return Stepped { result: None, lost: false };
-        };
-        let mut steps = Steps::new(running, descriptors.kernel());
+    /// Gives the result of `work` if it ran, and what became known of the descriptor, unless there are no spans.
+    fn step<R>(&mut self, work: impl FnOnce(&mut Steps<'_>) -> R) -> Option<(Option<R>, DescriptorState)> {
+        let mut steps = Steps::new(self.running.as_mut()?, self.descriptors.as_ref()?.kernel());
         policy::charge(Cost::Step);
-        // A lone thread's changes of layout were all reported before its calls returned.
-        let result = (threads::is_alone() || steps.has_descriptor()).then(|| work(&mut steps));
+        // With one thread, every change of layout was reported before the call that made it returned.
+        let result = (libraries::is_single_threaded() || steps.has_descriptor()).then(|| work(&mut steps));
         steps.enforce_limits();
-        Stepped { result, lost: steps.is_lost() }
+        Some((result, steps.descriptor))
     }
 }
 
-struct Stepped<R> {
-    result: Option<R>,
-    lost: bool,
-}
-
-impl<R> Stepped<R> {
-    /// If our descriptor is lost the handler still has its own, and can fill everything.
-    fn recover(self) -> Option<R> {
-        if self.lost {
-            drop(Pause::begin());
-        }
-        self.result
+/// Finishes a step. If the program has closed the descriptor, the handler still has its own and fills everything.
+fn recover<R>((result, descriptor): (Option<R>, DescriptorState)) -> Option<R> {
+    if descriptor == DescriptorState::Lost {
+        drop(Pause::begin());
     }
+    result
 }
 
 fn open_or_turn_off() -> Option<Descriptors> {
-    let opened = Descriptors::open();
-    if let Err(Some(reason)) = opened {
-        turn_off(reason);
-    }
-    opened.ok()
+    Descriptors::open().inspect_err(|&reason| turn_off(reason)).ok()?
 }
 
 /// Maps the doorbell and the barrier's page if need be. Nobody serves a fault on the latter, so it is made present.
@@ -221,44 +184,38 @@ fn prepare_doorbell(address: &mut usize) -> Option<[Range; 2]> {
     Some([pages::around(*address), barrier_page])
 }
 
-fn discard(doorbell: &Range) -> Result<(), Errno> {
-    let start = std::ptr::with_exposed_provenance_mut(doorbell.start);
-    // SAFETY: the page is ours, and holds nothing.
-    unsafe { mm::madvise(start, doorbell.len(), Advice::LinuxDontNeed) }
-}
-
 fn enter<R>(
     map: Option<&'static SpanMap>,
     work: impl FnOnce(&mut Engine, &'static SpanMap) -> R,
 ) -> Option<R> {
     let map = map.filter(|map| map.is_owned())?;
-    Some(errno::preserved(|| ENGINE.enter(|engine| engine.without_visitors(|engine| work(engine, map)))))
+    Some(errno::preserved(|| ENGINE.enter(|engine| engine.without_readers(|engine| work(engine, map)))))
 }
 
 /// Runs `work` under the lock, on an index that is up to date. `None` means that there are no spans.
 pub(crate) fn step<R>(work: impl FnOnce(&mut Steps<'_>) -> R) -> Option<R> {
-    enter(SpanMap::get(), |engine, _| engine.step(work))?.recover()
+    enter(SpanMap::get(), |engine, _| engine.step(work))?.and_then(recover)
 }
 
-/// Like [`step`], for work that needs only the index and can be done twice. It rarely takes the lock.
+/// Like [`step`], for work that needs only the index and may be run twice. It rarely takes the lock.
 #[inline]
-pub(crate) fn glance<R>(work: impl Fn(&Index) -> R) -> Option<R> {
-    SpanMap::get().filter(|map| map.is_owned())?;
-    let attempt = visit::visit(|index, number| {
+pub(crate) fn read_index<R>(work: impl Fn(&Index) -> Option<R>) -> Option<R> {
+    SpanMap::get_owned()?;
+    let attempt = lockless_read::attempt(|index, number| {
         // SAFETY: if the number is no longer ours, whatever has it refuses the request.
         let kernel = Userfault(unsafe { BorrowedFd::borrow_raw(number) });
         let is_current = || {
-            policy::charge(Cost::Question);
+            policy::charge(Cost::SystemCall);
             kernel.probe().is_ok()
         };
-        policy::charge(Cost::Glance);
-        (threads::is_alone() || is_current()).then(|| work(index))
+        policy::charge(Cost::LocklessRead);
+        (libraries::is_single_threaded() || is_current()).then(|| work(index))
     });
     match attempt {
-        Visit::Done(Some(result)) if !policy::is_losing() => Some(result),
-        // A loss is acted on under the lock.
-        Visit::Done(_) | Visit::Closed => step(|steps| work(steps.index())),
-        Visit::Evicted(_void, _old_index) => step(|steps| work(steps.index())),
+        Attempt::Done(Some(result)) if !policy::is_losing() => result,
+        // If elision has become a loss, a step under the lock starts the rest.
+        Attempt::Done(_) | Attempt::Closed => step(|steps| work(steps.index()))?,
+        Attempt::Evicted(_void, _old_index) => step(|steps| work(steps.index()))?,
     }
 }
 
@@ -268,10 +225,10 @@ pub(crate) fn start_and_step<R>(work: impl FnOnce(&mut Steps<'_>) -> R) -> Optio
         engine.start(map);
         engine.step(work)
     });
-    stepped?.recover()
+    stepped?.and_then(recover)
 }
 
-/// Makes every copy that was skipped in the pages that `range` touches, and shuns them for a while.
+/// Makes every copy that was skipped in the pages that `range` touches, and backs off from them.
 pub(crate) fn settle(range: &Range) {
     if hints::may_be_elided(range) {
         step(|steps| steps.settle(range));
@@ -280,8 +237,9 @@ pub(crate) fn settle(range: &Range) {
 
 /// Lets go of the originals behind freed memory. Its pages stay absent, for the next copy into them.
 pub(crate) fn vacate(range: &Range) {
-    let (nothing, now) = (Window::from(Content::vacant(range.len())), raw::now());
-    if glance(|index| index.show(range, &nothing, usize::MAX, now)).flatten().is_none() {
+    let nothing = Window::from(Content::vacant(range.len()));
+    let now = raw::now();
+    if read_index(|index| index.repoint(range, &nothing, usize::MAX, now)).is_none() {
         step(|steps| steps.assign(range.start, &nothing.content, std::slice::from_ref(range), &[]));
     }
 }
@@ -291,16 +249,9 @@ pub(crate) fn exclusively<R>(work: impl Fn() -> R) -> R {
     enter(SpanMap::get(), |_, _| work()).unwrap_or_else(work)
 }
 
-/// What the handler does after a round.
-pub(crate) enum Next {
-    /// Wait for a fault, for at most this many seconds.
-    Tick(i64),
-    Exit,
-}
-
 /// One round of the handler's work.
-pub(crate) fn serve(kernel: Userfault<'_>, barrier: Option<Userfault<'_>>) -> Next {
-    ENGINE.enter_as_handler(|engine| engine.without_visitors(|engine| engine.serve(kernel, barrier)))
+fn serve(kernel: Userfault<'_>, barrier: Option<Userfault<'_>>) -> Next {
+    ENGINE.enter_as_handler(|engine| engine.without_readers(|engine| engine.serve(kernel, barrier)))
 }
 
 /// While one of these exists there is no span and no handler.
@@ -320,16 +271,13 @@ impl Pause {
 
     fn stop_handler() -> Self {
         // Nothing starts from here on, and whatever was starting has finished once we have had the lock.
-        let Some(doorbell) =
-            enter(SpanMap::get(), |engine, _| engine.running.is_some().then_some(engine.doorbell))
-        else {
-            return Self(());
-        };
+        let doorbell = enter(SpanMap::get(), |engine, _| engine.running.is_some().then_some(engine.doorbell));
+        let Some(doorbell) = doorbell else { return Self(()) };
         if let Some(doorbell) = doorbell {
             // SAFETY: the doorbell stays mapped. The read returns when the handler has filled every span.
             unsafe { std::ptr::with_exposed_provenance::<u8>(doorbell).read_volatile() };
         }
-        handler::join();
+        handler::THREAD.join();
         enter(SpanMap::get(), |engine, _| {
             if !borrows_memory() {
                 MAY_BE_RUNNING.store(false, SeqCst);
@@ -346,14 +294,14 @@ impl Pause {
             enter(SpanMap::get_or_create(), |engine, _| {
                 engine.keep_descriptor = true;
                 if engine.descriptors.is_none() {
-                    engine.descriptors = Descriptors::open().ok();
+                    engine.descriptors = Descriptors::open().ok().flatten();
                 }
             });
         }
         Self::begin()
     }
 
-    /// Ends a pause that was forgotten.
+    /// Ends a pause that was passed to `mem::forget`.
     pub(crate) fn end() {
         // A child's count starts from zero, though its thread may be inside a pause.
         let _ = PAUSES.fetch_update(SeqCst, SeqCst, |pauses| pauses.checked_sub(1));
@@ -364,10 +312,6 @@ impl Drop for Pause {
     fn drop(&mut self) {
         Self::end();
     }
-}
-
-fn turn_off(reason: Off) {
-    let _ = OFF.compare_exchange(0, reason as u8, SeqCst, SeqCst);
 }
 
 /// Fills every span and stays out of the way from now on, making no further system call.
@@ -382,34 +326,19 @@ pub(crate) fn retire(reason: Off) {
     }
 }
 
-/// Follows a change to one of the process's resource limits.
-pub(crate) fn heed_limits() {
-    if SpanMap::get().is_none() || is_off() || borrows_memory() {
-        return;
-    }
-    if descriptors::is_memory_limited() {
-        persist::finish();
-        retire(Off::Memory);
-    } else if getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < handler::DESCRIPTORS_NEEDED) {
-        drop(Pause::begin());
-    }
-}
-
-pub(crate) fn is_off() -> bool {
-    OFF.load(SeqCst) != 0
-}
-
-/// Whether new spans may be made.
-pub(crate) fn may_elide() -> bool {
-    !is_off() && PAUSES.load(SeqCst) == 0
+/// In the child of a `fork` that bypassed libc, maps and fills the spans, and returns true the first time.
+#[inline]
+pub(crate) fn restore_spans_in_child() -> bool {
+    // SAFETY: nothing enters the engine in such a child. The skiplist can be read at any point of a change.
+    child::lacks_spans() && child::restore(|| Some(&unsafe { ENGINE.peek() }.running.as_ref()?.space.index))
 }
 
 /// Why zIO is off, or would have been had it been needed.
 pub(crate) fn why_off() -> Option<&'static str> {
-    if !is_off() && !descriptors::were_ever_opened() {
+    if !is_off() && !descriptors::EVER_OPENED.load(SeqCst) {
         open_or_turn_off();
     }
-    REASONS.get(usize::from(OFF.load(SeqCst)).checked_sub(1)?).copied()
+    status::reason()
 }
 
 /// The parent's descriptor would act on the parent's memory, so the child starts from nothing.
@@ -417,8 +346,8 @@ pub(crate) fn reset_in_child() {
     PAUSES.store(0, SeqCst);
     MAY_BE_RUNNING.store(false, SeqCst);
     let Some(map) = SpanMap::get() else { return };
-    handler::forget_in_child();
+    handler::THREAD.forget_in_child();
     // SAFETY: a child has one thread, and `fork` is never called under the lock.
-    drop(unsafe { ENGINE.replace_in_child(Engine::new()) });
+    unsafe { ENGINE.reset_in_child(Engine::new()) };
     map.set_owned(!is_off());
 }

@@ -2,27 +2,47 @@
 
 use std::sync::Arc;
 
-use super::{Off, Running};
-use crate::content::Content;
-use crate::index::Index;
-use crate::mappings::{secrets, survey};
-use crate::policy::{self, Cost, GRANULE};
-use crate::space::EVERYTHING;
+use super::status::{Off, may_elide, turn_off};
+use crate::mappings::{secrets, smaps};
+use crate::policy::{self, AccessHistory, Cost, GRANULE};
+use crate::range::{EVERYTHING, Range, Ranges, gaps, total};
+use crate::spans::{Content, Index, Space, original};
 use crate::stats::{self, Counter};
-use crate::userfault::Userfault;
-use crate::{Range, Ranges, gaps, original, pages, raw, total};
+use crate::sys::{Userfault, pages, raw};
+
+/// The state that exists while the handler serves.
+pub(super) struct Running {
+    pub(super) space: Space,
+    history: AccessHistory,
+    /// When to look for idle spans again, in milliseconds.
+    next_collection: u64,
+}
+
+impl Running {
+    pub(super) fn new(space: Space) -> Self {
+        Self { space, history: AccessHistory::new(), next_collection: 0 }
+    }
+}
+
+/// What a step knows of the userfaultfd's number, which the program can close with an inline system call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum DescriptorState {
+    Unchecked,
+    Usable,
+    /// The step has left spans unfilled.
+    Lost,
+}
 
 pub(crate) struct Steps<'a> {
     state: &'a mut Running,
     kernel: Userfault<'a>,
-
-    has_descriptor: Option<bool>,
+    pub(super) descriptor: DescriptorState,
     now: u64,
 }
 
 impl<'a> Steps<'a> {
     pub(super) fn new(state: &'a mut Running, kernel: Userfault<'a>) -> Self {
-        Self { state, kernel, has_descriptor: None, now: raw::now() }
+        Self { state, kernel, descriptor: DescriptorState::Unchecked, now: raw::now() }
     }
 
     pub(crate) fn index(&self) -> &Index {
@@ -36,14 +56,15 @@ impl<'a> Steps<'a> {
 
     /// Whether the bytes of `range`, and those that are bound for it, must stay out of originals.
     pub(crate) fn may_be_secret(&mut self, range: &Range) -> bool {
-        self.survey();
+        self.scan_mappings();
         secrets::may_be_in(range, total(&self.absent(range)))
     }
 
-    /// Looks for advice that passed no door. Other spans may share the originals of one that has become secret.
-    fn survey(&mut self) {
-        let Some(secrets) = survey::run_if_due() else { return };
-        if secrets.ranges().iter().any(|secret| !self.absent(secret).is_empty()) {
+    /// Looks for advice that bypassed libc. If a span has become secret, all are filled, since others may share its
+    /// originals.
+    fn scan_mappings(&mut self) {
+        let Some(secrets) = smaps::run_if_due() else { return };
+        if secrets.0.iter().any(|secret| !self.absent(secret).is_empty()) {
             self.fill(&EVERYTHING);
             original::empty_pool();
         }
@@ -52,7 +73,7 @@ impl<'a> Steps<'a> {
     /// The stretches of `range` outside its `absent` parts that are worth making absent too.
     pub(crate) fn worth_dropping(&mut self, range: &Range, absent: &[Range]) -> Ranges {
         let mut runs = Ranges::new();
-        gaps(range, absent).for_each(|gap| self.state.buffers.choose(&gap, self.now, &mut runs));
+        gaps(range, absent).for_each(|gap| self.state.history.choose(&gap, self.now, &mut runs));
         runs
     }
 
@@ -60,8 +81,8 @@ impl<'a> Steps<'a> {
     /// free, and input into them goes straight to an original.
     pub(crate) fn consider_adopting(&mut self, source: &Range) {
         for pages in self.worth_dropping(source, &self.absent(source)) {
-            if self.state.buffers.is_copied_often(&pages)
-                && super::may_elide()
+            if self.state.history.is_copied_often(&pages)
+                && may_elide()
                 && !self.may_be_secret(&pages)
                 && self.has_descriptor()
             {
@@ -79,23 +100,24 @@ impl<'a> Steps<'a> {
         ranges: &[Range],
         drops: &[Range],
     ) -> Ranges {
-        let (mut done, mut fragmented) = (Ranges::new(), Ranges::new());
+        let mut done = Ranges::new();
+        let mut fragmented = Ranges::new();
         for range in ranges {
             self.state.space.index.overwrite(range, start, content, self.now, |part, pieces| {
-                fragmented.extend((pieces > policy::MOST_PIECES).then(|| part.clone()));
+                fragmented.extend((pieces > policy::MAX_PIECES).then(|| part.clone()));
                 policy::charge(Cost::Pieces(pieces));
                 done.push(part);
             });
         }
-        if !drops.is_empty() && super::may_elide() && self.has_descriptor() {
+        if !drops.is_empty() && may_elide() && self.has_descriptor() {
             for pages in drops {
                 let part: Content = content.slice(pages.start - start..pages.end - start).collect();
-                let possible = part.pieces().len() <= policy::MOST_PIECES && self.absent(pages).is_empty();
+                let possible = part.pieces().len() <= policy::MAX_PIECES && self.absent(pages).is_empty();
                 if possible && self.state.space.elide(self.kernel, pages, part) {
                     done.push(pages.clone());
                 } else {
                     stats::add(Counter::Refusals, 1);
-                    self.state.buffers.shun(pages, self.now);
+                    self.state.history.back_off(pages, self.now);
                 }
             }
             done.sort_unstable_by_key(|part| part.start);
@@ -104,35 +126,34 @@ impl<'a> Steps<'a> {
         done
     }
 
-    /// Readies a copy of `content` from `from` to `to` for being relayed when it is next made.
+    /// Makes each buffer of a copy one window on `content`, so that the next such copy needs no lock.
     pub(crate) fn prepare_relay(&mut self, to: &Range, from: &Range, content: &Arc<Content>) {
         for range in [to, from] {
             self.state.space.index.unify(range, content, self.now);
         }
     }
 
-    /// Makes every copy that was skipped in the pages that `range` touches, and shuns them for a while.
+    /// Makes every copy that was skipped in the pages that `range` touches, and backs off from them.
     pub(crate) fn settle(&mut self, range: &Range) {
         for part in self.absent(&pages::covering(range)) {
-            self.state.buffers.shun(&part, self.now);
+            self.state.history.back_off(&part, self.now);
             self.fill(&part);
         }
     }
 
     /// Asks the kernel, before the first request of a step, whether the number is still ours.
     pub(super) fn has_descriptor(&mut self) -> bool {
-        *self.has_descriptor.get_or_insert_with(|| self.state.space.catch_up(self.kernel).is_ok())
+        if self.descriptor == DescriptorState::Unchecked {
+            let is_usable = self.state.space.catch_up(self.kernel).is_ok();
+            self.descriptor = if is_usable { DescriptorState::Usable } else { DescriptorState::Lost };
+        }
+        self.descriptor == DescriptorState::Usable
     }
 
-    /// Whether the step found the descriptor lost, and so left spans unfilled.
-    pub(super) fn is_lost(&self) -> bool {
-        self.has_descriptor == Some(false)
-    }
-
-    fn fill(&mut self, pages: &Range) -> bool {
-        let filled = self.has_descriptor() && self.state.space.fill(self.kernel, pages).is_ok();
-        self.has_descriptor = Some(filled);
-        filled
+    fn fill(&mut self, pages: &Range) {
+        if self.has_descriptor() && self.state.space.fill(self.kernel, pages).is_err() {
+            self.descriptor = DescriptorState::Lost;
+        }
     }
 
     pub(super) fn serve_fault(&mut self, address: usize) {
@@ -143,7 +164,7 @@ impl<'a> Steps<'a> {
             let _ = self.kernel.zero(&page);
         } else {
             let granule = address / GRANULE * GRANULE;
-            self.state.buffers.shun(&page, self.now);
+            self.state.history.back_off(&page, self.now);
             self.fill(&(granule..granule + GRANULE));
         }
         self.kernel.wake(&page);
@@ -154,13 +175,13 @@ impl<'a> Steps<'a> {
             return;
         }
         self.state.next_collection = self.now + 1000;
-        for span in self.state.space.index.unused_since(self.now.saturating_sub(policy::LONGEST_IDLE)) {
+        for span in self.state.space.index.unused_since(self.now.saturating_sub(policy::MAX_IDLE)) {
             self.fill(&span);
         }
         if self.state.space.index.len() == 0 {
             original::empty_pool();
         } else {
-            self.survey();
+            self.scan_mappings();
         }
     }
 
@@ -168,14 +189,16 @@ impl<'a> Steps<'a> {
     /// has run out.
     pub(super) fn enforce_limits(&mut self) {
         while let index = &self.state.space.index
-            && (index.len() > policy::MOST_SPANS
-                || index.bytes() > policy::MOST_ELIDED
-                || original::held() > policy::MOST_HELD)
+            && (index.len() > policy::MAX_SPANS
+                || index.bytes() > policy::MAX_ELIDED
+                || original::held() > policy::MAX_HELD)
             && let Some(oldest) = index.oldest()
-            && self.fill(&oldest)
-        {}
+            && self.has_descriptor()
+        {
+            self.fill(&oldest);
+        }
         if tasio_interpose::is_short_of_memory() {
-            super::turn_off(Off::Memory);
+            turn_off(Off::Memory);
             self.fill(&EVERYTHING);
             original::empty_pool();
         } else if policy::is_losing() {

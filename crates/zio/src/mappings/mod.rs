@@ -1,13 +1,16 @@
 //! What is known of the program's mappings, where that rules out eliding.
 //!
-//! The doors note what the program asks of libc, before the kernel acts on it. The kernel can be asked
-//! cheaply whether memory is locked. For all else that passes no door, `survey` reads the kernel's own list.
+//! The exported functions note what the program asks of libc, before the kernel acts on it. The kernel can be
+//! asked cheaply whether memory is locked. All else that bypasses libc is found by reading `smaps`.
 
-mod regions;
+pub(crate) mod move_safety;
 pub(crate) mod secrets;
-pub(crate) mod survey;
+pub(crate) mod smaps;
 
-pub(crate) use self::regions::Regions;
+use crate::sys::address_set::AddressSet;
+
+/// Memory in units of 2 MiB.
+pub(crate) type Regions = AddressSet<{ 2 << 20 }, 512>;
 
 /// Where there may be transparent huge pages. They outlast the advice that made them.
 pub(crate) static HUGE: Regions = Regions::new();

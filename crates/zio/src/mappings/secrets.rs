@@ -6,15 +6,15 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::spin_lock::SpinLock;
-use crate::{Range, pages};
+use crate::range::Range;
+use crate::sys::{SpinLock, pages};
 
-/// A survey also finds zIO's originals and the arenas of tasio's connections, so there can be many.
+/// A scan of `smaps` also finds zIO's originals and the arenas of tasio's connections, so there can be many.
 const MAX_RANGES: usize = 1024;
 
-/// Ranges that are apart, in rising order. When there are too many, the nearest two become one.
+/// Ranges that do not touch, in rising order. When there are too many, the nearest two become one.
 #[derive(Default)]
-pub(crate) struct RangeSet(Vec<Range>);
+pub(crate) struct RangeSet(pub(crate) Vec<Range>);
 
 impl RangeSet {
     pub(super) fn insert(&mut self, new: Range) {
@@ -28,10 +28,6 @@ impl RangeSet {
         {
             self.0[index - 1].end = self.0.remove(index).end;
         }
-    }
-
-    pub(crate) fn ranges(&self) -> &[Range] {
-        &self.0
     }
 }
 
@@ -48,15 +44,15 @@ fn published() -> &'static [[AtomicUsize; 2]] {
 /// Replaces the set. The caller holds the engine's lock while the engine runs, which keeps [`note`] out.
 pub(super) fn publish(set: &RangeSet) {
     SEQUENCE.fetch_or(1, SeqCst);
-    for ([start, end], range) in BOUNDS.iter().zip(set.ranges()) {
+    for ([start, end], range) in BOUNDS.iter().zip(&set.0) {
         start.store(range.start, SeqCst);
         end.store(range.end, SeqCst);
     }
-    LEN.store(set.ranges().len(), SeqCst);
+    LEN.store(set.0.len(), SeqCst);
     SEQUENCE.fetch_add(1, SeqCst);
 }
 
-/// Adds the pages that `range` touches, until a survey finds them ordinary. The engine must be paused.
+/// Adds the pages that `range` touches, until a scan of `smaps` finds them ordinary. The engine must be paused.
 pub(crate) fn note(range: &Range) {
     WRITER.with(|()| {
         let known = published().iter().map(|[start, end]| start.load(SeqCst)..end.load(SeqCst));
@@ -76,7 +72,7 @@ pub(crate) fn are_known_in(range: &Range) -> bool {
 }
 
 /// Whether some of `buffer` may be secret, when `absent` of its bytes are in spans. Spans are not secret, so
-/// a buffer that is one but for its margins costs no system call.
+/// the kernel is not asked about a buffer that is all in spans except for its first and last page.
 pub(crate) fn may_be_in(buffer: &Range, absent: usize) -> bool {
     are_known_in(buffer) || buffer.len() - absent >= 2 * pages::size() && pages::is_locked(buffer)
 }
@@ -91,7 +87,7 @@ mod tests {
         for range in [50..60, 10..20, 30..40, 20..32] {
             set.insert(range);
         }
-        assert_eq!(set.ranges(), [10..40, 50..60]);
+        assert_eq!(set.0, [10..40, 50..60]);
     }
 
     #[test]
@@ -99,9 +95,9 @@ mod tests {
         let mut set = RangeSet::default();
         let starts = (0..2000).map(|index| index * 7919 % 2000 * 100);
         starts.clone().for_each(|start| set.insert(start..start + 10));
-        assert_eq!(set.ranges().len(), MAX_RANGES);
+        assert_eq!(set.0.len(), MAX_RANGES);
         for start in starts {
-            assert!(set.ranges().iter().any(|range| range.start <= start && start + 10 <= range.end));
+            assert!(set.0.iter().any(|range| range.start <= start && start + 10 <= range.end));
         }
     }
 }

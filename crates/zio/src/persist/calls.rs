@@ -1,49 +1,60 @@
 //! What must happen before each kind of call other than a write.
 
 use std::ffi::c_int;
-use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use tasio_interpose::borrows_memory;
 use tasio_persist::Log;
 
 use super::files::{self, Busy, Target};
-use super::{home, state};
-use crate::raw::BlockedSignals;
+use super::{directory, eligibility, locks, state};
+use crate::sys::raw::BlockedSignals;
 
 /// Before a call that reads a file or its status.
-pub(crate) fn look(target: Target) -> Result<(), Errno> {
+pub(crate) fn before_read(target: Target) -> Result<(), Errno> {
     if target.is_logged() { state::with(state::State::catch_up) } else { Ok(()) }
 }
 
 /// Before any call that the log does not model. The result is to be kept until the call has returned.
-pub(crate) fn change(target: Target) -> Result<Option<Busy>, Errno> {
+pub(crate) fn before_change(target: Target) -> Result<Option<Busy>, Errno> {
     if let Target::Descriptor(fd) = target {
-        return files::inode_of(fd).map(change_inode).transpose();
+        return files::inode_of(fd).map(before_change_of).transpose();
     }
     let busy = Busy::with_any();
-    let_go(target).map(|()| Some(busy))
+    release(target).map(|()| Some(busy))
 }
 
-pub(super) fn change_inode(inode: u64) -> Result<Busy, Errno> {
+pub(super) fn before_change_of(inode: u64) -> Result<Busy, Errno> {
     let busy = Busy::with(inode);
     if files::is_logged(inode) { state::with(state::State::release).map(|()| busy) } else { Ok(busy) }
 }
 
 /// Before a call after which others expect the whole file, such as `close`.
-pub(crate) fn let_go(target: Target) -> Result<(), Errno> {
+pub(crate) fn release(target: Target) -> Result<(), Errno> {
     if target.is_logged() { state::with(state::State::release) } else { Ok(()) }
 }
 
-/// For a call that goes ahead in any case, and of whose end no door hears. A rest stands in for [`Busy`].
+/// Before a call that takes, changes or gives up a lock. It goes ahead even if the files cannot be released.
+pub(crate) fn before_lock(fd: c_int) -> Option<Busy> {
+    locks::note_call(fd);
+    before_change(Target::Everything).unwrap_or(None)
+}
+
+/// Closing a descriptor gives up its lock.
+pub(crate) fn before_close(fd: c_int) {
+    if locks::may_be_held_on(fd) {
+        before_lock(fd);
+    }
+}
+
+/// Before a call that goes ahead in any case, and whose return zIO does not see. No [`Busy`] can be held for it, so
+/// logging rests instead.
 pub(crate) fn try_release(target: Target) {
-    if let Target::Descriptor(fd) = target {
-        // SAFETY: the descriptor is open, and is only asked about.
-        let name = files::inode_of(fd).and_then(|_| home::name_of(unsafe { BorrowedFd::borrow_raw(fd) }));
-        if name.is_none() && !target.is_logged() {
-            return;
-        }
+    if let Target::Descriptor(fd) = target
+        && files::inode_of(fd)
+            .is_none_or(|inode| !files::is_logged(inode) && eligibility::name_of(fd).is_none())
+    {
+        return;
     }
     state::rest();
     let _ = state::with(state::State::release);
@@ -57,22 +68,31 @@ pub(crate) fn seek<R>(fd: c_int, call: impl FnOnce() -> R) -> Result<R, Errno> {
     if files::is_logged(inode) { state::with(|state| state.catch_up().map(|()| call())) } else { Ok(call()) }
 }
 
-/// Makes a file durable if it is logged, and says whether it was. Other threads may append meanwhile.
+/// Makes a logged file durable, or returns false if it is not logged. Other threads may append meanwhile.
 pub(crate) fn sync(fd: c_int) -> Result<bool, Errno> {
     let inode = files::any_logged().then(|| files::inode_of(fd)).flatten();
     let Some(inode) = inode.filter(|&inode| files::is_logged(inode)) else { return Ok(false) };
-    super::append::allow_cancellation();
+    allow_cancellation();
     let Some((log, _)) = state::with(|state| state.log_of(inode))? else { return Ok(false) };
     sync_log(&log).map(|()| true)
 }
 
-/// The log has a lock of its own, which a signal handler might want.
-pub(super) fn sync_log(log: &Log) -> Result<(), Errno> {
-    let _signals = BlockedSignals::new();
-    log.sync().map_err(|error| error.errno())
+/// `write` and `fsync` are cancellation points, and a thread may have no other.
+pub(super) fn allow_cancellation() {
+    unsafe extern "C-unwind" {
+        safe fn pthread_testcancel();
+    }
+    pthread_testcancel();
 }
 
-/// Before a call that makes a process. It takes a moment to put up its signs, and the rest covers that.
+/// Signals are blocked, since the log has a lock of its own, which a signal handler might want.
+pub(super) fn sync_log(log: &Log) -> Result<(), Errno> {
+    let _signals = BlockedSignals::new();
+    Ok(log.sync()?)
+}
+
+/// Before a call that makes a process. Logging rests for the moment that the child needs to
+/// lock the directory.
 ///
 /// If the files cannot be released, a forked child's calls on them fail.
 pub(crate) fn before_spawn() -> Busy {
@@ -85,16 +105,19 @@ pub(crate) fn before_spawn() -> Busy {
 /// Before a call that the log's thread must not outlast.
 pub(crate) fn close_log() -> Busy {
     let busy = Busy::with_any();
-    state::with(state::State::close).inspect_err(super::complain).ok();
+    if let Err(error) = state::with(state::State::close) {
+        directory::complain(&error);
+    }
     busy
 }
 
-/// Closes the log for good. The doors make no more system calls, unless some file could not be released.
-pub(crate) fn retire() {
-    if !borrows_memory() {
+/// Makes every file whole and removes the log, for good. The exported functions make no more system calls, unless
+/// some file could not be released.
+pub(crate) fn finish() {
+    if files::is_on() && !borrows_memory() {
         state::rest_for_ever();
         drop(close_log());
-        home::move_out();
-        super::IS_ON.store(files::any_logged(), Relaxed);
+        directory::close();
+        files::set_on(files::any_logged());
     }
 }

@@ -1,25 +1,38 @@
 //! Which file a call means, whether it is logged, and whether plain calls on it are under way.
 //!
-//! A plain call makes its file [`Busy`] and then looks whether it is logged. Logging [starts](publish) the
-//! other way round. So one of the two always sees the other.
+//! A plain call marks its file [`Busy`] and then checks whether it is logged. [`publish`] marks it logged and then
+//! checks whether it is busy. So one of the two always sees the other.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use rustix::fs::{FileType, Stat};
-use tasio_persist::MOST_FILES;
+use tasio_persist::MAX_FILES;
 
-use super::home;
-use crate::{raw, sockets};
+use super::directory;
+use crate::sys::{libraries, raw};
 
 /// The inodes of the logged files, from the front, and then zeros.
-static LOGGED: [AtomicU64; MOST_FILES] = [const { AtomicU64::new(0) }; MOST_FILES];
+static LOGGED: [AtomicU64; MAX_FILES] = [const { AtomicU64::new(0) }; MAX_FILES];
 
-/// Plain calls that are under way: by inode, and in the last place those that could mean any file.
+/// Counts of the plain calls that are under way, by a hash of the inode. The last counts those that could mean any file.
 static CALLS: [AtomicUsize; ANY + 1] = [const { AtomicUsize::new(0) }; ANY + 1];
 const ANY: usize = 61;
+
+/// This starts true, so that streams which other libraries' constructors open are noted.
+static IS_ON: AtomicBool = AtomicBool::new(true);
+
+/// False if the exported functions can pass every call straight on.
+#[inline(always)]
+pub(crate) fn is_on() -> bool {
+    IS_ON.load(Relaxed)
+}
+
+pub(super) fn set_on(is_on: bool) {
+    IS_ON.store(is_on, Relaxed);
+}
 
 /// What a call acts on.
 #[derive(Clone, Copy)]
@@ -32,10 +45,12 @@ pub(crate) enum Target {
     Everything,
 }
 
-/// Asks the kernel, which also checks the address. Links are followed: at worst that digests too soon.
+/// The status of a path, or of the descriptor if `path` is null. The kernel checks the address. Links are followed,
+/// which at worst causes an early digest.
 pub(super) fn any_status(directory: c_int, path: usize) -> Option<Stat> {
     let mut status = MaybeUninit::<Stat>::uninit();
-    let (fd, out) = (directory.cast_unsigned() as usize, status.as_mut_ptr().expose_provenance());
+    let fd = directory.cast_unsigned() as usize;
+    let out = status.as_mut_ptr().expose_provenance();
     // SAFETY: both calls only fill in such a structure.
     unsafe {
         match path {
@@ -50,12 +65,12 @@ pub(super) fn any_status(directory: c_int, path: usize) -> Option<Stat> {
 /// The same, for a file on the directory's file system.
 fn status(directory: c_int, path: usize) -> Option<Stat> {
     any_status(directory, path)
-        .filter(|status| home::get().is_some_and(|home| home.identity.device == status.st_dev))
+        .filter(|status| directory::get().is_some_and(|location| location.identity.device == status.st_dev))
 }
 
 /// The inode of a regular file on the directory's file system.
 pub(super) fn inode_of(fd: c_int) -> Option<u64> {
-    let status = (fd >= 0 && !sockets::can_elide(fd)).then(|| status(fd, 0))??;
+    let status = (fd >= 0 && !libraries::is_hooked_socket(fd)).then(|| status(fd, 0))??;
     FileType::from_raw_mode(status.st_mode).is_file().then_some(status.st_ino)
 }
 
@@ -82,7 +97,7 @@ impl Target {
     }
 }
 
-/// While this lasts, the logging of its file does not start.
+/// A plain call that is under way. While this lasts, the logging of its file does not start.
 pub(crate) struct Busy(usize);
 
 impl Busy {
@@ -103,7 +118,7 @@ impl Busy {
         Self::at(ANY)
     }
 
-    /// Ends one of [`Self::with_any`] that was forgotten.
+    /// Ends one of [`Self::with_any`] that was passed to `mem::forget`.
     pub(super) fn end_forgotten() {
         drop(Self(ANY));
     }
@@ -120,18 +135,16 @@ pub(super) fn forget_calls_in_child() {
     CALLS.iter().for_each(|calls| calls.store(0, SeqCst));
 }
 
-/// Makes the file logged, as the one after `others`, if it is not busy and `start` succeeds. Calls on it
+/// Lists the file as logged, behind the `others`, if it is not busy and `start` succeeds. Calls on it
 /// wait for the lock meanwhile, which the caller holds.
-pub(super) fn publish<T>(inode: u64, others: usize, start: impl FnOnce() -> Option<T>) -> Option<T> {
+pub(super) fn publish(inode: u64, others: usize, start: impl FnOnce() -> bool) {
     let is_idle = || [Busy::place_of(inode), ANY].iter().all(|&place| CALLS[place].load(SeqCst) == 0);
-    // Looking first keeps a `fork`, which has had the lock, from copying a word that is about to be taken back.
-    let slot = LOGGED.get(others).filter(|_| is_idle())?;
+    // Without this first check, a `fork` that is under way could copy the slot just before it is cleared again.
+    let Some(slot) = LOGGED.get(others).filter(|_| is_idle()) else { return };
     slot.store(inode, SeqCst);
-    let started = is_idle().then(start).flatten();
-    if started.is_none() {
+    if !(is_idle() && start()) {
         slot.store(0, SeqCst);
     }
-    started
 }
 
 /// Makes every file plain. The caller holds the lock.

@@ -10,8 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 
 use rustix::fs::FileType;
 
-use super::calls;
-use super::files::{self, Busy, Target};
+use super::files;
 
 const NONE: c_int = -1;
 
@@ -29,17 +28,13 @@ pub(crate) fn is_named_file(fd: c_int) -> bool {
         .is_some_and(|it| FileType::from_raw_mode(it.st_mode).is_file() && it.st_nlink != 0)
 }
 
-/// Before a call that takes, changes or gives up a lock. It goes ahead even if the files cannot be released.
-pub(crate) fn before_lock(fd: c_int) -> Option<Busy> {
+/// Notes a call that takes, changes or gives up a lock. A second such call means that locks are used for sharing.
+pub(super) fn note_call(fd: c_int) {
     if LOCKED.swap(fd, SeqCst) != NONE {
         ARE_SHARING.store(true, SeqCst);
     }
-    calls::change(Target::Everything).unwrap_or(None)
 }
 
-/// Closing a descriptor gives up its lock.
-pub(crate) fn before_close(fd: c_int) {
-    if fd != NONE && LOCKED.load(SeqCst) == fd {
-        before_lock(fd);
-    }
+pub(super) fn may_be_held_on(fd: c_int) -> bool {
+    fd != NONE && LOCKED.load(SeqCst) == fd
 }

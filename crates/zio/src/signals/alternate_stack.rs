@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{SS_DISABLE, SS_ONSTACK, stack_t};
 
-use crate::{pages, raw};
+use super::action::is_active;
+use crate::sys::{pages, raw};
 
 /// The program's own handlers run here too if they ask for an alternate stack, so it is roomy.
 const SIZE: usize = 256 << 10;
@@ -29,7 +30,7 @@ fn current() -> Option<stack_t> {
     let mut stack = DISABLED;
     // SAFETY: the call only fills in such a structure.
     let ask = || unsafe { raw::syscall(libc::SYS_sigaltstack, &[0, (&raw mut stack).expose_provenance()]) };
-    super::is_active().then(ask)?.ok().map(|_| stack)
+    is_active().then(ask)?.ok().map(|_| stack)
 }
 
 fn install(stack: &stack_t) -> bool {
@@ -58,7 +59,7 @@ pub(crate) fn provide() {
     }
 }
 
-/// The guard is a page that is left unmapped. A protected one would count against the limit on mappings.
+/// The guard page is left unmapped. A protected one would count against the limit on mappings.
 fn map() -> Option<usize> {
     let guard_len = if MAPPED.load(Relaxed) < MAX_GUARDED { pages::size() } else { 0 };
     let start = tasio_interpose::map_aside(guard_len + SIZE)?;

@@ -4,17 +4,30 @@
 //! handler returns. If it jumps away instead, zIO resumes when its thread is next seen elsewhere on the stack.
 //!
 //! The state is in `.data`, which a file backs. A crash handler that tests anonymous memory therefore leaves
-//! it alone, and the doors read nothing else until the handler is done.
+//! it alone, and the exported functions read nothing else until the handler is done.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::alternate_stack;
-use crate::engine::Pause;
-use crate::{persist, raw};
+use crate::sys::raw;
 
 /// The most stack that a handler is taken to use, in bytes.
 const MAX_HANDLER_DEPTH: usize = 16 << 20;
+
+/// What the rest of zIO does for signals. Until these are set it has no span or log to lose.
+pub(crate) struct Callbacks {
+    /// Returns true if the process was a child that lacked its spans.
+    pub(crate) restore_spans_in_child: fn() -> bool,
+    /// Fills every span, closes the log and ends zIO's threads, until `resume` has been called as often.
+    pub(crate) suspend: fn(),
+    pub(crate) resume: fn(),
+    /// Does the same for good.
+    pub(crate) before_death: fn(),
+}
+
+pub(crate) static CALLBACKS: OnceLock<Callbacks> = OnceLock::new();
 
 /// One handler that is running, as far as is known.
 struct Slot {
@@ -44,14 +57,10 @@ fn this_thread() -> usize {
 
 impl Suspension {
     #[inline(always)]
-    pub(super) fn begin() -> Self {
-        Self::begin_at(raw::stack_pointer())
-    }
-
-    fn begin_at(frame: usize) -> Self {
+    pub(super) fn begin() -> Option<Self> {
+        let frame = raw::stack_pointer();
         end_abandoned(frame);
-        std::mem::forget(Pause::begin_cheaply());
-        persist::suspend();
+        (CALLBACKS.get()?.suspend)();
         let lowest_free = |in_use: u64| Some(in_use | 1u64.checked_shl(in_use.trailing_ones())?);
         let before = IN_USE.fetch_update(SeqCst, SeqCst, lowest_free);
         let slot = before.ok().map(|in_use| in_use.trailing_ones() as usize);
@@ -59,7 +68,7 @@ impl Suspension {
             SLOTS[slot].frame.store(frame, SeqCst);
             SLOTS[slot].thread.store(this_thread(), SeqCst);
         }
-        Self { slot, frame }
+        Some(Self { slot, frame })
     }
 }
 
@@ -75,15 +84,17 @@ impl Drop for Suspension {
             }
             IN_USE.fetch_and(!(1 << index), SeqCst);
         }
-        persist::resume();
-        Pause::end();
+        if let Some(callbacks) = CALLBACKS.get() {
+            (callbacks.resume)();
+        }
     }
 }
 
 /// Ends the suspensions of handlers that this thread, whose stack is now at `here`, has jumped out of.
 #[cold]
 fn end_abandoned(here: usize) {
-    let (in_use, thread) = (IN_USE.load(SeqCst), this_thread());
+    let in_use = IN_USE.load(SeqCst);
+    let thread = this_thread();
     for (index, slot) in SLOTS.iter().enumerate().filter(|(index, _)| in_use >> index & 1 != 0) {
         let frame = slot.frame.load(SeqCst);
         let is_inside = || (frame.saturating_sub(MAX_HANDLER_DEPTH)..frame).contains(&here);
@@ -94,7 +105,7 @@ fn end_abandoned(here: usize) {
     }
 }
 
-/// Whether some handler may still be running, so that the doors must pass every call straight on.
+/// Whether some handler may still be running, so that the exported functions must pass every call straight on.
 #[inline]
 pub(crate) fn is_suspended() -> bool {
     IN_USE.load(SeqCst) != 0 && {

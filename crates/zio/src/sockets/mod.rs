@@ -7,73 +7,49 @@ mod chunks;
 mod receive;
 mod send;
 
-use std::ffi::c_int;
-
-use libc::iovec;
-use tasio_elision::{Hooks, Memory, Outlet};
-use tasio_interpose::{errno, next};
+use tasio_elision::{Hooks, Memory, SendTarget};
 use tasio_queues::{ABI_VERSION, ArenaView};
 
-pub(crate) use self::chunks::{Chunk, end_privacy, forget_in_child, soon, unpin_at_exit};
-pub(crate) use self::send::{Sendings, landing_for_file};
-use crate::content::Piece;
+pub(crate) use self::chunks::{end_privacy, forget_in_child, unpin_at_exit};
+pub(crate) use self::send::substitute_for_file;
 use crate::guard::Guard;
-use crate::{Range, buffers, engine, hints, policy};
+use crate::range::{Range, range_at};
+use crate::spans::{Piece, hints};
+use crate::sys::copy_bytes;
+use crate::{engine, policy};
 
 #[unsafe(export_name = "tasio_zio_hooks")]
 static HOOKS: Hooks = Hooks { version: ABI_VERSION, concerns, receive, send, end_privacy };
 
-fn range_of(memory: Memory) -> Range {
-    memory.address..memory.address.saturating_add(memory.len)
-}
-
+/// Whether the hooks want a part in reading into, or writing from, `buffer`.
 #[inline]
-fn is_of_interest(buffer: &Range) -> bool {
+pub(crate) fn is_of_interest(buffer: &Range) -> bool {
     (buffer.len() >= policy::threshold() && engine::may_elide() || hints::may_be_elided(buffer))
         && policy::shares_with_sockets()
 }
 
-/// Whether `fd` is one of tasio's connections, with these hooks.
-#[inline]
-pub(crate) fn can_elide(fd: c_int) -> bool {
-    // SAFETY: that is its signature, and without the socket library the answer is -1.
-    errno::preserved(|| unsafe { next!(tasio_sock_can_elide: fn(c_int) -> c_int)(fd) }) == 1
-}
-
-/// Whether a door should pass a call on untouched, as the socket library will bring it back here.
-///
-/// A list that `is_programs` is looked at last, since the kernel would refuse one that cannot be read.
-#[inline]
-pub(crate) fn will_return<'a>(fd: c_int, is_programs: bool, buffers: impl FnOnce() -> &'a [iovec]) -> bool {
-    let are_of_interest = || buffers().iter().any(|buffer| is_of_interest(&buffers::range_of(buffer)));
-    #[expect(clippy::if_same_then_else, reason = "the order is the point")]
-    if is_programs { can_elide(fd) && are_of_interest() } else { are_of_interest() && can_elide(fd) }
-}
-
 extern "C" fn concerns(buffer: Memory) -> bool {
-    is_of_interest(&range_of(buffer))
+    is_of_interest(&range_at(buffer.address, buffer.len))
 }
 
 unsafe extern "C" fn receive(arena: ArenaView, run: Memory, buffer: Memory, waiting: usize) -> bool {
-    let (run, buffer) = (range_of(run), range_of(buffer));
+    let Some(_guard) = Guard::enter() else {
+        // SAFETY: the hook's contract.
+        unsafe { copy_bytes(buffer.address, run.address, run.len) };
+        return false;
+    };
+    let [run, buffer] = [run, buffer].map(|memory| range_at(memory.address, memory.len));
     // SAFETY: the hook's contract.
-    unsafe {
-        Guard::enter().map_or_else(
-            || {
-                crate::content::copy_bytes(buffer.start, run.start, run.len());
-                false
-            },
-            |_guard| receive::deliver(arena, &run, &buffer, waiting),
-        )
-    }
+    unsafe { receive::deliver(arena, &run, &buffer, waiting) }
 }
 
-unsafe extern "C" fn send(outlet: &Outlet, buffer: Memory) -> usize {
+unsafe extern "C" fn send(target: &SendTarget, buffer: Memory) -> usize {
+    let buffer = range_at(buffer.address, buffer.len);
     // SAFETY: the hook's contract.
     unsafe {
         match Guard::enter() {
-            Some(_guard) => send::offer(outlet, &range_of(buffer)),
-            None => send::put(outlet, &Piece::in_program(range_of(buffer))),
+            Some(_guard) => send::offer(target, &buffer),
+            None => send::put(target, &Piece::in_program(buffer)),
         }
     }
 }

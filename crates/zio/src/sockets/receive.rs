@@ -1,18 +1,26 @@
 //! One run of received bytes, on its way to the program's buffer.
 
+use std::sync::{Arc, Mutex, Weak};
+
 use tasio_queues::{ArenaView, Pin};
 
 use super::chunks;
-use crate::content::{Content, Piece, copy_bytes};
 use crate::copy::{self, Plan};
 use crate::engine::{self, Steps};
 use crate::mappings::secrets;
-use crate::original::Original;
 use crate::policy::{self, Cost};
+use crate::range::{Range, Ranges, gaps, total};
+use crate::spans::{Content, Original, Piece, hints, log_room, original};
 use crate::stats::{self, Counter};
-use crate::{Range, Ranges, buffers, gaps, hints, input, pages, persist, raw, total};
+use crate::sys::{copy_bytes, pages, raw, try_lock_briefly};
 
-/// Makes the start of `buffer` read as `run`, and says whether any of it is a span.
+/// The least room that is taken for the runs of a connection, which may be as short as one segment.
+const ROOM_FOR_RUNS: usize = 256 << 10;
+
+/// The original that the last run went into, and where that run ended.
+static LAST_RUN: Mutex<(Weak<Original>, usize)> = Mutex::new((Weak::new(), 0));
+
+/// Makes the start of `buffer` read as `run`. Returns true if the buffer has spans, or is worth some.
 ///
 /// # Safety
 /// As the hook's contract says.
@@ -20,29 +28,29 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
     let to = buffer.start..buffer.start + run.len();
     let offset = arena.offset_of(run.start).filter(|&offset| Pin::can_pin(offset));
     // SAFETY: the client is reading the run.
-    let borrow =
-        || unsafe { persist::copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };
-    input::mark(&[buffers::vector(to.start, to.len())], to.len());
+    let borrow = || unsafe { copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };
+    hints::mark_input(&to);
     let may_be_elided = hints::may_be_elided(&to);
     let is_patchable = may_be_elided && !secrets::are_known_in(&to);
     // SAFETY: the buffer is writable.
     if is_patchable.then(borrow).flatten().is_some_and(|piece| unsafe { patch(&to, &piece) }) {
         return true;
     }
-    let absent = may_be_elided.then(|| engine::glance(|index| index.covered(&to))).flatten();
+    let absent = may_be_elided.then(|| engine::read_index(|index| Some(index.covered(&to)))).flatten();
     let absent = absent.unwrap_or_default();
-    let is_worth_a_span = waiting >= policy::shortest_span()
+    let is_worth_a_span = waiting >= policy::min_span()
         && buffer.len() >= policy::threshold()
         && to.len() - total(&absent) >= policy::MARGIN
         && engine::may_elide()
         && !pages::on_callers_stack(buffer)
-        && policy::admits(buffer.len().min(policy::LARGEST_MESSAGE));
-    let invested = is_worth_a_span
-        .then(|| engine::start_and_step(|steps| invest(steps, &to, buffer, waiting, offset.is_some())));
-    let (absent, drops) = invested.flatten().unwrap_or((absent, Ranges::new()));
+        && policy::admits(buffer.len().min(policy::MAX_MESSAGE));
+    let planned = is_worth_a_span
+        .then(|| engine::start_and_step(|steps| plan(steps, &to, buffer, waiting, offset.is_some())));
+    let [absent, drops] = planned.flatten().unwrap_or([absent, Ranges::new()]);
     let has_spans = !(absent.is_empty() && drops.is_empty() || secrets::may_be_in(&to, total(&absent)));
     let piece = has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone()));
-    let (is_borrowed, source) = (is_in_arena(&piece), Content::from(piece));
+    let is_borrowed = is_in_arena(&piece);
+    let source = Content::from(piece);
     // SAFETY: the run is readable, and the buffer writable.
     match has_spans.then(|| unsafe { copy::carry_out(Plan { source, absent, drops }, &to, run) }).flatten() {
         Some(elided) if is_borrowed => note_borrowed(elided),
@@ -50,28 +58,58 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
         None => {
             // SAFETY: as above.
             unsafe { copy_bytes(to.start, run.start, run.len()) };
-            stats::add(Counter::CopiedBytes, if waiting >= policy::shortest_span() { run.len() } else { 0 });
+            stats::add(Counter::CopiedBytes, if waiting >= policy::min_span() { run.len() } else { 0 });
         }
     }
     has_spans || is_worth_a_span
 }
 
-/// The steady state, which takes no lock: makes `to` read as `piece`, if it is a span already.
+/// Copies a run into the log of `--persist`, if that is on offer. The service must not map a client's file, so this
+/// is the one copy that such input needs.
+///
+/// # Safety
+/// The run is readable.
+#[inline]
+unsafe fn copy_into_log(run: &Range) -> Option<Piece> {
+    if !log_room::is_on_offer() {
+        return None;
+    }
+    let continued = || {
+        let (original, address) =
+            try_lock_briefly(&LAST_RUN).and_then(|last| Some((last.0.upgrade()?, last.1)))?;
+        original.claim_rest(address, run.len()).then_some((address, original))
+    };
+    let fresh = || {
+        let has_room = original::held() <= policy::MAX_HELD;
+        let original = Original::in_log(has_room.then(|| log_room::lease(run.len().max(ROOM_FOR_RUNS)))??);
+        Some((original.start(), original))
+    };
+    let (address, original) = continued().or_else(fresh)?;
+    // SAFETY: the caller's promise, and the room is ours.
+    unsafe { copy_bytes(address, run.start, run.len()) };
+    policy::charge(Cost::Copy(run.len()));
+    original.offer_rest(address + run.len());
+    if let Some(mut last) = try_lock_briefly(&LAST_RUN) {
+        *last = (Arc::downgrade(&original), address + run.len());
+    }
+    Some(Piece::in_original(original, address, run.len()))
+}
+
+/// Makes `to` read as `piece` without the lock, which is the steady state. Returns false unless `to` is a span already.
 ///
 /// # Safety
 /// `to` is writable, and as long as the piece.
 unsafe fn patch(to: &Range, piece: &Piece) -> bool {
     let now = raw::now();
-    let Some(Some(shown)) = engine::glance(|index| index.patch(to, piece, policy::MARGIN, now)) else {
-        return false;
-    };
-    for end in gaps(to, std::slice::from_ref(&shown.place)) {
+    let repointed = engine::read_index(|index| index.patch(to, piece, policy::MARGIN, now));
+    let Some(repointed) = repointed else { return false };
+    for end in gaps(to, std::slice::from_ref(&repointed.place)) {
         // SAFETY: the caller's promise, and the piece keeps its chunk.
         unsafe { copy_bytes(end.start, piece.address + (end.start - to.start), end.len()) };
     }
-    copy::account(to, shown.place.len(), 0);
+    copy::account(to, repointed.place.len(), 0);
     if is_in_arena(piece) {
-        note_borrowed(shown.place.len());
+        note_borrowed(repointed.place.len());
     }
     true
 }
@@ -81,37 +119,32 @@ fn is_in_arena(piece: &Piece) -> bool {
 }
 
 fn note_borrowed(bytes: usize) {
-    policy::charge(Cost::Crossing(bytes));
+    policy::charge(Cost::ColdCopy(bytes));
     stats::add(Counter::BorrowedBytes, bytes);
 }
 
 /// Gives the parts of `to` that are in spans, and those that are to become spans.
 ///
 /// A buffer that is used again and again is adopted whole, since spans that were made run by run would
-/// have a page between each two. Memory that has never been touched is spared its faults at once.
-fn invest(
-    steps: &mut Steps<'_>,
-    to: &Range,
-    buffer: &Range,
-    waiting: usize,
-    can_borrow: bool,
-) -> (Ranges, Ranges) {
+/// have a present page between each two. Memory that has never been touched becomes a span at once, which spares
+/// the faults of its first use.
+fn plan(steps: &mut Steps<'_>, to: &Range, buffer: &Range, waiting: usize, can_pin: bool) -> [Ranges; 2] {
     let start = |len: usize| buffer.start..buffer.start + buffer.len().min(len);
-    let whole = start(policy::LARGEST_MESSAGE);
+    let whole = start(policy::MAX_MESSAGE);
     if steps.worth_dropping(&whole, &steps.absent(&whole)).is_empty() {
-        return (steps.absent(to), Ranges::new());
+        return [steps.absent(to), Ranges::new()];
     }
     let is_resident = |pages: &Range| pages::resident(pages) == pages.len();
     let in_use = [whole, start(waiting)].into_iter().find(|range| {
         let pages = pages::within(range);
         gaps(&pages, &steps.absent(&pages)).all(|gap| is_resident(&gap))
     });
-    policy::charge(Cost::Question);
+    policy::charge(Cost::SystemCall);
     if let Some(range) = &in_use {
         steps.consider_adopting(range);
     }
     let absent = steps.absent(to);
-    let is_fresh = in_use.is_none() && can_borrow && !steps.may_be_secret(to);
+    let is_fresh = in_use.is_none() && can_pin && !steps.may_be_secret(to);
     let drops = if is_fresh { steps.worth_dropping(to, &absent) } else { Ranges::new() };
-    (absent, drops)
+    [absent, drops]
 }

@@ -38,7 +38,7 @@ typedef struct {
         return 2;                                                              \
     }
 
-/* A system call that passes no door, as Go's and liburing's do. */
+/* A system call that bypasses libc, as Go's and liburing's do. */
 static inline long bare(long number, long a, long b, long c, long d, long e) {
 #ifdef __x86_64__
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e;
@@ -127,6 +127,13 @@ static inline int writes_as(const char *buffer, size_t size, int seed) {
 static inline int succeeds(pid_t child) {
     int status;
     return waitpid(child, &status, __WALL) == child && status == 0;
+}
+
+static inline size_t mapped_bytes(void) {
+    size_t pages;
+    FILE *file = fopen("/proc/self/statm", "r");
+    assert(fscanf(file, "%zu", &pages) == 1 && !fclose(file));
+    return pages * PAGE;
 }
 
 static inline int entries_in(const char *path) {

@@ -120,13 +120,6 @@ static void *check_stacks(void *unused) {
     pthread_exit(unused);
 }
 
-static size_t mapped_pages(void) {
-    size_t pages;
-    FILE *file = fopen("/proc/self/statm", "r");
-    assert(fscanf(file, "%zu", &pages) == 1 && !fclose(file));
-    return pages;
-}
-
 static void reading_dispositions(void) {
     struct sigaction seen;
     long action[4];
@@ -139,14 +132,14 @@ static void reading_dispositions(void) {
     assert(signal(SIGQUIT, SIG_IGN) == SIG_DFL && !raise(SIGQUIT) && signal(SIGQUIT, SIG_DFL) == SIG_IGN);
     assert(signal(SIGKILL, do_nothing) == SIG_ERR && sigaction(99, 0, &seen) && sigaction(-1, 0, &seen));
 
-    size_t pages = 0;
+    size_t before = 0;
     for (int round = 0; round < 20; round++) {
         pthread_t thread;
         void *result;
-        assert(!pthread_create(&thread, 0, check_stacks, &pages) && !pthread_join(thread, &result) && result == &pages);
-        if (!round) pages = mapped_pages();
+        assert(!pthread_create(&thread, 0, check_stacks, &before) && !pthread_join(thread, &result) && result == &before);
+        if (!round) before = mapped_bytes();
     }
-    assert(mapped_pages() < pages + SIZE / PAGE);
+    assert(mapped_bytes() < before + SIZE);
 }
 
 static void being_the_first_process(void) {

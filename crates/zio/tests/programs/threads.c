@@ -15,13 +15,6 @@ static void time_out(int fd, char *buffer, int is_read) {
     for (;;) assert((is_read ? read(fd, buffer, SIZE) : write(fd, buffer, SIZE)) > 0);
 }
 
-static size_t mapped_bytes(void) {
-    size_t pages;
-    FILE *file = fopen("/proc/self/statm", "r");
-    assert(fscanf(file, "%zu", &pages) == 1 && !fclose(file));
-    return pages * PAGE;
-}
-
 /* As a program with timeouts does, it makes its next call from the place that it jumped out of. */
 static void jump_out_of(int is_read) {
     int ends[2], file = file_of(SIZE, 0);

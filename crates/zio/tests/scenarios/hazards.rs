@@ -36,7 +36,7 @@ scenarios! {
     wiping_secret_memory_leaves_no_copy_however_it_was_marked: HAZARDS "keeping_secrets" if needs_root();
     filling_a_page_from_two_originals_leaves_no_copy: HAZARDS "locking_a_secret_of_two_copies";
     input_for_a_secret_lands_in_no_original: HAZARDS "reading_across_a_span_and_a_secret";
-    a_span_that_becomes_secret_behind_the_doors_is_filled: HAZARDS "marking_a_span_unseen";
+    a_span_that_becomes_secret_by_an_inline_system_call_is_filled: HAZARDS "marking_a_span_unseen";
     copies_are_right_with_no_address_space_left: HAZARDS "running_out_of_addresses";
     copies_are_right_at_the_limit_on_data: HAZARDS "running_out_of_data";
     copies_are_right_with_no_mapping_left: HAZARDS "running_out_of_mappings" if needs_few_mappings();

@@ -82,7 +82,7 @@ dumps! {
     a_handler_that_restores_the_default_dumps_the_bytes: "quitting_from_a_handler" SIGQUIT SI_TKILL;
     a_one_shot_handler_that_raises_again_dumps_the_bytes: "quitting_from_a_one_shot_handler" SIGQUIT SI_TKILL;
     a_one_shot_handler_that_returns_dumps_the_bytes: "faulting_past_a_one_shot_handler" SIGSEGV SEGV_MAPERR;
-    a_handler_that_passed_no_door_dumps_the_bytes: "faulting_past_an_unseen_handler" SIGSEGV SEGV_MAPERR;
+    a_handler_that_bypassed_libc_dumps_the_bytes: "faulting_past_an_unseen_handler" SIGSEGV SEGV_MAPERR;
     a_stack_overflow_dumps_the_bytes: "overflowing" SIGSEGV SEGV_MAPERR;
     an_overflow_in_an_older_thread_dumps_the_bytes: "overflowing_in_an_older_thread" SIGSEGV SEGV_MAPERR | SEGV_ACCERR;
     an_overflow_in_a_c11_thread_dumps_the_bytes: "overflowing_in_a_c11_thread" SIGSEGV SEGV_MAPERR | SEGV_ACCERR;

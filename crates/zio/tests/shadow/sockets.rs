@@ -67,7 +67,7 @@ impl Link {
     }
 
     fn is_accelerated(&self) -> bool {
-        // The descriptor that stands for such a connection is unconnected, and this call passes no door.
+        // The descriptor that stands for such a connection is unconnected, and this call bypasses libc.
         rustix::net::getpeername(&self.near).is_err()
     }
 }

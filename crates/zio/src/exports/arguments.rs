@@ -1,0 +1,67 @@
+//! The arguments and results of the exported functions.
+
+use std::ffi::c_int;
+
+use libc::iovec;
+use rustix::io::Errno;
+use tasio_interpose::errno;
+
+use crate::buffers::{MAX_BUFFERS, range_of};
+use crate::sockets;
+use crate::sys::libraries;
+
+/// An argument of type `int`, whose register's upper half means nothing.
+#[expect(clippy::cast_possible_truncation, reason = "see above")]
+pub(super) fn int(word: usize) -> c_int {
+    word as c_int
+}
+
+/// Fails in the usual way, with `errno` and -1.
+pub(super) fn fail<T: From<i8>>(error: Errno) -> T {
+    errno::set(error.raw_os_error());
+    T::from(-1)
+}
+
+/// How a call names its buffers.
+#[derive(Clone, Copy)]
+pub(super) enum Form {
+    One,
+    List,
+}
+
+impl Form {
+    /// Whether the call should be passed on untouched, because the socket library will call zIO's hooks for it.
+    #[inline]
+    pub(super) fn goes_to_hooks<'a>(self, fd: c_int, buffers: impl FnOnce() -> &'a [iovec]) -> bool {
+        let are_of_interest = || buffers().iter().any(|buffer| sockets::is_of_interest(&range_of(buffer)));
+        match self {
+            Self::One => are_of_interest() && libraries::is_hooked_socket(fd),
+            // The list is read last, since it may be unreadable, which the kernel would answer with an error.
+            Self::List => libraries::is_hooked_socket(fd) && are_of_interest(),
+        }
+    }
+}
+
+/// The program's array of buffers, or none if the kernel is going to refuse it.
+pub(super) unsafe fn vectors<'a>(first: *const iovec, count: impl TryInto<usize>) -> &'a [iovec] {
+    match count.try_into() {
+        // SAFETY: the program passed this array.
+        Ok(count @ ..=MAX_BUFFERS) if is_plausible(first) => unsafe {
+            std::slice::from_raw_parts(first, count)
+        },
+        _ => &[],
+    }
+}
+
+/// Catches the bad pointers that programs pass on purpose, to see `EFAULT`.
+pub(super) fn is_plausible<T>(pointer: *const T) -> bool {
+    pointer.is_aligned() && (4096..1 << 56).contains(&pointer.addr())
+}
+
+pub(super) fn count_of(buffers: &[iovec]) -> c_int {
+    c_int::try_from(buffers.len()).unwrap_or(c_int::MAX)
+}
+
+/// The flags of `preadv2` and `pwritev2` that are known not to depend on the buffers.
+pub(super) const PLAIN_FILE_FLAGS: c_int =
+    libc::RWF_HIPRI | libc::RWF_DSYNC | libc::RWF_SYNC | libc::RWF_NOWAIT | libc::RWF_APPEND;

@@ -1,0 +1,83 @@
+//! `memcpy` and its relatives.
+
+use std::ffi::c_void;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tasio_interpose::next;
+
+use crate::guard::Guard;
+use crate::stats::{self, Counter};
+use crate::sys::libraries::{self, early_copy, real_copy};
+use crate::{copy, policy};
+
+/// The smallest copy that may be elided, or zero while the library is not at work. A crash handler that
+/// tests anonymous memory copies meanwhile, so this is in `.data`, which a file backs.
+#[unsafe(link_section = ".data")]
+static THRESHOLD: AtomicUsize = AtomicUsize::new(0);
+
+pub(super) fn start() {
+    libraries::find_memmove();
+    THRESHOLD.store(policy::threshold(), Relaxed);
+}
+
+#[inline(never)]
+pub(super) unsafe extern "C-unwind" fn large_copy(
+    to: *mut c_void,
+    from: *const c_void,
+    len: usize,
+) -> *mut c_void {
+    let range = |start: usize| Some(start..start.checked_add(len)?);
+    if let Some(destination) = range(to.expose_provenance())
+        && let Some(source) = range(from.expose_provenance())
+        && destination != source
+        && let Some(_guard) = Guard::enter()
+    {
+        // SAFETY: the program passed these buffers.
+        if unsafe { copy::try_elide(&destination, &source) } {
+            return to;
+        }
+        stats::add(Counter::CopiedBytes, len);
+    }
+    // SAFETY: as above.
+    unsafe { real_copy(to, from, len) }
+}
+
+macro_rules! copy_exports {
+    ($($name:ident, $checked:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
+            /// A sanitizer that is loaded after zIO checks the copy, so it gets the very function that was called.
+            #[cold]
+            unsafe extern "C-unwind" fn pass_on(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
+                let next = || next!($name: fn(*mut c_void, *const c_void, usize) -> *mut c_void);
+                // SAFETY: the program passed these buffers.
+                unsafe { if tasio_interpose::has_started() { next()(to, from, len) } else { early_copy(to, from, len) } }
+            }
+            // SAFETY: the program passed these buffers.
+            unsafe {
+                match THRESHOLD.load(Relaxed) {
+                    threshold if len < threshold => real_copy(to, from, len),
+                    0 => pass_on(to, from, len),
+                    _ => large_copy(to, from, len),
+                }
+            }
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $checked(to: *mut c_void, from: *const c_void, len: usize, room: usize) -> *mut c_void {
+            // SAFETY: the program passed these buffers.
+            unsafe { if len > room { __chk_fail() } else { $name(to, from, len) } }
+        }
+    )*};
+}
+
+copy_exports! {
+    memcpy, __memcpy_chk;
+    memmove, __memmove_chk;
+}
+
+unsafe extern "C-unwind" {
+    /// Reports a buffer overflow and aborts.
+    pub(super) fn __chk_fail() -> !;
+}

@@ -1,0 +1,305 @@
+//! The calls that spans or zIO's threads would disturb, by name and through `syscall`. Each gets a hook, which
+//! mostly pauses zIO.
+//!
+//! Every argument here is an integer or a pointer, passed in a register of its own even to a
+//! variadic function. So each export takes machine words, and hands on as many as the call can have.
+
+use std::ffi::{c_int, c_long, c_uint};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::process::{Resource, getrlimit};
+use tasio_interpose::{borrows_memory, errno, next};
+
+use super::arguments::int;
+use super::descriptors::{close_range_with, close_with, duplicate_with};
+use super::files;
+use crate::engine::{self, Off, Pause};
+use crate::mappings::{HUGE, NOT_INHERITED, Regions, secrets};
+use crate::range::{Range, range_at};
+use crate::spans::{SpanMap, original};
+use crate::sys::libraries;
+use crate::{persist, policy, signals};
+
+/// What must happen before a call.
+enum Hook {
+    None,
+    /// Fill the spans in the memory that the first two arguments name.
+    Settle,
+    /// The same, and remember that the memory is in these regions.
+    Advice(&'static Regions),
+    /// The same, and move what is known of the memory to the place that the call returns.
+    Remap,
+    /// Close no original that might hold that memory's bytes, and make none from now on.
+    Secret,
+    /// Hide zIO's handlers for the signal that the first argument names.
+    Disposition,
+    /// Afterwards, heed the new limit on this resource.
+    Limit(c_uint),
+    /// Fill every span and end the handler, until the call returns.
+    Pause,
+    /// The same, for a call that changes what the process may do. The handler must not keep the old rights.
+    Privileges,
+    /// End the handler, which must not outlive the program's last thread.
+    Stop,
+    /// Remember that the program has a thread which libc does not count.
+    NoteThread,
+    Retire(Off),
+    /// The same as for privileges, and stop persisting: the directory will be out of reach.
+    Root,
+}
+
+fn for_advice(advice: c_int) -> Hook {
+    const MADV_COLLAPSE: c_int = 25;
+    match advice {
+        // The kernel reports these two.
+        libc::MADV_DONTNEED | libc::MADV_FREE => Hook::None,
+        libc::MADV_DONTDUMP | libc::MADV_WIPEONFORK => Hook::Secret,
+        libc::MADV_HUGEPAGE | MADV_COLLAPSE => Hook::Advice(&HUGE),
+        libc::MADV_DONTFORK => Hook::Advice(&NOT_INHERITED),
+        _ => Hook::Settle,
+    }
+}
+
+/// Follows a change to one of the process's resource limits.
+fn heed_limits() {
+    if SpanMap::get().is_none() || engine::is_off() || borrows_memory() {
+        return;
+    }
+    if engine::is_memory_limited() {
+        persist::finish();
+        engine::retire(Off::Memory);
+    } else if getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < engine::DESCRIPTORS_NEEDED) {
+        drop(Pause::begin());
+    }
+}
+
+/// Drops every original, and notes that `memory` is secret. If zIO is off there is no original, and a seccomp filter
+/// might kill for the system calls of a lock.
+fn keep_secret(memory: &Range) -> Pause {
+    let pause = Pause::begin_cheaply();
+    if !engine::is_off() {
+        original::empty_pool();
+        secrets::note(memory);
+    }
+    pause
+}
+
+fn remap<R: Copy + TryInto<usize>>(old: &Range, new_len: usize, call: impl FnOnce() -> R) -> R {
+    engine::settle(old);
+    let pause = secrets::are_known_in(old).then(Pause::begin_cheaply);
+    let result = call();
+    if let Some(new) = result.try_into().ok().and_then(|start| Some(start..start.checked_add(new_len)?)) {
+        for regions in [&HUGE, &NOT_INHERITED].into_iter().filter(|regions| regions.overlaps(old)) {
+            regions.insert(&new);
+        }
+        if pause.is_some() {
+            keep_secret(&new);
+        }
+    }
+    result
+}
+
+/// `old` is the address at which the call stores the old action, if it does.
+fn change_disposition<R: Copy + TryInto<usize>>(
+    signal: c_int,
+    old: Option<usize>,
+    call: impl FnOnce() -> R,
+) -> R {
+    let unwrap = signals::unwrapping(signal);
+    let result = signals::around_change(signal, call);
+    if let (Some(old @ 1..), Ok(0)) = (old, result.try_into()) {
+        let handler = std::ptr::with_exposed_provenance_mut::<usize>(old);
+        // SAFETY: the kernel has just stored an action there, which begins with its handler.
+        unsafe { handler.write_unaligned(unwrap(handler.read_unaligned())) };
+    }
+    result
+}
+
+#[inline]
+fn hook_for(call: c_long, arguments: &[usize]) -> Hook {
+    let argument = |index: usize| int(arguments[index]);
+    match call {
+        // `mremap` refuses a range that registration has split into several mappings.
+        libc::SYS_mremap => Hook::Remap,
+        libc::SYS_mprotect | libc::SYS_pkey_mprotect => Hook::Settle,
+        libc::SYS_mlock | libc::SYS_mlock2 => Hook::Secret,
+        libc::SYS_madvise => for_advice(argument(2)),
+        libc::SYS_rt_sigaction => Hook::Disposition,
+        libc::SYS_setrlimit => Hook::Limit(argument(0).cast_unsigned()),
+        libc::SYS_prlimit64 if arguments[2] != 0 => Hook::Limit(argument(1).cast_unsigned()),
+        // The kernel does not report what this replaces.
+        libc::SYS_shmat if argument(2) & libc::SHM_REMAP != 0 => Hook::Pause,
+        libc::SYS_mlockall => Hook::Pause,
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_fork => Hook::Pause,
+        libc::SYS_clone if argument(0) & libc::CLONE_VM == 0 => Hook::Pause,
+        libc::SYS_clone => Hook::NoteThread,
+        // Its flags are behind a pointer, and `syscall` cannot return twice on one stack, so it is a fork.
+        libc::SYS_clone3 => Hook::Pause,
+        libc::SYS_exit => Hook::Stop,
+        libc::SYS_chroot | libc::SYS_pivot_root => Hook::Root,
+        libc::SYS_unshare | libc::SYS_setns | libc::SYS_capset | libc::SYS_landlock_restrict_self => {
+            Hook::Privileges
+        }
+        libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid => Hook::Privileges,
+        libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setgroups => Hook::Privileges,
+        libc::SYS_prctl => match argument(0) {
+            libc::PR_SET_SECCOMP => Hook::Retire(Off::Seccomp),
+            libc::PR_CAPBSET_DROP
+            | libc::PR_CAP_AMBIENT
+            | libc::PR_SET_SECUREBITS
+            | libc::PR_SET_NO_NEW_PRIVS => Hook::Pause,
+            _ => Hook::None,
+        },
+        libc::SYS_seccomp if argument(0).cast_unsigned() <= libc::SECCOMP_SET_MODE_FILTER => {
+            Hook::Retire(Off::Seccomp)
+        }
+        libc::SYS_userfaultfd => Hook::Retire(Off::OwnUserfault),
+        // A huge page that a pipe holds cannot be split, and moving part of it must not wait for that.
+        libc::SYS_vmsplice => Hook::Retire(Off::Vmsplice),
+        _ => Hook::None,
+    }
+}
+
+impl Hook {
+    #[inline]
+    fn around<R: Copy + TryInto<usize>>(self, arguments: &[usize], call: impl FnOnce() -> R) -> R {
+        if !policy::is_active() {
+            return call();
+        }
+        let _busy = if persist::is_on() { self.for_log() } else { None };
+        let memory = || range_at(arguments[0], arguments[1]);
+        let mut _pause = None;
+        engine::restore_spans_in_child();
+        match self {
+            Self::None => {}
+            Self::NoteThread => libraries::HAS_UNCOUNTED_THREAD.store(true, Relaxed),
+            Self::Settle => engine::settle(&memory()),
+            Self::Advice(regions) => {
+                regions.insert(&memory());
+                engine::settle(&memory());
+            }
+            Self::Remap => return remap(&memory(), arguments[2], call),
+            Self::Secret => _pause = Some(keep_secret(&memory())),
+            Self::Disposition => {
+                return change_disposition(int(arguments[0]), arguments.get(2).copied(), call);
+            }
+            Self::Limit(libc::RLIMIT_AS | libc::RLIMIT_DATA | libc::RLIMIT_NOFILE) => {
+                let result = call();
+                errno::preserved(heed_limits);
+                return result;
+            }
+            Self::Limit(_) => {}
+            Self::Pause => _pause = Some(Pause::begin()),
+            // A `vfork` child has no handler, and its rights are its own.
+            Self::Privileges | Self::Root | Self::Stop | Self::Retire(_) if borrows_memory() => {}
+            Self::Privileges | Self::Root => _pause = Some(Pause::keeping_descriptor()),
+            Self::Stop => drop(Pause::begin()),
+            Self::Retire(Off::Seccomp) => {
+                tasio_interpose::before_seccomp_filter();
+                engine::retire(Off::Seccomp);
+            }
+            Self::Retire(reason) => engine::retire(reason),
+        }
+        call()
+    }
+
+    /// Does for the log and its thread what `around` does for spans and the handler.
+    fn for_log(&self) -> Option<persist::Busy> {
+        match self {
+            Self::Limit(libc::RLIMIT_FSIZE) => {
+                persist::before_change(persist::Target::Everything).unwrap_or(None)
+            }
+            Self::None | Self::Settle | Self::Advice(_) | Self::Remap | Self::Secret => None,
+            Self::Disposition | Self::Limit(_) => None,
+            // It may be a process that shares our memory.
+            Self::NoteThread => Some(persist::before_spawn()),
+            Self::Pause | Self::Privileges => Some(persist::close_log()),
+            // This call does not return.
+            Self::Stop => {
+                drop(persist::close_log());
+                None
+            }
+            Self::Root | Self::Retire(_) => {
+                persist::finish();
+                None
+            }
+        }
+    }
+}
+
+/// Exports functions that have the hook of a system call. Its arguments may start `from` a later one of
+/// theirs. The result is a word too, of which the caller may use only half.
+macro_rules! exports {
+    ($($name:ident($($argument:ident),*) like $call:ident $(from $first:literal)?;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($argument: usize),*) -> usize {
+            let next = next!($name: fn($($argument: usize),*) -> usize);
+            let arguments = &[$($argument),*]$([$first..])?;
+            // SAFETY: the program's arguments.
+            hook_for(libc::$call, arguments).around(arguments, || unsafe { next($($argument),*) })
+        }
+    )*};
+}
+
+exports! {
+    mremap(start, len, new_len, flags, new_start) like SYS_mremap;
+    mprotect(start, len, access) like SYS_mprotect;
+    pkey_mprotect(start, len, access, key) like SYS_pkey_mprotect;
+    mlock(start, len) like SYS_mlock;
+    mlock2(start, len, flags) like SYS_mlock2;
+    shmat(id, address, flags) like SYS_shmat;
+    mlockall(flags) like SYS_mlockall;
+    madvise(start, len, advice) like SYS_madvise;
+    clone(entry, stack, flags, argument, parent_id, tls, child_id) like SYS_clone from 2;
+    _Fork() like SYS_clone3;
+    unshare(flags) like SYS_unshare;
+    setns(fd, kind) like SYS_setns;
+    chroot(path) like SYS_chroot;
+    capset(header, data) like SYS_capset;
+    setuid(user) like SYS_setuid;
+    seteuid(user) like SYS_setresuid;
+    setreuid(real, effective) like SYS_setreuid;
+    setresuid(real, effective, saved) like SYS_setresuid;
+    setgid(group) like SYS_setgid;
+    setegid(group) like SYS_setresgid;
+    setregid(real, effective) like SYS_setregid;
+    setresgid(real, effective, saved) like SYS_setresgid;
+    setgroups(count, groups) like SYS_setgroups;
+    initgroups(user, group) like SYS_setgroups;
+    vmsplice(fd, buffers, count, flags) like SYS_vmsplice;
+    prctl(option, a, b, c, d) like SYS_prctl;
+    setrlimit(resource, new) like SYS_setrlimit;
+    setrlimit64(resource, new) like SYS_setrlimit;
+    prlimit(process, resource, new, old) like SYS_prlimit64;
+    prlimit64(process, resource, new, old) like SYS_prlimit64;
+    sigignore(number) like SYS_rt_sigaction;
+    siginterrupt(number, interrupts) like SYS_rt_sigaction;
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn syscall(
+    call: c_long,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> c_long {
+    // SAFETY: the program's arguments, or part of the range that they name.
+    let with =
+        |a: usize, b: usize| unsafe { next!(syscall: fn(c_long, ...) -> c_long)(call, a, b, c, d, e, f) };
+    let narrow = |a: usize, b: usize| c_int::try_from(with(a, b)).unwrap_or(-1);
+    files::around(call, [a, b, c, d, e], || match call {
+        libc::SYS_close => close_with(int(a), || narrow(a, b)).into(),
+        libc::SYS_close_range => {
+            let close = |first, last| narrow(first as usize, last as usize);
+            close_range_with(int(a).cast_unsigned(), int(b).cast_unsigned(), close).into()
+        }
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_dup2 => duplicate_with(int(a), int(b), || narrow(a, b)).into(),
+        libc::SYS_dup3 => duplicate_with(int(a), int(b), || narrow(a, b)).into(),
+        _ => hook_for(call, &[a, b, c]).around(&[a, b, c], || with(a, b)),
+    })
+}

@@ -1,0 +1,87 @@
+//! The kernel's signals and their actions.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use libc::SIG_DFL;
+
+use crate::policy;
+use crate::sys::raw;
+
+pub(super) static IS_WITHDRAWN: AtomicBool = AtomicBool::new(false);
+
+/// Whether zIO may make system calls for signals, which it stops before a seccomp filter.
+pub(super) fn is_active() -> bool {
+    policy::is_active() && !IS_WITHDRAWN.load(SeqCst)
+}
+
+/// The length of a table that is indexed by signal.
+pub(super) const SIGNALS: usize = 65;
+
+/// The set of one signal, as the kernel lays sets out. It is empty for a number that is no signal.
+pub(super) const fn bit(signal: c_int) -> u64 {
+    if matches!(signal, 1..=64) { 1 << (signal - 1) } else { 0 }
+}
+
+/// The signals that an instruction raises, and raises again if their handler returns.
+pub(super) const FAULTS: u64 = bit(libc::SIGSEGV) | bit(libc::SIGBUS) | bit(libc::SIGILL) | bit(libc::SIGFPE);
+/// The signals whose handlers may be reporting a crash.
+pub(super) const CRASHES: u64 = FAULTS | bit(libc::SIGTRAP) | bit(libc::SIGABRT) | bit(libc::SIGSYS);
+/// The signals whose default action dumps core.
+pub(crate) const DUMPING: u64 = CRASHES | bit(libc::SIGQUIT) | bit(libc::SIGXCPU) | bit(libc::SIGXFSZ);
+const STOPPING: u64 = bit(libc::SIGSTOP) | bit(libc::SIGTSTP) | bit(libc::SIGTTIN) | bit(libc::SIGTTOU);
+const IGNORED: u64 = bit(libc::SIGCHLD) | bit(libc::SIGCONT) | bit(libc::SIGURG) | bit(libc::SIGWINCH);
+/// The signals that a program can catch, and whose default action ends the process.
+pub(crate) const TERMINATING: u64 = !(STOPPING | IGNORED | bit(libc::SIGKILL) | raw::LIBC_SIGNALS);
+
+/// The kernel's `struct sigaction`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Action {
+    pub(super) handler: usize,
+    flags: u64,
+    restorer: usize,
+    mask: u64,
+}
+
+pub(super) fn index(signal: c_int) -> usize {
+    signal.cast_unsigned() as usize
+}
+
+pub(super) fn members(set: u64) -> impl Iterator<Item = c_int> {
+    (1..=64).filter(move |&signal| set & bit(signal) != 0)
+}
+
+impl Action {
+    pub(super) const DEFAULT: Self = Self { handler: SIG_DFL, flags: 0, restorer: 0, mask: 0 };
+
+    pub(super) fn catching(handler: usize) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        let (flag, restorer) = {
+            #[unsafe(naked)]
+            extern "C" fn restorer() {
+                std::arch::naked_asm!("mov rax, {}", "syscall", const libc::SYS_rt_sigreturn);
+            }
+            (linux_raw_sys::general::SA_RESTORER, restorer as extern "C" fn() as usize)
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let (flag, restorer) = (0, 0);
+        let flags = (libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART).cast_unsigned() | flag;
+        Self { handler, flags: flags.into(), restorer, mask: !raw::LIBC_SIGNALS }
+    }
+
+    pub(super) fn of(signal: c_int) -> Option<Self> {
+        let mut action = Self::DEFAULT;
+        let arguments = [index(signal), 0, (&raw mut action).expose_provenance(), size_of::<u64>()];
+        // SAFETY: the call only fills in such a structure.
+        unsafe { raw::syscall(libc::SYS_rt_sigaction, &arguments) }.ok().map(|_| action)
+    }
+
+    pub(super) fn install(&self, signal: c_int) {
+        let arguments = [index(signal), ptr::from_ref(self).expose_provenance(), 0, size_of::<u64>()];
+        // SAFETY: the handler is one of ours, or one that the kernel had for this signal.
+        let _ = unsafe { raw::syscall(libc::SYS_rt_sigaction, &arguments) };
+    }
+}

@@ -1,0 +1,16 @@
+//! Spans, the originals that hold their bytes, and the kernel's page tables under them.
+
+mod content;
+pub(crate) mod hints;
+mod index;
+pub(crate) mod lockless_read;
+pub(crate) mod log_room;
+pub(crate) mod original;
+mod space;
+
+pub use self::content::Content;
+pub(crate) use self::content::Piece;
+pub(crate) use self::hints::SpanMap;
+pub use self::index::{Index, Repointed, Window};
+pub(crate) use self::original::Original;
+pub(crate) use self::space::Space;

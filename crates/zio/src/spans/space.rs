@@ -1,0 +1,295 @@
+//! Keeps the kernel's view of an address space and the index in step.
+//!
+//! A page is registered exactly while it is absent and in a span. So the program's other memory
+//! faults, grows and shrinks at the kernel's own speed.
+
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+
+use super::content::{Backing, Content, Piece};
+use super::hints::SpanMap;
+use super::index::{Index, Window};
+use super::lockless_read::SharedIndex;
+use super::original::Original;
+use crate::mappings::{NOT_INHERITED, move_safety};
+use crate::policy::{self, Cost};
+use crate::range::{EVERYTHING, Range, intersection, range_at};
+use crate::stats::{self, Counter};
+use crate::sys::userfault::Event;
+use crate::sys::{Userfault, pages, raw};
+
+/// This thread cannot use the descriptor. The program has closed it with a bare system call, or has no number
+/// free for the descriptor that a fork's event brings.
+#[derive(Debug)]
+pub(crate) struct Lost;
+
+pub(crate) struct Space {
+    pub(crate) index: SharedIndex,
+    /// Whether memory outside every span may be registered.
+    pub(crate) has_stray_registrations: bool,
+    /// `None` for the address space of a child that is being filled.
+    map: Option<&'static SpanMap>,
+    /// Whether spans are kept from children, because the kernel does not report forks.
+    withholds_spans: bool,
+    /// Pages that could not be split off from their span's mapping. They are unregistered with the rest of it.
+    unreleased: Vec<Range>,
+}
+
+impl Space {
+    pub(crate) fn new(index: Index, map: Option<&'static SpanMap>, withholds_spans: bool) -> Self {
+        Self {
+            index: SharedIndex::new(index),
+            has_stray_registrations: false,
+            map,
+            withholds_spans,
+            unreleased: Vec::new(),
+        }
+    }
+
+    /// Brings the index up to date with every `munmap`, `mremap` and `madvise` that has begun.
+    ///
+    /// The kernel frees an address before it reports that, so another thread may own it again while
+    /// the index still has a span there.
+    pub(crate) fn catch_up(&mut self, kernel: Userfault<'_>) -> Result<(), Lost> {
+        let mut faults = Vec::new();
+        let mut attempt = 0;
+        policy::charge(Cost::SystemCall);
+        let result = loop {
+            match kernel.probe() {
+                Ok(()) => break Ok(()),
+                Err(Errno::AGAIN) if self.read_events(kernel, &mut faults).is_ok() => {}
+                _ => break Err(Lost),
+            }
+            raw::yield_cpu(attempt);
+            attempt += 1;
+        };
+        // These threads fault again, for the handler to serve.
+        faults.into_iter().for_each(|address| kernel.wake(&pages::around(address)));
+        result
+    }
+
+    /// Applies the events that are waiting, and adds the addresses of faults to `faults`.
+    pub(crate) fn read_events(&mut self, kernel: Userfault<'_>, faults: &mut Vec<usize>) -> Result<(), Lost> {
+        loop {
+            let event = match kernel.next_event() {
+                Ok(event) => event,
+                Err(Errno::MFILE) => return Err(Lost),
+                Err(_) => return Ok(()),
+            };
+            match event {
+                Event::Fault(address) => faults.push(address),
+                Event::Unmapped(pages) => drop(self.remove(&pages)),
+                Event::Discarded(pages) => self.release(kernel, &pages),
+                Event::Moved { from, to } => {
+                    // The event does not say how much the mapping grew.
+                    self.has_stray_registrations = true;
+                    for (part, window) in self.remove(&from) {
+                        self.insert(to + (part.start - from.start)..to + (part.end - from.start), window);
+                    }
+                }
+                Event::Forked(child) => {
+                    // This descriptor is ours alone, so it cannot be lost.
+                    let _ = Self::new(self.index.duplicate(), None, false)
+                        .fill(Userfault(child.as_fd()), &EVERYTHING);
+                }
+            }
+            policy::charge(Cost::Wakeup);
+        }
+    }
+
+    fn insert(&mut self, pages: Range, window: Window) {
+        if let Some(map) = self.map {
+            map.count(&pages, 1);
+        }
+        self.index.insert(pages, window, raw::now());
+    }
+
+    fn remove(&mut self, pages: &Range) -> Vec<(Range, Window)> {
+        let removed = self.index.remove(pages);
+        if let Some(map) = self.map {
+            removed.iter().for_each(|(part, _)| map.count(part, -1));
+        }
+        removed
+    }
+
+    /// Hands `pages` back to the kernel as they are. Absent ones read as zeros from now on.
+    fn release(&mut self, kernel: Userfault<'_>, pages: &Range) {
+        self.remove(pages);
+        self.unregister(kernel, pages);
+        kernel.wake(pages);
+    }
+
+    fn unregister(&mut self, kernel: Userfault<'_>, pages: &Range) {
+        let mut whole = pages.clone();
+        let adjoins = |other: &mut Range| other.end == pages.start || other.start == pages.end;
+        for other in self.unreleased.extract_if(.., adjoins) {
+            whole = whole.start.min(other.start)..whole.end.max(other.end);
+        }
+        let is_withheld = self.withholds_spans && pages::set_inherited(&whole, true) == Err(Errno::AGAIN);
+        // At the limit on mappings these fail, and the handler goes on serving zeros there.
+        if kernel.unregister(&whole) == Err(Errno::NOMEM) || is_withheld {
+            self.has_stray_registrations = true;
+            self.unreleased.push(whole);
+        }
+    }
+
+    /// Makes every copy that was skipped in `pages`.
+    pub(crate) fn fill(&mut self, kernel: Userfault<'_>, pages: &Range) -> Result<(), Lost> {
+        while let Some((start, content)) = self.index.first_in(pages) {
+            let done = write_pages(kernel, start, &content);
+            if done > 0 {
+                self.release(kernel, &(start..start + done));
+                policy::charge(Cost::Fill(done));
+            }
+            if done < content.len() {
+                self.catch_up(kernel)?;
+                raw::yield_cpu(0);
+            }
+        }
+        Ok(())
+    }
+
+    /// Turns `pages`, which no span covers, into a span for `content`. If it cannot, their bytes are undefined.
+    ///
+    /// The caller has just written to the first page and the last, as [`Self::take_pages`] requires.
+    pub(crate) fn elide(&mut self, kernel: Userfault<'_>, pages: &Range, content: Content) -> bool {
+        let resident = pages::resident(pages);
+        let taken = self.take_pages(kernel, pages).map_or(0, |taken| taken.len);
+        if taken < pages.len() {
+            self.release(kernel, &(pages.start..pages.start + taken));
+            policy::charge(Cost::Drop { resident: taken, absent: 0 });
+            return false;
+        }
+        policy::charge(Cost::Drop { resident, absent: pages.len() - resident });
+        self.insert(pages.clone(), content.into());
+        true
+    }
+
+    /// Turns as much of `pages` as it can into a span for their own bytes. No span covers them yet.
+    /// Other threads may go on using them throughout.
+    pub(crate) fn adopt(&mut self, kernel: Userfault<'_>, pages: &Range) {
+        // Pages that were only ever read are resident too, so the ends are written to, as `take_pages`
+        // requires. Registering first rules out ordinary files, which that would dirty.
+        let write_to = |address| pages::prepare_for_writing(&pages::around(address)).is_ok();
+        let is_eligible =
+            self.may_take(pages) && pages::resident(pages) == pages.len() && kernel.register(pages).is_ok();
+        if is_eligible {
+            self.release(kernel, pages);
+        }
+        // A write to a page that is still registered could wait for the handler, and so for the lock.
+        let is_ready = is_eligible
+            && self.unreleased.iter().all(|stray| intersection(stray, pages).is_empty())
+            && write_to(pages.start)
+            && write_to(pages.end - 1);
+        let taken = is_ready.then(|| self.take_pages(kernel, pages)).flatten();
+        policy::charge(Cost::Drop { resident: taken.as_ref().map_or(0, |taken| taken.len), absent: 0 });
+        if let Some(taken) = taken {
+            self.insert(pages.start..pages.start + taken.len, Content::from(taken).into());
+        }
+    }
+
+    /// Filling a withheld span undoes `MADV_DONTFORK`, so pages that the program has given that advice are not taken.
+    fn may_take(&self, pages: &Range) -> bool {
+        move_safety::allows_moving(pages) && !(self.withholds_spans && NOT_INHERITED.overlaps(pages))
+    }
+
+    /// Moves the first of `pages`, and all if it can, into a new original, leaving their place absent
+    /// and registered.
+    ///
+    /// Moving is the one way to drop pages for which the kernel checks all that matters: that they
+    /// are private, anonymous, writable and unlocked, and that no device or io_uring has them pinned.
+    ///
+    /// The mapping must have been written to. Otherwise it has no `anon_vma`, and the parts into which
+    /// registration splits it could never merge again.
+    fn take_pages(&mut self, kernel: Userfault<'_>, pages: &Range) -> Option<Piece> {
+        if !self.may_take(pages) || kernel.register(pages).is_err() {
+            return None;
+        }
+        let is_safe_from_forks = !self.withholds_spans || pages::set_inherited(pages, false).is_ok();
+        let target = is_safe_from_forks.then(|| Original::for_adoption(pages.len())).flatten();
+        let target = target.filter(|target| kernel.register(&range_at(target.start(), pages.len())).is_ok());
+        let moved = target.as_ref().map_or(0, |target| self.move_pages(kernel, pages, target.start()));
+        if moved < pages.len() {
+            self.release(kernel, &(pages.start + moved..pages.end));
+        }
+        let original = target?;
+        let target = range_at(original.start(), pages.len());
+        if kernel.unregister(&target).is_err() {
+            // Unmapping it would wait for the handler, perhaps under the lock.
+            std::mem::forget(original.clone());
+        }
+        (moved > 0).then(|| Piece::in_original(original, target.start, moved))
+    }
+
+    /// Moves registered pages to `target` until one will not go. Returns how many bytes did.
+    fn move_pages(&mut self, kernel: Userfault<'_>, pages: &Range, target: usize) -> usize {
+        let mut moved = 0;
+        let mut max_len = pages.len();
+        let mut unshared = false;
+        while moved < pages.len() {
+            let part = pages.start + moved..pages.end.min(pages.start + moved + max_len);
+            match kernel.move_pages(&part, target + moved) {
+                Ok(more) => {
+                    moved += more;
+                    max_len = (2 * max_len).min(pages.len());
+                }
+                // Events must wait once there are pages that are neither in place nor in the index.
+                Err(Errno::AGAIN) if moved == 0 && self.catch_up(kernel).is_ok() => {}
+                // One request cannot cross from one mapping into the next.
+                Err(Errno::INVAL) if part.len() > pages::size() => {
+                    max_len = pages::round_down(part.len() / 2)
+                }
+                // The page is pinned, or else shared since a `fork`, which a write undoes.
+                Err(Errno::BUSY) if !std::mem::replace(&mut unshared, true) => {
+                    let rest = part.start..pages.end;
+                    let unshare = kernel.unregister(&rest).and_then(|()| pages::prepare_for_writing(&rest));
+                    if unshare.and_then(|()| kernel.register(&rest)).is_err() {
+                        break;
+                    }
+                }
+                Err(_) => break,
+            }
+        }
+        moved
+    }
+}
+
+/// Writes `content` into the absent pages at `start`, until done or told to try again. Returns how far it got.
+fn write_pages(kernel: Userfault<'_>, start: usize, content: &Content) -> usize {
+    let page = pages::size();
+    let mut mixed_page = Vec::new();
+    let mut max_len = usize::MAX;
+    let mut done = 0;
+    while let Some(piece) = content.slice(done..content.len()).next() {
+        let whole = pages::round_down(piece.len);
+        if whole > 0 && matches!(piece.backing, Backing::Vacant) {
+            done += whole;
+            continue;
+        }
+        let (source, len) = if whole > 0 {
+            (piece.address, whole.min(max_len))
+        } else {
+            mixed_page.resize(page, 0u8);
+            let address = mixed_page.as_mut_ptr().expose_provenance();
+            // SAFETY: the buffer holds a page, and a span's pieces are all ours.
+            unsafe { content.copy_out(done..done + page, address) };
+            (address, page)
+        };
+        match kernel.copy(&(start + done..start + done + len), source) {
+            Ok(copied) => {
+                stats::add(Counter::FilledBytes, copied);
+                done += copied;
+            }
+            // One request cannot cross from one mapping into the next.
+            Err(Errno::NOENT) if len > page => max_len = page,
+            Err(Errno::NOENT | Errno::EXIST) => done += page,
+            Err(Errno::SRCH) => done = content.len(),
+            Err(_) => break,
+        }
+    }
+    // The program may be about to make these bytes a secret, and zIO's heap is never unmapped.
+    mixed_page.fill(0);
+    std::hint::black_box(&mixed_page);
+    done
+}
