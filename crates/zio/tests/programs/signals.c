@@ -5,6 +5,9 @@
 
 static char *watched;
 
+/* A shell starts its background jobs with this signal ignored. */
+__attribute__((constructor)) static void heed_sigquit(void) { signal(SIGQUIT, SIG_DFL); }
+
 /* Elides a copy, and prints where a core dump should have it. */
 static void prepare(void) {
     assert(!setrlimit(RLIMIT_CORE, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY}));
