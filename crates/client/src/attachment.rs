@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -9,30 +10,33 @@ use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
 use tasio_queues::ABI_VERSION;
 use tasio_queues::control::{Reply, Request};
 
-use crate::{Errno, Keeper, Kept};
+use crate::{Adapter, Errno, KeptFd};
+
+/// The least time between two tries at something that the service has not provided.
+pub(crate) const RETRY: Duration = Duration::from_millis(100);
 
 /// A way to the service that outlasts `setuid` and `chroot`.
-pub struct Attachment {
-    pub(crate) socket: Kept,
-    pub(crate) keeper: Keeper,
+pub(crate) struct Attachment {
+    pub(crate) socket: KeptFd,
+    pub(crate) adapter: &'static dyn Adapter,
 }
 
 impl Attachment {
     /// Connects to the first of these sockets that has a trusted service behind it.
-    pub fn new(paths: &[PathBuf], keeper: Keeper) -> Option<Self> {
+    pub(crate) fn new(paths: &[PathBuf], adapter: &'static dyn Adapter) -> Option<Self> {
         let socket = paths
             .iter()
             .filter_map(|path| discovery::connect(path).ok())
             .find(|socket| discovery::is_trusted(socket.as_fd()))?;
         control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).ok()?;
-        Some(Self { socket: keeper.keep(socket).ok()?, keeper })
+        Some(Self { socket: adapter.keep(socket).ok()?, adapter })
     }
 
     /// Makes the attachment of a child that is about to be forked, from a parent with no session.
-    pub fn derive(&self) -> Option<Self> {
+    pub(crate) fn derive(&self) -> Option<Self> {
         let (own, services) = Self::pair().ok()?;
         self.send(&Request::Fork { wait: false }, &[services.as_fd()]).ok()?;
-        Some(Self { socket: self.keeper.keep(own).ok()?, keeper: self.keeper })
+        Some(Self { socket: self.adapter.keep(own).ok()?, adapter: self.adapter })
     }
 
     pub(crate) fn pair() -> Result<(OwnedFd, OwnedFd), Errno> {
@@ -48,10 +52,10 @@ impl Attachment {
         control::send(self.socket.as_fd(), request, fds)
     }
 
-    pub(crate) fn await_reply(&self, patience: ReplyTimeout) -> Result<(Reply, ReceivedFds), Errno> {
+    pub(crate) fn await_reply(&self, timeout: ReplyTimeout) -> Result<(Reply, ReceivedFds), Errno> {
         let mut fds = [PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN)];
-        while self.keeper.run_service() && poll(&mut fds, Some(&Timespec::default())) != Ok(1) {}
-        control::await_reply(self.socket.as_fd(), patience)
+        while self.adapter.run_service() && poll(&mut fds, Some(&Timespec::default())) != Ok(1) {}
+        control::await_reply(self.socket.as_fd(), timeout)
     }
 
     /// Whether the service has closed its end, by dying or by evicting this client.

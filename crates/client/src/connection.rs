@@ -2,17 +2,18 @@
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tasio_elision::Hooks;
 use tasio_queues::control::{ConnectionInfo, Refusal, Reply, Request};
-use tasio_queues::{Change, Command, End, Endpoint, Handle, SocketOption, State};
+use tasio_queues::{Change, Command, End, Endpoint, Handle, SocketOption, SocketOptions, State};
 
 use crate::session::Hold;
 use crate::sharing::Direction;
-use crate::waiter::UsualRinger;
-use crate::{Declined, Errno, Inheritance, Session};
+use crate::waiter::{CachedNotifier, Marked};
+use crate::{Errno, Fallback, Inheritance, Session};
 
 bitflags::bitflags! {
     /// What `poll` would report. The values are `epoll`'s.
@@ -39,8 +40,10 @@ pub struct Connection {
     pub(crate) spliced: bool,
     pub(crate) zio: Option<&'static Hooks>,
     /// For each direction, held by the thread that uses it while its lock is bypassed.
-    pub(crate) turns: [Mutex<()>; 2],
-    ringer: UsualRinger,
+    pub(crate) direction_locks: [Mutex<()>; 2],
+    /// How many writes have found no room, wrapping. Each is owed an edge once there is some.
+    pub(crate) refused_writes: AtomicU32,
+    notifier: CachedNotifier,
 }
 
 impl Session {
@@ -49,7 +52,7 @@ impl Session {
         self: &Arc<Self>,
         to: SocketAddr,
         bound: Option<BorrowedFd<'_>>,
-    ) -> Result<Connection, Declined> {
+    ) -> Result<Connection, Fallback> {
         match bound.is_none().then(|| self.dial_prepared(to)).flatten() {
             Some(connection) => Ok(connection),
             None => self.place(|handle| Request::Connect(handle, to), bound.as_slice()),
@@ -57,7 +60,7 @@ impl Session {
     }
 
     /// Takes up the connection that an inherited or received kernel socket stands for.
-    pub fn adopt(self: &Arc<Self>, socket: BorrowedFd<'_>) -> Result<Connection, Declined> {
+    pub fn adopt(self: &Arc<Self>, socket: BorrowedFd<'_>) -> Result<Connection, Fallback> {
         self.place(Request::Adopt, &[socket])
     }
 
@@ -65,9 +68,9 @@ impl Session {
         self: &Arc<Self>,
         request: impl FnOnce(Handle) -> Request,
         fds: &[BorrowedFd<'_>],
-    ) -> Result<Connection, Declined> {
+    ) -> Result<Connection, Fallback> {
         let (hold, Reply::Placed(place), _) = self.acquire(request, fds)? else {
-            return Err(Declined::Refused(Refusal::Unknown));
+            return Err(Fallback::Refused(Refusal::Unknown));
         };
         let end = End::new(self.arena(hold.handle, place.arena)?, place.slot, place.side);
         Ok(Connection::new(hold, end))
@@ -83,8 +86,9 @@ impl Connection {
             generation: endpoint.generation(),
             spliced,
             zio: if spliced { None } else { crate::elision::zio_for(&end) },
-            turns: Default::default(),
-            ringer: UsualRinger::new(),
+            direction_locks: Default::default(),
+            refused_writes: AtomicU32::new(0),
+            notifier: CachedNotifier::new(),
             hold,
             end,
         }
@@ -131,6 +135,34 @@ impl Connection {
         !(self.session().is_alive() && self.is_current())
     }
 
+    /// Whether calls fail with `AGAIN` where they would wait.
+    #[inline]
+    pub fn is_nonblocking(&self) -> bool {
+        self.endpoint().state().contains(State::NONBLOCKING)
+    }
+
+    /// Sets [`Self::is_nonblocking`], for all of the connection's holders.
+    pub fn set_nonblocking(&self, on: bool) {
+        if !self.is_lost() {
+            self.endpoint().set(State::NONBLOCKING, on);
+        }
+    }
+
+    pub(crate) fn is_connecting(&self) -> bool {
+        self.endpoint().state().contains(State::CONNECTING)
+    }
+
+    /// How the handshake went, once it is over. Its end is reported as a change to writability.
+    pub fn handshake(&self) -> Option<Result<(), Errno>> {
+        let state = self.endpoint().state();
+        // A reset that follows the handshake is for the first read or write to report.
+        if state.contains(State::REFUSED) || self.is_lost() {
+            Some(Err(self.take_error().unwrap_or(Errno::CONNABORTED)))
+        } else {
+            (!state.contains(State::CONNECTING)).then_some(Ok(()))
+        }
+    }
+
     /// How many bytes can be read.
     #[inline]
     pub fn readable(&self) -> u32 {
@@ -143,10 +175,13 @@ impl Connection {
     }
 
     /// What Linux's `tcp_poll` would say, of the events in `wanted` and those always reported.
-    #[inline]
+    #[inline(always)]
     pub fn readiness(&self, wanted: Readiness) -> Readiness {
-        let (endpoint, incoming, outgoing) = (self.endpoint(), self.end.incoming(), self.end.outgoing());
-        let (state, mut ready) = (endpoint.state(), Readiness::empty());
+        let endpoint = self.endpoint();
+        let incoming = self.end.incoming();
+        let outgoing = self.end.outgoing();
+        let state = endpoint.state();
+        let mut ready = Readiness::empty();
         if state.contains(State::ABORTED) || self.is_lost() {
             ready = Readiness::all();
             ready.set(Readiness::ERROR, endpoint.has_error() || !state.contains(State::ABORTED));
@@ -166,7 +201,7 @@ impl Connection {
 
     /// `SO_RCVLOWAT`, within what the stream can hold.
     #[inline]
-    pub fn low_water(&self) -> u32 {
+    pub(crate) fn low_water(&self) -> u32 {
         match self.endpoint().options.get(SocketOption::ReceiveLowWater) {
             None | Some(..=1) => 1,
             Some(bytes) => {
@@ -176,12 +211,12 @@ impl Connection {
     }
 
     /// How many bytes a read with this much room could wait for, and not hold up their sender.
-    pub fn wake_threshold_for(&self, room: usize) -> u32 {
+    pub(crate) fn wake_threshold_for(&self, room: usize) -> u32 {
         crate::transfer::clamp(room).min(self.end.incoming().limit() / 4)
     }
 
     /// Whether nothing more will arrive than has.
-    pub fn is_drained_for_good(&self) -> bool {
+    pub(crate) fn is_read_closed(&self) -> bool {
         self.readiness(Readiness::READ_CLOSED).contains(Readiness::READ_CLOSED)
     }
 
@@ -193,7 +228,7 @@ impl Connection {
 
     /// Whether a reset, a timeout or the loss of the service has ended the connection.
     #[inline]
-    pub fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         !self.session().check_alive()
             || !self.is_current()
             || self.endpoint().state().contains(State::ABORTED)
@@ -222,21 +257,22 @@ impl Connection {
         }
     }
 
-    /// Wakes those who wait on one end, and says whether all of them could be reached.
+    /// Wakes those who wait on one end. It is false if the service must wake some of them.
     #[inline]
     pub(crate) fn signal(&self, endpoint: &Endpoint, change: Change) -> bool {
         let mut reached = true;
         endpoint.signal(change, |watch| {
-            let woke = self.session().mark(self.handle(), &self.ringer, watch, change);
-            reached &= woke.is_some();
-            woke == Some(true)
+            let marked = self.session().mark(self.handle(), &self.notifier, watch, change);
+            reached &= marked != Marked::Unreachable;
+            marked == Marked::Woken
         });
         reached
     }
 
     /// `shutdown`, for all of the connection's holders.
     pub fn shut_down(&self, read: bool, write: bool) -> Result<(), Errno> {
-        let (endpoint, outgoing) = (self.endpoint(), self.end.outgoing());
+        let endpoint = self.endpoint();
+        let outgoing = self.end.outgoing();
         if self.has_failed() || self.is_unconnected() {
             return Err(Errno::NOTCONN);
         }
@@ -264,11 +300,23 @@ impl Connection {
         self.signal_peer(if self.spliced { Change::all() } else { Change::READABLE });
     }
 
-    /// Makes a changed option take effect.
-    pub fn apply(&self, setting: SocketOption) {
+    /// Gives a new connection the options of the socket that it was opened on.
+    pub(crate) fn inherit_options(&self, options: &SocketOptions) {
+        use SocketOption::{Congestion, KeepAlive, ReceiveBuffer, SendBuffer, UserTimeout};
+        self.endpoint().options.inherit(options);
+        for setting in [SendBuffer, ReceiveBuffer, KeepAlive, UserTimeout, Congestion] {
+            if let Some(value) = options.get(setting) {
+                self.set_option(setting, Some(value));
+            }
+        }
+    }
+
+    /// Changes an option, for all of the connection's holders.
+    pub fn set_option(&self, setting: SocketOption, value: Option<u64>) {
         if self.is_lost() {
             return;
         }
+        self.endpoint().options.set(setting, value);
         match setting {
             SocketOption::SendBuffer | SocketOption::ReceiveBuffer => {
                 self.end.apply_buffer_sizes();
@@ -305,7 +353,8 @@ impl Connection {
 
     /// The figures of `TCP_INFO`.
     pub fn info(&self) -> Option<ConnectionInfo> {
-        match (!self.session().is_confined()).then(|| self.session().call(&Request::Info(self.handle()), &[]))
+        match (!self.session().is_sandboxed())
+            .then(|| self.session().call(&Request::Info(self.handle()), &[]))
         {
             Some(Ok((Reply::Info(info), _))) => Some(info),
             _ => None,
@@ -313,7 +362,7 @@ impl Connection {
     }
 
     /// Says that `socket`, which stands for this connection, is about to be left to `exec` or sent away.
-    pub fn export(&self, socket: BorrowedFd<'_>) -> Result<(), Declined> {
+    pub fn export(&self, socket: BorrowedFd<'_>) -> Result<(), Fallback> {
         if !self.endpoint().state().contains(State::EXPORTED) {
             self.session().call(&Request::Export(self.handle()), &[socket])?;
         }
@@ -322,19 +371,31 @@ impl Connection {
     }
 
     /// Whether no other process can hold the connection.
-    pub fn is_sole_holder(&self) -> bool {
+    pub(crate) fn is_sole_holder(&self) -> bool {
         self.hold.is_unshared() && !self.endpoint().state().contains(State::EXPORTED)
     }
 
     /// This connection, for a forked child that has abandoned its parent's session. If the child
     /// could not inherit it, it is as if the service had gone.
+    ///
+    /// # Panics
+    /// In any other process, where two values would read one stream.
     pub fn inherit(&self, inheritance: Option<&mut Inheritance>) -> Self {
-        let lost = || Hold { session: self.session().clone(), handle: crate::ledger::NO_SOCKET, born: 0 };
+        assert!(!self.session().is_alive(), "the parent's session has not been abandoned");
+        let lost =
+            || Hold { session: self.session().clone(), handle: crate::handles::NO_SOCKET, forks_at_birth: 0 };
         let hold = inheritance.and_then(|inheritance| inheritance.claim(&self.hold)).unwrap_or_else(lost);
-        if hold.handle != crate::ledger::NO_SOCKET {
+        if hold.handle != crate::handles::NO_SOCKET {
             hold.list(&self.end);
         }
-        Self { hold, end: self.end.clone(), turns: Default::default(), ringer: UsualRinger::new(), ..*self }
+        Self {
+            hold,
+            end: self.end.clone(),
+            direction_locks: Default::default(),
+            refused_writes: AtomicU32::new(0),
+            notifier: CachedNotifier::new(),
+            ..*self
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use tasio_queues::{ABI_VERSION, Bytes, End};
 use crate::writer::Writer;
 use crate::{Connection, Errno};
 
-/// Fewer bytes than this are copied sooner than they are referred to.
+/// Below this many bytes, a copy is quicker than a reference.
 const MIN_REFERENCE: u32 = 8 << 10;
 
 static ZIO: OnceLock<Option<&'static Hooks>> = OnceLock::new();
@@ -54,9 +54,11 @@ pub(crate) fn zio_for(end: &End) -> Option<&'static Hooks> {
 }
 
 /// Says that another process has, or is about to have, one of this one's sockets, and so its arena.
-pub fn note_sharing() {
+pub(crate) fn note_sharing() {
     HAS_SHARED.store(true, Relaxed);
-    ZIO.get().copied().flatten().inspect(|zio| (zio.end_privacy)());
+    if let Some(Some(zio)) = ZIO.get() {
+        (zio.end_privacy)();
+    }
 }
 
 fn memory_of<T>(buffer: *const [T]) -> Memory {
@@ -72,7 +74,7 @@ impl Connection {
 
     /// Whether zIO wants a part in writing this buffer, which is then for [`Self::send_elided`].
     #[inline]
-    pub fn elides(&self, buffer: &[u8]) -> bool {
+    pub(crate) fn elides(&self, buffer: &[u8]) -> bool {
         self.zio.is_some_and(|zio| !buffer.is_empty() && (zio.concerns)(memory_of(buffer)))
     }
 
@@ -83,7 +85,8 @@ impl Connection {
         let Some(zio) = self.zio.filter(|zio| (zio.concerns)(memory_of(target))) else {
             return run.copy_to_uninit(target);
         };
-        let (len, buffer) = (run.len().min(target.len()), memory_of(ptr::from_mut(target)));
+        let len = run.len().min(target.len());
+        let buffer = memory_of(ptr::from_mut(target));
         let run = Memory { address: run.as_ptr().expose_provenance(), len };
         // SAFETY: the run is readable and the buffer writable, and the connection keeps the arena mapped.
         if unsafe { (zio.receive)(self.end.arena().view(), run, buffer, self.readable() as usize) } {
@@ -100,7 +103,7 @@ impl Connection {
     }
 
     /// Like [`Self::send`], for buffers of which some are [elided](Self::elides).
-    pub fn send_elided<'a>(
+    pub(crate) fn send_elided<'a>(
         &self,
         buffers: impl Iterator<Item = &'a [u8]>,
         more: bool,
@@ -127,7 +130,8 @@ impl Writer<'_> {
         let Some(zio) = connection.zio.filter(|_| connection.elides(buffer)) else {
             return self.put(buffer, 0).len;
         };
-        let (arena, is_private) = (connection.end.arena().view(), !HAS_SHARED.load(Relaxed));
+        let arena = connection.end.arena().view();
+        let is_private = !HAS_SHARED.load(Relaxed);
         // SAFETY: the buffer is readable, and the writer and its arena outlast the call.
         unsafe {
             (zio.send)(

@@ -14,49 +14,49 @@ use tasio_control::ReplyTimeout;
 use tasio_queues::control::Request;
 use tasio_queues::{Command, Handle};
 
-use crate::ledger::Ledger;
+use crate::handles::HandleTable;
 use crate::session::Hold;
 use crate::{Attachment, Session, lock};
 
 /// Has libc call these before every `fork`, and after it in the parent and in the child.
-/// Says whether it will.
+/// It is false if libc has no room for them.
 pub fn around_forks(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) -> bool {
     // SAFETY: the handlers are safe functions, and libc forgets them if their library is unloaded.
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) == 0 }
 }
 
 /// What a child will start from. The parent drops it.
-pub struct Fork {
+pub(crate) struct ChildSession {
     attachment: Attachment,
-    ledger: Ledger,
-    /// The sockets born at or before this count are the child's too.
+    handles: HandleTable,
+    /// The sockets made at or before this count of forks are the child's too.
     forks: u32,
 }
 
 impl Session {
     /// Tells the service that a child is about to be forked.
-    pub fn prepare_fork(&self) -> Option<Fork> {
-        let turn = self.take_turn().ok()?;
-        let mut books = lock(&self.books);
+    pub(crate) fn prepare_fork(&self) -> Option<ChildSession> {
+        let locked = self.lock_requests().ok()?;
+        let mut commands = lock(&self.commands);
         let forks = self.forks.fetch_add(1, Relaxed);
         let (own, services) = Attachment::pair().ok()?;
-        let keeper = self.attachment.keeper;
-        let attachment = Attachment { socket: keeper.keep(own).ok()?, keeper };
+        let adapter = self.attachment.adapter;
+        let attachment = Attachment { socket: adapter.keep(own).ok()?, adapter };
         let request = Request::Fork { wait: true };
-        self.call_in_turn(&turn, &request, &[services.as_fd()], || {
-            self.push(&mut books, Command::RequestPending)
+        self.call_locked(&locked, &request, &[services.as_fd()], || {
+            self.push(&mut commands, Command::RequestPending)
         })
         .ok()?;
-        let ledger = books.ledger.clone();
+        let handles = commands.handles.clone();
         // A thread that is writing may need these before it can finish.
-        drop((books, turn));
+        drop((commands, locked));
         self.share_connections();
-        Some(Fork { attachment, ledger, forks })
+        Some(ChildSession { attachment, handles, forks })
     }
 
     /// In a forked child, gives up the parent's session without a word to the service.
-    pub fn abandon(&self) {
-        self.give_up();
+    pub(crate) fn abandon(&self) {
+        self.mark_dead();
         self.abandoned.store(true, Relaxed);
         // The parent's control socket must close here, or its death would go unnoticed. This object
         // may never be dropped, so its number is made to stand for something harmless instead.
@@ -68,20 +68,23 @@ impl Session {
     }
 }
 
-impl Fork {
-    /// The child's attachment, if it has no sockets to inherit and so no need of a session yet.
-    pub fn into_attachment(self) -> Result<Attachment, Box<Self>> {
-        if self.ledger.held().next().is_none() { Ok(self.attachment) } else { Err(Box::new(self)) }
+impl ChildSession {
+    pub(crate) fn has_sockets(&self) -> bool {
+        self.handles.held().next().is_some()
+    }
+
+    pub(crate) fn into_attachment(self) -> Attachment {
+        self.attachment
     }
 
     /// Opens the child's session.
-    pub fn open(self, parent: &Arc<Session>) -> Option<Inheritance> {
-        let unclaimed = self.ledger.held().collect();
-        let session = Session::with_ledger(self.attachment, self.ledger, ReplyTimeout::Long)?;
-        if parent.is_confined() {
-            session.confine();
+    pub(crate) fn open(self, parent: Arc<Session>) -> Option<Inheritance> {
+        let unclaimed = self.handles.held().collect();
+        let session = Session::with_handles(self.attachment, self.handles, ReplyTimeout::Long)?;
+        if parent.is_sandboxed() {
+            session.enter_sandbox();
         }
-        Some(Inheritance { session, parent: parent.clone(), forks: self.forks, unclaimed })
+        Some(Inheritance { session, parent, forks: self.forks, unclaimed })
     }
 }
 
@@ -95,16 +98,16 @@ pub struct Inheritance {
 
 impl Inheritance {
     /// The child's session.
-    pub fn session(&self) -> &Arc<Session> {
+    pub(crate) fn session(&self) -> &Arc<Session> {
         &self.session
     }
 
     /// The child's own record for one of its parent's, unless that came too late for the fork.
     pub(crate) fn claim(&mut self, hold: &Hold) -> Option<Hold> {
         let inherited = Arc::ptr_eq(&hold.session, &self.parent)
-            && hold.born <= self.forks
+            && hold.forks_at_birth <= self.forks
             && self.unclaimed.remove(&hold.handle);
-        inherited.then(|| Hold { session: self.session.clone(), handle: hold.handle, born: 0 })
+        inherited.then(|| Hold { session: self.session.clone(), handle: hold.handle, forks_at_birth: 0 })
     }
 }
 

@@ -1,69 +1,70 @@
-//! A client's side of the queues.
+//! All of a client's socket logic, for the preloaded library and the `tasio` crate alike.
 //!
-//! A process has one [`Session`] with the service, through which it opens [`Connection`]s and
-//! [`Listener`]s. Nothing here waits for the network: a call that cannot proceed fails with `AGAIN`,
-//! and the caller sleeps on the socket's [`WaitQueue`](tasio_queues::WaitQueue) or on a [`Waiter`].
+//! | Job | Items |
+//! |---|---|
+//! | Finding a service, and keeping it across `fork` | [`Client`], [`Session`], [`Fork`] |
+//! | Choosing between the service and the kernel | [`Connect`], [`Listening`], [`Fallback`], [`options`] |
+//! | Moving bytes without blocking | [`Connection`] |
+//! | Blocking on one connection | [`Call`], [`Wait`] |
+//! | Waiting for many sockets | [`Waiter`], [`Sleep`], [`epoll`] |
+//! | What an adapter supplies | [`Adapter`], [`Caller`] |
 //!
-//! System calls go straight to the kernel, so this can run inside a library that interposes libc's.
+//! System calls go straight to the kernel wherever rustix has them, so this can run inside a library that
+//! interposes libc's.
 
+mod adapter;
 mod attachment;
-mod batch;
+mod call;
+mod client;
+mod connect;
 mod connection;
 mod elision;
+pub mod epoll;
+mod fallback;
 mod fork;
-mod kernel;
-mod ledger;
-mod lending;
+mod handles;
+pub mod kernel;
 mod listener;
+mod listening;
+pub mod options;
+mod pacing;
+mod prefetch;
 mod prepared;
 mod progress;
+mod ready_list;
 mod session;
 mod sharing;
 mod transfer;
+mod wait;
 mod waiter;
-mod warming;
+mod watchable;
 mod writer;
+mod zero_copy;
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use attachment::Attachment;
-pub use batch::{Batch, Checkpoint};
+pub use adapter::{Adapter, KeptFd, Linked};
+use attachment::Attachment;
+pub use call::{Call, Payload};
+pub use client::{Client, Fork};
+pub use connect::{Connect, Route, Unconnected};
 pub use connection::{Connection, Readiness};
-pub use elision::{look_for_zio, note_sharing, use_zio};
-pub use fork::{Fork, Inheritance, around_forks};
-pub use kernel::{unacknowledged_in_kernel, window_in_kernel};
-pub use lending::{Receipt, Receiving, Sending};
+use elision::note_sharing;
+pub use elision::{look_for_zio, use_zio};
+pub use fallback::{Counts, Fallback};
+pub use fork::{Inheritance, around_forks};
 pub use listener::Listener;
-pub use progress::{Phase, Progress};
+pub use listening::Listening;
+pub use pacing::Pacing;
+pub use prefetch::{PREFETCH_BATCH, prefetch};
+pub use ready_list::ReadyList;
 pub use rustix::io::Errno;
-pub use session::{Declined, Session};
+pub use session::Session;
 pub use tasio_queues::ReadMode;
+pub use wait::{BUSY_KERNEL_GAP, Caller, SPINNING_KERNEL_GAP, TICK, UNWATCHED_TICK, Uninterrupted, Wait};
 pub use waiter::Waiter;
-pub use warming::{WARM_BATCH, warm};
-
-/// A descriptor that the client keeps open.
-pub type Kept = Box<dyn AsFd + Send + Sync>;
-
-/// How the client's descriptors live among the program's.
-pub trait Housekeeping: Sync {
-    /// Takes charge of a descriptor. A preloaded library hides it from the program.
-    fn keep(&self, fd: OwnedFd) -> Result<Kept, Errno>;
-
-    /// Whether descriptors that are only for speed may be kept.
-    fn has_room(&self) -> bool;
-
-    /// Runs `work`, for which a descriptor was lacking, with a few more available if that can be.
-    fn with_headroom(&self, work: &mut dyn FnMut());
-
-    /// Gives a turn to a service that runs only on this thread, and says whether there is one.
-    fn run_service(&self) -> bool {
-        false
-    }
-}
-
-/// A process's [`Housekeeping`].
-pub type Keeper = &'static dyn Housekeeping;
+pub use watchable::{Sleep, Watchable};
+pub use zero_copy::{Receipt, Receiving, Sending};
 
 /// Locks a mutex. What ours guard stays usable after a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -22,7 +22,7 @@ pub(crate) struct Prepared {
     /// Where the last `connect` went, and when.
     last: Option<(SocketAddr, Instant)>,
     streak: usize,
-    /// The ledger holds their handles.
+    /// Their handles count as held.
     spare: Vec<(Handle, Place)>,
 }
 
@@ -43,7 +43,7 @@ impl Session {
             prepared.streak = if prepared.spare.is_empty() { 0 } else { STREAK };
         }
         let (handle, place) = prepared.spare.pop()?;
-        let hold = self.hold(&mut lock(&self.books), handle);
+        let hold = self.hold(&mut lock(&self.commands), handle);
         let end = End::new(self.arena(handle, place.arena).ok()?, place.slot, place.side);
         // A dial has no answer, so a service that has just died must be noticed here.
         (end.endpoint().state().contains(State::CONNECTING) && !self.attachment.is_hung_up()).then(|| {
@@ -53,19 +53,19 @@ impl Session {
     }
 
     fn prepare(&self, to: SocketAddr) -> Option<Vec<(Handle, Place)>> {
-        let turn = self.take_turn().ok()?;
-        let reserved: Vec<_> = (0..PREPARED).map_while(|_| lock(&self.books).ledger.reserve()).collect();
-        let ask = |handles| self.call_in_turn(&turn, &Request::Prepare(handles, to), &[], || ()).ok();
+        let locked = self.lock_requests().ok()?;
+        let reserved: Vec<_> = (0..PREPARED).map_while(|_| lock(&self.commands).handles.reserve()).collect();
+        let ask = |handles| self.call_locked(&locked, &Request::Prepare(handles, to), &[], || ()).ok();
         let places = match reserved[..].try_into().ok().and_then(ask) {
             Some((Reply::Prepared(places), _)) => places,
             _ => [None; PREPARED],
         };
-        let mut books = lock(&self.books);
+        let mut commands = lock(&self.commands);
         let made = reserved.into_iter().zip(places).rev().filter_map(|(handle, place)| {
             if place.is_some() {
-                books.ledger.hold(handle)
+                commands.handles.hold(handle)
             } else {
-                books.ledger.free(handle)
+                commands.handles.free(handle)
             }
             Some((handle, place?))
         });

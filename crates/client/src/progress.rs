@@ -1,23 +1,27 @@
 //! What has happened to a connection so far, for telling whether anything has since.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tasio_queues::{Cursor, State};
 
 use crate::Connection;
 
 /// A connection at one moment. A field that differs between two moments shows an event between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Progress {
+pub(crate) struct Progress {
     /// The end of the bytes that have arrived.
-    pub received: Cursor,
+    pub(crate) received: Cursor,
     /// The end of those that have been written.
-    pub sent: Cursor,
+    pub(crate) sent: Cursor,
+    /// How many writes have found no room, wrapping.
+    pub(crate) refused_writes: u32,
     /// How far it is from opening to closing.
-    pub phase: Phase,
+    pub(crate) phase: Phase,
 }
 
 /// What stands in for TCP's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Phase {
+pub(crate) struct Phase {
     state: State,
     has_received_end: bool,
     has_sent_end: bool,
@@ -27,14 +31,20 @@ pub struct Phase {
 impl Connection {
     /// The connection as it is now.
     #[inline]
-    pub fn progress(&self) -> Progress {
-        let (incoming, outgoing) = (self.end.incoming(), self.end.outgoing());
+    pub(crate) fn progress(&self) -> Progress {
+        let incoming = self.end.incoming();
+        let outgoing = self.end.outgoing();
         let phase = Phase {
             state: self.endpoint().state() & (State::CONNECTING | State::ABORTED | State::READ_SHUT),
             has_received_end: incoming.is_finished(),
             has_sent_end: outgoing.is_finished(),
             is_lost: self.is_lost(),
         };
-        Progress { received: incoming.written(), sent: outgoing.staged(), phase }
+        Progress {
+            received: incoming.written(),
+            sent: outgoing.staged(),
+            refused_writes: self.refused_writes.load(Relaxed),
+            phase,
+        }
     }
 }

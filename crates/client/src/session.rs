@@ -1,4 +1,4 @@
-//! A process's dealings with the service: its holds, commands, kicks, and noticing that it has gone.
+//! A process's dealings with one service: its holder records, its commands, and noticing that the service has gone.
 
 mod calls;
 
@@ -11,34 +11,20 @@ use std::sync::{Arc, Mutex};
 use rustix::event::{Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
 use tasio_control::{ReceivedFds, ReplyTimeout, discovery};
-use tasio_queues::control::{Refusal, Reply, Request};
+use tasio_queues::control::{Reply, Request};
 use tasio_queues::{
-    Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, Handle, Producer, Shared,
+    AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, Handle, Producer, Shared,
 };
 use tasio_spin::Spinner;
 
-use crate::ledger::Ledger;
+use crate::handles::HandleTable;
 use crate::prepared::Prepared;
 use crate::sharing::Connections;
 use crate::waiter::Waiters;
-use crate::{Attachment, Kept, lock};
+use crate::{Attachment, Fallback, KeptFd, lock};
 
-/// The service is asked after at most once in this many milliseconds.
+/// The control socket is checked for a hang-up at most once in this many milliseconds.
 const LIVENESS_GAP: u64 = 100;
-
-/// Why the service did not take something on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Declined {
-    /// It said no.
-    Refused(Refusal),
-    /// It has gone.
-    NoService,
-    /// It has made the connection, and this process has no room for its memory.
-    Unmapped,
-}
-
-/// This process has run out of descriptors, addresses or handles.
-pub(crate) const EXHAUSTED: Declined = Declined::Refused(Refusal::Exhausted);
 
 /// An attachment with its queues open.
 pub struct Session {
@@ -46,16 +32,17 @@ pub struct Session {
     pub(crate) id: ClientId,
     namespace: u64,
     context: Shared<Context>,
-    pub(crate) wake: Kept,
-    /// Held from a request to its answer. It is taken before `books`.
-    turn: Mutex<()>,
+    pub(crate) wake: KeptFd,
+    /// Held from a request to its answer. It is taken before `commands`.
+    request_lock: Mutex<()>,
     /// For the wait for an answer in the mailbox.
     spinner: Mutex<Spinner>,
-    pub(crate) books: Mutex<Books>,
-    /// It is taken before `turn`.
+    pub(crate) commands: Mutex<Commands>,
+    /// It is taken before `request_lock`.
     pub(crate) prepared: Mutex<Prepared>,
     pub(crate) waiters: Waiters,
     pub(crate) connections: Connections,
+    pub(crate) listeners: Mutex<Vec<(Handle, Arc<Shared<AcceptQueue>>)>>,
     /// How often the process has forked. A socket younger than the last fork has no other holder.
     pub(crate) forks: AtomicU32,
     /// One more than the highest handle used.
@@ -63,30 +50,30 @@ pub struct Session {
     alive: AtomicBool,
     /// Whether this is a forked child's copy of its parent's session.
     pub(crate) abandoned: AtomicBool,
-    asked_after: AtomicU64,
-    confined: AtomicBool,
+    checked_at: AtomicU64,
+    sandboxed: AtomicBool,
 }
 
-/// The ledger and the command queue change together, so that a fork finds them in step.
-pub(crate) struct Books {
-    pub(crate) ledger: Ledger,
-    commands: Producer,
+/// The table of handles and the command queue change together, so that a fork finds them in step.
+pub(crate) struct Commands {
+    pub(crate) handles: HandleTable,
+    producer: Producer,
 }
 
 impl Session {
     /// Opens the queues.
-    pub fn open(attachment: Attachment) -> Option<Arc<Self>> {
-        Self::with_ledger(attachment, Ledger::default(), ReplyTimeout::Short)
+    pub(crate) fn open(attachment: Attachment) -> Option<Arc<Self>> {
+        Self::with_handles(attachment, HandleTable::default(), ReplyTimeout::Short)
     }
 
-    pub(crate) fn with_ledger(
+    pub(crate) fn with_handles(
         attachment: Attachment,
-        ledger: Ledger,
-        patience: ReplyTimeout,
+        handles: HandleTable,
+        timeout: ReplyTimeout,
     ) -> Option<Arc<Self>> {
         attachment.send(&Request::Open, &[]).ok()?;
         let (Reply::Opened(id, namespace), [Some(context), Some(wake), _]) =
-            attachment.await_reply(patience).ok()?
+            attachment.await_reply(timeout).ok()?
         else {
             return None;
         };
@@ -94,73 +81,77 @@ impl Session {
             id,
             namespace,
             context: Shared::open(context.as_fd()).ok()?,
-            wake: attachment.keeper.keep(wake).ok()?,
+            wake: attachment.adapter.keep(wake).ok()?,
             attachment,
-            turn: Mutex::new(()),
+            request_lock: Mutex::new(()),
             spinner: Mutex::default(),
-            handle_bound: AtomicU32::new(ledger.held().last().map_or(1, |last| last.0 + 1)),
-            books: Mutex::new(Books { ledger, commands: Producer::default() }),
+            handle_bound: AtomicU32::new(handles.held().last().map_or(1, |last| last.0 + 1)),
+            commands: Mutex::new(Commands { handles, producer: Producer::default() }),
             prepared: Mutex::default(),
             waiters: Waiters::default(),
             connections: Connections::default(),
+            listeners: Mutex::default(),
             forks: AtomicU32::new(1),
             alive: AtomicBool::new(true),
             abandoned: AtomicBool::new(false),
-            asked_after: AtomicU64::new(0),
-            confined: AtomicBool::new(false),
+            checked_at: AtomicU64::new(0),
+            sandboxed: AtomicBool::new(false),
         }))
     }
 
-    /// Whether the service was there when it was last asked after.
+    /// Whether the service was there at the last check.
     #[inline]
     pub fn is_alive(&self) -> bool {
         self.alive.load(Acquire)
     }
 
-    /// Asks after the service, unless that was done just now.
+    /// Checks that the service is still there, unless that was done just now.
     #[inline]
     pub fn check_alive(&self) -> bool {
         let now = clock_gettime(ClockId::MonotonicCoarse);
         let now = (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).cast_unsigned();
-        if now.wrapping_sub(self.asked_after.load(Relaxed)) >= LIVENESS_GAP && self.is_alive() {
-            self.asked_after.store(now, Relaxed);
+        if now.wrapping_sub(self.checked_at.load(Relaxed)) >= LIVENESS_GAP && self.is_alive() {
+            self.checked_at.store(now, Relaxed);
             if self.attachment.is_hung_up() {
-                self.give_up();
+                self.mark_dead();
             }
         }
         self.is_alive()
     }
 
-    pub(crate) fn give_up(&self) {
+    pub(crate) fn mark_dead(&self) {
         self.alive.store(false, Release);
     }
 
     /// Whether a kernel socket is in the network namespace that the service serves.
-    pub fn serves(&self, socket: BorrowedFd<'_>) -> bool {
+    pub(crate) fn serves(&self, socket: BorrowedFd<'_>) -> bool {
         discovery::namespace_of(socket) == self.namespace
     }
 
-    /// Whether the service owns this address.
-    pub fn owns(&self, ip: IpAddr) -> bool {
-        self.call(&Request::Owns(ip), &[]).is_ok()
+    /// Succeeds if the service owns this address.
+    pub(crate) fn check_owns(&self, ip: IpAddr) -> Result<(), Fallback> {
+        self.call(&Request::Owns(ip), &[]).map(drop)
     }
 
     /// From now on, open connections use only `read`, `write`, `ppoll`, `futex` and the clock, which
     /// is as much as strict sandboxes allow.
-    pub fn confine(&self) {
-        self.confined.store(true, Relaxed);
+    pub(crate) fn enter_sandbox(&self) {
+        self.sandboxed.store(true, Relaxed);
     }
 
-    /// Whether [`Self::confine`] has been called.
+    /// Whether [`Self::enter_sandbox`] has been called.
     #[inline]
-    pub fn is_confined(&self) -> bool {
-        self.confined.load(Relaxed)
+    pub(crate) fn is_sandboxed(&self) -> bool {
+        self.sandboxed.load(Relaxed)
     }
 
     /// Counts a connection that was left to the kernel, if the service cannot know of that reason itself.
-    pub fn count_fallback(&self, reason: &str) {
-        let known = Context::FALLBACKS.iter().zip(&self.context.fallbacks).find(|(name, _)| **name == reason);
-        known.into_iter().for_each(|(_, count)| _ = count.fetch_add(1, Relaxed));
+    pub(crate) fn count_fallback(&self, reason: Fallback) {
+        if self.is_alive()
+            && let Some(index) = Context::FALLBACKS.iter().position(|&name| name == reason.name())
+        {
+            self.context.fallbacks[index].fetch_add(1, Relaxed);
+        }
     }
 
     /// What a thread needs in order to share its CPU with the service as it waits.
@@ -174,62 +165,62 @@ impl Session {
         self: &Arc<Self>,
         request: impl FnOnce(Handle) -> Request,
         fds: &[BorrowedFd<'_>],
-    ) -> Result<(Hold, Reply, ReceivedFds), Declined> {
-        let turn = self.take_turn()?;
-        let handle = lock(&self.books).ledger.reserve().ok_or(EXHAUSTED)?;
+    ) -> Result<(Hold, Reply, ReceivedFds), Fallback> {
+        let locked = self.lock_requests()?;
+        let handle = lock(&self.commands).handles.reserve().ok_or(Fallback::EXHAUSTED)?;
         let answer =
-            self.call_in_turn(&turn, &request(handle), fds, || self.command(Command::RequestPending));
-        let mut books = lock(&self.books);
-        let (reply, fds) = answer.inspect_err(|_| books.ledger.free(handle))?;
-        Ok((self.hold(&mut books, handle), reply, fds))
+            self.call_locked(&locked, &request(handle), fds, || self.command(Command::RequestPending));
+        let mut commands = lock(&self.commands);
+        let (reply, fds) = answer.inspect_err(|_| commands.handles.free(handle))?;
+        Ok((self.hold(&mut commands, handle), reply, fds))
     }
 
-    pub(crate) fn hold(self: &Arc<Self>, books: &mut Books, handle: Handle) -> Hold {
-        books.ledger.hold(handle);
+    pub(crate) fn hold(self: &Arc<Self>, commands: &mut Commands, handle: Handle) -> Hold {
+        commands.handles.hold(handle);
         self.handle_bound.fetch_max(handle.0 + 1, Relaxed);
-        Hold { session: self.clone(), handle, born: self.forks.load(Relaxed) }
+        Hold { session: self.clone(), handle, forks_at_birth: self.forks.load(Relaxed) }
     }
 
     pub(crate) fn release(&self, handle: Handle) {
         if self.is_alive() {
-            let mut books = lock(&self.books);
-            self.push(&mut books, Command::Release(handle));
-            books.ledger.free(handle);
+            let mut commands = lock(&self.commands);
+            self.push(&mut commands, Command::Release(handle));
+            commands.handles.free(handle);
         }
     }
 
     /// An arena that the socket `handle` gives the right to.
-    pub(crate) fn arena(&self, handle: Handle, id: ArenaId) -> Result<Arc<Arena>, Declined> {
-        if let Some(arena) = lock(&self.books).ledger.arena(id) {
+    pub(crate) fn arena(&self, handle: Handle, id: ArenaId) -> Result<Arc<Arena>, Fallback> {
+        if let Some(arena) = lock(&self.commands).handles.arena(id) {
             return Ok(arena);
         }
         let fetch = || self.call(&Request::MapArena(handle, id), &[]).map(|(_, [memory, ..])| memory);
         let map = || Ok(fetch()?.and_then(|memory| Arena::open(memory.as_fd()).ok()));
         let mut mapped = map();
-        if matches!(mapped, Ok(None)) {
-            self.attachment.keeper.with_headroom(&mut || mapped = map());
+        if matches!(mapped, Ok(None)) && !self.is_sandboxed() {
+            self.attachment.adapter.with_headroom(&mut || mapped = map());
         }
-        let arena = Arc::new(mapped?.ok_or(Declined::Unmapped)?);
-        lock(&self.books).ledger.add_arena(id, arena.clone());
+        let arena = Arc::new(mapped?.ok_or(Fallback::Unmapped)?);
+        lock(&self.commands).handles.add_arena(id, arena.clone());
         Ok(arena)
     }
 
     pub(crate) fn command(&self, command: Command) {
         if self.is_alive() {
-            self.push(&mut lock(&self.books), command);
+            self.push(&mut lock(&self.commands), command);
         }
     }
 
-    pub(crate) fn push(&self, books: &mut Books, command: Command) {
-        while !books.commands.push(&self.context.commands, &command) && self.check_alive() {
-            if !self.attachment.keeper.run_service() {
-                nap();
+    pub(crate) fn push(&self, commands: &mut Commands, command: Command) {
+        while !commands.producer.push(&self.context.commands, &command) && self.check_alive() {
+            if !self.attachment.adapter.run_service() {
+                sleep_briefly();
             }
         }
         self.ring();
     }
 
-    /// Tells the service to look at a connection.
+    /// Tells the service that a connection has changed.
     #[inline]
     pub(crate) fn kick(&self, handle: Handle, change: Change) {
         change.tokens(handle).for_each(|token| self.context.kicks.mark(token));
@@ -250,7 +241,7 @@ impl Session {
     }
 }
 
-pub(crate) fn nap() {
+pub(crate) fn sleep_briefly() {
     let _ = poll(&mut [], Some(&Timespec { tv_sec: 0, tv_nsec: 20_000 }));
 }
 
@@ -259,19 +250,19 @@ pub(crate) struct Hold {
     pub(crate) session: Arc<Session>,
     pub(crate) handle: Handle,
     /// The session's count of forks when this was made.
-    pub(crate) born: u32,
+    pub(crate) forks_at_birth: u32,
 }
 
 impl Hold {
     /// Whether no child has been forked since.
     pub(crate) fn is_unshared(&self) -> bool {
-        self.born == self.session.forks.load(Relaxed)
+        self.forks_at_birth == self.session.forks.load(Relaxed)
     }
 
     /// Lets go, and returns once the service has acted on it.
     pub(crate) fn release_and_wait(&mut self) {
-        self.session.release(std::mem::replace(&mut self.handle, crate::ledger::NO_SOCKET));
-        if !self.session.is_confined() {
+        self.session.release(std::mem::replace(&mut self.handle, crate::handles::NO_SOCKET));
+        if !self.session.is_sandboxed() {
             let _ = self.session.call(&Request::Sync, &[]);
         }
     }
@@ -279,7 +270,7 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if self.handle != crate::ledger::NO_SOCKET {
+        if self.handle != crate::handles::NO_SOCKET {
             self.session.release(self.handle);
         }
     }

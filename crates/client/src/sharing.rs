@@ -1,4 +1,4 @@
-//! Taking turns on a connection: by its locks while one process holds it, and without them while several do.
+//! Taking direction_locks on a connection: by its locks while one process holds it, and without them while several do.
 //!
 //! A process that is stopped with a lock would block the other holders. So before it lets another process have a
 //! connection, a process bypasses both of its locks. It restores them once it is the only holder again.
@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use tasio_queues::{Change, End, Lock, LockGuard, State};
 
-use crate::session::{Hold, nap};
+use crate::session::{Hold, sleep_briefly};
 use crate::{Connection, Errno, Session, lock};
 
 /// A waiter spins this many times, then yields this many, and then sleeps.
@@ -34,10 +34,10 @@ impl Backoff {
     fn pause(&mut self, session: &Session) {
         if self.attempts < SPINS {
             std::hint::spin_loop();
-        } else if self.attempts < SPINS + YIELDS && !session.is_confined() {
+        } else if self.attempts < SPINS + YIELDS && !session.is_sandboxed() {
             rustix::thread::sched_yield();
         } else {
-            nap();
+            sleep_briefly();
         }
         self.attempts = self.attempts.saturating_add(1);
     }
@@ -47,18 +47,18 @@ impl Backoff {
     }
 }
 
-/// Waits until `look` gives something that is not `busy`, or has given the same for so many sleeps.
+/// Waits until `observe` gives something that is not `busy`, or has given the same for so many sleeps.
 fn await_idle<T: Copy + PartialEq>(
     session: &Session,
     sleeps: u32,
-    look: impl Fn() -> T,
+    observe: impl Fn() -> T,
     busy: fn(T) -> bool,
 ) -> T {
-    let mut seen = look();
+    let mut seen = observe();
     let mut backoff = Backoff::default();
     while busy(seen) && backoff.sleeps() < sleeps {
         backoff.pause(session);
-        if std::mem::replace(&mut seen, look()) != seen {
+        if std::mem::replace(&mut seen, observe()) != seen {
             backoff = Backoff::default();
         }
     }
@@ -87,7 +87,7 @@ pub(crate) enum Access<'a> {
     /// Nobody else uses it.
     Exclusive { _lock: LockGuard<'a> },
     /// No other thread of this process does, and other processes may.
-    Shared { _turn: MutexGuard<'a, ()> },
+    Shared { _guard: MutexGuard<'a, ()> },
 }
 
 impl Access<'_> {
@@ -120,7 +120,7 @@ impl Session {
         }
     }
 
-    /// Bypasses those of a connection's locks that are free, and says whether both now are bypassed.
+    /// Bypasses those of a connection's locks that are free. It is true if both now are.
     fn try_bypass_locks(&self, end: &End) -> bool {
         let [reading, writing] =
             [Direction::Reading, Direction::Writing].map(|direction| direction.lock_in(end));
@@ -174,7 +174,7 @@ impl Connection {
         Direction::Reading.lock_in(&self.end).is_bypassed()
     }
 
-    /// Waits for this thread's turn. If a lock's holder has died the service frees it, and if the service has
+    /// Waits for the right to use one direction. If a lock's holder has died the service frees it, and if the service has
     /// died there is nothing left to guard.
     #[inline]
     pub(crate) fn access(&self, direction: Direction) -> Result<Access<'_>, Errno> {
@@ -190,12 +190,12 @@ impl Connection {
         let mut backoff = Backoff::default();
         loop {
             if stream_lock.is_bypassed() {
-                let turn = lock(&self.turns[direction as usize]);
+                let guard = lock(&self.direction_locks[direction as usize]);
                 if stream_lock.is_bypassed() {
                     self.restore_lock_if_alone(direction);
                 }
                 if stream_lock.is_bypassed() {
-                    return Ok(Access::Shared { _turn: turn });
+                    return Ok(Access::Shared { _guard: guard });
                 }
             }
             if let Some(guard) = stream_lock.try_lock(self.session().id) {
@@ -208,7 +208,7 @@ impl Connection {
         }
     }
 
-    /// The caller has this process's turn in that direction.
+    /// The caller holds this process's lock for that direction.
     fn restore_lock_if_alone(&self, direction: Direction) {
         let is_alone = || {
             self.endpoint().state() & (State::SOLE_HOLDER | State::EXPORTED) == State::SOLE_HOLDER
@@ -217,7 +217,7 @@ impl Connection {
         if !is_alone() {
             return;
         }
-        // Either a fork has told the service by the second look, or it has yet to bypass the locks.
+        // Either a fork has told the service by the second check, or it has yet to bypass the locks.
         let Some(connections) = self.session().connections.0.try_lock().ok().filter(|_| is_alone()) else {
             return;
         };

@@ -22,7 +22,7 @@ pub(crate) fn clamp(count: usize) -> u32 {
 /// Gives the number done, and moves the cursor past them.
 #[inline]
 fn pump(
-    pipe: MappedStream<'_>,
+    stream: MappedStream<'_>,
     cursor: &mut Cursor,
     count: u32,
     transfer: &mut impl FnMut(Bytes<'_>) -> usize,
@@ -30,11 +30,11 @@ fn pump(
     let start = *cursor;
     while cursor.since(start) < count {
         let before = *cursor;
-        let run = pipe.next(cursor, count - before.since(start))?;
+        let run = stream.next(cursor, count - before.since(start))?;
         let done = transfer(run);
         if done < run.len() {
             *cursor = before;
-            pipe.walk(cursor, clamp(done), |_| ())?;
+            stream.walk(cursor, clamp(done), |_| ())?;
             break;
         }
     }
@@ -51,28 +51,29 @@ impl Connection {
         reading: ReadMode,
         mut sink: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
-        let pipe = self.end.incoming();
-        let turn = self.access(Direction::Reading)?;
-        if turn.is_shared() {
+        let stream = self.end.incoming();
+        let access = self.access(Direction::Reading)?;
+        if access.is_shared() {
             return self.receive_shared(most, reading, &mut sink);
         }
         // An end is looked for first, since data can only have come before it.
-        let (state, finished) = (self.endpoint().state(), pipe.is_finished());
-        let mut cursor = pipe.released();
-        let available = pipe.written().since(cursor);
+        let state = self.endpoint().state();
+        let finished = stream.is_finished();
+        let mut cursor = stream.released();
+        let available = stream.written().since(cursor);
         if !self.may_read() || available > 2 * MAX_BACKLOG {
             return Err(Errno::CONNRESET);
         }
         if available == 0 {
-            return self.explain_silence(state, finished);
+            return self.explain_empty_read(state, finished);
         }
         let mut ahead = cursor;
         let taken =
-            pump(pipe, &mut ahead, available.min(clamp(most)), &mut sink).map_err(|_| Errno::CONNRESET)?;
+            pump(stream, &mut ahead, available.min(clamp(most)), &mut sink).map_err(|_| Errno::CONNRESET)?;
         if reading == ReadMode::Take {
-            pipe.release(&mut cursor, taken).map_err(|_| Errno::CONNRESET)?;
-            drop(turn);
-            if pipe.should_wake_writer(cursor) {
+            stream.release(&mut cursor, taken).map_err(|_| Errno::CONNRESET)?;
+            drop(access);
+            if stream.should_wake_writer(cursor) {
                 self.signal_peer(Change::WRITABLE);
             }
         }
@@ -81,7 +82,7 @@ impl Connection {
     }
 
     #[inline]
-    pub(crate) fn explain_silence(&self, state: State, finished: bool) -> Result<usize, Errno> {
+    pub(crate) fn explain_empty_read(&self, state: State, finished: bool) -> Result<usize, Errno> {
         if finished {
             Ok(0)
         } else if state.contains(State::ABORTED) {
@@ -102,25 +103,26 @@ impl Connection {
         more: bool,
         mut source: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
-        let pipe = self.end.outgoing();
-        let turn = self.access(Direction::Writing)?;
-        if turn.is_shared() {
+        let stream = self.end.outgoing();
+        let access = self.access(Direction::Writing)?;
+        if access.is_shared() {
             return self.send_shared(wanted, more, &mut source);
         }
         let state = self.check_writable()?;
         if state.contains(State::PEER_READ_CLOSED) && wanted != 0 {
-            return self.send_to_nobody(wanted, source);
+            return self.send_to_closed_peer(wanted, source);
         }
         let corked = self.is_corked(more);
-        let (mut cursor, mut sent) = (pipe.staged(), 0);
+        let mut cursor = stream.staged();
+        let mut sent = 0;
         while sent < wanted {
-            let allowed = pipe.allowance(cursor, clamp(wanted - sent).min(PIECE));
-            let room = pipe.reserve(cursor, allowed).map_err(|_| Errno::CONNRESET)?;
+            let allowed = stream.allowance(cursor, clamp(wanted - sent).min(PIECE));
+            let room = stream.reserve(cursor, allowed).map_err(|_| Errno::CONNRESET)?;
             if room == 0 {
                 self.tune_spliced_buffer();
             }
             // Asking whether it is writable also asks the reader to say when it becomes so.
-            if room == 0 && !pipe.is_writable() {
+            if room == 0 && !stream.is_writable() {
                 self.flush();
                 return if sent != 0 {
                     Ok(sent)
@@ -128,12 +130,12 @@ impl Connection {
                     Err(if self.session().check_alive() { Errno::AGAIN } else { Errno::CONNRESET })
                 };
             }
-            let filled = pump(pipe, &mut cursor, room, &mut source).map_err(|_| Errno::CONNRESET)?;
+            let filled = pump(stream, &mut cursor, room, &mut source).map_err(|_| Errno::CONNRESET)?;
             if filled != 0 {
                 self.commit(cursor, corked);
             }
             sent += filled as usize;
-            if filled < room || self.spliced && self.went_unheard(cursor) {
+            if filled < room || self.spliced && self.reset_if_peer_closed(cursor) {
                 break;
             }
         }
@@ -143,9 +145,9 @@ impl Connection {
     /// A spliced stream that has filled up grows to hold as much as its reader has taken.
     #[cold]
     pub(crate) fn tune_spliced_buffer(&self) {
-        let pipe = self.end.outgoing();
+        let stream = self.end.outgoing();
         if self.spliced {
-            pipe.raise_limit(pipe.released().position());
+            stream.raise_limit(stream.released().position());
         }
     }
 
@@ -177,23 +179,23 @@ impl Connection {
 
     #[inline]
     pub(crate) fn commit(&self, end: Cursor, corked: bool) {
-        let pipe = self.end.outgoing();
-        if corked && end.since(pipe.written()) < self.segment() {
-            let before = pipe.staged();
-            pipe.stage(end);
+        let stream = self.end.outgoing();
+        if corked && end.since(stream.written()) < self.segment() {
+            let before = stream.staged();
+            stream.stage(end);
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-            if pipe.written() == before {
+            if stream.written() == before {
                 self.session().command(Command::Corked(self.handle()));
             }
         } else {
-            pipe.publish(end);
+            stream.publish(end);
             self.signal_peer(Change::READABLE);
         }
     }
 
     /// Whether the peer has closed in the middle of a write that ends at `end`, which it then resets.
     #[inline]
-    pub(crate) fn went_unheard(&self, end: Cursor) -> bool {
+    pub(crate) fn reset_if_peer_closed(&self, end: Cursor) -> bool {
         let unheard = self.endpoint().state().contains(State::PEER_READ_CLOSED)
             && self.end.outgoing().released() != end;
         if unheard {
@@ -218,14 +220,15 @@ impl Connection {
 
     /// Over TCP the first write to a closed peer succeeds, and its reset fails the next.
     #[cold]
-    fn send_to_nobody(
+    fn send_to_closed_peer(
         &self,
         wanted: usize,
         mut source: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
-        let (pipe, mut cursor) = (self.end.outgoing(), self.end.outgoing().staged());
-        let room = pipe.reserve(cursor, clamp(wanted).min(pipe.limit())).map_err(|_| Errno::CONNRESET)?;
-        let filled = pump(pipe, &mut cursor, room, &mut source).map_err(|_| Errno::CONNRESET)?;
+        let stream = self.end.outgoing();
+        let mut cursor = self.end.outgoing().staged();
+        let room = stream.reserve(cursor, clamp(wanted).min(stream.limit())).map_err(|_| Errno::CONNRESET)?;
+        let filled = pump(stream, &mut cursor, room, &mut source).map_err(|_| Errno::CONNRESET)?;
         self.reset_on_write();
         if room == 0 { Err(self.take_error().unwrap_or(Errno::PIPE)) } else { Ok(filled as usize) }
     }

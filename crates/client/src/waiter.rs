@@ -3,15 +3,16 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::HashMap;
 use tasio_control::doorbell;
 use tasio_queues::control::{Reply, Request};
-use tasio_queues::{Change, Handle, ReadySet, Shared, WaiterId, Watch, Watchers};
+use tasio_queues::{Change, Handle, ReadySet, Shared, WaiterId, Watch};
 
-use crate::ledger::NO_SOCKET;
-use crate::{Kept, Session, lock};
+use crate::attachment::RETRY;
+use crate::handles::NO_SOCKET;
+use crate::{KeptFd, Session, lock};
 
 /// Each foreign waiter that is woken directly costs a descriptor. The service wakes the rest.
 const MAX_FOREIGN: usize = 96;
@@ -19,41 +20,47 @@ const MAX_FOREIGN: usize = 96;
 /// While the table is full, one miss in this many looks for waiters that have gone.
 const MISSES_PER_SEARCH: u32 = 64;
 
-/// How long a process that could not get a waiter goes without asking again.
-const RETRY: Duration = Duration::from_millis(100);
-
 /// The means of waking a waiter.
-pub(crate) struct Ringer {
+pub(crate) struct Notifier {
     set: Shared<ReadySet>,
-    fd: Kept,
+    fd: KeptFd,
 }
 
-impl Ringer {
-    /// Says whether the waiter was asleep.
+/// What came of marking a waiter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Marked {
+    /// It was asleep, and has been rung.
+    Woken,
+    Awake,
+    /// This process has no way to it, so the service must mark it.
+    Unreachable,
+}
+
+impl Notifier {
     #[inline]
-    fn mark(&self, handle: Handle, change: Change) -> bool {
+    fn mark(&self, handle: Handle, change: Change) -> Marked {
         change.tokens(handle).for_each(|token| self.set.mark(token));
-        let asleep = self.set.sleeper.claim_after_mark();
-        if asleep {
-            doorbell::ring(self.fd.as_fd());
+        if !self.set.sleeper.claim_after_mark() {
+            return Marked::Awake;
         }
-        asleep
+        doorbell::ring(self.fd.as_fd());
+        Marked::Woken
     }
 }
 
 /// The first waiter that a connection woke. Mostly there is no other, and then no lock is needed.
-pub(crate) type UsualRinger = OnceLock<(WaiterId, Arc<Ringer>)>;
+pub(crate) type CachedNotifier = OnceLock<(WaiterId, Arc<Notifier>)>;
 
 struct Parts {
     id: WaiterId,
-    ringer: Arc<Ringer>,
-    bell: Kept,
+    notifier: Arc<Notifier>,
+    doorbell: KeptFd,
 }
 
 /// A session's own waiters, and those of its spliced peers.
 #[derive(Default)]
 pub(crate) struct Waiters {
-    known: RwLock<HashMap<WaiterId, Arc<Ringer>>>,
+    known: RwLock<HashMap<WaiterId, Arc<Notifier>>>,
     /// The service frees a waiter only with its client, so they are reused.
     spare: Mutex<Vec<Parts>>,
     /// When a waiter last could not be had.
@@ -77,9 +84,9 @@ impl Session {
     }
 
     fn new_waiter(&self) -> Option<Parts> {
-        let keeper = self.attachment.keeper;
-        if self.is_confined()
-            || !keeper.has_room()
+        let adapter = self.attachment.adapter;
+        if self.is_sandboxed()
+            || !adapter.has_room()
             || lock(&self.waiters.failed_at).is_some_and(|then| then.elapsed() < RETRY)
         {
             return None;
@@ -90,51 +97,52 @@ impl Session {
     }
 
     fn fetch_waiter(&self) -> Option<Parts> {
-        let Ok((Reply::Waiter(id), [set, bell, fd])) = self.call(&Request::NewWaiter, &[]) else {
+        let Ok((Reply::Waiter(id), [set, doorbell, fd])) = self.call(&Request::NewWaiter, &[]) else {
             return None;
         };
-        let keeper = self.attachment.keeper;
+        let adapter = self.attachment.adapter;
         let assemble = || {
-            let ringer =
-                Arc::new(Ringer { set: Shared::open(set?.as_fd()).ok()?, fd: keeper.keep(fd?).ok()? });
-            Some(Parts { id, ringer, bell: keeper.keep(bell?).ok()? })
+            let notifier =
+                Arc::new(Notifier { set: Shared::open(set?.as_fd()).ok()?, fd: adapter.keep(fd?).ok()? });
+            Some(Parts { id, notifier, doorbell: adapter.keep(doorbell?).ok()? })
         };
         let Some(parts) = assemble() else {
             let _ = self.call(&Request::DropWaiter(id), &[]);
             return None;
         };
-        let ringer = parts.ringer.clone();
-        self.waiters.known.write().unwrap_or_else(PoisonError::into_inner).insert(id, ringer);
+        let notifier = parts.notifier.clone();
+        self.waiters.known.write().unwrap_or_else(PoisonError::into_inner).insert(id, notifier);
         self.waiters.own.fetch_add(1, Relaxed);
         Some(parts)
     }
 
-    /// Marks a watch on our connection `handle`, if that can be done from here, and says whether
-    /// its waiter was asleep.
+    /// Marks a watch on our connection `handle`.
     #[inline]
     pub(crate) fn mark(
         &self,
         handle: Handle,
-        usual: &UsualRinger,
+        cached: &CachedNotifier,
         watch: Watch,
         change: Change,
-    ) -> Option<bool> {
-        if self.is_confined() {
-            return None;
+    ) -> Marked {
+        if self.is_sandboxed() {
+            return Marked::Unreachable;
         }
-        if let Some((_, ringer)) = usual.get().filter(|(waiter, _)| *waiter == watch.waiter) {
-            return Some(ringer.mark(watch.handle, change));
+        if let Some((_, notifier)) = cached.get().filter(|(waiter, _)| *waiter == watch.waiter) {
+            return notifier.mark(watch.handle, change);
         }
         let known =
             self.waiters.known.read().unwrap_or_else(PoisonError::into_inner).get(&watch.waiter).cloned();
-        let ringer = known.or_else(|| self.learn_of(handle, watch.waiter))?;
-        let was_asleep = ringer.mark(watch.handle, change);
-        let _ = usual.set((watch.waiter, ringer));
-        Some(was_asleep)
+        let Some(notifier) = known.or_else(|| self.map_foreign_waiter(handle, watch.waiter)) else {
+            return Marked::Unreachable;
+        };
+        let marked = notifier.mark(watch.handle, change);
+        let _ = cached.set((watch.waiter, notifier));
+        marked
     }
 
     #[cold]
-    fn learn_of(&self, handle: Handle, waiter: WaiterId) -> Option<Arc<Ringer>> {
+    fn map_foreign_waiter(&self, handle: Handle, waiter: WaiterId) -> Option<Arc<Notifier>> {
         let known = || self.waiters.known.write().unwrap_or_else(PoisonError::into_inner);
         let is_full = || known().len() >= MAX_FOREIGN + self.waiters.own.load(Relaxed);
         // Searches, and tries after a failure, are spaced out: the service is always there to fall back on.
@@ -145,17 +153,17 @@ impl Session {
         }
         *misses = MISSES_PER_SEARCH;
         // One that a connection still keeps holds its descriptor, and so still counts.
-        known().retain(|_, ringer| !ringer.set.is_retired() || Arc::strong_count(ringer) > 1);
-        let answer = (!is_full() && self.attachment.keeper.has_room())
+        known().retain(|_, notifier| !notifier.set.is_retired() || Arc::strong_count(notifier) > 1);
+        let answer = (!is_full() && self.attachment.adapter.has_room())
             .then(|| self.call(&Request::MapWaiter(handle, waiter), &[]))?;
         let Ok((_, [Some(set), Some(fd), _])) = answer else { return None };
-        let ringer = Arc::new(Ringer {
+        let notifier = Arc::new(Notifier {
             set: Shared::open(set.as_fd()).ok()?,
-            fd: self.attachment.keeper.keep(fd).ok()?,
+            fd: self.attachment.adapter.keep(fd).ok()?,
         });
-        known().insert(waiter, ringer.clone());
+        known().insert(waiter, notifier.clone());
         *misses = 0;
-        Some(ringer)
+        Some(notifier)
     }
 }
 
@@ -172,61 +180,54 @@ impl Waiter {
     }
 
     /// The descriptor that becomes readable when the waiter is rung.
-    pub fn bell(&self) -> BorrowedFd<'_> {
-        self.parts().bell.as_fd()
+    pub fn doorbell(&self) -> BorrowedFd<'_> {
+        self.parts().doorbell.as_fd()
     }
 
-    /// Starts following a socket, unless too many waiters do already.
-    #[must_use]
-    pub fn watch(&self, watchers: Watchers<'_>, handle: Handle, exclusive: bool) -> bool {
-        watchers.insert(Watch { waiter: self.parts().id, handle, exclusive })
-    }
-
-    /// Stops following a socket.
-    pub fn unwatch(&self, watchers: Watchers<'_>, handle: Handle) {
-        watchers.remove_if(|watch| (watch.waiter, watch.handle) == (self.parts().id, handle));
+    pub(crate) fn id(&self) -> WaiterId {
+        self.parts().id
     }
 
     /// Whether anything has been marked.
     #[inline]
-    pub fn has_news(&self) -> bool {
-        !self.parts().ringer.set.is_empty()
+    pub fn has_marks(&self) -> bool {
+        !self.parts().notifier.set.is_empty()
     }
 
     /// Takes the marks. Each is a hint to look at a socket, and may be stale.
     #[inline]
     pub fn drain(&self, mut visit: impl FnMut(Handle, Change)) {
-        self.parts().ringer.set.drain(self.session.handle_bound.load(Relaxed) * 2, |token| {
+        self.parts().notifier.set.drain(self.session.handle_bound.load(Relaxed) * 2, |token| {
             let (handle, change) = Change::from_token(token);
             visit(handle, change);
         });
     }
 
-    /// Asks to be rung at the next mark, and says whether there is none yet.
+    /// Asks to be rung at the next mark. It is false if there is a mark already.
     #[must_use]
     pub fn announce_sleep(&self) -> bool {
-        self.parts().ringer.set.sleeper.announce();
-        !self.has_news()
+        self.parts().notifier.set.sleeper.announce();
+        !self.has_marks()
     }
 
     /// Asks not to be rung.
     pub fn cancel_sleep(&self) {
-        self.parts().ringer.set.sleeper.cancel();
+        self.parts().notifier.set.sleeper.cancel();
     }
 
-    /// Rouses the threads that spin or sleep on this waiter.
-    pub fn rouse(&self) {
-        self.parts().ringer.mark(NO_SOCKET, Change::READABLE);
+    /// Wakes the threads that spin or sleep on this waiter.
+    pub fn wake(&self) {
+        self.parts().notifier.mark(NO_SOCKET, Change::READABLE);
     }
 
-    /// Makes the bell readable.
+    /// Makes the doorbell readable.
     pub fn ring(&self) {
-        doorbell::ring(self.parts().ringer.fd.as_fd());
+        doorbell::ring(self.parts().notifier.fd.as_fd());
     }
 
-    /// Stops the bell from being readable.
+    /// Stops the doorbell from being readable.
     pub fn silence(&self) {
-        doorbell::drain(self.bell());
+        doorbell::drain(self.doorbell());
     }
 }
 

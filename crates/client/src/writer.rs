@@ -20,15 +20,17 @@ impl Connection {
         pieces: impl Iterator<Item = &'a [u8]>,
         mut put: impl FnMut(&mut Writer<'_>, &[u8]) -> usize,
     ) -> Result<Taken, Errno> {
-        let pipe = self.end.outgoing();
-        let turn = self.access(Direction::Writing)?;
-        if turn.is_shared() {
+        let stream = self.end.outgoing();
+        let access = self.access(Direction::Writing)?;
+        if access.is_shared() {
             return self.copy_shared(pieces.collect(), more).map(|len| Taken { len, by_reference: 0 });
         }
         self.check_writable()?;
-        let (connection, end, corked) = (self, pipe.staged(), self.is_corked(more));
+        let connection = self;
+        let end = stream.staged();
+        let corked = self.is_corked(more);
         let mut writer =
-            Writer { connection, pipe, end, corked, least_reference, by_reference: 0, is_corrupt: false };
+            Writer { connection, stream, end, corked, least_reference, by_reference: 0, is_corrupt: false };
         let mut sent = 0;
         for piece in pieces {
             let count = put(&mut writer, piece);
@@ -65,7 +67,7 @@ impl Connection {
 /// One write, which holds its stream's lock.
 pub(crate) struct Writer<'a> {
     pub(crate) connection: &'a Connection,
-    pipe: MappedStream<'a>,
+    stream: MappedStream<'a>,
     /// The end of what has been written, which the stream knows of only once it is committed.
     end: Cursor,
     corked: bool,
@@ -77,22 +79,22 @@ pub(crate) struct Writer<'a> {
 impl Writer<'_> {
     /// Adds a piece. Unless `offset` is zero, that is where it lies in a chunk that the caller has pinned.
     pub(crate) fn put(&mut self, piece: &[u8], offset: u32) -> Taken {
-        let taken = if offset == 0 { Ok(Taken::default()) } else { self.append_reference(piece, offset) };
+        let taken = if offset == 0 { Ok(Taken::default()) } else { self.refer(piece, offset) };
         let taken =
             taken.and_then(|taken| Ok(Taken { len: taken.len + self.copy(&piece[taken.len..])?, ..taken }));
         taken.inspect_err(|_| self.is_corrupt = true).unwrap_or_default()
     }
 
     /// Takes as much of a piece as is worth a reference.
-    fn append_reference(&mut self, piece: &[u8], offset: u32) -> Result<Taken, Corrupt> {
-        let allowed = self.pipe.allowance(self.end, clamp(piece.len()));
-        if allowed < self.least_reference || !self.pipe.has_spare_extents(self.end) {
+    fn refer(&mut self, piece: &[u8], offset: u32) -> Result<Taken, Corrupt> {
+        let allowed = self.stream.allowance(self.end, clamp(piece.len()));
+        if allowed < self.least_reference || !self.stream.has_spare_extents(self.end) {
             return Ok(Taken::default());
         }
-        let lead = self.pipe.close_extent(self.end)?;
+        let lead = self.stream.close_extent(self.end)?;
         let rest = allowed.checked_sub(lead).ok_or(Corrupt("an extent"))?;
-        self.pipe.write(&mut self.end, &piece[..lead as usize])?;
-        self.pipe.append_reference(&mut self.end, offset + lead, rest)?;
+        self.stream.write(&mut self.end, &piece[..lead as usize])?;
+        self.stream.append_reference(&mut self.end, offset + lead, rest)?;
         self.by_reference += rest as usize;
         Ok(Taken { len: allowed as usize, by_reference: rest as usize })
     }
@@ -100,18 +102,18 @@ impl Writer<'_> {
     /// Falls short only if the stream is full, whose reader has then been asked to say when it is not.
     fn copy(&mut self, bytes: &[u8]) -> Result<usize, Corrupt> {
         if (1..self.least_reference as usize).contains(&bytes.len()) {
-            self.pipe.open_short_extent(self.end);
+            self.stream.open_short_extent(self.end);
         }
         let mut done = 0;
         while done < bytes.len() {
-            let allowed = self.pipe.allowance(self.end, clamp(bytes.len() - done).min(PIECE));
-            let room = self.pipe.reserve(self.end, allowed)? as usize;
-            self.pipe.write(&mut self.end, &bytes[done..][..room])?;
+            let allowed = self.stream.allowance(self.end, clamp(bytes.len() - done).min(PIECE));
+            let room = self.stream.reserve(self.end, allowed)? as usize;
+            self.stream.write(&mut self.end, &bytes[done..][..room])?;
             done += room;
-            if room == 0 || self.end.since(self.pipe.staged()) >= PIECE {
+            if room == 0 || self.end.since(self.stream.staged()) >= PIECE {
                 self.commit();
             }
-            if room == 0 && !self.pipe.is_writable() {
+            if room == 0 && !self.stream.is_writable() {
                 self.connection.flush();
                 break;
             }
@@ -120,7 +122,7 @@ impl Writer<'_> {
     }
 
     fn commit(&self) {
-        if self.end != self.pipe.staged() {
+        if self.end != self.stream.staged() {
             self.connection.commit(self.end, self.corked);
         }
     }

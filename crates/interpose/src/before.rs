@@ -1,6 +1,6 @@
-//! Doors that cannot call the function behind them.
+//! Exported functions that cannot call the function behind them.
 
-/// Declares doors that run a hook and then jump to the next definition with every argument as it was.
+/// Declares exports that run a hook and then jump to the next definition with every argument as it was.
 /// That suits functions with any number of arguments, and `vfork`, which must return by itself.
 ///
 /// The hook is a `fn(usize)`, and is given the first argument.

@@ -1,8 +1,8 @@
-//! Leads look-ups in libc's own symbol table to the libraries' doors.
+//! Redirects look-ups in libc's own symbol table to the libraries' exports.
 //!
 //! Preloading only wins searches of the global scope. `dlsym` on libc's handle (as in `ctypes` and JNA),
 //! `RTLD_NEXT` from a later library and `RTLD_DEEPBIND` all find libc's definition first. So in this
-//! process's copy of libc's table, each function that has a door is given the door's address.
+//! process's copy of libc's table, each function that a library exports too is given the address of that export.
 //!
 //! A function that another library wraps behind ours is left alone. That library may look it up later
 //! to find what it wraps, and would then call in a circle.
@@ -38,10 +38,10 @@ fn call(entry: Option<*mut c_void>) {
     }
 }
 
-/// One library's part. The later libraries go first, so each finds the table leading to its next door.
-pub fn redirect_to_own_doors(library: Section) {
+/// One library's part. The later libraries go first, so each finds the table leading to its next export.
+pub fn redirect_to_own_exports(library: Section) {
     call(loader::next_definition(ENTRY));
-    // From here on a look-up would find the door itself.
+    // From here on a look-up would find the export itself.
     next::resolve_all();
     let is_libc =
         |object: &Object| object.symbols().is_some_and(|table| table.defines(c"gnu_get_libc_version"));
@@ -55,16 +55,16 @@ pub fn redirect_to_own_doors(library: Section) {
 
 fn rewrite(libc: Object, own: Object) -> Option<()> {
     let theirs = libc.symbols()?;
-    let doors = own.symbols()?;
+    let exports = own.symbols()?;
     let _writable = Writable::segment_at(libc, theirs.definitions().next()?.value().addr())?;
-    for door in doors.definitions().filter(loader::Symbol::is_function) {
-        let behind = loader::next_definition(door.name()).map(<*mut c_void>::addr);
-        // The copies in libc are indirect functions, and it is always safe to pass their doors by.
-        for symbol in theirs.versions_of(door.name()).filter(loader::Symbol::is_function) {
+    for export in exports.definitions().filter(loader::Symbol::is_function) {
+        let behind = loader::next_definition(export.name()).map(<*mut c_void>::addr);
+        // The copies in libc are indirect functions, and it is always safe to bypass our versions of them.
+        for symbol in theirs.versions_of(export.name()).filter(loader::Symbol::is_function) {
             if Some(symbol.address()) == behind {
-                // SAFETY: the word is aligned and now writable. The door has the function's signature.
+                // SAFETY: the word is aligned and now writable. The export has the function's signature.
                 let value = unsafe { AtomicU64::from_ptr(symbol.value()) };
-                value.store(door.address().wrapping_sub(libc.bias()) as u64, Relaxed);
+                value.store(export.address().wrapping_sub(libc.bias()) as u64, Relaxed);
             }
         }
     }

@@ -12,7 +12,7 @@ crate::initial_exec! {
 pub struct Guard(PhantomData<*const ()>);
 
 impl Guard {
-    /// `None` if the thread is inside already: the library called one of its own doors, or a signal
+    /// `None` if the thread is inside already: the library called one of its own exports, or a signal
     /// handler interrupted it.
     #[inline(always)]
     pub fn enter() -> Option<Self> {

@@ -1,8 +1,8 @@
 //! Descriptors that belong to tasio, kept out of the program's way.
 //!
-//! Every library's doors protect the hidden descriptors of all of them:
+//! Every library's exports protect the hidden descriptors of all of them:
 //!
-//! | Door | Does |
+//! | Function | Does |
 //! |---|---|
 //! | `close` | fails with `EBADF` if [`is_hidden`] |
 //! | `close_range`, `closefrom` | passes on each of the [`visible_ranges`] |
@@ -92,7 +92,8 @@ impl HiddenFd {
                 fd
             }
         };
-        let (table, number) = (&SHARED.hidden, fd.as_raw_fd());
+        let table = &SHARED.hidden;
+        let number = fd.as_raw_fd();
         let claim = |slot: &AtomicI32| {
             slot.load(SeqCst) == 0 && slot.compare_exchange(0, !number, SeqCst, SeqCst).is_ok()
         };
@@ -150,7 +151,7 @@ impl Drop for HiddenFd {
     }
 }
 
-/// Closes without passing through any door, as dropping an `OwnedFd` would.
+/// Closes by a bare system call, since dropping an `OwnedFd` would call our own `close`.
 pub(crate) fn close(fd: OwnedFd) {
     // SAFETY: we own the descriptor.
     unsafe { rustix::io::close(fd.into_raw_fd()) }
@@ -201,7 +202,7 @@ pub fn visible_ranges(first: u32, last: u32) -> impl Iterator<Item = (u32, u32)>
 /// In a `vfork` child this does nothing: the list describes the parent's descriptors.
 ///
 /// # Errors
-/// `EMFILE` if no other number is free. The door must then fail.
+/// `EMFILE` if no other number is free. The export must then fail.
 pub fn move_aside(fd: RawFd) -> Result<(), Errno> {
     let table = &SHARED.hidden;
     let Some(slot) = table.slot_of(fd).filter(|_| !crate::borrows_memory()) else { return Ok(()) };

@@ -2,7 +2,7 @@
 //!
 //! | Need | Item |
 //! |---|---|
-//! | Call the function that a door stands in front of | [`next!`], [`before!`], [`loader`] |
+//! | Call the function that an exported function stands in front of | [`next!`], [`before!`], [`loader`] |
 //! | Keep out of a process that it could harm | [`is_active`], [`seccomp`] |
 //! | Allocate without the program's `malloc` | [`PrivateAllocator`], [`map_aside`] |
 //! | Keep per-thread state without `__tls_get_addr` | [`initial_exec!`], [`Guard`], [`errno`] |
@@ -19,8 +19,8 @@ mod by_name;
 mod checkers;
 mod environment;
 pub mod errno;
+mod exit_fd;
 mod guard;
-mod held;
 pub mod hidden;
 mod lifecycle;
 pub mod loader;
@@ -48,7 +48,7 @@ pub use tls::ThreadLocal;
 /// What the macros expand to. Not for direct use.
 #[doc(hidden)]
 pub mod macro_support {
-    pub use crate::by_name::{redirect, redirect_to_own_doors};
+    pub use crate::by_name::{redirect, redirect_to_own_exports};
     pub use crate::checkers::{Visitor, iterate_objects};
     pub use crate::lifecycle::{destruct, finish, start};
     pub use crate::next::Symbol;

@@ -13,8 +13,8 @@ use crate::{by_name, errno, next, report};
 /// if the library [is active](crate::is_active). `$section` is its [part of the report](report::Section).
 ///
 /// It installs the [`PrivateAllocator`](crate::PrivateAllocator), resolves every [`next!`] before
-/// `$start` runs, and exports the `_exit`, `_Exit` and `quick_exit` doors, so that the
-/// [`report`] is written however the process exits. Other libraries' constructors may call a door
+/// `$start` runs, and exports `_exit`, `_Exit` and `quick_exit`, so that the
+/// [`report`] is written however the process exits. Other libraries' constructors may call an exported function
 /// before `$start` has run.
 #[macro_export]
 macro_rules! library {
@@ -43,7 +43,7 @@ macro_rules! library {
 
             #[unsafe(no_mangle)]
             extern "C" fn tasio_redirect_libc() {
-                $crate::macro_support::redirect_to_own_doors($crate::report::Section::$section);
+                $crate::macro_support::redirect_to_own_exports($crate::report::Section::$section);
             }
 
             #[unsafe(no_mangle)]
@@ -127,7 +127,7 @@ pub extern "C" fn destruct() {
     finish();
 }
 
-/// The body of its exit doors.
+/// The body of its exported exit functions.
 pub extern "C" fn finish() {
     if borrows_memory() || FINISHED.swap(true, SeqCst) {
         return;

@@ -1,4 +1,4 @@
-//! System calls that pass no door and leave `errno` alone.
+//! System calls that bypass libc, and leave `errno` alone.
 
 use std::arch::asm;
 use std::ffi::c_long;

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use rustix::fs::OFlags;
 
-use crate::held::Held;
+use crate::exit_fd::ExitFd;
 use crate::mode::Mode;
 use crate::shared::SHARED;
 use crate::summary::Summary;
@@ -40,7 +40,7 @@ type Writer = extern "C" fn(&mut Fields);
 pub(crate) struct State {
     /// A copy of the file's name, since programs overwrite their environment. Null for no report.
     path: AtomicPtr<c_char>,
-    file: Held,
+    file: ExitFd,
     pub(crate) summary: Summary,
     writers: [AtomicPtr<()>; 2],
     written: AtomicBool,
@@ -50,7 +50,7 @@ impl State {
     pub(crate) const fn new() -> Self {
         Self {
             path: AtomicPtr::new(ptr::null_mut()),
-            file: Held::new(),
+            file: ExitFd::new(),
             summary: Summary::new(),
             writers: [const { AtomicPtr::new(ptr::null_mut()) }; 2],
             written: AtomicBool::new(false),
@@ -179,7 +179,9 @@ pub(crate) fn open() {
     }
     if let Some(path) = variable(c"TASIO_REPORT") {
         state.path.store(path.to_owned().into_raw(), SeqCst);
-        open_for_append(path).into_iter().for_each(|file| state.file.keep(file));
+        if let Some(file) = open_for_append(path) {
+            state.file.keep(file);
+        }
     }
 }
 

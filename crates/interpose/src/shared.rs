@@ -11,7 +11,7 @@ pub(crate) struct Shared {
     pub(crate) pid: AtomicI32,
     /// The bits of a `Mode`.
     pub(crate) mode: AtomicU8,
-    /// Whether libc's symbols have been led to the doors.
+    /// Whether libc's symbols have been redirected to the exports.
     pub(crate) redirected: AtomicBool,
     pub(crate) hidden: hidden::Table,
     pub(crate) report: report::State,

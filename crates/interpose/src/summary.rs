@@ -17,16 +17,16 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tasio_summary::{Collector, SummaryRequest};
 
 use self::unaided::Unaided;
-use crate::held::Held;
+use crate::exit_fd::ExitFd;
 use crate::shared::SHARED;
 use crate::{hidden, lifecycle, variable};
 
 /// A summary that is not being made holds up an exit for no longer than this, each way.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[repr(C)]
 pub(crate) struct Summary {
-    socket: Held,
+    socket: ExitFd,
     program: AtomicI32,
     unaided: Unaided,
 }
@@ -36,7 +36,7 @@ fn connect(socket: &OwnedFd, name: &str) -> rustix::io::Result<()> {
     net::connect(socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     [Timeout::Send, Timeout::Recv]
         .into_iter()
-        .try_for_each(|way| set_socket_timeout(socket, way, Some(PATIENCE)))
+        .try_for_each(|way| set_socket_timeout(socket, way, Some(TIMEOUT)))
 }
 
 /// Says that the process is about to install a seccomp filter.
@@ -49,7 +49,7 @@ pub fn before_seccomp_filter() {
 
 impl Summary {
     pub(crate) const fn new() -> Self {
-        Self { socket: Held::new(), program: AtomicI32::new(0), unaided: Unaided::new() }
+        Self { socket: ExitFd::new(), program: AtomicI32::new(0), unaided: Unaided::new() }
     }
 
     pub(crate) fn open(&self) {

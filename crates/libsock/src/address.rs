@@ -9,9 +9,9 @@ use crate::buffers::is_plausible;
 
 /// A `sockaddr` that the program gave.
 #[derive(Clone, Copy)]
-pub(crate) struct Given<'a>(&'a [u8]);
+pub(crate) struct GivenAddress<'a>(&'a [u8]);
 
-impl Given<'_> {
+impl GivenAddress<'_> {
     /// # Safety
     /// `len` bytes at `address` can be read, if the address is plausible.
     pub(crate) unsafe fn new(address: *const sockaddr, len: socklen_t) -> Option<Self> {
@@ -37,12 +37,12 @@ impl Given<'_> {
 
 /// Where the program wants an address, or an option's value, and its length.
 #[derive(Clone, Copy)]
-pub(crate) struct Wanted {
+pub(crate) struct OutParameter {
     target: *mut u8,
     len: *mut socklen_t,
 }
 
-impl Wanted {
+impl OutParameter {
     /// # Safety
     /// Each pointer that is plausible is valid, and `target` has room for what `len` says.
     pub(crate) unsafe fn new<T>(target: *mut T, len: *mut socklen_t) -> Self {

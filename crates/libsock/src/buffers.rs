@@ -4,14 +4,14 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use libc::iovec;
-use tasio_client::{Connection, Errno};
+use tasio_client::{Connection, Errno, Payload};
 use tasio_queues::Bytes;
 
 /// Linux's `IOV_MAX` and `MAX_RW_COUNT`.
 pub(crate) const MAX_PARTS: usize = 1024;
-const MAX_BYTES: usize = 0x7fff_f000;
+pub(crate) const MAX_BYTES: usize = 0x7fff_f000;
 
-/// Whether an address could be mapped at all. Only these mistakes earn `EFAULT` and not a fault.
+/// Whether an address could be mapped at all. One that could not gives `EFAULT`, while any other bad one faults.
 #[inline]
 pub(crate) fn is_plausible<T>(pointer: *const T) -> bool {
     (4096..1 << 56).contains(&pointer.addr())
@@ -54,12 +54,6 @@ impl Buffers<'_> {
         Ok(Self { first: iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }, rest, left })
     }
 
-    /// How many bytes have not been used.
-    #[inline]
-    pub(crate) fn left(&self) -> usize {
-        self.left
-    }
-
     /// Pairs the next bytes with shared ones, run by run, and says how many were paired. That is
     /// fewer than both have only at an implausible address.
     #[inline]
@@ -96,24 +90,31 @@ impl Buffers<'_> {
             })
         })
     }
+}
 
-    /// The bytes to be sent, after the first `done` and before any implausible address.
+impl Payload for Buffers<'_> {
     #[inline]
-    pub(crate) fn parts(&self, mut done: usize) -> impl Iterator<Item = &[u8]> {
-        let (mut left, parts) = (self.left, std::iter::once(&self.first).chain(self.rest));
+    fn left(&self) -> usize {
+        self.left
+    }
+
+    #[inline]
+    fn parts(&self, mut done: usize) -> impl Iterator<Item = &[u8]> {
+        let mut left = self.left;
+        let parts = std::iter::once(&self.first).chain(self.rest);
         let parts = parts.filter(|part| part.iov_len != 0).take_while(|part| is_plausible(part.iov_base));
         parts.map(move |part| {
             let len = part.iov_len.min(left);
             let skipped = len.min(done);
-            (left, done) = (left - len, done - skipped);
+            left -= len;
+            done -= skipped;
             // SAFETY: the range is one that the program gave to be read.
             unsafe { &std::slice::from_raw_parts(part.iov_base.cast(), len)[skipped..] }
         })
     }
 
-    /// Copies the program's bytes to be sent.
     #[inline]
-    pub(crate) fn drain(&mut self, target: Bytes<'_>) -> usize {
+    fn copy_into(&mut self, target: Bytes<'_>) -> usize {
         self.pair(target, |target, start, len| {
             // SAFETY: the range is one that the program gave to be read.
             target.fill_from(unsafe { std::slice::from_raw_parts(start, len) })

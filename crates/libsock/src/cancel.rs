@@ -1,7 +1,7 @@
 //! `pthread_cancel` of a thread that is inside the library.
 //!
 //! Cancellation unwinds the stack, which must not happen while a lock is held. So the library's
-//! sleeps are not cancellation points. They look here between naps instead, and leave first.
+//! sleeps are not cancellation points. They check here between sleeps instead, and leave first.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, fence};
 
 use tasio_interpose::next;
 
-use crate::door::{Outcome, Stop};
+use crate::outcome::{Outcome, Stop};
 use crate::{kernel, thread};
 
 const DISABLED: c_int = 1;
@@ -21,7 +21,7 @@ const SIGCANCEL: c_int = 32;
 /// cannot be told when libc has one, as it may have ended by then.
 static UNDERWAY: AtomicUsize = AtomicUsize::new(0);
 
-/// Runs `pthread_cancel`, and rouses its target if that is asleep inside the library.
+/// Runs `pthread_cancel`, and wakes its target if that is asleep inside the library.
 ///
 /// # Safety
 /// As `pthread_cancel`.
@@ -38,14 +38,15 @@ pub(crate) unsafe fn request(target: libc::pthread_t, real: impl FnOnce() -> c_i
     let asleep = unsafe {
         let cancellation = thread::cancellation_of(target);
         cancellation.requested.store(true, SeqCst);
-        // A thread that is about to nap either sees the request, or is seen to be napping.
-        cancellation.napping.load(SeqCst) && libc::pthread_getcpuclockid(target, &mut clock) == 0
+        // A thread that is about to sleep either sees the request, or is seen to be asleep.
+        cancellation.is_asleep.load(SeqCst) && libc::pthread_getcpuclockid(target, &mut clock) == 0
     };
     let result = real();
     UNDERWAY.fetch_sub(1, SeqCst);
     if asleep {
         // A thread's clock is named by the complement of its task id.
-        let (process, task) = (rustix::process::getpid().as_raw_pid(), !(clock >> 3));
+        let process = rustix::process::getpid().as_raw_pid();
+        let task = !(clock >> 3);
         // SAFETY: libc's handler only confirms the cancellation that has just been asked for.
         let _ = unsafe { kernel::syscall!(SYS_tgkill, process, task, SIGCANCEL) };
     }
@@ -57,7 +58,7 @@ pub(crate) fn reset_in_child() {
     UNDERWAY.store(0, Relaxed);
 }
 
-/// Whether this thread has been asked to end, which explains an interrupted nap.
+/// Whether this thread has been asked to end, which explains an interrupted sleep.
 #[inline(always)]
 pub(crate) fn is_requested() -> bool {
     thread::with(|thread| thread.cancellation.requested.load(SeqCst))
@@ -88,14 +89,15 @@ fn is_due() -> bool {
     UNDERWAY.load(SeqCst) == 0 && is_enabled()
 }
 
-/// Whether a thread that has just said that it is napping should keep the nap short.
+/// Whether a thread that has just said that it is asleep should keep the sleep short.
 pub(crate) fn is_imminent() -> bool {
     fence(SeqCst);
     is_requested() && is_enabled()
 }
 
 fn is_enabled() -> bool {
-    let (set_state, mut state) = (next!(pthread_setcancelstate: fn(c_int, *mut c_int) -> c_int), 0);
+    let set_state = next!(pthread_setcancelstate: fn(c_int, *mut c_int) -> c_int);
+    let mut state = 0;
     // SAFETY: this is its signature, and the state is put back as it was.
     unsafe {
         set_state(DISABLED, &mut state);

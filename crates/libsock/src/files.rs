@@ -2,15 +2,16 @@
 
 use std::ffi::{c_int, c_uint};
 
-use libc::{MSG_MORE, POLLIN, POLLOUT, RWF_NOWAIT, SPLICE_F_MORE, SPLICE_F_NONBLOCK, iovec, pollfd};
+use libc::{POLLIN, POLLOUT, RWF_NOWAIT, SPLICE_F_MORE, SPLICE_F_NONBLOCK, iovec, pollfd};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
-use tasio_client::{Errno, ReadMode};
+use tasio_client::{Connection, Errno, ReadMode, TICK};
 use tasio_queues::Bytes;
 
-use crate::door::{Outcome, Stop};
+use crate::buffers::MAX_BYTES;
+use crate::io::with_sigpipe;
 use crate::kernel::{self, borrow, syscall};
-use crate::object::Stream;
-use crate::wait::{TICK, Wait};
+use crate::outcome::{Outcome, Stop};
+use crate::wait::{self, Call, Wait};
 
 /// What a pipe that polls writable always has room for.
 const PIPE_BUF: usize = 4096;
@@ -56,89 +57,94 @@ fn await_pipe(pipe: c_int, events: i16, flags: c_uint) -> Outcome<()> {
         if flags & SPLICE_F_NONBLOCK != 0 || kernel::is_nonblocking(pipe) {
             return Err(Errno::AGAIN.into());
         }
-        let (wait, mut entry) =
-            (wait.get_or_insert_with(|| Wait::on_socket(None)), pollfd { fd: pipe, events, revents: 0 });
+        let wait = wait.get_or_insert_with(|| Wait::on_socket(None));
+        let mut entry = pollfd { fd: pipe, events, revents: 0 };
         wait.check()?;
         // SAFETY: the pointers are to one entry and to a valid time.
-        let _ = wait.nap(TICK, |time| unsafe { syscall!(SYS_ppoll, &raw mut entry, 1, time, 0, 8) });
+        let poll = |time| unsafe { syscall!(SYS_ppoll, &raw mut entry, 1, time, 0, 8) };
+        let _ = wait.sleep(TICK, |length| wait::sleep(length, poll));
     }
     Ok(())
 }
 
-impl Stream {
-    /// Only what the stream has room for is read, so the file's position follows what was sent.
-    pub(crate) fn send_file(
-        &self,
-        fd: c_int,
-        file: c_int,
-        mut offset: Option<&mut i64>,
-        count: usize,
-    ) -> Outcome<usize> {
-        if fcntl_getfl(borrow(file))? & OFlags::ACCMODE == OFlags::WRONLY {
-            return Err(Errno::BADF.into());
-        }
-        match kind_of(file)? {
-            FileType::Fifo | FileType::Socket if offset.is_some() => return Err(Errno::SPIPE.into()),
-            FileType::Fifo | FileType::Socket | FileType::Directory => return Err(Errno::INVAL.into()),
-            _ if count == 0 => return Ok(0),
-            _ => {}
-        }
+/// Only what the stream has room for is read, so the file's position follows what was sent.
+pub(crate) fn send_file(
+    stream: &Connection,
+    fd: c_int,
+    file: c_int,
+    mut offset: Option<&mut i64>,
+    count: usize,
+) -> Outcome<usize> {
+    if fcntl_getfl(borrow(file))? & OFlags::ACCMODE == OFlags::WRONLY {
+        return Err(Errno::BADF.into());
+    }
+    match kind_of(file)? {
+        FileType::Fifo | FileType::Socket if offset.is_some() => return Err(Errno::SPIPE.into()),
+        FileType::Fifo | FileType::Socket | FileType::Directory => return Err(Errno::INVAL.into()),
+        _ if count == 0 => return Ok(0),
+        _ => {}
+    }
+    let mut error = None;
+    // SAFETY: the range is shared memory that this call has reserved.
+    let read = noting(&mut error, |bytes| unsafe {
+        let Some(offset) = offset.as_deref_mut() else {
+            return syscall!(SYS_read, file, bytes.as_ptr(), bytes.len());
+        };
+        let count = syscall!(
+            SYS_pread64,
+            file,
+            bytes.as_ptr(),
+            bytes.len(),
+            usize::try_from(*offset).map_err(|_| Errno::INVAL)?
+        )?;
+        *offset += count as i64;
+        Ok(count)
+    });
+    let sent = with_sigpipe(fd, Call::new(stream, false).send_from(count.min(MAX_BYTES), false, read))?;
+    error.filter(|_| sent == 0).map_or(Ok(sent), |error| Err(error.into()))
+}
+
+pub(crate) fn splice_from_pipe(
+    stream: &Connection,
+    fd: c_int,
+    pipe: c_int,
+    count: usize,
+    flags: c_uint,
+) -> Outcome<usize> {
+    loop {
+        await_pipe(pipe, POLLIN, flags)?;
         let mut error = None;
-        // SAFETY: the range is shared memory that this call has reserved.
-        let read = noting(&mut error, |bytes| unsafe {
-            let Some(offset) = offset.as_deref_mut() else {
-                return syscall!(SYS_read, file, bytes.as_ptr(), bytes.len());
-            };
-            let count = syscall!(
-                SYS_pread64,
-                file,
-                bytes.as_ptr(),
-                bytes.len(),
-                usize::try_from(*offset).map_err(|_| Errno::INVAL)?
-            )?;
-            *offset += count as i64;
-            Ok(count)
-        });
-        let sent = self.send_from(fd, count.min(0x7fff_f000), 0, read)?;
-        error.filter(|_| sent == 0).map_or(Ok(sent), |error| Err(error.into()))
-    }
-
-    pub(crate) fn splice_from_pipe(
-        &self,
-        fd: c_int,
-        pipe: c_int,
-        count: usize,
-        flags: c_uint,
-    ) -> Outcome<usize> {
-        let more = if flags & SPLICE_F_MORE != 0 { MSG_MORE } else { 0 };
-        loop {
-            await_pipe(pipe, POLLIN, flags)?;
-            let mut error = None;
-            let waiting = usize::try_from(rustix::io::ioctl_fionread(borrow(pipe))?).unwrap_or(usize::MAX);
-            let read = noting(&mut error, |bytes| try_pipe(pipe, bytes, POLLIN));
-            match (self.send_from(fd, count.min(waiting.max(1)), more, read)?, error) {
-                (0, Some(Errno::AGAIN)) => {}
-                (0, Some(error)) => return Err(error.into()),
-                (sent, _) => return Ok(sent),
-            }
+        let waiting = usize::try_from(rustix::io::ioctl_fionread(borrow(pipe))?).unwrap_or(usize::MAX);
+        let read = noting(&mut error, |bytes| try_pipe(pipe, bytes, POLLIN));
+        let sent =
+            Call::new(stream, false).send_from(count.min(waiting.max(1)), flags & SPLICE_F_MORE != 0, read);
+        match (with_sigpipe(fd, sent)?, error) {
+            (0, Some(Errno::AGAIN)) => {}
+            (0, Some(error)) => return Err(error.into()),
+            (sent, _) => return Ok(sent),
         }
     }
+}
 
-    pub(crate) fn splice_to_pipe(&self, pipe: c_int, count: usize, flags: c_uint) -> Outcome<usize> {
-        let flags = if self.is_nonblocking() { flags | SPLICE_F_NONBLOCK } else { flags };
-        let mut wait = None;
-        loop {
-            await_pipe(pipe, POLLOUT, flags)?;
-            let mut error = None;
-            let write = noting(&mut error, |bytes| try_pipe(pipe, bytes, POLLOUT));
-            // Another holder could go on after these bytes before the pipe had taken them all.
-            let count = if self.connection.has_other_readers() { count.min(PIPE_BUF) } else { count };
-            match (self.connection.receive(count, ReadMode::Take, write), error) {
-                (Ok(0), Some(Errno::AGAIN)) => {}
-                (Ok(0), Some(error)) => return Err(error.into()),
-                (Err(Errno::AGAIN), _) if self.may_block(0) => self.block_for_bytes(&mut wait, 1)?,
-                (result, _) => return result.map_err(Stop::Error),
-            }
+pub(crate) fn splice_to_pipe(
+    stream: &Connection,
+    pipe: c_int,
+    count: usize,
+    flags: c_uint,
+) -> Outcome<usize> {
+    let flags = if stream.is_nonblocking() { flags | SPLICE_F_NONBLOCK } else { flags };
+    let mut call = Call::new(stream, false);
+    loop {
+        await_pipe(pipe, POLLOUT, flags)?;
+        let mut error = None;
+        let write = noting(&mut error, |bytes| try_pipe(pipe, bytes, POLLOUT));
+        // Another holder could go on after these bytes before the pipe had taken them all.
+        let count = if stream.has_other_readers() { count.min(PIPE_BUF) } else { count };
+        match (stream.receive(count, ReadMode::Take, write), error) {
+            (Ok(0), Some(Errno::AGAIN)) => {}
+            (Ok(0), Some(error)) => return Err(error.into()),
+            (Err(Errno::AGAIN), _) => call.await_bytes(1, 0)?,
+            (result, _) => return result.map_err(Stop::Error),
         }
     }
 }

@@ -7,28 +7,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 
 use foldhash::HashMap;
-use tasio_client::{Attachment, Fork, Inheritance, Session, lock};
+use tasio_client::epoll::Interest;
+use tasio_client::{Fork, Inheritance, lock};
 use tasio_interpose::{Guard, errno, next};
 
+use crate::client::CLIENT;
 use crate::headroom::Headroom;
-use crate::object::{Kind, Object, Stream};
-use crate::service::{self, LINK, Link};
+use crate::object::{Kind, Object};
 use crate::table::{self, Tag};
-use crate::{cancel, epoll, report, signals, thread};
+use crate::{cancel, deferred, entry, signals, thread};
 
 /// What is held from just before a fork until just after it.
 struct Underway {
-    link: MutexGuard<'static, Link>,
-    child: Child,
+    fork: Fork<'static>,
     headroom: Option<Headroom>,
     actions: MutexGuard<'static, ()>,
     guard: Guard,
-}
-
-enum Child {
-    DetachedFlow,
-    Attached(Attachment),
-    Forked(Fork),
 }
 
 tasio_interpose::initial_exec! {
@@ -49,80 +43,60 @@ pub(crate) fn start() {
 
 pub(crate) extern "C" fn prepare() {
     // Asking also forgets an earlier `vfork`, which the child would take for its own beginning.
-    let Some(guard) = (crate::is_active() && !thread::is_vfork_child()).then(Guard::enter).flatten() else {
+    let Some(guard) = (entry::is_active() && !thread::is_vfork_child()).then(Guard::enter).flatten() else {
         return;
     };
     errno::preserved(|| {
-        let link = lock(&LINK);
-        let has_connections = survey_table();
-        // Under a system-call filter, nothing is risked for a child that has no socket to inherit.
-        let needless = service::is_confined() && !has_connections;
-        let headroom = has_connections.then(Headroom::make).flatten();
-        let child = match &*link {
-            Link::Attached(attachment) if !needless => attachment.derive().map(Child::Attached),
-            Link::Open(session) if !needless => session.prepare_fork().map(Child::Forked),
-            _ => None,
-        };
-        let child = child.unwrap_or(Child::DetachedFlow);
-        let underway = Box::new(Underway { link, child, headroom, actions: signals::hold_actions(), guard });
-        signals::block_until_exit();
+        let mut fork = CLIENT.begin_fork();
+        mark_unconnected_as_shared();
+        let has_connections = table::numbers().any(|fd| table::tag(fd) == Some(Tag::Stream));
+        let headroom = (has_connections && !CLIENT.is_sandboxed()).then(Headroom::make).flatten();
+        // Under a seccomp filter, nothing is risked for a child that has no connection to inherit.
+        if has_connections || !CLIENT.is_sandboxed() {
+            fork.pass_on_sockets();
+        }
+        let underway = Box::new(Underway { fork, headroom, actions: signals::hold_actions(), guard });
+        deferred::block_until_exit();
         UNDERWAY.with(|slot| slot.set(Box::into_raw(underway)));
     });
 }
 
-/// Marks the unconnected sockets as shared, and says whether there are any connections.
-fn survey_table() -> bool {
-    for object in table::numbers().filter(|&fd| table::tag(fd) == Some(Tag::Fresh)).filter_map(table::get) {
-        if let Kind::Fresh(fresh) = &object.kind {
-            fresh.shared.store(true, Relaxed);
+fn mark_unconnected_as_shared() {
+    for object in
+        table::numbers().filter(|&fd| table::tag(fd) == Some(Tag::Unconnected)).filter_map(table::get)
+    {
+        if let Kind::Unconnected(unconnected) = &object.kind {
+            unconnected.is_shared.store(true, Relaxed);
         }
     }
-    table::numbers().any(|fd| table::tag(fd) == Some(Tag::Stream))
 }
 
-fn finish(work: impl FnOnce(&mut Link, Child)) {
+fn finish(work: impl FnOnce(Fork<'static>)) {
     let underway = UNDERWAY.with(Cell::take);
     if !underway.is_null() {
         // SAFETY: `prepare` leaked this box on this thread, and the slot no longer points to it.
-        let Underway { mut link, child, headroom, actions, guard } = *unsafe { Box::from_raw(underway) };
+        let Underway { fork, headroom, actions, guard } = *unsafe { Box::from_raw(underway) };
         errno::preserved(|| {
-            work(&mut link, child);
+            work(fork);
             drop(headroom);
         });
-        drop((link, actions, guard));
-        signals::deliver();
+        drop((actions, guard));
+        deferred::deliver();
     }
 }
 
 pub(crate) extern "C" fn in_parent() {
-    finish(|_, _| ());
+    finish(drop);
 }
 
 pub(crate) extern "C" fn in_child() {
-    report::reset();
-    finish(|link, child| {
-        signals::forget_in_child();
+    CLIENT.counts().reset();
+    finish(|fork| {
+        deferred::forget_in_child();
         cancel::reset_in_child();
         table::unlock_all();
-        let parent = match std::mem::replace(link, Link::DetachedFlow(None)) {
-            Link::Open(session) => Some(session),
-            _ => None,
-        };
-        parent.iter().for_each(|session| session.abandon());
-        let mut inheritance = open_link(link, child, parent.as_ref());
-        rebuild_table(inheritance.as_mut());
+        rebuild_table(fork.finish_in_child().as_mut());
     });
-}
-
-fn open_link(link: &mut Link, child: Child, parent: Option<&Arc<Session>>) -> Option<Inheritance> {
-    let attachment = match child {
-        Child::DetachedFlow => return None,
-        Child::Attached(attachment) => Ok(attachment),
-        Child::Forked(fork) => fork.into_attachment(),
-    };
-    let inheritance = attachment.map(|attachment| *link = Link::Attached(attachment)).err()?.open(parent?)?;
-    *link = Link::Open(inheritance.session().clone());
-    Some(inheritance)
 }
 
 /// Replaces every object, since the parent's may be locked or counted by threads that are not here.
@@ -130,23 +104,30 @@ fn rebuild_table(mut inheritance: Option<&mut Inheritance>) {
     let mut successors: HashMap<*const Object, (Arc<Object>, Arc<Object>)> = HashMap::default();
     for fd in table::numbers() {
         let Some(old) = table::get(fd) else { continue };
-        let inherit = || (old.clone(), Object::new(inherit(&old.kind, inheritance.as_deref_mut())));
+        let inherit = || (old.clone(), Object::new(inherit(&old.kind, inheritance.as_deref_mut()), old.ipv6));
         table::exchange(fd, Some(successors.entry(Arc::as_ptr(&old)).or_insert_with(inherit).1.clone()));
     }
-    for (old, new) in successors.values() {
-        epoll::inherit_items(old, new, |member| {
-            successors.get(&std::ptr::from_ref(member)).map(|(_, new)| new.clone())
-        });
+    for (old, set) in successors.values() {
+        // If another thread was in the middle of using a set, there is no telling what is in it.
+        if let Some((old, new)) = old.epoll().zip(set.epoll())
+            && let Ok(old) = old.interest.try_lock()
+        {
+            *lock(&new.interest) = old.inherit(|member| {
+                let (_, successor) = successors.get(&std::ptr::from_ref(member))?;
+                successor.join(set);
+                Some(successor.clone())
+            });
+        }
     }
 }
 
 fn inherit(kind: &Kind, inheritance: Option<&mut Inheritance>) -> Kind {
     match kind {
-        Kind::Fresh(fresh) => Kind::Fresh(Box::new(fresh.inherit())),
-        Kind::Stream(stream) => {
-            Kind::Stream(Stream::new(stream.connection.inherit(inheritance), stream.ipv6))
+        Kind::Unconnected(socket) => Kind::Unconnected(Box::new(socket.inherit())),
+        Kind::Stream(connection) => Kind::Stream(connection.inherit(inheritance)),
+        Kind::Listening { listening, port } => {
+            Kind::Listening { listening: Box::new(listening.inherit(inheritance)), port: *port }
         }
-        Kind::Listening(listening) => Kind::Listening(Box::new(listening.inherit(inheritance))),
-        Kind::Epoll(epoll) => Kind::Epoll(Box::new(epoll::Epoll::new(epoll.last_number()))),
+        Kind::Epoll(epoll) => Kind::epoll(epoll.number.load(Relaxed), Interest::default()),
     }
 }

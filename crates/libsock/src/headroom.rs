@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tasio_client::{Errno, Housekeeping, Kept};
+use tasio_client::{Errno, KeptFd};
 use tasio_interpose::hidden::HiddenFd;
 
 /// A forked child's control socket, and the two descriptors that bring it its queues.
@@ -38,7 +38,10 @@ pub(crate) fn is_ample() -> bool {
 /// Sets descriptors aside, unless the limit can be raised instead.
 pub(crate) fn reserve() {
     let limit = getrlimit(Resource::Nofile);
-    if let (Ok(mut spares), true) = (SPARES.try_lock(), limit.current == limit.maximum && is_ample()) {
+    if limit.current == limit.maximum
+        && is_ample()
+        && let Ok(mut spares) = SPARES.try_lock()
+    {
         let missing = NEEDED - spares.len();
         spares.extend(std::iter::from_fn(|| HiddenFd::new(any_descriptor()?).ok()).take(missing));
     }
@@ -46,9 +49,13 @@ pub(crate) fn reserve() {
 
 /// Follows a change of the limit, which may have left the spares above it and useless.
 pub(crate) fn limit_changed() {
-    if crate::service::is_open() && !crate::service::is_confined() {
-        SPARES.try_lock().into_iter().for_each(|mut spares| spares.clear());
-        reserve();
+    close_spares();
+    reserve();
+}
+
+fn close_spares() {
+    if let Ok(mut spares) = SPARES.try_lock() {
+        spares.clear();
     }
 }
 
@@ -78,10 +85,10 @@ pub(crate) struct Headroom(Option<Raised>);
 impl Headroom {
     /// Makes room if the program has left too little.
     pub(crate) fn make() -> Option<Self> {
-        if crate::service::is_confined() || are_free::<NEEDED>() {
+        if are_free::<NEEDED>() {
             return None;
         }
-        SPARES.try_lock().into_iter().for_each(|mut spares| spares.clear());
+        close_spares();
         Some(Self(Raised::new()))
     }
 }
@@ -107,25 +114,17 @@ impl Drop for Counted {
     }
 }
 
-/// Hides the client's descriptors from the program.
-pub(crate) struct Hidden;
+/// Hides one of the client's descriptors from the program.
+pub(crate) fn hide(fd: OwnedFd) -> Result<KeptFd, Errno> {
+    let _raised = (KEPT.load(Relaxed) >= FEW).then(Raised::new);
+    let hidden = HiddenFd::new(fd)?;
+    KEPT.fetch_add(1, Relaxed);
+    Ok(Box::new(Counted(hidden)))
+}
 
-impl Housekeeping for Hidden {
-    fn keep(&self, fd: OwnedFd) -> Result<Kept, Errno> {
-        let _raised = (KEPT.load(Relaxed) >= FEW).then(Raised::new);
-        let hidden = HiddenFd::new(fd)?;
-        KEPT.fetch_add(1, Relaxed);
-        Ok(Box::new(Counted(hidden)))
-    }
-
-    fn has_room(&self) -> bool {
-        let limit = getrlimit(Resource::Nofile);
-        let (soft, hard) = (limit.current.unwrap_or(u64::MAX), limit.maximum.unwrap_or(u64::MAX));
-        KEPT.load(Relaxed) < (soft / 16).max(FEW).saturating_add(hard - soft) && is_ample()
-    }
-
-    fn with_headroom(&self, work: &mut dyn FnMut()) {
-        let _headroom = Headroom::make();
-        work();
-    }
+/// Whether the library has fewer descriptors than its share of the limit.
+pub(crate) fn is_below_quota() -> bool {
+    let limit = getrlimit(Resource::Nofile);
+    let [soft, hard] = [limit.current, limit.maximum].map(|limit| limit.unwrap_or(u64::MAX));
+    KEPT.load(Relaxed) < (soft / 16).max(FEW).saturating_add(hard - soft)
 }

@@ -1,4 +1,4 @@
-//! System calls on the program's descriptors that must not pass through any door or be cancelled.
+//! System calls on the program's descriptors that must neither reach our own exports nor be cancelled.
 
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
@@ -17,7 +17,7 @@ pub(crate) use syscall;
 /// A descriptor that the program has named, for the length of its call.
 #[inline]
 pub(crate) fn borrow<'a>(fd: c_int) -> BorrowedFd<'a> {
-    // SAFETY: a number that is not open only earns `EBADF`. No negative one is ever open.
+    // SAFETY: a number that is not open only gives `EBADF`. No negative one is ever open.
     unsafe { BorrowedFd::borrow_raw(if fd < 0 { c_int::MAX } else { fd }) }
 }
 
@@ -35,17 +35,17 @@ pub(crate) fn name(fd: c_int) -> Option<std::net::SocketAddr> {
     rustix::net::getsockname(borrow(fd)).ok()?.try_into().ok()
 }
 
-/// Reads a socket option into `value`, and gives its length.
-pub(crate) fn option(fd: c_int, level: c_int, name: c_int, value: &mut [u8]) -> Result<usize, Errno> {
-    let mut len = libc::socklen_t::try_from(value.len()).unwrap_or(0);
-    // SAFETY: the kernel writes at most `len` bytes.
-    unsafe { syscall!(SYS_getsockopt, fd, level, name, value.as_mut_ptr(), &raw mut len)? };
-    Ok(len as usize)
+/// Whether the socket has `O_ASYNC`, whose signals only the kernel can send.
+pub(crate) fn signals_io(fd: c_int) -> bool {
+    fcntl_getfl(borrow(fd)).is_ok_and(|flags| flags.contains(OFlags::ASYNC))
 }
 
-pub(crate) fn int_option(fd: c_int, level: c_int, name: c_int) -> Option<c_int> {
-    let mut value = [0; 4];
-    option(fd, level, name, &mut value).ok().map(|_| c_int::from_ne_bytes(value))
+/// The address family of a descriptor that is a TCP socket.
+pub(crate) fn tcp_family(fd: c_int) -> Option<c_int> {
+    use rustix::net::{SocketType, ipproto, sockopt};
+    let is_tcp = sockopt::socket_protocol(borrow(fd)) == Ok(Some(ipproto::TCP))
+        && sockopt::socket_type(borrow(fd)) == Ok(SocketType::STREAM);
+    is_tcp.then(|| sockopt::socket_domain(borrow(fd)).ok())?.map(|family| family.as_raw().into())
 }
 
 pub(crate) fn epoll_ctl(
@@ -71,7 +71,8 @@ pub(crate) fn is_ready(fd: c_int, events: i16) -> bool {
 pub(crate) fn descriptors_of_kind(kind: &[u8]) -> Option<Vec<c_int>> {
     use rustix::fs::{Mode, RawDir, open, readlinkat_raw};
     let directory = open("/proc/self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let (mut space, mut found) = (Vec::with_capacity(4096), Vec::new());
+    let mut space = Vec::with_capacity(4096);
+    let mut found = Vec::new();
     let mut entries = RawDir::new(&directory, space.spare_capacity_mut());
     while let Some(Ok(entry)) = entries.next() {
         let mut link = [0; 32];

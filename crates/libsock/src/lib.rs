@@ -4,64 +4,63 @@
 //! Numbers, limits and close-on-exec are therefore the kernel's, and I/O that slips past the library
 //! fails instead of giving wrong bytes.
 //!
+//! The socket logic is `tasio_client`'s. This crate gives it C's forms, descriptors and signals. Each module imports
+//! only from those below it:
+//!
 //! | Module | Job |
 //! |---|---|
-//! | `doors`, `door` | the exported C functions, and the way in and out that they share |
+//! | `exports` | the exported C functions |
+//! | `fork`, `fd_passing` | sockets that move between processes |
+//! | `accept`, `connect`, `listening`, `transition` | opening connections |
+//! | `select`, `poll`, `epoll` | readiness |
+//! | `stdio`, `files`, `options`, `io` | moving bytes, and socket options |
 //! | `table`, `object` | what each descriptor stands for |
-//! | `connect`, `listening`, `accept` | opening connections |
-//! | `data`, `files`, `buffers`, `stdio` | moving bytes |
-//! | `poll`, `select`, `epoll`, `wait` | readiness, spinning and sleeping |
-//! | `options`, `address` | socket options and addresses in C's forms |
-//! | `signals`, `cancel`, `thread` | being interrupted as a system call is |
-//! | `service`, `fork`, `headroom`, `travel` | the session, and sockets that move between processes |
-//! | `kernel`, `report` | bare system calls, and the counters |
+//! | `client`, `headroom` | the process's client, and its descriptors |
+//! | `signals`, `entry`, `wait`, `deferred`, `cancel` | entering the library, and being interrupted as a system call is |
+//! | `action`, `address`, `buffers`, `kernel`, `outcome`, `thread` | C's arguments, bare system calls, and each thread's state |
 
 mod accept;
+mod action;
 mod address;
-mod batch;
 mod buffers;
 mod cancel;
+mod client;
 mod connect;
-mod data;
-mod door;
-mod doors;
+mod deferred;
+mod entry;
 mod epoll;
+mod exports;
+mod fd_passing;
 mod files;
 mod fork;
 mod headroom;
+mod io;
 mod kernel;
 mod listening;
 mod object;
 mod options;
+mod outcome;
 mod poll;
-mod report;
 mod select;
-mod service;
 mod signals;
 mod stdio;
 mod table;
 mod thread;
-mod travel;
+mod transition;
 mod wait;
 
-use tasio_interpose::loader;
+use tasio_interpose::{loader, report};
 
 tasio_interpose::library!(start, Tcp);
 
-/// Whether the library does more in this process than pass calls on.
-#[inline(always)]
-fn is_active() -> bool {
-    tasio_interpose::is_active(tasio_interpose::report::Section::Tcp)
-}
-
 fn start() {
-    report::start();
+    report::register(report::Section::Tcp, client::write_report);
     fork::start();
-    door::inside(|| {
+    entry::inside(|| {
         // SAFETY: it is the address of the symbol that the function asks for.
         unsafe { tasio_client::use_zio(loader::first_definition) };
         stdio::start();
-        service::start();
-        travel::adopt_inherited();
+        client::CLIENT.attach_early();
+        fd_passing::adopt_inherited();
     });
 }

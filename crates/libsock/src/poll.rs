@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 
 use libc::{POLLIN, POLLOUT, POLLRDHUP, POLLRDNORM, POLLWRNORM, pollfd, sigset_t, timespec};
 use smallvec::SmallVec;
-use tasio_client::{Errno, Listener, Readiness, Session, Waiter};
-use tasio_queues::{Handle, Watchers};
+use tasio_client::{Errno, Listener, Readiness, Sleep, Watchable, lock};
 
-use crate::door::{Outcome, Stop};
+use crate::client::CLIENT;
+use crate::kernel::{self, borrow};
 use crate::object::{Kind, Object};
+use crate::outcome::{Outcome, Stop};
 use crate::table::{self, Tag};
-use crate::wait::{TICK, Wait};
-use crate::{cancel, epoll, kernel, service, signals};
+use crate::wait::{self, Wait};
+use crate::{cancel, deferred, epoll};
 
 const READING: i16 = POLLIN | POLLRDNORM | POLLRDHUP;
 const WRITING: i16 = POLLOUT | POLLWRNORM;
@@ -22,7 +23,7 @@ const WRITING: i16 = POLLOUT | POLLWRNORM;
 /// Whether the library has anything to add to what the kernel says about this descriptor.
 #[inline]
 pub(crate) fn concerns_us(fd: c_int) -> bool {
-    table::tag(fd).is_some_and(|tag| tag != Tag::Fresh)
+    table::tag(fd).is_some_and(|tag| tag != Tag::Unconnected)
 }
 
 /// An entry that is ours. A listener or an epoll set is among the kernel's entries too.
@@ -35,19 +36,16 @@ struct Member {
 impl Member {
     #[inline]
     fn revents(&self, events: i16) -> i16 {
-        match (&self.object.kind, &self.listener) {
-            (Kind::Stream(stream), _) => {
-                let ready =
-                    stream.connection.readiness(Readiness::from_bits_truncate(events.cast_unsigned().into()));
-                ready.bits().try_into().unwrap_or(0)
-            }
-            (_, Some(listener)) if listener.has_connection() => events & (POLLIN | POLLRDNORM),
-            _ => 0,
-        }
+        let wanted = Readiness::from_bits_truncate(events.cast_unsigned().into());
+        self.socket().map_or(0, |socket| socket.readiness(wanted).bits().try_into().unwrap_or(0))
     }
 
-    fn watchable(&self) -> Option<(&Arc<Session>, Watchers<'_>, Handle)> {
-        self.object.watchable(self.listener.as_deref())
+    #[inline]
+    fn socket(&self) -> Option<Watchable<'_>> {
+        self.object
+            .connection()
+            .map(Watchable::Connection)
+            .or(self.listener.as_deref().map(Watchable::Listener))
     }
 }
 
@@ -68,8 +66,8 @@ pub(crate) fn poll(
 ) -> Outcome<usize> {
     cancel::check()?;
     let mut poll = Poll::new(entries, mask);
-    if service::barred().is_some()
-        && !poll.members.iter().any(|member| member.watchable().is_some() || member.object.epoll().is_some())
+    if CLIENT.disabled().is_some()
+        && !poll.members.iter().any(|member| member.socket().is_some() || member.object.epoll().is_some())
     {
         return Err(Stop::Pass);
     }
@@ -90,28 +88,30 @@ pub(crate) fn block(entries: &mut [pollfd], wait: &mut Wait) -> Outcome<usize> {
 
 impl<'a> Poll<'a> {
     fn new(entries: &'a mut [pollfd], mask: *const sigset_t) -> Self {
-        let (mut members, mut kernels, mut origins) = (SmallVec::new(), SmallVec::new(), SmallVec::new());
+        let mut members = SmallVec::new();
+        let mut kernels = SmallVec::new();
+        let mut origins = SmallVec::new();
         for (index, entry) in entries.iter_mut().enumerate() {
             entry.revents = 0;
             let object = concerns_us(entry.fd).then(|| table::get(entry.fd)).flatten();
-            if entry.fd >= 0 && !matches!(object.as_deref(), Some(Object { kind: Kind::Stream(_), .. })) {
+            if entry.fd >= 0 && object.as_deref().and_then(Object::connection).is_none() {
                 kernels.push(*entry);
                 origins.push(index);
             }
             members.extend(object.map(|object| Member { index, object, listener: None }));
         }
         let mut poll = Self { entries, members, kernels, origins, mask };
-        poll.attend();
+        poll.prepare_members();
         poll
     }
 
     /// Finds the listeners' accelerated sides, and has epoll sets show the kernel what they have.
-    fn attend(&mut self) {
+    fn prepare_members(&mut self) {
         for member in &mut self.members {
             let pollfd { fd, events, .. } = self.entries[member.index];
             match &member.object.kind {
-                Kind::Listening(listening) if events & READING != 0 && !member.object.is_closed() => {
-                    member.listener = listening.attend(fd)
+                Kind::Listening { listening, .. } if events & READING != 0 && !member.object.is_closed() => {
+                    member.listener = listening.start_accepting(&CLIENT, borrow(fd))
                 }
                 Kind::Epoll(_) => epoll::expose(&member.object, fd),
                 _ => {}
@@ -121,7 +121,13 @@ impl<'a> Poll<'a> {
 
     /// Notices a service that has died.
     fn upkeep(&self) {
-        self.members.iter().find_map(Member::watchable).inspect(|(session, ..)| _ = session.check_alive());
+        if let Some(socket) = self.sockets().next() {
+            socket.session().check_alive();
+        }
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = Watchable<'_>> {
+        self.members.iter().filter_map(Member::socket)
     }
 
     #[inline]
@@ -129,16 +135,17 @@ impl<'a> Poll<'a> {
         self.members.iter().any(|member| member.revents(self.entries[member.index].events) != 0)
     }
 
-    /// Polls the kernel's entries, and says whether any is ready.
+    /// Polls the kernel's entries. It is true if any is ready.
     fn ask_kernel(&mut self, time: *const timespec, mask: *const sigset_t) -> Result<bool, Errno> {
-        let (entries, count) = (self.kernels.as_mut_ptr(), self.kernels.len());
+        let entries = self.kernels.as_mut_ptr();
+        let count = self.kernels.len();
         // SAFETY: the pointers are to the entries, a valid time, and the program's mask or none.
         let ask = || unsafe { kernel::syscall!(SYS_ppoll, entries, count, time, mask, 8) };
-        let ready = signals::under_mask(mask, ask);
+        let ready = deferred::under_mask(mask, ask);
         ready.map(|ready| ready != 0)
     }
 
-    fn glance_at_kernel(&mut self, mask: *const sigset_t) -> Result<bool, Errno> {
+    fn poll_kernel(&mut self, mask: *const sigset_t) -> Result<bool, Errno> {
         if self.kernels.is_empty() && mask.is_null() {
             return Ok(false);
         }
@@ -146,10 +153,10 @@ impl<'a> Poll<'a> {
     }
 
     /// Fills in every entry, and counts those that are ready. If none is and this is the `last`
-    /// look, the call's mask may let a signal end it.
+    /// poll, the call's mask may let a signal end it.
     fn collect(&mut self, last: bool) -> Outcome<usize> {
         let mask = if last && !self.any_ready() { self.mask } else { std::ptr::null() };
-        match self.glance_at_kernel(mask) {
+        match self.poll_kernel(mask) {
             Err(Errno::INTR) if mask.is_null() => self.kernels.iter_mut().for_each(|entry| entry.revents = 0),
             result => _ = result?,
         }
@@ -180,88 +187,66 @@ impl<'a> Poll<'a> {
                 return Ok(0);
             }
             self.upkeep();
-            self.attend();
+            self.prepare_members();
         }
     }
 
-    /// Spins and then naps once. Says whether it ended because the kernel's entries are ready.
+    /// Spins and then sleeps once. It is true if the kernel's entries are ready.
     fn wait_once(&mut self, wait: &mut Wait) -> Outcome<bool> {
-        // A thread with a connection to itself needs no doorbell, so many such threads need no descriptors.
-        if let ([member], true) = (&*self.members, self.kernels.is_empty() && self.mask.is_null())
-            && let (Kind::Stream(stream), events) = (&member.object.kind, self.entries[member.index].events)
+        // A thread that waits for one connection needs no doorbell, so many such threads need no descriptors.
+        if let [member] = &*self.members
+            && self.kernels.is_empty()
+            && self.mask.is_null()
+            && let Some(stream) = member.object.connection()
+            && let events = self.entries[member.index].events
             && (events & READING == 0 || events & WRITING == 0)
         {
-            let endpoint = stream.connection.endpoint();
+            let endpoint = stream.endpoint();
             let wait_queue = if events & WRITING == 0 { &endpoint.readers } else { &endpoint.writers };
-            return wait.until(&stream.connection, wait_queue, || self.any_ready()).map(|_| false);
+            return match wait.until(stream, wait_queue, || self.any_ready()) {
+                Ok(()) | Err(Stop::Error(Errno::AGAIN)) => Ok(false),
+                Err(stop) => Err(stop),
+            };
         }
-        if self.glance_at_kernel(std::ptr::null()) == Ok(true) {
+        if self.poll_kernel(std::ptr::null()) == Ok(true) {
             return Ok(true);
         }
-        let session = self.members.iter().find_map(Member::watchable).map(|(session, ..)| session.clone());
+        let session = self.sockets().next().map(|socket| socket.session().clone());
         while let Some(session) = &session
             && !self.any_ready()
             && wait.spin(session)
         {
-            if wait.kernel_is_due() && self.glance_at_kernel(std::ptr::null()) == Ok(true) {
+            if wait.kernel_is_due() && self.poll_kernel(std::ptr::null()) == Ok(true) {
                 return Ok(true);
             }
         }
-        if self.any_ready() { Ok(false) } else { self.nap(wait) }
+        if self.any_ready() { Ok(false) } else { self.sleep(wait) }
     }
 
-    fn nap(&mut self, wait: &mut Wait) -> Outcome<bool> {
-        let live =
-            || self.members.iter().filter_map(Member::watchable).filter(|(session, ..)| session.is_alive());
-        let waiter = live().next().and_then(|(session, ..)| session.waiter());
-        let watch = |(_, watchers, handle)| {
-            waiter.as_ref().is_some_and(|waiter| waiter.watch(watchers, handle, false))
+    fn sleep(&mut self, wait: &mut Wait) -> Outcome<bool> {
+        let sleep = Sleep::begin(self.sockets());
+        let mut sets = self.members.iter().filter_map(|member| member.object.epoll());
+        let can_be_woken = sleep.can_be_woken() && !sets.any(|set| lock(&set.interest).has_unwatched());
+        // A listener that was handed on during the spin counts as waited for from here on, by its watch.
+        self.prepare_members();
+        let doorbell =
+            sleep.doorbell().map(|doorbell| pollfd { fd: doorbell.as_raw_fd(), events: POLLIN, revents: 0 });
+        self.kernels.extend(doorbell);
+        let result = if sleep.is_marked() || self.any_ready() {
+            Ok(false)
+        } else {
+            wait.sleep(wait.tick(can_be_woken), |length| {
+                wait::sleep(length, |time| self.ask_kernel(time, self.mask))
+            })
         };
-        let unwatched = live().map(watch).filter(|watched| !watched).count() != 0
-            || self
-                .members
-                .iter()
-                .filter_map(|member| member.object.epoll())
-                .any(epoll::Epoll::has_unwatched);
-        let quiet = waiter.as_ref().is_none_or(|waiter| {
-            waiter.drain(|_, _| ());
-            waiter.announce_sleep()
-        });
-        // A listener that was handed on during the spin is vouched for by the watch from here on.
-        self.attend();
-        let mut result = Ok(false);
-        if quiet && !self.any_ready() {
-            result = wait.nap(if unwatched { wait.unwatched_tick() } else { TICK }, |time| {
-                self.ask_kernel_and_bell(waiter.as_ref(), time)
-            });
-        }
-        if let Some(waiter) = waiter {
-            waiter.cancel_sleep();
-            self.members
-                .iter()
-                .filter_map(Member::watchable)
-                .for_each(|(_, watchers, handle)| waiter.unwatch(watchers, handle));
-        }
+        let was_rung =
+            doorbell.and_then(|_| self.kernels.pop()).is_some_and(|doorbell| doorbell.revents != 0);
+        sleep.end(self.sockets(), was_rung);
         match result {
-            // One of the program's own handlers is dealt with by `Wait::check`.
-            Err(Errno::INTR) if signals::interrupted() || cancel::is_requested() => Ok(false),
-            Err(Errno::INTR) => Err(wait.on_foreign_signal()),
-            result => Ok(result?),
+            Ok(polled) => Ok(polled && self.kernels.iter().any(|entry| entry.revents != 0)),
+            Err(Errno::INTR) if wait::is_interruption_known() => Ok(false),
+            Err(Errno::INTR) => Err(wait::on_signal(wait.is_restartable())),
+            Err(error) => Err(error.into()),
         }
-    }
-
-    fn ask_kernel_and_bell(&mut self, waiter: Option<&Waiter>, time: *const timespec) -> Result<bool, Errno> {
-        self.kernels.extend(waiter.map(|waiter| pollfd {
-            fd: waiter.bell().as_raw_fd(),
-            events: POLLIN,
-            revents: 0,
-        }));
-        let result = self.ask_kernel(time, self.mask);
-        if let Some(waiter) = waiter
-            && self.kernels.pop().is_some_and(|bell| bell.revents != 0)
-        {
-            waiter.silence();
-        }
-        result.map(|_| self.kernels.iter().any(|entry| entry.revents != 0))
     }
 }

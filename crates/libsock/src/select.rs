@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tasio_client::Errno;
 
 use crate::buffers::is_plausible;
-use crate::door::Outcome;
+use crate::outcome::Outcome;
 use crate::{poll, table};
 
 /// For each of the three sets, what is asked for and what counts as an answer.
@@ -79,10 +79,8 @@ fn answers(entry: &pollfd) -> impl Iterator<Item = usize> {
 
 pub(crate) fn select(sets: Sets, timeout: Option<Duration>, mask: *const sigset_t) -> Outcome<usize> {
     let entry = |fd: c_int| pollfd { fd, events: sets.events(fd as usize), revents: 0 };
-    let (mut entries, began) = (
-        SmallVec::<[_; 32]>::from_iter(sets.members().map(entry)),
-        timeout.map(|_| std::time::Instant::now()),
-    );
+    let mut entries = SmallVec::<[_; 32]>::from_iter(sets.members().map(entry));
+    let began = timeout.map(|_| std::time::Instant::now());
     let mut left = timeout;
     while poll::poll(&mut entries, left, mask)? != 0 && entries.iter().flat_map(answers).next().is_none() {
         if entries.iter().any(|entry| entry.revents & POLLNVAL != 0) {

@@ -1,11 +1,8 @@
 //! Makes a call into the library look to signals like a system call.
 //!
-//! The program's handlers are wrapped. A signal that arrives inside the library is [deferred](deferred): the
+//! The program's handlers are wrapped. A signal that arrives inside the library is [deferred]: the
 //! call winds up, and the handler runs on the way out. So a handler may use sockets or jump away without
 //! meeting a held lock, and a signal during a spin is never missed.
-
-mod deferred;
-mod stack;
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -17,21 +14,8 @@ use libc::{SA_RESTART, SA_SIGINFO, sigaction, sighandler_t, siginfo_t};
 use tasio_client::{Errno, lock};
 use tasio_interpose::{Guard, errno, next};
 
-pub(crate) use self::deferred::{
-    all_restart, block_until_exit, deliver, forget_in_child, interrupted, under_mask,
-};
-use crate::{door, thread};
-
-type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
-
-/// What the program has asked to happen at a signal.
-#[derive(Clone, Copy)]
-struct Action {
-    handler: sighandler_t,
-    flags: c_int,
-    /// The signals that are blocked while the handler runs, one bit each.
-    mask: u64,
-}
+use crate::action::{Action, FAULTS, Handler, bit, bits_of};
+use crate::{deferred, entry, thread};
 
 struct Slot {
     handler: AtomicUsize,
@@ -66,24 +50,6 @@ static CHANGING: Mutex<()> = Mutex::new(());
 pub(crate) fn hold_actions() -> MutexGuard<'static, ()> {
     lock(&CHANGING)
 }
-
-/// The part of a set that the kernel uses.
-fn bits_of(set: &libc::sigset_t) -> u64 {
-    // SAFETY: a set is an array of words, of which the first holds every signal.
-    unsafe { ptr::from_ref(set).cast::<u64>().read() }
-}
-
-const fn bit(signal: c_int) -> u64 {
-    1 << (signal - 1)
-}
-
-/// The signals that an instruction can raise.
-const FAULTS: u64 = bit(libc::SIGSEGV)
-    | bit(libc::SIGBUS)
-    | bit(libc::SIGILL)
-    | bit(libc::SIGFPE)
-    | bit(libc::SIGTRAP)
-    | bit(libc::SIGSYS);
 
 fn wrapper_address() -> sighandler_t {
     wrapper as Handler as sighandler_t
@@ -124,20 +90,20 @@ fn exchange(signal: c_int, mut new: Option<sigaction>) -> Result<sigaction, Errn
 }
 
 /// Runs a change of actions under the lock. A fault's handler that has interrupted the library does without.
-fn in_turn<T>(change: impl Fn() -> T) -> T {
+fn under_lock<T>(change: impl Fn() -> T) -> T {
     let locked = || {
-        let _turn = hold_actions();
+        let _lock = hold_actions();
         change()
     };
-    door::bookkeep(locked).unwrap_or_else(|| errno::preserved(&change))
+    entry::inside_own_process(locked).unwrap_or_else(|| errno::preserved(&change))
 }
 
 /// `sigaction`.
 pub(crate) fn set_action(signal: c_int, new: Option<sigaction>) -> Result<sigaction, Errno> {
-    in_turn(|| exchange(signal, new))
+    under_lock(|| exchange(signal, new))
 }
 
-/// Runs `signal` or one of its kin, which reach the kernel without passing `sigaction`'s door.
+/// Runs `signal` or one of its kin, which reach the kernel without passing our `sigaction`.
 pub(crate) fn around_legacy(signal: c_int, real: impl FnOnce() -> sighandler_t) -> sighandler_t {
     let before = Slot::of(signal).map(|slot| slot.get().handler);
     let returned = real();
@@ -147,7 +113,7 @@ pub(crate) fn around_legacy(signal: c_int, real: impl FnOnce() -> sighandler_t) 
 
 /// Wraps the handler that the kernel has for a signal, or notes a change of its `SA_RESTART`.
 pub(crate) fn wrap_installed(signal: c_int) {
-    in_turn(|| {
+    under_lock(|| {
         let (Some(slot), Ok(action)) = (Slot::of(signal), exchange_in_kernel(signal, None)) else { return };
         if is_programs(action.sa_sigaction) {
             let _ = exchange(signal, Some(action));

@@ -13,9 +13,8 @@ use libc::FILE;
 use rustix::mm::{MprotectFlags, mprotect};
 use tasio_interpose::{loader, next, page_size};
 
-use crate::doors::{data, descriptors};
-use crate::kernel;
-use crate::table::{self, Tag};
+use crate::buffers::Buffers;
+use crate::{entry, io, kernel, table, thread};
 
 /// The tables for narrow and wide streams, each of this many words.
 const TABLES: [&CStr; 2] = [c"_IO_file_jumps", c"_IO_wfile_jumps"];
@@ -58,7 +57,8 @@ pub(crate) fn reroute() {
 fn overwrite(entry: &AtomicUsize, value: usize) {
     // FUTEX_WAKE_OP, adding zero to the word: it fails, and does not fault, if that is read-only.
     const ADD_NOTHING: usize = 1 << 28;
-    let (size, word) = (page_size(), entry.as_ptr());
+    let size = page_size();
+    let word = entry.as_ptr();
     let page = word.map_addr(|address| address / size * size).cast::<c_void>();
     // SAFETY: the probe changes nothing, and the page holds data alone, so it stays readable throughout.
     unsafe {
@@ -93,7 +93,7 @@ fn real_close() -> unsafe extern "C-unwind" fn(*mut FILE) -> c_int {
     next!(_IO_file_close: fn(*mut FILE) -> c_int)
 }
 
-/// `perror`, which in libc writes through a duplicate that no door has seen.
+/// `perror`, which in libc writes through a duplicate that the library has not seen.
 ///
 /// # Safety
 /// As `perror`.
@@ -121,22 +121,24 @@ unsafe fn descriptor(stream: *mut FILE) -> c_int {
 unsafe extern "C-unwind" fn read(stream: *mut FILE, buffer: *mut c_void, len: isize) -> isize {
     // SAFETY: stdio passes an open stream and its buffer.
     unsafe {
-        match descriptor(stream) {
-            fd if table::tag(fd) == Some(Tag::Stream) => data::read(fd, buffer, len.cast_unsigned()),
-            _ => real_read()(stream, buffer, len),
-        }
+        io::transfer(descriptor(stream), |socket| {
+            io::read(socket, Buffers::one(buffer, len.cast_unsigned()), 0)
+        })
+        .unwrap_or_else(|| real_read()(stream, buffer, len))
     }
 }
 
 unsafe extern "C-unwind" fn write(stream: *mut FILE, buffer: *const c_void, len: isize) -> isize {
     // SAFETY: stdio passes an open stream and its buffer, and holds the lock that guards the flags.
     unsafe {
-        let (fd, mut done) = (descriptor(stream), 0);
-        if table::tag(fd) != Some(Tag::Stream) {
-            return real_write()(stream, buffer, len);
-        }
+        let fd = descriptor(stream);
+        let mut done = 0;
         while done < len {
-            let count = data::write(fd, buffer.byte_offset(done), (len - done).cast_unsigned());
+            let rest = buffer.byte_offset(done);
+            let send = |socket: &_| io::send(socket, fd, Buffers::one(rest, (len - done).cast_unsigned()), 0);
+            let Some(count) = io::transfer::<isize>(fd, send) else {
+                return done + real_write()(stream, rest, len - done);
+            };
             if count < 0 {
                 *stream.cast::<c_int>() |= ERROR_SEEN;
                 break;
@@ -150,9 +152,8 @@ unsafe extern "C-unwind" fn write(stream: *mut FILE, buffer: *const c_void, len:
 unsafe extern "C-unwind" fn close(stream: *mut FILE) -> c_int {
     // SAFETY: stdio passes an open stream, whose descriptor is its own to close.
     unsafe {
-        match descriptor(stream) {
-            fd if table::tag(fd).is_some() => descriptors::close(fd),
-            _ => real_close()(stream),
-        }
+        let fd = descriptor(stream);
+        thread::note_kernel_activity();
+        table::tag(fd).and_then(|_| entry::call(|| table::close(fd))).unwrap_or_else(|| real_close()(stream))
     }
 }

@@ -1,7 +1,7 @@
 //! What each descriptor number stands for.
 //!
-//! An entry is an `Arc` with its kind and a lock in the pointer's low bits. A door tells with one
-//! load that a descriptor is not ours, and threads that use different sockets share nothing here.
+//! An entry is an `Arc` with its kind and a lock in the pointer's low bits. An exported function tells with
+//! one load that a descriptor is not ours. Eight neighbouring numbers share a cache line.
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
@@ -9,7 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicUsize};
 
+use crate::kernel;
 use crate::object::{Kind, Object};
+use crate::outcome::{Outcome, Stop};
+use crate::wait::Interruptible;
 
 /// Linux's default for `fs.nr_open`. Untouched entries take no memory.
 const SIZE: usize = 1 << 20;
@@ -25,7 +28,7 @@ static END: AtomicI32 = AtomicI32::new(0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tag {
-    Fresh,
+    Unconnected,
     Stream,
     Listening,
     Epoll,
@@ -44,14 +47,14 @@ pub(crate) fn fits(fd: c_int) -> bool {
 #[inline(always)]
 pub(crate) fn tag(fd: c_int) -> Option<Tag> {
     let word = entry(fd)?.load(Relaxed);
-    (word != 0).then(|| [Tag::Fresh, Tag::Stream, Tag::Listening, Tag::Epoll][word & TAG])
+    (word != 0).then(|| [Tag::Unconnected, Tag::Stream, Tag::Listening, Tag::Epoll][word & TAG])
 }
 
 fn encode(object: Arc<Object>) -> usize {
     let tag = match object.kind {
-        Kind::Fresh(_) => Tag::Fresh,
+        Kind::Unconnected(_) => Tag::Unconnected,
         Kind::Stream(_) => Tag::Stream,
-        Kind::Listening(_) => Tag::Listening,
+        Kind::Listening { .. } => Tag::Listening,
         Kind::Epoll(_) => Tag::Epoll,
     };
     Arc::into_raw(object).expose_provenance() | tag as usize
@@ -100,7 +103,7 @@ unsafe extern "C" {
 }
 
 /// Shows `work` what a number stands for. In a process of one thread that spares three locked
-/// instructions, which are half of an `epoll_ctl`.
+/// instructions.
 ///
 /// # Safety
 /// `work` neither changes that number's entry nor lets a signal handler run.
@@ -116,8 +119,8 @@ pub(crate) unsafe fn with<T>(fd: c_int, work: impl FnOnce(Option<&Arc<Object>>) 
 
 /// The address of what a number stands for. It can be compared, and takes no count.
 #[inline(always)]
-pub(crate) fn identity(fd: c_int) -> usize {
-    entry(fd).map_or(0, |entry| pointer(entry.load(Relaxed)).addr())
+pub(crate) fn identity(fd: c_int) -> *const Object {
+    pointer(entry(fd).map_or(0, |entry| entry.load(Relaxed)))
 }
 
 /// Changes what a number stands for, and gives what it stood for, with its descriptor not yet uncounted.
@@ -129,7 +132,8 @@ pub(crate) fn exchange(fd: c_int, object: Option<Arc<Object>>) -> Option<Arc<Obj
             END.fetch_max(fd + 1, Relaxed);
         }
     }
-    let (new, old) = (object.map_or(0, encode), lock(entry));
+    let new = object.map_or(0, encode);
+    let old = lock(entry);
     entry.store(new, Release);
     // SAFETY: the entry's count passes to the caller.
     (old != 0).then(|| unsafe { Arc::from_raw(pointer(old)) })
@@ -140,6 +144,20 @@ pub(crate) fn set(fd: c_int, object: Option<Arc<Object>>) {
     if let Some(old) = exchange(fd, object) {
         old.close_descriptor();
     }
+}
+
+/// Closes a number that has an entry.
+///
+/// The entry goes first, since the number can be reused as soon as the kernel has closed it. The object goes last,
+/// since the service may ask the kernel whether the socket is still open.
+pub(crate) fn close(fd: c_int) -> Outcome<usize> {
+    let object = exchange(fd, None).ok_or(Stop::Pass)?;
+    let result = kernel::close(fd);
+    object.close_descriptor();
+    if let Some(connection) = object.connection().filter(|_| object.is_closed()) {
+        connection.linger::<Interruptible>();
+    }
+    Ok(result?)
 }
 
 /// The numbers that have an entry.
@@ -154,8 +172,7 @@ pub(crate) fn end() -> c_int {
 
 /// The numbers that stand for `object`. If `hint` is the only one, nothing is searched.
 pub(crate) fn numbers_of(object: &Object, hint: c_int) -> impl Iterator<Item = c_int> {
-    let is_it =
-        |fd: &c_int| entry(*fd).is_some_and(|entry| std::ptr::eq(pointer(entry.load(Relaxed)), object));
+    let is_it = |fd: &c_int| std::ptr::eq(identity(*fd), object);
     let only = is_it(&hint) && object.descriptors.load(Relaxed) == 1;
     (if only { hint..hint + 1 } else { 0..end() }).filter(is_it)
 }

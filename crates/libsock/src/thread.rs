@@ -1,30 +1,26 @@
 //! What the library keeps for each thread.
 
 use std::cell::Cell;
-use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
-use tasio_spin::Spinner;
+use tasio_client::Pacing;
 use zerocopy::FromZeros;
 
 #[derive(FromZeros)]
 pub(crate) struct Thread {
     /// The `timespec` of a sleep. A signal zeroes it, so one that comes just before is not slept through.
-    pub(crate) nap: [AtomicI64; 2],
+    pub(crate) sleep_time: [AtomicI64; 2],
     pub(crate) cancellation: Cancellation,
     /// Whether the program has asked for it to be cancellable anywhere.
     pub(crate) cancels_anywhere: Cell<bool>,
     /// How often the thread has done something that may have made a kernel descriptor ready.
-    pub(crate) stirs: Cell<u32>,
-    /// When it took its turn at a blocking kernel listener, or zero.
-    pub(crate) kernel_turn: Cell<u64>,
-    /// The work that it has left for the service since it last waited.
-    pub(crate) batch: tasio_client::Batch,
+    pub(crate) kernel_activity: Cell<u32>,
+    /// When it took the lease on a blocking kernel listener, in milliseconds, or zero.
+    pub(crate) kernel_accept_lease: Cell<u64>,
+    pub(crate) pacing: Pacing,
     /// The process in which this thread last called `vfork`, until it is known to be that one again.
     vforked_in: Cell<i32>,
-    spinner: Cell<MaybeUninit<Spinner>>,
-    has_spinner: Cell<bool>,
 }
 
 /// The part that a thread which cancels this one uses too.
@@ -32,7 +28,7 @@ pub(crate) struct Thread {
 pub(crate) struct Cancellation {
     pub(crate) requested: AtomicBool,
     /// Whether the thread is asleep inside the library.
-    pub(crate) napping: AtomicBool,
+    pub(crate) is_asleep: AtomicBool,
 }
 
 tasio_interpose::initial_exec! {
@@ -59,8 +55,8 @@ pub(crate) unsafe fn cancellation_of<'a>(other: libc::pthread_t) -> &'a Cancella
 }
 
 /// Makes the sleep that this thread is about to begin end at once.
-pub(crate) fn cut_nap_short() {
-    with(|thread| thread.nap.iter().for_each(|part| part.store(0, Relaxed)));
+pub(crate) fn cut_sleep_short() {
+    with(|thread| thread.sleep_time.iter().for_each(|part| part.store(0, Relaxed)));
 }
 
 fn pid() -> i32 {
@@ -86,19 +82,6 @@ pub(crate) fn is_vfork_child() -> bool {
 }
 
 #[inline(always)]
-pub(crate) fn note_kernel_stirred() {
-    with(|thread| thread.stirs.set(thread.stirs.get().wrapping_add(1)));
-}
-
-pub(crate) fn spinner() -> Spinner {
-    let kept = with(|thread| thread.has_spinner.get().then(|| thread.spinner.get()));
-    // SAFETY: the flag is set only once the value is.
-    kept.map_or_else(Spinner::default, |spinner| unsafe { spinner.assume_init() })
-}
-
-pub(crate) fn keep_spinner(spinner: Spinner) {
-    with(|thread| {
-        thread.spinner.set(MaybeUninit::new(spinner));
-        thread.has_spinner.set(true);
-    });
+pub(crate) fn note_kernel_activity() {
+    with(|thread| thread.kernel_activity.set(thread.kernel_activity.get().wrapping_add(1)));
 }

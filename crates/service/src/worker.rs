@@ -240,22 +240,22 @@ pub(crate) trait Worker {
                 self.advance_clock(now);
                 self.poll_events_if_due(Self::BUSY_POLL);
                 if std::mem::take(&mut self.waiters().has_notified) {
-                    spinner.expect_company();
+                    spinner.expect_to_share_cpu();
                 }
                 continue;
             }
             let spin = wait.get_or_insert(Spin::new(began));
-            if !spinner.turn(spin, None) {
+            if !spinner.spin_once(spin, None) {
                 self.idle();
                 spin.now = self.parts().0.now;
                 continue;
             }
             if spinner.yielded_in_vain(spin) && self.lend_cpu() {
                 spinner.finish(*spin, spin.now);
-                spinner.expect_company();
+                spinner.expect_to_share_cpu();
                 *spin = Spin::new(Instant::now());
             }
-            if spinner.has_company() {
+            if spinner.shares_cpu() {
                 self.waiters().unserved = 0;
             }
             self.advance_clock(spin.now);

@@ -70,7 +70,7 @@ impl Spin {
 impl Spinner {
     /// Lets a moment pass, or says that it is time to sleep. A client gives its context's `handoff`.
     #[inline]
-    pub fn turn(&mut self, spin: &mut Spin, handoff: Option<&CpuHandoff>) -> bool {
+    pub fn spin_once(&mut self, spin: &mut Spin, handoff: Option<&CpuHandoff>) -> bool {
         if !self.may_spin(spin) {
             handoff.inspect(|handoff| _ = handoff.wake_service());
             return false;
@@ -91,7 +91,7 @@ impl Spinner {
 
     /// Says that this thread has just woken another, which may be waiting for this CPU.
     #[inline]
-    pub fn expect_company(&mut self) {
+    pub fn expect_to_share_cpu(&mut self) {
         self.shares_cpu = true;
     }
 
@@ -106,11 +106,11 @@ impl Spinner {
 
     /// Whether another thread seems to share this CPU.
     #[inline]
-    pub fn has_company(&self) -> bool {
+    pub fn shares_cpu(&self) -> bool {
         self.shares_cpu
     }
 
-    /// Whether the last turn was a yield that ran no other thread.
+    /// Whether the last step was a yield that ran no other thread.
     #[inline]
     pub fn yielded_in_vain(&self, spin: &Spin) -> bool {
         !self.shares_cpu && spin.yielded == spin.now
@@ -119,7 +119,7 @@ impl Spinner {
     fn hand_over(&mut self, spin: &mut Spin, handoff: Option<(&CpuHandoff, bool)>) {
         let before = Instant::now();
         match handoff {
-            // A thread that wakes mostly takes the CPU at once, and the next turn sees to it if not.
+            // A thread that wakes mostly takes the CPU at once, and if not, the next step yields to it.
             Some((handoff, is_busy)) => handoff.while_yielding(is_busy, || {
                 if !handoff.wake_service() {
                     sched_yield();
@@ -159,27 +159,29 @@ mod tests {
     use super::*;
 
     fn spins_after(waits: &[Duration]) -> bool {
-        let (mut spinner, now) = (Spinner::default(), Instant::now());
+        let mut spinner = Spinner::default();
+        let now = Instant::now();
         waits.iter().for_each(|&wait| spinner.finish(Spin::new(now), now + wait));
-        spinner.turn(&mut Spin::new(now), None)
+        spinner.spin_once(&mut Spin::new(now), None)
     }
 
     #[test]
-    fn company_is_told_from_an_empty_yield_however_dear_system_calls_are() {
-        let company = |yields: [u64; 3]| {
+    fn a_shared_cpu_is_told_from_an_empty_yield_however_slow_system_calls_are() {
+        let is_shared = |yields: [u64; 3]| {
             let mut spinner = Spinner::default();
             yields.map(|nanos| {
                 spinner.note_yield(Duration::from_nanos(nanos));
-                spinner.has_company()
+                spinner.shares_cpu()
             })
         };
-        assert_eq!(company([300, 1800, 900]), [false, true, false]);
-        assert_eq!(company([5000, 1300, 1800]), [true, false, false]);
+        assert_eq!(is_shared([300, 1800, 900]), [false, true, false]);
+        assert_eq!(is_shared([5000, 1300, 1800]), [true, false, false]);
     }
 
     #[test]
     fn a_thread_spins_only_while_its_waits_are_short() {
-        let (short, long) = (BUDGET / 2, BUDGET * 2);
+        let short = BUDGET / 2;
+        let long = BUDGET * 2;
         assert!(!spins_after(&[]));
         assert!(spins_after(&[long, short]));
         assert!(spins_after(&[short, short, short, long]));

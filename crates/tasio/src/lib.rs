@@ -11,15 +11,14 @@
 //! one. With no service, and for peers that the service cannot reach, the kernel carries the connection.
 
 mod accelerated;
+mod client;
 mod connecting;
 mod error;
 mod listening;
 pub mod low;
 pub mod net;
 mod options;
-mod pace;
 pub mod server;
-mod service;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 mod transport;

@@ -120,15 +120,12 @@ impl Socket<'_> {
 }
 
 impl Accelerated {
-    fn get(&self, setting: SocketOption) -> Option<u64> {
+    pub(crate) fn get(&self, setting: SocketOption) -> Option<u64> {
         self.connection.endpoint().options.get(setting)
     }
 
-    fn set(&self, setting: SocketOption, value: Option<u64>) {
-        if !self.connection.is_lost() {
-            self.connection.endpoint().options.set(setting, value);
-            self.connection.apply(setting);
-        }
+    pub(crate) fn set(&self, setting: SocketOption, value: Option<u64>) {
+        self.connection.set_option(setting, value);
     }
 }
 

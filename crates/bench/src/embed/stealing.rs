@@ -1,7 +1,7 @@
 //! The server's workers on two real CPUs, with requests that come from a schedule.
 //!
 //! A load generator would need a CPU of its own. So the workers take the requests that are due
-//! where they would look for events, and a request is timed from when it was due.
+//! where they would poll for events, and a request is timed from when it was due.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -12,8 +12,8 @@ use std::{hint, io, thread};
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tasio::server::crew::{Crew, Work};
 use tasio::server::scheduler::{Scheduler, Task};
+use tasio::server::worker_pool::{Work, WorkerPool};
 use tasio_client::lock;
 
 use super::workload::{CONNECTIONS, Request, ServiceTime, Sharing, arrivals, percentile};
@@ -51,7 +51,7 @@ impl Schedule {
 impl Work for Schedule {
     type Value = Pending;
 
-    fn look(&self, scheduler: &Scheduler<Pending>, may_wait: bool) -> io::Result<()> {
+    fn poll(&self, scheduler: &Scheduler<Pending>, may_wait: bool) -> io::Result<()> {
         let connections = self
             .connections
             .get_or_init(|| (0..CONNECTIONS).map(|_| scheduler.task(Pending::default())).collect());
@@ -69,7 +69,7 @@ impl Work for Schedule {
         Ok(())
     }
 
-    fn rouse(&self) {
+    fn wake(&self) {
         self.is_roused.store(true, SeqCst);
     }
 
@@ -93,14 +93,14 @@ fn measure(sharing: Sharing, requests: &[Request]) -> [f64; 2] {
     let shares = sharing.divide(WORKERS, requests);
     // The threads have this long to start.
     let began = Instant::now() + Duration::from_millis(20);
-    let crews = Vec::from_iter(shares.into_iter().filter(|(_, requests)| !requests.is_empty()).map(
+    let pools = Vec::from_iter(shares.into_iter().filter(|(_, requests)| !requests.is_empty()).map(
         |(workers, requests)| {
             let (arrived, connections, is_roused) = Default::default();
             let latencies = Mutex::new(Vec::with_capacity(requests.len()));
             let end = Barrier::new(2);
             (
                 workers,
-                Crew::new(
+                WorkerPool::new(
                     Schedule { requests, began, arrived, connections, is_roused, latencies, end },
                     workers,
                 ),
@@ -108,21 +108,23 @@ fn measure(sharing: Sharing, requests: &[Request]) -> [f64; 2] {
         },
     ));
     thread::scope(|scope| {
-        let workers =
-            crews.iter().flat_map(|(workers, crew)| (0..*workers).map(move |worker| (crew, worker)));
-        for ((crew, worker), &cpu) in workers.zip(CPUS.iter().cycle()) {
+        let workers = pools
+            .iter()
+            .flat_map(|(workers, worker_pool)| (0..*workers).map(move |worker| (worker_pool, worker)));
+        for ((worker_pool, worker), &cpu) in workers.zip(CPUS.iter().cycle()) {
             scope.spawn(move || {
                 run_on(&[cpu])
                     .unwrap_or_else(|error| eprintln!("cannot keep a worker to CPU {cpu}: {error}"));
-                crew.serve(worker)
+                worker_pool.serve(worker)
             });
         }
-        for (_, crew) in &crews {
-            crew.work.end.wait();
-            crew.stop();
+        for (_, worker_pool) in &pools {
+            worker_pool.work.end.wait();
+            worker_pool.stop();
         }
     });
-    let mut all = Vec::from_iter(crews.iter().flat_map(|(_, crew)| lock(&crew.work.latencies).clone()));
+    let mut all =
+        Vec::from_iter(pools.iter().flat_map(|(_, worker_pool)| lock(&worker_pool.work.latencies).clone()));
     [50, 99].map(|percent| percentile(&mut all, percent))
 }
 

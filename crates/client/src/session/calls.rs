@@ -11,11 +11,11 @@ use tasio_queues::Command;
 use tasio_queues::control::{Reply, Request};
 use tasio_spin::Spin;
 
-use super::{Declined, EXHAUSTED, Session};
-use crate::{Errno, lock};
+use super::Session;
+use crate::{Errno, Fallback, lock};
 
-/// A thread that waits at the mailbox notices this often that the service has gone.
-const NAPS_PER_SECOND: i64 = 20;
+/// A thread that waits at the mailbox wakes this often, to check that the service is still there.
+const SLEEPS_PER_SECOND: i64 = 20;
 
 impl Session {
     /// Asks the service, and waits for its answer.
@@ -23,22 +23,22 @@ impl Session {
         &self,
         request: &Request,
         fds: &[BorrowedFd<'_>],
-    ) -> Result<(Reply, ReceivedFds), Declined> {
-        self.call_in_turn(&self.take_turn()?, request, fds, || self.command(Command::RequestPending))
+    ) -> Result<(Reply, ReceivedFds), Fallback> {
+        self.call_locked(&self.lock_requests()?, request, fds, || self.command(Command::RequestPending))
     }
 
-    pub(crate) fn take_turn(&self) -> Result<MutexGuard<'_, ()>, Declined> {
+    pub(crate) fn lock_requests(&self) -> Result<MutexGuard<'_, ()>, Fallback> {
         // In a forked child, a dead session's locks may be held by threads that are not there.
-        self.is_alive().then(|| lock(&self.turn)).ok_or(Declined::NoService)
+        self.is_alive().then(|| lock(&self.request_lock)).ok_or(Fallback::NoService)
     }
 
-    pub(crate) fn call_in_turn(
+    pub(crate) fn call_locked(
         &self,
-        _turn: &MutexGuard<'_, ()>,
+        _locked: &MutexGuard<'_, ()>,
         request: &Request,
         fds: &[BorrowedFd<'_>],
         send_mail: impl FnOnce(),
-    ) -> Result<(Reply, ReceivedFds), Declined> {
+    ) -> Result<(Reply, ReceivedFds), Fallback> {
         if matches!(request, Request::Fork { .. } | Request::Export(_) | Request::Adopt(_)) {
             crate::note_sharing();
         }
@@ -48,7 +48,7 @@ impl Session {
             self.handoff().wake_service();
             match self.attachment.send(request, fds) {
                 Err(Errno::BADF | Errno::TOOMANYREFS | Errno::NOMEM | Errno::NOBUFS) => {
-                    return Err(EXHAUSTED);
+                    return Err(Fallback::EXHAUSTED);
                 }
                 sent => sent
                     .inspect(|()| send_mail())
@@ -56,37 +56,38 @@ impl Session {
             }
         };
         match answer {
-            Ok((Reply::Refused(refusal), _)) => Err(Declined::Refused(refusal)),
+            Ok((Reply::Refused(refusal), _)) => Err(Fallback::Refused(refusal)),
             Ok(answer) => Ok(answer),
             Err(_) => {
                 // A service that was only stopped must find this client gone when it goes on.
                 let _ = rustix::net::shutdown(self.attachment.socket.as_fd(), rustix::net::Shutdown::Both);
-                self.give_up();
-                Err(Declined::NoService)
+                self.mark_dead();
+                Err(Fallback::NoService)
             }
         }
     }
 
-    /// Signals do not interrupt it, and naps are counted as they pass, as on the control socket.
+    /// Signals do not interrupt this. Its timeout counts sleeps, so that time spent stopped is not held against the service.
     fn call_by_mailbox(&self, request: &Request) -> Result<Reply, Errno> {
-        let (mailbox, mut spinner, mut spin) =
-            (&self.context.mailbox, lock(&self.spinner), Spin::new(Instant::now()));
+        let mailbox = &self.context.mailbox;
+        let mut spinner = lock(&self.spinner);
+        let mut spin = Spin::new(Instant::now());
         mailbox.ask(request);
         self.ring();
-        spinner.expect_company();
-        let mut naps = 0;
-        while naps < ReplyTimeout::Long as i64 * NAPS_PER_SECOND {
-            let is_spinning = self.attachment.keeper.run_service() && self.check_alive()
-                || spinner.turn(&mut spin, Some(self.handoff()));
+        spinner.expect_to_share_cpu();
+        let mut sleeps = 0;
+        while sleeps < ReplyTimeout::Long as i64 * SLEEPS_PER_SECOND {
+            let is_spinning = self.attachment.adapter.run_service() && self.check_alive()
+                || spinner.spin_once(&mut spin, Some(self.handoff()));
             let parked = (!is_spinning).then(|| mailbox.wait_queue.announce());
             if let Some(answer) = mailbox.take_answer() {
                 spinner.finish(spin, Instant::now());
                 return answer.map_err(|_| Errno::PROTO);
             }
             let Some((word, value)) = parked else { continue };
-            let nap = Timespec { tv_sec: 0, tv_nsec: 1_000_000_000 / NAPS_PER_SECOND };
-            naps += i64::from(
-                futex::wait(word, futex::Flags::empty(), value, Some(&nap)) == Err(Errno::TIMEDOUT),
+            let length = Timespec { tv_sec: 0, tv_nsec: 1_000_000_000 / SLEEPS_PER_SECOND };
+            sleeps += i64::from(
+                futex::wait(word, futex::Flags::empty(), value, Some(&length)) == Err(Errno::TIMEDOUT),
             );
             if !self.check_alive() {
                 break;

@@ -18,7 +18,7 @@ impl Connection {
         reading: ReadMode,
         sink: &mut dyn FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
-        let pipe = self.end.incoming();
+        let stream = self.end.incoming();
         let mut scratch = ReadScratch::default();
         let outcome = loop {
             if !self.may_read() {
@@ -27,24 +27,24 @@ impl Connection {
             let last = await_idle(
                 self.session(),
                 SLEEPS_BEFORE_OVERTAKING,
-                || pipe.announcement(),
+                || stream.announcement(),
                 Announcement::is_open,
             );
             if last.is_open() {
-                pipe.overtake(last);
+                stream.overtake(last);
                 continue;
             }
             // An end is looked for first, since data can only have come before it.
             let state = self.endpoint().state();
-            let finished = pipe.is_finished();
-            match pipe.lease(last, clamp(most), reading, &mut scratch).map_err(|_| Errno::CONNRESET)? {
+            let finished = stream.is_finished();
+            match stream.lease(last, clamp(most), reading, &mut scratch).map_err(|_| Errno::CONNRESET)? {
                 None => {}
-                Some(_) if most == 0 && pipe.readable() != 0 => break Ok(0),
-                Some(read) if read.is_empty() => break self.explain_silence(state, finished),
+                Some(_) if most == 0 && stream.readable() != 0 => break Ok(0),
+                Some(read) if read.is_empty() => break self.explain_empty_read(state, finished),
                 Some(read) => break self.hand_over(read, sink).map_err(|_| Errno::CONNRESET),
             }
         };
-        pipe.report_room(|| self.signal_peer(Change::WRITABLE));
+        stream.report_room(|| self.signal_peer(Change::WRITABLE));
         // The service frees an evicted client's memory at once, and those bytes were not the stream's.
         if self.is_current() { outcome } else { Err(Errno::CONNRESET) }
     }

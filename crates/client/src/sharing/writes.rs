@@ -67,7 +67,7 @@ impl Connection {
     /// and wait if several such writes have used that up.
     #[cold]
     fn resend(&self, bytes: &[u8], corked: bool) -> Result<Attempt, Errno> {
-        let mut patience = SLEEPS_BEFORE_OVERTAKING;
+        let mut timeout = SLEEPS_BEFORE_OVERTAKING;
         let mut backoff = Backoff::default();
         let mut done = 0;
         while done < bytes.len() && !self.has_failed() {
@@ -77,12 +77,12 @@ impl Connection {
                 rest = &rest[count..];
                 count
             };
-            match self.attempt(bytes.len() - done, WriteLimit::Reserve, patience, corked, source) {
+            match self.attempt(bytes.len() - done, WriteLimit::Reserve, timeout, corked, source) {
                 Ok(Attempt::Added(count)) => done += count,
                 Ok(Attempt::Last(count)) => return Ok(Attempt::Last(done + count)),
                 Ok(Attempt::NoRoom | Attempt::Starved) => backoff.pause(self.session()),
                 // Two slow writers would otherwise revoke each other's claims for ever.
-                Ok(Attempt::Revoked(_)) => patience = (2 * patience).min(64 * SLEEPS_BEFORE_OVERTAKING),
+                Ok(Attempt::Revoked(_)) => timeout = (2 * timeout).min(64 * SLEEPS_BEFORE_OVERTAKING),
                 Err(_) if done != 0 => return Ok(Attempt::Last(done)),
                 Err(error) => return Err(error),
             }
@@ -95,29 +95,29 @@ impl Connection {
         &self,
         wanted: usize,
         room: WriteLimit,
-        patience: u32,
+        timeout: u32,
         corked: bool,
         source: Source<'_>,
     ) -> Result<Attempt, Errno> {
-        let pipe = self.end.outgoing();
+        let stream = self.end.outgoing();
         let (mut write, allowed) = loop {
-            let tail = await_idle(self.session(), patience, || pipe.tail(), Tail::is_claimed);
-            let allowed = pipe.room_at(tail, room).min(clamp(wanted));
+            let tail = await_idle(self.session(), timeout, || stream.tail(), Tail::is_claimed);
+            let allowed = stream.room_at(tail, room).min(clamp(wanted));
             if !self.is_current() {
                 return Err(Errno::CONNRESET);
             }
-            if allowed == 0 && pipe.tail() == tail {
+            if allowed == 0 && stream.tail() == tail {
                 self.tune_spliced_buffer();
                 // Asking whether it is writable also asks the reader to say when it becomes so.
-                if !pipe.is_writable() {
+                if !stream.is_writable() {
                     self.flush();
                     return Ok(Attempt::NoRoom);
                 }
-            } else if let Some(write) = pipe.claim(tail) {
+            } else if let Some(write) = stream.claim(tail) {
                 break (write, allowed);
             }
         };
-        if pipe.is_closing() {
+        if stream.is_closing() {
             self.finish_under(write);
             return Err(Errno::PIPE);
         }
@@ -131,7 +131,7 @@ impl Connection {
             // The stream has no extent to spare, and says when it has drained.
             drop(write);
             self.flush();
-            return Ok(if pipe.is_writable() { Attempt::Starved } else { Attempt::NoRoom });
+            return Ok(if stream.is_writable() { Attempt::Starved } else { Attempt::NoRoom });
         }
         if count == 0 {
             return Ok(Attempt::Last(0));
@@ -146,29 +146,34 @@ impl Connection {
             Err(bytes) => return Ok(Attempt::Revoked(bytes)),
         };
         self.show(end, corked);
-        Ok(if self.spliced && self.went_unheard(end) { Attempt::Last(count) } else { Attempt::Added(count) })
+        Ok(if self.spliced && self.reset_if_peer_closed(end) {
+            Attempt::Last(count)
+        } else {
+            Attempt::Added(count)
+        })
     }
 
     /// Shows the reader what has been staged up to `end`, unless a cork holds it back. Neither the signal nor the
     /// cork's timer is left to another writer, who may have stopped.
     fn show(&self, end: Cursor, corked: bool) {
-        let pipe = self.end.outgoing();
-        if corked && end.since(pipe.written()) < self.segment() {
+        let stream = self.end.outgoing();
+        if corked && end.since(stream.written()) < self.segment() {
             fence(Ordering::SeqCst);
             self.session().command(Command::Corked(self.handle()));
         } else {
-            pipe.flush();
+            stream.flush();
             self.signal_peer(Change::READABLE);
         }
     }
 
     /// Ends the stream after every write that has been committed. Any that is under way fails.
     pub(crate) fn finish_shared(&self) {
-        let pipe = self.end.outgoing();
-        pipe.begin_closing();
+        let stream = self.end.outgoing();
+        stream.begin_closing();
         loop {
-            let tail = await_idle(self.session(), SLEEPS_BEFORE_OVERTAKING, || pipe.tail(), Tail::is_claimed);
-            if let Some(write) = pipe.claim(tail) {
+            let tail =
+                await_idle(self.session(), SLEEPS_BEFORE_OVERTAKING, || stream.tail(), Tail::is_claimed);
+            if let Some(write) = stream.claim(tail) {
                 return self.finish_under(write);
             }
         }

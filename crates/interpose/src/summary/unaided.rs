@@ -15,8 +15,8 @@ use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use tasio_summary::{Report, Topics, Totals};
 
-use super::PATIENCE;
-use crate::held::Held;
+use super::TIMEOUT;
+use crate::exit_fd::ExitFd;
 use crate::{address_aside, hidden, lifecycle};
 
 const LEN: usize = size_of::<Totals>();
@@ -31,7 +31,7 @@ pub(super) struct Unaided {
     /// The device and inode of the standard error that `tasio run` had.
     stderr_identity: [AtomicU64; 2],
     /// A copy of it, since many programs close theirs as they exit.
-    stderr: Held,
+    stderr: ExitFd,
     /// Whether the program has installed a seccomp filter, which may allow no more calls than a report takes.
     is_sandboxed: AtomicBool,
 }
@@ -44,7 +44,7 @@ impl Unaided {
             tcp: AtomicBool::new(false),
             zio: AtomicBool::new(false),
             stderr_identity: [const { AtomicU64::new(0) }; 2],
-            stderr: Held::new(),
+            stderr: ExitFd::new(),
             is_sandboxed: AtomicBool::new(false),
         }
     }
@@ -146,7 +146,7 @@ fn map(file: Option<BorrowedFd<'_>>) -> Option<*mut Totals> {
 /// Whether a line would neither hold up the exit nor raise `SIGPIPE`.
 fn can_write(stderr: BorrowedFd<'_>) -> bool {
     let mut awaited = [PollFd::from_borrowed_fd(stderr, PollFlags::OUT)];
-    poll(&mut awaited, Timespec::try_from(PATIENCE).ok().as_ref()).is_ok()
+    poll(&mut awaited, Timespec::try_from(TIMEOUT).ok().as_ref()).is_ok()
         && awaited[0].revents() == PollFlags::OUT
 }
 

@@ -1,102 +1,136 @@
 //! `epoll_ctl`.
 
 use std::ffi::c_int;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use libc::{
     EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLERR, EPOLLET, EPOLLEXCLUSIVE, EPOLLHUP, EPOLLIN,
     EPOLLOUT, EPOLLWAKEUP, epoll_event,
 };
+use tasio_client::epoll::Interest;
 use tasio_client::{Errno, lock};
 
-use super::interest::Interest;
-use super::item::EXCLUSIVE;
-use crate::door::Outcome;
+use super::sets::{expose_nested, track};
+use crate::buffers::is_plausible;
+use crate::kernel::{self, borrow};
 use crate::object::Object;
-use crate::{kernel, table};
+use crate::table;
 
+const EXCLUSIVE: u32 = EPOLLEXCLUSIVE.cast_unsigned();
 const BESIDE_EXCLUSIVE: u32 =
     (EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE).cast_unsigned();
 
-/// `epoll_ctl` on an accelerated connection, with Linux's errors in Linux's order.
-#[inline]
-pub(crate) fn control(
+/// The arguments of one call. They are plain words, since a copy of the packed `epoll_event` stalls the processor.
+#[derive(Clone, Copy)]
+pub(crate) struct Registration {
     epoll_fd: c_int,
     operation: c_int,
     fd: c_int,
-    event: Option<epoll_event>,
-) -> Outcome<usize> {
-    let event = if operation == EPOLL_CTL_DEL { None } else { Some(event.ok_or(Errno::FAULT)?) };
-    let change = |set: &Arc<Object>| change(set, epoll_fd, operation, fd, event);
-    // SAFETY: an entry is made only if there is none, and nothing here lets signals in.
-    unsafe { table::with(epoll_fd, |set| set.map_or_else(|| change(&discover(epoll_fd, fd)?), change)) }
+    events: u32,
+    data: u64,
 }
 
-#[inline]
-fn change(
-    set: &Arc<Object>,
-    epoll_fd: c_int,
-    operation: c_int,
-    fd: c_int,
-    event: Option<epoll_event>,
-) -> Outcome<usize> {
-    let epoll = set.epoll().ok_or(Errno::INVAL)?;
-    let events = event.map_or(0, |event| event.events);
-    if events & EXCLUSIVE != 0 && (operation == EPOLL_CTL_MOD || events & !BESIDE_EXCLUSIVE != 0) {
-        return Err(Errno::INVAL.into());
+impl Registration {
+    /// # Safety
+    /// `event` is valid, if it is plausible.
+    #[inline(always)]
+    pub(crate) unsafe fn new(
+        epoll_fd: c_int,
+        operation: c_int,
+        fd: c_int,
+        event: *const epoll_event,
+    ) -> Result<Self, Errno> {
+        let (events, data) = match operation {
+            EPOLL_CTL_DEL => (0, 0),
+            _ if !is_plausible(event) => return Err(Errno::FAULT),
+            // SAFETY: the caller vouches for it.
+            _ => unsafe {
+                ((&raw const (*event).events).read_unaligned(), (&raw const (*event).u64).read_unaligned())
+            },
+        };
+        Ok(Self { epoll_fd, operation, fd, events, data })
     }
-    let interest = lock(&epoll.interest);
-    let key = interest.find(fd);
-    match (operation, key.map(|key| &interest.items[key]).filter(|item| item.registered)) {
-        (EPOLL_CTL_ADD, Some(_)) => return Err(Errno::EXIST.into()),
-        (EPOLL_CTL_MOD | EPOLL_CTL_DEL, None) => return Err(Errno::NOENT.into()),
-        (EPOLL_CTL_MOD, Some(item)) if item.events & EXCLUSIVE != 0 => return Err(Errno::INVAL.into()),
-        (EPOLL_CTL_ADD | EPOLL_CTL_MOD | EPOLL_CTL_DEL, _) => {}
-        _ => return Err(Errno::INVAL.into()),
+
+    /// Gives Linux's errors in Linux's order. `current` is the events that the descriptor is registered for.
+    #[inline(always)]
+    fn check(self, current: Option<u32>) -> Result<(), Errno> {
+        if self.events & EXCLUSIVE != 0
+            && (self.operation == EPOLL_CTL_MOD || self.events & !BESIDE_EXCLUSIVE != 0)
+        {
+            return Err(Errno::INVAL);
+        }
+        match (self.operation, current) {
+            (EPOLL_CTL_ADD, Some(_)) => Err(Errno::EXIST),
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, None) => Err(Errno::NOENT),
+            (EPOLL_CTL_MOD, Some(events)) if events & EXCLUSIVE != 0 => Err(Errno::INVAL),
+            (EPOLL_CTL_ADD | EPOLL_CTL_MOD | EPOLL_CTL_DEL, _) => Ok(()),
+            _ => Err(Errno::INVAL),
+        }
     }
-    apply(interest, set, epoll_fd, key, fd, event);
-    Ok(0)
+
+    /// Changes the set, if `check` allows that.
+    #[inline(always)]
+    fn apply(
+        self,
+        set: &Arc<Object>,
+        check: impl FnOnce(Option<u32>) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        let mut interest = lock(&set.epoll().ok_or(Errno::INVAL)?.interest);
+        let found = interest.find(self.fd, table::identity(self.fd));
+        check(found.filter(|(_, item)| item.is_registered).map(|(_, item)| item.events))?;
+        let mut newcomer = None;
+        match found.map(|(key, _)| key) {
+            Some(key) if self.operation == EPOLL_CTL_DEL => interest.deregister(key),
+            Some(key) => interest.register(key, borrow(self.epoll_fd), self.events, self.data),
+            None if self.operation == EPOLL_CTL_DEL => {}
+            None => newcomer = self.add(set, &mut interest),
+        }
+        interest.settle();
+        drop(interest);
+        // Another thread may have closed the socket just before its item was made.
+        if let Some(member) = newcomer.filter(|member| member.is_closed()) {
+            set.forget(&member);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn add(self, set: &Arc<Object>, interest: &mut Interest<Object>) -> Option<Arc<Object>> {
+        let member = table::get(self.fd)?;
+        member.join(set);
+        let key = interest.insert(self.fd, &member);
+        interest.register(key, borrow(self.epoll_fd), self.events, self.data);
+        Some(member)
+    }
 }
 
-/// Takes up a set that was inherited, or made without passing a door.
+/// `epoll_ctl` on an accelerated connection.
+#[inline(always)]
+pub(crate) fn control(call: Registration) -> Result<(), Errno> {
+    if table::tag(call.epoll_fd).is_none() {
+        discover(call.epoll_fd, call.fd)?;
+    }
+    // SAFETY: nothing here changes the table, or lets signals in.
+    unsafe {
+        table::with(call.epoll_fd, |set| call.apply(set.ok_or(Errno::BADF)?, |current| call.check(current)))
+    }
+}
+
+/// Takes up a set that was inherited, or made by a bare system call.
 #[cold]
-fn discover(epoll_fd: c_int, absent: c_int) -> Result<Arc<Object>, Errno> {
+fn discover(epoll_fd: c_int, absent: c_int) -> Result<(), Errno> {
     match kernel::epoll_ctl(epoll_fd, EPOLL_CTL_DEL, absent, 0, 0) {
-        Ok(_) | Err(Errno::NOENT) => Ok(super::track(epoll_fd)),
-        Err(error) => Err(error),
+        Ok(_) | Err(Errno::NOENT) => drop(track(epoll_fd)),
+        Err(error) => return Err(error),
     }
+    Ok(())
 }
 
-/// Shadows an `epoll_ctl` that the kernel has accepted.
-pub(crate) fn after_kernel_control(epoll_fd: c_int, operation: c_int, fd: c_int, event: Option<epoll_event>) {
-    let set = table::get(epoll_fd).unwrap_or_else(|| super::track(epoll_fd));
-    let Some(epoll) = set.epoll() else { return };
-    let interest = lock(&epoll.interest);
-    let key = interest.find(fd);
-    apply(interest, &set, epoll_fd, key, fd, event.filter(|_| operation != EPOLL_CTL_DEL));
-    lock(&epoll.interest).expose_nested();
-}
-
-/// Registers an item for `event`, or deletes it if there is none.
-#[inline]
-fn apply(
-    mut interest: MutexGuard<'_, Interest>,
-    set: &Arc<Object>,
-    epoll_fd: c_int,
-    key: Option<usize>,
-    fd: c_int,
-    event: Option<epoll_event>,
-) {
-    let newcomer = (key.is_none() && event.is_some()).then(|| table::get(fd)).flatten();
-    match (key.or_else(|| newcomer.as_ref().map(|member| interest.insert(set, fd, member))), event) {
-        (Some(key), Some(event)) => interest.register(key, epoll_fd, event.events, event.u64),
-        (Some(key), None) => interest.deregister(key),
-        (None, _) => {}
-    }
-    interest.settle();
-    drop(interest);
-    // Another thread may have closed the socket just before its item was made.
-    if let Some((member, epoll)) = newcomer.filter(|member| member.is_closed()).zip(set.epoll()) {
-        epoll.forget(&member);
+/// Repeats in our half of a set an `epoll_ctl` that the kernel has accepted.
+pub(crate) fn after_kernel_control(call: Registration) {
+    let set = table::get(call.epoll_fd).unwrap_or_else(|| track(call.epoll_fd));
+    let _ = call.apply(&set, |_| Ok(()));
+    if let Some(epoll) = set.epoll() {
+        expose_nested(&lock(&epoll.interest));
     }
 }

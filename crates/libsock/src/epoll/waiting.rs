@@ -7,20 +7,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use libc::{epoll_event, sigset_t, timespec};
+use tasio_client::epoll::{DOORBELL, Item};
 use tasio_client::{Errno, Waiter, lock};
 
-use super::Epoll;
-use super::interest::{BELL, Interest};
-use super::item::{Item, ONE_SHOT};
+use super::sets::expose_nested;
 use crate::buffers::is_plausible;
-use crate::door::{Outcome, Stop};
-use crate::object::Kind;
-use crate::wait::{TICK, Wait};
-use crate::{cancel, kernel, service, signals, table, thread};
+use crate::client::CLIENT;
+use crate::kernel::{self, borrow};
+use crate::object::{Epoll, Object};
+use crate::outcome::{Outcome, Stop};
+use crate::wait::{self, Wait};
+use crate::{cancel, deferred, table, thread};
 
-/// While sockets keep the set ready and the kernel's descriptors are quiet, this is the longest
-/// that those go without a look.
-const KERNEL_GAP: Duration = Duration::from_micros(30);
+type Interest = tasio_client::epoll::Interest<Object>;
 
 const INSTANT: timespec = timespec { tv_sec: 0, tv_nsec: 0 };
 
@@ -56,7 +55,7 @@ impl Events {
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
-    /// Takes up to `most` of the kernel's events, waiting for `time`. Says whether the bell was among them.
+    /// Takes up to `most` of the kernel's events, waiting for `time`. It is true if the doorbell was among them.
     fn take_from_kernel(
         &mut self,
         fd: c_int,
@@ -64,15 +63,17 @@ impl Events {
         time: *const timespec,
         mask: *const sigset_t,
     ) -> Result<bool, Errno> {
-        let (before, most) = (self.len, most.min(self.room - self.len));
+        let before = self.len;
+        let most = most.min(self.room - before);
         // SAFETY: there is room for `most` events there, the time is valid, and the mask is the program's.
         let ask = || unsafe { epoll_pwait(fd, self.start.add(before), most, time, mask) };
-        self.len += signals::under_mask(mask, ask)?;
+        self.len += deferred::under_mask(mask, ask)?;
         // A parent's or a child's doorbell may be in the same set.
         let mut rang = false;
-        while let Some(index) = self.filled()[before..].iter().position(|event| event.u64 == BELL) {
+        while let Some(index) = self.filled()[before..].iter().position(|event| event.u64 == DOORBELL) {
             self.filled().copy_within(before + index + 1.., before + index);
-            (self.len, rang) = (self.len - 1, true);
+            self.len -= 1;
+            rang = true;
         }
         Ok(rang)
     }
@@ -90,7 +91,7 @@ unsafe fn epoll_pwait(
     static TOO_NEW: AtomicBool = AtomicBool::new(false);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
-        if !TOO_NEW.load(Relaxed) && !service::is_confined() {
+        if !TOO_NEW.load(Relaxed) && !CLIENT.is_sandboxed() {
             match kernel::syscall!(SYS_epoll_pwait2, fd, events, most, time, mask, 8) {
                 Err(Errno::NOSYS | Errno::PERM) => TOO_NEW.store(true, Relaxed),
                 result => return result,
@@ -102,7 +103,15 @@ unsafe fn epoll_pwait(
     }
 }
 
-struct Call<'a> {
+/// How a spin or a sleep ended.
+enum Woken {
+    /// The waiter has been marked.
+    ByMark,
+    /// A poll of the kernel's set returned, perhaps with the doorbell among its events.
+    ByKernel { rang: bool },
+}
+
+struct EpollWait<'a> {
     fd: c_int,
     epoll: &'a Epoll,
     events: &'a mut Events,
@@ -120,10 +129,11 @@ pub(crate) fn wait(
     let set = table::get(fd).ok_or(Stop::Pass)?;
     let epoll = set.epoll().ok_or(Stop::Pass)?;
     cancel::check()?;
-    let (mut call, now) = (Call { fd, epoll, events, mask }, Instant::now());
+    let mut call = EpollWait { fd, epoll, events, mask };
+    let now = Instant::now();
     let mut interest = lock(&epoll.interest);
-    interest.upkeep(fd, now);
-    if service::barred().is_some() && !service::is_open() {
+    interest.upkeep(borrow(fd), now);
+    if CLIENT.disabled().is_some() && !CLIENT.has_opened() {
         return Err(Stop::Pass);
     }
     let at_once = timeout == Some(Duration::ZERO);
@@ -137,68 +147,44 @@ pub(crate) fn wait(
     Ok(call.events.len)
 }
 
-impl<'a> Call<'a> {
+impl<'a> EpollWait<'a> {
     /// Gathers what is ready now. If it is `thorough`, it never misses what the kernel has.
     #[inline]
     fn collect(&mut self, interest: &mut Interest, now: Instant, thorough: bool) -> Result<(), Errno> {
         interest.take_marks();
-        let stirs = thread::with(|thread| thread.stirs.get());
-        let stirred = std::mem::replace(&mut interest.stirs_seen, stirs) != stirs;
-        let due = stirred
-            || !interest.nested.is_empty()
-            || interest.kernel_quiet_at.is_none_or(|then| now - then >= KERNEL_GAP);
-        // Each side may have half of the room, and they take turns at the odd place.
-        let share = if interest.may_have_events() {
-            (self.events.room + usize::from(!interest.kernel_went_first)) / 2
-        } else {
-            self.events.room
-        };
-        interest.kernel_went_first ^= due;
+        let activity = thread::with(|thread| thread.kernel_activity.get());
+        let due = interest.kernel.is_due(now, activity) || interest.nested().next().is_some();
+        let room = self.events.room;
+        let share = if due && interest.may_have_events() { interest.kernel.half_of(room) } else { room };
         let mut unsure = thorough;
         if due && share != 0 {
-            self.glance_at_kernel(interest, share, now)?;
+            self.poll_kernel(interest, share, now)?;
             unsure = self.events.len == share;
         }
         self.harvest(interest);
         if (unsure || due && share == 0) && self.events.len == 0 {
-            self.glance_at_kernel(interest, self.events.room, now)?;
+            self.poll_kernel(interest, self.events.room, now)?;
         }
         Ok(())
     }
 
-    fn glance_at_kernel(&mut self, interest: &mut Interest, most: usize, now: Instant) -> Result<(), Errno> {
-        interest.expose_nested();
+    fn poll_kernel(&mut self, interest: &mut Interest, most: usize, now: Instant) -> Result<(), Errno> {
+        expose_nested(interest);
         let mut rang = self.events.take_from_kernel(self.fd, most, &INSTANT, std::ptr::null())?;
-        // The bell must not take the last place from an event of the program's.
+        // The doorbell must not take the last place from an event of the program's.
         if rang && self.events.len == 0 {
-            self.note_kernel(interest, rang, now);
+            interest.note_kernel_events(self.events.filled(), rang, now);
             rang = self.events.take_from_kernel(self.fd, most, &INSTANT, std::ptr::null())?;
         }
-        self.note_kernel(interest, rang, now);
+        interest.note_kernel_events(self.events.filled(), rang, now);
         Ok(())
-    }
-
-    /// Follows up what the kernel has just given.
-    fn note_kernel(&mut self, interest: &mut Interest, rang: bool, now: Instant) {
-        if rang {
-            interest.waiter.iter().for_each(|waiter| waiter.silence());
-            interest.ringing = false;
-        }
-        interest.kernel_quiet_at = (self.events.len == 0).then_some(now);
-        for &key in &interest.listeners {
-            let item = &mut interest.items[key];
-            if item.events & ONE_SHOT != 0 && self.events.filled().iter().any(|event| event.u64 == item.data)
-            {
-                item.armed = false;
-            }
-        }
     }
 
     #[inline]
     fn harvest(&mut self, interest: &mut Interest) {
         if self.events.len < self.events.room {
             interest.harvest(|item, events| {
-                if !matches!(item.object.kind, Kind::Listening(_)) || !self.merge_listener(item, events) {
+                if item.member.listening().is_none() || !self.merge_listener(item, events) {
                     self.events.push(epoll_event { events, u64: item.data });
                 }
                 self.events.len < self.events.room
@@ -206,11 +192,17 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// A listener is one item to the program, though it is in both sets. Says whether the kernel
+    /// A listener is one item to the program, though it is in both sets. This is true if the kernel
     /// has reported it already.
-    fn merge_listener(&mut self, item: &Item, events: u32) -> bool {
-        if item.events & ONE_SHOT != 0 {
-            let _ = kernel::epoll_ctl(self.fd, libc::EPOLL_CTL_MOD, item.fd, ONE_SHOT, item.data);
+    fn merge_listener(&mut self, item: &Item<Object>, events: u32) -> bool {
+        if item.is_one_shot() {
+            let _ = kernel::epoll_ctl(
+                self.fd,
+                libc::EPOLL_CTL_MOD,
+                item.fd,
+                libc::EPOLLONESHOT.cast_unsigned(),
+                item.data,
+            );
         }
         self.events
             .filled()
@@ -222,27 +214,25 @@ impl<'a> Call<'a> {
 
     fn block(&mut self, mut interest: MutexGuard<'a, Interest>, wait: &mut Wait) -> Outcome<usize> {
         let result = loop {
-            let (waiter, tick) = (
-                interest.waiter.clone(),
-                if interest.has_unwatched() { wait.unwatched_tick() } else { TICK },
-            );
-            interest.expose_nested();
-            interest.waiting += 1;
-            let pause = interest.crowd.pause();
+            let tick = wait.tick(!interest.has_unwatched());
+            expose_nested(&interest);
+            let (waiter, pause) = interest.begin_wait();
             drop(interest);
-            let woken = self.spin_then_nap(waiter.as_deref(), wait, pause, tick);
+            let woken = self.spin_then_sleep(waiter.as_deref(), wait, pause, tick);
             interest = lock(&self.epoll.interest);
-            interest.waiting -= 1;
+            interest.end_wait();
             match woken {
-                Ok(Some(rang)) => self.note_kernel(&mut interest, rang, wait.now()),
-                Ok(None) => {}
-                Err(Errno::INTR) if signals::interrupted() || cancel::is_requested() => {}
+                Ok(Woken::ByKernel { rang }) => {
+                    interest.note_kernel_events(self.events.filled(), rang, wait.now())
+                }
+                Ok(Woken::ByMark) => {}
+                Err(Errno::INTR) if wait::is_interruption_known() => {}
                 Err(error) => break Err(error.into()),
             }
-            interest.upkeep(self.fd, wait.now());
+            interest.upkeep(borrow(self.fd), wait.now());
             interest.take_marks();
             self.harvest(&mut interest);
-            if self.events.len != 0 || wait.has_expired() && !signals::interrupted() {
+            if self.events.len != 0 || wait.has_expired() && !deferred::interrupted() {
                 break Ok(self.events.len);
             }
             if let Err(stop) = wait.check() {
@@ -253,33 +243,37 @@ impl<'a> Call<'a> {
         result
     }
 
-    /// Waits for something to look at. If the kernel's set was asked last, says whether the bell rang.
-    fn spin_then_nap(
+    /// Waits until something may be ready.
+    fn spin_then_sleep(
         &mut self,
         waiter: Option<&Waiter>,
         wait: &mut Wait,
         pause: Duration,
         tick: Duration,
-    ) -> Result<Option<bool>, Errno> {
+    ) -> Result<Woken, Errno> {
         if let Some(waiter) = waiter {
-            let first_look = wait.now() + pause;
-            while (wait.now() < first_look || !waiter.has_news()) && wait.spin(waiter.session()) {
-                if wait.kernel_is_due() && !waiter.has_news() {
+            let first_poll = wait.now() + pause;
+            while (wait.now() < first_poll || !waiter.has_marks()) && wait.spin(waiter.session()) {
+                if wait.kernel_is_due() && !waiter.has_marks() {
                     let rang =
                         self.events.take_from_kernel(self.fd, usize::MAX, &INSTANT, std::ptr::null())?;
                     if rang || self.events.len != 0 {
-                        return Ok(Some(rang));
+                        return Ok(Woken::ByKernel { rang });
                     }
                 }
             }
-            if waiter.has_news() || !waiter.announce_sleep() {
-                // Another thread that sleeps here is seen to by `Interest::settle`.
+            if waiter.has_marks() || !waiter.announce_sleep() {
+                // Another thread that sleeps here is woken by `Interest::settle`.
                 waiter.cancel_sleep();
-                return Ok(None);
+                return Ok(Woken::ByMark);
             }
         }
-        let rang = wait.nap(tick, |time| self.events.take_from_kernel(self.fd, usize::MAX, time, self.mask));
-        waiter.inspect(|waiter| waiter.cancel_sleep());
-        rang.map(Some)
+        let rang = wait.sleep(tick, |length| {
+            wait::sleep(length, |time| self.events.take_from_kernel(self.fd, usize::MAX, time, self.mask))
+        });
+        if let Some(waiter) = waiter {
+            waiter.cancel_sleep();
+        }
+        rang.map(|rang| Woken::ByKernel { rang })
     }
 }

@@ -5,43 +5,44 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use tasio_client::Listener;
+use tasio_client::{Listener, Watchable};
 
 use super::reactor::Reactor;
 use super::stream::Stream;
-use crate::listening::Listening;
+use crate::listening::ListenSocket;
 
 /// How many connections are accepted before the others have a turn.
 const BATCH: usize = 32;
 
 pub(crate) struct Acceptor {
-    listening: Listening,
-    /// The twin that the reactor follows.
-    twin: Option<Arc<Listener>>,
-    /// Whether it can. If not, that is tried again at each tick.
+    socket: ListenSocket,
+    /// The service's listener.
+    listener: Option<Arc<Listener>>,
+    /// Whether the reactor follows it. If not, that is tried again at each tick.
     is_watched: bool,
     key: usize,
 }
 
 impl Acceptor {
-    pub(crate) fn new(listening: Listening, reactor: &mut Reactor, key: usize) -> io::Result<Self> {
-        reactor.watch_kernel(listening.kernel().as_fd(), key)?;
+    pub(crate) fn new(socket: ListenSocket, reactor: &mut Reactor, key: usize) -> io::Result<Self> {
+        reactor.watch_kernel(socket.kernel.as_fd(), key)?;
         reactor.ticking.insert(key);
-        Ok(Self { listening, twin: None, is_watched: false, key })
+        Ok(Self { socket, listener: None, is_watched: false, key })
     }
 
     pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.listening.kernel().local_addr()
+        self.socket.kernel.local_addr()
     }
 
     /// Takes a batch of the waiting connections. After an error, such as a lack of descriptors,
     /// the rest wait for the next tick.
     pub(crate) fn accept(&mut self, reactor: &mut Reactor) -> Vec<Stream> {
-        self.follow_twin(reactor);
-        let (mut accepted, mut errors) = (Vec::new(), 0);
+        self.follow_listener(reactor);
+        let mut accepted = Vec::new();
+        let mut errors = 0;
         // A failure of one queue must not close the other, and the two take turns to go first.
         while errors < 2 {
-            match self.listening.try_accept(self.twin.as_deref()) {
+            match self.socket.try_accept(self.listener.as_deref()) {
                 Ok(Some((transport, peer))) => accepted.push(Stream::new(transport, peer)),
                 Ok(None) => break,
                 Err(_) => errors += 1,
@@ -56,17 +57,15 @@ impl Acceptor {
         accepted
     }
 
-    fn follow_twin(&mut self, reactor: &mut Reactor) {
-        let twin = self.listening.twin();
-        if self.is_watched && twin.as_ref().map(Arc::as_ptr) == self.twin.as_ref().map(Arc::as_ptr) {
+    fn follow_listener(&mut self, reactor: &mut Reactor) {
+        let listener = self.socket.current();
+        if self.is_watched && listener.as_ref().map(Arc::as_ptr) == self.listener.as_ref().map(Arc::as_ptr) {
             return;
         }
-        if let Some(twin) = &twin {
-            let watchers = twin.accept_queue().watchers();
-            self.is_watched =
-                reactor.watch_accelerated(twin.session(), watchers, twin.handle(), self.key).is_ok();
-            self.listening.attend(twin, self.is_watched);
+        if let Some(listener) = &listener {
+            self.is_watched = reactor.watch_accelerated(Watchable::Listener(listener), self.key).is_ok();
+            self.socket.set_accepting(listener, self.is_watched);
         }
-        self.twin = twin;
+        self.listener = listener;
     }
 }

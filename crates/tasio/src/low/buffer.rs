@@ -11,7 +11,7 @@ use std::{fmt, io, mem, process, slice};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use tasio_queues::Pin;
 
-use super::shelves::{self, Shelves};
+use super::buffer_cache::{self, BufferCache};
 
 /// The memory of a block.
 pub(super) struct Memory {
@@ -102,7 +102,7 @@ impl Buffer {
 
     /// This is the only way to make one, so none lies in an arena.
     pub(super) fn take(len: usize) -> io::Result<Self> {
-        shelves::take(None, len).map(Self)
+        buffer_cache::take(None, len).map(Self)
     }
 
     /// The memory that it is cut from.
@@ -141,11 +141,11 @@ impl fmt::Debug for Buffer {
 pub struct RawBuffer {
     /// It is taken only by the drop.
     slot: Option<Slot>,
-    home: Arc<Shelves>,
+    home: Arc<BufferCache>,
 }
 
 impl RawBuffer {
-    pub(super) fn new(slot: Slot, home: Arc<Shelves>) -> Self {
+    pub(super) fn new(slot: Slot, home: Arc<BufferCache>) -> Self {
         Self { slot: Some(slot), home }
     }
 
@@ -153,7 +153,7 @@ impl RawBuffer {
         self.slot.as_ref().expect("it has not been dropped")
     }
 
-    pub(super) fn home(&self) -> &Arc<Shelves> {
+    pub(super) fn home(&self) -> &Arc<BufferCache> {
         &self.home
     }
 

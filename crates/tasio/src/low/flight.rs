@@ -5,16 +5,16 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
-use tasio_client::{Receipt, Sending, unacknowledged_in_kernel, window_in_kernel};
+use tasio_client::{Receipt, Sending, kernel};
 
 use super::output::Sink;
 use super::stream::is_writable;
-use super::{RawBuffer, shelves};
+use super::{RawBuffer, buffer_cache};
 
-/// Ten of Ethernet's segments. Less room is not worth the work of filling it.
+/// The least room, in bytes, that is worth the work of filling it. It is ten Ethernet segments.
 const WORTHWHILE: u32 = 14_480;
 
-/// Nor is a smaller share of a wide window, whose references would use up the stream's extents.
+/// In a wide window, room counts only from this fraction of it. Many small references would use up the stream's extents.
 const PIECES_PER_WINDOW: u32 = 8;
 
 /// What is offered with nothing in flight, however narrow the window.
@@ -28,15 +28,15 @@ const SPLICED_WINDOWS: [u32; 2] = [16 << 10, 1 << 20];
 pub(super) struct Flight {
     /// Oldest first.
     held: VecDeque<(Receipt, RawBuffer)>,
-    wish: Wish,
+    room_request: RoomRequest,
     /// For a spliced connection: its window, and when it last had room.
-    made_up: Option<(u32, Instant)>,
+    spliced_window: Option<(u32, Instant)>,
     /// For the kernel's: whether it is writable only with nothing left unsent.
     is_tuned: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Wish {
+enum RoomRequest {
     #[default]
     None,
     /// The program found no room beyond so many promised bytes.
@@ -57,14 +57,15 @@ impl Flight {
             Sink::Accelerated(stream, _) => self.room_in_stream(stream, promised),
             Sink::Kernel(socket) => self.room_in_kernel(socket, promised),
         };
-        self.wish = if room == 0 && can_grow { Wish::Room(promised) } else { Wish::None };
+        self.room_request =
+            if room == 0 && can_grow { RoomRequest::Room(promised) } else { RoomRequest::None };
         room as usize
     }
 
     /// Gives the room, and whether an acknowledgment is due that could add to it.
     fn room_in_stream(&mut self, stream: &Sending<'_>, promised: u32) -> (u32, bool) {
         let (backlog, window) = stream.backlog_and_window();
-        let window = window.unwrap_or_else(|| self.make_up_window(backlog == 0 && promised == 0));
+        let window = window.unwrap_or_else(|| self.next_spliced_window(backlog == 0 && promised == 0));
         let room = window.saturating_sub(backlog).saturating_sub(promised);
         match (backlog, promised) {
             (0, 0) => (room.max(PROBE), false),
@@ -72,13 +73,14 @@ impl Flight {
         }
     }
 
-    fn make_up_window(&mut self, is_empty: bool) -> u32 {
-        let ([least, most], now) = (SPLICED_WINDOWS, Instant::now());
-        let window = match self.made_up {
+    fn next_spliced_window(&mut self, is_empty: bool) -> u32 {
+        let [least, most] = SPLICED_WINDOWS;
+        let now = Instant::now();
+        let window = match self.spliced_window {
             Some((window, asked)) if now - asked < PROMPTLY => (window << u8::from(is_empty)).min(most),
             _ => least,
         };
-        self.made_up.insert((window, now)).0
+        self.spliced_window.insert((window, now)).0
     }
 
     /// The kernel reports only that it has sent all that it was given, so it must be given more than fits.
@@ -89,7 +91,7 @@ impl Flight {
         if !is_writable(socket) {
             return (0, true);
         }
-        let free = window_in_kernel(socket).saturating_sub(unacknowledged_in_kernel(socket));
+        let free = kernel::window(socket).saturating_sub(kernel::unacknowledged(socket));
         (
             Some(free.saturating_add(WORTHWHILE).saturating_sub(promised))
                 .filter(|&room| room >= WORTHWHILE)
@@ -104,31 +106,31 @@ impl Flight {
         }
     }
 
-    /// Catches up with the acknowledgments, and says whether the program should be told of room. An output
+    /// Catches up with the acknowledgments. It is true if the program should be told of room. An output
     /// that `is_full` already waits for a mark of its own, which must stay.
     pub(super) fn follow(&mut self, sink: &Sink<'_>, is_full: bool) -> bool {
         self.take_back();
         match sink {
             _ if is_full => return false,
             Sink::Accelerated(stream, _) => self.follow_stream(stream),
-            Sink::Kernel(socket) if self.wish != Wish::None && is_writable(socket) => {
-                self.wish = Wish::Granted
+            Sink::Kernel(socket) if self.room_request != RoomRequest::None && is_writable(socket) => {
+                self.room_request = RoomRequest::Granted
             }
             Sink::Kernel(_) => {}
         }
-        self.wish == Wish::Granted
+        self.room_request == RoomRequest::Granted
     }
 
     /// A window that widens by itself is noticed late, but an empty stream always ends the wait.
     fn follow_stream(&mut self, stream: &Sending<'_>) {
         loop {
-            let for_room = match self.wish {
-                Wish::Room(promised) => {
-                    let made_up = self.made_up.map_or(0, |(window, _)| window);
-                    let window = stream.backlog_and_window().1.unwrap_or(made_up);
+            let for_room = match self.room_request {
+                RoomRequest::Room(promised) => {
+                    let spliced_window = self.spliced_window.map_or(0, |(window, _)| window);
+                    let window = stream.backlog_and_window().1.unwrap_or(spliced_window);
                     window.saturating_sub(promised).saturating_sub(worthwhile_in(window)) + 1
                 }
-                Wish::None | Wish::Granted => 0,
+                RoomRequest::None | RoomRequest::Granted => 0,
             };
             let for_buffer =
                 self.held.front().map_or(0, |(receipt, _)| receipt.bytes_after().saturating_add(1));
@@ -137,7 +139,7 @@ impl Flight {
                 return;
             }
             if mark == for_room {
-                self.wish = Wish::Granted;
+                self.room_request = RoomRequest::Granted;
             }
             let before = self.held.len();
             self.take_back();
@@ -148,7 +150,7 @@ impl Flight {
     }
 
     pub(super) fn note_told(&mut self) {
-        self.wish = Wish::None;
+        self.room_request = RoomRequest::None;
     }
 }
 
@@ -159,6 +161,6 @@ fn worthwhile_in(window: u32) -> u32 {
 impl Drop for Flight {
     fn drop(&mut self) {
         self.take_back();
-        self.held.drain(..).for_each(|(receipt, buffer)| shelves::orphan(receipt, buffer));
+        self.held.drain(..).for_each(|(receipt, buffer)| buffer_cache::orphan(receipt, buffer));
     }
 }

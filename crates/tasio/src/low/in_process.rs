@@ -2,16 +2,16 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tasio_client::{Attachment, Errno, Housekeeping, Kept, Session};
+use tasio_client::{Adapter, Client, Fallback};
 use tasio_service::{Config, Embedded};
 
 use super::Poller;
-use super::reactor::{Engine, Reactor};
+use super::reactor::{InlineService, Reactor};
 
 thread_local! {
     static SERVICES: RefCell<Vec<Weak<RefCell<Embedded>>>> = const { RefCell::new(Vec::new()) };
@@ -20,17 +20,10 @@ thread_local! {
 /// Runs this thread's services while a session waits for an answer, as nobody else would.
 struct OnThisThread;
 
-impl Housekeeping for OnThisThread {
-    fn keep(&self, fd: OwnedFd) -> Result<Kept, Errno> {
-        Ok(Box::new(fd))
-    }
-
-    fn has_room(&self) -> bool {
-        true
-    }
-
-    fn with_headroom(&self, work: &mut dyn FnMut()) {
-        work();
+impl Adapter for OnThisThread {
+    /// The kernel cannot stand in for this service, so it is tried under any limit.
+    fn check_process(&self) -> Result<(), Fallback> {
+        Ok(())
     }
 
     fn run_service(&self) -> bool {
@@ -44,22 +37,13 @@ impl Housekeeping for OnThisThread {
     }
 }
 
-struct InProcess {
-    session: Arc<Session>,
-    service: Rc<RefCell<Embedded>>,
-}
-
-impl Engine for InProcess {
-    fn turn(&self, now: Instant) -> bool {
-        self.service.borrow_mut().turn(now)
+impl InlineService for Rc<RefCell<Embedded>> {
+    fn run_once(&self, now: Instant) -> bool {
+        self.borrow_mut().turn(now)
     }
 
     fn sleep(&self, at_most: Duration) {
-        self.service.borrow_mut().sleep(at_most);
-    }
-
-    fn session(&self) -> &Arc<Session> {
-        &self.session
+        self.borrow_mut().sleep(at_most);
     }
 }
 
@@ -88,16 +72,17 @@ impl Poller {
         let config: Config =
             toml::from_str(config).map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
         let reactor = Reactor::new()?;
-        let attach = |socket: &std::path::Path| Attachment::new(&[socket.into()], &OnThisThread);
-        let (service, attachment) =
-            Embedded::start(config, reactor.as_fd(), attach).map_err(io::Error::other)?;
+        tasio_client::look_for_zio();
+        let client = Arc::new(Client::new(&OnThisThread));
+        let attach = |socket: &std::path::Path| client.attach_at(vec![socket.into()]);
+        let (service, ()) = Embedded::start(config, reactor.as_fd(), attach).map_err(io::Error::other)?;
         let service = Rc::new(RefCell::new(service));
         SERVICES.with_borrow_mut(|services| services.push(Rc::downgrade(&service)));
-        let session = attachment.and_then(Session::open).ok_or_else(|| {
+        client.session().ok_or_else(|| {
             io::Error::other(
                 "cannot attach to the in-process service (check the limits on descriptors and memory)",
             )
         })?;
-        Ok(Self::with(reactor, Some(Box::new(InProcess { session, service }))))
+        Ok(Self::with(reactor, client, Some(Box::new(service))))
     }
 }

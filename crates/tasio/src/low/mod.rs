@@ -46,6 +46,7 @@
 
 pub(crate) mod acceptor;
 mod buffer;
+mod buffer_cache;
 mod flight;
 #[cfg(feature = "in-process")]
 mod in_process;
@@ -53,7 +54,6 @@ mod input;
 mod output;
 mod poller;
 pub(crate) mod reactor;
-mod shelves;
 pub(crate) mod stream;
 mod waker;
 

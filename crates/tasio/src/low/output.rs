@@ -12,8 +12,8 @@ use tasio_client::{Errno, Sending};
 use super::buffer::Location;
 use super::flight::Flight;
 use super::input::KEPT;
-use super::{Buffer, RawBuffer, shelves};
-use crate::pace;
+use super::{Buffer, RawBuffer, buffer_cache};
+use tasio_client::{Caller, Uninterrupted};
 
 thread_local! {
     /// Private memory for bytes that are on their way into a stream.
@@ -75,7 +75,7 @@ impl Sink<'_> {
     #[inline]
     fn pace(&self, sent: usize) {
         if let Self::Accelerated(stream, true) = self {
-            pace::note_write(stream.session(), sent);
+            Uninterrupted::with_pacing(|pacing| pacing.note_write(stream.session(), sent, sent));
         }
     }
 }
@@ -191,8 +191,8 @@ impl Output<'_> {
     /// [send](Self::send_raw) with no copy.
     pub fn raw_buffer(&mut self, len: usize) -> io::Result<RawBuffer> {
         match &self.sink {
-            Sink::Accelerated(stream, _) => shelves::take(stream.arena(), len),
-            Sink::Kernel(_) => shelves::take(None, len),
+            Sink::Accelerated(stream, _) => buffer_cache::take(stream.arena(), len),
+            Sink::Kernel(_) => buffer_cache::take(None, len),
         }
     }
 
@@ -247,7 +247,7 @@ impl Output<'_> {
         !self.is_full()
     }
 
-    /// Takes back the buffers that have been acknowledged, and says whether awaited room has come. Whichever
+    /// Takes back the buffers that have been acknowledged. It is true if awaited room has come. Whichever
     /// of the two is next will be reported.
     #[inline]
     pub(super) fn follow_flight(&mut self) -> bool {
@@ -260,7 +260,8 @@ impl Output<'_> {
         let backlog = &mut self.outbox.backlog;
         while !backlog.is_empty() {
             let (first, _) = backlog.as_slices();
-            let (length, sent) = (first.len(), self.sink.send(first)?);
+            let length = first.len();
+            let sent = self.sink.send(first)?;
             backlog.drain(..sent);
             if sent < length {
                 return Ok(());

@@ -2,21 +2,22 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use slab::Slab;
-use tasio_client::Errno;
+use tasio_client::{Client, Errno, ReadyList, Route};
 
 use super::acceptor::Acceptor;
-use super::reactor::{Engine, Reactor, Ready};
-use super::stream::{News, Stream};
+use super::reactor::{InlineService, Reactor};
+use super::stream::{Changes, Stream};
 use super::{Event, EventKind, Id, Input, Output, Waker};
-use crate::connecting::{self, Dialled};
+use crate::client::client;
+use crate::connecting::Connecting;
 use crate::error::first_that_works;
-use crate::listening::Listening;
-use crate::service;
-use crate::transport::Transport;
+use crate::listening::ListenSocket;
+use crate::transport::{self, Transport};
 
 /// The most sockets that one batch covers, so that the first replies need not wait for the last.
 const BATCH: usize = 64;
@@ -49,57 +50,62 @@ pub struct Poller {
     entries: Slab<Entry>,
     last_serial: u64,
     /// The connections that the program has had in hand since the last poll.
-    touched: Ready,
+    touched: ReadyList,
     reactor: Reactor,
+    client: Arc<Client>,
     /// It comes last, as the sockets need it in order to close.
-    engine: Option<Box<dyn Engine>>,
+    service: Option<Box<dyn InlineService>>,
 }
 
 impl Poller {
     /// Makes one that uses the machine's service if there is one, and otherwise the kernel.
     pub fn new() -> io::Result<Self> {
-        Ok(Self::with(Reactor::new()?, None))
+        Ok(Self::with(Reactor::new()?, client().clone(), None))
     }
 
-    pub(super) fn with(reactor: Reactor, engine: Option<Box<dyn Engine>>) -> Self {
-        Self { entries: Slab::new(), last_serial: 0, touched: Ready::default(), reactor, engine }
+    pub(super) fn with(
+        reactor: Reactor,
+        client: Arc<Client>,
+        service: Option<Box<dyn InlineService>>,
+    ) -> Self {
+        Self { entries: Slab::new(), last_serial: 0, touched: ReadyList::default(), reactor, client, service }
     }
 
     /// Listens, for accelerated and ordinary clients alike. Each is an [`EventKind::Incoming`].
     pub fn listen(&mut self, address: impl ToSocketAddrs, token: u64) -> io::Result<Id> {
-        self.listen_with(Listening::bind, address, token)
+        self.listen_with(false, address, token)
     }
 
     /// The same, with `SO_REUSEPORT`. Each thread's poller can then listen at one address, and has a share of
     /// the connections.
     pub fn listen_shared(&mut self, address: impl ToSocketAddrs, token: u64) -> io::Result<Id> {
-        self.listen_with(Listening::bind_shared, address, token)
+        self.listen_with(true, address, token)
     }
 
-    fn listen_with(
-        &mut self,
-        bind: fn(SocketAddr) -> io::Result<Listening>,
-        address: impl ToSocketAddrs,
-        token: u64,
-    ) -> io::Result<Id> {
-        let listening = in_session(&self.engine, || first_that_works(address.to_socket_addrs()?, bind))?;
-        let acceptor = Acceptor::new(listening, &mut self.reactor, self.entries.vacant_key())?;
+    fn listen_with(&mut self, reuse_port: bool, address: impl ToSocketAddrs, token: u64) -> io::Result<Id> {
+        let socket = first_that_works(address.to_socket_addrs()?, |address| {
+            let socket = transport::kernel_socket(address)?;
+            rustix::net::sockopt::set_socket_reuseport(&socket, reuse_port)?;
+            ListenSocket::bind_for(&self.client, socket, address)
+        })?;
+        let acceptor = Acceptor::new(socket, &mut self.reactor, self.entries.vacant_key())?;
         Ok(self.insert(Socket::Listener(acceptor), token))
     }
 
     /// Starts a connection. [`EventKind::Connected`] follows, or [`EventKind::Closed`] with the
     /// reason. A write before then finds no room.
     pub fn connect(&mut self, address: SocketAddr, token: u64) -> io::Result<Id> {
-        let transport = match in_session(&self.engine, || connecting::dial(address))? {
-            Dialled::Accelerated(connection) => Transport::Accelerated(connection),
-            // Waiting for a listener to be attended would hold up every other socket.
-            Dialled::TooSoon | Dialled::Declined => Transport::Kernel(connecting::dial_kernel(address)?),
+        // A pause would hold up every other socket.
+        let mut connecting = Connecting::new(address, 0)?;
+        let transport = match connecting.attempt(&self.client)? {
+            Route::Accelerated(connection) => Transport::Accelerated(connection),
+            Route::Pause | Route::Kernel => Transport::Kernel(connecting.through_kernel()?),
         };
         self.add(Stream::connecting(transport, address), token)
     }
 
     fn add(&mut self, mut stream: Stream, token: u64) -> io::Result<Id> {
-        stream.paced &= self.engine.is_none();
+        stream.paced &= self.service.is_none();
         self.reactor.watch(&stream, self.entries.vacant_key()).inspect_err(|_| stream.abort())?;
         Ok(self.insert(Socket::Stream(stream), token))
     }
@@ -126,11 +132,13 @@ impl Poller {
         }
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         loop {
-            let is_over = self.reactor.poll(self.engine.as_deref(), deadline)?;
+            let is_over = self.reactor.poll(self.service.as_deref(), deadline)?;
             // A key that is listed again meanwhile waits for the next batch.
             let newest = self.last_serial;
             for _ in 0..self.reactor.ready.len().min(BATCH) {
-                self.reactor.ready.pop().into_iter().for_each(|key| self.examine(key, newest, events));
+                if let Some(key) = self.reactor.ready.pop() {
+                    self.examine(key, newest, events);
+                }
             }
             if is_over || !events.is_empty() {
                 return Ok(());
@@ -145,30 +153,31 @@ impl Poller {
         if entry.serial > newest {
             return self.reactor.ready.push(key);
         }
-        let (id, token) = (Id { key, serial: entry.serial }, entry.token);
+        let id = Id { key, serial: entry.serial };
+        let token = entry.token;
         let stream = match &mut entry.socket {
             Socket::Listener(acceptor) => {
-                for stream in in_session(&self.engine, || acceptor.accept(&mut self.reactor)) {
+                for stream in acceptor.accept(&mut self.reactor) {
                     let kind = EventKind::Incoming;
                     events.extend(self.add(stream, token).map(|id| Event { id, token, kind }));
                 }
                 return;
             }
-            Socket::Stream(stream) if stream.is_closed() => return self.wind_up(key),
+            Socket::Stream(stream) if stream.is_closed() => return self.finish_closing(key),
             Socket::Stream(_) if entry.told_of_failure => return,
             Socket::Stream(stream) => stream,
         };
-        let news = stream.refresh();
+        let changes = stream.refresh();
         let mut tell = |is_so: bool, kind| events.extend(is_so.then_some(Event { id, token, kind }));
-        tell(news.connected, EventKind::Connected);
-        tell(news.received, EventKind::Received);
-        tell(news.sent, EventKind::Sent);
+        tell(changes.connected, EventKind::Connected);
+        tell(changes.received, EventKind::Received);
+        tell(changes.sent, EventKind::Sent);
         if let Some(error) = stream.failure() {
             entry.told_of_failure = true;
             tell(true, EventKind::Closed(Err(error.into())));
         } else if stream.is_finished() && !stream.is_full() && !entry.told_of_end {
             // The program first has its turn with the last bytes, and may fill its output again.
-            entry.told_of_end = news == News::default();
+            entry.told_of_end = changes == Changes::default();
             tell(entry.told_of_end, EventKind::Closed(Ok(())));
             if !entry.told_of_end {
                 self.reactor.ready.push(key);
@@ -224,11 +233,11 @@ impl Poller {
     /// for a minute, the connection is reset.
     pub fn close(&mut self, id: Id) {
         if self.entry(id).is_ok() {
-            self.wind_up(id.key);
+            self.finish_closing(id.key);
         }
     }
 
-    fn wind_up(&mut self, key: usize) {
+    fn finish_closing(&mut self, key: usize) {
         if let Socket::Stream(stream) = &mut self.entries[key].socket
             && !stream.close()
         {
@@ -252,11 +261,6 @@ impl Poller {
     pub fn waker(&self) -> Waker {
         self.reactor.waker.clone()
     }
-}
-
-/// Makes the sockets that `work` opens those of the poller's own service, if it has one.
-fn in_session<T>(engine: &Option<Box<dyn Engine>>, work: impl FnOnce() -> T) -> T {
-    service::with_session(engine.as_ref().map(|engine| engine.session().clone()), work)
 }
 
 impl fmt::Debug for Poller {

@@ -3,7 +3,7 @@
 //! The owner names each socket by a small key. A key that is reported is a hint: its socket may be
 //! unchanged, or gone and replaced by another.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,64 +12,31 @@ use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use tasio_client::{Errno, Session, Waiter};
-use tasio_queues::{Handle, Watchers};
+use tasio_client::{BUSY_KERNEL_GAP, Errno, ReadyList, Session, TICK, Waiter, Watchable};
 
 use super::stream::Stream;
 use super::waker::Waker;
-use crate::pace::Wait;
-use crate::service::TICK;
+use crate::client::Wait;
 use crate::transport::Transport;
 
-/// While it has a service, a thread that does not sleep looks at the kernel's sockets this often,
-/// or at every turn if one of them was active lately.
-const LOOK_GAP: Duration = Duration::from_micros(100);
+/// For this long after one of the kernel's sockets was active, they are polled at every pass.
 const LATELY: Duration = Duration::from_millis(1);
 
-/// What `epoll` reports for the waker and the waiter's bell.
-const ALARM: u64 = u64::MAX;
-const BELL: u64 = u64::MAX - 1;
+/// What `epoll` reports for the waker and the waiter's doorbell.
+const WAKER: u64 = u64::MAX;
+const DOORBELL: u64 = u64::MAX - 1;
 /// And for the program's own descriptors.
 const OTHER: u64 = u64::MAX - 2;
 
 const EDGES: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
-/// A service that runs only when this thread gives it a turn.
-pub(crate) trait Engine {
-    /// Moves one bounded batch each way, and says whether there was any.
-    fn turn(&self, now: Instant) -> bool;
+/// A service that runs only when this thread calls it.
+pub(crate) trait InlineService {
+    /// Moves one bounded batch each way. It is true if there was any.
+    fn run_once(&self, now: Instant) -> bool;
 
     /// Sleeps until it has work, or the reactor's descriptor is readable.
     fn sleep(&self, at_most: Duration);
-
-    /// The session with it.
-    fn session(&self) -> &Arc<Session>;
-}
-
-/// Keys in the order in which they came, each at most once.
-#[derive(Default)]
-pub(crate) struct Ready {
-    order: VecDeque<usize>,
-    is_listed: Vec<bool>,
-}
-
-impl Ready {
-    #[inline]
-    pub(crate) fn push(&mut self, key: usize) {
-        if !std::mem::replace(grown(&mut self.is_listed, key), true) {
-            self.order.push_back(key);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn pop(&mut self) -> Option<usize> {
-        self.order.pop_front().inspect(|&key| self.is_listed[key] = false)
-    }
-
-    #[inline]
-    pub(crate) fn len(&self) -> usize {
-        self.order.len()
-    }
 }
 
 #[inline]
@@ -81,7 +48,7 @@ fn grown<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
 }
 
 pub(crate) struct Reactor {
-    pub(crate) ready: Ready,
+    pub(crate) ready: ReadyList,
     /// The keys that are reported at every [`TICK`].
     pub(crate) ticking: BTreeSet<usize>,
     pub(crate) waker: Waker,
@@ -90,29 +57,29 @@ pub(crate) struct Reactor {
     /// The keys of the waiter's sockets, by handle.
     keys: Vec<Option<usize>>,
     next_tick: Instant,
-    looked: Instant,
+    polled_at: Instant,
     /// Until when the kernel's sockets count as active.
-    kernel_is_active: Instant,
+    kernel_active_until: Instant,
     /// Whether one of the program's descriptors has become readable.
     is_interrupted: bool,
 }
 
 impl Reactor {
     pub(crate) fn new() -> io::Result<Self> {
-        let (epoll, waker, now) =
-            (epoll::create(epoll::CreateFlags::CLOEXEC)?, Waker::new()?, Instant::now());
-        epoll::add(&epoll, &waker.0.fd, EventData::new_u64(ALARM), EDGES)?;
-        let (ready, ticking, waiter, keys) = Default::default();
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let waker = Waker::new()?;
+        epoll::add(&epoll, &waker.0.fd, EventData::new_u64(WAKER), EDGES)?;
+        let now = Instant::now();
         Ok(Self {
-            ready,
-            ticking,
+            ready: ReadyList::default(),
+            ticking: BTreeSet::new(),
             waker,
             epoll,
-            waiter,
-            keys,
+            waiter: None,
+            keys: Vec::new(),
             next_tick: now + TICK,
-            looked: now,
-            kernel_is_active: now,
+            polled_at: now,
+            kernel_active_until: now,
             is_interrupted: false,
         })
     }
@@ -120,12 +87,9 @@ impl Reactor {
     /// Follows a connection until it is dropped, and reports it once to begin with.
     pub(crate) fn watch(&mut self, stream: &Stream, key: usize) -> io::Result<()> {
         match &stream.transport {
-            Transport::Accelerated(connection) => self.watch_accelerated(
-                connection.session(),
-                connection.endpoint().watchers(),
-                connection.handle(),
-                key,
-            ),
+            Transport::Accelerated(connection) => {
+                self.watch_accelerated(Watchable::Connection(connection), key)
+            }
             Transport::Kernel(socket) => self.watch_kernel(socket.as_fd(), key),
         }
     }
@@ -140,19 +104,13 @@ impl Reactor {
         Ok(epoll::add(&self.epoll, fd, EventData::new_u64(OTHER), EDGES)?)
     }
 
-    pub(super) fn watch_accelerated(
-        &mut self,
-        session: &Arc<Session>,
-        watchers: Watchers<'_>,
-        handle: Handle,
-        key: usize,
-    ) -> io::Result<()> {
+    pub(super) fn watch_accelerated(&mut self, socket: Watchable<'_>, key: usize) -> io::Result<()> {
         // The socket of a dead service has only its error to give, and needs no watch for that.
-        if session.is_alive() {
-            if !self.waiter_of(session)?.watch(watchers, handle, false) {
+        if socket.session().is_alive() {
+            if !self.waiter_of(socket.session())?.watch(socket, false) {
                 return Err(Errno::NOBUFS.into());
             }
-            *grown(&mut self.keys, handle.0 as usize) = Some(key);
+            *grown(&mut self.keys, socket.handle().0 as usize) = Some(key);
         }
         self.ready.push(key);
         Ok(())
@@ -167,7 +125,7 @@ impl Reactor {
             Some(waiter) => Ok(waiter),
             vacant => {
                 let waiter = session.waiter().ok_or(Errno::NOBUFS)?;
-                epoll::add(&self.epoll, waiter.bell(), EventData::new_u64(BELL), EventFlags::IN)?;
+                epoll::add(&self.epoll, waiter.doorbell(), EventData::new_u64(DOORBELL), EventFlags::IN)?;
                 Ok(vacant.insert(waiter))
             }
         }
@@ -175,44 +133,47 @@ impl Reactor {
 
     /// Reports all of its sockets, each of which then finds that it has failed.
     fn drop_waiter(&mut self) {
-        self.waiter.take().inspect(|waiter| _ = epoll::delete(&self.epoll, waiter.bell()));
+        if let Some(waiter) = self.waiter.take() {
+            let _ = epoll::delete(&self.epoll, waiter.doorbell());
+        }
         self.keys.drain(..).flatten().for_each(|key| self.ready.push(key));
     }
 
-    /// Adds to [`Self::ready`], and waits until `deadline` while that is empty. Says whether the
-    /// wait is over for good: the waker has ended it, or the time has.
+    /// Adds to [`Self::ready`], and waits until `deadline` while that is empty. It is true if the
+    /// waker or the deadline has ended the wait.
     #[inline]
     pub(crate) fn poll(
         &mut self,
-        engine: Option<&dyn Engine>,
+        service: Option<&dyn InlineService>,
         deadline: Option<Instant>,
     ) -> io::Result<bool> {
-        let (mut wait, mut now) = (None::<Wait>, Instant::now());
+        let mut wait = None::<Wait>;
+        let mut now = Instant::now();
         loop {
-            let worked = engine.is_some_and(|engine| engine.turn(now));
+            let worked = service.is_some_and(|service| service.run_once(now));
             self.take_marks(now);
             let is_over = self.waker.take() || deadline.is_some_and(|deadline| now >= deadline);
-            let is_look_due = match self.waiter {
-                Some(_) => now < self.kernel_is_active || now >= self.looked + LOOK_GAP,
-                // With no service to spin for, a sleep is the look.
-                None => worked || wait.is_none() && (is_over || self.ready.len() != 0),
+            let is_poll_due = match self.waiter {
+                Some(_) => now < self.kernel_active_until || now >= self.polled_at + BUSY_KERNEL_GAP,
+                // With no service to spin for, the sleep polls the kernel.
+                None => worked || wait.is_none() && (is_over || !self.ready.is_empty()),
             };
-            if is_look_due {
-                self.look(now, Duration::ZERO)?;
+            if is_poll_due {
+                self.poll_kernel(now, Duration::ZERO)?;
             }
             let is_over = std::mem::take(&mut self.is_interrupted) || is_over;
-            if is_over || self.ready.len() != 0 {
+            if is_over || !self.ready.is_empty() {
                 return Ok(is_over);
             }
             if worked {
                 now = Instant::now();
                 continue;
             }
-            let wait = wait.get_or_insert_with(Wait::new);
+            let wait = wait.get_or_insert_with(|| Wait::on_socket(None));
             if !self.waiter.as_ref().is_some_and(|waiter| wait.spin(waiter.session())) {
                 let until = deadline.map_or(self.next_tick, |deadline| deadline.min(self.next_tick));
-                self.sleep(engine, now, until.saturating_duration_since(now))?;
-                wait.woke();
+                self.sleep(service, now, until.saturating_duration_since(now))?;
+                wait.update_clock();
             }
             now = wait.now();
         }
@@ -233,44 +194,55 @@ impl Reactor {
         }
         if is_tick {
             self.next_tick = now + TICK;
-            super::shelves::trim(now);
+            super::buffer_cache::trim(now);
             self.ticking.iter().for_each(|&key| self.ready.push(key));
         }
     }
 
-    fn sleep(&mut self, engine: Option<&dyn Engine>, now: Instant, at_most: Duration) -> io::Result<()> {
+    fn sleep(
+        &mut self,
+        service: Option<&dyn InlineService>,
+        now: Instant,
+        at_most: Duration,
+    ) -> io::Result<()> {
         self.waker.0.sleeper.announce();
-        let result = match engine {
+        let result = match service {
             _ if self.waker.is_rung() => Ok(()),
-            // Only this thread marks the waiter, so it needs no bell.
-            Some(engine) => {
-                engine.sleep(at_most);
-                self.look(now, Duration::ZERO)
+            // Only this thread marks the waiter, so it needs no doorbell.
+            Some(service) => {
+                service.sleep(at_most);
+                self.poll_kernel(now, Duration::ZERO)
             }
-            None if self.waiter.as_ref().is_none_or(Waiter::announce_sleep) => self.look(now, at_most),
+            None if self.waiter.as_ref().is_none_or(Waiter::announce_sleep) => self.poll_kernel(now, at_most),
             None => Ok(()),
         };
-        self.waiter.iter().for_each(Waiter::cancel_sleep);
+        if let Some(waiter) = &self.waiter {
+            waiter.cancel_sleep();
+        }
         self.waker.0.sleeper.cancel();
         result
     }
 
     /// Takes the kernel's events.
-    fn look(&mut self, now: Instant, at_most: Duration) -> io::Result<()> {
+    fn poll_kernel(&mut self, now: Instant, at_most: Duration) -> io::Result<()> {
         let mut events = [MaybeUninit::uninit(); 256];
         let events = match epoll::wait(&self.epoll, &mut events, Timespec::try_from(at_most).ok().as_ref()) {
             Err(Errno::INTR) => return Ok(()),
             result => result?.0,
         };
-        self.looked = now;
+        self.polled_at = now;
         for event in events {
             match event.data.u64() {
-                ALARM => {}
+                WAKER => {}
                 OTHER => self.is_interrupted = true,
-                BELL => self.waiter.iter().for_each(Waiter::silence),
+                DOORBELL => {
+                    if let Some(waiter) = &self.waiter {
+                        waiter.silence();
+                    }
+                }
                 key => {
-                    self.kernel_is_active = now + LATELY;
-                    usize::try_from(key).into_iter().for_each(|key| self.ready.push(key));
+                    self.kernel_active_until = now + LATELY;
+                    self.ready.push(usize::try_from(key).map_err(io::Error::other)?);
                 }
             }
         }

@@ -12,15 +12,14 @@ use tasio_queues::SocketOption;
 
 use super::input::{Inbox, Input};
 use super::output::{Outbox, Output, Sink};
-use crate::connecting;
 use crate::transport::{self, Transport};
 
 /// A closed connection whose peer takes none of its bytes for this long is reset.
 const LINGER: Duration = Duration::from_secs(60);
 
-/// What a look at a connection found.
+/// What a refresh of a connection found.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct News {
+pub(crate) struct Changes {
     pub(crate) connected: bool,
     pub(crate) received: bool,
     /// An output that was full has room.
@@ -50,8 +49,16 @@ impl Stream {
                 false
             }
         };
-        let (inbox, outbox, failure, has_shut_down, closed) = Default::default();
-        Self { transport, peer, inbox, outbox, failure, paced, has_shut_down, closed }
+        Self {
+            transport,
+            peer,
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            failure: Cell::new(None),
+            paced,
+            has_shut_down: false,
+            closed: None,
+        }
     }
 
     /// One whose handshake is under way.
@@ -103,42 +110,43 @@ impl Stream {
 
     /// Takes in what has happened. The next change is then reported to the reactor.
     #[inline]
-    pub(crate) fn refresh(&mut self) -> News {
-        let mut news = News::default();
+    pub(crate) fn refresh(&mut self) -> Changes {
+        let mut changes = Changes::default();
         let before = self.inbox.len();
-        if let Err(error) = self.look(&mut news) {
+        if let Err(error) = self.try_refresh(&mut changes) {
             self.failure.set(self.failure.get().or(Some(error)));
         }
-        News { received: self.inbox.len() > before, ..news }
+        Changes { received: self.inbox.len() > before, ..changes }
     }
 
     #[inline]
-    fn look(&mut self, news: &mut News) -> Result<(), Errno> {
+    fn try_refresh(&mut self, changes: &mut Changes) -> Result<(), Errno> {
         if self.outbox.connecting {
             let Some(outcome) = self.handshake() else { return Ok(()) };
-            outcome.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::CONNABORTED))?;
-            (self.outbox.connecting, news.connected) = (false, true);
+            outcome?;
+            self.outbox.connecting = false;
+            changes.connected = true;
         }
         self.receive()?;
         if self.outbox.full && self.failure.get().is_none() {
             self.halves().1.send_backlog()?;
-            news.sent = self.outbox.backlog.is_empty() && self.is_writable();
-            self.outbox.full = !news.sent;
+            changes.sent = self.outbox.backlog.is_empty() && self.is_writable();
+            self.outbox.full = !changes.sent;
         }
         if self.outbox.flight.is_some() && self.halves().1.follow_flight() {
-            self.outbox.flight.iter_mut().for_each(|flight| flight.note_told());
-            news.sent = true;
+            if let Some(flight) = &mut self.outbox.flight {
+                flight.note_told();
+            }
+            changes.sent = true;
         }
         self.shut_down_if_due();
         Ok(())
     }
 
-    fn handshake(&self) -> Option<io::Result<()>> {
+    fn handshake(&self) -> Option<Result<(), Errno>> {
         match &self.transport {
-            Transport::Accelerated(connection) => connecting::handshake(connection),
-            Transport::Kernel(socket) => {
-                is_writable(socket).then(|| socket.take_error()?.map_or(Ok(()), Err))
-            }
+            Transport::Accelerated(connection) => connection.handshake(),
+            Transport::Kernel(socket) => is_writable(socket).then(|| sockopt::socket_error(socket)?),
         }
     }
 
@@ -175,7 +183,7 @@ impl Stream {
         let is_due = self.outbox.finished && !self.has_shut_down && self.outbox.backlog.is_empty();
         if is_due && !self.outbox.connecting && self.failure.get().is_none() {
             self.has_shut_down = true;
-            // It fails only on a connection that has ended, which the next look finds.
+            // It fails only on a connection that has ended, which the next refresh finds.
             let _ = match &self.transport {
                 Transport::Accelerated(connection) => connection.shut_down(false, true),
                 Transport::Kernel(socket) => rustix::net::shutdown(socket, Shutdown::Write),
@@ -183,7 +191,7 @@ impl Stream {
         }
     }
 
-    /// Follows the program's turn, and says whether to [refresh](Self::refresh) without waiting.
+    /// Follows the program's turn. It is true if the caller should [refresh](Self::refresh) without waiting.
     #[inline]
     pub(crate) fn tidy(&mut self) -> bool {
         // Left in the stream, a part could take up the room that the rest of its message needs.
@@ -200,14 +208,15 @@ impl Stream {
         self.closed.is_some()
     }
 
-    /// Winds up a connection that the program is done with, and says whether it can be dropped.
+    /// Winds up a connection that the program is done with. It is true if it can be dropped.
     /// If not, it has a turn like any other, and this is called in each and at every tick.
     pub(crate) fn close(&mut self) -> bool {
         self.refresh();
         // Unread bytes would turn the close into a reset, which could overtake the last reply.
         let mut input = self.halves().0;
         input.release(input.len());
-        let (now, left) = (Instant::now(), self.outbox.backlog.len() + self.unacknowledged() as usize);
+        let now = Instant::now();
+        let left = self.outbox.backlog.len() + self.unacknowledged() as usize;
         let moved = self.closed.filter(|&(_, before)| left >= before).map_or(now, |(moved, _)| moved);
         self.closed = Some((moved, left));
         if self.failure.get().is_some() || now - moved > LINGER {
@@ -224,7 +233,7 @@ impl Stream {
         match &self.transport {
             _ if self.outbox.connecting => 0,
             Transport::Accelerated(connection) => connection.unacknowledged(),
-            Transport::Kernel(socket) => tasio_client::unacknowledged_in_kernel(socket),
+            Transport::Kernel(socket) => tasio_client::kernel::unacknowledged(socket),
         }
     }
 
@@ -241,10 +250,7 @@ impl Drop for Stream {
             return;
         }
         match &self.transport {
-            Transport::Accelerated(connection) if connection.is_lost() => {}
-            Transport::Accelerated(connection) => {
-                connection.endpoint().options.set(SocketOption::Linger, Some(0))
-            }
+            Transport::Accelerated(connection) => connection.set_option(SocketOption::Linger, Some(0)),
             Transport::Kernel(socket) => _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO)),
         }
     }

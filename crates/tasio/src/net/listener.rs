@@ -2,30 +2,23 @@
 
 use std::iter::FusedIterator;
 use std::net::{self, SocketAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{OFlags, fcntl_getfl};
-use tasio_client::Listener;
+use tasio_client::{Listener, Sleep, Watchable};
 
 use super::TcpStream;
 use crate::accelerated::Accelerated;
+use crate::client::Wait;
 use crate::error::{first_that_works, would_block};
-use crate::listening::Listening;
-use crate::pace::Wait;
-use crate::service::TICK;
+use crate::listening::ListenSocket;
 use crate::transport::Transport;
-
-/// How often a spinning thread looks at the kernel's queue.
-const KERNEL_GAP: Duration = Duration::from_micros(5);
-
-/// The sleep of a thread that the service cannot wake, for want of descriptors.
-const UNWATCHED_TICK: Duration = Duration::from_millis(2);
 
 /// A TCP listener, as [`std::net::TcpListener`] is.
 ///
@@ -41,38 +34,38 @@ const UNWATCHED_TICK: Duration = Duration::from_millis(2);
 /// # std::io::Result::Ok(())
 /// ```
 pub struct TcpListener {
-    pub(crate) listening: Arc<Listening>,
+    pub(crate) socket: Arc<ListenSocket>,
     nonblocking: Arc<AtomicBool>,
 }
 
 impl TcpListener {
     /// Listens at the first of these addresses that it can: the host's, or one that the service owns.
     pub fn bind<A: ToSocketAddrs>(address: A) -> io::Result<Self> {
-        Ok(Self::new(Arc::new(first_that_works(address.to_socket_addrs()?, Listening::bind)?), false))
+        Ok(Self::new(Arc::new(first_that_works(address.to_socket_addrs()?, ListenSocket::bind)?), false))
     }
 
     /// Accelerates a socket that listens already, such as one from `socket2` or from systemd.
     ///
-    /// Accelerated connections inherit its `TCP_NODELAY`, `SO_LINGER`, `TCP_USER_TIMEOUT` and keep-alive
-    /// options, and no others. Other handles on the socket see none of those connections, and find that it
+    /// Accelerated connections inherit those of its options that tasio carries out, but for the sizes of its
+    /// buffers. Other handles on the socket see none of those connections, and find that it
     /// no longer blocks.
     pub fn from_std(listener: net::TcpListener) -> io::Result<Self> {
         let nonblocking = fcntl_getfl(&listener)?.contains(OFlags::NONBLOCK);
-        Ok(Self::new(Arc::new(Listening::new(listener)?), nonblocking))
+        Ok(Self::new(Arc::new(ListenSocket::adopt(listener)?), nonblocking))
     }
 
-    pub(crate) fn new(listening: Arc<Listening>, nonblocking: bool) -> Self {
-        Self { listening, nonblocking: Arc::new(nonblocking.into()) }
+    pub(crate) fn new(socket: Arc<ListenSocket>, nonblocking: bool) -> Self {
+        Self { socket, nonblocking: Arc::new(nonblocking.into()) }
     }
 
     /// Waits for a connection, and gives it with its peer's address.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         let mut wait = None;
         loop {
-            let twin = self.listening.twin();
-            match self.listening.try_accept(twin.as_deref())? {
+            let listener = self.socket.start_accepting();
+            match self.socket.try_accept(listener.as_deref())? {
                 Some((Transport::Accelerated(connection), peer)) => {
-                    let stream = Accelerated::new(connection, self.listening.is_ipv6());
+                    let stream = Accelerated::new(connection, self.socket.ipv6);
                     return Ok((TcpStream::accelerated(Arc::new(stream)), peer));
                 }
                 Some((Transport::Kernel(stream), peer)) => {
@@ -80,40 +73,30 @@ impl TcpListener {
                     return Ok((stream.into(), peer));
                 }
                 None if self.nonblocking.load(Relaxed) => return Err(would_block()),
-                None => self.pause(twin.as_deref(), wait.get_or_insert_with(Wait::new)),
+                None => self.pause(listener.as_deref(), wait.get_or_insert_with(|| Wait::on_socket(None))),
             }
         }
     }
 
     /// Waits until it is worth trying again.
-    fn pause(&self, twin: Option<&Listener>, wait: &mut Wait) {
-        let Some(twin) = twin else { return self.sleep(None, TICK) };
-        let kernel_due = wait.now() + KERNEL_GAP;
-        while wait.spin(twin.session()) {
-            if twin.has_connection() || wait.now() >= kernel_due {
+    fn pause(&self, listener: Option<&Listener>, wait: &mut Wait) {
+        while let Some(listener) = listener
+            && wait.spin(listener.session())
+        {
+            if listener.has_connection() || wait.kernel_is_due() {
                 return;
             }
         }
-        let (watchers, handle) = (twin.accept_queue().watchers(), twin.handle());
-        match twin.session().waiter().filter(|waiter| waiter.watch(watchers, handle, false)) {
-            Some(waiter) => {
-                waiter.drain(|_, _| ());
-                if waiter.announce_sleep() && !twin.has_connection() {
-                    self.sleep(Some(PollFd::from_borrowed_fd(waiter.bell(), PollFlags::IN)), TICK);
-                }
-                waiter.cancel_sleep();
-                waiter.silence();
-                waiter.unwatch(watchers, handle);
-            }
-            None => self.sleep(None, UNWATCHED_TICK),
+        let sockets = || listener.map(Watchable::Listener).into_iter();
+        let sleep = Sleep::begin(sockets());
+        if !sleep.is_marked() && !listener.is_some_and(Listener::has_connection) {
+            let sources = [Some(self.socket.kernel.as_fd()), sleep.doorbell()].into_iter().flatten();
+            let mut fds = Vec::from_iter(sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+            let _ = wait.sleep(wait.tick(sleep.can_be_woken()), |length| {
+                poll(&mut fds, length.try_into().ok().as_ref())
+            });
         }
-        wait.woke();
-    }
-
-    fn sleep(&self, bell: Option<PollFd<'_>>, most: Duration) {
-        let mut fds = Vec::from_iter(bell);
-        fds.push(PollFd::new(self.listening.kernel(), PollFlags::IN));
-        let _ = poll(&mut fds, most.try_into().ok().as_ref());
+        sleep.end(sockets(), true);
     }
 
     /// Calls [`Self::accept`] for ever.
@@ -123,12 +106,12 @@ impl TcpListener {
 
     /// The address at which it listens.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.listening.kernel().local_addr()
+        self.socket.kernel.local_addr()
     }
 
     /// Another handle on the same listener and its settings.
     pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { listening: self.listening.clone(), nonblocking: self.nonblocking.clone() })
+        Ok(Self { socket: self.socket.clone(), nonblocking: self.nonblocking.clone() })
     }
 
     /// Makes [`Self::accept`] fail with [`io::ErrorKind::WouldBlock`] where it would wait.
@@ -139,17 +122,17 @@ impl TcpListener {
 
     /// What [`Self::set_ttl`] has set.
     pub fn ttl(&self) -> io::Result<u32> {
-        self.listening.kernel().ttl()
+        self.socket.kernel.ttl()
     }
 
     /// Sets `IP_TTL`. The service cannot honour it, so the kernel carries all later connections.
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.listening.set_ttl(ttl)
+        self.socket.set_ttl(ttl)
     }
 
     /// Takes the socket's pending error (`SO_ERROR`).
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.listening.kernel().take_error()
+        self.socket.kernel.take_error()
     }
 }
 
@@ -167,7 +150,7 @@ impl RefUnwindSafe for TcpListener {}
 
 impl fmt::Debug for TcpListener {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.listening.kernel().fmt(formatter)
+        self.socket.kernel.fmt(formatter)
     }
 }
 

@@ -18,7 +18,6 @@
 //!
 //! They have no descriptor to give out, since an accelerated connection has none.
 
-mod blocking;
 mod listener;
 mod stream;
 

@@ -2,16 +2,16 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{self, Shutdown, SocketAddr, ToSocketAddrs};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tasio_client::{ReadMode, Readiness, lock};
+use tasio_client::{Connect, Connection, ReadMode, Readiness, Route};
+use tasio_queues::SocketOption;
 
-use super::blocking::{self, Blocking};
-use crate::accelerated::{Accelerated, Unsent};
-use crate::connecting::{self, Dialled, MAX_PAUSES, PAUSE};
+use crate::accelerated::Accelerated;
+use crate::client::{Wait, client};
+use crate::connecting::Connecting;
 use crate::error::{first_that_works, invalid};
 use crate::options::{Socket, common_methods};
 
@@ -34,7 +34,7 @@ use crate::options::{Socket, common_methods};
 pub struct TcpStream(pub(crate) Carrier);
 
 pub(crate) enum Carrier {
-    Accelerated(Arc<Blocking>),
+    Accelerated(Arc<Accelerated>),
     Kernel(net::TcpStream),
 }
 
@@ -51,39 +51,25 @@ impl TcpStream {
     }
 
     fn connect_by(to: SocketAddr, deadline: Option<Instant>) -> io::Result<Self> {
-        // The kernel is left half of the time, in case the service never takes the connection.
-        let last_pause =
-            deadline.map(|deadline| deadline - deadline.saturating_duration_since(Instant::now()) / 2);
-        for _ in 0..=MAX_PAUSES {
-            match connecting::dial(to)? {
-                Dialled::Accelerated(connection) => {
-                    blocking::until_ready(&connection, Readiness::WRITABLE, deadline);
-                    connecting::handshake(&connection).ok_or_else(timed_out)??;
-                    return Ok(Self::accelerated(Arc::new(Accelerated::new(connection, to.is_ipv6()))));
-                }
-                Dialled::TooSoon if last_pause.is_none_or(|last| Instant::now() + PAUSE < last) => {
-                    thread::sleep(PAUSE)
-                }
-                Dialled::TooSoon | Dialled::Declined => break,
-            }
+        if client().session_for_connect().is_some()
+            && let Some(connection) = connect_accelerated(to, deadline)?
+        {
+            return Ok(Self::accelerated(Arc::new(Accelerated::new(connection, to.is_ipv6()))));
         }
-        let left = |deadline: Instant| {
-            deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1))
-        };
         match deadline {
-            Some(deadline) => net::TcpStream::connect_timeout(&to, left(deadline)),
+            Some(deadline) => net::TcpStream::connect_timeout(&to, time_left(deadline)),
             None => net::TcpStream::connect(to),
         }
         .map(Self::from)
     }
 
     pub(crate) fn accelerated(stream: Arc<Accelerated>) -> Self {
-        Self(Carrier::Accelerated(Arc::new(Blocking::new(stream))))
+        Self(Carrier::Accelerated(stream))
     }
 
     fn socket(&self) -> Socket<'_> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => Socket::Accelerated(&blocking.stream),
+            Carrier::Accelerated(stream) => Socket::Accelerated(stream),
             Carrier::Kernel(stream) => Socket::Kernel(stream.into()),
         }
     }
@@ -91,7 +77,7 @@ impl TcpStream {
     /// Another handle on the same connection and its settings. The connection ends with the last.
     pub fn try_clone(&self) -> io::Result<Self> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => Ok(Self(Carrier::Accelerated(blocking.clone()))),
+            Carrier::Accelerated(stream) => Ok(Self(Carrier::Accelerated(stream.clone()))),
             Carrier::Kernel(stream) => stream.try_clone().map(Self::from),
         }
     }
@@ -104,7 +90,7 @@ impl TcpStream {
     /// Reads, and leaves the bytes for the next read too.
     pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => blocking.read(|stream| stream.read(buffer, ReadMode::Peek)),
+            Carrier::Accelerated(stream) => Ok(stream.blocking().read(buffer, ReadMode::Peek)?),
             Carrier::Kernel(stream) => stream.peek(buffer),
         }
     }
@@ -112,7 +98,7 @@ impl TcpStream {
     /// Makes reads and writes fail with [`io::ErrorKind::WouldBlock`] where they would wait.
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => blocking.nonblocking.store(nonblocking, Relaxed),
+            Carrier::Accelerated(stream) => stream.connection.set_nonblocking(nonblocking),
             Carrier::Kernel(stream) => stream.set_nonblocking(nonblocking)?,
         }
         Ok(())
@@ -121,7 +107,7 @@ impl TcpStream {
     /// What [`Self::set_read_timeout`] has set.
     pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => Ok(*lock(&blocking.read_timeout)),
+            Carrier::Accelerated(stream) => Ok(timeout(stream, SocketOption::ReceiveTimeout)),
             Carrier::Kernel(stream) => stream.read_timeout(),
         }
     }
@@ -129,7 +115,7 @@ impl TcpStream {
     /// Makes a read that has waited this long fail with [`io::ErrorKind::WouldBlock`]. Zero is an error.
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => set_timeout(&blocking.read_timeout, timeout),
+            Carrier::Accelerated(stream) => set_timeout(stream, SocketOption::ReceiveTimeout, timeout),
             Carrier::Kernel(stream) => stream.set_read_timeout(timeout),
         }
     }
@@ -137,7 +123,7 @@ impl TcpStream {
     /// What [`Self::set_write_timeout`] has set.
     pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => Ok(*lock(&blocking.write_timeout)),
+            Carrier::Accelerated(stream) => Ok(timeout(stream, SocketOption::SendTimeout)),
             Carrier::Kernel(stream) => stream.write_timeout(),
         }
     }
@@ -146,7 +132,7 @@ impl TcpStream {
     /// nothing. Zero is an error.
     pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => set_timeout(&blocking.write_timeout, timeout),
+            Carrier::Accelerated(stream) => set_timeout(stream, SocketOption::SendTimeout, timeout),
             Carrier::Kernel(stream) => stream.set_write_timeout(timeout),
         }
     }
@@ -154,12 +140,44 @@ impl TcpStream {
 
 common_methods!(TcpStream);
 
+/// Connects through the service, unless the kernel must carry the connection.
+fn connect_accelerated(to: SocketAddr, deadline: Option<Instant>) -> io::Result<Option<Connection>> {
+    // The kernel is left half of the time, in case the service never takes the connection.
+    let last_pause = deadline.map(|deadline| deadline - time_left(deadline) / 2);
+    let mut connecting = Connecting::new(to, Connect::BLOCKING_PAUSES)?;
+    let connection = loop {
+        if last_pause.is_some_and(|last| Instant::now() + Connect::PAUSE >= last) {
+            connecting.pauses_left = 0;
+        }
+        match connecting.attempt(client())? {
+            Route::Accelerated(connection) => break connection,
+            Route::Pause => thread::sleep(Connect::PAUSE),
+            Route::Kernel => return Ok(None),
+        }
+    };
+    let is_over = || !connection.readiness(Readiness::WRITABLE).is_empty();
+    let mut wait = Wait::new(Instant::now(), deadline.map(time_left));
+    let _ = wait.until(&connection, &connection.endpoint().writers, is_over);
+    connection.handshake().ok_or_else(timed_out)??;
+    Ok(Some(connection))
+}
+
+/// It is never zero, which std refuses as a timeout.
+fn time_left(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1))
+}
+
 fn check_timeout(timeout: Option<Duration>) -> io::Result<()> {
     if timeout == Some(Duration::ZERO) { Err(invalid("a timeout cannot be zero")) } else { Ok(()) }
 }
 
-fn set_timeout(setting: &Mutex<Option<Duration>>, timeout: Option<Duration>) -> io::Result<()> {
-    check_timeout(timeout).map(|()| *lock(setting) = timeout)
+fn timeout(stream: &Accelerated, setting: SocketOption) -> Option<Duration> {
+    stream.get(setting).filter(|&micros| micros != 0).map(Duration::from_micros)
+}
+
+fn set_timeout(stream: &Accelerated, setting: SocketOption, timeout: Option<Duration>) -> io::Result<()> {
+    let micros = timeout.map(|timeout| timeout.as_nanos().div_ceil(1000).try_into().unwrap_or(u64::MAX));
+    check_timeout(timeout).map(|()| stream.set(setting, micros))
 }
 
 fn timed_out() -> io::Error {
@@ -176,14 +194,14 @@ impl From<net::TcpStream> for TcpStream {
 impl Read for &TcpStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => blocking.read(|stream| stream.read(buffer, ReadMode::Take)),
+            Carrier::Accelerated(stream) => Ok(stream.blocking().read(buffer, ReadMode::Take)?),
             Carrier::Kernel(stream) => { stream }.read(buffer),
         }
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => blocking.read(|stream| stream.read_vectored(buffers)),
+            Carrier::Accelerated(stream) => Ok(stream.blocking().read_vectored(buffers)?),
             Carrier::Kernel(stream) => { stream }.read_vectored(buffers),
         }
     }
@@ -192,14 +210,14 @@ impl Read for &TcpStream {
 impl Write for &TcpStream {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => blocking.write(Unsent::new(buffer)),
+            Carrier::Accelerated(stream) => Ok(stream.blocking().write(buffer)?),
             Carrier::Kernel(stream) => { stream }.write(buffer),
         }
     }
 
     fn write_vectored(&mut self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(blocking) => blocking.write(Unsent::vectored(buffers)),
+            Carrier::Accelerated(stream) => Ok(stream.blocking().write_vectored(buffers)?),
             Carrier::Kernel(stream) => { stream }.write_vectored(buffers),
         }
     }

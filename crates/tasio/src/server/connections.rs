@@ -9,10 +9,10 @@ use std::time::Instant;
 use slab::Slab;
 use tasio_client::lock;
 
-use super::crew::Work;
 use super::scheduler::{Scheduler, Task};
+use super::worker_pool::Work;
 use crate::error::first_that_works;
-use crate::listening::Listening;
+use crate::listening::ListenSocket;
 use crate::low::acceptor::Acceptor;
 use crate::low::reactor::Reactor;
 use crate::low::stream::Stream;
@@ -44,7 +44,7 @@ enum Next {
     Close,
 }
 
-/// What a worker tells whichever next looks for events.
+/// What a worker tells whichever next polls for events.
 enum Notice {
     Closing(usize),
     Gone(usize),
@@ -68,17 +68,19 @@ pub(super) struct Connections {
 impl Connections {
     pub(super) fn bind(address: impl ToSocketAddrs, factory: Factory) -> io::Result<Self> {
         let mut reactor = Reactor::new()?;
-        let listening = first_that_works(address.to_socket_addrs()?, Listening::bind)?;
-        let acceptor = Acceptor::new(listening, &mut reactor, LISTENER)?;
-        let (address, waker, (sender, notices)) =
-            (acceptor.local_addr()?, reactor.waker.clone(), mpsc::channel());
+        let socket = first_that_works(address.to_socket_addrs()?, ListenSocket::bind)?;
+        let acceptor = Acceptor::new(socket, &mut reactor, LISTENER)?;
+        let address = acceptor.local_addr()?;
+        let waker = reactor.waker.clone();
+        let (sender, notices) = mpsc::channel();
         let events = Mutex::new(Events { acceptor, reactor, tasks: Slab::new(), notices });
         Ok(Self { events, notices: sender, waker, factory, address })
     }
 
     fn serve(&self, Open { stream, handler }: &mut Open) -> Next {
         stream.refresh();
-        let (has_failed, is_finished) = (stream.failure().is_some(), stream.is_finished());
+        let has_failed = stream.failure().is_some();
+        let is_finished = stream.is_finished();
         if stream.is_full() && !has_failed {
             return Next::Wait;
         }
@@ -88,7 +90,8 @@ impl Connections {
         if handler(&mut input, &mut output).is_err() {
             return Next::Close;
         }
-        let (has_released, has_input) = (input.len() < before, !input.is_empty());
+        let has_released = input.len() < before;
+        let has_input = !input.is_empty();
         if has_failed {
             if has_released && has_input { Next::Again } else { Next::Close }
         } else if output.is_full() {
@@ -106,7 +109,7 @@ impl Connections {
 impl Work for Connections {
     type Value = Connection;
 
-    fn look(&self, scheduler: &Scheduler<Connection>, may_wait: bool) -> io::Result<()> {
+    fn poll(&self, scheduler: &Scheduler<Connection>, may_wait: bool) -> io::Result<()> {
         let Events { acceptor, reactor, tasks, notices } = &mut *lock(&self.events);
         for notice in notices.try_iter() {
             match notice {
@@ -130,14 +133,16 @@ impl Work for Connections {
                     }
                 }
                 key => {
-                    key.and_then(|key| tasks.get(key - 1)).into_iter().for_each(|task| scheduler.wake(task))
+                    if let Some(task) = key.and_then(|key| tasks.get(key - 1)) {
+                        scheduler.wake(task);
+                    }
                 }
             }
         }
         Ok(())
     }
 
-    fn rouse(&self) {
+    fn wake(&self) {
         self.waker.wake();
     }
 

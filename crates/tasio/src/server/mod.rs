@@ -36,9 +36,9 @@
 mod connections;
 // These two are public only so that the benchmarks can measure them, and may change in any release.
 #[doc(hidden)]
-pub mod crew;
-#[doc(hidden)]
 pub mod scheduler;
+#[doc(hidden)]
+pub mod worker_pool;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
@@ -46,7 +46,7 @@ use std::thread::{self, JoinHandle};
 use std::{fmt, io};
 
 use self::connections::Connections;
-use self::crew::Crew;
+use self::worker_pool::WorkerPool;
 use crate::error::invalid;
 use crate::low::{Input, Output};
 
@@ -55,7 +55,7 @@ use crate::low::{Input, Output};
 /// Dropping it waits for the handlers that are running, and then closes every connection.
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
-    crew: Arc<Crew<Connections>>,
+    worker_pool: Arc<WorkerPool<Connections>>,
     workers: Vec<JoinHandle<io::Result<()>>>,
 }
 
@@ -84,18 +84,19 @@ impl Server {
             return Err(invalid("a server needs at least one worker"));
         }
         let connections = Connections::bind(address, Box::new(move |peer| Box::new(new_handler(peer))))?;
-        let mut server = Self { crew: Arc::new(Crew::new(connections, workers)), workers: Vec::new() };
+        let mut server =
+            Self { worker_pool: Arc::new(WorkerPool::new(connections, workers)), workers: Vec::new() };
         for worker in 0..workers {
-            let (crew, builder) =
-                (server.crew.clone(), thread::Builder::new().name(format!("tasio-worker-{worker}")));
-            server.workers.push(builder.spawn(move || crew.serve(worker))?);
+            let worker_pool = server.worker_pool.clone();
+            let builder = thread::Builder::new().name(format!("tasio-worker-{worker}"));
+            server.workers.push(builder.spawn(move || worker_pool.serve(worker))?);
         }
         Ok(server)
     }
 
     /// Where it listens.
     pub fn local_addr(&self) -> SocketAddr {
-        self.crew.work.address
+        self.worker_pool.work.address
     }
 
     /// Serves for ever, unless the workers can no longer wait for events.
@@ -113,7 +114,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.crew.stop();
+        self.worker_pool.stop();
         // A handler may drop its own server, and cannot wait for itself.
         self.workers.retain(|worker| worker.thread().id() != thread::current().id());
         let _ = self.join();

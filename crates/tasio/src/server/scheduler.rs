@@ -62,7 +62,8 @@ impl<T> Scheduler<T> {
 
     /// The oldest ready task of this worker's, or else of another's. It is then busy.
     pub fn take(&self, worker: usize) -> Option<Arc<Task<T>>> {
-        let (count, picks) = (self.queues.len(), &self.queues[worker].picks);
+        let count = self.queues.len();
+        let picks = &self.queues[worker].picks;
         let pick = picks.load(Relaxed);
         // The victims rotate, so that none is always the last to be helped.
         let others = (0..count).map(|step| (worker + pick / PICKS_PER_VISIT + step) % count);

@@ -21,8 +21,8 @@ fn register(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     AsyncFd::with_interest(fd, Interest::READABLE)
 }
 
-/// Says whether a bell or a timer has gone off, silences it, and asks to be woken when it next does.
-pub(super) fn heed(fd: &AsyncFd<OwnedFd>, context: &mut Context<'_>) -> io::Result<bool> {
+/// Silences a doorbell or a timer, and asks to be woken when it next goes off. It is true if it had gone off.
+pub(super) fn poll_and_clear(fd: &AsyncFd<OwnedFd>, context: &mut Context<'_>) -> io::Result<bool> {
     let mut went_off = false;
     while let Poll::Ready(mut guard) = fd.poll_read_ready(context)? {
         // Whatever this leaves unread, the next ring is a new edge.
@@ -48,9 +48,9 @@ impl Ticker {
         register(timer).map(Self)
     }
 
-    /// See [`heed`].
+    /// See [`poll_and_clear`].
     pub(super) fn has_ticked(&self, context: &mut Context<'_>) -> io::Result<bool> {
-        heed(&self.0, context)
+        poll_and_clear(&self.0, context)
     }
 
     pub(super) async fn tick(&self) -> io::Result<()> {

@@ -9,20 +9,16 @@ use std::os::fd::OwnedFd;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use tokio::io::unix::AsyncFd;
 
 use super::descriptors::{self, Ticker};
 use super::reactor::Reactor;
-use crate::pace::Wait;
-use crate::service::TICK;
-
-/// The longest that a spin keeps its thread from the rest of the runtime.
-const SLICE: Duration = Duration::from_micros(5);
+use crate::client::Wait;
+use tasio_client::{SPINNING_KERNEL_GAP, TICK};
 
 pub(super) struct Driver {
-    bell: AsyncFd<OwnedFd>,
+    doorbell: AsyncFd<OwnedFd>,
     ticker: Ticker,
     reactor: Arc<Reactor>,
     /// The present wait for a mark, which may span many polls.
@@ -32,41 +28,44 @@ pub(super) struct Driver {
 
 /// How a slice of waiting ended.
 #[derive(PartialEq, Eq)]
-enum Outcome {
-    News,
+enum SliceEnd {
+    Marked,
     SpinAgain,
     Sleep,
 }
 
 impl Driver {
     pub(super) fn new(reactor: Arc<Reactor>) -> io::Result<Self> {
-        let (bell, ticker) = (descriptors::register_copy(reactor.waiter.bell())?, Ticker::new(TICK)?);
-        Ok(Self { bell, ticker, reactor, wait: None, woken: Vec::new() })
+        let doorbell = descriptors::register_copy(reactor.waiter.doorbell())?;
+        let ticker = Ticker::new(TICK)?;
+        Ok(Self { doorbell, ticker, reactor, wait: None, woken: Vec::new() })
     }
 
-    /// Sees to the descriptors, and says whether there is any reason to go on.
+    /// Polls the doorbell and the timer. It is false once there is no reason to go on.
     fn upkeep(&self, context: &mut Context<'_>) -> io::Result<bool> {
-        descriptors::heed(&self.bell, context)?;
+        descriptors::poll_and_clear(&self.doorbell, context)?;
         let is_over = || !self.reactor.waiter.session().check_alive() || self.reactor.stop_if_unused();
         Ok(!(self.ticker.has_ticked(context)? && is_over()))
     }
 
-    fn await_news(&mut self) -> Outcome {
+    fn await_marks(&mut self) -> SliceEnd {
         let waiter = &self.reactor.waiter;
-        self.wait.iter_mut().for_each(Wait::woke);
-        if waiter.has_news() {
-            return Outcome::News;
+        if let Some(wait) = &mut self.wait {
+            wait.update_clock();
         }
-        let wait = self.wait.get_or_insert_with(Wait::new);
-        let end = wait.now() + SLICE;
+        if waiter.has_marks() {
+            return SliceEnd::Marked;
+        }
+        let wait = self.wait.get_or_insert_with(|| Wait::on_socket(None));
+        let end = wait.now() + SPINNING_KERNEL_GAP;
         while wait.spin(waiter.session()) {
-            if waiter.has_news() {
-                return Outcome::News;
+            if waiter.has_marks() {
+                return SliceEnd::Marked;
             } else if wait.now() >= end {
-                return Outcome::SpinAgain;
+                return SliceEnd::SpinAgain;
             }
         }
-        Outcome::Sleep
+        SliceEnd::Sleep
     }
 
     fn wake(&mut self) {
@@ -83,17 +82,17 @@ impl Future for Driver {
         if !driver.upkeep(context).unwrap_or(false) {
             return Poll::Ready(());
         }
-        let outcome = driver.await_news();
-        if outcome == Outcome::News {
+        let outcome = driver.await_marks();
+        if outcome == SliceEnd::Marked {
             driver.wait = None;
             driver.reactor.collect(&mut driver.woken);
             driver.wake();
         }
-        // The bell is asked for even if this task will be back at once. A task that computes for long
-        // may get this thread first, and the bell then brings the driver to an idle one.
+        // The doorbell is asked for even if this task will be back at once. A task that computes for long
+        // may get this thread first, and the doorbell then brings the driver to an idle one.
         if !driver.reactor.waiter.announce_sleep() {
             context.waker().wake_by_ref();
-        } else if outcome != Outcome::Sleep {
+        } else if outcome != SliceEnd::Sleep {
             // Unlike a plain wake-up, this waits until the runtime has run the rest and polled the kernel.
             let _ = pin!(tokio::task::yield_now()).poll(context);
         }

@@ -17,13 +17,13 @@ use tokio::task::coop;
 use super::TcpStream;
 use super::descriptors::{self, Ticker};
 use super::reactor::Registration;
-use super::wakers::{Seat, Wakers};
+use super::wakers::{WakerSlot, Wakers};
 use crate::accelerated::Accelerated;
 use crate::error::first_that_works;
-use crate::listening::Listening;
+use crate::listening::ListenSocket;
 use crate::net;
-use crate::service::TICK;
 use crate::transport::Transport;
+use tasio_client::TICK;
 
 type Accepted = (TcpStream, SocketAddr);
 
@@ -43,8 +43,8 @@ type Accepted = (TcpStream, SocketAddr);
 /// ```
 pub struct TcpListener {
     kernel: AsyncFd<OwnedFd>,
-    twin: Mutex<Option<Registration<Listener>>>,
-    listening: Arc<Listening>,
+    listener: Mutex<Option<Registration<Listener>>>,
+    socket: Arc<ListenSocket>,
     /// For noticing that a service has come.
     pub(super) ticker: Ticker,
     runtime: runtime::Handle,
@@ -55,25 +55,25 @@ pub struct TcpListener {
 impl TcpListener {
     /// Listens at the first of these addresses that it can: the host's, or one that the service owns.
     pub async fn bind<A: ToSocketAddrs>(address: A) -> io::Result<Self> {
-        Self::new(Arc::new(first_that_works(lookup_host(address).await?, Listening::bind)?))
+        Self::new(Arc::new(first_that_works(lookup_host(address).await?, ListenSocket::bind)?))
     }
 
     /// Gives the current runtime a socket that listens already, and accelerates it as
     /// [`net::TcpListener::from_std`] does.
     pub fn from_std(listener: std::net::TcpListener) -> io::Result<Self> {
-        Self::new(Arc::new(Listening::new(listener)?))
+        Self::new(Arc::new(ListenSocket::adopt(listener)?))
     }
 
     /// Takes the listener out of its runtime, set not to block. `try_from` gives it to another.
     pub fn into_std(self) -> io::Result<net::TcpListener> {
-        Ok(net::TcpListener::new(self.listening, true))
+        Ok(net::TcpListener::new(self.socket, true))
     }
 
-    fn new(listening: Arc<Listening>) -> io::Result<Self> {
+    fn new(socket: Arc<ListenSocket>) -> io::Result<Self> {
         Ok(Self {
-            kernel: descriptors::register_copy(listening.kernel())?,
-            twin: Mutex::new(None),
-            listening,
+            kernel: descriptors::register_copy(&socket.kernel)?,
+            listener: Mutex::new(None),
+            socket,
             ticker: Ticker::new(TICK)?,
             runtime: runtime::Handle::current(),
             callers: Arc::default(),
@@ -83,38 +83,38 @@ impl TcpListener {
     /// Waits for a connection, and gives it with its peer's address. Any number of tasks may wait at once,
     /// and one that gives up has taken no connection.
     pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        self.callers.with_seat(Change::READABLE, |seat, context| self.poll_in(seat, context)).await
+        self.callers.with_own_slot(Change::READABLE, |slot, context| self.poll_in(slot, context)).await
     }
 
     /// Polls [`Self::accept`]. Of the tasks that call this, only the last is woken.
     pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
-        self.poll_in(Seat::Reader, context)
+        self.poll_in(WakerSlot::Reader, context)
     }
 
-    fn poll_in(&self, seat: Seat, context: &mut Context<'_>) -> Poll<io::Result<Accepted>> {
+    fn poll_in(&self, slot: WakerSlot, context: &mut Context<'_>) -> Poll<io::Result<Accepted>> {
         let budget = ready!(coop::poll_proceed(context));
-        self.callers.register(seat, context.waker());
+        self.callers.register(slot, context.waker());
         let everyone = Waker::from(self.callers.clone());
         self.ticker.has_ticked(&mut Context::from_waker(&everyone))?;
-        let from_accept_queue = || self.accept_from_accept_queue().transpose();
-        let from_kernel = || self.accept_from_kernel(&mut Context::from_waker(&everyone)).transpose();
-        let accepted = self.listening.in_turn(from_accept_queue, from_kernel);
+        let from_service = || self.accept_from_service();
+        let from_kernel = || self.accept_from_kernel(&mut Context::from_waker(&everyone));
+        let accepted = self.socket.listening.accept_from_either(from_service, from_kernel).transpose();
         accepted.inspect(|_| budget.made_progress()).map_or(Poll::Pending, Poll::Ready)
     }
 
-    fn accept_from_accept_queue(&self) -> io::Result<Option<Accepted>> {
-        let Some(twin) = self.follow_twin() else { return Ok(None) };
-        let Some((accepted, peer)) = self.listening.accept_from_accept_queue(&twin)? else { return Ok(None) };
+    fn accept_from_service(&self) -> io::Result<Option<Accepted>> {
+        let Some(listener) = self.follow_listener() else { return Ok(None) };
+        let Some((accepted, peer)) = self.socket.accept_from_service(&listener)? else { return Ok(None) };
         match self.register(accepted) {
             // The connection went with the service, which is no fault of the listener's.
-            Err(_) if !twin.session().is_alive() => Ok(None),
+            Err(_) if !listener.session().is_alive() => Ok(None),
             stream => Ok(Some((stream?, peer))),
         }
     }
 
     fn accept_from_kernel(&self, context: &mut Context<'_>) -> io::Result<Option<Accepted>> {
         while let Poll::Ready(mut guard) = self.kernel.poll_read_ready(context)? {
-            match self.listening.accept_from_kernel()? {
+            match self.socket.accept_from_kernel()? {
                 Some((accepted, peer)) => return Ok(Some((self.register(accepted)?, peer))),
                 None => guard.clear_ready(),
             }
@@ -125,41 +125,45 @@ impl TcpListener {
     fn register(&self, accepted: Transport) -> io::Result<TcpStream> {
         match accepted {
             Transport::Accelerated(connection) => {
-                TcpStream::accelerated(Arc::new(Accelerated::new(connection, self.listening.is_ipv6())))
+                TcpStream::accelerated(Arc::new(Accelerated::new(connection, self.socket.ipv6)))
             }
             Transport::Kernel(stream) => TcpStream::from_std(stream),
         }
     }
 
     /// The service's listener, which is registered if it is new. If that fails, it is tried at each tick.
-    fn follow_twin(&self) -> Option<Arc<Listener>> {
-        let (mut followed, twin) = (lock(&self.twin), self.listening.twin());
-        if followed.as_ref().map(|old| Arc::as_ptr(&old.socket)) != twin.as_ref().map(Arc::as_ptr) {
+    fn follow_listener(&self) -> Option<Arc<Listener>> {
+        let mut followed = lock(&self.listener);
+        let listener = self.socket.current();
+        if followed.as_ref().map(|old| Arc::as_ptr(&old.socket)) != listener.as_ref().map(Arc::as_ptr) {
             let _in_own_runtime = self.runtime.enter();
-            *followed = twin.clone().and_then(|twin| Registration::new(twin, self.callers.clone()).ok());
-            twin.iter().for_each(|twin| self.listening.attend(twin, followed.is_some()));
+            *followed =
+                listener.clone().and_then(|listener| Registration::new(listener, self.callers.clone()).ok());
+            if let Some(listener) = &listener {
+                self.socket.set_accepting(listener, followed.is_some());
+            }
         }
-        twin
+        listener
     }
 
     /// The address at which it listens.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.listening.kernel().local_addr()
+        self.socket.kernel.local_addr()
     }
 
     /// What [`Self::set_ttl`] has set.
     pub fn ttl(&self) -> io::Result<u32> {
-        self.listening.kernel().ttl()
+        self.socket.kernel.ttl()
     }
 
     /// Sets `IP_TTL`. The service cannot honour it, so the kernel carries all later connections.
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.listening.set_ttl(ttl)
+        self.socket.set_ttl(ttl)
     }
 
     /// Takes the socket's pending error (`SO_ERROR`).
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.listening.kernel().take_error()
+        self.socket.kernel.take_error()
     }
 }
 
@@ -176,7 +180,7 @@ impl TryFrom<net::TcpListener> for TcpListener {
     type Error = io::Error;
 
     fn try_from(listener: net::TcpListener) -> io::Result<Self> {
-        Self::new(listener.listening)
+        Self::new(listener.socket)
     }
 }
 
@@ -186,6 +190,6 @@ impl RefUnwindSafe for TcpListener {}
 
 impl fmt::Debug for TcpListener {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.listening.kernel().fmt(formatter)
+        self.socket.kernel.fmt(formatter)
     }
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
-use tasio_client::{Errno, Listener, Session, Waiter, lock};
-use tasio_queues::{Change, Handle, Watchers};
+use tasio_client::{Errno, Listener, Session, Waiter, Watchable, lock};
+use tasio_queues::Change;
 use tokio::runtime;
 
 use super::driver::Driver;
@@ -29,7 +29,8 @@ pub(super) struct Reactor {
 impl Reactor {
     /// The current runtime's, which is started if need be.
     pub(super) fn current(session: &Arc<Session>) -> io::Result<Arc<Self>> {
-        let (runtime, mut reactors) = (runtime::Handle::current(), lock(&REACTORS));
+        let runtime = runtime::Handle::current();
+        let mut reactors = lock(&REACTORS);
         let fits = |reactor: &Arc<Self>| {
             reactor.runtime == runtime.id()
                 && Arc::ptr_eq(reactor.waiter.session(), session)
@@ -41,8 +42,12 @@ impl Reactor {
         let waiter = session
             .waiter()
             .ok_or_else(|| if session.is_alive() { Errno::MFILE } else { Errno::CONNRESET })?;
-        let (sockets, stopped) = Default::default();
-        let reactor = Arc::new(Self { runtime: runtime.id(), waiter, sockets, stopped });
+        let reactor = Arc::new(Self {
+            runtime: runtime.id(),
+            waiter,
+            sockets: Mutex::default(),
+            stopped: false.into(),
+        });
         let driver = Driver::new(reactor.clone())?;
         reactors.retain(|reactor| reactor.strong_count() != 0);
         reactors.push(Arc::downgrade(&reactor));
@@ -56,7 +61,7 @@ impl Reactor {
         self.stopped.load(SeqCst)
     }
 
-    /// Stops, if the driver is all that refers to it, and says whether it has.
+    /// Stops, if the driver is all that refers to it. It is true if it has stopped.
     pub(super) fn stop_if_unused(self: &Arc<Self>) -> bool {
         let _nobody_is_finding_it = lock(&REACTORS);
         self.stopped.fetch_or(Arc::strong_count(self) == 1, SeqCst);
@@ -83,58 +88,39 @@ impl Reactor {
 }
 
 /// A socket that a ready set can follow.
-pub(super) trait Source {
-    fn session(&self) -> &Arc<Session>;
-    fn handle(&self) -> Handle;
-    /// Its table of watches, unless that is no longer this process's to write.
-    fn watchers(&self) -> Option<Watchers<'_>>;
+pub(super) trait AsWatchable {
+    fn watchable(&self) -> Watchable<'_>;
 }
 
-impl Source for Accelerated {
-    fn session(&self) -> &Arc<Session> {
-        self.connection.session()
-    }
-
-    fn handle(&self) -> Handle {
-        self.connection.handle()
-    }
-
-    fn watchers(&self) -> Option<Watchers<'_>> {
-        (!self.connection.is_lost()).then(|| self.connection.endpoint().watchers())
+impl AsWatchable for Accelerated {
+    fn watchable(&self) -> Watchable<'_> {
+        Watchable::Connection(&self.connection)
     }
 }
 
-impl Source for Listener {
-    fn session(&self) -> &Arc<Session> {
-        self.session()
-    }
-
-    fn handle(&self) -> Handle {
-        self.handle()
-    }
-
-    fn watchers(&self) -> Option<Watchers<'_>> {
-        self.session().is_alive().then(|| self.accept_queue().watchers())
+impl AsWatchable for Listener {
+    fn watchable(&self) -> Watchable<'_> {
+        Watchable::Listener(self)
     }
 }
 
 /// While this lasts, changes to the socket wake its `wakers`.
-pub(super) struct Registration<S: Source> {
+pub(super) struct Registration<S: AsWatchable> {
     pub(super) socket: Arc<S>,
     pub(super) wakers: Arc<Wakers>,
     pub(super) reactor: Arc<Reactor>,
 }
 
-impl<S: Source> Registration<S> {
+impl<S: AsWatchable> Registration<S> {
     /// Registers with the current runtime.
     pub(super) fn new(socket: Arc<S>, wakers: Arc<Wakers>) -> io::Result<Self> {
-        let (reactor, handle) = (Reactor::current(socket.session())?, socket.handle());
-        let (mut sockets, index) = (lock(&reactor.sockets), handle.0 as usize);
+        let reactor = Reactor::current(socket.watchable().session())?;
+        let index = socket.watchable().handle().0 as usize;
+        let mut sockets = lock(&reactor.sockets);
         if sockets.len() <= index {
             sockets.resize_with(index + 1, Vec::new);
         }
-        let watch = || socket.watchers().is_none_or(|watchers| reactor.waiter.watch(watchers, handle, false));
-        if sockets[index].is_empty() && !watch() {
+        if sockets[index].is_empty() && !reactor.waiter.watch(socket.watchable(), false) {
             return Err(io::Error::other("clones of this socket are in too many runtimes"));
         }
         sockets[index].push(wakers.clone());
@@ -143,13 +129,13 @@ impl<S: Source> Registration<S> {
     }
 }
 
-impl<S: Source> Drop for Registration<S> {
+impl<S: AsWatchable> Drop for Registration<S> {
     fn drop(&mut self) {
-        let (handle, mut sockets) = (self.socket.handle(), lock(&self.reactor.sockets));
-        let registered = &mut sockets[handle.0 as usize];
+        let mut sockets = lock(&self.reactor.sockets);
+        let registered = &mut sockets[self.socket.watchable().handle().0 as usize];
         registered.retain(|wakers| !Arc::ptr_eq(wakers, &self.wakers));
-        if let Some(watchers) = self.socket.watchers().filter(|_| registered.is_empty()) {
-            self.reactor.waiter.unwatch(watchers, handle);
+        if registered.is_empty() {
+            self.reactor.waiter.unwatch(self.socket.watchable());
         }
     }
 }

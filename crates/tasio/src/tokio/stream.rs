@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::BufMut;
-use tasio_client::{Errno, ReadMode};
+use tasio_client::{Connect, Errno, ReadMode, Route};
 use tasio_queues::Change;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
 use tokio::net::{ToSocketAddrs, lookup_host};
@@ -16,13 +16,14 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 use super::descriptors::Ticker;
 use super::kernel;
 use super::reactor::Reactor;
-use super::wakers::Seat;
+use super::wakers::WakerSlot;
 use super::watched::Watched;
-use crate::accelerated::{Accelerated, Unsent};
-use crate::connecting::{self, Dialled, MAX_PAUSES, PAUSE};
+use crate::accelerated::Accelerated;
+use crate::client::client;
+use crate::connecting::Connecting;
 use crate::error::no_address;
+use crate::net;
 use crate::options::{Socket, common_methods};
-use crate::{net, service};
 
 /// A TCP connection, as [`tokio::net::TcpStream`] is.
 ///
@@ -50,20 +51,22 @@ impl TcpStream {
 
     async fn connect_to(to: SocketAddr) -> io::Result<Self> {
         // A connection that could not be waited for must not be started.
-        if let Some(_reactor) = service::session().and_then(|session| Reactor::current(&session).ok()) {
-            for _ in 0..=MAX_PAUSES {
-                match connecting::dial(to)? {
-                    Dialled::Accelerated(connection) => {
+        if let Some(_reactor) =
+            client().session_for_connect().and_then(|session| Reactor::current(&session).ok())
+        {
+            let mut connecting = Connecting::new(to, Connect::BLOCKING_PAUSES)?;
+            loop {
+                match connecting.attempt(client())? {
+                    Route::Accelerated(connection) => {
                         let stream = Arc::new(Accelerated::new(connection, to.is_ipv6()));
                         let watched = Watched::new(stream, Arc::default())?;
-                        let outcome = |stream: &Accelerated| {
-                            connecting::handshake(&stream.connection).ok_or(Errno::AGAIN)
-                        };
-                        watched.io(Change::all(), outcome).await??;
+                        watched
+                            .io(Change::all(), |stream| stream.connection.handshake().ok_or(Errno::AGAIN))
+                            .await??;
                         return Ok(Self(Carrier::Accelerated(watched)));
                     }
-                    Dialled::TooSoon => Ticker::new(PAUSE)?.tick().await?,
-                    Dialled::Declined => break,
+                    Route::Pause => Ticker::new(Connect::PAUSE)?.tick().await?,
+                    Route::Kernel => break,
                 }
             }
         }
@@ -122,7 +125,7 @@ impl TcpStream {
     pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match &self.0 {
             Carrier::Accelerated(watched) => {
-                watched.poll_ready(Seat::Reader, context, Interest::READABLE).map_ok(drop)
+                watched.poll_ready(WakerSlot::Reader, context, Interest::READABLE).map_ok(drop)
             }
             Carrier::Kernel(stream) => stream.poll_read_ready(context),
         }
@@ -132,7 +135,7 @@ impl TcpStream {
     pub fn poll_write_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match &self.0 {
             Carrier::Accelerated(watched) => {
-                watched.poll_ready(Seat::Writer, context, Interest::WRITABLE).map_ok(drop)
+                watched.poll_ready(WakerSlot::Writer, context, Interest::WRITABLE).map_ok(drop)
             }
             Carrier::Kernel(stream) => stream.poll_write_ready(context),
         }
@@ -142,7 +145,7 @@ impl TcpStream {
     pub async fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(watched) => {
-                watched.io(Change::READABLE, |stream| stream.read(buffer, ReadMode::Peek)).await
+                watched.io(Change::READABLE, |stream| stream.nonblocking().read(buffer, ReadMode::Peek)).await
             }
             Carrier::Kernel(stream) => stream.peek(buffer).await,
         }
@@ -159,7 +162,7 @@ impl TcpStream {
     /// Reads what has arrived, or fails with [`io::ErrorKind::WouldBlock`].
     pub fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(watched) => Ok(watched.socket.read(buffer, ReadMode::Take)?),
+            Carrier::Accelerated(watched) => Ok(watched.socket.nonblocking().read(buffer, ReadMode::Take)?),
             Carrier::Kernel(stream) => stream.try_read(buffer),
         }
     }
@@ -167,7 +170,7 @@ impl TcpStream {
     /// [`Self::try_read`], into several buffers.
     pub fn try_read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(watched) => Ok(watched.socket.read_vectored(buffers)?),
+            Carrier::Accelerated(watched) => Ok(watched.socket.nonblocking().read_vectored(buffers)?),
             Carrier::Kernel(stream) => stream.try_read_vectored(buffers),
         }
     }
@@ -183,7 +186,7 @@ impl TcpStream {
     /// Writes what there is room for, or fails with [`io::ErrorKind::WouldBlock`].
     pub fn try_write(&self, buffer: &[u8]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(watched) => Ok(watched.socket.write(&mut Unsent::new(buffer))?),
+            Carrier::Accelerated(watched) => Ok(watched.socket.nonblocking().write(buffer)?),
             Carrier::Kernel(stream) => stream.try_write(buffer),
         }
     }
@@ -191,7 +194,7 @@ impl TcpStream {
     /// [`Self::try_write`], from several buffers.
     pub fn try_write_vectored(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
         match &self.0 {
-            Carrier::Accelerated(watched) => Ok(watched.socket.write(&mut Unsent::vectored(buffers))?),
+            Carrier::Accelerated(watched) => Ok(watched.socket.nonblocking().write_vectored(buffers)?),
             Carrier::Kernel(stream) => stream.try_write_vectored(buffers),
         }
     }
@@ -216,7 +219,7 @@ impl TcpStream {
     ) -> Poll<io::Result<usize>> {
         match &self.0 {
             Carrier::Accelerated(watched) => {
-                watched.poll_io(Seat::Writer, context, |stream| stream.write(&mut Unsent::new(buffer)))
+                watched.poll_io(WakerSlot::Writer, context, |stream| stream.nonblocking().write(buffer))
             }
             Carrier::Kernel(stream) => kernel::poll_write(stream, context, || stream.try_write(buffer)),
         }
@@ -228,9 +231,8 @@ impl TcpStream {
         buffers: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         match &self.0 {
-            Carrier::Accelerated(watched) => {
-                watched.poll_io(Seat::Writer, context, |stream| stream.write(&mut Unsent::vectored(buffers)))
-            }
+            Carrier::Accelerated(watched) => watched
+                .poll_io(WakerSlot::Writer, context, |stream| stream.nonblocking().write_vectored(buffers)),
             Carrier::Kernel(stream) => {
                 kernel::poll_write(stream, context, || stream.try_write_vectored(buffers))
             }
@@ -335,7 +337,7 @@ impl TryFrom<net::TcpStream> for TcpStream {
 
     fn try_from(stream: net::TcpStream) -> io::Result<Self> {
         match stream.0 {
-            net::Carrier::Accelerated(blocking) => Self::accelerated(blocking.stream.clone()),
+            net::Carrier::Accelerated(stream) => Self::accelerated(stream),
             net::Carrier::Kernel(stream) => Self::from_std(stream),
         }
     }

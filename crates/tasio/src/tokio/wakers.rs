@@ -11,17 +11,17 @@ use tasio_queues::Change;
 /// Where a waker is kept. As in tokio, the `poll_` methods of a direction share one place, and each
 /// future has its own.
 #[derive(Clone, Copy)]
-pub(super) enum Seat {
+pub(super) enum WakerSlot {
     Reader,
     Writer,
     Own(usize),
 }
 
 #[derive(Default)]
-pub(super) struct Wakers(Mutex<Seats>);
+pub(super) struct Wakers(Mutex<WakerSlots>);
 
 #[derive(Default)]
-struct Seats {
+struct WakerSlots {
     reader: Option<Waker>,
     writer: Option<Waker>,
     own: Slab<(Change, Option<Waker>)>,
@@ -31,39 +31,39 @@ struct Seats {
 impl Wakers {
     /// Asks to be woken at the next change. The caller must then look at the socket once more.
     #[inline]
-    pub(super) fn register(&self, seat: Seat, waker: &Waker) {
-        let mut seats = lock(&self.0);
-        let place = match seat {
-            Seat::Reader => &mut seats.reader,
-            Seat::Writer => &mut seats.writer,
-            Seat::Own(key) => &mut seats.own[key].1,
+    pub(super) fn register(&self, slot: WakerSlot, waker: &Waker) {
+        let mut slots = lock(&self.0);
+        let place = match slot {
+            WakerSlot::Reader => &mut slots.reader,
+            WakerSlot::Writer => &mut slots.writer,
+            WakerSlot::Own(key) => &mut slots.own[key].1,
         };
         if !place.as_ref().is_some_and(|known| known.will_wake(waker)) {
             let replaced = place.replace(waker.clone());
-            drop((seats, replaced));
+            drop((slots, replaced));
         }
     }
 
     /// Moves the wakers of those who wait for this change into `woken`.
     #[inline]
     pub(super) fn take(&self, change: Change, woken: &mut Vec<Waker>) {
-        let mut seats = lock(&self.0);
-        woken.extend(seats.reader.take_if(|_| change.contains(Change::READABLE)));
-        woken.extend(seats.writer.take_if(|_| change.contains(Change::WRITABLE)));
-        for (_, (awaited, waker)) in &mut seats.own {
+        let mut slots = lock(&self.0);
+        woken.extend(slots.reader.take_if(|_| change.contains(Change::READABLE)));
+        woken.extend(slots.writer.take_if(|_| change.contains(Change::WRITABLE)));
+        for (_, (awaited, waker)) in &mut slots.own {
             woken.extend(waker.take_if(|_| awaited.intersects(change)));
         }
     }
 
-    /// Runs `poll` to its end, with a seat of its own that is woken by the `awaited` change.
-    pub(super) async fn with_seat<T>(
+    /// Runs `poll` to its end, with a slot of its own that is woken by the `awaited` change.
+    pub(super) async fn with_own_slot<T>(
         &self,
         awaited: Change,
-        mut poll: impl FnMut(Seat, &mut Context<'_>) -> Poll<T>,
+        mut poll: impl FnMut(WakerSlot, &mut Context<'_>) -> Poll<T>,
     ) -> T {
         let key = lock(&self.0).own.insert((awaited, None));
-        let _booking = Booking(self, key);
-        poll_fn(|context| poll(Seat::Own(key), context)).await
+        let _slot = OwnSlot(self, key);
+        poll_fn(|context| poll(WakerSlot::Own(key), context)).await
     }
 }
 
@@ -76,9 +76,9 @@ impl Wake for Wakers {
     }
 }
 
-struct Booking<'a>(&'a Wakers, usize);
+struct OwnSlot<'a>(&'a Wakers, usize);
 
-impl Drop for Booking<'_> {
+impl Drop for OwnSlot<'_> {
     fn drop(&mut self) {
         let removed = lock(&self.0.0).own.remove(self.1);
         drop(removed);

@@ -10,7 +10,7 @@ use tokio::io::{Interest, ReadBuf, Ready};
 use tokio::task::coop;
 
 use super::reactor::Registration;
-use super::wakers::Seat;
+use super::wakers::WakerSlot;
 use crate::accelerated::Accelerated;
 
 pub(super) type Watched = Registration<Accelerated>;
@@ -20,7 +20,7 @@ impl Watched {
     #[inline]
     pub(super) fn poll_io<T>(
         &self,
-        seat: Seat,
+        slot: WakerSlot,
         context: &mut Context<'_>,
         mut attempt: impl FnMut(&Accelerated) -> Result<T, Errno>,
     ) -> Poll<io::Result<T>> {
@@ -28,7 +28,7 @@ impl Watched {
         let budget = ready!(coop::poll_proceed(context));
         let mut result = attempt(&self.socket);
         if matches!(result, Err(Errno::AGAIN)) {
-            self.wakers.register(seat, context.waker());
+            self.wakers.register(slot, context.waker());
             // It is read first: a driver that stops for a dead service has made the attempt fail.
             let is_stopped = self.reactor.is_stopped();
             result = attempt(&self.socket);
@@ -47,7 +47,7 @@ impl Watched {
         buffer: &mut ReadBuf<'_>,
         reading: ReadMode,
     ) -> Poll<io::Result<usize>> {
-        self.poll_io(Seat::Reader, context, |stream| {
+        self.poll_io(WakerSlot::Reader, context, |stream| {
             let before = buffer.filled().len();
             let result = stream.connection.receive(buffer.remaining(), reading, |run| {
                 // Zeroing a buffer first would undo what zIO saves.
@@ -77,11 +77,11 @@ impl Watched {
 
     pub(super) fn poll_ready(
         &self,
-        seat: Seat,
+        slot: WakerSlot,
         context: &mut Context<'_>,
         interest: Interest,
     ) -> Poll<io::Result<Ready>> {
-        self.poll_io(seat, context, |stream| readiness(stream, interest))
+        self.poll_io(slot, context, |stream| readiness(stream, interest))
     }
 
     /// [`Self::poll_io`], for a future that others may wait beside.
@@ -90,7 +90,7 @@ impl Watched {
         awaited: Change,
         mut attempt: impl FnMut(&Accelerated) -> Result<T, Errno>,
     ) -> io::Result<T> {
-        self.wakers.with_seat(awaited, |seat, context| self.poll_io(seat, context, &mut attempt)).await
+        self.wakers.with_own_slot(awaited, |slot, context| self.poll_io(slot, context, &mut attempt)).await
     }
 
     pub(super) async fn ready(&self, interest: Interest) -> io::Result<Ready> {

@@ -2,71 +2,49 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::Socket;
 use tasio_client::{
-    Attachment, Connection, Declined, Errno, Housekeeping, Kept, Listener, ReadMode, Readiness, Session,
-    WARM_BATCH, Waiter, warm,
+    Client, Connection, Fallback, Linked, Listener, Listening, PREFETCH_BATCH, ReadMode, Readiness, TICK,
+    Unconnected, Uninterrupted, Wait, Waiter, Watchable, prefetch,
 };
-use tasio_control::discovery;
 use tasio_queues::{Change, Handle};
-use tasio_spin::{Spin, Spinner};
 
 use super::network::{Address, BACKLOG, BATCH, Event, Network, Token};
 use super::{entry, sockets};
 
-/// Between naps the worker notices that the service has died.
-const MAX_SLEEP: Duration = Duration::from_millis(500);
-
-/// No other code in this process could be confused by the client's descriptors.
-struct InPlainSight;
-
-impl Housekeeping for InPlainSight {
-    fn keep(&self, fd: OwnedFd) -> Result<Kept, Errno> {
-        Ok(Box::new(fd))
-    }
-
-    fn has_room(&self) -> bool {
-        true
-    }
-
-    fn with_headroom(&self, work: &mut dyn FnMut()) {
-        work();
-    }
-}
+static CLIENT: Client = Client::new(&Linked);
 
 pub(super) struct Direct {
     /// By handle.
     connections: Vec<Option<Connection>>,
     /// Each with the kernel socket that holds its port.
-    listeners: Vec<(Listener, Socket)>,
+    listeners: Vec<(Arc<Listener>, Socket)>,
     /// Marks that have been taken from the waiter, and not yet reported.
     marks: VecDeque<(Handle, Change)>,
     waiter: Waiter,
-    spinner: Spinner,
 }
 
-fn declined(reason: Declined) -> anyhow::Error {
+fn declined(reason: Fallback) -> anyhow::Error {
     anyhow!("the service declined: {reason:?}")
 }
 
 impl Direct {
     pub(super) fn new() -> Result<Self> {
-        let session = Attachment::new(&discovery::candidates(), &InPlainSight).and_then(Session::open);
-        let waiter = session.and_then(|session| session.waiter());
+        let waiter = CLIENT.session().and_then(|session| session.waiter());
         let waiter =
             waiter.context("no service answers; build tasio and tasio-bench from the same source")?;
-        let (connections, listeners, marks, spinner) = Default::default();
-        Ok(Self { connections, listeners, marks, waiter, spinner })
+        Ok(Self { connections: Vec::new(), listeners: Vec::new(), marks: VecDeque::new(), waiter })
     }
 
     fn add(&mut self, connection: Connection) -> Result<Token> {
         let handle = connection.handle();
-        ensure!(self.waiter.watch(connection.endpoint().watchers(), handle, false), "too many watchers");
+        ensure!(self.waiter.watch(Watchable::Connection(&connection), false), "too many watchers");
         // Whatever came before the watch left no mark.
         self.marks.push_back((handle, Change::all()));
         *entry(&mut self.connections, handle.0 as Token) = Some(connection);
@@ -79,21 +57,19 @@ impl Direct {
     }
 
     fn await_marks(&mut self, timeout: Duration) -> Result<()> {
-        let mut spin = Spin::new(Instant::now());
-        while !self.waiter.has_news() && spin.waited() < timeout {
-            if self.spinner.turn(&mut spin, Some(self.waiter.session().handoff())) {
+        let mut wait = Wait::<Uninterrupted>::new(Instant::now(), Some(timeout));
+        while !self.waiter.has_marks() && !wait.has_expired() {
+            if wait.spin(self.waiter.session()) {
                 continue;
             }
             if self.waiter.announce_sleep() {
-                let nap = (timeout - spin.waited()).min(MAX_SLEEP).try_into()?;
-                poll(&mut [PollFd::from_borrowed_fd(self.waiter.bell(), PollFlags::IN)], Some(&nap))?;
+                let mut doorbell = [PollFd::from_borrowed_fd(self.waiter.doorbell(), PollFlags::IN)];
+                wait.sleep(TICK, |length| poll(&mut doorbell, length.try_into().ok().as_ref()))?;
                 self.waiter.silence();
             }
             self.waiter.cancel_sleep();
             ensure!(self.waiter.session().check_alive(), "the service has gone");
-            spin.now = Instant::now();
         }
-        self.spinner.finish(spin, spin.now);
         Ok(())
     }
 }
@@ -105,12 +81,9 @@ impl Network for Direct {
         socket.set_freebind_v4(true)?;
         socket.bind(&name)?;
         socket.listen(BACKLOG)?;
-        let listener = self.waiter.session().listen(socket.as_fd()).map_err(declined)?;
-        ensure!(
-            self.waiter.watch(listener.accept_queue().watchers(), listener.handle(), false),
-            "too many watchers"
-        );
-        listener.attend(true);
+        let listener = Listening::new(&Unconnected::default()).start_accepting(&CLIENT, socket.as_fd());
+        let listener = listener.context("the service declined to listen")?;
+        ensure!(self.waiter.watch(Watchable::Listener(&listener), false), "too many watchers");
         self.listeners.push((listener, socket));
         Ok(())
     }
@@ -125,13 +98,13 @@ impl Network for Direct {
             self.waiter.drain(|handle, change| self.marks.push_back((handle, change)));
         }
         for index in 0..self.listeners.len() {
-            while let Some(connection) = self.listeners[index].0.accept().map_err(declined)? {
+            while let Some(connection) = CLIENT.accept(&self.listeners[index].0)? {
                 self.add(connection)?;
             }
         }
-        for first in (0..self.marks.len().min(BATCH)).step_by(WARM_BATCH) {
-            let handles = self.marks.range(first..).take(WARM_BATCH);
-            warm(handles.filter_map(|(handle, _)| self.connections.get(handle.0 as Token)?.as_ref()));
+        for first in (0..self.marks.len().min(BATCH)).step_by(PREFETCH_BATCH) {
+            let handles = self.marks.range(first..).take(PREFETCH_BATCH);
+            prefetch(handles.filter_map(|(handle, _)| self.connections.get(handle.0 as Token)?.as_ref()));
         }
         for (handle, change) in self.marks.drain(..self.marks.len().min(BATCH)) {
             let token = handle.0 as Token;
@@ -168,7 +141,7 @@ impl Network for Direct {
 
     fn close(&mut self, token: Token) {
         if let Some(connection) = self.connections[token].take() {
-            self.waiter.unwatch(connection.endpoint().watchers(), connection.handle());
+            self.waiter.unwatch(Watchable::Connection(&connection));
         }
     }
 }

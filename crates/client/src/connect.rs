@@ -1,0 +1,122 @@
+//! Opening a connection: through the service if it will, and otherwise through the kernel.
+
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tasio_queues::control::Refusal;
+use tasio_queues::{SocketOption, SocketOptions};
+
+use crate::{Caller, Client, Connection, Errno, Fallback, Session};
+
+/// What is known of a TCP socket that has neither connected nor listened.
+#[derive(Default)]
+pub struct Unconnected {
+    /// The options that its connection or listener will start with.
+    pub options: SocketOptions,
+    /// Whether it has an option that tasio cannot carry out.
+    pub has_unsupported_option: AtomicBool,
+    /// Whether a fork has given it to another process too.
+    pub is_shared: AtomicBool,
+}
+
+impl Unconnected {
+    /// A socket that has a copy of these options.
+    pub fn with_options(options: &SocketOptions) -> Self {
+        let socket = Self::default();
+        socket.options.inherit(options);
+        socket
+    }
+
+    /// This socket, for a forked child.
+    pub fn inherit(&self) -> Self {
+        let has_unsupported_option = self.has_unsupported_option.load(Relaxed).into();
+        Self { has_unsupported_option, is_shared: true.into(), ..Self::with_options(&self.options) }
+    }
+
+    fn check_supported(&self, to: SocketAddr) -> Result<(), Fallback> {
+        let is_wrong_family =
+            to.ip().to_canonical().is_ipv4() && self.options.enabled(SocketOption::Ipv6Only).is_some();
+        if self.has_unsupported_option.load(Relaxed) || is_wrong_family {
+            Err(Fallback::SocketOption)
+        } else if self.is_shared.load(Relaxed) {
+            Err(Fallback::SharedSocket)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// One call of `connect`, which may take several attempts.
+pub struct Connect<'a> {
+    /// The kernel's socket, which shows the network namespace.
+    pub socket: BorrowedFd<'a>,
+    /// What has been set on it.
+    pub settings: &'a Unconnected,
+    /// Whether it is bound, so that the connection must come from its address.
+    pub is_bound: bool,
+    /// The peer's address.
+    pub to: SocketAddr,
+    /// How many more times the caller is willing to [pause](Route::Pause).
+    pub pauses_left: u32,
+}
+
+impl Connect<'_> {
+    /// How long to leave a listener that has only just been made or handed on, before asking again.
+    pub const PAUSE: Duration = Duration::from_millis(1);
+    /// How many pauses a call makes if its caller is prepared to wait.
+    pub const BLOCKING_PAUSES: u32 = 250;
+    /// How many it makes on a socket that should not block.
+    pub const NONBLOCKING_PAUSES: u32 = 3;
+}
+
+/// Who is to carry a new connection.
+pub enum Route {
+    /// The service. The handshake is under way or done: see [`Connection::handshake`].
+    Accelerated(Connection),
+    /// That is not known yet. Try again after [`Connect::PAUSE`].
+    Pause,
+    /// The kernel. The reason has been counted.
+    Kernel,
+}
+
+impl Client {
+    /// The session, if a new connection has any chance with the service. If not, the fallback is counted. A caller
+    /// asks this first, so that without a service, or in a sandbox, it makes no system call on the service's behalf.
+    pub fn session_for_connect(&self) -> Option<Arc<Session>> {
+        self.session_for_new_socket().inspect_err(|&reason| self.count_fallback(reason)).ok()
+    }
+
+    /// Asks the service for a connection. This waits for its answer, but not for the network.
+    pub fn connect<C: Caller>(&self, call: &mut Connect<'_>) -> Result<Route, Errno> {
+        let opened = self.offer(call.socket, |session| {
+            call.settings.check_supported(call.to)?;
+            session.connect(call.to, call.is_bound.then_some(call.socket))
+        });
+        match opened {
+            Ok(connection) => {
+                connection.inherit_options(&call.settings.options);
+                self.counts().add_accelerated();
+                if !connection.is_spliced() {
+                    C::with_pacing(|pacing| pacing.note_connect(connection.session()));
+                }
+                Ok(Route::Accelerated(connection))
+            }
+            Err(Fallback::Refused(Refusal::Unattended)) if call.pauses_left != 0 => {
+                call.pauses_left -= 1;
+                Ok(Route::Pause)
+            }
+            // This is the error that connect(2) gives for a local firewall's rule.
+            Err(Fallback::Refused(Refusal::Denied)) => Err(Errno::PERM),
+            // The peer has seen a connection already, and must not be sent a second.
+            Err(Fallback::Unmapped) => Err(Errno::NOBUFS),
+            Err(reason) => {
+                self.count_fallback(reason);
+                Ok(Route::Kernel)
+            }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! One descriptor's registration in a set, and the events that it has to report.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use libc::{EPOLLET, EPOLLEXCLUSIVE, EPOLLONESHOT};
+use tasio_queues::{Change, Cursor, Handle};
+
+use crate::progress::Progress;
+use crate::{Connection, Listener, Readiness, Watchable};
+
+const READING: u32 = Readiness::READABLE.bits();
+const WRITING: u32 = Readiness::WRITABLE.bits();
+const EDGE: u32 = EPOLLET.cast_unsigned();
+const EXCLUSIVE: u32 = EPOLLEXCLUSIVE.cast_unsigned();
+const ONE_SHOT: u32 = EPOLLONESHOT.cast_unsigned();
+
+/// What a descriptor in a set stands for.
+pub trait Member {
+    /// What it is.
+    fn role(&self) -> Role<'_>;
+
+    /// For a listening socket, which was added as `fd`, [starts accepting](crate::Listening::start_accepting).
+    fn start_accepting(&self, fd: RawFd) -> Option<Arc<Listener>>;
+}
+
+/// The kinds of [`Member`]. All but a connection are in the kernel's set too.
+pub enum Role<'a> {
+    /// An accelerated connection.
+    Connection(&'a Connection),
+    /// A listening socket.
+    Listening,
+    /// Another epoll set.
+    Nested,
+    /// A socket that has yet to connect or listen.
+    Unconnected,
+}
+
+/// One descriptor's registration in a set.
+pub struct Item<M> {
+    /// The number by which it was added.
+    pub fd: RawFd,
+    /// What that stood for.
+    pub member: Arc<M>,
+    /// The events and flags that the program asked for.
+    pub events: u32,
+    /// The program's own value.
+    pub data: u64,
+    /// A deleted item is kept, and still watched, since many programs add it again at once.
+    pub is_registered: bool,
+    /// False once a one-shot item has fired.
+    pub(super) is_armed: bool,
+    /// For [`PollBackoff`](super::poll_backoff::PollBackoff).
+    pub(super) last_report: u32,
+    /// The handle under which it is in `Interest::watched`.
+    pub(super) watched_as: Option<Handle>,
+    pub(super) listener: Option<Arc<Listener>>,
+    /// What an edge-triggered item last reported, and what had happened by then.
+    pub(super) last_edge: Option<(u32, History)>,
+    /// The end of the bytes that had arrived when it was last checked for a report.
+    received: Option<Cursor>,
+    /// Whether the socket may have got room to write since then.
+    may_have_room: bool,
+}
+
+/// A socket is changed first and marked afterwards, so a mark may be for something that has been reported.
+/// An edge-triggered item therefore compares the socket with what it was at the last report.
+#[derive(Clone, Copy)]
+pub(super) enum History {
+    Connection(Progress),
+    Listener { offered: u32 },
+}
+
+impl<M: Member> Item<M> {
+    /// An item that is not yet registered.
+    pub(super) fn new(fd: RawFd, member: Arc<M>) -> Self {
+        Self {
+            fd,
+            member,
+            events: 0,
+            data: 0,
+            is_registered: false,
+            is_armed: false,
+            last_report: 0,
+            watched_as: None,
+            listener: None,
+            last_edge: None,
+            received: None,
+            may_have_room: false,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn connection(&self) -> Option<&Connection> {
+        match self.member.role() {
+            Role::Connection(connection) => Some(connection),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn socket(&self) -> Option<Watchable<'_>> {
+        self.connection()
+            .map(Watchable::Connection)
+            .or_else(|| self.listener.as_deref().map(Watchable::Listener))
+    }
+
+    /// Whether it has `EPOLLONESHOT`.
+    pub fn is_one_shot(&self) -> bool {
+        self.events & ONE_SHOT != 0
+    }
+
+    /// Whether bytes have arrived since it was last checked for a report, so that the waiter may hold a mark for them.
+    #[inline]
+    pub(super) fn has_received_unseen(&self) -> bool {
+        self.connection().map(|connection| connection.end.incoming().written()) != self.received
+    }
+
+    pub(super) fn is_exclusive(&self) -> bool {
+        self.events & EXCLUSIVE != 0 && self.events & READING != 0
+    }
+
+    #[inline]
+    pub(super) fn is_level_triggered(&self) -> bool {
+        self.events & (EDGE | ONE_SHOT) == 0
+    }
+
+    /// Notes a change of its socket. It is true if that gives it a place in the ready list.
+    #[inline]
+    pub(super) fn note(&mut self, change: Change) -> bool {
+        self.may_have_room |= change.contains(Change::WRITABLE);
+        let reading = if change.contains(Change::READABLE) { READING } else { 0 };
+        let writing = if change.contains(Change::WRITABLE) { WRITING } else { 0 };
+        // A change in the other direction matters only if it has ended the connection.
+        self.is_armed && (self.events & (reading | writing) != 0 || self.pending().0 != 0)
+    }
+
+    /// Which of `events` its socket is ready for, with those that are always reported.
+    #[inline(always)]
+    pub(super) fn readiness(&self, events: u32) -> u32 {
+        self.socket().map_or(0, |socket| socket.readiness(Readiness::from_bits_truncate(events)).bits())
+    }
+
+    #[inline(always)]
+    fn ready(&self) -> u32 {
+        if self.is_registered && self.is_armed { self.readiness(self.events) } else { 0 }
+    }
+
+    fn history(&self) -> Option<History> {
+        Some(match self.socket()? {
+            Watchable::Connection(connection) => History::Connection(connection.progress()),
+            Watchable::Listener(listener) => History::Listener { offered: listener.accept_queue().offered() },
+        })
+    }
+
+    /// The events that a wait would report now, and for an edge-triggered item the history behind them.
+    #[inline]
+    fn pending(&self) -> (u32, Option<History>) {
+        if self.events & EDGE == 0 { (self.ready(), None) } else { self.pending_edge() }
+    }
+
+    fn pending_edge(&self) -> (u32, Option<History>) {
+        // The history is read last, so that it covers every change that the events include. A change between the
+        // two reads is not lost: it adds a kind of event that was not reported, which counts as new at its mark.
+        let events = self.ready();
+        let history = self.history();
+        let is_new = self
+            .last_edge
+            .zip(history)
+            .is_none_or(|((reported, then), now)| events & !reported != 0 || self.has_changed(then, now));
+        (if is_new { events } else { 0 }, history)
+    }
+
+    fn has_changed(&self, then: History, now: History) -> bool {
+        match (then, now) {
+            (History::Connection(then), History::Connection(now)) => {
+                let has_written = now.sent != then.sent || now.refused_writes != then.refused_writes;
+                now.phase != then.phase
+                    || self.events & READING != 0 && now.received != then.received
+                    || self.events & WRITING != 0 && self.may_have_room && has_written
+            }
+            (History::Listener { offered: then }, History::Listener { offered: now }) => now != then,
+            _ => true,
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_events(&self) -> bool {
+        self.pending().0 != 0
+    }
+
+    /// The events to report, of which there may be none.
+    #[inline]
+    pub(super) fn take_events(&mut self) -> u32 {
+        let (events, history) = self.pending();
+        self.may_have_room = false;
+        self.received = self.connection().map(|connection| connection.end.incoming().written());
+        if events != 0 {
+            self.is_armed = !self.is_one_shot();
+            self.last_edge = history.map(|history| (events, history));
+        }
+        events
+    }
+}

@@ -1,0 +1,12 @@
+//! The accelerated half of an epoll set, with Linux's order of events, edges and one-shot items.
+//!
+//! The adapter keeps the kernel's half. That holds a doorbell too, so that one sleep covers both.
+
+mod interest;
+mod item;
+mod kernel_share;
+mod poll_backoff;
+
+pub use interest::{DOORBELL, Interest};
+pub use item::{Item, Member, Role};
+pub use kernel_share::KernelShare;

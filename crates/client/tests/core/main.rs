@@ -1,0 +1,6 @@
+//! The socket logic that both adapters share, against a real service on a thread of the test.
+
+mod calls;
+mod epoll;
+mod opening;
+mod support;

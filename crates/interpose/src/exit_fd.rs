@@ -1,0 +1,46 @@
+//! A hidden descriptor that is opened at load and used at exit, by whichever library gets there first.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use crate::hidden::{self, HiddenFd};
+
+#[repr(C)]
+pub(crate) struct ExitFd {
+    /// One more than its hidden slot, or zero.
+    slot: AtomicUsize,
+    /// Its file's device and inode. A raw system call can close even a hidden descriptor.
+    identity: [AtomicU64; 2],
+}
+
+fn identity_of(file: BorrowedFd<'_>) -> Option<[u64; 2]> {
+    rustix::fs::fstat(file).ok().map(|status| [status.st_dev, status.st_ino])
+}
+
+impl ExitFd {
+    pub(crate) const fn new() -> Self {
+        Self { slot: AtomicUsize::new(0), identity: [const { AtomicU64::new(0) }; 2] }
+    }
+
+    pub(crate) fn keep(&self, file: OwnedFd) {
+        let Ok(slot) = HiddenFd::new(file).map(HiddenFd::leak) else { return };
+        for (stored, value) in
+            self.identity.iter().zip(identity_of(hidden::in_slot(slot)).unwrap_or_default())
+        {
+            stored.store(value, SeqCst);
+        }
+        self.slot.store(slot + 1, SeqCst);
+    }
+
+    pub(crate) fn was_kept(&self) -> bool {
+        self.slot.load(SeqCst) != 0
+    }
+
+    /// The descriptor, if it is still the one that was kept.
+    pub(crate) fn get(&self) -> Option<BorrowedFd<'_>> {
+        let identity = self.identity.each_ref().map(|part| part.load(SeqCst));
+        let file = self.slot.load(SeqCst).checked_sub(1).map(hidden::in_slot);
+        file.filter(|&file| identity_of(file) == Some(identity))
+    }
+}

@@ -1,0 +1,66 @@
+//! The process's client, and what it needs from a preloaded library.
+
+use std::os::fd::OwnedFd;
+
+use tasio_client::{Adapter, Client, Errno, Fallback, KeptFd, Linked};
+use tasio_interpose::next;
+use tasio_interpose::report::Fields;
+
+use crate::headroom::{self, Headroom};
+use crate::kernel;
+
+pub(crate) static CLIENT: Client = Client::new(&Preloaded);
+
+/// Hides the client's descriptors from the program, and keeps them from using up its own.
+struct Preloaded;
+
+impl Adapter for Preloaded {
+    fn keep(&self, fd: OwnedFd) -> Result<KeptFd, Errno> {
+        headroom::hide(fd)
+    }
+
+    fn has_room_for_session(&self) -> bool {
+        headroom::is_ample()
+    }
+
+    fn has_room(&self) -> bool {
+        headroom::is_below_quota() && headroom::is_ample()
+    }
+
+    fn with_headroom(&self, work: &mut dyn FnMut()) {
+        let _headroom = Headroom::make();
+        work();
+    }
+
+    fn session_opened(&self) {
+        headroom::reserve();
+    }
+
+    fn check_process(&self) -> Result<(), Fallback> {
+        if uses_io_uring() { Err(Fallback::IoUring) } else { Linked.check_process() }
+    }
+}
+
+/// Whether the program has a ring, or liburing, which makes rings without passing through libc.
+fn uses_io_uring() -> bool {
+    let is_linked = next!(io_uring_queue_init: fn()) as usize != next!(tasio_no_such_symbol: fn()) as usize;
+    is_linked || kernel::descriptors_of_kind(b"anon_inode:[io_uring]").is_some_and(|rings| !rings.is_empty())
+}
+
+/// Gets ready for a seccomp filter that the program is about to install.
+pub(crate) fn enter_sandbox() {
+    tasio_interpose::before_seccomp_filter();
+    CLIENT.enter_sandbox();
+}
+
+/// Writes the `tcp` section of the report.
+pub(crate) fn write_report(fields: &mut Fields) {
+    let fallbacks = CLIENT.counts().fallbacks();
+    fields.number("accelerated", CLIENT.counts().accelerated());
+    fields.number("kernel", fallbacks.clone().map(|(_, count)| count).sum());
+    fields.object("fallbacks", |fields| {
+        for (reason, count) in fallbacks {
+            fields.number(reason, count);
+        }
+    });
+}

@@ -1,0 +1,86 @@
+//! The way into the library and out again, which every exported function shares.
+//!
+//! A call inside behaves as a system call does: no signal handler runs in the middle of it, and no
+//! cancellation unwinds it. Both happen on the way out, when nothing is held.
+
+use std::ffi::{c_int, c_long};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use tasio_client::Errno;
+use tasio_interpose::{Guard, errno};
+
+use crate::outcome::{Outcome, Stop};
+use crate::{cancel, deferred, thread};
+
+/// Whether the library does more in this process than pass calls on.
+#[inline(always)]
+pub(crate) fn is_active() -> bool {
+    tasio_interpose::is_active(tasio_interpose::report::Section::Tcp)
+}
+
+/// Runs `work` inside the library, unless the thread is there already.
+#[inline(always)]
+pub(crate) fn inside<T>(work: impl FnOnce() -> T) -> Option<T> {
+    if Guard::is_held() {
+        return None;
+    }
+    cancel::shield(true);
+    let guard = Guard::enter()?;
+    let result = errno::preserved(|| catch_unwind(AssertUnwindSafe(work)).map_err(drop));
+    drop(guard);
+    cancel::shield(false);
+    deferred::deliver();
+    result.ok()
+}
+
+/// Like [`inside`], for work that changes the table, which a `vfork` child must leave alone.
+#[inline(always)]
+pub(crate) fn inside_own_process<T>(work: impl FnOnce() -> T) -> Option<T> {
+    if thread::is_vfork_child() { None } else { inside(work) }
+}
+
+/// What a C function returns.
+pub(crate) trait Returned: Copy {
+    const FAILURE: Self;
+    fn from_count(count: usize) -> Self;
+}
+
+macro_rules! returned {
+    ($($type:ty),*) => {$(
+        impl Returned for $type {
+            const FAILURE: Self = -1;
+
+            #[inline(always)]
+            fn from_count(count: usize) -> Self {
+                count.try_into().unwrap_or(Self::MAX)
+            }
+        }
+    )*};
+}
+returned!(c_int, isize, c_long);
+
+#[inline]
+pub(crate) fn fail<R: Returned>(error: Errno) -> R {
+    errno::set(error.raw_os_error());
+    R::FAILURE
+}
+
+/// Makes one call, and gives what to return to the program, or nothing if libc must make it.
+///
+/// After a panic that is the kernel's answer for an unconnected socket, which is an error.
+#[inline(always)]
+pub(crate) fn call<R: Returned>(mut work: impl FnMut() -> Outcome<usize>) -> Option<R> {
+    loop {
+        let outcome = inside_own_process(|| match work() {
+            Err(Stop::Restartable) if !deferred::all_restart() => Err(Stop::Error(Errno::INTR)),
+            outcome => outcome,
+        });
+        match outcome? {
+            Ok(count) => return Some(R::from_count(count)),
+            Err(Stop::Error(error)) => return Some(fail(error)),
+            Err(Stop::Pass) => return None,
+            Err(Stop::Restartable) => {}
+            Err(Stop::Cancelled) => cancel::act(),
+        }
+    }
+}

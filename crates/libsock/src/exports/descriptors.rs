@@ -1,0 +1,167 @@
+//! Closing, duplicating and controlling descriptors.
+
+use std::ffi::{c_int, c_uint, c_ulong};
+
+use tasio_client::Errno;
+use tasio_interpose::{hidden, next};
+
+use crate::buffers::is_plausible;
+use crate::entry::{self, fail};
+use crate::io::on_stream;
+use crate::object::Kind;
+use crate::outcome::Outcome;
+use crate::{fd_passing, kernel, table, thread};
+
+/// The bytes that have not even been sent. Ours are counted with those not acknowledged.
+const SIOCOUTQNSD: c_ulong = 0x894b;
+
+/// Closes our descriptors in a range one by one, so that each connection ends as `close` would end it.
+fn close_ours_between(first: c_uint, last: c_uint) {
+    let inside = |fd: &c_int| (first..=last).contains(&fd.cast_unsigned());
+    entry::inside_own_process(|| table::numbers().filter(inside).for_each(|fd| _ = table::close(fd)));
+}
+
+/// # Safety
+/// The program has asked for these descriptors to be closed.
+unsafe fn close_between(first: c_uint, last: c_uint, flags: c_int) -> c_int {
+    let real = next!(close_range: fn(c_uint, c_uint, c_int) -> c_int);
+    if flags & !libc::CLOSE_RANGE_UNSHARE.cast_signed() == 0 {
+        close_ours_between(first, last);
+    }
+    // SAFETY: this is its signature.
+    hidden::visible_ranges(first, last)
+        .map(|(first, last)| unsafe { real(first, last, flags) })
+        .find(|&result| result != 0)
+        .unwrap_or(0)
+}
+
+/// Follows a call that has made `new` a duplicate of `old`.
+fn duplicated(old: c_int, new: c_int) -> c_int {
+    if new >= 0 && new != old && (table::tag(old).is_some() || table::tag(new).is_some()) {
+        // A `vfork` child has no table of its own, and duplicates a socket only to leave it to `exec`.
+        entry::inside(|| {
+            if thread::is_vfork_child() { fd_passing::export(old) } else { table::set(new, table::get(old)) }
+        });
+    }
+    new
+}
+
+fn duplicate_onto(old: c_int, new: c_int, real: impl FnOnce() -> c_int) -> c_int {
+    if hidden::is_hidden(old) {
+        return fail(Errno::BADF);
+    }
+    hidden::move_aside(new).map_or_else(fail, |()| duplicated(old, real()))
+}
+
+fn standard_streams_replaced_if_zero(result: c_int) -> c_int {
+    if result == 0 {
+        entry::inside_own_process(|| (0..3).for_each(|fd| table::set(fd, None)));
+    }
+    result
+}
+
+/// Follows a change of a socket's status flags.
+fn flags_changed(fd: c_int) {
+    let follow = || match table::get(fd).as_deref().map(|object| &object.kind) {
+        Some(Kind::Stream(stream)) => stream.set_nonblocking(kernel::is_nonblocking(fd)),
+        Some(Kind::Listening { listening, .. }) if kernel::signals_io(fd) => {
+            listening.note_unsupported_option()
+        }
+        _ => {}
+    };
+    if table::tag(fd).is_some_and(|tag| tag != table::Tag::Unconnected) {
+        entry::inside_own_process(follow);
+    }
+}
+
+/// # Safety
+/// `target` is valid, if it is plausible.
+unsafe fn put_count(target: usize, count: u32) -> Outcome<usize> {
+    let target = std::ptr::with_exposed_provenance_mut::<u32>(target);
+    // SAFETY: the caller vouches for it.
+    is_plausible(target)
+        .then(|| unsafe { target.write_unaligned(count) })
+        .map(|()| 0)
+        .ok_or(Errno::FAULT.into())
+}
+
+exports! {
+    fn close | __close(fd: c_int) -> c_int = |real| {
+        thread::note_kernel_activity();
+        match table::tag(fd) {
+            // The library's own closes must not be cancellation points, as libc's is.
+            _ if tasio_interpose::Guard::is_held() => kernel::close(fd).map_or_else(fail, |_| 0),
+            Some(_) => entry::call(|| table::close(fd)).unwrap_or_else(real),
+            None if hidden::is_hidden(fd) => fail(Errno::BADF),
+            None => real(),
+        }
+    };
+
+    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int = |real| close_between(first, last, flags);
+
+    fn dup(old: c_int) -> c_int = |real| if hidden::is_hidden(old) { fail(Errno::BADF) } else { duplicated(old, real()) };
+
+    fn dup2 | __dup2(old: c_int, new: c_int) -> c_int = |real| duplicate_onto(old, new, real);
+
+    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int = |real| duplicate_onto(old, new, real);
+
+    fn fcntl | fcntl64 | __fcntl(fd: c_int, command: c_int, argument: usize) -> c_int = |real| match command {
+        // A loop that clears close-on-exec everywhere must not hand our descriptors to the next program.
+        libc::F_SETFD | libc::F_SETFL if hidden::is_hidden(fd) && !tasio_interpose::Guard::is_held() => 0,
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicated(fd, real()),
+        libc::F_SETFL => {
+            let result = real();
+            flags_changed(fd);
+            result
+        }
+        _ => real(),
+    };
+
+    fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int = |real| match request & 0xffff_ffff {
+        libc::FIONREAD => on_stream(fd, |stream| put_count(argument, stream.readable())).unwrap_or_else(real),
+        libc::TIOCOUTQ | SIOCOUTQNSD => {
+            on_stream(fd, |stream| put_count(argument, stream.unacknowledged())).unwrap_or_else(real)
+        }
+        libc::FIONBIO | libc::FIOASYNC => {
+            let result = real();
+            flags_changed(fd);
+            result
+        }
+        _ => real(),
+    };
+
+    // These replace descriptors from inside libc.
+    fn daemon(keep_directory: c_int, keep_streams: c_int) -> c_int = |real|
+        if keep_streams == 0 { standard_streams_replaced_if_zero(real()) } else { real() };
+
+    fn login_tty(terminal: c_int) -> c_int = |real| standard_streams_replaced_if_zero(real());
+
+    fn forkpty(master: usize, name: usize, settings: usize, size: usize) -> c_int = |real|
+        standard_streams_replaced_if_zero(real());
+
+    fn freopen | freopen64(path: *const libc::c_char, mode: *const libc::c_char, stream: *mut libc::FILE) -> *mut libc::FILE = |real| {
+        let fd = tasio_interpose::errno::preserved(|| libc::fileno(stream));
+        let result = real();
+        if table::tag(fd).is_some() {
+            entry::inside_own_process(|| table::set(fd, None));
+        }
+        result
+    };
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn closefrom(first: c_int) {
+    let first = first.max(0).cast_unsigned();
+    // SAFETY: the program has asked for it, and this is `closefrom`'s signature.
+    unsafe {
+        if close_between(first, c_uint::MAX, 0) != 0 {
+            // Before Linux 5.9, only the numbers past the last hidden one can be left to libc.
+            let rest = hidden::visible_ranges(first, c_uint::MAX)
+                .last()
+                .map_or(first, |(rest, _)| rest)
+                .cast_signed();
+            (first.cast_signed()..rest).for_each(|fd| _ = close(fd));
+            next!(closefrom: fn(c_int))(rest);
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Starting programs and processes, and changes to what a process may do.
+
+use std::ffi::{c_int, c_ulong, c_void};
+
+use tasio_client::Fallback;
+use tasio_interpose::{before, next};
+
+use crate::client::{self, CLIENT};
+use crate::{entry, fd_passing, fork, headroom, table, thread};
+
+pub(super) fn before_exec() {
+    if table::end() != 0 {
+        entry::inside(fd_passing::export_inheritable);
+    }
+}
+
+before!(|_| before_exec() => execve, execveat, fexecve, execv, execvp, execvpe, execl, execlp, execle);
+before!(|_| before_exec() => posix_spawn, posix_spawnp, pidfd_spawn, pidfd_spawnp, system, popen);
+before!(|_| if entry::is_active() { thread::note_vfork() } => vfork, __vfork);
+
+/// Runs a call that forks without running the handlers that `fork` would.
+pub(super) fn forking<R: Default + PartialEq>(real: impl FnOnce() -> R) -> R {
+    fork::prepare();
+    let result = real();
+    if result == R::default() {
+        fork::in_child()
+    } else {
+        fork::in_parent()
+    }
+    result
+}
+
+/// Whether `clone` with these flags makes a process with its own memory and descriptors.
+pub(super) fn is_fork(flags: c_int) -> bool {
+    flags & (libc::CLONE_VM | libc::CLONE_FILES) == 0
+}
+
+fn after_limit(resource: c_int, result: c_int) -> c_int {
+    match (resource.cast_unsigned(), result) {
+        (libc::RLIMIT_NOFILE, 0) if CLIENT.has_opened() && !CLIENT.is_sandboxed() => {
+            _ = entry::inside_own_process(headroom::limit_changed)
+        }
+        (libc::RLIMIT_AS, 0) => CLIENT.recheck_process(),
+        _ => {}
+    }
+    result
+}
+
+type Entry = unsafe extern "C-unwind" fn(*mut c_void) -> c_int;
+
+unsafe extern "C-unwind" fn enter_clone(start: *mut c_void) -> c_int {
+    fork::in_child();
+    // SAFETY: our `clone` passed a pointer to this pair, in memory that the child has a copy of.
+    unsafe {
+        let (entry, argument) = start.cast::<(Entry, *mut c_void)>().read();
+        entry(argument)
+    }
+}
+
+/// The program's libraries are constructed before a preloaded one, and may even run before libc has started.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn __register_atfork(
+    prepare: usize,
+    parent: usize,
+    child: usize,
+    library: usize,
+) -> c_int {
+    fork::start();
+    // SAFETY: this is its signature, and these are the program's arguments.
+    unsafe {
+        next!(__register_atfork: fn(usize, usize, usize, usize) -> c_int)(prepare, parent, child, library)
+    }
+}
+
+exports! {
+    fn _Fork() -> c_int = |real| forking(real);
+
+    fn clone(entry: Option<Entry>, stack: usize, flags: c_int, argument: *mut c_void, parent_id: usize, tls: usize, child_id: usize) -> c_int = |real| {
+        if flags & libc::CLONE_VM != 0 && flags & libc::CLONE_VFORK != 0 {
+            thread::note_vfork();
+        }
+        let Some(start) = entry.filter(|_| is_fork(flags)).map(|entry| (entry, argument)) else { return real() };
+        let real = next!(clone: fn(Entry, usize, c_int, *const (Entry, *mut c_void), ...) -> c_int);
+        forking(|| real(enter_clone, stack, flags, &start, parent_id, tls, child_id))
+    };
+
+    // libc carries these out by itself in the child, unseen by the library.
+    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, old: c_int, new: c_int) -> c_int = |real| {
+        table::tag(old).and_then(|_| entry::inside(|| fd_passing::export(old)));
+        real()
+    };
+
+    fn prctl(option: c_int, second: c_ulong, third: c_ulong, fourth: c_ulong, fifth: c_ulong) -> c_int = |real| {
+        // A null filter only asks whether filters exist.
+        if option == libc::PR_SET_SECCOMP && (second != libc::SECCOMP_MODE_FILTER.into() || third != 0) {
+            entry::inside_own_process(client::enter_sandbox);
+        }
+        real()
+    };
+
+    fn setrlimit | setrlimit64(resource: c_int, limit: usize) -> c_int = |real| after_limit(resource, real());
+
+    fn prlimit | prlimit64(process: c_int, resource: c_int, limit: usize, old: usize) -> c_int = |real|
+        if limit == 0 { real() } else { after_limit(resource, real()) };
+
+    // Locking an arena would fill in all of it.
+    fn mlockall(flags: c_int) -> c_int = |real| {
+        let has_arenas = entry::inside_own_process(|| {
+            CLIENT.disable(Fallback::MemoryLimit);
+            CLIENT.has_opened()
+        });
+        if has_arenas == Some(true) && flags != 0 { next!(mlockall: fn(c_int) -> c_int)(flags | libc::MCL_ONFAULT) } else { real() }
+    };
+}
