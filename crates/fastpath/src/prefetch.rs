@@ -1,6 +1,6 @@
 //! Hints that let the cache misses of a burst overlap.
 
-use tasio_queues::prefetch::to_read;
+use tasio_queues::prefetch::{lines, to_read};
 use tasio_queues::{Cursor, MappedStream};
 
 use crate::flow::Flow;
@@ -29,22 +29,14 @@ impl Flow {
     /// client's watches.
     #[inline]
     pub(crate) fn prefetch_streams(&self) {
-        prefetch(&raw const *self.buffers.receive(), 4);
-        prefetch(&raw const *self.buffers.send(), 4);
+        lines(&raw const *self.buffers.receive(), 4);
+        lines(&raw const *self.buffers.send(), 4);
         to_read(self.buffers.0.peer());
-    }
-}
-
-/// Starts loading `lines` cache lines from `start`.
-#[inline]
-fn prefetch<T>(start: *const T, lines: usize) {
-    for line in 0..lines {
-        to_read(start.wrapping_byte_add(line * 64));
     }
 }
 
 /// Starts loading the payload at `cursor`. The hardware follows on from the first lines.
 #[inline]
 pub(crate) fn prefetch_payload(buffer: MappedStream<'_>, cursor: Cursor) {
-    prefetch(buffer.address_of(cursor), 2);
+    lines(buffer.address_of(cursor), 2);
 }

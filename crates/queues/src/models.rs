@@ -10,7 +10,7 @@ use crate::pool::{MEDIUM, Pool};
 use crate::stream::INLINE_CHUNK;
 use crate::sync::{AtomicU32, AtomicU64};
 use crate::{
-    Command, Consumer, Cursor, Handle, Producer, Queue, ReadySet, Stream, WaiterId, Watch, Watchers,
+    Command, CommandQueue, Consumer, Cursor, Handle, Producer, ReadySet, Stream, WaiterId, Watch, Watchers,
 };
 
 /// A stream whose two home chunks are cells in which loom detects any race.
@@ -177,7 +177,7 @@ fn a_new_watch_is_marked_or_sees_the_data() {
 fn messages_arrive_whole_and_in_order() {
     let message = |n| Command::Accepted { handle: Handle(n), listener: Handle(n), ticket: n };
     loom::model(move || {
-        let queue = Arc::new(Queue::<Command>::default());
+        let queue = Arc::new(CommandQueue::default());
         let sender = queue.clone();
         let sending = spawn(move || {
             let mut producer = Producer::default();

@@ -25,10 +25,16 @@ pub fn to_write<T>(address: *const T) {
     let _ = address;
 }
 
+/// Starts loading `count` lines from `start`.
+#[inline]
+pub fn lines<T>(start: *const T, count: usize) {
+    for line in 0..count {
+        to_read(start.wrapping_byte_add(line * 64));
+    }
+}
+
 /// Starts loading every line of a value.
 #[inline]
 pub fn all_of<T>(value: &T) {
-    for offset in (0..size_of::<T>()).step_by(64) {
-        to_read(std::ptr::from_ref(value).wrapping_byte_add(offset));
-    }
+    lines(value, size_of::<T>().div_ceil(64));
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use tasio_queues::{
-    AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, End, Handle,
-    HighWater, MAX_BACKLOG, Offer, Pin, Place, Shared, Side, WaiterId, Watch, WriteLimit,
+    AcceptQueue, Arena, ArenaId, Change, ClientId, Consumer, Context, Corrupt, End, Handle, HighWater,
+    MAX_BACKLOG, Offer, Pin, Place, Shared, Side, WaiterId, Watch, WriteLimit,
 };
 
 const FIRST_SLOT: u64 = Arena::BASE_BYTES as u64 - (32 << 10);
@@ -228,7 +228,7 @@ fn a_forged_queue_index_or_message_is_an_error() {
     let (context, fd) = Shared::<Context>::create("test").unwrap();
     for pushed in [1u32, 1 << 20] {
         rustix::io::pwrite(&fd, &pushed.to_le_bytes(), 0).unwrap();
-        assert!(Consumer::default().pop::<Command>(&context.commands).is_err());
+        assert!(Consumer::default().pop(&context.commands).is_err());
     }
 }
 

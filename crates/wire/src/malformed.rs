@@ -1,7 +1,5 @@
 //! Why a frame is refused.
 
-use std::fmt;
-
 macro_rules! reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         /// What is wrong with a frame. `reason as usize` is its place in [`Malformed::ALL`].
@@ -52,11 +50,3 @@ reasons! {
     /// A neighbour solicitation or advertisement fails the checks of RFC 4861, 7.1.
     BadNeighbourDiscovery = "bad_neighbour_discovery",
 }
-
-impl fmt::Display for Malformed {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.name())
-    }
-}
-
-impl std::error::Error for Malformed {}

@@ -7,6 +7,17 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use tasio_dpdk_sys as sys;
 
 use super::log;
+use super::spec::DeviceSpec;
+use crate::BURST;
+
+pub(super) const RECEIVE_SLOTS: u16 = 1024;
+pub(super) const SEND_SLOTS: u16 = 512;
+
+/// The longest frame for TSO: eleven segments. It is under the 16 KiB that one descriptor of an Intel NIC holds.
+pub(super) const LONG_ROOM: u16 = 16_128;
+
+/// What DPDK takes for itself, and for the queues.
+const OVERHEAD_MEBIBYTES: usize = 64;
 
 /// How many buffers of a pool there are, and how large.
 #[derive(Clone, Copy)]
@@ -29,6 +40,22 @@ impl PoolSize {
     pub(super) fn bytes(self) -> usize {
         self.count() as usize * (usize::from(self.room) + 512).next_multiple_of(4096)
     }
+}
+
+/// The pools of a port with this many queues. Neither runs dry while every queue is full.
+pub(super) fn pool_sizes(queues: u16, room: u16) -> [PoolSize; 2] {
+    let in_use = |slots: u16| u32::from(queues) * (u32::from(slots) + 4 * u32::try_from(BURST).unwrap_or(0));
+    let threads = u32::from(queues) + 2;
+    [
+        PoolSize { room, in_use: in_use(RECEIVE_SLOTS + SEND_SLOTS), cached: 256, threads },
+        PoolSize { room: LONG_ROOM, in_use: in_use(SEND_SLOTS), cached: 32, threads },
+    ]
+}
+
+/// The most memory that opening this device takes.
+pub(super) fn mebibytes_needed(spec: &DeviceSpec) -> usize {
+    let pools: usize = pool_sizes(spec.queues, spec.room().unwrap_or(0)).map(PoolSize::bytes).iter().sum();
+    (OVERHEAD_MEBIBYTES + (pools >> 20)).next_multiple_of(32)
 }
 
 pub(super) struct MbufPool {

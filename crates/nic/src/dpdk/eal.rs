@@ -9,7 +9,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tasio_dpdk_sys as sys;
 
 use super::spec::{DeviceSpec, DriverKind};
-use super::{check, log, pci, port};
+use super::{buffers, check, log, pci};
 use crate::Error;
 
 /// Ordinary memory is reserved at the start, and costs nothing until it is touched or a NIC pins it.
@@ -26,7 +26,7 @@ pub(super) fn lock() -> MutexGuard<'static, bool> {
 /// Checks that the device can be opened, and starts DPDK if it has not started.
 pub(super) fn prepare(spec: &DeviceSpec) -> Result<(), Error> {
     let mut started = lock();
-    let huge = has_huge_pages(port::mebibytes_needed(spec));
+    let huge = has_huge_pages(buffers::mebibytes_needed(spec));
     if spec.driver == DriverKind::Pci {
         pci::check(spec, &pci::devices(), huge)?;
     }
@@ -105,7 +105,7 @@ fn arguments(spec: &DeviceSpec, huge: bool, cpus: &CpuSet) -> Vec<String> {
     let min = if spec.driver == DriverKind::Pci { 0 } else { MIN_UNPINNED_MEBIBYTES };
     // Neither set of flags leaves a file behind, or clashes with another DPDK program's files.
     let without_huge =
-        format!(" --no-huge --no-shconf --iova-mode va -m {}", port::mebibytes_needed(spec).max(min));
+        format!(" --no-huge --no-shconf --iova-mode va -m {}", buffers::mebibytes_needed(spec).max(min));
     line += if huge { " --in-memory --single-file-segments" } else { &without_huge };
     // On Hyper-V this driver would otherwise take over interfaces that nobody named.
     if Path::new("/sys/bus/vmbus/devices").read_dir().is_ok_and(|mut devices| devices.next().is_some()) {

@@ -9,16 +9,6 @@ use crate::Error;
 /// Kernel drivers that share their NIC with DPDK, and so stay bound.
 const SHARING: [&str; 3] = ["mlx4_core", "mlx5_core", "mana"];
 
-/// The full form of a PCI address, such as `0000:3b:00.1` for `3B:00.1`.
-pub(super) fn address(text: &str) -> Option<String> {
-    let (rest, function) = text.split_once('.')?;
-    let (rest, device) = rest.rsplit_once(':')?;
-    let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
-    let [domain, bus, device, function] =
-        [domain, bus, device, function].map(|digits| u32::from_str_radix(digits, 16).ok());
-    Some(format!("{:04x}:{:02x}:{:02x}.{:x}", domain?, bus?, device?, function?))
-}
-
 /// Where DPDK looks for devices.
 pub(super) fn devices() -> PathBuf {
     std::env::var_os("SYSFS_PCI_DEVICES").unwrap_or("/sys/bus/pci/devices".into()).into()
@@ -49,7 +39,7 @@ pub(super) fn check(spec: &DeviceSpec, devices: &Path, has_huge_pages: bool) -> 
     if has_iommu || has_huge_pages {
         return Ok(());
     }
-    let size = super::port::mebibytes_needed(spec);
+    let size = super::buffers::mebibytes_needed(spec);
     let remedy =
         format!("run `dpdk-hugepages.py --setup {size}M`, or turn the IOMMU on and bind it to vfio-pci");
     Err(spec.refuse("with no IOMMU it needs huge pages, and too few are free", remedy))

@@ -8,29 +8,20 @@ use std::time::Duration;
 use tasio_dpdk_sys::{self as sys, Capabilities, PortConfig};
 use tasio_wire::{FlowGroup, Mac, Offloads};
 
-use super::buffers::{MbufPool, PoolSize};
+use super::buffers::{LONG_ROOM, MbufPool, RECEIVE_SLOTS, SEND_SLOTS, mebibytes_needed, pool_sizes};
 use super::carrier::LinkState;
 use super::memif::{self, BurstLock, WriteLock};
 use super::spec::{DeviceSpec, DriverKind};
 use super::{check, eal, log};
+use crate::Error;
 use crate::interface::Interface;
-use crate::{BURST, Error};
 
 const MTU: usize = 1500;
 
-const RECEIVE_SLOTS: u16 = 1024;
-const SEND_SLOTS: u16 = 512;
-
 const USUAL_KEY_LEN: u8 = 40;
-
-/// The longest frame for TSO: eleven segments. It is under the 16 KiB that one descriptor of an Intel NIC holds.
-const LONG_ROOM: u16 = 16_128;
 
 /// `net_tap`'s TSO takes only an MSS whose frames fit in its MTU, with the Ethernet header and timestamps.
 const TAP_MSS: u16 = 1500 - 66;
-
-/// What DPDK takes for itself, and for the queues.
-const OVERHEAD_MEBIBYTES: usize = 64;
 
 /// The wait before a port is closed, for the last frames to leave and for a peer that polls slowly to take them.
 const CLOSE_DELAY: Duration = Duration::from_millis(10);
@@ -58,22 +49,6 @@ pub(super) struct Port {
 /// Permits receive and transmit bursts for as long as it is held.
 pub(super) struct BurstGuard {
     _lock: Option<BurstLock>,
-}
-
-/// The pools of a port with this many queues. Neither runs dry while every queue is full.
-fn pool_sizes(queues: u16, room: u16) -> [PoolSize; 2] {
-    let in_use = |slots: u16| u32::from(queues) * (u32::from(slots) + 4 * u32::try_from(BURST).unwrap_or(0));
-    let threads = u32::from(queues) + 2;
-    [
-        PoolSize { room, in_use: in_use(RECEIVE_SLOTS + SEND_SLOTS), cached: 256, threads },
-        PoolSize { room: LONG_ROOM, in_use: in_use(SEND_SLOTS), cached: 32, threads },
-    ]
-}
-
-/// The most memory that opening this device takes.
-pub(super) fn mebibytes_needed(spec: &DeviceSpec) -> usize {
-    let pools: usize = pool_sizes(spec.queues, spec.room().unwrap_or(0)).map(PoolSize::bytes).iter().sum();
-    (OVERHEAD_MEBIBYTES + (pools >> 20)).next_multiple_of(32)
 }
 
 impl Port {

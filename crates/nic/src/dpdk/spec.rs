@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 
-use super::pci;
 use crate::Error;
 use crate::interface::Interface;
 
@@ -40,7 +39,7 @@ impl DeviceSpec {
     pub(super) fn new(text: &str, queues: usize) -> Self {
         let mut words = text.split(',').map(|word| word.trim().to_owned()).filter(|word| !word.is_empty());
         let name = words.next().unwrap_or_default();
-        let (name, driver) = match pci::address(&name) {
+        let (name, driver) = match pci_address(&name) {
             Some(address) => (address, DriverKind::Pci),
             None => (name.clone(), virtual_driver(&name)),
         };
@@ -119,6 +118,16 @@ impl DeviceSpec {
     pub(super) fn may_have_interrupts(&self) -> bool {
         !matches!(self.driver, DriverKind::AfPacket | DriverKind::Memif | DriverKind::Vhost)
     }
+}
+
+/// The full form of a PCI address, such as `0000:3b:00.1` for `3B:00.1`.
+fn pci_address(text: &str) -> Option<String> {
+    let (rest, function) = text.split_once('.')?;
+    let (rest, device) = rest.rsplit_once(':')?;
+    let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
+    let [domain, bus, device, function] =
+        [domain, bus, device, function].map(|digits| u32::from_str_radix(digits, 16).ok());
+    Some(format!("{:04x}:{:02x}:{:02x}.{:x}", domain?, bus?, device?, function?))
 }
 
 fn virtual_driver(name: &str) -> DriverKind {

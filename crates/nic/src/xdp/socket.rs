@@ -131,8 +131,7 @@ impl XskSocket {
             let offset = usize::try_from(entry.addr).unwrap_or(usize::MAX);
             let len = entry.len as usize;
             let start = self.memory.pointer::<u8>(offset, len).as_ptr();
-            prefetch::to_read(start);
-            prefetch::to_read(start.wrapping_add(64));
+            prefetch::lines(start, 2);
             if let Some(slot) = slots.next() {
                 // SAFETY: the bytes are in the region, and ours until the fill ring is published below.
                 *slot = unsafe { std::slice::from_raw_parts(start, len) };
