@@ -8,7 +8,7 @@ use std::sync::{Arc, MutexGuard};
 
 use foldhash::HashMap;
 use tasio_client::epoll::Interest;
-use tasio_client::{Fork, Inheritance, lock};
+use tasio_client::{Fork, Inheritance};
 use tasio_interpose::{Guard, errno, next};
 
 use crate::client::CLIENT;
@@ -110,9 +110,9 @@ fn rebuild_table(mut inheritance: Option<&mut Inheritance>) {
     for (old, set) in successors.values() {
         // If another thread was in the middle of using a set, there is no telling what is in it.
         if let Some((old, new)) = old.epoll().zip(set.epoll())
-            && let Ok(old) = old.interest.try_lock()
+            && let Some(old) = old.interest.try_lock()
         {
-            *lock(&new.interest) = old.inherit(|member| {
+            *new.interest.lock() = old.inherit(|member| {
                 let (_, successor) = successors.get(&std::ptr::from_ref(member))?;
                 successor.join(set);
                 Some(successor.clone())

@@ -3,11 +3,12 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicI32, AtomicU32};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
+use rustix_futex_sync::Mutex;
 use smallvec::SmallVec;
 use tasio_client::epoll::Interest;
-use tasio_client::{Connection, Listening, Unconnected, lock};
+use tasio_client::{Connection, Listening, Unconnected};
 
 pub(crate) struct Object {
     pub(crate) kind: Kind,
@@ -68,23 +69,23 @@ impl Object {
 
     /// Notes that an epoll set has an item for this.
     pub(crate) fn join(&self, set: &Arc<Self>) {
-        let mut epolls = lock(&self.epolls);
+        let mut epolls = self.epolls.lock();
         epolls.retain(|known| known.strong_count() != 0 && known.as_ptr() != Arc::as_ptr(set));
         epolls.push(Arc::downgrade(set));
     }
 
     pub(crate) fn is_in_an_epoll(&self) -> bool {
-        !lock(&self.epolls).is_empty()
+        !self.epolls.lock().is_empty()
     }
 
     pub(crate) fn take_epolls(&self) -> SmallVec<[Arc<Self>; 2]> {
-        let epolls = std::mem::take(&mut *lock(&self.epolls));
+        let epolls = std::mem::take(&mut *self.epolls.lock());
         epolls.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Drops this set's items for something that has been closed.
     pub(crate) fn forget(&self, member: &Self) {
-        let items = self.epoll().map(|epoll| lock(&epoll.interest).remove_all(member));
+        let items = self.epoll().map(|epoll| epoll.interest.lock().remove_all(member));
         drop(items);
     }
 
@@ -92,7 +93,7 @@ impl Object {
     pub(crate) fn close_descriptor(&self) {
         if self.descriptors.fetch_sub(1, AcqRel) == 1 {
             self.take_epolls().iter().for_each(|set| set.forget(self));
-            let items = self.epoll().map(|epoll| lock(&epoll.interest).clear());
+            let items = self.epoll().map(|epoll| epoll.interest.lock().clear());
             drop(items);
         }
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use libc::{POLLIN, POLLOUT, POLLRDHUP, POLLRDNORM, POLLWRNORM, pollfd, sigset_t, timespec};
 use smallvec::SmallVec;
-use tasio_client::{Errno, Listener, Readiness, Sleep, Watchable, lock};
+use tasio_client::{Errno, Listener, Readiness, Sleep, Watchable};
 
 use crate::client::CLIENT;
 use crate::kernel::{self, borrow};
@@ -226,7 +226,7 @@ impl<'a> Poll<'a> {
     fn sleep(&mut self, wait: &mut Wait) -> Outcome<bool> {
         let sleep = Sleep::begin(self.sockets());
         let mut sets = self.members.iter().filter_map(|member| member.object.epoll());
-        let can_be_woken = sleep.can_be_woken() && !sets.any(|set| lock(&set.interest).has_unwatched());
+        let can_be_woken = sleep.can_be_woken() && !sets.any(|set| set.interest.lock().has_unwatched());
         // A listener that was handed on during the spin counts as waited for from here on, by its watch.
         self.prepare_members();
         let doorbell =

@@ -97,9 +97,13 @@ pub(crate) fn get(fd: c_int) -> Option<Arc<Object>> {
     object
 }
 
-unsafe extern "C" {
-    /// Not zero while the process has only ever had one thread.
-    safe static __libc_single_threaded: AtomicU8;
+/// Whether the process has only ever had one thread.
+#[inline(always)]
+pub(crate) fn is_single_threaded() -> bool {
+    unsafe extern "C" {
+        safe static __libc_single_threaded: AtomicU8;
+    }
+    __libc_single_threaded.load(Relaxed) != 0
 }
 
 /// Shows `work` what a number stands for. In a process of one thread that spares three locked
@@ -110,7 +114,7 @@ unsafe extern "C" {
 #[inline(always)]
 pub(crate) unsafe fn with<T>(fd: c_int, work: impl FnOnce(Option<&Arc<Object>>) -> T) -> T {
     let word = entry(fd).map_or(0, |entry| entry.load(Relaxed));
-    let is_alone = word != 0 && __libc_single_threaded.load(Relaxed) != 0;
+    let is_alone = word != 0 && is_single_threaded();
     // SAFETY: the entry's count keeps the object, and nothing can give that up until `work` returns.
     let borrowed = is_alone.then(|| ManuallyDrop::new(unsafe { Arc::from_raw(pointer(word)) }));
     let counted = if is_alone { None } else { get(fd) };

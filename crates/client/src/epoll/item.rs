@@ -138,7 +138,8 @@ impl<M: Member> Item<M> {
     /// Which of `events` its socket is ready for, with those that are always reported.
     #[inline(always)]
     pub(super) fn readiness(&self, events: u32) -> u32 {
-        self.socket().map_or(0, |socket| socket.readiness(Readiness::from_bits_truncate(events)).bits())
+        let Some(socket) = self.socket() else { return 0 };
+        socket.readiness(Readiness::from_bits_truncate(events)).bits()
     }
 
     #[inline(always)]

@@ -7,8 +7,8 @@ use libc::{
     EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLERR, EPOLLET, EPOLLEXCLUSIVE, EPOLLHUP, EPOLLIN,
     EPOLLOUT, EPOLLWAKEUP, epoll_event,
 };
+use tasio_client::Errno;
 use tasio_client::epoll::Interest;
-use tasio_client::{Errno, lock};
 
 use super::sets::{expose_nested, track};
 use crate::buffers::is_plausible;
@@ -75,7 +75,11 @@ impl Registration {
         set: &Arc<Object>,
         check: impl FnOnce(Option<u32>) -> Result<(), Errno>,
     ) -> Result<(), Errno> {
-        let mut interest = lock(&set.epoll().ok_or(Errno::INVAL)?.interest);
+        let shared = &set.epoll().ok_or(Errno::INVAL)?.interest;
+        // Locking is a quarter of this call's time, and some programs make four such calls for each request.
+        let guard = (!table::is_single_threaded()).then(|| shared.lock());
+        // SAFETY: either the lock is held, or there is no other thread and this one is inside the library only once.
+        let interest = unsafe { &mut *shared.data_ptr() };
         let found = interest.find(self.fd, table::identity(self.fd));
         check(found.filter(|(_, item)| item.is_registered).map(|(_, item)| item.events))?;
         let mut newcomer = None;
@@ -83,10 +87,10 @@ impl Registration {
             Some(key) if self.operation == EPOLL_CTL_DEL => interest.deregister(key),
             Some(key) => interest.register(key, borrow(self.epoll_fd), self.events, self.data),
             None if self.operation == EPOLL_CTL_DEL => {}
-            None => newcomer = self.add(set, &mut interest),
+            None => newcomer = self.add(set, interest),
         }
         interest.settle();
-        drop(interest);
+        drop(guard);
         // Another thread may have closed the socket just before its item was made.
         if let Some(member) = newcomer.filter(|member| member.is_closed()) {
             set.forget(&member);
@@ -131,6 +135,6 @@ pub(crate) fn after_kernel_control(call: Registration) {
     let set = table::get(call.epoll_fd).unwrap_or_else(|| track(call.epoll_fd));
     let _ = call.apply(&set, |_| Ok(()));
     if let Some(epoll) = set.epoll() {
-        expose_nested(&lock(&epoll.interest));
+        expose_nested(&epoll.interest.lock());
     }
 }

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use tasio_client::Listener;
 use tasio_client::epoll::{Interest, Member, Role};
-use tasio_client::{Listener, lock};
 
 use crate::client::CLIENT;
 use crate::kernel::{self, borrow};
@@ -48,7 +48,7 @@ fn number_of(set: &Object) -> c_int {
 /// Makes a set's descriptor readable exactly when the set has an event, from now on.
 pub(crate) fn expose(set: &Object, fd: c_int) {
     if let Some(epoll) = set.epoll() {
-        let mut interest = lock(&epoll.interest);
+        let mut interest = epoll.interest.lock();
         interest.expose();
         interest.upkeep(borrow(fd), std::time::Instant::now());
         expose_nested(&interest);
@@ -66,7 +66,7 @@ pub(super) fn expose_nested(interest: &Interest<Object>) {
 pub(crate) fn move_items(set: &Arc<Object>, old: &Object, new: Option<&Arc<Object>>) {
     let Some(epoll) = set.epoll() else { return };
     let epoll_fd = number_of(set);
-    let mut interest = lock(&epoll.interest);
+    let mut interest = epoll.interest.lock();
     for item in interest.remove_all(old).into_iter().filter(|item| item.is_registered) {
         let _ = match (old.connection(), new.and_then(|new| new.connection())) {
             (None, Some(_)) => kernel::epoll_ctl(epoll_fd, libc::EPOLL_CTL_DEL, item.fd, 0, 0),

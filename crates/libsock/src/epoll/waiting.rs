@@ -1,14 +1,14 @@
 //! `epoll_wait`.
 
 use std::ffi::c_int;
-use std::sync::MutexGuard;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use libc::{epoll_event, sigset_t, timespec};
+use rustix_futex_sync::MutexGuard;
 use tasio_client::epoll::{DOORBELL, Item};
-use tasio_client::{Errno, Waiter, lock};
+use tasio_client::{Errno, Waiter};
 
 use super::sets::expose_nested;
 use crate::buffers::is_plausible;
@@ -131,7 +131,7 @@ pub(crate) fn wait(
     cancel::check()?;
     let mut call = EpollWait { fd, epoll, events, mask };
     let now = Instant::now();
-    let mut interest = lock(&epoll.interest);
+    let mut interest = epoll.interest.lock();
     interest.upkeep(borrow(fd), now);
     if CLIENT.disabled().is_some() && !CLIENT.has_opened() {
         return Err(Stop::Pass);
@@ -219,7 +219,7 @@ impl<'a> EpollWait<'a> {
             let (waiter, pause) = interest.begin_wait();
             drop(interest);
             let woken = self.spin_then_sleep(waiter.as_deref(), wait, pause, tick);
-            interest = lock(&self.epoll.interest);
+            interest = self.epoll.interest.lock();
             interest.end_wait();
             match woken {
                 Ok(Woken::ByKernel { rang }) => {
