@@ -29,7 +29,7 @@ struct RecordHeader {
 /// An extent's start and length.
 type Row = [U32; 2];
 
-/// The length of a record's start and table.
+/// The length of a record's header and table.
 pub(crate) fn table_len(extents: usize) -> usize {
     size_of::<RecordHeader>() + extents * size_of::<Row>()
 }
@@ -78,7 +78,7 @@ impl Ring {
     #[expect(clippy::cast_possible_truncation, reason = "a log is under 4 GiB, and the counts are capped")]
     pub(crate) fn write(&self, position: u64, record: &Record) {
         let place = self.place(position);
-        let start = RecordHeader {
+        let header = RecordHeader {
             checksum: U32::ZERO,
             file: (record.file as u16).into(),
             extents: (record.extents.len() as u16).into(),
@@ -89,7 +89,7 @@ impl Ring {
         let table = place..place + table_len(record.extents.len());
         self.memory.write(table.clone(), |bytes| {
             let (first, rows) = bytes.split_at_mut(size_of::<RecordHeader>());
-            first.copy_from_slice(start.as_bytes());
+            first.copy_from_slice(header.as_bytes());
             for (row, extent) in rows.chunks_exact_mut(size_of::<Row>()).zip(&record.extents) {
                 row.copy_from_slice(
                     [extent.start, extent.len()].map(|field| U32::new(field as u32)).as_bytes(),
@@ -103,42 +103,37 @@ impl Ring {
 
     /// The record at `position`, if it and all the bytes that it points to are whole.
     pub(crate) fn read(&self, position: u64) -> Option<Record> {
-        let (record, checksum) = self.read_unchecked(position)?;
-        (checksum == self.sum(self.place(position), &record.extents)).then_some(record)
+        let header = self.header_at(position)?;
+        let table = self.within(self.place(position), table_len(header.extents.get().into()))?;
+        let is_plausible = (table.len() as u64..=self.size).contains(&header.len.get())
+            && position.checked_add(header.len.get()).is_some()
+            && i64::try_from(header.offset.get()).is_ok();
+        let rows = <[Row]>::ref_from_bytes(&self.memory.bytes(table)[size_of::<RecordHeader>()..]).ok();
+        let extents = rows.filter(|_| is_plausible)?.iter();
+        let record = Record {
+            file: header.file.get().into(),
+            offset: header.offset.get(),
+            extents: extents
+                .map(|[start, len]| self.within(start.get() as usize, len.get() as usize))
+                .collect::<Option<_>>()?,
+            len: header.len.get(),
+        };
+        (header.checksum == self.sum(self.place(position), &record.extents)).then_some(record)
     }
 
     /// Whether the writing of a record at `position` had begun.
     pub(crate) fn is_begun(&self, position: u64) -> bool {
-        self.start_at(position).is_some()
+        self.header_at(position).is_some()
     }
 
     fn within(&self, start: usize, len: usize) -> Option<Extent> {
         Some(start..start.checked_add(len)?).filter(|extent| extent.end <= self.memory.len())
     }
 
-    fn start_at(&self, position: u64) -> Option<RecordHeader> {
+    fn header_at(&self, position: u64) -> Option<RecordHeader> {
         let bytes = self.memory.bytes(self.within(self.place(position), size_of::<RecordHeader>())?);
         RecordHeader::read_from_bytes(bytes)
             .ok()
-            .filter(|start| start.salted_position == position ^ self.salt)
-    }
-
-    fn read_unchecked(&self, position: u64) -> Option<(Record, u32)> {
-        let start = self.start_at(position)?;
-        let table = self.within(self.place(position), table_len(start.extents.get().into()))?;
-        let is_plausible = (table.len() as u64..=self.size).contains(&start.len.get())
-            && position.checked_add(start.len.get()).is_some()
-            && i64::try_from(start.offset.get()).is_ok();
-        let rows = <[Row]>::ref_from_bytes(&self.memory.bytes(table)[size_of::<RecordHeader>()..]).ok();
-        let extents = rows.filter(|_| is_plausible)?.iter();
-        let record = Record {
-            file: start.file.get().into(),
-            offset: start.offset.get(),
-            extents: extents
-                .map(|[start, len]| self.within(start.get() as usize, len.get() as usize))
-                .collect::<Option<_>>()?,
-            len: start.len.get(),
-        };
-        Some((record, start.checksum.get()))
+            .filter(|header| header.salted_position == position ^ self.salt)
     }
 }

@@ -8,7 +8,7 @@ use tasio_interpose::next;
 
 use crate::guard::Guard;
 use crate::stats::{self, Counter};
-use crate::sys::libraries::{self, early_copy, real_copy};
+use crate::sys::libraries::{self, real_copy};
 use crate::{copy, policy};
 
 /// The smallest copy that may be elided, or zero while the library is not at work. A crash handler that
@@ -52,7 +52,7 @@ macro_rules! copy_exports {
             unsafe extern "C-unwind" fn pass_on(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
                 let next = || next!($name: fn(*mut c_void, *const c_void, usize) -> *mut c_void);
                 // SAFETY: the program passed these buffers.
-                unsafe { if tasio_interpose::has_started() { next()(to, from, len) } else { early_copy(to, from, len) } }
+                unsafe { if tasio_interpose::has_started() { next()(to, from, len) } else { real_copy(to, from, len) } }
             }
             // SAFETY: the program passed these buffers.
             unsafe {

@@ -18,10 +18,8 @@ pub(super) fn close_range_with(
     last: c_uint,
     close: impl Fn(c_uint, c_uint) -> c_int,
 ) -> c_int {
-    hidden::visible_ranges(first, last)
-        .map(|(first, last)| close(first, last))
-        .find(|&result| result != 0)
-        .unwrap_or(0)
+    let mut results = hidden::visible_ranges(first, last).map(|(first, last)| close(first, last));
+    results.find(|&result| result != 0).unwrap_or(0)
 }
 
 pub(super) fn duplicate_with(old: c_int, new: c_int, duplicate: impl FnOnce() -> c_int) -> c_int {

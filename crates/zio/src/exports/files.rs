@@ -83,7 +83,7 @@ impl Effect {
         let _busy = match self {
             Self::None => [None, None],
             Read(target) => persist::before_read(target).map(|()| [None, None])?,
-            Change(Everything) => [persist::before_change(Everything).unwrap_or(None), None],
+            Change(Everything) => [persist::before_any_change(), None],
             Change(target) => [persist::before_change(target)?, None],
             ChangeBoth(first, second) => [persist::before_change(first)?, persist::before_change(second)?],
             Transfer(from, to) => {

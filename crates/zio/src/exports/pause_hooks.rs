@@ -1,7 +1,7 @@
 //! The calls that spans or zIO's threads would disturb, by name and through `syscall`. Each gets a hook, which
 //! mostly pauses zIO.
 //!
-//! Every argument here is an integer or a pointer, passed in a register of its own even to a
+//! Every argument here is an integer or a pointer, passed in a word of its own even to a
 //! variadic function. So each export takes machine words, and hands on as many as the call can have.
 
 use std::ffi::{c_int, c_long, c_uint};
@@ -21,7 +21,7 @@ use crate::sys::libraries;
 use crate::{persist, policy, signals};
 
 /// What must happen before a call.
-enum Hook {
+enum CallHook {
     None,
     /// Fill the spans in the memory that the first two arguments name.
     Settle,
@@ -29,7 +29,7 @@ enum Hook {
     Advice(&'static Regions),
     /// The same, and move what is known of the memory to the place that the call returns.
     Remap,
-    /// Close no original that might hold that memory's bytes, and make none from now on.
+    /// Leave no original that might hold that memory's bytes, and make none from now on.
     Secret,
     /// Hide zIO's handlers for the signal that the first argument names.
     Disposition,
@@ -48,15 +48,15 @@ enum Hook {
     Root,
 }
 
-fn for_advice(advice: c_int) -> Hook {
+fn for_advice(advice: c_int) -> CallHook {
     const MADV_COLLAPSE: c_int = 25;
     match advice {
         // The kernel reports these two.
-        libc::MADV_DONTNEED | libc::MADV_FREE => Hook::None,
-        libc::MADV_DONTDUMP | libc::MADV_WIPEONFORK => Hook::Secret,
-        libc::MADV_HUGEPAGE | MADV_COLLAPSE => Hook::Advice(&HUGE),
-        libc::MADV_DONTFORK => Hook::Advice(&NOT_INHERITED),
-        _ => Hook::Settle,
+        libc::MADV_DONTNEED | libc::MADV_FREE => CallHook::None,
+        libc::MADV_DONTDUMP | libc::MADV_WIPEONFORK => CallHook::Secret,
+        libc::MADV_HUGEPAGE | MADV_COLLAPSE => CallHook::Advice(&HUGE),
+        libc::MADV_DONTFORK => CallHook::Advice(&NOT_INHERITED),
+        _ => CallHook::Settle,
     }
 }
 
@@ -99,15 +99,12 @@ fn remap<R: Copy + TryInto<usize>>(old: &Range, new_len: usize, call: impl FnOnc
     result
 }
 
-/// `old` is the address at which the call stores the old action, if it does.
-fn change_disposition<R: Copy + TryInto<usize>>(
-    signal: c_int,
-    old: Option<usize>,
-    call: impl FnOnce() -> R,
-) -> R {
+/// The third argument, if there is one, is the address at which the call stores the old action.
+fn change_disposition<R: Copy + TryInto<usize>>(arguments: &[usize], call: impl FnOnce() -> R) -> R {
+    let signal = int(arguments[0]);
     let unwrap = signals::unwrapping(signal);
     let result = signals::around_change(signal, call);
-    if let (Some(old @ 1..), Ok(0)) = (old, result.try_into()) {
+    if let (Some(old @ 1..), Ok(0)) = (arguments.get(2).copied(), result.try_into()) {
         let handler = std::ptr::with_exposed_provenance_mut::<usize>(old);
         // SAFETY: the kernel has just stored an action there, which begins with its handler.
         unsafe { handler.write_unaligned(unwrap(handler.read_unaligned())) };
@@ -116,52 +113,54 @@ fn change_disposition<R: Copy + TryInto<usize>>(
 }
 
 #[inline]
-fn hook_for(call: c_long, arguments: &[usize]) -> Hook {
+fn hook_for(call: c_long, arguments: &[usize]) -> CallHook {
     let argument = |index: usize| int(arguments[index]);
     match call {
         // `mremap` refuses a range that registration has split into several mappings.
-        libc::SYS_mremap => Hook::Remap,
-        libc::SYS_mprotect | libc::SYS_pkey_mprotect => Hook::Settle,
-        libc::SYS_mlock | libc::SYS_mlock2 => Hook::Secret,
+        libc::SYS_mremap => CallHook::Remap,
+        libc::SYS_mprotect | libc::SYS_pkey_mprotect => CallHook::Settle,
+        libc::SYS_mlock | libc::SYS_mlock2 => CallHook::Secret,
         libc::SYS_madvise => for_advice(argument(2)),
-        libc::SYS_rt_sigaction => Hook::Disposition,
-        libc::SYS_setrlimit => Hook::Limit(argument(0).cast_unsigned()),
-        libc::SYS_prlimit64 if arguments[2] != 0 => Hook::Limit(argument(1).cast_unsigned()),
+        libc::SYS_rt_sigaction => CallHook::Disposition,
+        libc::SYS_setrlimit => CallHook::Limit(argument(0).cast_unsigned()),
+        libc::SYS_prlimit64 if arguments[2] != 0 => CallHook::Limit(argument(1).cast_unsigned()),
         // The kernel does not report what this replaces.
-        libc::SYS_shmat if argument(2) & libc::SHM_REMAP != 0 => Hook::Pause,
-        libc::SYS_mlockall => Hook::Pause,
+        libc::SYS_shmat if argument(2) & libc::SHM_REMAP != 0 => CallHook::Pause,
+        libc::SYS_mlockall => CallHook::Pause,
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_fork => Hook::Pause,
-        libc::SYS_clone if argument(0) & libc::CLONE_VM == 0 => Hook::Pause,
-        libc::SYS_clone => Hook::NoteThread,
+        libc::SYS_fork => CallHook::Pause,
+        libc::SYS_clone if argument(0) & libc::CLONE_VM == 0 => CallHook::Pause,
+        libc::SYS_clone => CallHook::NoteThread,
         // Its flags are behind a pointer, and `syscall` cannot return twice on one stack, so it is a fork.
-        libc::SYS_clone3 => Hook::Pause,
-        libc::SYS_exit => Hook::Stop,
-        libc::SYS_chroot | libc::SYS_pivot_root => Hook::Root,
-        libc::SYS_unshare | libc::SYS_setns | libc::SYS_capset | libc::SYS_landlock_restrict_self => {
-            Hook::Privileges
+        libc::SYS_clone3 => CallHook::Pause,
+        libc::SYS_exit => CallHook::Stop,
+        libc::SYS_chroot | libc::SYS_pivot_root => CallHook::Root,
+        libc::SYS_unshare | libc::SYS_setns | libc::SYS_landlock_restrict_self => CallHook::Privileges,
+        libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid | libc::SYS_capset => {
+            CallHook::Privileges
         }
-        libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid => Hook::Privileges,
-        libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setgroups => Hook::Privileges,
+        libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setgroups => {
+            CallHook::Privileges
+        }
         libc::SYS_prctl => match argument(0) {
-            libc::PR_SET_SECCOMP => Hook::Retire(Off::Seccomp),
+            libc::PR_SET_SECCOMP => CallHook::Retire(Off::Seccomp),
             libc::PR_CAPBSET_DROP
             | libc::PR_CAP_AMBIENT
             | libc::PR_SET_SECUREBITS
-            | libc::PR_SET_NO_NEW_PRIVS => Hook::Pause,
-            _ => Hook::None,
+            | libc::PR_SET_NO_NEW_PRIVS => CallHook::Pause,
+            _ => CallHook::None,
         },
         libc::SYS_seccomp if argument(0).cast_unsigned() <= libc::SECCOMP_SET_MODE_FILTER => {
-            Hook::Retire(Off::Seccomp)
+            CallHook::Retire(Off::Seccomp)
         }
-        libc::SYS_userfaultfd => Hook::Retire(Off::OwnUserfault),
+        libc::SYS_userfaultfd => CallHook::Retire(Off::OwnUserfault),
         // A huge page that a pipe holds cannot be split, and moving part of it must not wait for that.
-        libc::SYS_vmsplice => Hook::Retire(Off::Vmsplice),
-        _ => Hook::None,
+        libc::SYS_vmsplice => CallHook::Retire(Off::Vmsplice),
+        _ => CallHook::None,
     }
 }
 
-impl Hook {
+impl CallHook {
     #[inline]
     fn around<R: Copy + TryInto<usize>>(self, arguments: &[usize], call: impl FnOnce() -> R) -> R {
         if !policy::is_active() {
@@ -181,9 +180,7 @@ impl Hook {
             }
             Self::Remap => return remap(&memory(), arguments[2], call),
             Self::Secret => _pause = Some(keep_secret(&memory())),
-            Self::Disposition => {
-                return change_disposition(int(arguments[0]), arguments.get(2).copied(), call);
-            }
+            Self::Disposition => return change_disposition(arguments, call),
             Self::Limit(libc::RLIMIT_AS | libc::RLIMIT_DATA | libc::RLIMIT_NOFILE) => {
                 let result = call();
                 errno::preserved(heed_limits);
@@ -207,9 +204,7 @@ impl Hook {
     /// Does for the log and its thread what `around` does for spans and the handler.
     fn for_log(&self) -> Option<persist::Busy> {
         match self {
-            Self::Limit(libc::RLIMIT_FSIZE) => {
-                persist::before_change(persist::Target::Everything).unwrap_or(None)
-            }
+            Self::Limit(libc::RLIMIT_FSIZE) => persist::before_any_change(),
             Self::None | Self::Settle | Self::Advice(_) | Self::Remap | Self::Secret => None,
             Self::Disposition | Self::Limit(_) => None,
             // It may be a process that shares our memory.

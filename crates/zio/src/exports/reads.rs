@@ -45,63 +45,37 @@ unsafe fn receive<'a>(
     result
 }
 
-/// Exports of `name(fd, buffer, len, ...)`, each with its `_FORTIFY_SOURCE` form.
+/// Exports of `name(fd, buffer, len, ...)`, each with its `_FORTIFY_SOURCE` form, which takes the buffer's room after
+/// any offset. A call that can read `files` may have several substitutes, and then becomes a vectored one.
 macro_rules! single {
-    ($($name:ident, $checked:ident($($argument:ident: $type:ty),*) if $plain:expr, files $files:literal;)*) => {$(
+    ($($name:ident, $checked:ident($($offset:ident: $width:ty)?; $($argument:ident: $type:ty),*) if $plain:expr, files $files:literal $vectored:ident;)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(fd: c_int, buffer: *mut c_void, len: usize, $($argument: $type),*) -> isize {
-            let next = next!($name: fn(c_int, *mut c_void, usize, $($type),*) -> isize);
+        unsafe extern "C-unwind" fn $name(fd: c_int, buffer: *mut c_void, len: usize, $($offset: $width,)? $($argument: $type),*) -> isize {
+            let next = next!($name: fn(c_int, *mut c_void, usize, $($width,)? $($type),*) -> isize);
             let own = [iovec { iov_base: buffer, iov_len: len }];
             // SAFETY: the program's arguments, with a buffer that is as long as its own.
             unsafe {
                 receive(fd, Form::One, $plain, || &own, |other| match other.unwrap_or(&own) {
-                    many @ [_, _, ..] if $files => next!(readv: fn(c_int, *const iovec, c_int) -> isize)(fd, many.as_ptr(), count_of(many)),
-                    one => next(fd, one[0].iov_base, one[0].iov_len, $($argument),*),
+                    many @ [_, _, ..] if $files => next!($vectored: fn(c_int, *const iovec, c_int, $($width)?) -> isize)(fd, many.as_ptr(), count_of(many), $($offset)?),
+                    one => next(fd, one[0].iov_base, one[0].iov_len, $($offset,)? $($argument),*),
                 })
             }
         }
 
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $checked(fd: c_int, buffer: *mut c_void, len: usize, room: usize, $($argument: $type),*) -> isize {
+        unsafe extern "C-unwind" fn $checked(fd: c_int, buffer: *mut c_void, len: usize, $($offset: $width,)? room: usize, $($argument: $type),*) -> isize {
             // SAFETY: the program's arguments.
-            unsafe { if len > room { __chk_fail() } else { $name(fd, buffer, len, $($argument),*) } }
+            unsafe { if len > room { __chk_fail() } else { $name(fd, buffer, len, $($offset,)? $($argument),*) } }
         }
     )*};
 }
 
 single! {
-    read, __read_chk() if true, files true;
-    recv, __recv_chk(flags: c_int) if flags & !PLAIN_FLAGS == 0, files false;
-    recvfrom, __recvfrom_chk(flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) if flags & !PLAIN_FLAGS == 0, files false;
-}
-
-/// Exports of `pread`, whose checked form takes the room last.
-macro_rules! positioned {
-    ($($name:ident, $checked:ident;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(fd: c_int, buffer: *mut c_void, len: usize, offset: off_t) -> isize {
-            let next = next!($name: fn(c_int, *mut c_void, usize, off_t) -> isize);
-            let own = [iovec { iov_base: buffer, iov_len: len }];
-            // SAFETY: the program's arguments, with a buffer that is as long as its own.
-            unsafe {
-                receive(fd, Form::One, true, || &own, |other| match other.unwrap_or(&own) {
-                    [one] => next(fd, one.iov_base, len, offset),
-                    many => next!(preadv64: fn(c_int, *const iovec, c_int, off_t) -> isize)(fd, many.as_ptr(), count_of(many), offset),
-                })
-            }
-        }
-
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $checked(fd: c_int, buffer: *mut c_void, len: usize, offset: off_t, room: usize) -> isize {
-            // SAFETY: the program's arguments.
-            unsafe { if len > room { __chk_fail() } else { $name(fd, buffer, len, offset) } }
-        }
-    )*};
-}
-
-positioned! {
-    pread, __pread_chk;
-    pread64, __pread64_chk;
+    read, __read_chk(;) if true, files true readv;
+    pread, __pread_chk(offset: off_t;) if true, files true preadv64;
+    pread64, __pread64_chk(offset: off_t;) if true, files true preadv64;
+    recv, __recv_chk(; flags: c_int) if flags & !PLAIN_FLAGS == 0, files false readv;
+    recvfrom, __recvfrom_chk(; flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) if flags & !PLAIN_FLAGS == 0, files false readv;
 }
 
 /// Exports of `name(fd, buffers, count, ...)`.

@@ -42,17 +42,12 @@ fn transmit<'a>(
 
 /// Makes `plain`, unless the write is an append that goes to the log instead.
 #[inline]
-fn store<'a>(
-    fd: c_int,
-    place: Position,
-    buffers: impl Fn() -> &'a [iovec],
-    plain: impl Fn() -> isize,
-) -> isize {
-    if persist::is_on() { persist::write(fd, place, buffers, plain).unwrap_or_else(fail) } else { plain() }
+fn store<'a>(fd: c_int, at: Position, buffers: impl Fn() -> &'a [iovec], plain: impl Fn() -> isize) -> isize {
+    if persist::is_on() { persist::write(fd, at, buffers, plain).unwrap_or_else(fail) } else { plain() }
 }
 
 /// Where `pwritev2` writes.
-fn place_of(offset: off_t, flags: c_int) -> Position {
+fn position_of(offset: off_t, flags: c_int) -> Position {
     match (offset, flags) {
         (-1, 0) => Position::Current,
         (_, 0) => Position::At(offset),
@@ -62,7 +57,7 @@ fn place_of(offset: off_t, flags: c_int) -> Position {
 
 /// Exports of `name(fd, buffer, len, ...)` that gather with `relative(fd, buffers, count, ...)`.
 macro_rules! single {
-    ($($name:ident, $relative:ident($($argument:ident: $type:ty),*) at $place:expr;)*) => {$(
+    ($($name:ident, $relative:ident($($argument:ident: $type:ty),*) at $position:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(fd: c_int, buffer: *const c_void, len: usize, $($argument: $type),*) -> isize {
             let own = [iovec { iov_base: buffer.cast_mut(), iov_len: len }];
@@ -72,7 +67,7 @@ macro_rules! single {
                     next!($relative: fn(c_int, *const iovec, c_int, $($type),*) -> isize)(fd, other.as_ptr(), count_of(other), $($argument),*)
                 };
                 let unchanged = || next!($name: fn(c_int, *const c_void, usize, $($type),*) -> isize)(fd, buffer, len, $($argument),*);
-                store(fd, $place, || &own, || transmit(fd, Form::One, true, || &own, gathered, unchanged))
+                store(fd, $position, || &own, || transmit(fd, Form::One, true, || &own, gathered, unchanged))
             }
         }
     )*};
@@ -86,7 +81,7 @@ single! {
 
 /// Exports of `name(fd, buffers, count, ...)`.
 macro_rules! vectored {
-    ($($name:ident($($argument:ident: $type:ty),*) at $place:expr, if $plain:expr;)*) => {$(
+    ($($name:ident($($argument:ident: $type:ty),*) at $position:expr, if $plain:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(fd: c_int, buffers: *const iovec, count: c_int, $($argument: $type),*) -> isize {
             let next = next!($name: fn(c_int, *const iovec, c_int, $($type),*) -> isize);
@@ -95,7 +90,7 @@ macro_rules! vectored {
                 let gathered = |other: &[iovec]| next(fd, other.as_ptr(), count_of(other), $($argument),*);
                 let own = || vectors(buffers, count);
                 let unchanged = || next(fd, buffers, count, $($argument),*);
-                store(fd, $place, own, || transmit(fd, Form::List, $plain, own, gathered, unchanged))
+                store(fd, $position, own, || transmit(fd, Form::List, $plain, own, gathered, unchanged))
             }
         }
     )*};
@@ -105,8 +100,8 @@ vectored! {
     writev() at Position::Current, if true;
     pwritev(offset: off_t) at Position::At(offset), if true;
     pwritev64(offset: off_t) at Position::At(offset), if true;
-    pwritev2(offset: off_t, flags: c_int) at place_of(offset, flags), if flags & !PLAIN_FILE_FLAGS == 0;
-    pwritev64v2(offset: off_t, flags: c_int) at place_of(offset, flags), if flags & !PLAIN_FILE_FLAGS == 0;
+    pwritev2(offset: off_t, flags: c_int) at position_of(offset, flags), if flags & !PLAIN_FILE_FLAGS == 0;
+    pwritev64v2(offset: off_t, flags: c_int) at position_of(offset, flags), if flags & !PLAIN_FILE_FLAGS == 0;
 }
 
 /// Sends `buffers` with the address and control data of `header`.

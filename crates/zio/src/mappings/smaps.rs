@@ -19,7 +19,7 @@ const BURST: u64 = 3_000_000;
 /// When the next scan may be made, in nanoseconds.
 static DUE: AtomicU64 = AtomicU64::new(0);
 
-/// Brings what is known up to date and gives the secret ranges, unless it is too try_lock_briefly or there is no `/proc`.
+/// Brings what is known up to date and gives the secret ranges, unless it is too soon or there is no `/proc`.
 /// The caller holds the engine's lock.
 pub(crate) fn run_if_due() -> Option<RangeSet> {
     let due = DUE.load(Relaxed);

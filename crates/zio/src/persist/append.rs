@@ -32,18 +32,18 @@ pub(crate) enum Position {
 /// Logs a write of `buffers()` if it is an append that should be, and otherwise makes it with `plain`.
 pub(crate) fn write<'a>(
     fd: c_int,
-    place: Position,
+    position: Position,
     buffers: impl FnOnce() -> &'a [iovec],
     plain: impl FnOnce() -> isize,
 ) -> Result<isize, Errno> {
     let Some(inode) = files::inode_of(fd) else { return Ok(plain()) };
-    if let Some(len) = try_log(fd, inode, place, buffers())? {
+    if let Some(len) = try_log(fd, inode, position, buffers())? {
         return Ok(len.cast_signed());
     }
     calls::before_change_of(inode).map(|_busy| plain())
 }
 
-fn try_log(fd: c_int, inode: u64, place: Position, buffers: &[iovec]) -> Result<Option<usize>, Errno> {
+fn try_log(fd: c_int, inode: u64, position: Position, buffers: &[iovec]) -> Result<Option<usize>, Errno> {
     // SAFETY: the descriptor is open, and if the program closes it meanwhile our calls fail as its own would.
     let file = unsafe { BorrowedFd::borrow_raw(fd) };
     let len = buffers.iter().fold(0usize, |len, buffer| len.saturating_add(buffer.iov_len));
@@ -53,9 +53,9 @@ fn try_log(fd: c_int, inode: u64, place: Position, buffers: &[iovec]) -> Result<
     let is_logged = files::is_logged(inode);
     let may_start = !is_logged && len >= policy::threshold() && engine::may_elide() && !state::is_resting();
     let name = may_start.then(|| eligibility::name_of(fd)).flatten();
-    let request = (is_logged || name.is_some()).then(|| Request::new(file, inode, place)).flatten();
+    let request = (is_logged || name.is_some()).then(|| Request::new(file, inode, position)).flatten();
     let Some(request) = request.filter(|request| is_logged || request.is_at_end()) else { return Ok(None) };
-    calls::allow_cancellation();
+    calls::pthread_testcancel();
     let content = match Guard::enter() {
         // Once a buffer is adopted, the next input for it lands in the log even if the program never copies it.
         Some(_guard) => output::view_and_adopt(&Vectors::from(buffers), hints::is_input),
@@ -80,23 +80,23 @@ fn try_log(fd: c_int, inode: u64, place: Position, buffers: &[iovec]) -> Result<
 struct Request<'a> {
     file: BorrowedFd<'a>,
     inode: u64,
-    place: Position,
+    position: Position,
     flags: OFlags,
 }
 
 impl<'a> Request<'a> {
-    fn new(file: BorrowedFd<'a>, inode: u64, place: Position) -> Option<Self> {
+    fn new(file: BorrowedFd<'a>, inode: u64, position: Position) -> Option<Self> {
         let flags = fs::fcntl_getfl(file).ok()?;
-        let is_modelled = matches!(place, Position::Current | Position::At(0..))
+        let is_modelled = matches!(position, Position::Current | Position::At(0..))
             && flags.intersects(OFlags::WRONLY | OFlags::RDWR)
             && !flags.contains(OFlags::DIRECT);
-        is_modelled.then_some(Self { file, inode, place, flags })
+        is_modelled.then_some(Self { file, inode, position, flags })
     }
 
     /// Whether it would continue a file of this length. With `O_APPEND`, even `pwrite` always does.
     fn continues(&self, length: u64) -> bool {
         self.flags.contains(OFlags::APPEND)
-            || match self.place {
+            || match self.position {
                 Position::At(offset) => offset.cast_unsigned() == length,
                 _ => fs::tell(self.file) == Ok(length),
             }
@@ -122,7 +122,7 @@ impl<'a> Request<'a> {
         if !state.append(self.inode, &parts, |room| gather(&others, room))? {
             return Ok(None);
         }
-        if matches!(self.place, Position::Current) {
+        if matches!(self.position, Position::Current) {
             // The offset may lie past the real file's end. This fails only if the descriptor has been closed.
             let _ = fs::seek(self.file, SeekFrom::Start(length + content.len() as u64));
         }

@@ -24,6 +24,11 @@ pub(crate) fn before_change(target: Target) -> Result<Option<Busy>, Errno> {
     release(target).map(|()| Some(busy))
 }
 
+/// Before a call that may change any file, and that goes ahead even if the files cannot be released.
+pub(crate) fn before_any_change() -> Option<Busy> {
+    before_change(Target::Everything).unwrap_or(None)
+}
+
 pub(super) fn before_change_of(inode: u64) -> Result<Busy, Errno> {
     let busy = Busy::with(inode);
     if files::is_logged(inode) { state::with(state::State::release).map(|()| busy) } else { Ok(busy) }
@@ -34,10 +39,10 @@ pub(crate) fn release(target: Target) -> Result<(), Errno> {
     if target.is_logged() { state::with(state::State::release) } else { Ok(()) }
 }
 
-/// Before a call that takes, changes or gives up a lock. It goes ahead even if the files cannot be released.
+/// Before a call that takes, changes or gives up a lock.
 pub(crate) fn before_lock(fd: c_int) -> Option<Busy> {
     locks::note_call(fd);
-    before_change(Target::Everything).unwrap_or(None)
+    before_any_change()
 }
 
 /// Closing a descriptor gives up its lock.
@@ -72,17 +77,14 @@ pub(crate) fn seek<R>(fd: c_int, call: impl FnOnce() -> R) -> Result<R, Errno> {
 pub(crate) fn sync(fd: c_int) -> Result<bool, Errno> {
     let inode = files::any_logged().then(|| files::inode_of(fd)).flatten();
     let Some(inode) = inode.filter(|&inode| files::is_logged(inode)) else { return Ok(false) };
-    allow_cancellation();
+    pthread_testcancel();
     let Some((log, _)) = state::with(|state| state.log_of(inode))? else { return Ok(false) };
     sync_log(&log).map(|()| true)
 }
 
-/// `write` and `fsync` are cancellation points, and a thread may have no other.
-pub(super) fn allow_cancellation() {
-    unsafe extern "C-unwind" {
-        safe fn pthread_testcancel();
-    }
-    pthread_testcancel();
+unsafe extern "C-unwind" {
+    /// `write` and `fsync` are cancellation points, and a thread may have no other.
+    pub(super) safe fn pthread_testcancel();
 }
 
 /// Signals are blocked, since the log has a lock of its own, which a signal handler might want.
@@ -91,8 +93,7 @@ pub(super) fn sync_log(log: &Log) -> Result<(), Errno> {
     Ok(log.sync()?)
 }
 
-/// Before a call that makes a process. Logging rests for the moment that the child needs to
-/// lock the directory.
+/// Before a call that makes a process. Logging then rests, which gives the child time to lock the directory.
 ///
 /// If the files cannot be released, a forked child's calls on them fail.
 pub(crate) fn before_spawn() -> Busy {
@@ -117,7 +118,8 @@ pub(crate) fn finish() {
     if files::is_on() && !borrows_memory() {
         state::rest_for_ever();
         drop(close_log());
-        directory::close();
+        // An open directory would be a way out of a `chroot`.
+        drop(directory::take_lock_fd());
         files::set_on(files::any_logged());
     }
 }

@@ -57,11 +57,6 @@ pub(super) fn lock_in_child(claims: bool) {
     }
 }
 
-/// Gives up the locks. An open directory would be a way out of a `chroot`.
-pub(super) fn close() {
-    drop(take_lock_fd());
-}
-
 fn take_locks(directory: BorrowedFd<'_>, claims: bool) {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let Ok(own) = fs::openat(directory, c".", flags, Mode::empty()).and_then(HiddenFd::new) else { return };
@@ -77,7 +72,8 @@ fn is_intact(lock_fd: &HiddenFd) -> bool {
     fs::fstat(lock_fd).is_ok_and(|status| get().is_none_or(|location| location.identity == status.into()))
 }
 
-fn take_lock_fd() -> Option<HiddenFd> {
+/// Takes the descriptor that holds the locks, unless the program has closed it.
+pub(super) fn take_lock_fd() -> Option<HiddenFd> {
     let lock_fd = try_lock_briefly(&LOCK_FD)?.take()?;
     if is_intact(&lock_fd) {
         return Some(lock_fd);

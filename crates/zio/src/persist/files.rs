@@ -117,11 +117,6 @@ impl Busy {
     pub(super) fn with_any() -> Self {
         Self::at(ANY)
     }
-
-    /// Ends one of [`Self::with_any`] that was passed to `mem::forget`.
-    pub(super) fn end_forgotten() {
-        drop(Self(ANY));
-    }
 }
 
 impl Drop for Busy {
@@ -129,6 +124,11 @@ impl Drop for Busy {
         // A child's counts start from zero, though its thread may be inside a call.
         let _ = CALLS[self.0].fetch_update(SeqCst, SeqCst, |calls| calls.checked_sub(1));
     }
+}
+
+/// Ends the [`Busy`] that [`suspend`](super::suspend) or [`before_fork`](super::before_fork) has leaked.
+pub(crate) fn resume() {
+    drop(Busy(ANY));
 }
 
 pub(super) fn forget_calls_in_child() {

@@ -28,7 +28,7 @@ mod state;
 pub(crate) use self::append::{Position, write};
 pub(crate) use self::calls::*;
 pub(crate) use self::eligibility::{forget_stream, last_obstacle, note_stream};
-pub(crate) use self::files::{Busy, Target, any_logged, is_on};
+pub(crate) use self::files::{Busy, Target, any_logged, is_on, resume};
 pub(crate) use self::locks::is_named_file;
 use crate::spans::log_room;
 
@@ -45,10 +45,6 @@ pub(crate) fn suspend() {
 /// Releases every file, and starts logging none until [`resume`].
 pub(crate) fn before_fork() {
     std::mem::forget(if is_on() { before_spawn() } else { Busy::with_any() });
-}
-
-pub(crate) fn resume() {
-    Busy::end_forgotten();
 }
 
 /// The log and its thread stay with the parent.

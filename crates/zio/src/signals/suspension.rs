@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::alternate_stack;
-use crate::sys::raw;
+use crate::sys::{libraries, raw};
 
 /// The most stack that a handler is taken to use, in bytes.
 const MAX_HANDLER_DEPTH: usize = 16 << 20;
@@ -50,11 +50,6 @@ pub(super) struct Suspension {
     frame: usize,
 }
 
-fn this_thread() -> usize {
-    // SAFETY: the call has no arguments.
-    usize::try_from(unsafe { libc::pthread_self() }).unwrap_or(usize::MAX)
-}
-
 impl Suspension {
     #[inline(always)]
     pub(super) fn begin() -> Option<Self> {
@@ -66,7 +61,7 @@ impl Suspension {
         let slot = before.ok().map(|in_use| in_use.trailing_ones() as usize);
         if let Some(slot) = slot {
             SLOTS[slot].frame.store(frame, SeqCst);
-            SLOTS[slot].thread.store(this_thread(), SeqCst);
+            SLOTS[slot].thread.store(libraries::this_thread(), SeqCst);
         }
         Some(Self { slot, frame })
     }
@@ -78,7 +73,7 @@ impl Drop for Suspension {
             let Slot { thread, frame } = &SLOTS[index];
             // A handler that switched stacks has been taken for one that jumped, and is ended already.
             if frame.load(SeqCst) != self.frame
-                || thread.compare_exchange(this_thread(), 0, SeqCst, SeqCst).is_err()
+                || thread.compare_exchange(libraries::this_thread(), 0, SeqCst, SeqCst).is_err()
             {
                 return;
             }
@@ -94,7 +89,7 @@ impl Drop for Suspension {
 #[cold]
 fn end_abandoned(here: usize) {
     let in_use = IN_USE.load(SeqCst);
-    let thread = this_thread();
+    let thread = libraries::this_thread();
     for (index, slot) in SLOTS.iter().enumerate().filter(|(index, _)| in_use >> index & 1 != 0) {
         let frame = slot.frame.load(SeqCst);
         let is_inside = || (frame.saturating_sub(MAX_HANDLER_DEPTH)..frame).contains(&here);

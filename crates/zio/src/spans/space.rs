@@ -21,7 +21,6 @@ use crate::sys::{Userfault, pages, raw};
 
 /// This thread cannot use the descriptor. The program has closed it with a bare system call, or has no number
 /// free for the descriptor that a fork's event brings.
-#[derive(Debug)]
 pub(crate) struct Lost;
 
 pub(crate) struct Space {
@@ -57,11 +56,9 @@ impl Space {
         policy::charge(Cost::SystemCall);
         let result = loop {
             match kernel.probe() {
-                Ok(()) => break Ok(()),
-                Err(Errno::AGAIN) if self.read_events(kernel, &mut faults).is_ok() => {}
-                _ => break Err(Lost),
+                Err(Errno::AGAIN) if self.read_events(kernel, &mut faults).is_ok() => raw::yield_cpu(attempt),
+                result => break result.map_err(|_| Lost),
             }
-            raw::yield_cpu(attempt);
             attempt += 1;
         };
         // These threads fault again, for the handler to serve.
@@ -72,23 +69,20 @@ impl Space {
     /// Applies the events that are waiting, and adds the addresses of faults to `faults`.
     pub(crate) fn read_events(&mut self, kernel: Userfault<'_>, faults: &mut Vec<usize>) -> Result<(), Lost> {
         loop {
-            let event = match kernel.next_event() {
-                Ok(event) => event,
+            match kernel.next_event() {
                 Err(Errno::MFILE) => return Err(Lost),
                 Err(_) => return Ok(()),
-            };
-            match event {
-                Event::Fault(address) => faults.push(address),
-                Event::Unmapped(pages) => drop(self.remove(&pages)),
-                Event::Discarded(pages) => self.release(kernel, &pages),
-                Event::Moved { from, to } => {
+                Ok(Event::Fault(address)) => faults.push(address),
+                Ok(Event::Unmapped(pages)) => drop(self.remove(&pages)),
+                Ok(Event::Discarded(pages)) => self.release(kernel, &pages),
+                Ok(Event::Moved { from, to }) => {
                     // The event does not say how much the mapping grew.
                     self.has_stray_registrations = true;
                     for (part, window) in self.remove(&from) {
                         self.insert(to + (part.start - from.start)..to + (part.end - from.start), window);
                     }
                 }
-                Event::Forked(child) => {
+                Ok(Event::Forked(child)) => {
                     // This descriptor is ours alone, so it cannot be lost.
                     let _ = Self::new(self.index.duplicate(), None, false)
                         .fill(Userfault(child.as_fd()), &EVERYTHING);
@@ -116,11 +110,6 @@ impl Space {
     /// Hands `pages` back to the kernel as they are. Absent ones read as zeros from now on.
     fn release(&mut self, kernel: Userfault<'_>, pages: &Range) {
         self.remove(pages);
-        self.unregister(kernel, pages);
-        kernel.wake(pages);
-    }
-
-    fn unregister(&mut self, kernel: Userfault<'_>, pages: &Range) {
         let mut whole = pages.clone();
         let adjoins = |other: &mut Range| other.end == pages.start || other.start == pages.end;
         for other in self.unreleased.extract_if(.., adjoins) {
@@ -132,6 +121,7 @@ impl Space {
             self.has_stray_registrations = true;
             self.unreleased.push(whole);
         }
+        kernel.wake(pages);
     }
 
     /// Makes every copy that was skipped in `pages`.

@@ -20,11 +20,7 @@ pub(crate) fn find_memmove() {
 
 /// Serves the constructors that run before ours. Looking a function up may itself copy, so this reaches
 /// libc's copy by a name that zIO does not export.
-pub(crate) unsafe extern "C-unwind" fn early_copy(
-    to: *mut c_void,
-    from: *const c_void,
-    len: usize,
-) -> *mut c_void {
+unsafe extern "C-unwind" fn early_copy(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
     unsafe extern "C-unwind" {
         fn bcopy(from: *const c_void, to: *mut c_void, len: usize);
     }
@@ -46,6 +42,12 @@ pub(crate) unsafe fn real_copy(to: *mut c_void, from: *const c_void, len: usize)
 pub(crate) unsafe fn copy_bytes(to: usize, from: usize, len: usize) {
     // SAFETY: the caller's promise.
     unsafe { real_copy(ptr::with_exposed_provenance_mut(to), ptr::with_exposed_provenance(from), len) };
+}
+
+/// The calling thread's `pthread_t`, which is the address of libc's record of the thread.
+pub(crate) fn this_thread() -> usize {
+    // SAFETY: the call has no arguments.
+    usize::try_from(unsafe { libc::pthread_self() }).unwrap_or(usize::MAX)
 }
 
 /// Whether the program has only ever had one thread. zIO's own do not count.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MsyncFlags};
 
-use super::raw;
+use super::{libraries, raw};
 use crate::range::Range;
 
 static SIZE: AtomicUsize = AtomicUsize::new(4096);
@@ -84,10 +84,9 @@ pub(crate) fn set_inherited(pages: &Range, is_inherited: bool) -> Result<(), Err
 
 /// Whether any of `range` seems to be on the calling thread's stack, where later calls would fault on it.
 pub(crate) fn on_callers_stack(range: &Range) -> bool {
-    const DEEPEST: usize = 16 << 20;
+    const MAX_STACK: usize = 16 << 20;
     let here = raw::stack_pointer();
-    // SAFETY: no arguments. The thread's descriptor sits at the top of any stack but the first.
-    let descriptor = usize::try_from(unsafe { libc::pthread_self() }).unwrap_or(0);
-    let top = if descriptor > here { descriptor } else { usize::MAX };
-    range.end > here.saturating_sub(size()) && range.start < top.min(here + DEEPEST)
+    // libc keeps its record of a thread at the top of that thread's stack, except for the first thread.
+    let top = Some(libraries::this_thread()).filter(|&record| record > here).unwrap_or(usize::MAX);
+    range.end > here.saturating_sub(size()) && range.start < top.min(here + MAX_STACK)
 }
