@@ -57,10 +57,15 @@ fn migrate_under_traffic(network: &Network, hosts: [&Host; 2], address: &str, mo
 
 /// A thread that is kept waiting draws probes. Each is a duplicate, unless a segment was lost.
 fn assert_nothing_lost_or_reordered(from: &Host, to: &Host) {
-    let (repeated, stat) = (from.counter("/tcp/retransmissions"), to.stat());
+    let repeated = from.counter("/tcp/retransmissions");
+    let stat = to.stat();
     assert_eq!([&stat["tcp"]["out_of_order"], &stat["frames"]["receive_dropped"]], [0; 2], "{stat}");
-    assert!(stat["drops"].as_object().unwrap().keys().all(|reason| reason == "duplicate"), "{stat}");
-    assert!(repeated <= stat["drops"]["duplicate"].as_u64().unwrap_or(0), "{repeated} for {stat}");
+    let mut drops = stat["drops"].as_object().unwrap().clone();
+    let mut take = |reason| drops.remove(reason).map_or(0, |count| count.as_u64().unwrap());
+    assert!(repeated <= take("duplicate"), "{repeated} for {stat}");
+    // A probe may repeat a FIN. The second ACK then finds the connection gone, as may the reset that answers it.
+    assert!(take("no_connection") <= repeated + to.counter("/tcp/retransmissions"), "{repeated} for {stat}");
+    assert!(drops.is_empty(), "{stat}");
 }
 
 #[test]

@@ -112,7 +112,7 @@ static void locking(void) {
     check_stays_plain(&file);
 }
 
-/* The locks pass no door, as if they were inherited or another process's. */
+/* The library does not see the locks being taken, as if they were inherited or another process's. */
 static void finding_locks(void) {
     struct flock whole = {.l_type = F_RDLCK};
     for (int kind = 0; kind < 3; kind++) {

@@ -17,7 +17,8 @@ use tokio::task::{JoinSet, yield_now};
 use tokio::time::sleep;
 
 use crate::support::{
-    PATIENCE, Route, Service, TOO_MUCH, for_each_isolated, isolated, on_every_route, on_routes, pattern,
+    PATIENCE, Route, Service, TOO_MUCH, eventually, for_each_isolated, isolated, on_every_route, on_routes,
+    pattern,
 };
 
 const ACCELERATED: [Route; 2] = [Route::Spliced, Route::FastPath];
@@ -138,13 +139,25 @@ fn cancelled_calls_lose_nothing() {
 
 #[test]
 fn a_cancelled_connect_leaves_no_connection_open() {
-    on_routes(&ACCELERATED, |_| {
+    for_each_isolated(&ACCELERATED, |route| {
+        let service = Service::for_route(route).unwrap();
+        let open_ends = || service.stat()["sockets"].as_u64().unwrap();
         on_both_runtimes(async || {
             let listener = listener().await;
-            drop(once(connect(&listener)).await);
-            connect(&listener).await.write_u8(7).await.unwrap();
-            // The first may or may not get as far as the listener, and then ends at once.
-            while listener.accept().await.unwrap().0.read_u8().await.ok() != Some(7) {}
+            for _ in 0..20 {
+                drop(once(connect(&listener)).await);
+            }
+            let mut client = connect(&listener).await;
+            client.write_u8(7).await.unwrap();
+            // A cancelled connection may get as far as the listener, and then ends at once.
+            let _server = loop {
+                let (mut accepted, _) = listener.accept().await.unwrap();
+                if accepted.read_u8().await.ok() == Some(7) {
+                    break accepted;
+                }
+            };
+            // The listener is still open, so its closing cannot be what ends the others.
+            eventually(|| open_ends() == 2);
         });
     });
 }

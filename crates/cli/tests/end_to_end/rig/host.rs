@@ -76,7 +76,9 @@ impl Host {
         command.args(arguments.split_whitespace()).current_dir(&self.folder).stdin(Stdio::null());
         command.env_clear().env("TASIO_SOCKET", self.path("tasio.sock"));
         command.env("PATH", tasio_rig::search_path());
-        self.namespace.iter().for_each(|namespace| namespace.confine(&mut command));
+        if let Some(namespace) = &self.namespace {
+            namespace.confine(&mut command);
+        }
         command
     }
 

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use tasio::low::{Buffer, EventKind, Id, Poller};
@@ -183,11 +183,19 @@ fn a_descriptor_ends_the_wait_each_time_that_it_becomes_readable() {
     isolated(|| {
         let (mut poller, (mut reader, mut writer)) = (Poller::new().unwrap(), std::io::pipe().unwrap());
         poller.wake_on(&reader).unwrap();
-        thread::spawn(move || {
-            (0..2).for_each(|_| (thread::sleep(Duration::from_millis(50)), writer.write_all(b"x").unwrap()).1)
-        });
+        let pause = Duration::from_millis(50);
         for _ in 0..2 {
-            poller.poll(&mut Vec::new(), None).unwrap();
+            let began = Instant::now();
+            poller.poll(&mut Vec::new(), Some(pause)).unwrap();
+            assert!(began.elapsed() >= pause, "the wait ended with nothing to read");
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    thread::sleep(pause);
+                    writer.write_all(b"x").unwrap();
+                });
+                poller.poll(&mut Vec::new(), None).unwrap();
+                assert_eq!(rustix::io::ioctl_fionread(&reader), Ok(1), "the wait ended before the write");
+            });
             reader.read_exact(&mut [0]).unwrap();
         }
     });
