@@ -131,6 +131,8 @@ impl Generators {
         self.tell(testbed, window)?;
         let cpu_time_at = |time| sleep_until(time).and_then(|()| CpuTime::so_far(testbed));
         let cpu_times = [cpu_time_at(window.begin)?, cpu_time_at(window.end)?];
+        let was_sampled = length.is_zero() || cpu_times[1].on(Side::Client, &cpu_times[0]) > 0.0;
+        ensure!(was_sampled, "the machine was too busy to sample CPU time in {length:?}; try more --seconds");
         Ok((self.tally(testbed, length)?, cpu_times))
     }
 
