@@ -22,6 +22,7 @@ pub struct Offer {
 }
 
 /// The queue from which a listener's holders accept.
+#[cfg_attr(loom, derive(Default))]
 #[repr(C)]
 pub struct AcceptQueue {
     offered: Line<AtomicU32>,
@@ -34,7 +35,7 @@ pub struct AcceptQueue {
     watches_used: AtomicU32,
     /// The listener's options, which its connections inherit.
     pub options: SocketOptions,
-    watches: [AtomicU64; 1024],
+    watches: [AtomicU64; if cfg!(loom) { 1 } else { 1024 }],
     entries: [OfferEntry; Self::CAPACITY as usize],
 }
 
@@ -43,7 +44,7 @@ unsafe impl Shareable for AcceptQueue {}
 
 impl AcceptQueue {
     /// The most offers that can be open at once.
-    pub const CAPACITY: u32 = 8192;
+    pub const CAPACITY: u32 = if cfg!(loom) { 2 } else { 8192 };
 
     fn entry(&self, ticket: u32) -> &OfferEntry {
         &self.entries[(ticket % Self::CAPACITY) as usize]

@@ -16,6 +16,7 @@ const TAKEN: u32 = 2;
 const ANSWERED: u32 = 3;
 
 /// Room for one message. A client's threads take turns to use it.
+#[cfg_attr(loom, derive(Default))]
 #[repr(C, align(64))]
 pub struct Mailbox {
     state: AtomicU32,

@@ -1,5 +1,7 @@
 //! Loom models: every interleaving and every stale read that the memory model allows.
 
+mod accepting;
+mod requests;
 mod shared;
 
 use loom::cell::UnsafeCell;

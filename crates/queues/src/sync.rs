@@ -5,6 +5,13 @@ pub(crate) use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 #[cfg(not(loom))]
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
+/// Wakes every thread that sleeps on this word. In a model nobody sleeps.
+pub(crate) fn futex_wake_all(#[cfg_attr(loom, expect(unused_variables))] word: &AtomicU32) {
+    #[cfg(not(loom))]
+    let _ =
+        rustix::thread::futex::wake(word, rustix::thread::futex::Flags::empty(), i32::MAX.cast_unsigned());
+}
+
 /// Gives `T` cache lines of its own, so that one side's writes do not slow the other's reads.
 #[derive(Default)]
 #[repr(C, align(64))]

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Serialize};
 
 use crate::Handle;
-use crate::sync::{AtomicU32, AtomicU64, Ordering, fence, join, split};
+use crate::sync::{AtomicU32, AtomicU64, Ordering, fence, futex_wake_all, join, split};
 
 /// Names a ready set and its doorbell. A service never uses one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -130,7 +130,7 @@ impl Watchers<'_> {
 /// count wake-ups.
 #[derive(Default)]
 #[repr(C)]
-pub struct WaitQueue(std::sync::atomic::AtomicU32);
+pub struct WaitQueue(AtomicU32);
 
 impl WaitQueue {
     const WAKE_THRESHOLD: u32 = 0b11_1110;
@@ -138,13 +138,13 @@ impl WaitQueue {
 
     /// Announces a wait. The caller must check the socket once more, and then sleep while the word has the returned
     /// value.
-    pub fn announce(&self) -> (&std::sync::atomic::AtomicU32, u32) {
+    pub fn announce(&self) -> (&AtomicU32, u32) {
         self.announce_wake_threshold(0)
     }
 
     /// Like [`Self::announce`], for a reader that need not be woken in the middle of a message until `bytes` have come.
     /// It must sleep with a short timeout, since the rest may never come.
-    pub fn announce_wake_threshold(&self, bytes: u32) -> (&std::sync::atomic::AtomicU32, u32) {
+    pub fn announce_wake_threshold(&self, bytes: u32) -> (&AtomicU32, u32) {
         let own = ((bytes / Self::WAKE_THRESHOLD_UNIT) << 1).min(Self::WAKE_THRESHOLD);
         let announced = |value: u32| {
             let wake_threshold = if value & 1 == 0 { own } else { own.min(value & Self::WAKE_THRESHOLD) };
@@ -168,8 +168,7 @@ impl WaitQueue {
         if self.0.load(Ordering::Relaxed) & 1 != 0 {
             self.0.fetch_add(Self::WAKE_THRESHOLD + 2, Ordering::Release);
             self.0.fetch_and(!(Self::WAKE_THRESHOLD | 1), Ordering::Release);
-            let everyone = i32::MAX.cast_unsigned();
-            let _ = rustix::thread::futex::wake(&self.0, rustix::thread::futex::Flags::empty(), everyone);
+            futex_wake_all(&self.0);
         }
     }
 }
