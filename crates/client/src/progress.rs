@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use tasio_queues::{Cursor, State};
+use tasio_queues::{Cursor, SocketOption, State};
 
 use crate::Connection;
 
@@ -26,6 +26,8 @@ pub(crate) struct Phase {
     has_received_end: bool,
     has_sent_end: bool,
     is_lost: bool,
+    /// `SO_RCVLOWAT`. Setting it is an event on Linux, if that many bytes are waiting.
+    low_water: Option<u64>,
 }
 
 impl Connection {
@@ -39,6 +41,7 @@ impl Connection {
             has_received_end: incoming.is_finished(),
             has_sent_end: outgoing.is_finished(),
             is_lost: self.is_lost(),
+            low_water: self.endpoint().options.get(SocketOption::ReceiveLowWater),
         };
         Progress {
             received: incoming.written(),

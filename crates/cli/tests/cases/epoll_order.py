@@ -132,6 +132,17 @@ def data_that_races_a_registration_gives_one_edge():
 
 
 @case
+def a_new_low_water_mark_that_is_met_gives_an_edge():
+    near, far = connected()
+    poller = epoll_of(far, events=EPOLLIN | EPOLLET)
+    near.send(b"abc")
+    same(reported(poller, 10), numbers(far))
+    far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 3)
+    same(reported(poller), numbers(far))
+    same(reported(poller), [])
+
+
+@case
 def opening_gives_one_edge():
     server = listen()
     for _ in range(200):
