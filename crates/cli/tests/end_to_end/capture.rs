@@ -44,7 +44,9 @@ fn server_ports(segments: &[(Headers, Vec<u8>)]) -> Vec<u16> {
 /// The capture must have every byte of some connections, in both directions.
 pub(crate) fn check_a_visit(Network { host, peer }: &Network, address: &str) {
     let (_server, capture) = (host.holder(None, "serve 7000"), start(&mut host.tasio("capture -w all")));
-    (0..3).for_each(|_| drop(peer.holder(None, &format!("visit {address} 7000 200000")).succeed()));
+    for _ in 0..3 {
+        peer.holder(None, &format!("visit {address} 7000 200000")).succeed();
+    }
     let segments = finish(host, capture, "all");
     let mut bytes = BTreeSet::new();
     for (headers, payload) in &segments {
@@ -142,6 +144,8 @@ fn a_capture_ends_with_its_count_its_pipe_or_its_service() {
     let too_many = Vec::from_iter((0..3).map(|_| start(&mut host.tasio("capture -w /dev/null"))));
     assert_one_line(&host.tasio("capture -w /dev/null").start().finish(), 1, &["too many"]);
     host.service = None;
-    too_many.into_iter().chain([lasting]).for_each(|capture| drop(capture.succeed()));
+    for capture in too_many.into_iter().chain([lasting]) {
+        capture.succeed();
+    }
     assert_one_line(&host.tasio("capture -w none").start().finish(), 1, &["tasio serve"]);
 }

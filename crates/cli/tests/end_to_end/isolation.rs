@@ -167,7 +167,9 @@ fn scribble(path: &Path, round: usize) {
     for memory in [arena, accept_queue, waiter, context.into()] {
         let length = memory.metadata().unwrap().len().min(1 << 20).try_into().unwrap();
         memory.write_all_at(&noise(length + round)[..length], 0).unwrap();
-        (0..2 * GUESSES).for_each(|token| kicks.kicks.mark(token));
+        for token in 0..2 * GUESSES {
+            kicks.kicks.mark(token);
+        }
         rustix::io::write(&wake, &1u64.to_ne_bytes()).unwrap();
         bare.call(Request::Connect(Handle(3), INTRUDERS), &[]);
     }
@@ -205,7 +207,9 @@ fn intrude(flags: &str) {
     let _held = host.as_user(INTRUDER, || {
         guess(&path);
         claim_port(&path);
-        (0..8).for_each(|round| scribble(&path, round));
+        for round in 0..8 {
+            scribble(&path, round);
+        }
         stop_reading(&path);
         hog(&path)
     });

@@ -30,7 +30,9 @@ fn a_drain_carries_open_connections_to_their_end_and_leaves_new_ones_to_the_kern
     assert_eq!(host.kernel_connections(), 0);
     signal_service(&host, Signal::TERM);
     host.await_log("have 1h to finish");
-    holders.iter().for_each(|holder| expect(holder, 1, "ok"));
+    for holder in &holders {
+        expect(holder, 1, "ok");
+    }
     let stat = host.stat();
     assert_eq!([&stat["fallbacks"]["draining"], &stat["fallbacks"]["peer_on_kernel"]], [1, 2]);
     assert_eq!([&stat["draining"], &stat["listening"][0]["accelerated"]], [true, false]);
@@ -82,7 +84,9 @@ fn a_drain_ends_at_its_time_or_at_a_second_signal() {
         let holder = peer.holder(None, &format!("hold {TASIO_IP} 7000 1"));
         signal_service(&host, Signal::TERM);
         host.await_log("draining");
-        second.into_iter().for_each(|signal| signal_service(&host, signal));
+        if let Some(signal) = second {
+            signal_service(&host, signal);
+        }
         host.service.take().unwrap().succeed();
         expect(&holder, 1, "ECONNRESET");
     }

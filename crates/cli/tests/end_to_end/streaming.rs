@@ -151,13 +151,16 @@ fn clients_that_stop_reading_hold_little_memory() {
     const CLIENTS: usize = 500;
     const STALL: &str = "
 import signal, socket, ssl, sys
-context, clients = ssl.create_default_context(cafile=sys.argv[1]), []
-for _ in range(int(sys.argv[3])):
+from concurrent.futures import ThreadPoolExecutor
+context = ssl.create_default_context(cafile=sys.argv[1])
+def ask(_):
     client = socket.create_connection(('10.9.0.1', 8000))
     if sys.argv[2] == 'https':
         client = context.wrap_socket(client, server_hostname='10.9.0.1')
     client.sendall(b'GET /film.ts HTTP/1.0\\r\\n\\r\\n')
-    clients.append(client)
+    return client
+# One at a time, each handshake would wait for a busy machine's scheduler several times over.
+clients = list(ThreadPoolExecutor(16).map(ask, range(int(sys.argv[3]))))
 assert all(client.recv(1) for client in clients)
 print('stalled')
 signal.pause()
@@ -189,7 +192,9 @@ signal.pause()
 fn warning_of(host: &Host, command: impl FnOnce(&str) -> Command) -> String {
     let (film, url) = (stock(host), "https://127.0.0.1:8443");
     let server = start(host, &mut command(&arguments(url)));
-    (0..2).for_each(|_| assert_serves(host, host, url, &film));
+    for _ in 0..2 {
+        assert_serves(host, host, url, &film);
+    }
     eventually("it warns", || server.stderr().contains("WARN"));
     assert_eq!(server.stderr().matches("WARN").count(), 1, "{}", server.stderr());
     server.stderr()

@@ -100,7 +100,9 @@ fn killed_clients_leave_nothing(stack: Stack) {
     let idle = holdings();
     let kill_some = || {
         let clients = [(); 6].map(|()| play(&host, "hold_everything"));
-        clients.iter().for_each(|client| client.await_line("holding"));
+        for client in &clients {
+            client.await_line("holding");
+        }
         drop(clients);
         eventually("the service lets go", || holdings() == idle);
     };

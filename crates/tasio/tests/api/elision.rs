@@ -13,7 +13,9 @@ const MESSAGES: usize = 20;
 fn check_echoes(address: SocketAddr) {
     let (mut client, bytes) = (tasio::net::TcpStream::connect(address).unwrap(), pattern(SIZE + MESSAGES));
     for message in bytes.windows(SIZE).take(MESSAGES) {
-        message.chunks(8000).for_each(|part| client.write_all(part).unwrap());
+        for part in message.chunks(8000) {
+            client.write_all(part).unwrap();
+        }
         for part in message.chunks(8000) {
             let mut echoed = vec![0; part.len()];
             client.read_exact(&mut echoed).unwrap();

@@ -162,7 +162,7 @@ stories! {
         }
         sleep(MOMENT).await;
         log.note(client.write(b"all").await);
-        peekers.join_all().await.into_iter().for_each(|peeked| log.note(peeked));
+        for peeked in peekers.join_all().await { log.note(peeked); }
     }
 
     async fn sockets_leave_the_runtime_and_come_back(log) {

@@ -81,8 +81,12 @@ fn many_threads_accept_each_connection_once() {
         let serve =
             || listener.incoming().take(100).for_each(|stream| stream.unwrap().write_all(b"x").unwrap());
         thread::scope(|scope| {
-            (0..4).for_each(|_| drop(scope.spawn(serve)));
-            (0..400).for_each(|_| assert_eq!(connect(&listener).read_to_end(&mut Vec::new()).unwrap(), 1));
+            for _ in 0..4 {
+                scope.spawn(serve);
+            }
+            for _ in 0..400 {
+                assert_eq!(connect(&listener).read_to_end(&mut Vec::new()).unwrap(), 1);
+            }
         });
     });
 }

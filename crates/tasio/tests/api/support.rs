@@ -197,7 +197,9 @@ impl Transcript {
     #[track_caller]
     pub(crate) fn assert_is(&self, expected: &Self) {
         assert!(!expected.0.is_empty());
-        self.0.iter().zip(&expected.0).for_each(|(got, expected)| assert_eq!(got, expected));
+        for (got, expected) in self.0.iter().zip(&expected.0) {
+            assert_eq!(got, expected);
+        }
         assert_eq!(self.0.len(), expected.0.len());
     }
 }

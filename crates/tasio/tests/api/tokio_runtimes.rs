@@ -32,7 +32,9 @@ fn three_threads() -> Runtime {
 }
 
 pub(crate) fn on_both_runtimes(body: impl AsyncFn()) {
-    [one_thread, three_threads].iter().for_each(|runtime| runtime().block_on(body()));
+    for runtime in [one_thread, three_threads] {
+        runtime().block_on(body());
+    }
 }
 
 async fn listener() -> TcpListener {

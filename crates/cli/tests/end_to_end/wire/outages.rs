@@ -25,7 +25,9 @@ impl<'a> Conversation<'a> {
             process
         };
         let (echoer, talker) = (start(peer, "echo", ours), start(host, "talk", theirs));
-        [&echoer, &talker].into_iter().for_each(|process| process.signal(Signal::USR1));
+        for process in [&echoer, &talker] {
+            process.signal(Signal::USR1);
+        }
         talker.await_line("connected");
         let mut conversation = Self { host, talker, _echoer: echoer, rounds: 0 };
         conversation.exchange();

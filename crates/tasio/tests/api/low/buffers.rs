@@ -109,7 +109,9 @@ fn a_buffer_is_reused_only_once_acknowledged_even_if_its_connection_has_gone() {
         let take_many = |poller: &mut Poller| {
             let mut buffers =
                 [(); 40].map(|()| poller.stream(other).unwrap().1.raw_buffer(Buffer::LARGEST).unwrap());
-            buffers.iter_mut().for_each(|buffer| buffer.write_at(0, &[3; Buffer::LARGEST]));
+            for buffer in &mut buffers {
+                buffer.write_at(0, &[3; Buffer::LARGEST]);
+            }
             buffers.iter_mut().any(|buffer| buffer.as_mut_ptr().addr() == held)
         };
         assert!(!take_many(&mut poller));
@@ -209,11 +211,15 @@ fn listeners_that_share_an_address_each_get_connections() {
         let (address, mut accepted) = (poller.local_addr(first).unwrap(), [0; 2]);
         poller.listen_shared(address, 1).unwrap();
         assert!(poller.listen(address, 2).is_err());
-        (0..40).for_each(|_| _ = poller.connect(address, 3).unwrap());
+        for _ in 0..40 {
+            poller.connect(address, 3).unwrap();
+        }
         while accepted[0] + accepted[1] < 40 {
             let incoming =
                 batch(&mut poller).into_iter().filter(|event| matches!(event.kind, EventKind::Incoming));
-            incoming.for_each(|event| accepted[usize::from(event.token == 1)] += 1);
+            for event in incoming {
+                accepted[usize::from(event.token == 1)] += 1;
+            }
         }
         assert!(!accepted.contains(&0));
     });

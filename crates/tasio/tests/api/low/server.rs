@@ -72,7 +72,9 @@ fn pipelined_replies_stay_in_order_under_constant_stealing() {
         let request = |token: u64, number: u64| (token << 32 | number).to_le_bytes();
         for token in 0..CONNECTIONS {
             let id = poller.connect(server.local_addr(), token).unwrap();
-            (0..DEPTH).for_each(|number| poller.stream(id).unwrap().1.write(&request(token, number)));
+            for number in 0..DEPTH {
+                poller.stream(id).unwrap().1.write(&request(token, number));
+            }
         }
         let mut answered = vec![0; CONNECTIONS.try_into().unwrap()];
         while answered.iter().any(|&count| count < REQUESTS) {
@@ -107,7 +109,9 @@ fn long_requests_hold_up_nobody_while_one_worker_is_free() {
         let address = server.local_addr();
         let slow =
             thread::spawn(move || exchange(&mut Poller::new().unwrap(), address, &vec![b"slow".into(); 2]));
-        (0..2).for_each(|_| entries.recv_timeout(PATIENCE / 2).unwrap());
+        for _ in 0..2 {
+            entries.recv_timeout(PATIENCE / 2).unwrap();
+        }
         // These are spread over the homes of all three.
         assert_echoes(&mut Poller::new().unwrap(), address, &[100; 9]);
         assert_echoes_to_std(address);
@@ -183,7 +187,9 @@ fn a_dead_service_is_an_error_for_each_handler_and_the_server_goes_on() {
             await_event(&mut poller, |event| matches!(event.kind, EventKind::Received).then_some(()));
         }
         drop(service);
-        (0..3).for_each(|_| assert_eq!(failures.recv_timeout(PATIENCE / 2), Ok(ErrorKind::ConnectionReset)));
+        for _ in 0..3 {
+            assert_eq!(failures.recv_timeout(PATIENCE / 2), Ok(ErrorKind::ConnectionReset));
+        }
         assert_echoes_to_std(server.local_addr());
     });
 }
