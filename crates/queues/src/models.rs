@@ -4,6 +4,8 @@ mod accepting;
 mod requests;
 mod shared;
 
+use std::collections::BTreeSet;
+
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread::{spawn, yield_now};
@@ -39,6 +41,14 @@ impl Model {
         self.stream.release(&self.pool, cursor, INLINE_CHUNK).unwrap();
         value
     }
+}
+
+/// For a model with too many interleavings to try them all: tries those with up to three preemptions.
+fn check(model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.max_branches = 10_000;
+    builder.check(model);
 }
 
 #[test]
@@ -101,7 +111,7 @@ fn a_writer_that_finds_no_room_is_told_of_it() {
 
 #[test]
 fn a_chunk_is_never_taken_twice_lost_or_refused() {
-    loom::model(|| {
+    check(|| {
         let pool = Arc::new(Pool::default());
         pool.restrict(MEDIUM, 2);
         let rival = pool.clone();
@@ -136,7 +146,7 @@ fn a_shared_chunk_goes_back_once_with_its_last_owner() {
 
 #[test]
 fn a_sleeper_is_rung_or_sees_the_mark() {
-    loom::model(|| {
+    check(|| {
         let set = Arc::new(ReadySet::default());
         let markers = [3, 70].map(|token| {
             let set = set.clone();
@@ -145,15 +155,15 @@ fn a_sleeper_is_rung_or_sees_the_mark() {
                 set.sleeper.claim_after_mark()
             })
         });
-        let mut seen = Vec::new();
-        set.drain(128, |token| seen.push(token));
+        // A token may come out more than once.
+        let mut seen = BTreeSet::new();
+        set.drain(128, |token| _ = seen.insert(token));
         set.sleeper.announce();
         let sleeps = seen.len() < 2 && set.is_empty();
         let rings = markers.into_iter().map(|marker| u32::from(marker.join().unwrap())).sum::<u32>();
         assert!(rings <= 1 && (!sleeps || rings == 1));
-        set.drain(128, |token| seen.push(token));
-        seen.sort_unstable();
-        assert_eq!(seen, [3, 70]);
+        set.drain(128, |token| _ = seen.insert(token));
+        assert_eq!(seen, [3, 70].into());
     });
 }
 

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use loom::sync::Arc;
 use loom::thread::spawn;
 
+use super::check;
 use crate::pool::{MEDIUM, Pool, Span};
 use crate::{ClientId, ReadMode, Stream, WriteLimit};
 
@@ -71,13 +72,6 @@ impl Model {
         self.stream.clear(&self.pool);
         assert_eq!(self.pool.bytes_taken(), 0);
     }
-}
-
-fn check(model: impl Fn() + Send + Sync + 'static) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
-    builder.max_branches = 10_000;
-    builder.check(model);
 }
 
 #[test]
