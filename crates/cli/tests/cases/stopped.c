@@ -81,9 +81,10 @@ static void finish_call(pid_t child) {
     await_stop(child);
 }
 
+// Each trial steps from the call's start, so the stride grows to keep a long call's cost in proportion to its length.
 // Every instruction is tried with STRIDE=1, which takes minutes.
-static int stride(void) {
-    return getenv("STRIDE") ? atoi(getenv("STRIDE")) : 37;
+static int stride(int instructions) {
+    return getenv("STRIDE") ? atoi(getenv("STRIDE")) : 13 + instructions / 12;
 }
 
 static void write_traced(void) {
@@ -98,7 +99,7 @@ CASE(a_writer_may_stop_at_any_instruction) {
     finish_call(child);
     SAME(receive_record(far, SMALL), 0);
     bool is_inside = true;
-    for (int instructions = 1; is_inside; instructions += stride()) {
+    for (int instructions = 1; is_inside; instructions += stride(instructions)) {
         is_inside = step(child, instructions);
         // Enough passes for the stream to reuse its memory, and for any late store to spoil a record.
         int from_child = 0;
@@ -127,7 +128,7 @@ CASE(a_reader_may_stop_at_any_instruction) {
     send_record(near, SMALL, 0);
     finish_call(child);
     bool is_inside = true;
-    for (int instructions = 1; is_inside; instructions += stride()) {
+    for (int instructions = 1; is_inside; instructions += stride(instructions)) {
         send_record(near, SMALL, 1), send_record(near, SMALL, 2), send_record(near, SMALL, 3);
         char all[3 * SMALL];
         SAME(recv(far, all, sizeof all, MSG_PEEK | MSG_WAITALL), sizeof all);

@@ -90,7 +90,7 @@ fn unspliced_connections_match_linux_once_they_settle() {
     std::thread::scope(|scope| {
         for first in (first_seed()..).step_by(8).take(8) {
             let trial = &trial;
-            scope.spawn(move || trial.check(first, 8, &[2_000, 10_000, 50_000]));
+            scope.spawn(move || trial.check(first, 8, &[2_000, 10_000, 50_000, 200_000]));
         }
     });
     assert!(trial.host.counter("/connections/connected") > 500);
