@@ -1,11 +1,14 @@
 //! What the fast path has carried, and what it has dropped and why.
 
+use strum::VariantNames;
 use tasio_wire::Malformed;
 
-/// Why a well-formed segment of an installed flow was dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a well-formed segment of an installed flow was dropped. The variants' names are those of counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub(crate) enum DropReason {
     /// It came from the wire for a flow on the loopback, or the reverse.
+    #[strum(serialize = "wrong_port")]
     WrongMedium,
     /// It has no ACK flag.
     NoAck,
@@ -27,21 +30,6 @@ pub(crate) enum DropReason {
     CorruptStream,
 }
 
-impl DropReason {
-    const NAMES: [&str; 10] = [
-        "wrong_port",
-        "no_ack",
-        "old_timestamp",
-        "duplicate",
-        "out_of_window",
-        "bad_ack",
-        "too_many_gaps",
-        "no_memory",
-        "no_reader",
-        "corrupt_stream",
-    ];
-}
-
 /// Totals since the start.
 #[derive(Clone, Debug, Default)]
 pub struct SegmentCounters {
@@ -57,8 +45,8 @@ pub struct SegmentCounters {
     pub retransmissions: u64,
     /// Segments kept that arrived ahead of a gap.
     pub out_of_order: u64,
-    pub(crate) dropped: [u64; DropReason::NAMES.len()],
-    pub(crate) malformed: [u64; Malformed::ALL.len()],
+    pub(crate) dropped: [u64; DropReason::VARIANTS.len()],
+    pub(crate) malformed: [u64; Malformed::VARIANTS.len()],
 }
 
 impl SegmentCounters {
@@ -83,7 +71,7 @@ impl SegmentCounters {
 
     /// Every reason for a drop, malformed frames included, by its stable name.
     pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let malformed = Malformed::ALL.into_iter().map(Malformed::name).zip(self.malformed);
-        malformed.chain(DropReason::NAMES.into_iter().zip(self.dropped))
+        let malformed = Malformed::VARIANTS.iter().copied().zip(self.malformed);
+        malformed.chain(DropReason::VARIANTS.iter().copied().zip(self.dropped))
     }
 }

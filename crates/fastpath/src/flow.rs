@@ -158,6 +158,7 @@ pub(crate) struct Receiver {
 }
 
 /// The sending half.
+#[derive(Default)]
 pub(crate) struct Sender {
     /// Where the byte `unacknowledged` is.
     pub(crate) oldest: Cursor,
@@ -265,17 +266,14 @@ impl Flow {
                 timestamp: setup.timestamp.unwrap_or(0),
             },
             sender: Sender {
-                oldest: Cursor::default(),
-                next: Cursor::default(),
                 unacknowledged: setup.send_next,
                 highest: setup.send_next,
                 window: setup.send_window,
                 window_seq: setup.receive_next - 1,
                 congestion_window: setup.mss.into(),
-                unreported: 0,
                 progress_at: now.millis(),
-                duplicate_acks: 0,
                 mss: setup.mss,
+                ..Sender::default()
             },
             addresses: ends.map(|end| end.ip.v4().unwrap_or(Ipv4Addr::UNSPECIFIED)),
             ports: ends.map(|end| end.port),

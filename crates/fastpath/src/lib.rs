@@ -20,7 +20,6 @@ mod headers;
 mod install;
 mod offload;
 mod pacer;
-mod payload;
 mod per_flow;
 mod prefetch;
 mod reassembly;
@@ -33,7 +32,6 @@ mod scoreboard;
 mod table;
 mod time;
 mod transmit;
-mod window;
 
 use tasio_wire::Mac;
 
@@ -53,6 +51,7 @@ use schedule::Schedule;
 use table::FlowTable;
 
 /// The flows of one core.
+#[derive(Default)]
 pub struct FastPath {
     mac: Mac,
     /// Added to the clock in timestamps, so that they do not tell the service's age.
@@ -70,16 +69,7 @@ pub struct FastPath {
 impl FastPath {
     /// A fast path with no flows, which sends from `mac`. `timestamp_offset` should be random.
     pub fn new(mac: Mac, timestamp_offset: u32) -> Self {
-        Self {
-            mac,
-            timestamp_offset,
-            index: FlowTable::default(),
-            flows: PerFlow::default(),
-            free_ids: Vec::new(),
-            cold: Vec::new(),
-            schedule: Schedule::default(),
-            counters: SegmentCounters::default(),
-        }
+        Self { mac, timestamp_offset, ..Self::default() }
     }
 
     /// The address that frames are sent from.

@@ -1,12 +1,46 @@
-//! TCP segmentation offload: several full segments go to the device as one frame.
+//! What is left to the device: a segment's checksum, and splitting one long frame into several segments (TSO).
 
-use tasio_queues::Corrupt;
+use tasio_queues::{Corrupt, Cursor, MappedStream};
+use tasio_wire::checksum::PayloadSum;
 use tasio_wire::{Headers, Offloads};
 
 use crate::entry::FlowEntry;
 use crate::flow::Status;
-use crate::payload::MIN_TO_OFFLOAD;
 use crate::transmit::Plan;
+
+/// The shortest payload for which offloads are used. A shorter one is summed as quickly as the device can be asked to,
+/// and some NICs refuse a smaller MSS.
+const MIN_TO_OFFLOAD: u32 = 256;
+
+/// A frame's length, and whether its checksum is left to the device.
+pub(crate) enum Written {
+    Finished(usize),
+    Unfinished(usize),
+}
+
+/// Writes a frame with `len` bytes from `cursor`, which moves past them, and computes its checksum unless the device will.
+#[inline(always)]
+pub(crate) fn write_frame(
+    headers: &Headers,
+    buffer: MappedStream<'_>,
+    cursor: &mut Cursor,
+    len: u32,
+    frame: &mut [u8],
+    offloads: Offloads,
+) -> Result<Written, Corrupt> {
+    let payload = &mut frame[headers.size()..][..len as usize];
+    if len < MIN_TO_OFFLOAD {
+        buffer.read(cursor, payload)?;
+        Ok(Written::Finished(headers.emit(frame, len as usize)))
+    } else if offloads.checksum {
+        buffer.read(cursor, payload)?;
+        Ok(Written::Unfinished(headers.emit_unfinished(frame, len as usize)))
+    } else {
+        let mut sum = PayloadSum::default();
+        buffer.walk(cursor, len, |piece| sum.append(payload, piece.as_atomics()))?;
+        Ok(Written::Finished(headers.emit_summed(frame, sum)))
+    }
+}
 
 impl FlowEntry<'_> {
     /// Extends a planned segment with those that would follow it, up to `max` in all, for the device to split. Returns

@@ -38,12 +38,8 @@ impl Reassembly {
         self.stored.len() < MAX_RANGES || self.stored.iter().any(|stored| touch(stored.range, range))
     }
 
-    /// Whether all of this range is here.
-    pub(crate) fn holds(&self, range: SackBlock) -> bool {
-        self.around(range).is_some()
-    }
-
-    fn around(&self, range: SackBlock) -> Option<SackBlock> {
+    /// The stored range that has all of this one.
+    pub(crate) fn around(&self, range: SackBlock) -> Option<SackBlock> {
         self.stored.iter().map(|stored| stored.range).find(|stored| stored.covers(range))
     }
 

@@ -270,7 +270,7 @@ impl FlowEntry<'_> {
             if !self.cold.reassembly.has_room_for(range) {
                 return Err(DropReason::TooManyGaps);
             }
-            if self.cold.reassembly.holds(range) {
+            if self.cold.reassembly.around(range).is_some() {
                 self.report_duplicate(start, length(data));
             }
             let buffer = self.flow.buffers.receive();

@@ -5,7 +5,7 @@ use tasio_wire::{Flags, FrameSink, Mac, Offloads, SackBlock, Seq};
 
 use crate::entry::FlowEntry;
 use crate::flow::Status;
-use crate::payload::{self, Written};
+use crate::offload::{Written, write_frame};
 use crate::prefetch::prefetch_payload;
 use crate::{BURST, FastPath, FlowEvents, Instant, Medium};
 
@@ -253,7 +253,7 @@ impl FlowEntry<'_> {
             }
         };
         let written =
-            payload::write(&headers, self.flow.buffers.send(), &mut cursor, len, frame, pass.offloads)?;
+            write_frame(&headers, self.flow.buffers.send(), &mut cursor, len, frame, pass.offloads)?;
         if let Plan::Next { .. } = plan {
             self.flow.sender.next = cursor;
         }

@@ -116,7 +116,7 @@ pub trait Device: FrameSink + Send {
     fn prepare_to_sleep(&mut self) -> bool;
 
     /// Ends a sleep that [`prepare_to_sleep`](Self::prepare_to_sleep) allowed, whatever interrupted it.
-    fn woke(&mut self);
+    fn woke(&mut self) {}
 
     /// Deals with a readable descriptor, without blocking. A thread that is too busy to sleep must still
     /// poll the descriptors now and then, as this is also how a device learns of a peer's arrival or death.

@@ -142,10 +142,8 @@ impl Device for Dpdk {
 
     fn handle_readable(&mut self) {
         self.waker.clear();
-        if let Some(link_polled_at) =
-            self.link_polled_at.as_mut().filter(|link_polled_at| link_polled_at.elapsed() >= TICK / 2)
-        {
-            *link_polled_at = Instant::now();
+        if self.link_polled_at.is_some_and(|then| then.elapsed() >= TICK / 2) {
+            self.link_polled_at = Some(Instant::now());
             self.port.poll_link();
         }
     }

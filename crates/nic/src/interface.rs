@@ -4,7 +4,9 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::ptr::null_mut;
 
+use libc::{c_ulong, ifreq};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with, sockopt};
 use tasio_wire::{Ip, Mac};
@@ -44,11 +46,17 @@ impl Interface {
         let socket = open(AddressFamily::INET).map_err(|error| refuse(&error))?;
         let socket_v6 = open(AddressFamily::INET6);
         let index = netdevice::name_to_index(&socket, name).map_err(|_| refuse(&"no such interface"))?;
-        let mut interface = Self { name: name.into(), index, mac: Mac::default(), mtu: 0, socket, socket_v6 };
-        interface.mtu = interface.read_mtu().map_err(|error| refuse(&error))?;
-        let mac = interface.read_mac().map_err(|error| refuse(&error))?;
-        interface.mac = mac.ok_or_else(|| refuse(&"it is not an Ethernet interface"))?;
-        Ok(interface)
+        // SAFETY: these commands follow no pointer, and each sets the member that is then read.
+        let (mtu, address) = unsafe {
+            let ask = |command| ioctl(&socket, name, command, null_mut()).map_err(|error| refuse(&error));
+            (ask(libc::SIOCGIFMTU)?.ifr_ifru.ifru_mtu, ask(libc::SIOCGIFHWADDR)?.ifr_ifru.ifru_hwaddr)
+        };
+        let mtu = usize::try_from(mtu).map_err(|error| refuse(&error))?;
+        if address.sa_family != libc::ARPHRD_ETHER {
+            return Err(refuse(&"it is not an Ethernet interface"));
+        }
+        let mac = Mac(std::array::from_fn(|i| address.sa_data[i].to_ne_bytes()[0]));
+        Ok(Self { name: name.into(), index, mac, mtu, socket, socket_v6 })
     }
 
     /// Lets neighbours find a claimed IPv6 address. Other claims need nothing.
@@ -76,45 +84,26 @@ impl Interface {
     /// The number of receive queues, if the driver tells.
     pub(crate) fn receive_queues(&self) -> Option<u32> {
         let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
-        let mut request = self.request();
-        request.ifr_ifru.ifru_data = (&raw mut channels).cast();
-        // SAFETY: the request points at the structure that this command fills.
-        unsafe { self.ioctl(libc::SIOCETHTOOL, &mut request) }.ok()?;
+        // SAFETY: that is the structure which this command fills.
+        unsafe { ioctl(&self.socket, &self.name, libc::SIOCETHTOOL, &raw mut channels) }.ok()?;
         Some(channels.receive + channels.combined).filter(|&queues| queues > 0)
     }
+}
 
-    fn read_mtu(&self) -> io::Result<usize> {
-        let mut request = self.request();
-        // SAFETY: this command writes only the request, and sets the member that is then read.
-        let mtu = unsafe { self.ioctl(libc::SIOCGIFMTU, &mut request).map(|()| request.ifr_ifru.ifru_mtu) }?;
-        usize::try_from(mtu).map_err(io::Error::other)
+/// Makes a request about the interface `name`, and returns it as the kernel has filled it in.
+///
+/// # Safety
+/// If `command` follows a pointer, `data` must be valid for it.
+unsafe fn ioctl(socket: &OwnedFd, name: &str, command: c_ulong, data: *mut Channels) -> io::Result<ifreq> {
+    // SAFETY: `ifreq` holds only numbers and raw pointers, for which zero is valid.
+    let mut request: ifreq = unsafe { std::mem::zeroed() };
+    for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *slot = libc::c_char::from_ne_bytes([byte]);
     }
-
-    fn read_mac(&self) -> io::Result<Option<Mac>> {
-        let mut request = self.request();
-        // SAFETY: this command writes only the request, and sets the member that is then read.
-        let address =
-            unsafe { self.ioctl(libc::SIOCGIFHWADDR, &mut request).map(|()| request.ifr_ifru.ifru_hwaddr) }?;
-        let mac = Mac(std::array::from_fn(|i| address.sa_data[i].to_ne_bytes()[0]));
-        Ok((address.sa_family == libc::ARPHRD_ETHER).then_some(mac))
-    }
-
-    fn request(&self) -> libc::ifreq {
-        // SAFETY: `ifreq` holds only numbers and raw pointers, for which zero is valid.
-        let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-        for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(self.name.bytes()) {
-            *slot = libc::c_char::from_ne_bytes([byte]);
-        }
-        request
-    }
-
-    /// # Safety
-    /// Any pointer that `command` follows from `request` must be valid for it.
-    unsafe fn ioctl(&self, command: libc::c_ulong, request: &mut libc::ifreq) -> io::Result<()> {
-        // SAFETY: the request is a whole `ifreq`, and the caller answers for what it points at.
-        match unsafe { libc::ioctl(self.socket.as_raw_fd(), command, &raw mut *request) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+    request.ifr_ifru.ifru_data = data.cast();
+    // SAFETY: the request is a whole `ifreq`, and the caller answers for what it points at.
+    match unsafe { libc::ioctl(socket.as_raw_fd(), command, &raw mut request) } {
+        0 => Ok(request),
+        _ => Err(io::Error::last_os_error()),
     }
 }

@@ -11,9 +11,10 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tasio_control::{self as control, doorbell};
+use tasio_queues::Mapping;
 use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Mac};
 
-use self::cable::{RingReceiver, RingSender};
+use self::cable::{CABLE_SIZE, RingReceiver, RingSender};
 use self::end::LinkEnd;
 use crate::{Device, DeviceCounters, Error};
 
@@ -90,7 +91,7 @@ impl Link {
 
     /// Each connection gets new memory, so nothing of a dead peer's state can survive.
     fn offer_cable(&mut self, peer: OwnedFd) -> io::Result<()> {
-        let (sender, receiver, file) = cable::create(self.local.side)?;
+        let (memory, file) = Mapping::create("tasio-link", CABLE_SIZE)?;
         match control::send(peer.as_fd(), &cable::VERSION, &[file.as_fd()]) {
             Ok(()) => {}
             // The peer has just died. Its successor will connect to us.
@@ -99,12 +100,13 @@ impl Link {
         }
         self.watch(peer.as_fd())?;
         self.peer = Some(peer);
-        self.use_cable((sender, receiver));
+        self.use_cable(memory);
         Ok(())
     }
 
-    fn use_cable(&mut self, (sender, receiver): (RingSender, RingReceiver)) {
-        self.counters.receive_dropped += self.receiver.as_ref().map_or(0, RingReceiver::corrupt);
+    fn use_cable(&mut self, memory: Mapping) {
+        let (sender, receiver) = cable::halves(memory, self.local.side);
+        self.counters.receive_dropped += self.receiver.as_ref().map_or(0, |receiver| receiver.corrupt);
         (self.sender, self.receiver) = (Some(sender), Some(receiver));
         self.connections += 1;
     }
@@ -119,7 +121,7 @@ impl Link {
         let (Some(cable::VERSION), [Some(file), ..]) = control::receive::<u32>(peer)? else {
             return Err(ErrorKind::InvalidData.into());
         };
-        self.use_cable(cable::open(file.as_fd(), self.local.side)?);
+        self.use_cable(Mapping::open(file.as_fd(), CABLE_SIZE)?);
         Ok(())
     }
 
@@ -239,7 +241,7 @@ impl Device for Link {
     }
 
     fn counters(&self) -> DeviceCounters {
-        let corrupt = self.receiver.as_ref().map_or(0, RingReceiver::corrupt);
+        let corrupt = self.receiver.as_ref().map_or(0, |receiver| receiver.corrupt);
         DeviceCounters { receive_dropped: self.counters.receive_dropped + corrupt, ..self.counters }
     }
 }

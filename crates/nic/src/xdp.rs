@@ -205,8 +205,6 @@ impl Device for Xdp {
         }
     }
 
-    fn woke(&mut self) {}
-
     fn handle_readable(&mut self) {
         if self.timer_is_set {
             self.timer_is_set = rustix::io::read(&self.retry_timer, &mut [0; 8]).is_err();

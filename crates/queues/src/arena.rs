@@ -146,8 +146,9 @@ impl Arena {
         &self.header().slots[usize::from(slot)]
     }
 
+    /// The memory from which its streams take their chunks.
     #[inline]
-    pub(crate) fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &Pool {
         &self.header().pool
     }
 
@@ -192,27 +193,6 @@ impl Arena {
         for stream in streams {
             stream.clear(self.pool());
         }
-    }
-
-    /// The bytes of the pool that streams and pins hold.
-    pub fn bytes_in_use(&self) -> u64 {
-        self.pool().bytes_taken()
-    }
-
-    /// Sets the usage, in bytes, from which the arena is under memory pressure and its streams keep small backlogs.
-    pub fn set_budget(&self, bytes: u64) {
-        self.pool().set_budget(bytes);
-    }
-
-    /// Whether memory pressure has ended since the last call. The caller must then call [`Stream::clear_pressure`] on
-    /// each stream, since a full one takes no chunk and so would not notice.
-    pub fn take_end_of_pressure(&self) -> bool {
-        self.pool().take_end_of_pressure()
-    }
-
-    /// How much of the pool has been needed since this was last asked.
-    pub fn take_high_water(&self) -> HighWater {
-        self.pool().take_high_water()
     }
 
     /// Frees the pages of up to `max` spare chunks above `keep`. Returns whether there may be more.

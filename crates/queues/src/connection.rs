@@ -109,15 +109,11 @@ impl End {
     /// ones that its receive buffer would have had no room for.
     pub fn unacknowledged(&self) -> u32 {
         let outgoing = self.outgoing();
-        let released = self.outgoing().released();
+        let released = outgoing.released();
         let (written, staged) = (outgoing.written(), outgoing.staged());
-        let buffer = self
-            .peer()
-            .options
-            .get(SocketOption::ReceiveBuffer)
-            .map_or(Ok(UNTUNED_RECEIVE_BUFFER), u32::try_from);
-        let taken_in =
-            if self.endpoint().state().contains(State::SPLICED) { buffer.unwrap_or(u32::MAX) } else { 0 };
+        let buffer = self.peer().options.get(SocketOption::ReceiveBuffer);
+        let buffer = buffer.map_or(UNTUNED_RECEIVE_BUFFER, |bytes| bytes.try_into().unwrap_or(u32::MAX));
+        let taken_in = if self.endpoint().state().contains(State::SPLICED) { buffer } else { 0 };
         staged.since(released).saturating_sub(written.since(released).min(taken_in))
     }
 

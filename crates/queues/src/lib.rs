@@ -46,7 +46,7 @@ pub use lock::{Lock, LockGuard};
 pub use mailbox::Mailbox;
 pub use mapping::{Bytes, Mapping, Shareable, Shared};
 pub use options::{SocketOption, SocketOptions};
-pub use pool::HighWater;
+pub use pool::{HighWater, Pool};
 pub use quota::BufferQuota;
 pub use ready::{ReadySet, Sleeper};
 pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, WriteLimit};

@@ -91,8 +91,7 @@ impl Mapping {
         // A core dump would otherwise fill in every untouched page.
         // SAFETY: the range is the new mapping, and the advice changes none of its bytes.
         let _ = unsafe { mm::madvise(base, len, Advice::LinuxDontDump) };
-        let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { base, len })
+        Ok(Self { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
     }
 
     /// Maps the same memory as a mapping that another owner has.

@@ -57,9 +57,10 @@ struct ClassLimits {
     high_water: AtomicU32,
 }
 
+/// Which of an arena's chunks are taken.
 #[cfg_attr(loom, derive(Default))]
 #[repr(C)]
-pub(crate) struct Pool {
+pub struct Pool {
     bounds: [ClassLimits; 2],
     /// If not zero, the pool is under pressure while this many large chunks are taken.
     pressure_at: AtomicU32,
@@ -272,13 +273,13 @@ impl Pool {
         span.offset >= POOL_START && span.len == if span.offset >= LARGE_START { LARGE } else { MEDIUM }
     }
 
-    /// The bytes in the chunks that are taken.
-    pub(crate) fn bytes_taken(&self) -> u64 {
+    /// The bytes in the chunks that streams and pins hold.
+    pub fn bytes_taken(&self) -> u64 {
         self.medium().bytes_taken() + self.large().bytes_taken()
     }
 
-    /// Puts the pool under pressure for as long as about this many bytes are taken.
-    pub(crate) fn set_budget(&self, bytes: u64) {
+    /// Puts the pool under pressure for as long as about this many bytes are taken. Streams then keep small backlogs.
+    pub fn set_budget(&self, bytes: u64) {
         let chunks = bytes.saturating_sub(self.medium().bytes_taken()) / u64::from(LARGE);
         self.pressure_at.store(u32::try_from(chunks).unwrap_or(u32::MAX).max(1), Ordering::Relaxed);
     }
@@ -299,14 +300,15 @@ impl Pool {
         }
     }
 
-    /// Whether memory pressure has lowered some stream's limit and is now over. It returns true once for each such
-    /// period.
-    pub(crate) fn take_end_of_pressure(&self) -> bool {
+    /// Whether memory pressure has lowered some stream's limit and has ended since the last call. The caller must then
+    /// call [`clear_pressure`](crate::Stream::clear_pressure) on each stream, since a full one takes no chunk and so
+    /// would not notice.
+    pub fn take_end_of_pressure(&self) -> bool {
         !self.is_under_pressure() && self.was_under_pressure.swap(0, Ordering::Acquire) != 0
     }
 
     /// The high-water mark since the last call.
-    pub(crate) fn take_high_water(&self) -> HighWater {
+    pub fn take_high_water(&self) -> HighWater {
         HighWater(self.bounds.each_ref().map(|bounds| bounds.high_water.swap(0, Ordering::Relaxed)))
     }
 

@@ -133,7 +133,7 @@ fn every_stream_can_be_filled_at_once_beside_all_the_pins() {
 #[test]
 fn a_stream_keeps_a_small_backlog_while_its_arena_is_over_budget() {
     let (arena, _fd) = arena();
-    arena.set_budget(2 << 20);
+    arena.pool().set_budget(2 << 20);
     let fill = |end: &End| (0..100).map(|_| send(end, &[9; 1 << 16]).unwrap()).sum::<usize>();
     let [first, second] = [0, 1].map(|slot| end(&arena, slot, MAX_BACKLOG));
     assert!((2 << 20..3 << 20).contains(&fill(&first)));
@@ -153,7 +153,7 @@ fn an_idle_stream_holds_no_chunk() {
         send(&writer, &vec![3; len]).unwrap();
         assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), vec![3; len]);
         writer.outgoing().free_idle_chunk(ClientId::MAX);
-        assert_eq!(arena.bytes_in_use(), 0);
+        assert_eq!(arena.pool().bytes_taken(), 0);
     }
 }
 
@@ -172,7 +172,7 @@ fn an_idle_stream_with_several_writers_holds_no_chunk() {
         assert_eq!(receive(&writer.reversed(), u32::MAX).unwrap(), vec![3; len as usize]);
         assert!(stream.holds_chunk());
         stream.free_idle_chunk(ClientId::MAX);
-        assert_eq!(arena.bytes_in_use(), 0);
+        assert_eq!(arena.pool().bytes_taken(), 0);
     }
     stream.unshare_writing();
     send(&writer, b"alone").unwrap();

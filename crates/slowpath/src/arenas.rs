@@ -162,9 +162,9 @@ impl Arenas {
     fn review_budget(&mut self, id: ArenaId, memory: u64) {
         let arenas = self.all.len();
         let Some(entry) = self.all.get_mut(&id).filter(|entry| entry.quota.is_none()) else { return };
-        let seen = MemoryUse { bytes: entry.arena.bytes_in_use(), connections: entry.opened as u64 };
+        let seen = MemoryUse { bytes: entry.arena.pool().bytes_taken(), connections: entry.opened as u64 };
         self.budget.record(&mut entry.usage, seen);
-        entry.arena.set_budget(self.budget.share(seen, arenas, memory));
+        entry.arena.pool().set_budget(self.budget.share(seen, arenas, memory));
     }
 
     /// Finds an empty slot, and gives its first end.
@@ -292,7 +292,7 @@ impl Arenas {
     fn trim_arena(&mut self, env: &mut Env<impl Host>, id: ArenaId, upkeep: &mut Vec<Upkeep>) -> bool {
         self.review_budget(id, env.config.buffer_memory);
         let Some(entry) = self.all.get_mut(&id) else { return false };
-        if entry.arena.take_end_of_pressure() {
+        if entry.arena.pool().take_end_of_pressure() {
             upkeep.extend(entry.sockets.iter().flatten().copied().map(Upkeep::Relieve));
         }
         let is_first = self.open.get(&entry.owner).is_some_and(|ids| ids.first() == Some(&id));

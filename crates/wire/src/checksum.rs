@@ -3,11 +3,11 @@
 //! One's-complement addition gives the same bytes in either byte order and at any word width, so
 //! everything here adds little-endian words as wide as the machine has, and folds once at the end.
 
-mod copy;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 
 use std::ops::Add;
-
-pub use copy::PayloadSum;
+use std::sync::atomic::AtomicU8;
 
 /// The checksum of `bytes`, as a number in host byte order. It is zero if `bytes` includes a correct checksum field.
 #[inline]
@@ -93,84 +93,58 @@ fn sum_words(bytes: &[u8]) -> Sum {
     Sum::of_word(sum) + Sum(carries)
 }
 
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::{
-        __m256i, _mm256_add_epi64, _mm256_loadu_si256, _mm256_setzero_si256, _mm256_srli_epi64,
-    };
+/// The sum of a payload that is copied in pieces of any length, for [`crate::Headers::emit_summed`].
+#[derive(Clone, Copy, Default)]
+pub struct PayloadSum {
+    pub(crate) sum: Sum,
+    pub(crate) len: usize,
+}
 
-    use super::{Sum, sum_words};
-
-    /// Below this, the call and the final sum across lanes cost more than the vectors save.
-    pub(super) const MIN_LEN: usize = 128;
-
-    /// Beyond this, the sum could pass the bound that [`Sum`] states. No packet comes near it.
-    pub(super) const MAX_LEN: usize = 1 << 28;
-
-    pub(super) fn sum_if_available(bytes: &[u8]) -> Sum {
-        if bytes.len() <= MAX_LEN && is_x86_feature_detected!("avx2") {
-            // SAFETY: the processor has AVX2, as was just checked.
-            unsafe { sum(bytes) }
-        } else {
-            sum_words(bytes)
+impl PayloadSum {
+    /// Copies the next piece to its place in `payload`. It is summed as it was copied, even if another
+    /// process is changing it.
+    ///
+    /// # Panics
+    /// If it does not fit.
+    #[inline]
+    pub fn append(&mut self, payload: &mut [u8], piece: &[AtomicU8]) {
+        let mut sum = copy_and_sum(piece, &mut payload[self.len..][..piece.len()]).fold();
+        // RFC 1071, 2(B): bytes at an odd offset have their sum's bytes swapped.
+        if self.len % 2 == 1 {
+            sum.reverse();
         }
+        self.sum = self.sum + Sum(u16::from_le_bytes(sum).into());
+        self.len += piece.len();
     }
+}
 
-    /// Adds whole 64-bit lanes, letting them wrap, and their upper halves apart. The sum of the lower
-    /// halves follows from those two, which saves masking every vector.
-    pub(super) struct Lanes {
-        whole: __m256i,
-        upper: __m256i,
+/// Copies `source` to `target`, which is as long, and returns its sum.
+#[inline]
+fn copy_and_sum(source: &[AtomicU8], target: &mut [u8]) -> Sum {
+    #[cfg(target_arch = "x86_64")]
+    if (64..=avx2::MAX_LEN).contains(&source.len()) && is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has AVX2, as was just checked.
+        return unsafe { avx2::copy_and_sum(source, target) };
     }
+    copy_then_sum(source, target)
+}
 
-    impl Lanes {
-        #[inline]
-        #[target_feature(enable = "avx2")]
-        pub(super) fn new() -> Self {
-            Self { whole: _mm256_setzero_si256(), upper: _mm256_setzero_si256() }
-        }
-
-        #[inline]
-        #[target_feature(enable = "avx2")]
-        pub(super) fn add(&mut self, a: __m256i, b: __m256i) {
-            self.whole = _mm256_add_epi64(self.whole, _mm256_add_epi64(a, b));
-            let uppers = _mm256_add_epi64(_mm256_srli_epi64::<32>(a), _mm256_srli_epi64::<32>(b));
-            self.upper = _mm256_add_epi64(self.upper, uppers);
-        }
-
-        #[inline(always)]
-        pub(super) fn total(self) -> Sum {
-            let (whole, upper) = (add_lanes(self.whole), add_lanes(self.upper));
-            Sum(whole.wrapping_sub(upper << 32) + upper)
-        }
-    }
-
-    #[target_feature(enable = "avx2")]
-    fn sum(bytes: &[u8]) -> Sum {
-        let (blocks, rest) = bytes.as_chunks::<64>();
-        let mut lanes = Lanes::new();
-        for block in blocks {
-            let vectors = block.as_ptr().cast::<__m256i>();
-            // SAFETY: `block` is two vectors long, and these loads need no alignment.
-            unsafe { lanes.add(_mm256_loadu_si256(vectors), _mm256_loadu_si256(vectors.add(1))) };
-        }
-        lanes.total() + sum_words(rest)
-    }
-
-    #[inline(always)]
-    fn add_lanes(vector: __m256i) -> u64 {
-        // SAFETY: both types are 32 bytes, and every bit pattern is valid in each.
-        let lanes = unsafe { std::mem::transmute::<__m256i, [u64; 4]>(vector) };
-        lanes.into_iter().fold(0, u64::wrapping_add)
-    }
+#[inline(always)]
+fn copy_then_sum(source: &[AtomicU8], target: &mut [u8]) -> Sum {
+    let len = source.len().min(target.len());
+    // SAFETY: both hold `len` bytes, and a `&mut` overlaps nothing.
+    unsafe { std::ptr::copy_nonoverlapping(source.as_ptr().cast(), target.as_mut_ptr(), len) };
+    sum_words(target)
 }
 
 #[cfg(test)]
 mod tests {
     use etherparse::checksum::Sum16BitWords;
+    use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
+    use crate::Headers;
 
     fn assert_matches_oracle(bytes: &[u8]) {
         let expected = Sum16BitWords::new().add_slice(bytes).ones_complement().to_be();
@@ -191,10 +165,28 @@ mod tests {
         }
     }
 
+    fn byte() -> impl Strategy<Value = u8> {
+        prop_oneof![any::<u8>(), Just(0xff)]
+    }
+
     proptest! {
         #[test]
+        fn a_payload_in_any_pieces_makes_the_frame_that_it_would_whole(pieces in vec(vec(byte(), 0..700), 0..5)) {
+            let headers = Headers::default();
+            let payload = pieces.concat();
+            let mut expected = [&vec![0; headers.size()], &payload[..]].concat();
+            let mut frame = vec![0xaa; expected.len()];
+            let mut sum = PayloadSum::default();
+            for piece in pieces {
+                sum.append(&mut frame[headers.size()..], &Vec::from_iter(piece.into_iter().map(AtomicU8::new)));
+            }
+            prop_assert_eq!(headers.emit_summed(&mut frame, sum), headers.emit(&mut expected, payload.len()));
+            prop_assert_eq!(frame, expected);
+        }
+
+        #[test]
         fn any_bytes_at_any_alignment_match_the_oracle(
-            bytes in prop::collection::vec(any::<u8>(), 32..2000),
+            bytes in vec(any::<u8>(), 32..2000),
             skip in 0..=32_usize,
         ) {
             assert_matches_oracle(&bytes[skip..]);

@@ -1,13 +1,13 @@
 //! Echo requests, and errors about TCP segments, in ICMP (RFC 792) and ICMPv6 (RFC 4443).
 
-use zerocopy::network_endian::{U16, U32};
+use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::checksum::Sum;
-use crate::ethernet::{put, take};
+use crate::ethernet::{self, put, take};
 use crate::ip::{self, Datagram, Envelope, ICMP, ICMPV6};
-use crate::peek::{peek_v4, peek_v6};
-use crate::{Ecn, FourTuple, Ip, IpEndpoint, Mac, Malformed, Packet, Seq};
+use crate::peek::peek;
+use crate::{Ecn, FourTuple, Ip, Mac, Malformed, Packet, Seq};
 
 const ECHO_REQUEST: u8 = 8;
 const ECHO_REPLY: u8 = 0;
@@ -22,15 +22,6 @@ struct IcmpHeader {
     checksum: [u8; 2],
     /// An echo's identifier and sequence number, or an error's MTU.
     argument: U32,
-}
-
-/// The part of a TCP header that every ICMP error quotes.
-#[derive(FromBytes)]
-#[repr(C)]
-struct QuotedTcp {
-    source_port: U16,
-    destination_port: U16,
-    seq: U32,
 }
 
 /// A ping, over IPv4 or IPv6.
@@ -128,17 +119,15 @@ pub(crate) fn parse(datagram: Datagram<'_>) -> Result<Packet<'_>, Malformed> {
 }
 
 fn parse_error(envelope: &Envelope, header: &IcmpHeader, quote: &[u8]) -> Option<IcmpError> {
-    let (kind, (source, destination, segment)) = match envelope.protocol {
-        ICMP => (error_kind_v4(header)?, peek_v4(quote)?),
-        _ => (error_kind_v6(header)?, peek_v6(quote)?),
+    let (kind, (quoted, segment)) = match envelope.protocol {
+        ICMP => (error_kind_v4(header)?, peek(ethernet::IPV4, quote)?),
+        _ => (error_kind_v6(header)?, peek(ethernet::IPV6, quote)?),
     };
-    let (tcp, _) = take::<QuotedTcp>(segment?).ok()?;
-    let tuple = FourTuple {
-        local: IpEndpoint { ip: source, port: tcp.source_port.get() },
-        remote: IpEndpoint { ip: destination, port: tcp.destination_port.get() },
-    };
+    // Every error quotes at least this much of the TCP header.
+    let ([_ports, seq], _) = take::<[U32; 2]>(segment?).ok()?;
+    let tuple = quoted.reversed();
     // An error goes back to the sender of the packet that it quotes.
-    (source == envelope.local).then_some(IcmpError { kind, tuple, seq: Seq(tcp.seq.get()) })
+    (tuple.local.ip == envelope.local).then_some(IcmpError { kind, tuple, seq: Seq(seq.get()) })
 }
 
 fn error_kind_v4(header: &IcmpHeader) -> Option<IcmpErrorKind> {

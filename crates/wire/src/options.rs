@@ -130,14 +130,10 @@ impl TcpOptions {
 
     #[inline(always)]
     fn size_before_sack(&self) -> usize {
-        12 * usize::from(self.timestamps.is_some()) + 4 * self.handshake_words()
-    }
-
-    #[inline(always)]
-    fn handshake_words(&self) -> usize {
-        usize::from(self.mss.is_some())
-            + usize::from(self.window_scale.is_some())
-            + usize::from(self.sack_permitted)
+        12 * usize::from(self.timestamps.is_some())
+            + 4 * usize::from(self.mss.is_some())
+            + 4 * usize::from(self.window_scale.is_some())
+            + 4 * usize::from(self.sack_permitted)
     }
 
     #[inline(always)]

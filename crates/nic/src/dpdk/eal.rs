@@ -60,26 +60,22 @@ pub(super) fn attach(spec: &DeviceSpec) -> Result<u16, Error> {
 }
 
 fn explain_absence(spec: &DeviceSpec, result: c_int) -> Error {
-    match spec.driver {
-        DriverKind::Pci => spec.refuse(
-            log::explain(result),
+    let remedy = match spec.driver {
+        DriverKind::Pci => {
             "check that this NIC's librte-net package is installed, that /dev/vfio may be opened, and that \
-             no other process has the NIC",
-        ),
-        _ if result == -libc::EFAULT => spec.refuse(
-            "it is no PCI address, and DPDK has no driver of that name",
-            "give an address like 0000:3b:00.0, or a virtual device like net_af_packet0,iface=eth0 whose \
-             librte-net package is installed",
-        ),
-        DriverKind::AfPacket => {
-            spec.refuse(log::explain(result), "check its arguments; it needs CAP_NET_RAW")
+             no other process has the NIC"
         }
-        DriverKind::Tap => spec.refuse(log::explain(result), "check its arguments; it needs CAP_NET_ADMIN"),
-        DriverKind::Memif => {
-            spec.refuse(log::explain(result), "check its arguments, and that its socket has no other server")
+        _ if result == -libc::EFAULT => {
+            let remedy = "give an address like 0000:3b:00.0, or a virtual device like net_af_packet0,iface=eth0 whose \
+                          librte-net package is installed";
+            return spec.refuse("it is no PCI address, and DPDK has no driver of that name", remedy);
         }
-        _ => spec.refuse(log::explain(result), "check its arguments against DPDK's guide to the driver"),
-    }
+        DriverKind::AfPacket => "check its arguments; it needs CAP_NET_RAW",
+        DriverKind::Tap => "check its arguments; it needs CAP_NET_ADMIN",
+        DriverKind::Memif => "check its arguments, and that its socket has no other server",
+        _ => "check its arguments against DPDK's guide to the driver",
+    };
+    spec.refuse(log::explain(result), remedy)
 }
 
 /// Tests by mapping the pages, since a cgroup may forbid those that the machine has.

@@ -8,8 +8,6 @@
 //! The peer may write anything here. Every offset is masked and every length checked, so the worst that
 //! it can do is garble its own frames.
 
-use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -33,7 +31,7 @@ const WRITE_AHEAD: u32 = 32 * LINE;
 
 const PAGE: usize = 4096;
 const RING_SIZE: usize = CAPACITY as usize + PAGE;
-const CABLE_SIZE: usize = PAGE + 2 * RING_SIZE;
+pub(super) const CABLE_SIZE: usize = PAGE + 2 * RING_SIZE;
 const _: () = assert!(LENGTH_SIZE + MAX_FRAME <= (RESERVE - LINE) as usize && RESERVE as usize <= PAGE);
 
 /// Processors fetch cache lines in pairs.
@@ -103,19 +101,8 @@ fn after_record(position: u32, len: u16) -> u32 {
     }
 }
 
-/// Makes the shared memory. Returns `end`'s two halves of it, and the descriptor for the other end.
-pub(super) fn create(end: Side) -> io::Result<(RingSender, RingReceiver, OwnedFd)> {
-    let (memory, file) = Mapping::create("tasio-link", CABLE_SIZE)?;
-    let (sender, receiver) = halves(memory, end);
-    Ok((sender, receiver, file))
-}
-
-/// Gives `end`'s two halves of a cable that the other end made.
-pub(super) fn open(file: BorrowedFd<'_>, end: Side) -> io::Result<(RingSender, RingReceiver)> {
-    Ok(halves(Mapping::open(file, CABLE_SIZE)?, end))
-}
-
-fn halves(memory: Mapping, end: Side) -> (RingSender, RingReceiver) {
+/// Gives `end`'s two halves of a cable, whose memory has [`CABLE_SIZE`] bytes.
+pub(super) fn halves(memory: Mapping, end: Side) -> (RingSender, RingReceiver) {
     let memory = Arc::new(memory);
     let sender =
         RingSender { ring: FrameRing::new(&memory, end), position: 0, published: 0, read: 0, prefetched: 0 };
@@ -188,17 +175,13 @@ pub(super) struct RingReceiver {
     ring: FrameRing,
     position: u32,
     returned: u32,
-    corrupt: u64,
+    /// How many times the ring was found corrupt, and its frames were dropped.
+    pub(super) corrupt: u64,
 }
 
 impl RingReceiver {
     pub(super) fn sleeper(&self) -> &Sleeper {
         &self.ring.indices().receiver.0
-    }
-
-    /// How many times the ring was found corrupt, and its frames were dropped.
-    pub(super) fn corrupt(&self) -> u64 {
-        self.corrupt
     }
 
     fn written(&self) -> u32 {
@@ -273,8 +256,9 @@ mod tests {
 
     /// One direction of a cable, with both positions at `start`.
     fn direction(start: u32) -> (RingSender, RingReceiver) {
-        let (sender, _, file) = create(Side::First).unwrap();
-        let (_, receiver) = open(file.as_fd(), Side::Second).unwrap();
+        let (memory, file) = Mapping::create("test", CABLE_SIZE).unwrap();
+        let (sender, _) = halves(memory, Side::First);
+        let (_, receiver) = halves(Mapping::open(file.as_fd(), CABLE_SIZE).unwrap(), Side::Second);
         sender.ring.indices().written.0.store(start, Ordering::Relaxed);
         sender.ring.indices().read.0.store(start, Ordering::Relaxed);
         let sender =
@@ -322,7 +306,7 @@ mod tests {
                 }
             }
             prop_assert!(in_flight.is_empty() && sender.has_room());
-            prop_assert_eq!(receiver.corrupt(), 0);
+            prop_assert_eq!(receiver.corrupt, 0);
         }
 
         #[test]
@@ -360,6 +344,6 @@ mod tests {
         send(&mut sender, &[1; 100]);
         let _ = sender.publish();
         sender.ring.set_length_at(0, 200);
-        assert_eq!((receive_burst(&mut receiver).len(), receiver.corrupt()), (0, 1));
+        assert_eq!((receive_burst(&mut receiver).len(), receiver.corrupt), (0, 1));
     }
 }

@@ -36,7 +36,8 @@ impl Region {
     /// # Panics
     /// If they would be misaligned, or not wholly inside the region.
     #[inline]
-    pub(super) fn pointer<T>(&self, offset: usize, count: usize) -> NonNull<T> {
+    pub(super) fn pointer<T>(&self, offset: u64, count: usize) -> NonNull<T> {
+        let offset = usize::try_from(offset).unwrap_or(usize::MAX);
         assert!(offset <= self.len && count <= (self.len - offset) / size_of::<T>());
         assert!(offset.is_multiple_of(align_of::<T>()));
         // SAFETY: the offset is inside the mapping, as was just checked.

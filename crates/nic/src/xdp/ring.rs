@@ -29,13 +29,13 @@ unsafe impl<T: Send> Send for XskRing<T> {}
 impl<T: Copy> XskRing<T> {
     /// Maps the ring at `page`. `T` must be the kernel's type for its slots, and `len` their number.
     pub(super) fn map(socket: BorrowedFd<'_>, page: u64, at: XdpRingOffset, len: u32) -> io::Result<Self> {
-        let offset = |offset: u64| usize::try_from(offset).map_err(io::Error::other);
-        let region = Region::shared(socket, page, offset(at.desc)? + len as usize * size_of::<T>())?;
+        let header_len = usize::try_from(at.desc).map_err(io::Error::other)?;
+        let region = Region::shared(socket, page, header_len + len as usize * size_of::<T>())?;
         Ok(Self {
-            producer: region.pointer(offset(at.producer)?, 1),
-            consumer: region.pointer(offset(at.consumer)?, 1),
-            flags: region.pointer(offset(at.flags.ok_or(io::ErrorKind::Unsupported)?)?, 1),
-            slots: region.pointer(offset(at.desc)?, len as usize),
+            producer: region.pointer(at.producer, 1),
+            consumer: region.pointer(at.consumer, 1),
+            flags: region.pointer(at.flags.ok_or(io::ErrorKind::Unsupported)?, 1),
+            slots: region.pointer(at.desc, len as usize),
             mask: len - 1,
             position: 0,
             _region: region,

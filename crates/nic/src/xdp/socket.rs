@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr::NonNull;
 use std::sync::atomic::{Ordering, fence};
 
 use rustix::io::Errno;
@@ -103,11 +102,6 @@ impl XskSocket {
             .map_or(0, |all| all.rx_dropped + all.rx_ring_full.unwrap_or(0))
     }
 
-    fn buffer(&self, address: u64, len: usize) -> NonNull<[u8]> {
-        let offset = usize::try_from(address).unwrap_or(usize::MAX);
-        NonNull::slice_from_raw_parts(self.memory.pointer(offset, len), len)
-    }
-
     /// Whether the last flush found the interface down.
     pub(super) fn is_down(&self) -> bool {
         self.backlog == TxBacklog::InterfaceDown
@@ -128,9 +122,8 @@ impl XskSocket {
         let mut frames: [&[u8]; BURST] = [&[]; BURST];
         let mut slots = frames.iter_mut();
         let count = self.receive.pop(BURST, |entry| {
-            let offset = usize::try_from(entry.addr).unwrap_or(usize::MAX);
             let len = entry.len as usize;
-            let start = self.memory.pointer::<u8>(offset, len).as_ptr();
+            let start = self.memory.pointer::<u8>(entry.addr, len).as_ptr();
             prefetch::lines(start, 2);
             if let Some(slot) = slots.next() {
                 // SAFETY: the bytes are in the region, and ours until the fill ring is published below.
@@ -157,9 +150,9 @@ impl XskSocket {
     }
 
     pub(super) fn next_frame(&mut self, len: usize) -> Option<&mut [u8]> {
-        let mut buffer = self.buffer(*self.free.last()?, len);
+        let start = self.memory.pointer(*self.free.last()?, len).as_ptr();
         // SAFETY: the bytes are in the region, and the kernel does not touch a buffer on the free list.
-        Some(unsafe { buffer.as_mut() })
+        Some(unsafe { std::slice::from_raw_parts_mut(start, len) })
     }
 
     pub(super) fn commit(&mut self, len: u32) {

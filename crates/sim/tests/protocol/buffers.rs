@@ -67,7 +67,7 @@ fn a_window_that_pressure_has_shut_opens_when_that_ends() {
     let ends = across(&mut net, &listener);
     net.nodes[1].set(&ends.1, SocketOption::ReceiveBuffer, 4 << 20);
     let _hoard = tasio_queues::Pin::take(ends.1.end.arena());
-    ends.1.end.arena().set_budget(0);
+    ends.1.end.arena().pool().set_budget(0);
     net.nodes[0].write(&ends.0, &[1; 5000]);
     net.wait(millis(10));
     assert_eq!(ends.1.end.incoming().limit() as usize, 128 * KIB);
@@ -142,7 +142,7 @@ fn a_window_that_was_offered_is_filled_after_pressure_begins() {
     let ends = across(&mut net, &listener);
     run(&mut net, &ends, 100, true);
     for _ in 0..100 {
-        ends.1.end.arena().set_budget(0);
+        ends.1.end.arena().pool().set_budget(0);
         run(&mut net, &ends, 1, false);
     }
     assert!(ends.1.end.incoming().readable() as usize > MIB);
@@ -160,7 +160,7 @@ fn a_byte_at_the_edge_of_the_window_holds_little() {
     let window = u32::from(script.receive().window) << 7;
     script.send(ack(window, 1).data(1));
     assert_eq!(script.paths.fast_counters().out_of_order, 1);
-    assert!(socket.end.arena().bytes_in_use() <= 256 * KIB as u64);
+    assert!(socket.end.arena().pool().bytes_taken() <= 256 * KIB as u64);
 }
 
 #[test]

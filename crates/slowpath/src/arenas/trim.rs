@@ -38,7 +38,7 @@ impl Trim {
         to_shed: &mut Vec<StreamPosition>,
     ) -> bool {
         let [older, newer, current] = self.needed;
-        let current = current.max(arena.take_high_water());
+        let current = current.max(arena.pool().take_high_water());
         self.needed = [older, newer, current];
         if self.idle.is_empty() && now - self.scanned >= SCAN_GAP {
             self.needed = [newer, current, HighWater::default()];
