@@ -159,7 +159,7 @@ impl Digester {
                 let sum = sum.map_err(|cause| self.failure(index, cause));
                 // The kernel reports a lost write only once.
                 let sum = sum.inspect_err(|error| self.failed_sync = Some(error.clone()))?;
-                let entry = &mut self.checkpoint.files_mut()[index];
+                let entry = &mut self.checkpoint.entries[index];
                 entry.length = length.into();
                 entry.fingerprint = sum.into();
             }

@@ -57,7 +57,7 @@ impl Drop for Descriptor {
 /// An open directory.
 pub struct Directory {
     fd: Descriptor,
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     identity: Identity,
 }
 
@@ -83,10 +83,6 @@ impl Directory {
     pub(crate) fn check_file_system(&self) -> Result<(), Error> {
         let is_known = fs::fstatfs(&self.fd).is_ok_and(|system| FILE_SYSTEMS.contains(&system.f_type));
         is_known.then_some(()).ok_or_else(|| Error::FileSystem(self.path.clone()))
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
     }
 
     pub(crate) fn path_of(&self, name: impl AsRef<[u8]>) -> PathBuf {

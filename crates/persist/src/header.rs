@@ -1,12 +1,13 @@
 //! The first 12 KiB of a log: its header, its mark, and the two copies of its checkpoint.
 
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::Extent;
 use crate::mapping::Mapping;
+use crate::{Error, Extent};
 
 const MAGIC: [u8; 8] = *b"tasiolog";
 const VERSION: u32 = 1;
@@ -19,12 +20,6 @@ pub(crate) const RING_START: usize = 12288;
 /// How many files a log can have at once.
 pub const MAX_FILES: usize = 8;
 const MAX_NAME: usize = 488;
-
-/// Why a log cannot be read.
-pub(crate) enum Unreadable {
-    Version(u32),
-    Corrupt(&'static str),
-}
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -50,18 +45,18 @@ impl Header {
         crc32fast::hash(&self.as_bytes()[16..])
     }
 
-    pub(crate) fn read(log: &Mapping) -> Result<Self, Unreadable> {
+    pub(crate) fn read(log: &Mapping, path: &Path) -> Result<Self, Error> {
+        let corrupt = |part: &str| Error::Corrupt(path.into(), part.into());
         let header = Self::read_from_bytes(log.bytes(0..size_of::<Self>().min(log.len()))).ok();
-        let header =
-            header.filter(|header| header.magic == MAGIC).ok_or(Unreadable::Corrupt("its header"))?;
+        let header = header.filter(|header| header.magic == MAGIC).ok_or_else(|| corrupt("its header"))?;
         if header.version != VERSION {
-            return Err(Unreadable::Version(header.version.get()));
+            return Err(Error::Version(path.into(), header.version.get()));
         }
         if header.checksum != header.sum() || header.ring == 0 {
-            return Err(Unreadable::Corrupt("its header"));
+            return Err(corrupt("its header"));
         }
         let is_whole = header.size == log.len() as u64 && log.len() > RING_START;
-        is_whole.then_some(header).ok_or(Unreadable::Corrupt("its length"))
+        is_whole.then_some(header).ok_or_else(|| corrupt("its length"))
     }
 
     pub(crate) fn write(&self, log: &Mapping) {
@@ -84,12 +79,12 @@ pub(crate) fn write_mark(log: &Mapping, position: u64) {
     log.flush(MARK);
 }
 
-/// The marked position, which is within 2 GiB of `head`.
+/// The marked position, which is within 2 GiB of `head`, unless the mark is corrupt.
 #[expect(clippy::cast_possible_truncation, reason = "only the low halves are compared")]
-pub(crate) fn read_mark(log: &Mapping, head: u64) -> Result<u64, Unreadable> {
+pub(crate) fn read_mark(log: &Mapping, head: u64) -> Option<u64> {
     let mark = U64::read_from_bytes(log.bytes(MARK)).map_or(0, U64::get);
     let position = head.saturating_add_signed((mark.wrapping_sub(head) as i32).into());
-    (mark == mark_for(mark)).then_some(position).ok_or(Unreadable::Corrupt("its mark"))
+    (mark == mark_for(mark)).then_some(position)
 }
 
 /// A file whose appends go through the log.
@@ -126,7 +121,7 @@ pub(crate) struct Checkpoint {
     count: U32,
     /// The position of the first record that may not be durable in its file.
     pub(crate) head: U64,
-    entries: [Entry; MAX_FILES],
+    pub(crate) entries: [Entry; MAX_FILES],
 }
 
 impl Checkpoint {
@@ -136,10 +131,6 @@ impl Checkpoint {
 
     pub(crate) fn files(&self) -> &[Entry] {
         self.entries.get(..self.count.get() as usize).unwrap_or_default()
-    }
-
-    pub(crate) fn files_mut(&mut self) -> &mut [Entry] {
-        &mut self.entries[..self.count.get() as usize]
     }
 
     /// Adds a file. The caller has checked that there is room.
@@ -154,10 +145,10 @@ impl Checkpoint {
 
     /// Reads the first whole copy. The first copy is written first, so it is never the older. The older one is safe
     /// too, since its records are kept until it has been replaced.
-    pub(crate) fn read(log: &Mapping) -> Result<Self, Unreadable> {
+    pub(crate) fn read(log: &Mapping) -> Option<Self> {
         let copy = |start| Self::read_from_bytes(log.bytes(start..start + size_of::<Self>())).ok();
         let mut copies = CHECKPOINTS.into_iter().filter_map(copy);
-        copies.find(|copy| copy.checksum == copy.sum()).ok_or(Unreadable::Corrupt("its checkpoint"))
+        copies.find(|copy| copy.checksum == copy.sum())
     }
 
     /// Writes one copy and then the other, with `sync` after each, so that a crash tears at most one.

@@ -80,7 +80,7 @@ fn allocate(directory: &Directory, size: usize) -> Result<Descriptor, Error> {
         rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, size as u64))?;
         Ok(file)
     };
-    allocate().map_err(|cause| Error::System("make room for the log in", directory.path().into(), cause))
+    allocate().map_err(|cause| Error::System("make room for the log in", directory.path.clone(), cause))
 }
 
 impl Log {
@@ -115,7 +115,7 @@ impl Log {
             Ok((Ring::new(memory, &header), fs::fstat(&file)?.into()))
         };
         let (ring, identity) = format().map_err(|cause| match cause {
-            Errno::EXIST => Error::InUse(directory.path().into()),
+            Errno::EXIST => Error::InUse(directory.path.clone()),
             cause => Error::System("create", path.clone(), cause),
         })?;
         let [head, synced, tail, newest] = [0; 4].map(AtomicU64::new);

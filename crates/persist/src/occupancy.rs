@@ -54,7 +54,7 @@ impl Directory {
             if DirectoryLock::Claim.is_held_by_another(self.as_fd()) {
                 DirectoryLock::Claim.lock(self.as_fd(), libc::F_OFD_SETLK, libc::F_UNLCK);
                 if began.elapsed() > MAX_WAIT {
-                    return Err(Error::InUse(self.path().into()));
+                    return Err(Error::InUse(self.path.clone()));
                 }
                 last_seen = Some(Instant::now());
             } else if last_seen.is_none_or(|seen| seen.elapsed() > QUIET) {

@@ -10,7 +10,7 @@ use rustix::fs::{self, FileType, FlockOperation, OFlags};
 use rustix::io::Errno;
 
 use crate::directory::{Descriptor, fingerprint, read_at};
-use crate::header::{self, Checkpoint, Entry, Header, Unreadable};
+use crate::header::{self, Checkpoint, Entry, Header};
 use crate::mapping::Mapping;
 use crate::record::Ring;
 use crate::{Directory, Error, Extent, LOG_NAME};
@@ -42,7 +42,7 @@ pub fn recover(directory: &Directory) -> Result<Recovered, Error> {
         opened => opened.map_err(failed)?,
     };
     match fs::flock(&log, FlockOperation::NonBlockingLockExclusive) {
-        Err(Errno::WOULDBLOCK) => return Err(Error::InUse(directory.path().into())),
+        Err(Errno::WOULDBLOCK) => return Err(Error::InUse(directory.path.clone())),
         locked => locked.map_err(failed)?,
     }
     let status = fs::fstat(&log).map_err(failed)?;
@@ -51,26 +51,20 @@ pub fn recover(directory: &Directory) -> Result<Recovered, Error> {
         return recover(directory);
     }
     let len = usize::try_from(status.st_size).ok().filter(|&len| len != 0);
-    let len = len.ok_or_else(|| Error::Corrupt(path.clone(), "its length".into()))?;
-    let (ring, checkpoint, mark) = read_start(Mapping::for_reading(log.as_fd(), len).map_err(failed)?)
-        .map_err(|unreadable| match unreadable {
-            Unreadable::Version(version) => Error::Version(path.clone(), version),
-            Unreadable::Corrupt(part) => Error::Corrupt(path.clone(), part.into()),
-        })?;
-    let (appends, end) = read_records(&ring, &checkpoint, mark)
-        .map_err(|position| Error::Corrupt(path.clone(), format!("record {position}")))?;
+    let corrupt = |part: &str| Error::Corrupt(path.clone(), part.into());
+    let memory =
+        Mapping::for_reading(log.as_fd(), len.ok_or_else(|| corrupt("its length"))?).map_err(failed)?;
+    let header = Header::read(&memory, &path)?;
+    let checkpoint = Box::new(Checkpoint::read(&memory).ok_or_else(|| corrupt("its checkpoint"))?);
+    let mark = header::read_mark(&memory, checkpoint.head.get()).ok_or_else(|| corrupt("its mark"))?;
+    let ring = Ring::new(memory, &header);
+    let (appends, end) =
+        read_records(&ring, &checkpoint, mark).map_err(|position| corrupt(&format!("record {position}")))?;
     let files = checkpoint.files().iter().zip(appends).filter(|(_, extents)| !extents.is_empty());
     let repairs = files.map(|(entry, extents)| Repair::plan(directory, entry, &ring.memory, &extents));
     let repairs = repairs.collect::<Result<Vec<_>, _>>()?;
     let files = repairs.into_iter().map(Repair::carry_out).collect::<Result<_, _>>()?;
     directory.remove_log(status.into()).map(|()| Recovered { files, was_torn: ring.is_begun(end) })
-}
-
-fn read_start(memory: Mapping) -> Result<(Ring, Box<Checkpoint>, u64), Unreadable> {
-    let header = Header::read(&memory)?;
-    let checkpoint = Box::new(Checkpoint::read(&memory)?);
-    let mark = header::read_mark(&memory, checkpoint.head.get())?;
-    Ok((Ring::new(memory, &header), checkpoint, mark))
 }
 
 /// The bytes that continue each of the checkpoint's files and the log's end, or where a record is corrupt.
