@@ -10,7 +10,9 @@ mod statistics;
 mod tcp;
 mod zio;
 
+use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 
@@ -24,21 +26,25 @@ enum Command {
     Tcp(tcp::Options),
     /// Large messages between two hosts, with each layer in turn. Needs root.
     Stack(tcp::stack::Options),
-    /// One of the programs that `stack` starts.
-    #[command(hide = true, subcommand)]
-    FanOut(tcp::stack::FanOut),
     /// `tasio stream` against nginx, on chunks of video from a disk. Needs root.
     Stream(tcp::stream::Options),
     /// The `tasio` crate: its interfaces against the kernel in the same run, and its scheduler.
     Embed(embed::Options),
-    /// One of the servers that `embed` starts.
-    #[command(hide = true)]
-    EmbedServer { job: String },
     /// The core controller and its policies. All but the simulation need root.
     Cores(cores::Options),
-    /// One of the servers and load generators that `tcp` starts.
+    // The rest are programs that the experiments start.
     #[command(hide = true)]
     TcpWorker { job: String },
+    #[command(hide = true)]
+    EmbedServer { job: String },
+    #[command(hide = true)]
+    Relay { address: SocketAddr },
+    #[command(hide = true)]
+    Audience { address: SocketAddr, seconds: f64 },
+    #[command(hide = true)]
+    Reader,
+    #[command(hide = true)]
+    BackgroundJob,
 }
 
 fn main() -> ExitCode {
@@ -50,13 +56,18 @@ fn main() -> ExitCode {
 fn run() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Zio(options) => zio::run(&options),
-        Command::Tcp(options) => tcp::run(&options),
-        Command::Stack(options) => tcp::stack::run(&options),
-        Command::FanOut(role) => role.run(),
-        Command::Stream(options) => tcp::stream::run(&options),
-        Command::Embed(options) => embed::run(&options),
-        Command::EmbedServer { job } => embed::servers::run(&job),
+        Command::Tcp(options) => tcp::run(options),
+        Command::Stack(options) => tcp::stack::run(options),
+        Command::Stream(options) => tcp::stream::run(options),
+        Command::Embed(options) => embed::run(options),
         Command::Cores(options) => cores::run(&options),
         Command::TcpWorker { job } => serde_json::from_str::<tcp::worker::Job>(&job)?.run(),
+        Command::EmbedServer { job } => embed::servers::run(&job),
+        Command::Relay { address } => tcp::stack::relay(address),
+        Command::Audience { address, seconds } => {
+            tcp::stack::audience(address, Duration::from_secs_f64(seconds))
+        }
+        Command::Reader => cores::real::read_for_ever(),
+        Command::BackgroundJob => cores::consolidation::work_for_ever(),
     }
 }

@@ -1,7 +1,6 @@
 //! A background job that shares the CPUs with a service, before, under and after a load.
 
 use std::hint::black_box;
-use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -17,7 +16,7 @@ use crate::statistics::median;
 const REPORT: Duration = Duration::from_millis(50);
 
 /// The job: a thread of arithmetic for each CPU. It prints its rounds a second.
-pub(super) fn work_for_ever() -> Result<()> {
+pub(crate) fn work_for_ever() -> Result<()> {
     static ROUNDS: AtomicU64 = AtomicU64::new(0);
     for _ in CPUS.iter() {
         std::thread::spawn(|| {
@@ -41,11 +40,11 @@ fn allowed_cpus(job: &Process) -> Result<String> {
 }
 
 /// Prints a row for each round. Each of its three phases takes `phase`.
-pub(super) fn run(tasio: &Path, rate: f64, phase: Duration) -> Result<()> {
-    let job = Process::start(Command::new(std::env::current_exe()?).args(["cores", "--be", "job"]))?;
+pub(super) fn run(rate: f64, phase: Duration) -> Result<()> {
+    let job = Process::start(Command::new(std::env::current_exe()?).arg("background-job"))?;
     let keys =
         format!("cores = {}\nscaling = {{ policy = 'consolidation', background = {} }}", CPUS[0], job.id());
-    let mut rig = ServiceUnderTest::new(tasio, &keys)?;
+    let mut rig = ServiceUnderTest::new(&keys)?;
     let rates = || job.stdout().lines().filter_map(|line| line.parse().ok()).collect::<Vec<f64>>();
     println!(
         "| Round | Its CPUs under load | Its throughput then | Its CPUs after | Back at 90% after, ms |\n|---|---|---|---|---|"
@@ -61,7 +60,7 @@ pub(super) fn run(tasio: &Path, rate: f64, phase: Duration) -> Result<()> {
         std::thread::sleep(phase);
         let rates = rates();
         ensure!(began < loaded && loaded < ended, "the job has not reported (give more --seconds)");
-        let [alone, shared] = [began..loaded, loaded..ended].map(|span| median(rates[span].into()));
+        let [alone, shared] = [began..loaded, loaded..ended].map(|span| median(rates[span].to_vec()));
         // The report that was under way as the load ended counts in full.
         let recovery =
             rates[ended..].windows(2).position(|pair| pair.iter().all(|&rate| rate >= 0.9 * alone));

@@ -1,10 +1,10 @@
 //! `tasio-bench cores`: whether the number of cores follows the load, and what a background job gets back.
 
-mod consolidation;
+pub(crate) mod consolidation;
 mod loads;
 mod peer;
 mod plot;
-mod real;
+pub(crate) mod real;
 mod simulated;
 
 use std::path::{Path, PathBuf};
@@ -31,9 +31,6 @@ pub(crate) struct Options {
     /// How long each load lasts.
     #[arg(long, default_value = "20", value_parser = crate::tcp::parse_seconds)]
     seconds: Duration,
-    /// One of the programs that the experiments start.
-    #[arg(long, hide = true)]
-    be: Option<ChildRole>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -46,25 +43,14 @@ enum Experiment {
     Consolidation,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum ChildRole {
-    Reader,
-    Job,
-}
-
 pub(crate) fn run(options: &Options) -> Result<()> {
-    match options.be {
-        Some(ChildRole::Reader) => return real::read_for_ever(),
-        Some(ChildRole::Job) => return consolidation::work_for_ever(),
-        None => crate::tcp::wait::catch_interruptions()?,
-    }
+    crate::tcp::wait::catch_interruptions()?;
     std::fs::create_dir_all(&options.out)
         .with_context(|| format!("cannot make {}", options.out.display()))?;
-    let tasio = std::env::current_exe()?.with_file_name("tasio");
     let length = options.seconds;
     for experiment in crate::tcp::chosen(&options.experiments) {
         match experiment {
-            Experiment::Real => follow_on_threads(&tasio, options)?,
+            Experiment::Real => follow_on_threads(options)?,
             Experiment::Simulated => {
                 let title =
                     format!("Simulated: {} cores, at {:?} a frame", simulated::CORES, simulated::COST);
@@ -72,9 +58,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 report(&title, &runs, simulated::CORES, &options.out.join("cores-simulated.svg"))?;
             }
             Experiment::Consolidation => {
-                let rate = capacity(&tasio, 1, length)? / 2.0;
+                let rate = capacity(1, length)? / 2.0;
                 println!("\n### A background job, under a load of half of one core's capacity\n");
-                consolidation::run(&tasio, rate, length / 10)?;
+                consolidation::run(rate, length / 10)?;
             }
         }
     }
@@ -87,13 +73,13 @@ fn cores_key(cores: usize) -> Result<String> {
     Ok(format!("cores = {:?}", &CPUS[..cores]))
 }
 
-fn capacity(tasio: &Path, cores: usize, length: Duration) -> Result<f64> {
-    ServiceUnderTest::new(tasio, &cores_key(cores)?)?.capacity(length / 10)
+fn capacity(cores: usize, length: Duration) -> Result<f64> {
+    ServiceUnderTest::new(&cores_key(cores)?)?.capacity(length / 10)
 }
 
-fn follow_on_threads(tasio: &Path, options: &Options) -> Result<()> {
-    let [one, two] = [capacity(tasio, 1, options.seconds)?, capacity(tasio, 2, options.seconds)?];
-    let follow = |load| ServiceUnderTest::new(tasio, &cores_key(2)?)?.follow(load, one, options.seconds);
+fn follow_on_threads(options: &Options) -> Result<()> {
+    let [one, two] = [capacity(1, options.seconds)?, capacity(2, options.seconds)?];
+    let follow = |load| ServiceUnderTest::new(&cores_key(2)?)?.follow(load, one, options.seconds);
     let runs = LoadShape::ALL.into_iter().map(follow).collect::<Result<Vec<_>>>()?;
     let title = "Real threads: 2 cores, up to one core's capacity";
     report(title, &runs, 2, &options.out.join("cores-real.svg"))?;

@@ -18,11 +18,11 @@ struct PeerConnection {
     headers: Headers,
     /// The first number past the server's window, once the handshake is done.
     edge: Option<Seq>,
-    has_sent_syn: bool,
 }
 
 pub(super) struct LoadPeer {
     connections: Vec<PeerConnection>,
+    syns_sent: usize,
     next: usize,
     /// Segments that are due and have not been sent.
     owed: f64,
@@ -35,13 +35,9 @@ impl LoadPeer {
             let local_mac = Mac([2, 0, 0, 0, 0, 2]);
             let headers =
                 Headers { local_mac, remote_mac: server, tuple, flags: Flags::SYN, ..Headers::default() };
-            PeerConnection {
-                headers: Headers { window: u16::MAX, ..headers },
-                edge: None,
-                has_sent_syn: false,
-            }
+            PeerConnection { headers: Headers { window: u16::MAX, ..headers }, edge: None }
         };
-        Self { connections: (0..CONNECTIONS).map(connection).collect(), next: 0, owed: 0.0 }
+        Self { connections: (0..CONNECTIONS).map(connection).collect(), syns_sent: 0, next: 0, owed: 0.0 }
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -50,11 +46,11 @@ impl LoadPeer {
 
     /// Sends the SYNs that have yet to go.
     pub(super) fn send_syns(&mut self, sink: &mut impl FrameSink) {
-        for connection in self.connections.iter_mut().filter(|connection| !connection.has_sent_syn) {
+        for connection in &self.connections[self.syns_sent..] {
             let Some(frame) = sink.next_frame() else { return };
             let len = connection.headers.emit(frame, 0);
             sink.commit(len);
-            connection.has_sent_syn = true;
+            self.syns_sent += 1;
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::io::Read;
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -28,7 +27,7 @@ const READER_SLEEP: Duration = Duration::from_millis(10);
 const MAX_OWED: Duration = Duration::from_millis(20);
 
 /// The program on the service's host.
-pub(super) fn read_for_ever() -> Result<()> {
+pub(crate) fn read_for_ever() -> Result<()> {
     let listener = TcpListener::bind(("0.0.0.0", SERVER.port()))?;
     let mut streams = listener.incoming().take(CONNECTIONS.into()).collect::<Result<Vec<_>, _>>()?;
     streams.iter().try_for_each(|stream| stream.set_nonblocking(true))?;
@@ -41,15 +40,14 @@ pub(super) fn read_for_ever() -> Result<()> {
     }
 }
 
-struct ServiceHost<'a> {
-    tasio: &'a Path,
+struct ServiceHost {
     namespace: Namespace,
     folder: TempDir,
 }
 
-impl ServiceHost<'_> {
+impl ServiceHost {
     fn tasio(&self, arguments: &str) -> Command {
-        let mut command = Command::new(self.tasio);
+        let mut command = Command::new(crate::tcp::usual_tasio());
         command.args(arguments.split(' ')).current_dir(&self.folder);
         command.env(SOCKET_VARIABLE, self.folder.path().join("tasio.sock"));
         self.namespace.confine(&mut command);
@@ -62,18 +60,18 @@ impl ServiceHost<'_> {
     }
 }
 
-pub(super) struct ServiceUnderTest<'a> {
+pub(super) struct ServiceUnderTest {
     _processes: [Process; 2],
-    host: ServiceHost<'a>,
+    host: ServiceHost,
     cable: Link,
     peer: LoadPeer,
 }
 
-impl<'a> ServiceUnderTest<'a> {
+impl ServiceUnderTest {
     /// Starts a service with these keys. All else keeps to the last CPU, which the service takes last.
-    pub(super) fn new(tasio: &'a Path, keys: &str) -> Result<Self> {
+    pub(super) fn new(keys: &str) -> Result<Self> {
         let namespace = Namespace::new()?.context("this needs root, to make a network namespace")?;
-        let host = ServiceHost { tasio, namespace, folder: tempfile::tempdir_in("/dev/shm")? };
+        let host = ServiceHost { namespace, folder: tempfile::tempdir_in("/dev/shm")? };
         let cable = host.folder.path().join("cable");
         let ip = SERVER.ip();
         let config = format!("device = 'link:{}'\nip = '{ip}/24'\n{keys}", cable.display());
@@ -89,9 +87,7 @@ impl<'a> ServiceUnderTest<'a> {
             cable.receive(&mut |frames| mac = frames[0][6..12].try_into().ok().map(tasio_wire::Mac));
             Ok(mac)
         })?;
-        let reader = Process::start(
-            host.tasio("run --").arg(std::env::current_exe()?).args(["cores", "--be", "reader"]),
-        )?;
+        let reader = Process::start(host.tasio("run --").arg(std::env::current_exe()?).arg("reader"))?;
         wait_for("the reader", Duration::ZERO, || Ok((host.stat()?["listeners"] == 1).then_some(())))?;
         std::thread::sleep(READER_SLEEP * 10);
         let mut rig = Self { _processes: [reader, service], host, cable, peer: LoadPeer::new(mac) };
@@ -152,7 +148,7 @@ impl<'a> ServiceUnderTest<'a> {
     }
 }
 
-impl Drop for ServiceUnderTest<'_> {
+impl Drop for ServiceUnderTest {
     fn drop(&mut self) {
         let _ = run_on(&CPUS);
     }

@@ -5,11 +5,9 @@
 //! scheduler, with no network.
 
 mod echo;
-mod low_level;
 pub(crate) mod servers;
 mod simulation;
 mod stealing;
-mod tokio;
 mod workload;
 
 use std::fs;
@@ -20,14 +18,15 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use tasio_rig::Namespace;
 
-use self::echo::Contender;
+use self::servers::Contender;
 use crate::tcp::results::{self, CPU, RATE, Results};
-use crate::tcp::{Settings, chosen, name_of, parse_seconds, plot, title_of, wait};
+use crate::tcp::{Settings, chosen, name_of, plot, title_of, wait};
 
 /// The length of a request, and of its reply.
 const MESSAGE: usize = 64;
 
 #[derive(Args)]
+#[command(mut_arg("rounds", |rounds| rounds.default_value("5")))]
 pub(crate) struct Options {
     /// Which experiments to run [default: all].
     #[arg(value_name = "EXPERIMENT")]
@@ -38,28 +37,11 @@ pub(crate) struct Options {
     /// Where to write the figures as JSON, and the SVG plots.
     #[arg(long, value_name = "DIR", default_value = "target/bench/embed")]
     out: PathBuf,
-    /// For how long each point is measured in each round.
-    #[arg(long, default_value = "0.3", value_parser = parse_seconds)]
-    seconds: Duration,
-    /// How many turns each point has.
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
-    rounds: u8,
+    #[command(flatten)]
+    settings: Settings,
     /// One short round of each, which shows that all of it works and little more.
     #[arg(long, conflicts_with_all = ["seconds", "rounds"])]
     quick: bool,
-    /// The tasio command [default: beside this program].
-    #[arg(long, value_name = "PATH")]
-    tasio: Option<PathBuf>,
-}
-
-impl Options {
-    fn seconds(&self) -> Duration {
-        if self.quick { Duration::from_millis(100) } else { self.seconds }
-    }
-
-    fn rounds(&self) -> u8 {
-        if self.quick { 1 } else { self.rounds }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -74,9 +56,14 @@ enum Experiment {
     Simulation,
 }
 
-pub(crate) fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(mut options: Options) -> Result<()> {
+    let settings = &mut options.settings;
+    if options.quick {
+        settings.seconds = Duration::from_millis(100);
+        settings.rounds = 1;
+    }
     wait::catch_interruptions()?;
-    let mut results = Results::new(options.seconds(), options.rounds(), options.out.clone())?;
+    let mut results = Results::new(settings.seconds, settings.rounds, options.out.clone())?;
     for experiment in chosen(&options.experiments) {
         let (name, title) = (name_of(experiment), title_of(experiment));
         let save = |figures| fs::write(options.out.join(format!("{name}.json")), format!("{figures:#}\n"));
@@ -85,7 +72,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Experiment::Latency => (1, [(echo::ROUND_TRIP, "mean round trip, µs"), CPU]),
             Experiment::Stealing => {
                 // A 99th percentile needs the samples.
-                save(stealing::run(&title, 3 * options.seconds(), options.rounds())?)?;
+                save(stealing::run(&title, 3 * settings.seconds, settings.rounds)?)?;
                 continue;
             }
             Experiment::Simulation => {
@@ -98,8 +85,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             eprintln!("skipping `{name}`: its network namespaces need root");
             continue;
         }
-        let settings = Settings::new(options.tasio.clone(), options.seconds(), false)?;
-        let points = echo::measure(&settings, &chosen(&options.contenders), connections, options.rounds())?;
+        settings.prepare()?;
+        let points = echo::measure(settings, &chosen(&options.contenders), connections)?;
         results::print_table(&title, &shown, &points);
         plot::draw(&title, &shown, &points, &options.out.join(format!("{name}.svg")))?;
         results.save(name, points)?;

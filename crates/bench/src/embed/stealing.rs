@@ -93,38 +93,30 @@ fn measure(sharing: Sharing, requests: &[Request]) -> [f64; 2] {
     let shares = sharing.divide(WORKERS, requests);
     // The threads have this long to start.
     let began = Instant::now() + Duration::from_millis(20);
-    let pools = Vec::from_iter(shares.into_iter().filter(|(_, requests)| !requests.is_empty()).map(
-        |(workers, requests)| {
-            let (arrived, connections, is_roused) = Default::default();
-            let latencies = Mutex::new(Vec::with_capacity(requests.len()));
-            let end = Barrier::new(2);
-            (
-                workers,
-                WorkerPool::new(
-                    Schedule { requests, began, arrived, connections, is_roused, latencies, end },
-                    workers,
-                ),
-            )
-        },
-    ));
+    let mut pools = Vec::new();
+    for (workers, requests) in shares.into_iter().filter(|(_, requests)| !requests.is_empty()) {
+        let (arrived, connections, is_roused) = Default::default();
+        let latencies = Mutex::new(Vec::with_capacity(requests.len()));
+        let end = Barrier::new(2);
+        let schedule = Schedule { requests, began, arrived, connections, is_roused, latencies, end };
+        pools.push((workers, WorkerPool::new(schedule, workers)));
+    }
     thread::scope(|scope| {
-        let workers = pools
-            .iter()
-            .flat_map(|(workers, worker_pool)| (0..*workers).map(move |worker| (worker_pool, worker)));
-        for ((worker_pool, worker), &cpu) in workers.zip(CPUS.iter().cycle()) {
+        let workers =
+            pools.iter().flat_map(|(workers, pool)| (0..*workers).map(move |worker| (pool, worker)));
+        for ((pool, worker), &cpu) in workers.zip(CPUS.iter().cycle()) {
             scope.spawn(move || {
                 run_on(&[cpu])
                     .unwrap_or_else(|error| eprintln!("cannot keep a worker to CPU {cpu}: {error}"));
-                worker_pool.serve(worker)
+                pool.serve(worker)
             });
         }
-        for (_, worker_pool) in &pools {
-            worker_pool.work.end.wait();
-            worker_pool.stop();
+        for (_, pool) in &pools {
+            pool.work.end.wait();
+            pool.stop();
         }
     });
-    let mut all =
-        Vec::from_iter(pools.iter().flat_map(|(_, worker_pool)| lock(&worker_pool.work.latencies).clone()));
+    let mut all = Vec::from_iter(pools.iter().flat_map(|(_, pool)| lock(&pool.work.latencies).clone()));
     [50, 99].map(|percent| percentile(&mut all, percent))
 }
 

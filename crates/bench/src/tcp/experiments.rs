@@ -3,9 +3,8 @@
 use clap::ValueEnum;
 
 use super::results::{BIT_RATE, BYTES_HELD, CPU, RATE, Shown};
-use super::rpc::Rpc;
 use super::testbed::{Path, Stack};
-use super::worker::{Load, Pace, Protocol};
+use super::worker::{ECHO, Load, Pace, Protocol};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(super) enum Experiment {
@@ -37,9 +36,9 @@ pub(super) enum Experiment {
 
 #[derive(Clone, Copy)]
 pub(super) enum Work {
-    Rpc(Rpc),
+    Rpc(Load),
     /// Open-loop, at this share of the rate that the kernel reaches in a closed loop.
-    Paced(Rpc, f64),
+    Paced(Load, f64),
     Memory(Load),
     Icecast {
         listeners: usize,
@@ -73,17 +72,10 @@ impl Case {
     }
 }
 
-const ECHO: Load =
-    Load { protocol: Protocol::Echo(64), connections: 1, idle: 0, opening: 1, depth: 1, pace: Pace::Closed };
-
 const TUPLES: Load = Load { protocol: Protocol::Tuples, depth: 256, ..ECHO };
 
-fn on_sockets(load: Load) -> Rpc {
-    Rpc { load, direct: false, crowd: None }
-}
-
-fn sweep<T: Copy + ToString>(values: &[T], rpc: impl Fn(T) -> Rpc) -> Vec<(String, Work)> {
-    values.iter().map(|&value| (value.to_string(), Work::Rpc(rpc(value)))).collect()
+fn sweep<T: Copy + ToString>(values: &[T], load: impl Fn(T) -> Load) -> Vec<(String, Work)> {
+    values.iter().map(|&value| (value.to_string(), Work::Rpc(load(value)))).collect()
 }
 
 impl Experiment {
@@ -140,16 +132,18 @@ impl Experiment {
             Self::Connections => {
                 let counts = [16, 128, 1000, 16_000, 64_000];
                 let counts = if path == Path::Xdp { &counts[..3] } else { &counts };
-                sweep(counts, |count| Rpc { direct: true, ..on_sockets(echo(count)) })
+                sweep(counts, |count| Load { direct: true, ..echo(count) })
             }
-            Self::ShortLived => sweep(&[1, 4, 64], |requests| {
-                on_sockets(Load { pace: Pace::Reconnecting(requests), ..echo(128) })
+            Self::ShortLived => {
+                sweep(&[1, 4, 64], |requests| Load { pace: Pace::Reconnecting(requests), ..echo(128) })
+            }
+            Self::Pipelined => sweep(&[64, 512, 4096], |size| Load {
+                protocol: Protocol::Echo(size),
+                depth: 16,
+                ..echo(100)
             }),
-            Self::Pipelined => sweep(&[64, 512, 4096], |size| {
-                on_sockets(Load { protocol: Protocol::Echo(size), depth: 16, ..echo(100) })
-            }),
-            Self::KeyValue => vec![("1000 connections".into(), Work::Rpc(on_sockets(store(1000))))],
-            Self::Tuples => vec![("256 in flight".into(), Work::Rpc(on_sockets(TUPLES)))],
+            Self::KeyValue => vec![("1000 connections".into(), Work::Rpc(store(1000)))],
+            Self::Tuples => vec![("256 in flight".into(), Work::Rpc(TUPLES))],
             Self::Latency => {
                 let all = [
                     ("echo", echo(64), 50),
@@ -158,7 +152,7 @@ impl Experiment {
                     ("tuples", TUPLES, 50),
                 ];
                 let paced = |&(name, load, percent): &(_, _, u8)| {
-                    (format!("{name}, {percent}%"), Work::Paced(on_sockets(load), f64::from(percent) / 100.0))
+                    (format!("{name}, {percent}%"), Work::Paced(load, f64::from(percent) / 100.0))
                 };
                 all[..if path == Path::Link { all.len() } else { 1 }].iter().map(paced).collect()
             }
@@ -169,10 +163,8 @@ impl Experiment {
                     ("1 MiB".into(), Work::Memory(bulk)),
                 ]
             }
-            Self::Idle => {
-                sweep(&[1, 1000, 16_000], |idle: usize| on_sockets(Load { idle: idle.min(most), ..ECHO }))
-            }
-            Self::Crowd => sweep(&[1, 32], |count| Rpc { crowd: Some(8), ..on_sockets(echo(count)) }),
+            Self::Idle => sweep(&[1, 1000, 16_000], |idle: usize| Load { idle: idle.min(most), ..ECHO }),
+            Self::Crowd => sweep(&[1, 32], |count| Load { crowd: Some(8), ..echo(count) }),
             Self::Icecast => vec![("100 listeners".into(), Work::Icecast { listeners: most.min(100) })],
             Self::Redis => {
                 let get = |label: &str, clients, keep_alive| {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::results::{BYTES_HELD, Figures};
-use super::rpc::{self, Rpc};
+use super::rpc;
 use super::testbed::{Role, Testbed};
 use super::wait::sleep_until;
 use super::worker::{Load, Pace, now};
@@ -19,8 +19,7 @@ const SETTLING: Duration = Duration::from_millis(4500);
 
 /// The figures are for one host: both ends of a connection within it, or the mean of two hosts' ends.
 pub(super) fn measure(testbed: &mut Testbed<'_>, load: Load) -> Result<Figures> {
-    let mut generators =
-        rpc::start(testbed, Rpc { load: Load { pace: Pace::Once, ..load }, direct: false, crowd: None })?;
+    let mut generators = rpc::start(testbed, Load { pace: Pace::Once, ..load })?;
     let before = bytes_held(testbed, |_| true)?;
     generators.open_connections(testbed)?;
     if testbed.process_ids().any(|(role, ..)| role == Role::Service) && !testbed.settings.tiny {

@@ -27,8 +27,7 @@ use tasio_rig::Namespace;
 use tempfile::TempDir;
 
 use self::experiments::{Case, Experiment, Work};
-use self::results::{Figures, Point, Results};
-use self::rpc::Rpc;
+use self::results::{Figures, Point, Results, Sample};
 use self::testbed::{Path, Stack, Testbed};
 use self::worker::{Load, Pace};
 use crate::statistics::median;
@@ -47,18 +46,8 @@ pub(crate) struct Options {
     /// Where to write results.json, and an SVG plot of each experiment.
     #[arg(long, value_name = "DIR", default_value = "target/bench")]
     out: PathBuf,
-    /// For how long each point is measured in each round; some take a multiple of it.
-    #[arg(long, default_value = "0.3", value_parser = parse_seconds)]
-    seconds: Duration,
-    /// How many turns the kernel and tasio each have at each point.
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
-    rounds: u8,
-    /// The tasio command, with its libraries beside it [default: beside this program].
-    #[arg(long, value_name = "PATH")]
-    tasio: Option<PathBuf>,
-    /// Runs the ends of each sweep with a few connections, to test this program.
-    #[arg(long, hide = true)]
-    tiny: bool,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 pub(crate) fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
@@ -67,37 +56,47 @@ pub(crate) fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// What all measurements of a run have in common.
+#[derive(Args)]
 pub(crate) struct Settings {
+    /// For how long each point is measured in each round; some take a multiple of it.
+    #[arg(long, default_value = "0.3", value_parser = parse_seconds)]
+    pub(crate) seconds: Duration,
+    /// How many turns each point has.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    pub(crate) rounds: u8,
+    /// The tasio command, with its libraries beside it [default: beside this program].
+    #[arg(long, value_name = "PATH", default_value_os_t = usual_tasio(), hide_default_value = true)]
     tasio: PathBuf,
-    window: Duration,
-    /// How many connections a process that uses sockets is given.
-    max_sockets: usize,
+    /// Runs with a few connections and bytes, and only the ends of each sweep, to test this program.
+    #[arg(long, hide = true)]
     tiny: bool,
 }
 
+pub(crate) fn usual_tasio() -> PathBuf {
+    std::env::current_exe().unwrap_or_default().with_file_name("tasio")
+}
+
 impl Settings {
-    pub(crate) fn new(tasio: Option<PathBuf>, window: Duration, tiny: bool) -> Result<Self> {
-        let tasio = tasio.unwrap_or(std::env::current_exe()?.with_file_name("tasio"));
-        let missing =
-            || format!("cannot find {} (run `cargo build --release`, or give --tasio)", tasio.display());
-        let tasio = tasio.canonicalize().with_context(missing)?;
+    /// Finds the command, and allows the testbeds' processes all the descriptors that they can have.
+    pub(crate) fn prepare(&mut self) -> Result<()> {
+        let tasio = self.tasio.display();
+        let missing = || format!("cannot find {tasio} (run `cargo build --release`, or give --tasio)");
+        self.tasio = self.tasio.canonicalize().with_context(missing)?;
         let limit = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?;
-        // The cap makes a run the same on any machine whose limit is above it.
-        let max_sockets = usize::try_from(limit.unwrap_or(u64::MAX).saturating_sub(256).clamp(1, 16_384))?;
-        Ok(Self { tasio, window, max_sockets, tiny })
+        Ok(setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit })?)
     }
 }
 
-pub(crate) fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(mut options: Options) -> Result<()> {
     wait::catch_interruptions()?;
-    let settings = Settings::new(options.tasio.clone(), options.seconds, options.tiny)?;
-    let plan = plan(options)?;
-    let mut results = Results::new(options.seconds, options.rounds, options.out.clone())?;
-    let runs = plan.iter().flat_map(|(_, cases)| cases).map(|case| case.runs(options.rounds)).sum();
+    options.settings.prepare()?;
+    let settings = &options.settings;
+    let plan = plan(&options)?;
+    let mut results = Results::new(settings.seconds, settings.rounds, options.out.clone())?;
+    let runs = plan.iter().flat_map(|(_, cases)| cases).map(|case| case.runs(settings.rounds)).sum();
     let style = ProgressStyle::with_template("{elapsed:>4} [{bar:24}] {pos}/{len} {wide_msg}")?;
     let progress = ProgressBar::new(runs).with_style(style.progress_chars("=> "));
-    let mut runner = PointRunner { settings: &settings, rounds: options.rounds, progress, peaks: Vec::new() };
+    let mut runner = PointRunner { settings, progress, peaks: Vec::new() };
     for (experiment, cases) in plan {
         let mut points =
             cases.iter().map(|case| runner.point(experiment, case)).collect::<Result<Vec<_>>>()?;
@@ -143,7 +142,7 @@ fn plan(options: &Options) -> Result<Vec<(Experiment, Vec<Case>)>> {
         eprintln!("without root, the kernel's figures are for this host's loopback and congestion control");
     }
     let cases = |experiment: Experiment| {
-        let cases = paths.iter().flat_map(|&path| experiment.cases(path, options.tiny));
+        let cases = paths.iter().flat_map(|&path| experiment.cases(path, options.settings.tiny));
         (experiment, Vec::from_iter(cases.filter(|case| case.label.starts_with(&options.point))))
     };
     let plan: Vec<_> =
@@ -152,54 +151,64 @@ fn plan(options: &Options) -> Result<Vec<(Experiment, Vec<Case>)>> {
     Ok(plan)
 }
 
+/// Measures each setup in each round. One that fails is left out, and the run goes on. Only an interruption ends it.
+pub(crate) fn take_turns<T: Copy>(
+    setups: &[T],
+    rounds: u8,
+    progress: &ProgressBar,
+    describe: impl Fn(T) -> String,
+    mut measure: impl FnMut(T) -> Result<Figures>,
+) -> Result<Vec<(T, Sample)>> {
+    let mut samples = Vec::from_iter(setups.iter().map(|&setup| (setup, Ok(Vec::new()))));
+    for _ in 0..rounds {
+        for (setup, sample) in &mut samples {
+            progress.set_message(describe(*setup));
+            if let Ok(rounds) = sample {
+                let outcome = measure(*setup);
+                wait::check()?;
+                if let Err(error) = outcome.map(|figures| rounds.push(figures)) {
+                    progress.suspend(|| eprintln!("{}: {error:#}", describe(*setup)));
+                    *sample = Err(format!("{error:#}"));
+                }
+            }
+            progress.inc(1);
+        }
+    }
+    Ok(samples)
+}
+
 struct PointRunner<'a> {
     settings: &'a Settings,
-    rounds: u8,
     progress: ProgressBar,
     /// The kernel's peak rates, as far as they have been needed.
-    peaks: Vec<(Path, Rpc, f64)>,
+    peaks: Vec<(Path, Load, f64)>,
 }
 
 impl PointRunner<'_> {
-    /// A stack that fails is left out of the point, and the run goes on. Only an interruption ends it.
     fn point(&mut self, experiment: Experiment, case: &Case) -> Result<Point> {
-        let mut samples = Vec::from_iter(case.stacks().into_iter().map(|stack| (stack, Ok(Vec::new()))));
-        for _ in 0..case.rounds(self.rounds) {
-            for (stack, sample) in &mut samples {
-                let (experiment, path) = (name_of(experiment), name_of(case.path));
-                let label = format!("{experiment}, {path}, {}, {}", case.label, stack.title());
-                self.progress.set_message(label.clone());
-                if let Ok(rounds) = sample {
-                    let outcome = self.measure(case.path, *stack, case.work);
-                    wait::check()?;
-                    match outcome {
-                        Ok(figures) => rounds.push(figures),
-                        Err(error) => {
-                            self.progress.suspend(|| eprintln!("{label}: {error:#}"));
-                            *sample = Err(format!("{error:#}"));
-                        }
-                    }
-                }
-                self.progress.inc(1);
-            }
-        }
+        let label = format!("{}, {}, {}", name_of(experiment), name_of(case.path), case.label);
+        let describe = |stack: Stack| format!("{label}, {}", stack.title());
+        let rounds = case.rounds(self.settings.rounds);
+        let samples = take_turns(&case.stacks(), rounds, &self.progress.clone(), describe, |stack| {
+            self.measure(case.path, stack, case.work)
+        })?;
         Ok(Point::new(case.path, &case.label, samples))
     }
 
     fn measure(&mut self, path: Path, stack: Stack, work: Work) -> Result<Figures> {
-        if let Work::Paced(rpc, share) = work {
-            let offered = share * self.kernel_peak(path, rpc).context("finding the kernel's peak")?;
-            let paced = Rpc { load: Load { pace: Pace::Open(offered), ..rpc.load }, ..rpc };
+        if let Work::Paced(load, share) = work {
+            let offered = share * self.kernel_peak(path, load).context("finding the kernel's peak")?;
+            let paced = Load { pace: Pace::Open(offered), ..load };
             let mut figures = self.measure(path, stack, Work::Rpc(paced))?;
             figures.insert("offered_per_second".into(), offered);
             return Ok(figures);
         }
-        let pinned = !matches!(work, Work::Rpc(Rpc { crowd: Some(_), .. }));
+        let pinned = !matches!(work, Work::Rpc(Load { crowd: Some(_), .. }));
         let mut testbed = Testbed::new(self.settings, path, stack, pinned)?;
         let figures = match work {
-            Work::Rpc(rpc) | Work::Paced(rpc, _) => {
-                let generators = rpc::start(&mut testbed, rpc)?;
-                rpc::measure(&mut testbed, generators, rpc)
+            Work::Rpc(load) | Work::Paced(load, _) => {
+                let generators = rpc::start(&mut testbed, load)?;
+                rpc::measure(&mut testbed, generators, load)
             }
             Work::Memory(load) => memory::measure(&mut testbed, load),
             Work::Icecast { listeners } => programs::icecast(&mut testbed, listeners),
@@ -210,14 +219,14 @@ impl PointRunner<'_> {
         Ok(figures)
     }
 
-    fn kernel_peak(&mut self, path: Path, rpc: Rpc) -> Result<f64> {
-        if let Some(&(.., peak)) = self.peaks.iter().find(|known| (known.0, known.1) == (path, rpc)) {
+    fn kernel_peak(&mut self, path: Path, load: Load) -> Result<f64> {
+        if let Some(&(.., peak)) = self.peaks.iter().find(|known| (known.0, known.1) == (path, load)) {
             return Ok(peak);
         }
-        let rounds = 0..self.rounds;
-        let rate = |_| Ok(self.measure(path, Stack::Kernel, Work::Rpc(rpc))?[results::REQUEST_RATE]);
-        let peak = median(rounds.map(rate).collect::<Result<_>>()?);
-        self.peaks.push((path, rpc, peak));
+        let rounds = 0..self.settings.rounds;
+        let rate = |_| Ok(self.measure(path, Stack::Kernel, Work::Rpc(load))?[results::REQUEST_RATE]);
+        let peak = median(rounds.map(rate).collect::<Result<Vec<_>>>()?);
+        self.peaks.push((path, load, peak));
         Ok(peak)
     }
 }

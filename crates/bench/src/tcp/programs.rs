@@ -52,7 +52,7 @@ pub(super) fn redis(testbed: &mut Testbed<'_>, clients: usize, keep_alive: bool)
         &address,
     )?;
     // redis-benchmark runs for a count, not a time, so the count grows until it takes long enough.
-    let length = testbed.settings.window * 2;
+    let length = testbed.settings.seconds * 2;
     let mut requests = (4.0 * clients as f64).max(500.0);
     let mut is_warm = false;
     loop {
@@ -80,7 +80,7 @@ pub(super) fn iperf(testbed: &mut Testbed<'_>) -> Result<Figures> {
         &address,
     )?;
     // It takes whole seconds only.
-    let seconds = (testbed.settings.window * 4).as_secs() + 1;
+    let seconds = (testbed.settings.seconds * 4).as_secs() + 1;
     let length =
         if testbed.settings.tiny { ["-n".into(), "16M".into()] } else { ["-t".into(), seconds.to_string()] };
     let mut client = testbed.program(Side::Client, "iperf3");
@@ -102,7 +102,7 @@ pub(super) fn icecast(testbed: &mut Testbed<'_>, listeners: usize) -> Result<Fig
     let task = Task::Audience(listeners);
     let mut audience = Generators::start(testbed, [&Job::client(Interface::Sockets, vec![address], task)])?;
     audience.open_connections(testbed)?;
-    let length = testbed.settings.window * 4;
+    let length = testbed.settings.seconds * 4;
     let (tally, [before, after]) = audience.load(testbed, length)?;
     audience.finish(testbed)?;
     let mut figures = after.per(before, tally.received as f64 / MEBIBYTE, "mebibyte");

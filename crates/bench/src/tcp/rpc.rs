@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -10,50 +11,39 @@ use super::cpu_time::CpuTime;
 use super::results::{Figures, REQUEST_RATE};
 use super::testbed::{ProcessId, Role, Side, Testbed};
 use super::wait::sleep_until;
-use super::worker::{
-    Address, Interface, Job, Load, Pace, Protocol, STAGES, ServerKind, Tally, Task, Window, now,
-};
+use super::worker::{Address, Interface, Job, Load, Pace, Protocol, STAGES, Tally, Task, Window, now};
 
 /// With more processes than this on a CPU, it would be the scheduler that was measured.
 const MAX_PROCESSES: usize = 16;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Rpc {
-    pub(crate) load: Load,
-    /// Whether tasio is used through `tasio-client`, not through sockets.
-    pub(crate) direct: bool,
-    /// If set, this many processes each make the load, and nothing is pinned.
-    pub(crate) crowd: Option<usize>,
-}
-
 /// Measures with servers and load generators that have been started.
-pub(crate) fn measure(testbed: &mut Testbed<'_>, mut generators: Generators, rpc: Rpc) -> Result<Figures> {
+pub(crate) fn measure(testbed: &mut Testbed<'_>, mut generators: Generators, load: Load) -> Result<Figures> {
     generators.open_connections(testbed)?;
-    let stretch = match rpc.load.pace {
+    let stretch = match load.pace {
         // The 99.9th percentile needs the samples.
         Pace::Open(_) => 2.0,
         // Every connection should have several turns.
-        _ => 1.0 + rpc.load.connections as f64 / 16_000.0,
+        _ => 1.0 + load.connections as f64 / 16_000.0,
     };
-    let length = testbed.settings.window.mul_f64(stretch);
+    let length = testbed.settings.seconds.mul_f64(stretch);
     let (tally, [before, after]) = generators.load(testbed, length)?;
     generators.finish(testbed)?;
     let mut figures = after.per(before, tally.received as f64, "request");
     figures.insert(REQUEST_RATE.into(), tally.received as f64 / length.as_secs_f64());
-    let connections = rpc.load.connections * rpc.crowd.unwrap_or(1);
+    let connections = load.connections * load.crowd.unwrap_or(1);
     figures.insert("share_of_connections_served".into(), tally.served as f64 / connections as f64);
     figures.extend(tally.figures);
     Ok(figures)
 }
 
 /// Starts the servers and the load generators, which have yet to connect.
-pub(super) fn start(testbed: &mut Testbed<'_>, rpc: Rpc) -> Result<Generators> {
-    let jobs = match rpc.load.protocol {
-        Protocol::Echo(size) => start_servers(testbed, rpc, ServerKind::Echo(size))?,
-        Protocol::KeyValue => start_servers(testbed, rpc, ServerKind::KeyValue)?,
-        Protocol::Tuples => vec![start_pipeline(testbed, rpc.load)?],
+pub(super) fn start(testbed: &mut Testbed<'_>, load: Load) -> Result<Generators> {
+    let jobs = match load.protocol {
+        Protocol::Echo(size) => start_servers(testbed, load, Task::Echo(size))?,
+        Protocol::KeyValue => start_servers(testbed, load, Task::Store)?,
+        Protocol::Tuples => vec![start_pipeline(testbed, load)?],
     };
-    Generators::start(testbed, (0..rpc.crowd.unwrap_or(1)).flat_map(|_| &jobs))
+    Generators::start(testbed, (0..load.crowd.unwrap_or(1)).flat_map(|_| &jobs))
 }
 
 fn start_server(testbed: &mut Testbed<'_>, side: Side, job: &Job) -> Result<()> {
@@ -63,23 +53,22 @@ fn start_server(testbed: &mut Testbed<'_>, side: Side, job: &Job) -> Result<()> 
 
 /// Returns the load generators' jobs. There is a port for as many connections as a process can have
 /// sockets, and a side that uses sockets has a process for each port.
-fn start_servers(
-    testbed: &mut Testbed<'_>,
-    Rpc { load, direct, .. }: Rpc,
-    kind: ServerKind,
-) -> Result<Vec<Job>> {
+fn start_servers(testbed: &mut Testbed<'_>, load: Load, task: Task) -> Result<Vec<Job>> {
     let total = load.connections + load.idle;
-    let fewest = if direct && testbed.settings.tiny { 2 } else { 1 };
-    let count = total.div_ceil(testbed.settings.max_sockets).max(fewest);
-    let most = if direct { MAX_PROCESSES } else { 1 };
+    let fewest = if load.direct && testbed.settings.tiny { 2 } else { 1 };
+    // The cap makes a run the same on any machine whose limit is above it.
+    let max_sockets =
+        getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).saturating_sub(256).clamp(1, 16_384);
+    let count = total.div_ceil(max_sockets.try_into()?).max(fewest);
+    let most = if load.direct { MAX_PROCESSES } else { 1 };
     ensure!(count <= most, "{total} connections need more descriptors: raise `ulimit -Hn`");
     let ports = (0..count).map(|_| testbed.address(Side::Server)).collect::<Result<Vec<_>>>()?;
-    let is_direct = |side| direct && testbed.is_accelerated(side);
+    let is_direct = |side| load.direct && testbed.is_accelerated(side);
     let choose = |side| if is_direct(side) { (Interface::Direct, count) } else { (Interface::Sockets, 1) };
     let (server_interface, server_ports) = choose(Side::Server);
     let (interface, client_ports) = choose(Side::Client);
     for listen in ports.chunks(server_ports).map(Vec::from) {
-        start_server(testbed, Side::Server, &Job::server(server_interface, listen, kind))?;
+        start_server(testbed, Side::Server, &Job::server(server_interface, listen, task))?;
     }
     let job = |(index, connect): (usize, &[Address])| {
         let connections = (load.connections + index) / (count / client_ports);
@@ -97,7 +86,7 @@ fn start_pipeline(testbed: &mut Testbed<'_>, load: Load) -> Result<Job> {
         Job { interface: Interface::Sockets, listen, connect, task }
     };
     for index in 0..STAGES {
-        start_server(testbed, side(index), &job(index, Task::Serve(ServerKind::Stage(index))))?;
+        start_server(testbed, side(index), &job(index, Task::Stage(index)))?;
     }
     Ok(job(STAGES, Task::Load(load)))
 }

@@ -10,16 +10,16 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Subcommand, ValueEnum};
+use clap::{Args, ValueEnum};
 use socket2::SockRef;
 
 use super::cpu_time::CpuTime;
 use super::programs::{redis_rate, run_client};
 use super::results::Figures;
 use super::testbed::{Path, Side, Stack, Testbed};
-use super::{Settings, chosen, folder_on_disk, parse_seconds, wait};
+use super::{Settings, chosen, folder_on_disk, wait};
 use crate::noise::noise;
-use crate::statistics::median;
+use crate::statistics::{median, ratio_cell};
 
 const VALUE: usize = 256 << 10;
 const MESSAGE: usize = 64 << 10;
@@ -30,6 +30,7 @@ const RATE: &str = "rate";
 const DATA: &str = "data";
 
 #[derive(Args)]
+#[command(mut_arg("seconds", |seconds| seconds.default_value("1")))]
 pub(crate) struct Options {
     /// Which to run [default: all].
     #[arg(value_name = "EXPERIMENT")]
@@ -37,15 +38,8 @@ pub(crate) struct Options {
     /// A directory on the disk where synced-set keeps its append-only file for a while.
     #[arg(long, value_name = "DIR", default_value = "target")]
     disk: PathBuf,
-    /// For about how long each point is measured in each round.
-    #[arg(long, default_value = "1", value_parser = parse_seconds)]
-    seconds: Duration,
-    /// How many turns each point has.
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
-    rounds: u8,
-    /// The tasio command, with its libraries beside it [default: beside this program].
-    #[arg(long, value_name = "PATH")]
-    tasio: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -86,9 +80,9 @@ const LAYERS: [(Layer, &str); 6] = [
     (Layer::PersistingOnKernel, "Kernel's TCP, persisting"),
 ];
 
-pub(crate) fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(mut options: Options) -> Result<()> {
     wait::catch_interruptions()?;
-    let settings = Settings::new(options.tasio.clone(), options.seconds, false)?;
+    options.settings.prepare()?;
     println!(
         "| Work | Server on | Per second | Times the kernel | Program's CPU, µs each | With both services' |"
     );
@@ -96,22 +90,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     for experiment in chosen(&options.experiments) {
         let appends = matches!(experiment, Experiment::Set | Experiment::SyncedSet);
         let layers = Vec::from_iter(LAYERS.into_iter().filter(|(layer, _)| appends || !layer.persists()));
-        let round = |_| {
-            layers.iter().map(|&(layer, _)| measure(&settings, experiment, layer, &options.disk)).collect()
-        };
-        let rounds: Vec<Vec<Figures>> = (0..options.rounds).map(round).collect::<Result<_>>()?;
+        let round = |_| layers.iter().map(|&(layer, _)| measure(&options, experiment, layer)).collect();
+        let rounds: Vec<Vec<Figures>> = (0..options.settings.rounds).map(round).collect::<Result<_>>()?;
         for (index, (_, layer)) in layers.iter().enumerate() {
-            let of =
-                |figure: &dyn Fn(&[Figures]) -> f64| Vec::from_iter(rounds.iter().map(|round| figure(round)));
-            let ratios = of(&|round| round[index][RATE] / round[0][RATE]);
-            let [least, most] = [f64::min, f64::max].map(|pick| ratios.iter().copied().fold(ratios[0], pick));
+            let ratio = ratio_cell(rounds.iter().map(|round| round[index][RATE] / round[0][RATE]));
             let [rate, program, services] = [RATE, "server_cpu_us_per_message", "service_cpu_us_per_message"]
-                .map(|figure| median(of(&|round| round[index][figure])));
-            let (work, ratio) = (super::name_of(experiment), median(ratios));
-            println!(
-                "| {work} | {layer} | {rate:.0} | {ratio:.2} ({least:.2}–{most:.2}) | {program:.1} | {:.1} |",
-                program + services
-            );
+                .map(|figure| median(rounds.iter().map(|round| round[index][figure])));
+            let work = super::name_of(experiment);
+            println!("| {work} | {layer} | {rate:.0} | {ratio} | {program:.1} | {:.1} |", program + services);
         }
     }
     Ok(())
@@ -137,12 +123,8 @@ fn command(testbed: &Testbed<'_>, side: Side, layer: Layer, program: impl AsRef<
     }
 }
 
-fn measure(
-    settings: &Settings,
-    experiment: Experiment,
-    layer: Layer,
-    disk: &std::path::Path,
-) -> Result<Figures> {
+fn measure(options: &Options, experiment: Experiment, layer: Layer) -> Result<Figures> {
+    let Options { settings, disk, .. } = options;
     // This outlasts the server, which writes there.
     let on_disk = (experiment == Experiment::SyncedSet).then(|| folder_on_disk(disk, "data")).transpose()?;
     let stack =
@@ -183,7 +165,7 @@ fn redis(testbed: &mut Testbed<'_>, layer: Layer, experiment: Experiment) -> Res
     let mut server = command(testbed, Side::Server, layer, "redis-server");
     testbed.start_server(server.args(["--save", ""]).args(flags.split(' ')), &address)?;
     let test = if is_set { "set" } else { "get" };
-    let window = testbed.settings.window;
+    let window = testbed.settings.seconds;
     let mut load = |test: &str, requests: f64| -> Result<Figures> {
         let flags = format!("-h {ip} -p {port} --csv -c 8 -d {VALUE} -t {test} -n {requests}");
         let mut client = command(testbed, Side::Client, layer, "redis-benchmark");
@@ -197,42 +179,19 @@ fn redis(testbed: &mut Testbed<'_>, layer: Layer, experiment: Experiment) -> Res
 
 fn fan_out(testbed: &mut Testbed<'_>, layer: Layer) -> Result<Figures> {
     let address = testbed.address(Side::Server)?;
-    let window = testbed.settings.window;
+    let window = testbed.settings.seconds;
     let program = std::env::current_exe()?;
     let (place, seconds) = (address.tcp()?.to_string(), window.as_secs_f64().to_string());
     let mut server = command(testbed, Side::Server, layer, &program);
-    testbed.start_server(server.args(["fan-out", "relay", &place]), &address)?;
+    testbed.start_server(server.args(["relay", &place]), &address)?;
     let mut client = command(testbed, Side::Client, layer, &program);
-    let (output, times) =
-        run_client(testbed, client.args(["fan-out", "audience", &place, &seconds]), window)?;
+    let (output, times) = run_client(testbed, client.args(["audience", &place, &seconds]), window)?;
     let [count, seconds]: [f64; 2] = serde_json::from_str(&output)?;
     Ok(figures(count / seconds, count, times))
 }
 
-/// The two programs of the fan-out.
-#[derive(Subcommand)]
-pub(crate) enum FanOut {
-    Relay {
-        address: SocketAddr,
-    },
-    Audience {
-        address: SocketAddr,
-        #[arg(value_parser = parse_seconds)]
-        length: Duration,
-    },
-}
-
-impl FanOut {
-    pub(crate) fn run(self) -> Result<()> {
-        match self {
-            Self::Relay { address } => Ok(relay(address)?),
-            Self::Audience { address, length } => audience(address, length),
-        }
-    }
-}
-
 /// Passes what the first connection says to all the others, for one audience after another.
-fn relay(address: SocketAddr) -> io::Result<()> {
+pub(crate) fn relay(address: SocketAddr) -> Result<()> {
     let listener = TcpListener::bind(address)?;
     let mut message = vec![0; MESSAGE];
     loop {
@@ -246,7 +205,7 @@ fn relay(address: SocketAddr) -> io::Result<()> {
 
 /// Keeps two messages in flight, and prints how many arrived and in how long. Most are dropped unread, so
 /// that this program is not the limit.
-fn audience(address: SocketAddr, length: Duration) -> Result<()> {
+pub(crate) fn audience(address: SocketAddr, length: Duration) -> Result<()> {
     let mut streams = (0..=LISTENERS).map(|_| TcpStream::connect(address)).collect::<io::Result<Vec<_>>>()?;
     let (source, listeners) = streams.split_first_mut().context("there is no source")?;
     let messages = [0, 1, 2].map(|seed| noise(MESSAGE, seed));

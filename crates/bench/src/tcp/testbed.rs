@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tasio_control::discovery::SOCKET_VARIABLE;
 use tasio_rig::{Namespace, Process};
@@ -57,7 +57,7 @@ impl Path {
 }
 
 /// What carries the connections.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Stack {
     Kernel,
@@ -68,7 +68,7 @@ pub(crate) enum Stack {
 impl Stack {
     pub(super) const ALL: [Self; 3] = [Self::Kernel, Self::Unix, Self::Tasio];
 
-    pub(super) fn title(self) -> &'static str {
+    pub(crate) fn title(self) -> &'static str {
         match self {
             Self::Kernel => "Kernel",
             Self::Unix => "Unix sockets",

@@ -66,8 +66,22 @@ fn start(Workload { size, copies, threads, touched, .. }: Workload, zio: bool) -
     trial(ServerProcess::start(&home, std::env::current_exe()?, &arguments, zio)?, threads, size)
 }
 
+/// By default glibc may or may not give the heap back after each message, as its layout happens to
+/// fall, and that alone changes the result by up to five times.
+const STEADY_HEAP: &str =
+    "GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456:glibc.malloc.mmap_threshold=33554432";
+
+/// An echo server on Python's asyncio streams, which copy each message several times.
+pub(super) fn asyncio(size: usize, zio: bool) -> Result<Trial> {
+    let home = ServerHome::new()?;
+    let port = home.port.to_string();
+    let size_text = size.to_string();
+    let arguments = [STEADY_HEAP, "python3", "-c", include_str!("asyncio_echo.py"), &port, &size_text];
+    trial(ServerProcess::start(&home, "env", &arguments, zio)?, 1, size)
+}
+
 /// Loads any server that echoes messages of `size` bytes and exits after its connections.
-pub(super) fn trial(server: ServerProcess, connections: usize, size: usize) -> Result<Trial> {
+fn trial(server: ServerProcess, connections: usize, size: usize) -> Result<Trial> {
     let connect = |_| Ok((server.connect()?, vec![0; size]));
     let mut clients = (0..connections).map(connect).collect::<Result<Vec<_>>>()?;
     let messages = [0, 1, 2].map(|seed| noise(size, seed));

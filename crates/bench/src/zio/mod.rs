@@ -1,6 +1,5 @@
 //! zIO's experiments: the paper's echo server, and real programs with and without the library.
 
-mod asyncio;
 mod echo;
 mod mongo;
 mod redis;
@@ -11,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use self::server::{ServerProcess, ZioReport};
+use self::server::ServerProcess;
 use crate::noise::noise;
 use crate::statistics::median;
 
@@ -67,7 +66,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Experiment::RedisGet => options.by_size("GET/s", redis::get),
         Experiment::RedisSet => options.by_size("SET/s", redis::set),
         Experiment::RedisSave { values } => redis::save(values),
-        Experiment::Asyncio => options.by_size("MiB/s", asyncio::echo),
+        Experiment::Asyncio => options.by_size("MiB/s", echo::asyncio),
         Experiment::Mongo => {
             print_heading("Document", "inserts/s", &[]);
             options.compare("1 MB", mongo::insert, None)
@@ -86,7 +85,7 @@ struct Trial {
 }
 
 impl Trial {
-    fn finish(self) -> Result<ZioReport> {
+    fn finish(self) -> Result<f64> {
         drop(self.load);
         if self.exits { self.server.wait() } else { self.server.terminate() }
     }
@@ -105,13 +104,13 @@ impl Options {
         let mut trials: Vec<_> = [start(false)?, start(true)?].into_iter().chain(control).collect();
         let turn = |_| trials.iter_mut().map(|trial| (trial.load)(SLICE)).collect();
         let rates: Vec<Vec<f64>> = (0..self.slices).map(turn).collect::<Result<_>>()?;
-        let reports = trials.into_iter().map(Trial::finish).collect::<Result<Vec<_>>>()?;
+        let elided_shares = trials.into_iter().map(Trial::finish).collect::<Result<Vec<_>>>()?;
 
-        let rate = |trial: usize| median(rates.iter().map(|turn| turn[trial]).collect());
-        let ratio = median(rates.iter().map(|turn| turn[1] / turn[0]).collect());
-        let elided = 100.0 * reports[1].elided_share();
+        let rate = |trial: usize| median(rates.iter().map(|turn| turn[trial]));
+        let ratio = median(rates.iter().map(|turn| turn[1] / turn[0]));
+        let elided = 100.0 * elided_shares[1];
         print!("| {label} | {:.0} | {:.0} | {ratio:.2}× | {elided:.0}% |", rate(0), rate(1));
-        for control in 2..reports.len() {
+        for control in 2..elided_shares.len() {
             print!(" {:.0} |", rate(control));
         }
         println!();

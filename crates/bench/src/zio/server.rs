@@ -9,34 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-use serde::Deserialize;
+use serde_json::Value;
 use tasio_rig::Namespace;
 use tempfile::TempDir;
 
 use crate::cpus::{CPUS, run_on};
-
-/// zIO's part of a process's report.
-#[derive(Default, Deserialize)]
-pub(super) struct ZioReport {
-    elided_bytes: u64,
-    copied_bytes: u64,
-    snapshot_bytes: u64,
-    off: Option<String>,
-}
-
-impl ZioReport {
-    /// The share of the bytes in large copies that were skipped, less those that zIO copied for itself.
-    pub(super) fn elided_share(&self) -> f64 {
-        self.elided_bytes.saturating_sub(self.snapshot_bytes) as f64
-            / (self.elided_bytes + self.copied_bytes).max(1) as f64
-    }
-}
-
-#[derive(Deserialize)]
-struct ReportLine {
-    pid: u32,
-    zio: ZioReport,
-}
 
 /// Moves to a network namespace of our own, where Reno can replace a default such as BBR, whose
 /// pacing would be the bottleneck. Without the privilege, the host's loopback interface serves.
@@ -64,10 +41,8 @@ impl ServerHome {
 
 pub(super) struct ServerProcess {
     child: Child,
-    port: u16,
     report: Option<PathBuf>,
-    /// Keeps the directory while the server runs.
-    _site: Rc<ServerHome>,
+    home: Rc<ServerHome>,
 }
 
 impl ServerProcess {
@@ -87,7 +62,7 @@ impl ServerProcess {
         run_on(&CPUS[..CPUS.len().div_ceil(2)])?;
         let name = program.as_ref().display();
         let child = command.spawn().with_context(|| format!("cannot run {name} (is it installed?)"))?;
-        let server = Self { child, port: home.port, report, _site: Rc::clone(home) };
+        let server = Self { child, report, home: Rc::clone(home) };
         run_on(&CPUS[CPUS.len() / 2..])?;
         Ok(server)
     }
@@ -96,7 +71,7 @@ impl ServerProcess {
     pub(super) fn connect(&self) -> Result<TcpStream> {
         let deadline = Instant::now() + Duration::from_secs(30);
         loop {
-            match TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)) {
+            match TcpStream::connect((Ipv4Addr::LOCALHOST, self.home.port)) {
                 Ok(stream) => return Ok(stream.set_nodelay(true).map(|()| stream)?),
                 Err(error) if Instant::now() > deadline => bail!(error),
                 Err(_) => std::thread::sleep(Duration::from_millis(10)),
@@ -104,16 +79,16 @@ impl ServerProcess {
         }
     }
 
-    /// Asks the server to exit, and returns its report.
-    pub(super) fn terminate(self) -> Result<ZioReport> {
+    /// Asks the server to exit, and returns its [`elided_share`].
+    pub(super) fn terminate(self) -> Result<f64> {
         kill_process(Pid::from_child(&self.child), Signal::TERM)?;
         self.wait()
     }
 
-    /// Waits for the server to exit, and returns its report.
-    pub(super) fn wait(mut self) -> Result<ZioReport> {
+    /// Waits for the server to exit, and returns its [`elided_share`].
+    pub(super) fn wait(mut self) -> Result<f64> {
         self.child.wait()?;
-        self.report.as_ref().map_or(Ok(ZioReport::default()), |path| read_report(path, self.child.id()))
+        self.report.as_ref().map_or(Ok(0.0), |path| elided_share(path, self.child.id()))
     }
 }
 
@@ -130,12 +105,17 @@ fn library() -> Result<PathBuf> {
     Ok(library)
 }
 
-fn read_report(path: &Path, pid: u32) -> Result<ZioReport> {
-    let text = std::fs::read_to_string(path)?;
-    let lines = text.lines().map(serde_json::from_str).collect::<Result<Vec<ReportLine>, _>>()?;
-    match lines.into_iter().rfind(|line| line.pid == pid).map(|line| line.zio) {
-        None => bail!("the server died without a report"),
-        Some(ZioReport { off: Some(reason), .. }) => bail!("zIO was off: {reason}"),
-        Some(report) => Ok(report),
+/// The share of the bytes in large copies that were skipped, less those that zIO copied for itself.
+fn elided_share(report: &Path, pid: u32) -> Result<f64> {
+    let text = std::fs::read_to_string(report)?;
+    let lines = text.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
+    let zio =
+        &lines.iter().rfind(|line| line["pid"] == pid).context("the server died without a report")?["zio"];
+    if let Some(reason) = zio["off"].as_str() {
+        bail!("zIO was off: {reason}");
     }
+    let bytes = |key| zio[key].as_u64().with_context(|| format!("the report has no {key}"));
+    let elided = bytes("elided_bytes")?;
+    Ok(elided.saturating_sub(bytes("snapshot_bytes")?) as f64
+        / (elided + bytes("copied_bytes")?).max(1) as f64)
 }

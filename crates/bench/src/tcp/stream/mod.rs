@@ -14,8 +14,8 @@ use self::servers::HttpServer;
 use super::rpc::Generators;
 use super::testbed::{Path, Role, Side, Testbed};
 use super::worker::{CHUNK, Interface, Job, REQUESTS, Task, Viewing};
-use super::{Settings, chosen, memory, parse_seconds, wait};
-use crate::statistics::{Spread, median};
+use super::{Settings, chosen, memory, wait};
+use crate::statistics::{median, ratio_cell};
 
 const MIB: f64 = 1_048_576.0;
 const GIB: f64 = 1024.0 * MIB;
@@ -24,6 +24,7 @@ const GIB: f64 = 1024.0 * MIB;
 const CACHED_CHUNKS: usize = 2048;
 
 #[derive(Args)]
+#[command(mut_arg("seconds", |seconds| seconds.default_value("3")))]
 pub(crate) struct Options {
     /// Which to run [default: all].
     #[arg(value_name = "EXPERIMENT")]
@@ -40,18 +41,8 @@ pub(crate) struct Options {
     /// How many chunks of 300 KB the catalogue has.
     #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(1..))]
     chunks: u32,
-    /// For how long each point is measured in each round.
-    #[arg(long, default_value = "3", value_parser = parse_seconds)]
-    seconds: Duration,
-    /// How many turns each point has.
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
-    rounds: u8,
-    /// The tasio command, with its libraries beside it [default: beside this program].
-    #[arg(long, value_name = "PATH")]
-    tasio: Option<PathBuf>,
-    /// Runs with a few connections and bytes, to test this program.
-    #[arg(long, hide = true)]
-    tiny: bool,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -66,32 +57,26 @@ enum Experiment {
     Slow,
 }
 
-struct Bench<'a> {
-    options: &'a Options,
-    settings: Settings,
+struct Bench {
+    options: Options,
     catalogue: ChunkFiles,
 }
 
-/// Bytes a second, bytes for each second of the server's CPU time, and how much of a CPU the client took.
-#[derive(Clone, Copy)]
-struct Speed([f64; 3]);
-
-pub(crate) fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(mut options: Options) -> Result<()> {
     ensure!(matches!(options.path, Path::Link | Path::Xdp), "--path must be link or xdp");
     wait::catch_interruptions()?;
-    let settings = Settings::new(options.tasio.clone(), options.seconds, options.tiny)?;
-    let bench =
-        Bench { options, settings, catalogue: ChunkFiles::new(&options.disk, options.chunks as usize)? };
-    chosen(&options.experiments).into_iter().try_for_each(|experiment| match experiment {
+    options.settings.prepare()?;
+    let bench = Bench { catalogue: ChunkFiles::new(&options.disk, options.chunks as usize)?, options };
+    chosen(&bench.options.experiments).into_iter().try_for_each(|experiment| match experiment {
         Experiment::Https | Experiment::Http => bench.compare(experiment == Experiment::Https),
         Experiment::Cache => bench.page_cache(),
         Experiment::Slow => bench.slow_clients(),
     })
 }
 
-impl Bench<'_> {
+impl Bench {
     fn viewing(&self, viewers: usize, tls: bool) -> Viewing {
-        let viewers = if self.options.tiny { 20 } else { viewers };
+        let viewers = if self.options.settings.tiny { 20 } else { viewers };
         Viewing { viewers, chunks: self.catalogue.chunks, tls, slow: false, on_kernel: true }
     }
 
@@ -106,16 +91,16 @@ impl Bench<'_> {
         viewers.open_connections(testbed).map(|()| viewers)
     }
 
-    /// Also returns the number of bytes that counted.
-    fn measure(&self, server: HttpServer, tls: bool) -> Result<(Speed, f64)> {
+    /// Bytes a second, bytes for each second of the server's CPU time, and how much of a CPU the client took.
+    fn measure(&self, server: HttpServer, tls: bool) -> Result<[f64; 3]> {
         let mut viewing = self.viewing(1000, tls);
-        let length = self.settings.window;
+        let length = self.options.settings.seconds;
         viewing.on_kernel = server != HttpServer::Tasio || self.options.path == Path::Xdp;
         if server == HttpServer::NginxCached {
             viewing.chunks = viewing.chunks.min(CACHED_CHUNKS);
         }
         self.catalogue.cache_only(if server == HttpServer::NginxCached { viewing.chunks } else { 0 })?;
-        let mut testbed = Testbed::new(&self.settings, self.options.path, server.stack(), true)?;
+        let mut testbed = Testbed::new(&self.options.settings, self.options.path, server.stack(), true)?;
         let mut viewers = self.start(&mut testbed, server, viewing)?;
         let (tally, [before, after]) = viewers.load(&testbed, length)?;
         viewers.finish(&mut testbed)?;
@@ -123,28 +108,27 @@ impl Bench<'_> {
         let went_round =
             tally.figures.iter().any(|(name, count)| name == REQUESTS && *count > viewing.chunks as f64);
         ensure!(
-            !went_round || server != HttpServer::NginxCold || self.options.tiny,
+            !went_round || server != HttpServer::NginxCold || self.options.settings.tiny,
             "nginx came to chunks that it had cached: give more --chunks, or fewer --seconds"
         );
         let [server, client] = [Side::Server, Side::Client].map(|side| after.on(side, &before));
         let (bytes, seconds) = (tally.received as f64, length.as_secs_f64());
-        Ok((Speed([bytes / seconds, bytes / server, client / seconds]), bytes))
+        Ok([bytes / seconds, bytes / server, client / seconds])
     }
 
     fn compare(&self, tls: bool) -> Result<()> {
         let servers = chosen(&self.options.servers);
-        let round = |_| servers.iter().map(|&server| Ok(self.measure(server, tls)?.0)).collect();
-        let rounds: Vec<Vec<Speed>> = (0..self.options.rounds).map(round).collect::<Result<_>>()?;
+        let round = |_| servers.iter().map(|&server| self.measure(server, tls)).collect();
+        let rounds: Vec<Vec<_>> = (0..self.options.settings.rounds).map(round).collect::<Result<_>>()?;
         let scheme = if tls { "HTTPS" } else { "HTTP" };
         println!(
             "| {scheme} | MB/s | Ratio | MB for each CPU-second | Ratio | Client's CPU |\n|---|---|---|---|---|---|"
         );
         for (index, server) in servers.iter().enumerate() {
-            let middle = |figure: usize| median(rounds.iter().map(|round| round[index].0[figure]).collect());
+            let middle = |figure: usize| median(rounds.iter().map(|round| round[index][figure]));
             let [rate, efficiency] = [0, 1].map(|figure| {
-                let ratios = rounds.iter().map(|round| round[index].0[figure] / round[0].0[figure]);
-                let Spread { median, least, most } = Spread::of(ratios).expect("there is a round");
-                format!("{:.0} | {median:.2} ({least:.2}–{most:.2})", middle(figure) / 1e6)
+                let ratios = rounds.iter().map(|round| round[index][figure] / round[0][figure]);
+                format!("{:.0} | {}", middle(figure) / 1e6, ratio_cell(ratios))
             });
             println!("| {} | {rate} | {efficiency} | {:.0}% |", server.title(), middle(2) * 100.0);
         }
@@ -153,14 +137,15 @@ impl Bench<'_> {
     }
 
     fn page_cache(&self) -> Result<()> {
-        let wanted = if self.options.tiny { CHUNK as f64 } else { 10.0 * GIB };
+        let wanted = if self.options.settings.tiny { CHUNK as f64 } else { 10.0 * GIB };
         let mut served = 0.0;
         let mut growth = 0.0;
         while served < wanted {
             // Each turn starts by evicting the catalogue, which must not hide what the last one added.
             self.catalogue.cache_only(0)?;
             let before = page_cache()?;
-            served += self.measure(HttpServer::Tasio, true)?.1;
+            let [rate, ..] = self.measure(HttpServer::Tasio, true)?;
+            served += (rate * self.options.settings.seconds.as_secs_f64()).round();
             growth += (page_cache()? - before).max(0.0);
         }
         let share = growth / served * 100.0;
@@ -171,11 +156,11 @@ impl Bench<'_> {
 
     fn slow_clients(&self) -> Result<()> {
         let viewing = Viewing { slow: true, ..self.viewing(4000, true) };
-        let mut testbed = Testbed::new(&self.settings, Path::Xdp, HttpServer::Tasio.stack(), true)?;
+        let mut testbed = Testbed::new(&self.options.settings, Path::Xdp, HttpServer::Tasio.stack(), true)?;
         // A larger buffer would take in a whole chunk, and the server would never wait.
         testbed.set(Side::Client, "ipv4/tcp_rmem", "4096 131072 131072")?;
         let mut viewers = self.start(&mut testbed, HttpServer::Tasio, viewing)?;
-        let length = Duration::from_secs(if self.options.tiny { 1 } else { 16 });
+        let length = Duration::from_secs(if self.options.settings.tiny { 1 } else { 16 });
         let mut most = 0.0f64;
         let tally = viewers.load_while(&testbed, length, || {
             most = most.max(memory::bytes_held(&testbed, |role| role != Role::Client)?.values().sum());

@@ -28,7 +28,22 @@ pub(crate) struct Load {
     /// How many requests a connection keeps in flight, unless they arrive by themselves.
     pub(crate) depth: u64,
     pub(crate) pace: Pace,
+    /// Whether tasio is used through `tasio-client`, not through sockets.
+    pub(crate) direct: bool,
+    /// If set, this many processes each make the load, and nothing is pinned.
+    pub(crate) crowd: Option<usize>,
 }
+
+pub(crate) const ECHO: Load = Load {
+    protocol: Protocol::Echo(64),
+    connections: 1,
+    idle: 0,
+    opening: 1,
+    depth: 1,
+    pace: Pace::Closed,
+    direct: false,
+    crowd: None,
+};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Pace {
@@ -212,7 +227,10 @@ impl Generator<'_> {
         rustix::thread::set_current_timer_slack(NonZero::new(1))?;
         let gaps = Exp::new(rate)?;
         let mut random = SmallRng::seed_from_u64(0);
-        let (mut latency, mut lateness) = (Times::new()?, Times::new()?);
+        // Nanoseconds, to three figures and up to an hour.
+        let mut latency = Histogram::<u64>::new_with_max(3_600_000_000_000, 3)?;
+        let mut lateness = latency.clone();
+        let since = |then: Duration| u64::try_from((now() - then).as_nanos());
         let mut dues = vec![VecDeque::new(); self.load.connections];
         let window: Window = report(())?;
         let mut due = now();
@@ -224,7 +242,7 @@ impl Generator<'_> {
             while due <= start && due < window.end {
                 let index = random.random_range(0..dues.len());
                 if window.contains(due) {
-                    lateness.record_since(due)?;
+                    lateness.record(since(due)?)?;
                 }
                 self.ask(index)?;
                 dues[index].push_back(due);
@@ -237,15 +255,16 @@ impl Generator<'_> {
                 in_flight -= replies;
                 for due in dues[index].drain(..usize::try_from(replies)?).filter(|&due| window.contains(due))
                 {
-                    latency.record_since(due)?;
+                    latency.record(since(due)?)?;
                     self.count(index, 1);
                 }
             }
         }
+        let micros = |times: &Histogram<u64>, quantile| times.value_at_quantile(quantile) as f64 / 1e3;
         for (name, quantile) in [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p999", 0.999)] {
-            self.tally.figures.push((format!("latency_{name}_us"), latency.microseconds_at(quantile)));
+            self.tally.figures.push((format!("latency_{name}_us"), micros(&latency, quantile)));
         }
-        self.tally.figures.push(("send_delay_p99_us".into(), lateness.microseconds_at(0.99)));
+        self.tally.figures.push(("send_delay_p99_us".into(), micros(&lateness, 0.99)));
         Ok(())
     }
 
@@ -258,26 +277,8 @@ impl Generator<'_> {
             (0..WAITS).try_for_each(|_| self.net.wait(Some(Duration::ZERO), &mut readable))?;
             Ok((now() - start).as_secs_f64() * 1e9 / f64::from(WAITS))
         };
-        let batches = (0..9).map(time_a_batch).collect::<Result<_>>()?;
+        let batches = (0..9).map(time_a_batch).collect::<Result<Vec<_>>>()?;
         self.tally.figures.push(("empty_epoll_wait_ns".into(), crate::statistics::median(batches)));
         Ok(())
-    }
-}
-
-/// Durations, to three figures.
-struct Times(Histogram<u64>);
-
-impl Times {
-    fn new() -> Result<Self> {
-        const HOUR: u64 = 3_600_000_000_000;
-        Ok(Self(Histogram::new_with_max(HOUR, 3)?))
-    }
-
-    fn record_since(&mut self, then: Duration) -> Result<()> {
-        Ok(self.0.record((now() - then).as_nanos().try_into()?)?)
-    }
-
-    fn microseconds_at(&self, quantile: f64) -> f64 {
-        self.0.value_at_quantile(quantile) as f64 / 1e3
     }
 }

@@ -34,10 +34,10 @@ pub(super) use self::audience::{FILE_NAME, file_contents};
 use self::buffered::BufferedNetwork;
 pub(crate) use self::buffered::Interface;
 pub(crate) use self::in_process::{CONFIG_VARIABLE, in_process_poller};
-pub(crate) use self::load::{Load, Pace};
+pub(crate) use self::load::{ECHO, Load, Pace};
 pub(crate) use self::network::Address;
+use self::protocols::{Echo, Store};
 pub(crate) use self::protocols::{Protocol, verify};
-pub(crate) use self::server::ServerKind;
 pub(super) use self::tuples::STAGES;
 pub(crate) use self::viewers::{CHUNK, Contents, REQUESTS, Viewing};
 
@@ -50,8 +50,8 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(crate) fn server(interface: Interface, listen: Vec<Address>, kind: ServerKind) -> Self {
-        Self { interface, listen, connect: Vec::new(), task: Task::Serve(kind) }
+    pub(crate) fn server(interface: Interface, listen: Vec<Address>, task: Task) -> Self {
+        Self { interface, listen, connect: Vec::new(), task }
     }
 
     pub(crate) fn client(interface: Interface, connect: Vec<Address>, task: Task) -> Self {
@@ -61,7 +61,9 @@ impl Job {
     pub(crate) fn run(self) -> Result<()> {
         let net = BufferedNetwork::new(self.interface, &self.listen)?;
         match self.task {
-            Task::Serve(kind) => server::run(net, kind, &self.connect),
+            Task::Echo(size) => server::reply(net, Echo(size)),
+            Task::Store => server::reply(net, Store::new()),
+            Task::Stage(index) => server::forward(net, index, &self.connect[0]),
             Task::Load(load) => load::run(net, load, &self.connect),
             Task::Audience(listeners) => audience::run(net, listeners, &self.connect[0]),
             Task::Viewers(viewing) => viewers::run(net, viewing, &self.connect[0]),
@@ -69,9 +71,12 @@ impl Job {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Task {
-    Serve(ServerKind),
+    Echo(usize),
+    Store,
+    /// This stage of the pipeline.
+    Stage(usize),
     Load(Load),
     /// So many listeners fetch a file over HTTP, again and again.
     Audience(usize),

@@ -1,31 +1,14 @@
 //! The servers, which run until they are killed.
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
 use super::Address;
 use super::buffered::BufferedNetwork;
-use super::protocols::{Echo, Responder, Store};
+use super::protocols::Responder;
 use super::tuples::Stage;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum ServerKind {
-    Echo(usize),
-    KeyValue,
-    /// This stage of the pipeline.
-    Stage(usize),
-}
-
-pub(super) fn run(net: BufferedNetwork, kind: ServerKind, next: &[Address]) -> Result<()> {
-    match kind {
-        ServerKind::Echo(size) => reply(net, Echo(size)),
-        ServerKind::KeyValue => reply(net, Store::new()),
-        ServerKind::Stage(index) => forward(net, Stage::new(index), &next[0]),
-    }
-}
-
 /// Answers all that one read brings with one write.
-fn reply(mut net: BufferedNetwork, mut responder: impl Responder) -> Result<()> {
+pub(super) fn reply(mut net: BufferedNetwork, mut responder: impl Responder) -> Result<()> {
     let (mut readable, mut output) = (Vec::new(), Vec::new());
     loop {
         net.wait(None, &mut readable)?;
@@ -41,7 +24,8 @@ fn reply(mut net: BufferedNetwork, mut responder: impl Responder) -> Result<()> 
 }
 
 /// Passes each tuple on with a write of its own, since the paper's point is to need no batching.
-fn forward(mut net: BufferedNetwork, mut stage: Stage, next: &Address) -> Result<()> {
+pub(super) fn forward(mut net: BufferedNetwork, index: usize, next: &Address) -> Result<()> {
+    let mut stage = Stage::new(index);
     let mut readable = Vec::new();
     let mut output = Vec::new();
     let mut onward = None;
