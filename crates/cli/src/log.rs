@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tracing::callsite::Identifier;
 use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::format::{Format, Writer};
 use tracing_subscriber::fmt::{self, FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
@@ -69,13 +69,13 @@ impl Write for Lines {
     }
 }
 
-struct RateLimited<F> {
-    inner: F,
+struct RateLimited {
+    inner: Format,
     /// When each message's period began, and how often it has come since.
     periods: Mutex<HashMap<Identifier, (Instant, u32)>>,
 }
 
-impl<F> RateLimited<F> {
+impl RateLimited {
     /// Returns `None` if the message must be suppressed, and otherwise how many from its call site were suppressed
     /// before it.
     fn admit(&self, message: Identifier) -> Option<u32> {
@@ -91,11 +91,10 @@ impl<F> RateLimited<F> {
     }
 }
 
-impl<S, N, F> FormatEvent<S, N> for RateLimited<F>
+impl<S, N> FormatEvent<S, N> for RateLimited
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
-    F: FormatEvent<S, N>,
 {
     fn format_event(
         &self,

@@ -47,10 +47,7 @@ fn execute(command: Command) -> c_int {
         Command::Doctor { program } => return doctor::examine(program.as_deref()),
         Command::Summarize(arguments) => return summary::follow(&arguments).is_err().into(),
         Command::Serve(arguments) => serve::serve(*arguments),
-        Command::Stream(arguments) => {
-            say(stream::stream(arguments));
-            return 1;
-        }
+        Command::Stream(arguments) => return stream::stream(arguments).map_err(say).is_err().into(),
         Command::Stat { json } => tasio_watch::stat::show(json),
         Command::Top => watch::top(),
         Command::Capture(arguments) => watch::capture(&arguments),

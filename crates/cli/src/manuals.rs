@@ -18,10 +18,8 @@ pub(crate) fn completions(shell: Shell) -> Result<(), Error> {
 }
 
 pub(crate) fn man_pages(directory: &Path) -> Result<(), Error> {
-    let write = || {
-        std::fs::create_dir_all(directory)
-            .and_then(|()| clap_mangen::generate_to(Command::command(), directory))
-    };
     let action = format!("write in {}", directory.display());
-    write().map_err(|error| Error::new(action, error.kind(), "give a directory that you can write"))
+    std::fs::create_dir_all(directory)
+        .and_then(|()| clap_mangen::generate_to(Command::command(), directory))
+        .map_err(|error| Error::new(action, error.kind(), "give a directory that you can write"))
 }

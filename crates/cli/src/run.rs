@@ -31,7 +31,7 @@ pub(crate) fn run(arguments: &RunArgs) -> (String, c_int) {
         Ok(claim) => claim,
         Err(error) => return (error, FAILED),
     };
-    set(OsStr::from_bytes(seccomp::VARIABLE.to_bytes()), sandbox::filters().to_string());
+    set(OsStr::from_bytes(seccomp::VARIABLE.to_bytes()), sandbox::FILTERS.to_string());
     match sandbox::permits(&[calls::COMMAND]).map(|()| prepare(arguments)) {
         Ok(Ok(())) => {}
         Ok(Err(error)) => return (error.to_string(), FAILED),
@@ -82,8 +82,7 @@ fn prepare(arguments: &RunArgs) -> Result<(), Error> {
     let tcp = !arguments.no_tcp && is_permitted(calls::SOCKETS, "TCP stays on the kernel");
     let zio = !arguments.no_zio && is_permitted(calls::ZIO, "zIO stays off");
     if arguments.summary && is_permitted(calls::SUMMARY, "there will be no summary") {
-        let (variable, value) = summary::start(Topics { tcp, zio });
-        set(variable, value);
+        set(OsStr::from_bytes(tasio_summary::VARIABLE.to_bytes()), summary::start(Topics { tcp, zio }));
     }
     if obstacle.is_some_and(|obstacle| obstacle.refuses_preload()) {
         return Ok(());

@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tasio_control::discovery;
 use tasio_service::{Config, Directive, Error, Remote, Service};
-use tasio_watch::metrics::MetricsServer;
+use tasio_watch::metrics;
 
 use crate::arguments::ServeArgs;
 use crate::{ignore_broken_pipes, log, reservation};
@@ -41,9 +41,9 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     let signals = Signals::new([SIGTERM, SIGINT, SIGQUIT, SIGHUP]).map_err(failure)?;
     spawn("tasio-signals", move || follow(signals, &remote, file.as_deref(), &flags)).map_err(failure)?;
     if let Some(address) = config.metrics {
-        let server = MetricsServer::bind(address.0)?;
+        let listener = metrics::bind(address.0)?;
         let socket = socket.clone();
-        spawn("tasio-metrics", move || server.serve(socket)).map_err(failure)?;
+        spawn("tasio-metrics", move || metrics::serve(&listener, socket)).map_err(failure)?;
     }
     let device = config.device.as_ref().map_or("no device".into(), ToString::to_string);
     let service = Service::start(config, &socket)?;

@@ -9,17 +9,14 @@ use tracing::Level;
 use crate::arguments::StreamArgs;
 
 /// It returns only if the server cannot go on.
-pub(crate) fn stream(arguments: StreamArgs) -> io::Error {
+pub(crate) fn stream(arguments: StreamArgs) -> io::Result<()> {
     crate::ignore_broken_pipes();
     // Each response holds its file open.
     let limit = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
-    let _log = match crate::log::start(Level::INFO) {
-        Ok(log) => log,
-        Err(error) => return error,
-    };
+    let _log = crate::log::start(Level::INFO)?;
     let StreamArgs { root, listen, cert, key } = arguments;
     let identity = cert.zip(key).map(|(chain, key)| Identity { chain, key });
     let config = Config { root, listen, identity, limits: Limits::default() };
-    io::Error::other(Server::start(&config).map_or_else(|error| error, Server::wait))
+    Err(io::Error::other(Server::start(&config).map_or_else(|error| error, Server::wait)))
 }

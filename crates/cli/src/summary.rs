@@ -3,11 +3,9 @@
 //! `tasio run` becomes the program, so a helper of its own adds up the processes' reports, and prints them as the
 //! program ends. Where no helper can be started, the program's libraries do that. Their side is in `tasio-interpose`.
 
-use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixDatagram;
 use std::process::Stdio;
 
@@ -21,22 +19,16 @@ use tasio_watch::printable;
 use crate::arguments::SummarizeArgs;
 use crate::{daemon, say};
 
-/// Starts the helper if it can, and returns the variable that the program needs, with its value.
-pub(crate) fn start(topics: Topics) -> (&'static OsStr, String) {
-    start_helper(topics)
-        .map_or_else(|_| without_helper(topics), |socket| variable(Collector::Helper { socket: &socket }))
-}
-
-/// Returns the variable that has the program print its own summary, with its value.
-pub(crate) fn without_helper(topics: Topics) -> (&'static OsStr, String) {
+/// Starts the helper if it can, and returns the value of the variable that the program needs.
+pub(crate) fn start(topics: Topics) -> String {
+    let request = |collector| SummaryRequest { program: getpid().as_raw_pid(), collector }.to_string();
+    let helper = start_helper(topics);
+    if let Ok(socket) = &helper {
+        return request(Collector::Helper { socket });
+    }
     let stderr = rustix::fs::fstat(io::stderr()).map_or([0; 2], |file| [file.st_dev, file.st_ino]);
     let path = format!("/dev/shm/tasio-summary-{:016x}", RandomState::new().hash_one(()));
-    variable(Collector::Program { topics, stderr, path: &path })
-}
-
-fn variable(collector: Collector<'_>) -> (&'static OsStr, String) {
-    let setting = SummaryRequest { program: getpid().as_raw_pid(), collector };
-    (OsStr::from_bytes(tasio_summary::VARIABLE.to_bytes()), setting.to_string())
+    request(Collector::Program { topics, stderr, path: &path })
 }
 
 /// Returns the abstract name of the helper's socket.

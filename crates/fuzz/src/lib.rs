@@ -18,11 +18,7 @@ mod rig;
 mod scribble;
 mod segments;
 
-pub use control::control;
-pub use frames::frames;
 pub use input::set_tracing;
-pub use memory::memory;
-pub use segments::segments;
 
 /// Plays one input, and panics on a finding.
 pub type Target = fn(&[u8]);
@@ -30,10 +26,10 @@ pub type Target = fn(&[u8]);
 /// The target with this name.
 pub fn target(name: &str) -> Option<Target> {
     Some(match name {
-        "frames" => frames,
-        "segments" => segments,
-        "memory" => memory,
-        "control" => control,
+        "frames" => frames::frames,
+        "segments" => segments::segments,
+        "memory" => memory::memory,
+        "control" => control::control,
         _ => return None,
     })
 }

@@ -80,9 +80,7 @@ impl Program {
         used.retain(|&seq| seq > rig.peers[self.peer].next);
         used.push(rig.peers[self.peer].next - 100_000);
         for seq in used.iter().rev().chain(&used) {
-            let peer = &mut rig.peers[self.peer];
-            let frame = peer.frame(Headers { seq: *seq, ..peer.ack() }, 0);
-            rig.node.deliver(&[frame]);
+            rig.send_segment(self.peer, Headers { seq: *seq, ..rig.peers[self.peer].ack() }, 0);
             rig.flush();
         }
         for _ in 0..rounds {

@@ -8,7 +8,7 @@ use tasio_fastpath::{BURST, FrameQueue, Instant, Medium};
 use tasio_queues::ClientId;
 use tasio_sim::{FakeHost, Listener, Node, Socket};
 use tasio_slowpath::{Config, LOOPBACK_MTU, OwnedAddress};
-use tasio_wire::{ArpOperation, ETHERNET_HEADER_LEN, FourTuple, Packet, parse};
+use tasio_wire::{ArpOperation, ETHERNET_HEADER_LEN, FourTuple, Headers, Packet, parse};
 
 use crate::addresses::{HERE, HERE_MAC, THERE, THERE_MAC};
 use crate::input::trace;
@@ -72,18 +72,18 @@ impl Rig {
     /// Plays a peer's part in an honest handshake, whoever began it.
     pub(crate) fn shake_hands(&mut self, peer: usize) {
         self.flush();
-        let syn = self.peers[peer].syn();
-        let frame = self.peers[peer].frame(syn, 0);
-        self.node.deliver(&[frame]);
+        self.send_segment(peer, self.peers[peer].syn(), 0);
         self.flush();
         self.send(peer, 0);
     }
 
     /// Has a peer send an honest ACK, with its next `len` bytes.
     pub(crate) fn send(&mut self, peer: usize, len: u32) {
-        let ack = self.peers[peer].ack();
-        let frame = self.peers[peer].frame(ack, len);
-        self.node.deliver(&[frame]);
+        self.send_segment(peer, self.peers[peer].ack(), len);
+    }
+
+    pub(crate) fn send_segment(&mut self, peer: usize, headers: Headers, len: u32) {
+        self.node.deliver(&[self.peers[peer].frame(headers, len)]);
     }
 
     /// Lets the service send all that it wants to, and says how many frames that was.

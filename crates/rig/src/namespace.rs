@@ -78,18 +78,13 @@ impl Namespace {
     fn administer(&self, line: &str) -> io::Result<()> {
         let mut words = line.split(' ');
         let mut command = Command::new(words.next().unwrap_or_default());
-        self.confine(command.args(words).env("PATH", crate::search_path()));
-        let complaint = match command.output() {
-            Ok(output) if output.status.success() => return Ok(()),
-            Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-            Err(error) => format!("{error} (see ci/setup)"),
-        };
-        Err(io::Error::other(format!("`{line}` failed: {complaint}")))
+        self.confine(command.args(words));
+        crate::run_tool(&mut command)
     }
 }
 
 /// A namespace belongs to a thread, and the caller's is to stay where it is.
-fn on_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub fn on_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| {
         scope.spawn(work).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })

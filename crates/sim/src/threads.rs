@@ -78,39 +78,12 @@ struct Thread {
     messages: InTransit<(usize, MessageBatch)>,
 }
 
-/// What a pass has made.
-#[derive(Default)]
-struct Output {
-    frames: VecDeque<Vec<u8>>,
-    /// With the receiver of each batch.
-    messages: Vec<(usize, MessageBatch)>,
-    /// How many frames and batches it took in.
-    taken: usize,
-    /// How long it took.
-    time: Duration,
-}
-
 pub(crate) struct Threads {
     all: Vec<Thread>,
     hardware: Hardware,
     table: [u8; FlowGroup::COUNT],
     frame: Vec<u8>,
     random: Random,
-}
-
-impl Thread {
-    fn take_burst(&mut self, is_congested: bool, handle: impl FnOnce(&[&[u8]])) -> Option<usize> {
-        let count = (!is_congested).then_some(self.received.len().min(BURST))?;
-        let burst: Vec<_> = self.received.drain(..count).collect();
-        handle(&burst.iter().map(Vec::as_slice).collect::<Vec<_>>());
-        Some(count)
-    }
-
-    fn deadline(&self, own: Option<Instant>, has_work: bool) -> Option<Instant> {
-        let at_once = (has_work || !self.received.is_empty()).then_some(Instant::default());
-        let next = [at_once, own, self.messages.front().map(|first| first.0)].into_iter().flatten().min();
-        next.map(|next| next.max(self.busy_until))
-    }
 }
 
 impl Threads {
@@ -152,7 +125,10 @@ impl Threads {
         let has_work = core.wants_to_transmit(Medium::Wire)
             || core.wants_to_steer()
             || self.peers(index).any(|to| core.has_messages(to));
-        thread.deadline(if index == 0 { paths.poll_deadline() } else { core.poll_deadline() }, has_work)
+        let at_once = (has_work || !thread.received.is_empty()).then_some(Instant::default());
+        let own = if index == 0 { paths.poll_deadline() } else { core.poll_deadline() };
+        let next = [at_once, own, thread.messages.front().map(|first| first.0)].into_iter().flatten().min();
+        next.map(|next| next.max(thread.busy_until))
     }
 
     pub(crate) fn deadline(&self, paths: &SlowPath<FakeHost>) -> Option<Instant> {
@@ -167,17 +143,15 @@ impl Threads {
         for index in 0..self.all.len() {
             wire.extend(std::iter::from_fn(|| pop_due(&mut self.all[index].sending, now)));
             if self.next_pass(index, paths).is_some_and(|due| due <= now) {
-                let output = match self.all[index].core.take() {
+                match self.all[index].core.take() {
                     None => self.pass(index, paths, now),
                     Some(core) => {
                         let mut driver = SecondaryCore { core, notifier: &mut paths.env.host };
                         driver.handle_time(now);
-                        let output = self.pass(index, &mut driver, now);
+                        self.pass(index, &mut driver, now);
                         self.all[index].core = Some(driver.core);
-                        output
                     }
-                };
-                self.send(index, output, now);
+                }
             }
         }
     }
@@ -190,46 +164,38 @@ impl Threads {
         }
     }
 
-    fn send(&mut self, from: usize, output: Output, began: Instant) {
-        let done = began + output.time;
-        for (to, batch) in output.messages {
-            self.all[to].messages.push_back((done, (from, batch)));
-        }
-        let leaves = done + self.stall();
-        self.all[from].sending.extend(output.frames.into_iter().map(|frame| (leaves, frame)));
-        self.all[from].busy_until = done + self.stall();
-    }
-
     /// One pass of a thread, in the order of the service's worker loop.
-    fn pass(&mut self, index: usize, driver: &mut impl CoreDriver, now: Instant) -> Output {
-        let peers = self.peers(index);
+    fn pass(&mut self, index: usize, driver: &mut impl CoreDriver, now: Instant) {
         let thread = &mut self.all[index];
-        let mut output = Output::default();
+        let mut batches = 0;
         while let Some((from, mut batch)) = pop_due(&mut thread.messages, now) {
             driver.handle_messages(from, &mut batch);
-            output.taken += 1;
+            batches += 1;
         }
         self.table =
             driver.poll_steering().filter(|_| self.hardware.queues == Queues::Steered).unwrap_or(self.table);
-        let received = thread
-            .take_burst(driver.core().is_congested(), |burst| driver.handle_frames(burst, Medium::Wire));
-        driver.poll_transmit(
-            Medium::Wire,
-            &mut Ring { frames: &mut output.frames, most: BURST, next: &mut self.frame },
-        );
-        driver.handle_queue(received, thread.capacity, || {
-            thread.sending.is_empty() && output.frames.is_empty()
-        });
+        let received = (!driver.core().is_congested()).then_some(thread.received.len().min(BURST));
+        if let Some(count) = received {
+            let burst = Vec::from_iter(thread.received.drain(..count));
+            driver.handle_frames(&Vec::from_iter(burst.iter().map(Vec::as_slice)), Medium::Wire);
+        }
+        let mut sent = VecDeque::new();
+        driver
+            .poll_transmit(Medium::Wire, &mut Ring { frames: &mut sent, most: BURST, next: &mut self.frame });
+        driver.handle_queue(received, thread.capacity, || thread.sending.is_empty() && sent.is_empty());
+        let time = self.hardware.cost * (batches + received.unwrap_or(0) + sent.len()).try_into().unwrap();
         let (core, _) = driver.parts();
-        for to in peers {
+        for to in self.peers(index) {
             let mut batch = MessageBatch::default();
-            output.messages.extend(core.poll_messages(to, &mut batch).then_some((to, batch)));
+            if core.poll_messages(to, &mut batch) {
+                self.all[to].messages.push_back((now + time, (index, batch)));
+            }
         }
-        output.taken += received.unwrap_or(0);
-        output.time = self.hardware.cost * (output.taken + output.frames.len()).try_into().unwrap();
-        if !output.time.is_zero() {
-            core.handle_work(output.time);
+        if !time.is_zero() {
+            core.handle_work(time);
         }
-        output
+        let leaves = now + time + self.stall();
+        self.all[index].sending.extend(sent.into_iter().map(|frame| (leaves, frame)));
+        self.all[index].busy_until = now + time + self.stall();
     }
 }

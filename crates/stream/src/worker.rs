@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use tasio::low::{Event, EventKind, Id, Poller};
+use tasio::low::{Event, EventKind, Id, Input, Output, Poller};
 
 use crate::backpressure::Backpressure;
 use crate::body::Next;
@@ -49,9 +49,9 @@ impl<'a> Worker<'a> {
     pub(crate) fn new(site: &'a Site, address: SocketAddr) -> Result<Self, Error> {
         let mut poller = Poller::new().map_err(Error::Worker)?;
         let disk = Disk::new();
-        disk.completion_fd()
-            .map_or(Ok(()), |completion_fd| poller.wake_on(completion_fd))
-            .map_err(Error::Worker)?;
+        if let Some(completion_fd) = disk.completion_fd() {
+            poller.wake_on(completion_fd).map_err(Error::Worker)?;
+        }
         poller.listen_shared(address, 0).map_err(|cause| Error::Listen { address, cause })?;
         let backpressure = Backpressure::new();
         Ok(Self {
@@ -93,7 +93,7 @@ impl<'a> Worker<'a> {
         let name = ClientKey { key: usize::try_from(event.token).unwrap_or(usize::MAX), id: event.id };
         match event.kind {
             EventKind::Incoming => self.accept(event.id),
-            EventKind::Closed(Err(_)) => self.with_client(name, |_, _, _| Next::Close),
+            EventKind::Closed(Err(_)) => self.with_client(name, |_, _, _, _| Next::Close),
             _ => self.advance(name),
         }
     }
@@ -106,7 +106,7 @@ impl<'a> Worker<'a> {
 
     fn advance(&mut self, name: ClientKey) {
         let Self { site, now, .. } = *self;
-        self.with_client(name, |client, (input, output), _| client.advance(site, input, output, now));
+        self.with_client(name, |client, input, output, _| client.advance(site, input, output, now));
     }
 
     fn handle_reads(&mut self) {
@@ -131,7 +131,7 @@ impl<'a> Worker<'a> {
             if let Some(entry) = self.entry(name) {
                 entry.is_queued = false;
             }
-            self.with_client(name, |client, (_, output), disk| {
+            self.with_client(name, |client, _, output, disk| {
                 client.fetch(output, |read| disk.start(name, read))
             });
         }
@@ -139,14 +139,10 @@ impl<'a> Worker<'a> {
     }
 
     fn check_deadlines(&mut self) {
-        let is_late = |entry: &ClientEntry| !entry.is_queued && entry.client.is_late(self.now);
-        let late = self
-            .clients
-            .iter()
-            .filter(|(_, entry)| is_late(entry))
-            .map(|(key, entry)| ClientKey { key, id: entry.id });
-        for name in Vec::from_iter(late) {
-            self.with_client(name, |client, (_, output), _| client.time_out(output));
+        let late =
+            self.clients.iter().filter(|(_, entry)| !entry.is_queued && entry.client.is_late(self.now));
+        for name in Vec::from_iter(late.map(|(key, entry)| ClientKey { key, id: entry.id })) {
+            self.with_client(name, |client, _, output, _| client.time_out(output));
         }
         self.disk.unregister_freed();
     }
@@ -159,11 +155,11 @@ impl<'a> Worker<'a> {
     fn with_client(
         &mut self,
         name: ClientKey,
-        work: impl FnOnce(&mut HttpClient, Halves<'_, '_>, &mut Disk<ClientKey>) -> Next,
+        work: impl FnOnce(&mut HttpClient, &mut Input<'_>, &mut Output<'_>, &mut Disk<ClientKey>) -> Next,
     ) {
         let Some(entry) = self.clients.get_mut(name.key).filter(|entry| entry.id == name.id) else { return };
         let next = self.poller.stream(name.id).map_or(Next::Close, |(mut input, mut output)| {
-            work(&mut entry.client, (&mut input, &mut output), &mut self.disk)
+            work(&mut entry.client, &mut input, &mut output, &mut self.disk)
         });
         match next {
             Next::Wait => {}
@@ -179,5 +175,3 @@ impl<'a> Worker<'a> {
         }
     }
 }
-
-type Halves<'a, 'b> = (&'a mut tasio::low::Input<'b>, &'a mut tasio::low::Output<'b>);

@@ -15,10 +15,9 @@ use pcap_file::pcapng::blocks::interface_description::{
     InterfaceDescriptionBlock, InterfaceDescriptionOption, InterfaceTsResolution,
 };
 use pcap_file::pcapng::{PcapNgWriteError, PcapNgWriter};
-use tasio_control::{self as control, ReplyTimeout};
 use tasio_queues::ABI_VERSION;
 use tasio_queues::capture::{Filter, FrameDirection, FrameHeader};
-use tasio_queues::control::{Reply, Request};
+use tasio_queues::control::Request;
 use tasio_service::Error;
 use zerocopy::IntoBytes;
 
@@ -88,11 +87,10 @@ impl Capture {
         }
         let service = Observer::find()?;
         let ask = || {
-            control::send(service.socket.as_fd(), &Request::Hello(ABI_VERSION), &[])?;
-            control::send(service.socket.as_fd(), &Request::Capture(filter), &[])?;
-            control::await_reply(service.socket.as_fd(), ReplyTimeout::Long)
+            tasio_control::send(service.socket.as_fd(), &Request::Hello(ABI_VERSION), &[])?;
+            service.request(Request::Capture(filter))
         };
-        let (Reply::Done, [Some(records), ..]) = ask().map_err(|error| service.failure(error.kind()))? else {
+        let Some(records) = ask().map_err(|error| service.failure(error.kind()))? else {
             let cause = "too many are running, or this user is at a limit";
             return Err(Error::new("start a capture", cause, "end one, or allow the user 16 MiB more"));
         };

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{self, ErrorKind, Seek};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
@@ -157,19 +157,18 @@ impl Observer {
         Error::new(format!("hear from the service at {}", self.path.display()), cause, remedy)
     }
 
+    /// The descriptor that a request is answered with, unless the service refuses it.
+    pub(crate) fn request(&self, request: Request) -> io::Result<Option<OwnedFd>> {
+        control::send(self.socket.as_fd(), &request, &[])?;
+        let (reply, [granted, ..]) = control::await_reply(self.socket.as_fd(), ReplyTimeout::Long)?;
+        Ok(granted.filter(|_| reply == Reply::Done))
+    }
+
     fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
         let ask = || -> io::Result<T> {
-            control::send(self.socket.as_fd(), &request, &[])?;
-            let (Reply::Done, [Some(memory), ..]) =
-                control::await_reply(self.socket.as_fd(), ReplyTimeout::Long)?
-            else {
-                return Err(ErrorKind::ResourceBusy.into());
-            };
-            let mut file = File::from(memory);
-            let mut json = Vec::new();
+            let mut file = File::from(self.request(request)?.ok_or(ErrorKind::ResourceBusy)?);
             file.rewind()?;
-            file.read_to_end(&mut json)?;
-            Ok(serde_json::from_slice(&json)?)
+            Ok(serde_json::from_str(&io::read_to_string(file)?)?)
         };
         ask().map_err(|error| self.failure(error.kind()))
     }

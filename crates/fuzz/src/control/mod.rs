@@ -31,7 +31,7 @@ const ESTABLISHED: u8 = 1;
 
 /// No message may end the service, stop it answering an honest client, end that client's connection,
 /// or leave a descriptor or any state behind. Nothing else in the process may open files meanwhile.
-pub fn control(bytes: &[u8]) {
+pub(crate) fn control(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let config = Config { no_splice: input.percent(40), ..Config::default() };
     sandbox::with_service(config, |path| {

@@ -16,7 +16,7 @@ const MAX_LEN: usize = 2000;
 
 /// No frame may make the service panic, read it otherwise than etherparse does, answer it with a
 /// malformed one, or keep state for ever.
-pub fn frames(bytes: &[u8]) {
+pub(crate) fn frames(bytes: &[u8]) {
     let (mut input, mut rig) = (Input::new(bytes), Rig::new(Config::default(), false));
     let listener = rig.listen(ALICE, 80);
     for family in 0..2 {

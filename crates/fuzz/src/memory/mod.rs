@@ -20,7 +20,7 @@ const VANDAL_PORT: u16 = 81;
 
 /// Nothing that one user writes may make the service panic, work without end or keep state for ever,
 /// nor evict, wake, expose or hold up another user.
-pub fn memory(bytes: &[u8]) {
+pub(crate) fn memory(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let (congestion, splice) = (input.pick(&Congestion::ALL), !input.percent(30));
     let mut rig = Rig::new(Config { congestion, splice, ..Config::default() }, input.percent(30));

@@ -22,7 +22,7 @@ const MAX_WRITTEN: usize = 400_000;
 
 /// No series of segments may make the service panic, work without end, deliver, send or acknowledge
 /// a wrong byte, leave a connection stuck, or keep state for ever.
-pub fn segments(bytes: &[u8]) {
+pub(crate) fn segments(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let mut run = Run::new(&mut input);
     run.open(&mut input);

@@ -42,29 +42,23 @@ impl Handshake {
             Err(_) => return Received::Broken,
         }
         let mut reply = Vec::new();
-        let is_sound = self.received_len <= MAX_RECEIVED && self.process(&mut reply);
-        if !is_sound {
+        let mut step = if self.received_len <= MAX_RECEIVED { Step::Again } else { Step::Failed };
+        while step == Step::Again {
+            step = self.step(&mut reply);
+        }
+        if step == Step::Failed {
             // This collects the alert that says why.
             self.step(&mut reply);
         }
         output.write(&reply);
-        match (is_sound, self.connection.is_handshaking()) {
-            (false, _) => Received::Broken,
-            (true, true) => Received::Some,
-            (true, false) => Received::HandshakeDone,
+        match (step, self.connection.is_handshaking()) {
+            (Step::Failed, _) => Received::Broken,
+            (_, true) => Received::Some,
+            (_, false) => Received::HandshakeDone,
         }
     }
 
-    /// Runs rustls until it needs more input, and appends its output to `reply`. Returns false if it fails.
-    fn process(&mut self, reply: &mut Vec<u8>) -> bool {
-        loop {
-            match self.step(reply) {
-                Step::Again => {}
-                step => return step == Step::NeedsInput,
-            }
-        }
-    }
-
+    /// Runs rustls once, and appends its output to `reply`.
     fn step(&mut self, reply: &mut Vec<u8>) -> Step {
         let UnbufferedStatus { discard, state } = self.connection.process_tls_records(&mut self.records);
         let step = match state {

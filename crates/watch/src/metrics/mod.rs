@@ -49,25 +49,19 @@ const FAMILIES: [(&str, &str, &str); 5] = [
     ("limits_reached", "resource", "Times that a user was refused something"),
 ];
 
-/// The metrics server, bound and not yet serving.
-pub struct MetricsServer(TcpListener);
+/// Takes the address, for [`serve`].
+pub fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
+    let remedy = "give `metrics` a free port, on an address of the kernel's";
+    TcpListener::bind(address)
+        .map_err(|error| Error::new(format!("serve metrics on {address}"), error.kind(), remedy))
+}
 
-impl MetricsServer {
-    /// Takes the address.
-    pub fn bind(address: SocketAddr) -> Result<Self, Error> {
-        let remedy = "give `metrics` a free port, on an address of the kernel's";
-        TcpListener::bind(address)
-            .map(Self)
-            .map_err(|error| Error::new(format!("serve metrics on {address}"), error.kind(), remedy))
-    }
-
-    /// Answers for the service at `socket`, for ever.
-    pub fn serve(self, socket: PathBuf) {
-        http::serve(&self.0, || {
-            let snapshot = Observer::at(std::slice::from_ref(&socket)).and_then(|service| service.snapshot());
-            render(&snapshot.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
-        });
-    }
+/// Answers for the service at `socket`, for ever.
+pub fn serve(listener: &TcpListener, socket: PathBuf) {
+    http::serve(listener, || {
+        let snapshot = Observer::at(std::slice::from_ref(&socket)).and_then(|service| service.snapshot());
+        render(&snapshot.map_err(|error| error.to_string())?).map_err(|error| error.to_string())
+    });
 }
 
 fn render(snapshot: &Snapshot) -> prometheus::Result<String> {
