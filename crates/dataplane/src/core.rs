@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use tasio_fastpath::{BURST, FastPath, Instant, Medium};
-use tasio_wire::{FlowGroup, FrameSink, Packet, Segment, parse};
+use tasio_wire::{FlowGroup, Packet, Segment, parse};
 
 use crate::flows::{Flows, NewFlow, Settings};
 use crate::groups::Groups;
 use crate::messages::{
-    CONGESTED_MESSAGES, Frames, FromCore, MessageBatch, MigrationBatch, OVERFLOW, ToCore, in_bursts,
+    CONGESTED_MESSAGES, Frames, FromCore, Message, MessageBatch, MigrationBatch, OVERFLOW, ToCore, in_bursts,
 };
-use crate::meter::{LoadSample, Meter};
+use crate::meter::Meter;
 use crate::notifier::Notifier;
 use crate::orders::{FlowKey, Order, Report, TcbId};
 use crate::outbox::Outgoing;
@@ -38,11 +38,12 @@ enum Release {
 /// the other cores, which share no state with it: all that passes between them is [`MessageBatch`]es.
 pub struct Core {
     pub(crate) flows: Flows,
-    pub(crate) router: Router,
+    /// Where each group's frames and orders go.
+    pub router: Router,
     pub(crate) meter: Meter,
     is_measured: bool,
     /// A core that is alone does not sort frames by group.
-    is_alone: bool,
+    pub(crate) is_alone: bool,
     owned: Groups,
     expected: Groups,
     /// The frames of the expected groups.
@@ -61,7 +62,7 @@ impl Core {
         Self {
             flows: Flows::new(settings),
             router: Router::new(count),
-            meter: Meter::new(),
+            meter: Meter::default(),
             is_measured: cores.is_some(),
             is_alone: count == 1,
             owned: Groups::ALL,
@@ -75,12 +76,8 @@ impl Core {
 
     /// Another core of the same service, with no groups yet.
     pub fn secondary(&self) -> Self {
-        Self {
-            is_measured: true,
-            is_alone: false,
-            owned: Groups::NONE,
-            ..Self::first(self.flows.settings, None)
-        }
+        let measured = Self::first(self.flows.settings, Some(NonZeroU8::MIN));
+        Self { is_alone: false, owned: Groups::NONE, ..measured }
     }
 
     /// The time, as the core was last told it.
@@ -103,10 +100,8 @@ impl Core {
     pub(crate) fn handle_time(&mut self, now: Instant, notifier: &mut impl Notifier) {
         self.flows.handle_time(now.max(self.now()), notifier);
         if self.meter.deadline().is_some_and(|due| due <= self.now()) {
-            let counters = self.flows.fast.counters().clone();
-            let sample =
-                LoadSample { counters, flows: self.flows.fast.flows(), ..self.meter.take_sample(self.now()) };
-            self.tell_slow_path(FromCore::Load(Box::new(sample)));
+            let sample = self.meter.take_sample(&self.flows.fast, self.now());
+            self.router.tell_slow_path(FromCore::Load(Box::new(sample)));
         }
     }
 
@@ -144,21 +139,9 @@ impl Core {
         }
     }
 
-    /// Handles up to a burst of frames, and returns those that need more than the fast path.
-    #[inline]
-    pub(crate) fn handle_burst<'a>(
-        &mut self,
-        frames: &[&'a [u8]],
-        medium: Medium,
-        notifier: &mut impl Notifier,
-    ) -> ArrayVec<&'a [u8], BURST> {
-        let own = (medium == Medium::Wire && !self.is_alone).then(|| self.sort(frames));
-        self.flows.handle_burst(own.as_deref().unwrap_or(frames), medium, notifier)
-    }
-
     /// Returns the frames that this core can handle now, and keeps or passes on the rest.
     #[inline]
-    fn sort<'a>(&mut self, frames: &[&'a [u8]]) -> ArrayVec<&'a [u8], BURST> {
+    pub(crate) fn sort<'a>(&mut self, frames: &[&'a [u8]]) -> ArrayVec<&'a [u8], BURST> {
         let mut own = ArrayVec::new();
         for &frame in frames.iter().take(BURST) {
             let group = FlowGroup::of_frame(frame).inspect(|&group| self.meter.note_frame(group));
@@ -204,7 +187,6 @@ impl Core {
     pub(crate) fn handle_message(&mut self, message: ToCore, notifier: &mut impl Notifier) {
         match message {
             ToCore::Order(key, order) => self.flows.handle_order(key, order),
-            ToCore::Adopt(flow) => self.flows.attach(*flow),
             ToCore::Answered => {
                 self.awaits_answer = false;
                 let waiting = std::mem::take(&mut self.unmatched);
@@ -212,13 +194,13 @@ impl Core {
             }
             ToCore::Expect(groups) => {
                 self.expected = *groups;
-                self.tell_slow_path(FromCore::Expecting);
+                self.router.tell_slow_path(FromCore::Expecting);
             }
             ToCore::Release(groups) => self.release = Some(Release::Receiving(*groups, 0)),
             ToCore::Attach(flows) => flows.into_iter().for_each(|flow| self.flows.attach(flow)),
             ToCore::Backlog(frames) => self.handle_own(frames.iter(), notifier),
             ToCore::Own => {
-                self.owned = self.owned | std::mem::take(&mut self.expected);
+                self.owned = self.owned.with(std::mem::take(&mut self.expected));
                 let early = std::mem::take(&mut self.early);
                 self.handle_own(early.iter(), notifier);
             }
@@ -241,7 +223,7 @@ impl Core {
             if received == 0 || *total >= capacity {
                 let flows = self.flows.detach_groups(*groups);
                 let frames = self.unmatched.split_off(*groups);
-                self.owned = self.owned - *groups;
+                self.owned = self.owned.without(*groups);
                 self.release = Some(Release::Sending(Box::new(MigrationBatch { flows, frames }), now));
             }
         }
@@ -249,13 +231,13 @@ impl Core {
             && (has_drained() || now - since >= MAX_DRAIN)
             && let Some(Release::Sending(released, _)) = self.release.take()
         {
-            self.tell_slow_path(FromCore::Released(released));
+            self.router.tell_slow_path(FromCore::Released(released));
         }
     }
 
     /// A queue that is kept full never drains, so the remaining flows hold back while a migration waits for that.
     #[inline]
-    fn may_transmit(&self, medium: Medium) -> bool {
+    pub(crate) fn may_transmit(&self, medium: Medium) -> bool {
         medium == Medium::Loopback || !matches!(self.release, Some(Release::Sending(..)))
     }
 
@@ -263,20 +245,6 @@ impl Core {
     #[inline]
     pub fn wants_to_transmit(&self, medium: Medium) -> bool {
         self.may_transmit(medium) && self.flows.wants_to_transmit(medium)
-    }
-
-    #[inline]
-    pub(crate) fn poll_transmit(
-        &mut self,
-        medium: Medium,
-        sink: &mut (impl FrameSink + ?Sized),
-        notifier: &mut impl Notifier,
-    ) -> usize {
-        if self.may_transmit(medium) { self.flows.poll_transmit(medium, sink, notifier) } else { 0 }
-    }
-
-    fn tell_slow_path(&mut self, message: FromCore) {
-        self.router.outgoing[0].tell_slow_path(message);
     }
 
     /// Whether [`Self::poll_messages`] would give any.
@@ -290,12 +258,12 @@ impl Core {
     pub fn poll_messages(&mut self, to: usize, empty: &mut MessageBatch) -> bool {
         if to == 0 {
             while let Some((tcb, report)) = self.poll_report() {
-                self.tell_slow_path(FromCore::Report(tcb, report));
+                self.router.tell_slow_path(FromCore::Report(tcb, report));
             }
             if !self.awaits_answer && !self.unmatched.is_empty() {
                 self.awaits_answer = true;
                 let frames = Box::new(std::mem::take(&mut self.unmatched));
-                self.tell_slow_path(FromCore::Unmatched(frames));
+                self.router.tell_slow_path(FromCore::Unmatched(frames));
             }
         }
         self.router.outgoing[to].hand_over(empty, self.flows.now)
@@ -308,7 +276,7 @@ impl Core {
     #[inline]
     pub fn order(&mut self, key: FlowKey, order: Order) {
         match self.router.batch_for(key.group) {
-            Some(batch) => batch.tell_core(ToCore::Order(key, order)),
+            Some(batch) => batch.push(Message::ToCore(ToCore::Order(key, order))),
             None => self.flows.handle_order(key, order),
         }
     }
@@ -330,7 +298,7 @@ impl Core {
     pub fn install(&mut self, key: FlowKey, new: NewFlow, segment: &Segment<'_>) {
         let flow = self.flows.install(key, new, segment);
         if let Some(batch) = self.router.batch_for(key.group) {
-            batch.tell_core(ToCore::Adopt(Box::new(self.flows.detach(flow))));
+            batch.push(Message::ToCore(ToCore::Attach(vec![self.flows.detach(flow)])));
         }
     }
 
@@ -348,33 +316,17 @@ impl Core {
         self.flows.outbox.push(medium, outgoing);
     }
 
-    /// Each group's core.
-    pub fn owners(&self) -> &[u8; FlowGroup::COUNT] {
-        self.router.owners()
-    }
-
-    /// Whether a migration is under way.
-    pub fn is_migrating(&self) -> bool {
-        self.router.is_migrating()
-    }
-
     /// Starts a migration. No other may be under way.
     pub fn migrate(&mut self, plan: Migration, notifier: &mut impl Notifier) {
         self.router.start(plan);
         self.tell(plan.to.into(), ToCore::Expect(Box::new(plan.groups)), notifier);
     }
 
-    /// Whether a migration waits for the device to be steered.
-    #[inline]
-    pub fn wants_to_steer(&self) -> bool {
-        self.router.wants_to_steer()
-    }
-
     pub(crate) fn tell(&mut self, core: usize, message: ToCore, notifier: &mut impl Notifier) {
         if core == 0 {
             self.handle_message(message, notifier);
         } else {
-            self.router.outgoing[core].tell_core(message);
+            self.router.outgoing[core].push(Message::ToCore(message));
         }
     }
 }

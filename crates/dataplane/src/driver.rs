@@ -80,7 +80,8 @@ pub trait CoreDriver: Sized {
     #[inline]
     fn poll_transmit(&mut self, medium: Medium, sink: &mut (impl FrameSink + ?Sized)) -> usize {
         let (core, notifier) = self.parts();
-        let sent = core.poll_transmit(medium, sink, notifier);
+        let sent =
+            if core.may_transmit(medium) { core.flows.poll_transmit(medium, sink, notifier) } else { 0 };
         deliver_reports(self);
         sent
     }
@@ -118,7 +119,7 @@ pub trait CoreDriver: Sized {
         let (core, notifier) = self.parts();
         let plan = core.router.steer()?;
         core.tell(plan.from.into(), ToCore::Release(Box::new(plan.groups)), notifier);
-        Some(*core.owners())
+        Some(*core.router.owners())
     }
 }
 
@@ -145,7 +146,8 @@ impl<N: Notifier> CoreDriver for SecondaryCore<N> {
 #[inline]
 fn handle_burst<D: CoreDriver>(driver: &mut D, frames: &[&[u8]], medium: Medium) {
     let (core, notifier) = driver.parts();
-    for frame in core.handle_burst(frames, medium, notifier) {
+    let own = (medium == Medium::Wire && !core.is_alone).then(|| core.sort(frames));
+    for frame in core.flows.handle_burst(own.as_deref().unwrap_or(frames), medium, notifier) {
         if D::IS_SLOW_PATH {
             deliver_exception(driver, frame, medium);
         } else {

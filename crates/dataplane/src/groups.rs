@@ -1,7 +1,5 @@
 //! A set of flow groups.
 
-use std::ops::{BitOr, Sub};
-
 use tasio_wire::FlowGroup;
 
 /// A set of flow groups, with a bit for each.
@@ -18,6 +16,14 @@ impl Groups {
         self.0 >> group.index() & 1 != 0
     }
 
+    pub(crate) fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub(crate) fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
     /// The groups in the set.
     pub fn iter(self) -> impl Iterator<Item = FlowGroup> {
         FlowGroup::all().filter(move |&group| self.contains(group))
@@ -27,21 +33,5 @@ impl Groups {
 impl FromIterator<FlowGroup> for Groups {
     fn from_iter<I: IntoIterator<Item = FlowGroup>>(groups: I) -> Self {
         Self(groups.into_iter().fold(0, |bits, group| bits | 1 << group.index()))
-    }
-}
-
-impl BitOr for Groups {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl Sub for Groups {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        Self(self.0 & !other.0)
     }
 }

@@ -94,15 +94,13 @@ pub(crate) enum Message {
 
 pub(crate) enum ToCore {
     Order(FlowKey, Order),
-    /// A connection whose handshake has just ended.
-    Adopt(Box<MigratedFlow>),
     /// The slow path has handled the core's [`FromCore::Unmatched`], and has sent all that follows from them.
     Answered,
     /// These groups are coming: keep their frames.
     Expect(Box<Groups>),
     /// Give these groups up.
     Release(Box<Groups>),
-    /// The flows of the expected groups.
+    /// The flows of the expected groups, or one whose handshake has just ended.
     Attach(Vec<MigratedFlow>),
     /// Take the expected groups over: no frame older than those that were kept is still to come.
     Own,
@@ -152,12 +150,8 @@ impl MessageBatch {
     }
 
     #[inline]
-    pub(crate) fn tell_core(&mut self, message: ToCore) {
-        self.messages.push(Message::ToCore(message));
-    }
-
-    pub(crate) fn tell_slow_path(&mut self, message: FromCore) {
-        self.messages.push(Message::FromCore(message));
+    pub(crate) fn push(&mut self, message: Message) {
+        self.messages.push(message);
     }
 
     /// Moves the contents to `empty`. Returns false if there were none.

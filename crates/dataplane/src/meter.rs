@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, Instant, SegmentCounters};
+use tasio_fastpath::{BURST, FastPath, Instant, SegmentCounters};
 use tasio_wire::FlowGroup;
 
 /// How often a core that has work reports its load.
@@ -30,13 +30,15 @@ impl Default for LoadSample {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Meter {
     /// When this tick began. An idle core has none.
     began: Option<Instant>,
     busy: Duration,
     /// The sum of each piece of work's length times its delay, in seconds squared.
     waited: f64,
-    frames: [u32; FlowGroup::COUNT],
+    /// This tick's sample, which so far has only its frames.
+    sample: LoadSample,
     /// Since when the queue has given only full bursts. No device says how long a frame has waited,
     /// but it is no longer than this.
     backlog_since: Option<Instant>,
@@ -45,20 +47,9 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    pub(crate) fn new() -> Self {
-        Self {
-            began: None,
-            busy: Duration::ZERO,
-            waited: 0.0,
-            frames: [0; FlowGroup::COUNT],
-            backlog_since: None,
-            message_age: Duration::ZERO,
-        }
-    }
-
     #[inline]
     pub(crate) fn note_frame(&mut self, group: FlowGroup) {
-        self.frames[group.index()] = self.frames[group.index()].saturating_add(1);
+        self.sample.frames[group.index()] = self.sample.frames[group.index()].saturating_add(1);
     }
 
     #[inline]
@@ -87,7 +78,7 @@ impl Meter {
     }
 
     /// Ends the tick. If it had no work, no further tick begins until there is some.
-    pub(crate) fn take_sample(&mut self, now: Instant) -> LoadSample {
+    pub(crate) fn take_sample(&mut self, fast: &FastPath, now: Instant) -> LoadSample {
         let busy = std::mem::take(&mut self.busy);
         let length = now - self.began.unwrap_or(now);
         self.began = (!busy.is_zero()).then_some(now);
@@ -95,8 +86,9 @@ impl Meter {
             busy: busy.div_duration_f64(length.max(TICK)).min(1.0),
             delay: Duration::try_from_secs_f64(std::mem::take(&mut self.waited) / busy.as_secs_f64())
                 .unwrap_or_default(),
-            frames: std::mem::replace(&mut self.frames, [0; FlowGroup::COUNT]),
-            ..LoadSample::default()
+            counters: fast.counters().clone(),
+            flows: fast.flows(),
+            ..std::mem::take(&mut self.sample)
         }
     }
 }

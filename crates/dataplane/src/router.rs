@@ -11,7 +11,7 @@
 use tasio_wire::FlowGroup;
 
 use crate::groups::Groups;
-use crate::messages::{Frames, Message, MessageBatch, MigrationBatch, ToCore};
+use crate::messages::{Frames, FromCore, Message, MessageBatch, MigrationBatch, ToCore};
 
 /// A move of flow groups between two cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,7 @@ impl Move {
 }
 
 /// Only the first core knows the groups' owners. The others send everything to the first.
-pub(crate) struct Router {
+pub struct Router {
     /// Each group's core. A migrating group has its new one.
     owners: [u8; FlowGroup::COUNT],
     /// What waits to go to each core. The first batch also takes messages for the slow path.
@@ -61,7 +61,8 @@ impl Router {
         Self { owners: [0; FlowGroup::COUNT], outgoing, moving: None }
     }
 
-    pub(crate) fn owners(&self) -> &[u8; FlowGroup::COUNT] {
+    /// Each group's core.
+    pub fn owners(&self) -> &[u8; FlowGroup::COUNT] {
         &self.owners
     }
 
@@ -76,6 +77,10 @@ impl Router {
         }
     }
 
+    pub(crate) fn tell_slow_path(&mut self, message: FromCore) {
+        self.outgoing[0].push(Message::FromCore(message));
+    }
+
     /// Passes on a frame that has come to the wrong core. Returns false if there was no room.
     #[inline]
     pub(crate) fn forward(&mut self, group: FlowGroup, frame: &[u8]) -> bool {
@@ -85,8 +90,9 @@ impl Router {
         }
     }
 
+    /// Whether a migration is under way.
     #[inline]
-    pub(crate) fn is_migrating(&self) -> bool {
+    pub fn is_migrating(&self) -> bool {
         self.moving.is_some()
     }
 
@@ -106,8 +112,9 @@ impl Router {
         }
     }
 
+    /// Whether a migration waits for the device to be steered.
     #[inline]
-    pub(crate) fn wants_to_steer(&self) -> bool {
+    pub fn wants_to_steer(&self) -> bool {
         self.moving.as_ref().is_some_and(|moving| moving.stage == Stage::Expected)
     }
 

@@ -7,7 +7,7 @@ use tasio_dataplane::CoreDriver;
 use tasio_fastpath::{BURST, FrameQueue, Instant, Medium};
 use tasio_queues::ClientId;
 use tasio_sim::{FakeHost, Listener, Node, Socket};
-use tasio_slowpath::{Config, LOOPBACK_MTU, OwnedAddress};
+use tasio_slowpath::{Config, IpNet, LOOPBACK_MTU};
 use tasio_wire::{ArpOperation, ETHERNET_HEADER_LEN, FourTuple, Headers, Packet, parse};
 
 use crate::addresses::{HERE, HERE_MAC, THERE, THERE_MAC};
@@ -36,7 +36,7 @@ impl Rig {
             (host.address, host.neighbour) = (Some(HERE[0].into()), Some(THERE_MAC));
         } else {
             config.addresses =
-                HERE.into_iter().zip([24, 64]).map(|(ip, prefix)| OwnedAddress { ip, prefix }).collect();
+                HERE.into_iter().zip([24, 64]).map(|(ip, prefix)| IpNet::new_assert(ip, prefix)).collect();
         }
         Self {
             node: Node::new(config, host),

@@ -38,14 +38,8 @@ pub(crate) struct ClientQueues {
 
 impl ClientQueues {
     pub(crate) fn new(context: Shared<Context>, wake: OwnedFd, _charges: [Charge; 2]) -> Self {
-        Self {
-            context,
-            wake,
-            commands: Consumer::default(),
-            answers_by_mailbox: false,
-            active_at: None,
-            _charges,
-        }
+        let commands = Consumer::default();
+        Self { context, wake, commands, answers_by_mailbox: false, active_at: None, _charges }
     }
 
     /// The counts are only the client's word, so none may be so large that the others' are lost.

@@ -21,7 +21,7 @@ use tracing::Level;
 use self::file::{joined, many, one};
 pub use self::policy::{LimitKeys, RuleKeys};
 pub use self::scaling::ScalingKeys;
-pub(crate) use self::scaling::{Background, PolicyChoice};
+pub(crate) use self::scaling::{Background, PolicyName};
 pub use self::values::{
     Cidr, CongestionName, ControlInterval, Cores, DeviceName, DrainTime, Gateway, LogLevel, MetricsAddress,
 };
@@ -123,10 +123,6 @@ impl Config {
             owner: geteuid().as_raw(),
             secret,
         })
-    }
-
-    pub(crate) fn policy(&self) -> tasio_slowpath::Policy {
-        policy::assemble(&self.rule, self.limits, &self.users)
     }
 
     pub(crate) fn drain_time(&self) -> Duration {

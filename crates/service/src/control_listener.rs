@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -41,11 +41,8 @@ impl SocketLock {
             let lock = options.open(lock_path(path)).map_err(|error| failure(path, error))?;
             if lock.try_lock().is_err() {
                 let remedy = format!("stop it, or set {SOCKET_VARIABLE} to another path");
-                return Err(Error::new(
-                    format!("listen on {}", path.display()),
-                    "a service is there already",
-                    remedy,
-                ));
+                let action = format!("listen on {}", path.display());
+                return Err(Error::new(action, "a service is there already", remedy));
             }
             // A service that was leaving may have removed the file between our opening and locking it.
             if lock.metadata().map_err(|error| failure(path, error))?.nlink() != 0 {
@@ -86,8 +83,9 @@ pub fn make_own_directory(directory: &Path) -> io::Result<()> {
 }
 
 pub(crate) struct ControlListener {
-    socket: OwnedFd,
-    namespace: u64,
+    pub(crate) socket: OwnedFd,
+    /// The cookie of the network namespace that the service serves.
+    pub(crate) namespace: u64,
     socket_lock: Option<SocketLock>,
 }
 
@@ -95,32 +93,22 @@ impl ControlListener {
     pub(crate) fn open(socket_lock: SocketLock) -> Result<Self, Error> {
         let path = &socket_lock.path;
         let listen = || -> io::Result<OwnedFd> {
-            // We hold the socket_lock, so a socket here is one that a killed service left.
+            // We hold the lock, so a socket here is one that a killed service left.
             if fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket()) {
                 fs::remove_file(path)?;
             }
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
             net::bind(&socket, &SocketAddrUnix::new(path)?)?;
-            fs::set_permissions(
-                path,
-                Permissions::from_mode(if geteuid().is_root() { 0o666 } else { 0o600 }),
-            )?;
+            let mode = if geteuid().is_root() { 0o666 } else { 0o600 };
+            fs::set_permissions(path, Permissions::from_mode(mode))?;
             // Its connections inherit this, and their messages then name their senders.
             sockopt::set_socket_passcred(&socket, true)?;
             net::listen(&socket, 4096)?;
             Ok(socket)
         };
         let socket = listen().map_err(|error| failure(path, error))?;
-        Ok(Self {
-            namespace: discovery::namespace_of(socket.as_fd()),
-            socket,
-            socket_lock: Some(socket_lock),
-        })
-    }
-
-    /// The cookie of the network namespace that the service serves.
-    pub(crate) fn namespace(&self) -> u64 {
-        self.namespace
+        let namespace = discovery::namespace_of(socket.as_fd());
+        Ok(Self { socket, namespace, socket_lock: Some(socket_lock) })
     }
 
     /// The next process that may attach, and its user.
@@ -139,12 +127,6 @@ impl ControlListener {
         if let Some(socket_lock) = self.socket_lock.take() {
             let _ = fs::remove_file(&socket_lock.path);
         }
-    }
-}
-
-impl AsFd for ControlListener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }
 

@@ -5,7 +5,7 @@
 //! user has their own, and pays for the descriptors that wait for it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -27,12 +27,6 @@ struct Backlog {
     moved_at: Instant,
 }
 
-impl Default for Backlog {
-    fn default() -> Self {
-        Self { waiting: VecDeque::new(), has_thread: false, moved_at: Instant::now() }
-    }
-}
-
 fn backlogs() -> MutexGuard<'static, BTreeMap<u32, Backlog>> {
     static BY_USER: Mutex<BTreeMap<u32, Backlog>> = Mutex::new(BTreeMap::new());
     BY_USER.lock().unwrap_or_else(PoisonError::into_inner)
@@ -41,8 +35,9 @@ fn backlogs() -> MutexGuard<'static, BTreeMap<u32, Backlog>> {
 /// Closes a descriptor in the background. If no thread can be had, it waits for the user's next.
 fn close_later(fd: OwnedFd, account: &Arc<Account>) {
     let user = account.user;
+    let empty = || Backlog { waiting: VecDeque::new(), has_thread: false, moved_at: Instant::now() };
     let mut backlogs = backlogs();
-    let backlog = backlogs.entry(user).or_default();
+    let backlog = backlogs.entry(user).or_insert_with(empty);
     backlog.waiting.push_back((fd, account.overdraw(Resource::Descriptors, 1)));
     if !backlog.has_thread {
         let close_all = move || std::iter::from_fn(|| next_to_close(user)).for_each(drop);
@@ -72,8 +67,7 @@ pub(crate) fn hang_up(socket: OwnedFd, account: &Arc<Account>) {
 /// Whether descriptors may wait in a socket's queue. They can come with no bytes, so a count of
 /// those would not tell.
 fn carries_descriptors(socket: BorrowedFd<'_>) -> bool {
-    let info =
-        std::fs::read_to_string(format!("/proc/self/fdinfo/{}", std::os::fd::AsRawFd::as_raw_fd(&socket)));
+    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", socket.as_raw_fd()));
     !info.is_ok_and(|info| info.lines().any(|line| line.split_whitespace().eq(["scm_fds:", "0"])))
 }
 

@@ -117,10 +117,9 @@ mod tests {
         let (mut exported, cookies) = (ExportedSockets::default(), (0..20).map(|index| index * SETS as u64));
         let sockets: Vec<_> =
             cookies.clone().map(|_| crate::kernel_socket::reserve_port().unwrap().1).collect();
-        sockets
-            .iter()
-            .zip(cookies)
-            .for_each(|(socket, cookie)| exported.follow(socket.as_fd(), cookie).unwrap());
+        for (socket, cookie) in sockets.iter().zip(cookies) {
+            exported.follow(socket.as_fd(), cookie).unwrap();
+        }
         sockets[1..].iter().for_each(|socket| rustix::net::listen(socket, 1).unwrap());
         exported.events = Vec::new();
         assert!(exported.is_open(0) && !exported.is_open(SETS as u64));

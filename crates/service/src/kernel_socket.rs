@@ -98,7 +98,7 @@ pub(crate) fn claim_control_socket(fd: BorrowedFd<'_>) -> bool {
 pub(crate) fn has_unread_output(socket: BorrowedFd<'_>) -> bool {
     let mut bytes = 0;
     // SAFETY: this request writes one `int`, or nothing if it fails.
-    unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&socket), libc::TIOCOUTQ, &raw mut bytes) };
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
     // The kernel counts one byte for a message that is just being freed.
     bytes > 1
 }

@@ -18,7 +18,7 @@ mod first_thread;
 mod kernel_socket;
 mod machine;
 mod memory;
-pub mod netlink;
+mod netlink;
 mod threads;
 mod users;
 mod waiters;

@@ -72,12 +72,6 @@ fn warn_of_no_sock_diag(error: &std::io::Error) {
     );
 }
 
-/// The kernel's route, if it leaves by this interface.
-fn through(interface: u32, route: netlink::Route) -> Option<Route> {
-    let mtu = route.mtu.try_into().unwrap_or(u16::MAX);
-    (route.interface == interface).then_some(Route { source: route.source, next_hop: route.next_hop, mtu })
-}
-
 impl Notifier for Machine {
     #[inline]
     fn mark(&mut self, owner: ClientId, watch: Watch, change: Change) -> Marked {
@@ -93,12 +87,11 @@ impl Host for Machine {
         !ip.is_scoped() && self.netlink.addresses().iter().any(|address| matches(address.ip))
     }
 
-    fn route(&mut self, destination: Ip) -> Option<Route> {
-        through(self.interface?, self.netlink.route(destination)?).filter(|route| route.source.is_routable())
-    }
-
-    fn route_from(&mut self, source: Ip, destination: Ip) -> Option<Route> {
-        through(self.interface?, self.netlink.route_from(source, destination)?)
+    fn route(&mut self, from: Option<Ip>, destination: Ip) -> Option<Route> {
+        let shared = self.interface?;
+        let netlink::Route { interface, source, next_hop, mtu } = self.netlink.route(from, destination)?;
+        let is_usable = interface == shared && (from.is_some() || source.is_routable());
+        is_usable.then_some(Route { source, next_hop, mtu: mtu.try_into().unwrap_or(u16::MAX) })
     }
 
     fn use_neighbour(&mut self, ip: Ip) -> Option<Mac> {

@@ -22,7 +22,7 @@ use rustix::io::Errno;
 use tasio_wire::{Ip, Mac};
 
 pub(crate) use self::listeners::KernelListeners;
-use self::socket::{Events, Requests};
+use self::socket::{Requests, Socket};
 
 /// Peers choose the destinations, so the cache starts afresh at this size.
 const MAX_CACHED_ROUTES: usize = 4096;
@@ -30,70 +30,50 @@ const TCP: u8 = 6;
 
 /// One of the host's addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Address {
-    /// The index of the interface that has it.
-    pub interface: u32,
-    /// The address.
-    pub ip: Ip,
+pub(crate) struct Address {
+    interface: u32,
+    pub(crate) ip: Ip,
     /// The length of its network's prefix, in its own family's bits.
-    pub prefix: u8,
+    prefix: u8,
 }
 
-/// An interface's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkState {
-    /// Its Ethernet address, if it has one.
-    pub mac: Option<Mac>,
-    /// Its MTU.
-    pub mtu: u32,
+pub(crate) struct LinkState {
+    pub(crate) mac: Option<Mac>,
+    pub(crate) mtu: u32,
     /// Whether it is up and has a carrier.
-    pub is_up: bool,
+    pub(crate) is_up: bool,
 }
 
 /// How the kernel would reach another host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
-    /// The index of the outgoing interface.
-    pub interface: u32,
-    /// The address to send from.
-    pub source: Ip,
+pub(crate) struct Route {
+    pub(crate) interface: u32,
+    pub(crate) source: Ip,
     /// The gateway, or the destination itself if that is on the link.
-    pub next_hop: Ip,
+    pub(crate) next_hop: Ip,
     /// The route's MTU, or else the interface's.
-    pub mtu: u32,
+    pub(crate) mtu: u32,
 }
 
-/// Something that is no longer as it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NetworkChange {
+pub(crate) enum NetworkChange {
     /// [`Netlink::addresses`] has changed.
     Addresses,
     /// [`Netlink::route`] may now answer differently.
     Routes,
-    /// A neighbour was found, moved, was forgotten, or did not answer.
-    Neighbour {
-        /// The index of its interface.
-        interface: u32,
-        /// Its address.
-        ip: Ip,
-        /// Where it is now. For a neighbour that was not known before, `None` means that it did not answer.
-        mac: Option<Mac>,
-    },
-    /// An interface came, changed or went.
-    Link {
-        /// Its index.
-        interface: u32,
-        /// Its new state, unless it has gone.
-        link: Option<LinkState>,
-    },
+    /// A neighbour was found or moved or, if it has no `mac`, was forgotten or did not answer.
+    Neighbour { interface: u32, ip: Ip, mac: Option<Mac> },
+    /// An interface came or changed or, if it has no `link`, went.
+    Link { interface: u32, link: Option<LinkState> },
 }
 
 /// A view of the network namespace that it was opened in, as of the last [`poll_changes`](Self::poll_changes).
 ///
 /// Its descriptor is readable when there are changes. Only [`use_neighbour`](Self::use_neighbour) needs a
 /// privilege.
-pub struct Netlink {
-    events: Events,
+pub(crate) struct Netlink {
+    events: Socket,
     requests: Requests,
     addresses: Vec<Address>,
     links: HashMap<u32, LinkState>,
@@ -107,9 +87,9 @@ pub struct Netlink {
 
 impl Netlink {
     /// Subscribes to changes, and then reads the present state.
-    pub fn open() -> io::Result<Self> {
+    pub(crate) fn open() -> io::Result<Self> {
         let mut netlink = Self {
-            events: Events::open()?,
+            events: Socket::subscribe()?,
             requests: Requests::open(None)?,
             addresses: Vec::new(),
             links: HashMap::new(),
@@ -123,34 +103,22 @@ impl Netlink {
     }
 
     /// The host's usable addresses, on every interface.
-    pub fn addresses(&self) -> &[Address] {
+    pub(crate) fn addresses(&self) -> &[Address] {
         &self.addresses
     }
 
-    /// The state of an interface.
-    pub fn link(&self, interface: u32) -> Option<LinkState> {
+    pub(crate) fn link(&self, interface: u32) -> Option<LinkState> {
         self.links.get(&interface).copied()
     }
 
     /// A neighbour's hardware address, if the kernel knows it.
-    pub fn neighbour(&self, interface: u32, ip: Ip) -> Option<Mac> {
+    pub(crate) fn neighbour(&self, interface: u32, ip: Ip) -> Option<Mac> {
         self.neighbours.get(&(interface, ip)).copied()
-    }
-
-    /// The route to `destination`, unless that is this host, no single host, unreachable, or behind a tunnel
-    /// that the route itself sets up.
-    pub fn route(&mut self, destination: Ip) -> Option<Route> {
-        self.cached_route(None, destination)
-    }
-
-    /// Like [`route`](Self::route), for a socket bound to `source`, which policy rules may treat differently.
-    pub fn route_from(&mut self, source: Ip, destination: Ip) -> Option<Route> {
-        self.cached_route(Some(source), destination)
     }
 
     /// Tells the kernel that a neighbour is in use, as its own traffic would: it resolves an unknown one, and
     /// checks a stale one. The outcome comes as a [`NetworkChange::Neighbour`]. Needs `CAP_NET_ADMIN`.
-    pub fn use_neighbour(&mut self, interface: u32, ip: Ip) -> io::Result<()> {
+    pub(crate) fn use_neighbour(&mut self, interface: u32, ip: Ip) -> io::Result<()> {
         let mut message = NeighbourMessage::default();
         message.header.family = family_of(ip);
         message.header.ifindex = interface;
@@ -174,16 +142,13 @@ impl Netlink {
 
     /// Takes in what the kernel has announced, without waiting, and says what changed.
     /// After an error, the next call reads the whole state again.
-    pub fn poll_changes(&mut self) -> io::Result<Vec<NetworkChange>> {
+    pub(crate) fn poll_changes(&mut self) -> io::Result<Vec<NetworkChange>> {
         let mut read_addresses = false;
         let mut forget_routes = false;
-        let is_complete = self.events.read(|kind, payload| match kind {
+        let is_complete = self.events.read_announcements(|kind, payload| match kind {
             libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
-                self.changes.extend(update_neighbour(
-                    &mut self.neighbours,
-                    kind == libc::RTM_NEWNEIGH,
-                    payload,
-                ));
+                let exists = kind == libc::RTM_NEWNEIGH;
+                self.changes.extend(update_neighbour(&mut self.neighbours, exists, payload));
             }
             libc::RTM_NEWLINK | libc::RTM_DELLINK => {
                 self.changes.extend(update_link(&mut self.links, kind == libc::RTM_NEWLINK, payload));
@@ -201,10 +166,8 @@ impl Netlink {
             self.addresses = addresses;
         }
         // The kernel removes the IPv4 routes of a lost address or link without announcing it.
-        if read_all
-            || forget_routes
-            || self.changes.iter().any(|change| !matches!(change, NetworkChange::Neighbour { .. }))
-        {
+        forget_routes |= self.changes.iter().any(|change| !matches!(change, NetworkChange::Neighbour { .. }));
+        if read_all || forget_routes {
             self.routes.clear();
             self.changes.push(NetworkChange::Routes);
         }
@@ -226,7 +189,9 @@ impl Netlink {
         Ok(())
     }
 
-    fn cached_route(&mut self, source: Option<Ip>, destination: Ip) -> Option<Route> {
+    /// The route to `destination`, unless that is this host, no single host, unreachable, or behind a tunnel
+    /// that the route itself sets up. Policy rules may treat a socket that is bound to `source` differently.
+    pub(crate) fn route(&mut self, source: Option<Ip>, destination: Ip) -> Option<Route> {
         if let Some(&route) = self.routes.get(&(source, destination)) {
             return route;
         }
@@ -265,7 +230,7 @@ impl Netlink {
 
 impl AsFd for Netlink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.events.descriptor.as_fd()
     }
 }
 
@@ -280,11 +245,8 @@ fn update_neighbour(
 ) -> Option<NetworkChange> {
     let decode::Neighbour { interface, ip, mac, has_failed, .. } = decode::neighbour(payload)?;
     let mac = mac.filter(|_| exists);
-    (set(neighbours, (interface, ip), mac) || (exists && has_failed)).then_some(NetworkChange::Neighbour {
-        interface,
-        ip,
-        mac,
-    })
+    let has_changed = set(neighbours, (interface, ip), mac);
+    (has_changed || exists && has_failed).then_some(NetworkChange::Neighbour { interface, ip, mac })
 }
 
 fn update_link(links: &mut HashMap<u32, LinkState>, exists: bool, payload: &[u8]) -> Option<NetworkChange> {

@@ -10,7 +10,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tasio_slowpath::Account;
+use tasio_slowpath::{Account, Accounts};
 
 const SLICE: Duration = Duration::from_micros(500);
 
@@ -55,12 +55,11 @@ impl Users {
         self.all.values().filter(|user| user.strong_count() != 0).nth(1).is_some()
     }
 
-    pub(crate) fn find_or_add(&mut self, account: Arc<Account>, is_timed: bool, now: Instant) -> Rc<User> {
-        let id = account.user;
+    pub(crate) fn find_or_add(&mut self, accounts: &mut Accounts, id: u32, now: Instant) -> Rc<User> {
         self.all.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let user = Rc::new(User {
-                account,
-                is_timed,
+                account: accounts.account(id),
+                is_timed: !accounts.trusts(id),
                 spent: (now, Duration::ZERO).into(),
                 rests_until: now.into(),
             });
@@ -83,7 +82,7 @@ mod tests {
     fn a_user_who_overruns_a_turn_rests_for_as_long_unless_alone() {
         let mut paths = SlowPath::new(Config::default(), Machine::new(Netlink::open().unwrap(), None));
         let (mut users, pass) = (Users::default(), Instant::now());
-        let [hog, other] = [1, 2].map(|id| users.find_or_add(paths.env.accounts.account(id), true, pass));
+        let [hog, other] = [1, 2].map(|id| users.find_or_add(&mut paths.env.accounts, id, pass));
         hog.spend(pass, SLICE);
         assert!(!users.is_resting(&hog, pass));
         hog.spend(pass, 9 * SLICE);

@@ -52,12 +52,11 @@ impl WorkerIo {
         for fd in device.iter().flat_map(|device| device.descriptors()) {
             epoll::add(&epoll, fd, EventSource::Device.into(), epoll::EventFlags::IN)?;
         }
-        let peers = Vec::new();
         Ok(Self {
             device,
             is_only_queue: false,
             tap,
-            peers,
+            peers: Vec::new(),
             waker: None,
             epoll,
             started,
@@ -119,15 +118,12 @@ impl WorkerIo {
     /// Gives the device a burst of the core's frames, without flushing it. Returns true if there were any.
     #[inline]
     pub(crate) fn send(&mut self, driver: &mut impl CoreDriver) -> bool {
-        let sent = match self.device.as_deref_mut().filter(|_| driver.core().wants_to_transmit(Medium::Wire))
-        {
-            Some(device) if self.tap.is_on() => {
-                driver.poll_transmit(Medium::Wire, &mut self.tap.before(device))
-            }
-            Some(device) => driver.poll_transmit(Medium::Wire, device),
-            None => 0,
-        };
-        sent != 0
+        let device = self.device.as_deref_mut().filter(|_| driver.core().wants_to_transmit(Medium::Wire));
+        let Some(device) = device else { return false };
+        if self.tap.is_on() {
+            return driver.poll_transmit(Medium::Wire, &mut self.tap.before(device)) != 0;
+        }
+        driver.poll_transmit(Medium::Wire, device) != 0
     }
 
     #[inline]
@@ -163,7 +159,7 @@ impl WorkerIo {
         let has_work = |peer: &PeerChannels| {
             !peer.incoming.is_empty() || core.has_messages(peer.core) && peer.outgoing.has_room()
         };
-        !self.peers.iter().any(has_work) && !core.wants_to_steer()
+        !self.peers.iter().any(has_work) && !core.router.wants_to_steer()
     }
 }
 

@@ -62,7 +62,7 @@ impl Host for FakeHost {
         IpAddr::from(ip).is_loopback() || self.address == Some(ip)
     }
 
-    fn route(&mut self, destination: Ip) -> Option<Route> {
+    fn route(&mut self, _: Option<Ip>, destination: Ip) -> Option<Route> {
         Some(Route { source: self.address?, next_hop: self.gateway.unwrap_or(destination), mtu: 1500 })
     }
 

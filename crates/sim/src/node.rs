@@ -12,7 +12,7 @@ use tasio_queues::control::Refusal;
 use tasio_queues::{
     AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Shared, SocketOption, State,
 };
-use tasio_slowpath::{Config, Inventory, LOOPBACK_MTU, ListenRequest, OwnedAddress, SlowPath};
+use tasio_slowpath::{Config, Inventory, IpNet, LOOPBACK_MTU, ListenRequest, SlowPath};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
 use crate::threads::{Ring, Threads};
@@ -100,7 +100,7 @@ impl Node {
 
     /// The usual settings of a service that owns `ip`.
     pub fn config(ip: IpAddr, mac: Mac) -> Config {
-        let addresses = vec![OwnedAddress { ip, prefix: if ip.is_ipv4() { 24 } else { 64 } }];
+        let addresses = vec![IpNet::new_assert(ip, if ip.is_ipv4() { 24 } else { 64 })];
         Config { mac, addresses, secret: [mac.0[5]; 16], ..Config::default() }
     }
 
@@ -281,7 +281,7 @@ impl Node {
         if count != 0 {
             pipe.write(&mut end, &data[..count]).unwrap();
             pipe.publish(end);
-            self.paths.handle_kick(socket.client, socket.handle, Change::READABLE);
+            self.paths.handle_kicks(socket.client, &[(socket.handle, Change::READABLE)]);
         }
         count
     }
@@ -293,7 +293,7 @@ impl Node {
         pipe.read(&mut start.clone(), &mut data).unwrap();
         pipe.release(&mut start, data.len().try_into().unwrap()).unwrap();
         if pipe.should_wake_writer(start) {
-            self.paths.handle_kick(socket.client, socket.handle, Change::WRITABLE);
+            self.paths.handle_kicks(socket.client, &[(socket.handle, Change::WRITABLE)]);
         }
         data
     }
@@ -306,7 +306,7 @@ impl Node {
     /// Ends a socket's output.
     pub fn shut_down(&mut self, socket: &Socket) {
         socket.end.outgoing().finish();
-        self.paths.handle_kick(socket.client, socket.handle, Change::READABLE);
+        self.paths.handle_kicks(socket.client, &[(socket.handle, Change::READABLE)]);
     }
 
     /// Lets go of a socket.

@@ -123,7 +123,7 @@ impl Threads {
         let thread = &self.all[index];
         let core = thread.core.as_ref().unwrap_or(paths.core());
         let has_work = core.wants_to_transmit(Medium::Wire)
-            || core.wants_to_steer()
+            || core.router.wants_to_steer()
             || self.peers(index).any(|to| core.has_messages(to));
         let at_once = (has_work || !thread.received.is_empty()).then_some(Instant::default());
         let own = if index == 0 { paths.poll_deadline() } else { core.poll_deadline() };

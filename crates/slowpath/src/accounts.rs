@@ -145,7 +145,7 @@ impl Drop for Charge {
 
 /// Every user's account, and the policy that limits them.
 pub struct Accounts {
-    policy: Policy,
+    pub(crate) policy: Policy,
     capacity: Capacity,
     /// The user that the service runs as.
     owner: u32,
@@ -158,14 +158,6 @@ impl Accounts {
     pub(crate) fn new(policy: Policy, capacity: Capacity, owner: u32) -> Self {
         let by_user = HashMap::new();
         Self { policy, capacity, owner, by_user, held_by_all: Arc::default(), refusals: Tally::default() }
-    }
-
-    pub(crate) fn policy(&self) -> &Policy {
-        &self.policy
-    }
-
-    pub(crate) fn set_policy(&mut self, policy: Policy) {
-        self.policy = policy;
     }
 
     /// How many users hold anything.

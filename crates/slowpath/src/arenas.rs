@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 use tasio_queues::control::Refusal;
 use tasio_queues::{Arena, ArenaId, BufferQuota, ClientId, Cursor, End, Place, SLOTS, Side};
 
-use self::budget::{Budget, MemoryUse};
+use self::budget::MemoryUse;
 use self::trim::{SCAN_GAP, Trim};
 use crate::accounts::{Account, Charge, Resource};
 use crate::env::Env;
@@ -49,6 +49,10 @@ pub(crate) enum Party {
 }
 
 impl Owner {
+    pub(crate) fn of(client: ClientId) -> Self {
+        Self { listener: None, client: Some(client) }
+    }
+
     fn parties(self) -> impl Iterator<Item = Party> {
         self.listener.map(Party::Listener).into_iter().chain(self.client.map(Party::Client))
     }
@@ -117,7 +121,7 @@ pub(crate) struct Arenas {
     /// Whether an earlier arena of this round has more to free.
     has_more: bool,
     made: u32,
-    budget: Budget,
+    total: MemoryUse,
 }
 
 impl Arenas {
@@ -163,8 +167,8 @@ impl Arenas {
         let arenas = self.all.len();
         let Some(entry) = self.all.get_mut(&id).filter(|entry| entry.quota.is_none()) else { return };
         let seen = MemoryUse { bytes: entry.arena.pool().bytes_taken(), connections: entry.opened as u64 };
-        self.budget.record(&mut entry.usage, seen);
-        entry.arena.pool().set_budget(self.budget.share(seen, arenas, memory));
+        self.total.record(&mut entry.usage, seen);
+        entry.arena.pool().set_budget(self.total.share(seen, arenas, memory));
     }
 
     /// Finds an empty slot, and gives its first end.
@@ -178,7 +182,7 @@ impl Arenas {
             return Ok(taken);
         }
         // The service never touches a spliced connection's payload: those pages are its programs' own.
-        let limit = env.accounts.policy().limits_of(account.user).memory.filter(|_| !owner.is_spliced());
+        let limit = env.accounts.policy.limits_of(account.user).memory.filter(|_| !owner.is_spliced());
         let quota = limit.map(|limit| quota_within(limit, account.held(Resource::Memory)));
         let slots = quota.map_or(SLOTS, BufferQuota::slots);
         let roomy = self.find(owner, |entry| entry.quota == quota && entry.opened < slots);
@@ -261,7 +265,7 @@ impl Arenas {
 
     fn retire_arena(&mut self, env: &mut Env<impl Host>, id: ArenaId) {
         let Some(mut entry) = self.all.remove(&id) else { return };
-        self.budget.record(&mut entry.usage, MemoryUse::default());
+        self.total.record(&mut entry.usage, MemoryUse::default());
         entry.arena.retire(entry.quota.is_none() && !entry.owner.is_spliced());
         self.open.entry(entry.owner).and_modify(|ids| ids.retain(|&open| open != id));
         env.host.drop_arena(id);

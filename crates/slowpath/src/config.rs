@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::num::NonZeroU8;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use siphasher::sip::SipHasher13;
 use tasio_dataplane::{Core, Settings};
 use tasio_queues::Congestion;
 use tasio_wire::Mac;
 
 use crate::accounts::Capacity;
-use crate::host::OwnedAddress;
 use crate::policy::Policy;
 
 /// The MTU between two clients of one service.
@@ -24,8 +24,8 @@ pub struct Config {
     pub mac: Mac,
     /// The device's MTU.
     pub mtu: u16,
-    /// The addresses that the service owns. With none, it shares the host's.
-    pub addresses: Vec<OwnedAddress>,
+    /// The addresses that the service owns, each with its network's prefix. With none, it shares the host's.
+    pub addresses: Vec<IpNet>,
     /// The routers through which owned addresses reach other networks: at most one of each family.
     pub gateways: Vec<IpAddr>,
     /// Whether two clients of one user are joined directly.

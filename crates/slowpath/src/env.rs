@@ -10,15 +10,19 @@ use tasio_wire::Headers;
 use crate::accounts::Accounts;
 use crate::config::Config;
 use crate::counters::Counters;
-use crate::host::Steering;
-use crate::timers::Timer;
+use crate::host::{ListenerId, Steering};
+use crate::timers::{SocketId, Timer};
 
-/// Work that a part leaves for `tcp`, which is above it. It is done before the slow path returns to its caller.
+/// Work that a part leaves for another, which it cannot call. It is done before the slow path returns to its caller.
 pub(crate) enum Deferred {
     /// Resets a handshake whose socket or listener has closed.
     Reset(TcbId),
     /// Gives a listener's port back to the kernel, unless another listener has come to want it.
     Unsteer(Steering, u16),
+    /// Resets a connection that is no longer on offer.
+    Withdraw(SocketId),
+    /// Frees the arenas of a listener that has gone, as soon as they are empty.
+    Disown(ListenerId),
 }
 
 /// The slow path's surroundings.

@@ -1,35 +1,12 @@
 //! What the slow path needs from the machine that it runs on.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tasio_dataplane::Notifier;
 use tasio_fastpath::Instant;
 use tasio_queues::{AcceptQueue, Arena, ArenaId, ClientId, Shared, WaiterId};
 use tasio_wire::{FourTuple, Ip, Mac};
-
-/// An address that belongs to the service and not to the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OwnedAddress {
-    /// The address.
-    pub ip: IpAddr,
-    /// How many leading bits its neighbours share with it.
-    pub prefix: u8,
-}
-
-impl OwnedAddress {
-    pub(crate) fn is_on_link(&self, other: Ip) -> bool {
-        let bits = u32::from(self.prefix) + if self.ip.is_ipv4() { 96 } else { 0 };
-        let difference = u128::from_be_bytes(Ip::from(self.ip).0) ^ u128::from_be_bytes(other.0);
-        self.ip.is_ipv4() == other.is_v4() && difference.leading_zeros() >= bits
-    }
-
-    /// Whether `other` is every host of this IPv4 network. One of two addresses has no such (RFC 3021).
-    pub(crate) fn is_broadcast(&self, other: Ip) -> bool {
-        let is_last = |ip: std::net::Ipv4Addr| ip.to_bits().trailing_ones() + u32::from(self.prefix) >= 32;
-        self.prefix < 31 && self.is_on_link(other) && other.v4().is_some_and(is_last)
-    }
-}
 
 /// How a destination is reached through the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,16 +26,6 @@ pub enum Steering {
     Listener(Option<Ip>, u16),
     /// One connection.
     Flow(FourTuple),
-}
-
-impl Steering {
-    /// What a listener bound to `address` takes from the wire, if anything.
-    pub(crate) fn for_listener(address: SocketAddr, ipv6_only: bool) -> Option<Self> {
-        let ip = Ip::from(address.ip());
-        let is_dual_stack = ip == Ip::default() && !ipv6_only;
-        (ip.is_routable() || IpAddr::from(ip).is_unspecified())
-            .then_some(Self::Listener((!is_dual_stack).then_some(ip), address.port()))
-    }
 }
 
 /// Names a listener. A service never uses one twice.
@@ -101,13 +68,9 @@ pub trait Host: Notifier {
     /// Whether the kernel has this address.
     fn is_local(&self, ip: Ip) -> bool;
 
-    /// The kernel's route to `destination`, if it leads through the device.
-    fn route(&mut self, destination: Ip) -> Option<Route>;
-
-    /// The same for a connection that has its address, by which the kernel's rules may choose.
-    fn route_from(&mut self, _source: Ip, destination: Ip) -> Option<Route> {
-        self.route(destination)
-    }
+    /// The kernel's route to `destination`, if it leads through the device. The kernel's rules may choose by the
+    /// `source` of a connection that has one.
+    fn route(&mut self, source: Option<Ip>, destination: Ip) -> Option<Route>;
 
     /// The kernel's entry for a neighbour, which this also resolves or keeps fresh. A later answer
     /// comes through [`SlowPath::handle_neighbour`](crate::SlowPath::handle_neighbour).

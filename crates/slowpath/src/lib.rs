@@ -3,7 +3,7 @@
 //! [`SlowPath`], in `dispatch`, gives each frame, timer and request to one of these parts. Each keeps its state
 //! private, and calls only the parts below it:
 //!
-//! - `registry` knows which client holds which socket, and `connection_list` makes the pages for `tasio stat`.
+//! - `registry` knows which client holds which socket.
 //! - `scaling` chooses the number of cores, and which flow groups each has.
 //! - `tcp` has the handshakes, and keeps each connection's name until TIME-WAIT is over.
 //! - `neighbours` finds next hops, and answers for the addresses that the service owns.
@@ -18,7 +18,6 @@
 mod accounts;
 mod arenas;
 mod config;
-mod connection_list;
 mod counters;
 mod dispatch;
 mod env;
@@ -36,11 +35,11 @@ mod timers;
 
 pub use accounts::{Account, Accounts, Capacity, Charge, Resource};
 pub use config::{Config, LOOPBACK_MTU, Scaling};
-pub use connection_list::Page;
 pub use counters::{Counters, Inventory};
-pub use dispatch::SlowPath;
+pub use dispatch::{Answer, Page, SlowPath};
 pub use env::Env;
-pub use host::{Host, ListenRequest, ListenerId, ListenerStatus, OwnedAddress, Route, Steering};
+pub use host::{Host, ListenRequest, ListenerId, ListenerStatus, Route, Steering};
+pub use ipnet::IpNet;
 pub use listeners::Listing;
 pub use policy::{Direction, Limits, Policy, Rule};
 pub use scaling::{Allotment, Usage};

@@ -1,11 +1,10 @@
 //! Listeners: which one a connection is for, and the queue from which it is accepted.
 
 mod admission;
-mod listing;
 mod port_audit;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,13 +15,10 @@ use tasio_queues::control::Refusal;
 use tasio_queues::{AcceptQueue, ClientId, Shared, SocketOption, SocketOptions, Watchers};
 use tasio_wire::{FourTuple, Ip};
 
-pub use self::listing::Listing;
 use crate::accounts::{Account, Charge};
-use crate::arenas::Party;
 use crate::env::{Deferred, Env};
 use crate::holders::Holders;
 use crate::host::{Host, ListenRequest, ListenerId, ListenerStatus, Steering};
-use crate::sockets::Sockets;
 use crate::timers::{SocketId, Timer};
 
 /// How long the connections of a listener that was handed on wait for its next holder to attach.
@@ -35,6 +31,21 @@ const STARTUP: Duration = Duration::from_millis(250);
 
 /// Every SYN for a port looks at all of its listeners, so one user may have only this many there.
 const MAX_ON_PORT: usize = 1024;
+
+/// One listener.
+#[derive(Clone, Copy, Debug)]
+pub struct Listing {
+    /// Whose it is.
+    pub user: u32,
+    /// The oldest client that holds it.
+    pub holder: Option<ClientId>,
+    /// What it is bound to.
+    pub address: SocketAddr,
+    /// Whether new connections come to it, and not to the kernel's.
+    pub is_accelerated: bool,
+    /// How many connections wait for `accept`.
+    pub waiting: u32,
+}
 
 struct Listener {
     kernel: ListenRequest,
@@ -81,8 +92,12 @@ impl Listener {
         !self.shut && !self.holders.is_empty() && !self.accept_queue.is_unattended()
     }
 
+    /// What it takes from the wire, if anything.
     fn steering(&self) -> Option<Steering> {
-        Steering::for_listener(self.kernel.address, self.kernel.ipv6_only)
+        let ip = Ip::from(self.kernel.address.ip());
+        let is_dual_stack = ip == Ip::default() && !self.kernel.ipv6_only;
+        (ip.is_routable() || IpAddr::from(ip).is_unspecified())
+            .then_some(Steering::Listener((!is_dual_stack).then_some(ip), self.kernel.address.port()))
     }
 
     fn open_tickets(&self) -> Vec<u32> {
@@ -275,31 +290,19 @@ impl Listeners {
     fn withdraw_offers(
         &mut self,
         env: &mut Env<impl Host>,
-        sockets: &mut Sockets,
         id: ListenerId,
         unwanted: impl Fn(&AcceptQueue, u32) -> bool,
     ) {
         for ticket in self.get(id).open_tickets() {
-            if unwanted(&self.get(id).accept_queue, ticket)
-                && let Some(socket) = self.take_offer(id, ticket)
-            {
-                sockets[socket].end().endpoint().options.set(SocketOption::Linger, Some(0));
-                sockets.close_if_unheld(env, socket);
+            if unwanted(&self.get(id).accept_queue, ticket) {
+                env.deferred.extend(self.take_offer(id, ticket).map(Deferred::Withdraw));
             }
         }
     }
 
     /// Cleans up after a holder that died, perhaps in the middle of an accept.
-    pub(crate) fn recover(
-        &mut self,
-        env: &mut Env<impl Host>,
-        sockets: &mut Sockets,
-        id: ListenerId,
-        dead: ClientId,
-    ) {
-        self.withdraw_offers(env, sockets, id, |accept_queue, ticket| {
-            accept_queue.claimant(ticket) == Some(dead)
-        });
+    pub(crate) fn recover(&mut self, env: &mut Env<impl Host>, id: ListenerId, dead: ClientId) {
+        self.withdraw_offers(env, id, |accept_queue, ticket| accept_queue.claimant(ticket) == Some(dead));
     }
 
     pub(crate) fn export(&mut self, env: &mut Env<impl Host>, id: ListenerId) {
@@ -322,12 +325,10 @@ impl Listeners {
     }
 
     /// A holder has shut the listener down, for all of them.
-    pub(crate) fn unlisten(&mut self, env: &mut Env<impl Host>, sockets: &mut Sockets, id: ListenerId) {
+    pub(crate) fn unlisten(&mut self, env: &mut Env<impl Host>, id: ListenerId) {
         self.shut(env, id);
         // An offer that a holder has just claimed is that holder's.
-        self.withdraw_offers(env, sockets, id, |accept_queue, ticket| {
-            accept_queue.claim(ticket, ClientId::MAX)
-        });
+        self.withdraw_offers(env, id, |accept_queue, ticket| accept_queue.claim(ticket, ClientId::MAX));
     }
 
     fn shut(&mut self, env: &mut Env<impl Host>, id: ListenerId) {
@@ -338,12 +339,7 @@ impl Listeners {
         self.update_steering(env, id);
     }
 
-    pub(crate) fn close_if_unheld(
-        &mut self,
-        env: &mut Env<impl Host>,
-        sockets: &mut Sockets,
-        id: ListenerId,
-    ) {
+    pub(crate) fn close_if_unheld(&mut self, env: &mut Env<impl Host>, id: ListenerId) {
         if self.get(id).holders_accept() {
             self.recheck_accepting(env, id);
         }
@@ -353,13 +349,13 @@ impl Listeners {
                 self.update_steering(env, id);
                 env.set_timer(Timer::Abandoned(id), HANDOVER);
             }
-            _ => self.remove(env, sockets, id),
+            _ => self.remove(env, id),
         }
     }
 
-    pub(crate) fn remove(&mut self, env: &mut Env<impl Host>, sockets: &mut Sockets, id: ListenerId) {
+    pub(crate) fn remove(&mut self, env: &mut Env<impl Host>, id: ListenerId) {
         self.shut(env, id);
-        self.withdraw_offers(env, sockets, id, |_, _| true);
+        self.withdraw_offers(env, id, |_, _| true);
         let port = self.get(id).kernel.address.port();
         self.all.remove(&id);
         env.timers.cancel(Timer::Audit(id));
@@ -368,6 +364,25 @@ impl Listeners {
             self.by_port.remove(&port);
         }
         env.host.drop_accept_queue(id);
-        sockets.disown_arenas(env, Party::Listener(id));
+        env.deferred.push_back(Deferred::Disown(id));
+    }
+
+    /// Every listener, in no order.
+    pub(crate) fn listings(&self, is_draining: bool) -> impl Iterator<Item = Listing> {
+        self.all.values().filter(|listener| !listener.shut).map(move |listener| Listing {
+            user: listener.account.user,
+            holder: listener.holders.iter().next(),
+            address: listener.kernel.address,
+            is_accelerated: listener.is_accepting() && !is_draining,
+            waiting: listener.waiting,
+        })
+    }
+
+    /// Leaves all new connections to the kernel from now on. Those that are open carry on.
+    pub(crate) fn begin_draining(&mut self, env: &mut Env<impl Host>) {
+        env.is_draining = true;
+        for id in Vec::from_iter(self.all.keys().copied()) {
+            self.update_steering(env, id);
+        }
     }
 }

@@ -221,9 +221,8 @@ impl Sockets {
     /// Tells the socket's flow whose watches it may pass changes to by itself. The oldest holder is
     /// the likeliest to be using it, since a parent closes what it leaves to a child.
     fn name_holder(&self, env: &mut Env<impl Host>, id: SocketId) {
-        if let Socket { peer: Peer::Flow(key), ref holders, .. } = self[id] {
-            let oldest = holders.iter().next();
-            env.core.order(key, Order::Holder(oldest));
+        if let Some(key) = self[id].flow() {
+            env.core.order(key, Order::Holder(self[id].holders.iter().next()));
         }
     }
 
@@ -301,11 +300,8 @@ impl Sockets {
         let now = env.now();
         let socket = &mut self.all[id.0];
         let open = !socket.end.endpoint().state().contains(State::ABORTED);
-        let Some(millis) = socket.end.endpoint().options.enabled(SocketOption::UserTimeout).filter(|_| open)
-        else {
-            return;
-        };
-        let timeout = Duration::from_millis(millis);
+        let millis = socket.end.endpoint().options.enabled(SocketOption::UserTimeout).filter(|_| open);
+        let Some(timeout) = millis.map(Duration::from_millis) else { return };
         let released = socket.end.outgoing().released();
         let since = socket.stall.filter(|&(then, _)| then == released).map_or(now, |(_, since)| since);
         socket.stall = (socket.end.unacknowledged() != 0).then_some((released, since));
@@ -386,12 +382,27 @@ impl Sockets {
         }
         socket.closed = true;
         socket.surcharge = None;
-        match socket.peer {
+        match self[id].peer {
             Peer::Opening(tcb) => env.deferred.push_back(Deferred::Reset(tcb)),
             Peer::Flow(key) => self.orphan(env, id, key),
-            Peer::Spliced(partner, tuple) => self.close_spliced(env, id, partner, &tuple),
+            Peer::Spliced(partner, tuple) if self[partner].closed => {
+                self.spliced.remove(&tuple);
+                self.forget(env, partner);
+                self.remove(env, id);
+            }
+            Peer::Spliced(..) if self[id].end.endpoint().state().contains(State::CLOSE_SIGNALLED) => {}
+            Peer::Spliced(partner, _) => {
+                self[id].end.close_spliced();
+                self.signal(env, partner, Change::all());
+            }
             Peer::None => self.remove(env, id),
         }
+    }
+
+    /// Resets a connection that nobody has accepted.
+    pub(crate) fn withdraw(&mut self, env: &mut Env<impl Host>, id: SocketId) {
+        self[id].end.endpoint().options.set(SocketOption::Linger, Some(0));
+        self.close_if_unheld(env, id);
     }
 
     /// Leaves a connection for TCP to finish. With too many like that it is reset, as on Linux.
@@ -401,23 +412,6 @@ impl Sockets {
         };
         self.all[id.0].surcharge = Some(charge);
         env.core.order(key, Order::Close);
-    }
-
-    fn close_spliced(
-        &mut self,
-        env: &mut Env<impl Host>,
-        id: SocketId,
-        partner: SocketId,
-        tuple: &FourTuple,
-    ) {
-        if self[partner].closed {
-            self.spliced.remove(tuple);
-            self.forget(env, partner);
-            self.remove(env, id);
-        } else if !self[id].end.endpoint().state().contains(State::CLOSE_SIGNALLED) {
-            self[id].end.close_spliced();
-            self.signal(env, partner, Change::all());
-        }
     }
 
     /// TCP has finished with this socket. Its holders can still read what had arrived.

@@ -60,12 +60,14 @@ impl CongestionControl {
     }
 
     fn with_window(algorithm: Congestion, window: u32, path: &Path) -> Self {
+        let by_window = |law| Control::Window(WindowControl::new(law, window));
+        let by_rate = |law| Control::Rate(RateControl::new(law, window, path));
         let control = match algorithm {
-            Congestion::Cubic => Control::Window(WindowControl::cubic(window)),
-            Congestion::NewReno => Control::Window(WindowControl::new_reno(window)),
-            Congestion::Dctcp => Control::Window(WindowControl::dctcp(window)),
-            Congestion::DctcpRate => Control::Rate(RateControl::dctcp(window, path)),
-            Congestion::Timely => Control::Rate(RateControl::timely(window, path)),
+            Congestion::Cubic => by_window(window::Law::Cubic(Default::default())),
+            Congestion::NewReno => by_window(window::Law::NewReno),
+            Congestion::Dctcp => by_window(window::Law::Dctcp(Default::default())),
+            Congestion::DctcpRate => by_rate(rate::Law::Dctcp(Default::default(), Duration::ZERO, false)),
+            Congestion::Timely => by_rate(rate::Law::Timely(Default::default())),
         };
         Self { algorithm, control, before: None }
     }

@@ -23,7 +23,7 @@ const MAX_GAP: f64 = 0.1;
 const ROUND_TRIPS_IN_FLIGHT: f64 = 4.0;
 
 #[derive(Clone)]
-enum Law {
+pub(super) enum Law {
     /// With the last round-trip time, and whether that was shorter than the one before.
     Dctcp(MarkedShare, Duration, bool),
     Timely(Timely),
@@ -43,17 +43,9 @@ pub(super) struct RateControl {
 }
 
 impl RateControl {
-    fn new(law: Law, window: u32, path: &Path) -> Self {
+    pub(super) fn new(law: Law, window: u32, path: &Path) -> Self {
         let rate = f64::from(window) / path.smoothed_rtt.as_secs_f64();
         Self { law, rate, threshold: f64::INFINITY, began: path.now, sent: 0.0, in_flight: 0 }
-    }
-
-    pub(super) fn dctcp(window: u32, path: &Path) -> Self {
-        Self::new(Law::Dctcp(MarkedShare::default(), Duration::ZERO, false), window, path)
-    }
-
-    pub(super) fn timely(window: u32, path: &Path) -> Self {
-        Self::new(Law::Timely(Timely::default()), window, path)
     }
 
     pub(super) fn is_starting(&self) -> bool {

@@ -9,7 +9,7 @@ use super::dctcp::MarkedShare;
 use super::{INITIAL_SEGMENTS, Path, bounded};
 
 #[derive(Clone)]
-enum Law {
+pub(super) enum Law {
     NewReno,
     Cubic(Cubic),
     Dctcp(MarkedShare),
@@ -24,20 +24,8 @@ pub(super) struct WindowControl {
 }
 
 impl WindowControl {
-    fn new(law: Law, window: u32) -> Self {
+    pub(super) fn new(law: Law, window: u32) -> Self {
         Self { law, window: window.into(), threshold: f64::INFINITY }
-    }
-
-    pub(super) fn new_reno(window: u32) -> Self {
-        Self::new(Law::NewReno, window)
-    }
-
-    pub(super) fn cubic(window: u32) -> Self {
-        Self::new(Law::Cubic(Cubic::default()), window)
-    }
-
-    pub(super) fn dctcp(window: u32) -> Self {
-        Self::new(Law::Dctcp(MarkedShare::default()), window)
     }
 
     pub(super) fn window(&self, path: &Path) -> u32 {
@@ -122,11 +110,9 @@ mod tests {
     struct Flow(WindowControl, Path);
 
     impl Flow {
-        fn new(control: WindowControl, rtt: Duration) -> Self {
-            Self(
-                control,
-                Path { now: Instant(0), mss: 1000, least_rtt: rtt, smoothed_rtt: rtt, interval: rtt },
-            )
+        fn new(law: Law, window: u32, rtt: Duration) -> Self {
+            let path = Path { now: Instant(0), mss: 1000, least_rtt: rtt, smoothed_rtt: rtt, interval: rtt };
+            Self(WindowControl::new(law, window), path)
         }
 
         /// Acknowledges a window, and gives the next in segments.
@@ -155,21 +141,21 @@ mod tests {
 
     #[test]
     fn new_reno_doubles_until_congestion_and_then_grows_by_a_segment() {
-        let mut flow = Flow::new(WindowControl::new_reno(10_000), RTT);
+        let mut flow = Flow::new(Law::NewReno, 10_000, RTT);
         let signals = [None, None, Some(CongestionSignal::Mark), None, None];
         assert_eq!(signals.map(|signal| flow.round(0, signal)), [20, 40, 20, 21, 22]);
     }
 
     #[test]
     fn a_timeout_starts_again_from_one_segment() {
-        let mut flow = Flow::new(WindowControl::new_reno(16_000), RTT);
+        let mut flow = Flow::new(Law::NewReno, 16_000, RTT);
         flow.0.handle_timeout(16_000, &flow.1);
         assert_eq!([(); 4].map(|()| flow.round(0, None)), [2, 4, 8, 9]);
     }
 
     #[test]
     fn cubic_returns_to_its_old_window_in_the_time_that_the_rfc_gives() {
-        let mut flow = Flow::new(WindowControl::cubic(1_000_000), RTT);
+        let mut flow = Flow::new(Law::Cubic(Cubic::default()), 1_000_000, RTT);
         assert_eq!(flow.round(0, Some(CongestionSignal::Loss)), 700);
         // K is the cube root of 300 / 0.4, or 9.1 s, and the curve is symmetric about it.
         let windows = [45, 46, 45, 46].map(|count| flow.rounds(count));
@@ -180,14 +166,14 @@ mod tests {
 
     #[test]
     fn cubic_keeps_up_with_reno_on_a_short_path() {
-        let mut flow = Flow::new(WindowControl::cubic(100_000), Duration::from_micros(100));
+        let mut flow = Flow::new(Law::Cubic(Cubic::default()), 100_000, Duration::from_micros(100));
         flow.round(0, Some(CongestionSignal::Loss));
         assert_eq!([flow.rounds(40), flow.rounds(17), flow.rounds(20)], [91, 100, 120]);
     }
 
     #[test]
     fn dctcp_cuts_by_half_the_share_of_marks_and_by_half_for_a_loss() {
-        let mut flow = Flow::new(WindowControl::dctcp(100_000), RTT);
+        let mut flow = Flow::new(Law::Dctcp(MarkedShare::default()), 100_000, RTT);
         flow.0.end_slow_start();
         let before = (0..200).fold(0, |_, _| flow.round(20, None));
         let after = flow.round(20, Some(CongestionSignal::Mark));

@@ -10,13 +10,45 @@ use tasio_wire::{Flags, Headers, Segment};
 use super::{Connection, Flows, TimerKind};
 use crate::orders::{Ending, LastNumbers, Report};
 use crate::outbox::Outgoing;
-use crate::state::TcpState;
 
 /// How long a closed connection waits for its peer's FIN.
 const ORPHAN_FIN_WAIT: Duration = Duration::from_secs(60);
 
 /// What a program wrote just before an abrupt close goes out ahead of the reset, as on Linux.
 const RESET_DELAY: Duration = Duration::from_micros(200);
+
+/// A connection's state. The values are Linux's, for `TCP_INFO`.
+#[expect(missing_docs, reason = "RFC 9293, 3.3.2, defines them")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TcpState {
+    Established = 1,
+    SynSent = 2,
+    FinWait1 = 4,
+    FinWait2 = 5,
+    TimeWait = 6,
+    Closed = 7,
+    CloseWait = 8,
+    LastAck = 9,
+    Closing = 11,
+}
+
+impl TcpState {
+    /// RFC 9293, figure 5.
+    fn after(self, event: FlowEvents) -> Self {
+        match (self, event) {
+            (Self::Established, FlowEvents::FIN_SENT) => Self::FinWait1,
+            (Self::Established, FlowEvents::FIN_RECEIVED) => Self::CloseWait,
+            (Self::FinWait1, FlowEvents::FIN_ACKED) => Self::FinWait2,
+            (Self::FinWait1, FlowEvents::FIN_RECEIVED) => Self::Closing,
+            (Self::FinWait2, FlowEvents::FIN_RECEIVED) | (Self::Closing, FlowEvents::FIN_ACKED) => {
+                Self::TimeWait
+            }
+            (Self::CloseWait, FlowEvents::FIN_SENT) => Self::LastAck,
+            (Self::LastAck, FlowEvents::FIN_ACKED) => Self::Closed,
+            _ => self,
+        }
+    }
+}
 
 impl Flows {
     pub(super) fn finish(&mut self, flow: FlowId, ending: Ending) {

@@ -5,28 +5,21 @@ use std::time::Duration;
 use tasio_fastpath::FlowId;
 use tasio_queues::control::ConnectionInfo;
 
-use super::{Flows, shed_if_at};
+use super::{Flows, TcpState, shed_if_at};
 use crate::orders::{Ending, FlowKey, Order, Report};
-use crate::state::TcpState;
 
 impl Flows {
     /// The flow may be gone, since an order can cross the report of its end.
     #[inline]
     pub(crate) fn handle_order(&mut self, key: FlowKey, order: Order) {
         // While an order waited for a migration, a flow of another group may have taken its `TcbId`.
-        let found = self.find(key.tcb).filter(|&(_, group)| group == key.group);
-        match (found, order) {
-            (Some((flow, _)), _) => self.carry_out(flow, order),
-            (None, Order::Info(requester)) => {
+        let Some((flow, _)) = self.find(key.tcb).filter(|&(_, group)| group == key.group) else {
+            if let Order::Info(requester) = order {
                 let closed = ConnectionInfo { state: TcpState::Closed as u8, ..ConnectionInfo::default() };
                 self.reports.push_back((key.tcb, Report::Info(requester, Box::new(closed))));
             }
-            (None, _) => {}
-        }
-    }
-
-    #[inline]
-    fn carry_out(&mut self, flow: FlowId, order: Order) {
+            return;
+        };
         match order {
             Order::Kick(change) => self.fast.handle_kick(flow, change),
             Order::Options => self.apply_options(flow),

@@ -61,12 +61,8 @@ impl Flows {
             }
         }
         // A round-trip time alone must not ask for the next, or every request would come this way.
-        if feedback.limited != 0
-            || feedback.marked != 0
-            || feedback.signal.is_some()
-            || feedback.undone
-            || is_first
-        {
+        let is_congested = feedback.marked != 0 || feedback.signal.is_some();
+        if is_congested || feedback.limited != 0 || feedback.undone || is_first {
             self.control(flow, |congestion, path| congestion.handle_feedback(&feedback, path));
         } else {
             let path = self.path(flow);

@@ -6,12 +6,11 @@ use std::time::Duration;
 use tasio_fastpath::{DetachedFlow, FlowId, FlowSetup, Instant, SharedRate};
 use tasio_wire::{Flags, Segment};
 
-use super::{Connection, Flows, PathMtu, Tag, Timer, TimerKind};
+use super::{Connection, Flows, PathMtu, Tag, TcpState, Timer, TimerKind};
 use crate::congestion::CongestionControl;
 use crate::groups::Groups;
 use crate::orders::FlowKey;
 use crate::rtt::RttEstimate;
-use crate::state::TcpState;
 
 /// A connection whose handshake has just ended.
 pub struct NewFlow {

@@ -5,7 +5,6 @@ mod closing;
 mod commands;
 mod control;
 mod install;
-mod outage;
 mod path_mtu;
 mod timeouts;
 
@@ -17,6 +16,7 @@ use tasio_fastpath::{BURST, FastPath, FlowEvents, FlowId, Instant, Medium, PerFl
 use tasio_queues::{Change, ClientId, Congestion, Cursor, End};
 use tasio_wire::{FlowGroup, FourTuple, FrameSink, Mac, Seq};
 
+pub use closing::TcpState;
 pub(crate) use install::MigratedFlow;
 pub use install::NewFlow;
 
@@ -25,7 +25,6 @@ use crate::notifier::{Marked, Notifier};
 use crate::orders::{Report, TcbId};
 use crate::outbox::Outbox;
 use crate::rtt::RttEstimate;
-use crate::state::TcpState;
 use crate::timers::{TIMERS_PER_PASS, TimerName, Timers};
 
 /// The settings that all of a service's cores share.

@@ -1,4 +1,4 @@
-//! What to do when a peer is silent: retransmit, probe its window, keep alive, or give up.
+//! What to do when a peer is silent: retransmit, probe its window, keep alive, resume, or give up.
 //!
 //! The fast path never touches a timer. When one runs out, its handler checks the flow's
 //! progress, so a busy flow costs one check per retransmission timeout, and an idle one none.
@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tasio_fastpath::{FlowId, FlowInfo};
 use tasio_queues::{MAX_BACKLOG, SocketOption};
+use tasio_wire::Mac;
 
 use super::{Flows, Timer, TimerKind};
 use crate::orders::{Ending, Report};
@@ -37,6 +38,10 @@ const MAX_STRETCH: Duration = Duration::from_secs(1);
 
 /// The least retransmission timeout. Data that has waited this long may be going to the wrong station.
 const SUSPICIOUS_STALL: Duration = Duration::from_millis(200);
+
+/// Resuming restarts the count of timeouts. After a stall this long it does not, so that a link that keeps
+/// coming and going cannot keep a dead peer's connection for ever.
+const MAX_OUTAGE: Duration = Duration::from_secs(15 * 60);
 
 impl Flows {
     pub(super) fn progress(&mut self, flow: FlowId) -> FlowInfo {
@@ -157,11 +162,8 @@ impl Flows {
             return self.reset(flow, Errno::TIMEDOUT);
         }
         let wait = backed_off(rto, timeouts.saturating_add(1));
-        self.wait(
-            flow,
-            TimerKind::Retransmit,
-            user_timeout.map_or(wait, |user_timeout| wait.min(user_timeout - waited)),
-        );
+        let wait = user_timeout.map_or(wait, |user_timeout| wait.min(user_timeout - waited));
+        self.wait(flow, TimerKind::Retransmit, wait);
     }
 
     /// RFC 6298, 5.4. Returns false once the retries are used up.
@@ -228,5 +230,35 @@ impl Flows {
             interval
         };
         self.wait(flow, TimerKind::Keepalive, wait);
+    }
+
+    pub(super) fn redirect(&mut self, flow: FlowId, mac: Mac) {
+        self.connection(flow).remote_mac = mac;
+        self.fast.set_remote_mac(flow, mac);
+        self.end_backoff(flow);
+    }
+
+    /// Sends a segment at once. That repeats an ACK or a window that the outage swallowed, and draws a reset
+    /// from a peer that has restarted meanwhile.
+    pub(super) fn resume(&mut self, flow: FlowId) {
+        if self.progress(flow).window_shut {
+            return self.fast.probe(flow);
+        }
+        self.end_backoff(flow);
+        self.fast.acknowledge(flow);
+    }
+
+    /// The silence had a cause that is gone, so the timeouts that it ran up say nothing about the path.
+    fn end_backoff(&mut self, flow: FlowId) {
+        let progress = self.progress(flow);
+        let connection = self.connection(flow);
+        let (timeouts, unacknowledged) = connection.timeouts;
+        let is_backed_off =
+            timeouts != 0 && unacknowledged == progress.unacknowledged && progress.outstanding != 0;
+        if is_backed_off && !progress.window_shut && progress.stalled < MAX_OUTAGE {
+            connection.retransmitted = 0;
+            self.fast.go_back(flow);
+            self.start_retransmit_timer(flow);
+        }
     }
 }

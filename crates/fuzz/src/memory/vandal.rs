@@ -173,7 +173,7 @@ impl Vandal {
             let served = consumer.waiting(&context.commands).and_then(|count| {
                 context.kicks.drain(paths.handles(*id) * 2, |token| {
                     let (handle, change) = Change::from_token(token);
-                    paths.handle_kick(*id, handle, change);
+                    paths.handle_kicks(*id, &[(handle, change)]);
                 });
                 (0..count).try_for_each(|_| match consumer.pop(&context.commands)? {
                     Some(command) => paths.handle_command(*id, command),

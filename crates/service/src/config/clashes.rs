@@ -1,81 +1,53 @@
 //! Settings that are each valid, and do not go together.
 
-use std::fmt::Display;
 use std::net::IpAddr;
 
-use super::{Config, DeviceName};
+use super::{Cidr, Config, DeviceName, Gateway};
 use crate::Error;
 
-pub(super) struct Clash {
-    /// The key that is blamed.
-    pub(super) key: &'static str,
-    action: String,
-    cause: &'static str,
-    remedy: &'static str,
-}
-
-impl Clash {
-    pub(super) fn new(
-        key: &'static str,
-        action: impl Display,
-        cause: &'static str,
-        remedy: &'static str,
-    ) -> Self {
-        Self { key, action: action.to_string(), cause, remedy }
-    }
-
-    /// `place` says where the key was given, if in a file.
-    pub(super) fn into_error(self, place: &str) -> Error {
-        Error::new(self.action + place, self.cause, self.remedy)
-    }
-}
-
 impl Config {
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        self.find_clash().map_or(Ok(()), |clash| Err(clash.into_error("")))
-    }
-
-    pub(super) fn find_clash(&self) -> Option<Clash> {
-        let unaddressed = |device: &DeviceName, cause| {
-            Some(Clash::new("device", format!("use {device}"), cause, "add one, as in --ip 10.0.0.1/24"))
+    /// `place` says where the key that is blamed was given, if in a file.
+    pub(crate) fn check(&self, place: impl Fn(&str) -> Option<String>) -> Result<(), Error> {
+        let fail = |key, action: String, (cause, remedy)| {
+            Err(Error::new(action + &place(key).unwrap_or_default(), cause, remedy))
         };
-        let of_network = match (&self.device, self.ip.first()) {
+        if let Some(clash) = self.scaling.find_clash(self.cores.is_some()) {
+            return fail("scaling", "use [scaling]".into(), clash);
+        }
+        let unaddressed = |device, cause| {
+            fail("device", format!("use {device}"), (cause, "add one, as in --ip 10.0.0.1/24"))
+        };
+        match (&self.device, self.ip.first()) {
             (Some(link @ DeviceName::Link(_)), None) => unaddressed(link, "a link has no address of its own"),
             (Some(dpdk @ DeviceName::Dpdk(_)), None) => {
                 unaddressed(dpdk, "DPDK cannot share the kernel's addresses")
             }
-            (None, Some(ip)) => Some(Clash::new(
-                "ip",
-                format!("own {ip}"),
-                "there is no device to reach it by",
-                "add --device",
-            )),
-            _ => self.gateway.iter().find_map(|gateway| self.clash_of_gateway(gateway.0)),
-        };
-        self.scaling.find_clash(self.cores.is_some()).or(of_network)
+            (None, Some(Cidr(ip))) => {
+                fail("ip", format!("own {ip}"), ("there is no device to reach it by", "add --device"))
+            }
+            _ => self.gateway.iter().try_for_each(|&Gateway(gateway)| {
+                let clash = self.clash_of_gateway(gateway);
+                clash.map_or(Ok(()), |clash| fail("gateway", format!("use the gateway {gateway}"), clash))
+            }),
+        }
     }
 
-    fn clash_of_gateway(&self, gateway: IpAddr) -> Option<Clash> {
-        let fail =
-            |cause, remedy| Some(Clash::new("gateway", format!("use the gateway {gateway}"), cause, remedy));
+    /// The cause and the remedy, if this gateway cannot be used.
+    fn clash_of_gateway(&self, gateway: IpAddr) -> Option<(&'static str, &'static str)> {
         let in_family = |ip: IpAddr| ip.is_ipv4() == gateway.is_ipv4();
-        let owned: Vec<_> =
-            self.ip.iter().map(|cidr| cidr.net()).filter(|net| in_family(net.addr())).collect();
+        let owned: Vec<_> = self.ip.iter().map(|cidr| cidr.0).filter(|net| in_family(net.addr())).collect();
         // RFC 4861 section 5.1: the link-local prefix is always on the link.
         let link_local = matches!(gateway, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        if self.gateway.iter().any(|other| in_family(other.0) && other.0 != gateway) {
-            fail("there is another of its family", "give at most one for IPv4 and one for IPv6")
+        Some(if self.gateway.iter().any(|other| in_family(other.0) && other.0 != gateway) {
+            ("there is another of its family", "give at most one for IPv4 and one for IPv6")
         } else if owned.is_empty() {
-            fail(
-                "the service owns no address of its family",
-                "add one with --ip, or leave routing to the host",
-            )
+            ("the service owns no address of its family", "add one with --ip, or leave routing to the host")
         } else if owned.iter().any(|net| net.addr() == gateway) {
-            fail("it is the service's own address", "give the router's")
+            ("it is the service's own address", "give the router's")
         } else if !link_local && !owned.iter().any(|net| net.contains(&gateway)) {
-            fail("it is in the network of no --ip", "check both, and the prefix length")
+            ("it is in the network of no --ip", "check both, and the prefix length")
         } else {
-            None
-        }
+            return None;
+        })
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tasio_slowpath::{Direction, Limits, Rule, Scaling};
 use toml::{Table, Value};
 
-use super::{Background, Config, PolicyChoice};
+use super::{Background, Config, PolicyName};
 
 /// A table of the keys that have a value.
 fn table<const N: usize>(keys: [(&str, Option<Value>); N]) -> Table {
@@ -60,7 +60,7 @@ impl Config {
         let cpus = self.cores.as_ref().map(|cores| Vec::from_iter(cores.0.iter().map(ToString::to_string)));
         table([
             ("device", self.device.as_ref().and_then(text)),
-            ("ip", list(self.ip.iter().map(ToString::to_string))),
+            ("ip", list(self.ip.iter().map(|cidr| cidr.0.to_string()))),
             ("gateway", list(self.gateway.iter().map(|gateway| gateway.0.to_string()))),
             ("congestion", text(self.congestion.unwrap_or_default().0.name())),
             ("control-interval", self.control_interval.and_then(|interval| time(interval.0))),
@@ -78,16 +78,14 @@ impl Config {
 
     fn effective_scaling(&self) -> Table {
         let Scaling { add_below, remove_above, delay, .. } = self.scaling.thresholds(NonZeroU8::MIN);
-        let (policy, background) = match self.scaling.policy() {
-            None => (None, None),
-            Some(PolicyChoice::Energy) => (text("energy"), None),
-            Some(PolicyChoice::Consolidation(Background::Cgroup(path))) => {
-                (text("consolidation"), text(path.display()))
-            }
-            Some(PolicyChoice::Consolidation(Background::Process(pid))) => {
-                (text("consolidation"), Some(pid.as_raw_pid().into()))
-            }
-        };
+        let policy = self.scaling.policy.map(|policy| match policy {
+            PolicyName::Energy => "energy".into(),
+            PolicyName::Consolidation => "consolidation".into(),
+        });
+        let background = self.scaling.background.as_ref().and_then(|job| match job {
+            Background::Cgroup(path) => text(path.display()),
+            Background::Process(pid) => Some(pid.as_raw_pid().into()),
+        });
         table([
             ("add-below", Some(add_below.into())),
             ("remove-above", Some(remove_above.into())),

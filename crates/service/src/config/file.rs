@@ -13,7 +13,7 @@ use crate::Error;
 impl Config {
     /// The settings of a TOML file, overridden by those of `flags`, if they go together.
     pub fn load(path: Option<&Path>, flags: Self) -> Result<Self, Error> {
-        let Some(path) = path else { return flags.check().map(|()| flags) };
+        let Some(path) = path else { return flags.check(|_| None).map(|()| flags) };
         let action = format!("read {}", path.display());
         let bytes = std::fs::read(path)
             .map_err(|error| Error::new(&action, error, "check the path given to --config"))?;
@@ -27,13 +27,13 @@ impl Config {
         })?;
         let given = flags.effective();
         let config = file.under(flags);
-        let Some(clash) = config.find_clash() else { return Ok(config) };
-        let keys = DeTable::parse(&text).map(toml::Spanned::into_inner).unwrap_or_default();
-        let key = keys.keys().find(|key| {
-            key.get_ref() == clash.key && (clash.key == "scaling" || !given.contains_key(clash.key))
-        });
-        let place = key.map(|key| format!(", from {} line {}", path.display(), line_at(key.span().start)));
-        Err(clash.into_error(&place.unwrap_or_default()))
+        config.check(|blamed| {
+            let keys = DeTable::parse(&text).ok()?.into_inner();
+            let is_from_file = blamed == "scaling" || !given.contains_key(blamed);
+            let key = keys.keys().find(|key| is_from_file && key.get_ref() == blamed)?;
+            Some(format!(", from {} line {}", path.display(), line_at(key.span().start)))
+        })?;
+        Ok(config)
     }
 }
 
@@ -86,10 +86,14 @@ pub(super) fn parse<T: FromStr<Err = String>, E: de::Error>(word: &str) -> Resul
     word.parse().map_err(|advice: String| invalid(word, &advice))
 }
 
+pub(super) fn required<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(input: D) -> Result<T, D::Error> {
+    parse(&String::deserialize(input)?)
+}
+
 pub(super) fn one<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
     input: D,
 ) -> Result<Option<T>, D::Error> {
-    parse(&String::deserialize(input)?).map(Some)
+    required(input).map(Some)
 }
 
 pub(super) fn many<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(

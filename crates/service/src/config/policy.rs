@@ -11,7 +11,8 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer};
 use tasio_slowpath::{Direction, Limits, Policy, Rule};
 
-use super::file::{choose, joined, parse, words};
+use super::Config;
+use super::file::{choose, joined, parse, required, words};
 
 /// One `[[rule]]`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -30,7 +31,7 @@ pub struct RuleKeys {
 }
 
 /// `[limits]`, or one user's table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LimitKeys {
     #[serde(deserialize_with = "joined")]
@@ -42,26 +43,28 @@ pub struct LimitKeys {
 }
 
 impl LimitKeys {
-    fn over(self, usual: Limits) -> Limits {
+    fn over(&self, usual: Limits) -> Limits {
         Limits {
-            bandwidth: self.bandwidth.map_or(usual.bandwidth, |given| given.0),
-            connections: self.connections.map_or(usual.connections, |given| given.0),
-            memory: self.memory.map_or(usual.memory, |given| given.0),
+            bandwidth: self.bandwidth.as_ref().map_or(usual.bandwidth, |given| given.0),
+            connections: self.connections.as_ref().map_or(usual.connections, |given| given.0),
+            memory: self.memory.as_ref().map_or(usual.memory, |given| given.0),
         }
     }
 }
 
-pub(super) fn assemble(rules: &[RuleKeys], limits: LimitKeys, users: &BTreeMap<u32, LimitKeys>) -> Policy {
-    let rule = |keys: &RuleKeys| Rule {
-        allows: keys.action.0,
-        direction: keys.direction.map(|way| way.0),
-        peers: keys.peer.iter().map(|peer| peer.0).collect(),
-        ports: keys.port.iter().map(|ports| ports.0.clone()).collect(),
-        users: keys.user.iter().map(|user| user.0).collect(),
-    };
-    let limits = limits.over(Limits::default());
-    let users = users.iter().map(|(&user, own)| (user, own.over(limits))).collect();
-    Policy { rules: rules.iter().map(rule).collect(), limits, users }
+impl Config {
+    pub(crate) fn policy(&self) -> Policy {
+        let rule = |keys: &RuleKeys| Rule {
+            allows: keys.action.0,
+            direction: keys.direction.as_ref().map(|way| way.0),
+            peers: keys.peer.iter().map(|peer| peer.0).collect(),
+            ports: keys.port.iter().map(|ports| ports.0.clone()).collect(),
+            users: keys.user.iter().map(|user| user.0).collect(),
+        };
+        let limits = self.limits.over(Limits::default());
+        let users = self.users.iter().map(|(&user, own)| (user, own.over(limits))).collect();
+        Policy { rules: self.rule.iter().map(rule).collect(), limits, users }
+    }
 }
 
 /// Reads `[users.NAME]` tables.
@@ -76,10 +79,6 @@ pub(super) fn by_user<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<u3
     Ok(users)
 }
 
-fn required<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(input: D) -> Result<T, D::Error> {
-    parse(&String::deserialize(input)?)
-}
-
 /// A condition's values. An empty list could be meant to match everything or nothing.
 fn some<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(input: D) -> Result<Vec<T>, D::Error> {
     let words = words(input)?;
@@ -91,9 +90,8 @@ fn some<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(input: D) -> Result
 
 /// Declares a value, and how its trimmed text is read: with the advice for a mistake, unless `read` gives that.
 macro_rules! value {
-    ($(#[$attribute:meta])* $name:ident($inner:ty), $read:expr $(, $advice:literal)?) => {
+    ($name:ident($inner:ty), $read:expr $(, $advice:literal)?) => {
         #[derive(Clone, Debug, PartialEq, Eq)]
-        $(#[$attribute])*
         struct $name($inner);
 
         impl FromStr for $name {
@@ -107,28 +105,21 @@ macro_rules! value {
 }
 
 value!(Action(bool), |text| choose(text, [("allow", true), ("deny", false)]));
-value!(
-    #[derive(Copy)]
-    Way(Direction),
-    |text| choose(text, [("in", Direction::In), ("out", Direction::Out)])
-);
+value!(Way(Direction), |text| choose(text, [("in", Direction::In), ("out", Direction::Out)]));
 value!(Peer(IpNet), network, "give an address or a network, like 10.0.0.7, 10.0.0.0/8 or fd00::/64");
 value!(Ports(RangeInclusive<u16>), ports, "give a port or a range, like 443 or \"8000-8099\"");
 value!(User(u32), user, "there is no such user: give a name that `id` knows, or a number");
 value!(
-    #[derive(Copy)]
     Bandwidth(Option<NonZeroU64>),
     |text| limit(text, bytes_per_second),
     "give a rate of 8kbit or more with its unit, like \"10mbit\" or \"2 MB/s\", or \"unlimited\""
 );
 value!(
-    #[derive(Copy)]
     Count(Option<u64>),
     |text| limit(text, |text| parse_size::parse_size(text).ok()),
     "give a number, like 1000, or \"unlimited\""
 );
 value!(
-    #[derive(Copy)]
     Memory(Option<u64>),
     |text| limit(text, |text| parse_size::Config::new().with_binary().parse_size(text).ok()),
     "give a size, like \"512M\" or \"2 GiB\", or \"unlimited\""

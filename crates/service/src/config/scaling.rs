@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use rustix::process::Pid;
 use serde::Deserialize;
 use tasio_slowpath::Scaling;
 
-use super::clashes::Clash;
 use super::file::{choose, joined, one};
 
 /// Where a cgroup that is given by name is.
@@ -25,9 +25,9 @@ pub struct ScalingKeys {
     #[serde(deserialize_with = "joined")]
     delay: Option<Delay>,
     #[serde(deserialize_with = "one")]
-    policy: Option<PolicyName>,
+    pub(crate) policy: Option<PolicyName>,
     #[serde(deserialize_with = "joined")]
-    background: Option<Background>,
+    pub(crate) background: Option<Background>,
 }
 
 /// A number of idle cores.
@@ -55,8 +55,9 @@ impl FromStr for Delay {
     }
 }
 
+/// What is done with what the service does not need.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum PolicyName {
+pub(crate) enum PolicyName {
     Energy,
     Consolidation,
 }
@@ -73,7 +74,7 @@ impl FromStr for PolicyName {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Background {
     /// With its descendants.
-    Process(rustix::process::Pid),
+    Process(Pid),
     /// Likewise. This is its directory.
     Cgroup(PathBuf),
 }
@@ -85,10 +86,7 @@ impl FromStr for Background {
         let (text, advice) = (text.trim(), "give a process id, or a cgroup like batch.slice");
         match text.parse::<i64>() {
             Ok(number) => {
-                let pid = i32::try_from(number)
-                    .ok()
-                    .filter(|&pid| pid > 0)
-                    .and_then(rustix::process::Pid::from_raw);
+                let pid = i32::try_from(number).ok().filter(|&pid| pid > 0).and_then(Pid::from_raw);
                 Ok(Self::Process(pid.ok_or(advice)?))
             }
             // The kernel writes a cgroup's name with a leading slash, as in /proc/PID/cgroup.
@@ -99,20 +97,7 @@ impl FromStr for Background {
     }
 }
 
-/// What is done with what the service does not need.
-pub(crate) enum PolicyChoice<'a> {
-    Energy,
-    Consolidation(&'a Background),
-}
-
 impl ScalingKeys {
-    pub(crate) fn policy(&self) -> Option<PolicyChoice<'_>> {
-        match self.policy? {
-            PolicyName::Energy => Some(PolicyChoice::Energy),
-            PolicyName::Consolidation => self.background.as_ref().map(PolicyChoice::Consolidation),
-        }
-    }
-
     pub(crate) fn thresholds(&self, cores: NonZeroU8) -> Scaling {
         let mut scaling = Scaling::new(cores);
         scaling.add_below = self.add_below.map_or(scaling.add_below, |idle| idle.0);
@@ -121,9 +106,10 @@ impl ScalingKeys {
         scaling
     }
 
-    pub(super) fn find_clash(&self, has_cores: bool) -> Option<Clash> {
+    /// The cause and the remedy, if the keys do not go together.
+    pub(super) fn find_clash(&self, has_cores: bool) -> Option<(&'static str, &'static str)> {
         let Scaling { add_below, remove_above, .. } = self.thresholds(NonZeroU8::MIN);
-        let (cause, remedy) = match (self.policy == Some(PolicyName::Consolidation), &self.background) {
+        Some(match (self.policy == Some(PolicyName::Consolidation), &self.background) {
             (true, None) => {
                 ("consolidation needs a job to give CPUs to", "add `background`, a process id or a cgroup")
             }
@@ -136,8 +122,7 @@ impl ScalingKeys {
                 ("the service has no CPUs of its own", "add --cores")
             }
             _ => return None,
-        };
-        Some(Clash::new("scaling", "use [scaling]", cause, remedy))
+        })
     }
 }
 

@@ -9,7 +9,6 @@ use std::time::Duration;
 use ipnet::IpNet;
 use rustix::thread::CpuSet;
 use tasio_queues::Congestion;
-use tasio_slowpath::OwnedAddress;
 use tracing::Level;
 
 use super::file::{choose, nearest};
@@ -59,25 +58,15 @@ impl Display for DeviceName {
 
 /// An address and the length of its network's prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cidr(pub(crate) OwnedAddress);
+pub struct Cidr(pub(crate) IpNet);
 
 impl FromStr for Cidr {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parts = text
-            .trim()
-            .split_once('/')
-            .and_then(|(ip, prefix)| IpNet::new(host(ip)?, prefix.parse().ok()?).ok());
-        let net =
-            parts.ok_or("give a host's address and its prefix length, like 10.0.0.1/24 or fd00::1/64")?;
-        Ok(Self(OwnedAddress { ip: net.addr(), prefix: net.prefix_len() }))
-    }
-}
-
-impl Cidr {
-    pub(super) fn net(self) -> IpNet {
-        IpNet::new_assert(self.0.ip, self.0.prefix)
+        let parts = text.trim().split_once('/');
+        let net = parts.and_then(|(ip, prefix)| IpNet::new(host(ip)?, prefix.parse().ok()?).ok());
+        Ok(Self(net.ok_or("give a host's address and its prefix length, like 10.0.0.1/24 or fd00::1/64")?))
     }
 }
 
@@ -89,12 +78,6 @@ fn host(text: &str) -> Option<IpAddr> {
         IpAddr::V6(ip) => ip.to_ipv4_mapped().is_some(),
     };
     (!(special || ip.is_unspecified() || ip.is_loopback() || ip.is_multicast())).then_some(ip)
-}
-
-impl Display for Cidr {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}/{}", self.0.ip, self.0.prefix)
-    }
 }
 
 /// A router's address.
@@ -144,14 +127,14 @@ impl FromStr for Cores {
 impl Cores {
     /// Keeps the calling thread to these CPUs. Gives those that are available, once each and in order.
     pub(crate) fn pin(&self) -> Result<Vec<usize>, Error> {
-        let mut available =
-            cpus::confine(None, &self.0).and_then(|()| cpus::allowed(None)).map_err(|_| {
-                Error::new(
-                    format!("run on CPUs {:?}", self.0),
-                    "none of them is available",
-                    "give --cores some that `lscpu` lists",
-                )
-            })?;
+        let Ok(mut available) = cpus::confine(None, &self.0).and_then(|()| cpus::allowed(None)) else {
+            let action = format!("run on CPUs {:?}", self.0);
+            return Err(Error::new(
+                action,
+                "none of them is available",
+                "give --cores some that `lscpu` lists",
+            ));
+        };
         available.sort_by_key(|cpu| self.0.iter().position(|listed| listed == cpu));
         Ok(available)
     }

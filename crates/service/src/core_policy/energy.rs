@@ -37,11 +37,10 @@ impl Cpu {
 
     /// Some kernels refuse limits that cross, so the lower one is put out of the way first.
     fn limit(&self, least: u32, most: u32) -> io::Result<()> {
-        let steps =
-            [("scaling_min_freq", self.least), ("scaling_max_freq", most), ("scaling_min_freq", least)];
-        steps
-            .into_iter()
-            .try_for_each(|(name, speed)| fs::write(self.directory.join(name), speed.to_string()))
+        let write = |name, speed: u32| fs::write(self.directory.join(name), speed.to_string());
+        write("scaling_min_freq", self.least)?;
+        write("scaling_max_freq", most)?;
+        write("scaling_min_freq", least)
     }
 }
 
@@ -50,10 +49,8 @@ impl Energy {
     pub(super) fn new(root: &Path, cpus: &[usize]) -> Result<(Self, Vec<u32>), Error> {
         let open = |cpu| {
             Cpu::open(root.join(format!("cpu{cpu}/cpufreq"))).map_err(|error| {
-                let (action, remedy) = (
-                    format!("set the frequency of CPU {cpu}"),
-                    "only the number of cores will follow the load",
-                );
+                let action = format!("set the frequency of CPU {cpu}");
+                let remedy = "only the number of cores will follow the load";
                 match error.kind() {
                     io::ErrorKind::NotFound => Error::new(action, "it has no cpufreq driver", remedy),
                     _ => Error::new(action, format!("cpufreq: {error}; writing there takes root"), remedy),

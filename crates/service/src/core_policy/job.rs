@@ -64,11 +64,8 @@ impl Job {
             Background::Cgroup(path) if path.join("cgroup.procs").exists() => None,
             Background::Cgroup(path) => {
                 let action = format!("give CPUs to {}", path.display());
-                return Err(Error::new(
-                    action,
-                    "there is no such cgroup",
-                    "create it, or see /proc/PID/cgroup for a job's",
-                ));
+                let remedy = "create it, or see /proc/PID/cgroup for a job's";
+                return Err(Error::new(action, "there is no such cgroup", remedy));
             }
         };
         Ok(Self { name: job.clone(), pidfd })

@@ -15,7 +15,7 @@ use tasio_slowpath::Allotment;
 use self::consolidation::Consolidation;
 use self::energy::Energy;
 use crate::Error;
-use crate::config::PolicyChoice;
+use crate::config::{PolicyName, ScalingKeys};
 
 /// How often an allotment is enforced again, for the threads that a job has gained.
 const REPEAT: Duration = Duration::from_millis(500);
@@ -25,20 +25,25 @@ trait Enforcer: Send {
     fn enforce(&mut self, allotment: Allotment);
 }
 
+/// The default does nothing.
+#[derive(Default)]
 pub(crate) struct CorePolicy(Option<(Sender<Allotment>, JoinHandle<()>)>);
 
 impl CorePolicy {
     /// Starts following a policy on `cpus`. Gives the speeds that they can be set to.
-    pub(crate) fn start(policy: &PolicyChoice<'_>, cpus: &[usize]) -> Result<(Self, Vec<u32>), Error> {
-        let (enforcer, speeds): (Box<dyn Enforcer>, _) = match policy {
-            PolicyChoice::Consolidation(job) => (Box::new(Consolidation::new(job, cpus)?), Vec::new()),
-            PolicyChoice::Energy => match Energy::new(energy::CPUS.as_ref(), cpus) {
+    pub(crate) fn start(keys: &ScalingKeys, cpus: &[usize]) -> Result<(Self, Vec<u32>), Error> {
+        let (enforcer, speeds): (Box<dyn Enforcer>, _) = match (keys.policy, &keys.background) {
+            (Some(PolicyName::Consolidation), Some(job)) => {
+                (Box::new(Consolidation::new(job, cpus)?), Vec::new())
+            }
+            (Some(PolicyName::Energy), _) => match Energy::new(energy::CPUS.as_ref(), cpus) {
                 Ok((energy, speeds)) => (Box::new(energy), speeds),
                 Err(error) => {
                     tracing::warn!("{error}");
-                    return Ok((Self(None), Vec::new()));
+                    return Ok(Default::default());
                 }
             },
+            _ => return Ok(Default::default()),
         };
         let (sender, allotments) = mpsc::channel();
         let thread =

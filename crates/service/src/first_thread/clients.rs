@@ -30,14 +30,6 @@ const ARRIVALS_PER_PASS: usize = 64;
 const KICK_TIME: Duration = Duration::from_nanos(30);
 
 impl Service {
-    pub(super) fn user(&mut self, id: u32) -> Rc<User> {
-        self.users.find_or_add(
-            self.paths.env.accounts.account(id),
-            !self.paths.env.accounts.trusts(id),
-            self.io.now,
-        )
-    }
-
     /// Does something for a user, and notes how long it took. What it does for others on the way,
     /// such as reaping their dead clients, is put down to them.
     pub(super) fn on_behalf_of<T>(&mut self, user: &User, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -64,19 +56,9 @@ impl Service {
             return None;
         };
         self.last_client = id;
-        self.clients.insert(
-            id,
-            Client {
-                user,
-                _charge,
-                socket,
-                greeted,
-                pid: None,
-                asker: None,
-                queues: None,
-                waiters: Vec::new(),
-            },
-        );
+        let waiters = Vec::new();
+        let client = Client { user, _charge, socket, greeted, pid: None, asker: None, queues: None, waiters };
+        self.clients.insert(id, client);
         Some(id)
     }
 
@@ -85,7 +67,7 @@ impl Service {
         for _ in 0..ARRIVALS_PER_PASS {
             match self.control_listener.accept() {
                 Ok((socket, uid)) => {
-                    let user = self.user(uid);
+                    let user = self.users.find_or_add(&mut self.paths.env.accounts, uid, self.io.now);
                     if let Some(id) = self.attach(socket, user, false) {
                         self.paths.add_client(id, uid);
                     }
@@ -132,15 +114,14 @@ impl Service {
     }
 
     pub(super) fn evict(&mut self, id: ClientId, reason: &str) {
-        if self.clients.contains_key(&id) {
+        if let Some(client) = self.clients.get(&id) {
             self.evictions += 1;
-            let pid = self.clients[&id].pid.map_or("unknown".into(), |pid| pid.to_string());
+            let pid = client.pid.map_or("unknown".into(), |pid| pid.to_string());
             tracing::warn!("evicted a client, whose pid is {pid}: {reason}");
             self.detach(id);
         }
     }
 
-    /// Starts polling a client.
     pub(super) fn start_polling(&mut self, id: ClientId) {
         let Some(queues) = self.clients.get_mut(&id).and_then(|client| client.queues.as_mut()) else {
             return;
@@ -157,9 +138,8 @@ impl Service {
             let Some(queues) = self.clients.get_mut(id).and_then(|client| client.queues.as_mut()) else {
                 return false;
             };
-            if queues.active_at.is_some_and(|then| self.io.now - then > QUIET_AFTER)
-                && queues.announce_sleep()
-            {
+            let is_quiet = queues.active_at.is_some_and(|then| self.io.now - then > QUIET_AFTER);
+            if is_quiet && queues.announce_sleep() {
                 queues.active_at = None;
             }
             queues.active_at.is_some()

@@ -20,34 +20,26 @@ pub(super) struct Layout {
     /// One for each fast-path thread, unless there is just one that is not measured.
     pub(super) cpus: Vec<usize>,
     pub(super) scaling: Option<Scaling>,
-    pub(super) core_policy: Option<CorePolicy>,
+    pub(super) core_policy: CorePolicy,
 }
 
 impl Layout {
     /// Keeps the calling thread to the service's CPUs, and starts the policy.
     pub(super) fn new(config: &Config) -> Result<Self, Error> {
-        let Some(mut cpus) = config.cores.as_ref().map(crate::Cores::pin).transpose()? else {
+        let Some(cpus) = config.cores.as_ref().map(crate::Cores::pin).transpose()? else {
             return Ok(Self::default());
         };
         // Only connections through a device are divided among threads.
         let most = if config.device.is_some() { FlowGroup::COUNT } else { 1 };
         let threads = config.shuffle_groups.map_or(cpus.len(), |threads| threads.get().into()).min(most);
-        let policy = config.scaling.policy();
-        let Some(cores) =
-            u8::try_from(threads).ok().and_then(NonZeroU8::new).filter(|_| threads > 1 || policy.is_some())
-        else {
+        let is_measured = threads > 1 || config.scaling.policy.is_some();
+        let Some(cores) = u8::try_from(threads).ok().and_then(NonZeroU8::new).filter(|_| is_measured) else {
             return Ok(Self::default());
         };
-        let (core_policy, speeds) =
-            policy.map(|policy| CorePolicy::start(&policy, &cpus)).transpose()?.unzip();
-        let speeds = speeds.unwrap_or_default();
+        let (core_policy, speeds) = CorePolicy::start(&config.scaling, &cpus)?;
         let shuffle = config.shuffle_groups.is_some();
-        cpus = cpus.into_iter().cycle().take(threads).collect();
-        Ok(Self {
-            cpus,
-            scaling: Some(Scaling { speeds, shuffle, ..config.scaling.thresholds(cores) }),
-            core_policy,
-        })
+        let scaling = Some(Scaling { speeds, shuffle, ..config.scaling.thresholds(cores) });
+        Ok(Self { cpus: cpus.into_iter().cycle().take(threads).collect(), scaling, core_policy })
     }
 }
 
@@ -55,9 +47,7 @@ impl Service {
     pub(super) fn follow_allotment(&mut self) {
         if let Some(allotment) = self.paths.poll_allotment() {
             tracing::debug!("the load needs {allotment:?}");
-            if let Some(policy) = &self.core_policy {
-                policy.tell(allotment);
-            }
+            self.core_policy.tell(allotment);
         }
     }
 

@@ -35,11 +35,8 @@ impl Embedded {
             return Err(Error::new("use `cores` or `scaling`", cause, "remove them, and pin that thread"));
         }
         if config.metrics.is_some() || config.log.is_some() || config.drain.is_some() {
-            return Err(Error::new(
-                "use `metrics`, `log` or `drain`",
-                "they belong to `tasio serve`",
-                "remove them",
-            ));
+            let cause = "they belong to `tasio serve`";
+            return Err(Error::new("use `metrics`, `log` or `drain`", cause, "remove them"));
         }
         let failure = |error| Error::new("start the service", error, "check that TMPDIR can be written");
         let mut builder = tempfile::Builder::new();
@@ -50,10 +47,8 @@ impl Embedded {
         let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
         let socket = if short.is_dir() { &short } else { private.path() }.join("tasio.sock");
         let mut service = Service::start(config, &socket)?;
-        service
-            .io
-            .watch(waker, EventSource::Directives)
-            .map_err(|error| Error::new("start the service", error, "check the limits on memory"))?;
+        let watched = service.io.watch(waker, EventSource::Directives);
+        watched.map_err(|error| Error::new("start the service", error, "check the limits on memory"))?;
         let attached = attach(&socket);
         service.control_listener.unlink();
         Ok((Self { service }, attached))

@@ -46,7 +46,7 @@ pub struct Service {
     paths: SlowPath<Machine>,
     /// They end before the device whose queues they have.
     threads: Threads,
-    core_policy: Option<CorePolicy>,
+    core_policy: CorePolicy,
     io: WorkerIo,
     /// The device's [carrier](Device::carrier), as the slow path last heard of it.
     carrier: Option<u64>,
@@ -93,7 +93,7 @@ fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>
         }
         Some(DeviceName::Link(path)) => Box::new(Link::open(path)?),
     };
-    config.ip.iter().try_for_each(|owned| device.claim(Claim::Address(owned.0.ip.into())))?;
+    config.ip.iter().try_for_each(|owned| device.claim(Claim::Address(owned.0.addr().into())))?;
     Ok(Some(device))
 }
 
@@ -107,7 +107,7 @@ fn raise_descriptor_limit() {
 impl Service {
     /// Opens the device, and then the control socket at `socket`.
     pub fn start(config: Config, socket: &Path) -> Result<Self, Error> {
-        config.check()?;
+        config.check(|_| None)?;
         raise_descriptor_limit();
         let socket_lock = SocketLock::take(socket)?;
         let Layout { cpus, scaling, core_policy } = Layout::new(&config)?;
@@ -146,7 +146,8 @@ impl Service {
             drain: None,
             stopping: false,
         };
-        service.io.watch(&service.control_listener, EventSource::ControlListener).map_err(setup_failure)?;
+        let control_socket = &service.control_listener.socket;
+        service.io.watch(control_socket, EventSource::ControlListener).map_err(setup_failure)?;
         service.io.watch(&service.paths.env.host.netlink, EventSource::Netlink).map_err(setup_failure)?;
         service.start_threads(&cpus).map_err(setup_failure)?;
         service.follow_allotment();

@@ -40,10 +40,8 @@ impl Service {
 
     pub(super) fn handle_netlink(&mut self) {
         let changes = self.paths.env.host.netlink.poll_changes();
-        for change in changes
-            .inspect_err(|error| tracing::warn!("cannot read the kernel's routes: {error}"))
-            .unwrap_or_default()
-        {
+        let changes = changes.inspect_err(|error| tracing::warn!("cannot read the kernel's routes: {error}"));
+        for change in changes.unwrap_or_default() {
             let used = self.io.device.as_ref().and_then(|device| device.interface());
             let shared = self.paths.env.host.interface;
             match change {
@@ -88,13 +86,13 @@ impl Service {
 
     /// Tells the device which addresses a wildcard listener covers.
     pub(super) fn share_host_addresses(&mut self) -> Result<(), Error> {
-        let Some(device) = self.io.device.as_deref_mut().filter(|_| self.paths.env.host.interface.is_some())
-        else {
+        let host = &mut self.paths.env.host;
+        let Some(device) = self.io.device.as_deref_mut().filter(|_| host.interface.is_some()) else {
             return Ok(());
         };
         // The connections of an address that is going must be steered before it goes.
-        self.paths.env.host.apply_steering(device);
-        let addresses = self.paths.env.host.netlink.addresses().iter().map(|address| address.ip);
+        host.apply_steering(device);
+        let addresses = host.netlink.addresses().iter().map(|address| address.ip);
         device.set_host_addresses(&addresses.filter(|ip| ip.is_routable()).collect::<Vec<_>>())
     }
 }

@@ -55,8 +55,7 @@ impl Worker for Service {
             // Frames that still come to the wrong queue are passed on.
             device.steer(&table);
         }
-        self.answer_infos();
-        self.answer_pages();
+        self.send_answers();
     }
 
     #[inline]
@@ -180,7 +179,9 @@ impl Service {
         for event in self.io.wait(&mut room, Some(Duration::ZERO)) {
             let hung_up = { event.flags }.contains(epoll::EventFlags::HUP);
             match EventSource::from(event.data) {
-                EventSource::Control(client) if hung_up && client != asking => self.reap(client),
+                EventSource::Control(client) if hung_up && client != asking => {
+                    self.unless_resting(client, Self::reap)
+                }
                 // An edge is not reported twice.
                 EventSource::Wake(client) => self.start_polling(client),
                 EventSource::Directives => self.take_directives(),

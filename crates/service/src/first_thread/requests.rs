@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use tasio_control as control;
 use tasio_queues::control::{Refusal, Reply, Request};
 use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
+use tasio_slowpath::Answer;
 
 use super::Service;
 use crate::client::{Client, ClientQueues};
@@ -40,11 +41,15 @@ fn receive_either(client: &mut Client) -> Result<(Request, Passed), Errno> {
 }
 
 impl Service {
-    /// Handles one message, or the end, of a client's control socket. That stays readable if the
-    /// client's user must wait.
+    /// Handles one message, or the end, of a client's control socket.
     pub(super) fn handle_request(&mut self, id: ClientId) {
+        self.unless_resting(id, Self::take_request);
+    }
+
+    /// Lets `read` have a client's control socket, unless its user must wait. The socket then stays readable.
+    pub(super) fn unless_resting(&mut self, id: ClientId, read: fn(&mut Self, ClientId)) {
         if let Some(user) = self.user_of(id).filter(|user| !self.users.is_resting(user, self.io.now)) {
-            self.on_behalf_of(&user, |service| service.take_request(id));
+            self.on_behalf_of(&user, |service| read(service, id));
         }
     }
 
@@ -84,12 +89,6 @@ impl Service {
     /// Ends a client whose socket has hung up. Of what it had yet to ask, only a fork matters: the
     /// child may have outlived it.
     pub(super) fn reap(&mut self, id: ClientId) {
-        if let Some(user) = self.user_of(id).filter(|user| !self.users.is_resting(user, self.io.now)) {
-            self.on_behalf_of(&user, |service| service.take_last_requests(id));
-        }
-    }
-
-    fn take_last_requests(&mut self, id: ClientId) {
         while let Some(message) = self.clients.get_mut(&id).map(receive) {
             match message {
                 Ok((Request::Hello(version), _)) if version != ABI_VERSION => break,
@@ -103,7 +102,7 @@ impl Service {
         self.detach(id);
     }
 
-    pub(super) fn reply(&self, id: ClientId, reply: Reply, fds: &[BorrowedFd<'_>]) -> Sent {
+    fn reply(&self, id: ClientId, reply: Reply, fds: &[BorrowedFd<'_>]) -> Sent {
         let client = self.clients.get(&id).ok_or(Errno::PIPE)?;
         match client.queues.as_ref().filter(|queues| queues.answers_by_mailbox) {
             Some(queues) => queues.context.mailbox.answer(&reply),
@@ -112,11 +111,18 @@ impl Service {
         Ok(())
     }
 
-    /// Answers the clients whose figures have come from another thread.
+    /// Answers the clients that have been waiting for their flows' figures.
     #[inline]
-    pub(super) fn answer_infos(&mut self) {
-        while let Some((id, info)) = self.paths.poll_info() {
-            if self.reply(id, Reply::Info(info), &[]).is_err() {
+    pub(super) fn send_answers(&mut self) {
+        while let Some((id, answer)) = self.paths.poll_answer() {
+            let sent = match answer {
+                Answer::Info(info) => self.reply(id, Reply::Info(info), &[]),
+                Answer::Page(page) => match self.write_page(&page) {
+                    Ok(file) => self.reply(id, Reply::Done, &[file.as_fd()]),
+                    Err(_) => self.reply(id, Reply::Refused(Refusal::Exhausted), &[]),
+                },
+            };
+            if sent.is_err() {
                 self.detach(id);
             }
         }
@@ -131,7 +137,7 @@ impl Service {
 
     fn inspect<'a>(&self, passed: &'a Passed) -> Result<KernelSocket<'a>, Refusal> {
         let fd = passed.get().ok_or(Refusal::Exhausted)?;
-        KernelSocket::inspect(fd, self.control_listener.namespace()).ok_or(Refusal::Unsuitable)
+        KernelSocket::inspect(fd, self.control_listener.namespace).ok_or(Refusal::Unsuitable)
     }
 
     /// Passed sockets are closed before the answer goes, so that the client's close is the last.
@@ -143,7 +149,7 @@ impl Service {
             }
             Request::Connections(from) => {
                 self.paths.list_connections(id, self.viewer(id)?, from)?;
-                self.answer_pages();
+                self.send_answers();
                 Ok(())
             }
             Request::Capture(filter) => {
@@ -154,7 +160,7 @@ impl Service {
                 let stream = self.captures.start(id, &user.account, filter, &self.paths);
                 self.reply(id, Reply::Done, &[stream.ok_or(Refusal::Exhausted)?.as_fd()])
             }
-            Request::Namespace => self.reply(id, Reply::Namespace(self.control_listener.namespace()), &[]),
+            Request::Namespace => self.reply(id, Reply::Namespace(self.control_listener.namespace), &[]),
             Request::Open => self.open_queues(id)?,
             Request::Fork { wait } => {
                 let forked = self.fork(id, passed);
@@ -208,13 +214,8 @@ impl Service {
                 self.reply(id, Reply::Done, &[])
             }
             Request::MapWaiter(handle, waiter) => {
-                let granted = self
-                    .paths
-                    .env
-                    .host
-                    .waiters
-                    .descriptors(waiter)
-                    .filter(|_| self.paths.may_wake(id, handle, waiter));
+                let descriptors = self.paths.env.host.waiters.descriptors(waiter);
+                let granted = descriptors.filter(|_| self.paths.may_wake(id, handle, waiter));
                 self.reply(id, Reply::Done, &granted.ok_or(Refusal::Unknown)?)
             }
             Request::Owns(ip) if self.paths.env.owns(ip.into()) => self.reply(id, Reply::Done, &[]),
@@ -236,17 +237,13 @@ impl Service {
     fn open_queues(&mut self, id: ClientId) -> Result<Sent, Refusal> {
         let client =
             self.clients.get_mut(&id).filter(|client| client.queues.is_none()).ok_or(Refusal::Unknown)?;
-        let charges = self
-            .paths
-            .env
-            .accounts
-            .charge_shared::<Context>(&client.user.account, 1)
-            .ok_or(Refusal::Exhausted)?;
+        let accounts = &self.paths.env.accounts;
+        let charges = accounts.charge_shared::<Context>(&client.user.account, 1).ok_or(Refusal::Exhausted)?;
         let (context, memory) = Shared::create("tasio-context").map_err(exhausted)?;
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(exhausted)?;
         self.io.watch_edges(&wake, EventSource::Wake(id)).map_err(exhausted)?;
         let queues = client.queues.insert(ClientQueues::new(context, wake, charges));
-        let opened = Reply::Opened(id, self.control_listener.namespace());
+        let opened = Reply::Opened(id, self.control_listener.namespace);
         let sent = control::send(client.socket.as_fd(), &opened, &[memory.as_fd(), queues.wake.as_fd()]);
         self.start_polling(id);
         Ok(sent)
@@ -276,17 +273,11 @@ impl Service {
     }
 
     fn new_waiter(&mut self, id: ClientId) -> Result<Sent, Refusal> {
-        let client = self
-            .clients
-            .get_mut(&id)
-            .filter(|client| client.waiters.len() < MAX_WAITERS)
-            .ok_or(Refusal::Exhausted)?;
-        let charges = self
-            .paths
-            .env
-            .accounts
-            .charge_shared::<ReadySet>(&client.user.account, 2)
-            .ok_or(Refusal::Exhausted)?;
+        let client = self.clients.get_mut(&id).filter(|client| client.waiters.len() < MAX_WAITERS);
+        let client = client.ok_or(Refusal::Exhausted)?;
+        let accounts = &self.paths.env.accounts;
+        let charges =
+            accounts.charge_shared::<ReadySet>(&client.user.account, 2).ok_or(Refusal::Exhausted)?;
         let (waiter, bell) = self.paths.env.host.waiters.create(id).map_err(exhausted)?;
         client.waiters.push((waiter, charges));
         let [memory, ringer] = self.paths.env.host.waiters.descriptors(waiter).ok_or(Refusal::Unknown)?;

@@ -5,12 +5,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Serialize;
 use serde_json::json;
-use tasio_queues::control::{Refusal, Reply};
 use tasio_queues::{ClientId, Context};
 use tasio_slowpath::Page;
 use tasio_wire::Malformed;
@@ -63,29 +61,14 @@ impl Service {
     /// Those that the service refused, and those that clients did not ask it for.
     fn fallbacks(&self) -> BTreeMap<&'static str, u64> {
         let mut counts = self.past_fallbacks;
-        self.clients
-            .values()
-            .flat_map(|client| &client.queues)
-            .for_each(|queues| queues.add_fallbacks_to(&mut counts));
+        for queues in self.clients.values().flat_map(|client| &client.queues) {
+            queues.add_fallbacks_to(&mut counts);
+        }
         let unasked = Context::FALLBACKS.into_iter().zip(counts).filter(|&(_, count)| count != 0);
         unasked.chain(self.paths.counters().fallbacks.clone()).collect()
     }
 
-    /// Answers the clients whose pages of connections are ready.
-    #[inline]
-    pub(super) fn answer_pages(&mut self) {
-        while let Some((id, page)) = self.paths.poll_page() {
-            let sent = match self.write_page(&page) {
-                Ok(file) => self.reply(id, Reply::Done, &[file.as_fd()]),
-                Err(_) => self.reply(id, Reply::Refused(Refusal::Exhausted), &[]),
-            };
-            if sent.is_err() {
-                self.detach(id);
-            }
-        }
-    }
-
-    fn write_page(&self, page: &Page) -> io::Result<File> {
+    pub(super) fn write_page(&self, page: &Page) -> io::Result<File> {
         #[derive(Serialize)]
         struct Row {
             pid: Option<u32>,

@@ -42,11 +42,8 @@ pub(super) fn address(payload: &[u8]) -> Option<Address> {
         }
     }
     let is_usable = !header.flags.intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed);
-    is_usable.then_some(Address {
-        interface: header.index,
-        ip: local.or(address)?.into(),
-        prefix: header.prefix_len,
-    })
+    let ip = local.or(address)?.into();
+    is_usable.then_some(Address { interface: header.index, ip, prefix: header.prefix_len })
 }
 
 /// Reads only two attributes: a link has hundreds, and one that a new kernel lengthens must not hide it.

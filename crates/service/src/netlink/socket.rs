@@ -1,7 +1,7 @@
 //! Netlink sockets: one for rtnetlink's announcements, and others for questions.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use netlink_packet_core::{
@@ -32,8 +32,8 @@ const MAX_DATAGRAM: usize = 1 << 16;
 const MAX_DATAGRAMS_PER_READ: usize = 1024;
 const DUMP_ATTEMPTS: usize = 8;
 
-struct Socket {
-    descriptor: OwnedFd,
+pub(super) struct Socket {
+    pub(super) descriptor: OwnedFd,
     buffer: Box<[u8]>,
 }
 
@@ -58,19 +58,16 @@ impl Socket {
             Some(message)
         }))
     }
-}
 
-pub(super) struct Events(Socket);
-
-impl Events {
-    pub(super) fn open() -> io::Result<Self> {
-        Socket::open(None, GROUPS.iter().map(|group| 1 << (group - 1)).sum()).map(Self)
+    /// Opens one for rtnetlink's announcements.
+    pub(super) fn subscribe() -> io::Result<Self> {
+        Self::open(None, GROUPS.iter().map(|group| 1 << (group - 1)).sum())
     }
 
     /// Passes the type and payload of each waiting announcement to `handle`. Returns false if some were lost.
-    pub(super) fn read(&mut self, mut handle: impl FnMut(u16, &[u8])) -> bool {
+    pub(super) fn read_announcements(&mut self, mut handle: impl FnMut(u16, &[u8])) -> bool {
         for _ in 0..MAX_DATAGRAMS_PER_READ {
-            let messages = self.0.receive(RecvFlags::DONTWAIT);
+            let messages = self.receive(RecvFlags::DONTWAIT);
             match messages
                 .map(|all| all.for_each(|message| handle(message.message_type(), message.payload())))
             {
@@ -79,18 +76,12 @@ impl Events {
                 Err(_) => {
                     // What is queued is older than the state that the caller now reads, so it must go.
                     // An overflowed socket is sent nothing more until it has been emptied.
-                    while self.0.receive(RecvFlags::DONTWAIT).is_ok() {}
+                    while self.receive(RecvFlags::DONTWAIT).is_ok() {}
                     return false;
                 }
             }
         }
         true
-    }
-}
-
-impl AsFd for Events {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.descriptor.as_fd()
     }
 }
 
@@ -105,11 +96,8 @@ impl Requests {
     pub(super) fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         let socket = Socket::open(protocol, 0)?;
         // The kernel answers during the send, unless it has no memory to answer with.
-        sockopt::set_socket_timeout(
-            &socket.descriptor,
-            sockopt::Timeout::Recv,
-            Some(Duration::from_secs(1)),
-        )?;
+        let timeout = Some(Duration::from_secs(1));
+        sockopt::set_socket_timeout(&socket.descriptor, sockopt::Timeout::Recv, timeout)?;
         Ok(Self { socket, sequence: 0, was_interrupted: false })
     }
 

@@ -80,14 +80,14 @@ fn addresses_of_both_families_are_followed() {
 fn routes_give_the_source_the_next_hop_and_the_mtu() {
     on_a_new_host(|netlink| {
         let direct = Route { interface: NEAR, source: ip("10.9.0.1"), next_hop: ip("10.9.0.5"), mtu: 1500 };
-        assert_eq!(netlink.route(ip("10.9.0.5")), Some(direct));
-        assert_eq!(netlink.route(ip("10.8.0.1")), None);
+        assert_eq!(netlink.route(None, ip("10.9.0.5")), Some(direct));
+        assert_eq!(netlink.route(None, ip("10.8.0.1")), None);
 
         shell("ip route add 10.8.0.0/16 via 10.9.0.5 mtu 1400; ip route add fd01::/64 via fd00::5");
         expect(netlink, NetworkChange::Routes);
-        assert_eq!(netlink.route(ip("10.8.0.1")), Some(Route { mtu: 1400, ..direct }));
+        assert_eq!(netlink.route(None, ip("10.8.0.1")), Some(Route { mtu: 1400, ..direct }));
         let v6 = Route { source: ip("fd00::1"), next_hop: ip("fd00::5"), ..direct };
-        assert_eq!(netlink.route(ip("fd01::1")), Some(v6));
+        assert_eq!(netlink.route(None, ip("fd01::1")), Some(v6));
     });
 }
 
@@ -101,7 +101,7 @@ fn only_another_single_host_has_a_route() {
         for address in
             ["10.9.0.1", "127.0.0.1", "10.9.0.255", "224.0.0.1", "10.1.0.1", "10.1.0.2", "::1", "0.0.0.0"]
         {
-            assert_eq!(netlink.route(ip(address)), None, "{address}");
+            assert_eq!(netlink.route(None, ip(address)), None, "{address}");
         }
     });
 }
@@ -112,17 +112,17 @@ fn a_rule_or_a_lost_link_ends_a_cached_route() {
         let (other, second) = (ip("10.9.0.5"), ip("10.9.0.3"));
         shell("ip address add 10.9.0.3/24 dev near");
         expect(netlink, NetworkChange::Addresses);
-        assert_eq!(netlink.route_from(second, other).map(|route| route.source), Some(second));
+        assert_eq!(netlink.route(Some(second), other).map(|route| route.source), Some(second));
 
         shell("ip rule add from 10.9.0.3 prohibit");
         expect(netlink, NetworkChange::Routes);
-        assert_eq!(netlink.route_from(second, other), None);
-        assert!(netlink.route(other).is_some());
+        assert_eq!(netlink.route(Some(second), other), None);
+        assert!(netlink.route(None, other).is_some());
 
         let down = LinkState { is_up: false, ..netlink.link(NEAR).unwrap() };
         shell("ip link set near down");
         expect(netlink, NetworkChange::Link { interface: NEAR, link: Some(down) });
-        assert_eq!(netlink.route(other), None);
+        assert_eq!(netlink.route(None, other), None);
         shell("ip link del near");
         expect(netlink, NetworkChange::Link { interface: NEAR, link: None });
     });
@@ -132,7 +132,7 @@ fn a_rule_or_a_lost_link_ends_a_cached_route() {
 fn the_route_cache_is_bounded() {
     on_a_new_host(|netlink| {
         for host in (0x0a08_0000..).take(MAX_CACHED_ROUTES + 10) {
-            netlink.route(Ipv4Addr::from_bits(host).into());
+            netlink.route(None, Ipv4Addr::from_bits(host).into());
         }
         assert_eq!(netlink.routes.len(), 10);
     });
@@ -211,7 +211,7 @@ fn reading_needs_no_privilege() {
         set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
             .unwrap();
         let mut netlink = Netlink::open().unwrap();
-        assert!(netlink.route(ip("10.9.0.2")).is_some());
+        assert!(netlink.route(None, ip("10.9.0.2")).is_some());
         let error = netlink.use_neighbour(NEAR, ip("10.9.0.2")).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
     });

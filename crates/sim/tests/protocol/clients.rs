@@ -217,7 +217,7 @@ fn a_client_that_scribbles_on_its_streams_is_evicted() {
         let (mut net, socket) = Script::accepted(syn());
         net.send(ack(1, 1).data(5));
         scribble(&socket);
-        net.paths.handle_kick(ALICE, socket.handle, Change::all());
+        net.paths.handle_kicks(ALICE, &[(socket.handle, Change::all())]);
         net.wait(millis(2));
         assert!(net.receive().flags.contains(Flags::RST));
         assert_eq!(net.paths.env.host.evicted, [ALICE]);

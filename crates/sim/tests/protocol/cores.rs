@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tasio_queues::{Command, SocketOption};
 use tasio_sim::{Hardware, Queues, Traffic, for_each_seed};
-use tasio_slowpath::Scaling;
+use tasio_slowpath::{Answer, Scaling};
 
 use crate::harness::*;
 
@@ -91,7 +91,10 @@ fn info_is_answered_from_whichever_core_has_the_flow() {
         let (mut net, [_, server]) = wandering(seed);
         let at_once = net.nodes[1].paths.info(ALICE, server.handle).unwrap();
         net.wait(millis(5));
-        let later = net.nodes[1].paths.poll_info().map(|(_, info)| info);
+        let later = net.nodes[1].paths.poll_answer().map(|(_, answer)| match answer {
+            Answer::Info(info) => info,
+            Answer::Page(_) => panic!("no page was asked for"),
+        });
         assert_eq!(at_once.xor(later).map(|info| (info.state, info.mss)), Some((1, 1448)));
     });
 }

@@ -13,26 +13,20 @@ pub(super) struct MemoryUse {
     pub(super) connections: u64,
 }
 
-#[derive(Default)]
-pub(super) struct Budget {
-    total: MemoryUse,
-}
-
-impl Budget {
-    /// Replaces what is known of one arena's usage.
+impl MemoryUse {
+    /// Replaces what this total knows of one arena's usage.
     pub(super) fn record(&mut self, known: &mut MemoryUse, seen: MemoryUse) {
-        self.total.bytes = self.total.bytes - known.bytes + seen.bytes;
-        self.total.connections = self.total.connections - known.connections + seen.connections;
+        self.bytes = self.bytes - known.bytes + seen.bytes;
+        self.connections = self.connections - known.connections + seen.connections;
         *known = seen;
     }
 
-    /// The budget of one of so many arenas: what it has, and its connections' part of what nobody has.
+    /// The budget of one of so many arenas that use this much: what it has, and its connections' part of what nobody has.
     /// That is never under an equal share, so others cannot take it all, or pretend to.
     pub(super) fn share(&self, usage: MemoryUse, arenas: usize, memory: u64) -> u64 {
-        let unused = memory.saturating_sub(self.total.bytes);
-        let growth =
-            (unused / self.total.connections.max(1) * usage.connections).max(MIN_GROWTH.min(unused / 16));
-        let kept = if self.total.bytes <= memory { usage.bytes } else { 0 };
+        let unused = memory.saturating_sub(self.bytes);
+        let growth = (unused / self.connections.max(1) * usage.connections).max(MIN_GROWTH.min(unused / 16));
+        let kept = if self.bytes <= memory { usage.bytes } else { 0 };
         (kept + growth).max(memory / arenas.max(1) as u64)
     }
 }

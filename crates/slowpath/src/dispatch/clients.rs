@@ -36,9 +36,7 @@ impl<H: Host> SlowPath<H> {
             if self.change_holders(target, |holders| holders.remove(id)) {
                 match target {
                     Target::Socket(socket) => self.sockets.recover(&mut self.env, socket, id),
-                    Target::Listener(listener) => {
-                        self.listeners.recover(&mut self.env, &mut self.sockets, listener, id)
-                    }
+                    Target::Listener(listener) => self.listeners.recover(&mut self.env, listener, id),
                 }
                 self.handle_release(id, None, target);
                 self.run_deferred();
@@ -69,10 +67,8 @@ impl<H: Host> SlowPath<H> {
     /// if that is absent.
     fn handle_release(&mut self, client: ClientId, handle: Option<Handle>, target: Target) {
         let stale = |watch: Watch| {
-            self.env
-                .host
-                .owner(watch.waiter)
-                .is_none_or(|owner| owner == client && handle.is_none_or(|handle| handle == watch.handle))
+            let owner = self.env.host.owner(watch.waiter);
+            owner.is_none_or(|owner| owner == client && handle.is_none_or(|handle| handle == watch.handle))
         };
         match target {
             Target::Socket(socket) => {
@@ -81,18 +77,13 @@ impl<H: Host> SlowPath<H> {
             }
             Target::Listener(listener) => {
                 self.listeners.watchers(listener).remove_if(stale);
-                self.listeners.close_if_unheld(&mut self.env, &mut self.sockets, listener);
+                self.listeners.close_if_unheld(&mut self.env, listener);
             }
         }
     }
 
-    /// A client has written to a connection, or made room in it.
-    #[inline]
-    pub fn handle_kick(&mut self, client: ClientId, handle: Handle, change: Change) {
-        self.handle_kicks(client, &[(handle, change)]);
-    }
-
-    /// Handles up to a burst of kicks, in stages so that their cache misses overlap.
+    /// A client has written to up to a burst of connections, or made room in them. The work is done in stages,
+    /// so that their cache misses overlap.
     #[inline]
     pub fn handle_kicks(&mut self, client: ClientId, kicks: &[(Handle, Change)]) {
         let records = self.registry.records(client);
@@ -149,7 +140,7 @@ impl<H: Host> SlowPath<H> {
             }
             Command::Dial(handle) => {
                 if let Target::Socket(socket) = held(handle)? {
-                    self.dial_prepared(socket);
+                    self.tcp().dial_prepared(socket);
                 }
             }
             Command::RequestPending => {}
@@ -214,7 +205,7 @@ impl<H: Host> SlowPath<H> {
         let Some(Target::Listener(id)) = self.registry.get(client, handle) else {
             return Err(Refusal::Unknown);
         };
-        self.listeners.unlisten(&mut self.env, &mut self.sockets, id);
+        self.listeners.unlisten(&mut self.env, id);
         self.run_deferred();
         Ok(())
     }
@@ -234,8 +225,7 @@ impl<H: Host> SlowPath<H> {
         else {
             return false;
         };
-        std::iter::once(socket)
-            .chain(self.sockets[socket].partner())
-            .any(|end| self.sockets[end].holders().contains(owner))
+        let mut ends = std::iter::once(socket).chain(self.sockets[socket].partner());
+        ends.any(|end| self.sockets[end].holders().contains(owner))
     }
 }

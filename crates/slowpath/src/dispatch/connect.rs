@@ -1,18 +1,17 @@
 //! A client's `connect`: spliced, through the fast path, or left to the kernel.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
 
 use tasio_queues::control::Refusal;
 use tasio_queues::{ClientId, Handle, Place};
-use tasio_wire::{FourTuple, IpEndpoint};
+use tasio_wire::{Ip, IpEndpoint};
 
 use super::SlowPath;
-use crate::accounts::Account;
 use crate::arenas::Owner;
 use crate::host::Host;
 use crate::policy::Direction;
 use crate::registry::Target;
+use crate::tcp::Bound;
 use crate::timers::SocketId;
 
 impl<H: Host> SlowPath<H> {
@@ -26,9 +25,10 @@ impl<H: Host> SlowPath<H> {
         to: SocketAddr,
     ) -> Result<Place, Refusal> {
         let user = self.registry.user_if_vacant(client, handle)?;
-        let bound = bound.map(IpEndpoint::from);
+        let ip = bound.map(|bound| bound.ip().to_canonical()).filter(|ip| !ip.is_unspecified());
+        let bound = Bound { ip: ip.map(Ip::from), port: bound.map_or(0, |bound| bound.port()) };
         let remote = IpEndpoint::from(loopback_if_unspecified(to));
-        let opened = if !self.env.accounts.policy().allows(Direction::Out, remote.ip, remote.port, user) {
+        let opened = if !self.env.accounts.policy.allows(Direction::Out, remote.ip, remote.port, user) {
             Err(Refusal::Denied)
         } else if self.env.is_here(remote.ip) {
             self.connect_here(client, handle, bound, remote)
@@ -53,7 +53,7 @@ impl<H: Host> SlowPath<H> {
     pub fn prepare(&mut self, client: ClientId, handle: Handle, to: SocketAddr) -> Option<Place> {
         let user = self.registry.user_if_vacant(client, handle).ok()?;
         let remote = IpEndpoint::from(loopback_if_unspecified(to));
-        let policy = self.env.accounts.policy();
+        let policy = &self.env.accounts.policy;
         let limits = policy.limits_of(user);
         if limits.connections.is_some()
             || limits.memory.is_some()
@@ -63,70 +63,50 @@ impl<H: Host> SlowPath<H> {
         {
             return None;
         }
-        let socket = self.connect_on_wire(client, handle, None, remote).ok()?;
+        let socket = self.connect_on_wire(client, handle, Bound::default(), remote).ok()?;
         self.hold(client, handle, Target::Socket(socket));
         Some(self.sockets[socket].place())
-    }
-
-    pub(super) fn dial_prepared(&mut self, socket: SocketId) {
-        if let Some(tcb) = self.sockets[socket].opening() {
-            let user = self.sockets[socket].account().user;
-            self.tcp().dial_if_allowed(tcb, user);
-        }
     }
 
     fn connect_on_wire(
         &mut self,
         client: ClientId,
         handle: Handle,
-        bound: Option<IpEndpoint>,
+        bound: Bound,
         remote: IpEndpoint,
     ) -> Result<SocketId, Refusal> {
         self.env.route(remote.ip).ok_or(Refusal::NoRoute)?;
         self.check_not_draining()?;
-        let socket =
-            self.new_connecting_socket(client, &self.registry.admit(&self.env.accounts, client, handle)?)?;
-        self.tcp()
-            .open_on_wire(socket, bound, remote)
-            .inspect_err(|_| self.sockets.remove(&mut self.env, socket))?;
-        Ok(socket)
+        let account = self.registry.admit(&self.env.accounts, client, handle)?;
+        let socket = self.sockets.create(&mut self.env, Owner::of(client), &account, None)?;
+        let opened = self.tcp().open_on_wire(socket, bound, remote);
+        opened.map(|()| socket).inspect_err(|_| self.sockets.remove(&mut self.env, socket))
     }
 
     fn check_not_draining(&self) -> Result<(), Refusal> {
         if self.env.is_draining { Err(Refusal::Draining) } else { Ok(()) }
     }
 
-    fn new_connecting_socket(
-        &mut self,
-        client: ClientId,
-        account: &Arc<Account>,
-    ) -> Result<SocketId, Refusal> {
-        self.sockets.create(&mut self.env, Owner { listener: None, client: Some(client) }, account, None)
-    }
-
     fn connect_here(
         &mut self,
         client: ClientId,
         handle: Handle,
-        bound: Option<IpEndpoint>,
+        bound: Bound,
         remote: IpEndpoint,
     ) -> Result<SocketId, Refusal> {
         if !self.listeners.has_port(remote.port) {
             return Err(Refusal::NoListener);
         }
-        let tuple = self.name_local_connection(bound, remote)?;
+        let tuple = self.tcp().name_on_loopback(bound, remote)?;
+        let inbound = tuple.reversed();
         // This comes before any reason to send the client to the kernel's listener.
-        if self
-            .listeners
-            .users_for(&tuple.reversed())
-            .any(|user| !self.env.accounts.policy().lets_in(&tuple.reversed(), user))
-        {
+        if self.listeners.users_for(&inbound).any(|user| !self.env.accounts.policy.lets_in(&inbound, user)) {
             return Err(Refusal::Denied);
         }
         self.check_not_draining()?;
         let account = self.registry.admit(&self.env.accounts, client, handle)?;
-        let listener = self.listeners.listener_for(&self.env, &tuple.reversed()).ok_or_else(|| {
-            let soon = self.listeners.expects_accepting(&tuple.reversed(), self.env.now());
+        let listener = self.listeners.listener_for(&self.env, &inbound).ok_or_else(|| {
+            let soon = self.listeners.expects_accepting(&inbound, self.env.now());
             if soon { Refusal::Unattended } else { Refusal::NoListener }
         })?;
         let room = self.listeners.has_room(&self.env, listener);
@@ -139,35 +119,12 @@ impl<H: Host> SlowPath<H> {
             let options = self.listeners.options(listener);
             let [connecting, accepting] =
                 self.sockets.splice(&mut self.env, owner, &account, options, tuple)?;
-            self.listeners.offer(&mut self.env, &self.sockets, listener, accepting);
+            self.listeners.offer(&mut self.env.host, listener, accepting, self.sockets[accepting].place());
             return Ok(connecting);
         }
-        let socket = self.new_connecting_socket(client, &account)?;
+        let socket = self.sockets.create(&mut self.env, Owner::of(client), &account, None)?;
         self.tcp().open_on_loopback(socket, tuple);
         Ok(socket)
-    }
-
-    fn name_local_connection(
-        &mut self,
-        bound: Option<IpEndpoint>,
-        remote: IpEndpoint,
-    ) -> Result<FourTuple, Refusal> {
-        let usual = if remote.ip.v4().is_some_and(|ip| ip.is_loopback()) {
-            Ipv4Addr::LOCALHOST.into()
-        } else {
-            remote.ip
-        };
-        let ip =
-            bound.map(|bound| bound.ip).filter(|&ip| !IpAddr::from(ip).is_unspecified()).unwrap_or(usual);
-        if !self.env.is_here(ip) || ip.is_v4() != remote.ip.is_v4() {
-            return Err(Refusal::Unsuitable);
-        }
-        let tuple = match bound.map_or(0, |bound| bound.port) {
-            0 => self.tcp().pick_port(ip, remote),
-            port => Some(FourTuple { local: IpEndpoint { ip, port }, remote })
-                .filter(|tuple| self.tcp().vacate(tuple)),
-        };
-        tuple.ok_or(Refusal::Exhausted)
     }
 }
 

@@ -3,18 +3,20 @@
 mod clients;
 mod connect;
 mod network;
+mod queries;
 mod status;
 
 use std::collections::VecDeque;
 
+use foldhash::HashMap;
 use rustix::io::Errno;
-use tasio_dataplane::{Core, CoreDriver, Event, InfoRequester, Notifier, Report, TcbId};
+use tasio_dataplane::{Core, CoreDriver, Event, Notifier, Report, TcbId};
 use tasio_fastpath::Instant;
 use tasio_queues::ClientId;
-use tasio_queues::control::ConnectionInfo;
 
+pub use self::queries::{Answer, Page};
+use crate::arenas::Party;
 use crate::config::Config;
-use crate::connection_list::ConnectionList;
 use crate::env::{Deferred, Env};
 use crate::host::Host;
 use crate::listeners::Listeners;
@@ -36,9 +38,9 @@ pub struct SlowPath<H> {
     neighbours: Neighbours,
     connections: Connections,
     scaler: Option<Scaler>,
-    connection_list: ConnectionList,
-    /// Figures for `TCP_INFO` that have come from a core, for the clients that wait for them.
-    infos: VecDeque<(ClientId, ConnectionInfo)>,
+    /// Each client's page of connections, with the number of its flows that have yet to answer.
+    unfinished_pages: HashMap<ClientId, (Page, usize)>,
+    answers: VecDeque<(ClientId, Answer)>,
 }
 
 impl<H: Host> SlowPath<H> {
@@ -52,15 +54,15 @@ impl<H: Host> SlowPath<H> {
             listeners: Listeners::default(),
             neighbours: Neighbours::default(),
             connections: Connections::default(),
-            connection_list: ConnectionList::default(),
-            infos: VecDeque::new(),
+            unfinished_pages: HashMap::default(),
+            answers: VecDeque::new(),
         }
     }
 
     /// Replaces the rules and the limits.
     pub fn set_policy(&mut self, policy: Policy) {
         self.connections.set_rates(&policy);
-        self.env.accounts.set_policy(policy);
+        self.env.accounts.policy = policy;
     }
 
     /// Leaves all new connections to the kernel from now on. Those that are open carry on.
@@ -80,13 +82,15 @@ impl<H: Host> SlowPath<H> {
         Tcp { state: connections, env, sockets, listeners, neighbours }
     }
 
-    /// Does the work that the parts have left for those above them, and takes the reports that orders have drawn
+    /// Does the work that the parts have left for each other, and takes the reports that orders have drawn
     /// from the first core. Every input that can leave any ends with this.
     fn run_deferred(&mut self) {
         self.tcp().follow_neighbours();
         while let Some(work) = self.env.deferred.pop_front() {
             match work {
                 Deferred::Reset(tcb) => self.tcp().reset(tcb, Errno::CONNRESET),
+                Deferred::Withdraw(socket) => self.sockets.withdraw(&mut self.env, socket),
+                Deferred::Disown(id) => self.sockets.disown_arenas(&mut self.env, Party::Listener(id)),
                 Deferred::Unsteer(steering, port) => {
                     if self.listeners.give_up_steering(&self.env, steering, port) {
                         self.tcp().unsteer_port(steering, port);
@@ -109,10 +113,7 @@ impl<H: Host> SlowPath<H> {
             (Report::Stalled, _) => self.tcp().recheck_next_hop(tcb),
             (Report::TimedOut, _) => self.env.counters.timeouts += 1,
             (Report::Dropped(reason), _) => self.env.drop_frame(reason),
-            (Report::Info(InfoRequester { client, entry }, info), _) => match entry {
-                Some(entry) => self.connection_list.handle_answer(client, entry, *info),
-                None => self.infos.push_back((client, *info)),
-            },
+            (Report::Info(requester, info), _) => self.handle_info(requester, *info),
         }
     }
 
@@ -126,7 +127,7 @@ impl<H: Host> SlowPath<H> {
             Timer::Stall(id) => sockets.check_stall(env, id),
             Timer::Exported(id) => sockets.close_if_unheld(env, id),
             Timer::TrimArenas => sockets.trim_arenas(env),
-            Timer::Abandoned(id) => listeners.remove(env, sockets, id),
+            Timer::Abandoned(id) => listeners.remove(env, id),
             Timer::Audit(id) => listeners.audit(env, id),
             Timer::Neighbour(ip) => neighbours.handle_timer(env, ip),
             Timer::Redirect(ip) => neighbours.announce_move(env, ip),

@@ -1,14 +1,11 @@
 //! Questions about the slow path's state.
 
-use tasio_dataplane::{InfoRequester, LoadSample, Order};
+use tasio_dataplane::LoadSample;
 use tasio_fastpath::SegmentCounters;
-use tasio_queues::control::{ConnectionInfo, Refusal};
-use tasio_queues::{ClientId, Handle};
 use tasio_wire::FourTuple;
 
 use super::SlowPath;
 use crate::config::Config;
-use crate::connection_list::Page;
 use crate::counters::{Counters, Inventory};
 use crate::host::Host;
 use crate::listeners::Listing;
@@ -76,40 +73,5 @@ impl<H: Host> SlowPath<H> {
     /// The user whose connection has this name, or whose listener would take it.
     pub fn user_of(&self, tuple: &FourTuple) -> Option<u32> {
         self.connections.user_of(&self.env, &self.sockets, &self.listeners, tuple)
-    }
-
-    /// The figures of `TCP_INFO` for a client's connection. If another core has them, they come later,
-    /// from [`Self::poll_info`].
-    pub fn info(&mut self, client: ClientId, handle: Handle) -> Result<Option<ConnectionInfo>, Refusal> {
-        let socket = &self.sockets[self.registry.socket(client, handle)?];
-        let Some(key) = socket.flow() else { return Ok(Some(socket.info_without_flow())) };
-        self.run_deferred();
-        let earlier = self.infos.len();
-        self.env.core.order(key, Order::Info(InfoRequester { client, entry: None }));
-        self.run_deferred();
-        Ok(self.infos.remove(earlier).map(|(_, info)| info))
-    }
-
-    /// Figures that a client has been waiting for.
-    #[inline]
-    pub fn poll_info(&mut self) -> Option<(ClientId, ConnectionInfo)> {
-        self.infos.pop_front()
-    }
-
-    /// Starts on the page of what `viewer` may see that begins at `from`, which then comes from
-    /// [`Self::poll_page`]. Refuses a client that has not waited for its last page.
-    pub fn list_connections(&mut self, client: ClientId, viewer: u32, from: u32) -> Result<(), Refusal> {
-        if self.connection_list.is_busy_for(client) {
-            return Err(Refusal::Unknown);
-        }
-        self.connection_list.start(&mut self.env, &self.sockets, &self.connections, client, viewer, from);
-        self.run_deferred();
-        Ok(())
-    }
-
-    /// A page that a client has been waiting for.
-    #[inline]
-    pub fn poll_page(&mut self) -> Option<(ClientId, Page)> {
-        self.connection_list.poll_page()
     }
 }

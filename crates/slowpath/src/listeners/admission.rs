@@ -1,17 +1,13 @@
-//! A connection's way into an accept queue: the rules, room for its handshake, and its socket.
+//! A connection's way into an accept queue: room for its handshake, and then for its socket.
 
 use tasio_dataplane::TcbId;
 use tasio_fastpath::Instant;
-use tasio_queues::control::Refusal;
-use tasio_queues::{AcceptQueue, Change, Offer};
-use tasio_wire::FourTuple;
+use tasio_queues::{AcceptQueue, Change, Offer, Place};
 
 use super::Listeners;
 use crate::accounts::{Charge, Resource};
-use crate::arenas::Owner;
 use crate::env::Env;
 use crate::host::{Host, ListenerId};
-use crate::sockets::Sockets;
 use crate::timers::SocketId;
 
 /// A listener may have this many handshakes under way, however small its backlog.
@@ -51,39 +47,14 @@ impl Listeners {
         has_room.then(|| env.accounts.charge(&listener.account, Resource::Handshakes, 1))?
     }
 
-    /// Makes the socket for a connection whose handshake has just finished.
-    pub(crate) fn create_socket(
-        &self,
-        env: &mut Env<impl Host>,
-        sockets: &mut Sockets,
-        id: ListenerId,
-        tuple: &FourTuple,
-    ) -> Result<SocketId, Refusal> {
-        if !self.has_room(env, id) {
-            return Err(Refusal::Backlog);
-        }
-        let owner = Owner { listener: Some(id), client: None };
-        let socket = sockets.create(env, owner, self.account(id), Some(self.options(id)))?;
-        sockets[socket].end().endpoint().set_addresses(tuple.local.into(), tuple.remote.into());
-        Ok(socket)
-    }
-
     /// Puts a connection in a listener's accept queue, which has room for it.
-    pub(crate) fn offer(
-        &mut self,
-        env: &mut Env<impl Host>,
-        sockets: &Sockets,
-        id: ListenerId,
-        socket: SocketId,
-    ) {
+    pub(crate) fn offer(&mut self, host: &mut impl Host, id: ListenerId, socket: SocketId, place: Place) {
         let listener = self.get_mut(id);
         let ticket = listener.first.wrapping_add(listener.offers.len().try_into().unwrap_or_default());
         listener.offers.push_back(Some((socket, listener.account.overdraw(Resource::Unaccepted, 1))));
         listener.waiting += 1;
-        listener.accept_queue.offer(Offer { ticket, place: sockets[socket].place() });
-        listener
-            .accept_queue
-            .watchers()
-            .notify(Change::READABLE, |watch| listener.holders.mark(&mut env.host, watch, Change::READABLE));
+        listener.accept_queue.offer(Offer { ticket, place });
+        let mark = |watch| listener.holders.mark(host, watch, Change::READABLE);
+        listener.accept_queue.watchers().notify(Change::READABLE, mark);
     }
 }

@@ -59,7 +59,7 @@ impl<H: Host> Env<H> {
     }
 
     pub(crate) fn send_announcements(&mut self) {
-        for ip in Vec::from_iter(self.config.addresses.iter().map(|owned| Ip::from(owned.ip))) {
+        for ip in Vec::from_iter(self.config.addresses.iter().map(|owned| Ip::from(owned.addr()))) {
             match ip.v4() {
                 Some(ip) => self.send_arp(&Arp::request(self.config.mac, ip, ip)),
                 None => self.send_ndp(&Ndp::announcement(self.config.mac, ip)),

@@ -67,11 +67,10 @@ pub(super) struct Controller {
 
 impl Controller {
     pub(super) fn new(scaling: Scaling) -> Self {
-        let loads = VecDeque::with_capacity(WINDOW);
         Self {
             scaling,
             level: 0,
-            loads,
+            loads: VecDeque::with_capacity(WINDOW),
             settled: SETTLING,
             delayed: 0,
             needed: Instant::default(),
@@ -140,9 +139,8 @@ impl Controller {
     }
 
     fn climb(&mut self, now: Instant) {
-        if let Some(step_down) =
-            self.step_down.as_mut().filter(|it| it.to == self.level && it.undone.is_none())
-        {
+        let last = self.step_down.as_mut();
+        if let Some(step_down) = last.filter(|last| last.to == self.level && last.undone.is_none()) {
             let was_soon = now - step_down.when < self.backoff;
             self.backoff = if was_soon { (self.backoff * 2).min(BACKOFF[1]) } else { BACKOFF[0] };
             step_down.undone = was_soon.then_some(now);

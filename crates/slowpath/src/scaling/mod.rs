@@ -63,7 +63,7 @@ impl Scaler {
 
     /// Half of some core's groups, for another.
     fn random_plan(&self, env: &Env<impl Host>) -> Option<Migration> {
-        let owners = env.core.owners();
+        let owners = env.core.router.owners();
         let random = |what: usize| env.config.keyed_hash(("shuffle", self.migrations, what)) as usize;
         let first = random(FlowGroup::COUNT) % FlowGroup::COUNT;
         let cores = self.samples.len();
@@ -93,7 +93,8 @@ impl Scaler {
             true => u8::MAX,
             false => self.active().saturating_add(1),
         };
-        let is_gathered = self.controller.scaling.shuffle || *env.core.owners() == [0; FlowGroup::COUNT];
+        let is_gathered =
+            self.controller.scaling.shuffle || *env.core.router.owners() == [0; FlowGroup::COUNT];
         if !(self.controller.is_at_rest() && is_gathered && busy.sum::<f64>() == 0.0) {
             env.set_timer(Timer::Rescale, TICK);
         }
@@ -107,14 +108,14 @@ impl Scaler {
     }
 
     fn start_migration(&mut self, env: &mut Env<impl Host>) {
-        if env.core.is_migrating() || self.moves_left == 0 {
+        if env.core.router.is_migrating() || self.moves_left == 0 {
             return;
         }
         self.moves_left -= 1;
         let plan = if self.controller.scaling.shuffle {
             self.random_plan(env)
         } else {
-            self.balance.plan(env.core.owners(), self.active())
+            self.balance.plan(env.core.router.owners(), self.active())
         };
         if let Some(plan) = plan {
             env.core.migrate(plan, &mut env.host);

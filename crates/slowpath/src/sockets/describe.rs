@@ -40,9 +40,14 @@ impl Socket {
             return ConnectionInfo { state: TcpState::SynSent as u8, ..ConnectionInfo::default() };
         }
         let spliced = matches!(peer, Peer::Spliced(..)) && !end.endpoint().state().contains(State::ABORTED);
-        let (sent_fin, received_fin) = (end.outgoing().is_finished(), end.incoming().is_finished());
+        let state = match (spliced, end.outgoing().is_finished(), end.incoming().is_finished()) {
+            (false, ..) | (true, true, true) => TcpState::Closed,
+            (true, true, false) => TcpState::FinWait2,
+            (true, false, true) => TcpState::CloseWait,
+            (true, false, false) => TcpState::Established,
+        };
         ConnectionInfo {
-            state: TcpState::without_tcb(spliced, sent_fin, received_fin) as u8,
+            state: state as u8,
             mss: LOOPBACK_MTU.into(),
             congestion_window: end.outgoing().limit(),
             ..ConnectionInfo::default()

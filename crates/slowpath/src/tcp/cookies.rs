@@ -70,11 +70,7 @@ impl CookieKey<'_> {
         // The latest time that ends in those bits, so that the flow's own timestamps never go back.
         let behind = clock.wrapping_sub(options.unwrap_or(0).into()) & u32::from(OPTION_BITS);
         Some(Cookie {
-            initial: Seq(peer
-                .initial
-                .0
-                .wrapping_add(self.hash(tuple, options, 0))
-                .wrapping_add(size << SIZE_SHIFT)),
+            initial: peer.initial + self.hash(tuple, options, 0) + (size << SIZE_SHIFT),
             timestamp: clock.wrapping_sub(behind),
             peer: recall(syn, peer.initial, size, options),
         })

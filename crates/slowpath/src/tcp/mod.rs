@@ -1,12 +1,10 @@
 //! TCP's state machine (RFC 9293), before and after the time that a connection spends on a core.
 //!
-//! `open` and `passive` have the handshakes, and `time_wait` has the end. `path` and `icmp` deal with the network
+//! `open` and `passive` have the handshakes, and `time_wait` has the end. `path` deals with the network
 //! between the two ends.
 
 mod cookies;
 mod handshake;
-mod icmp;
-mod names;
 mod open;
 mod passive;
 mod path;
@@ -27,6 +25,7 @@ use tasio_wire::{Flags, FourTuple, Headers, Segment, Seq};
 
 use self::handshake::Handshake;
 use self::path::RouteScan;
+pub(crate) use self::ports::Bound;
 use self::ports::Ports;
 use self::tcb::{Phase, Tcb, TcbTable};
 use self::throttle::Throttle;
@@ -59,6 +58,30 @@ impl Connections {
     /// A connection's socket, if the connection still exists and has one.
     pub(crate) fn socket_of(&self, id: TcbId) -> Option<SocketId> {
         self.tcbs.get(id)?.socket
+    }
+
+    /// A connection's four-tuple and path, unless it has only been prepared.
+    pub(crate) fn name_of(&self, id: TcbId) -> Option<(FourTuple, &'static str)> {
+        let Tcb { tuple, medium, phase, .. } = &self.tcbs[id];
+        let path = if *medium == Medium::Wire { "device" } else { "loopback" };
+        (!matches!(phase, Phase::Opening(Handshake { is_held: true, .. }))).then_some((*tuple, path))
+    }
+
+    /// The user whose connection has this name, or whose listener would take it.
+    pub(crate) fn user_of(
+        &self,
+        env: &Env<impl Host>,
+        sockets: &Sockets,
+        listeners: &Listeners,
+        tuple: &FourTuple,
+    ) -> Option<u32> {
+        let listener = match self.tcbs.find(tuple).map(|id| &self.tcbs[id]) {
+            Some(&Tcb { socket: Some(socket), .. }) => return Some(sockets[socket].account().user),
+            Some(Tcb { phase: Phase::Opening(handshake), .. }) => handshake.listener,
+            Some(tcb) => return tcb.charge.as_ref().map(|charge| charge.account().user),
+            None => listeners.listener_for(env, tuple).filter(|_| env.is_here(tuple.local.ip)),
+        };
+        Some(listeners.account(listener?).user)
     }
 
     pub(crate) fn set_rates(&self, policy: &Policy) {
@@ -117,10 +140,8 @@ impl<H: Host> Tcp<'_, H> {
         }
         if !self.redeem_cookie(segment, medium) {
             self.env.drop_frame("no_connection");
-            if !flags.contains(Flags::RST)
-                && (medium == Medium::Loopback
-                    || self.state.resets.allows_reset(&self.env.config, self.env.now()))
-            {
+            let mut is_allowed = || self.state.resets.allows_reset(&self.env.config, self.env.now());
+            if !flags.contains(Flags::RST) && (medium == Medium::Loopback || is_allowed()) {
                 self.refuse(segment, medium);
             }
         }

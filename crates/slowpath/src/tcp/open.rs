@@ -11,12 +11,13 @@ use tasio_queues::control::Refusal;
 use tasio_queues::{BufferQuota, Change, SocketOption, SocketOptions, State};
 use tasio_wire::{Flags, FlowGroup, FourTuple, Headers, IpEndpoint, Mac, Segment};
 
-use super::Tcp;
 use super::handshake::{Handshake, PeerSyn, WINDOW_SCALE};
 use super::tcb::{Phase, Tcb};
+use super::{Bound, Tcp};
 use crate::accounts::Account;
+use crate::arenas::Owner;
 use crate::config::LOOPBACK_MTU;
-use crate::host::{Host, Steering};
+use crate::host::{Host, ListenerId, Steering};
 use crate::policy::Direction;
 use crate::timers::{SocketId, Timer};
 
@@ -37,7 +38,7 @@ impl<H: Host> Tcp<'_, H> {
         account: &Account,
     ) -> Handshake {
         // No more may be offered than the smallest buffer that the connection could be given.
-        let limit = self.env.accounts.policy().limits_of(account.user).memory;
+        let limit = self.env.accounts.policy.limits_of(account.user).memory;
         let quota = limit.map(|_| BufferQuota::MIN.buffer().into());
         let buffer = options.get(SocketOption::ReceiveBuffer).into_iter().chain(quota).min();
         Handshake {
@@ -55,10 +56,8 @@ impl<H: Host> Tcp<'_, H> {
 
     fn active_handshake(&self, tuple: &FourTuple, mtu: u16, socket: SocketId) -> Handshake {
         let socket = &self.sockets[socket];
-        Handshake {
-            is_held: true,
-            ..self.new_handshake(tuple, mtu, &socket.end().endpoint().options, socket.account())
-        }
+        let options = &socket.end().endpoint().options;
+        Handshake { is_held: true, ..self.new_handshake(tuple, mtu, options, socket.account()) }
     }
 
     /// Prepares a connection to another client of this service.
@@ -71,24 +70,20 @@ impl<H: Host> Tcp<'_, H> {
     pub(crate) fn open_on_wire(
         &mut self,
         socket: SocketId,
-        bound: Option<IpEndpoint>,
+        bound: Bound,
         remote: IpEndpoint,
     ) -> Result<(), Refusal> {
         let route = self.env.route(remote.ip).ok_or(Refusal::NoRoute)?;
-        let source = bound
-            .filter(|bound| !std::net::IpAddr::from(bound.ip).is_unspecified())
-            .map_or(route.source, |bound| bound.ip);
+        let source = bound.ip.unwrap_or(route.source);
         let shared = self.env.shares_addresses();
-        let tuple = match bound.map_or(0, |bound| bound.port) {
+        let tuple = match bound.port {
             // The kernel may use a port that is merely bound, and picks routes by source too.
             port if shared && (port != 0 || source != route.source) => return Err(Refusal::Unsuitable),
             _ if shared => self.pick_reserved_port(source, remote, &self.sockets[socket].account().clone()),
             _ if !self.env.owns(source) || source.is_v4() != remote.ip.is_v4() => {
                 return Err(Refusal::Unsuitable);
             }
-            0 => self.pick_port(source, remote),
-            port => Some(FourTuple { local: IpEndpoint { ip: source, port }, remote })
-                .filter(|tuple| self.vacate(tuple)),
+            port => self.pick_port(source, port, remote),
         };
         let tuple = tuple.ok_or(Refusal::Exhausted)?;
         if shared && !self.env.host.steer(Steering::Flow(tuple)) {
@@ -97,10 +92,8 @@ impl<H: Host> Tcp<'_, H> {
         }
         let handshake = self.active_handshake(&tuple, route.mtu.min(self.env.config.mtu), socket);
         let tcb = Tcb::new(tuple, Medium::Wire, self.use_neighbour(route.next_hop), handshake);
-        self.insert_opening(
-            socket,
-            Tcb { next_hop: Some(route.next_hop), steered: shared, reserved_port: shared, ..tcb },
-        );
+        let tcb = Tcb { next_hop: Some(route.next_hop), steered: shared, reserved_port: shared, ..tcb };
+        self.insert_opening(socket, tcb);
         Ok(())
     }
 
@@ -124,10 +117,11 @@ impl<H: Host> Tcp<'_, H> {
         }
     }
 
-    /// Fails a connection that was prepared, if the rules have come to forbid it since.
-    pub(crate) fn dial_if_allowed(&mut self, id: TcbId, user: u32) {
+    /// Dials a connection that was prepared, or fails it if the rules have come to forbid it since.
+    pub(crate) fn dial_prepared(&mut self, socket: SocketId) {
+        let Some(id) = self.sockets[socket].opening() else { return };
         let IpEndpoint { ip, port } = self.state.tcbs[id].tuple.remote;
-        if self.env.accounts.policy().allows(Direction::Out, ip, port, user) {
+        if self.env.accounts.policy.allows(Direction::Out, ip, port, self.sockets[socket].account().user) {
             self.dial(id);
         } else if self.handshake(id).is_some_and(|handshake| handshake.is_held) {
             self.env.counters.denied += 1;
@@ -267,8 +261,7 @@ impl<H: Host> Tcp<'_, H> {
         else {
             return;
         };
-        let accepted = listener.map(|id| self.listeners.create_socket(self.env, self.sockets, id, &tuple));
-        let socket = match accepted {
+        let socket = match listener.map(|listener| self.create_accepted(listener, &tuple)) {
             // The peer sends again, as it does for Linux when the queue is full.
             Some(Err(Refusal::Backlog)) => return self.env.drop_frame("backlog_full"),
             Some(Err(_)) => return self.reset(id, Errno::NOMEM),
@@ -277,7 +270,8 @@ impl<H: Host> Tcp<'_, H> {
         };
         let route_mtu = self.follow_route(id);
 
-        let their_mss = offered_mss(&peer.options, tuple.remote.ip);
+        let our_mss = mss_for(mtu.min(route_mtu), tuple.remote.ip);
+        let mss = offered_mss(&peer.options, tuple.remote.ip).clamp(MIN_MSS, our_mss);
         let is_syn = segment.headers.flags.contains(Flags::SYN);
         let send_scale = peer.options.window_scale.unwrap_or(0);
         let setup = FlowSetup {
@@ -292,10 +286,7 @@ impl<H: Host> Tcp<'_, H> {
             receive_window: window.into(),
             send_scale,
             receive_scale: peer.options.window_scale.map_or(0, |_| WINDOW_SCALE),
-            mss: net_of_options(
-                their_mss.clamp(MIN_MSS, mss_for(mtu.min(route_mtu), tuple.remote.ip)),
-                peer.options.timestamps.is_some(),
-            ),
+            mss: net_of_options(mss, peer.options.timestamps.is_some()),
             timestamp: peer.options.timestamps.map(|theirs| theirs.value),
             sack: peer.options.sack_permitted,
             ecn: peer.ecn,
@@ -311,7 +302,7 @@ impl<H: Host> Tcp<'_, H> {
         if let Some(listener) = listener {
             self.env.counters.accepted += 1;
             self.listeners.end_handshake(listener, id);
-            self.listeners.offer(self.env, self.sockets, listener, socket);
+            self.listeners.offer(&mut self.env.host, listener, socket, self.sockets[socket].place());
         } else {
             self.env.counters.connected += 1;
             self.sockets[socket].end().endpoint().set(State::CONNECTING, false);
@@ -319,11 +310,23 @@ impl<H: Host> Tcp<'_, H> {
         }
     }
 
+    /// Makes the socket for a connection that a listener is about to offer.
+    fn create_accepted(&mut self, id: ListenerId, tuple: &FourTuple) -> Result<SocketId, Refusal> {
+        if !self.listeners.has_room(self.env, id) {
+            return Err(Refusal::Backlog);
+        }
+        let owner = Owner { listener: Some(id), client: None };
+        let options = Some(self.listeners.options(id));
+        let socket = self.sockets.create(self.env, owner, self.listeners.account(id), options)?;
+        self.sockets[socket].end().endpoint().set_addresses(tuple.local.into(), tuple.remote.into());
+        Ok(socket)
+    }
+
     /// The rate that the flows of this socket's user share, if there is a limit.
     fn shared_rate(&mut self, socket: SocketId) -> Option<Arc<SharedRate>> {
         let user = self.sockets[socket].account().user;
         let now = self.env.now();
-        let limit = self.env.accounts.policy().limits_of(user).bandwidth?;
+        let limit = self.env.accounts.policy.limits_of(user).bandwidth?;
         // A rate is forgotten only once its debt has cleared, or closing every flow would cancel that.
         self.state.shared_rates.retain(|_, rate| Arc::strong_count(rate) > 1 || rate.spent_until() > now);
         Some(self.state.shared_rates.entry(user).or_insert_with(|| SharedRate::new(limit, now)).clone())

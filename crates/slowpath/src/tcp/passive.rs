@@ -31,23 +31,17 @@ impl<H: Host> Tcp<'_, H> {
 
     /// Why the listener cannot take this connection now, as a reason for dropping a frame.
     fn drop_reason(&self, listener: ListenerId, headers: &Headers) -> Option<&'static str> {
-        if self.env.accounts.policy().lets_in(&headers.tuple, self.listeners.account(listener).user) {
+        if self.env.accounts.policy.lets_in(&headers.tuple, self.listeners.account(listener).user) {
             (!self.listeners.has_room(self.env, listener)).then_some("backlog_full")
         } else {
             Some("denied")
         }
     }
 
-    fn passive_handshake(
-        &self,
-        id: ListenerId,
-        headers: &Headers,
-        medium: Medium,
-        peer: PeerSyn,
-    ) -> Handshake {
+    fn passive_handshake(&self, id: ListenerId, syn: &Headers, medium: Medium, peer: PeerSyn) -> Handshake {
         let mtu = if medium == Medium::Wire { self.env.config.mtu } else { LOOPBACK_MTU };
         let handshake =
-            self.new_handshake(&headers.tuple, mtu, self.listeners.options(id), self.listeners.account(id));
+            self.new_handshake(&syn.tuple, mtu, self.listeners.options(id), self.listeners.account(id));
         Handshake { peer: Some(peer), listener: Some(id), ..handshake }
     }
 
@@ -67,12 +61,10 @@ impl<H: Host> Tcp<'_, H> {
         let Some(cookie) = self.cookie_key().make(syn, self.timestamp()) else {
             return self.env.drop_frame("backlog_full");
         };
-        let handshake = Handshake {
-            initial: cookie.initial,
-            ..self.passive_handshake(listener, syn, medium, cookie.peer)
-        };
+        let handshake = self.passive_handshake(listener, syn, medium, cookie.peer);
         let Headers { tuple, remote_mac, .. } = *syn;
-        let answer = handshake.syn(tuple.remote.ip, cookie.timestamp);
+        let answer =
+            Handshake { initial: cookie.initial, ..handshake }.syn(tuple.remote.ip, cookie.timestamp);
         self.env.send_segment(medium, Headers { remote_mac, tuple, ..answer });
         self.listeners.expect_cookies(listener, self.env.now() + cookies::LIFE);
         self.env.counters.cookies_sent += 1;
@@ -97,11 +89,8 @@ impl<H: Host> Tcp<'_, H> {
             (Verdict::Valid(peer), None) => {
                 // The time of the SYN-ACK is not known, so it counts as repeated and gives no sample.
                 let handshake = self.passive_handshake(listener, headers, medium, peer);
-                let id = self.insert_passive(
-                    headers,
-                    medium,
-                    Handshake { initial: headers.ack - 1, retries: 1, ..handshake },
-                );
+                let handshake = Handshake { initial: headers.ack - 1, retries: 1, ..handshake };
+                let id = self.insert_passive(headers, medium, handshake);
                 self.env.counters.cookies_accepted += 1;
                 // `TCP_DEFER_ACCEPT` is passed over, as on Linux: there is nowhere to wait.
                 self.establish(id, peer, segment);

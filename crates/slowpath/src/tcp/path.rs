@@ -1,11 +1,11 @@
-//! A connection's way to its peer: its next hop, its MTU, and resuming after an outage.
+//! A connection's way to its peer: its next hop, its MTU, ICMP errors, and resuming after an outage.
 
 use std::time::Duration;
 
 use rustix::io::Errno;
 use tasio_dataplane::{Order, TcbId};
 use tasio_fastpath::Medium;
-use tasio_wire::{Ip, Mac};
+use tasio_wire::{IcmpError, IcmpErrorKind, Ip, Mac};
 
 use super::Tcp;
 use super::tcb::{Phase, Tcb};
@@ -150,5 +150,37 @@ impl<H: Host> Tcp<'_, H> {
         }
         self.steer_each(ids);
         self.env.host.unsteer(steering);
+    }
+
+    /// An error counts only if it quotes a number in flight (RFC 5927, 4.1).
+    pub(crate) fn handle_icmp_error(&mut self, error: &IcmpError) {
+        let found =
+            self.state.tcbs.find(&error.tuple).filter(|&id| self.state.tcbs[id].medium == Medium::Wire);
+        let Some(id) = found else { return self.env.drop_frame("no_connection") };
+        let errno = match error.kind {
+            IcmpErrorKind::TooBig { mtu } => {
+                return self.lower_mtu(id, error, mtu.try_into().unwrap_or(u16::MAX));
+            }
+            IcmpErrorKind::NetworkUnreachable => Errno::NETUNREACH,
+            IcmpErrorKind::PortUnreachable => Errno::CONNREFUSED,
+            IcmpErrorKind::ProtocolUnreachable => Errno::NOPROTOOPT,
+            IcmpErrorKind::ParameterProblem => Errno::PROTO,
+            IcmpErrorKind::Prohibited if !error.tuple.remote.ip.is_v4() => Errno::ACCESS,
+            IcmpErrorKind::HostUnreachable | IcmpErrorKind::Prohibited | IcmpErrorKind::TimeExceeded => {
+                Errno::HOSTUNREACH
+            }
+        };
+        // An open connection rides errors out (RFC 5927, 5.2).
+        if matches!(&self.state.tcbs[id].phase, Phase::Opening(handshake) if handshake.initial == error.seq) {
+            self.fail(id, errno);
+        }
+    }
+
+    /// RFC 1191 and RFC 8201.
+    fn lower_mtu(&mut self, id: TcbId, error: &IcmpError, mtu: u16) {
+        match self.state.tcbs[id].phase {
+            Phase::Synchronized(key) => self.env.core.order(key, Order::TooBig(error.seq, mtu)),
+            _ => self.env.drop_frame("implausible_icmp"),
+        }
     }
 }

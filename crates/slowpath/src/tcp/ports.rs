@@ -1,9 +1,12 @@
 //! Local ports for outgoing connections.
 
 use std::collections::BTreeMap;
-use std::ops::{Bound, RangeInclusive};
+use std::net::Ipv4Addr;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use tasio_queues::control::Refusal;
 use tasio_wire::{FourTuple, Ip, IpEndpoint};
 
 use super::Tcp;
@@ -17,27 +20,52 @@ const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 const EPHEMERAL_TRIES: u32 = 2048;
 const RESERVED_TRIES: usize = 8;
 
+/// What a connecting socket has been bound to.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Bound {
+    pub(crate) ip: Option<Ip>,
+    /// Zero if it has none.
+    pub(crate) port: u16,
+}
+
 #[derive(Default)]
 pub(super) struct Ports {
     /// How many ports have been tried for the destinations that hash to each entry (RFC 6056, 3.3.4).
     tries: [u32; 32],
-    /// The ports reserved from the kernel, and how many connections use each.
-    reserved: BTreeMap<u16, u32>,
+    /// The ports reserved from the kernel, and how many connections use each. A port counts against the user for
+    /// whom it was first taken.
+    reserved: BTreeMap<u16, (u32, [Charge; 2])>,
     last_reserved: u16,
-    /// A reserved port counts against the user for whom it was first taken.
-    charges: BTreeMap<u16, [Charge; 2]>,
 }
 
 impl<H: Host> Tcp<'_, H> {
     /// Whether a new connection may take this name. An old enough TIME-WAIT gives it up.
-    pub(crate) fn vacate(&mut self, tuple: &FourTuple) -> bool {
+    fn vacate(&mut self, tuple: &FourTuple) -> bool {
         tuple.local != tuple.remote
             && !self.sockets.is_spliced(tuple)
             && self.state.tcbs.find(tuple).is_none_or(|id| self.recycle(id))
     }
 
-    /// Names a connection from an address whose ports the kernel does not put on the wire.
-    pub(crate) fn pick_port(&mut self, ip: Ip, remote: IpEndpoint) -> Option<FourTuple> {
+    /// Names a connection to another client of this service.
+    pub(crate) fn name_on_loopback(
+        &mut self,
+        bound: Bound,
+        remote: IpEndpoint,
+    ) -> Result<FourTuple, Refusal> {
+        let is_loopback = remote.ip.v4().is_some_and(|ip| ip.is_loopback());
+        let ip = bound.ip.unwrap_or(if is_loopback { Ipv4Addr::LOCALHOST.into() } else { remote.ip });
+        if !self.env.is_here(ip) || ip.is_v4() != remote.ip.is_v4() {
+            return Err(Refusal::Unsuitable);
+        }
+        self.pick_port(ip, bound.port, remote).ok_or(Refusal::Exhausted)
+    }
+
+    /// Names a connection from an address whose ports the kernel does not put on the wire. Port 0 asks for any.
+    pub(super) fn pick_port(&mut self, ip: Ip, port: u16, remote: IpEndpoint) -> Option<FourTuple> {
+        if port != 0 {
+            return Some(FourTuple { local: IpEndpoint { ip, port }, remote })
+                .filter(|tuple| self.vacate(tuple));
+        }
         let start = self.env.config.keyed_hash((ip, remote));
         let count = u32::from(EPHEMERAL.end() - EPHEMERAL.start()) + 1;
         (0..EPHEMERAL_TRIES).find_map(|_| {
@@ -57,44 +85,36 @@ impl<H: Host> Tcp<'_, H> {
         remote: IpEndpoint,
         account: &Arc<Account>,
     ) -> Option<FourTuple> {
-        let named = |port| FourTuple { local: IpEndpoint { ip, port }, remote };
-        let later = self
-            .state
-            .ports
-            .reserved
-            .range((Bound::Excluded(self.state.ports.last_reserved), Bound::Unbounded));
-        let tries = RESERVED_TRIES.min(self.state.ports.reserved.len());
-        let candidates: Vec<u16> =
-            later.chain(&self.state.ports.reserved).take(tries).map(|(&port, _)| port).collect();
-        for port in candidates {
-            // Counted first, or recycling its last TIME-WAIT would give the port back.
-            *self.state.ports.reserved.entry(port).or_default() += 1;
+        let Ports { reserved, last_reserved, .. } = &self.state.ports;
+        let in_turn = reserved.range((Excluded(last_reserved), Unbounded)).chain(reserved);
+        for port in Vec::from_iter(in_turn.take(RESERVED_TRIES.min(reserved.len())).map(|(&port, _)| port)) {
             self.state.ports.last_reserved = port;
-            if self.vacate(&named(port)) {
-                return Some(named(port));
+            if let Some(tuple) = self.use_reserved_port(IpEndpoint { ip, port }, remote) {
+                return Some(tuple);
             }
-            self.release_port(port);
         }
-        let charges = [
-            self.env.accounts.charge(account, Resource::Ports, 1)?,
-            self.env.accounts.charge(account, Resource::Descriptors, 1)?,
-        ];
+        let charge = |resource| self.env.accounts.charge(account, resource, 1);
+        let charges = [charge(Resource::Ports)?, charge(Resource::Descriptors)?];
         let port = self.env.host.reserve_port()?;
-        self.state.ports.charges.insert(port, charges);
-        self.state.ports.reserved.insert(port, 1);
-        if self.vacate(&named(port)) {
-            return Some(named(port));
+        self.state.ports.reserved.insert(port, (0, charges));
+        self.use_reserved_port(IpEndpoint { ip, port }, remote)
+    }
+
+    fn use_reserved_port(&mut self, local: IpEndpoint, remote: IpEndpoint) -> Option<FourTuple> {
+        // Counted first, or recycling its last TIME-WAIT would give the port back.
+        self.state.ports.reserved.get_mut(&local.port)?.0 += 1;
+        if self.vacate(&FourTuple { local, remote }) {
+            return Some(FourTuple { local, remote });
         }
-        self.release_port(port);
+        self.release_port(local.port);
         None
     }
 
     pub(super) fn release_port(&mut self, port: u16) {
-        let Some(users) = self.state.ports.reserved.get_mut(&port) else { return };
+        let Some((users, _)) = self.state.ports.reserved.get_mut(&port) else { return };
         *users -= 1;
         if *users == 0 {
             self.state.ports.reserved.remove(&port);
-            self.state.ports.charges.remove(&port);
             self.env.host.release_port(port);
         }
     }

@@ -47,7 +47,6 @@ impl Tcb {
         remote_mac: Option<Mac>,
         handshake: Handshake,
     ) -> Self {
-        let phase = Phase::Opening(handshake);
         Self {
             tuple,
             medium,
@@ -56,7 +55,7 @@ impl Tcb {
             steered: false,
             reserved_port: false,
             socket: None,
-            phase,
+            phase: Phase::Opening(handshake),
             challenges: Throttle::default(),
             charge: None,
         }

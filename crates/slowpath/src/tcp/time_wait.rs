@@ -45,11 +45,8 @@ impl<H: Host> Tcp<'_, H> {
     pub(super) fn handle_time_wait(&mut self, id: TcbId, segment: &Segment<'_>) {
         let Phase::TimeWait(wait, _) = self.state.tcbs[id].phase else { return };
         let headers = &segment.headers;
-        let age = headers
-            .options
-            .timestamps
-            .zip(wait.timestamp)
-            .map(|(new, old)| new.value.wrapping_sub(old).cast_signed());
+        let timestamps = headers.options.timestamps.zip(wait.timestamp);
+        let age = timestamps.map(|(new, old)| new.value.wrapping_sub(old).cast_signed());
         let is_newer = age.filter(|&age| age != 0).map_or(headers.seq >= wait.receive_next, |age| age > 0);
         if headers.flags & (Flags::SYN | Flags::ACK | Flags::RST) == Flags::SYN && is_newer {
             // RFC 6191, 2.
