@@ -1,5 +1,6 @@
 //! A whole read or write, which blocks as Linux's would: for how long, and with how many bytes it returns.
 
+use std::io::IoSlice;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,52 @@ pub trait Payload {
 
     /// Copies the next bytes into `run`, and gives their number.
     fn copy_into(&mut self, run: Bytes<'_>) -> usize;
+}
+
+/// What is left of one write's buffers, if those are Rust's slices.
+pub struct Unsent<'a> {
+    first: &'a [u8],
+    rest: &'a [IoSlice<'a>],
+    len: usize,
+}
+
+impl<'a> Unsent<'a> {
+    /// The bytes of `first`, and then those of the `rest`.
+    #[inline]
+    pub fn new(first: &'a [u8], rest: &'a [IoSlice<'a>]) -> Self {
+        Self { first, rest, len: rest.iter().fold(first.len(), |sum, part| sum.saturating_add(part.len())) }
+    }
+}
+
+impl Payload for Unsent<'_> {
+    #[inline]
+    fn left(&self) -> usize {
+        self.len
+    }
+
+    fn parts(&self, mut skip: usize) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(self.first).chain(self.rest.iter().map(|part| &**part)).map(move |part| {
+            let skipped = part.len().min(skip);
+            skip -= skipped;
+            &part[skipped..]
+        })
+    }
+
+    #[inline]
+    fn copy_into(&mut self, run: Bytes<'_>) -> usize {
+        let mut done = 0;
+        loop {
+            let count = run.skip(done).fill_from(self.first);
+            self.first = &self.first[count..];
+            done += count;
+            match self.rest {
+                [next, rest @ ..] if done < run.len() => (self.first, self.rest) = (next, rest),
+                _ => break,
+            }
+        }
+        self.len -= done;
+        done
+    }
 }
 
 /// One call on a connection. All its waits share the socket's timeout.
@@ -78,7 +125,7 @@ impl<'a, C: Caller> Call<'a, C> {
         let wait = self.wait.get_or_insert_with(|| Wait::on_socket(endpoint.options.enabled(timeout)));
         let is_bulk = !connection.is_spliced()
             && C::with_pacing(|pacing| pacing.forbids_spinning(connection.session()));
-        wait.wait_for(connection, wait_queue, is_bulk.then(|| connection.wake_threshold_for(room)), ready)
+        wait.until(connection, wait_queue, is_bulk.then(|| connection.wake_threshold_for(room)), ready)
     }
 
     /// Blocks until `count` bytes can be read, or no more will come. The call has `room` for so many.

@@ -8,10 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use tasio_control::discovery;
+use tasio_control::{ReplyTimeout, discovery};
+use tasio_queues::control::Request;
 
 use crate::attachment::RETRY;
 use crate::fork::{ChildSession, Inheritance};
+use crate::handles::HandleTable;
 use crate::{Adapter, Attachment, Counts, Fallback, Session, lock};
 
 /// A try that takes this long has met a stopped service. The next waits thirty times as long as it took.
@@ -35,7 +37,8 @@ pub struct Client {
     has_checked_process: AtomicBool,
     has_opened: AtomicBool,
     is_sandboxed: AtomicBool,
-    counts: Counts,
+    /// The counts of this process's connections.
+    pub counts: Counts,
 }
 
 impl Client {
@@ -86,13 +89,14 @@ impl Client {
             _ => {}
         }
         let began = Instant::now();
+        let open = |attachment| Session::open(attachment, HandleTable::default(), ReplyTimeout::Short);
         let mut session = match std::mem::replace(&mut *state, DETACHED) {
-            State::Attached(attachment) => Session::open(attachment),
+            State::Attached(attachment) => open(attachment),
             _ => None,
         };
         // An attachment made long ago may be to a service that has since been replaced.
         if session.is_none() && began.elapsed() < SLOW_TRY {
-            session = self.attach().and_then(Session::open);
+            session = self.attach().and_then(open);
         }
         if let Some(session) = &session {
             *state = State::Open(session.clone());
@@ -142,7 +146,7 @@ impl Client {
     /// Lets a socket bind to `ip` if that is the service's alone, which the kernel would refuse. It is true if the
     /// `bind` is now worth making again.
     pub fn allow_owned_address(&self, socket: BorrowedFd<'_>, ip: IpAddr) -> bool {
-        self.offer(socket, |session| session.check_owns(ip)).is_ok()
+        self.offer(socket, |session| session.call(&Request::Owns(ip), &[])).is_ok()
             && rustix::net::sockopt::set_ip_freebind(socket, true).is_ok()
     }
 
@@ -189,11 +193,6 @@ impl Client {
         self.is_sandboxed.load(Relaxed)
     }
 
-    /// The counts of this process's connections.
-    pub fn counts(&self) -> &Counts {
-        &self.counts
-    }
-
     /// Counts a connection that is left to the kernel, both here and for the service.
     pub fn count_fallback(&self, reason: Fallback) {
         self.counts.add_fallback(reason);
@@ -205,18 +204,17 @@ impl Client {
 
     /// Keeps other threads from changing the session until a `fork` is over, so that the child finds it whole.
     pub fn begin_fork(&self) -> Fork<'_> {
-        Fork { state: lock(&self.state), child: Child::Detached }
+        Fork { state: lock(&self.state), child: None }
     }
 }
 
 /// A `fork` that is under way. The parent drops it afterwards.
 pub struct Fork<'a> {
     state: MutexGuard<'a, State>,
-    child: Child,
+    child: Option<Child>,
 }
 
 enum Child {
-    Detached,
     Attached(Attachment),
     Inheriting(ChildSession),
 }
@@ -225,12 +223,11 @@ impl Fork<'_> {
     /// Has the service give the child an attachment of its own, and all the parent's sockets. Without this, the
     /// child finds them lost, as if the service had gone and another had come.
     pub fn pass_on_sockets(&mut self) {
-        let child = match &*self.state {
+        self.child = match &*self.state {
             State::Detached { .. } => None,
             State::Attached(attachment) => attachment.derive().map(Child::Attached),
             State::Open(session) => session.prepare_fork().map(Child::Inheriting),
         };
-        self.child = child.unwrap_or(Child::Detached);
     }
 
     /// Ends the fork in the child, which must never write its parent's queues.
@@ -244,19 +241,17 @@ impl Fork<'_> {
             Some(session) => session.abandon(),
             None => *state = DETACHED,
         }
-        match child {
-            Child::Detached => {}
-            Child::Attached(attachment) => *state = State::Attached(attachment),
+        let attachment = match child? {
+            Child::Attached(attachment) => attachment,
             // A child with no socket needs no session yet.
-            Child::Inheriting(child) if !child.has_sockets() => {
-                *state = State::Attached(child.into_attachment())
-            }
+            Child::Inheriting(child) if !child.has_sockets() => child.attachment,
             Child::Inheriting(child) => {
                 let inheritance = child.open(parent?)?;
-                *state = State::Open(inheritance.session().clone());
+                *state = State::Open(inheritance.session.clone());
                 return Some(inheritance);
             }
-        }
+        };
+        *state = State::Attached(attachment);
         None
     }
 }

@@ -31,7 +31,7 @@ impl Unconnected {
         socket
     }
 
-    /// This socket, for a forked child.
+    /// A copy of this socket, for a forked child or for the listener that it becomes.
     pub fn inherit(&self) -> Self {
         let has_unsupported_option = self.has_unsupported_option.load(Relaxed).into();
         Self { has_unsupported_option, is_shared: true.into(), ..Self::with_options(&self.options) }
@@ -50,7 +50,7 @@ impl Unconnected {
     }
 }
 
-/// One call of `connect`, which may take several attempts.
+/// One attempt of a call of `connect`.
 pub struct Connect<'a> {
     /// The kernel's socket, which shows the network namespace.
     pub socket: BorrowedFd<'a>,
@@ -60,8 +60,8 @@ pub struct Connect<'a> {
     pub is_bound: bool,
     /// The peer's address.
     pub to: SocketAddr,
-    /// How many more times the caller is willing to [pause](Route::Pause).
-    pub pauses_left: u32,
+    /// Whether the caller is willing to [pause](Route::Pause).
+    pub may_pause: bool,
 }
 
 impl Connect<'_> {
@@ -91,7 +91,7 @@ impl Client {
     }
 
     /// Asks the service for a connection. This waits for its answer, but not for the network.
-    pub fn connect<C: Caller>(&self, call: &mut Connect<'_>) -> Result<Route, Errno> {
+    pub fn connect<C: Caller>(&self, call: &Connect<'_>) -> Result<Route, Errno> {
         let opened = self.offer(call.socket, |session| {
             call.settings.check_supported(call.to)?;
             session.connect(call.to, call.is_bound.then_some(call.socket))
@@ -99,16 +99,13 @@ impl Client {
         match opened {
             Ok(connection) => {
                 connection.inherit_options(&call.settings.options);
-                self.counts().add_accelerated();
+                self.counts.add_accelerated();
                 if !connection.is_spliced() {
                     C::with_pacing(|pacing| pacing.note_connect(connection.session()));
                 }
                 Ok(Route::Accelerated(connection))
             }
-            Err(Fallback::Refused(Refusal::Unattended)) if call.pauses_left != 0 => {
-                call.pauses_left -= 1;
-                Ok(Route::Pause)
-            }
+            Err(Fallback::Refused(Refusal::Unattended)) if call.may_pause => Ok(Route::Pause),
             // This is the error that connect(2) gives for a local firewall's rule.
             Err(Fallback::Refused(Refusal::Denied)) => Err(Errno::PERM),
             // The peer has seen a connection already, and must not be sent a second.

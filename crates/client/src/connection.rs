@@ -10,6 +10,7 @@ use tasio_elision::Hooks;
 use tasio_queues::control::{ConnectionInfo, Refusal, Reply, Request};
 use tasio_queues::{Change, Command, End, Endpoint, Handle, SocketOption, SocketOptions, State};
 
+use crate::handles::NO_SOCKET;
 use crate::session::Hold;
 use crate::sharing::Direction;
 use crate::waiter::{CachedNotifier, Marked};
@@ -334,9 +335,7 @@ impl Connection {
             }
             // Uncorking and TCP_NODELAY both send what is held back.
             SocketOption::Cork if self.endpoint().options.enabled(setting).is_some() => {}
-            SocketOption::Cork | SocketOption::NoDelay if self.end.outgoing().flush() => {
-                self.signal_peer(Change::READABLE)
-            }
+            SocketOption::Cork | SocketOption::NoDelay => self.flush(),
             SocketOption::KeepAlive
             | SocketOption::KeepIdle
             | SocketOption::KeepInterval
@@ -353,12 +352,9 @@ impl Connection {
 
     /// The figures of `TCP_INFO`.
     pub fn info(&self) -> Option<ConnectionInfo> {
-        match (!self.session().is_sandboxed())
-            .then(|| self.session().call(&Request::Info(self.handle()), &[]))
-        {
-            Some(Ok((Reply::Info(info), _))) => Some(info),
-            _ => None,
-        }
+        let session = Some(self.session()).filter(|session| !session.is_sandboxed())?;
+        let (reply, _) = session.call(&Request::Info(self.handle()), &[]).ok()?;
+        if let Reply::Info(info) = reply { Some(info) } else { None }
     }
 
     /// Says that `socket`, which stands for this connection, is about to be left to `exec` or sent away.
@@ -382,10 +378,9 @@ impl Connection {
     /// In any other process, where two values would read one stream.
     pub fn inherit(&self, inheritance: Option<&mut Inheritance>) -> Self {
         assert!(!self.session().is_alive(), "the parent's session has not been abandoned");
-        let lost =
-            || Hold { session: self.session().clone(), handle: crate::handles::NO_SOCKET, forks_at_birth: 0 };
+        let lost = || Hold { session: self.session().clone(), handle: NO_SOCKET, forks_at_birth: 0 };
         let hold = inheritance.and_then(|inheritance| inheritance.claim(&self.hold)).unwrap_or_else(lost);
-        if hold.handle != crate::handles::NO_SOCKET {
+        if hold.handle != NO_SOCKET {
             hold.list(&self.end);
         }
         Self {

@@ -118,13 +118,10 @@ impl Writer<'_> {
         /// `writer` is the target's, and the piece is readable.
         unsafe extern "C" fn put(writer: *mut c_void, piece: Memory, offset: u32) -> Taken {
             // SAFETY: the caller's promise.
-            let (writer, piece) = unsafe {
-                (
-                    &mut *writer.cast::<Writer<'_>>(),
-                    slice::from_raw_parts(ptr::with_exposed_provenance(piece.address), piece.len),
-                )
-            };
-            writer.put(piece, offset)
+            unsafe {
+                let piece = slice::from_raw_parts(ptr::with_exposed_provenance(piece.address), piece.len);
+                (*writer.cast::<Writer<'_>>()).put(piece, offset)
+            }
         }
         let connection = self.connection;
         let Some(zio) = connection.zio.filter(|_| connection.elides(buffer)) else {
@@ -132,12 +129,8 @@ impl Writer<'_> {
         };
         let arena = connection.end.arena().view();
         let is_private = !HAS_SHARED.load(Relaxed);
+        let target = SendTarget { arena, is_private, writer: ptr::from_mut(self).cast(), put };
         // SAFETY: the buffer is readable, and the writer and its arena outlast the call.
-        unsafe {
-            (zio.send)(
-                &SendTarget { arena, is_private, writer: ptr::from_mut(self).cast(), put },
-                memory_of(buffer),
-            )
-        }
+        unsafe { (zio.send)(&target, memory_of(buffer)) }
     }
 }

@@ -27,7 +27,7 @@ pub fn around_forks(before: extern "C" fn(), in_parent: extern "C" fn(), in_chil
 
 /// What a child will start from. The parent drops it.
 pub(crate) struct ChildSession {
-    attachment: Attachment,
+    pub(crate) attachment: Attachment,
     handles: HandleTable,
     /// The sockets made at or before this count of forks are the child's too.
     forks: u32,
@@ -73,14 +73,10 @@ impl ChildSession {
         self.handles.held().next().is_some()
     }
 
-    pub(crate) fn into_attachment(self) -> Attachment {
-        self.attachment
-    }
-
     /// Opens the child's session.
     pub(crate) fn open(self, parent: Arc<Session>) -> Option<Inheritance> {
         let unclaimed = self.handles.held().collect();
-        let session = Session::with_handles(self.attachment, self.handles, ReplyTimeout::Long)?;
+        let session = Session::open(self.attachment, self.handles, ReplyTimeout::Long)?;
         if parent.is_sandboxed() {
             session.enter_sandbox();
         }
@@ -90,18 +86,13 @@ impl ChildSession {
 
 /// A child's session while its sockets are being taken over. Dropping this lets go of the rest.
 pub struct Inheritance {
-    session: Arc<Session>,
+    pub(crate) session: Arc<Session>,
     parent: Arc<Session>,
     forks: u32,
     unclaimed: HashSet<Handle>,
 }
 
 impl Inheritance {
-    /// The child's session.
-    pub(crate) fn session(&self) -> &Arc<Session> {
-        &self.session
-    }
-
     /// The child's own record for one of its parent's, unless that came too late for the fork.
     pub(crate) fn claim(&mut self, hold: &Hold) -> Option<Hold> {
         let inherited = Arc::ptr_eq(&hold.session, &self.parent)

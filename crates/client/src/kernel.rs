@@ -32,11 +32,8 @@ pub fn unacknowledged(socket: impl AsFd) -> u32 {
 pub fn window(socket: impl AsFd) -> u32 {
     let mut words = [0u32; size_of::<tcp_info>() / 4];
     let _ = option(socket.as_fd(), libc::SOL_TCP, libc::TCP_INFO, words.as_mut_bytes());
-    let [congestion_window, mss, peers_window] = [
-        offset_of!(tcp_info, tcpi_snd_cwnd),
-        offset_of!(tcp_info, tcpi_snd_mss),
-        offset_of!(tcp_info, tcpi_snd_wnd),
-    ]
-    .map(|offset| words[offset / 4]);
+    let congestion_window = words[offset_of!(tcp_info, tcpi_snd_cwnd) / 4];
+    let mss = words[offset_of!(tcp_info, tcpi_snd_mss) / 4];
+    let peers_window = words[offset_of!(tcp_info, tcpi_snd_wnd) / 4];
     congestion_window.saturating_mul(mss).min(peers_window)
 }

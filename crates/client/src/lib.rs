@@ -30,7 +30,6 @@ pub mod options;
 mod pacing;
 mod prefetch;
 mod prepared;
-mod progress;
 mod ready_list;
 mod session;
 mod sharing;
@@ -45,7 +44,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use adapter::{Adapter, KeptFd, Linked};
 use attachment::Attachment;
-pub use call::{Call, Payload};
+pub use call::{Call, Payload, Unsent};
 pub use client::{Client, Fork};
 pub use connect::{Connect, Route, Unconnected};
 pub use connection::{Connection, Readiness};
@@ -64,7 +63,7 @@ pub use tasio_queues::ReadMode;
 pub use wait::{BUSY_KERNEL_GAP, Caller, SPINNING_KERNEL_GAP, TICK, UNWATCHED_TICK, Uninterrupted, Wait};
 pub use waiter::Waiter;
 pub use watchable::{Sleep, Watchable};
-pub use zero_copy::{Receipt, Receiving, Sending};
+pub use zero_copy::Receipt;
 
 /// Locks a mutex. What ours guard stays usable after a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

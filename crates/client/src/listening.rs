@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tasio_queues::control::Request;
-use tasio_queues::{Handle, SocketOption, SocketOptions};
+use tasio_queues::{Handle, SocketOption};
 
 use crate::attachment::RETRY;
 use crate::{Client, Connection, Errno, Fallback, Inheritance, Listener, Unconnected, lock};
@@ -21,8 +21,8 @@ const KERNEL_FIRST_EVERY: u32 = 8;
 
 /// What the client keeps beside a kernel socket that listens. It outlasts any one service.
 pub struct Listening {
-    options: SocketOptions,
-    has_unsupported_option: AtomicBool,
+    /// What has been set on the socket. Its connections inherit the options.
+    pub settings: Unconnected,
     is_shut_down: AtomicBool,
     accepts: AtomicU32,
     accelerated: Mutex<Accelerated>,
@@ -37,11 +37,8 @@ enum Accelerated {
 impl Listening {
     /// Follows a `listen` on this socket. The service is not asked yet.
     pub fn new(socket: &Unconnected) -> Self {
-        let options = SocketOptions::default();
-        options.inherit(&socket.options);
         Self {
-            options,
-            has_unsupported_option: socket.has_unsupported_option.load(Relaxed).into(),
+            settings: socket.inherit(),
             is_shut_down: AtomicBool::new(false),
             accepts: AtomicU32::new(0),
             accelerated: Mutex::new(Accelerated::Untried),
@@ -54,20 +51,9 @@ impl Listening {
         Self::new(&Unconnected::with_options(&crate::options::read_inheritable(socket)))
     }
 
-    /// What has been set on the socket, and would remain if it stopped listening.
-    pub fn settings(&self) -> Unconnected {
-        let has_unsupported_option = self.has_unsupported_option.load(Relaxed).into();
-        Unconnected { has_unsupported_option, ..Unconnected::with_options(&self.options) }
-    }
-
-    /// The options that its connections inherit.
-    pub fn options(&self) -> &SocketOptions {
-        &self.options
-    }
-
-    /// Changes one of [`Self::options`].
+    /// Changes one of the options that its connections inherit.
     pub fn set_option(&self, setting: SocketOption, value: Option<u64>) {
-        self.options.set(setting, value);
+        self.settings.options.set(setting, value);
         if let Some(listener) = self.known().filter(|listener| listener.session().is_alive()) {
             listener.accept_queue().options.set(setting, value);
         }
@@ -76,7 +62,7 @@ impl Listening {
     /// Sends new connections to the kernel's listener. Those that wait can still be accepted.
     pub fn note_unsupported_option(&self) {
         let accelerated = lock(&self.accelerated);
-        self.has_unsupported_option.store(true, Relaxed);
+        self.settings.has_unsupported_option.store(true, Relaxed);
         if let Accelerated::Yes(listener) = &*accelerated {
             listener.set_accepting(false);
         }
@@ -84,7 +70,8 @@ impl Listening {
 
     /// Why this socket takes no accelerated connection, whatever the service would say.
     fn unsupported(&self, client: &Client) -> Option<Fallback> {
-        client.disabled().or(self.has_unsupported_option.load(Relaxed).then_some(Fallback::SocketOption))
+        let has_option = self.settings.has_unsupported_option.load(Relaxed);
+        client.disabled().or(has_option.then_some(Fallback::SocketOption))
     }
 
     /// The service's listener as it stands, even if that service has died.
@@ -110,7 +97,7 @@ impl Listening {
         };
         *accelerated = match &listener {
             Ok(listener) => {
-                listener.accept_queue().options.inherit(&self.options);
+                listener.accept_queue().options.inherit(&self.settings.options);
                 Accelerated::Yes(listener.clone())
             }
             Err(reason) => Accelerated::No { reason: *reason, tried_at: Instant::now() },
@@ -177,7 +164,7 @@ impl Listening {
 
     /// This socket, for a forked child.
     pub fn inherit(&self, inheritance: Option<&mut Inheritance>) -> Self {
-        let mut child = Self::new(&self.settings());
+        let mut child = Self::new(&self.settings);
         if let Ok(Accelerated::Yes(listener)) = self.accelerated.try_lock().as_deref()
             && let Some(listener) = inheritance.and_then(|inheritance| listener.inherit(inheritance))
         {
@@ -191,7 +178,7 @@ impl Client {
     /// Takes the oldest connection from the service's queue, and counts it.
     pub fn accept(&self, listener: &Listener) -> Result<Option<Connection>, Errno> {
         match listener.accept() {
-            Ok(connection) => Ok(connection.inspect(|_| self.counts().add_accelerated())),
+            Ok(connection) => Ok(connection.inspect(|_| self.counts.add_accelerated())),
             Err(Fallback::NoService) => Ok(None),
             Err(_) => Err(Errno::NOMEM),
         }

@@ -38,7 +38,7 @@ pub struct Pacing {
 
 impl Pacing {
     /// A thread that has done nothing yet.
-    pub const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self {
             work: Cell::new(0),
             bulk_waits_left: Cell::new(0),
@@ -119,11 +119,5 @@ impl Pacing {
             self.end_batch();
         }
         self.set_spinner(spinner);
-    }
-}
-
-impl Default for Pacing {
-    fn default() -> Self {
-        Self::new()
     }
 }

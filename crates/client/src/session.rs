@@ -2,7 +2,6 @@
 
 mod calls;
 
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -13,15 +12,15 @@ use rustix::time::{ClockId, clock_gettime};
 use tasio_control::{ReceivedFds, ReplyTimeout, discovery};
 use tasio_queues::control::{Reply, Request};
 use tasio_queues::{
-    AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, Handle, Producer, Shared,
+    AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, End, Handle, Producer,
+    Shared,
 };
 use tasio_spin::Spinner;
 
 use crate::handles::HandleTable;
 use crate::prepared::Prepared;
-use crate::sharing::Connections;
 use crate::waiter::Waiters;
-use crate::{Attachment, Fallback, KeptFd, lock};
+use crate::{Attachment, Errno, Fallback, KeptFd, lock};
 
 /// The control socket is checked for a hang-up at most once in this many milliseconds.
 const LIVENESS_GAP: u64 = 100;
@@ -41,7 +40,8 @@ pub struct Session {
     /// It is taken before `request_lock`.
     pub(crate) prepared: Mutex<Prepared>,
     pub(crate) waiters: Waiters,
-    pub(crate) connections: Connections,
+    /// The process's connections, by handle. Their locks are bypassed and restored only while this is locked.
+    pub(crate) connections: Mutex<Vec<Option<End>>>,
     pub(crate) listeners: Mutex<Vec<(Handle, Arc<Shared<AcceptQueue>>)>>,
     /// How often the process has forked. A socket younger than the last fork has no other holder.
     pub(crate) forks: AtomicU32,
@@ -61,12 +61,8 @@ pub(crate) struct Commands {
 }
 
 impl Session {
-    /// Opens the queues.
-    pub(crate) fn open(attachment: Attachment) -> Option<Arc<Self>> {
-        Self::with_handles(attachment, HandleTable::default(), ReplyTimeout::Short)
-    }
-
-    pub(crate) fn with_handles(
+    /// Opens the queues. A forked child starts with its parent's `handles`.
+    pub(crate) fn open(
         attachment: Attachment,
         handles: HandleTable,
         timeout: ReplyTimeout,
@@ -89,7 +85,7 @@ impl Session {
             commands: Mutex::new(Commands { handles, producer: Producer::default() }),
             prepared: Mutex::default(),
             waiters: Waiters::default(),
-            connections: Connections::default(),
+            connections: Mutex::default(),
             listeners: Mutex::default(),
             forks: AtomicU32::new(1),
             alive: AtomicBool::new(true),
@@ -119,6 +115,12 @@ impl Session {
         self.is_alive()
     }
 
+    /// The error of a call that can make no progress now.
+    #[inline]
+    pub(crate) fn again_unless_dead(&self) -> Errno {
+        if self.check_alive() { Errno::AGAIN } else { Errno::CONNRESET }
+    }
+
     pub(crate) fn mark_dead(&self) {
         self.alive.store(false, Release);
     }
@@ -126,11 +128,6 @@ impl Session {
     /// Whether a kernel socket is in the network namespace that the service serves.
     pub(crate) fn serves(&self, socket: BorrowedFd<'_>) -> bool {
         discovery::namespace_of(socket) == self.namespace
-    }
-
-    /// Succeeds if the service owns this address.
-    pub(crate) fn check_owns(&self, ip: IpAddr) -> Result<(), Fallback> {
-        self.call(&Request::Owns(ip), &[]).map(drop)
     }
 
     /// From now on, open connections use only `read`, `write`, `ppoll`, `futex` and the clock, which

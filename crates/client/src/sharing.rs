@@ -1,4 +1,4 @@
-//! Taking direction_locks on a connection: by its locks while one process holds it, and without them while several do.
+//! Taking turns on a connection: by its locks while one process holds it, and without them while several do.
 //!
 //! A process that is stopped with a lock would block the other holders. So before it lets another process have a
 //! connection, a process bypasses both of its locks. It restores them once it is the only holder again.
@@ -6,7 +6,7 @@
 mod reads;
 mod writes;
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::MutexGuard;
 
 use tasio_queues::{Change, End, Lock, LockGuard, State};
 
@@ -97,18 +97,14 @@ impl Access<'_> {
     }
 }
 
-/// A process's connections, by handle. Their locks are bypassed and restored only while this is locked.
-#[derive(Default)]
-pub(crate) struct Connections(Mutex<Vec<Option<End>>>);
-
 impl Session {
     /// Bypasses the locks of every connection, once the service knows that a child will hold them.
     pub(crate) fn share_connections(&self) {
-        let handles = lock(&self.connections.0).len();
+        let handles = lock(&self.connections).len();
         for handle in 0..handles {
             // The list is not locked between attempts, since the thread that is awaited may need one that waits for it.
             self.retry(|| {
-                lock(&self.connections.0)[handle].as_ref().is_none_or(|end| self.try_bypass_locks(end))
+                lock(&self.connections)[handle].as_ref().is_none_or(|end| self.try_bypass_locks(end))
             });
         }
     }
@@ -138,7 +134,7 @@ impl Hold {
     /// Lists a new connection. In a forked child, the parent's list may be locked for ever.
     pub(crate) fn list(&self, end: &End) {
         if self.session.is_alive() {
-            let mut connections = lock(&self.session.connections.0);
+            let mut connections = lock(&self.session.connections);
             let index = self.handle.0 as usize;
             if connections.len() <= index {
                 connections.resize(index + 1, None);
@@ -153,7 +149,7 @@ impl Hold {
 
     pub(crate) fn unlist(&self) {
         if self.session.is_alive()
-            && let Some(entry) = lock(&self.session.connections.0).get_mut(self.handle.0 as usize)
+            && let Some(entry) = lock(&self.session.connections).get_mut(self.handle.0 as usize)
         {
             *entry = None;
         }
@@ -164,7 +160,7 @@ impl Connection {
     /// Bypasses the locks, once the service knows that the connection may reach another process.
     pub(crate) fn share(&self) {
         self.session().retry(|| {
-            let _connections = lock(&self.session().connections.0);
+            let _connections = lock(&self.session().connections);
             self.session().try_bypass_locks(&self.end)
         });
     }
@@ -218,7 +214,7 @@ impl Connection {
             return;
         }
         // Either a fork has told the service by the second check, or it has yet to bypass the locks.
-        let Some(connections) = self.session().connections.0.try_lock().ok().filter(|_| is_alone()) else {
+        let Some(connections) = self.session().connections.try_lock().ok().filter(|_| is_alone()) else {
             return;
         };
         match direction {

@@ -90,7 +90,7 @@ impl Connection {
         } else if state.contains(State::READ_SHUT) {
             Ok(0)
         } else {
-            Err(if self.session().check_alive() { Errno::AGAIN } else { Errno::CONNRESET })
+            Err(self.session().again_unless_dead())
         }
     }
 
@@ -124,11 +124,7 @@ impl Connection {
             // Asking whether it is writable also asks the reader to say when it becomes so.
             if room == 0 && !stream.is_writable() {
                 self.flush();
-                return if sent != 0 {
-                    Ok(sent)
-                } else {
-                    Err(if self.session().check_alive() { Errno::AGAIN } else { Errno::CONNRESET })
-                };
+                return if sent != 0 { Ok(sent) } else { Err(self.session().again_unless_dead()) };
             }
             let filled = pump(stream, &mut cursor, room, &mut source).map_err(|_| Errno::CONNRESET)?;
             if filled != 0 {

@@ -70,7 +70,8 @@ impl Caller for Uninterrupted {
 /// One blocking call's wait. Dropping it teaches the thread how long its waits are.
 pub struct Wait<C: Caller> {
     deadline: Option<Instant>,
-    is_restartable: bool,
+    /// Whether the call starts again after a handler that has `SA_RESTART`.
+    pub is_restartable: bool,
     spinner: Spinner,
     spin: Spin,
     kernel_due: Instant,
@@ -116,11 +117,6 @@ impl<C: Caller> Wait<C> {
         self.deadline.is_some_and(|deadline| self.now() >= deadline)
     }
 
-    /// Whether the call starts again after a handler that has `SA_RESTART`.
-    pub fn is_restartable(&self) -> bool {
-        self.is_restartable
-    }
-
     /// Ends the call if a signal or a cancellation asks for that.
     pub fn check(&self) -> Result<(), C::Stop> {
         C::check(self.is_restartable)
@@ -161,18 +157,9 @@ impl<C: Caller> Wait<C> {
         self.sleep(most, |length| C::futex_wait(&AtomicU32::new(0), 0, length));
     }
 
-    /// Waits until one connection is `ready`. The error is `AGAIN` if the deadline comes first.
+    /// Waits until one connection is `ready`. The error is `AGAIN` if the deadline comes first. A call in a bulk
+    /// transfer does not spin, and gives how many bytes are worth its first wake-up.
     pub fn until(
-        &mut self,
-        connection: &Connection,
-        wait_queue: &WaitQueue,
-        ready: impl Fn() -> bool,
-    ) -> Result<(), C::Stop> {
-        self.wait_for(connection, wait_queue, None, ready)
-    }
-
-    /// The same. A call in a bulk transfer does not spin, and gives how many bytes are worth its first wake-up.
-    pub(crate) fn wait_for(
         &mut self,
         connection: &Connection,
         wait_queue: &WaitQueue,

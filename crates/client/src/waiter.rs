@@ -1,6 +1,7 @@
 //! Waiting for many sockets at once, and waking those who do.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
@@ -66,7 +67,7 @@ pub(crate) struct Waiters {
     /// When a waiter last could not be had.
     failed_at: Mutex<Option<Instant>>,
     misses: Mutex<u32>,
-    own: std::sync::atomic::AtomicUsize,
+    own: AtomicUsize,
 }
 
 /// A ready set and its doorbell.
@@ -100,11 +101,9 @@ impl Session {
         let Ok((Reply::Waiter(id), [set, doorbell, fd])) = self.call(&Request::NewWaiter, &[]) else {
             return None;
         };
-        let adapter = self.attachment.adapter;
         let assemble = || {
-            let notifier =
-                Arc::new(Notifier { set: Shared::open(set?.as_fd()).ok()?, fd: adapter.keep(fd?).ok()? });
-            Some(Parts { id, notifier, doorbell: adapter.keep(doorbell?).ok()? })
+            let notifier = self.open_notifier(set?, fd?)?;
+            Some(Parts { id, notifier, doorbell: self.attachment.adapter.keep(doorbell?).ok()? })
         };
         let Some(parts) = assemble() else {
             let _ = self.call(&Request::DropWaiter(id), &[]);
@@ -114,6 +113,11 @@ impl Session {
         self.waiters.known.write().unwrap_or_else(PoisonError::into_inner).insert(id, notifier);
         self.waiters.own.fetch_add(1, Relaxed);
         Some(parts)
+    }
+
+    fn open_notifier(&self, set: OwnedFd, fd: OwnedFd) -> Option<Arc<Notifier>> {
+        let set = Shared::open(set.as_fd()).ok()?;
+        Some(Arc::new(Notifier { set, fd: self.attachment.adapter.keep(fd).ok()? }))
     }
 
     /// Marks a watch on our connection `handle`.
@@ -156,11 +160,8 @@ impl Session {
         known().retain(|_, notifier| !notifier.set.is_retired() || Arc::strong_count(notifier) > 1);
         let answer = (!is_full() && self.attachment.adapter.has_room())
             .then(|| self.call(&Request::MapWaiter(handle, waiter), &[]))?;
-        let Ok((_, [Some(set), Some(fd), _])) = answer else { return None };
-        let notifier = Arc::new(Notifier {
-            set: Shared::open(set.as_fd()).ok()?,
-            fd: self.attachment.adapter.keep(fd).ok()?,
-        });
+        let (_, [set, fd, _]) = answer.ok()?;
+        let notifier = self.open_notifier(set?, fd?)?;
         known().insert(waiter, notifier.clone());
         *misses = 0;
         Some(notifier)

@@ -76,8 +76,10 @@ impl Waiter {
 /// A spare waiter that follows some sockets for the length of one sleep.
 pub struct Sleep {
     waiter: Option<Waiter>,
-    can_be_woken: bool,
-    is_marked: bool,
+    /// Whether every socket will ring the doorbell.
+    pub can_be_woken: bool,
+    /// Whether a socket has changed already, and so will not ring.
+    pub is_marked: bool,
 }
 
 impl Sleep {
@@ -94,16 +96,6 @@ impl Sleep {
             !waiter.announce_sleep()
         });
         Self { waiter, can_be_woken, is_marked }
-    }
-
-    /// Whether every socket will ring the doorbell.
-    pub fn can_be_woken(&self) -> bool {
-        self.can_be_woken
-    }
-
-    /// Whether a socket has changed already, and so will not ring.
-    pub fn is_marked(&self) -> bool {
-        self.is_marked
     }
 
     /// The descriptor to sleep on.

@@ -1,13 +1,13 @@
 //! A write whose pieces are copied into the stream, or referred to where they lie in its arena.
 
-use std::collections::VecDeque;
+use std::io::IoSlice;
 
 use tasio_elision::Taken;
 use tasio_queues::{Corrupt, Cursor, MappedStream};
 
 use crate::sharing::Direction;
 use crate::transfer::{PIECE, clamp};
-use crate::{Connection, Errno};
+use crate::{Connection, Errno, Payload, Unsent};
 
 impl Connection {
     /// Writes `pieces` in order, each with `put`, which says how much of it was taken. Fewer than
@@ -23,7 +23,10 @@ impl Connection {
         let stream = self.end.outgoing();
         let access = self.access(Direction::Writing)?;
         if access.is_shared() {
-            return self.copy_shared(pieces.collect(), more).map(|len| Taken { len, by_reference: 0 });
+            let pieces = Vec::from_iter(pieces.map(IoSlice::new));
+            let mut unsent = Unsent::new(&[], &pieces);
+            let len = self.send_shared(unsent.left(), more, &mut |run| unsent.copy_into(run))?;
+            return Ok(Taken { len, by_reference: 0 });
         }
         self.check_writable()?;
         let connection = self;
@@ -44,23 +47,6 @@ impl Connection {
         }
         writer.commit();
         if sent == 0 { Err(Errno::AGAIN) } else { Ok(Taken { len: sent, by_reference: writer.by_reference }) }
-    }
-
-    #[cold]
-    fn copy_shared(&self, mut pieces: VecDeque<&[u8]>, more: bool) -> Result<usize, Errno> {
-        let wanted = pieces.iter().map(|piece| piece.len()).sum();
-        self.send_shared(wanted, more, &mut |run| {
-            let mut filled = 0;
-            while let Some(piece) = pieces.front_mut().filter(|_| filled < run.len()) {
-                let count = run.skip(filled).fill_from(piece);
-                filled += count;
-                *piece = &piece[count..];
-                if piece.is_empty() {
-                    pieces.pop_front();
-                }
-            }
-            filled
-        })
     }
 }
 

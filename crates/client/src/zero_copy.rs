@@ -1,4 +1,4 @@
-//! A connection's two directions, for a program that reads ahead of what it releases, and sends pinned chunks.
+//! Reads and writes for a program that reads ahead of what it releases, and sends pinned chunks.
 //!
 //! No slice of shared memory is ever made here. The service and a spliced peer can write or discard any of an arena at
 //! any time, and so can a forked child, while Rust requires that the bytes behind a slice stay as they are.
@@ -11,34 +11,22 @@ use tasio_queues::{Arena, Bytes, Corrupt, Cursor, End, MAX_BACKLOG, MappedStream
 
 use crate::sharing::Direction;
 use crate::transfer::clamp;
+use crate::writer::Writer;
 use crate::{Connection, Errno, ReadMode, Session};
 
 /// A reference may follow a short copied lead, and must itself be no shorter than any other extent.
 const MIN_REFERENCE: u32 = 4 << 10;
 
-/// The only reader of a connection in this process, while it lasts.
-pub struct Receiving<'a>(&'a Connection);
-
-/// A connection's writer, which can be used while a [`Receiving`] lasts.
-pub struct Sending<'a>(&'a Connection);
-
 impl Connection {
-    /// The two directions. No other process may be reading the connection.
-    #[inline]
-    pub fn halves(&mut self) -> (Receiving<'_>, Sending<'_>) {
-        (Receiving(self), Sending(self))
-    }
-}
-
-impl Receiving<'_> {
     /// Appends a copy of some bytes that have arrived, counted from the first that is unreleased. They stay in the stream.
+    /// The caller is the only reader of the connection.
     #[inline]
-    pub fn copy(&self, range: Range<usize>, into: &mut Vec<u8>) -> Result<(), Errno> {
-        let stream = self.0.end.incoming();
+    pub fn copy_unreleased(&self, range: Range<usize>, into: &mut Vec<u8>) -> Result<(), Errno> {
+        let stream = self.end.incoming();
         let mut cursor = stream.released();
         let available = stream.written().since(cursor);
         let [skip, count] = [range.start, range.len()].map(|count| u32::try_from(count).unwrap_or(u32::MAX));
-        if !self.0.may_read() || available > 2 * MAX_BACKLOG || skip.saturating_add(count) > available {
+        if !self.may_read() || available > 2 * MAX_BACKLOG || skip.saturating_add(count) > available {
             return Err(Errno::CONNRESET);
         }
         into.reserve(count as usize);
@@ -51,7 +39,7 @@ impl Receiving<'_> {
             })
             .map_err(|_| Errno::CONNRESET)?;
         // The service frees an evicted client's memory at once, and those bytes were not the stream's.
-        if !self.0.is_current() {
+        if !self.is_current() {
             return Err(Errno::CONNRESET);
         }
         // SAFETY: the first `filled` bytes of the spare capacity have just been written.
@@ -61,59 +49,49 @@ impl Receiving<'_> {
 
     /// Gives up `count` bytes, which must have arrived.
     #[inline]
-    pub fn release(&mut self, count: usize) -> Result<(), Errno> {
-        let released = self.0.receive(count, ReadMode::Take, |run| run.len())?;
+    pub fn release(&self, count: usize) -> Result<(), Errno> {
+        let released = self.receive(count, ReadMode::Take, |run| run.len())?;
         if released == count { Ok(()) } else { Err(Errno::CONNRESET) }
-    }
-}
-
-impl Sending<'_> {
-    /// The session that holds the connection.
-    #[inline]
-    pub fn session(&self) -> &Session {
-        self.0.session()
     }
 
     /// Copies in as many bytes as there is room for. The result is `AGAIN` if there is none.
     #[inline]
-    pub fn send(&self, mut bytes: &[u8]) -> Result<usize, Errno> {
-        if self.0.elides(bytes) {
-            return self.0.send_elided(std::iter::once(bytes), false).map(|sent| sent.len);
+    pub fn send_slice(&self, mut bytes: &[u8]) -> Result<usize, Errno> {
+        if self.elides(bytes) {
+            return self.send_elided(std::iter::once(bytes), false).map(|sent| sent.len);
         }
-        self.0.send(bytes.len(), false, |run| {
+        self.send(bytes.len(), false, |run| {
             let count = run.fill_from(bytes);
             bytes = &bytes[count..];
             count
         })
     }
 
-    /// Like [`Self::send`], for bytes that may come between two references.
+    /// Like [`Self::send_slice`], for bytes that may come between two references.
     pub fn send_between_references(&self, bytes: &[u8]) -> Result<usize, Errno> {
-        let sent =
-            self.0.write_by_pieces(false, MIN_REFERENCE, std::iter::once(bytes), |writer, bytes| {
-                writer.put(bytes, 0).len
-            })?;
-        Ok(sent.len)
+        let put = |writer: &mut Writer<'_>, bytes: &[u8]| writer.put(bytes, 0).len;
+        Ok(self.write_by_pieces(false, MIN_REFERENCE, std::iter::once(bytes), put)?.len)
     }
 
     /// The arena whose [pinned](Pin) chunks this connection can send from. A spliced peer could change them, and
     /// those of a connection that a forked child has lost are its parent's.
-    pub fn arena(&self) -> Option<&Arc<Arena>> {
-        (!self.0.spliced && !self.0.is_lost()).then(|| self.0.end.arena())
+    pub fn arena_to_send_from(&self) -> Option<&Arc<Arena>> {
+        (!self.spliced && !self.is_lost()).then(|| self.end.arena())
     }
 
     /// Sends the start of this part of `chunk` from where it lies, unless that is impossible or would not pay. Gives
     /// how many bytes it took. They should not change until the receipt [is settled](Receipt::is_settled).
     pub fn send_from(&self, chunk: &Pin, part: Range<usize>) -> Result<Option<(usize, Receipt)>, Errno> {
-        if !self.arena().is_some_and(|arena| Arc::ptr_eq(arena, chunk.arena())) || part.end > Pin::LEN {
+        let is_usable = self.arena_to_send_from().is_some_and(|arena| Arc::ptr_eq(arena, chunk.arena()));
+        if !is_usable || part.end > Pin::LEN {
             return Ok(None);
         }
-        let stream = self.0.end.outgoing();
-        let access = self.0.access(Direction::Writing)?;
+        let stream = self.end.outgoing();
+        let access = self.access(Direction::Writing)?;
         if access.is_shared() {
             return Ok(None);
         }
-        self.0.check_writable()?;
+        self.check_writable()?;
         let mut end = stream.staged();
         let count = stream.allowance(end, clamp(part.len()));
         if count < MIN_REFERENCE || !stream.has_spare_extents(end) {
@@ -122,11 +100,11 @@ impl Sending<'_> {
         let offset = chunk.offset() + clamp(part.start);
         append_reference(stream, &mut end, chunk.bytes().skip(part.start), offset, count)
             .map_err(|_| Errno::CONNRESET)?;
-        self.0.commit(end, self.0.is_corked(false));
+        self.commit(end, self.is_corked(false));
         let receipt = Receipt {
-            session: Arc::downgrade(self.0.session()),
-            end: self.0.end.clone(),
-            generation: self.0.generation,
+            session: Arc::downgrade(self.session()),
+            end: self.end.clone(),
+            generation: self.generation,
             last: end,
         };
         Ok(Some((count as usize, receipt)))
@@ -135,20 +113,20 @@ impl Sending<'_> {
     /// How many bytes the stream holds, and how many the fast path could put to use at once. A spliced
     /// connection has no such window.
     pub fn backlog_and_window(&self) -> (u32, Option<u32>) {
-        let stream = self.0.end.outgoing();
+        let stream = self.end.outgoing();
         let backlog = stream.staged().since(stream.released());
-        (backlog, (!self.0.spliced).then(|| stream.window()))
+        (backlog, (!self.spliced).then(|| stream.window()))
     }
 
     /// How many bytes wait for their turn in the fast path.
     pub fn queued(&self) -> u32 {
-        if self.0.spliced || self.0.is_lost() { 0 } else { self.0.end.outgoing().queued() }
+        if self.spliced || self.is_lost() { 0 } else { self.end.outgoing().queued() }
     }
 
     /// Whether the stream holds fewer than `mark` bytes. If not, it reports room once it does.
     pub fn drains_below(&self, mark: u32) -> bool {
-        let stream = self.0.end.outgoing();
-        !self.0.is_lost() && stream.drains_below(stream.staged(), mark)
+        let stream = self.end.outgoing();
+        !self.is_lost() && stream.drains_below(stream.staged(), mark)
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::hidden::{self, HiddenFd};
 
+#[derive(zerocopy::FromZeros)]
 #[repr(C)]
 pub(crate) struct ExitFd {
     /// One more than its hidden slot, or zero.
@@ -14,20 +15,15 @@ pub(crate) struct ExitFd {
     identity: [AtomicU64; 2],
 }
 
-fn identity_of(file: BorrowedFd<'_>) -> Option<[u64; 2]> {
+pub(crate) fn identity_of(file: BorrowedFd<'_>) -> Option<[u64; 2]> {
     rustix::fs::fstat(file).ok().map(|status| [status.st_dev, status.st_ino])
 }
 
 impl ExitFd {
-    pub(crate) const fn new() -> Self {
-        Self { slot: AtomicUsize::new(0), identity: [const { AtomicU64::new(0) }; 2] }
-    }
-
     pub(crate) fn keep(&self, file: OwnedFd) {
         let Ok(slot) = HiddenFd::new(file).map(HiddenFd::leak) else { return };
-        for (stored, value) in
-            self.identity.iter().zip(identity_of(hidden::in_slot(slot)).unwrap_or_default())
-        {
+        let identity = identity_of(hidden::in_slot(slot)).unwrap_or_default();
+        for (stored, value) in self.identity.iter().zip(identity) {
             stored.store(value, SeqCst);
         }
         self.slot.store(slot + 1, SeqCst);

@@ -25,6 +25,7 @@ const BUCKETS: usize = 4096;
 /// `select(getdtablesize(), ...)` would run past the end of an `fd_set`.
 const CEILING: RawFd = 1024;
 
+#[derive(zerocopy::FromZeros)]
 #[repr(C)]
 pub(crate) struct Table {
     /// No slot at or past this index has ever been used.
@@ -36,14 +37,6 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub(crate) const fn new() -> Self {
-        Self {
-            used: AtomicUsize::new(0),
-            slots: [const { AtomicI32::new(0) }; SLOTS],
-            buckets: [const { AtomicU16::new(0) }; BUCKETS],
-        }
-    }
-
     #[inline]
     fn bucket(&self, fd: RawFd) -> &AtomicU16 {
         &self.buckets[fd.cast_unsigned() as usize % BUCKETS]

@@ -99,14 +99,7 @@ impl Object {
     }
 
     pub(crate) fn symbols(self) -> Option<SymbolTable> {
-        let mut table = SymbolTable {
-            bias: self.bias(),
-            symbols: ptr::null_mut(),
-            names: ptr::null(),
-            versions: ptr::null(),
-            gnu_hash: ptr::null(),
-            sysv_hash: ptr::null(),
-        };
+        let mut table = SymbolTable { bias: self.bias(), ..SymbolTable::default() };
         let mut entry = self.0.dynamic;
         // SAFETY: a dynamic section is an array of pairs that ends with a tag of zero.
         while let Some(&[tag @ (1..), value]) = unsafe { entry.as_ref() } {
@@ -141,6 +134,7 @@ unsafe fn c_string(start: *const c_char) -> &'static [u8] {
 }
 
 /// An object's dynamic symbols.
+#[derive(Default)]
 pub(crate) struct SymbolTable {
     bias: usize,
     symbols: *mut Elf64_Sym,

@@ -5,7 +5,6 @@
 use std::ffi::{CStr, c_char};
 use std::fmt::{self, Write};
 use std::os::fd::OwnedFd;
-use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -36,6 +35,7 @@ const SECTIONS: [(Section, &str, &[&str]); 2] = [
 /// How a library is called by another, which another compiler may have built.
 type Writer = extern "C" fn(&mut Fields);
 
+#[derive(zerocopy::FromZeros)]
 #[repr(C)]
 pub(crate) struct State {
     /// A copy of the file's name, since programs overwrite their environment. Null for no report.
@@ -44,18 +44,6 @@ pub(crate) struct State {
     pub(crate) summary: Summary,
     writers: [AtomicPtr<()>; 2],
     written: AtomicBool,
-}
-
-impl State {
-    pub(crate) const fn new() -> Self {
-        Self {
-            path: AtomicPtr::new(ptr::null_mut()),
-            file: ExitFd::new(),
-            summary: Summary::new(),
-            writers: [const { AtomicPtr::new(ptr::null_mut()) }; 2],
-            written: AtomicBool::new(false),
-        }
-    }
 }
 
 /// Names the function that writes this library's section. It may run in a signal handler or while

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
 use crate::{hidden, report};
 
 /// Any change to this layout, or to what it means, needs a new version in the symbol's name.
+#[derive(zerocopy::FromZeros)]
 #[repr(C)]
 pub(crate) struct Shared {
     /// The process that this memory belongs to, or 0 before the first library starts.
@@ -20,10 +21,5 @@ pub(crate) struct Shared {
 /// Every library exports this symbol and reaches it through its global offset table, so all use the
 /// copy in the library that was loaded first.
 #[unsafe(export_name = "tasio_shared_state_v3")]
-pub(crate) static SHARED: Shared = Shared {
-    pid: AtomicI32::new(0),
-    mode: AtomicU8::new(0),
-    redirected: AtomicBool::new(false),
-    hidden: hidden::Table::new(),
-    report: report::State::new(),
-};
+// SAFETY: the type is `FromZeros`, whose own constructor is not `const`.
+pub(crate) static SHARED: Shared = unsafe { std::mem::zeroed() };

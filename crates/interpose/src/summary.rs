@@ -24,6 +24,7 @@ use crate::{hidden, lifecycle, variable};
 /// A summary that is not being made holds up an exit for no longer than this, each way.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
+#[derive(zerocopy::FromZeros)]
 #[repr(C)]
 pub(crate) struct Summary {
     socket: ExitFd,
@@ -48,10 +49,6 @@ pub fn before_seccomp_filter() {
 }
 
 impl Summary {
-    pub(crate) const fn new() -> Self {
-        Self { socket: ExitFd::new(), program: AtomicI32::new(0), unaided: Unaided::new() }
-    }
-
     pub(crate) fn open(&self) {
         let setting =
             variable(tasio_summary::VARIABLE).and_then(|value| SummaryRequest::parse(value.to_str().ok()?));
@@ -66,10 +63,8 @@ impl Summary {
     }
 
     fn connect_to_helper(&self, name: &str) {
-        let Ok(socket) = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
-        else {
-            return;
-        };
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+        let Ok(socket) = socket else { return };
         if connect(&socket, name).is_ok() { self.socket.keep(socket) } else { hidden::close(socket) }
     }
 

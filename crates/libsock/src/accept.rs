@@ -48,7 +48,7 @@ pub(crate) fn accept(fd: c_int, peer: OutParameter, flags: c_int) -> Outcome<usi
             return Err(Errno::AGAIN.into());
         }
         let wait = wait.get_or_insert_with(|| {
-            Wait::on_socket(listening.options().enabled(SocketOption::ReceiveTimeout))
+            Wait::on_socket(listening.settings.options.enabled(SocketOption::ReceiveTimeout))
         });
         wait.check()?;
         if poll::block(&mut [pollfd { fd, events: POLLIN, revents: 0 }], wait)? == 0 {

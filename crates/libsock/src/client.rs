@@ -55,8 +55,8 @@ pub(crate) fn enter_sandbox() {
 
 /// Writes the `tcp` section of the report.
 pub(crate) fn write_report(fields: &mut Fields) {
-    let fallbacks = CLIENT.counts().fallbacks();
-    fields.number("accelerated", CLIENT.counts().accelerated());
+    let fallbacks = CLIENT.counts.fallbacks();
+    fields.number("accelerated", CLIENT.counts.accelerated());
     fields.number("kernel", fallbacks.clone().map(|(_, count)| count).sum());
     fields.object("fallbacks", |fields| {
         for (reason, count) in fallbacks {

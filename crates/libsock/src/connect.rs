@@ -71,16 +71,15 @@ fn open(fd: c_int, settings: &Unconnected, to: SocketAddr) -> Result<Option<Conn
     listening::expect_own_connection(to.port());
     let is_nonblocking = flags.contains(OFlags::NONBLOCK);
     let is_bound = kernel::name(fd).is_some_and(|name| name.port() != 0 || !name.ip().is_unspecified());
-    let pauses_left = if is_nonblocking { Connect::NONBLOCKING_PAUSES } else { Connect::BLOCKING_PAUSES };
-    let mut call = Connect { socket, settings, is_bound, to, pauses_left };
+    let mut pauses = 0..if is_nonblocking { Connect::NONBLOCKING_PAUSES } else { Connect::BLOCKING_PAUSES };
     loop {
-        match CLIENT.connect::<Interruptible>(&mut call)? {
+        let may_pause = pauses.next().is_some() && !deferred::interrupted();
+        match CLIENT.connect::<Interruptible>(&Connect { socket, settings, is_bound, to, may_pause })? {
             Route::Accelerated(connection) => {
                 connection.endpoint().set(State::CONNECT_UNREPORTED, true);
                 connection.set_nonblocking(is_nonblocking);
                 return Ok(Some(connection));
             }
-            Route::Pause if deferred::interrupted() => call.pauses_left = 0,
             Route::Pause => _ = rustix::event::poll(&mut [], Connect::PAUSE.try_into().ok().as_ref()),
             Route::Kernel => return Ok(None),
         }

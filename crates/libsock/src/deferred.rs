@@ -70,13 +70,8 @@ pub(crate) unsafe fn push(number: c_int, action: Action, info: &siginfo_t, conte
         let mask = (&raw mut (*context).uc_sigmask).cast::<u64>();
         DEFERRED.with(|deferred| {
             let earlier = deferred.latest.swap(signal, Relaxed);
-            signal.write(Signal {
-                number,
-                action,
-                info: *info,
-                alternate_stack: (*context).uc_stack,
-                earlier,
-            });
+            let alternate_stack = (*context).uc_stack;
+            signal.write(Signal { number, action, info: *info, alternate_stack, earlier });
             deferred.note_mask(*mask);
         });
         *mask |= BLOCKABLE;

@@ -3,7 +3,6 @@
 //! A call inside behaves as a system call does: no signal handler runs in the middle of it, and no
 //! cancellation unwinds it. Both happen on the way out, when nothing is held.
 
-use std::ffi::{c_int, c_long};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tasio_client::Errno;
@@ -39,44 +38,25 @@ pub(crate) fn inside_own_process<T>(work: impl FnOnce() -> T) -> Option<T> {
     if thread::is_vfork_child() { None } else { inside(work) }
 }
 
-/// What a C function returns.
-pub(crate) trait Returned: Copy {
-    const FAILURE: Self;
-    fn from_count(count: usize) -> Self;
-}
-
-macro_rules! returned {
-    ($($type:ty),*) => {$(
-        impl Returned for $type {
-            const FAILURE: Self = -1;
-
-            #[inline(always)]
-            fn from_count(count: usize) -> Self {
-                count.try_into().unwrap_or(Self::MAX)
-            }
-        }
-    )*};
-}
-returned!(c_int, isize, c_long);
-
+/// Sets `errno`, and gives the -1 that a C function then returns.
 #[inline]
-pub(crate) fn fail<R: Returned>(error: Errno) -> R {
+pub(crate) fn fail<R: From<i8>>(error: Errno) -> R {
     errno::set(error.raw_os_error());
-    R::FAILURE
+    R::from(-1)
 }
 
 /// Makes one call, and gives what to return to the program, or nothing if libc must make it.
 ///
 /// After a panic that is the kernel's answer for an unconnected socket, which is an error.
 #[inline(always)]
-pub(crate) fn call<R: Returned>(mut work: impl FnMut() -> Outcome<usize>) -> Option<R> {
+pub(crate) fn call<R: TryFrom<usize> + From<i8>>(mut work: impl FnMut() -> Outcome<usize>) -> Option<R> {
     loop {
         let outcome = inside_own_process(|| match work() {
             Err(Stop::Restartable) if !deferred::all_restart() => Err(Stop::Error(Errno::INTR)),
             outcome => outcome,
         });
         match outcome? {
-            Ok(count) => return Some(R::from_count(count)),
+            Ok(count) => return Some(count.try_into().unwrap_or_else(|_| fail(Errno::OVERFLOW))),
             Err(Stop::Error(error)) => return Some(fail(error)),
             Err(Stop::Pass) => return None,
             Err(Stop::Restartable) => {}

@@ -90,13 +90,8 @@ pub(crate) fn send_file(
         let Some(offset) = offset.as_deref_mut() else {
             return syscall!(SYS_read, file, bytes.as_ptr(), bytes.len());
         };
-        let count = syscall!(
-            SYS_pread64,
-            file,
-            bytes.as_ptr(),
-            bytes.len(),
-            usize::try_from(*offset).map_err(|_| Errno::INVAL)?
-        )?;
+        let position = usize::try_from(*offset).map_err(|_| Errno::INVAL)?;
+        let count = syscall!(SYS_pread64, file, bytes.as_ptr(), bytes.len(), position)?;
         *offset += count as i64;
         Ok(count)
     });

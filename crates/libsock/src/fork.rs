@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 
 use foldhash::HashMap;
-use tasio_client::epoll::Interest;
 use tasio_client::{Fork, Inheritance};
 use tasio_interpose::{Guard, errno, next};
 
@@ -48,7 +47,11 @@ pub(crate) extern "C" fn prepare() {
     };
     errno::preserved(|| {
         let mut fork = CLIENT.begin_fork();
-        mark_unconnected_as_shared();
+        for (_, object) in table::objects(Tag::Unconnected) {
+            if let Kind::Unconnected(socket) = &object.kind {
+                socket.is_shared.store(true, Relaxed);
+            }
+        }
         let has_connections = table::numbers().any(|fd| table::tag(fd) == Some(Tag::Stream));
         let headroom = (has_connections && !CLIENT.is_sandboxed()).then(Headroom::make).flatten();
         // Under a seccomp filter, nothing is risked for a child that has no connection to inherit.
@@ -59,16 +62,6 @@ pub(crate) extern "C" fn prepare() {
         deferred::block_until_exit();
         UNDERWAY.with(|slot| slot.set(Box::into_raw(underway)));
     });
-}
-
-fn mark_unconnected_as_shared() {
-    for object in
-        table::numbers().filter(|&fd| table::tag(fd) == Some(Tag::Unconnected)).filter_map(table::get)
-    {
-        if let Kind::Unconnected(unconnected) = &object.kind {
-            unconnected.is_shared.store(true, Relaxed);
-        }
-    }
 }
 
 fn finish(work: impl FnOnce(Fork<'static>)) {
@@ -90,7 +83,7 @@ pub(crate) extern "C" fn in_parent() {
 }
 
 pub(crate) extern "C" fn in_child() {
-    CLIENT.counts().reset();
+    CLIENT.counts.reset();
     finish(|fork| {
         deferred::forget_in_child();
         cancel::reset_in_child();
@@ -128,6 +121,6 @@ fn inherit(kind: &Kind, inheritance: Option<&mut Inheritance>) -> Kind {
         Kind::Listening { listening, port } => {
             Kind::Listening { listening: Box::new(listening.inherit(inheritance)), port: *port }
         }
-        Kind::Epoll(epoll) => Kind::epoll(epoll.number.load(Relaxed), Interest::default()),
+        Kind::Epoll(epoll) => Kind::epoll(epoll.number.load(Relaxed)),
     }
 }

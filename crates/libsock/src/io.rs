@@ -16,7 +16,7 @@ use crate::{cancel, entry, kernel};
 
 /// Makes a call on an accelerated connection. For any other descriptor this costs one load.
 #[inline(always)]
-pub(crate) fn on_stream<R: entry::Returned>(
+pub(crate) fn on_stream<R: TryFrom<usize> + From<i8>>(
     fd: c_int,
     mut work: impl FnMut(&Connection) -> Outcome<usize>,
 ) -> Option<R> {
@@ -31,7 +31,7 @@ pub(crate) fn on_stream<R: entry::Returned>(
 
 /// Like [`on_stream`], for a call that POSIX makes a cancellation point.
 #[inline(always)]
-pub(crate) fn transfer<R: entry::Returned>(
+pub(crate) fn transfer<R: TryFrom<usize> + From<i8>>(
     fd: c_int,
     mut work: impl FnMut(&Connection) -> Outcome<usize>,
 ) -> Option<R> {
@@ -61,14 +61,10 @@ pub(crate) fn receive(stream: &Connection, mut buffers: Buffers<'_>, flags: c_in
         return Err(if flags & MSG_ERRQUEUE != 0 { Errno::AGAIN } else { Errno::INVAL }.into());
     }
     let reading = if flags & MSG_PEEK != 0 { ReadMode::Peek } else { ReadMode::Take };
-    Call::new(stream, flags & MSG_DONTWAIT != 0).receive(
-        buffers.left(),
-        flags & MSG_WAITALL != 0,
-        reading,
-        |run| {
-            if flags & MSG_TRUNC != 0 { run.len() } else { buffers.fill(stream, run) }
-        },
-    )
+    let mut call = Call::new(stream, flags & MSG_DONTWAIT != 0);
+    call.receive(buffers.left(), flags & MSG_WAITALL != 0, reading, |run| {
+        if flags & MSG_TRUNC != 0 { run.len() } else { buffers.fill(stream, run) }
+    })
 }
 
 #[inline]

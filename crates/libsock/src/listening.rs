@@ -20,9 +20,7 @@ pub(crate) fn after_listen(fd: c_int) {
     let Some(object) = table::get(fd) else { return adopt(fd) };
     let listening = match &object.kind {
         Kind::Unconnected(socket) => Listening::new(socket),
-        Kind::Listening { listening, .. } if listening.is_shut_down() => {
-            Listening::new(&listening.settings())
-        }
+        Kind::Listening { listening, .. } if listening.is_shut_down() => Listening::new(&listening.settings),
         Kind::Listening { listening, .. } => return listening.refresh_backlog(borrow(fd)),
         Kind::Stream(_) | Kind::Epoll(_) => return,
     };
@@ -54,9 +52,8 @@ pub(crate) fn expect_own_connection(to_port: u16) {
     if PORTS.load(Relaxed) >> (to_port % 64) & 1 == 0 {
         return;
     }
-    for fd in table::numbers().filter(|&fd| table::tag(fd) == Some(Tag::Listening)) {
-        if let Some(Kind::Listening { listening, port }) =
-            table::get(fd).as_deref().map(|object| &object.kind)
+    for (fd, object) in table::objects(Tag::Listening) {
+        if let Kind::Listening { listening, port } = &object.kind
             && *port == to_port
             && listening.known().is_none_or(|known| !known.accept_queue().is_handed_on())
         {

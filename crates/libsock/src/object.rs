@@ -38,8 +38,8 @@ pub(crate) struct Epoll {
 }
 
 impl Kind {
-    pub(crate) fn epoll(fd: c_int, interest: Interest<Object>) -> Self {
-        Self::Epoll(Box::new(Epoll { number: fd.into(), interest: Mutex::new(interest) }))
+    pub(crate) fn epoll(fd: c_int) -> Self {
+        Self::Epoll(Box::new(Epoll { number: fd.into(), interest: Mutex::default() }))
     }
 }
 

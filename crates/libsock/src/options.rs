@@ -76,7 +76,7 @@ pub(crate) fn congestion(fd: c_int, wanted: OutParameter) -> Outcome<usize> {
     let number = match &table::get(fd).ok_or(Stop::Pass)?.kind {
         Kind::Unconnected(unconnected) => unconnected.options.get(SocketOption::Congestion),
         Kind::Stream(stream) => stream.endpoint().options.get(SocketOption::Congestion),
-        Kind::Listening { listening, .. } => listening.options().get(SocketOption::Congestion),
+        Kind::Listening { listening, .. } => listening.settings.options.get(SocketOption::Congestion),
         Kind::Epoll(_) => None,
     };
     let name = number.and_then(Congestion::from_number).ok_or(Stop::Pass)?.name();

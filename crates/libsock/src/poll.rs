@@ -42,10 +42,8 @@ impl Member {
 
     #[inline]
     fn socket(&self) -> Option<Watchable<'_>> {
-        self.object
-            .connection()
-            .map(Watchable::Connection)
-            .or(self.listener.as_deref().map(Watchable::Listener))
+        let listener = self.listener.as_deref().map(Watchable::Listener);
+        self.object.connection().map(Watchable::Connection).or(listener)
     }
 }
 
@@ -141,8 +139,7 @@ impl<'a> Poll<'a> {
         let count = self.kernels.len();
         // SAFETY: the pointers are to the entries, a valid time, and the program's mask or none.
         let ask = || unsafe { kernel::syscall!(SYS_ppoll, entries, count, time, mask, 8) };
-        let ready = deferred::under_mask(mask, ask);
-        ready.map(|ready| ready != 0)
+        Ok(deferred::under_mask(mask, ask)? != 0)
     }
 
     fn poll_kernel(&mut self, mask: *const sigset_t) -> Result<bool, Errno> {
@@ -165,10 +162,9 @@ impl<'a> Poll<'a> {
 
     fn merge(&mut self) -> usize {
         self.members.iter().for_each(|member| self.entries[member.index].revents = 0);
-        self.origins
-            .iter()
-            .zip(&self.kernels)
-            .for_each(|(&index, entry)| self.entries[index].revents = entry.revents);
+        for (&index, entry) in self.origins.iter().zip(&self.kernels) {
+            self.entries[index].revents = entry.revents;
+        }
         for member in &self.members {
             self.entries[member.index].revents |= member.revents(self.entries[member.index].events);
         }
@@ -203,7 +199,7 @@ impl<'a> Poll<'a> {
         {
             let endpoint = stream.endpoint();
             let wait_queue = if events & WRITING == 0 { &endpoint.readers } else { &endpoint.writers };
-            return match wait.until(stream, wait_queue, || self.any_ready()) {
+            return match wait.until(stream, wait_queue, None, || self.any_ready()) {
                 Ok(()) | Err(Stop::Error(Errno::AGAIN)) => Ok(false),
                 Err(stop) => Err(stop),
             };
@@ -226,13 +222,13 @@ impl<'a> Poll<'a> {
     fn sleep(&mut self, wait: &mut Wait) -> Outcome<bool> {
         let sleep = Sleep::begin(self.sockets());
         let mut sets = self.members.iter().filter_map(|member| member.object.epoll());
-        let can_be_woken = sleep.can_be_woken() && !sets.any(|set| set.interest.lock().has_unwatched());
+        let can_be_woken = sleep.can_be_woken && !sets.any(|set| set.interest.lock().has_unwatched());
         // A listener that was handed on during the spin counts as waited for from here on, by its watch.
         self.prepare_members();
         let doorbell =
             sleep.doorbell().map(|doorbell| pollfd { fd: doorbell.as_raw_fd(), events: POLLIN, revents: 0 });
         self.kernels.extend(doorbell);
-        let result = if sleep.is_marked() || self.any_ready() {
+        let result = if sleep.is_marked || self.any_ready() {
             Ok(false)
         } else {
             wait.sleep(wait.tick(can_be_woken), |length| {
@@ -245,7 +241,7 @@ impl<'a> Poll<'a> {
         match result {
             Ok(polled) => Ok(polled && self.kernels.iter().any(|entry| entry.revents != 0)),
             Err(Errno::INTR) if wait::is_interruption_known() => Ok(false),
-            Err(Errno::INTR) => Err(wait::on_signal(wait.is_restartable())),
+            Err(Errno::INTR) => Err(wait::on_signal(wait.is_restartable)),
             Err(error) => Err(error.into()),
         }
     }

@@ -56,23 +56,14 @@ pub(crate) fn reroute() {
 /// Stores to a word that the loader may have made read-only, and leaves its page as it was.
 fn overwrite(entry: &AtomicUsize, value: usize) {
     // FUTEX_WAKE_OP, adding zero to the word: it fails, and does not fault, if that is read-only.
+    const WAKE_OP: c_int = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
     const ADD_NOTHING: usize = 1 << 28;
     let size = page_size();
     let word = entry.as_ptr();
     let page = word.map_addr(|address| address / size * size).cast::<c_void>();
     // SAFETY: the probe changes nothing, and the page holds data alone, so it stays readable throughout.
     unsafe {
-        if kernel::syscall!(
-            SYS_futex,
-            word,
-            libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG,
-            0,
-            0,
-            word,
-            ADD_NOTHING
-        )
-        .is_ok()
-        {
+        if kernel::syscall!(SYS_futex, word, WAKE_OP, 0, 0, word, ADD_NOTHING).is_ok() {
             entry.store(value, Relaxed);
         } else if mprotect(page, size, MprotectFlags::READ | MprotectFlags::WRITE).is_ok() {
             entry.store(value, Relaxed);

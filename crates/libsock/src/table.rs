@@ -169,6 +169,11 @@ pub(crate) fn numbers() -> impl Iterator<Item = c_int> {
     (0..end()).filter(|&fd| tag(fd).is_some())
 }
 
+/// The objects of one kind, each with a number that stands for it.
+pub(crate) fn objects(kind: Tag) -> impl Iterator<Item = (c_int, Arc<Object>)> {
+    (0..end()).filter(move |&fd| tag(fd) == Some(kind)).filter_map(|fd| Some((fd, get(fd)?)))
+}
+
 /// One more than the highest number that has ever had an entry.
 pub(crate) fn end() -> c_int {
     END.load(Relaxed)

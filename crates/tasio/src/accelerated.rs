@@ -1,11 +1,11 @@
 //! A connection of the service's, as a stream of bytes.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{Shutdown, SocketAddr};
+use std::io::{IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use tasio_client::{Connection, Errno, Payload, ReadMode};
-use tasio_queues::Bytes;
+use tasio_client::{Connection, Errno, ReadMode, Unsent};
 
 use crate::client::Call;
 use crate::transport;
@@ -22,9 +22,9 @@ pub(crate) struct Accelerated {
 }
 
 impl Accelerated {
-    pub(crate) fn new(connection: Connection, ipv6: bool) -> Self {
+    pub(crate) fn new(connection: Connection, ipv6: bool) -> Arc<Self> {
         let (local, peer) = transport::addresses(&connection, ipv6);
-        Self { connection, local, peer, ttl: AtomicU32::new(DEFAULT_TTL) }
+        Arc::new(Self { connection, local, peer, ttl: AtomicU32::new(DEFAULT_TTL) })
     }
 
     /// A call that blocks, unless the connection has been set not to.
@@ -38,10 +38,6 @@ impl Accelerated {
     #[cfg(feature = "tokio")]
     pub(crate) fn nonblocking(&self) -> Transfer<'_> {
         Transfer(&self.connection, Call::new(&self.connection, true))
-    }
-
-    pub(crate) fn shutdown(&self, how: Shutdown) -> io::Result<()> {
-        Ok(self.connection.shut_down(how != Shutdown::Write, how != Shutdown::Read)?)
     }
 }
 
@@ -82,50 +78,11 @@ impl Transfer<'_> {
 
     #[inline]
     pub(crate) fn write(mut self, buffer: &[u8]) -> Result<usize, Errno> {
-        self.1.send(Unsent { first: buffer, rest: &[], len: buffer.len() }, false)
+        self.1.send(Unsent::new(buffer, &[]), false)
     }
 
     #[inline]
     pub(crate) fn write_vectored(mut self, buffers: &[IoSlice<'_>]) -> Result<usize, Errno> {
-        let len = buffers.iter().fold(0, |sum: usize, buffer| sum.saturating_add(buffer.len()));
-        self.1.send(Unsent { first: &[], rest: buffers, len }, false)
-    }
-}
-
-/// What is left of one write's buffers.
-struct Unsent<'a> {
-    first: &'a [u8],
-    rest: &'a [IoSlice<'a>],
-    len: usize,
-}
-
-impl Payload for Unsent<'_> {
-    #[inline]
-    fn left(&self) -> usize {
-        self.len
-    }
-
-    fn parts(&self, mut skip: usize) -> impl Iterator<Item = &[u8]> {
-        std::iter::once(self.first).chain(self.rest.iter().map(|part| &**part)).map(move |part| {
-            let skipped = part.len().min(skip);
-            skip -= skipped;
-            &part[skipped..]
-        })
-    }
-
-    #[inline]
-    fn copy_into(&mut self, run: Bytes<'_>) -> usize {
-        let mut done = 0;
-        loop {
-            let count = run.skip(done).fill_from(self.first);
-            self.first = &self.first[count..];
-            done += count;
-            match self.rest {
-                [next, rest @ ..] if done < run.len() => (self.first, self.rest) = (next, rest),
-                _ => break,
-            }
-        }
-        self.len -= done;
-        done
+        self.1.send(Unsent::new(&[], buffers), false)
     }
 }

@@ -12,7 +12,6 @@
 
 mod accelerated;
 mod client;
-mod connecting;
 mod error;
 mod listening;
 pub mod low;

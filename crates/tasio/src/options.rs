@@ -38,7 +38,9 @@ impl Socket<'_> {
 
     pub(crate) fn shutdown(&self, how: Shutdown) -> io::Result<()> {
         match self {
-            Self::Accelerated(stream) => stream.shutdown(how),
+            Self::Accelerated(stream) => {
+                Ok(stream.connection.shut_down(how != Shutdown::Write, how != Shutdown::Read)?)
+            }
             Self::Kernel(socket) => socket.shutdown(how),
         }
     }

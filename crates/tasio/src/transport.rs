@@ -2,11 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use tasio_client::Connection;
+use tasio_client::{Client, Connect, Connection, Errno, Route, Unconnected, Uninterrupted};
 
-/// A connection that has just been accepted.
+/// A connection that has just been accepted or started.
 pub(crate) enum Transport {
     Accelerated(Connection),
     Kernel(TcpStream),
@@ -15,9 +16,27 @@ pub(crate) enum Transport {
 /// A kernel socket of the address's family, which does not block.
 ///
 /// It is made without libc, so under `tasio run` the preloaded library leaves it to the kernel.
-pub(crate) fn kernel_socket(address: SocketAddr) -> io::Result<std::os::fd::OwnedFd> {
+pub(crate) fn kernel_socket(address: SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
     Ok(socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+}
+
+/// Asks the service for a connection. This waits for its answer, but not for the network. A thread can change its
+/// network namespace, and only a new `socket` shows which it is in.
+pub(crate) fn route(
+    client: &Client,
+    socket: &OwnedFd,
+    to: SocketAddr,
+    may_pause: bool,
+) -> Result<Route, Errno> {
+    let settings = &Unconnected::default();
+    client.connect::<Uninterrupted>(&Connect {
+        socket: socket.as_fd(),
+        settings,
+        is_bound: false,
+        to,
+        may_pause,
+    })
 }
 
 /// A connection's own address and its peer's. An `ipv6` socket gives IPv4 in its mapped form.

@@ -302,11 +302,8 @@ impl<M: Member> Interest<M> {
     /// The sets that are in this one. Only the kernel can tell whether they are ready.
     #[inline]
     pub fn nested(&self) -> impl Iterator<Item = &M> {
-        self.nested
-            .iter()
-            .map(|&key| &self.items[key])
-            .filter(|item| item.is_registered)
-            .map(|item| &*item.member)
+        let items = self.nested.iter().map(|&key| &self.items[key]);
+        items.filter(|item| item.is_registered).map(|item| &*item.member)
     }
 
     /// Notes that the set's own descriptor is polled, and so must be readable exactly when the set has an event.

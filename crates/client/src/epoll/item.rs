@@ -2,11 +2,11 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{EPOLLET, EPOLLEXCLUSIVE, EPOLLONESHOT};
-use tasio_queues::{Change, Cursor, Handle};
+use tasio_queues::{Change, Cursor, Handle, SocketOption, State};
 
-use crate::progress::Progress;
 use crate::{Connection, Listener, Readiness, Watchable};
 
 const READING: u32 = Readiness::READABLE.bits();
@@ -71,6 +71,45 @@ pub(super) enum History {
     Listener { offered: u32 },
 }
 
+/// A connection at one moment. A field that differs between two moments shows an event between them.
+#[derive(Clone, Copy)]
+pub(super) struct Progress {
+    /// The end of the bytes that have arrived.
+    received: Cursor,
+    /// The end of those that have been written.
+    sent: Cursor,
+    refused_writes: u32,
+    phase: Phase,
+}
+
+/// What stands in for TCP's state.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Phase {
+    state: State,
+    has_received_end: bool,
+    has_sent_end: bool,
+    is_lost: bool,
+    /// `SO_RCVLOWAT`. Setting it is an event on Linux, if that many bytes are waiting.
+    low_water: Option<u64>,
+}
+
+impl Progress {
+    #[inline]
+    fn of(connection: &Connection) -> Self {
+        let incoming = connection.end.incoming();
+        let outgoing = connection.end.outgoing();
+        let phase = Phase {
+            state: connection.endpoint().state() & (State::CONNECTING | State::ABORTED | State::READ_SHUT),
+            has_received_end: incoming.is_finished(),
+            has_sent_end: outgoing.is_finished(),
+            is_lost: connection.is_lost(),
+            low_water: connection.endpoint().options.get(SocketOption::ReceiveLowWater),
+        };
+        let refused_writes = connection.refused_writes.load(Relaxed);
+        Self { received: incoming.written(), sent: outgoing.staged(), refused_writes, phase }
+    }
+}
+
 impl<M: Member> Item<M> {
     /// An item that is not yet registered.
     pub(super) fn new(fd: RawFd, member: Arc<M>) -> Self {
@@ -100,9 +139,8 @@ impl<M: Member> Item<M> {
 
     #[inline(always)]
     pub(super) fn socket(&self) -> Option<Watchable<'_>> {
-        self.connection()
-            .map(Watchable::Connection)
-            .or_else(|| self.listener.as_deref().map(Watchable::Listener))
+        let listener = || self.listener.as_deref().map(Watchable::Listener);
+        self.connection().map(Watchable::Connection).or_else(listener)
     }
 
     /// Whether it has `EPOLLONESHOT`.
@@ -149,7 +187,7 @@ impl<M: Member> Item<M> {
 
     fn history(&self) -> Option<History> {
         Some(match self.socket()? {
-            Watchable::Connection(connection) => History::Connection(connection.progress()),
+            Watchable::Connection(connection) => History::Connection(Progress::of(connection)),
             Watchable::Listener(listener) => History::Listener { offered: listener.accept_queue().offered() },
         })
     }

@@ -24,12 +24,8 @@ impl Connection {
             if !self.may_read() {
                 return Err(Errno::CONNRESET);
             }
-            let last = await_idle(
-                self.session(),
-                SLEEPS_BEFORE_OVERTAKING,
-                || stream.announcement(),
-                Announcement::is_open,
-            );
+            let observe = || stream.announcement();
+            let last = await_idle(self.session(), SLEEPS_BEFORE_OVERTAKING, observe, Announcement::is_open);
             if last.is_open() {
                 stream.overtake(last);
                 continue;

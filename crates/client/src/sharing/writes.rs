@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use tasio_queues::{Bytes, Change, Command, Cursor, SharedWrite, State, Tail, WriteLimit};
+use tasio_queues::{Bytes, Change, Command, Cursor, State, Tail, WriteLimit};
 
 use super::{Backoff, SLEEPS_BEFORE_OVERTAKING, await_idle};
 use crate::transfer::clamp;
@@ -39,25 +39,18 @@ impl Connection {
                 has_run_dry = filled < run.len();
                 filled
             };
-            let attempt = match self.attempt(
-                wanted - sent,
-                WriteLimit::Normal,
-                SLEEPS_BEFORE_OVERTAKING,
-                corked,
-                watched,
-            ) {
-                Ok(Attempt::Revoked(bytes)) => self.resend(&bytes, corked),
-                attempt => attempt,
-            };
+            let mut attempt =
+                self.attempt(wanted - sent, WriteLimit::Normal, SLEEPS_BEFORE_OVERTAKING, corked, watched);
+            if let Ok(Attempt::Revoked(bytes)) = attempt {
+                attempt = self.resend(&bytes, corked);
+            }
             match attempt {
                 Ok(Attempt::Added(count)) => sent += count,
                 Ok(Attempt::Last(count)) => return Ok(sent + count),
                 Ok(Attempt::Starved) if !has_starved => has_starved = true,
                 _ if sent != 0 => break,
                 Err(error) => return Err(error),
-                Ok(_) => {
-                    return Err(if self.session().check_alive() { Errno::AGAIN } else { Errno::CONNRESET });
-                }
+                Ok(_) => return Err(self.session().again_unless_dead()),
             }
         }
         Ok(sent)
@@ -118,7 +111,8 @@ impl Connection {
             }
         };
         if stream.is_closing() {
-            self.finish_under(write);
+            drop(write);
+            self.finish();
             return Err(Errno::PIPE);
         }
         let mut was_asked = false;
@@ -146,11 +140,8 @@ impl Connection {
             Err(bytes) => return Ok(Attempt::Revoked(bytes)),
         };
         self.show(end, corked);
-        Ok(if self.spliced && self.reset_if_peer_closed(end) {
-            Attempt::Last(count)
-        } else {
-            Attempt::Added(count)
-        })
+        let is_reset = self.spliced && self.reset_if_peer_closed(end);
+        Ok(if is_reset { Attempt::Last(count) } else { Attempt::Added(count) })
     }
 
     /// Shows the reader what has been staged up to `end`, unless a cork holds it back. Neither the signal nor the
@@ -174,13 +165,9 @@ impl Connection {
             let tail =
                 await_idle(self.session(), SLEEPS_BEFORE_OVERTAKING, || stream.tail(), Tail::is_claimed);
             if let Some(write) = stream.claim(tail) {
-                return self.finish_under(write);
+                drop(write);
+                return self.finish();
             }
         }
-    }
-
-    fn finish_under(&self, claim: SharedWrite<'_>) {
-        drop(claim);
-        self.finish();
     }
 }

@@ -8,7 +8,7 @@ use tasio_queues::SocketOption;
 use crate::support::{Host, Server, eventually, receive, send};
 
 fn goes_to_kernel(host: &Host, server: &Server, settings: &Unconnected) -> bool {
-    matches!(host.connect(server.address(), settings, 0), Ok(Route::Kernel))
+    matches!(host.connect(server.address(), settings), Ok(Route::Kernel))
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn a_service_that_starts_late_is_taken_up() {
     host.start_service("");
     host.pair_at(&server);
     assert_eq!(host.fallbacks(), [("no_service", 1)]);
-    assert_eq!(host.client.counts().accelerated(), 2);
+    assert_eq!(host.client.counts.accelerated(), 2);
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_rule_that_denies_a_connection_is_no_fallback() {
     host.start_service("[[rule]]\naction = 'deny'\n");
     let server = Server::new();
     server.start_accepting(&host);
-    assert_eq!(host.connect(server.address(), &Unconnected::default(), 0).err(), Some(Errno::PERM));
+    assert_eq!(host.connect(server.address(), &Unconnected::default()).err(), Some(Errno::PERM));
     assert_eq!(host.fallbacks(), []);
 }
 
@@ -90,8 +90,8 @@ fn an_adopted_listener_brings_its_options() {
     let kernel = Server::new().kernel;
     rustix::net::sockopt::set_tcp_keepcnt(&kernel, 3).unwrap();
     let listening = Listening::adopt(kernel.as_fd());
-    assert_eq!(listening.options().get(SocketOption::KeepCount), Some(3));
-    assert_eq!(listening.options().get(SocketOption::SendBuffer), None);
+    assert_eq!(listening.settings.options.get(SocketOption::KeepCount), Some(3));
+    assert_eq!(listening.settings.options.get(SocketOption::SendBuffer), None);
 }
 
 #[test]

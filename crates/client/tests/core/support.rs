@@ -82,21 +82,16 @@ impl Host {
     }
 
     /// Makes one attempt at connecting.
-    pub(crate) fn connect(
-        &self,
-        to: SocketAddr,
-        settings: &Unconnected,
-        pauses_left: u32,
-    ) -> Result<Route, Errno> {
+    pub(crate) fn connect(&self, to: SocketAddr, settings: &Unconnected) -> Result<Route, Errno> {
         let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
-        let mut call = Connect { socket: socket.as_fd(), settings, is_bound: false, to, pauses_left };
-        self.client.connect::<Uninterrupted>(&mut call)
+        let call = Connect { socket: socket.as_fd(), settings, is_bound: false, to, may_pause: false };
+        self.client.connect::<Uninterrupted>(&call)
     }
 
     /// The connecting and the accepting end of an accelerated connection.
     pub(crate) fn pair_at(&self, server: &Server) -> (Connection, Connection) {
         let listener = server.start_accepting(self);
-        let Ok(Route::Accelerated(near)) = self.connect(server.address(), &Unconnected::default(), 0) else {
+        let Ok(Route::Accelerated(near)) = self.connect(server.address(), &Unconnected::default()) else {
             panic!("the connection was not accelerated");
         };
         let far = eventually(|| self.client.accept(&listener).unwrap());
@@ -109,7 +104,7 @@ impl Host {
     }
 
     pub(crate) fn fallbacks(&self) -> Vec<(&'static str, u64)> {
-        self.client.counts().fallbacks().collect()
+        self.client.counts.fallbacks().collect()
     }
 }
 

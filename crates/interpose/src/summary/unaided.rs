@@ -16,11 +16,12 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use tasio_summary::{Report, Topics, Totals};
 
 use super::TIMEOUT;
-use crate::exit_fd::ExitFd;
+use crate::exit_fd::{ExitFd, identity_of};
 use crate::{address_aside, hidden, lifecycle};
 
 const LEN: usize = size_of::<Totals>();
 
+#[derive(zerocopy::FromZeros)]
 #[repr(C)]
 pub(super) struct Unaided {
     totals: AtomicPtr<Totals>,
@@ -37,18 +38,6 @@ pub(super) struct Unaided {
 }
 
 impl Unaided {
-    pub(super) const fn new() -> Self {
-        Self {
-            totals: AtomicPtr::new(ptr::null_mut()),
-            path: AtomicPtr::new(ptr::null_mut()),
-            tcp: AtomicBool::new(false),
-            zio: AtomicBool::new(false),
-            stderr_identity: [const { AtomicU64::new(0) }; 2],
-            stderr: ExitFd::new(),
-            is_sandboxed: AtomicBool::new(false),
-        }
-    }
-
     pub(super) fn open(&self, is_program: bool, topics: Topics, stderr: [u64; 2], path: &str) {
         let Ok(path) = CString::new(path) else { return };
         let totals = map_file(&path, is_program).or_else(|| is_program.then(|| map(None)).flatten());
@@ -83,9 +72,7 @@ impl Unaided {
         }
         let is_sandboxed = self.is_sandboxed.load(SeqCst);
         let identity = self.stderr_identity.each_ref().map(|part| part.load(SeqCst));
-        let is_same = |file: &BorrowedFd<'_>| {
-            fs::fstat(file).is_ok_and(|found| [found.st_dev, found.st_ino] == identity)
-        };
+        let is_same = |file: &BorrowedFd<'_>| identity_of(*file) == Some(identity);
         if let Some(stderr) = self.stderr.get().into_iter().chain([rustix::stdio::stderr()]).find(is_same) {
             let topics = Topics { tcp: self.tcp.load(SeqCst), zio: self.zio.load(SeqCst) };
             totals.describe(topics, report.remarks(), &mut |line| {

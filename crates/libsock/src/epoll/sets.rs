@@ -30,19 +30,16 @@ impl Member for Object {
 
 /// Notes a descriptor that is an epoll set.
 pub(crate) fn track(fd: c_int) -> Arc<Object> {
-    let set = Object::new(Kind::epoll(fd, Interest::default()), false);
+    let set = Object::new(Kind::epoll(fd), false);
     table::set(fd, Some(set.clone()));
     set
 }
 
 /// A descriptor of the kernel's set.
 fn number_of(set: &Object) -> c_int {
-    let found = set.epoll().and_then(|epoll| {
-        table::numbers_of(set, epoll.number.load(Relaxed))
-            .next()
-            .inspect(|&fd| epoll.number.store(fd, Relaxed))
-    });
-    found.unwrap_or(-1)
+    let Some(epoll) = set.epoll() else { return -1 };
+    let found = table::numbers_of(set, epoll.number.load(Relaxed)).next();
+    found.inspect(|&fd| epoll.number.store(fd, Relaxed)).unwrap_or(-1)
 }
 
 /// Makes a set's descriptor readable exactly when the set has an event, from now on.

@@ -35,11 +35,8 @@ impl Events {
     /// `start` has room for `room` events, if it is plausible.
     pub(crate) unsafe fn new(start: *mut epoll_event, room: c_int) -> Option<Self> {
         let most = c_int::MAX as usize / size_of::<epoll_event>();
-        Some(Self {
-            start,
-            room: room.try_into().ok().filter(|room| (1..=most).contains(room) && is_plausible(start))?,
-            len: 0,
-        })
+        let room = room.try_into().ok()?;
+        ((1..=most).contains(&room) && is_plausible(start)).then_some(Self { start, room, len: 0 })
     }
 
     #[inline]
@@ -196,20 +193,11 @@ impl<'a> EpollWait<'a> {
     /// has reported it already.
     fn merge_listener(&mut self, item: &Item<Object>, events: u32) -> bool {
         if item.is_one_shot() {
-            let _ = kernel::epoll_ctl(
-                self.fd,
-                libc::EPOLL_CTL_MOD,
-                item.fd,
-                libc::EPOLLONESHOT.cast_unsigned(),
-                item.data,
-            );
+            let disarmed = libc::EPOLLONESHOT.cast_unsigned();
+            let _ = kernel::epoll_ctl(self.fd, libc::EPOLL_CTL_MOD, item.fd, disarmed, item.data);
         }
-        self.events
-            .filled()
-            .iter_mut()
-            .find(|event| event.u64 == item.data)
-            .map(|event| event.events |= events)
-            .is_some()
+        let reported = self.events.filled().iter_mut().find(|event| event.u64 == item.data);
+        reported.map(|event| event.events |= events).is_some()
     }
 
     fn block(&mut self, mut interest: MutexGuard<'a, Interest>, wait: &mut Wait) -> Outcome<usize> {

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint, c_ulong};
 use tasio_client::Errno;
 use tasio_interpose::{hidden, next};
 
+use super::opening::forget_stale;
 use crate::buffers::is_plausible;
 use crate::entry::{self, fail};
 use crate::io::on_stream;
@@ -79,10 +80,8 @@ fn flags_changed(fd: c_int) {
 unsafe fn put_count(target: usize, count: u32) -> Outcome<usize> {
     let target = std::ptr::with_exposed_provenance_mut::<u32>(target);
     // SAFETY: the caller vouches for it.
-    is_plausible(target)
-        .then(|| unsafe { target.write_unaligned(count) })
-        .map(|()| 0)
-        .ok_or(Errno::FAULT.into())
+    is_plausible(target).then(|| unsafe { target.write_unaligned(count) }).ok_or(Errno::FAULT)?;
+    Ok(0)
 }
 
 exports! {
@@ -142,9 +141,7 @@ exports! {
     fn freopen | freopen64(path: *const libc::c_char, mode: *const libc::c_char, stream: *mut libc::FILE) -> *mut libc::FILE = |real| {
         let fd = tasio_interpose::errno::preserved(|| libc::fileno(stream));
         let result = real();
-        if table::tag(fd).is_some() {
-            entry::inside_own_process(|| table::set(fd, None));
-        }
+        forget_stale(fd);
         result
     };
 }
@@ -156,10 +153,8 @@ unsafe extern "C-unwind" fn closefrom(first: c_int) {
     unsafe {
         if close_between(first, c_uint::MAX, 0) != 0 {
             // Before Linux 5.9, only the numbers past the last hidden one can be left to libc.
-            let rest = hidden::visible_ranges(first, c_uint::MAX)
-                .last()
-                .map_or(first, |(rest, _)| rest)
-                .cast_signed();
+            let last_range = hidden::visible_ranges(first, c_uint::MAX).last();
+            let rest = last_range.map_or(first, |(rest, _)| rest).cast_signed();
             (first.cast_signed()..rest).for_each(|fd| _ = close(fd));
             next!(closefrom: fn(c_int))(rest);
         }

@@ -44,23 +44,15 @@ impl<T> Word for *mut T {
 /// As the system call.
 unsafe fn pselect6(
     count: c_int,
-    read: usize,
-    write: usize,
-    except: usize,
-    time: usize,
+    read: *mut libc::fd_set,
+    write: *mut libc::fd_set,
+    except: *mut libc::fd_set,
+    time: *const libc::timespec,
     mask: *const *const libc::sigset_t,
 ) -> c_int {
-    let [read, write, except] = [read, write, except].map(Word::from_word);
     // SAFETY: the caller vouches for the pointers.
     unsafe {
-        readiness::pselect(
-            count,
-            read,
-            write,
-            except,
-            Word::from_word(time),
-            mask.as_ref().map_or(std::ptr::null(), |mask| *mask),
-        )
+        readiness::pselect(count, read, write, except, time, mask.as_ref().copied().unwrap_or_default())
     }
 }
 

@@ -1,7 +1,6 @@
 //! A listener that a reactor follows, through the comings and goings of services.
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use crate::listening::ListenSocket;
 const BATCH: usize = 32;
 
 pub(crate) struct Acceptor {
-    socket: ListenSocket,
+    pub(super) socket: ListenSocket,
     /// The service's listener.
     listener: Option<Arc<Listener>>,
     /// Whether the reactor follows it. If not, that is tried again at each tick.
@@ -30,10 +29,6 @@ impl Acceptor {
         Ok(Self { socket, listener: None, is_watched: false, key })
     }
 
-    pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.kernel.local_addr()
-    }
-
     /// Takes a batch of the waiting connections. After an error, such as a lack of descriptors,
     /// the rest wait for the next tick.
     pub(crate) fn accept(&mut self, reactor: &mut Reactor) -> Vec<Stream> {
@@ -41,14 +36,11 @@ impl Acceptor {
         let mut accepted = Vec::new();
         let mut errors = 0;
         // A failure of one queue must not close the other, and the two take turns to go first.
-        while errors < 2 {
+        while errors < 2 && accepted.len() < BATCH {
             match self.socket.try_accept(self.listener.as_deref()) {
                 Ok(Some((transport, peer))) => accepted.push(Stream::new(transport, peer)),
                 Ok(None) => break,
                 Err(_) => errors += 1,
-            }
-            if accepted.len() == BATCH {
-                break;
             }
         }
         if accepted.len() == BATCH || errors != 0 && !accepted.is_empty() {

@@ -37,11 +37,8 @@ impl Memory {
         // SAFETY: the kernel picks unused addresses.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), Buffer::LARGEST, access, MapFlags::PRIVATE) }?;
-        Ok(Self {
-            start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?,
-            chunk: None,
-            maker: process::id(),
-        })
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { start, chunk: None, maker: process::id() })
     }
 
     /// Cuts it into slots of `len` bytes.
@@ -67,14 +64,10 @@ impl Drop for Memory {
 pub(super) struct Slot {
     memory: Arc<Memory>,
     offset: usize,
-    len: usize,
+    pub(super) len: usize,
 }
 
 impl Slot {
-    pub(super) fn len(&self) -> usize {
-        self.len
-    }
-
     /// The same for all slots of one block.
     pub(super) fn block_address(&self) -> usize {
         self.memory.start.addr().get()
@@ -140,21 +133,13 @@ impl fmt::Debug for Buffer {
 /// device writes, and that the program only passes on. It starts with stale bytes, perhaps of another connection.
 pub struct RawBuffer {
     /// It is taken only by the drop.
-    slot: Option<Slot>,
-    home: Arc<BufferCache>,
+    pub(super) slot: Option<Slot>,
+    pub(super) home: Arc<BufferCache>,
 }
 
 impl RawBuffer {
-    pub(super) fn new(slot: Slot, home: Arc<BufferCache>) -> Self {
-        Self { slot: Some(slot), home }
-    }
-
     fn slot(&self) -> &Slot {
         self.slot.as_ref().expect("it has not been dropped")
-    }
-
-    pub(super) fn home(&self) -> &Arc<BufferCache> {
-        &self.home
     }
 
     /// The bytes, unless they lie in an arena.

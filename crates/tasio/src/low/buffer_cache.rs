@@ -59,7 +59,7 @@ pub(super) fn take(arena: Option<&Arc<Arena>>, len: usize) -> io::Result<RawBuff
     };
     let slot = arena.and_then(in_arena).map_or_else(|| home.take(None, len, Memory::private), Ok)?;
     home.lent.fetch_add(len, Ordering::Relaxed);
-    Ok(RawBuffer::new(slot, home))
+    Ok(RawBuffer { slot: Some(slot), home })
 }
 
 /// Gives up what this thread has not needed lately.
@@ -69,7 +69,7 @@ pub(super) fn trim(now: Instant) {
 
 /// Keeps a buffer from reuse until its receipt is settled.
 pub(super) fn orphan(receipt: Receipt, buffer: RawBuffer) {
-    lock(&buffer.home().clone().orphans).push((receipt, buffer));
+    lock(&buffer.home.clone().orphans).push((receipt, buffer));
 }
 
 impl BufferCache {
@@ -93,9 +93,9 @@ impl BufferCache {
     }
 
     pub(super) fn put_back(&self, slot: Slot) {
-        self.lent.fetch_sub(slot.len(), Ordering::Relaxed);
+        self.lent.fetch_sub(slot.len, Ordering::Relaxed);
         let arena = slot.chunk().map(|chunk| chunk.arena().view());
-        self.with_free_list(arena, slot.len(), |list| list.stack.push(slot));
+        self.with_free_list(arena, slot.len, |list| list.stack.push(slot));
     }
 
     fn with_free_list<T>(
@@ -147,7 +147,7 @@ impl FreeList {
         let mut old_bytes = HashMap::new();
         let before = self.stack.len();
         for slot in &self.stack[..oldest] {
-            *old_bytes.entry(slot.block_address()).or_insert(0) += slot.len();
+            *old_bytes.entry(slot.block_address()).or_insert(0) += slot.len;
         }
         self.stack.retain(|slot| old_bytes.get(&slot.block_address()) != Some(&Buffer::LARGEST));
         self.idle = self.idle.saturating_sub(before - self.stack.len());

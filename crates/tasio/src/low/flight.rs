@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
-use tasio_client::{Receipt, Sending, kernel};
+use tasio_client::{Connection, Receipt, kernel};
 
 use super::output::Sink;
 use super::stream::is_writable;
@@ -27,7 +27,7 @@ const SPLICED_WINDOWS: [u32; 2] = [16 << 10, 1 << 20];
 #[derive(Default)]
 pub(super) struct Flight {
     /// Oldest first.
-    held: VecDeque<(Receipt, RawBuffer)>,
+    pub(super) held: VecDeque<(Receipt, RawBuffer)>,
     room_request: RoomRequest,
     /// For a spliced connection: its window, and when it last had room.
     spliced_window: Option<(u32, Instant)>,
@@ -46,10 +46,6 @@ enum RoomRequest {
 }
 
 impl Flight {
-    pub(super) fn hold(&mut self, receipt: Receipt, buffer: RawBuffer) {
-        self.held.push_back((receipt, buffer));
-    }
-
     pub(super) fn room(&mut self, sink: &Sink<'_>, promised: usize) -> usize {
         let promised = u32::try_from(promised).unwrap_or(u32::MAX);
         self.take_back();
@@ -63,7 +59,7 @@ impl Flight {
     }
 
     /// Gives the room, and whether an acknowledgment is due that could add to it.
-    fn room_in_stream(&mut self, stream: &Sending<'_>, promised: u32) -> (u32, bool) {
+    fn room_in_stream(&mut self, stream: &Connection, promised: u32) -> (u32, bool) {
         let (backlog, window) = stream.backlog_and_window();
         let window = window.unwrap_or_else(|| self.next_spliced_window(backlog == 0 && promised == 0));
         let room = window.saturating_sub(backlog).saturating_sub(promised);
@@ -92,12 +88,8 @@ impl Flight {
             return (0, true);
         }
         let free = kernel::window(socket).saturating_sub(kernel::unacknowledged(socket));
-        (
-            Some(free.saturating_add(WORTHWHILE).saturating_sub(promised))
-                .filter(|&room| room >= WORTHWHILE)
-                .unwrap_or(0),
-            false,
-        )
+        let room = free.saturating_add(WORTHWHILE).saturating_sub(promised);
+        (if room >= WORTHWHILE { room } else { 0 }, false)
     }
 
     fn take_back(&mut self) {
@@ -122,7 +114,7 @@ impl Flight {
     }
 
     /// A window that widens by itself is noticed late, but an empty stream always ends the wait.
-    fn follow_stream(&mut self, stream: &Sending<'_>) {
+    fn follow_stream(&mut self, stream: &Connection) {
         loop {
             let for_room = match self.room_request {
                 RoomRequest::Room(promised) => {

@@ -8,7 +8,7 @@ use std::{fmt, io};
 
 use rustix::buffer::spare_capacity;
 use rustix::net::sockopt;
-use tasio_client::{Errno, Receiving};
+use tasio_client::{Connection, Errno};
 
 /// How much is read from a kernel socket ahead of the program.
 const READ_AHEAD: usize = 256 << 10;
@@ -130,7 +130,7 @@ impl Inbox {
 pub struct Input<'a> {
     pub(super) inbox: &'a mut Inbox,
     /// The kernel's connections have none.
-    pub(super) stream: Option<Receiving<'a>>,
+    pub(super) stream: Option<&'a Connection>,
     pub(super) failure: &'a Cell<Option<Errno>>,
 }
 
@@ -185,9 +185,9 @@ impl Input<'_> {
     fn copy_in(&mut self, count: usize) {
         let inbox = &mut *self.inbox;
         let missing = count.saturating_sub(inbox.copied().len()).min(inbox.in_stream);
-        let Some(stream) = self.stream.as_ref().filter(|_| missing != 0) else { return };
+        let Some(stream) = self.stream.filter(|_| missing != 0) else { return };
         inbox.compact();
-        match stream.copy(inbox.held..inbox.held + missing, &mut inbox.copied) {
+        match stream.copy_unreleased(inbox.held..inbox.held + missing, &mut inbox.copied) {
             Ok(()) => {
                 inbox.held += missing;
                 inbox.in_stream -= missing;
@@ -206,7 +206,7 @@ impl Input<'_> {
     #[inline]
     fn release_in_stream(&mut self, count: usize) {
         if count != 0
-            && let Some(Err(error)) = self.stream.as_mut().map(|stream| stream.release(count))
+            && let Some(Err(error)) = self.stream.map(|stream| stream.release(count))
         {
             self.fail(error);
         }

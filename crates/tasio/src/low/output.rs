@@ -7,13 +7,12 @@ use std::ops::Range;
 use std::{fmt, io};
 
 use rustix::net::SendFlags;
-use tasio_client::{Errno, Sending};
+use tasio_client::{Caller, Connection, Errno, Uninterrupted};
 
 use super::buffer::Location;
 use super::flight::Flight;
 use super::input::KEPT;
 use super::{Buffer, RawBuffer, buffer_cache};
-use tasio_client::{Caller, Uninterrupted};
 
 thread_local! {
     /// Private memory for bytes that are on their way into a stream.
@@ -47,7 +46,7 @@ pub(super) struct Outbox {
 
 pub(super) enum Sink<'a> {
     /// With whether a service in another process sends the bytes, and may need this CPU for it.
-    Accelerated(Sending<'a>, bool),
+    Accelerated(&'a Connection, bool),
     Kernel(&'a TcpStream),
 }
 
@@ -58,7 +57,7 @@ impl Sink<'_> {
         let mut sent = 0;
         while sent < bytes.len() {
             let result = match self {
-                Self::Accelerated(stream, _) => stream.send(&bytes[sent..]),
+                Self::Accelerated(stream, _) => stream.send_slice(&bytes[sent..]),
                 Self::Kernel(socket) => rustix::net::send(socket, &bytes[sent..], SendFlags::NOSIGNAL),
             };
             match result {
@@ -191,7 +190,7 @@ impl Output<'_> {
     /// [send](Self::send_raw) with no copy.
     pub fn raw_buffer(&mut self, len: usize) -> io::Result<RawBuffer> {
         match &self.sink {
-            Sink::Accelerated(stream, _) => buffer_cache::take(stream.arena(), len),
+            Sink::Accelerated(stream, _) => buffer_cache::take(stream.arena_to_send_from(), len),
             Sink::Kernel(_) => buffer_cache::take(None, len),
         }
     }
@@ -220,12 +219,12 @@ impl Output<'_> {
             });
         }
         if let Some((_, receipt)) = referred {
-            self.outbox.flight.get_or_insert_default().hold(receipt, buffer);
+            self.outbox.flight.get_or_insert_default().held.push_back((receipt, buffer));
         }
     }
 
     /// Makes a write to an accelerated connection that is not full. Any error but a lack of room fails the connection.
-    fn attempt<T>(&mut self, write: impl FnOnce(&Sending<'_>) -> Result<T, Errno>) -> Option<T> {
+    fn attempt<T>(&mut self, write: impl FnOnce(&Connection) -> Result<T, Errno>) -> Option<T> {
         let (true, Sink::Accelerated(stream, _)) = (self.may_send(), &self.sink) else { return None };
         write(stream)
             .inspect_err(|&error| self.failure.set(Some(error).filter(|_| error != Errno::AGAIN)))

@@ -14,7 +14,6 @@ use super::reactor::{InlineService, Reactor};
 use super::stream::{Changes, Stream};
 use super::{Event, EventKind, Id, Input, Output, Waker};
 use crate::client::client;
-use crate::connecting::Connecting;
 use crate::error::first_that_works;
 use crate::listening::ListenSocket;
 use crate::transport::{self, Transport};
@@ -95,11 +94,14 @@ impl Poller {
     /// Starts a connection. [`EventKind::Connected`] follows, or [`EventKind::Closed`] with the
     /// reason. A write before then finds no room.
     pub fn connect(&mut self, address: SocketAddr, token: u64) -> io::Result<Id> {
+        let socket = transport::kernel_socket(address)?;
         // A pause would hold up every other socket.
-        let mut connecting = Connecting::new(address, 0)?;
-        let transport = match connecting.attempt(&self.client)? {
+        let transport = match transport::route(&self.client, &socket, address, false)? {
             Route::Accelerated(connection) => Transport::Accelerated(connection),
-            Route::Pause | Route::Kernel => Transport::Kernel(connecting.through_kernel()?),
+            Route::Pause | Route::Kernel => match rustix::net::connect(&socket, &address) {
+                Ok(()) | Err(Errno::INPROGRESS) => Transport::Kernel(socket.into()),
+                Err(error) => return Err(error.into()),
+            },
         };
         self.add(Stream::connecting(transport, address), token)
     }
@@ -214,7 +216,7 @@ impl Poller {
     /// A listener's address, or that of this end of a connection.
     pub fn local_addr(&self, id: Id) -> io::Result<SocketAddr> {
         match &self.entry(id)?.socket {
-            Socket::Listener(acceptor) => acceptor.local_addr(),
+            Socket::Listener(acceptor) => acceptor.socket.kernel.local_addr(),
             Socket::Stream(stream) => stream.local_addr(),
         }
     }

@@ -39,14 +39,6 @@ pub(crate) trait InlineService {
     fn sleep(&self, at_most: Duration);
 }
 
-#[inline]
-fn grown<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
-    if index >= table.len() {
-        table.resize_with(index + 1, T::default);
-    }
-    &mut table[index]
-}
-
 pub(crate) struct Reactor {
     pub(crate) ready: ReadyList,
     /// The keys that are reported at every [`TICK`].
@@ -110,7 +102,9 @@ impl Reactor {
             if !self.waiter_of(socket.session())?.watch(socket, false) {
                 return Err(Errno::NOBUFS.into());
             }
-            *grown(&mut self.keys, socket.handle().0 as usize) = Some(key);
+            let index = socket.handle().0 as usize;
+            self.keys.resize(self.keys.len().max(index + 1), None);
+            self.keys[index] = Some(key);
         }
         self.ready.push(key);
         Ok(())

@@ -77,18 +77,13 @@ impl Stream {
 
     #[inline]
     pub(crate) fn halves(&mut self) -> (Input<'_>, Output<'_>) {
-        let (stream, sink) = match &mut self.transport {
-            Transport::Accelerated(connection) => {
-                let (receiving, sending) = connection.halves();
-                (Some(receiving), Sink::Accelerated(sending, self.paced))
-            }
+        let (stream, sink) = match &self.transport {
+            Transport::Accelerated(stream) => (Some(stream), Sink::Accelerated(stream, self.paced)),
             Transport::Kernel(socket) => (None, Sink::Kernel(socket)),
         };
         let failure = &self.failure;
-        (
-            Input { inbox: &mut self.inbox, stream, failure },
-            Output { outbox: &mut self.outbox, sink, failure },
-        )
+        let input = Input { inbox: &mut self.inbox, stream, failure };
+        (input, Output { outbox: &mut self.outbox, sink, failure })
     }
 
     #[inline]
@@ -161,9 +156,7 @@ impl Stream {
                 failure.map_or(Ok(()), Err)
             }
             // A read at the end of the stream would not report a reset that came after it.
-            Transport::Kernel(socket) if self.inbox.finished => {
-                sockopt::socket_error(socket).and_then(|error| error)
-            }
+            Transport::Kernel(socket) if self.inbox.finished => sockopt::socket_error(socket).flatten(),
             Transport::Kernel(socket) => self.inbox.read_from(socket),
         };
         // Once its error has been taken, a connection that was reset looks as if it had ended well.

@@ -14,7 +14,6 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use tasio_client::{Listener, Sleep, Watchable};
 
 use super::TcpStream;
-use crate::accelerated::Accelerated;
 use crate::client::Wait;
 use crate::error::{first_that_works, would_block};
 use crate::listening::ListenSocket;
@@ -64,13 +63,11 @@ impl TcpListener {
         loop {
             let listener = self.socket.start_accepting();
             match self.socket.try_accept(listener.as_deref())? {
-                Some((Transport::Accelerated(connection), peer)) => {
-                    let stream = Accelerated::new(connection, self.socket.ipv6);
-                    return Ok((TcpStream::accelerated(Arc::new(stream)), peer));
-                }
-                Some((Transport::Kernel(stream), peer)) => {
-                    stream.set_nonblocking(false)?;
-                    return Ok((stream.into(), peer));
+                Some((transport, peer)) => {
+                    if let Transport::Kernel(stream) = &transport {
+                        stream.set_nonblocking(false)?;
+                    }
+                    return Ok((TcpStream::new(transport, self.socket.ipv6), peer));
                 }
                 None if self.nonblocking.load(Relaxed) => return Err(would_block()),
                 None => self.pause(listener.as_deref(), wait.get_or_insert_with(|| Wait::on_socket(None))),
@@ -89,10 +86,10 @@ impl TcpListener {
         }
         let sockets = || listener.map(Watchable::Listener).into_iter();
         let sleep = Sleep::begin(sockets());
-        if !sleep.is_marked() && !listener.is_some_and(Listener::has_connection) {
+        if !sleep.is_marked && !listener.is_some_and(Listener::has_connection) {
             let sources = [Some(self.socket.kernel.as_fd()), sleep.doorbell()].into_iter().flatten();
             let mut fds = Vec::from_iter(sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-            let _ = wait.sleep(wait.tick(sleep.can_be_woken()), |length| {
+            let _ = wait.sleep(wait.tick(sleep.can_be_woken), |length| {
                 poll(&mut fds, length.try_into().ok().as_ref())
             });
         }

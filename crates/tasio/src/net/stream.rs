@@ -11,9 +11,9 @@ use tasio_queues::SocketOption;
 
 use crate::accelerated::Accelerated;
 use crate::client::{Wait, client};
-use crate::connecting::Connecting;
 use crate::error::{first_that_works, invalid};
 use crate::options::{Socket, common_methods};
+use crate::transport::{self, Transport};
 
 /// A TCP connection, as [`std::net::TcpStream`] is.
 ///
@@ -54,17 +54,19 @@ impl TcpStream {
         if client().session_for_connect().is_some()
             && let Some(connection) = connect_accelerated(to, deadline)?
         {
-            return Ok(Self::accelerated(Arc::new(Accelerated::new(connection, to.is_ipv6()))));
+            return Ok(Self::new(Transport::Accelerated(connection), to.is_ipv6()));
         }
         match deadline {
-            Some(deadline) => net::TcpStream::connect_timeout(&to, time_left(deadline)),
-            None => net::TcpStream::connect(to),
+            Some(deadline) => net::TcpStream::connect_timeout(&to, time_left(deadline)).map(Self::from),
+            None => net::TcpStream::connect(to).map(Self::from),
         }
-        .map(Self::from)
     }
 
-    pub(crate) fn accelerated(stream: Arc<Accelerated>) -> Self {
-        Self(Carrier::Accelerated(stream))
+    pub(crate) fn new(transport: Transport, ipv6: bool) -> Self {
+        Self(match transport {
+            Transport::Accelerated(connection) => Carrier::Accelerated(Accelerated::new(connection, ipv6)),
+            Transport::Kernel(stream) => Carrier::Kernel(stream),
+        })
     }
 
     fn socket(&self) -> Socket<'_> {
@@ -144,12 +146,11 @@ common_methods!(TcpStream);
 fn connect_accelerated(to: SocketAddr, deadline: Option<Instant>) -> io::Result<Option<Connection>> {
     // The kernel is left half of the time, in case the service never takes the connection.
     let last_pause = deadline.map(|deadline| deadline - time_left(deadline) / 2);
-    let mut connecting = Connecting::new(to, Connect::BLOCKING_PAUSES)?;
+    let socket = transport::kernel_socket(to)?;
+    let mut pauses = 0..Connect::BLOCKING_PAUSES;
     let connection = loop {
-        if last_pause.is_some_and(|last| Instant::now() + Connect::PAUSE >= last) {
-            connecting.pauses_left = 0;
-        }
-        match connecting.attempt(client())? {
+        let has_time = last_pause.is_none_or(|last| Instant::now() + Connect::PAUSE < last);
+        match transport::route(client(), &socket, to, has_time && pauses.next().is_some())? {
             Route::Accelerated(connection) => break connection,
             Route::Pause => thread::sleep(Connect::PAUSE),
             Route::Kernel => return Ok(None),
@@ -157,8 +158,10 @@ fn connect_accelerated(to: SocketAddr, deadline: Option<Instant>) -> io::Result<
     };
     let is_over = || !connection.readiness(Readiness::WRITABLE).is_empty();
     let mut wait = Wait::new(Instant::now(), deadline.map(time_left));
-    let _ = wait.until(&connection, &connection.endpoint().writers, is_over);
-    connection.handshake().ok_or_else(timed_out)??;
+    let _ = wait.until(&connection, &connection.endpoint().writers, None, is_over);
+    connection
+        .handshake()
+        .ok_or_else(|| io::Error::new(io::ErrorKind::TimedOut, "connection timed out"))??;
     Ok(Some(connection))
 }
 
@@ -178,10 +181,6 @@ fn timeout(stream: &Accelerated, setting: SocketOption) -> Option<Duration> {
 fn set_timeout(stream: &Accelerated, setting: SocketOption, timeout: Option<Duration>) -> io::Result<()> {
     let micros = timeout.map(|timeout| timeout.as_nanos().div_ceil(1000).try_into().unwrap_or(u64::MAX));
     check_timeout(timeout).map(|()| stream.set(setting, micros))
-}
-
-fn timed_out() -> io::Error {
-    io::Error::new(io::ErrorKind::TimedOut, "connection timed out")
 }
 
 /// The connection stays on the kernel.

@@ -69,8 +69,8 @@ impl Connections {
     pub(super) fn bind(address: impl ToSocketAddrs, factory: Factory) -> io::Result<Self> {
         let mut reactor = Reactor::new()?;
         let socket = first_that_works(address.to_socket_addrs()?, ListenSocket::bind)?;
+        let address = socket.kernel.local_addr()?;
         let acceptor = Acceptor::new(socket, &mut reactor, LISTENER)?;
-        let address = acceptor.local_addr()?;
         let waker = reactor.waker.clone();
         let (sender, notices) = mpsc::channel();
         let events = Mutex::new(Events { acceptor, reactor, tasks: Slab::new(), notices });

@@ -10,12 +10,12 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use tasio_client::{SPINNING_KERNEL_GAP, TICK};
 use tokio::io::unix::AsyncFd;
 
 use super::descriptors::{self, Ticker};
 use super::reactor::Reactor;
 use crate::client::Wait;
-use tasio_client::{SPINNING_KERNEL_GAP, TICK};
 
 pub(super) struct Driver {
     doorbell: AsyncFd<OwnedFd>,
@@ -67,10 +67,6 @@ impl Driver {
         }
         SliceEnd::Sleep
     }
-
-    fn wake(&mut self) {
-        self.woken.drain(..).for_each(Waker::wake);
-    }
 }
 
 impl Future for Driver {
@@ -86,7 +82,7 @@ impl Future for Driver {
         if outcome == SliceEnd::Marked {
             driver.wait = None;
             driver.reactor.collect(&mut driver.woken);
-            driver.wake();
+            driver.woken.drain(..).for_each(Waker::wake);
         }
         // The doorbell is asked for even if this task will be back at once. A task that computes for long
         // may get this thread first, and the doorbell then brings the driver to an idle one.
@@ -105,6 +101,6 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.reactor.waiter.cancel_sleep();
         self.reactor.stop(&mut self.woken);
-        self.wake();
+        self.woken.drain(..).for_each(Waker::wake);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, io};
 
-use tasio_client::{Listener, lock};
+use tasio_client::{Listener, TICK, lock};
 use tasio_queues::Change;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{ToSocketAddrs, lookup_host};
@@ -18,12 +18,10 @@ use super::TcpStream;
 use super::descriptors::{self, Ticker};
 use super::reactor::Registration;
 use super::wakers::{WakerSlot, Wakers};
-use crate::accelerated::Accelerated;
 use crate::error::first_that_works;
 use crate::listening::ListenSocket;
 use crate::net;
 use crate::transport::Transport;
-use tasio_client::TICK;
 
 type Accepted = (TcpStream, SocketAddr);
 
@@ -123,12 +121,7 @@ impl TcpListener {
     }
 
     fn register(&self, accepted: Transport) -> io::Result<TcpStream> {
-        match accepted {
-            Transport::Accelerated(connection) => {
-                TcpStream::accelerated(Arc::new(Accelerated::new(connection, self.socket.ipv6)))
-            }
-            Transport::Kernel(stream) => TcpStream::from_std(stream),
-        }
+        net::TcpStream::new(accepted, self.socket.ipv6).try_into()
     }
 
     /// The service's listener, which is registered if it is new. If that fails, it is tried at each tick.

@@ -78,11 +78,9 @@ impl Reactor {
     pub(super) fn collect(&self, woken: &mut Vec<Waker>) {
         let sockets = lock(&self.sockets);
         self.waiter.drain(|handle, change| {
-            sockets
-                .get(handle.0 as usize)
-                .into_iter()
-                .flatten()
-                .for_each(|wakers| wakers.take(change, woken));
+            for wakers in sockets.get(handle.0 as usize).into_iter().flatten() {
+                wakers.take(change, woken);
+            }
         });
     }
 }

@@ -20,10 +20,9 @@ use super::wakers::WakerSlot;
 use super::watched::Watched;
 use crate::accelerated::Accelerated;
 use crate::client::client;
-use crate::connecting::Connecting;
 use crate::error::no_address;
-use crate::net;
 use crate::options::{Socket, common_methods};
+use crate::{net, transport};
 
 /// A TCP connection, as [`tokio::net::TcpStream`] is.
 ///
@@ -54,15 +53,15 @@ impl TcpStream {
         if let Some(_reactor) =
             client().session_for_connect().and_then(|session| Reactor::current(&session).ok())
         {
-            let mut connecting = Connecting::new(to, Connect::BLOCKING_PAUSES)?;
-            loop {
-                match connecting.attempt(client())? {
+            let socket = transport::kernel_socket(to)?;
+            for pauses in 0.. {
+                match transport::route(client(), &socket, to, pauses < Connect::BLOCKING_PAUSES)? {
                     Route::Accelerated(connection) => {
-                        let stream = Arc::new(Accelerated::new(connection, to.is_ipv6()));
-                        let watched = Watched::new(stream, Arc::default())?;
-                        watched
-                            .io(Change::all(), |stream| stream.connection.handshake().ok_or(Errno::AGAIN))
-                            .await??;
+                        let watched =
+                            Watched::new(Accelerated::new(connection, to.is_ipv6()), Arc::default())?;
+                        let outcome =
+                            |stream: &Accelerated| stream.connection.handshake().ok_or(Errno::AGAIN);
+                        watched.io(Change::all(), outcome).await??;
                         return Ok(Self(Carrier::Accelerated(watched)));
                     }
                     Route::Pause => Ticker::new(Connect::PAUSE)?.tick().await?,
@@ -73,10 +72,6 @@ impl TcpStream {
         tokio::net::TcpStream::connect(to).await.map(Self::from)
     }
 
-    pub(super) fn accelerated(stream: Arc<Accelerated>) -> io::Result<Self> {
-        Watched::new(stream, Arc::default()).map(Carrier::Accelerated).map(Self)
-    }
-
     /// Gives the current runtime a stream that has been set not to block. It stays on the kernel.
     pub fn from_std(stream: std::net::TcpStream) -> io::Result<Self> {
         tokio::net::TcpStream::from_std(stream).map(Self::from)
@@ -85,7 +80,9 @@ impl TcpStream {
     /// Takes the connection out of its runtime, set not to block. `try_from` gives it to another.
     pub fn into_std(self) -> io::Result<net::TcpStream> {
         let stream = match self.0 {
-            Carrier::Accelerated(watched) => net::TcpStream::accelerated(watched.socket.clone()),
+            Carrier::Accelerated(watched) => {
+                net::TcpStream(net::Carrier::Accelerated(watched.socket.clone()))
+            }
             Carrier::Kernel(stream) => stream.into_std()?.into(),
         };
         stream.set_nonblocking(true).map(|()| stream)
@@ -337,7 +334,9 @@ impl TryFrom<net::TcpStream> for TcpStream {
 
     fn try_from(stream: net::TcpStream) -> io::Result<Self> {
         match stream.0 {
-            net::Carrier::Accelerated(stream) => Self::accelerated(stream),
+            net::Carrier::Accelerated(stream) => {
+                Ok(Self(Carrier::Accelerated(Watched::new(stream, Arc::default())?)))
+            }
             net::Carrier::Kernel(stream) => Self::from_std(stream),
         }
     }
