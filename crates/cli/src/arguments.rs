@@ -8,10 +8,7 @@ use std::path::PathBuf;
 use clap::error::ErrorKind;
 use clap::{Args, Parser, ValueEnum, ValueHint};
 use clap_complete::Shell;
-use tasio_service::{
-    Cidr, Config, CongestionName, ControlInterval, Cores, DeviceName, DrainTime, Gateway, LogLevel,
-    MetricsAddress,
-};
+use tasio_service::Config;
 
 /// Makes unmodified I/O-heavy programs faster.
 #[derive(Parser)]
@@ -160,66 +157,14 @@ pub(crate) struct ServeArgs {
     #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
-    /// xdp:IFACE, dpdk:DEVICE, or link:PATH to another service; without one, only this host's programs are joined
-    #[arg(long)]
-    device: Option<DeviceName>,
-    /// An address that the service owns; without any, xdp shares the host's
-    #[arg(long, value_name = "CIDR")]
-    ip: Vec<Cidr>,
-    /// The router for addresses given with --ip; one for each family
-    #[arg(long, value_name = "IP")]
-    gateway: Vec<Gateway>,
-    /// cubic, reno, dctcp, dctcp-rate or timely, for sockets that choose none [default: cubic]
-    #[arg(long, value_name = "NAME")]
-    congestion: Option<CongestionName>,
-    /// How often dctcp-rate and timely set a rate, such as 200us [default: two round trips]
-    #[arg(long, value_name = "TIME")]
-    control_interval: Option<ControlInterval>,
-    /// The CPUs that the service may use, such as 0,2-3. With a device, it takes as many as the load needs
-    #[arg(long, value_name = "LIST")]
-    cores: Option<Cores>,
-    /// Sends same-host connections through the fast path too
-    #[arg(long)]
-    no_splice: bool,
-    /// How long open connections have to finish after SIGTERM [default: 5s]
-    #[arg(long, value_name = "TIME")]
-    drain: Option<DrainTime>,
-    /// Serves Prometheus metrics at /metrics here; a port alone is on 127.0.0.1
-    #[arg(long, value_name = "[IP:]PORT")]
-    metrics: Option<MetricsAddress>,
-    /// error, warn, info or debug [default: info]
-    #[arg(long, value_name = "LEVEL")]
-    log: Option<LogLevel>,
+    #[command(flatten)]
+    pub(crate) flags: Config,
     /// Prints the settings that would be in effect, and exits
     #[arg(long)]
     pub(crate) check: bool,
-    /// For tests: runs this many fast-path threads, and moves flow groups among them without pause.
-    #[arg(long, hide = true, value_name = "THREADS", requires = "cores")]
-    shuffle_groups: Option<std::num::NonZeroU8>,
     /// How `tasio run` starts a service: it exits once it is unused.
     #[arg(long, hide = true)]
     pub(crate) on_demand: bool,
-}
-
-impl ServeArgs {
-    /// The settings that were given as flags.
-    pub(crate) fn flags(&self) -> Config {
-        let Self { congestion, control_interval, shuffle_groups, no_splice, drain, metrics, log, .. } = *self;
-        Config {
-            device: self.device.clone(),
-            ip: self.ip.clone(),
-            gateway: self.gateway.clone(),
-            cores: self.cores.clone(),
-            congestion,
-            control_interval,
-            shuffle_groups,
-            no_splice,
-            drain,
-            metrics,
-            log,
-            ..Config::default()
-        }
-    }
 }
 
 /// The command, or the status to exit with once help or a mistake has been shown.

@@ -18,11 +18,9 @@ use crate::{ignore_broken_pipes, log, reservation};
 const ON_DEMAND_LINGER: Duration = Duration::from_secs(3);
 
 pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
-    let ServeArgs { config: file, check, on_demand, .. } = &arguments;
-    let file = file.clone();
-    let flags = arguments.flags();
+    let ServeArgs { config: file, flags, check, on_demand } = arguments;
     let config = Config::load(file.as_deref(), flags.clone())?;
-    if *check {
+    if check {
         let failure =
             |error: io::Error| Error::new("print the settings", error.kind(), "check where the output goes");
         return write!(io::stdout(), "{}", config.effective()).map_err(failure);
@@ -34,10 +32,11 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     let _log = log::start(config.log_level()).map_err(failure)?;
     let (remote, orders) = Remote::pair()?;
     let socket = socket();
-    if *on_demand && reservation::is_reserved(&socket) {
+    if on_demand && reservation::is_reserved(&socket) {
         let action = format!("listen on {}", socket.display());
         return Err(Error::new(action, "it is another service's socket", "leave out --on-demand"));
     }
+    let update_reservation = if file.is_some() { reservation::reserve } else { reservation::release };
     let signals = Signals::new([SIGTERM, SIGINT, SIGQUIT, SIGHUP]).map_err(failure)?;
     spawn("tasio-signals", move || follow(signals, &remote, file.as_deref(), &flags)).map_err(failure)?;
     if let Some(address) = config.metrics {
@@ -47,8 +46,7 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     }
     let device = config.device.as_ref().map_or("no device".into(), ToString::to_string);
     let service = Service::start(config, &socket)?;
-    let update = if arguments.config.is_some() { reservation::reserve } else { reservation::release };
-    if let Err(error) = update(&socket) {
+    if let Err(error) = update_reservation(&socket) {
         tracing::warn!("cannot update {}: {error}", reservation::marker_of(&socket).display());
     }
     tracing::info!("ready on {}, with {device}", socket.display());

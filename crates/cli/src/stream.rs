@@ -2,7 +2,6 @@
 
 use std::io;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tasio_stream::{Config, Identity, Limits, Server};
 use tracing::Level;
 
@@ -12,8 +11,7 @@ use crate::arguments::StreamArgs;
 pub(crate) fn stream(arguments: StreamArgs) -> io::Result<()> {
     crate::ignore_broken_pipes();
     // Each response holds its file open.
-    let limit = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+    tasio_service::raise_descriptor_limit();
     let _log = crate::log::start(Level::INFO)?;
     let StreamArgs { root, listen, cert, key } = arguments;
     let identity = cert.zip(key).map(|(chain, key)| Identity { chain, key });

@@ -72,11 +72,6 @@ impl FastPath {
         Self { mac, timestamp_offset, ..Self::default() }
     }
 
-    /// The address that frames are sent from.
-    pub fn mac(&self) -> Mac {
-        self.mac
-    }
-
     /// The value of the timestamps option at `now`.
     pub fn timestamp(&self, now: Instant) -> u32 {
         now.millis().wrapping_add(self.timestamp_offset)

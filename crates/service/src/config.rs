@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU8;
 use std::time::Duration;
 
+use clap::Args;
 use rustix::process::{Resource, geteuid, getrlimit};
 use serde::Deserialize;
 use tasio_nic::Device;
@@ -19,12 +20,10 @@ use tasio_slowpath::{Capacity, Scaling};
 use tracing::Level;
 
 use self::file::{joined, many, one};
-pub use self::policy::{LimitKeys, RuleKeys};
-pub use self::scaling::ScalingKeys;
-pub(crate) use self::scaling::{Background, PolicyName};
-pub use self::values::{
-    Cidr, CongestionName, ControlInterval, Cores, DeviceName, DrainTime, Gateway, LogLevel, MetricsAddress,
-};
+use self::policy::{LimitKeys, RuleKeys};
+pub(crate) use self::scaling::{Background, PolicyName, ScalingKeys};
+use self::values::{Cidr, CongestionName, ControlInterval, Cores, DrainTime, Gateway, LogLevel};
+pub use self::values::{DeviceName, MetricsAddress};
 use crate::Error;
 
 /// How long open connections are given to finish when the service is asked to stop.
@@ -33,52 +32,67 @@ const DRAIN: Duration = Duration::from_secs(5);
 /// The descriptors and mappings that are charged to no user: the service's own, and a message's worth.
 const KEPT_BACK: u64 = 512;
 
-/// The settings.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+/// The settings. The comment on each flag is its text in `tasio serve --help`.
+#[derive(Clone, Debug, Default, PartialEq, Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
-    /// The device. With none, the service joins programs on this host only.
+    /// xdp:IFACE, dpdk:DEVICE, or link:PATH to another service; without one, only this host's programs are joined
+    #[arg(long)]
     #[serde(deserialize_with = "one")]
     pub device: Option<DeviceName>,
-    /// The addresses that the service owns.
+    /// An address that the service owns; without any, xdp shares the host's
+    #[arg(long, value_name = "CIDR")]
     #[serde(deserialize_with = "many")]
-    pub ip: Vec<Cidr>,
-    /// The routers through which they reach other networks.
+    pub(crate) ip: Vec<Cidr>,
+    /// The router for addresses given with --ip; one for each family
+    #[arg(long, value_name = "IP")]
     #[serde(deserialize_with = "many")]
-    pub gateway: Vec<Gateway>,
-    /// The congestion control of a socket that chooses none.
+    gateway: Vec<Gateway>,
+    /// cubic, reno, dctcp, dctcp-rate or timely, for sockets that choose none [default: cubic]
+    #[arg(long, value_name = "NAME")]
     #[serde(deserialize_with = "one")]
-    pub congestion: Option<CongestionName>,
-    /// How often a rate is set anew.
+    congestion: Option<CongestionName>,
+    /// How often dctcp-rate and timely set a rate, such as 200us [default: two round trips]
+    #[arg(long, value_name = "TIME")]
     #[serde(alias = "control_interval", deserialize_with = "joined")]
-    pub control_interval: Option<ControlInterval>,
-    /// The CPUs that it may use.
+    control_interval: Option<ControlInterval>,
+    /// The CPUs that the service may use, such as 0,2-3. With a device, it takes as many as the load needs
+    #[arg(long, value_name = "LIST")]
     #[serde(deserialize_with = "joined")]
-    pub cores: Option<Cores>,
+    pub(crate) cores: Option<Cores>,
     /// When each of them is used, and what becomes of the others.
-    pub scaling: ScalingKeys,
-    /// For tests: this many threads, among which flow groups move without pause.
+    #[arg(skip)]
+    pub(crate) scaling: ScalingKeys,
+    /// For tests: runs this many fast-path threads, and moves flow groups among them without pause.
+    #[arg(long, hide = true, value_name = "THREADS", requires = "cores")]
     #[serde(skip)]
-    pub shuffle_groups: Option<NonZeroU8>,
-    /// Whether same-host connections go through the fast path too.
+    pub(crate) shuffle_groups: Option<NonZeroU8>,
+    /// Sends same-host connections through the fast path too
+    #[arg(long)]
     #[serde(alias = "no_splice", deserialize_with = "file::switch")]
     pub no_splice: bool,
-    /// How long open connections are given to finish, at `SIGTERM`.
+    /// How long open connections have to finish after SIGTERM [default: 5s]
+    #[arg(long, value_name = "TIME")]
     #[serde(deserialize_with = "joined")]
-    pub drain: Option<DrainTime>,
-    /// Where Prometheus can fetch the counters.
+    pub(crate) drain: Option<DrainTime>,
+    /// Serves Prometheus metrics at /metrics here; a port alone is on 127.0.0.1
+    #[arg(long, value_name = "[IP:]PORT")]
     #[serde(deserialize_with = "joined")]
     pub metrics: Option<MetricsAddress>,
-    /// How much is logged.
+    /// error, warn, info or debug [default: info]
+    #[arg(long, value_name = "LEVEL")]
     #[serde(deserialize_with = "joined")]
-    pub log: Option<LogLevel>,
+    pub(crate) log: Option<LogLevel>,
     /// Which connections are allowed.
-    pub rule: Vec<RuleKeys>,
+    #[arg(skip)]
+    rule: Vec<RuleKeys>,
     /// How much each user may have.
-    pub limits: LimitKeys,
+    #[arg(skip)]
+    limits: LimitKeys,
     /// What differs from that for particular users.
+    #[arg(skip)]
     #[serde(deserialize_with = "policy::by_user")]
-    pub users: BTreeMap<u32, LimitKeys>,
+    users: BTreeMap<u32, LimitKeys>,
 }
 
 impl Config {

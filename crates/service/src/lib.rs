@@ -24,10 +24,7 @@ mod users;
 mod waiters;
 mod worker;
 
-pub use config::{
-    Cidr, Config, CongestionName, ControlInterval, Cores, DeviceName, DrainTime, Gateway, LimitKeys,
-    LogLevel, MetricsAddress, RuleKeys, ScalingKeys,
-};
+pub use config::{Config, DeviceName, MetricsAddress};
 pub use control_listener::make_own_directory;
-pub use first_thread::{Directive, Directives, Embedded, Remote, Service};
+pub use first_thread::{Directive, Directives, Embedded, Remote, Service, raise_descriptor_limit};
 pub use tasio_nic::Error;

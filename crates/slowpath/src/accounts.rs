@@ -7,14 +7,17 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+use strum::{IntoStaticStr, VariantArray};
+
 use crate::policy::Policy;
 
 /// A user may hold this many times what is still free, which is three quarters of what the others
 /// leave. So nobody has to know how many users there will be, and there is always some left.
 const SHARE: u64 = 3;
 
-/// Something that the service has only so much of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Something that the service has only so much of. The variants' names are those of counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum Resource {
     /// Ends of connections, until TCP has finished with them.
     Connections,
@@ -28,6 +31,7 @@ pub enum Resource {
     /// Entries in the processes' tables of holder records.
     Handles,
     /// Connections that have been left to `exec` or sent away.
+    #[strum(serialize = "escapes")]
     ExportedSockets,
     /// SYNs that have been answered and remembered.
     Handshakes,
@@ -39,30 +43,14 @@ pub enum Resource {
     TimeWait,
 }
 
-impl Resource {
-    /// Each one, in order, with its stable name in counters.
-    const NAMED: [(Self, &str); 10] = [
-        (Self::Connections, "connections"),
-        (Self::Memory, "memory"),
-        (Self::Descriptors, "descriptors"),
-        (Self::Ports, "ports"),
-        (Self::Handles, "handles"),
-        (Self::ExportedSockets, "escapes"),
-        (Self::Handshakes, "handshakes"),
-        (Self::Unaccepted, "unaccepted"),
-        (Self::Orphans, "orphans"),
-        (Self::TimeWait, "time_wait"),
-    ];
-}
-
 /// How much of each [`Resource`] the whole service has.
 #[derive(Clone, Copy, Debug)]
-pub struct Capacity([u64; Resource::NAMED.len()]);
+pub struct Capacity([u64; Resource::VARIANTS.len()]);
 
 impl Capacity {
     /// That of a service with this many descriptors to spare.
     pub fn new(descriptors: u64) -> Self {
-        Self(Resource::NAMED.map(|(resource, _)| match resource {
+        Self(std::array::from_fn(|index| match Resource::VARIANTS[index] {
             Resource::Connections => 1 << 20,
             Resource::Memory => u64::MAX,
             Resource::Descriptors => descriptors,
@@ -83,7 +71,7 @@ impl Capacity {
 }
 
 /// A count for each resource. They are atomic since descriptors are closed by other threads.
-type Tally = [AtomicU64; Resource::NAMED.len()];
+type Tally = [AtomicU64; Resource::VARIANTS.len()];
 
 /// What one user holds.
 #[derive(Debug)]
@@ -219,7 +207,7 @@ impl Accounts {
 
     /// How often each resource has been refused, by name.
     pub fn refusals(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let count = |resource| self.refusals[resource as usize].load(Relaxed);
-        Resource::NAMED.into_iter().map(move |(resource, name)| (name, count(resource)))
+        let counts = self.refusals.iter().map(|count| count.load(Relaxed));
+        Resource::VARIANTS.iter().map(Into::into).zip(counts)
     }
 }

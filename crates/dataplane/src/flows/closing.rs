@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rustix::io::Errno;
+use strum::{FromRepr, IntoStaticStr};
 use tasio_fastpath::{FlowEvents, FlowId, FlowInfo, Medium};
 use tasio_queues::Change;
 use tasio_wire::{Flags, Headers, Segment};
@@ -17,13 +18,16 @@ const ORPHAN_FIN_WAIT: Duration = Duration::from_secs(60);
 /// What a program wrote just before an abrupt close goes out ahead of the reset, as on Linux.
 const RESET_DELAY: Duration = Duration::from_micros(200);
 
-/// A connection's state. The values are Linux's, for `TCP_INFO`.
+/// A connection's state. The values are Linux's, for `TCP_INFO`, and `tasio stat` shows the names.
 #[expect(missing_docs, reason = "RFC 9293, 3.3.2, defines them")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum TcpState {
     Established = 1,
     SynSent = 2,
+    #[strum(serialize = "fin-wait-1")]
     FinWait1 = 4,
+    #[strum(serialize = "fin-wait-2")]
     FinWait2 = 5,
     TimeWait = 6,
     Closed = 7,
@@ -58,7 +62,7 @@ impl Flows {
 
     pub(super) fn reset(&mut self, flow: FlowId, error: Errno) {
         let progress = self.progress(flow);
-        let local_mac = self.fast.mac();
+        let local_mac = self.settings.mac;
         let Connection { tuple, medium, remote_mac, .. } = *self.connection(flow);
         let (seq, ack, flags) = (progress.send_next, progress.receive_next, Flags::RST | Flags::ACK);
         let reset = Headers { local_mac, remote_mac, tuple, seq, ack, flags, ..Headers::default() };

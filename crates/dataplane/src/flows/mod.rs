@@ -28,7 +28,7 @@ use crate::rtt::RttEstimate;
 use crate::timers::{TIMERS_PER_PASS, TimerName, Timers};
 
 /// The settings that all of a service's cores share.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
     /// The device's hardware address.
     pub mac: Mac,
@@ -120,6 +120,7 @@ struct Connection {
     idle_since: Option<Instant>,
 }
 
+#[derive(Default)]
 pub(crate) struct Flows {
     pub(crate) fast: FastPath,
     pub(crate) now: Instant,
@@ -135,17 +136,7 @@ pub(crate) struct Flows {
 
 impl Flows {
     pub(crate) fn new(settings: Settings) -> Self {
-        Self {
-            fast: FastPath::new(settings.mac, settings.timestamp_offset),
-            now: Instant::default(),
-            outbox: Outbox::default(),
-            reports: VecDeque::new(),
-            settings,
-            tags: PerFlow::default(),
-            connections: PerFlow::default(),
-            by_tcb: Vec::new(),
-            timers: Timers::default(),
-        }
+        Self { fast: FastPath::new(settings.mac, settings.timestamp_offset), settings, ..Self::default() }
     }
 
     fn connection(&mut self, flow: FlowId) -> &mut Connection {

@@ -33,7 +33,8 @@ const ESTABLISHED: u8 = 1;
 /// or leave a descriptor or any state behind. Nothing else in the process may open files meanwhile.
 pub(crate) fn control(bytes: &[u8]) {
     let mut input = Input::new(bytes);
-    let config = Config { no_splice: input.percent(40), ..Config::default() };
+    let mut config = Config::default();
+    config.no_splice = input.percent(40);
     sandbox::with_service(config, |path| {
         let observer = Client::attach(path);
         observer.ask(Request::Sync, &[]);

@@ -17,7 +17,7 @@ use super::file::{choose, joined, parse, required, words};
 /// One `[[rule]]`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct RuleKeys {
+pub(super) struct RuleKeys {
     #[serde(deserialize_with = "required")]
     action: Action,
     #[serde(default, deserialize_with = "joined")]
@@ -33,7 +33,7 @@ pub struct RuleKeys {
 /// `[limits]`, or one user's table.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct LimitKeys {
+pub(super) struct LimitKeys {
     #[serde(deserialize_with = "joined")]
     bandwidth: Option<Bandwidth>,
     #[serde(deserialize_with = "joined")]

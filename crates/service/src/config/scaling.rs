@@ -17,7 +17,7 @@ const CGROUPS: &str = "/sys/fs/cgroup";
 /// The keys of `[scaling]`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct ScalingKeys {
+pub(crate) struct ScalingKeys {
     #[serde(alias = "add_below", deserialize_with = "joined")]
     add_below: Option<Idle>,
     #[serde(alias = "remove_above", deserialize_with = "joined")]

@@ -58,7 +58,7 @@ impl Display for DeviceName {
 
 /// An address and the length of its network's prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cidr(pub(crate) IpNet);
+pub(crate) struct Cidr(pub(crate) IpNet);
 
 impl FromStr for Cidr {
     type Err = String;
@@ -82,7 +82,7 @@ fn host(text: &str) -> Option<IpAddr> {
 
 /// A router's address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gateway(pub(super) IpAddr);
+pub(crate) struct Gateway(pub(super) IpAddr);
 
 impl FromStr for Gateway {
     type Err = String;
@@ -94,7 +94,7 @@ impl FromStr for Gateway {
 
 /// The time between two settings of a flow's rate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ControlInterval(pub(super) Duration);
+pub(crate) struct ControlInterval(pub(super) Duration);
 
 impl FromStr for ControlInterval {
     type Err = String;
@@ -108,7 +108,7 @@ impl FromStr for ControlInterval {
 
 /// A list of CPUs, such as `0,2-3`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cores(pub(super) Vec<usize>);
+pub(crate) struct Cores(pub(super) Vec<usize>);
 
 impl FromStr for Cores {
     type Err = String;
@@ -142,7 +142,7 @@ impl Cores {
 
 /// A congestion control.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CongestionName(pub(super) Congestion);
+pub(crate) struct CongestionName(pub(super) Congestion);
 
 impl FromStr for CongestionName {
     type Err = String;
@@ -154,7 +154,7 @@ impl FromStr for CongestionName {
 
 /// How long open connections are given to finish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DrainTime(pub(super) Duration);
+pub(crate) struct DrainTime(pub(super) Duration);
 
 impl FromStr for DrainTime {
     type Err = String;
@@ -184,7 +184,7 @@ impl FromStr for MetricsAddress {
 
 /// The least level of what is logged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LogLevel(pub(super) Level);
+pub(crate) struct LogLevel(pub(super) Level);
 
 impl FromStr for LogLevel {
     type Err = String;

@@ -26,7 +26,7 @@ pub(super) struct Layout {
 impl Layout {
     /// Keeps the calling thread to the service's CPUs, and starts the policy.
     pub(super) fn new(config: &Config) -> Result<Self, Error> {
-        let Some(cpus) = config.cores.as_ref().map(crate::Cores::pin).transpose()? else {
+        let Some(cpus) = config.cores.as_ref().map(|cores| cores.pin()).transpose()? else {
             return Ok(Self::default());
         };
         // Only connections through a device are divided among threads.

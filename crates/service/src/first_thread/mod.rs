@@ -97,8 +97,8 @@ fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>
     Ok(Some(device))
 }
 
-/// Every client costs a few descriptors.
-fn raise_descriptor_limit() {
+/// Lets this process have as many descriptors as it may.
+pub fn raise_descriptor_limit() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     let _ = setrlimit(Resource::Nofile, limit);
@@ -108,6 +108,7 @@ impl Service {
     /// Opens the device, and then the control socket at `socket`.
     pub fn start(config: Config, socket: &Path) -> Result<Self, Error> {
         config.check(|_| None)?;
+        // Every client costs a few descriptors.
         raise_descriptor_limit();
         let socket_lock = SocketLock::take(socket)?;
         let Layout { cpus, scaling, core_policy } = Layout::new(&config)?;

@@ -9,28 +9,13 @@ use std::net::SocketAddr;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Serialize;
 use serde_json::json;
+use tasio_dataplane::TcpState;
 use tasio_queues::{ClientId, Context};
 use tasio_slowpath::Page;
 use tasio_wire::Malformed;
 
 use super::Service;
 use crate::client::Client;
-
-/// By Linux's numbers.
-const STATES: [&str; 12] = [
-    "unknown",
-    "established",
-    "syn-sent",
-    "syn-received",
-    "fin-wait-1",
-    "fin-wait-2",
-    "time-wait",
-    "closed",
-    "close-wait",
-    "last-ack",
-    "listen",
-    "closing",
-];
 
 const OFFLOADS: &str = "a peer sends frames with unfinished checksums or uncut segments, which are dropped \
     (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)";
@@ -87,7 +72,7 @@ impl Service {
             user: entry.user,
             local: entry.local,
             remote: entry.remote,
-            state: STATES.get(usize::from(entry.info.state)).unwrap_or(&STATES[0]),
+            state: TcpState::from_repr(entry.info.state.into()).map_or("unknown", Into::into),
             path: entry.path,
             rtt_us: Some(entry.info.rtt).filter(|_| entry.info.rto != 0),
             retransmissions: entry.info.retransmissions,

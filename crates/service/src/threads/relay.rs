@@ -79,8 +79,6 @@ impl Device for Relay {
         true
     }
 
-    fn woke(&mut self) {}
-
     fn handle_readable(&mut self) {}
 
     /// All threads' frames leave by one queue, so those that are in it cannot be overtaken.

@@ -12,6 +12,7 @@ pub(super) const WINDOW_SCALE: u8 = 7;
 /// The flags with which a SYN asks for ECN (RFC 3168, 6.1.1).
 const ASKS_FOR_ECN: Flags = Flags::ECE.union(Flags::CWR);
 
+#[derive(Default)]
 pub(super) struct Handshake {
     /// ISS.
     pub(super) initial: Seq,

@@ -43,14 +43,11 @@ impl<H: Host> Tcp<'_, H> {
         let buffer = options.get(SocketOption::ReceiveBuffer).into_iter().chain(quota).min();
         Handshake {
             initial: self.initial_sequence_number(tuple),
-            peer: None,
-            listener: None,
             mtu,
             window: buffer.and_then(|bytes| bytes.try_into().ok()).unwrap_or(u16::MAX),
-            is_held: false,
-            retries: 0,
             began: self.env.now(),
             sent: self.env.now(),
+            ..Handshake::default()
         }
     }
 
