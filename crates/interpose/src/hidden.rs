@@ -5,7 +5,7 @@
 //! | Function | Does |
 //! |---|---|
 //! | `close` | fails with `EBADF` if [`is_hidden`] |
-//! | `close_range`, `closefrom` | passes on each of the [`visible_ranges`] |
+//! | `close_range`, `closefrom` | passes on each of the [`visible_ranges`], as [`close_visible`] does |
 //! | `dup2`, `dup3` | calls [`move_aside`] on the target first |
 //!
 //! Nothing here locks, allocates or changes `errno`.
@@ -188,6 +188,12 @@ pub fn visible_ranges(first: u32, last: u32) -> impl Iterator<Item = (u32, u32)>
             }
         }
     })
+}
+
+/// Calls `close_range` on each of the [`visible_ranges`], and gives the first result that is not zero.
+pub fn close_visible(first: u32, last: u32, close_range: impl Fn(u32, u32) -> i32) -> i32 {
+    let mut results = visible_ranges(first, last).map(|(first, last)| close_range(first, last));
+    results.find(|&result| result != 0).unwrap_or(0)
 }
 
 /// Frees the number `fd` for the program, if it is hidden.

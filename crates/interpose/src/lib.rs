@@ -2,10 +2,11 @@
 //!
 //! | Need | Item |
 //! |---|---|
-//! | Call the function that an exported function stands in front of | [`next!`], [`before!`], [`loader`] |
+//! | Call the function that an exported function stands in front of | [`exports!`], [`next!`], [`before!`], [`loader`] |
 //! | Keep out of a process that it could harm | [`is_active`], [`seccomp`] |
 //! | Allocate without the program's `malloc` | [`PrivateAllocator`], [`map_aside`] |
 //! | Keep per-thread state without `__tls_get_addr` | [`initial_exec!`], [`Guard`], [`errno`] |
+//! | Make system calls and block signals without libc | [`syscall!`], [`signal`] |
 //! | Hold descriptors that the program cannot close | [`hidden`] |
 //! | Say what happened, as the process exits | [`report`] |
 //! | Start up, and export all of the above | [`library!`] |
@@ -20,6 +21,7 @@ mod checkers;
 mod environment;
 pub mod errno;
 mod exit_fd;
+mod exports;
 mod guard;
 pub mod hidden;
 mod lifecycle;
@@ -32,13 +34,14 @@ pub mod report;
 mod reserve;
 pub mod seccomp;
 mod shared;
+pub mod signal;
 mod summary;
 mod tls;
 
 pub use allocator::PrivateAllocator;
 pub use environment::variable;
 pub use guard::Guard;
-pub use lifecycle::{at_exit, borrows_memory, has_started};
+pub use lifecycle::{at_exit, borrows_memory, has_started, is_single_threaded};
 pub use mapping::{address_aside, map_aside, page_size};
 pub use mode::{inherited_a_filter, is_active};
 pub use reserve::is_short_of_memory;

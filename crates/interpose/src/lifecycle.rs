@@ -1,8 +1,8 @@
 //! A library's start and end, and the identity of the process between the two.
 
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use crate::mode::{Mode, is_active};
 use crate::report::Section;
@@ -39,7 +39,7 @@ macro_rules! library {
             static DESTRUCTOR: extern "C" fn() = $crate::macro_support::destruct;
 
             // A constructor that runs before ours may look a function up.
-            $crate::before!(|_| $crate::macro_support::redirect() => dlopen, dlsym, dlvsym);
+    $crate::before!(|_| $crate::macro_support::redirect() => dlopen, dlsym, dlvsym);
 
             #[unsafe(no_mangle)]
             extern "C" fn tasio_redirect_libc() {
@@ -47,23 +47,21 @@ macro_rules! library {
             }
 
             #[unsafe(no_mangle)]
-            unsafe extern "C-unwind" fn dl_iterate_phdr(visit: $crate::macro_support::Visitor, data: *mut c_void) -> c_int {
+            unsafe extern "C-unwind" fn dl_iterate_phdr(
+                visit: $crate::macro_support::Visitor,
+                data: *mut c_void,
+            ) -> c_int {
                 // SAFETY: these are the program's arguments.
                 unsafe { $crate::macro_support::iterate_objects(visit, data) }
             }
 
-            $crate::library!(@exit _exit);
-            $crate::library!(@exit _Exit);
-            $crate::library!(@exit quick_exit);
+            $crate::exports! {
+                fn _exit | _Exit | quick_exit(status: c_int) -> ! = |_, next| {
+                    $crate::macro_support::finish();
+                    next(status)
+                };
+            }
         };
-    };
-    (@exit $name:ident) => {
-        #[unsafe(no_mangle)]
-        extern "C-unwind" fn $name(status: c_int) -> ! {
-            $crate::macro_support::finish();
-            // SAFETY: this is the function's signature.
-            unsafe { $crate::next!($name: fn(c_int) -> !)(status) }
-        }
     };
 }
 
@@ -82,6 +80,15 @@ pub fn at_exit(hook: fn()) {
 pub fn borrows_memory() -> bool {
     let owner = SHARED.pid.load(SeqCst);
     owner != 0 && owner != pid()
+}
+
+/// Whether libc has only ever counted one thread in the process.
+#[inline(always)]
+pub fn is_single_threaded() -> bool {
+    unsafe extern "C" {
+        safe static __libc_single_threaded: AtomicU8;
+    }
+    __libc_single_threaded.load(Relaxed) != 0
 }
 
 pub(crate) fn pid() -> i32 {

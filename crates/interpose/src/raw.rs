@@ -5,6 +5,14 @@ use std::ffi::c_long;
 
 use rustix::io::Errno;
 
+/// Makes a system call, with each argument as a word. It is unsafe, as the call is.
+#[macro_export]
+macro_rules! syscall {
+    ($number:ident $(, $argument:expr)*) => {
+        $crate::raw::syscall(libc::$number, &[$($argument as usize),*])
+    };
+}
+
 /// Makes a system call. Arguments that are not given are zero.
 ///
 /// # Safety

@@ -43,7 +43,7 @@ fn status_field(name: &str) -> Option<u32> {
 pub fn filter_count() -> u32 {
     status_field("Seccomp_filters:").unwrap_or_else(|| {
         // SAFETY: this only asks.
-        let mode = unsafe { raw::syscall(libc::SYS_prctl, &[libc::PR_GET_SECCOMP as usize]) };
+        let mode = unsafe { crate::syscall!(SYS_prctl, libc::PR_GET_SECCOMP) };
         (!matches!(mode, Ok(0) | Err(Errno::INVAL))).into()
     })
 }

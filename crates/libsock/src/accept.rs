@@ -115,7 +115,7 @@ fn from_kernel(
     }
     let (address, len) = peer.pointers();
     // SAFETY: the pointers are the program's own, for this purpose.
-    let accepted = match unsafe { kernel::syscall!(SYS_accept4, fd, address, len, flags) } {
+    let accepted = match unsafe { tasio_interpose::syscall!(SYS_accept4, fd, address, len, flags) } {
         Err(Errno::AGAIN) => return Ok(None),
         accepted => accepted?,
     };

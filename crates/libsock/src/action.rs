@@ -1,11 +1,10 @@
-//! Signal handlers and sets of signals, as the kernel has them.
+//! The actions that the program gives to signals.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ptr;
 
-use libc::{sighandler_t, siginfo_t};
-
-pub(crate) type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
+use libc::sighandler_t;
+use tasio_interpose::signal::bit;
 
 /// What the program has asked to happen at a signal.
 #[derive(Clone, Copy)]
@@ -20,10 +19,6 @@ pub(crate) struct Action {
 pub(crate) fn bits_of(set: &libc::sigset_t) -> u64 {
     // SAFETY: a set is an array of words, of which the first holds every signal.
     unsafe { ptr::from_ref(set).cast::<u64>().read() }
-}
-
-pub(crate) const fn bit(signal: c_int) -> u64 {
-    1 << (signal - 1)
 }
 
 /// The signals that an instruction can raise.

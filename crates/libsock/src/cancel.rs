@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, fence};
 use tasio_interpose::next;
 
 use crate::outcome::{Outcome, Stop};
-use crate::{kernel, thread};
+use crate::thread;
 
 const DISABLED: c_int = 1;
 const DEFERRED: c_int = 0;
@@ -48,7 +48,7 @@ pub(crate) unsafe fn request(target: libc::pthread_t, real: impl FnOnce() -> c_i
         let process = rustix::process::getpid().as_raw_pid();
         let task = !(clock >> 3);
         // SAFETY: libc's handler only confirms the cancellation that has just been asked for.
-        let _ = unsafe { kernel::syscall!(SYS_tgkill, process, task, SIGCANCEL) };
+        let _ = unsafe { tasio_interpose::syscall!(SYS_tgkill, process, task, SIGCANCEL) };
     }
     result
 }

@@ -14,14 +14,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, compiler_fence};
 
 use libc::{SA_NODEFER, SA_ONSTACK, SA_RESTART, siginfo_t, stack_t, ucontext_t};
-use tasio_interpose::{errno, raw};
+use tasio_interpose::errno;
+use tasio_interpose::signal::{Handler, LIBC_SIGNALS, bit, change_mask};
 use zerocopy::FromZeros;
 
-use crate::action::{Action, FAULTS, Handler, bit, bits_of};
+use crate::action::{Action, FAULTS, bits_of};
 use crate::thread;
 
-/// A blocked fault would kill. Signals 32 and 33 are libc's own, and other threads wait for their effect.
-const BLOCKABLE: u64 = !(FAULTS | bit(32) | bit(33));
+/// A blocked fault would kill. Other threads wait for the effect of libc's own signals.
+const BLOCKABLE: u64 = !(FAULTS | LIBC_SIGNALS);
 
 #[derive(Clone, Copy)]
 struct Signal {
@@ -78,16 +79,6 @@ pub(crate) unsafe fn push(number: c_int, action: Action, info: &siginfo_t, conte
     }
     thread::cut_sleep_short();
     true
-}
-
-/// Changes the thread's mask, and gives the one that it had.
-fn change_mask(how: c_int, signals: u64) -> u64 {
-    let mut old = 0u64;
-    let arguments =
-        [how as usize, (&raw const signals).expose_provenance(), (&raw mut old).expose_provenance(), 8];
-    // SAFETY: both pointers are to sets of the kernel's size.
-    let _ = unsafe { raw::syscall(libc::SYS_rt_sigprocmask, &arguments) };
-    old
 }
 
 /// Runs a system call that is given the program's `mask`, if there is one. The contexts of the signals that it

@@ -38,13 +38,6 @@ pub(crate) fn inside_own_process<T>(work: impl FnOnce() -> T) -> Option<T> {
     if thread::is_vfork_child() { None } else { inside(work) }
 }
 
-/// Sets `errno`, and gives the -1 that a C function then returns.
-#[inline]
-pub(crate) fn fail<R: From<i8>>(error: Errno) -> R {
-    errno::set(error.raw_os_error());
-    R::from(-1)
-}
-
 /// Makes one call, and gives what to return to the program, or nothing if libc must make it.
 ///
 /// After a panic that is the kernel's answer for an unconnected socket, which is an error.
@@ -56,8 +49,8 @@ pub(crate) fn call<R: TryFrom<usize> + From<i8>>(mut work: impl FnMut() -> Outco
             outcome => outcome,
         });
         match outcome? {
-            Ok(count) => return Some(count.try_into().unwrap_or_else(|_| fail(Errno::OVERFLOW))),
-            Err(Stop::Error(error)) => return Some(fail(error)),
+            Ok(count) => return Some(count.try_into().unwrap_or_else(|_| errno::fail(Errno::OVERFLOW))),
+            Err(Stop::Error(error)) => return Some(errno::fail(error)),
             Err(Stop::Pass) => return None,
             Err(Stop::Restartable) => {}
             Err(Stop::Cancelled) => cancel::act(),

@@ -5,11 +5,12 @@ use std::ffi::{c_int, c_uint};
 use libc::{POLLIN, POLLOUT, RWF_NOWAIT, SPLICE_F_MORE, SPLICE_F_NONBLOCK, iovec, pollfd};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 use tasio_client::{Connection, Errno, ReadMode, TICK};
+use tasio_interpose::syscall;
 use tasio_queues::Bytes;
 
 use crate::buffers::MAX_BYTES;
 use crate::io::with_sigpipe;
-use crate::kernel::{self, borrow, syscall};
+use crate::kernel::{self, borrow};
 use crate::outcome::{Outcome, Stop};
 use crate::wait::{self, Call, Wait};
 

@@ -5,14 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use tasio_client::Errno;
-
-/// Makes a system call, with each argument as a word. It is unsafe, as the call is.
-macro_rules! syscall {
-    ($number:ident $(, $argument:expr)*) => {
-        tasio_interpose::raw::syscall(libc::$number, &[$($argument as usize),*])
-    };
-}
-pub(crate) use syscall;
+use tasio_interpose::syscall;
 
 /// A descriptor that the program has named, for the length of its call.
 #[inline]

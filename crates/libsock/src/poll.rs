@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use tasio_client::{Errno, Listener, Readiness, Sleep, Watchable};
 
 use crate::client::CLIENT;
-use crate::kernel::{self, borrow};
+use crate::kernel::borrow;
 use crate::object::{Kind, Object};
 use crate::outcome::{Outcome, Stop};
 use crate::table::{self, Tag};
@@ -138,7 +138,7 @@ impl<'a> Poll<'a> {
         let entries = self.kernels.as_mut_ptr();
         let count = self.kernels.len();
         // SAFETY: the pointers are to the entries, a valid time, and the program's mask or none.
-        let ask = || unsafe { kernel::syscall!(SYS_ppoll, entries, count, time, mask, 8) };
+        let ask = || unsafe { tasio_interpose::syscall!(SYS_ppoll, entries, count, time, mask, 8) };
         Ok(deferred::under_mask(mask, ask)? != 0)
     }
 

@@ -12,9 +12,10 @@ use std::sync::{Mutex, MutexGuard};
 
 use libc::{SA_RESTART, SA_SIGINFO, sigaction, sighandler_t, siginfo_t};
 use tasio_client::{Errno, lock};
+use tasio_interpose::signal::{Handler, bit};
 use tasio_interpose::{Guard, errno, next};
 
-use crate::action::{Action, FAULTS, Handler, bit, bits_of};
+use crate::action::{Action, FAULTS, bits_of};
 use crate::{deferred, entry, thread};
 
 struct Slot {

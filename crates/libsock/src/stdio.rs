@@ -14,7 +14,7 @@ use rustix::mm::{MprotectFlags, mprotect};
 use tasio_interpose::{loader, next, page_size};
 
 use crate::buffers::Buffers;
-use crate::{entry, io, kernel, table, thread};
+use crate::{entry, io, table, thread};
 
 /// The tables for narrow and wide streams, each of this many words.
 const TABLES: [&CStr; 2] = [c"_IO_file_jumps", c"_IO_wfile_jumps"];
@@ -63,7 +63,7 @@ fn overwrite(entry: &AtomicUsize, value: usize) {
     let page = word.map_addr(|address| address / size * size).cast::<c_void>();
     // SAFETY: the probe changes nothing, and the page holds data alone, so it stays readable throughout.
     unsafe {
-        if kernel::syscall!(SYS_futex, word, WAKE_OP, 0, 0, word, ADD_NOTHING).is_ok() {
+        if tasio_interpose::syscall!(SYS_futex, word, WAKE_OP, 0, 0, word, ADD_NOTHING).is_ok() {
             entry.store(value, Relaxed);
         } else if mprotect(page, size, MprotectFlags::READ | MprotectFlags::WRITE).is_ok() {
             entry.store(value, Relaxed);

@@ -7,7 +7,9 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+
+use tasio_interpose::is_single_threaded;
 
 use crate::kernel;
 use crate::object::{Kind, Object};
@@ -95,15 +97,6 @@ pub(crate) fn get(fd: c_int) -> Option<Arc<Object>> {
     });
     entry.store(word, Release);
     object
-}
-
-/// Whether the process has only ever had one thread.
-#[inline(always)]
-pub(crate) fn is_single_threaded() -> bool {
-    unsafe extern "C" {
-        safe static __libc_single_threaded: AtomicU8;
-    }
-    __libc_single_threaded.load(Relaxed) != 0
 }
 
 /// Shows `work` what a number stands for. In a process of one thread that spares three locked

@@ -8,7 +8,7 @@ use libc::timespec;
 use tasio_client::{Caller, Errno, Pacing, UNWATCHED_TICK};
 
 use crate::outcome::{Outcome, Stop};
-use crate::{cancel, deferred, kernel, thread};
+use crate::{cancel, deferred, thread};
 
 /// A thread of the program, inside the library.
 pub(crate) struct Interruptible;
@@ -36,7 +36,7 @@ impl Caller for Interruptible {
     fn futex_wait(word: &AtomicU32, value: u32, length: Duration) {
         // SAFETY: the word outlives the call, and the time is valid.
         let _ = sleep(length, |time| unsafe {
-            kernel::syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, time)
+            tasio_interpose::syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, time)
         });
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::{SS_DISABLE, siginfo_t, stack_t};
 
-use crate::action::Handler;
+use tasio_interpose::signal::Handler;
 
 /// The kernel cannot tell that a thread is on such a stack, and would put the next signal's frame over ours.
 const SS_AUTODISARM: c_int = 1 << 31;

@@ -77,7 +77,7 @@ impl Registration {
     ) -> Result<(), Errno> {
         let shared = &set.epoll().ok_or(Errno::INVAL)?.interest;
         // Locking is a quarter of this call's time, and some programs make four such calls for each request.
-        let guard = (!table::is_single_threaded()).then(|| shared.lock());
+        let guard = (!tasio_interpose::is_single_threaded()).then(|| shared.lock());
         // SAFETY: either the lock is held, or there is no other thread and this one is inside the library only once.
         let interest = unsafe { &mut *shared.data_ptr() };
         let found = interest.find(self.fd, table::identity(self.fd));

@@ -89,14 +89,14 @@ unsafe fn epoll_pwait(
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         if !TOO_NEW.load(Relaxed) && !CLIENT.is_sandboxed() {
-            match kernel::syscall!(SYS_epoll_pwait2, fd, events, most, time, mask, 8) {
+            match tasio_interpose::syscall!(SYS_epoll_pwait2, fd, events, most, time, mask, 8) {
                 Err(Errno::NOSYS | Errno::PERM) => TOO_NEW.store(true, Relaxed),
                 result => return result,
             }
         }
         let time = time.read_volatile();
         let millis = usize::try_from(time.tv_sec * 1000 + (time.tv_nsec + 999_999) / 1_000_000).unwrap_or(0);
-        kernel::syscall!(SYS_epoll_pwait, fd, events, most, millis, mask, 8)
+        tasio_interpose::syscall!(SYS_epoll_pwait, fd, events, most, millis, mask, 8)
     }
 }
 

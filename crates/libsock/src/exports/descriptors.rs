@@ -3,15 +3,15 @@
 use std::ffi::{c_int, c_uint, c_ulong};
 
 use tasio_client::Errno;
+use tasio_interpose::errno::fail;
 use tasio_interpose::{hidden, next};
 
 use super::opening::forget_stale;
 use crate::buffers::is_plausible;
-use crate::entry::{self, fail};
 use crate::io::on_stream;
 use crate::object::Kind;
 use crate::outcome::Outcome;
-use crate::{fd_passing, kernel, table, thread};
+use crate::{entry, fd_passing, kernel, table, thread};
 
 /// The bytes that have not even been sent. Ours are counted with those not acknowledged.
 const SIOCOUTQNSD: c_ulong = 0x894b;
@@ -30,10 +30,7 @@ unsafe fn close_between(first: c_uint, last: c_uint, flags: c_int) -> c_int {
         close_ours_between(first, last);
     }
     // SAFETY: this is its signature.
-    hidden::visible_ranges(first, last)
-        .map(|(first, last)| unsafe { real(first, last, flags) })
-        .find(|&result| result != 0)
-        .unwrap_or(0)
+    hidden::close_visible(first, last, |first, last| unsafe { real(first, last, flags) })
 }
 
 /// Follows a call that has made `new` a duplicate of `old`.

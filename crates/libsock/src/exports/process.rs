@@ -57,19 +57,12 @@ unsafe extern "C-unwind" fn enter_clone(start: *mut c_void) -> c_int {
     }
 }
 
-/// The program's libraries are constructed before a preloaded one, and may even run before libc has started.
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn __register_atfork(
-    prepare: usize,
-    parent: usize,
-    child: usize,
-    library: usize,
-) -> c_int {
-    fork::start();
-    // SAFETY: this is its signature, and these are the program's arguments.
-    unsafe {
-        next!(__register_atfork: fn(usize, usize, usize, usize) -> c_int)(prepare, parent, child, library)
-    }
+tasio_interpose::exports! {
+    // The program's libraries are constructed before a preloaded one, and may even run before libc has started.
+    fn __register_atfork(prepare: usize, parent: usize, child: usize, library: usize) -> c_int = |real| {
+        fork::start();
+        real()
+    };
 }
 
 exports! {

@@ -103,7 +103,7 @@ exports! {
     fn epoll_ctl(epoll_fd: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int = |real| {
         let call = || Registration::new(epoll_fd, operation, fd, event);
         let ours = (table::tag(fd) == Some(Tag::Stream)).then(|| entry::inside_own_process(|| epoll::control(call()?)));
-        ours.flatten().map(|result| result.map_or_else(entry::fail, |()| 0)).unwrap_or_else(|| {
+        ours.flatten().map(|result| result.map_or_else(tasio_interpose::errno::fail, |()| 0)).unwrap_or_else(|| {
             thread::note_kernel_activity();
             let result = real();
             if result == 0 && table::tag(fd).is_some() {

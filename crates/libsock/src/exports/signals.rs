@@ -3,12 +3,13 @@
 use std::ffi::c_int;
 
 use libc::sighandler_t;
+use tasio_interpose::errno;
 
-use crate::{cancel, entry, signals};
+use crate::{cancel, signals};
 
 exports! {
     fn sigaction | __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int = |real|
-        signals::set_action(signal, new.as_ref().copied()).map_or_else(entry::fail, |replaced| {
+        signals::set_action(signal, new.as_ref().copied()).map_or_else(errno::fail, |replaced| {
             if !old.is_null() {
                 old.write(replaced);
             }
@@ -25,7 +26,7 @@ exports! {
     };
 
     fn pthread_cancel(thread: libc::pthread_t) -> c_int = |real|
-        tasio_interpose::errno::preserved(|| cancel::request(thread, real));
+        errno::preserved(|| cancel::request(thread, real));
 
     fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int = |real| {
         cancel::note_type(kind);

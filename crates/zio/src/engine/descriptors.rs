@@ -10,7 +10,7 @@ use tasio_interpose::hidden::HiddenFd;
 
 use super::status::Off;
 use crate::mappings::move_safety::{self, Safety};
-use crate::sys::{Userfault, raw, userfault};
+use crate::sys::{Userfault, userfault};
 
 pub(super) static EVER_OPENED: AtomicBool = AtomicBool::new(false);
 
@@ -34,7 +34,7 @@ impl Descriptors {
     /// Gives `None` during a shortage that may pass.
     pub(super) fn open() -> Result<Option<Self>, Off> {
         // SAFETY: this only asks.
-        let mode = unsafe { raw::syscall(libc::SYS_prctl, &[libc::PR_GET_SECCOMP as usize]) };
+        let mode = unsafe { tasio_interpose::syscall!(SYS_prctl, libc::PR_GET_SECCOMP) };
         if mode.is_ok_and(|mode| mode != 0) && !tasio_interpose::inherited_a_filter() {
             return Err(Off::Seccomp);
         }

@@ -3,8 +3,6 @@
 use std::ffi::c_int;
 
 use libc::iovec;
-use rustix::io::Errno;
-use tasio_interpose::errno;
 
 use crate::buffers::{MAX_BUFFERS, range_of};
 use crate::sockets;
@@ -14,12 +12,6 @@ use crate::sys::libraries;
 #[expect(clippy::cast_possible_truncation, reason = "see above")]
 pub(super) fn int(word: usize) -> c_int {
     word as c_int
-}
-
-/// Fails in the usual way, with `errno` and -1.
-pub(super) fn fail<T: From<i8>>(error: Errno) -> T {
-    errno::set(error.raw_os_error());
-    T::from(-1)
 }
 
 /// How a call names its buffers.

@@ -7,9 +7,9 @@ use std::ffi::{c_int, c_long};
 
 use libc::AT_FDCWD;
 use rustix::io::Errno;
-use tasio_interpose::{before, next};
+use tasio_interpose::{before, errno, next};
 
-use super::arguments::{fail, int};
+use super::arguments::int;
 use crate::engine;
 use crate::persist::{self, Target};
 
@@ -113,7 +113,7 @@ impl Effect {
 }
 
 fn minus_one(error: Errno) -> usize {
-    fail::<isize>(error).cast_unsigned()
+    errno::fail::<isize>(error).cast_unsigned()
 }
 
 fn error_number(error: Errno) -> usize {

@@ -8,10 +8,10 @@ use std::ffi::{c_int, c_long, c_uint};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::{Resource, getrlimit};
-use tasio_interpose::{borrows_memory, errno, next};
+use tasio_interpose::{borrows_memory, errno, exports, hidden, next};
 
 use super::arguments::int;
-use super::descriptors::{close_range_with, close_with, duplicate_with};
+use super::descriptors::{close_with, duplicate_with};
 use super::files;
 use crate::engine::{self, Off, Pause};
 use crate::mappings::{HUGE, NOT_INHERITED, Regions, secrets};
@@ -225,19 +225,16 @@ impl CallHook {
 
 /// Exports functions that have the hook of a system call. Its arguments may start `from` a later one of
 /// theirs. The result is a word too, of which the caller may use only half.
-macro_rules! exports {
-    ($($name:ident($($argument:ident),*) like $call:ident $(from $first:literal)?;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($argument: usize),*) -> usize {
-            let next = next!($name: fn($($argument: usize),*) -> usize);
+macro_rules! hooked {
+    ($($name:ident($($argument:ident),*) like $call:ident $(from $first:literal)?;)*) => {$(exports! {
+        fn $name($($argument: usize),*) -> usize = |_, next| {
             let arguments = &[$($argument),*]$([$first..])?;
-            // SAFETY: the program's arguments.
-            hook_for(libc::$call, arguments).around(arguments, || unsafe { next($($argument),*) })
-        }
-    )*};
+            hook_for(libc::$call, arguments).around(arguments, || next($($argument),*))
+        };
+    })*};
 }
 
-exports! {
+hooked! {
     mremap(start, len, new_len, flags, new_start) like SYS_mremap;
     mprotect(start, len, access) like SYS_mprotect;
     pkey_mprotect(start, len, access, key) like SYS_pkey_mprotect;
@@ -272,29 +269,20 @@ exports! {
     siginterrupt(number, interrupts) like SYS_rt_sigaction;
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn syscall(
-    call: c_long,
-    a: usize,
-    b: usize,
-    c: usize,
-    d: usize,
-    e: usize,
-    f: usize,
-) -> c_long {
-    // SAFETY: the program's arguments, or part of the range that they name.
-    let with =
-        |a: usize, b: usize| unsafe { next!(syscall: fn(c_long, ...) -> c_long)(call, a, b, c, d, e, f) };
-    let narrow = |a: usize, b: usize| c_int::try_from(with(a, b)).unwrap_or(-1);
-    files::around(call, [a, b, c, d, e], || match call {
-        libc::SYS_close => close_with(int(a), || narrow(a, b)).into(),
-        libc::SYS_close_range => {
-            let close = |first, last| narrow(first as usize, last as usize);
-            close_range_with(int(a).cast_unsigned(), int(b).cast_unsigned(), close).into()
-        }
-        #[cfg(target_arch = "x86_64")]
-        libc::SYS_dup2 => duplicate_with(int(a), int(b), || narrow(a, b)).into(),
-        libc::SYS_dup3 => duplicate_with(int(a), int(b), || narrow(a, b)).into(),
-        _ => hook_for(call, &[a, b, c]).around(&[a, b, c], || with(a, b)),
-    })
+exports! {
+    fn syscall(call: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long = |real| {
+        let narrow = |result: c_long| c_int::try_from(result).unwrap_or(-1);
+        files::around(call, [a, b, c, d, e], || match call {
+            libc::SYS_close => close_with(int(a), || narrow(real())).into(),
+            libc::SYS_close_range => {
+                let next = next!(syscall: fn(c_long, ...) -> c_long);
+                let close = |first, last| narrow(next(call, first as usize, last as usize, c));
+                hidden::close_visible(int(a).cast_unsigned(), int(b).cast_unsigned(), close).into()
+            }
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_dup2 => duplicate_with(int(a), int(b), || narrow(real())).into(),
+            libc::SYS_dup3 => duplicate_with(int(a), int(b), || narrow(real())).into(),
+            _ => hook_for(call, &[a, b, c]).around(&[a, b, c], real),
+        })
+    };
 }

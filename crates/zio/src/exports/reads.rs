@@ -3,9 +3,9 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
-use tasio_interpose::next;
+use tasio_interpose::{errno, exports, next};
 
-use super::arguments::{Form, PLAIN_FILE_FLAGS, count_of, fail, is_plausible, vectors};
+use super::arguments::{Form, PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
 use super::copies::__chk_fail;
 use crate::guard::Guard;
 use crate::input;
@@ -32,7 +32,7 @@ unsafe fn receive<'a>(
     if persist::any_logged()
         && let Err(error) = persist::before_read(Target::Descriptor(fd))
     {
-        return fail(error);
+        return errno::fail(error);
     }
     let guard = if form.goes_to_hooks(fd, &buffers) { None } else { Guard::enter() };
     let Some(_guard) = guard else { return call(None) };
@@ -49,17 +49,14 @@ unsafe fn receive<'a>(
 /// any offset. A call that can read `files` may have several substitutes, and then becomes a vectored one.
 macro_rules! single {
     ($($name:ident, $checked:ident($($offset:ident: $width:ty)?; $($argument:ident: $type:ty),*) if $plain:expr, files $files:literal $vectored:ident;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(fd: c_int, buffer: *mut c_void, len: usize, $($offset: $width,)? $($argument: $type),*) -> isize {
-            let next = next!($name: fn(c_int, *mut c_void, usize, $($width,)? $($type),*) -> isize);
-            let own = [iovec { iov_base: buffer, iov_len: len }];
-            // SAFETY: the program's arguments, with a buffer that is as long as its own.
-            unsafe {
+        exports! {
+            fn $name(fd: c_int, buffer: *mut c_void, len: usize, $($offset: $width,)? $($argument: $type),*) -> isize = |_, next| {
+                let own = [iovec { iov_base: buffer, iov_len: len }];
                 receive(fd, Form::One, $plain, || &own, |other| match other.unwrap_or(&own) {
                     many @ [_, _, ..] if $files => next!($vectored: fn(c_int, *const iovec, c_int, $($width)?) -> isize)(fd, many.as_ptr(), count_of(many), $($offset)?),
                     one => next(fd, one[0].iov_base, one[0].iov_len, $($offset,)? $($argument),*),
                 })
-            }
+            };
         }
 
         #[unsafe(no_mangle)]
@@ -80,19 +77,13 @@ single! {
 
 /// Exports of `name(fd, buffers, count, ...)`.
 macro_rules! vectored {
-    ($($name:ident($($argument:ident: $type:ty),*) if $plain:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(fd: c_int, buffers: *const iovec, count: c_int, $($argument: $type),*) -> isize {
-            let next = next!($name: fn(c_int, *const iovec, c_int, $($type),*) -> isize);
-            // SAFETY: the program's arguments, with buffers that are as long as its own.
-            unsafe {
-                receive(fd, Form::List, $plain, || vectors(buffers, count), |other| match other {
-                    Some(other) => next(fd, other.as_ptr(), count_of(other), $($argument),*),
-                    None => next(fd, buffers, count, $($argument),*),
-                })
-            }
-        }
-    )*};
+    ($($name:ident($($argument:ident: $type:ty),*) if $plain:expr;)*) => {$(exports! {
+        fn $name(fd: c_int, buffers: *const iovec, count: c_int, $($argument: $type),*) -> isize = |_, next|
+            receive(fd, Form::List, $plain, || vectors(buffers, count), |other| match other {
+                Some(other) => next(fd, other.as_ptr(), count_of(other), $($argument),*),
+                None => next(fd, buffers, count, $($argument),*),
+            });
+    })*};
 }
 
 vectored! {
@@ -103,13 +94,10 @@ vectored! {
     preadv64v2(offset: off_t, flags: c_int) if flags & !PLAIN_FILE_FLAGS == 0;
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
-    let next = next!(recvmsg: fn(c_int, *mut msghdr, c_int) -> isize);
-    // SAFETY: the program's arguments, with buffers that are as long as its own.
-    unsafe {
+exports! {
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize = |real, next| {
         if !is_plausible(message) {
-            return next(fd, message, flags);
+            return real();
         }
         let call = |other: Option<&[iovec]>| {
             let Some(other) = other else { return next(fd, message, flags) };
@@ -120,5 +108,5 @@ unsafe extern "C-unwind" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_in
         };
         let buffers = || vectors((*message).msg_iov, (*message).msg_iovlen);
         receive(fd, Form::List, flags & !PLAIN_FLAGS == 0, buffers, call)
-    }
+    };
 }

@@ -1,56 +1,21 @@
 //! Signal handlers, new threads, alternate signal stacks and `abort`.
 
 use std::ffi::{c_int, c_void};
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tasio_interpose::{before, errno, next};
+use tasio_interpose::{before, errno, exports};
 
 use crate::signals::alternate_stack::{self, ThreadEnd};
-use crate::signals::{self};
 use crate::sys::critical;
-use crate::{engine, guard};
+use crate::{engine, guard, signals};
 
-/// Exports of `name(signal, new, old)`.
-macro_rules! by_action {
-    ($($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
-            let next = next!($name: fn(c_int, Option<&libc::sigaction>, *mut libc::sigaction) -> c_int);
-            let unwrap = signals::unwrapping(signal);
-            // SAFETY: the program's arguments, with a handler that calls the program's.
-            unsafe {
-                let new = new.as_ref().map(|new| {
-                    let is_one_shot = new.sa_flags & libc::SA_RESETHAND != 0;
-                    libc::sigaction { sa_sigaction: signals::wrap(signal, new.sa_sigaction, is_one_shot), ..*new }
-                });
-                let result = signals::around_change(signal, || next(signal, new.as_ref(), old));
-                if let (0, Some(old)) = (result, old.as_mut()) {
-                    old.sa_sigaction = unwrap(old.sa_sigaction);
-                }
-                result
-            }
-        }
-    )*};
+/// Makes a call of `signal` or one of its kin, with a handler that calls the program's.
+fn set_handler(signal: c_int, handler: usize, is_one_shot: bool, set: impl FnOnce(usize) -> usize) -> usize {
+    let unwrap = signals::unwrapping(signal);
+    let handler = signals::wrap(signal, handler, is_one_shot);
+    unwrap(signals::around_change(signal, || set(handler)))
 }
-
-by_action!(sigaction __sigaction);
-
-/// Exports of `name(signal, handler)`.
-macro_rules! by_handler {
-    (one_shot: $is_one_shot:literal => $($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(number: c_int, handler: usize) -> usize {
-            let next = next!($name: fn(c_int, usize) -> usize);
-            let unwrap = signals::unwrapping(number);
-            let handler = signals::wrap(number, handler, $is_one_shot);
-            // SAFETY: the program's arguments, with a handler that calls the program's.
-            unwrap(signals::around_change(number, || unsafe { next(number, handler) }))
-        }
-    )*};
-}
-
-by_handler!(one_shot: false => signal bsd_signal ssignal sigset);
-by_handler!(one_shot: true => sysv_signal __sysv_signal);
 
 /// A C11 thread's routine returns an `int`, in the same register.
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
@@ -86,38 +51,39 @@ fn create_thread(start: ThreadStart, create: impl FnOnce(Routine, *mut c_void) -
     error
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn pthread_create(
-    thread: usize,
-    attributes: usize,
-    routine: Routine,
-    argument: *mut c_void,
-) -> c_int {
-    let next = next!(pthread_create: fn(usize, usize, Routine, *mut c_void) -> c_int);
-    // SAFETY: the program's arguments, or a routine that calls the program's.
-    let create = |routine, argument| unsafe { next(thread, attributes, routine, argument) };
-    create_thread(ThreadStart { routine, argument }, create)
-}
+exports! {
+    fn sigaction | __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int = |_, next| {
+        let unwrap = signals::unwrapping(signal);
+        let new = new.as_ref().map(|new| {
+            let is_one_shot = new.sa_flags & libc::SA_RESETHAND != 0;
+            libc::sigaction { sa_sigaction: signals::wrap(signal, new.sa_sigaction, is_one_shot), ..*new }
+        });
+        let result = signals::around_change(signal, || next(signal, new.as_ref().map_or(ptr::null(), ptr::from_ref), old));
+        if let (0, Some(old)) = (result, old.as_mut()) {
+            old.sa_sigaction = unwrap(old.sa_sigaction);
+        }
+        result
+    };
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn thrd_create(thread: usize, routine: Routine, argument: *mut c_void) -> c_int {
-    let next = next!(thrd_create: fn(usize, Routine, *mut c_void) -> c_int);
-    // SAFETY: as above.
-    create_thread(ThreadStart { routine, argument }, |routine, argument| unsafe {
-        next(thread, routine, argument)
-    })
-}
+    fn signal | bsd_signal | ssignal | sigset(number: c_int, handler: usize) -> usize = |_, next|
+        set_handler(number, handler, false, |handler| next(number, handler));
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> c_int {
-    // SAFETY: the program's arguments. If the call succeeds, `old` is null or has been filled in.
-    unsafe {
-        let result = next!(sigaltstack: fn(*const libc::stack_t, *mut libc::stack_t) -> c_int)(new, old);
+    fn sysv_signal | __sysv_signal(number: c_int, handler: usize) -> usize = |_, next|
+        set_handler(number, handler, true, |handler| next(number, handler));
+
+    fn pthread_create(thread: usize, attributes: usize, routine: Routine, argument: *mut c_void) -> c_int = |_, next|
+        create_thread(ThreadStart { routine, argument }, |routine, argument| next(thread, attributes, routine, argument));
+
+    fn thrd_create(thread: usize, routine: Routine, argument: *mut c_void) -> c_int = |_, next|
+        create_thread(ThreadStart { routine, argument }, |routine, argument| next(thread, routine, argument));
+
+    fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> c_int = |real| {
+        let result = real();
         if result == 0 {
             alternate_stack::after_change(old.as_mut());
         }
         result
-    }
+    };
 }
 
 // No handler of zIO's runs if SIGABRT is ignored or, in newer versions of glibc, blocked.

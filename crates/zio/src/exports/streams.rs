@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::ptr;
 
 use libc::{AT_FDCWD, FILE};
-use tasio_interpose::{errno, next};
+use tasio_interpose::{errno, exports};
 
 use crate::persist::{self, Target};
 
@@ -34,42 +34,20 @@ fn open_with(target: Target, open: impl FnOnce() -> *mut FILE) -> *mut FILE {
     }
 }
 
-/// Exports of `name(path, mode, ...)`.
-macro_rules! by_path {
-    ($($name:ident($($stream:ident)?);)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(path: *const c_char, mode: *const c_char, $($stream: *mut FILE)?) -> *mut FILE {
-            let next = next!($name: fn(*const c_char, *const c_char, $($stream: *mut FILE)?) -> *mut FILE);
-            // SAFETY: the program's arguments.
-            open_with(Target::Path(AT_FDCWD, path.expose_provenance()), || unsafe { next(path, mode, $($stream)?) })
-        }
-    )*};
-}
+exports! {
+    fn fopen | fopen64(path: usize, mode: *const c_char) -> *mut FILE = |real| open_with(Target::Path(AT_FDCWD, path), real);
 
-by_path! {
-    fopen();
-    fopen64();
-    freopen(stream);
-    freopen64(stream);
-}
+    fn freopen | freopen64(path: usize, mode: *const c_char, stream: *mut FILE) -> *mut FILE = |real|
+        open_with(Target::Path(AT_FDCWD, path), real);
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
-    // SAFETY: the program's arguments.
-    open_with(Target::Descriptor(fd), || unsafe {
-        next!(fdopen: fn(c_int, *const c_char) -> *mut FILE)(fd, mode)
-    })
-}
+    fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE = |real| open_with(Target::Descriptor(fd), real);
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn fclose(stream: *mut FILE) -> c_int {
-    // SAFETY: the program's argument.
-    unsafe {
+    fn fclose(stream: *mut FILE) -> c_int = |real| {
         let fd = if persist::is_on() { descriptor_of(stream) } else { -1 };
         persist::before_close(fd);
         // Closing writes what the stream has buffered. Its number may be another stream's by the time that it returns.
         let _busy = (fd >= 0).then(|| persist::before_change(Target::Descriptor(fd)));
         persist::forget_stream(fd);
-        next!(fclose: fn(*mut FILE) -> c_int)(stream)
-    }
+        real()
+    };
 }

@@ -4,9 +4,10 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
-use tasio_interpose::next;
+use tasio_interpose::errno::fail;
+use tasio_interpose::{exports, next};
 
-use super::arguments::{Form, PLAIN_FILE_FLAGS, count_of, fail, is_plausible, vectors};
+use super::arguments::{Form, PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
 use crate::guard::Guard;
 use crate::output;
 use crate::persist::{self, Position, Target};
@@ -57,20 +58,15 @@ fn position_of(offset: off_t, flags: c_int) -> Position {
 
 /// Exports of `name(fd, buffer, len, ...)` that gather with `relative(fd, buffers, count, ...)`.
 macro_rules! single {
-    ($($name:ident, $relative:ident($($argument:ident: $type:ty),*) at $position:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(fd: c_int, buffer: *const c_void, len: usize, $($argument: $type),*) -> isize {
+    ($($name:ident, $relative:ident($($argument:ident: $type:ty),*) at $position:expr;)*) => {$(exports! {
+        fn $name(fd: c_int, buffer: *const c_void, len: usize, $($argument: $type),*) -> isize = |real| {
             let own = [iovec { iov_base: buffer.cast_mut(), iov_len: len }];
-            // SAFETY: the program's arguments, with buffers that hold the same bytes.
-            unsafe {
-                let gathered = |other: &[iovec]| {
-                    next!($relative: fn(c_int, *const iovec, c_int, $($type),*) -> isize)(fd, other.as_ptr(), count_of(other), $($argument),*)
-                };
-                let unchanged = || next!($name: fn(c_int, *const c_void, usize, $($type),*) -> isize)(fd, buffer, len, $($argument),*);
-                store(fd, $position, || &own, || transmit(fd, Form::One, true, || &own, gathered, unchanged))
-            }
-        }
-    )*};
+            let gathered = |other: &[iovec]| {
+                next!($relative: fn(c_int, *const iovec, c_int, $($type),*) -> isize)(fd, other.as_ptr(), count_of(other), $($argument),*)
+            };
+            store(fd, $position, || &own, || transmit(fd, Form::One, true, || &own, gathered, real))
+        };
+    })*};
 }
 
 single! {
@@ -81,19 +77,13 @@ single! {
 
 /// Exports of `name(fd, buffers, count, ...)`.
 macro_rules! vectored {
-    ($($name:ident($($argument:ident: $type:ty),*) at $position:expr, if $plain:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name(fd: c_int, buffers: *const iovec, count: c_int, $($argument: $type),*) -> isize {
-            let next = next!($name: fn(c_int, *const iovec, c_int, $($type),*) -> isize);
-            // SAFETY: the program's arguments, with buffers that hold the same bytes.
-            unsafe {
-                let gathered = |other: &[iovec]| next(fd, other.as_ptr(), count_of(other), $($argument),*);
-                let own = || vectors(buffers, count);
-                let unchanged = || next(fd, buffers, count, $($argument),*);
-                store(fd, $position, own, || transmit(fd, Form::List, $plain, own, gathered, unchanged))
-            }
-        }
-    )*};
+    ($($name:ident($($argument:ident: $type:ty),*) at $position:expr, if $plain:expr;)*) => {$(exports! {
+        fn $name(fd: c_int, buffers: *const iovec, count: c_int, $($argument: $type),*) -> isize = |real, next| {
+            let gathered = |other: &[iovec]| next(fd, other.as_ptr(), count_of(other), $($argument),*);
+            let own = || vectors(buffers, count);
+            store(fd, $position, own, || transmit(fd, Form::List, $plain, own, gathered, real))
+        };
+    })*};
 }
 
 vectored! {
@@ -116,45 +106,24 @@ fn addressed_to(to: *const sockaddr, len: socklen_t) -> msghdr {
     msghdr { msg_name: to.cast_mut().cast(), msg_namelen: len, ..unsafe { std::mem::zeroed() } }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
-    let next = next!(send: fn(c_int, *const c_void, usize, c_int) -> isize);
-    let own = [iovec { iov_base: buffer.cast_mut(), iov_len: len }];
-    // SAFETY: the program's arguments, with buffers that hold the same bytes.
-    unsafe {
+exports! {
+    fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize = |real| {
+        let own = [iovec { iov_base: buffer.cast_mut(), iov_len: len }];
         let gathered = |other: &[iovec]| send_instead(fd, addressed_to(ptr::null(), 0), other, flags);
-        transmit(fd, Form::One, flags & !PLAIN_FLAGS == 0, || &own, gathered, || next(fd, buffer, len, flags))
-    }
-}
+        transmit(fd, Form::One, flags & !PLAIN_FLAGS == 0, || &own, gathered, real)
+    };
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn sendto(
-    fd: c_int,
-    buffer: *const c_void,
-    len: usize,
-    flags: c_int,
-    to: *const sockaddr,
-    to_len: socklen_t,
-) -> isize {
-    let next = next!(sendto: fn(c_int, *const c_void, usize, c_int, *const sockaddr, socklen_t) -> isize);
-    let own = [iovec { iov_base: buffer.cast_mut(), iov_len: len }];
-    // `sendmsg` forgives lengths that `sendto` refuses.
-    let same_meaning = to.is_null() || (1..=size_of::<libc::sockaddr_storage>()).contains(&(to_len as usize));
-    // SAFETY: the program's arguments, with buffers that hold the same bytes.
-    unsafe {
+    fn sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize = |real| {
+        let own = [iovec { iov_base: buffer.cast_mut(), iov_len: len }];
+        // `sendmsg` forgives lengths that `sendto` refuses.
+        let same_meaning = to.is_null() || (1..=size_of::<libc::sockaddr_storage>()).contains(&(to_len as usize));
         let gathered = |other: &[iovec]| send_instead(fd, addressed_to(to, to_len), other, flags);
-        let unchanged = || next(fd, buffer, len, flags, to, to_len);
-        transmit(fd, Form::One, same_meaning && flags & !PLAIN_FLAGS == 0, || &own, gathered, unchanged)
-    }
-}
+        transmit(fd, Form::One, same_meaning && flags & !PLAIN_FLAGS == 0, || &own, gathered, real)
+    };
 
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
-    let next = next!(sendmsg: fn(c_int, *const msghdr, c_int) -> isize);
-    // SAFETY: the program's arguments, with buffers that hold the same bytes.
-    unsafe {
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize = |real| {
         if !is_plausible(message) {
-            return next(fd, message, flags);
+            return real();
         }
         // It may be passing a logged file to another process.
         if persist::any_logged() && (*message).msg_controllen != 0 {
@@ -162,6 +131,6 @@ unsafe extern "C-unwind" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_
         }
         let buffers = || vectors((*message).msg_iov, (*message).msg_iovlen);
         let gathered = |other: &[iovec]| send_instead(fd, *message, other, flags);
-        transmit(fd, Form::List, flags & !PLAIN_FLAGS == 0, buffers, gathered, || next(fd, message, flags))
-    }
+        transmit(fd, Form::List, flags & !PLAIN_FLAGS == 0, buffers, gathered, real)
+    };
 }

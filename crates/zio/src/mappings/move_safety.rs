@@ -66,7 +66,7 @@ fn of_running_release() -> Safety {
     // SAFETY: zeros are such a structure, and the call leaves a C string in each of its fields.
     unsafe {
         let mut names: libc::utsname = std::mem::zeroed();
-        let _ = raw::syscall(libc::SYS_uname, &[(&raw mut names).expose_provenance()]);
+        let _ = tasio_interpose::syscall!(SYS_uname, &raw mut names);
         of_release(CStr::from_ptr(names.release.as_ptr()).to_str().unwrap_or_default())
     }
 }

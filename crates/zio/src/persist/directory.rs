@@ -12,7 +12,7 @@ use tasio_interpose::errno;
 use tasio_interpose::hidden::HiddenFd;
 use tasio_persist::{Directory, DirectoryLock, Error, Identity, recover};
 
-use crate::sys::{raw, try_lock_briefly};
+use crate::sys::try_lock_briefly;
 
 pub(super) struct Location {
     /// With no symbolic link in it, unless `/proc` is missing.
@@ -44,7 +44,7 @@ pub(super) fn open() -> bool {
     {
         complain(&error);
         // SAFETY: the program has not begun. The status is that of `tasio run`'s own failures.
-        let _ = unsafe { raw::syscall(libc::SYS_exit_group, &[125]) };
+        let _ = unsafe { tasio_interpose::syscall!(SYS_exit_group, 125) };
     }
     LOCATION.set(Location { path, identity: directory.identity() }).is_ok()
 }

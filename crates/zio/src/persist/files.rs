@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use rustix::fs::{FileType, Stat};
+use tasio_interpose::syscall;
 use tasio_persist::MAX_FILES;
 
 use super::directory;
-use crate::sys::{libraries, raw};
+use crate::sys::libraries;
 
 /// The inodes of the logged files, from the front, and then zeros.
 static LOGGED: [AtomicU64; MAX_FILES] = [const { AtomicU64::new(0) }; MAX_FILES];
@@ -49,16 +50,13 @@ pub(crate) enum Target {
 /// which at worst causes an early digest.
 pub(super) fn any_status(directory: c_int, path: usize) -> Option<Stat> {
     let mut status = MaybeUninit::<Stat>::uninit();
-    let fd = directory.cast_unsigned() as usize;
-    let out = status.as_mut_ptr().expose_provenance();
     // SAFETY: both calls only fill in such a structure.
     unsafe {
-        match path {
-            0 => raw::syscall(libc::SYS_fstat, &[fd, out]),
-            _ => raw::syscall(libc::SYS_newfstatat, &[fd, path, out, libc::AT_EMPTY_PATH as usize]),
-        }
-        .ok()?;
-        Some(status.assume_init())
+        let result = match path {
+            0 => syscall!(SYS_fstat, directory, status.as_mut_ptr()),
+            _ => syscall!(SYS_newfstatat, directory, path, status.as_mut_ptr(), libc::AT_EMPTY_PATH),
+        };
+        result.ok().map(|_| status.assume_init())
     }
 }
 

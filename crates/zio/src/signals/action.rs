@@ -6,9 +6,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use libc::SIG_DFL;
+use tasio_interpose::signal::{LIBC_SIGNALS, bit};
+use tasio_interpose::syscall;
 
 use crate::policy;
-use crate::sys::raw;
 
 pub(super) static IS_WITHDRAWN: AtomicBool = AtomicBool::new(false);
 
@@ -20,11 +21,6 @@ pub(super) fn is_active() -> bool {
 /// The length of a table that is indexed by signal.
 pub(super) const SIGNALS: usize = 65;
 
-/// The set of one signal, as the kernel lays sets out. It is empty for a number that is no signal.
-pub(super) const fn bit(signal: c_int) -> u64 {
-    if matches!(signal, 1..=64) { 1 << (signal - 1) } else { 0 }
-}
-
 /// The signals that an instruction raises, and raises again if their handler returns.
 pub(super) const FAULTS: u64 = bit(libc::SIGSEGV) | bit(libc::SIGBUS) | bit(libc::SIGILL) | bit(libc::SIGFPE);
 /// The signals whose handlers may be reporting a crash.
@@ -34,7 +30,7 @@ pub(crate) const DUMPING: u64 = CRASHES | bit(libc::SIGQUIT) | bit(libc::SIGXCPU
 const STOPPING: u64 = bit(libc::SIGSTOP) | bit(libc::SIGTSTP) | bit(libc::SIGTTIN) | bit(libc::SIGTTOU);
 const IGNORED: u64 = bit(libc::SIGCHLD) | bit(libc::SIGCONT) | bit(libc::SIGURG) | bit(libc::SIGWINCH);
 /// The signals that a program can catch, and whose default action ends the process.
-pub(crate) const TERMINATING: u64 = !(STOPPING | IGNORED | bit(libc::SIGKILL) | raw::LIBC_SIGNALS);
+pub(crate) const TERMINATING: u64 = !(STOPPING | IGNORED | bit(libc::SIGKILL) | LIBC_SIGNALS);
 
 /// The kernel's `struct sigaction`.
 #[derive(Clone, Copy)]
@@ -69,19 +65,19 @@ impl Action {
         #[cfg(not(target_arch = "x86_64"))]
         let (flag, restorer) = (0, 0);
         let flags = (libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART).cast_unsigned() | flag;
-        Self { handler, flags: flags.into(), restorer, mask: !raw::LIBC_SIGNALS }
+        Self { handler, flags: flags.into(), restorer, mask: !LIBC_SIGNALS }
     }
 
     pub(super) fn of(signal: c_int) -> Option<Self> {
         let mut action = Self::DEFAULT;
-        let arguments = [index(signal), 0, (&raw mut action).expose_provenance(), size_of::<u64>()];
         // SAFETY: the call only fills in such a structure.
-        unsafe { raw::syscall(libc::SYS_rt_sigaction, &arguments) }.ok().map(|_| action)
+        unsafe { syscall!(SYS_rt_sigaction, signal, 0, &raw mut action, size_of::<u64>()) }
+            .ok()
+            .map(|_| action)
     }
 
     pub(super) fn install(&self, signal: c_int) {
-        let arguments = [index(signal), ptr::from_ref(self).expose_provenance(), 0, size_of::<u64>()];
         // SAFETY: the handler is one of ours, or one that the kernel had for this signal.
-        let _ = unsafe { raw::syscall(libc::SYS_rt_sigaction, &arguments) };
+        let _ = unsafe { syscall!(SYS_rt_sigaction, signal, ptr::from_ref(self), 0, size_of::<u64>()) };
     }
 }

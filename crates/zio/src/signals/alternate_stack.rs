@@ -8,9 +8,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{SS_DISABLE, SS_ONSTACK, stack_t};
+use tasio_interpose::syscall;
 
 use super::action::is_active;
-use crate::sys::{pages, raw};
+use crate::sys::pages;
 
 /// The program's own handlers run here too if they ask for an alternate stack, so it is roomy.
 const SIZE: usize = 256 << 10;
@@ -29,13 +30,13 @@ tasio_interpose::initial_exec! {
 fn current() -> Option<stack_t> {
     let mut stack = DISABLED;
     // SAFETY: the call only fills in such a structure.
-    let ask = || unsafe { raw::syscall(libc::SYS_sigaltstack, &[0, (&raw mut stack).expose_provenance()]) };
+    let ask = || unsafe { syscall!(SYS_sigaltstack, 0, &raw mut stack) };
     is_active().then(ask)?.ok().map(|_| stack)
 }
 
 fn install(stack: &stack_t) -> bool {
     // SAFETY: the stack is this thread's own, or none.
-    unsafe { raw::syscall(libc::SYS_sigaltstack, &[ptr::from_ref(stack).expose_provenance()]) }.is_ok()
+    unsafe { syscall!(SYS_sigaltstack, ptr::from_ref(stack)) }.is_ok()
 }
 
 fn is_ours(stack: &stack_t) -> bool {

@@ -10,10 +10,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use libc::{SIG_DFL, SIG_IGN};
 use tasio_interpose::borrows_memory;
+use tasio_interpose::signal::bit;
 
-use super::action::{
-    Action, CRASHES, FAULTS, IS_WITHDRAWN, SIGNALS, TERMINATING, bit, index, is_active, members,
-};
+use super::action::{Action, CRASHES, FAULTS, IS_WITHDRAWN, SIGNALS, TERMINATING, index, is_active, members};
 use super::handlers::{CATCHER, HANDLERS, WRAPPER};
 use crate::sys::SpinLock;
 

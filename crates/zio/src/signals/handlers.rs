@@ -6,17 +6,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rustix::process::getpid;
 use rustix::thread::{Timespec, gettid, nanosleep};
-use tasio_interpose::{borrows_memory, errno};
+use tasio_interpose::signal::{Handler, bit};
+use tasio_interpose::{borrows_memory, errno, syscall};
 
-use super::action::{Action, FAULTS, SIGNALS, bit, index, is_active};
+use super::action::{Action, FAULTS, SIGNALS, index, is_active};
 use super::suspension::{CALLBACKS, Suspension};
 use crate::sys::raw;
 
 pub(super) static IS_DYING: AtomicBool = AtomicBool::new(false);
 /// The program's handler that each signal's wrapper calls.
 pub(super) static HANDLERS: [AtomicUsize; SIGNALS] = [const { AtomicUsize::new(0) }; SIGNALS];
-
-type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 pub(super) static WRAPPER: Handler = wrapper;
 pub(super) static CATCHER: Handler = catcher;
@@ -76,13 +75,11 @@ unsafe extern "C-unwind" fn catcher(signal: c_int, info: *mut libc::siginfo_t, c
 }
 
 fn raise_again(signal: c_int, info: &libc::siginfo_t) {
-    let [process, thread, signal] =
-        [getpid().as_raw_pid(), gettid().as_raw_pid(), signal].map(|number| number.cast_unsigned() as usize);
-    let info = std::ptr::from_ref(info).expose_provenance();
+    let process = getpid().as_raw_pid();
     // SAFETY: the first call only reads `info`. The second needs no room in the queue of signals.
     let _ = unsafe {
-        raw::syscall(libc::SYS_rt_tgsigqueueinfo, &[process, thread, signal, info])
-            .or_else(|_| raw::syscall(libc::SYS_kill, &[process, signal]))
+        syscall!(SYS_rt_tgsigqueueinfo, process, gettid().as_raw_pid(), signal, std::ptr::from_ref(info))
+            .or_else(|_| syscall!(SYS_kill, process, signal))
     };
 }
 

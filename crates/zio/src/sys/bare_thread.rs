@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::io::Errno;
 use rustix::process::getpid;
 use rustix::thread::{Timespec, futex};
-use tasio_interpose::next;
+use tasio_interpose::{next, syscall};
 
 use super::critical::Stack;
 use super::raw;
@@ -55,11 +55,10 @@ impl BareThread {
             let moment = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
             let _ = futex::wait(&self.alive, futex::Flags::empty(), id, Some(&moment));
         }
-        let process = getpid().as_raw_nonzero().get().cast_unsigned();
+        let process = getpid().as_raw_pid();
         let thread = self.last.load(SeqCst);
         // SAFETY: signal 0 only asks whether the thread exists.
-        let exists =
-            || unsafe { raw::syscall(libc::SYS_tgkill, &[process as usize, thread as usize]) }.is_ok();
+        let exists = || unsafe { syscall!(SYS_tgkill, process, thread) }.is_ok();
         // A debugger can keep a dead thread listed, so the wait is bounded.
         (0..2000).take_while(|_| thread != 0 && exists()).for_each(raw::yield_cpu);
         self.last.store(0, SeqCst);
@@ -74,7 +73,6 @@ impl BareThread {
 /// Gives the calling thread an empty descriptor table of its own, out of the program's reach. The shared one
 /// is not copied, which would keep the program's files open for a moment.
 pub(crate) fn leave_shared_descriptors() -> Result<(), Errno> {
-    let everything = [0, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize, 0];
     // SAFETY: with this flag the descriptors are closed for this thread alone.
-    unsafe { raw::syscall(libc::SYS_close_range, &everything) }.map(drop)
+    unsafe { syscall!(SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) }.map(drop)
 }

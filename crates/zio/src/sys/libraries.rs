@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use tasio_interpose::{errno, next};
 
@@ -53,10 +53,7 @@ pub(crate) fn this_thread() -> usize {
 /// Whether the program has only ever had one thread. zIO's own do not count.
 #[inline]
 pub(crate) fn is_single_threaded() -> bool {
-    unsafe extern "C" {
-        safe static __libc_single_threaded: AtomicU8;
-    }
-    __libc_single_threaded.load(Relaxed) != 0 && !HAS_UNCOUNTED_THREAD.load(Relaxed)
+    tasio_interpose::is_single_threaded() && !HAS_UNCOUNTED_THREAD.load(Relaxed)
 }
 
 /// Whether `fd` is one of tasio's connections, whose reads and writes call zIO's hooks.

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MsyncFlags};
+use tasio_interpose::syscall;
 
 use super::{libraries, raw};
 use crate::range::Range;
@@ -48,9 +49,7 @@ pub(crate) fn covering(range: &Range) -> Range {
 pub(crate) fn resident(pages: &Range) -> usize {
     let mut flags = vec![0u8; pages.len() / size()];
     // SAFETY: there is one flag for each page. Those that are not mapped stay zero.
-    let _ = unsafe {
-        raw::syscall(libc::SYS_mincore, &[pages.start, pages.len(), flags.as_mut_ptr().expose_provenance()])
-    };
+    let _ = unsafe { syscall!(SYS_mincore, pages.start, pages.len(), flags.as_mut_ptr()) };
     flags.iter().filter(|&flag| flag & 1 != 0).count() * size()
 }
 

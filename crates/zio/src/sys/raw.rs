@@ -1,12 +1,12 @@
 //! Small services that must bypass libc, and that `rustix` lacks. Nothing here uses thread-local storage.
 
 use std::arch::asm;
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::time::{ClockId, Timespec, clock_gettime};
-pub(crate) use tasio_interpose::raw::syscall;
+use tasio_interpose::signal::{LIBC_SIGNALS, change_mask};
 use tasio_persist::Descriptor;
 
 /// Calls `each` with the first 256 bytes of every line of a file in `/proc` or `/sys`.
@@ -52,33 +52,19 @@ pub(crate) struct BlockedSignals(u64);
 
 impl BlockedSignals {
     pub(crate) fn new() -> Self {
-        Self(change_signal_mask(libc::SIG_SETMASK, u64::MAX))
+        Self(change_mask(libc::SIG_SETMASK, u64::MAX))
     }
 }
 
 impl Drop for BlockedSignals {
     fn drop(&mut self) {
-        change_signal_mask(libc::SIG_SETMASK, self.0);
+        change_mask(libc::SIG_SETMASK, self.0);
     }
 }
 
-/// Signals 32 and 33, which libc keeps for itself and lets no program block.
-pub(crate) const LIBC_SIGNALS: u64 = 0b11 << 31;
-
 /// Whether the thread may be inside a [`BlockedSignals`], and so may hold a lock.
 pub(crate) fn are_signals_blocked() -> bool {
-    change_signal_mask(libc::SIG_BLOCK, 0) & LIBC_SIGNALS != 0
-}
-
-fn change_signal_mask(how: c_int, new: u64) -> u64 {
-    let mut old = 0u64;
-    let new = (&raw const new).expose_provenance();
-    let out = (&raw mut old).expose_provenance();
-    // SAFETY: both masks are as large as the kernel's.
-    let _ = unsafe {
-        syscall(libc::SYS_rt_sigprocmask, &[how.cast_unsigned() as usize, new, out, size_of::<u64>()])
-    };
-    old
+    change_mask(libc::SIG_BLOCK, 0) & LIBC_SIGNALS != 0
 }
 
 /// An address within the caller's stack frame.

@@ -13,9 +13,10 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::opcode;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
+use tasio_interpose::syscall;
 use tasio_persist::Descriptor;
 
-use super::{pages, raw};
+use super::pages;
 use crate::range::Range;
 
 const UFFDIO_MOVE: u32 = opcode::read_write::<[u64; 5]>(0xAA, 0x05);
@@ -72,15 +73,10 @@ fn open_with(features: u32) -> Result<OwnedFd, Errno> {
 fn open_device(flags: UserfaultfdFlags) -> Result<OwnedFd, Errno> {
     let device =
         Descriptor::from(fs::open(c"/dev/userfaultfd", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?);
-    let arguments = [number(device.as_fd()), USERFAULTFD_IOC_NEW as usize, flags.bits() as usize, 0];
     // SAFETY: this request takes flags, not a pointer.
-    let fd = unsafe { raw::syscall(libc::SYS_ioctl, &arguments) };
+    let fd = unsafe { syscall!(SYS_ioctl, device.as_fd().as_raw_fd(), USERFAULTFD_IOC_NEW, flags.bits()) };
     // SAFETY: the request returns a new descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(RawFd::try_from(fd?).map_err(|_| Errno::BADF)?) })
-}
-
-fn number(fd: BorrowedFd<'_>) -> usize {
-    fd.as_raw_fd().cast_unsigned() as usize
 }
 
 /// The descriptor, by the number that the calling thread knows it under. Ranges are whole pages.
@@ -90,9 +86,8 @@ pub(crate) struct Userfault<'a>(pub(crate) BorrowedFd<'a>);
 impl Userfault<'_> {
     /// Every request's argument is a few 64-bit words.
     fn control(self, request: u32, words: &mut [u64]) -> Result<(), Errno> {
-        let arguments = [number(self.0), request as usize, words.as_mut_ptr().expose_provenance(), 0];
         // SAFETY: each caller passes as many words as its request has.
-        unsafe { raw::syscall(libc::SYS_ioctl, &arguments) }.map(drop)
+        unsafe { syscall!(SYS_ioctl, self.0.as_raw_fd(), request, words.as_mut_ptr()) }.map(drop)
     }
 
     /// A request whose last word reports progress. Returns the bytes done, if there were any.
