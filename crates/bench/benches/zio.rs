@@ -1,4 +1,4 @@
-//! zIO's index, the price of its door on small copies, and elided copies against real ones.
+//! zIO's index, the price of its exported functions on small copies, and elided copies against real ones.
 //!
 //! The library is linked in, so this program's `memcpy` is zIO's. Eliding needs userfaultfd.
 

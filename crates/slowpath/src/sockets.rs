@@ -247,7 +247,7 @@ impl Sockets {
     pub(crate) fn kick_if_written(&self, env: &mut Env<impl Host>, id: SocketId) {
         let (outgoing, incoming) = (self[id].end.outgoing(), self[id].end.incoming());
         let mut change = Change::empty();
-        change.set(Change::READABLE, outgoing.written().position() != 0 || outgoing.is_finished());
+        change.set(Change::READABLE, outgoing.readable() != 0 || outgoing.is_finished());
         // Only a writer that has filled a good part of the stream can be waiting for room.
         let was_full = self[id].partner().is_some() || incoming.written().position() >= incoming.limit() / 4;
         change.set(Change::WRITABLE, was_full && incoming.released().position() != 0);

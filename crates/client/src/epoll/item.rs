@@ -169,8 +169,10 @@ impl<M: Member> Item<M> {
         self.may_have_room |= change.contains(Change::WRITABLE);
         let reading = if change.contains(Change::READABLE) { READING } else { 0 };
         let writing = if change.contains(Change::WRITABLE) { WRITING } else { 0 };
-        // A change in the other direction matters only if it has ended the connection.
-        self.is_armed && (self.events & (reading | writing) != 0 || self.pending().0 != 0)
+        // A change in the other direction matters only if it has ended the connection. The mark may be old, so
+        // bytes that have come since must not take its place in the order.
+        self.is_armed
+            && (self.events & (reading | writing) != 0 || self.pending().0 & !(READING | WRITING) != 0)
     }
 
     /// Which of `events` its socket is ready for, with those that are always reported.

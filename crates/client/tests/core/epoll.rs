@@ -7,6 +7,7 @@ use libc::{EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT};
 use rustix::event::epoll;
 use tasio_client::epoll::{Interest, Member, Role};
 use tasio_client::{Connection, Listener};
+use tasio_queues::SocketOption;
 
 use crate::support::{Host, receive, send};
 
@@ -92,6 +93,15 @@ fn bytes_that_were_read_before_an_item_came_back_give_it_no_place() {
     set.register(0, EPOLLIN);
     set.deliver_to(&[1, 0]);
     assert_eq!(set.events(), [1, 0]);
+}
+
+#[test]
+fn room_to_write_gives_a_reader_no_place() {
+    let host = Host::new();
+    let mut set = Set::new(&host, EPOLLIN);
+    set.members[2].0.set_option(SocketOption::SendBuffer, Some(1 << 20));
+    set.deliver_to(&[0, 2]);
+    assert_eq!(set.events(), [0, 2]);
 }
 
 #[test]
