@@ -12,7 +12,6 @@ mod zio;
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::Parser;
 
@@ -64,9 +63,7 @@ fn run() -> anyhow::Result<()> {
         Command::TcpWorker { job } => serde_json::from_str::<tcp::worker::Job>(&job)?.run(),
         Command::EmbedServer { job } => embed::servers::run(&job),
         Command::Relay { address } => tcp::stack::relay(address),
-        Command::Audience { address, seconds } => {
-            tcp::stack::audience(address, Duration::from_secs_f64(seconds))
-        }
+        Command::Audience { address, seconds } => tcp::stack::audience(address, seconds),
         Command::Reader => cores::real::read_for_ever(),
         Command::BackgroundJob => cores::consolidation::work_for_ever(),
     }

@@ -5,20 +5,16 @@ use std::time::Duration;
 
 use arbitrary::{Arbitrary, Unstructured};
 
-static TRACING: AtomicBool = AtomicBool::new(false);
+pub(crate) static TRACING: AtomicBool = AtomicBool::new(false);
 
 /// Makes the targets print each step, to explain a finding.
 pub fn set_tracing(on: bool) {
     TRACING.store(on, Ordering::Relaxed);
 }
 
-pub(crate) fn is_tracing() -> bool {
-    TRACING.load(Ordering::Relaxed)
-}
-
 macro_rules! trace {
     ($($message:tt)*) => {
-        if $crate::input::is_tracing() {
+        if $crate::input::TRACING.load(std::sync::atomic::Ordering::Relaxed) {
             eprintln!($($message)*);
         }
     };

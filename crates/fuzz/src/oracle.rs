@@ -70,10 +70,8 @@ pub(crate) fn check_parser(frame: &[u8]) {
         (Ok(Packet::Tcp(segment)), Some(TransportSlice::Tcp(tcp)), _) => compare(&segment, &theirs, tcp),
         (Ok(Packet::Arp(arp)), _, Some(NetSlice::Arp(theirs))) => {
             assert_eq!(arp.operation as u16, theirs.operation().0);
-            assert_eq!(
-                [arp.sender_mac.0, arp.target_mac.0],
-                [theirs.sender_hw_addr(), theirs.target_hw_addr()]
-            );
+            let macs = [theirs.sender_hw_addr(), theirs.target_hw_addr()];
+            assert_eq!([arp.sender_mac.0, arp.target_mac.0], macs);
             let addresses = [theirs.sender_protocol_addr(), theirs.target_protocol_addr()];
             assert_eq!([arp.sender_ip.octets(), arp.target_ip.octets()], addresses);
         }

@@ -107,11 +107,8 @@ impl Peer {
                 (self.initial, self.next) = (ack - 1, ack);
             }
         }
-        trace!(
-            "  {} < {}",
-            self.tuple.local,
-            outline(&segment.headers, len, self.service_initial, self.initial)
-        );
+        let local = self.tuple.local;
+        trace!("  {local} < {}", outline(&segment.headers, len, self.service_initial, self.initial));
         if flags.contains(Flags::RST) {
             return;
         }
@@ -151,10 +148,9 @@ impl Peer {
 
     fn has_sent(&self, mut from: Seq, to: Seq) -> bool {
         while from < to {
-            match self.sent.iter().rfind(|&&(start, len)| from.is_within(start, len)) {
-                Some(&(start, len)) => from = start + len,
-                None => return false,
-            }
+            let covering = self.sent.iter().rfind(|&&(start, len)| from.is_within(start, len));
+            let Some(&(start, len)) = covering else { return false };
+            from = start + len;
         }
         true
     }

@@ -91,9 +91,8 @@ impl Rig {
         let mut count = 0;
         for turn in 0.. {
             let paths = &mut self.node.paths;
-            if !paths.env.core.wants_to_transmit(Medium::Wire)
-                && !paths.env.core.wants_to_transmit(Medium::Loopback)
-            {
+            let core = &paths.env.core;
+            if !core.wants_to_transmit(Medium::Wire) && !core.wants_to_transmit(Medium::Loopback) {
                 break;
             }
             assert!(turn.max(count) < MAX_FRAMES, "the service never stops transmitting");

@@ -41,10 +41,8 @@ pub(crate) fn arena_parts(arena: &Arc<Arena>, slot: u8) -> Vec<Range<usize>> {
 
 /// An accept queue's counters, options and first watches, and its first seats.
 pub(crate) fn accept_queue_parts() -> Vec<Range<usize>> {
-    let (options, seats) = (
-        std::mem::offset_of!(AcceptQueue, options),
-        size_of::<AcceptQueue>() - 16 * AcceptQueue::CAPACITY as usize,
-    );
+    let options = std::mem::offset_of!(AcceptQueue, options);
+    let seats = size_of::<AcceptQueue>() - 16 * AcceptQueue::CAPACITY as usize;
     vec![0..options, options..options + 256, seats - 64..seats + 128]
 }
 

@@ -63,9 +63,8 @@ impl Default for Cable {
 impl Cable {
     /// How long a frame takes to send.
     pub(crate) fn sending_time(&self, frame: &[u8]) -> Duration {
-        self.rate.map_or(Duration::ZERO, |rate| {
-            Duration::from_secs_f64((frame.len() + FRAMING) as f64 * 8.0 / rate)
-        })
+        let bits = (frame.len() + FRAMING) as f64 * 8.0;
+        self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs_f64(bits / rate))
     }
 
     /// Lets a frame into a queue of `ahead` bytes, perhaps marked, or refuses it.
@@ -109,12 +108,8 @@ impl Cable {
 fn rewrite(frame: &mut Vec<u8>, change: impl FnOnce(&mut Headers)) {
     let Ok(Packet::Tcp(segment)) = parse(frame) else { return };
     let seen = segment.headers;
-    let mut headers = Headers {
-        local_mac: seen.remote_mac,
-        remote_mac: seen.local_mac,
-        tuple: seen.tuple.reversed(),
-        ..seen
-    };
+    let (local_mac, remote_mac) = (seen.remote_mac, seen.local_mac);
+    let mut headers = Headers { local_mac, remote_mac, tuple: seen.tuple.reversed(), ..seen };
     change(&mut headers);
     let mut changed = vec![0; headers.size()];
     changed.extend(segment.payload);

@@ -137,10 +137,8 @@ pub fn completion(
     while traffic.network.now() < end {
         #[expect(clippy::cast_possible_truncation, reason = "a size needs no fraction")]
         traffic.start((MEAN_SIZE * (SHAPE - 1.0) / SHAPE * random.fraction().powf(-1.0 / SHAPE)) as usize);
-        queue.follow(
-            &mut traffic,
-            Duration::from_secs_f64(-random.fraction().ln() * MEAN_SIZE * 8.0 / (LOAD * RATE)),
-        );
+        let gap = -random.fraction().ln() * MEAN_SIZE * 8.0 / (LOAD * RATE);
+        queue.follow(&mut traffic, Duration::from_secs_f64(gap));
     }
     while traffic.transfers.iter().any(|transfer| transfer.took.is_none()) {
         traffic.run(time);

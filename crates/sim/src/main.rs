@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 use tasio_queues::Congestion;
-use tasio_sim::experiments::{completion, incast, loss};
+use tasio_sim::experiments::{Completion, Steady, completion, incast, loss};
 
 /// Simulates the TAS paper's experiments on the real protocol code, at 10 Gbit/s with a 100 µs round trip.
 #[derive(Parser)]
@@ -49,12 +49,9 @@ fn sweep_incast(time: Duration, seed: u64) {
     heading(&["Algorithm", "Flows", "Gbit/s", "Jain's index", "Mean queue, frames", "Frames dropped"]);
     for congestion in [Congestion::Dctcp, Congestion::DctcpRate, Congestion::Timely, Congestion::Cubic] {
         for flows in [8, 64, 200, 1000] {
-            let run = incast(congestion, flows, time, seed);
-            let (name, gigabits) = (congestion.name(), run.goodput / 1e9);
-            println!(
-                "| `{name}` | {flows} | {gigabits:.2} | {:.3} | {:.0} | {} |",
-                run.fairness, run.queue, run.overflows
-            );
+            let Steady { goodput, fairness, queue, overflows } = incast(congestion, flows, time, seed);
+            let (name, gigabits) = (congestion.name(), goodput / 1e9);
+            println!("| `{name}` | {flows} | {gigabits:.2} | {fairness:.3} | {queue:.0} | {overflows} |");
         }
     }
 }
@@ -63,25 +60,18 @@ fn sweep_interval(time: Duration, seed: u64) {
     heading(&["Algorithm", "Control interval", "Mean completion, ms", "Mean queue, frames"]);
     let intervals = [25, 50, 100, 200, 400, 800]
         .map(|micros| (Congestion::DctcpRate, Some(Duration::from_micros(micros))));
-    for (congestion, interval) in
-        [(Congestion::Dctcp, None), (Congestion::DctcpRate, None)].into_iter().chain(intervals)
-    {
-        let run = completion(congestion, interval, time, seed);
+    let defaults = [(Congestion::Dctcp, None), (Congestion::DctcpRate, None)];
+    for (congestion, interval) in defaults.into_iter().chain(intervals) {
+        let Completion { mean, queue } = completion(congestion, interval, time, seed);
         let interval = interval.map_or("default".into(), |interval| format!("{} µs", interval.as_micros()));
-        println!(
-            "| `{}` | {interval} | {:.2} | {:.0} |",
-            congestion.name(),
-            run.mean.as_secs_f64() * 1e3,
-            run.queue
-        );
+        println!("| `{}` | {interval} | {:.2} | {queue:.0} |", congestion.name(), mean.as_secs_f64() * 1e3);
     }
 }
 
 fn main() {
     let Arguments { experiments, milliseconds, seed } = Arguments::parse();
-    for experiment in
-        Experiment::value_variants().iter().filter(|one| experiments.is_empty() || experiments.contains(one))
-    {
+    let is_chosen = |one: &&Experiment| experiments.is_empty() || experiments.contains(one);
+    for experiment in Experiment::value_variants().iter().filter(is_chosen) {
         let sweep = match experiment {
             Experiment::Loss => sweep_loss,
             Experiment::Incast => sweep_incast,

@@ -61,10 +61,8 @@ impl Network {
         let next = events.flatten().fold(limit, Instant::min).max(self.now());
         for (node, port) in self.nodes.iter_mut().zip(&mut self.ports) {
             node.set_time(next);
-            let due = || {
-                port.arriving.first_entry().filter(|entry| entry.key().0 <= next).map(|entry| entry.remove())
-            };
-            node.deliver(&std::iter::from_fn(due).collect::<Vec<_>>());
+            let due = || Some(port.arriving.first_entry().filter(|entry| entry.key().0 <= next)?.remove());
+            node.deliver(&Vec::from_iter(std::iter::from_fn(due)));
         }
     }
 
@@ -82,15 +80,13 @@ impl Network {
             if node.sent.len() < RING_LOW {
                 node.fill(RING);
             }
-            let Some(frame) = (port.up_until <= node.now).then(|| node.sent.pop_front()).flatten() else {
-                return;
-            };
+            let is_free = port.up_until <= node.now;
+            let Some(frame) = is_free.then(|| node.sent.pop_front()).flatten() else { return };
             port.up_until = node.now + self.cable.sending_time(&frame);
+            let is_addressee = |node: &Node| node.paths.config().mac.0 == frame[..6];
             if frame[0] & 1 == 1 {
                 (0..self.nodes.len()).filter(|&to| to != from).for_each(|to| self.forward(frame.clone(), to));
-            } else if let Some(to) =
-                self.nodes.iter().position(|node| node.paths.config().mac.0 == frame[..6])
-            {
+            } else if let Some(to) = self.nodes.iter().position(is_addressee) {
                 self.forward(frame, to);
             }
         }
@@ -108,9 +104,8 @@ impl Network {
         {
             if let Some((frame, delay)) = self.cable.carry(copy, &mut self.random) {
                 self.carried += 1;
-                self.ports[to]
-                    .arriving
-                    .insert((Instant((sent + delay).0.next_multiple_of(polling)), self.carried), frame);
+                let arrival = Instant((sent + delay).0.next_multiple_of(polling));
+                self.ports[to].arriving.insert((arrival, self.carried), frame);
             }
         }
     }

@@ -90,12 +90,9 @@ impl Node {
 
     /// A service that shares the kernel's.
     pub fn sharing(address: SocketAddr, mac: Mac, neighbour: Mac) -> Self {
-        let host = FakeHost {
-            address: Some(address.ip().into()),
-            neighbour: Some(neighbour),
-            ..FakeHost::default()
-        };
-        Self::new(Config { addresses: Vec::new(), ..Self::config(address.ip(), mac) }, host)
+        let ip = address.ip();
+        let host = FakeHost { address: Some(ip.into()), neighbour: Some(neighbour), ..FakeHost::default() };
+        Self::new(Config { addresses: Vec::new(), ..Self::config(ip, mac) }, host)
     }
 
     /// The usual settings of a service that owns `ip`.
@@ -161,10 +158,8 @@ impl Node {
             self.paths.poll_transmit(Medium::Loopback, &mut self.loopback);
             self.paths.handle_frames(&self.loopback.iter().collect::<Vec<_>>(), Medium::Loopback);
             self.loopback.clear();
-            self.paths.poll_transmit(
-                Medium::Wire,
-                &mut Ring { frames: &mut self.sent, most, next: &mut self.frame },
-            );
+            let mut ring = Ring { frames: &mut self.sent, most, next: &mut self.frame };
+            self.paths.poll_transmit(Medium::Wire, &mut ring);
         }
         if let Some(threads) = &mut self.threads {
             threads.run(&mut self.paths, self.now, &mut self.sent);
@@ -211,11 +206,8 @@ impl Node {
 
     /// Maps a connection that the service has placed.
     pub fn socket_at(&self, client: ClientId, handle: Handle, place: Place) -> Socket {
-        Socket {
-            client,
-            handle,
-            end: End::new(self.paths.env.host.arenas[&place.arena].clone(), place.slot, place.side),
-        }
+        let arena = self.paths.env.host.arenas[&place.arena].clone();
+        Socket { client, handle, end: End::new(arena, place.slot, place.side) }
     }
 
     /// Listens on port 80, on every address.
@@ -338,10 +330,8 @@ impl Node {
         assert_eq!(self.paths.inventory(), Inventory::default());
         assert_eq!(self.deadline(), None);
         let host = &self.paths.env.host;
-        assert_eq!(
-            [host.reserved.len(), host.steered.len(), host.arenas.len(), host.accept_queues.len()],
-            [0; 4]
-        );
+        let held = [host.reserved.len(), host.steered.len(), host.arenas.len(), host.accept_queues.len()];
+        assert_eq!(held, [0; 4]);
     }
 }
 

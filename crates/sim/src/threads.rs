@@ -157,11 +157,8 @@ impl Threads {
     }
 
     fn stall(&mut self) -> Duration {
-        if self.random.percent(12.5) {
-            self.hardware.stall.mul_f64(self.random.fraction())
-        } else {
-            Duration::ZERO
-        }
+        let stalls = self.random.percent(12.5);
+        if stalls { self.hardware.stall.mul_f64(self.random.fraction()) } else { Duration::ZERO }
     }
 
     /// One pass of a thread, in the order of the service's worker loop.

@@ -73,9 +73,6 @@ impl Trace {
         self.samples.push(Sample { time, offered: offered / seconds, carried: carried / seconds, cores });
     }
 
-    pub(super) const COLUMNS: &str =
-        "| Load | Carried | Cores, mean | Most | Turns of direction | Migrations |";
-
     pub(super) fn row(&self) -> String {
         let sum = |figure: fn(&Sample) -> f64| self.samples.iter().map(figure).sum::<f64>();
         let steps = self.samples.windows(2).map(|pair| pair[1].cores.cmp(&pair[0].cores));

@@ -91,7 +91,8 @@ fn follow_on_threads(options: &Options) -> Result<()> {
 }
 
 fn report(title: &str, runs: &[Trace], cores: u8, file: &Path) -> Result<()> {
-    println!("\n### {title}\n\n{}\n{}|", Trace::COLUMNS, "|---".repeat(6));
+    println!("\n### {title}\n\n| Load | Carried | Cores, mean | Most | Turns of direction | Migrations |");
+    println!("|---|---|---|---|---|---|");
     for run in runs {
         println!("{}", run.row());
     }

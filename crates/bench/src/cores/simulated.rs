@@ -3,7 +3,7 @@
 use std::num::NonZeroU8;
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, FrameQueue, Instant};
+use tasio_fastpath::{BURST, FrameQueue};
 use tasio_sim::{FakeHost, Hardware, Node, Socket};
 use tasio_slowpath::{Config, Scaling};
 use tasio_wire::Mac;
@@ -66,15 +66,13 @@ pub(super) fn run(load: LoadShape, length: Duration) -> Trace {
     let mut run = Trace::new(load);
     let began = machine.node.now;
     let mut steps = 0..;
-    let elapsed = |now: Instant| now - began;
     let peak = PEAK_CORES / COST.as_secs_f64();
     let mut received = 0;
     for sample in 1..=SAMPLES {
         let mut offered = 0.0;
-        while elapsed(machine.node.now) < length * sample / SAMPLES {
-            let due = peak
-                * load.level(elapsed(machine.node.now).div_duration_f64(length))
-                * ARRIVALS.as_secs_f64();
+        while machine.node.now - began < length * sample / SAMPLES {
+            let at = (machine.node.now - began).div_duration_f64(length);
+            let due = peak * load.level(at) * ARRIVALS.as_secs_f64();
             offered += due;
             machine.peer.owe(due, RING as f64);
             machine.step();
@@ -88,7 +86,7 @@ pub(super) fn run(load: LoadShape, length: Duration) -> Trace {
         let total = machine.node.paths.fast_counters().segments_received;
         let usage = machine.node.paths.usage();
         let carried = total - std::mem::replace(&mut received, total);
-        run.note(elapsed(machine.node.now), [offered, carried as f64], usage.active);
+        run.note(machine.node.now - began, [offered, carried as f64], usage.active);
         run.migrations = usage.migrations;
     }
     run

@@ -76,8 +76,7 @@ fn highest_load(sharing: Sharing, times: ServiceTime, count: usize) -> f64 {
 pub(super) fn run(title: &str, count: usize) -> Value {
     println!("### {title}\n\n| Service times | Partitioned | Stealing |\n|---|---|---|");
     let rows = [ServiceTime::Exponential, ServiceTime::Bimodal1].map(|times| {
-        let [partitioned, stealing] =
-            [Sharing::Partitioned, Sharing::Stealing].map(|sharing| highest_load(sharing, times, count));
+        let [partitioned, stealing] = Sharing::BOTH.map(|sharing| highest_load(sharing, times, count));
         println!("| {times:?} | {:.1}% | {:.1}% |", 100.0 * partitioned, 100.0 * stealing);
         json!({ "service_times": times, "partitioned": partitioned, "stealing": stealing })
     });

@@ -52,9 +52,8 @@ impl Work for Schedule {
     type Value = Pending;
 
     fn poll(&self, scheduler: &Scheduler<Pending>, may_wait: bool) -> io::Result<()> {
-        let connections = self
-            .connections
-            .get_or_init(|| (0..CONNECTIONS).map(|_| scheduler.task(Pending::default())).collect());
+        let new_task = |_| scheduler.task(Pending::default());
+        let connections = self.connections.get_or_init(|| (0..CONNECTIONS).map(new_task).collect());
         let mut arrived = lock(&self.arrived);
         let next = self.requests.get(*arrived).map(|request| self.due(request));
         while may_wait && next.is_none_or(|due| Instant::now() < due) && !self.is_roused.swap(false, SeqCst) {
@@ -122,9 +121,8 @@ fn measure(sharing: Sharing, requests: &[Request]) -> [f64; 2] {
 
 /// Prints a table, and gives its figures. The two ways of sharing have the same requests in a trial.
 pub(super) fn run(title: &str, length: Duration, rounds: u8) -> Result<Value> {
-    println!(
-        "### {title}\n\n| Service times | Figure, µs | Partitioned | Stealing | Ratio |\n|---|---|---|---|---|"
-    );
+    println!("### {title}\n\n| Service times | Figure, µs | Partitioned | Stealing | Ratio |");
+    println!("|---|---|---|---|---|");
     let count = 1 + usize::try_from(length.as_nanos() / MEAN.as_nanos())?;
     let mut rows = Vec::new();
     // A worker that loses its CPU for a few milliseconds sets the 99th percentile of a whole trial. So
@@ -132,19 +130,16 @@ pub(super) fn run(title: &str, length: Duration, rounds: u8) -> Result<Value> {
     for (times, trials) in [(ServiceTime::Bimodal1, 10), (ServiceTime::Bimodal2, 1)] {
         let mut samples = Vec::new();
         for seed in 0..usize::from(rounds) * trials {
-            let requests = Vec::from_iter(
-                arrivals(times, LOAD * WORKERS as f64, seed as u64).take(count.div_ceil(trials)),
-            );
-            samples
-                .push([Sharing::Partitioned, Sharing::Stealing].map(|sharing| measure(sharing, &requests)));
+            let endless = arrivals(times, LOAD * WORKERS as f64, seed as u64);
+            let requests = Vec::from_iter(endless.take(count.div_ceil(trials)));
+            samples.push(Sharing::BOTH.map(|sharing| measure(sharing, &requests)));
             wait::check()?;
         }
         for (index, figure) in ["p50", "p99"].into_iter().enumerate() {
             let [partitioned, stealing] =
                 [0, 1].map(|way| Spread::of(samples.iter().map(|trial| trial[way][index])));
-            let ratio = Spread::of(
-                samples.iter().map(|[partitioned, stealing]| stealing[index] / partitioned[index]),
-            );
+            let ratios = samples.iter().map(|[partitioned, stealing]| stealing[index] / partitioned[index]);
+            let ratio = Spread::of(ratios);
             let cells = [cell(partitioned, ""), cell(stealing, ""), cell(ratio, "×")];
             println!("| {times:?} | {figure} | {} |", cells.join(" | "));
             rows.push(json!({

@@ -37,6 +37,8 @@ pub(super) enum Sharing {
 }
 
 impl Sharing {
+    pub(super) const BOTH: [Self; 2] = [Self::Partitioned, Self::Stealing];
+
     /// Each scheduler's number of workers, and its requests.
     pub(super) fn divide(self, workers: usize, requests: &[Request]) -> Vec<(usize, Vec<Request>)> {
         let share =

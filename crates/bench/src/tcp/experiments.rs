@@ -66,10 +66,6 @@ impl Case {
     pub(super) fn rounds(&self, usual: u8) -> u8 {
         if matches!(self.work, Work::Memory(_)) { 1 } else { usual }
     }
-
-    pub(super) fn runs(&self, rounds: u8) -> u64 {
-        u64::from(self.rounds(rounds)) * self.stacks().len() as u64
-    }
 }
 
 const TUPLES: Load = Load { protocol: Protocol::Tuples, depth: 256, ..ECHO };
@@ -92,12 +88,7 @@ impl Experiment {
             Self::Memory => &[(BYTES_HELD, "bytes on a host")],
             Self::Idle => &[RATE, ("empty_epoll_wait_ns", "empty epoll_wait, ns"), CPU],
             Self::Icecast | Self::Iperf => &[(BIT_RATE, "Gbit/s"), ("cpu_us_per_mebibyte", "CPU µs/MiB")],
-            Self::ShortLived
-            | Self::Pipelined
-            | Self::KeyValue
-            | Self::Tuples
-            | Self::Crowd
-            | Self::Redis => &[RATE, CPU],
+            _ => &[RATE, CPU],
         }
     }
 
@@ -137,11 +128,10 @@ impl Experiment {
             Self::ShortLived => {
                 sweep(&[1, 4, 64], |requests| Load { pace: Pace::Reconnecting(requests), ..echo(128) })
             }
-            Self::Pipelined => sweep(&[64, 512, 4096], |size| Load {
-                protocol: Protocol::Echo(size),
-                depth: 16,
-                ..echo(100)
-            }),
+            Self::Pipelined => {
+                let deep = Load { depth: 16, ..echo(100) };
+                sweep(&[64, 512, 4096], |size| Load { protocol: Protocol::Echo(size), ..deep })
+            }
             Self::KeyValue => vec![("1000 connections".into(), Work::Rpc(store(1000)))],
             Self::Tuples => vec![("256 in flight".into(), Work::Rpc(TUPLES))],
             Self::Latency => {

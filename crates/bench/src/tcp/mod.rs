@@ -93,7 +93,8 @@ pub(crate) fn run(mut options: Options) -> Result<()> {
     let settings = &options.settings;
     let plan = plan(&options)?;
     let mut results = Results::new(settings.seconds, settings.rounds, options.out.clone())?;
-    let runs = plan.iter().flat_map(|(_, cases)| cases).map(|case| case.runs(settings.rounds)).sum();
+    let runs_of = |case: &Case| u64::from(case.rounds(settings.rounds)) * case.stacks().len() as u64;
+    let runs = plan.iter().flat_map(|(_, cases)| cases).map(runs_of).sum();
     let style = ProgressStyle::with_template("{elapsed:>4} [{bar:24}] {pos}/{len} {wide_msg}")?;
     let progress = ProgressBar::new(runs).with_style(style.progress_chars("=> "));
     let mut runner = PointRunner { settings, progress, peaks: Vec::new() };

@@ -47,10 +47,8 @@ pub(super) fn redis(testbed: &mut Testbed<'_>, clients: usize, keep_alive: bool)
         }
     };
     let mut server = testbed.program(Side::Server, "redis-server");
-    testbed.start_server(
-        server.args(["--save", "", "--protected-mode", "no"]).args(listen.split(' ')),
-        &address,
-    )?;
+    server.args(["--save", "", "--protected-mode", "no"]).args(listen.split(' '));
+    testbed.start_server(&mut server, &address)?;
     // redis-benchmark runs for a count, not a time, so the count grows until it takes long enough.
     let length = testbed.settings.seconds * 2;
     let mut requests = (4.0 * clients as f64).max(500.0);
@@ -75,10 +73,8 @@ pub(super) fn redis(testbed: &mut Testbed<'_>, clients: usize, keep_alive: bool)
 pub(super) fn iperf(testbed: &mut Testbed<'_>) -> Result<Figures> {
     let address = testbed.address(Side::Server)?;
     let (ip, port) = address.tcp().map(|to| (to.ip().to_string(), to.port().to_string()))?;
-    testbed.start_server(
-        testbed.program(Side::Server, "iperf3").args(["-s", "-B", &ip, "-p", &port]),
-        &address,
-    )?;
+    let mut server = testbed.program(Side::Server, "iperf3");
+    testbed.start_server(server.args(["-s", "-B", &ip, "-p", &port]), &address)?;
     // It takes whole seconds only.
     let seconds = (testbed.settings.seconds * 4).as_secs() + 1;
     let length =
@@ -100,7 +96,7 @@ pub(super) fn icecast(testbed: &mut Testbed<'_>, listeners: usize) -> Result<Fig
     fs::write(testbed.file("icecast.xml"), icecast_configuration(address.tcp()?, listeners))?;
     testbed.start_server(testbed.program(Side::Server, "icecast2").args(["-c", "icecast.xml"]), &address)?;
     let task = Task::Audience(listeners);
-    let mut audience = Generators::start(testbed, [&Job::client(Interface::Sockets, vec![address], task)])?;
+    let mut audience = Generators::start(testbed, &[&Job::client(Interface::Sockets, vec![address], task)])?;
     audience.open_connections(testbed)?;
     let length = testbed.settings.seconds * 4;
     let (tally, [before, after]) = audience.load(testbed, length)?;
@@ -115,9 +111,8 @@ fn icecast_configuration(address: SocketAddr, listeners: usize) -> String {
     // Icecast refuses to stay root.
     let owner = "<changeowner><user>nobody</user><group>nogroup</group></changeowner>";
     let owner = if rustix::process::geteuid().is_root() { owner } else { "" };
+    let (ip, port) = (address.ip(), address.port());
     // A listener that has just finished may still be counted when it comes back.
-    let ip = address.ip();
-    let port = address.port();
     let clients = 4 * listeners;
     format!(
         "<icecast>

@@ -43,7 +43,7 @@ pub(super) fn start(testbed: &mut Testbed<'_>, load: Load) -> Result<Generators>
         Protocol::KeyValue => start_servers(testbed, load, Task::Store)?,
         Protocol::Tuples => vec![start_pipeline(testbed, load)?],
     };
-    Generators::start(testbed, (0..load.crowd.unwrap_or(1)).flat_map(|_| &jobs))
+    Generators::start(testbed, &Vec::from_iter(&jobs).repeat(load.crowd.unwrap_or(1)))
 }
 
 fn start_server(testbed: &mut Testbed<'_>, side: Side, job: &Job) -> Result<()> {
@@ -98,11 +98,8 @@ pub(crate) struct Generators {
 }
 
 impl Generators {
-    pub(crate) fn start<'a>(
-        testbed: &mut Testbed<'_>,
-        jobs: impl IntoIterator<Item = &'a Job>,
-    ) -> Result<Self> {
-        let members = jobs.into_iter().map(|job| testbed.start_worker(Side::Client, Role::Client, job));
+    pub(crate) fn start(testbed: &mut Testbed<'_>, jobs: &[&Job]) -> Result<Self> {
+        let members = jobs.iter().map(|job| testbed.start_worker(Side::Client, Role::Client, job));
         let mut generators = Self { members: members.collect::<Result<_>>()?, steps_taken: 0 };
         generators.hear::<()>(testbed, "a load generator to start")?;
         Ok(generators)

@@ -205,12 +205,13 @@ pub(crate) fn relay(address: SocketAddr) -> Result<()> {
 
 /// Keeps two messages in flight, and prints how many arrived and in how long. Most are dropped unread, so
 /// that this program is not the limit.
-pub(crate) fn audience(address: SocketAddr, length: Duration) -> Result<()> {
+pub(crate) fn audience(address: SocketAddr, seconds: f64) -> Result<()> {
     let mut streams = (0..=LISTENERS).map(|_| TcpStream::connect(address)).collect::<io::Result<Vec<_>>>()?;
     let (source, listeners) = streams.split_first_mut().context("there is no source")?;
     let messages = [0, 1, 2].map(|seed| noise(MESSAGE, seed));
     let mut room = vec![0; MESSAGE];
     source.set_nodelay(true).and_then(|()| source.write_all(&messages[0]))?;
+    let length = Duration::from_secs_f64(seconds);
     let began = Instant::now();
     let mut sent = 1;
     let mut arrived = 0;

@@ -165,10 +165,8 @@ pub(super) fn set(size: usize, zio: bool) -> Result<Trial> {
 
 pub(super) fn save(values: usize) -> Result<()> {
     println!("| | Resident MiB | Fork, ms | Fork with hot values, ms | Digest |\n|---|---|---|---|---|");
-    ensure!(
-        save_and_restart(values, false)? == save_and_restart(values, true)?,
-        "the digest differs under zIO"
-    );
+    let plain = save_and_restart(values, false)?;
+    ensure!(plain == save_and_restart(values, true)?, "the digest differs under zIO");
     Ok(())
 }
 

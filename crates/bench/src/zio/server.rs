@@ -57,7 +57,9 @@ impl ServerProcess {
         command.args(arguments).current_dir(&home.directory).stdin(Stdio::null()).stdout(Stdio::null());
         let report = zio.then(|| home.directory.path().join("report"));
         if let Some(report) = &report {
-            command.env("LD_PRELOAD", library()?).env("TASIO_REPORT", report);
+            let library = std::env::current_exe()?.with_file_name("libtasio_zio.so");
+            ensure!(library.exists(), "{} is missing: run `cargo build --release`", library.display());
+            command.env("LD_PRELOAD", library).env("TASIO_REPORT", report);
         }
         run_on(&CPUS[..CPUS.len().div_ceil(2)])?;
         let name = program.as_ref().display();
@@ -97,12 +99,6 @@ impl Drop for ServerProcess {
         // This fails only if the server has exited already.
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
-}
-
-fn library() -> Result<PathBuf> {
-    let library = std::env::current_exe()?.with_file_name("libtasio_zio.so");
-    ensure!(library.exists(), "{} is missing: run `cargo build --release`", library.display());
-    Ok(library)
 }
 
 /// The share of the bytes in large copies that were skipped, less those that zIO copied for itself.

@@ -32,10 +32,8 @@ fn bound(input: &mut Input<'_>) -> io::Result<OwnedFd> {
     let (v4, v6) = (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
     let ip = input.pick(&[v4.into(), v4.into(), v6.into(), v4.to_ipv6_mapped().into()]);
     let address = SocketAddr::new(ip, 0);
-    let fd = socket(
-        if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 },
-        SocketType::STREAM,
-    )?;
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let fd = socket(family, SocketType::STREAM)?;
     net::bind(&fd, &address)?;
     Ok(fd)
 }

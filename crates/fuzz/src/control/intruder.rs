@@ -141,9 +141,8 @@ impl<'a> Intruder<'a> {
         let latest = Handle(self.handles.saturating_sub(1));
         match input.below(12) {
             0 | 1 => {
-                let (Ok(listener), handle) = (descriptors::listener(input), self.new_handle()) else {
-                    return;
-                };
+                let handle = self.new_handle();
+                let Ok(listener) = descriptors::listener(input) else { return };
                 self.ask(Request::Listen(handle), &[listener.as_fd()]);
                 self.addresses
                     .extend(net::getsockname(&listener).ok().and_then(|it| SocketAddr::try_from(it).ok()));
@@ -235,11 +234,8 @@ impl<'a> Intruder<'a> {
             1 => Command::OptionsChanged(handle),
             2 => input.pick(&[Command::Corked(handle), Command::WakeHolders(handle)]),
             3 | 4 => {
-                let Some((accept_queue, offer)) =
-                    self.accept_queues.last().and_then(|it| Some((it, it.peek()?)))
-                else {
-                    return;
-                };
+                let Some(accept_queue) = self.accept_queues.last() else { return };
+                let Some(offer) = accept_queue.peek() else { return };
                 self.handles += u32::from(accept_queue.claim(offer.ticket, queues.id));
                 Command::Accepted { handle: fresh, listener: handle, ticket: offer.ticket }
             }

@@ -48,10 +48,8 @@ pub(crate) fn control(bytes: &[u8]) {
             intruder.take_replies();
         }
         let (info, _) = honest.ask(Request::Info(Handle(1)), &[]);
-        assert!(
-            matches!(info, Reply::Info(info) if info.state == ESTABLISHED),
-            "the honest client has {info:?}"
-        );
+        let is_established = matches!(info, Reply::Info(info) if info.state == ESTABLISHED);
+        assert!(is_established, "the honest client has {info:?}");
         trace!("the clients end");
         intruder.listeners().for_each(|listener| observer.cut_short(listener));
         drop((intruder, honest, listener));
@@ -88,15 +86,12 @@ impl Client {
 
     /// Shuts a listener down. If it was handed on, it would rightly wait seconds for its next holder.
     fn cut_short(&self, listener: BorrowedFd<'_>) {
-        let closing = Self(self.fork());
-        closing.ask(Request::Listen(Handle(0)), &[listener]);
-        closing.ask(Request::Unlisten(Handle(0)), &[]);
-    }
-
-    fn fork(&self) -> OwnedFd {
         let (own, services) = descriptors::control_pair();
         assert_eq!(self.ask(Request::Fork { wait: true }, &[services.as_fd()]).0, Reply::Done);
-        own
+        drop(services);
+        let closing = Self(own);
+        closing.ask(Request::Listen(Handle(0)), &[listener]);
+        closing.ask(Request::Unlisten(Handle(0)), &[]);
     }
 
     /// What the service holds: clients, listeners, sockets, flows and arenas.

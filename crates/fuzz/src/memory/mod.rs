@@ -94,10 +94,8 @@ impl Honest {
         let host = &mut rig.node.paths.env.host;
         assert!(!host.evicted.contains(&ALICE), "the honest user was evicted");
         // She watches nothing, so any such watch is forged.
-        assert!(
-            host.marks.drain(..).all(|(watch, _)| watch.waiter != WaiterId(ALICE)),
-            "a forged watch worked"
-        );
+        let has_marks = host.marks.drain(..).any(|(watch, _)| watch.waiter == WaiterId(ALICE));
+        assert!(!has_marks, "a forged watch worked");
         assert!(!self.program.is_aborted(), "the honest user's connection was ended");
     }
 }

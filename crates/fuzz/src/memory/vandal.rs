@@ -97,13 +97,9 @@ impl Vandal {
             }
         }
         let (context, memory) = Shared::create("context").expect("memory for a context");
-        self.processes.push(Process {
-            id,
-            context,
-            memory: Grant::new(&memory, context_parts()),
-            producer: Default::default(),
-            consumer: Default::default(),
-        });
+        let memory = Grant::new(&memory, context_parts());
+        let producer = Producer::default();
+        self.processes.push(Process { id, context, memory, producer, consumer: Consumer::default() });
     }
 
     fn listen(&mut self, rig: &mut Rig, client: ClientId) {
@@ -134,10 +130,8 @@ impl Vandal {
                 let context = &self.acting().memory;
                 let accept_queue =
                     self.accept_queue.as_ref().map(|(_, grant)| grant).filter(|_| !input.percent(30));
-                trace!(
-                    "scribbles on its {}",
-                    if accept_queue.is_some() { "accept queue" } else { "context" }
-                );
+                let name = if accept_queue.is_some() { "accept queue" } else { "context" };
+                trace!("scribbles on its {name}");
                 let grant = accept_queue.unwrap_or(context);
                 scribble(input, &grant.memory, &grant.parts);
             }
@@ -172,8 +166,7 @@ impl Vandal {
         for Process { id, context, consumer, .. } in &mut self.processes {
             let served = consumer.waiting(&context.commands).and_then(|count| {
                 context.kicks.drain(paths.handles(*id) * 2, |token| {
-                    let (handle, change) = Change::from_token(token);
-                    paths.handle_kicks(*id, &[(handle, change)]);
+                    paths.handle_kicks(*id, &[Change::from_token(token)]);
                 });
                 (0..count).try_for_each(|_| match consumer.pop(&context.commands)? {
                     Some(command) => paths.handle_command(*id, command),
@@ -219,11 +212,8 @@ impl Vandal {
 
     fn accept(&mut self, rig: &mut Rig, client: ClientId) -> bool {
         let Some((accept_queue, _)) = &self.accept_queue else { return false };
-        let Some(Offer { ticket, place }) =
-            accept_queue.peek().filter(|it| accept_queue.claim(it.ticket, client))
-        else {
-            return false;
-        };
+        let claimed = accept_queue.peek().filter(|it| accept_queue.claim(it.ticket, client));
+        let Some(Offer { ticket, place }) = claimed else { return false };
         let handle = rig.node.new_handle();
         self.command(Command::Accepted { handle, listener: LISTENER, ticket });
         rig.node.paths.may_map(client, LISTENER, place.arena)
@@ -268,12 +258,11 @@ impl Vandal {
             24..30 => {
                 let (setting, value) = (input.pick(&SETTINGS), any_value(input));
                 trace!("  {setting:?} becomes {value}");
-                match &self.accept_queue {
-                    Some((accept_queue, _)) if input.percent(30) => {
-                        accept_queue.options.set(setting, Some(value))
-                    }
-                    _ => end.endpoint().options.set(setting, Some(value)),
-                }
+                let options = match &self.accept_queue {
+                    Some((accept_queue, _)) if input.percent(30) => &accept_queue.options,
+                    _ => &end.endpoint().options,
+                };
+                options.set(setting, Some(value));
                 return self.command(Command::OptionsChanged(handle));
             }
             30 => drop(end.endpoint().set(State::from_bits_retain(1 << input.below(10)), input.any())),

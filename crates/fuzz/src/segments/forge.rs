@@ -75,10 +75,8 @@ fn edge(peer: &Peer, oldest: Seq, step: isize) -> Seq {
 fn block(input: &mut Input<'_>, peer: &Peer, oldest: Seq) -> SackBlock {
     let first = input.index(16).cast_signed() - 4;
     let last = first + input.pick(&[1, 1, 2, 3, 8, 1000]);
-    SackBlock {
-        start: edge(peer, oldest, first) + input.error(),
-        end: edge(peer, oldest, last) + input.error(),
-    }
+    let [start, end] = [first, last].map(|step| edge(peer, oldest, step) + input.error());
+    SackBlock { start, end }
 }
 
 /// Many tiny segments with tiny blocks, none of which meet, to fill the tables of ranges.

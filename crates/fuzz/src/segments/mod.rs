@@ -65,9 +65,8 @@ impl Run {
         rig.jump(Instant(input.pick(&[0, 1000 << 32, 1_000_000_u64 << 32]).saturating_sub(5_000_000)));
         let listener = rig.listen(ALICE, 80);
         if input.percent(20) {
-            [SocketOption::KeepAlive, SocketOption::KeepIdle]
-                .into_iter()
-                .for_each(|it| listener.accept_queue.options.set(it, Some(1)));
+            listener.accept_queue.options.set(SocketOption::KeepAlive, Some(1));
+            listener.accept_queue.options.set(SocketOption::KeepIdle, Some(1));
         }
         Self { rig, listener, families: if shares { 1 } else { 2 }, ends: Vec::new(), current: 0 }
     }
@@ -181,14 +180,12 @@ impl Run {
     }
 
     fn set_option(&mut self, input: &mut Input<'_>) {
+        let keep_alive = [SocketOption::KeepIdle, SocketOption::KeepInterval, SocketOption::KeepCount];
         let (setting, values): (_, &[u64]) = match input.below(12) {
             0..3 => (SocketOption::Congestion, &[0, 1, 2, 3, 4]),
             3 | 4 => (SocketOption::ReceiveBuffer, &[2304, 5000, 70_000, 1 << 30]),
             5 => (SocketOption::SendBuffer, &[4608, 50_000, 1 << 30]),
-            6 | 7 => (
-                input.pick(&[SocketOption::KeepIdle, SocketOption::KeepInterval, SocketOption::KeepCount]),
-                &[1, 3, 127],
-            ),
+            6 | 7 => (input.pick(&keep_alive), &[1, 3, 127]),
             8 => (SocketOption::UserTimeout, &[0, 1, 500, 100_000]),
             9 => (SocketOption::Linger, &[0, 5]),
             10 => (SocketOption::DeferAccept, &[0, 1, 100]),

@@ -17,8 +17,7 @@ pub(super) struct ChunkFiles {
 
 impl ChunkFiles {
     pub(super) fn new(within: &Path, chunks: usize) -> Result<Self> {
-        let folder = folder_on_disk(within, "catalogue")?;
-        let catalogue = Self { folder, chunks };
+        let catalogue = Self { folder: folder_on_disk(within, "catalogue")?, chunks };
         let contents = Contents::new();
         for chunk in 0..chunks {
             wait::check()?;

@@ -87,7 +87,7 @@ impl Bench {
         let mut command = server.command(testbed, self.catalogue.root(), address.tcp()?, viewing.tls)?;
         testbed.start_server(&mut command, &address)?;
         let job = Job::client(Interface::Sockets, vec![address], Task::Viewers(viewing));
-        let mut viewers = Generators::start(testbed, [&job])?;
+        let mut viewers = Generators::start(testbed, &[&job])?;
         viewers.open_connections(testbed).map(|()| viewers)
     }
 
@@ -121,9 +121,8 @@ impl Bench {
         let round = |_| servers.iter().map(|&server| self.measure(server, tls)).collect();
         let rounds: Vec<Vec<_>> = (0..self.options.settings.rounds).map(round).collect::<Result<_>>()?;
         let scheme = if tls { "HTTPS" } else { "HTTP" };
-        println!(
-            "| {scheme} | MB/s | Ratio | MB for each CPU-second | Ratio | Client's CPU |\n|---|---|---|---|---|---|"
-        );
+        println!("| {scheme} | MB/s | Ratio | MB for each CPU-second | Ratio | Client's CPU |");
+        println!("|---|---|---|---|---|---|");
         for (index, server) in servers.iter().enumerate() {
             let middle = |figure: usize| median(rounds.iter().map(|round| round[index][figure]));
             let [rate, efficiency] = [0, 1].map(|figure| {
@@ -169,10 +168,8 @@ impl Bench {
         viewers.finish(&mut testbed)?;
         testbed.check_accelerated()?;
         let clients = tally.served;
-        println!(
-            "With {clients} slow clients, the server and the service held at most {:.0} MiB.\n",
-            most / MIB
-        );
+        let most = most / MIB;
+        println!("With {clients} slow clients, the server and the service held at most {most:.0} MiB.\n");
         Ok(())
     }
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::Socket;
 use tasio_client::{
-    Client, Connection, Fallback, Linked, Listener, Listening, PREFETCH_BATCH, ReadMode, Readiness, TICK,
-    Unconnected, Uninterrupted, Wait, Waiter, Watchable, prefetch,
+    Client, Connection, Linked, Listener, Listening, PREFETCH_BATCH, ReadMode, Readiness, TICK, Unconnected,
+    Uninterrupted, Wait, Waiter, Watchable, prefetch,
 };
 use tasio_queues::{Change, Handle};
 
@@ -28,10 +28,6 @@ pub(super) struct Direct {
     /// Marks that have been taken from the waiter, and not yet reported.
     marks: VecDeque<(Handle, Change)>,
     waiter: Waiter,
-}
-
-fn declined(reason: Fallback) -> anyhow::Error {
-    anyhow!("the service declined: {reason:?}")
 }
 
 impl Direct {
@@ -89,7 +85,8 @@ impl Network for Direct {
     }
 
     fn connect(&mut self, address: &Address) -> Result<Token> {
-        self.add(self.waiter.session().connect(address.tcp()?, None).map_err(declined)?)
+        let connection = self.waiter.session().connect(address.tcp()?, None);
+        self.add(connection.map_err(|reason| anyhow!("the service declined: {reason:?}"))?)
     }
 
     fn wait(&mut self, timeout: Option<Duration>, events: &mut Vec<Event>) -> Result<()> {

@@ -134,9 +134,8 @@ impl Generator<'_> {
         let before = flow.answered;
         let open = self.net.receive(token, |input| {
             ensure!(flow.answered < flow.sent, "a reply came to no request");
-            let length = self
-                .requester
-                .check(RequestId { connection: index as u64, sequence: flow.answered }, input)?;
+            let id = RequestId { connection: index as u64, sequence: flow.answered };
+            let length = self.requester.check(id, input)?;
             flow.answered += u64::from(length.is_some());
             Ok(length)
         })?;

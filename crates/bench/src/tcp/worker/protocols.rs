@@ -159,9 +159,8 @@ impl Store {
 
 impl Responder for Store {
     fn answer(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Option<usize>> {
-        let Some(request) = input.get(..1 + KEY + if input[0] == SET { VALUE } else { 0 }) else {
-            return Ok(None);
-        };
+        let len = 1 + KEY + if input[0] == SET { VALUE } else { 0 };
+        let Some(request) = input.get(..len) else { return Ok(None) };
         let (key, new) = request[1..].split_at(KEY);
         match (request[0], self.0.get_mut(key)) {
             (GET, Some(value)) => output.extend_from_slice(value),
