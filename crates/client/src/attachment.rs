@@ -40,12 +40,8 @@ impl Attachment {
     }
 
     pub(crate) fn pair() -> Result<(OwnedFd, OwnedFd), Errno> {
-        net::socketpair(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-            None,
-        )
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
     }
 
     pub(crate) fn send(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(), Errno> {

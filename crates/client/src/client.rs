@@ -233,10 +233,7 @@ impl Fork<'_> {
     /// Ends the fork in the child, which must never write its parent's queues.
     pub fn finish_in_child(self) -> Option<Inheritance> {
         let Self { mut state, child } = self;
-        let parent = match &*state {
-            State::Open(session) => Some(session.clone()),
-            _ => None,
-        };
+        let parent = if let State::Open(session) = &*state { Some(session.clone()) } else { None };
         match &parent {
             Some(session) => session.abandon(),
             None => *state = DETACHED,

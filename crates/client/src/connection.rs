@@ -314,6 +314,7 @@ impl Connection {
 
     /// Changes an option, for all of the connection's holders.
     pub fn set_option(&self, setting: SocketOption, value: Option<u64>) {
+        use SocketOption::{Congestion, KeepAlive, KeepCount, KeepIdle, KeepInterval};
         if self.is_lost() {
             return;
         }
@@ -336,13 +337,7 @@ impl Connection {
             // Uncorking and TCP_NODELAY both send what is held back.
             SocketOption::Cork if self.endpoint().options.enabled(setting).is_some() => {}
             SocketOption::Cork | SocketOption::NoDelay => self.flush(),
-            SocketOption::KeepAlive
-            | SocketOption::KeepIdle
-            | SocketOption::KeepInterval
-            | SocketOption::KeepCount
-            | SocketOption::Congestion
-                if !self.spliced =>
-            {
+            KeepAlive | KeepIdle | KeepInterval | KeepCount | Congestion if !self.spliced => {
                 self.session().command(Command::OptionsChanged(self.handle()));
             }
             SocketOption::UserTimeout => self.session().command(Command::OptionsChanged(self.handle())),

@@ -42,11 +42,8 @@ impl Session {
         let (own, services) = Attachment::pair().ok()?;
         let adapter = self.attachment.adapter;
         let attachment = Attachment { socket: adapter.keep(own).ok()?, adapter };
-        let request = Request::Fork { wait: true };
-        self.call_locked(&locked, &request, &[services.as_fd()], || {
-            self.push(&mut commands, Command::RequestPending)
-        })
-        .ok()?;
+        let send_mail = || self.push(&mut commands, Command::RequestPending);
+        self.call_locked(&locked, &Request::Fork { wait: true }, &[services.as_fd()], send_mail).ok()?;
         let handles = commands.handles.clone();
         // A thread that is writing may need these before it can finish.
         drop((commands, locked));
@@ -58,12 +55,11 @@ impl Session {
     pub(crate) fn abandon(&self) {
         self.mark_dead();
         self.abandoned.store(true, Relaxed);
+        let socket = self.attachment.socket.as_fd().as_raw_fd();
         // The parent's control socket must close here, or its death would go unnoticed. This object
         // may never be dropped, so its number is made to stand for something harmless instead.
         // SAFETY: the number is open and ours, and the owner made here is never dropped.
-        let mut number = std::mem::ManuallyDrop::new(unsafe {
-            OwnedFd::from_raw_fd(self.attachment.socket.as_fd().as_raw_fd())
-        });
+        let mut number = std::mem::ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(socket) });
         let _ = dup3(self.wake.as_fd(), &mut number, DupFlags::CLOEXEC);
     }
 }

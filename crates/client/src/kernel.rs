@@ -11,10 +11,9 @@ use zerocopy::IntoBytes;
 /// Reads a socket option into `value`, and gives its length.
 pub fn option(socket: BorrowedFd<'_>, level: c_int, name: c_int, value: &mut [u8]) -> Result<usize, Errno> {
     let mut len = libc::socklen_t::try_from(value.len()).unwrap_or(0);
+    let start = value.as_mut_ptr().cast();
     // SAFETY: the kernel writes at most `len` bytes.
-    match unsafe {
-        libc::getsockopt(socket.as_raw_fd(), level, name, value.as_mut_ptr().cast(), &raw mut len)
-    } {
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, start, &raw mut len) } {
         0 => Ok(len as usize),
         _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::INVAL)),
     }

@@ -91,10 +91,8 @@ impl Listener {
             let mut commands = lock(&session.commands);
             let handle = commands.handles.reserve().ok_or(Fallback::EXHAUSTED)?;
             if self.accept_queue.claim(offer.ticket, session.id) {
-                session.push(
-                    &mut commands,
-                    Command::Accepted { handle, listener: self.handle(), ticket: offer.ticket },
-                );
+                let accepted = Command::Accepted { handle, listener: self.handle(), ticket: offer.ticket };
+                session.push(&mut commands, accepted);
                 let end = End::new(arena, offer.place.slot, offer.place.side);
                 return Ok(Some(Connection::new(session.hold(&mut commands, handle), end)));
             }

@@ -76,10 +76,7 @@ impl Listening {
 
     /// The service's listener as it stands, even if that service has died.
     pub fn known(&self) -> Option<Arc<Listener>> {
-        match &*lock(&self.accelerated) {
-            Accelerated::Yes(listener) => Some(listener.clone()),
-            _ => None,
-        }
+        if let Accelerated::Yes(listener) = &*lock(&self.accelerated) { Some(listener.clone()) } else { None }
     }
 
     /// The service's listener, which is made if a service has come since the last try. So a thread that waits for

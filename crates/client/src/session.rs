@@ -68,11 +68,8 @@ impl Session {
         timeout: ReplyTimeout,
     ) -> Option<Arc<Self>> {
         attachment.send(&Request::Open, &[]).ok()?;
-        let (Reply::Opened(id, namespace), [Some(context), Some(wake), _]) =
-            attachment.await_reply(timeout).ok()?
-        else {
-            return None;
-        };
+        let reply = attachment.await_reply(timeout).ok()?;
+        let (Reply::Opened(id, namespace), [Some(context), Some(wake), _]) = reply else { return None };
         Some(Arc::new(Self {
             id,
             namespace,

@@ -98,9 +98,8 @@ impl Session {
     }
 
     fn fetch_waiter(&self) -> Option<Parts> {
-        let Ok((Reply::Waiter(id), [set, doorbell, fd])) = self.call(&Request::NewWaiter, &[]) else {
-            return None;
-        };
+        let answer = self.call(&Request::NewWaiter, &[]);
+        let Ok((Reply::Waiter(id), [set, doorbell, fd])) = answer else { return None };
         let assemble = || {
             let notifier = self.open_notifier(set?, fd?)?;
             Some(Parts { id, notifier, doorbell: self.attachment.adapter.keep(doorbell?).ok()? })

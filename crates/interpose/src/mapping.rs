@@ -32,10 +32,9 @@ pub fn address_aside(size: usize) -> Option<usize> {
 
 /// Fresh, zeroed, private memory, at an [`address_aside`] unless that is taken.
 pub fn map_aside(size: usize) -> Option<*mut u8> {
-    let hint = address_aside(size)?;
+    let hint = ptr::without_provenance_mut(address_aside(size)?);
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: without `MAP_FIXED` nothing is replaced.
-    let start =
-        unsafe { mm::mmap_anonymous(ptr::without_provenance_mut(hint), size, access, MapFlags::PRIVATE) };
+    let start = unsafe { mm::mmap_anonymous(hint, size, access, MapFlags::PRIVATE) };
     start.ok().map(<*mut _>::cast)
 }

@@ -84,10 +84,8 @@ impl Summary {
             fn ftrylockfile(stream: *mut libc::FILE) -> libc::c_int;
             fn funlockfile(stream: *mut libc::FILE);
         }
-        let is_file = || {
-            rustix::fs::fstat(rustix::stdio::stdout())
-                .is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_file())
-        };
+        let status = || rustix::fs::fstat(rustix::stdio::stdout());
+        let is_file = || status().is_ok_and(|found| FileType::from_raw_mode(found.st_mode).is_file());
         let output = (&raw mut _IO_2_1_stdout_).cast();
         // SAFETY: libc's own standard output is never freed, and flushing it once closed does nothing.
         unsafe {

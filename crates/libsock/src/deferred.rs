@@ -13,13 +13,35 @@ use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, compiler_fence};
 
-use libc::{SA_NODEFER, SA_ONSTACK, SA_RESTART, siginfo_t, stack_t, ucontext_t};
+use libc::{SA_NODEFER, SA_ONSTACK, SA_RESTART, sighandler_t, siginfo_t, stack_t, ucontext_t};
 use tasio_interpose::errno;
 use tasio_interpose::signal::{Handler, LIBC_SIGNALS, bit, change_mask};
 use zerocopy::FromZeros;
 
-use crate::action::{Action, FAULTS, bits_of};
 use crate::thread;
+
+/// What the program has asked to happen at a signal.
+#[derive(Clone, Copy)]
+pub(crate) struct Action {
+    pub(crate) handler: sighandler_t,
+    pub(crate) flags: c_int,
+    /// The signals that are blocked while the handler runs, one bit each.
+    pub(crate) mask: u64,
+}
+
+/// The part of a set that the kernel uses.
+pub(crate) fn bits_of(set: &libc::sigset_t) -> u64 {
+    // SAFETY: a set is an array of words, of which the first holds every signal.
+    unsafe { ptr::from_ref(set).cast::<u64>().read() }
+}
+
+/// The signals that an instruction can raise.
+pub(crate) const FAULTS: u64 = bit(libc::SIGSEGV)
+    | bit(libc::SIGBUS)
+    | bit(libc::SIGILL)
+    | bit(libc::SIGFPE)
+    | bit(libc::SIGTRAP)
+    | bit(libc::SIGSYS);
 
 /// A blocked fault would kill. Other threads wait for the effect of libc's own signals.
 const BLOCKABLE: u64 = !(FAULTS | LIBC_SIGNALS);

@@ -33,12 +33,9 @@ pub(crate) fn export(fd: c_int) {
 
 /// Readies every socket that `exec` would leave open.
 pub(crate) fn export_inheritable() {
-    let inheritable =
-        |&fd: &c_int| fcntl_getfd(borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
-    table::numbers()
-        .filter(|&fd| table::tag(fd) != Some(table::Tag::Unconnected))
-        .filter(inheritable)
-        .for_each(export);
+    let is_inheritable = |fd| fcntl_getfd(borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
+    let sockets = table::numbers().filter(|&fd| table::tag(fd) != Some(table::Tag::Unconnected));
+    sockets.filter(|&fd| is_inheritable(fd)).for_each(export);
 }
 
 /// Finds out what a descriptor that came from elsewhere stands for.

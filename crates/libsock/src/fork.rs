@@ -42,9 +42,8 @@ pub(crate) fn start() {
 
 pub(crate) extern "C" fn prepare() {
     // Asking also forgets an earlier `vfork`, which the child would take for its own beginning.
-    let Some(guard) = (entry::is_active() && !thread::is_vfork_child()).then(Guard::enter).flatten() else {
-        return;
-    };
+    let takes_part = entry::is_active() && !thread::is_vfork_child();
+    let Some(guard) = takes_part.then(Guard::enter).flatten() else { return };
     errno::preserved(|| {
         let mut fork = CLIENT.begin_fork();
         for (_, object) in table::objects(Tag::Unconnected) {

@@ -17,10 +17,9 @@
 //! | `table`, `object` | what each descriptor stands for |
 //! | `client`, `headroom` | the process's client, and its descriptors |
 //! | `signals`, `entry`, `wait`, `deferred`, `cancel` | entering the library, and being interrupted as a system call is |
-//! | `action`, `address`, `buffers`, `kernel`, `outcome`, `thread` | C's arguments, bare system calls, and each thread's state |
+//! | `address`, `buffers`, `kernel`, `outcome`, `thread` | C's arguments, bare system calls, and each thread's state |
 
 mod accept;
-mod action;
 mod address;
 mod buffers;
 mod cancel;

@@ -231,9 +231,8 @@ impl<'a> Poll<'a> {
         let result = if sleep.is_marked || self.any_ready() {
             Ok(false)
         } else {
-            wait.sleep(wait.tick(can_be_woken), |length| {
-                wait::sleep(length, |time| self.ask_kernel(time, self.mask))
-            })
+            let tick = wait.tick(can_be_woken);
+            wait.sleep(tick, |length| wait::sleep(length, |time| self.ask_kernel(time, self.mask)))
         };
         let was_rung =
             doorbell.and_then(|_| self.kernels.pop()).is_some_and(|doorbell| doorbell.revents != 0);

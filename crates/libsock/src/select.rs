@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, fd_set, pollfd, sigset_t};
+use rustix::process::{Resource, getrlimit};
 use smallvec::SmallVec;
 use tasio_client::Errno;
 
@@ -34,7 +35,7 @@ impl Sets {
         // Some programs pass their descriptor limit with sets of the usual size, and Linux lets them.
         if sets.count > libc::FD_SETSIZE
             && table::end() as usize <= libc::FD_SETSIZE
-            && is_descriptor_limit(sets.count)
+            && getrlimit(Resource::Nofile).current == Some(sets.count as u64)
         {
             sets.count = libc::FD_SETSIZE;
         }
@@ -63,14 +64,9 @@ impl Sets {
     }
 
     fn events(&self, fd: usize) -> i16 {
-        (0..3)
-            .filter(|&set| self.word(set, fd / 64) >> (fd % 64) & 1 != 0)
-            .fold(0, |events, set| events | MEANINGS[set].0)
+        let sets = (0..3).filter(|&set| self.word(set, fd / 64) >> (fd % 64) & 1 != 0);
+        sets.fold(0, |events, set| events | MEANINGS[set].0)
     }
-}
-
-fn is_descriptor_limit(count: usize) -> bool {
-    rustix::process::getrlimit(rustix::process::Resource::Nofile).current == Some(count as u64)
 }
 
 fn answers(entry: &pollfd) -> impl Iterator<Item = usize> {

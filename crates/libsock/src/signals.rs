@@ -15,8 +15,8 @@ use tasio_client::{Errno, lock};
 use tasio_interpose::signal::{Handler, bit};
 use tasio_interpose::{Guard, errno, next};
 
-use crate::action::{Action, FAULTS, bits_of};
-use crate::{deferred, entry, thread};
+use crate::deferred::{self, Action, FAULTS, bits_of};
+use crate::{entry, thread};
 
 struct Slot {
     handler: AtomicUsize,

@@ -30,13 +30,8 @@ pub(crate) fn route(
     may_pause: bool,
 ) -> Result<Route, Errno> {
     let settings = &Unconnected::default();
-    client.connect::<Uninterrupted>(&Connect {
-        socket: socket.as_fd(),
-        settings,
-        is_bound: false,
-        to,
-        may_pause,
-    })
+    let call = Connect { socket: socket.as_fd(), settings, is_bound: false, to, may_pause };
+    client.connect::<Uninterrupted>(&call)
 }
 
 /// A connection's own address and its peer's. An `ipv6` socket gives IPv4 in its mapped form.

@@ -372,9 +372,8 @@ impl<M: Member> Interest<M> {
         let count = self.ready.len();
         for index in 0..count {
             if index.is_multiple_of(PREFETCH_BATCH) {
-                prefetch(
-                    self.ready.iter().take(count - index).filter_map(|key| self.items[key].connection()),
-                );
+                let keys = self.ready.iter().take(count - index);
+                prefetch(keys.filter_map(|key| self.items[key].connection()));
             }
             let Some(key) = self.ready.pop() else { break };
             let item = &mut self.items[key];

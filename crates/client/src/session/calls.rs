@@ -86,9 +86,8 @@ impl Session {
             }
             let Some((word, value)) = parked else { continue };
             let length = Timespec { tv_sec: 0, tv_nsec: 1_000_000_000 / SLEEPS_PER_SECOND };
-            sleeps += i64::from(
-                futex::wait(word, futex::Flags::empty(), value, Some(&length)) == Err(Errno::TIMEDOUT),
-            );
+            let woken = futex::wait(word, futex::Flags::empty(), value, Some(&length));
+            sleeps += i64::from(woken == Err(Errno::TIMEDOUT));
             if !self.check_alive() {
                 break;
             }

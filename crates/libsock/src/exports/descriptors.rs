@@ -11,7 +11,7 @@ use crate::buffers::is_plausible;
 use crate::io::on_stream;
 use crate::object::Kind;
 use crate::outcome::Outcome;
-use crate::{entry, fd_passing, kernel, table, thread};
+use crate::{entry, fd_passing, kernel, poll, table, thread};
 
 /// The bytes that have not even been sent. Ours are counted with those not acknowledged.
 const SIOCOUTQNSD: c_ulong = 0x894b;
@@ -58,8 +58,8 @@ fn standard_streams_replaced_if_zero(result: c_int) -> c_int {
     result
 }
 
-/// Follows a change of a socket's status flags.
-fn flags_changed(fd: c_int) {
+/// Follows a call that may have changed a socket's status flags, and passes its result on.
+fn flags_changed(fd: c_int, result: c_int) -> c_int {
     let follow = || match table::get(fd).as_deref().map(|object| &object.kind) {
         Some(Kind::Stream(stream)) => stream.set_nonblocking(kernel::is_nonblocking(fd)),
         Some(Kind::Listening { listening, .. }) if kernel::signals_io(fd) => {
@@ -67,9 +67,10 @@ fn flags_changed(fd: c_int) {
         }
         _ => {}
     };
-    if table::tag(fd).is_some_and(|tag| tag != table::Tag::Unconnected) {
+    if poll::concerns_us(fd) {
         entry::inside_own_process(follow);
     }
+    result
 }
 
 /// # Safety
@@ -105,11 +106,7 @@ exports! {
         // A loop that clears close-on-exec everywhere must not hand our descriptors to the next program.
         libc::F_SETFD | libc::F_SETFL if hidden::is_hidden(fd) && !tasio_interpose::Guard::is_held() => 0,
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicated(fd, real()),
-        libc::F_SETFL => {
-            let result = real();
-            flags_changed(fd);
-            result
-        }
+        libc::F_SETFL => flags_changed(fd, real()),
         _ => real(),
     };
 
@@ -118,11 +115,7 @@ exports! {
         libc::TIOCOUTQ | SIOCOUTQNSD => {
             on_stream(fd, |stream| put_count(argument, stream.unacknowledged())).unwrap_or_else(real)
         }
-        libc::FIONBIO | libc::FIOASYNC => {
-            let result = real();
-            flags_changed(fd);
-            result
-        }
+        libc::FIONBIO | libc::FIOASYNC => flags_changed(fd, real()),
         _ => real(),
     };
 

@@ -28,15 +28,12 @@ unsafe fn poll_with(
     timeout: impl Fn() -> Timeout,
     mask: *const sigset_t,
 ) -> Option<c_int> {
-    let count = usize::try_from(count)
-        .ok()
-        .filter(|_| table::end() != 0 && count <= MAX_ENTRIES && is_plausible(entries))?;
+    let is_usable = table::end() != 0 && count <= MAX_ENTRIES && is_plausible(entries);
+    let count = usize::try_from(count).ok().filter(|_| is_usable)?;
     // SAFETY: the caller vouches for it.
     let entries = unsafe { std::slice::from_raw_parts_mut(entries, count) };
-    entries
-        .iter()
-        .any(|entry| poll::concerns_us(entry.fd))
-        .then(|| entry::call(|| poll::poll(entries, timeout()?, mask)))?
+    let has_ours = entries.iter().any(|entry| poll::concerns_us(entry.fd));
+    has_ours.then(|| entry::call(|| poll::poll(entries, timeout()?, mask)))?
 }
 
 /// # Safety
@@ -62,10 +59,8 @@ fn select_and_update(sets: Sets, time: Option<&mut timeval>) -> Option<c_int> {
     let began = Instant::now();
     let result = entry::call(|| select::select(sets, Some(timeout), null()))?;
     let left = timeout.saturating_sub(began.elapsed());
-    *time = timeval {
-        tv_sec: left.as_secs().try_into().unwrap_or(i64::MAX),
-        tv_usec: left.subsec_micros().into(),
-    };
+    time.tv_sec = left.as_secs().try_into().unwrap_or(i64::MAX);
+    time.tv_usec = left.subsec_micros().into();
     Some(result)
 }
 

@@ -78,11 +78,8 @@ impl Poller {
         let (service, ()) = Embedded::start(config, reactor.as_fd(), attach).map_err(io::Error::other)?;
         let service = Rc::new(RefCell::new(service));
         SERVICES.with_borrow_mut(|services| services.push(Rc::downgrade(&service)));
-        client.session().ok_or_else(|| {
-            io::Error::other(
-                "cannot attach to the in-process service (check the limits on descriptors and memory)",
-            )
-        })?;
+        let reason = "cannot attach to the in-process service (check the limits on descriptors and memory)";
+        client.session().ok_or_else(|| io::Error::other(reason))?;
         Ok(Self::with(reactor, client, Some(Box::new(service))))
     }
 }

@@ -79,9 +79,7 @@ impl Reactor {
     /// Follows a connection until it is dropped, and reports it once to begin with.
     pub(crate) fn watch(&mut self, stream: &Stream, key: usize) -> io::Result<()> {
         match &stream.transport {
-            Transport::Accelerated(connection) => {
-                self.watch_accelerated(Watchable::Connection(connection), key)
-            }
+            Transport::Accelerated(socket) => self.watch_accelerated(Watchable::Connection(socket), key),
             Transport::Kernel(socket) => self.watch_kernel(socket.as_fd(), key),
         }
     }
@@ -166,7 +164,7 @@ impl Reactor {
             let wait = wait.get_or_insert_with(|| Wait::on_socket(None));
             if !self.waiter.as_ref().is_some_and(|waiter| wait.spin(waiter.session())) {
                 let until = deadline.map_or(self.next_tick, |deadline| deadline.min(self.next_tick));
-                self.sleep(service, now, until.saturating_duration_since(now))?;
+                self.sleep(service, now, until)?;
                 wait.update_clock();
             }
             now = wait.now();
@@ -193,12 +191,8 @@ impl Reactor {
         }
     }
 
-    fn sleep(
-        &mut self,
-        service: Option<&dyn InlineService>,
-        now: Instant,
-        at_most: Duration,
-    ) -> io::Result<()> {
+    fn sleep(&mut self, service: Option<&dyn InlineService>, now: Instant, until: Instant) -> io::Result<()> {
+        let at_most = until.saturating_duration_since(now);
         self.waker.0.sleeper.announce();
         let result = match service {
             _ if self.waker.is_rung() => Ok(()),

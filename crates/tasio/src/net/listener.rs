@@ -89,9 +89,8 @@ impl TcpListener {
         if !sleep.is_marked && !listener.is_some_and(Listener::has_connection) {
             let sources = [Some(self.socket.kernel.as_fd()), sleep.doorbell()].into_iter().flatten();
             let mut fds = Vec::from_iter(sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-            let _ = wait.sleep(wait.tick(sleep.can_be_woken), |length| {
-                poll(&mut fds, length.try_into().ok().as_ref())
-            });
+            let tick = wait.tick(sleep.can_be_woken);
+            let _ = wait.sleep(tick, |length| poll(&mut fds, length.try_into().ok().as_ref()));
         }
         sleep.end(sockets(), true);
     }

@@ -159,9 +159,8 @@ fn connect_accelerated(to: SocketAddr, deadline: Option<Instant>) -> io::Result<
     let is_over = || !connection.readiness(Readiness::WRITABLE).is_empty();
     let mut wait = Wait::new(Instant::now(), deadline.map(time_left));
     let _ = wait.until(&connection, &connection.endpoint().writers, None, is_over);
-    connection
-        .handshake()
-        .ok_or_else(|| io::Error::new(io::ErrorKind::TimedOut, "connection timed out"))??;
+    let timed_out = || io::Error::new(io::ErrorKind::TimedOut, "connection timed out");
+    connection.handshake().ok_or_else(timed_out)??;
     Ok(Some(connection))
 }
 

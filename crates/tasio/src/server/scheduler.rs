@@ -75,9 +75,8 @@ impl<T> Scheduler<T> {
     }
 
     fn pop(&self, index: usize) -> Option<Arc<Task<T>>> {
-        std::iter::repeat_with(|| self.queues[index].ready.steal())
-            .find(|steal| !steal.is_retry())
-            .and_then(Steal::success)
+        let mut steals = std::iter::repeat_with(|| self.queues[index].ready.steal());
+        steals.find(|steal| !steal.is_retry()).and_then(Steal::success)
     }
 
     /// Lets go of a busy task. If it `has_more` to do, or was woken, it goes to the back of its queue.

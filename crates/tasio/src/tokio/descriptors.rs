@@ -1,5 +1,6 @@
 //! The descriptors through which tokio's own reactor wakes us: doorbells, listeners and timers.
 
+use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::task::{Context, Poll};
@@ -51,9 +52,6 @@ impl Ticker {
     }
 
     pub(super) async fn tick(&self) -> io::Result<()> {
-        std::future::poll_fn(
-            |context| if self.has_ticked(context)? { Poll::Ready(Ok(())) } else { Poll::Pending },
-        )
-        .await
+        poll_fn(|context| if self.has_ticked(context)? { Poll::Ready(Ok(())) } else { Poll::Pending }).await
     }
 }

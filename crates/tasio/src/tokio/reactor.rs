@@ -39,15 +39,10 @@ impl Reactor {
         if let Some(reactor) = reactors.iter().filter_map(Weak::upgrade).find(fits) {
             return Ok(reactor);
         }
-        let waiter = session
-            .waiter()
-            .ok_or_else(|| if session.is_alive() { Errno::MFILE } else { Errno::CONNRESET })?;
-        let reactor = Arc::new(Self {
-            runtime: runtime.id(),
-            waiter,
-            sockets: Mutex::default(),
-            stopped: false.into(),
-        });
+        let lack = || if session.is_alive() { Errno::MFILE } else { Errno::CONNRESET };
+        let waiter = session.waiter().ok_or_else(lack)?;
+        let sockets = Mutex::default();
+        let reactor = Arc::new(Self { runtime: runtime.id(), waiter, sockets, stopped: false.into() });
         let driver = Driver::new(reactor.clone())?;
         reactors.retain(|reactor| reactor.strong_count() != 0);
         reactors.push(Arc::downgrade(&reactor));

@@ -50,9 +50,8 @@ impl TcpStream {
 
     async fn connect_to(to: SocketAddr) -> io::Result<Self> {
         // A connection that could not be waited for must not be started.
-        if let Some(_reactor) =
-            client().session_for_connect().and_then(|session| Reactor::current(&session).ok())
-        {
+        let reactor = client().session_for_connect().and_then(|session| Reactor::current(&session).ok());
+        if let Some(_reactor) = reactor {
             let socket = transport::kernel_socket(to)?;
             for pauses in 0.. {
                 match transport::route(client(), &socket, to, pauses < Connect::BLOCKING_PAUSES)? {
@@ -121,9 +120,7 @@ impl TcpStream {
     /// Polls [`Self::readable`]. Of the tasks that poll for reading, only the last is woken.
     pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match &self.0 {
-            Carrier::Accelerated(watched) => {
-                watched.poll_ready(WakerSlot::Reader, context, Interest::READABLE).map_ok(drop)
-            }
+            Carrier::Accelerated(watched) => watched.poll_ready(context, Interest::READABLE),
             Carrier::Kernel(stream) => stream.poll_read_ready(context),
         }
     }
@@ -131,9 +128,7 @@ impl TcpStream {
     /// Polls [`Self::writable`]. Of the tasks that poll for writing, only the last is woken.
     pub fn poll_write_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match &self.0 {
-            Carrier::Accelerated(watched) => {
-                watched.poll_ready(WakerSlot::Writer, context, Interest::WRITABLE).map_ok(drop)
-            }
+            Carrier::Accelerated(watched) => watched.poll_ready(context, Interest::WRITABLE),
             Carrier::Kernel(stream) => stream.poll_write_ready(context),
         }
     }

@@ -75,13 +75,9 @@ impl Watched {
         })
     }
 
-    pub(super) fn poll_ready(
-        &self,
-        slot: WakerSlot,
-        context: &mut Context<'_>,
-        interest: Interest,
-    ) -> Poll<io::Result<Ready>> {
-        self.poll_io(slot, context, |stream| readiness(stream, interest))
+    pub(super) fn poll_ready(&self, context: &mut Context<'_>, interest: Interest) -> Poll<io::Result<()>> {
+        let slot = if interest.is_writable() { WakerSlot::Writer } else { WakerSlot::Reader };
+        self.poll_io(slot, context, |stream| readiness(stream, interest)).map_ok(drop)
     }
 
     /// [`Self::poll_io`], for a future that others may wait beside.

@@ -71,9 +71,8 @@ impl Action {
     pub(super) fn of(signal: c_int) -> Option<Self> {
         let mut action = Self::DEFAULT;
         // SAFETY: the call only fills in such a structure.
-        unsafe { syscall!(SYS_rt_sigaction, signal, 0, &raw mut action, size_of::<u64>()) }
-            .ok()
-            .map(|_| action)
+        unsafe { syscall!(SYS_rt_sigaction, signal, 0, &raw mut action, size_of::<u64>()) }.ok()?;
+        Some(action)
     }
 
     pub(super) fn install(&self, signal: c_int) {
