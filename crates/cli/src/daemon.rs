@@ -49,9 +49,8 @@ pub(crate) fn check_children_share_namespace() -> io::Result<()> {
             [Ok(own), children] => children.is_ok_and(|children| children == own),
             _ => std::thread::Builder::new().spawn(|| ())?.join().is_ok(),
         };
-    is_shared
-        .then_some(())
-        .ok_or_else(|| io::Error::other("the program's children start in another pid namespace"))
+    let cause = "the program's children start in another pid namespace";
+    if is_shared { Ok(()) } else { Err(io::Error::other(cause)) }
 }
 
 /// Runs `work` in a child whose exit raises no signal, and reaps it.

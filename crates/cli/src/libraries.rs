@@ -34,13 +34,9 @@ fn can_be_preloaded(path: &Path) -> bool {
 
 /// The path to preload a library from.
 pub(crate) fn find(name: &str) -> Result<PathBuf, Error> {
-    match BUNDLE.iter().find(|(bundled, _)| *bundled == name) {
-        Some((_, contents)) => unpack(name, contents),
-        None => find_installed(name),
+    if let Some((_, contents)) = BUNDLE.iter().find(|(bundled, _)| *bundled == name) {
+        return unpack(name, contents);
     }
-}
-
-fn find_installed(name: &str) -> Result<PathBuf, Error> {
     let missing = |cause: String| {
         let remedy =
             "install with `--features bundled`, or build the whole workspace with `cargo build --release`";

@@ -102,9 +102,8 @@ fn obstacle_in(elf: &mut ElfStream<AnyEndian, File>, file: &File) -> Option<Prel
 fn privilege_of(file: &File) -> Option<PreloadObstacle> {
     let metadata = file.metadata().ok()?;
     let sets = |bit, owner, own| metadata.mode() & bit != 0 && owner != own;
-    if sets(libc::S_ISUID, metadata.uid(), getuid().as_raw())
-        || sets(libc::S_ISGID, metadata.gid(), getgid().as_raw())
-    {
+    let sets_user = sets(libc::S_ISUID, metadata.uid(), getuid().as_raw());
+    if sets_user || sets(libc::S_ISGID, metadata.gid(), getgid().as_raw()) {
         return Some(PreloadObstacle::Privileged);
     }
     let has_capabilities = fgetxattr(file, "security.capability", &mut [0u8; 32]).is_ok();
@@ -118,12 +117,9 @@ pub(crate) fn interpreter_of(script: &Path) -> Option<PathBuf> {
     let line = start.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
     let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
     let first = Path::new(OsStr::from_bytes(words.next()?));
-    let named = words
-        .find(|word| !word.starts_with(b"-") && !word.contains(&b'='))
-        .filter(|_| first.ends_with("env"));
-    Some(named.map_or(first.into(), |name| {
-        locate(OsStr::from_bytes(name)).unwrap_or(OsStr::from_bytes(name).into())
-    }))
+    let operand = words.find(|word| !word.starts_with(b"-") && !word.contains(&b'='));
+    let named = operand.filter(|_| first.ends_with("env")).map(OsStr::from_bytes);
+    Some(named.map_or(first.into(), |name| locate(name).unwrap_or(name.into())))
 }
 
 /// The file that `execvp` would run.

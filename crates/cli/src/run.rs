@@ -108,21 +108,18 @@ fn prepare(arguments: &RunArgs) -> Result<(), Error> {
     Ok(())
 }
 
-fn preload(libraries: &[PathBuf]) {
-    set("LD_PRELOAD", preload_list(libraries, &std::env::var_os("LD_PRELOAD").unwrap_or_default()));
-}
-
 fn set(variable: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
     // SAFETY: the process has one thread.
     unsafe { std::env::set_var(variable, value) };
 }
 
-/// Our libraries, then those that were preloaded already, less any of ours from an outer `tasio run`.
-fn preload_list(ours: &[PathBuf], existing: &OsStr) -> OsString {
+/// Preloads our libraries, then those that were preloaded already, less any of ours from an outer `tasio run`.
+fn preload(ours: &[PathBuf]) {
+    let existing = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     let others = existing.as_bytes().split(is_separator).map(|entry| Path::new(OsStr::from_bytes(entry)));
     let others = others.filter(|path| path.file_name().is_some_and(|name| name != ZIO && name != SOCKETS));
     let all = ours.iter().map(PathBuf::as_path).chain(others);
-    Vec::from_iter(all.map(Path::as_os_str)).join(OsStr::new(":"))
+    set("LD_PRELOAD", Vec::from_iter(all.map(Path::as_os_str)).join(OsStr::new(":")));
 }
 
 /// Checks that the report can be written, and returns a path that holds wherever the program goes.

@@ -1,13 +1,14 @@
 //! `tasio serve`.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
+use rustix::process::geteuid;
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tasio_control::discovery;
+use tasio_control::discovery::{self, SYSTEM_SOCKET};
 use tasio_service::{Config, Directive, Error, Remote, Service};
 use tasio_watch::metrics;
 
@@ -31,7 +32,8 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     // These threads start first, so that they do not inherit the fast path's CPU.
     let _log = log::start(config.log_level()).map_err(failure)?;
     let (remote, orders) = Remote::pair()?;
-    let socket = socket();
+    let usual = || if geteuid().is_root() { SYSTEM_SOCKET.into() } else { discovery::user_socket() };
+    let socket = discovery::named_socket().unwrap_or_else(usual);
     if on_demand && reservation::is_reserved(&socket) {
         let action = format!("listen on {}", socket.display());
         return Err(Error::new(action, "it is another service's socket", "leave out --on-demand"));
@@ -56,12 +58,6 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
-}
-
-fn socket() -> PathBuf {
-    let is_root = rustix::process::geteuid().is_root();
-    discovery::named_socket()
-        .unwrap_or_else(|| if is_root { discovery::SYSTEM_SOCKET.into() } else { discovery::user_socket() })
 }
 
 /// Turns signals into orders. The file is read here, as that and looking up its users can take long.

@@ -91,10 +91,9 @@ fn socket_option<const WIDTH: usize, const COUNT: usize>(
 ) -> Result<[[u8; WIDTH]; COUNT], Errno> {
     let mut value = [[0; WIDTH]; COUNT];
     let mut len = libc::socklen_t::try_from(size_of_val(&value)).map_err(|_| Errno::INVAL)?;
+    let start = value.as_mut_ptr().cast();
     // SAFETY: the pointers are to `len` bytes, and to `len`.
-    match unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, value.as_mut_ptr().cast(), &mut len)
-    } {
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, start, &mut len) } {
         0 => Ok(value),
         _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::INVAL)),
     }

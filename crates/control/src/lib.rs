@@ -64,20 +64,16 @@ pub fn receive_untrusted<T: DeserializeOwned>(
     mut keep: impl FnMut(OwnedFd),
 ) -> Result<(Option<T>, Option<Credentials>), Errno> {
     let mut bytes = [0; MAX_LEN];
-    let mut has_descriptors = false;
+    let mut has_fds = false;
     let (received, sender) = ancillary::receive(socket, &mut bytes, |fd| {
-        has_descriptors = true;
+        has_fds = true;
         keep(fd);
     })?;
-    Ok((decode(&received, &bytes, has_descriptors)?, sender))
+    Ok((decode(&received, &bytes, has_fds)?, sender))
 }
 
-fn decode<T: DeserializeOwned>(
-    received: &RecvMsg,
-    bytes: &[u8],
-    has_descriptors: bool,
-) -> Result<Option<T>, Errno> {
-    if received.bytes == 0 && !has_descriptors {
+fn decode<T: DeserializeOwned>(received: &RecvMsg, bytes: &[u8], has_fds: bool) -> Result<Option<T>, Errno> {
+    if received.bytes == 0 && !has_fds {
         return Err(Errno::PIPE);
     }
     let whole = bytes.get(..received.bytes).filter(|_| !received.flags.contains(ReturnFlags::TRUNC));

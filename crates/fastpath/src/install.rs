@@ -14,12 +14,8 @@ impl FastPath {
     /// Takes over a connection whose handshake is done. It sends one segment at a time until
     /// [`Self::set_limit`] allows more.
     pub fn install(&mut self, setup: FlowSetup, now: Instant) -> FlowId {
-        let cold = ColdState {
-            tuple: setup.tuple,
-            reported: setup.send_next,
-            full_mss: setup.mss,
-            ..ColdState::default()
-        };
+        let FlowSetup { tuple, send_next, mss, .. } = setup;
+        let cold = ColdState { tuple, reported: send_next, full_mss: mss, ..ColdState::default() };
         self.attach(DetachedFlow { flow: Flow::new(setup, now), cold })
     }
 

@@ -55,10 +55,8 @@ impl FlowEntry<'_> {
         }
         // The window may grow during a long recovery. Otherwise each lost retransmission would reduce it again, down to
         // the minimum.
-        let recovery = &self.cold.recovery;
-        if self.flow.has(Status::RECOVERING)
-            && now - recovery.reduced_at > recovery.reordering.smoothed_rtt * 2
-        {
+        let Recovery { reduced_at, reordering, .. } = &self.cold.recovery;
+        if self.flow.has(Status::RECOVERING) && now - *reduced_at > reordering.smoothed_rtt * 2 {
             self.report_growth(newly.min(self.flow.sender.congestion_window / 2), now);
         }
         self.resume_retransmitting();
@@ -111,9 +109,8 @@ impl FlowEntry<'_> {
             recovery.scoreboard.reset(SackBlock::new(unacknowledged, 0));
         }
         recovery.scoreboard.undo_losses(now);
-        self.flow
-            .status
-            .remove(Status::RECOVERING | Status::REDUCED | Status::FORCED | Status::HAS_RETRANSMITTED);
+        let undone = Status::RECOVERING | Status::REDUCED | Status::FORCED | Status::HAS_RETRANSMITTED;
+        self.flow.status.remove(undone);
         self.flow.sender.duplicate_acks = 0;
         // A reduction that has not been reported yet is withdrawn, and needs no undo.
         self.cold.undone |= self.cold.signal.take().is_none();
@@ -127,9 +124,8 @@ impl FlowEntry<'_> {
         if recovery.probe.take_if(|&mut end| duplicate.is_some_and(|block| block.end == end)).is_some() {
             self.flow.status.remove(Status::HAS_RETRANSMITTED);
         }
-        if recovery.probe.take_if(|&mut end| end < unacknowledged).is_some()
-            && !self.flow.has(Status::REDUCED)
-        {
+        let has_repaired = recovery.probe.take_if(|&mut end| end < unacknowledged).is_some();
+        if has_repaired && !self.flow.has(Status::REDUCED) {
             self.reduce_window(CongestionSignal::Loss, now);
         }
     }
@@ -156,24 +152,22 @@ impl FlowEntry<'_> {
     /// RFC 8985, 6.2, step 5.
     pub(crate) fn detect_losses(&mut self, now: Instant) {
         let recovery = &mut self.cold.recovery;
-        let status = self.flow.status;
-        let is_loss_evident = status.contains(Status::RECOVERING)
+        let threshold = u32::from(DUPLICATES_FOR_LOSS - 1) * u32::from(self.flow.sender.mss);
+        let is_loss_evident = self.flow.has(Status::RECOVERING)
             || recovery.gone_back
-            || recovery.scoreboard.sacked()
-                > u32::from(DUPLICATES_FOR_LOSS - 1) * u32::from(self.flow.sender.mss);
+            || recovery.scoreboard.sacked() > threshold;
         // One reduction covers the loss of everything that was sent before it, and of nothing sent since (RFC 5681,
         // 4.3).
         let mut since_reduction = false;
         let Recovery { recover, reduced_at, gone_back, .. } = *recovery;
         let mut found = false;
-        let next =
-            recovery.scoreboard.detect_losses(recovery.reordering.window(is_loss_evident), now, |hole| {
-                found = true;
-                // After a timeout the window is at its minimum already, so a lost retransmission does not reduce it again.
-                since_reduction |= hole
-                    .resent
-                    .map_or(hole.range.end > recover, |resent| resent.at >= reduced_at && !gone_back);
-            });
+        let window = recovery.reordering.window(is_loss_evident);
+        let next = recovery.scoreboard.detect_losses(window, now, |hole| {
+            found = true;
+            // After a timeout the window is at its minimum already, so a lost retransmission does not reduce it again.
+            since_reduction |=
+                hole.resent.map_or(hole.range.end > recover, |resent| resent.at >= reduced_at && !gone_back);
+        });
         if found {
             self.start_recovery(since_reduction, now);
         }

@@ -79,8 +79,7 @@ impl FlowEntry<'_> {
         let wanted = data.min(self.max_payload());
         let len = wanted.min(sender.window.saturating_sub(offset));
         // Each retransmission counts as a full segment, or a peer could draw hundreds by reporting tiny holes.
-        let retransmitted =
-            self.cold.recovery.scoreboard.retransmissions_in_flight().saturating_mul(self.max_payload());
+        let retransmitted = scoreboard.retransmissions_in_flight().saturating_mul(self.max_payload());
         let in_network = self.flow.outstanding().saturating_sub(self.left_network()).max(retransmitted);
         if !forced && in_network != 0 && in_network + len > sender.congestion_window {
             self.flow.status.insert(Status::LIMITED);

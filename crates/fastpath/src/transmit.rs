@@ -1,11 +1,11 @@
 //! Turns what clients have written into segments, and sends the ACKs that no data carries.
 
 use tasio_queues::{Corrupt, MAX_BACKLOG};
-use tasio_wire::{Flags, FrameSink, Mac, Offloads, SackBlock, Seq};
+use tasio_wire::{Flags, FrameSink, Headers, Mac, Offloads, SackBlock, Seq};
 
 use crate::entry::FlowEntry;
 use crate::flow::Status;
-use crate::offload::{Written, write_frame};
+use crate::offload::{MIN_TO_OFFLOAD, Written, write_frame};
 use crate::prefetch::prefetch_payload;
 use crate::{BURST, FastPath, FlowEvents, Instant, Medium};
 
@@ -25,7 +25,7 @@ pub(crate) struct Pass {
 
 /// The next segment of a flow.
 #[derive(Clone, Copy)]
-pub(crate) enum Plan {
+enum Plan {
     /// Data, or a FIN, from `Sender::next`.
     Next { len: u32, last: bool, fin: bool },
     /// A retransmission of this range.
@@ -188,6 +188,37 @@ impl FlowEntry<'_> {
         }
         let last = len == unsent;
         Ok(self.is_due(now).then_some(Plan::Next { len, last, fin: finished && last }))
+    }
+
+    /// Extends a planned segment with those that would follow it, up to `max` in all, for the device to split. Returns
+    /// how many segments the plan then has.
+    fn coalesce(&self, plan: &mut Plan, max: usize, offloads: Offloads) -> Result<usize, Corrupt> {
+        // With any of these flags, consecutive segments differ or each needs a decision of its own.
+        const NO_COALESCING: Status = Status::PACED
+            .union(Status::FORCED)
+            .union(Status::RETRANSMITTING)
+            .union(Status::HAS_GAPS)
+            .union(Status::SEND_CWR);
+        let sender = &self.flow.sender;
+        let mss = u32::from(sender.mss);
+        let is_full = matches!(*plan, Plan::Next { len, last: false, .. } if len == mss);
+        if !is_full
+            || !(MIN_TO_OFFLOAD..=offloads.largest_mss.into()).contains(&mss)
+            || self.flow.status.intersects(NO_COALESCING)
+        {
+            return Ok(1);
+        }
+        let longest = usize::from(offloads.longest_to(self.flow.tuple(self.cold).remote.ip));
+        let fits = longest.saturating_sub(Headers::MAX_SIZE).min(max * usize::from(sender.mss));
+        let allowed = sender.window.min(sender.congestion_window).saturating_sub(self.flow.outstanding());
+        let limit = allowed.min(fits.try_into().unwrap_or(0));
+        let (unsent, finished) = self.unsent()?;
+        let len = if unsent <= limit { unsent } else { limit - limit % mss };
+        if len <= mss {
+            return Ok(1);
+        }
+        *plan = Plan::Next { len, last: len == unsent, fin: finished && len == unsent };
+        Ok(len.div_ceil(mss) as usize)
     }
 
     /// How much has never been sent, and whether a FIN is to follow it.

@@ -33,7 +33,8 @@ const MIN_RECEIVE_BUFFERS: u32 = 128;
 const MEMORY_BUDGET: u64 = 256 << 20;
 
 /// How frames get from the interface to the service.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Mode {
     /// The hardware reads and writes the service's buffers.
     ZeroCopy,
@@ -41,16 +42,6 @@ pub enum Mode {
     Driver,
     /// The kernel builds its usual packet first, and then copies it.
     Generic,
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::ZeroCopy => "zero-copy",
-            Self::Driver => "driver",
-            Self::Generic => "generic",
-        })
-    }
 }
 
 /// A kernel interface, from which the service takes the traffic that it [claims](Device::claim).

@@ -91,9 +91,8 @@ impl Ring {
             let (first, rows) = bytes.split_at_mut(size_of::<RecordHeader>());
             first.copy_from_slice(header.as_bytes());
             for (row, extent) in rows.chunks_exact_mut(size_of::<Row>()).zip(&record.extents) {
-                row.copy_from_slice(
-                    [extent.start, extent.len()].map(|field| U32::new(field as u32)).as_bytes(),
-                );
+                let fields = [extent.start, extent.len()].map(|field| U32::new(field as u32));
+                row.copy_from_slice(fields.as_bytes());
             }
         });
         let sum = self.sum(place, &record.extents);
@@ -105,19 +104,14 @@ impl Ring {
     pub(crate) fn read(&self, position: u64) -> Option<Record> {
         let header = self.header_at(position)?;
         let table = self.within(self.place(position), table_len(header.extents.get().into()))?;
-        let is_plausible = (table.len() as u64..=self.size).contains(&header.len.get())
-            && position.checked_add(header.len.get()).is_some()
+        let len = header.len.get();
+        let is_plausible = (table.len() as u64..=self.size).contains(&len)
+            && position.checked_add(len).is_some()
             && i64::try_from(header.offset.get()).is_ok();
         let rows = <[Row]>::ref_from_bytes(&self.memory.bytes(table)[size_of::<RecordHeader>()..]).ok();
-        let extents = rows.filter(|_| is_plausible)?.iter();
-        let record = Record {
-            file: header.file.get().into(),
-            offset: header.offset.get(),
-            extents: extents
-                .map(|[start, len]| self.within(start.get() as usize, len.get() as usize))
-                .collect::<Option<_>>()?,
-            len: header.len.get(),
-        };
+        let extent_of = |[start, len]: &Row| self.within(start.get() as usize, len.get() as usize);
+        let extents = rows.filter(|_| is_plausible)?.iter().map(extent_of).collect::<Option<_>>()?;
+        let record = Record { file: header.file.get().into(), offset: header.offset.get(), extents, len };
         (header.checksum == self.sum(self.place(position), &record.extents)).then_some(record)
     }
 
@@ -132,8 +126,7 @@ impl Ring {
 
     fn header_at(&self, position: u64) -> Option<RecordHeader> {
         let bytes = self.memory.bytes(self.within(self.place(position), size_of::<RecordHeader>())?);
-        RecordHeader::read_from_bytes(bytes)
-            .ok()
-            .filter(|header| header.salted_position == position ^ self.salt)
+        let header = RecordHeader::read_from_bytes(bytes).ok()?;
+        (header.salted_position == position ^ self.salt).then_some(header)
     }
 }

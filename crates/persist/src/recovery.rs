@@ -81,11 +81,8 @@ fn read_records(ring: &Ring, checkpoint: &Checkpoint, mark: u64) -> Result<(Vec<
         position += record.len;
         extents.extend(record.extents);
     }
-    if position < mark {
-        Err(position)
-    } else {
-        Ok((files.into_iter().map(|(_, extents)| extents).collect(), position))
-    }
+    let appends = files.into_iter().map(|(_, extents)| extents).collect();
+    if position < mark { Err(position) } else { Ok((appends, position)) }
 }
 
 /// The new end of one file.

@@ -66,7 +66,11 @@ impl HttpClient {
                 return Next::Wait;
             }
             if let Some(response) = self.next_response(site) {
-                self.begin(response, output);
+                self.is_last = response.is_last;
+                match response.content {
+                    Some((file, range)) => self.body = Some(Body::new(response.text, file, range)),
+                    None => self.channel.write(output, &response.text),
+                }
                 self.deadline = idle_deadline;
                 continue;
             }
@@ -93,14 +97,6 @@ impl HttpClient {
         self.requests.drain(..len);
         self.requests.shrink_to(1 << 10);
         Some(response)
-    }
-
-    fn begin(&mut self, response: Response, output: &mut Output<'_>) {
-        self.is_last = response.is_last;
-        match response.content {
-            Some((file, range)) => self.body = Some(Body::new(response.text, file, range)),
-            None => self.channel.write(output, &response.text),
-        }
     }
 
     fn await_rest(&mut self, until: Instant) -> Next {

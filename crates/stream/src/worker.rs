@@ -54,15 +54,8 @@ impl<'a> Worker<'a> {
         }
         poller.listen_shared(address, 0).map_err(|cause| Error::Listen { address, cause })?;
         let backpressure = Backpressure::new();
-        Ok(Self {
-            site,
-            disk,
-            poller,
-            clients: Slab::new(),
-            queue: VecDeque::new(),
-            backpressure,
-            now: Instant::now(),
-        })
+        let now = Instant::now();
+        Ok(Self { site, disk, poller, clients: Slab::new(), queue: VecDeque::new(), backpressure, now })
     }
 
     pub(crate) fn run(mut self) -> io::Error {

@@ -9,7 +9,7 @@ use tasio_service::Error;
 
 use crate::Observer;
 use crate::names::{ascii_json, printable};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{ConnectionRow, Snapshot};
 
 /// Prints what the service shows this user.
 pub fn show(json: bool) -> Result<(), Error> {
@@ -42,12 +42,10 @@ fn write_text(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
         [pid, name, listener.address.to_string(), accelerated.into(), listener.waiting.to_string()]
     });
     write_table(["PID", "PROCESS", "LISTENING", "ACCELERATED", "WAITING"], listeners, out)?;
-    let connections = snapshot
-        .open_connections
-        .iter()
-        .map(|found| [&found.cells()[..], &found.counts().map(|count| count.to_string())].concat());
+    let row =
+        |found: &ConnectionRow| [&found.cells()[..], &found.counts().map(|count| count.to_string())].concat();
     let heads = ["PID", "PROCESS", "LOCAL", "REMOTE", "STATE", "PATH", "RTT", "RETRANS", "UNREAD", "UNACKED"];
-    write_table(heads, connections, out)
+    write_table(heads, snapshot.open_connections.iter().map(row), out)
 }
 
 /// Prints each figure on a line, under its path in the JSON.

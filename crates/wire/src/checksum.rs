@@ -148,12 +148,8 @@ mod tests {
 
     fn assert_matches_oracle(bytes: &[u8]) {
         let expected = Sum16BitWords::new().add_slice(bytes).ones_complement().to_be();
-        assert_eq!(
-            (checksum(bytes), portable_checksum(bytes)),
-            (expected, expected),
-            "{} bytes",
-            bytes.len()
-        );
+        let found = [checksum(bytes), portable_checksum(bytes)];
+        assert_eq!(found, [expected; 2], "{} bytes", bytes.len());
     }
 
     #[test]

@@ -10,15 +10,12 @@ use crate::ethernet::{self, EthernetHeader, view};
 use crate::ip::{self, Ipv4Header};
 use crate::{FourTuple, Packet, parse};
 
-/// With this pattern any seven adjacent bits of a four-tuple tell the groups apart, so a run of ports or of addresses
-/// is spread evenly, whatever its stride.
-const PATTERN: [u8; 2] = [0x6f, 0x9f];
-
 /// For the high and the low byte of a word, what each value adds to the hash.
 const TERMS: [[u8; 256]; 2] = [terms(0), terms(8)];
 
 const fn terms(first_bit: u32) -> [u8; 256] {
-    let key = u32::from_be_bytes([PATTERN[0], PATTERN[1], PATTERN[0], PATTERN[1]]);
+    let [high, low] = FlowGroup::RSS_KEY;
+    let key = u32::from_be_bytes([high, low, high, low]);
     let (mut terms, mut value) = ([0; 256], 1usize);
     while value < 256 {
         let window = key.rotate_left(first_bit + 7 - value.trailing_zeros());
@@ -36,8 +33,9 @@ impl FlowGroup {
     /// The number of groups, which is the size of the smallest usual RSS redirection table.
     pub const COUNT: usize = 128;
 
-    /// A NIC's hash key is this, repeated to whatever length it takes.
-    pub const RSS_KEY: [u8; 2] = PATTERN;
+    /// A NIC's hash key is this, repeated to whatever length it takes. With this pattern any seven adjacent bits of a
+    /// four-tuple tell the groups apart, so a run of ports or of addresses is spread evenly, whatever its stride.
+    pub const RSS_KEY: [u8; 2] = [0x6f, 0x9f];
 
     /// Every group, in order.
     pub fn all() -> impl DoubleEndedIterator<Item = Self> + Clone {

@@ -125,21 +125,17 @@ pub(crate) fn parse_v4<'a>(link: &EthernetHeader, bytes: &'a [u8]) -> Result<Dat
     if !(Sum::of(header.as_bytes()) + options).is_valid() {
         return Err(Malformed::BadIpChecksum);
     }
-    let (local, remote) = (Ipv4Addr::from(header.destination), Ipv4Addr::from(header.source));
+    let (to, from) = (Ipv4Addr::from(header.destination), Ipv4Addr::from(header.source));
+    let (local, remote) = (to.into(), from.into());
+    let EthernetHeader { destination: local_mac, source: remote_mac, .. } = *link;
     let protocol = header.protocol;
+    let ecn = Ecn::from_low_bits(header.traffic_class.into());
     let is_host = |ip: Ipv4Addr| !(ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast());
     Ok(Datagram {
-        envelope: Envelope {
-            local_mac: link.destination,
-            remote_mac: link.source,
-            local: local.into(),
-            remote: remote.into(),
-            ecn: Ecn::from_low_bits(header.traffic_class.into()),
-            protocol,
-        },
-        is_unicast: is_host(local) && is_host(remote),
+        envelope: Envelope { local_mac, remote_mac, local, remote, ecn, protocol },
+        is_unicast: is_host(to) && is_host(from),
         hop_limit: header.time_to_live,
-        pseudo_header: Sum::of_number(local) + Sum::of_number(remote) + sum_of_rest(protocol, payload_len),
+        pseudo_header: Sum::of_number(to) + Sum::of_number(from) + sum_of_rest(protocol, payload_len),
         payload,
     })
 }
@@ -154,17 +150,12 @@ pub(crate) fn parse_v6<'a>(link: &EthernetHeader, bytes: &'a [u8]) -> Result<Dat
     let payload = rest.get(..header.payload_len.get().into()).ok_or(Malformed::Truncated)?;
     let (protocol, payload) = skip_extensions(header.next_header, payload)?;
     let (local, remote) = (header.destination, header.source);
+    let EthernetHeader { destination: local_mac, source: remote_mac, .. } = *link;
+    let ecn = Ecn::from_low_bits(first_word >> 20);
     // A mapped address would let an IPv6 packet pose as one of an IPv4 flow.
     let is_host = |ip: Ip| ip != Ip::default() && !Ipv6Addr::from(ip.0).is_multicast() && !ip.is_v4();
     Ok(Datagram {
-        envelope: Envelope {
-            local_mac: link.destination,
-            remote_mac: link.source,
-            local,
-            remote,
-            ecn: Ecn::from_low_bits(first_word >> 20),
-            protocol,
-        },
+        envelope: Envelope { local_mac, remote_mac, local, remote, ecn, protocol },
         is_unicast: is_host(local) && is_host(remote),
         hop_limit: header.hop_limit,
         pseudo_header: Sum::of(&local.0) + Sum::of(&remote.0) + sum_of_rest(protocol, payload.len()),

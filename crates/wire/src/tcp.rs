@@ -127,15 +127,9 @@ impl Headers {
         sum_of: impl FnOnce(&[u8]) -> Option<Sum>,
     ) -> usize {
         let frame_len = self.size() + payload_len;
-        let FourTuple { local, remote } = self.tuple;
-        let envelope = Envelope {
-            local_mac: self.local_mac,
-            remote_mac: self.remote_mac,
-            local: local.ip,
-            remote: remote.ip,
-            ecn: self.ecn,
-            protocol: ip::TCP,
-        };
+        let Self { local_mac, remote_mac, tuple: FourTuple { local, remote }, ecn, .. } = *self;
+        let envelope =
+            Envelope { local_mac, remote_mac, local: local.ip, remote: remote.ip, ecn, protocol: ip::TCP };
         let (segment, pseudo_header) = envelope.emit(&mut frame[..frame_len]);
         let (fixed, rest) = segment.split_at_mut(size_of::<TcpHeader>());
         let (options, payload) = rest.split_at_mut(self.options.size());

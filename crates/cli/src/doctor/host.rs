@@ -121,9 +121,8 @@ pub(super) fn limits() -> Vec<Finding> {
         let text = format!("a service started here could have only {limit} descriptors");
         findings.push(note(text, "raise `nofile` in /etc/security/limits.conf, or set LimitNOFILE=1048576"));
     }
-    if let Some(limit) =
-        under(getrlimit(Resource::Memlock).current, AMPLE_LOCKED).filter(|_| !has(CapabilitySet::IPC_LOCK))
-    {
+    let locked = under(getrlimit(Resource::Memlock).current, AMPLE_LOCKED);
+    if let Some(limit) = locked.filter(|_| !has(CapabilitySet::IPC_LOCK)) {
         let text = format!("AF_XDP's buffers would shrink to fit {} KiB of locked memory", limit >> 10);
         findings.push(note(text, "give the service CAP_IPC_LOCK, or `ulimit -l unlimited`"));
     }

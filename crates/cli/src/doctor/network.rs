@@ -40,9 +40,8 @@ pub(super) fn xdp(used: Option<&str>, links: Option<&[Value]>) -> Vec<Finding> {
         return vec![fine(format!("the service is attached to {interface}"))];
     }
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let version = release
-        .split(|character: char| !character.is_ascii_digit())
-        .filter_map(|part| part.parse::<u32>().ok());
+    let parts = release.split(|character: char| !character.is_ascii_digit());
+    let version = parts.filter_map(|part| part.parse::<u32>().ok());
     let needs = [
         (has(CapabilitySet::NET_ADMIN), "CAP_NET_ADMIN"),
         (has(CapabilitySet::NET_RAW), "CAP_NET_RAW"),
@@ -109,9 +108,7 @@ pub(super) fn firewall() -> Vec<Finding> {
     let mut findings = match ruleset.as_ref().map(tables_in_the_way) {
         None if has(CapabilitySet::NET_ADMIN) => vec![note("its rules cannot be read", "install nftables")],
         None => vec![note("its rules cannot be read by this user", "run `sudo tasio doctor`")],
-        Some(tables) => {
-            tables.iter().map(|(table, what)| bypassed(format!("nftables' {table}: {what}"))).collect()
-        }
+        Some(tables) => tables.into_iter().map(bypassed).collect(),
     };
     for list in ["ip_tables_names", "ip6_tables_names"] {
         for table in std::fs::read_to_string(format!("/proc/net/{list}")).unwrap_or_default().lines() {
@@ -125,7 +122,7 @@ pub(super) fn firewall() -> Vec<Finding> {
 }
 
 /// Each table that sees this host's own TCP and does anything, with what that is.
-fn tables_in_the_way(ruleset: &Value) -> BTreeMap<String, String> {
+fn tables_in_the_way(ruleset: &Value) -> Vec<String> {
     let all =
         |kind| ruleset["nftables"].as_array().into_iter().flatten().filter_map(move |item| item.get(kind));
     let table_of = |item: &Value| {
@@ -141,7 +138,7 @@ fn tables_in_the_way(ruleset: &Value) -> BTreeMap<String, String> {
         let rules = all("rule").filter(|rule| table_of(rule) == table).count();
         let plural = if rules == 1 { "" } else { "s" };
         let policy = if drops { ", and a policy of drop" } else { "" };
-        (drops || rules != 0).then(|| (table, format!("{rules} rule{plural}{policy}")))
+        (drops || rules != 0).then(|| format!("nftables' {table}: {rules} rule{plural}{policy}"))
     };
     drops.into_iter().filter_map(describe).collect()
 }

@@ -10,14 +10,13 @@ const MAX_SCRIPTS: usize = 5;
 
 pub(super) fn examine(name: &OsStr) -> Vec<(&'static str, Finding)> {
     let mut findings = Vec::new();
-    let mut add = |finding| findings.push(("program", finding));
-    match load(name, &mut add) {
-        Err(finding) => add(finding),
+    match load(name, &mut |finding| findings.push(("program", finding))) {
+        Err(finding) => findings.push(("program", finding)),
         Ok(mut program) => {
             findings.push(("TCP", tcp(&mut program)));
             let (libraries, report) = host::libraries();
-            findings
-                .push(report.map_or(("libraries", libraries), |report| ("zIO", host::userfaultfd(&report))));
+            let zio = report.map(|report| ("zIO", host::userfaultfd(&report)));
+            findings.push(zio.unwrap_or(("libraries", libraries)));
         }
     }
     findings

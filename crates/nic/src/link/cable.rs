@@ -208,10 +208,8 @@ impl RingReceiver {
             let len = self.ring.length_at(self.position);
             let next = after_record(self.position, len);
             let waiting = written.wrapping_sub(self.position);
-            if waiting > CAPACITY
-                || usize::from(len) > MAX_FRAME
-                || next.wrapping_sub(self.position) > waiting
-            {
+            let record_len = next.wrapping_sub(self.position);
+            if waiting > CAPACITY || usize::from(len) > MAX_FRAME || record_len > waiting {
                 self.corrupt += 1;
                 self.position = written;
                 break;

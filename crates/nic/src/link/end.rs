@@ -43,8 +43,10 @@ impl LinkEnd {
                 ErrorKind::WouldBlock => Self::take_end(directory, Side::Second),
                 _ => Err(error),
             })?;
-            let peer = connect(&file_of(directory, local.side.other(), "socket"))?;
-            Ok((local, peer))
+            match discovery::connect(&file_of(directory, local.side.other(), "socket")) {
+                Err(Errno::NOENT | Errno::CONNREFUSED) => Ok((local, None)),
+                peer => Ok((local, Some(peer?))),
+            }
         })
     }
 
@@ -70,12 +72,4 @@ impl LinkEnd {
 
 fn file_of(directory: &Path, side: Side, extension: &str) -> PathBuf {
     directory.join(format!("{}.{extension}", side as u8))
-}
-
-fn connect(path: &Path) -> io::Result<Option<OwnedFd>> {
-    match discovery::connect(path) {
-        Ok(socket) => Ok(Some(socket)),
-        Err(Errno::NOENT | Errno::CONNREFUSED) => Ok(None),
-        Err(error) => Err(error.into()),
-    }
 }

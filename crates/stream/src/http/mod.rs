@@ -56,9 +56,8 @@ fn answer_with(file: OpenFile, request: &Request<'_>, now: SystemTime) -> Respon
             (head(Status::PARTIAL).field("Content-Range", place), range)
         }
         Selection::Nothing => {
-            return head(Status::UNSATISFIABLE)
-                .field("Content-Range", format_args!("bytes */{len}"))
-                .explained();
+            let place = format!("bytes */{len}");
+            return head(Status::UNSATISFIABLE).field("Content-Range", place).explained();
         }
     };
     head.field("Accept-Ranges", "bytes").field("Content-Type", media::type_of(&file.path)).before(file, range)

@@ -38,11 +38,9 @@ impl<'a> Request<'a> {
         let request =
             Self { method, target, is_old: parsed.version == Some(0), fields: parsed.headers.into() };
         // RFC 9112, 3.2.
-        match request.all("host").count() {
-            1 => Ok(Some((request, len))),
-            0 if request.is_old => Ok(Some((request, len))),
-            _ => Err(Status::BAD_REQUEST),
-        }
+        let hosts = request.all("host").count();
+        let is_valid = hosts == 1 || hosts == 0 && request.is_old;
+        if is_valid { Ok(Some((request, len))) } else { Err(Status::BAD_REQUEST) }
     }
 
     /// The values of the fields with this name. One that is not text is given as empty.

@@ -81,7 +81,6 @@ impl Handshake {
     }
 
     pub(crate) fn finish(self) -> Option<TlsSession> {
-        let (secrets, schedule) = self.connection.dangerous_into_kernel_connection().ok()?;
-        TlsSession::new(secrets, schedule, self.records_per_key)
+        TlsSession::new(self.connection, self.records_per_key)
     }
 }

@@ -34,12 +34,12 @@ pub(crate) enum Received {
 }
 
 pub(crate) fn configure(identity: &Identity) -> Result<Arc<ServerConfig>, Error> {
-    let chain = read(&identity.chain, "a certificate", |path| {
-        let chain = CertificateDer::pem_file_iter(path)?.collect::<Result<Vec<_>, _>>()?;
-        if chain.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(chain) }
-    })?;
-    let key =
-        read(&identity.key, "a private key with no passphrase", |path| PrivateKeyDer::from_pem_file(path))?;
+    let chain = CertificateDer::pem_file_iter(&identity.chain)
+        .and_then(|certificates| certificates.collect::<Result<Vec<_>, _>>())
+        .and_then(|chain| if chain.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(chain) })
+        .map_err(|cause| unreadable(&identity.chain, "a certificate", cause))?;
+    let key = PrivateKeyDer::from_pem_file(&identity.key)
+        .map_err(|cause| unreadable(&identity.key, "a private key with no passphrase", cause))?;
     let cipher_suites = vec![cipher_suite::TLS13_AES_128_GCM_SHA256, cipher_suite::TLS13_AES_256_GCM_SHA384];
     #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds in seconds")]
     let provider = CryptoProvider { cipher_suites, ..ring::default_provider() };
@@ -55,10 +55,6 @@ pub(crate) fn configure(identity: &Identity) -> Result<Arc<ServerConfig>, Error>
     Ok(config.into())
 }
 
-fn read<T>(
-    path: &Path,
-    wanted: &'static str,
-    parse: impl FnOnce(&Path) -> Result<T, pem::Error>,
-) -> Result<T, Error> {
-    parse(path).map_err(|cause| Error::Pem { path: path.into(), wanted, cause: cause.to_string() })
+fn unreadable(path: &Path, wanted: &'static str, cause: pem::Error) -> Error {
+    Error::Pem { path: path.into(), wanted, cause: cause.to_string() }
 }

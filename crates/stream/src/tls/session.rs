@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use rustls::kernel::KernelConnection;
-use rustls::server::ServerConnectionData;
-use rustls::{AlertDescription, ContentType, ExtractedSecrets};
+use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
+use rustls::{AlertDescription, ContentType};
 use tasio::low::{Input, Output};
 
 use super::Received;
@@ -29,11 +29,8 @@ pub(crate) struct TlsSession {
 }
 
 impl TlsSession {
-    pub(super) fn new(
-        secrets: ExtractedSecrets,
-        schedule: KernelConnection<ServerConnectionData>,
-        records_per_key: u64,
-    ) -> Option<Self> {
+    pub(super) fn new(connection: UnbufferedServerConnection, records_per_key: u64) -> Option<Self> {
+        let (secrets, schedule) = connection.dangerous_into_kernel_connection().ok()?;
         let (sending, receiving) = (TrafficKey::new(secrets.tx)?, TrafficKey::new(secrets.rx)?);
         Some(Self { sending, receiving, schedule, records_per_key, owes_update: false })
     }
@@ -47,7 +44,7 @@ impl TlsSession {
     ) -> Received {
         let mut record = Vec::new();
         let received = record::take(input, &mut record).and_then(|is_whole| match is_whole {
-            true => self.handle_record(&mut record, requests),
+            true => self.open(&mut record, requests),
             false if input.is_empty() => Ok(Received::None),
             false => Ok(Received::Part),
         });
@@ -57,11 +54,7 @@ impl TlsSession {
         })
     }
 
-    fn handle_record(
-        &mut self,
-        record: &mut [u8],
-        requests: &mut Vec<u8>,
-    ) -> Result<Received, AlertDescription> {
+    fn open(&mut self, record: &mut [u8], requests: &mut Vec<u8>) -> Result<Received, AlertDescription> {
         match self.receiving.open(record)? {
             (ContentType::ApplicationData, content) => requests.extend(content),
             (ContentType::Handshake, message) if message == KEY_UPDATE || message == KEY_UPDATE_REQUESTED => {

@@ -17,16 +17,14 @@ type Page = Result<String, String>;
 
 /// Serves `page` at `/metrics`, for ever.
 pub(super) fn serve(listener: &TcpListener, page: impl Fn() -> Page + Sync) {
-    let latest = Mutex::new(None::<(Instant, Page)>);
+    let latest = Mutex::new(None::<(Page, Instant)>);
     let peers = Arc::new(());
     let cached = || {
         let mut latest = latest.lock().unwrap_or_else(PoisonError::into_inner);
-        let fresh = latest.take().filter(|(made, _)| made.elapsed() < CACHE_TIME);
-        let (_, page) = latest.insert(fresh.unwrap_or_else(|| {
-            let page = page();
-            (Instant::now(), page)
-        }));
-        page.clone()
+        let fresh = latest.take().filter(|(_, made)| made.elapsed() < CACHE_TIME);
+        let (page, made) = fresh.unwrap_or_else(|| (page(), Instant::now()));
+        *latest = Some((page.clone(), made));
+        page
     };
     std::thread::scope(|scope| {
         for stream in listener.incoming() {
