@@ -59,12 +59,6 @@ impl Frames {
         }
         taken
     }
-
-    fn clear(&mut self) {
-        self.bytes.clear();
-        self.ends.clear();
-        self.bytes.shrink_to(2 * CONGESTED_BYTES);
-    }
 }
 
 /// Gives `handle` the frames a burst at a time.
@@ -172,7 +166,9 @@ impl MessageBatch {
         let mut frames = self.frames.iter();
         self.messages.drain(..).for_each(|message| read(message, &mut frames));
         drop(frames);
-        self.frames.clear();
+        self.frames.bytes.clear();
+        self.frames.ends.clear();
+        self.frames.bytes.shrink_to(2 * CONGESTED_BYTES);
     }
 }
 

@@ -135,11 +135,8 @@ mod tests {
         waker.sleeper.announce();
         if !has_work() {
             let patience = Timespec { tv_sec: 20, tv_nsec: 0 };
-            assert_eq!(
-                poll(&mut [PollFd::new(waker, PollFlags::IN)], Some(&patience)),
-                Ok(1),
-                "a wake was lost"
-            );
+            let woken = poll(&mut [PollFd::new(waker, PollFlags::IN)], Some(&patience));
+            assert_eq!(woken, Ok(1), "a wake was lost");
             rustix::io::read(waker, &mut [0; 8]).unwrap();
         }
         waker.sleeper.cancel();

@@ -24,7 +24,6 @@ use self::policy::{LimitKeys, RuleKeys};
 pub(crate) use self::scaling::{Background, PolicyName, ScalingKeys};
 use self::values::{Cidr, CongestionName, ControlInterval, Cores, DrainTime, Gateway, LogLevel};
 pub use self::values::{DeviceName, MetricsAddress};
-use crate::Error;
 
 /// How long open connections are given to finish when the service is asked to stop.
 const DRAIN: Duration = Duration::from_secs(5);
@@ -120,9 +119,9 @@ impl Config {
         device: Option<&dyn Device>,
         scaling: Option<Scaling>,
         secret: [u8; 16],
-    ) -> Result<tasio_slowpath::Config, Error> {
+    ) -> tasio_slowpath::Config {
         let default = tasio_slowpath::Config::default();
-        Ok(tasio_slowpath::Config {
+        tasio_slowpath::Config {
             mac: device.map_or(default.mac, |device| device.mac()),
             mtu: device.and_then(|device| device.mtu().try_into().ok()).unwrap_or(default.mtu),
             addresses: self.ip.iter().map(|owned| owned.0).collect(),
@@ -136,7 +135,7 @@ impl Config {
             scaling,
             owner: geteuid().as_raw(),
             secret,
-        })
+        }
     }
 
     pub(crate) fn drain_time(&self) -> Duration {

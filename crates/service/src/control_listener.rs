@@ -75,11 +75,8 @@ pub fn make_own_directory(directory: &Path) -> io::Result<()> {
         fs::set_permissions(directory, Permissions::from_mode(0o755))?;
     }
     let found = fs::symlink_metadata(directory)?;
-    if found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0 {
-        Ok(())
-    } else {
-        Err(io::Error::other("its directory is not this user's alone"))
-    }
+    let is_own = found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0;
+    if is_own { Ok(()) } else { Err(io::Error::other("its directory is not this user's alone")) }
 }
 
 pub(crate) struct ControlListener {

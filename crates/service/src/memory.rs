@@ -29,10 +29,8 @@ fn cgroup_limits(root: &Path) -> Vec<u64> {
     let memberships = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut limits = Vec::new();
     for line in memberships.lines() {
-        let Some((controller, group)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(":/"))
-        else {
-            continue;
-        };
+        let membership = line.split_once(':').and_then(|(_, rest)| rest.split_once(":/"));
+        let Some((controller, group)) = membership else { continue };
         let file = match controller {
             "" => "memory.max",
             "memory" => "memory.limit_in_bytes",

@@ -28,6 +28,8 @@ use self::socket::{Requests, Socket};
 const MAX_CACHED_ROUTES: usize = 4096;
 const TCP: u8 = 6;
 
+type Neighbours = HashMap<(u32, Ip), Mac>;
+
 /// One of the host's addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Address {
@@ -77,7 +79,7 @@ pub(crate) struct Netlink {
     requests: Requests,
     addresses: Vec<Address>,
     links: HashMap<u32, LinkState>,
-    neighbours: HashMap<(u32, Ip), Mac>,
+    neighbours: Neighbours,
     /// By source, where one was asked for, and destination.
     routes: HashMap<(Option<Ip>, Ip), Option<Route>>,
     missed_events: bool,
@@ -238,11 +240,7 @@ fn family_of(ip: Ip) -> AddressFamily {
     if ip.is_v4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-fn update_neighbour(
-    neighbours: &mut HashMap<(u32, Ip), Mac>,
-    exists: bool,
-    payload: &[u8],
-) -> Option<NetworkChange> {
+fn update_neighbour(neighbours: &mut Neighbours, exists: bool, payload: &[u8]) -> Option<NetworkChange> {
     let decode::Neighbour { interface, ip, mac, has_failed, .. } = decode::neighbour(payload)?;
     let mac = mac.filter(|_| exists);
     let has_changed = set(neighbours, (interface, ip), mac);

@@ -87,10 +87,8 @@ mod tests {
         assert!(!users.is_resting(&hog, pass));
         hog.spend(pass, 9 * SLICE);
         let resting = |slices| users.is_resting(&hog, pass + SLICE * slices);
-        assert_eq!(
-            [resting(0), resting(18), resting(19), users.is_resting(&other, pass)],
-            [true, true, false, false]
-        );
+        assert_eq!([0, 18, 19].map(resting), [true, true, false]);
+        assert!(!users.is_resting(&other, pass));
         drop(other);
         assert!(!resting(0));
     }

@@ -155,12 +155,11 @@ impl Accounts {
 
     /// A user's account.
     pub fn account(&mut self, user: u32) -> Arc<Account> {
-        let Self { by_user, held_by_all, .. } = self;
-        by_user.get(&user).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let account =
-                Arc::new(Account { user, held: Tally::default(), held_by_all: held_by_all.clone() });
-            by_user.retain(|_, account| account.strong_count() != 0);
-            by_user.insert(user, Arc::downgrade(&account));
+        self.by_user.get(&user).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let held_by_all = self.held_by_all.clone();
+            let account = Arc::new(Account { user, held: Tally::default(), held_by_all });
+            self.by_user.retain(|_, account| account.strong_count() != 0);
+            self.by_user.insert(user, Arc::downgrade(&account));
             account
         })
     }

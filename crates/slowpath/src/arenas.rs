@@ -75,12 +75,11 @@ struct Entry {
     arena: Arc<Arena>,
     owner: Owner,
     quota: Option<BufferQuota>,
-    /// How many slots have been used. They stay paid for, since their pages stay within reach.
-    opened: usize,
-    /// Those of them that are empty: reused last in, first out, while their pages are warm.
-    free: Vec<u8>,
-    /// By slot, the socket that has the first end.
+    /// For each slot that has been used, the socket that has its first end. They all stay paid for, since their
+    /// pages stay within reach.
     sockets: Vec<Option<SocketId>>,
+    /// Those slots that are empty: reused last in, first out, while their pages are warm.
+    free: Vec<u8>,
     trim: Trim,
     usage: MemoryUse,
     memory: Charge,
@@ -89,7 +88,7 @@ struct Entry {
 
 impl Entry {
     fn is_empty(&self) -> bool {
-        self.free.len() == self.opened
+        self.free.len() == self.sockets.len()
     }
 
     fn end(&self, arena: ArenaId, slot: u8) -> (End, Place) {
@@ -152,8 +151,7 @@ impl Arenas {
 
     fn open_slot(&mut self, id: ArenaId) -> Option<(End, Place)> {
         let entry = self.all.get_mut(&id)?;
-        let slot = entry.opened.try_into().ok()?;
-        entry.opened += 1;
+        let slot = entry.sockets.len().try_into().ok()?;
         entry.sockets.push(None);
         entry.memory.add(slot_bytes(entry.quota));
         if let Some(quota) = entry.quota {
@@ -166,7 +164,8 @@ impl Arenas {
     fn review_budget(&mut self, id: ArenaId, memory: u64) {
         let arenas = self.all.len();
         let Some(entry) = self.all.get_mut(&id).filter(|entry| entry.quota.is_none()) else { return };
-        let seen = MemoryUse { bytes: entry.arena.pool().bytes_taken(), connections: entry.opened as u64 };
+        let connections = entry.sockets.len() as u64;
+        let seen = MemoryUse { bytes: entry.arena.pool().bytes_taken(), connections };
         self.total.record(&mut entry.usage, seen);
         entry.arena.pool().set_budget(self.total.share(seen, arenas, memory));
     }
@@ -185,7 +184,7 @@ impl Arenas {
         let limit = env.accounts.policy.limits_of(account.user).memory.filter(|_| !owner.is_spliced());
         let quota = limit.map(|limit| quota_within(limit, account.held(Resource::Memory)));
         let slots = quota.map_or(SLOTS, BufferQuota::slots);
-        let roomy = self.find(owner, |entry| entry.quota == quota && entry.opened < slots);
+        let roomy = self.find(owner, |entry| entry.quota == quota && entry.sockets.len() < slots);
         let bytes = slot_bytes(quota) + roomy.map_or(Arena::BASE_BYTES as u64, |_| 0);
         if !env.accounts.affords(account, Resource::Memory, bytes) {
             return Err(Refusal::Exhausted);
@@ -218,7 +217,6 @@ impl Arenas {
             arena: env.host.create_arena(id)?,
             owner,
             quota,
-            opened: 0,
             free: Vec::new(),
             sockets: Vec::new(),
             trim: Trim::default(),
@@ -307,7 +305,7 @@ impl Arenas {
             return true;
         }
         let mut to_shed = Vec::new();
-        let has_more = entry.trim.step(&entry.arena, entry.opened, env.now(), &mut to_shed);
+        let has_more = entry.trim.step(&entry.arena, entry.sockets.len(), env.now(), &mut to_shed);
         for (slot, side, stood) in to_shed {
             let reader = entry.sockets[usize::from(slot)].filter(|_| side == Side::Second);
             upkeep.push(Upkeep::Shed(End::new(entry.arena.clone(), slot, side), stood, reader));

@@ -99,11 +99,6 @@ impl Listener {
         (ip.is_routable() || IpAddr::from(ip).is_unspecified())
             .then_some(Steering::Listener((!is_dual_stack).then_some(ip), self.kernel.address.port()))
     }
-
-    fn open_tickets(&self) -> Vec<u32> {
-        let numbered = (0..).map(|index| self.first.wrapping_add(index)).zip(&self.offers);
-        numbered.filter(|(_, offer)| offer.is_some()).map(|(ticket, _)| ticket).collect()
-    }
 }
 
 #[derive(Default)]
@@ -293,7 +288,9 @@ impl Listeners {
         id: ListenerId,
         unwanted: impl Fn(&AcceptQueue, u32) -> bool,
     ) {
-        for ticket in self.get(id).open_tickets() {
+        let Listener { first, offers, .. } = self.get(id);
+        let open = (0..).zip(offers).filter(|(_, offer)| offer.is_some());
+        for ticket in Vec::from_iter(open.map(|(index, _)| first.wrapping_add(index))) {
             if unwanted(&self.get(id).accept_queue, ticket) {
                 env.deferred.extend(self.take_offer(id, ticket).map(Deferred::Withdraw));
             }
@@ -333,9 +330,8 @@ impl Listeners {
 
     fn shut(&mut self, env: &mut Env<impl Host>, id: ListenerId) {
         self.get_mut(id).shut = true;
-        while let Some((tcb, _)) = self.get_mut(id).handshakes.pop_first() {
-            env.deferred.push_back(Deferred::Reset(tcb));
-        }
+        let handshakes = std::mem::take(&mut self.get_mut(id).handshakes);
+        env.deferred.extend(handshakes.into_keys().map(Deferred::Reset));
         self.update_steering(env, id);
     }
 

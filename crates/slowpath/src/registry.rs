@@ -46,6 +46,12 @@ impl Client {
         (u64::from(handle.0) + 1).saturating_sub(self.held.len() as u64)
     }
 
+    /// Whether its user can afford this many more records.
+    fn affords(&self, accounts: &Accounts, count: u64) -> bool {
+        let affords = |resource, amount| accounts.affords(&self.account, resource, amount);
+        count == 0 || affords(Resource::Handles, count) && affords(Resource::Memory, count * RECORD_BYTES)
+    }
+
     fn lengthen(&mut self, entries: usize) {
         self.handles.add(entries as u64);
         self.memory.add(entries as u64 * RECORD_BYTES);
@@ -72,9 +78,8 @@ impl Registry {
         parent: ClientId,
         child: ClientId,
     ) -> Option<Vec<Target>> {
-        let affordable =
-            |parent: &&Client| affords_records(accounts, &parent.account, parent.held.len() as u64);
-        let parent = self.0.get(&parent).filter(affordable)?;
+        let parent =
+            self.0.get(&parent).filter(|parent| parent.affords(accounts, parent.held.len() as u64))?;
         let mut client = Client::new(parent.account.clone());
         client.lengthen(parent.held.len());
         client.held.copy_from_slice(&parent.held);
@@ -99,10 +104,8 @@ impl Registry {
     }
 
     pub(crate) fn socket(&self, client: ClientId, handle: Handle) -> Result<SocketId, Refusal> {
-        match self.get(client, handle) {
-            Some(Target::Socket(socket)) => Ok(socket),
-            _ => Err(Refusal::Unknown),
-        }
+        let Some(Target::Socket(socket)) = self.get(client, handle) else { return Err(Refusal::Unknown) };
+        Ok(socket)
     }
 
     /// The user of a client that may use `handle` for something new.
@@ -123,7 +126,7 @@ impl Registry {
         handle: Handle,
     ) -> Result<Arc<Account>, Refusal> {
         let client = self.check_vacant(client, handle)?;
-        let affords = affords_records(accounts, &client.account, client.shortfall(handle));
+        let affords = client.affords(accounts, client.shortfall(handle));
         affords.then(|| client.account.clone()).ok_or(Refusal::Exhausted)
     }
 
@@ -132,7 +135,7 @@ impl Registry {
     pub(crate) fn admits_accept(&self, accounts: &Accounts, client: ClientId, handle: Handle) -> bool {
         self.check_vacant(client, handle).is_ok_and(|client| {
             let shortfall = client.shortfall(handle);
-            shortfall <= HANDLE_STRIDE || affords_records(accounts, &client.account, shortfall)
+            shortfall <= HANDLE_STRIDE || client.affords(accounts, shortfall)
         })
     }
 
@@ -147,10 +150,4 @@ impl Registry {
     pub(crate) fn release(&mut self, id: ClientId, handle: Handle) {
         self.0.entry(id).and_modify(|client| client.held[handle.0 as usize] = None);
     }
-}
-
-fn affords_records(accounts: &Accounts, account: &Account, count: u64) -> bool {
-    count == 0
-        || accounts.affords(account, Resource::Handles, count)
-            && accounts.affords(account, Resource::Memory, count * RECORD_BYTES)
 }

@@ -16,7 +16,7 @@ use tasio_queues::{Change, ClientId, Cursor, End, Place, SocketOption, SocketOpt
 use tasio_wire::FourTuple;
 
 pub use self::describe::ConnectionEntry;
-use crate::accounts::{Account, Charge, Resource};
+use crate::accounts::{Account, Accounts, Charge, Resource};
 use crate::arenas::{Arenas, Owner, Party, Upkeep};
 use crate::env::{Deferred, Env};
 use crate::holders::Holders;
@@ -45,9 +45,9 @@ enum Peer {
 }
 
 pub(crate) struct Socket {
-    end: End,
-    holders: Holders,
-    place: Place,
+    pub(crate) end: End,
+    pub(crate) holders: Holders,
+    pub(crate) place: Place,
     peer: Peer,
     /// Its kernel socket's cookie if it has been exported, and the wait before the kernel is next asked about it.
     export: Option<(u64, Duration)>,
@@ -61,18 +61,6 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
-    pub(crate) fn end(&self) -> &End {
-        &self.end
-    }
-
-    pub(crate) fn place(&self) -> Place {
-        self.place
-    }
-
-    pub(crate) fn holders(&self) -> &Holders {
-        &self.holders
-    }
-
     /// Its control block, while its handshake is under way.
     pub(crate) fn opening(&self) -> Option<TcbId> {
         if let Peer::Opening(tcb) = self.peer { Some(tcb) } else { None }
@@ -334,18 +322,13 @@ impl Sockets {
         }
     }
 
-    pub(crate) fn export(
-        &mut self,
-        env: &mut Env<impl Host>,
-        id: SocketId,
-        cookie: u64,
-    ) -> Result<(), Refusal> {
+    pub(crate) fn export(&mut self, accounts: &Accounts, id: SocketId, cookie: u64) -> Result<(), Refusal> {
         let known = self[id].export.map(|(cookie, _)| cookie);
         if known.map_or(self.exported.contains_key(&cookie), |known| known != cookie) {
             return Err(Refusal::Unsuitable);
         }
         if known.is_none() {
-            let charge = env.accounts.charge(self[id].account(), Resource::ExportedSockets, 1);
+            let charge = accounts.charge(self[id].account(), Resource::ExportedSockets, 1);
             self.all[id.0].surcharge = Some(charge.ok_or(Refusal::Exhausted)?);
             self.exported.insert(cookie, id);
         }
@@ -407,11 +390,9 @@ impl Sockets {
 
     /// Leaves a connection for TCP to finish. With too many like that it is reset, as on Linux.
     fn orphan(&mut self, env: &mut Env<impl Host>, id: SocketId, key: FlowKey) {
-        let Some(charge) = env.accounts.charge(self[id].account(), Resource::Orphans, 1) else {
-            return env.core.order(key, Order::Reset(Errno::CONNRESET));
-        };
-        self.all[id.0].surcharge = Some(charge);
-        env.core.order(key, Order::Close);
+        let charge = env.accounts.charge(self[id].account(), Resource::Orphans, 1);
+        env.core.order(key, if charge.is_some() { Order::Close } else { Order::Reset(Errno::CONNRESET) });
+        self.all[id.0].surcharge = charge;
     }
 
     /// TCP has finished with this socket. Its holders can still read what had arrived.

@@ -45,11 +45,8 @@ impl Cubic {
         let (mss, rtt) = (f64::from(path.mss), path.smoothed_rtt.as_secs_f64());
         let epoch = self.epoch.get_or_insert_with(|| {
             self.plateau = self.plateau.max(window);
-            Epoch {
-                along: -((self.plateau - window) / mss / STEEPNESS).cbrt(),
-                updated: path.now,
-                reno: window,
-            }
+            let along = -((self.plateau - window) / mss / STEEPNESS).cbrt();
+            Epoch { along, updated: path.now, reno: window }
         });
         // A flow that its window holds back reports within a round trip. A longer gap is time spent
         // idle, which does not count (5.8).

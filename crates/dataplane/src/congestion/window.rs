@@ -118,17 +118,10 @@ mod tests {
         /// Acknowledges a window, and gives the next in segments.
         fn round(&mut self, marked_percent: u32, signal: Option<CongestionSignal>) -> u32 {
             let window = self.0.window(&self.1);
-            let (marked, limited) = (window / 100 * marked_percent, window);
+            let marked = window / 100 * marked_percent;
             self.1.now = self.1.now + self.1.smoothed_rtt;
-            let feedback = Feedback {
-                delivered: window,
-                limited,
-                marked,
-                signal,
-                in_flight: window,
-                ..Feedback::default()
-            };
-            self.0.handle_feedback(&feedback, &self.1);
+            let acked = Feedback { delivered: window, limited: window, ..Feedback::default() };
+            self.0.handle_feedback(&Feedback { marked, signal, in_flight: window, ..acked }, &self.1);
             self.0.window(&self.1) / 1000
         }
 

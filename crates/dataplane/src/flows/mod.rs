@@ -267,7 +267,7 @@ impl Flows {
             self.handle_feedback(flow);
         }
         if events.contains(FlowEvents::NEEDS_PROBE_TIMER) {
-            self.start_probe_timer(flow);
+            self.wait(flow, TimerKind::TailProbe, self.probe_timeout(flow));
         }
         if events.intersects(FlowEvents::FIN_SENT | FlowEvents::FIN_ACKED | FlowEvents::FIN_RECEIVED) {
             self.handle_fins(flow, events);

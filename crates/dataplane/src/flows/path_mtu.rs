@@ -52,10 +52,8 @@ impl Flows {
         let connection = self.connection(flow);
         let ip = connection.tuple.remote.ip;
         let state = &mut connection.path_mtu;
-        let fallback = FALLBACKS
-            .into_iter()
-            .find(|&(after, mtu)| after == timeouts && (ip.is_v4() || mtu >= MIN_MTU_V6));
-        let mss = fallback.map(|(_, mtu)| payload_for(mtu, ip, progress));
+        let is_due = |&(after, mtu): &(u8, u16)| after == timeouts && (ip.is_v4() || mtu >= MIN_MTU_V6);
+        let mss = FALLBACKS.into_iter().find(is_due).map(|(_, mtu)| payload_for(mtu, ip, progress));
         let failed = state.trial.take().filter(|&(first, _)| progress.unacknowledged <= first);
         let mss = failed.map(|(_, worked)| worked).or(mss);
         if let Some(mss) = mss.filter(|&mss| mss < progress.mss && u32::from(mss) < progress.outstanding) {

@@ -62,7 +62,7 @@ impl Flows {
         self.stretched(flow, TimerKind::Retransmit, self.connections[flow].rtt.rto())
     }
 
-    fn probe_timeout(&self, flow: FlowId) -> Duration {
+    pub(super) fn probe_timeout(&self, flow: FlowId) -> Duration {
         self.stretched(flow, TimerKind::TailProbe, self.connections[flow].rtt.probe_timeout())
     }
 
@@ -97,10 +97,6 @@ impl Flows {
             self.control(flow, |congestion, path| congestion.handle_restart(path));
         }
         self.wait(flow, TimerKind::Retransmit, self.rto(flow));
-    }
-
-    pub(super) fn start_probe_timer(&mut self, flow: FlowId) {
-        self.wait(flow, TimerKind::TailProbe, self.probe_timeout(flow));
     }
 
     /// Probes at doubling intervals while nothing is acknowledged, until the retransmission timeout.
@@ -149,9 +145,8 @@ impl Flows {
         connection.timeouts.0 = timeouts.saturating_add(1);
 
         // A shut window's ACKs count as hearing from the peer, so its age is told by the timeouts.
-        let waited = progress
-            .stalled
-            .max((0..=timeouts).map(|doublings| backed_off(connection.rtt.rto(), doublings)).sum());
+        let waits = (0..=timeouts).map(|doublings| backed_off(connection.rtt.rto(), doublings));
+        let waited = progress.stalled.max(waits.sum());
         let user_timeout = self.user_timeout(flow);
         let alive = if progress.window_shut {
             self.probe_window(flow, timeouts)

@@ -112,7 +112,7 @@ impl Captures {
         let (sender, stream) = RecordSender::open(charges).ok()?;
         // Other threads go on copying for a moment after the last capture has ended.
         while self.running.is_empty() && self.taps.copies.pop().is_some() {}
-        self.threads.push((user, sender.life()));
+        self.threads.push((user, Arc::downgrade(&sender.shared)));
         self.running.push(Capture { client, user, filter, known: HashSet::new(), sender });
         self.post_filters();
         Some(stream)

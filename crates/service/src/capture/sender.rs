@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rustix::thread::CpuSet;
@@ -37,7 +37,7 @@ type Item = (Option<Arc<Copied>>, u64);
 
 pub(super) struct RecordSender {
     queue: mpsc::Sender<Item>,
-    shared: Arc<SenderState>,
+    pub(super) shared: Arc<SenderState>,
     pub(super) missed: u64,
 }
 
@@ -57,11 +57,6 @@ impl RecordSender {
             let _ = writer.run(&items);
         })?;
         Ok((Self { queue, shared, missed: 0 }, theirs))
-    }
-
-    /// Something that is gone once the thread is.
-    pub(super) fn life(&self) -> Weak<SenderState> {
-        Arc::downgrade(&self.shared)
     }
 
     pub(super) fn send(&mut self, copy: &Arc<Copied>) {

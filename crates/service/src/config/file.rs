@@ -68,9 +68,8 @@ pub(super) fn nearest<'a>(text: &str, choices: impl IntoIterator<Item = &'a str>
 pub(super) fn choose<T, const N: usize>(text: &str, choices: [(&str, T); N]) -> Result<T, String> {
     let names = choices.each_ref().map(|&(name, _)| name);
     let chosen = choices.into_iter().find(|(name, _)| text.trim().eq_ignore_ascii_case(name));
-    chosen
-        .map(|(_, choice)| choice)
-        .ok_or_else(|| format!("the nearest is `{}`, of {}", nearest(text, names), names.join(", ")))
+    let advice = || format!("the nearest is `{}`, of {}", nearest(text, names), names.join(", "));
+    chosen.map(|(_, choice)| choice).ok_or_else(advice)
 }
 
 /// A value's items as they would be typed in flags: a list gives several, and a number is its digits.

@@ -130,11 +130,8 @@ fn network(text: &str) -> Option<IpNet> {
     let (ip, prefix) = text.split_once('/').map_or((text, None), |(ip, prefix)| (ip, Some(prefix)));
     let ip: IpAddr = ip.parse().ok()?;
     let net = prefix.map_or(Some(ip.into()), |prefix| IpNet::new(ip, prefix.parse().ok()?).ok())?;
-    if ip.to_canonical() == ip {
-        Some(net)
-    } else {
-        IpNet::new(ip.to_canonical(), net.prefix_len().checked_sub(96)?).ok()
-    }
+    let canonical = ip.to_canonical();
+    if canonical == ip { Some(net) } else { IpNet::new(canonical, net.prefix_len().checked_sub(96)?).ok() }
 }
 
 fn ports(text: &str) -> Option<RangeInclusive<u16>> {
@@ -188,10 +185,8 @@ mod tests {
         let limits = Limits { bandwidth: NonZeroU64::new(1_000_000), connections: Some(5), memory: None };
         let users =
             [(0, Limits { bandwidth: None, ..limits }), (1234, Limits { memory: Some(1 << 20), ..limits })];
-        assert_eq!(
-            config.unwrap().policy(),
-            Policy { rules: vec![first, Rule::default()], limits, users: users.into() }
-        );
+        let expected = Policy { rules: vec![first, Rule::default()], limits, users: users.into() };
+        assert_eq!(config.unwrap().policy(), expected);
     }
 
     #[test]

@@ -129,11 +129,8 @@ impl Cores {
     pub(crate) fn pin(&self) -> Result<Vec<usize>, Error> {
         let Ok(mut available) = cpus::confine(None, &self.0).and_then(|()| cpus::allowed(None)) else {
             let action = format!("run on CPUs {:?}", self.0);
-            return Err(Error::new(
-                action,
-                "none of them is available",
-                "give --cores some that `lscpu` lists",
-            ));
+            let remedy = "give --cores some that `lscpu` lists";
+            return Err(Error::new(action, "none of them is available", remedy));
         };
         available.sort_by_key(|cpu| self.0.iter().position(|listed| listed == cpu));
         Ok(available)
@@ -176,9 +173,8 @@ impl FromStr for MetricsAddress {
     fn from_str(text: &str) -> Result<Self, String> {
         let port = text.trim().parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
         let address = port.or_else(|_| text.trim().parse());
-        Ok(Self(
-            address.map_err(|_| "give a port, or an address and a port like 127.0.0.1:9100 or [::]:9100")?,
-        ))
+        let advice = "give a port, or an address and a port like 127.0.0.1:9100 or [::]:9100";
+        Ok(Self(address.map_err(|_| advice)?))
     }
 }
 

@@ -56,9 +56,8 @@ impl Job {
                 let pidfd = pidfd_open(*pid, PidfdFlags::empty()).map_err(|error| {
                     Error::new(&action, error, "give `background` a running process's id")
                 })?;
-                cpus::allowed(Some(*pid))
-                    .and_then(|found| cpus::confine(Some(*pid), &found))
-                    .map_err(|error| Error::new(action, error, "run as its user, or with CAP_SYS_NICE"))?;
+                let moved = cpus::allowed(Some(*pid)).and_then(|found| cpus::confine(Some(*pid), &found));
+                moved.map_err(|error| Error::new(action, error, "run as its user, or with CAP_SYS_NICE"))?;
                 Some(pidfd)
             }
             Background::Cgroup(path) if path.join("cgroup.procs").exists() => None,
@@ -83,11 +82,6 @@ impl Job {
         let own = threads_of(getpid());
         ids.into_iter().filter(|id| !own.contains(id)).filter_map(Thread::with_id).collect()
     }
-}
-
-fn ids_in(file: impl AsRef<Path>) -> Vec<Pid> {
-    let text = fs::read_to_string(file).unwrap_or_default();
-    text.split_whitespace().filter_map(|word| Pid::from_raw(word.parse().ok()?)).collect()
 }
 
 fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
@@ -121,6 +115,8 @@ fn family(root: Pid) -> Vec<Pid> {
 /// The threads in a cgroup of either version, and in those below it.
 fn members(cgroup: &Path) -> Vec<Pid> {
     let below = entries(cgroup).filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let own = ["cgroup.threads", "tasks"].into_iter().flat_map(|list| ids_in(cgroup.join(list)));
+    let lists = ["cgroup.threads", "tasks"].map(|list| fs::read_to_string(cgroup.join(list)));
+    let words = lists.iter().flatten().flat_map(|list| list.split_whitespace());
+    let own = words.filter_map(|word| Pid::from_raw(word.parse().ok()?));
     own.chain(below.flat_map(|entry| members(&entry.path()))).collect()
 }

@@ -46,10 +46,9 @@ impl CorePolicy {
             _ => return Ok(Default::default()),
         };
         let (sender, allotments) = mpsc::channel();
-        let thread =
-            std::thread::Builder::new().name("tasio-policy".into()).spawn(move || run(enforcer, &allotments));
-        let thread =
-            thread.map_err(|error| Error::new("start a thread", error, "check the limit on processes"))?;
+        let failure = |error| Error::new("start a thread", error, "check the limit on processes");
+        let builder = std::thread::Builder::new().name("tasio-policy".into());
+        let thread = builder.spawn(move || run(enforcer, &allotments)).map_err(failure)?;
         Ok((Self(Some((sender, thread))), speeds))
     }
 

@@ -26,9 +26,8 @@ pub(super) struct Layout {
 impl Layout {
     /// Keeps the calling thread to the service's CPUs, and starts the policy.
     pub(super) fn new(config: &Config) -> Result<Self, Error> {
-        let Some(cpus) = config.cores.as_ref().map(|cores| cores.pin()).transpose()? else {
-            return Ok(Self::default());
-        };
+        let Some(listed) = &config.cores else { return Ok(Self::default()) };
+        let cpus = listed.pin()?;
         // Only connections through a device are divided among threads.
         let most = if config.device.is_some() { FlowGroup::COUNT } else { 1 };
         let threads = config.shuffle_groups.map_or(cpus.len(), |threads| threads.get().into()).min(most);

@@ -64,9 +64,7 @@ pub(super) struct Drain {
 
 impl Service {
     pub(super) fn take_directives(&mut self) {
-        while let Some(directive) =
-            self.directives.as_ref().and_then(|directives| directives.queue.try_recv().ok())
-        {
+        while let Some(Ok(directive)) = self.directives.as_ref().map(|given| given.queue.try_recv()) {
             match directive {
                 Directive::Reload(config) => self.reload(*config),
                 Directive::Drain if self.drain.is_none() => self.begin_draining(),
@@ -97,10 +95,8 @@ impl Service {
 
     /// Stops the service if it has drained, or has had its time.
     pub(super) fn follow_drain(&mut self) {
-        let Some(drain) = self.drain.as_mut().filter(|drain| self.io.now - drain.polled_at >= DRAIN_POLL)
-        else {
-            return;
-        };
+        let is_due = |drain: &&mut Drain| self.io.now - drain.polled_at >= DRAIN_POLL;
+        let Some(drain) = self.drain.as_mut().filter(is_due) else { return };
         drain.polled_at = self.io.now;
         let is_late = self.io.now >= drain.until;
         let is_busy = self.paths.has_open_connections();

@@ -115,7 +115,7 @@ impl Service {
         let device = open_device(&config, cpus.len())?;
         let mut secret = [0; 16];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty()).map_err(setup_failure)?;
-        let settings = config.for_slow_path(device.as_deref(), scaling, secret)?;
+        let settings = config.for_slow_path(device.as_deref(), scaling, secret);
         let interface =
             device.as_ref().and_then(|device| device.interface()).filter(|_| config.ip.is_empty());
         let machine = Machine::new(Netlink::open().map_err(setup_failure)?, interface);

@@ -87,9 +87,8 @@ impl Service {
     /// Tells the device which addresses a wildcard listener covers.
     pub(super) fn share_host_addresses(&mut self) -> Result<(), Error> {
         let host = &mut self.paths.env.host;
-        let Some(device) = self.io.device.as_deref_mut().filter(|_| host.interface.is_some()) else {
-            return Ok(());
-        };
+        let shared = self.io.device.as_deref_mut().filter(|_| host.interface.is_some());
+        let Some(device) = shared else { return Ok(()) };
         // The connections of an address that is going must be steered before it goes.
         host.apply_steering(device);
         let addresses = host.netlink.addresses().iter().map(|address| address.ip);

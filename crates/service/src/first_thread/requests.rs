@@ -77,9 +77,8 @@ impl Service {
         {
             self.reap_clients(id);
         }
-        let sent = self
-            .answer(id, request, passed)
-            .unwrap_or_else(|refusal| self.reply(id, Reply::Refused(refusal), &[]));
+        let answered = self.answer(id, request, passed);
+        let sent = answered.unwrap_or_else(|refusal| self.reply(id, Reply::Refused(refusal), &[]));
         self.paths.env.host.waiters.has_notified = true;
         if sent.is_err() {
             self.detach(id);
@@ -154,21 +153,16 @@ impl Service {
             }
             Request::Capture(filter) => {
                 let viewer = self.viewer(id)?;
-                let user =
-                    self.user_of(id).filter(|user| user.account.user == viewer && !self.captures.has(id));
-                let user = user.ok_or(Refusal::Unknown)?;
+                let user = self.user_of(id).filter(|user| user.account.user == viewer);
+                let user = user.filter(|_| !self.captures.has(id)).ok_or(Refusal::Unknown)?;
                 let stream = self.captures.start(id, &user.account, filter, &self.paths);
                 self.reply(id, Reply::Done, &[stream.ok_or(Refusal::Exhausted)?.as_fd()])
             }
             Request::Namespace => self.reply(id, Reply::Namespace(self.control_listener.namespace), &[]),
             Request::Open => self.open_queues(id)?,
             Request::Fork { wait } => {
-                let forked = self.fork(id, passed);
-                if wait {
-                    self.reply(id, forked.map_or_else(Reply::Refused, |()| Reply::Done), &[])
-                } else {
-                    Ok(())
-                }
+                let reply = self.fork(id, passed).map_or_else(Reply::Refused, |()| Reply::Done);
+                if wait { self.reply(id, reply, &[]) } else { Ok(()) }
             }
             Request::Listen(handle) => {
                 let kernel = self.inspect(&passed)?.listener().ok_or(Refusal::Unsuitable)?;

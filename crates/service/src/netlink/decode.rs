@@ -90,7 +90,7 @@ pub(super) fn neighbour(payload: &[u8]) -> Option<Neighbour> {
 }
 
 /// The MTU is `u32::MAX` where the route sets none.
-pub(super) fn route(payload: &[u8], source: Option<Ip>, destination: Ip) -> Option<Route> {
+pub(super) fn route(payload: &[u8], mut source: Option<Ip>, destination: Ip) -> Option<Route> {
     let message =
         RouteMessage::parse(payload).ok().filter(|message| message.header.kind == RouteType::Unicast)?;
     let ip = |address| match address {
@@ -99,7 +99,6 @@ pub(super) fn route(payload: &[u8], source: Option<Ip>, destination: Ip) -> Opti
         _ => None,
     };
     let mut interface = None;
-    let mut source = source;
     let mut next_hop = destination;
     let mut mtu = u32::MAX;
     for attribute in message.attributes {

@@ -217,11 +217,8 @@ mod tests {
             let (mut kernel, then) = (KernelListeners::open().unwrap(), Instant::default() + LIST_KEPT);
             kernel.make_list(then).unwrap();
             let group = [(); 2].map(|()| listen("0.0.0.0:80", false));
-            let listener_statuses = group.each_ref().map(|(_, shown)| kernel.status(shown, then, then));
-            assert!(
-                listener_statuses.contains(&None)
-                    && listener_statuses.contains(&Some(ListenerStatus::Listening))
-            );
+            let statuses = group.each_ref().map(|(_, shown)| kernel.status(shown, then, then));
+            assert!(statuses.contains(&None) && statuses.contains(&Some(ListenerStatus::Listening)));
         });
     }
 }

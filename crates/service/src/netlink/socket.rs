@@ -67,10 +67,8 @@ impl Socket {
     /// Passes the type and payload of each waiting announcement to `handle`. Returns false if some were lost.
     pub(super) fn read_announcements(&mut self, mut handle: impl FnMut(u16, &[u8])) -> bool {
         for _ in 0..MAX_DATAGRAMS_PER_READ {
-            let messages = self.receive(RecvFlags::DONTWAIT);
-            match messages
-                .map(|all| all.for_each(|message| handle(message.message_type(), message.payload())))
-            {
+            let pass_on = |message: NetlinkBuffer<&[u8]>| handle(message.message_type(), message.payload());
+            match self.receive(RecvFlags::DONTWAIT).map(|messages| messages.for_each(pass_on)) {
                 Ok(()) => {}
                 Err(Errno::AGAIN) => break,
                 Err(_) => {

@@ -115,9 +115,8 @@ impl Threads {
 
     /// Whether they have ended, and their last frames have been relayed.
     pub(crate) fn have_stopped(&self) -> bool {
-        self.others.iter().all(|thread| {
-            thread.handle.is_finished() && thread.relay.as_ref().is_none_or(RelayReceiver::is_empty)
-        })
+        let is_relayed = |thread: &Thread| thread.relay.as_ref().is_none_or(RelayReceiver::is_empty);
+        self.others.iter().all(|thread| thread.handle.is_finished() && is_relayed(thread))
     }
 }
 

@@ -104,10 +104,8 @@ impl RelayReceiver {
     /// Sends up to a burst, and returns true if any went. With no device they are dropped.
     #[inline]
     pub(super) fn forward(&mut self, mut device: Option<&mut (dyn Device + 'static)>) -> bool {
-        let Some((mut frames, gone)) = self.stuck.take().or_else(|| Some((self.channel.receive()?, 0)))
-        else {
-            return false;
-        };
+        let next = self.stuck.take().or_else(|| Some((self.channel.receive()?, 0)));
+        let Some((mut frames, gone)) = next else { return false };
         let mut send = |frame: &[u8]| {
             let Some(device) = &mut device else { return true };
             let room = device.next_frame().map(|buffer| buffer[..frame.len()].copy_from_slice(frame));

@@ -72,7 +72,7 @@ impl<H: Host> SlowPath<H> {
         };
         match target {
             Target::Socket(socket) => {
-                self.sockets[socket].end().endpoint().watchers().remove_if(stale);
+                self.sockets[socket].end.endpoint().watchers().remove_if(stale);
                 self.sockets.close_if_unheld(&mut self.env, socket);
             }
             Target::Listener(listener) => {
@@ -154,7 +154,7 @@ impl<H: Host> SlowPath<H> {
     pub fn export(&mut self, client: ClientId, handle: Handle, cookie: Option<u64>) -> Result<(), Refusal> {
         match self.registry.get(client, handle).ok_or(Refusal::Unknown)? {
             Target::Socket(socket) => {
-                self.sockets.export(&mut self.env, socket, cookie.ok_or(Refusal::Unsuitable)?)
+                self.sockets.export(&self.env.accounts, socket, cookie.ok_or(Refusal::Unsuitable)?)
             }
             Target::Listener(listener) => {
                 self.listeners.export(&mut self.env, listener);
@@ -174,7 +174,7 @@ impl<H: Host> SlowPath<H> {
         self.registry.admit(&self.env.accounts, client, handle)?;
         let socket = self.sockets.adopt(&mut self.env, cookie)?;
         self.hold(client, handle, Target::Socket(socket));
-        Ok(self.sockets[socket].place())
+        Ok(self.sockets[socket].place)
     }
 
     /// Accelerates a kernel listener, or adds a holder to one that is accelerated already.
@@ -213,7 +213,7 @@ impl<H: Host> SlowPath<H> {
     /// Whether a client's socket, or an offer of its listener, is in this arena.
     pub fn may_map(&self, client: ClientId, handle: Handle, arena: ArenaId) -> bool {
         match self.registry.get(client, handle) {
-            Some(Target::Socket(socket)) => self.sockets[socket].place().arena == arena,
+            Some(Target::Socket(socket)) => self.sockets[socket].place.arena == arena,
             Some(Target::Listener(listener)) => self.sockets.arenas().serves(arena, listener),
             None => false,
         }
@@ -221,11 +221,9 @@ impl<H: Host> SlowPath<H> {
 
     /// Whether this waiter's process holds the client's connection, or its spliced other end.
     pub fn may_wake(&self, client: ClientId, handle: Handle, waiter: WaiterId) -> bool {
-        let (Ok(socket), Some(owner)) = (self.registry.socket(client, handle), self.env.host.owner(waiter))
-        else {
-            return false;
-        };
+        let Ok(socket) = self.registry.socket(client, handle) else { return false };
+        let Some(owner) = self.env.host.owner(waiter) else { return false };
         let mut ends = std::iter::once(socket).chain(self.sockets[socket].partner());
-        ends.any(|end| self.sockets[end].holders().contains(owner))
+        ends.any(|end| self.sockets[end].holders.contains(owner))
     }
 }

@@ -45,7 +45,7 @@ impl<H: Host> SlowPath<H> {
         if let Some(tcb) = self.sockets[socket].opening() {
             self.tcp().dial(tcb);
         }
-        Ok(self.sockets[socket].place())
+        Ok(self.sockets[socket].place)
     }
 
     /// Does all of a `connect` through the device that can be refused, and sends nothing. A spare
@@ -65,7 +65,7 @@ impl<H: Host> SlowPath<H> {
         }
         let socket = self.connect_on_wire(client, handle, Bound::default(), remote).ok()?;
         self.hold(client, handle, Target::Socket(socket));
-        Some(self.sockets[socket].place())
+        Some(self.sockets[socket].place)
     }
 
     fn connect_on_wire(
@@ -119,7 +119,7 @@ impl<H: Host> SlowPath<H> {
             let options = self.listeners.options(listener);
             let [connecting, accepting] =
                 self.sockets.splice(&mut self.env, owner, &account, options, tuple)?;
-            self.listeners.offer(&mut self.env.host, listener, accepting, self.sockets[accepting].place());
+            self.listeners.offer(&mut self.env.host, listener, accepting, self.sockets[accepting].place);
             return Ok(connecting);
         }
         let socket = self.sockets.create(&mut self.env, Owner::of(client), &account, None)?;

@@ -81,11 +81,8 @@ impl<H: Host> SlowPath<H> {
         }
     }
 
-    pub(super) fn handle_info(
-        &mut self,
-        InfoRequester { client, entry }: InfoRequester,
-        info: ConnectionInfo,
-    ) {
+    pub(super) fn handle_info(&mut self, requester: InfoRequester, info: ConnectionInfo) {
+        let InfoRequester { client, entry } = requester;
         let Some(entry) = entry else { return self.answers.push_back((client, Answer::Info(info))) };
         if let Some((mut page, awaited)) = self.unfinished_pages.remove(&client) {
             page.entries[usize::from(entry)].info = info;

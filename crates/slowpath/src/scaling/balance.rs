@@ -89,12 +89,8 @@ mod tests {
     }
 
     fn load(owners: &[u8; 128], frames: [u32; 128], core: u8) -> f64 {
-        owners
-            .iter()
-            .zip(frames)
-            .filter(|&(&owner, _)| owner == core)
-            .map(|(_, count)| f64::from(count) / 1e3)
-            .sum()
+        let own = owners.iter().zip(frames).filter(|&(&owner, _)| owner == core);
+        own.map(|(_, count)| f64::from(count) / 1e3).sum()
     }
 
     #[test]

@@ -46,12 +46,9 @@ impl Socket {
             (true, false, true) => TcpState::CloseWait,
             (true, false, false) => TcpState::Established,
         };
-        ConnectionInfo {
-            state: state as u8,
-            mss: LOOPBACK_MTU.into(),
-            congestion_window: end.outgoing().limit(),
-            ..ConnectionInfo::default()
-        }
+        let mss = LOOPBACK_MTU.into();
+        let congestion_window = end.outgoing().limit();
+        ConnectionInfo { state: state as u8, mss, congestion_window, ..ConnectionInfo::default() }
     }
 }
 

@@ -10,7 +10,7 @@ use tasio_fastpath::Instant;
 use tasio_wire::{FourTuple, Headers, Seq, TcpOptions};
 
 use super::handshake::PeerSyn;
-use crate::config::Config;
+use crate::env::Env;
 
 /// A cookie is good in the period in which it was made, and in the next.
 const PERIOD: Duration = Duration::from_secs(64);
@@ -42,22 +42,16 @@ pub(super) enum Verdict {
     Invalid,
 }
 
-/// What cookies are made and checked with.
-pub(super) struct CookieKey<'a> {
-    pub(super) config: &'a Config,
-    pub(super) now: Instant,
-}
-
-impl CookieKey<'_> {
+impl<H> Env<H> {
     /// The options are hashed too, so that a segment which has lost its timestamp is not taken for
     /// one from a peer that scales no windows.
-    fn hash(&self, tuple: &FourTuple, options: Option<u8>, age: u64) -> u32 {
-        let period = (self.now - Instant::default()).as_secs() / PERIOD.as_secs();
+    fn cookie_hash(&self, tuple: &FourTuple, options: Option<u8>, age: u64) -> u32 {
+        let period = (self.now() - Instant::default()).as_secs() / PERIOD.as_secs();
         self.config.keyed_hash(("cookie", tuple, options, period.wrapping_sub(age)))
     }
 
     /// The answer to a SYN, when our timestamp is `clock`. An absurdly small MSS gets none.
-    pub(super) fn make(&self, syn: &Headers, clock: u32) -> Option<Cookie> {
+    pub(super) fn make_cookie(&self, syn: &Headers, clock: u32) -> Option<Cookie> {
         let peer = PeerSyn::new(syn);
         let tuple = &syn.tuple;
         let mss = offered_mss(&peer.options, tuple.remote.ip);
@@ -70,19 +64,20 @@ impl CookieKey<'_> {
         // The latest time that ends in those bits, so that the flow's own timestamps never go back.
         let behind = clock.wrapping_sub(options.unwrap_or(0).into()) & u32::from(OPTION_BITS);
         Some(Cookie {
-            initial: peer.initial + self.hash(tuple, options, 0) + (size << SIZE_SHIFT),
+            initial: peer.initial + self.cookie_hash(tuple, options, 0) + (size << SIZE_SHIFT),
             timestamp: clock.wrapping_sub(behind),
             peer: recall(syn, peer.initial, size, options),
         })
     }
 
     /// What a segment that belongs to no connection returns.
-    pub(super) fn check(&self, ack: &Headers) -> Verdict {
+    pub(super) fn check_cookie(&self, ack: &Headers) -> Verdict {
         let options = ack.options.timestamps.map(|stamps| stamps.echo.to_le_bytes()[0] & OPTION_BITS);
         let mut verdict = Verdict::Invalid;
         for age in 0..2 {
+            let hash = self.cookie_hash(&ack.tuple, options, age);
             // This is the MSS's bits, less the bytes that the peer has sent before this segment.
-            let rest = ack.ack.0.wrapping_sub(ack.seq.0).wrapping_sub(self.hash(&ack.tuple, options, age));
+            let rest = ack.ack.0.wrapping_sub(ack.seq.0).wrapping_sub(hash);
             match rest.wrapping_neg() % (1 << SIZE_SHIFT) {
                 0 => return Verdict::Valid(recall(ack, ack.seq - 1, rest >> SIZE_SHIFT, options)),
                 // The handshake's window lets it be no further ahead.

@@ -210,7 +210,7 @@ impl<H: Host> Tcp<'_, H> {
     /// The same for a connection that no core has.
     fn abort(&mut self, id: TcbId, error: Errno) {
         if let Some(socket) = self.state.tcbs[id].socket {
-            self.sockets[socket].end().endpoint().abort(error);
+            self.sockets[socket].end.endpoint().abort(error);
             self.sockets.signal(self.env, socket, Change::all());
         }
         self.remove_tcb(id);

@@ -53,7 +53,7 @@ impl<H: Host> Tcp<'_, H> {
 
     fn active_handshake(&self, tuple: &FourTuple, mtu: u16, socket: SocketId) -> Handshake {
         let socket = &self.sockets[socket];
-        let options = &socket.end().endpoint().options;
+        let options = &socket.end.endpoint().options;
         Handshake { is_held: true, ..self.new_handshake(tuple, mtu, options, socket.account()) }
     }
 
@@ -95,7 +95,7 @@ impl<H: Host> Tcp<'_, H> {
     }
 
     fn insert_opening(&mut self, socket: SocketId, tcb: Tcb) {
-        let endpoint = self.sockets[socket].end().endpoint();
+        let endpoint = self.sockets[socket].end.endpoint();
         endpoint.set_addresses(tcb.tuple.local.into(), tcb.tuple.remote.into());
         endpoint.set(State::CONNECTING, true);
         let id = self.insert_tcb(Tcb { socket: Some(socket), ..tcb });
@@ -127,10 +127,7 @@ impl<H: Host> Tcp<'_, H> {
     }
 
     fn handshake(&mut self, id: TcbId) -> Option<&mut Handshake> {
-        match &mut self.state.tcbs[id].phase {
-            Phase::Opening(handshake) => Some(handshake),
-            _ => None,
-        }
+        if let Phase::Opening(handshake) = &mut self.state.tcbs[id].phase { Some(handshake) } else { None }
     }
 
     pub(super) fn send_syn(&mut self, id: TcbId) {
@@ -143,16 +140,13 @@ impl<H: Host> Tcp<'_, H> {
         self.send(id, syn);
     }
 
-    fn user_timeout(&self, id: TcbId) -> Option<Duration> {
-        let options = &self.sockets[self.state.tcbs[id].socket?].end().endpoint().options;
-        options.enabled(SocketOption::UserTimeout).map(Duration::from_millis)
-    }
-
     pub(crate) fn handle_handshake_timer(&mut self, id: TcbId) {
         self.recheck_next_hop(id);
         let unresolved = self.state.tcbs[id].remote_mac.is_none();
         let now = self.env.now();
-        let timeout = self.user_timeout(id);
+        let options = self.state.tcbs[id].socket.map(|socket| &self.sockets[socket].end.endpoint().options);
+        let millis = options.and_then(|options| options.enabled(SocketOption::UserTimeout));
+        let timeout = millis.map(Duration::from_millis);
         let deferral = self.deferral(id);
         let Some(handshake) = self.handshake(id) else { return };
         if handshake.is_held {
@@ -232,12 +226,10 @@ impl<H: Host> Tcp<'_, H> {
         } else {
             seq.is_within(peer.initial + 1, u32::from(handshake.window) + 1)
         };
-        if flags.contains(Flags::RST) {
-            if seq == peer.initial + 1 {
-                self.fail(id, Errno::CONNREFUSED)
-            } else {
-                self.env.drop_frame("bad_handshake")
-            }
+        if flags.contains(Flags::RST) && seq == peer.initial + 1 {
+            self.fail(id, Errno::CONNREFUSED);
+        } else if flags.contains(Flags::RST) {
+            self.env.drop_frame("bad_handshake");
         } else if !acceptable || flags & (Flags::SYN | Flags::ACK) == Flags::SYN {
             // Our SYN-ACK was lost, or this SYN is a new one, whose sender will reset ours.
             handshake.retries = handshake.retries.max(1);
@@ -275,7 +267,7 @@ impl<H: Host> Tcp<'_, H> {
             tuple,
             medium,
             remote_mac: self.state.tcbs[id].remote_mac.unwrap_or(segment.headers.remote_mac),
-            end: self.sockets[socket].end().reversed(),
+            end: self.sockets[socket].end.reversed(),
             send_next: initial + 1,
             receive_next: peer.initial + 1,
             // A SYN's window is not scaled (RFC 7323, 2.2).
@@ -299,10 +291,10 @@ impl<H: Host> Tcp<'_, H> {
         if let Some(listener) = listener {
             self.env.counters.accepted += 1;
             self.listeners.end_handshake(listener, id);
-            self.listeners.offer(&mut self.env.host, listener, socket, self.sockets[socket].place());
+            self.listeners.offer(&mut self.env.host, listener, socket, self.sockets[socket].place);
         } else {
             self.env.counters.connected += 1;
-            self.sockets[socket].end().endpoint().set(State::CONNECTING, false);
+            self.sockets[socket].end.endpoint().set(State::CONNECTING, false);
             self.sockets.signal(self.env, socket, Change::all());
         }
     }
@@ -315,7 +307,7 @@ impl<H: Host> Tcp<'_, H> {
         let owner = Owner { listener: Some(id), client: None };
         let options = Some(self.listeners.options(id));
         let socket = self.sockets.create(self.env, owner, self.listeners.account(id), options)?;
-        self.sockets[socket].end().endpoint().set_addresses(tuple.local.into(), tuple.remote.into());
+        self.sockets[socket].end.endpoint().set_addresses(tuple.local.into(), tuple.remote.into());
         Ok(socket)
     }
 

@@ -5,7 +5,7 @@ use tasio_fastpath::Medium;
 use tasio_wire::{Flags, Headers, Segment};
 
 use super::Tcp;
-use super::cookies::{self, CookieKey, Verdict};
+use super::cookies::{self, Verdict};
 use super::handshake::{Handshake, PeerSyn};
 use super::tcb::Tcb;
 use crate::config::LOOPBACK_MTU;
@@ -53,12 +53,8 @@ impl<H: Host> Tcp<'_, H> {
         id
     }
 
-    fn cookie_key(&self) -> CookieKey<'_> {
-        CookieKey { config: &self.env.config, now: self.env.now() }
-    }
-
     fn send_cookie(&mut self, listener: ListenerId, syn: &Headers, medium: Medium) {
-        let Some(cookie) = self.cookie_key().make(syn, self.timestamp()) else {
+        let Some(cookie) = self.env.make_cookie(syn, self.timestamp()) else {
             return self.env.drop_frame("backlog_full");
         };
         let handshake = self.passive_handshake(listener, syn, medium, cookie.peer);
@@ -82,7 +78,7 @@ impl<H: Host> Tcp<'_, H> {
         let Some(listener) = self.listeners.listener_for(self.env, &headers.tuple).filter(expectant) else {
             return false;
         };
-        match (self.cookie_key().check(headers), self.drop_reason(listener, headers)) {
+        match (self.env.check_cookie(headers), self.drop_reason(listener, headers)) {
             (Verdict::Invalid, _) => return false,
             (Verdict::Early, _) => self.env.drop_frame("bad_handshake"),
             (Verdict::Valid(_), Some(reason)) => self.env.drop_frame(reason),

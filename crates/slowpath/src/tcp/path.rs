@@ -38,19 +38,15 @@ impl<H: Host> Tcp<'_, H> {
         let Tcb { tuple, medium: Medium::Wire, next_hop, .. } = self.state.tcbs[id] else { return u16::MAX };
         let Some(route) = self.env.route_of(&tuple) else { return self.env.config.mtu };
         if next_hop != Some(route.next_hop) && self.neighbours.has_room_for(route.next_hop) {
-            self.change_next_hop(id, route.next_hop);
+            self.leave_next_hop(id);
+            let known = self.use_neighbour(route.next_hop);
+            self.neighbours.add_user(route.next_hop, id);
+            self.state.tcbs[id].next_hop = Some(route.next_hop);
+            if let Some(mac) = known {
+                self.redirect(id, mac);
+            }
         }
         route.mtu.min(self.env.config.mtu)
-    }
-
-    fn change_next_hop(&mut self, id: TcbId, next_hop: Ip) {
-        self.leave_next_hop(id);
-        let known = self.use_neighbour(next_hop);
-        self.neighbours.add_user(next_hop, id);
-        self.state.tcbs[id].next_hop = Some(next_hop);
-        if let Some(mac) = known {
-            self.redirect(id, mac);
-        }
     }
 
     /// A next hop's address if that is known. Otherwise it is asked for.
@@ -158,8 +154,13 @@ impl<H: Host> Tcp<'_, H> {
             self.state.tcbs.find(&error.tuple).filter(|&id| self.state.tcbs[id].medium == Medium::Wire);
         let Some(id) = found else { return self.env.drop_frame("no_connection") };
         let errno = match error.kind {
+            // RFC 1191 and RFC 8201.
             IcmpErrorKind::TooBig { mtu } => {
-                return self.lower_mtu(id, error, mtu.try_into().unwrap_or(u16::MAX));
+                let order = Order::TooBig(error.seq, mtu.try_into().unwrap_or(u16::MAX));
+                return match self.state.tcbs[id].phase {
+                    Phase::Synchronized(key) => self.env.core.order(key, order),
+                    _ => self.env.drop_frame("implausible_icmp"),
+                };
             }
             IcmpErrorKind::NetworkUnreachable => Errno::NETUNREACH,
             IcmpErrorKind::PortUnreachable => Errno::CONNREFUSED,
@@ -173,14 +174,6 @@ impl<H: Host> Tcp<'_, H> {
         // An open connection rides errors out (RFC 5927, 5.2).
         if matches!(&self.state.tcbs[id].phase, Phase::Opening(handshake) if handshake.initial == error.seq) {
             self.fail(id, errno);
-        }
-    }
-
-    /// RFC 1191 and RFC 8201.
-    fn lower_mtu(&mut self, id: TcbId, error: &IcmpError, mtu: u16) {
-        match self.state.tcbs[id].phase {
-            Phase::Synchronized(key) => self.env.core.order(key, Order::TooBig(error.seq, mtu)),
-            _ => self.env.drop_frame("implausible_icmp"),
         }
     }
 }

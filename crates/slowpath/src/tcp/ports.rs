@@ -47,17 +47,13 @@ impl<H: Host> Tcp<'_, H> {
     }
 
     /// Names a connection to another client of this service.
-    pub(crate) fn name_on_loopback(
-        &mut self,
-        bound: Bound,
-        remote: IpEndpoint,
-    ) -> Result<FourTuple, Refusal> {
-        let is_loopback = remote.ip.v4().is_some_and(|ip| ip.is_loopback());
-        let ip = bound.ip.unwrap_or(if is_loopback { Ipv4Addr::LOCALHOST.into() } else { remote.ip });
-        if !self.env.is_here(ip) || ip.is_v4() != remote.ip.is_v4() {
+    pub(crate) fn name_on_loopback(&mut self, bound: Bound, peer: IpEndpoint) -> Result<FourTuple, Refusal> {
+        let is_loopback = peer.ip.v4().is_some_and(|ip| ip.is_loopback());
+        let ip = bound.ip.unwrap_or(if is_loopback { Ipv4Addr::LOCALHOST.into() } else { peer.ip });
+        if !self.env.is_here(ip) || ip.is_v4() != peer.ip.is_v4() {
             return Err(Refusal::Unsuitable);
         }
-        self.pick_port(ip, bound.port, remote).ok_or(Refusal::Exhausted)
+        self.pick_port(ip, bound.port, peer).ok_or(Refusal::Exhausted)
     }
 
     /// Names a connection from an address whose ports the kernel does not put on the wire. Port 0 asks for any.

@@ -41,16 +41,11 @@ pub(super) enum Phase {
 }
 
 impl Tcb {
-    pub(super) fn new(
-        tuple: FourTuple,
-        medium: Medium,
-        remote_mac: Option<Mac>,
-        handshake: Handshake,
-    ) -> Self {
+    pub(super) fn new(tuple: FourTuple, medium: Medium, mac: Option<Mac>, handshake: Handshake) -> Self {
         Self {
             tuple,
             medium,
-            remote_mac,
+            remote_mac: mac,
             next_hop: None,
             steered: false,
             reserved_port: false,

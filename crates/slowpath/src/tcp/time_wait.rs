@@ -19,10 +19,9 @@ const REUSE_AFTER: Duration = Duration::from_secs(1);
 
 impl<H: Host> Tcp<'_, H> {
     pub(super) fn enter_time_wait(&mut self, id: TcbId, wait: LastNumbers) {
-        let socket = self.state.tcbs[id].socket;
-        self.state.tcbs[id].charge = socket.and_then(|socket| {
-            self.env.accounts.charge(self.sockets[socket].account(), Resource::TimeWait, 1)
-        });
+        let tcb = &mut self.state.tcbs[id];
+        let account = tcb.socket.map(|socket| self.sockets[socket].account());
+        tcb.charge = account.and_then(|account| self.env.accounts.charge(account, Resource::TimeWait, 1));
         self.leave_phase(id);
         self.state.tcbs[id].phase = Phase::TimeWait(wait, self.env.now());
         self.acknowledge_in_time_wait(id, wait);
