@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use tasio_client::{Connect, Connection, Errno, Fallback, Route, Unconnected};
@@ -44,8 +44,12 @@ pub(crate) fn connect(fd: c_int, address: Option<GivenAddress<'_>>) -> Outcome<u
     let (object, address) = table::get(fd).zip(address).ok_or(Stop::Pass)?;
     match &object.kind {
         Kind::Unconnected(settings) => {
-            let opened = open(fd, settings, address.parse(object.ipv6).ok_or(Stop::Pass)?)?;
-            let object = turn_into(&object, fd, opened.map(Kind::Stream)).ok_or(Stop::Pass)?;
+            let to = address.parse(object.ipv6).ok_or(Stop::Pass)?;
+            object.is_connecting.store(true, Relaxed);
+            let opened =
+                open(fd, settings, to).map(|opened| turn_into(&object, fd, opened.map(Kind::Stream)));
+            object.is_connecting.store(false, Release);
+            let object = opened?.ok_or(Stop::Pass)?;
             finish(fd, &object, Errno::INPROGRESS)
         }
         Kind::Stream(connection) if address.family() == Some(libc::AF_UNSPEC) => {

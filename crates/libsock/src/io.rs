@@ -20,7 +20,7 @@ pub(crate) fn on_stream<R: TryFrom<usize> + From<i8>>(
     fd: c_int,
     mut work: impl FnMut(&Connection) -> Outcome<usize>,
 ) -> Option<R> {
-    if table::tag(fd) != Some(Tag::Stream) {
+    if table::settled_tag(fd) != Some(Tag::Stream) {
         return None;
     }
     // SAFETY: work on a connection changes no entry of the table, and handlers do not run inside the library.

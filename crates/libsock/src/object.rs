@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::atomic::{AtomicI32, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
@@ -14,6 +14,8 @@ pub(crate) struct Object {
     pub(crate) kind: Kind,
     /// Whether the socket's addresses are IPv6 ones, whatever its connection's are.
     pub(crate) ipv6: bool,
+    /// Whether a `connect` is asking the service, so that the socket may be about to change its kind.
+    pub(crate) is_connecting: AtomicBool,
     /// How many entries of the table stand for it.
     pub(crate) descriptors: AtomicU32,
     /// The epoll sets that have an item for it.
@@ -45,7 +47,13 @@ impl Kind {
 
 impl Object {
     pub(crate) fn new(kind: Kind, ipv6: bool) -> Arc<Self> {
-        Arc::new(Self { kind, ipv6, descriptors: AtomicU32::new(0), epolls: Mutex::default() })
+        Arc::new(Self {
+            kind,
+            ipv6,
+            is_connecting: false.into(),
+            descriptors: AtomicU32::new(0),
+            epolls: Mutex::default(),
+        })
     }
 
     #[inline(always)]

@@ -23,7 +23,7 @@ const WRITING: i16 = POLLOUT | POLLWRNORM;
 /// Whether the library has anything to add to what the kernel says about this descriptor.
 #[inline]
 pub(crate) fn concerns_us(fd: c_int) -> bool {
-    table::tag(fd).is_some_and(|tag| tag != Tag::Unconnected)
+    table::settled_tag(fd).is_some_and(|tag| tag != Tag::Unconnected)
 }
 
 /// An entry that is ours. A listener or an epoll set is among the kernel's entries too.

@@ -52,6 +52,26 @@ pub(crate) fn tag(fd: c_int) -> Option<Tag> {
     (word != 0).then(|| [Tag::Unconnected, Tag::Stream, Tag::Listening, Tag::Epoll][word & TAG])
 }
 
+/// Like [`tag`], but waits for another thread's `connect`. The peer can see the connection before that call has
+/// changed the entry, and the kernel's socket would still say that it is not connected.
+#[inline(always)]
+pub(crate) fn settled_tag(fd: c_int) -> Option<Tag> {
+    #[cold]
+    fn await_connect(fd: c_int) -> Option<Tag> {
+        crate::entry::inside(|| {
+            while get(fd).is_some_and(|socket| socket.is_connecting.load(Acquire)) {
+                let _ =
+                    rustix::event::poll(&mut [], Some(&rustix::event::Timespec { tv_sec: 0, tv_nsec: 1 }));
+            }
+        });
+        tag(fd)
+    }
+    match tag(fd) {
+        Some(Tag::Unconnected) => await_connect(fd),
+        other => other,
+    }
+}
+
 fn encode(object: Arc<Object>) -> usize {
     let tag = match object.kind {
         Kind::Unconnected(_) => Tag::Unconnected,

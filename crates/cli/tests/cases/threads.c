@@ -157,6 +157,24 @@ CASE(a_child_s_close_counts_though_a_parent_s_thread_was_reading) {
     reap(child);
 }
 
+static void *connect_to_server(void *socket) {
+    struct sockaddr_storage address;
+    socklen_t len = sizeof address;
+    SAME(getsockname(server, (struct sockaddr *)&address, &len), 0);
+    SAME(connect((int)(long)socket, (struct sockaddr *)&address, len), 0);
+    return NULL;
+}
+
+CASE(a_socket_is_connected_for_all_threads_once_its_peer_is_accepted) {
+    for (int round = 0; round < 300; round++) {
+        long client = socket(AF_INET, SOCK_STREAM, 0);
+        pthread_t thread = spawn(connect_to_server, (void *)client);
+        close(accept(server, NULL, NULL));
+        expect_end(client);
+        join(thread), close(client);
+    }
+}
+
 CASE(a_read_goes_on_after_another_thread_closes_its_descriptor) {
     pthread_t reader = spawn(wait_for_ever, (void *)BY_READ);
     await_sleep(getpid());
