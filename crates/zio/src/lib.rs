@@ -68,6 +68,7 @@ fn start() {
             persist::finish();
         },
     });
+    engine::prepare_for_unreported_forks();
     exports::start();
     persist::start();
     tasio_interpose::at_exit(|| {

@@ -113,8 +113,8 @@ impl Cost {
             Self::Elision { skipped, snapshot } => copy(snapshot) - copy(skipped),
             Self::ColdCopy(bytes) => -per_page(bytes, 90),
             Self::Mapping => 20_000,
-            Self::Drop { resident, absent } => 25_000 + per_page(resident, 400) - per_page(absent, 800),
-            Self::Fill(bytes) => 4_000 + per_page(bytes, 900),
+            Self::Drop { resident, absent } => 28_000 + per_page(resident, 400) - per_page(absent, 800),
+            Self::Fill(bytes) => 5_000 + per_page(bytes, 900),
         }
     }
 }

@@ -1,7 +1,10 @@
-//! The child of a `fork` that bypassed libc, where the kernel does not report forks.
+//! The child of a `fork` that bypassed libc.
 //!
-//! Its spans would read as zeros, so they are marked `MADV_DONTFORK` and it has no mapping there at all. It
-//! makes them again from its own copy of the index, at its first fault or its first call into zIO.
+//! Where the kernel does not report forks, its spans would read as zeros. So they are marked `MADV_DONTFORK`, and
+//! it has no mapping there at all. It makes them again from its own copy of the index, at its first fault or its
+//! first call into zIO. Until then the [decoy](crate::mappings::decoy) keeps other mappings out of their place.
+//!
+//! Where the kernel does report forks, the parent fills the child's spans, but cannot put them back in its dumps.
 
 use std::ptr;
 use std::sync::atomic::AtomicBool;
@@ -10,30 +13,34 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::range::EVERYTHING;
-use crate::spans::lockless_read::SharedIndex;
-use crate::spans::{Content, Original, Piece, SpanMap};
+use crate::spans::{Content, Original, Piece, Space, SpanMap};
+use crate::sys::pages;
 use crate::sys::raw::BlockedSignals;
 
-/// Whether there may be spans that a child does not inherit.
-pub(super) static ARE_SPANS_WITHHELD: AtomicBool = AtomicBool::new(false);
+/// Whether there may be spans, which such a child would have to see to.
+pub(super) static MAY_HAVE_SPANS: AtomicBool = AtomicBool::new(false);
 
-/// Whether this is such a child, and has yet to make its spans.
+/// Whether this is such a child, and has yet to see to its spans.
 #[inline]
-pub(super) fn lacks_spans() -> bool {
-    ARE_SPANS_WITHHELD.load(Relaxed) && SpanMap::get().is_some_and(|map| !map.is_owned())
+pub(super) fn has_parents_spans() -> bool {
+    MAY_HAVE_SPANS.load(Relaxed) && SpanMap::get().is_some_and(|map| !map.is_owned())
 }
 
-/// Makes the spans in the parent's index. Returns false if a signal handler has just done so.
+/// Turns the spans in the parent's index into ordinary memory. Returns true if they were holes until now.
 #[cold]
-pub(super) fn restore(index: fn() -> Option<&'static SharedIndex>) -> bool {
+pub(super) fn restore(space: fn() -> Option<&'static Space>) -> bool {
     let _signals = BlockedSignals::new();
-    let Some(index) = ARE_SPANS_WITHHELD.swap(false, SeqCst).then(index).flatten() else { return false };
+    let Some(space) = MAY_HAVE_SPANS.swap(false, SeqCst).then(space).flatten() else { return false };
     let mut rest = EVERYTHING;
-    while let Some((start, content)) = index.first_in(&rest) {
-        map_and_fill(start, &content);
+    while let Some((start, content)) = space.index.first_in(&rest) {
         rest.start = start + content.len();
+        if space.withholds_spans() {
+            map_and_fill(start, &content);
+        } else {
+            let _ = pages::set_dumped(&(start..rest.start), true);
+        }
     }
-    true
+    space.withholds_spans()
 }
 
 fn map_and_fill(start: usize, content: &Content) {

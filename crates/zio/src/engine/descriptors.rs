@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tasio_interpose::hidden::HiddenFd;
+use tasio_persist::Descriptor;
 
 use super::status::Off;
 use crate::mappings::move_safety::{self, Safety};
@@ -30,17 +31,27 @@ fn is_lost(descriptor: &HiddenFd) -> bool {
     Userfault(descriptor.as_fd()).probe() == Err(Errno::BADF)
 }
 
+fn check_limits() -> Result<(), Off> {
+    // SAFETY: this only asks.
+    let mode = unsafe { tasio_interpose::syscall!(SYS_prctl, libc::PR_GET_SECCOMP) };
+    if mode.is_ok_and(|mode| mode != 0) && !tasio_interpose::inherited_a_filter() {
+        return Err(Off::Seccomp);
+    }
+    if is_memory_limited() { Err(Off::Memory) } else { Ok(()) }
+}
+
+/// Whether the process could make spans, but would be told of no forks. It is left with no descriptor.
+pub(super) fn would_miss_forks() -> bool {
+    check_limits().is_ok()
+        && matches!(userfault::open_fork_barrier().map(Descriptor::from), Err(Errno::PERM))
+        && userfault::open(false).map(Descriptor::from).is_ok()
+        && matches!(move_safety::of_kernel(), Safety::Safe | Safety::SafeUnlessAdvised)
+}
+
 impl Descriptors {
     /// Gives `None` during a shortage that may pass.
     pub(super) fn open() -> Result<Option<Self>, Off> {
-        // SAFETY: this only asks.
-        let mode = unsafe { tasio_interpose::syscall!(SYS_prctl, libc::PR_GET_SECCOMP) };
-        if mode.is_ok_and(|mode| mode != 0) && !tasio_interpose::inherited_a_filter() {
-            return Err(Off::Seccomp);
-        }
-        if is_memory_limited() {
-            return Err(Off::Memory);
-        }
+        check_limits()?;
         // Opening comes before the check of the kernel, so that a process with no privilege reads nothing in `/sys`.
         let opened = match Self::open_both() {
             Ok(opened) => opened,

@@ -1,7 +1,7 @@
 //! The process's state, and the functions that take its lock.
 //!
-//! Until a copy is worth eliding there is no descriptor, thread or table, and a [`Pause`] takes the
-//! process back to that.
+//! Until a copy is worth eliding there is no descriptor or thread, and a [`Pause`] takes the process back
+//! to that.
 
 mod child;
 mod descriptors;
@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::mm::Advice;
 use tasio_interpose::{borrows_memory, errno};
 
-use self::child::ARE_SPANS_WITHHELD;
+use self::child::MAY_HAVE_SPANS;
 use self::descriptors::Descriptors;
 pub(crate) use self::descriptors::is_memory_limited;
 pub(crate) use self::handler::DESCRIPTORS_NEEDED;
@@ -26,6 +26,7 @@ pub(crate) use self::status::{Off, is_off, may_elide};
 use self::status::{PAUSES, turn_off};
 pub(crate) use self::steps::Steps;
 use self::steps::{DescriptorState, Running};
+use crate::mappings::decoy::Decoy;
 use crate::policy::{self, Cost};
 use crate::range::{EVERYTHING, Range};
 use crate::signals::{self, alternate_stack};
@@ -48,11 +49,13 @@ struct Engine {
     /// A page whose fault tells the handler to fill every span and end, or zero. Unlike a descriptor,
     /// the program cannot close it. The page after it is the fork barrier's.
     doorbell: usize,
+    /// It outlasts a pause, since the program would map its memory in the decoy's place.
+    decoy: Option<Decoy>,
 }
 
 impl Engine {
     const fn new() -> Self {
-        Self { descriptors: None, keep_descriptor: false, running: None, doorbell: 0 }
+        Self { descriptors: None, keep_descriptor: false, running: None, doorbell: 0, decoy: None }
     }
 
     /// Runs `work` with the index closed to lockless readers. Everything that is done under the lock goes through here.
@@ -84,6 +87,15 @@ impl Engine {
         let Some([doorbell, barrier_page]) = prepare_doorbell(&mut self.doorbell) else { return };
         let kernel = descriptors.kernel();
         let barrier = descriptors.barrier();
+        let mut decoy = None;
+        if barrier.is_none() {
+            self.decoy = self.decoy.or_else(Decoy::reserve);
+            decoy = self.decoy;
+            if decoy.is_none() {
+                self.descriptors = None;
+                return turn_off(Off::Memory);
+            }
+        }
         // SAFETY: the page is ours, and holds nothing.
         if !(unsafe { pages::advise(&doorbell, Advice::LinuxDontNeed) }.is_ok()
             && kernel.register(&doorbell).is_ok()
@@ -96,9 +108,16 @@ impl Engine {
         policy::charge(Cost::Start);
         signals::catch(signals::DUMPING);
         alternate_stack::provide();
-        ARE_SPANS_WITHHELD.store(barrier.is_none(), SeqCst);
-        let space = Space::new(Index::default(), Some(map), barrier.is_none());
-        self.running = Some(Running::new(space));
+        MAY_HAVE_SPANS.store(true, SeqCst);
+        self.running = Some(Running::new(Space::new(Index::default(), Some(map), decoy)));
+    }
+
+    /// There must be no span.
+    fn release_decoy(&mut self) {
+        if let Some(decoy) = self.decoy.take() {
+            // SAFETY: a child enters the engine only once that has been reset.
+            unsafe { decoy.release() };
+        }
     }
 
     fn forget_if_lost(&mut self) {
@@ -125,7 +144,7 @@ impl Engine {
         }
         // Only closing the descriptor ends a registration that we have lost track of.
         self.keep_descriptor &= !space.has_stray_registrations;
-        ARE_SPANS_WITHHELD.store(false, SeqCst);
+        MAY_HAVE_SPANS.store(false, SeqCst);
         self.running = None;
         original::empty_pool();
     }
@@ -190,6 +209,13 @@ fn enter<R>(
 ) -> Option<R> {
     let map = map.filter(|map| map.is_owned())?;
     Some(errno::preserved(|| ENGINE.enter(|engine| engine.without_readers(|engine| work(engine, map)))))
+}
+
+/// Reserves the decoy if spans would need one. Only the memory that the program maps from now on is behind it.
+pub(crate) fn prepare_for_unreported_forks() {
+    if descriptors::would_miss_forks() {
+        enter(SpanMap::get_or_create(), |engine, _| engine.decoy = Decoy::reserve());
+    }
 }
 
 /// Runs `work` under the lock, on an index that is up to date. `None` means that there are no spans.
@@ -301,6 +327,13 @@ impl Pause {
         Self::begin()
     }
 
+    /// A pause for a call that counts all of the address space against a limit, so the decoy is given up.
+    pub(crate) fn without_decoy() -> Self {
+        let pause = Self::begin();
+        enter(SpanMap::get(), |engine, _| engine.release_decoy());
+        pause
+    }
+
     /// Ends a pause that was passed to `mem::forget`.
     pub(crate) fn end() {
         // A child's count starts from zero, though its thread may be inside a pause.
@@ -317,7 +350,7 @@ impl Drop for Pause {
 /// Fills every span and stays out of the way from now on, making no further system call.
 pub(crate) fn retire(reason: Off) {
     turn_off(reason);
-    drop(Pause::begin());
+    drop(Pause::without_decoy());
     if matches!(reason, Off::Seccomp) {
         signals::withdraw();
     }
@@ -326,11 +359,11 @@ pub(crate) fn retire(reason: Off) {
     }
 }
 
-/// In the child of a `fork` that bypassed libc, maps and fills the spans, and returns true the first time.
+/// In the child of a `fork` that bypassed libc, makes ordinary memory of the spans. Returns true if it had to map them.
 #[inline]
 pub(crate) fn restore_spans_in_child() -> bool {
     // SAFETY: nothing enters the engine in such a child. The skiplist can be read at any point of a change.
-    child::lacks_spans() && child::restore(|| Some(&unsafe { ENGINE.peek() }.running.as_ref()?.space.index))
+    child::has_parents_spans() && child::restore(|| Some(&unsafe { ENGINE.peek() }.running.as_ref()?.space))
 }
 
 /// Why zIO is off, or would have been had it been needed.
@@ -348,6 +381,9 @@ pub(crate) fn reset_in_child() {
     let Some(map) = SpanMap::get() else { return };
     handler::THREAD.forget_in_child();
     // SAFETY: a child has one thread, and `fork` is never called under the lock.
-    unsafe { ENGINE.reset_in_child(Engine::new()) };
+    unsafe {
+        let decoy = ENGINE.peek().decoy.filter(|_| !is_off()).and_then(|_parents| Decoy::reserve());
+        ENGINE.reset_in_child(Engine { decoy, ..Engine::new() });
+    }
     map.set_owned(!is_off());
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::status::{Off, may_elide, turn_off};
 use crate::mappings::{secrets, smaps};
 use crate::policy::{self, AccessHistory, Cost, GRANULE};
-use crate::range::{EVERYTHING, Range, Ranges, gaps, total};
+use crate::range::{EVERYTHING, Range, Ranges, gaps, intersection, total};
 use crate::spans::{Content, Index, Space, original};
 use crate::stats::{self, Counter};
 use crate::sys::{Userfault, pages, raw};
@@ -63,8 +63,9 @@ impl<'a> Steps<'a> {
     /// Looks for advice that bypassed libc. If a span has become secret, all are filled, since others may share its
     /// originals.
     fn scan_mappings(&mut self) {
-        let Some(secrets) = smaps::run_if_due() else { return };
-        if secrets.0.iter().any(|secret| !self.absent(secret).is_empty()) {
+        let Some(findings) = smaps::run_if_due() else { return };
+        self.state.space.secret_spans = findings.undumped_spans.0;
+        if findings.secrets.0.iter().any(|secret| !self.absent(secret).is_empty()) {
             self.fill(&EVERYTHING);
             original::empty_pool();
         }
@@ -73,7 +74,11 @@ impl<'a> Steps<'a> {
     /// The stretches of `range` outside its `absent` parts that are worth making absent too.
     pub(crate) fn worth_dropping(&mut self, range: &Range, absent: &[Range]) -> Ranges {
         let mut runs = Ranges::new();
-        gaps(range, absent).for_each(|gap| self.state.history.choose(&gap, self.now, &mut runs));
+        if let Some(usable) = self.state.space.usable_part(range) {
+            for gap in gaps(range, absent) {
+                self.state.history.choose(&intersection(&gap, &usable), self.now, &mut runs);
+            }
+        }
         runs
     }
 

@@ -120,29 +120,29 @@ fn error_number(error: Errno) -> usize {
     error.raw_os_error().cast_unsigned() as usize
 }
 
-/// Each row gives an effect, the functions that are exported for it, and the system calls that have it.
-/// Those after a second semicolon are older ones, which only x86-64 has.
+/// Each row gives an effect as a function of a call's arguments, the functions that are exported for it, and the
+/// system calls that have it. Those after a second semicolon are older ones, which only x86-64 has.
 macro_rules! calls {
-    (
-        |$a:ident, $b:ident, $c:ident, $d:ident, $e:ident|
-        $($effect:expr $(, else $failure:ident)? => [$($name:ident)*; $($call:ident)* $(; $($old:ident)*)?];)*
-    ) => {
+    ($(
+        |$arguments:pat_param| $effect:expr $(, else $failure:ident)?
+            => [$($name:ident)+; $($call:ident)* $(; $($old:ident)*)?];
+    )*) => {
         $(const _: () = {
             #[inline(never)]
-            #[allow(dead_code, unused_variables, reason = "a row need not export functions, or use every argument")]
-            fn with_effect([$a, $b, $c, $d, $e]: [usize; 5], call: &dyn Fn() -> usize) -> usize {
+            fn with_effect($arguments: [usize; 5], call: &dyn Fn() -> usize) -> usize {
                 $effect.around(call).unwrap_or_else([$($failure,)? minus_one][0])
             }
-            exports!($($name)*);
+            exports!($($name)+);
         };)*
 
-        #[allow(unused_variables, reason = "as above")]
-        fn effect_of(call: c_long, [$a, $b, $c, $d, $e]: [usize; 5]) -> Effect {
-            match call {
+        fn effect_of(call: c_long, arguments: [usize; 5]) -> Effect {
+            match (call, arguments) {
                 $(
-                    $(libc::$call => $effect,)*
-                    $($(#[cfg(target_arch = "x86_64")] libc::$old => $effect,)*)?
+                    $((libc::$call, $arguments) => $effect,)*
+                    $($(#[cfg(target_arch = "x86_64")] (libc::$old, $arguments) => $effect,)*)?
                 )*
+                // The function of this name is exported with the other calls on descriptors.
+                (libc::SYS_close_range, _) => Close(Everything),
                 _ => Effect::None,
             }
         }
@@ -172,54 +172,52 @@ macro_rules! exports {
 type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> usize;
 
 calls! {
-    |a, b, c, d, e|
-
-    Read(fd(a)) => [fstat fstat64 __read __pread64 readahead sync_file_range;
+    |[a, ..]| Read(fd(a)) => [fstat fstat64 __read __pread64 readahead sync_file_range;
         SYS_fstat SYS_read SYS_readv SYS_pread64 SYS_preadv SYS_preadv2 SYS_readahead; SYS_sync_file_range];
-    Read(fd(b)) => [__fxstat __fxstat64;];
-    Read(path(a)) => [stat stat64 lstat lstat64; ; SYS_stat SYS_lstat];
-    Read(path(b)) => [__xstat __xstat64 __lxstat __lxstat64;];
-    Read(at(a, b)) => [fstatat fstatat64 statx; SYS_newfstatat SYS_statx];
-    Read(at(b, c)) => [__fxstatat __fxstatat64;];
-    Seek(int(a)) => [lseek lseek64 __lseek; SYS_lseek];
-    Effect::Sync(int(a)) => [fsync fdatasync; SYS_fsync SYS_fdatasync];
+    |[_, b, ..]| Read(fd(b)) => [__fxstat __fxstat64;];
+    |[a, ..]| Read(path(a)) => [stat stat64 lstat lstat64; ; SYS_stat SYS_lstat];
+    |[_, b, ..]| Read(path(b)) => [__xstat __xstat64 __lxstat __lxstat64;];
+    |[a, b, ..]| Read(at(a, b)) => [fstatat fstatat64 statx; SYS_newfstatat SYS_statx];
+    |[_, b, c, ..]| Read(at(b, c)) => [__fxstatat __fxstatat64;];
+    |[a, ..]| Seek(int(a)) => [lseek lseek64 __lseek; SYS_lseek];
+    |[a, ..]| Effect::Sync(int(a)) => [fsync fdatasync; SYS_fsync SYS_fdatasync];
 
-    Change(fd(a)) => [
+    |[a, ..]| Change(fd(a)) => [
         __write __pwrite64 ftruncate ftruncate64 fallocate fallocate64 dup
         fchmod fchown futimens futimes fsetxattr fremovexattr vdprintf __vdprintf_chk;
         SYS_write SYS_writev SYS_pwrite64 SYS_pwritev SYS_pwritev2 SYS_ftruncate SYS_fallocate SYS_dup
         SYS_fchmod SYS_fchown SYS_fsetxattr SYS_fremovexattr];
-    Change(fd(a)), else error_number => [posix_fallocate posix_fallocate64;];
-    Change(fd(c)) => [backtrace_symbols_fd;];
-    Change(path(a)) => [
+    |[a, ..]| Change(fd(a)), else error_number => [posix_fallocate posix_fallocate64;];
+    |[_, _, c, ..]| Change(fd(c)) => [backtrace_symbols_fd;];
+    |[a, ..]| Change(path(a)) => [
         open open64 __open __open64 __open_2 __open64_2 creat creat64 truncate truncate64 link unlink remove
         chmod lchmod chown lchown utime utimes lutimes setxattr lsetxattr removexattr lremovexattr;
         SYS_truncate SYS_setxattr SYS_lsetxattr SYS_removexattr SYS_lremovexattr;
         SYS_open SYS_creat SYS_link SYS_unlink SYS_chmod SYS_chown SYS_lchown SYS_utime SYS_utimes];
-    Change(at(a, b)) => [
+    |[a, b, ..]| Change(at(a, b)) => [
         openat openat64 __openat_2 __openat64_2 linkat unlinkat fchmodat fchownat utimensat futimesat;
         SYS_openat SYS_openat2 SYS_linkat SYS_unlinkat SYS_fchmodat SYS_fchownat SYS_utimensat; SYS_futimesat];
-    ChangeBoth(Target::Tree(AT_FDCWD, a), Target::Tree(AT_FDCWD, b)) => [rename; ; SYS_rename];
-    ChangeBoth(Target::Tree(int(a), b), Target::Tree(int(c), d)) => [renameat renameat2; SYS_renameat2; SYS_renameat];
-    ChangeBoth(fd(a), fd(b)) => [__dup2; SYS_dup3; SYS_dup2];
+    |[a, b, ..]| ChangeBoth(Target::Tree(AT_FDCWD, a), Target::Tree(AT_FDCWD, b)) => [rename; ; SYS_rename];
+    |[a, b, c, d, ..]| ChangeBoth(Target::Tree(int(a), b), Target::Tree(int(c), d)) => [
+        renameat renameat2; SYS_renameat2; SYS_renameat];
+    |[a, b, ..]| ChangeBoth(fd(a), fd(b)) => [__dup2; SYS_dup3; SYS_dup2];
     // These walk directories from inside libc, or name files in ways of their own.
-    Change(Everything) => [
+    |_| Change(Everything) => [
         ftw ftw64 nftw nftw64 fts_read fts64_read fts_children fts64_children open_by_handle_at mount umount umount2;
         SYS_open_by_handle_at SYS_mount SYS_umount2];
-    Lock(int(a)) => [flock lockf lockf64; SYS_flock];
-    for_fcntl(a, b) => [fcntl fcntl64 __fcntl; SYS_fcntl];
-    for_ioctl(a, b) => [ioctl; SYS_ioctl];
-    for_mmap(d, e) => [mmap mmap64; SYS_mmap];
+    |[a, ..]| Lock(int(a)) => [flock lockf lockf64; SYS_flock];
+    |[a, b, ..]| for_fcntl(a, b) => [fcntl fcntl64 __fcntl; SYS_fcntl];
+    |[a, b, ..]| for_ioctl(a, b) => [ioctl; SYS_ioctl];
+    |[_, _, _, d, e]| for_mmap(d, e) => [mmap mmap64; SYS_mmap];
 
-    Transfer(fd(b), fd(a)) => [sendfile sendfile64; ; SYS_sendfile];
-    Transfer(fd(a), fd(c)) => [splice copy_file_range; SYS_splice SYS_copy_file_range];
-    Close(fd(a)) => [__close; SYS_close];
-    Close(Everything) => [; SYS_close_range];
+    |[a, b, ..]| Transfer(fd(b), fd(a)) => [sendfile sendfile64; ; SYS_sendfile];
+    |[a, _, c, ..]| Transfer(fd(a), fd(c)) => [splice copy_file_range; SYS_splice SYS_copy_file_range];
+    |[a, ..]| Close(fd(a)) => [__close; SYS_close];
 
-    Spawn => [posix_spawn posix_spawnp system popen wordexp;];
+    |_| Spawn => [posix_spawn posix_spawnp system popen wordexp;];
     // `daemon` ends its caller from inside libc.
-    CloseLog => [daemon;];
-    Retire => [
+    |_| CloseLog => [daemon;];
+    |_| Retire => [
         aio_read aio_read64 aio_write aio_write64 aio_fsync aio_fsync64 lio_listio lio_listio64;
         SYS_io_setup SYS_io_uring_setup SYS_exit_group];
 }

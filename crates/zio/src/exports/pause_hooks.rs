@@ -37,6 +37,8 @@ enum CallHook {
     Limit(c_uint),
     /// Fill every span and end the handler, until the call returns.
     Pause,
+    /// The same, for a call that locks the whole address space.
+    LockAll,
     /// The same, for a call that changes what the process may do. The handler must not keep the old rights.
     Privileges,
     /// End the handler, which must not outlive the program's last thread.
@@ -62,7 +64,7 @@ fn for_advice(advice: c_int) -> CallHook {
 
 /// Follows a change to one of the process's resource limits.
 fn heed_limits() {
-    if SpanMap::get().is_none() || engine::is_off() || borrows_memory() {
+    if SpanMap::get_owned().is_none() || borrows_memory() {
         return;
     }
     if engine::is_memory_limited() {
@@ -126,7 +128,7 @@ fn hook_for(call: c_long, arguments: &[usize]) -> CallHook {
         libc::SYS_prlimit64 if arguments[2] != 0 => CallHook::Limit(argument(1).cast_unsigned()),
         // The kernel does not report what this replaces.
         libc::SYS_shmat if argument(2) & libc::SHM_REMAP != 0 => CallHook::Pause,
-        libc::SYS_mlockall => CallHook::Pause,
+        libc::SYS_mlockall => CallHook::LockAll,
         #[cfg(target_arch = "x86_64")]
         libc::SYS_fork => CallHook::Pause,
         libc::SYS_clone if argument(0) & libc::CLONE_VM == 0 => CallHook::Pause,
@@ -188,6 +190,7 @@ impl CallHook {
             }
             Self::Limit(_) => {}
             Self::Pause => _pause = Some(Pause::begin()),
+            Self::LockAll => _pause = Some(Pause::without_decoy()),
             // A `vfork` child has no handler, and its rights are its own.
             Self::Privileges | Self::Root | Self::Stop | Self::Retire(_) if borrows_memory() => {}
             Self::Privileges | Self::Root => _pause = Some(Pause::keeping_descriptor()),
@@ -209,7 +212,7 @@ impl CallHook {
             Self::Disposition | Self::Limit(_) => None,
             // It may be a process that shares our memory.
             Self::NoteThread => Some(persist::before_spawn()),
-            Self::Pause | Self::Privileges => Some(persist::close_log()),
+            Self::Pause | Self::LockAll | Self::Privileges => Some(persist::close_log()),
             // This call does not return.
             Self::Stop => {
                 drop(persist::close_log());

@@ -3,6 +3,7 @@
 //! The exported functions note what the program asks of libc, before the kernel acts on it. The kernel can be
 //! asked cheaply whether memory is locked. All else that bypasses libc is found by reading `smaps`.
 
+pub(crate) mod decoy;
 pub(crate) mod move_safety;
 pub(crate) mod secrets;
 pub(crate) mod smaps;

@@ -1,6 +1,7 @@
 //! Spans, the originals that hold their bytes, and the kernel's page tables under them.
 
 mod content;
+mod dumps;
 pub(crate) mod hints;
 mod index;
 pub(crate) mod lockless_read;

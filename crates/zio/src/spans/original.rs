@@ -235,15 +235,14 @@ pub(crate) fn empty_pool() {
     }
 }
 
-/// Originals are left out of core dumps, since old input lingers in them. Spans are filled before a dump.
+/// Originals are left out of core dumps, since old input lingers in them.
 fn map(size: usize) -> Option<usize> {
-    let start = tasio_interpose::map_aside(size)?;
-    // SAFETY: this advice changes no contents.
-    if unsafe { mm::madvise(start.cast(), size, mm::Advice::LinuxDontDump) }.is_err() {
-        unmap(start.expose_provenance(), size);
+    let start = tasio_interpose::map_aside(size)?.expose_provenance();
+    if pages::set_dumped(&range_at(start, size), false).is_err() {
+        unmap(start, size);
         return None;
     }
-    Some(start.expose_provenance())
+    Some(start)
 }
 
 fn unmap(start: usize, size: usize) {

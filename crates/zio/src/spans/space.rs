@@ -8,13 +8,15 @@ use std::os::fd::AsFd;
 use rustix::io::Errno;
 
 use super::content::{Backing, Content, Piece};
+use super::dumps;
 use super::hints::SpanMap;
 use super::index::{Index, Window};
 use super::lockless_read::SharedIndex;
 use super::original::Original;
+use crate::mappings::decoy::Decoy;
 use crate::mappings::{NOT_INHERITED, move_safety};
 use crate::policy::{self, Cost};
-use crate::range::{EVERYTHING, Range, intersection, range_at};
+use crate::range::{EVERYTHING, Range, gaps, intersection, range_at};
 use crate::stats::{self, Counter};
 use crate::sys::userfault::Event;
 use crate::sys::{Userfault, pages, raw};
@@ -29,20 +31,38 @@ pub(crate) struct Space {
     pub(crate) has_stray_registrations: bool,
     /// `None` for the address space of a child that is being filled.
     map: Option<&'static SpanMap>,
-    /// Whether spans are kept from children, because the kernel does not report forks.
-    withholds_spans: bool,
+    /// Present if spans are kept from children, because the kernel does not report forks.
+    decoy: Option<Decoy>,
+    /// Spans that the program too has asked to leave out of core dumps, in rising order.
+    pub(crate) secret_spans: Vec<Range>,
     /// Pages that could not be split off from their span's mapping. They are unregistered with the rest of it.
     unreleased: Vec<Range>,
 }
 
 impl Space {
-    pub(crate) fn new(index: Index, map: Option<&'static SpanMap>, withholds_spans: bool) -> Self {
+    pub(crate) fn new(index: Index, map: Option<&'static SpanMap>, decoy: Option<Decoy>) -> Self {
         Self {
             index: SharedIndex::new(index),
             has_stray_registrations: false,
             map,
-            withholds_spans,
+            decoy,
+            secret_spans: Vec::new(),
             unreleased: Vec::new(),
+        }
+    }
+
+    pub(crate) fn withholds_spans(&self) -> bool {
+        self.decoy.is_some()
+    }
+
+    /// The part of `buffer` in which spans may be made, if any.
+    ///
+    /// A child keeps the first and last page of a buffer whose spans are withheld. So no hole adjoins another
+    /// mapping, which could grow into it, or free addresses, for which `mmap` might be given a hint.
+    pub(crate) fn usable_part(&self, buffer: &Range) -> Option<Range> {
+        match self.decoy {
+            None => Some(buffer.clone()),
+            Some(decoy) => decoy.shields(buffer).then(|| buffer.start + 1..buffer.end.saturating_sub(1)),
         }
     }
 
@@ -84,7 +104,7 @@ impl Space {
                 }
                 Ok(Event::Forked(child)) => {
                     // This descriptor is ours alone, so it cannot be lost.
-                    let _ = Self::new(self.index.duplicate(), None, false)
+                    let _ = Self::new(self.index.duplicate(), None, None)
                         .fill(Userfault(child.as_fd()), &EVERYTHING);
                 }
             }
@@ -115,13 +135,34 @@ impl Space {
         for other in self.unreleased.extract_if(.., adjoins) {
             whole = whole.start.min(other.start)..whole.end.max(other.end);
         }
-        let is_withheld = self.withholds_spans && pages::set_inherited(&whole, true) == Err(Errno::AGAIN);
         // At the limit on mappings these fail, and the handler goes on serving zeros there.
-        if kernel.unregister(&whole) == Err(Errno::NOMEM) || is_withheld {
+        let is_still_marked = !self.unmark(&whole);
+        if kernel.unregister(&whole) == Err(Errno::NOMEM) || is_still_marked {
             self.has_stray_registrations = true;
             self.unreleased.push(whole);
         }
         kernel.wake(pages);
+    }
+
+    /// Undoes the advice that spans are given. Returns false if that would take too many mappings.
+    fn unmark(&self, pages: &Range) -> bool {
+        // Advice acts on the caller's memory, and not on that of a child which is being filled.
+        if self.map.is_none() {
+            return true;
+        }
+        let mut secret: Vec<_> = self.secret_spans.iter().map(|span| intersection(span, pages)).collect();
+        secret.retain(|part| !part.is_empty());
+        let is_dumped = gaps(pages, &secret).all(|part| pages::set_dumped(&part, true) != Err(Errno::AGAIN));
+        let is_inherited = !self.withholds_spans() || pages::set_inherited(pages, true) != Err(Errno::AGAIN);
+        is_dumped && is_inherited
+    }
+
+    /// Ends the registration of `pages`, which were given no advice.
+    fn unregister(&mut self, kernel: Userfault<'_>, pages: &Range) -> bool {
+        let is_unregistered = kernel.unregister(pages) != Err(Errno::NOMEM);
+        self.has_stray_registrations |= !is_unregistered;
+        kernel.wake(pages);
+        is_unregistered
     }
 
     /// Makes every copy that was skipped in `pages`.
@@ -147,7 +188,9 @@ impl Space {
         let resident = pages::resident(pages);
         let taken = self.take_pages(kernel, pages).map_or(0, |taken| taken.len);
         if taken < pages.len() {
-            self.release(kernel, &(pages.start..pages.start + taken));
+            if taken > 0 {
+                self.release(kernel, &(pages.start..pages.start + taken));
+            }
             policy::charge(Cost::Drop { resident: taken, absent: 0 });
             return false;
         }
@@ -164,14 +207,9 @@ impl Space {
         let write_to = |address| pages::prepare_for_writing(&pages::around(address)).is_ok();
         let is_eligible =
             self.may_take(pages) && pages::resident(pages) == pages.len() && kernel.register(pages).is_ok();
-        if is_eligible {
-            self.release(kernel, pages);
-        }
         // A write to a page that is still registered could wait for the handler, and so for the lock.
-        let is_ready = is_eligible
-            && self.unreleased.iter().all(|stray| intersection(stray, pages).is_empty())
-            && write_to(pages.start)
-            && write_to(pages.end - 1);
+        let is_ready =
+            is_eligible && self.unregister(kernel, pages) && write_to(pages.start) && write_to(pages.end - 1);
         let taken = is_ready.then(|| self.take_pages(kernel, pages)).flatten();
         policy::charge(Cost::Drop { resident: taken.as_ref().map_or(0, |taken| taken.len), absent: 0 });
         if let Some(taken) = taken {
@@ -181,7 +219,17 @@ impl Space {
 
     /// Filling a withheld span undoes `MADV_DONTFORK`, so pages that the program has given that advice are not taken.
     fn may_take(&self, pages: &Range) -> bool {
-        move_safety::allows_moving(pages) && !(self.withholds_spans && NOT_INHERITED.overlaps(pages))
+        move_safety::allows_moving(pages)
+            && self.decoy.is_none_or(|decoy| decoy.shields(pages) && !NOT_INHERITED.overlaps(pages))
+    }
+
+    fn is_one_mapping(&mut self, kernel: Userfault<'_>, pages: &Range) -> Option<bool> {
+        loop {
+            match kernel.is_one_mapping(pages) {
+                Err(Errno::AGAIN) => self.catch_up(kernel).ok()?,
+                answer => return answer.ok(),
+            }
+        }
     }
 
     /// Moves the first of `pages`, and all if it can, into a new original, leaving their place absent
@@ -196,7 +244,15 @@ impl Space {
         if !self.may_take(pages) || kernel.register(pages).is_err() {
             return None;
         }
-        let is_safe_from_forks = !self.withholds_spans || pages::set_inherited(pages, false).is_ok();
+        let marked = range_at(pages.start, dumps::leave_out(pages, |part| self.is_one_mapping(kernel, part)));
+        if marked.end < pages.end {
+            self.unregister(kernel, &(marked.end..pages.end));
+        }
+        if marked.is_empty() {
+            return None;
+        }
+        let pages = &marked;
+        let is_safe_from_forks = !self.withholds_spans() || pages::set_inherited(pages, false).is_ok();
         let target = is_safe_from_forks.then(|| Original::for_adoption(pages.len())).flatten();
         let target = target.filter(|target| kernel.register(&range_at(target.start(), pages.len())).is_ok());
         let moved = target.as_ref().map_or(0, |target| self.move_pages(kernel, pages, target.start()));

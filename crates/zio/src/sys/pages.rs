@@ -81,6 +81,13 @@ pub(crate) fn set_inherited(pages: &Range, is_inherited: bool) -> Result<(), Err
     unsafe { advise(pages, advice) }
 }
 
+/// Sets whether a core dump is to hold `pages`.
+pub(crate) fn set_dumped(pages: &Range, is_dumped: bool) -> Result<(), Errno> {
+    let advice = if is_dumped { Advice::LinuxDoDump } else { Advice::LinuxDontDump };
+    // SAFETY: this advice changes no contents.
+    unsafe { advise(pages, advice) }
+}
+
 /// Whether any of `range` seems to be on the calling thread's stack, where later calls would fault on it.
 pub(crate) fn on_callers_stack(range: &Range) -> bool {
     const MAX_STACK: usize = 16 << 20;

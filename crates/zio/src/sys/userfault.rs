@@ -20,6 +20,7 @@ use super::pages;
 use crate::range::Range;
 
 const UFFDIO_MOVE: u32 = opcode::read_write::<[u64; 5]>(0xAA, 0x05);
+const UFFDIO_CONTINUE: u32 = opcode::read_write::<[u64; 4]>(0xAA, 0x07);
 const USERFAULTFD_IOC_NEW: u32 = opcode::none(0xAA, 0x00);
 const MODE_DONTWAKE: u64 = 1;
 const MOVE_MODE_ALLOW_SRC_HOLES: u64 = 2;
@@ -135,6 +136,15 @@ impl Userfault<'_> {
             Err(Errno::NOENT | Errno::SRCH) => Ok(()),
             Err(Errno::AGAIN) => Err(Errno::AGAIN),
             _ => Err(Errno::BADF),
+        }
+    }
+
+    /// Whether the registered `pages` lie in one mapping. The kernel checks that first, and then refuses this
+    /// request for anonymous memory. The errors are those of [`Self::probe`].
+    pub(crate) fn is_one_mapping(self, pages: &Range) -> Result<bool, Errno> {
+        match self.transfer(UFFDIO_CONTINUE, [pages.start as u64, pages.len() as u64, MODE_DONTWAKE, 0]) {
+            Err(error @ (Errno::AGAIN | Errno::BADF)) => Err(error),
+            result => Ok(result != Err(Errno::NOENT)),
         }
     }
 

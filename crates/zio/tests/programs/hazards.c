@@ -4,6 +4,7 @@
 #include <linux/capability.h>
 #include <sys/mount.h>
 #include <sys/personality.h>
+#include <sys/prctl.h>
 
 enum { SECRET = 78, PART = SIZE / 4 };
 
@@ -93,16 +94,44 @@ static void reading_across_a_span_and_a_secret(void) {
     assert(!secret_is_somewhere(PART / 2));
 }
 
-/* This ends only if zIO comes to notice the advice. */
+static int is_dumped(const char *address) {
+    size_t start, end;
+    char line[512];
+    int is_inside = 0;
+    FILE *smaps = fopen("/proc/self/smaps", "r");
+    while (fgets(line, sizeof line, smaps) && !(is_inside && !strncmp(line, "VmFlags:", 8)))
+        if (sscanf(line, "%zx-%zx", &start, &end) == 2) is_inside = start <= (size_t)address && (size_t)address < end;
+    assert(is_inside && !fclose(smaps));
+    return !strstr(line, " dd");
+}
+
+/* This ends only if zIO comes to notice the advice, which covers one end of the buffer or the other. */
 static void marking_a_span_unseen(void) {
-    char *buffer = elided(3), *source = input(SIZE, 3);
-    keep_from_dumps_unseen(buffer);
-    while (is_absent(buffer + PART / 2)) memcpy(buffer, source, SIZE), usleep(10000);
-    assert(holds(buffer, SIZE, 3));
+    for (size_t offset = 0; offset < SIZE; offset += SIZE - PART) {
+        char *pages = map(2 * SIZE), *buffer = elide_into(pages + 16, SIZE - 32, 3), *source = input(SIZE, 3);
+        char *secret = pages + offset + PART / 2;
+        keep_from_dumps_unseen(pages + offset);
+        while (is_absent(secret)) memcpy(buffer, source, SIZE - 32), usleep(10000);
+        assert(holds(buffer, SIZE - 32, 3) && !is_dumped(secret));
+    }
 }
 
 static void cover(const char *path) {
     assert(!unshare(CLONE_NEWNS) && !mount(0, "/", 0, MS_REC | MS_PRIVATE, 0) && !mount("none", path, "tmpfs", 0, 0));
+}
+
+/* Without /proc, no scan can find the advice first. */
+static void marking_unseen_with_no_proc(void) {
+    char *source = input(SIZE, 17), *buffer = map(SIZE);
+    cover("/proc");
+    for (size_t offset = 0; offset < SIZE; offset += PART) {
+        char *other = map(SIZE);
+        keep_from_dumps_unseen(other + offset);
+        assert(holds(memcpy(other, source, SIZE), SIZE, 17) && holds(memcpy(buffer, other, SIZE), SIZE, 17));
+        assert(holds(other, SIZE, 17) && !umount("/proc") && is_dumped(buffer + PART));
+        for (size_t at = 0; at < SIZE; at += PART / 2) assert(is_dumped(other + at) == (at - offset >= PART));
+        assert(!mount("none", "/proc", "tmpfs", 0, 0));
+    }
 }
 
 static void having_no_proc(void) {
@@ -174,8 +203,6 @@ static void asking_for_huge_pages(void) {
     while (is_absent(unseen + SIZE / 2));
 }
 
-static pid_t fork_unseen(void) { return bare(SYS_clone, SIGCHLD, 0, 0, 0, 0); }
-
 /* The child of a daemon outlives a parent that exits at once, with much left to fill. */
 static void exiting_after_an_unseen_fork(void) {
     int verdict[2];
@@ -200,14 +227,14 @@ static void forking_unseen_with_no_descriptors(void) {
     assert(succeeds(child));
 }
 
-/* Root still opens /dev/userfaultfd, but is told of no forks. */
-static void give_up_ptrace(void) {
-    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
-    struct __user_cap_data_struct sets[2];
-    assert(!bare(SYS_capget, (long)&header, (long)sets, 0, 0, 0));
-    sets[0].effective &= ~(1u << CAP_SYS_PTRACE);
-    assert(!bare(SYS_capset, (long)&header, (long)sets, 0, 0, 0));
+/* Starts the scenario again without CAP_SYS_PTRACE. Root still opens /dev/userfaultfd, but is told of no forks. */
+static void give_up_ptrace_for(const char *scenario) {
+    if (!prctl(PR_CAPBSET_READ, CAP_SYS_PTRACE)) return;
+    assert(!prctl(PR_CAPBSET_DROP, CAP_SYS_PTRACE));
+    execl("/proc/self/exe", "hazards", scenario, (char *)0), abort();
 }
+
+#define give_up_ptrace() give_up_ptrace_for(__func__)
 
 static void forking_unreported(void) {
     give_up_ptrace();
@@ -237,6 +264,73 @@ static void forking_unreported_with_a_log(void) {
     assert(succeeds(child) && holds(buffer, SIZE, 16));
 }
 
+static char *map_unseen(char *hint, size_t size, int flags) {
+    return (char *)bare(SYS_mmap, (long)hint, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1);
+}
+
+/* Each asks for memory, with no call into zIO, in a way that could be granted at the address of `buffer`. */
+static void allocate_much(char *buffer) { for (int i = 0; i < 4000; i++) assert(malloc(SIZE / 4) && buffer); }
+static void map_pages(char *buffer) { for (int i = 0; i < 20000; i++) assert((long)map_unseen(0, PAGE, 0) > 0 && buffer); }
+static void map_with_a_hint(char *buffer) { assert((long)map_unseen(buffer, SIZE, 0) > 0); }
+static void grow_a_neighbour(char *buffer) { bare(SYS_mremap, (long)buffer - PAGE, PAGE, PAGE + PART, 0, 0); }
+
+static void map_in_children(void) {
+    void (*ways[])(char *) = {allocate_much, map_pages, map_with_a_hint, grow_a_neighbour};
+    for (size_t way = 0; way < COUNT(ways); way++) {
+        char *buffer = elide_into(map(SIZE + PAGE) + PAGE, SIZE, way);
+        pid_t child = fork_unseen();
+        if (!child) ways[way](buffer), _exit(!holds(buffer, SIZE, way));
+        assert(succeeds(child) && holds(buffer, SIZE, way));
+    }
+}
+
+static void mapping_in_an_unreported_child(void) {
+    give_up_ptrace();
+    char *inherited = map(SIZE);
+    map_in_children();
+    pid_t child = fork();
+    if (!child) elide_into(inherited, SIZE, 19), map_in_children(), _exit(0);
+    assert(succeeds(child));
+}
+
+static void mapping_in_the_legacy_layout(void) {
+    personality(ADDR_COMPAT_LAYOUT), give_up_ptrace();
+    map_in_children();
+}
+
+static void check_child_after_mapping(char *buffer, int flags) {
+    memcpy(buffer, input(SIZE, 20), SIZE);
+    pid_t child = fork_unseen();
+    if (!child) {
+        for (int i = 0; i < 2000; i++) map_unseen(0, PART, flags);
+        _exit(!holds(buffer, SIZE, 20));
+    }
+    assert(succeeds(child));
+}
+
+/* The kernel would reach a hole in either of these buffers first. */
+static void copying_in_front_of_the_decoy(void) {
+    char *early = map(SIZE);
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct sets[2];
+    assert(!bare(SYS_capget, (long)&header, (long)sets, 0, 0, 0));
+    sets[0].effective &= ~(1u << CAP_SYS_PTRACE);
+    assert(!bare(SYS_capset, (long)&header, (long)sets, 0, 0, 0));
+    check_child_after_mapping(early, 0);
+#ifdef MAP_32BIT
+    check_child_after_mapping(map_as(SIZE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1), MAP_32BIT);
+#endif
+    map_in_children();
+}
+
+static void limiting_memory_unreported(void) {
+    give_up_ptrace();
+    pid_t child = fork();
+    if (!child) _exit(mlockall(MCL_CURRENT | MCL_ONFAULT) || mapped_bytes() > 1024 * SIZE);
+    assert(succeeds(child) && holds(elided(21), SIZE, 21));
+    assert(!setrlimit(RLIMIT_AS, &(struct rlimit){1024 * SIZE, RLIM_INFINITY}) && map(512 * SIZE));
+}
+
 static void running_out_of_mappings_unreported(void) { give_up_ptrace(), running_out_of_mappings(); }
 
 MAIN(SCENARIO(keeping_secrets), SCENARIO(reading_across_a_span_and_a_secret), SCENARIO(marking_a_span_unseen),
@@ -245,4 +339,6 @@ MAIN(SCENARIO(keeping_secrets), SCENARIO(reading_across_a_span_and_a_secret), SC
      SCENARIO(having_an_old_kernel), SCENARIO(having_huge_pages_everywhere), SCENARIO(asking_for_huge_pages),
      SCENARIO(exiting_after_an_unseen_fork), SCENARIO(forking_unseen_with_no_descriptors), SCENARIO(forking_unreported),
      SCENARIO(running_out_of_mappings_unreported), SCENARIO(locking_a_secret_of_two_copies),
-     SCENARIO(forking_unreported_with_a_log), SCENARIO(tuning_malloc_for_huge_pages))
+     SCENARIO(forking_unreported_with_a_log), SCENARIO(tuning_malloc_for_huge_pages),
+     SCENARIO(marking_unseen_with_no_proc), SCENARIO(mapping_in_an_unreported_child),
+     SCENARIO(mapping_in_the_legacy_layout), SCENARIO(copying_in_front_of_the_decoy), SCENARIO(limiting_memory_unreported))

@@ -9,7 +9,6 @@
 #include <sys/time.h>
 
 static pid_t fork_by_number(void) { return syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0); }
-static pid_t fork_unseen(void) { return bare(SYS_clone, SIGCHLD, 0, 0, 0, 0); }
 
 static void fork_with(pid_t (*make_child)(void)) {
     char *buffer = elided(1), *other = input(SIZE, 4);

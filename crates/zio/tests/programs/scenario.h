@@ -38,16 +38,16 @@ typedef struct {
         return 2;                                                              \
     }
 
-/* A system call that bypasses libc, as Go's and liburing's do. */
+/* A system call that bypasses libc, as Go's and liburing's do. Its sixth argument is zero. */
 static inline long bare(long number, long a, long b, long c, long d, long e) {
 #ifdef __x86_64__
-    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e;
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8) : "rcx", "r11", "memory");
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = 0;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9) : "rcx", "r11", "memory");
     return number;
 #else
     register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b;
-    register long x2 __asm__("x2") = c, x3 __asm__("x3") = d, x4 __asm__("x4") = e;
-    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4) : "memory");
+    register long x2 __asm__("x2") = c, x3 __asm__("x3") = d, x4 __asm__("x4") = e, x5 __asm__("x5") = 0;
+    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5) : "memory");
     return x0;
 #endif
 }
@@ -72,6 +72,9 @@ static inline int holds(const volatile char *buffer, size_t size, int seed) {
         if (buffer[at] != byte_of(seed, at)) return 0;
     return 1;
 }
+
+/* A fork that zIO does not intercept. */
+static inline pid_t fork_unseen(void) { return bare(SYS_clone, SIGCHLD, 0, 0, 0, 0); }
 
 static inline int is_zero(const volatile char *buffer, size_t size) {
     for (size_t at = 0; at < size; at++)

@@ -1,6 +1,7 @@
 /* Fatal signals find every span filled, and the program sees none of what that takes. */
 #include "scenario.h"
 
+#include <sys/prctl.h>
 #include <threads.h>
 
 static char *watched;
@@ -54,6 +55,32 @@ static void faulting_past_an_unseen_handler(void) {
     assert(!bare(SYS_rt_sigaction, SIGURG, 0, (long)action, 8, 0));
     assert(!bare(SYS_rt_sigaction, SIGSEGV, (long)action, 0, 8, 0));
     faulting();
+}
+
+static void *fault_with_signals_blocked(void *unused) {
+    sigset_t all;
+    sigfillset(&all), pthread_sigmask(SIG_SETMASK, &all, 0);
+    return fault(), unused;
+}
+
+static void fault_in_a_blocking_thread(void) {
+    pthread_t thread;
+    pthread_create(&thread, 0, fault_with_signals_blocked, 0), pthread_join(thread, 0);
+}
+
+/* In these three the kernel runs no handler. */
+static void faulting_while_blocked(void) { prepare(), fault_in_a_blocking_thread(); }
+static void faulting_while_blocked_after_a_touch(void) { prepare(), assert(holds(watched, SIZE, 1)), fault_in_a_blocking_thread(); }
+static void faulting_past_an_unseen_default(void) { prepare(), bare(SYS_rt_sigaction, SIGSEGV, (long)(long[4]){0}, 0, 8, 0), fault(); }
+
+/* The dump is the child's, and the parent dies in the same way without leaving one. */
+static void faulting_in_an_unseen_child(void) {
+    int status;
+    prepare();
+    pid_t child = fork_unseen();
+    if (!child) fault();
+    assert(waitpid(child, &status, 0) == child && WCOREDUMP(status));
+    prctl(PR_SET_DUMPABLE, 0), raise(WTERMSIG(status));
 }
 
 static pthread_barrier_t prepared;
@@ -160,4 +187,6 @@ MAIN(SCENARIO(faulting), SCENARIO(aborting), SCENARIO(overflowing), SCENARIO(qui
      SCENARIO(aborting_while_ignored), SCENARIO(faulting_past_a_one_shot_handler), SCENARIO(quitting_from_a_handler),
      SCENARIO(quitting_from_a_one_shot_handler), SCENARIO(quitting_in_sigsuspend), SCENARIO(faulting_past_an_unseen_handler),
      SCENARIO(overflowing_in_an_older_thread), SCENARIO(overflowing_in_a_c11_thread), SCENARIO(testing_memory_after_a_crash),
-     SCENARIO(handling_faults_routinely), SCENARIO(reading_dispositions), SCENARIO(being_the_first_process))
+     SCENARIO(handling_faults_routinely), SCENARIO(reading_dispositions), SCENARIO(being_the_first_process),
+     SCENARIO(faulting_while_blocked), SCENARIO(faulting_while_blocked_after_a_touch),
+     SCENARIO(faulting_past_an_unseen_default), SCENARIO(faulting_in_an_unseen_child))

@@ -45,6 +45,12 @@ scenarios! {
     huge_pages_are_not_moved_where_that_could_hang: HAZARDS "asking_for_huge_pages" if lacks_the_fix_for_huge_pages();
     a_bare_fork_needs_no_free_descriptor: HAZARDS "forking_unseen_with_no_descriptors";
     the_child_of_a_bare_fork_sees_the_bytes_without_cap_sys_ptrace: HAZARDS "forking_unreported" if needs_device();
+    the_child_of_a_bare_fork_maps_nothing_over_a_span: HAZARDS "mapping_in_an_unreported_child" if needs_device();
+    the_child_of_a_bare_fork_maps_nothing_over_a_span_in_the_legacy_layout: HAZARDS "mapping_in_the_legacy_layout"
+        if needs_device();
+    memory_that_a_child_could_map_over_gets_real_copies: HAZARDS "copying_in_front_of_the_decoy" if needs_device();
+    the_decoy_counts_against_no_limit_on_memory: HAZARDS "limiting_memory_unreported" if needs_device();
+    filling_a_span_undoes_no_earlier_advice_on_dumps: HAZARDS "marking_unseen_with_no_proc" if needs_root();
 }
 
 #[test]

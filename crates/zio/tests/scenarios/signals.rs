@@ -22,13 +22,14 @@ impl Core {
         self.0[at..at + len].iter().rev().fold(0, |number, &byte| number << 8 | usize::from(byte))
     }
 
-    fn byte_at(&self, address: usize) -> u8 {
+    /// `None` if the dump has no contents for `address`.
+    fn byte_at(&self, address: usize) -> Option<u8> {
         let mut headers = (0..self.number(56, 2)).map(|index| self.number(32, 8) + 56 * index);
         let place = headers.find_map(|header| {
             let [offset, start, len] = [8, 16, 32].map(|field| self.number(header + field, 8));
             (start..start + len).contains(&address).then(|| offset + address - start)
         });
-        self.0[place.expect("the address is in the dump")]
+        place.map(|place| self.0[place])
     }
 
     /// The `si_code` of the signal that caused it.
@@ -39,27 +40,47 @@ impl Core {
     }
 }
 
-/// The scenario must die of `signal`, and leave a dump with the right code and the bytes that it elided.
-fn check_dump(scenario: &str, signal: i32, codes: &[i32]) {
+/// Runs a scenario that must die of `signal`. Gives its dump, and the address of the bytes that it elided.
+fn dump_of(scenario: &str, signal: i32) -> Option<(Core, usize)> {
     if !needs_userfaultfd() {
-        return;
+        return None;
     }
     let pattern = std::fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap();
     if pattern.contains(['|', '/', '@']) {
-        return eprintln!("skipped: this machine does not put core dumps in the working directory");
+        eprintln!("skipped: this machine does not put core dumps in the working directory");
+        return None;
     }
     let directory = tempfile::tempdir().unwrap();
     let mut command = Command::new(&*SIGNALS);
     command.arg(scenario).current_dir(&directory).env("LD_PRELOAD", preload::library());
     let output = command.env("TASIO_ZIO_POLICY", "always").output().unwrap();
-    assert_eq!((output.status.signal(), output.status.core_dumped()), (Some(signal), true), "{output:?}");
-    let file = std::fs::read_dir(&directory).unwrap().next().unwrap().unwrap();
-    let core = Core(std::fs::read(file.path()).unwrap());
+    assert_eq!(output.status.signal(), Some(signal), "{output:?}");
+    let file = std::fs::read_dir(&directory).unwrap().next().expect("a dump").unwrap();
+    let start = String::from_utf8(output.stdout).unwrap().parse().unwrap();
+    Some((Core(std::fs::read(file.path()).unwrap()), start))
+}
+
+fn sampled_offsets() -> impl Iterator<Item = usize> {
+    (0..1 << 20).step_by(4001)
+}
+
+/// The scenario must leave a dump with the right code and the bytes that it elided.
+fn check_dump(scenario: &str, signal: i32, codes: &[i32]) {
+    let Some((core, start)) = dump_of(scenario, signal) else { return };
     assert!(codes.contains(&core.code()), "{}", core.code());
-    let start: usize = String::from_utf8(output.stdout).unwrap().parse().unwrap();
-    for offset in (0..1usize << 20).step_by(4001) {
+    for offset in sampled_offsets() {
         let expected = (((offset * 2_654_435_761) >> 13) + 1).to_le_bytes()[0] | 1;
-        assert_eq!(core.byte_at(start + offset), expected, "at {offset}");
+        assert_eq!(core.byte_at(start + offset), Some(expected), "at {offset}");
+    }
+}
+
+#[test]
+fn a_dump_that_no_handler_precedes_leaves_spans_out() {
+    for scenario in ["faulting_while_blocked", "faulting_past_an_unseen_default"] {
+        let Some((core, start)) = dump_of(scenario, SIGSEGV) else { return };
+        for offset in sampled_offsets() {
+            assert_eq!(core.byte_at(start + offset), None, "{scenario} at {offset}");
+        }
     }
 }
 
@@ -83,6 +104,8 @@ dumps! {
     a_one_shot_handler_that_raises_again_dumps_the_bytes: "quitting_from_a_one_shot_handler" SIGQUIT SI_TKILL;
     a_one_shot_handler_that_returns_dumps_the_bytes: "faulting_past_a_one_shot_handler" SIGSEGV SEGV_MAPERR;
     a_handler_that_bypassed_libc_dumps_the_bytes: "faulting_past_an_unseen_handler" SIGSEGV SEGV_MAPERR;
+    a_filled_span_is_dumped_with_no_handler: "faulting_while_blocked_after_a_touch" SIGSEGV SEGV_MAPERR;
+    the_child_of_a_bare_fork_dumps_the_bytes: "faulting_in_an_unseen_child" SIGSEGV SEGV_MAPERR;
     a_stack_overflow_dumps_the_bytes: "overflowing" SIGSEGV SEGV_MAPERR;
     an_overflow_in_an_older_thread_dumps_the_bytes: "overflowing_in_an_older_thread" SIGSEGV SEGV_MAPERR | SEGV_ACCERR;
     an_overflow_in_a_c11_thread_dumps_the_bytes: "overflowing_in_a_c11_thread" SIGSEGV SEGV_MAPERR | SEGV_ACCERR;
