@@ -5,10 +5,10 @@ use std::os::fd::BorrowedFd;
 
 use libc::iovec;
 use rustix::fs::{FileType, OFlags};
-use smallvec::SmallVec;
-use tasio_interpose::Guard;
 
 use crate::engine;
+use crate::in_flight::Call;
+pub(crate) use crate::in_flight::Vectors;
 use crate::policy::{self, Cost};
 use crate::range::{Range, range_at};
 use crate::spans::{Content, hints};
@@ -18,8 +18,6 @@ pub(crate) const MAX_BUFFERS: usize = 1024;
 
 /// Buffers that reach past this are the kernel's to refuse. Below it, lengths add up without overflow.
 const HIGHEST_ADDRESS: usize = 1 << 48;
-
-pub(crate) type Vectors = SmallVec<[iovec; 8]>;
 
 pub(crate) fn range_of(buffer: &iovec) -> Range {
     range_at(buffer.iov_base.expose_provenance(), buffer.iov_len)
@@ -47,20 +45,17 @@ pub(crate) enum DescriptorKind {
     SocketOrPipe,
 }
 
-/// A private copy of `buffers`, if some are elided and `fd` lets others stand in for them. If it does
+/// A call on a private copy of `buffers`, if some are elided and `fd` lets others stand in for them. If it does
 /// not, they are filled, which is quicker than letting the kernel fault on them.
-///
-/// The caller keeps the guard until its call has returned. A signal handler that jumps out of the call leaks the
-/// originals in use. It also leaves this guard held for good, so that a thread can leak only once.
-pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Vectors, DescriptorKind, Guard)> {
+pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Box<Call>, DescriptorKind)> {
     if !may_be_elided(buffers) {
         return None;
     }
     if are_plausible(buffers)
         && let Some(kind) = plain_kind(fd)
-        && let Some(guard) = Guard::enter()
+        && let Some(call) = Call::begin(buffers)
     {
-        return Some((buffers.into(), kind, guard));
+        return Some((call, kind));
     }
     settle(buffers);
     None

@@ -3,7 +3,6 @@
 use std::ffi::c_int;
 
 use libc::iovec;
-use smallvec::SmallVec;
 
 use crate::buffers::{self, DescriptorKind, range_of};
 use crate::mappings::secrets;
@@ -38,25 +37,25 @@ pub(crate) unsafe fn try_alias(
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
-    let (wanted, kind, _guard) = buffers::to_replace(fd, buffers)?;
-    let may_split = kind == DescriptorKind::File && wanted.len() == 1;
-    let substitutes: SmallVec<[_; 2]> =
-        wanted.iter().map(|buffer| substitute_for(&range_of(buffer), may_split)).collect();
-    if substitutes.iter().all(Option::is_none) {
+    let (mut alias, kind) = buffers::to_replace(fd, buffers)?;
+    let may_split = kind == DescriptorKind::File && alias.wanted.len() == 1;
+    alias.substitutes =
+        alias.wanted.iter().map(|buffer| substitute_for(&range_of(buffer), may_split)).collect();
+    if alias.substitutes.iter().all(Option::is_none) {
         return None;
     }
-    let mut vectors = buffers::Vectors::new();
-    for (buffer, substitute) in wanted.iter().zip(&substitutes) {
+    for (buffer, substitute) in alias.wanted.iter().zip(&alias.substitutes) {
         match substitute {
-            None => vectors.push(*buffer),
-            Some(room) => vectors.extend(buffers::vectors_of(room)),
+            None => alias.vectors.push(*buffer),
+            Some(room) => alias.vectors.extend(buffers::vectors_of(room)),
         }
     }
-    let result = call(&vectors);
-    for (range, substitute) in received(&wanted, result.try_into().unwrap_or(0)).zip(substitutes) {
+    let (alias, result) = alias.make(call);
+    for (range, substitute) in received(&alias.wanted, result.try_into().unwrap_or(0)).zip(&alias.substitutes)
+    {
         if let Some(substitute) = substitute {
             // SAFETY: the buffer is writable, and `call` filled this much of its substitute.
-            unsafe { deliver(&range, &substitute) };
+            unsafe { deliver(&range, substitute) };
         }
     }
     Some(result)

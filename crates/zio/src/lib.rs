@@ -13,7 +13,7 @@
 //! | `input`, `persist` | a read, and an append under `--persist`, from start to end |
 //! | `sockets` | reads and writes on tasio's own connections, where originals are the service's chunks |
 //! | `copy`, `output`, `buffers` | a copy and a write, and whether a call's buffers may be replaced |
-//! | `guard` | telling the program's calls from zIO's own |
+//! | `guard`, `in_flight` | telling the program's calls from zIO's own, and freeing one that was jumped out of |
 //! | `engine` | the process's state, its lock, and the thread that serves faults |
 //! | `signals` | running zIO's callbacks before a crash handler, a core dump or death |
 //! | `spans` | spans and originals, and keeping the kernel's page tables in step with them |
@@ -28,6 +28,7 @@ mod copy;
 mod engine;
 mod exports;
 mod guard;
+mod in_flight;
 mod input;
 mod mappings;
 mod output;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use libc::iovec;
 
-use crate::buffers::{self, Vectors, range_of};
+use crate::buffers::{self, range_of};
 use crate::engine;
 use crate::policy::{self, Cost};
 use crate::range::Range;
@@ -20,18 +20,21 @@ pub(crate) fn try_gather(
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
-    let (wanted, _, _guard) = buffers::to_replace(fd, buffers)?;
-    let content = view(&wanted);
+    let (mut gather, _) = buffers::to_replace(fd, buffers)?;
+    let content = view(&gather.wanted);
     if content.is_all_in_program() {
         return None;
     }
     policy::charge(Cost::Pieces(content.pieces().len()));
     if content.pieces().len() > buffers::MAX_BUFFERS {
-        buffers::settle(&wanted);
+        buffers::settle(&gather.wanted);
         return None;
     }
-    let result = call(&buffers::vectors_of(&content).collect::<Vectors>());
-    let sent = content.slice(0..result.try_into().unwrap_or(0));
+    gather.vectors.extend(buffers::vectors_of(&content));
+    gather.substitutes.push(Some(content));
+    let (gather, result) = gather.make(call);
+    let sent =
+        gather.substitutes.iter().flatten().flat_map(|all| all.slice(0..result.try_into().unwrap_or(0)));
     let gathered = sent.filter(|piece| piece.original().is_some()).map(|piece| piece.len);
     stats::add(Counter::GatheredBytes, gathered.sum());
     Some(result)

@@ -8,7 +8,7 @@ use tasio_interpose::{before, errno, exports};
 
 use crate::signals::alternate_stack::{self, ThreadEnd};
 use crate::sys::critical;
-use crate::{engine, guard, signals};
+use crate::{engine, guard, in_flight, signals};
 
 /// Makes a call of `signal` or one of its kin, with a handler that calls the program's.
 fn set_handler(signal: c_int, handler: usize, is_one_shot: bool, set: impl FnOnce(usize) -> usize) -> usize {
@@ -30,6 +30,7 @@ unsafe extern "C-unwind" fn run_thread(start: *mut c_void) -> *mut c_void {
     let ThreadStart { routine, argument } = *unsafe { Box::from_raw(start.cast::<ThreadStart>()) };
     alternate_stack::provide();
     let _end = ThreadEnd;
+    let _abandoned_call = in_flight::End;
     // SAFETY: the program passed both.
     unsafe { routine(argument) }
 }

@@ -3,6 +3,7 @@
 
 #include <semaphore.h>
 #include <sys/time.h>
+#include <ucontext.h>
 
 static sigjmp_buf timeout;
 static void jump_back(int signal) { siglongjmp(timeout, signal); }
@@ -24,7 +25,7 @@ static void jump_out_of(int is_read) {
     for (int round = 0; round < 20; round++) {
         elide_into(buffer, SIZE, round);
         time_out(ends[!is_read], buffer, is_read);
-        assert(holds(buffer, SIZE, round));
+        assert(is_absent(buffer + SIZE / 2) && holds(buffer, SIZE, round));
         assert(lseek(file, 0, SEEK_SET) == 0 && (is_read ? read(file, buffer, SIZE) : write(file, buffer, SIZE)) == SIZE);
         if (round == 2) before = mapped_bytes();
     }
@@ -33,6 +34,54 @@ static void jump_out_of(int is_read) {
 
 static void jumping_out_of_reads(void) { jump_out_of(1); }
 static void jumping_out_of_writes(void) { jump_out_of(0); }
+
+static void mask_alarm(int how) {
+    sigset_t alarm;
+    sigemptyset(&alarm), sigaddset(&alarm, SIGALRM), pthread_sigmask(how, &alarm, 0);
+}
+
+static void *jump_and_end(void *buffer) {
+    int ends[2];
+    assert(!pipe(ends));
+    mask_alarm(SIG_UNBLOCK), time_out(ends[0], elide_into(buffer, SIZE, 1), 1);
+    return close(ends[0]), close(ends[1]), buffer;
+}
+
+static void jumping_in_many_threads(void) {
+    char *buffer = map(SIZE);
+    size_t before = 0;
+    mask_alarm(SIG_BLOCK);
+    for (int round = 0; round < 30; round++) {
+        pthread_t thread;
+        assert(!pthread_create(&thread, 0, jump_and_end, buffer) && !pthread_join(thread, 0));
+        if (round == 2) before = mapped_bytes();
+    }
+    assert(mapped_bytes() < before + 8 * SIZE);
+}
+
+static ucontext_t scheduler, reader;
+static int wire[2];
+static char *awaited;
+
+static void preempt(int signal) { assert(signal == SIGALRM && !swapcontext(&reader, &scheduler)); }
+
+static void read_until_preempted(void) {
+    setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 50000}}, 0);
+    assert(read(wire[0], awaited, SIZE) == 1000);
+}
+
+/* The read goes on after other calls have been made, so its original must not have been given to them. */
+static void leaving_a_read_and_coming_back(void) {
+    char *reply = input(1000, 3), *others[4];
+    awaited = elided(2);
+    assert(!pipe(wire) && signal(SIGALRM, preempt) != SIG_ERR && !getcontext(&reader));
+    reader.uc_stack = (stack_t){.ss_sp = map(SIZE), .ss_size = SIZE}, reader.uc_link = &scheduler;
+    makecontext(&reader, read_until_preempted, 0), swapcontext(&scheduler, &reader);
+    assert(writes_as(elided(4), SIZE, 4));
+    for (size_t i = 0; i < COUNT(others); i++) others[i] = elided(5);
+    assert(write(wire[1], reply, 1000) == 1000 && !swapcontext(&scheduler, &reader) && holds(awaited, 1000, 3));
+    for (size_t i = 0; i < COUNT(others); i++) assert(holds(others[i], SIZE, 5));
+}
 
 static int mappings(void) {
     int count = 0;
@@ -94,4 +143,4 @@ static void cancelling_threads_as_they_return(void) {
 }
 
 MAIN(SCENARIO(jumping_out_of_reads), SCENARIO(jumping_out_of_writes), SCENARIO(having_thousands_of_threads),
-     SCENARIO(cancelling_threads_as_they_return))
+     SCENARIO(cancelling_threads_as_they_return), SCENARIO(jumping_in_many_threads), SCENARIO(leaving_a_read_and_coming_back))

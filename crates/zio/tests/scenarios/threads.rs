@@ -10,6 +10,8 @@ static THREADS: LazyLock<PathBuf> = LazyLock::new(|| compile("threads"));
 scenarios! {
     copies_are_still_elided_after_jumps_out_of_a_blocked_read: THREADS "jumping_out_of_reads";
     copies_are_still_elided_after_jumps_out_of_a_blocked_write: THREADS "jumping_out_of_writes";
+    a_thread_that_ends_after_a_jump_leaks_no_original: THREADS "jumping_in_many_threads";
+    a_read_that_a_coroutine_comes_back_to_keeps_its_original: THREADS "leaving_a_read_and_coming_back";
     alternate_stacks_take_few_mappings_and_end_with_their_threads: THREADS "having_thousands_of_threads";
     a_thread_can_be_cancelled_as_it_returns: THREADS "cancelling_threads_as_they_return";
 }
