@@ -122,6 +122,9 @@ pub(crate) struct RunArgs {
     /// Leaves copies alone
     #[arg(long)]
     pub(crate) no_zio: bool,
+    /// When to take over a connection within the host [default: auto]
+    #[arg(long, value_name = "POLICY")]
+    pub(crate) tcp_policy: Option<TcpPolicy>,
     /// When to skip a copy [default: auto]
     #[arg(long, value_name = "POLICY")]
     pub(crate) zio_policy: Option<ZioPolicy>,
@@ -137,6 +140,14 @@ pub(crate) struct RunArgs {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub(crate) program: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum TcpPolicy {
+    /// Once it has been used enough to gain
+    Auto,
+    /// As it opens, waiting for the service if need be, for tests
+    Always,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

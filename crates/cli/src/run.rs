@@ -14,7 +14,7 @@ use tasio_persist::{Capacity, Directory, Log};
 use tasio_service::Error;
 use tasio_summary::Topics;
 
-use crate::arguments::{RunArgs, ZioPolicy};
+use crate::arguments::{RunArgs, TcpPolicy, ZioPolicy};
 use crate::libraries::{self, SOCKETS, ZIO, is_separator};
 use crate::preload_check::{ElfProgram, locate};
 use crate::{autostart, daemon, recover, sandbox, say, summary};
@@ -93,6 +93,9 @@ fn prepare(arguments: &RunArgs) -> Result<(), Error> {
     let libraries = libraries.collect::<Result<Vec<_>, _>>()?;
     if let Some(report) = &arguments.report {
         set("TASIO_REPORT", open_report(report)?);
+    }
+    if let Some(policy) = arguments.tcp_policy {
+        set("TASIO_TCP_POLICY", if matches!(policy, TcpPolicy::Always) { "always" } else { "auto" });
     }
     if let Some(policy) = arguments.zio_policy {
         set("TASIO_ZIO_POLICY", if matches!(policy, ZioPolicy::Always) { "always" } else { "auto" });

@@ -46,6 +46,11 @@ pub trait Adapter: Sync {
         }
     }
 
+    /// Whether the process has an io_uring whose requests the client cannot see.
+    fn has_hidden_io(&self) -> bool {
+        false
+    }
+
     /// Runs one pass of a service that has no thread but the caller's. It is false if there is no such service.
     fn run_service(&self) -> bool {
         false

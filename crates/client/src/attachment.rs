@@ -1,8 +1,9 @@
 //! A process's control socket. Making one is cheap, and does not wait for the service.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -19,24 +20,31 @@ pub(crate) const RETRY: Duration = Duration::from_millis(100);
 pub(crate) struct Attachment {
     pub(crate) socket: KeptFd,
     pub(crate) adapter: &'static dyn Adapter,
+    pub(crate) path: Arc<Path>,
 }
 
 impl Attachment {
     /// Connects to the first of these sockets that has a trusted service behind it.
     pub(crate) fn new(paths: &[PathBuf], adapter: &'static dyn Adapter) -> Option<Self> {
-        let socket = paths
+        let (socket, path) = paths
             .iter()
-            .filter_map(|path| discovery::connect(path).ok())
-            .find(|socket| discovery::is_trusted(socket.as_fd()))?;
-        control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).ok()?;
-        Some(Self { socket: adapter.keep(socket).ok()?, adapter })
+            .filter_map(|path| Some((discovery::connect(path).ok()?, path)))
+            .find(|(socket, _)| discovery::is_trusted(socket.as_fd()))?;
+        // If the service has hung up already, its reason is read with the answer to the first request.
+        let _ = control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]);
+        Some(Self { socket: adapter.keep(socket).ok()?, adapter, path: path.as_path().into() })
     }
 
-    /// Makes the attachment of a child that is about to be forked, from a parent with no session.
+    /// Another attachment to the same service, through this socket.
+    pub(crate) fn sibling(&self, socket: OwnedFd) -> Option<Self> {
+        Some(Self { socket: self.adapter.keep(socket).ok()?, adapter: self.adapter, path: self.path.clone() })
+    }
+
+    /// Makes the attachment of a child that is about to be forked, and that will hold nothing of the service's.
     pub(crate) fn derive(&self) -> Option<Self> {
         let (own, services) = Self::pair().ok()?;
         self.send(&Request::Fork { wait: false }, &[services.as_fd()]).ok()?;
-        Some(Self { socket: self.adapter.keep(own).ok()?, adapter: self.adapter })
+        self.sibling(own)
     }
 
     pub(crate) fn pair() -> Result<(OwnedFd, OwnedFd), Errno> {
@@ -52,6 +60,24 @@ impl Attachment {
         let mut fds = [PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN)];
         while self.adapter.run_service() && poll(&mut fds, Some(&Timespec::default())) != Ok(1) {}
         control::await_reply(self.socket.as_fd(), timeout)
+    }
+
+    /// The next answer. The error is `AGAIN` if it has not come by the deadline.
+    pub(crate) fn reply_by(&self, deadline: Instant) -> Result<(Reply, ReceivedFds), Errno> {
+        loop {
+            match control::receive(self.socket.as_fd()) {
+                Ok((reply, fds)) => return Ok((reply.ok_or(Errno::PROTO)?, fds)),
+                // A service that hung up with requests unread may still have left an answer.
+                Err(Errno::CONNRESET | Errno::INTR) => continue,
+                Err(Errno::AGAIN) => {}
+                Err(error) => return Err(error),
+            }
+            let left = deadline.checked_duration_since(Instant::now()).ok_or(Errno::AGAIN)?;
+            if !self.adapter.run_service() {
+                let mut fds = [PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN)];
+                let _ = poll(&mut fds, left.try_into().ok().as_ref());
+            }
+        }
     }
 
     /// Whether the service has closed its end, by dying or by evicting this client.

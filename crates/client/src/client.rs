@@ -8,24 +8,30 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use tasio_control::{ReplyTimeout, discovery};
-use tasio_queues::control::Request;
+use tasio_control::discovery;
+use tasio_queues::Terms;
+use tasio_queues::control::{Audience, Refusal, Request};
 
 use crate::attachment::RETRY;
+use crate::fallback::Tally;
 use crate::fork::{ChildSession, Inheritance};
 use crate::handles::HandleTable;
-use crate::{Adapter, Attachment, Counts, Fallback, Session, lock};
+use crate::session::LONG_WAIT;
+use crate::{Adapter, Attachment, Counts, Errno, Fallback, Session, lock};
 
-/// A try that takes this long has met a stopped service. The next waits thirty times as long as it took.
-const SLOW_TRY: Duration = Duration::from_millis(250);
+/// The variable that is `always` if every connection is to be spliced as it opens, and otherwise `auto` or unset.
+pub const POLICY_VARIABLE: &str = "TASIO_TCP_POLICY";
 
 enum State {
-    Detached { next_try: Option<Instant> },
+    /// The last try failed for this reason, and the next must not come before this time.
+    Detached(Option<(Fallback, Instant)>),
     Attached(Attachment),
+    /// The queues were asked for at this time, just after attaching if the flag is set.
+    Opening(Attachment, Instant, bool),
     Open(Arc<Session>),
 }
 
-const DETACHED: State = State::Detached { next_try: None };
+const DETACHED: State = State::Detached(None);
 
 /// A process's way to whichever service is running, and its record of what it has left to the kernel.
 pub struct Client {
@@ -34,7 +40,10 @@ pub struct Client {
     /// Where to look for a service. While this is unset, the environment is read at each try.
     paths: OnceLock<Vec<PathBuf>>,
     disabled: OnceLock<Fallback>,
+    is_eager: OnceLock<bool>,
     has_checked_process: AtomicBool,
+    has_io_uring: AtomicBool,
+    has_hidden_io: AtomicBool,
     has_opened: AtomicBool,
     is_sandboxed: AtomicBool,
     /// The counts of this process's connections.
@@ -49,7 +58,10 @@ impl Client {
             state: Mutex::new(DETACHED),
             paths: OnceLock::new(),
             disabled: OnceLock::new(),
+            is_eager: OnceLock::new(),
             has_checked_process: AtomicBool::new(false),
+            has_io_uring: AtomicBool::new(false),
+            has_hidden_io: AtomicBool::new(false),
             has_opened: AtomicBool::new(false),
             is_sandboxed: AtomicBool::new(false),
             counts: Counts::new(),
@@ -66,8 +78,9 @@ impl Client {
     /// Attaches to a service at one of these paths, and from now on looks nowhere else.
     pub fn attach_at(&self, paths: Vec<PathBuf>) {
         let _ = self.paths.set(paths);
+        self.is_eager();
         let mut state = lock(&self.state);
-        if matches!(*state, State::Detached { .. }) {
+        if matches!(*state, State::Detached(_)) {
             *state = self.attach().map_or(DETACHED, State::Attached);
         }
     }
@@ -79,51 +92,116 @@ impl Client {
         }
     }
 
-    /// The session, for a socket that is accelerated already.
-    pub fn session(&self) -> Option<Arc<Session>> {
-        let mut state = lock(&self.state);
-        match &*state {
-            State::Open(session) if session.check_alive() => return Some(session.clone()),
-            State::Detached { next_try: Some(next_try) } if Instant::now() < *next_try => return None,
-            _ if self.is_sandboxed() => return None,
-            _ => {}
-        }
-        let began = Instant::now();
-        let open = |attachment| Session::open(attachment, HandleTable::default(), ReplyTimeout::Short);
-        let mut session = match std::mem::replace(&mut *state, DETACHED) {
-            State::Attached(attachment) => open(attachment),
-            _ => None,
-        };
-        // An attachment made long ago may be to a service that has since been replaced.
-        if session.is_none() && began.elapsed() < SLOW_TRY {
-            session = self.attach().and_then(open);
-        }
-        if let Some(session) = &session {
-            *state = State::Open(session.clone());
-            self.has_opened.store(true, Relaxed);
-            self.adapter.session_opened();
-        } else {
-            let pause = if began.elapsed() < SLOW_TRY { RETRY } else { 30 * began.elapsed() };
-            *state = State::Detached { next_try: Some(Instant::now() + pause) };
-        }
-        session
+    /// Whether connections are spliced as they open, and not once they have shown that they would gain. That would break a
+    /// program whose I/O the client cannot see, so it is left out there.
+    pub fn is_eager(&self) -> bool {
+        *self
+            .is_eager
+            .get_or_init(|| std::env::var_os(POLICY_VARIABLE).is_some_and(|policy| policy == "always"))
+            && !self.has_hidden_io.load(Relaxed)
     }
 
-    /// The session, for a socket that the kernel could serve instead.
-    pub(crate) fn session_for_new_socket(&self) -> Result<Arc<Session>, Fallback> {
-        if self.disabled().is_none()
-            && !self.has_checked_process.swap(true, Relaxed)
-            && let Err(reason) = self.adapter.check_process()
-        {
-            self.disable(reason);
+    /// Chooses the policy `always` or `auto`, in place of the environment. It must come before any other call.
+    pub fn set_eager(&self, is_eager: bool) {
+        let _ = self.is_eager.set(is_eager);
+    }
+
+    /// The session. The service has `patience` to open it, from when it was asked. If it has yet to, the error is
+    /// [`Fallback::ShortLived`], and it has no more reason than that to leave a connection to the kernel.
+    fn session_within(&self, patience: impl Fn(&Attachment) -> Duration) -> Result<Arc<Session>, Fallback> {
+        let mut state = lock(&self.state);
+        loop {
+            match &*state {
+                State::Open(session) if session.check_alive() => return Ok(session.clone()),
+                State::Detached(Some((reason, next_try))) if Instant::now() < *next_try => {
+                    return Err(*reason);
+                }
+                _ if self.is_sandboxed() => return Err(Fallback::Sandbox),
+                _ => {}
+            }
+            let fail = |reason| State::Detached(Some((reason, Instant::now() + RETRY)));
+            let ask = |attachment: Attachment, is_new| {
+                // A failure shows again as the answer is read.
+                let _ = attachment.send(&Request::Open, &[]);
+                State::Opening(attachment, Instant::now(), is_new)
+            };
+            *state = match std::mem::replace(&mut *state, DETACHED) {
+                State::Detached(_) | State::Open(_) => {
+                    self.attach().map_or_else(|| fail(Fallback::NoService), |new| ask(new, true))
+                }
+                State::Attached(attachment) => ask(attachment, false),
+                State::Opening(attachment, since, is_new) => {
+                    match attachment.reply_by(since + patience(&attachment)) {
+                        Ok(answer) => match Session::new(attachment, HandleTable::default(), answer) {
+                            Some(session) => {
+                                self.has_opened.store(true, Relaxed);
+                                self.adapter.session_opened();
+                                State::Open(session)
+                            }
+                            None => fail(Fallback::EXHAUSTED),
+                        },
+                        Err(Errno::AGAIN) => {
+                            *state = State::Opening(attachment, since, is_new);
+                            return Err(if since.elapsed() < LONG_WAIT {
+                                Fallback::ShortLived
+                            } else {
+                                Fallback::NoService
+                            });
+                        }
+                        Err(_) if is_new && since.elapsed() < LONG_WAIT => fail(Fallback::OtherRelease),
+                        // An attachment made long ago may be to a service that has since been replaced.
+                        Err(_) => DETACHED,
+                    }
+                }
+            };
         }
-        if let Some(reason) = self.disabled() {
-            return Err(reason);
+    }
+
+    /// The session, which is waited for unless the service has said that it opens and denies no connection.
+    fn session_or_passive(&self, passive_wait: Duration) -> Result<Arc<Session>, Fallback> {
+        self.session_within(|attachment| {
+            if self.is_eager() || !discovery::is_passive(&attachment.path) { LONG_WAIT } else { passive_wait }
+        })
+    }
+
+    /// The session, for a socket that the service may be carrying already.
+    pub fn session(&self) -> Option<Arc<Session>> {
+        self.session_or_passive(Duration::ZERO).ok().filter(|session| session.terms().has_listeners())
+    }
+
+    /// Fails if the process as it is now must leave everything to the kernel.
+    pub(crate) fn check_splicing(&self) -> Result<(), Fallback> {
+        if self.shut_out().is_none() && !self.has_checked_process.swap(true, Relaxed) {
+            if let Err(reason) = self.adapter.check_process() {
+                self.disable(reason);
+            } else if self.adapter.has_hidden_io() {
+                self.has_hidden_io.store(true, Relaxed);
+                self.note_io_uring();
+            }
         }
-        if !self.has_opened() && !self.adapter.has_room_for_session() {
-            return Err(Fallback::EXHAUSTED);
-        }
-        self.session().ok_or(Fallback::NoService)
+        self.shut_out().map_or(Ok(()), Err)
+    }
+
+    fn check_room(&self) -> Result<(), Fallback> {
+        self.check_splicing()?;
+        let is_opening = || {
+            self.has_opened() || matches!(*lock(&self.state), State::Opening(..) | State::Detached(Some(_)))
+        };
+        if is_opening() || self.adapter.has_room_for_session() { Ok(()) } else { Err(Fallback::EXHAUSTED) }
+    }
+
+    /// The session, for a socket that is about to connect or has just begun to listen. A service that needs no part in
+    /// that is waited for only this long.
+    pub(crate) fn session_for_new_socket(&self, passive_wait: Duration) -> Result<Arc<Session>, Fallback> {
+        self.check_room()?;
+        self.session_or_passive(passive_wait)
+    }
+
+    /// The session, for a connection that the kernel is carrying.
+    pub(crate) fn session_for_splice(&self) -> Result<Arc<Session>, Fallback> {
+        self.check_room()?;
+        let session = self.session_within(|_| if self.is_eager() { LONG_WAIT } else { Duration::ZERO })?;
+        if session.terms().contains(Terms::NO_SPLICE) { Err(Fallback::PeerOnKernel) } else { Ok(session) }
     }
 
     /// Asks the service to take on a kernel socket.
@@ -133,7 +211,7 @@ impl Client {
         request: impl Fn(&Arc<Session>) -> Result<T, Fallback>,
     ) -> Result<T, Fallback> {
         let attempt = || {
-            let session = self.session_for_new_socket()?;
+            let session = self.session_for_new_socket(Duration::ZERO)?;
             if session.serves(socket) { request(&session) } else { Err(Fallback::OtherNamespace) }
         };
         match attempt() {
@@ -146,8 +224,15 @@ impl Client {
     /// Lets a socket bind to `ip` if that is the service's alone, which the kernel would refuse. It is true if the
     /// `bind` is now worth making again.
     pub fn allow_owned_address(&self, socket: BorrowedFd<'_>, ip: IpAddr) -> bool {
-        self.offer(socket, |session| session.call(&Request::Owns(ip), &[])).is_ok()
-            && rustix::net::sockopt::set_ip_freebind(socket, true).is_ok()
+        let ask = |session: &Arc<Session>| {
+            let has_device = session.terms().contains(Terms::DEVICE) && self.disabled().is_none();
+            if has_device {
+                session.call(&Request::Owns(ip), &[])
+            } else {
+                Err(Fallback::Refused(Refusal::NoRoute))
+            }
+        };
+        self.offer(socket, ask).is_ok() && rustix::net::sockopt::set_ip_freebind(socket, true).is_ok()
     }
 
     /// Has the next new socket [check the process](Adapter::check_process) again.
@@ -155,17 +240,35 @@ impl Client {
         self.has_checked_process.store(false, Relaxed);
     }
 
-    /// Why the process makes no new accelerated sockets, if it does not.
+    /// Why the process accelerates no more connections in any way, if it does not.
+    #[inline]
+    pub fn shut_out(&self) -> Option<Fallback> {
+        self.disabled.get().copied()
+    }
+
+    /// Why the service is to open no connection for this process, if it is not.
     #[inline]
     pub fn disabled(&self) -> Option<Fallback> {
-        self.disabled.get().copied()
+        self.shut_out().or(self.has_io_uring.load(Relaxed).then_some(Fallback::IoUring))
     }
 
     /// Leaves all new connections to the kernel from now on.
     pub fn disable(&self, reason: Fallback) {
-        if self.disabled.set(reason).is_ok()
-            && let State::Open(session) = &*lock(&self.state)
-        {
+        if self.disabled.set(reason).is_ok() {
+            self.stop_accepting();
+        }
+    }
+
+    /// Notes that the process has an io_uring. A connection that the service has opened cannot go back to the kernel, so
+    /// it makes no more of those.
+    pub fn note_io_uring(&self) {
+        if !self.has_io_uring.swap(true, Relaxed) {
+            self.stop_accepting();
+        }
+    }
+
+    fn stop_accepting(&self) {
+        if let State::Open(session) = &*lock(&self.state) {
             session.stop_accepting();
         }
     }
@@ -181,7 +284,9 @@ impl Client {
         self.disable(Fallback::Sandbox);
         if let State::Open(session) = &*lock(&self.state) {
             // This leaves a spare waiter for `poll`.
-            drop(session.waiter());
+            if session.terms().has_listeners() {
+                drop(session.waiter(Audience::Trusted));
+            }
             session.enter_sandbox();
         }
         self.is_sandboxed.store(true, Relaxed);
@@ -196,6 +301,20 @@ impl Client {
     /// Counts a connection that is left to the kernel, both here and for the service.
     pub fn count_fallback(&self, reason: Fallback) {
         self.counts.add_fallback(reason);
+        // The service counts its own refusals.
+        if !matches!(reason, Fallback::Refused(_)) {
+            self.count_for_service(reason);
+        }
+    }
+
+    /// Tells the service why a connection that is closing was never spliced, if it was not.
+    pub(crate) fn close_tally(&self, tally: &Tally) {
+        if let Some(reason) = self.counts.close_tally(tally) {
+            self.count_for_service(reason);
+        }
+    }
+
+    fn count_for_service(&self, reason: Fallback) {
         // The caller may be a signal handler, whose thread has the lock.
         if let Ok(State::Open(session)) = self.state.try_lock().as_deref() {
             session.count_fallback(reason);
@@ -224,8 +343,10 @@ impl Fork<'_> {
     /// child finds them lost, as if the service had gone and another had come.
     pub fn pass_on_sockets(&mut self) {
         self.child = match &*self.state {
-            State::Detached { .. } => None,
-            State::Attached(attachment) => attachment.derive().map(Child::Attached),
+            State::Detached(_) => None,
+            State::Attached(attachment) | State::Opening(attachment, ..) => {
+                attachment.derive().map(Child::Attached)
+            }
             State::Open(session) => session.prepare_fork().map(Child::Inheriting),
         };
     }
@@ -233,6 +354,7 @@ impl Fork<'_> {
     /// Ends the fork in the child, which must never write its parent's queues.
     pub fn finish_in_child(self) -> Option<Inheritance> {
         let Self { mut state, child } = self;
+        crate::splice::forget_listed();
         let parent = if let State::Open(session) = &*state { Some(session.clone()) } else { None };
         match &parent {
             Some(session) => session.abandon(),

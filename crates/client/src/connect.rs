@@ -1,4 +1,5 @@
-//! Opening a connection: through the service if it will, and otherwise through the kernel.
+//! Opening a connection: through the service where that has a device or splices nothing, and otherwise through the
+//! kernel.
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -8,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tasio_queues::control::Refusal;
-use tasio_queues::{SocketOption, SocketOptions};
+use tasio_queues::{SocketOption, SocketOptions, Terms};
 
 use crate::{Caller, Client, Connection, Errno, Fallback, Session};
 
@@ -79,15 +80,32 @@ pub enum Route {
     Accelerated(Connection),
     /// That is not known yet. Try again after [`Connect::PAUSE`].
     Pause,
-    /// The kernel. The reason has been counted.
-    Kernel,
+    /// The kernel, for this reason. The caller then [follows](Client::follow) the connection.
+    Kernel(Fallback),
 }
 
 impl Client {
-    /// The session, if a new connection has any chance with the service. If not, the fallback is counted. A caller
-    /// asks this first, so that without a service, or in a sandbox, it makes no system call on the service's behalf.
-    pub fn session_for_connect(&self) -> Option<Arc<Session>> {
-        self.session_for_new_socket().inspect_err(|&reason| self.count_fallback(reason)).ok()
+    /// The session, if the service wants to be asked about this connection. If not, this is why the kernel opens it. A
+    /// caller asks this first, so that it otherwise makes no system call on the service's behalf.
+    pub fn session_for_connect(
+        &self,
+        to: SocketAddr,
+        settings: &Unconnected,
+    ) -> Result<Arc<Session>, Fallback> {
+        let session = self.session_for_new_socket(Duration::ZERO);
+        settings.check_supported(to)?;
+        let session = session?;
+        let terms = session.terms();
+        let ip = to.ip().to_canonical();
+        let may_open = terms.contains(Terms::NO_SPLICE)
+            || terms.contains(Terms::DEVICE) && !ip.is_loopback() && !ip.is_unspecified();
+        match self.disabled() {
+            Some(reason) if may_open => Err(reason),
+            _ if terms.contains(Terms::RULES) => Ok(session),
+            _ if terms.contains(Terms::OFF) => Err(Fallback::Refused(Refusal::Off)),
+            _ if may_open => Ok(session),
+            _ => Err(Fallback::ShortLived),
+        }
     }
 
     /// Asks the service for a connection. This waits for its answer, but not for the network.
@@ -110,10 +128,7 @@ impl Client {
             Err(Fallback::Refused(Refusal::Denied)) => Err(Errno::PERM),
             // The peer has seen a connection already, and must not be sent a second.
             Err(Fallback::Unmapped) => Err(Errno::NOBUFS),
-            Err(reason) => {
-                self.count_fallback(reason);
-                Ok(Route::Kernel)
-            }
+            Err(reason) => Ok(Route::Kernel(reason)),
         }
     }
 }

@@ -24,12 +24,28 @@ bitflags::bitflags! {
         const READABLE = 0x1 | 0x40;
         /// `EPOLLOUT` and `EPOLLWRNORM`.
         const WRITABLE = 0x4 | 0x100;
+        /// `EPOLLPRI`.
+        const URGENT = 0x2;
         /// `EPOLLERR`.
         const ERROR = 0x8;
         /// `EPOLLHUP`.
         const HUNG_UP = 0x10;
         /// `EPOLLRDHUP`.
         const READ_CLOSED = 0x2000;
+    }
+}
+
+impl Readiness {
+    /// The events of a `pollfd`.
+    #[inline]
+    pub fn from_poll(events: i16) -> Self {
+        Self::from_bits_truncate(events.cast_unsigned().into())
+    }
+
+    /// The same events, for a `pollfd`.
+    #[inline]
+    pub fn as_poll(self) -> i16 {
+        self.bits().try_into().unwrap_or(0)
     }
 }
 
@@ -184,7 +200,7 @@ impl Connection {
         let state = endpoint.state();
         let mut ready = Readiness::empty();
         if state.contains(State::ABORTED) || self.is_lost() {
-            ready = Readiness::all();
+            ready = Readiness::all().difference(Readiness::URGENT);
             ready.set(Readiness::ERROR, endpoint.has_error() || !state.contains(State::ABORTED));
         } else if !state.contains(State::CONNECTING) {
             if state.contains(State::READ_SHUT) || incoming.is_finished() {
@@ -263,7 +279,7 @@ impl Connection {
     pub(crate) fn signal(&self, endpoint: &Endpoint, change: Change) -> bool {
         let mut reached = true;
         endpoint.signal(change, |watch| {
-            let marked = self.session().mark(self.handle(), &self.notifier, watch, change);
+            let marked = self.session().mark(None, &self.notifier, watch, change);
             reached &= marked != Marked::Unreachable;
             marked == Marked::Woken
         });

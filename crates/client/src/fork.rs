@@ -36,12 +36,20 @@ pub(crate) struct ChildSession {
 impl Session {
     /// Tells the service that a child is about to be forked.
     pub(crate) fn prepare_fork(&self) -> Option<ChildSession> {
+        // Only the sockets that the service carries need its answer.
+        if lock(&self.commands).handles.held().next().is_none() {
+            self.forks.fetch_add(1, Relaxed);
+            return Some(ChildSession {
+                attachment: self.attachment.derive()?,
+                handles: HandleTable::default(),
+                forks: 0,
+            });
+        }
         let locked = self.lock_requests().ok()?;
         let mut commands = lock(&self.commands);
         let forks = self.forks.fetch_add(1, Relaxed);
         let (own, services) = Attachment::pair().ok()?;
-        let adapter = self.attachment.adapter;
-        let attachment = Attachment { socket: adapter.keep(own).ok()?, adapter };
+        let attachment = self.attachment.sibling(own)?;
         let send_mail = || self.push(&mut commands, Command::RequestPending);
         self.call_locked(&locked, &Request::Fork { wait: true }, &[services.as_fd()], send_mail).ok()?;
         let handles = commands.handles.clone();
@@ -72,7 +80,9 @@ impl ChildSession {
     /// Opens the child's session.
     pub(crate) fn open(self, parent: Arc<Session>) -> Option<Inheritance> {
         let unclaimed = self.handles.held().collect();
-        let session = Session::open(self.attachment, self.handles, ReplyTimeout::Long)?;
+        self.attachment.send(&Request::Open, &[]).ok()?;
+        let answer = self.attachment.await_reply(ReplyTimeout::Long).ok()?;
+        let session = Session::new(self.attachment, self.handles, answer)?;
         if parent.is_sandboxed() {
             session.enter_sandbox();
         }

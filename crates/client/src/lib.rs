@@ -4,7 +4,8 @@
 //! |---|---|
 //! | Finding a service, and keeping it across `fork` | [`Client`], [`Session`], [`Fork`] |
 //! | Choosing between the service and the kernel | [`Connect`], [`Listening`], [`Fallback`], [`options`] |
-//! | Moving bytes without blocking | [`Connection`] |
+//! | Taking over a kernel connection, and giving it back | [`Candidate`], [`Splice`] |
+//! | Moving the bytes of a connection that the service carries | [`Connection`] |
 //! | Blocking on one connection | [`Call`], [`Wait`] |
 //! | Waiting for many sockets | [`Waiter`], [`Sleep`], [`epoll`] |
 //! | What an adapter supplies | [`Adapter`], [`Caller`] |
@@ -15,6 +16,7 @@
 mod adapter;
 mod attachment;
 mod call;
+mod candidate;
 mod client;
 mod connect;
 mod connection;
@@ -23,6 +25,7 @@ pub mod epoll;
 mod fallback;
 mod fork;
 mod handles;
+mod holders;
 pub mod kernel;
 mod listener;
 mod listening;
@@ -33,6 +36,7 @@ mod prepared;
 mod ready_list;
 mod session;
 mod sharing;
+mod splice;
 mod transfer;
 mod wait;
 mod waiter;
@@ -45,21 +49,26 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use adapter::{Adapter, KeptFd, Linked};
 use attachment::Attachment;
 pub use call::{Call, Payload, Unsent};
-pub use client::{Client, Fork};
+pub use candidate::{Candidate, Direction, Review};
+pub use client::{Client, Fork, POLICY_VARIABLE};
 pub use connect::{Connect, Route, Unconnected};
 pub use connection::{Connection, Readiness};
 use elision::note_sharing;
 pub use elision::{look_for_zio, use_zio};
 pub use fallback::{Counts, Fallback};
 pub use fork::{Inheritance, around_forks};
+pub use holders::Ticket;
+pub use kernel::Opener;
 pub use listener::Listener;
 pub use listening::Listening;
 pub use pacing::Pacing;
 pub use prefetch::{PREFETCH_BATCH, prefetch};
 pub use ready_list::ReadyList;
 pub use rustix::io::Errno;
-pub use session::Session;
+pub use session::{Session, coarse_now};
+pub use splice::{Feed, ReadFlags, Room, Splice, sweep};
 pub use tasio_queues::ReadMode;
+pub use tasio_queues::control::Audience;
 pub use wait::{BUSY_KERNEL_GAP, Caller, SPINNING_KERNEL_GAP, TICK, UNWATCHED_TICK, Uninterrupted, Wait};
 pub use waiter::Waiter;
 pub use watchable::{Sleep, Watchable};

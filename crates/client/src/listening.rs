@@ -1,4 +1,4 @@
-//! A listening socket: always the kernel's listener, and the service's too while there is a service.
+//! A listening socket: always the kernel's listener, and the service's too while one has a device or splices nothing.
 //!
 //! The service's listener takes connections only while some holder is *accepting*, that is, has been seen to wait
 //! for it through this crate. A program that waits in another way, or inherits the socket without the library,
@@ -14,7 +14,10 @@ use tasio_queues::control::Request;
 use tasio_queues::{Handle, SocketOption};
 
 use crate::attachment::RETRY;
-use crate::{Client, Connection, Errno, Fallback, Inheritance, Listener, Unconnected, lock};
+use crate::kernel::Opener;
+use crate::session::BRIEF_WAIT;
+use crate::splice::Record;
+use crate::{Candidate, Client, Connection, Errno, Fallback, Inheritance, Listener, Unconnected, lock};
 
 /// Every so many accepts the kernel's queue goes first, so that a busy accept queue cannot starve it.
 const KERNEL_FIRST_EVERY: u32 = 8;
@@ -30,7 +33,12 @@ pub struct Listening {
 
 enum Accelerated {
     Yes(Arc<Listener>),
-    No { reason: Fallback, tried_at: Instant },
+    /// The service takes no connections for listeners, and only knows of this one.
+    Declared(Record),
+    No {
+        reason: Fallback,
+        tried_at: Instant,
+    },
     Untried,
 }
 
@@ -74,6 +82,11 @@ impl Listening {
         client.disabled().or(has_option.then_some(Fallback::SocketOption))
     }
 
+    /// Whether the service that was last asked takes no connections for listeners.
+    pub fn is_kernel_only(&self) -> bool {
+        matches!(*lock(&self.accelerated), Accelerated::Declared(_))
+    }
+
     /// The service's listener as it stands, even if that service has died.
     pub fn known(&self) -> Option<Arc<Listener>> {
         if let Accelerated::Yes(listener) = &*lock(&self.accelerated) { Some(listener.clone()) } else { None }
@@ -85,21 +98,31 @@ impl Listening {
         let mut accelerated = lock(&self.accelerated);
         match &*accelerated {
             Accelerated::Yes(listener) if listener.session().check_alive() => return Ok(listener.clone()),
+            Accelerated::Declared(record) if record.session.check_alive() => {
+                return Err(Fallback::ShortLived);
+            }
             Accelerated::No { reason, tried_at } if tried_at.elapsed() < RETRY => return Err(*reason),
             _ => {}
         }
-        let listener = match self.unsupported(client) {
-            Some(reason) => Err(reason),
-            None => client.offer(socket, |session| session.listen(socket)).map(Arc::new),
-        };
-        *accelerated = match &listener {
-            Ok(listener) => {
+        // The service's first answer is worth a moment, since a server may make no other call until a client comes.
+        let offered = client.session_for_new_socket(BRIEF_WAIT).and_then(|_| {
+            client.offer(socket, |session| match self.unsupported(client) {
+                _ if !session.terms().has_listeners() => session.declare(socket).map(Accelerated::Declared),
+                // The rules for connections within the host still need to know of it.
+                Some(Fallback::IoUring) => session.declare(socket).map(Accelerated::Declared),
+                Some(reason) => Err(reason),
+                None => session.listen(socket).map(|listener| Accelerated::Yes(Arc::new(listener))),
+            })
+        });
+        *accelerated = offered.unwrap_or_else(|reason| Accelerated::No { reason, tried_at: Instant::now() });
+        match &*accelerated {
+            Accelerated::Yes(listener) => {
                 listener.accept_queue().options.inherit(&self.settings.options);
-                Accelerated::Yes(listener.clone())
+                Ok(listener.clone())
             }
-            Err(reason) => Accelerated::No { reason: *reason, tried_at: Instant::now() },
-        };
-        listener
+            Accelerated::No { reason, .. } => Err(*reason),
+            Accelerated::Declared(_) | Accelerated::Untried => Err(Fallback::ShortLived),
+        }
     }
 
     /// Like [`Self::current`], for a caller that is about to wait for the listener.
@@ -126,10 +149,15 @@ impl Listening {
         if is_kernel_first { kernel().or_else(service) } else { service().or_else(kernel) }.transpose()
     }
 
-    /// Counts a connection that has been accepted from the kernel's queue.
-    pub fn count_kernel_accept(&self, client: &Client, socket: BorrowedFd<'_>) {
-        let reason = self.unsupported(client).or_else(|| self.current(client, socket).err());
-        client.count_fallback(reason.unwrap_or(Fallback::PeerOnKernel));
+    /// [Follows](Client::follow) a connection that has been accepted from the kernel's queue.
+    pub fn follow_accepted(&self, client: &Client, socket: BorrowedFd<'_>) -> Option<Arc<Candidate>> {
+        let reason = match self.current(client, socket) {
+            _ if self.settings.has_unsupported_option.load(Relaxed) => Fallback::SocketOption,
+            Ok(_) => Fallback::PeerOnKernel,
+            Err(Fallback::Refused(_)) => Fallback::EXHAUSTED,
+            Err(reason) => reason,
+        };
+        client.follow(Opener::Passive, reason)
     }
 
     /// Follows a second `listen`, which may have changed the kernel socket's backlog.

@@ -78,6 +78,43 @@ impl Support {
     }
 }
 
+/// Whether a connection can stay spliced once this option has been set.
+pub fn is_harmless_to_splice(level: c_int, name: c_int) -> bool {
+    match Support::of(level, name) {
+        // The size of a ring comes from the kernel's buffer, which must be able to take its bytes back.
+        Support::Mirrored(setting) => {
+            ![SocketOption::ReceiveLowWater, SocketOption::SendBuffer].contains(&setting)
+        }
+        Support::Harmless => true,
+        Support::Unsupported => (level, name) == (IPPROTO_TCP, libc::TCP_CONGESTION),
+    }
+}
+
+/// Whether a kernel connection has none of the options that change what its calls give. It may have them from its
+/// listener, or from another process.
+pub(crate) fn suit_splice(socket: BorrowedFd<'_>) -> bool {
+    const SO_PEEK_OFF: c_int = 42;
+    const SO_MAX_PACING_RATE: c_int = 47;
+    const USUAL: [(c_int, c_int, c_int); 8] = [
+        (SOL_SOCKET, libc::SO_RCVLOWAT, 1),
+        (SOL_SOCKET, SO_PEEK_OFF, -1),
+        (SOL_SOCKET, SO_MAX_PACING_RATE, -1),
+        (SOL_SOCKET, libc::SO_ZEROCOPY, 0),
+        (SOL_SOCKET, libc::SO_TIMESTAMP, 0),
+        (SOL_SOCKET, libc::SO_TIMESTAMPNS, 0),
+        (SOL_SOCKET, libc::SO_TIMESTAMPING, 0),
+        (IPPROTO_TCP, libc::TCP_INQ, 0),
+    ];
+    let is_usual =
+        |(level, name, usual)| kernel::int_option(socket, level, name).is_none_or(|value| value == usual);
+    // These two give the length of what is attached.
+    let is_attached =
+        |level, name, room: &mut [u8]| kernel::option(socket, level, name, room).is_ok_and(|len| len != 0);
+    USUAL.into_iter().all(is_usual)
+        && !is_attached(IPPROTO_TCP, libc::TCP_ULP, &mut [0; 16])
+        && !is_attached(SOL_SOCKET, libc::SO_GET_FILTER, &mut [])
+}
+
 /// A mirrored option's value as the kernel has it, after its own rounding and doubling.
 pub fn read_setting(socket: BorrowedFd<'_>, setting: SocketOption) -> Option<u64> {
     let &(level, name, _) = MIRRORED.iter().find(|entry| entry.2 == setting)?;

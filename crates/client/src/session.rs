@@ -1,22 +1,25 @@
 //! A process's dealings with one service: its holder records, its commands, and noticing that the service has gone.
 
 mod calls;
+mod deferred;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustix::event::{Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
-use tasio_control::{ReceivedFds, ReplyTimeout, discovery};
+use tasio_control::{ReceivedFds, discovery};
 use tasio_queues::control::{Reply, Request};
 use tasio_queues::{
     AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, End, Handle, Producer,
-    Shared,
+    Shared, Terms,
 };
 use tasio_spin::Spinner;
 
+use self::deferred::Unanswered;
+pub(crate) use self::deferred::{Answer, BRIEF_WAIT, LONG_WAIT};
 use crate::handles::HandleTable;
 use crate::prepared::Prepared;
 use crate::waiter::Waiters;
@@ -33,7 +36,10 @@ pub struct Session {
     context: Shared<Context>,
     pub(crate) wake: KeptFd,
     /// Held from a request to its answer. It is taken before `commands`.
-    request_lock: Mutex<()>,
+    request_lock: Mutex<Unanswered>,
+    /// The cookies of the records that have ended while the control socket was full.
+    withdrawals: Mutex<Vec<u64>>,
+    this: Weak<Self>,
     /// For the wait for an answer in the mailbox.
     spinner: Mutex<Spinner>,
     pub(crate) commands: Mutex<Commands>,
@@ -61,22 +67,25 @@ pub(crate) struct Commands {
 }
 
 impl Session {
-    /// Opens the queues. A forked child starts with its parent's `handles`.
-    pub(crate) fn open(
+    /// Takes up the queues that have come in answer to [`Request::Open`]. A forked child starts with its parent's
+    /// `handles`.
+    pub(crate) fn new(
         attachment: Attachment,
         handles: HandleTable,
-        timeout: ReplyTimeout,
+        answer: (Reply, ReceivedFds),
     ) -> Option<Arc<Self>> {
-        attachment.send(&Request::Open, &[]).ok()?;
-        let reply = attachment.await_reply(timeout).ok()?;
-        let (Reply::Opened(id, namespace), [Some(context), Some(wake), _]) = reply else { return None };
-        Some(Arc::new(Self {
+        let (Reply::Opened(id, namespace), [Some(context), Some(wake), _]) = answer else { return None };
+        let context = Shared::open(context.as_fd()).ok()?;
+        let wake = attachment.adapter.keep(wake).ok()?;
+        Some(Arc::new_cyclic(|this| Self {
             id,
             namespace,
-            context: Shared::open(context.as_fd()).ok()?,
-            wake: attachment.adapter.keep(wake).ok()?,
+            context,
+            wake,
             attachment,
-            request_lock: Mutex::new(()),
+            request_lock: Mutex::default(),
+            withdrawals: Mutex::default(),
+            this: this.clone(),
             spinner: Mutex::default(),
             handle_bound: AtomicU32::new(handles.held().last().map_or(1, |last| last.0 + 1)),
             commands: Mutex::new(Commands { handles, producer: Producer::default() }),
@@ -101,8 +110,7 @@ impl Session {
     /// Checks that the service is still there, unless that was done just now.
     #[inline]
     pub fn check_alive(&self) -> bool {
-        let now = clock_gettime(ClockId::MonotonicCoarse);
-        let now = (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).cast_unsigned();
+        let now = coarse_now();
         if now.wrapping_sub(self.checked_at.load(Relaxed)) >= LIVENESS_GAP && self.is_alive() {
             self.checked_at.store(now, Relaxed);
             if self.attachment.is_hung_up() {
@@ -116,6 +124,30 @@ impl Session {
     #[inline]
     pub(crate) fn again_unless_dead(&self) -> Errno {
         if self.check_alive() { Errno::AGAIN } else { Errno::CONNRESET }
+    }
+
+    /// Whether this is a forked child's copy of its parent's session.
+    #[inline]
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Relaxed)
+    }
+
+    /// What the service wants to be asked.
+    #[inline]
+    pub fn terms(&self) -> Terms {
+        self.context.terms()
+    }
+
+    /// A name in ready sets for a socket that the service has no holder record of.
+    pub(crate) fn reserve_handle(&self) -> Option<Handle> {
+        lock(&self.commands)
+            .handles
+            .reserve()
+            .inspect(|handle| _ = self.handle_bound.fetch_max(handle.0 + 1, Relaxed))
+    }
+
+    pub(crate) fn free_handle(&self, handle: Handle) {
+        lock(&self.commands).handles.free(handle);
     }
 
     pub(crate) fn mark_dead(&self) {
@@ -139,7 +171,7 @@ impl Session {
         self.sandboxed.load(Relaxed)
     }
 
-    /// Counts a connection that was left to the kernel, if the service cannot know of that reason itself.
+    /// Counts a connection that was left to the kernel, which the service has not counted itself.
     pub(crate) fn count_fallback(&self, reason: Fallback) {
         if self.is_alive()
             && let Some(index) = Context::FALLBACKS.iter().position(|&name| name == reason.name())
@@ -233,6 +265,13 @@ impl Session {
     fn wake_service(&self) {
         let _ = rustix::io::write(self.wake.as_fd(), &1u64.to_ne_bytes());
     }
+}
+
+/// The time in milliseconds, by a clock that is cheap to read and moves at each tick of the kernel's.
+#[inline]
+pub fn coarse_now() -> u64 {
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).cast_unsigned()
 }
 
 pub(crate) fn sleep_briefly() {

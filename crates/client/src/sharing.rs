@@ -26,12 +26,12 @@ const SLEEPS_BEFORE_SHARING: u32 = 16_000;
 
 /// The pauses of a thread that waits for another to finish a copy.
 #[derive(Default)]
-struct Backoff {
+pub(crate) struct Backoff {
     attempts: u32,
 }
 
 impl Backoff {
-    fn pause(&mut self, session: &Session) {
+    pub(crate) fn pause(&mut self, session: &Session) {
         if self.attempts < SPINS {
             std::hint::spin_loop();
         } else if self.attempts < SPINS + YIELDS && !session.is_sandboxed() {
@@ -42,7 +42,7 @@ impl Backoff {
         self.attempts = self.attempts.saturating_add(1);
     }
 
-    fn sleeps(&self) -> u32 {
+    pub(crate) fn sleeps(&self) -> u32 {
         self.attempts.saturating_sub(SPINS + YIELDS)
     }
 }

@@ -1,6 +1,7 @@
 //! Waiting: a spin while that has been paying, then sleeps, until a deadline or an interruption.
 
 use std::marker::PhantomData;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use rustix::thread::futex;
 use tasio_queues::WaitQueue;
 use tasio_spin::{Spin, Spinner};
 
-use crate::{Connection, Errno, Pacing, Session};
+use crate::{Connection, Errno, Pacing, Readiness, Session};
 
 /// The longest sleep. Between sleeps a thread notices that a service has gone or come.
 pub const TICK: Duration = Duration::from_millis(500);
@@ -49,6 +50,11 @@ pub trait Caller {
     /// Sleeps while a futex in shared memory has this value, for at most `length`.
     fn futex_wait(word: &AtomicU32, value: u32, length: Duration) {
         let _ = futex::wait(word, futex::Flags::empty(), value, length.try_into().ok().as_ref());
+    }
+
+    /// Sleeps until a kernel socket is ready, for at most `length`.
+    fn poll(socket: BorrowedFd<'_>, wanted: Readiness, length: Duration) {
+        crate::kernel::readiness(socket, wanted, &length.try_into().unwrap_or_default());
     }
 }
 
@@ -122,6 +128,16 @@ impl<C: Caller> Wait<C> {
         C::check(self.is_restartable)
     }
 
+    /// Like [`Self::check`], and fails with `AGAIN` if the deadline has come.
+    pub(crate) fn check_time(&self) -> Result<(), C::Stop> {
+        self.check()?;
+        if self.has_expired() { Err(Errno::AGAIN.into()) } else { Ok(()) }
+    }
+
+    pub(crate) fn waited(&self) -> Duration {
+        self.spin.waited()
+    }
+
     /// The longest sleep. That of a thread which nobody can wake is short, but grows with the wait, as there may be
     /// hundreds of such threads.
     pub fn tick(&self, can_be_woken: bool) -> Duration {
@@ -170,10 +186,7 @@ impl<C: Caller> Wait<C> {
             if bulk_threshold.is_none() && self.spin(connection.session()) {
                 continue;
             }
-            self.check()?;
-            if self.has_expired() {
-                return Err(Errno::AGAIN.into());
-            }
+            self.check_time()?;
             // Each wake-up takes the CPU from the service, and in bulk there would be one for every burst.
             let threshold = bulk_threshold.as_mut().map_or(0, std::mem::take);
             let (word, value) = wait_queue.announce_wake_threshold(threshold);

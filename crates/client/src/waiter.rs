@@ -1,25 +1,23 @@
 //! Waiting for many sockets at once, and waking those who do.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
 
 use foldhash::HashMap;
 use tasio_control::doorbell;
-use tasio_queues::control::{Reply, Request};
+use tasio_queues::control::{Audience, Reply, Request};
 use tasio_queues::{Change, Handle, ReadySet, Shared, WaiterId, Watch};
 
 use crate::attachment::RETRY;
 use crate::handles::NO_SOCKET;
-use crate::{KeptFd, Session, lock};
+use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT};
+use crate::{KeptFd, Session, Watchable, lock};
 
-/// Each foreign waiter that is woken directly costs a descriptor. The service wakes the rest.
-const MAX_FOREIGN: usize = 96;
-
-/// While the table is full, one miss in this many looks for waiters that have gone.
-const MISSES_PER_SEARCH: u32 = 64;
+/// Each waiter of a spliced peer costs a descriptor and a mapping. A connection that needs one more is given back.
+const MAX_FOREIGN: usize = 4096;
 
 /// The means of waking a waiter.
 pub(crate) struct Notifier {
@@ -33,7 +31,7 @@ pub(crate) enum Marked {
     /// It was asleep, and has been rung.
     Woken,
     Awake,
-    /// This process has no way to it, so the service must mark it.
+    /// This process has no way to it.
     Unreachable,
 }
 
@@ -54,6 +52,7 @@ pub(crate) type CachedNotifier = OnceLock<(WaiterId, Arc<Notifier>)>;
 
 struct Parts {
     id: WaiterId,
+    audience: Audience,
     notifier: Arc<Notifier>,
     doorbell: KeptFd,
 }
@@ -66,52 +65,67 @@ pub(crate) struct Waiters {
     spare: Mutex<Vec<Parts>>,
     /// When a waiter last could not be had.
     failed_at: Mutex<Option<Instant>>,
-    misses: Mutex<u32>,
-    own: AtomicUsize,
+    /// The users who have misused a doorbell. Nothing more is spliced with them.
+    shunned: Mutex<Vec<Audience>>,
 }
 
 /// A ready set and its doorbell.
 pub struct Waiter {
     session: Arc<Session>,
     parts: Option<Parts>,
+    is_broken: AtomicBool,
 }
 
 impl Session {
-    /// A waiter that follows no socket yet.
-    pub fn waiter(self: &Arc<Self>) -> Option<Waiter> {
-        let spare = self.is_alive().then(|| lock(&self.waiters.spare).pop())?;
-        let parts = spare.or_else(|| self.new_waiter())?;
-        Some(Waiter { session: self.clone(), parts: Some(parts) })
-    }
-
-    fn new_waiter(&self) -> Option<Parts> {
-        let adapter = self.attachment.adapter;
-        if self.is_sandboxed()
-            || !adapter.has_room()
-            || lock(&self.waiters.failed_at).is_some_and(|then| then.elapsed() < RETRY)
-        {
+    /// A waiter for this audience that follows no socket yet. One that is spare outlasts the service.
+    pub fn waiter(self: &Arc<Self>, audience: Audience) -> Option<Waiter> {
+        if self.is_abandoned() || self.shuns(audience) {
             return None;
         }
-        let parts = self.fetch_waiter();
-        *lock(&self.waiters.failed_at) = parts.is_none().then(Instant::now);
-        parts
+        let take_spare = || {
+            let mut spare = lock(&self.waiters.spare);
+            spare.iter().rposition(|parts| parts.audience == audience).map(|index| spare.swap_remove(index))
+        };
+        let mut parts = take_spare();
+        // Another thread may take the new one.
+        while parts.is_none() && self.fetch_waiter(audience) {
+            parts = take_spare();
+        }
+        Some(Waiter { session: self.clone(), parts: Some(parts?), is_broken: false.into() })
     }
 
-    fn fetch_waiter(&self) -> Option<Parts> {
-        let answer = self.call(&Request::NewWaiter, &[]);
+    /// Asks the service for a spare waiter. It is true if one has come.
+    fn fetch_waiter(&self, audience: Audience) -> bool {
+        let has_failed = lock(&self.waiters.failed_at).is_some_and(|then| then.elapsed() < RETRY);
+        if has_failed || self.is_sandboxed() || !self.attachment.adapter.has_room() || self.is_overdue() {
+            return false;
+        }
+        let has_come = Arc::new(AtomicBool::new(false));
+        let flag = has_come.clone();
+        let sequel = move |session: &Arc<Self>, answer| {
+            flag.store(session.add_waiter(audience, answer).is_some(), Relaxed)
+        };
+        if self.ask(&Request::NewWaiter(audience), &[], sequel).is_ok() {
+            // The sockets that the service carries cannot go back to the kernel, and so are worth a longer wait.
+            self.collect_answers(if self.terms().has_listeners() { LONG_WAIT } else { BRIEF_WAIT });
+        }
+        *lock(&self.waiters.failed_at) = (!has_come.load(Relaxed)).then(Instant::now);
+        has_come.load(Relaxed)
+    }
+
+    fn add_waiter(&self, audience: Audience, answer: Answer) -> Option<()> {
         let Ok((Reply::Waiter(id), [set, doorbell, fd])) = answer else { return None };
         let assemble = || {
             let notifier = self.open_notifier(set?, fd?)?;
-            Some(Parts { id, notifier, doorbell: self.attachment.adapter.keep(doorbell?).ok()? })
+            Some(Parts { id, audience, notifier, doorbell: self.attachment.adapter.keep(doorbell?).ok()? })
         };
         let Some(parts) = assemble() else {
-            let _ = self.call(&Request::DropWaiter(id), &[]);
+            let _ = self.attachment.send(&Request::DropWaiter(id), &[]);
             return None;
         };
-        let notifier = parts.notifier.clone();
-        self.waiters.known.write().unwrap_or_else(PoisonError::into_inner).insert(id, notifier);
-        self.waiters.own.fetch_add(1, Relaxed);
-        Some(parts)
+        self.waiters.known.write().unwrap_or_else(PoisonError::into_inner).insert(id, parts.notifier.clone());
+        lock(&self.waiters.spare).push(parts);
+        Some(())
     }
 
     fn open_notifier(&self, set: OwnedFd, fd: OwnedFd) -> Option<Arc<Notifier>> {
@@ -119,11 +133,16 @@ impl Session {
         Some(Arc::new(Notifier { set, fd: self.attachment.adapter.keep(fd).ok()? }))
     }
 
-    /// Marks a watch on our connection `handle`.
+    /// Whether these peers have misused a doorbell.
+    pub(crate) fn shuns(&self, audience: Audience) -> bool {
+        audience != Audience::Trusted && lock(&self.waiters.shunned).contains(&audience)
+    }
+
+    /// Marks a watch. If it is on the peer of a spliced socket, that socket's `cookie` gives the right to its waiter.
     #[inline]
     pub(crate) fn mark(
         &self,
-        handle: Handle,
+        cookie: Option<u64>,
         cached: &CachedNotifier,
         watch: Watch,
         change: Change,
@@ -134,9 +153,8 @@ impl Session {
         if let Some((_, notifier)) = cached.get().filter(|(waiter, _)| *waiter == watch.waiter) {
             return notifier.mark(watch.handle, change);
         }
-        let known =
-            self.waiters.known.read().unwrap_or_else(PoisonError::into_inner).get(&watch.waiter).cloned();
-        let Some(notifier) = known.or_else(|| self.map_foreign_waiter(handle, watch.waiter)) else {
+        let known = self.known_notifier(watch.waiter);
+        let Some(notifier) = known.or_else(|| self.map_foreign_waiter(cookie?, watch.waiter)) else {
             return Marked::Unreachable;
         };
         let marked = notifier.mark(watch.handle, change);
@@ -144,26 +162,41 @@ impl Session {
         marked
     }
 
+    fn known_notifier(&self, waiter: WaiterId) -> Option<Arc<Notifier>> {
+        // A forked child may find the table locked for good.
+        let known = if self.is_abandoned() {
+            self.waiters.known.try_read().ok()?
+        } else {
+            self.waiters.known.read().ok()?
+        };
+        known.get(&waiter).cloned()
+    }
+
     #[cold]
-    fn map_foreign_waiter(&self, handle: Handle, waiter: WaiterId) -> Option<Arc<Notifier>> {
-        let known = || self.waiters.known.write().unwrap_or_else(PoisonError::into_inner);
-        let is_full = || known().len() >= MAX_FOREIGN + self.waiters.own.load(Relaxed);
-        // Searches, and tries after a failure, are spaced out: the service is always there to fall back on.
-        let mut misses = lock(&self.waiters.misses);
-        if *misses != 0 {
-            *misses -= 1;
+    fn map_foreign_waiter(&self, cookie: u64, waiter: WaiterId) -> Option<Arc<Notifier>> {
+        if self.is_overdue() {
             return None;
         }
-        *misses = MISSES_PER_SEARCH;
+        let mut known = self.waiters.known.write().ok()?;
         // One that a connection still keeps holds its descriptor, and so still counts.
-        known().retain(|_, notifier| !notifier.set.is_retired() || Arc::strong_count(notifier) > 1);
-        let answer = (!is_full() && self.attachment.adapter.has_room())
-            .then(|| self.call(&Request::MapWaiter(handle, waiter), &[]))?;
-        let (_, [set, fd, _]) = answer.ok()?;
-        let notifier = self.open_notifier(set?, fd?)?;
-        known().insert(waiter, notifier.clone());
-        *misses = 0;
-        Some(notifier)
+        known.retain(|_, notifier| !notifier.set.is_retired() || Arc::strong_count(notifier) > 1);
+        let has_room = known.len() < MAX_FOREIGN && self.attachment.adapter.has_room();
+        drop(known);
+        let sequel = move |session: &Arc<Self>, answer: Answer| {
+            if let Ok((_, [Some(set), Some(fd), _])) = answer
+                && let Some(notifier) = session.open_notifier(set, fd)
+            {
+                session
+                    .waiters
+                    .known
+                    .write()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .insert(waiter, notifier);
+            }
+        };
+        has_room.then(|| self.ask(&Request::MapWaiter(cookie, waiter), &[], sequel))?.ok()?;
+        self.collect_answers(BRIEF_WAIT);
+        self.known_notifier(waiter)
     }
 }
 
@@ -182,6 +215,17 @@ impl Waiter {
     /// The descriptor that becomes readable when the waiter is rung.
     pub fn doorbell(&self) -> BorrowedFd<'_> {
         self.parts().doorbell.as_fd()
+    }
+
+    /// Whether it can follow this socket.
+    #[inline]
+    pub fn suits(&self, socket: Watchable<'_>) -> bool {
+        Arc::ptr_eq(&self.session, socket.session()) && self.parts().audience == socket.audience()
+    }
+
+    /// Whether a peer has misused its doorbell, which must not be polled again.
+    pub fn is_broken(&self) -> bool {
+        self.is_broken.load(Relaxed)
     }
 
     pub(crate) fn id(&self) -> WaiterId {
@@ -227,13 +271,21 @@ impl Waiter {
 
     /// Stops the doorbell from being readable.
     pub fn silence(&self) {
-        doorbell::drain(self.doorbell());
+        let audience = self.parts().audience;
+        if audience == Audience::Trusted {
+            doorbell::drain(self.doorbell());
+        } else if doorbell::drain_untrusted(self.doorbell()).is_err() && !self.is_broken.swap(true, Relaxed) {
+            lock(&self.session.waiters.shunned).push(audience);
+        }
     }
 }
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        if self.session.is_alive() {
+        if self.is_broken() {
+            // Closing the doorbell could block.
+            std::mem::forget(self.parts.take());
+        } else if !self.session.is_abandoned() {
             lock(&self.session.waiters.spare).extend(self.parts.take());
         }
     }

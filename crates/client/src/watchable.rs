@@ -3,15 +3,19 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+use tasio_queues::control::Audience;
 use tasio_queues::{Handle, Watch, Watchers};
 
-use crate::{Connection, Listener, Readiness, Session, Waiter};
+use crate::{Connection, Listener, Readiness, Session, Splice, Waiter};
 
 /// An accelerated socket that a [`Waiter`] can follow.
 #[derive(Clone, Copy)]
 pub enum Watchable<'a> {
-    /// A connection.
+    /// A connection that the service carries.
     Connection(&'a Connection),
+    /// A spliced one. Its [kernel socket](Splice::kernel_interest) must be watched too.
+    Splice(&'a Splice),
     /// The service's side of a listening socket.
     Listener(&'a Listener),
 }
@@ -22,6 +26,7 @@ impl<'a> Watchable<'a> {
     pub fn session(self) -> &'a Arc<Session> {
         match self {
             Self::Connection(connection) => connection.session(),
+            Self::Splice(splice) => splice.session(),
             Self::Listener(listener) => listener.session(),
         }
     }
@@ -31,6 +36,7 @@ impl<'a> Watchable<'a> {
     pub fn handle(self) -> Handle {
         match self {
             Self::Connection(connection) => connection.handle(),
+            Self::Splice(splice) => splice.handle(),
             Self::Listener(listener) => listener.handle(),
         }
     }
@@ -40,15 +46,35 @@ impl<'a> Watchable<'a> {
     pub fn readiness(self, wanted: Readiness) -> Readiness {
         match self {
             Self::Connection(connection) => connection.readiness(wanted),
+            Self::Splice(splice) => splice.readiness(wanted),
             Self::Listener(listener) if listener.has_connection() => wanted & Readiness::READABLE,
             Self::Listener(_) => Readiness::empty(),
         }
+    }
+
+    /// Who must be able to wake its waiters.
+    #[inline]
+    pub fn audience(self) -> Audience {
+        if let Self::Splice(splice) = self { splice.audience() } else { Audience::Trusted }
+    }
+
+    /// Whether the service that carried it has gone, so that it has only its error to give.
+    pub fn is_lost(self) -> bool {
+        !matches!(self, Self::Splice(_)) && !self.session().is_alive()
+    }
+
+    /// Follows a failure to watch the socket. It is true if the kernel will wake the waiter instead.
+    pub fn leave_to_kernel(self) -> bool {
+        let Self::Splice(splice) = self else { return false };
+        splice.give_back();
+        true
     }
 
     /// Its table of watches, unless that is no longer this process's to write.
     fn watchers(self) -> Option<Watchers<'a>> {
         match self {
             Self::Connection(connection) => (!connection.is_lost()).then(|| connection.endpoint().watchers()),
+            Self::Splice(splice) => (!splice.session().is_abandoned()).then(|| splice.end().watchers()),
             Self::Listener(listener) => {
                 listener.session().is_alive().then(|| listener.accept_queue().watchers())
             }
@@ -73,10 +99,10 @@ impl Waiter {
     }
 }
 
-/// A spare waiter that follows some sockets for the length of one sleep.
+/// Spare waiters that follow some sockets for the length of one sleep.
 pub struct Sleep {
-    waiter: Option<Waiter>,
-    /// Whether every socket will ring the doorbell.
+    waiters: SmallVec<[Waiter; 1]>,
+    /// Whether every socket will ring a doorbell, or wake the thread through the kernel.
     pub can_be_woken: bool,
     /// Whether a socket has changed already, and so will not ring.
     pub is_marked: bool,
@@ -85,31 +111,40 @@ pub struct Sleep {
 impl Sleep {
     /// Asks to be rung when any of the sockets changes. The caller must then check them once more.
     pub fn begin<'a>(sockets: impl Iterator<Item = Watchable<'a>>) -> Self {
-        let mut live = sockets.filter(|socket| socket.session().is_alive()).peekable();
-        let waiter = live.peek().and_then(|socket| socket.session().waiter());
-        let mut can_be_woken = true;
-        for socket in live {
-            can_be_woken &= waiter.as_ref().is_some_and(|waiter| waiter.watch(socket, false));
+        let mut sleep = Self { waiters: SmallVec::new(), can_be_woken: true, is_marked: false };
+        for socket in sockets.filter(|socket| !socket.is_lost()) {
+            if !sleep.waiters.iter().any(|waiter| waiter.suits(socket)) {
+                sleep.waiters.extend(socket.session().waiter(socket.audience()));
+            }
+            let is_watched =
+                sleep.waiters.iter().any(|waiter| waiter.suits(socket) && waiter.watch(socket, false));
+            sleep.can_be_woken &= is_watched || socket.leave_to_kernel();
         }
-        let is_marked = waiter.as_ref().is_some_and(|waiter| {
+        for waiter in &sleep.waiters {
             waiter.drain(|_, _| ());
-            !waiter.announce_sleep()
-        });
-        Self { waiter, can_be_woken, is_marked }
-    }
-
-    /// The descriptor to sleep on.
-    pub fn doorbell(&self) -> Option<BorrowedFd<'_>> {
-        self.waiter.as_ref().map(Waiter::doorbell)
-    }
-
-    /// Stops following the sockets, and gives the waiter back.
-    pub fn end<'a>(self, sockets: impl Iterator<Item = Watchable<'a>>, was_rung: bool) {
-        let Some(waiter) = self.waiter else { return };
-        waiter.cancel_sleep();
-        if was_rung {
-            waiter.silence();
+            sleep.is_marked |= !waiter.announce_sleep();
         }
-        sockets.for_each(|socket| waiter.unwatch(socket));
+        sleep
+    }
+
+    /// The descriptors to sleep on.
+    pub fn doorbells(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.waiters.iter().map(Waiter::doorbell)
+    }
+
+    /// Stops following the sockets, and gives the waiters back.
+    pub fn end<'a>(self, sockets: impl Iterator<Item = Watchable<'a>>, was_rung: bool) {
+        for waiter in &self.waiters {
+            waiter.cancel_sleep();
+            if was_rung {
+                waiter.silence();
+            }
+        }
+        for socket in sockets {
+            if let Some(waiter) = self.waiters.iter().find(|waiter| waiter.suits(socket)) {
+                waiter.unwatch(socket);
+            }
+        }
+        crate::sweep();
     }
 }

@@ -42,6 +42,15 @@ pub fn candidates() -> Vec<PathBuf> {
     named_socket().map_or_else(|| vec![Path::new(SYSTEM_SOCKET).into(), user_socket()], |named| vec![named])
 }
 
+/// The bit of a control socket's mode which says that its service has no device and no rules, and splices. A process
+/// then has nothing to ask before it connects, and can tell so while the service is paused.
+pub const PASSIVE_MODE: u32 = 0o1000;
+
+/// Whether the socket at this path has [`PASSIVE_MODE`].
+pub fn is_passive(path: &Path) -> bool {
+    rustix::fs::stat(path).is_ok_and(|file| file.st_mode & PASSIVE_MODE != 0)
+}
+
 /// Connects to a control socket, without waiting for the service.
 pub fn connect(path: &Path) -> Result<OwnedFd, Errno> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;

@@ -12,51 +12,50 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU16, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::{Resource, getrlimit};
 
 use crate::shared::SHARED;
 
-const SLOTS: usize = 4096;
-const BUCKETS: usize = 4096;
-/// Hidden numbers stay under this. A higher one would grow the descriptor table, and then
+const SLOTS: usize = 1 << 16;
+/// Linux's default for `fs.nr_open`. Untouched entries take no memory.
+const NUMBERS: usize = 1 << 20;
+/// The few that every process has stay under this. A higher one would grow the descriptor table, and then
 /// `select(getdtablesize(), ...)` would run past the end of an `fd_set`.
 const CEILING: RawFd = 1024;
 
 #[derive(zerocopy::FromZeros)]
 #[repr(C)]
 pub(crate) struct Table {
-    /// No slot at or past this index has ever been used.
-    used: AtomicUsize,
+    /// No slot before this index is free. It is a hint.
+    first_free: AtomicUsize,
+    /// No number at or past this has ever been hidden.
+    end: AtomicUsize,
     /// The complement of each descriptor's number, so that zero means free.
     slots: [AtomicI32; SLOTS],
-    /// How many hidden numbers leave each remainder. Most look-ups end here.
-    buckets: [AtomicU16; BUCKETS],
+    /// For each number, one more than its slot, or zero.
+    numbers: [AtomicU32; NUMBERS],
 }
 
 impl Table {
     #[inline]
-    fn bucket(&self, fd: RawFd) -> &AtomicU16 {
-        &self.buckets[fd.cast_unsigned() as usize % BUCKETS]
-    }
-
-    fn used_slots(&self) -> &[AtomicI32] {
-        &self.slots[..self.used.load(SeqCst)]
-    }
-
-    #[inline]
     fn slot_of(&self, fd: RawFd) -> Option<&AtomicI32> {
-        if self.bucket(fd).load(SeqCst) == 0 || fd < 0 {
-            return None;
+        self.slots.get((self.numbers.get(fd.cast_unsigned() as usize)?.load(SeqCst) as usize).checked_sub(1)?)
+    }
+
+    fn set_slot(&self, fd: RawFd, entry: u32) {
+        let number = fd.cast_unsigned() as usize;
+        if let Some(slot) = self.numbers.get(number) {
+            self.end.fetch_max(number + 1, SeqCst);
+            slot.store(entry, SeqCst);
         }
-        self.used_slots().iter().find(|slot| slot.load(SeqCst) == !fd)
     }
 
     fn lowest_from(&self, first: u32) -> Option<u32> {
-        let numbers = self.used_slots().iter().filter_map(|slot| u32::try_from(!slot.load(SeqCst)).ok());
-        numbers.filter(|&fd| fd >= first).min()
+        let numbers = self.numbers[..self.end.load(SeqCst)].get(first as usize..)?;
+        (first..).zip(numbers).find(|(_, slot)| slot.load(SeqCst) != 0).map(|(fd, _)| fd)
     }
 }
 
@@ -72,7 +71,7 @@ impl HiddenFd {
     /// Hides `fd`. It keeps its number if no high one is free.
     ///
     /// # Errors
-    /// `EMFILE` if 4096 descriptors are hidden already.
+    /// As [`Self::in_place`].
     pub fn new(fd: OwnedFd) -> Result<Self, Errno> {
         let fd = match duplicate_high(fd.as_fd()) {
             Some(high) => {
@@ -85,17 +84,28 @@ impl HiddenFd {
                 fd
             }
         };
+        Self::in_place(fd)
+    }
+
+    /// Hides a close-on-exec descriptor at the number that it has.
+    ///
+    /// # Errors
+    /// `EMFILE` if 65,536 descriptors are hidden already, or the number is past Linux's usual limit.
+    pub fn in_place(fd: OwnedFd) -> Result<Self, Errno> {
         let table = &SHARED.hidden;
         let number = fd.as_raw_fd();
-        let claim = |slot: &AtomicI32| {
-            slot.load(SeqCst) == 0 && slot.compare_exchange(0, !number, SeqCst, SeqCst).is_ok()
+        let claim = |&slot: &usize| {
+            table.slots[slot].load(SeqCst) == 0
+                && table.slots[slot].compare_exchange(0, !number, SeqCst, SeqCst).is_ok()
         };
-        let Some(slot) = table.slots.iter().position(claim) else {
+        let first = table.first_free.load(SeqCst);
+        let fits = (number.cast_unsigned() as usize) < NUMBERS;
+        let Some(slot) = fits.then(|| (first..SLOTS).chain(0..first).find(claim)).flatten() else {
             close(fd);
             return Err(Errno::MFILE);
         };
-        table.used.fetch_max(slot + 1, SeqCst);
-        table.bucket(fd.into_raw_fd()).fetch_add(1, SeqCst);
+        table.first_free.store(slot + 1, SeqCst);
+        table.set_slot(fd.into_raw_fd(), u32::try_from(slot + 1).unwrap_or(0));
         Ok(Self { slot })
     }
 
@@ -106,7 +116,8 @@ impl HiddenFd {
 
     fn unlist(&self) -> OwnedFd {
         let number = !SHARED.hidden.slots[self.slot].swap(0, SeqCst);
-        SHARED.hidden.bucket(number).fetch_sub(1, SeqCst);
+        SHARED.hidden.set_slot(number, 0);
+        SHARED.hidden.first_free.fetch_min(self.slot, SeqCst);
         // SAFETY: the slot owned the descriptor, and has just been emptied.
         unsafe { OwnedFd::from_raw_fd(number) }
     }
@@ -165,7 +176,7 @@ fn duplicate_high(fd: BorrowedFd<'_>) -> Option<OwnedFd> {
     })
 }
 
-/// Whether `fd` is hidden by any library. For nearly every other number this is a single load.
+/// Whether `fd` is hidden by any library. This is a single load.
 #[inline]
 pub fn is_hidden(fd: RawFd) -> bool {
     SHARED.hidden.slot_of(fd).is_some()
@@ -212,9 +223,9 @@ pub fn move_aside(fd: RawFd) -> Result<(), Errno> {
         Err(Errno::BADF) => return Ok(()),
         Err(_) => return Err(Errno::MFILE),
     };
-    table.bucket(new).fetch_add(1, SeqCst);
+    table.set_slot(new, table.numbers[fd.cast_unsigned() as usize].load(SeqCst));
     let spare = if slot.compare_exchange(!fd, !new, SeqCst, SeqCst).is_ok() { fd } else { new };
-    table.bucket(spare).fetch_sub(1, SeqCst);
+    table.set_slot(spare, 0);
     // SAFETY: of the two numbers, this is the one that no slot holds.
     unsafe { rustix::io::close(spare) };
     Ok(())

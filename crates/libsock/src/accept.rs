@@ -16,7 +16,7 @@ use crate::kernel::{self, borrow};
 use crate::object::{Kind, Object};
 use crate::outcome::{Outcome, Stop};
 use crate::wait::Wait;
-use crate::{cancel, poll, table, thread};
+use crate::{cancel, poll, table, takeover, thread};
 
 /// If the result is [`Stop::Pass`], libc makes the call, and [`after_kernel`] follows.
 pub(crate) fn accept(fd: c_int, peer: OutParameter, flags: c_int) -> Outcome<usize> {
@@ -32,7 +32,9 @@ pub(crate) fn accept(fd: c_int, peer: OutParameter, flags: c_int) -> Outcome<usi
     } else {
         listening.current(&CLIENT, borrow(fd)).ok()
     };
-    if CLIENT.disabled().is_some() && !listener.as_deref().is_some_and(Listener::has_connection) {
+    if listening.is_kernel_only()
+        || CLIENT.disabled().is_some() && !listener.as_deref().is_some_and(Listener::has_connection)
+    {
         return Err(Stop::Pass);
     }
     let mut wait = None;
@@ -119,8 +121,7 @@ fn from_kernel(
         Err(Errno::AGAIN) => return Ok(None),
         accepted => accepted?,
     };
-    table::set(accepted.try_into().unwrap_or(-1), None);
-    listening.count_kernel_accept(&CLIENT, borrow(fd));
+    takeover::track(accepted.try_into().unwrap_or(-1), listening.follow_accepted(&CLIENT, borrow(fd)));
     Ok(Some(accepted))
 }
 
@@ -132,7 +133,7 @@ pub(crate) fn after_kernel(fd: c_int, accepted: c_int) {
         end_own_lease(listener.accept_queue());
     }
     if accepted >= 0 {
-        listening.count_kernel_accept(&CLIENT, borrow(fd));
+        takeover::track(accepted, listening.follow_accepted(&CLIENT, borrow(fd)));
     }
 }
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use libc::iovec;
-use tasio_client::{Connection, Errno, Payload};
+use tasio_client::{Connection, Errno, Payload, Room};
 use tasio_queues::Bytes;
 
 /// Linux's `IOV_MAX` and `MAX_RW_COUNT`.
@@ -80,6 +80,24 @@ impl Buffers<'_> {
         done
     }
 
+    /// The buffers, but for their first `skip` bytes. They end at the first implausible address.
+    #[inline]
+    fn ranges(&self, mut skip: usize) -> impl Iterator<Item = *mut [u8]> {
+        let mut left = self.left;
+        let parts = std::iter::once(&self.first).chain(self.rest);
+        let parts = parts.filter(|part| part.iov_len != 0).take_while(|part| is_plausible(part.iov_base));
+        parts.map(move |part| {
+            let len = part.iov_len.min(left);
+            let skipped = len.min(skip);
+            left -= len;
+            skip -= skipped;
+            std::ptr::slice_from_raw_parts_mut(
+                part.iov_base.cast::<u8>().wrapping_add(skipped),
+                len - skipped,
+            )
+        })
+    }
+
     /// Gives the program bytes that a connection has received.
     #[inline]
     pub(crate) fn fill(&mut self, connection: &Connection, source: Bytes<'_>) -> usize {
@@ -99,18 +117,9 @@ impl Payload for Buffers<'_> {
     }
 
     #[inline]
-    fn parts(&self, mut done: usize) -> impl Iterator<Item = &[u8]> {
-        let mut left = self.left;
-        let parts = std::iter::once(&self.first).chain(self.rest);
-        let parts = parts.filter(|part| part.iov_len != 0).take_while(|part| is_plausible(part.iov_base));
-        parts.map(move |part| {
-            let len = part.iov_len.min(left);
-            let skipped = len.min(done);
-            left -= len;
-            done -= skipped;
-            // SAFETY: the range is one that the program gave to be read.
-            unsafe { &std::slice::from_raw_parts(part.iov_base.cast(), len)[skipped..] }
-        })
+    fn parts(&self, skip: usize) -> impl Iterator<Item = &[u8]> {
+        // SAFETY: the ranges are ones that the program gave to be read.
+        self.ranges(skip).map(|range| unsafe { &*range })
     }
 
     #[inline]
@@ -119,5 +128,18 @@ impl Payload for Buffers<'_> {
             // SAFETY: the range is one that the program gave to be read.
             target.fill_from(unsafe { std::slice::from_raw_parts(start, len) })
         })
+    }
+}
+
+impl Room for Buffers<'_> {
+    #[inline]
+    fn size(&self) -> usize {
+        self.left
+    }
+
+    #[inline]
+    unsafe fn parts_mut(&mut self, skip: usize) -> impl Iterator<Item = &mut [MaybeUninit<u8>]> {
+        // SAFETY: the ranges are ones that the program gave to be written.
+        self.ranges(skip).map(|range| unsafe { &mut *(range as *mut [MaybeUninit<u8>]) })
     }
 }

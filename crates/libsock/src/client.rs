@@ -2,12 +2,12 @@
 
 use std::os::fd::OwnedFd;
 
-use tasio_client::{Adapter, Client, Errno, Fallback, KeptFd, Linked};
+use tasio_client::{Adapter, Client, Errno, KeptFd};
 use tasio_interpose::next;
 use tasio_interpose::report::Fields;
 
 use crate::headroom::{self, Headroom};
-use crate::kernel;
+use crate::{kernel, submission_queue};
 
 pub(crate) static CLIENT: Client = Client::new(&Preloaded);
 
@@ -36,21 +36,13 @@ impl Adapter for Preloaded {
         headroom::reserve();
     }
 
-    fn check_process(&self) -> Result<(), Fallback> {
-        if uses_io_uring() { Err(Fallback::IoUring) } else { Linked.check_process() }
+    /// liburing makes its system calls without libc.
+    fn has_hidden_io(&self) -> bool {
+        let is_linked =
+            next!(io_uring_queue_init: fn()) as usize != next!(tasio_no_such_symbol: fn()) as usize;
+        let rings = || kernel::descriptors_of_kind(b"anon_inode:[io_uring]").unwrap_or_default();
+        is_linked || rings().len() > submission_queue::count()
     }
-}
-
-/// Whether the program has a ring, or liburing, which makes rings without passing through libc.
-fn uses_io_uring() -> bool {
-    let is_linked = next!(io_uring_queue_init: fn()) as usize != next!(tasio_no_such_symbol: fn()) as usize;
-    is_linked || kernel::descriptors_of_kind(b"anon_inode:[io_uring]").is_some_and(|rings| !rings.is_empty())
-}
-
-/// Gets ready for a seccomp filter that the program is about to install.
-pub(crate) fn enter_sandbox() {
-    tasio_interpose::before_seccomp_filter();
-    CLIENT.enter_sandbox();
 }
 
 /// Writes the `tcp` section of the report.

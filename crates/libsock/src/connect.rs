@@ -1,11 +1,12 @@
 //! A socket's first steps: `socket`, `bind` and `connect`.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::fs::{OFlags, fcntl_getfl};
-use tasio_client::{Connect, Connection, Errno, Fallback, Route, Unconnected};
+use tasio_client::{Connect, Connection, Errno, Fallback, Opener, Route, Unconnected};
 use tasio_queues::{SocketOption, State};
 
 use crate::address::GivenAddress;
@@ -15,13 +16,16 @@ use crate::object::{Kind, Object};
 use crate::outcome::{Outcome, Stop};
 use crate::transition::turn_into;
 use crate::wait::{Call, Interruptible};
-use crate::{deferred, listening, table};
+use crate::{deferred, listening, table, takeover, usage};
 
 /// Notes a descriptor that `socket` has just returned.
 pub(crate) fn track(fd: c_int, domain: c_int, kind: c_int, protocol: c_int) {
     let is_tcp = [libc::AF_INET, libc::AF_INET6].contains(&domain)
         && kind & 0xf == libc::SOCK_STREAM
         && [0, libc::IPPROTO_TCP].contains(&protocol);
+    if is_tcp {
+        usage::renew(fd);
+    }
     table::set(fd, is_tcp.then(|| Object::new(Kind::Unconnected(Box::default()), domain == libc::AF_INET6)));
 }
 
@@ -40,17 +44,36 @@ pub(crate) fn leave_to_fast_open(fd: c_int) {
     }
 }
 
-pub(crate) fn connect(fd: c_int, address: Option<GivenAddress<'_>>) -> Outcome<usize> {
+/// Says that a `connect` is asking the service, until it is dropped.
+struct Connecting<'a>(&'a Object);
+
+impl Drop for Connecting<'_> {
+    fn drop(&mut self) {
+        self.0.is_connecting.store(false, Release);
+    }
+}
+
+/// If the result is [`Stop::Pass`], libc makes the call. If this has set `kernel_reason`, [`after_kernel`] follows.
+pub(crate) fn connect(
+    fd: c_int,
+    address: Option<GivenAddress<'_>>,
+    kernel_reason: &Cell<Option<Fallback>>,
+) -> Outcome<usize> {
     let (object, address) = table::get(fd).zip(address).ok_or(Stop::Pass)?;
     match &object.kind {
         Kind::Unconnected(settings) => {
             let to = address.parse(object.ipv6).ok_or(Stop::Pass)?;
+            let leave_to_kernel = |reason| {
+                kernel_reason.set(Some(reason));
+                Stop::Pass
+            };
+            CLIENT.session_for_connect(to, settings).map_err(leave_to_kernel)?;
             object.is_connecting.store(true, Relaxed);
-            let opened =
-                open(fd, settings, to).map(|opened| turn_into(&object, fd, opened.map(Kind::Stream)));
-            object.is_connecting.store(false, Release);
-            let object = opened?.ok_or(Stop::Pass)?;
-            finish(fd, &object, Errno::INPROGRESS)
+            let connecting = Connecting(&object);
+            let connection = open(fd, settings, to)?.map_err(leave_to_kernel)?;
+            let stream = turn_into(&object, fd, Some(Kind::Stream(connection))).ok_or(Stop::Pass)?;
+            drop(connecting);
+            finish(fd, &stream, Errno::INPROGRESS)
         }
         Kind::Stream(connection) if address.family() == Some(libc::AF_UNSPEC) => {
             revert(fd, &object, connection);
@@ -58,15 +81,25 @@ pub(crate) fn connect(fd: c_int, address: Option<GivenAddress<'_>>) -> Outcome<u
             Ok(0)
         }
         Kind::Stream(_) => finish(fd, &object, Errno::ALREADY),
-        Kind::Listening { .. } | Kind::Epoll(_) => Err(Stop::Pass),
+        _ => Err(Stop::Pass),
     }
 }
 
-/// Starts an accelerated connection, unless the kernel must carry it.
-fn open(fd: c_int, settings: &Unconnected, to: SocketAddr) -> Result<Option<Connection>, Errno> {
-    if CLIENT.session_for_connect().is_none() {
-        return Ok(None);
+/// Follows a `connect` that the kernel has made or begun.
+pub(crate) fn after_kernel(fd: c_int, reason: Fallback) {
+    let Some(object) = table::get(fd) else { return };
+    let Kind::Unconnected(settings) = &object.kind else { return };
+    let reason = if settings.is_shared.load(Relaxed) { Fallback::SharedSocket } else { reason };
+    let candidate = CLIENT.follow(Opener::Active, reason);
+    if let Some(candidate) = candidate.as_ref().filter(|_| object.is_in_an_epoll()) {
+        candidate.note_wait();
     }
+    turn_into(&object, fd, candidate.map(Kind::Kernel));
+    takeover::hasten(fd);
+}
+
+/// Has the service start a connection, or gives the reason why the kernel must.
+fn open(fd: c_int, settings: &Unconnected, to: SocketAddr) -> Result<Result<Connection, Fallback>, Errno> {
     let socket = borrow(fd);
     let flags = fcntl_getfl(socket).unwrap_or(OFlags::ASYNC);
     if flags.contains(OFlags::ASYNC) {
@@ -82,10 +115,10 @@ fn open(fd: c_int, settings: &Unconnected, to: SocketAddr) -> Result<Option<Conn
             Route::Accelerated(connection) => {
                 connection.endpoint().set(State::CONNECT_UNREPORTED, true);
                 connection.set_nonblocking(is_nonblocking);
-                return Ok(Some(connection));
+                return Ok(Ok(connection));
             }
             Route::Pause => _ = rustix::event::poll(&mut [], Connect::PAUSE.try_into().ok().as_ref()),
-            Route::Kernel => return Ok(None),
+            Route::Kernel(reason) => return Ok(Err(reason)),
         }
     }
 }

@@ -1,41 +1,143 @@
 //! Sockets that leave a process or arrive in one, through `exec` or `SCM_RIGHTS`.
 //!
-//! One that is leaving is *exported*: the service starts asking the kernel whether it is still open.
-//! One that has arrived is *adopted*: the service is shown it, and says which connection it is.
+//! A spliced connection goes back to the kernel first, since the other process may lack the library. One that the
+//! service carries is *exported*: the service starts asking the kernel whether it is still open. One that has arrived is
+//! *adopted*: the service is shown it, and says which connection it is.
 
 use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use foldhash::{HashMap, HashSet};
 use libc::{SOL_SOCKET, msghdr};
 use rustix::io::{FdFlags, fcntl_getfd};
-use tasio_client::Errno;
+use tasio_client::{Candidate, Errno, Fallback, Ticket};
 use tasio_interpose::hidden;
 
 use crate::client::CLIENT;
 use crate::kernel::{self, borrow};
-use crate::object::Kind;
-use crate::{listening, table, thread, transition};
+use crate::object::{Kind, Object};
+use crate::table::{self, Tag};
+use crate::takeover::{self, Switching};
+use crate::{epoll, listening, thread, transition, usage};
 
 /// Without `/proc`, inherited sockets are looked for below this number.
 const SEARCHED: c_int = 1024;
 
-/// Readies whatever `fd` stands for to be held by another process.
+/// How a descriptor leaves the process.
+#[derive(Clone, Copy)]
+enum Departure {
+    /// Another process gets it too.
+    Shared(Ticket),
+    /// This process goes on as another program.
+    Exec,
+    /// A `vfork` child does.
+    ExecInVforkChild(Ticket),
+}
+
+impl Departure {
+    fn by_exec() -> Self {
+        if thread::is_vfork_child() { Self::ExecInVforkChild(thread::vfork_ticket()) } else { Self::Exec }
+    }
+}
+
+/// Readies whatever `fd` stands for to be sent to another process.
 pub(crate) fn export(fd: c_int) {
+    if table::tag(fd).is_some() {
+        depart(&Switching::lock(), fd, Departure::Shared(Ticket::unique()));
+    }
+}
+
+/// Follows an [`export`] whose message was not sent.
+pub(crate) fn cancel_export(fd: c_int) {
+    if let Some(candidate) = table::get(fd).as_deref().and_then(Object::candidate) {
+        candidate.unshare(borrow(fd));
+    }
+}
+
+/// Readies a descriptor that a `vfork` child is about to duplicate.
+pub(crate) fn export_from_vfork_child(fd: c_int) {
+    depart(&Switching::lock(), fd, Departure::by_exec());
+}
+
+/// Notes a descriptor that `posix_spawn` is going to duplicate, which libc does unseen.
+pub(crate) fn note_file_action(fd: c_int) {
+    if let Some(object) = table::get(fd) {
+        object.is_spawned.store(true, Relaxed);
+    }
+}
+
+fn depart(switching: &Switching, fd: c_int, departure: Departure) {
     let Some(object) = table::get(fd) else { return };
     match &object.kind {
         // If this fails, the other process gets a socket that only gives errors.
         Kind::Stream(stream) => _ = stream.export(borrow(fd)),
+        Kind::Kernel(_) | Kind::Spliced(_) => {
+            let Some(candidate) = object.any_candidate() else { return };
+            match departure {
+                // So it does here, and this process keeps the bytes.
+                Departure::Exec if !takeover::give_back(switching, fd) => object.leave(fd, false),
+                _ if !takeover::give_back(switching, fd) => {}
+                Departure::Shared(ticket) => candidate.share(borrow(fd), ticket),
+                Departure::Exec => candidate.begin_exec(borrow(fd)),
+                Departure::ExecInVforkChild(ticket) => {
+                    candidate.share(borrow(fd), ticket);
+                    candidate.begin_exec(borrow(fd));
+                }
+            }
+        }
         Kind::Listening { listening, .. } => listening.export(),
         // The other process may connect it, so it stays the kernel's.
-        Kind::Unconnected(_) if !thread::is_vfork_child() => _ = transition::turn_into(&object, fd, None),
-        Kind::Unconnected(_) | Kind::Epoll(_) => {}
+        Kind::Unconnected(socket) => socket.is_shared.store(true, Relaxed),
+        Kind::Epoll(epoll) => {
+            epoll.is_foreign.store(true, Relaxed);
+            epoll.note_fork();
+            for (_, member) in epoll::members(&object) {
+                member.any_candidate().inspect(|candidate| candidate.forbid(&CLIENT, Fallback::Bypassed));
+            }
+            takeover::give_back_members(switching, &object);
+            if thread::is_vfork_child() {
+                epoll::restore_from_vfork_child(&object, fd);
+            } else {
+                epoll::release(&object, fd);
+            }
+        }
+        Kind::Ring(_) => {}
     }
 }
 
-/// Readies every socket that `exec` would leave open.
-pub(crate) fn export_inheritable() {
+/// Readies the descriptors that a new program will have, the epoll sets first. Gives the kernel connections among them.
+fn export_inheritable(
+    departure: Departure,
+    is_also_passed: fn(&Object) -> bool,
+) -> HashSet<*const Candidate> {
+    let switching = Switching::lock();
     let is_inheritable = |fd| fcntl_getfd(borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
-    let sockets = table::numbers().filter(|&fd| table::tag(fd) != Some(table::Tag::Unconnected));
-    sockets.filter(|&fd| is_inheritable(fd)).for_each(export);
+    // A socket that has yet to connect is more likely left open by mistake than meant for the new program.
+    let numbers = table::numbers().filter(|&fd| table::tag(fd) != Some(Tag::Unconnected));
+    let mut numbers = Vec::from_iter(
+        numbers.filter(|&fd| is_inheritable(fd) || table::get(fd).is_some_and(|it| is_also_passed(&it))),
+    );
+    numbers.sort_by_key(|&fd| table::tag(fd) != Some(Tag::Epoll));
+    numbers.iter().for_each(|&fd| depart(&switching, fd, departure));
+    numbers.into_iter().filter_map(|fd| table::get(fd)?.any_candidate().map(Arc::as_ptr)).collect()
+}
+
+/// Precedes a call that starts a program in a new process.
+pub(crate) fn before_spawn() {
+    export_inheritable(Departure::Shared(Ticket::unique()), |object| object.is_spawned.load(Relaxed));
+}
+
+/// Precedes an `exec`, which closes the other descriptors unseen.
+pub(crate) fn before_exec() {
+    let kept = export_inheritable(Departure::by_exec(), |_| false);
+    if !thread::is_vfork_child() {
+        for (fd, object) in table::distinct_objects() {
+            if object.any_candidate().is_some_and(|candidate| !kept.contains(&Arc::as_ptr(candidate))) {
+                object.leave(fd, false);
+            }
+        }
+    }
 }
 
 /// Finds out what a descriptor that came from elsewhere stands for.
@@ -47,9 +149,15 @@ pub(crate) fn adopt(fd: c_int) {
     let Some(family) = kernel::tcp_family(fd) else { return };
     if rustix::net::sockopt::socket_acceptconn(borrow(fd)) == Ok(true) {
         listening::adopt(fd);
-    } else if rustix::net::getpeername(borrow(fd)) == Err(Errno::NOTCONN)
-        && let Some(Ok(connection)) = CLIENT.session().map(|session| session.adopt(borrow(fd)))
-    {
+    } else if rustix::net::getpeername(borrow(fd)) != Err(Errno::NOTCONN) {
+        usage::renew(fd);
+        table::set(
+            fd,
+            CLIENT
+                .follow_received(borrow(fd))
+                .map(|candidate| transition::accelerate(Kind::Kernel(candidate), false)),
+        );
+    } else if let Some(Ok(connection)) = CLIENT.session().map(|session| session.adopt(borrow(fd))) {
         connection.set_nonblocking(kernel::is_nonblocking(fd));
         table::set(fd, Some(transition::accelerate(Kind::Stream(connection), family == libc::AF_INET6)));
     }
@@ -58,7 +166,21 @@ pub(crate) fn adopt(fd: c_int) {
 /// Adopts the sockets that were open when the program started.
 pub(crate) fn adopt_inherited() {
     let sockets = kernel::descriptors_of_kind(b"socket:").unwrap_or_else(|| (0..SEARCHED).collect());
-    sockets.into_iter().filter(|&fd| !hidden::is_hidden(fd) && table::tag(fd).is_none()).for_each(adopt);
+    let mut numbers =
+        Vec::from_iter(sockets.into_iter().filter(|&fd| !hidden::is_hidden(fd) && table::tag(fd).is_none()));
+    // Duplicates of a kernel connection share one entry, which must have them all before it can be taken over.
+    let mut first_of = HashMap::default();
+    let mut duplicates = Vec::new();
+    numbers.retain(|&fd| {
+        let cookie = rustix::net::sockopt::socket_cookie(borrow(fd))
+            .ok()
+            .filter(|_| rustix::net::getpeername(borrow(fd)).is_ok());
+        let first = cookie.map_or(fd, |cookie| *first_of.entry(cookie).or_insert(fd));
+        duplicates.extend((first != fd).then_some((first, fd)));
+        first == fd
+    });
+    numbers.into_iter().for_each(adopt);
+    duplicates.into_iter().for_each(|(first, fd)| table::set(fd, table::get(first)));
 }
 
 /// Visits the descriptors in a message's `SCM_RIGHTS`.

@@ -1,21 +1,26 @@
 //! `sendfile` and `splice`: the kernel reads or writes the stream's memory directly.
 
 use std::ffi::{c_int, c_uint};
+use std::os::fd::BorrowedFd;
 
 use libc::{POLLIN, POLLOUT, RWF_NOWAIT, SPLICE_F_MORE, SPLICE_F_NONBLOCK, iovec, pollfd};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
-use tasio_client::{Connection, Errno, ReadMode, TICK};
+use rustix::net::SendFlags;
+use tasio_client::{Connection, Errno, Feed, ReadMode, Splice, TICK, Unsent};
 use tasio_interpose::syscall;
 use tasio_queues::Bytes;
 
 use crate::buffers::MAX_BYTES;
+use crate::dispatch::Stream;
 use crate::io::with_sigpipe;
 use crate::kernel::{self, borrow};
 use crate::outcome::{Outcome, Stop};
-use crate::wait::{self, Call, Wait};
+use crate::wait::{self, Call, Interruptible, Wait};
 
 /// What a pipe that polls writable always has room for.
 const PIPE_BUF: usize = 4096;
+/// How much of a file is read at a time for the kernel's socket.
+const FILE_PIECE: usize = 256 << 10;
 
 fn kind_of(fd: c_int) -> Result<FileType, Errno> {
     Ok(FileType::from_raw_mode(fstat(borrow(fd))?.st_mode))
@@ -70,7 +75,7 @@ fn await_pipe(pipe: c_int, events: i16, flags: c_uint) -> Outcome<()> {
 
 /// Only what the stream has room for is read, so the file's position follows what was sent.
 pub(crate) fn send_file(
-    stream: &Connection,
+    stream: Stream<'_>,
     fd: c_int,
     file: c_int,
     mut offset: Option<&mut i64>,
@@ -85,6 +90,10 @@ pub(crate) fn send_file(
         _ if count == 0 => return Ok(0),
         _ => {}
     }
+    let stream = match stream {
+        Stream::Carried(connection) => connection,
+        Stream::Spliced(splice) => return with_sigpipe(fd, send_file_spliced(splice, file, offset, count)),
+    };
     let mut error = None;
     // SAFETY: the range is shared memory that this call has reserved.
     let read = noting(&mut error, |bytes| unsafe {
@@ -98,6 +107,61 @@ pub(crate) fn send_file(
     });
     let sent = with_sigpipe(fd, Call::new(stream, false).send_from(count.min(MAX_BYTES), false, read))?;
     error.filter(|_| sent == 0).map_or(Ok(sent), |error| Err(error.into()))
+}
+
+/// Part of a file, which a spliced write may ask for more than once.
+struct FilePart {
+    file: c_int,
+    start: u64,
+    len: usize,
+    error: Option<Errno>,
+}
+
+impl Feed for FilePart {
+    fn size(&self) -> usize {
+        self.len
+    }
+
+    fn copy(&mut self, skip: usize, run: Bytes<'_>) -> usize {
+        let position = usize::try_from(self.start).unwrap_or(usize::MAX).saturating_add(skip);
+        // SAFETY: the range is shared memory that this call has reserved.
+        let read = unsafe { syscall!(SYS_pread64, self.file, run.as_ptr(), run.len(), position) };
+        read.inspect_err(|&error| self.error = Some(error)).unwrap_or(0)
+    }
+
+    /// The kernel's own `sendfile` would block.
+    fn send(
+        &mut self,
+        skip: usize,
+        most: usize,
+        socket: BorrowedFd<'_>,
+        flags: SendFlags,
+    ) -> Result<usize, Errno> {
+        let mut piece = Vec::with_capacity(most.min(self.len - skip).min(FILE_PIECE));
+        let read = rustix::io::pread(
+            borrow(self.file),
+            rustix::buffer::spare_capacity(&mut piece),
+            self.start + skip as u64,
+        );
+        if read.inspect_err(|&error| self.error = Some(error)).unwrap_or(0) == 0 {
+            return Ok(0);
+        }
+        Unsent::new(&piece, &[]).send(0, most.min(self.len - skip), socket, flags)
+    }
+}
+
+fn send_file_spliced(splice: &Splice, file: c_int, offset: Option<&mut i64>, count: usize) -> Outcome<usize> {
+    let start = match &offset {
+        Some(offset) => u64::try_from(**offset).map_err(|_| Errno::INVAL)?,
+        None => rustix::fs::tell(borrow(file)).map_err(|_| Errno::INVAL)?,
+    };
+    let mut part = FilePart { file, start, len: count.min(MAX_BYTES), error: None };
+    let sent = splice.send::<Interruptible>(&mut part, SendFlags::empty())?;
+    match offset {
+        Some(offset) => *offset += sent as i64,
+        None => _ = rustix::fs::seek(borrow(file), rustix::fs::SeekFrom::Start(start + sent as u64)),
+    }
+    part.error.filter(|_| sent == 0).map_or(Ok(sent), |error| Err(error.into()))
 }
 
 pub(crate) fn splice_from_pipe(

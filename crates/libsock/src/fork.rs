@@ -7,17 +7,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 
 use foldhash::HashMap;
-use tasio_client::{Fork, Inheritance};
+use tasio_client::{Fork, Inheritance, Splice, Ticket};
 use tasio_interpose::{Guard, errno, next};
 
 use crate::client::CLIENT;
 use crate::headroom::Headroom;
-use crate::object::{Kind, Object};
+use crate::kernel::borrow;
+use crate::object::{Kind, Object, Spliced};
 use crate::table::{self, Tag};
-use crate::{cancel, deferred, entry, signals, thread};
+use crate::takeover::Switching;
+use crate::{cancel, deferred, entry, signals, thread, usage};
 
 /// What is held from just before a fork until just after it.
 struct Underway {
+    switching: Switching,
     fork: Fork<'static>,
     headroom: Option<Headroom>,
     actions: MutexGuard<'static, ()>,
@@ -45,34 +48,51 @@ pub(crate) extern "C" fn prepare() {
     let takes_part = entry::is_active() && !thread::is_vfork_child();
     let Some(guard) = takes_part.then(Guard::enter).flatten() else { return };
     errno::preserved(|| {
+        let switching = Switching::lock();
+        share_all();
         let mut fork = CLIENT.begin_fork();
-        for (_, object) in table::objects(Tag::Unconnected) {
-            if let Kind::Unconnected(socket) = &object.kind {
-                socket.is_shared.store(true, Relaxed);
-            }
-        }
         let has_connections = table::numbers().any(|fd| table::tag(fd) == Some(Tag::Stream));
         let headroom = (has_connections && !CLIENT.is_sandboxed()).then(Headroom::make).flatten();
         // Under a seccomp filter, nothing is risked for a child that has no connection to inherit.
         if has_connections || !CLIENT.is_sandboxed() {
             fork.pass_on_sockets();
         }
-        let underway = Box::new(Underway { fork, headroom, actions: signals::hold_actions(), guard });
+        let underway =
+            Box::new(Underway { switching, fork, headroom, actions: signals::hold_actions(), guard });
         deferred::block_until_exit();
         UNDERWAY.with(|slot| slot.set(Box::into_raw(underway)));
     });
+}
+
+/// Notes on each socket and epoll set that a child is about to hold it too.
+fn share_all() {
+    let mut ticket = None;
+    for (fd, object) in table::distinct_objects() {
+        match &object.kind {
+            Kind::Unconnected(socket) => socket.is_shared.store(true, Relaxed),
+            Kind::Epoll(epoll) => epoll.note_fork(),
+            _ if CLIENT.is_sandboxed() => {}
+            Kind::Kernel(candidate) => {
+                candidate.share(borrow(fd), *ticket.get_or_insert_with(Ticket::unique))
+            }
+            Kind::Spliced(Spliced { splice, .. }) => {
+                splice.candidate().share(splice.socket(), *ticket.get_or_insert_with(Ticket::unique))
+            }
+            _ => {}
+        }
+    }
 }
 
 fn finish(work: impl FnOnce(Fork<'static>)) {
     let underway = UNDERWAY.with(Cell::take);
     if !underway.is_null() {
         // SAFETY: `prepare` leaked this box on this thread, and the slot no longer points to it.
-        let Underway { fork, headroom, actions, guard } = *unsafe { Box::from_raw(underway) };
+        let Underway { switching, fork, headroom, actions, guard } = *unsafe { Box::from_raw(underway) };
         errno::preserved(|| {
             work(fork);
             drop(headroom);
         });
-        drop((actions, guard));
+        drop((switching, actions, guard));
         deferred::deliver();
     }
 }
@@ -96,6 +116,7 @@ fn rebuild_table(mut inheritance: Option<&mut Inheritance>) {
     let mut successors: HashMap<*const Object, (Arc<Object>, Arc<Object>)> = HashMap::default();
     for fd in table::numbers() {
         let Some(old) = table::get(fd) else { continue };
+        usage::renew(fd);
         let inherit = || (old.clone(), Object::new(inherit(&old.kind, inheritance.as_deref_mut()), old.ipv6));
         table::exchange(fd, Some(successors.entry(Arc::as_ptr(&old)).or_insert_with(inherit).1.clone()));
     }
@@ -120,6 +141,19 @@ fn inherit(kind: &Kind, inheritance: Option<&mut Inheritance>) -> Kind {
         Kind::Listening { listening, port } => {
             Kind::Listening { listening: Box::new(listening.inherit(inheritance)), port: *port }
         }
-        Kind::Epoll(epoll) => Kind::epoll(epoll.number.load(Relaxed)),
+        Kind::Kernel(candidate) => Kind::Kernel(candidate.clone()),
+        // SAFETY: this is the child's only thread, and the parent's object is about to leave the table.
+        Kind::Spliced(spliced) => {
+            Kind::Spliced(Spliced { splice: unsafe { Splice::inherit(&spliced.splice) }, ..*spliced })
+        }
+        Kind::Ring(queue) => Kind::Ring(queue.clone()),
+        Kind::Epoll(epoll) => {
+            let child = Kind::epoll(epoll.number.load(Relaxed), epoll.is_foreign.load(Relaxed));
+            if let Kind::Epoll(child) = &child {
+                child.note_fork();
+                child.is_inherited.store(true, Relaxed);
+            }
+            child
+        }
     }
 }

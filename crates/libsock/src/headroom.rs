@@ -60,10 +60,10 @@ fn close_spares() {
 }
 
 /// The limit on descriptors, raised as far as it goes until this is dropped.
-struct Raised(Rlimit);
+pub(crate) struct Raised(Rlimit);
 
 impl Raised {
-    fn new() -> Option<Self> {
+    pub(crate) fn new() -> Option<Self> {
         let limit = getrlimit(Resource::Nofile);
         let raised = Rlimit { current: limit.maximum, ..limit };
         (limit != raised && setrlimit(Resource::Nofile, raised).is_ok()).then(|| Self(limit))

@@ -6,48 +6,31 @@ use libc::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC,
     MSG_WAITALL,
 };
-use tasio_client::{Connection, Errno, Payload, ReadMode};
+use rustix::net::{RecvFlags, SendFlags};
+use tasio_client::{Connection, Direction, Errno, Payload, ReadFlags, ReadMode, Room, Splice};
 
 use crate::buffers::Buffers;
-use crate::outcome::{Outcome, Stop};
-use crate::table::{self, Tag};
-use crate::wait::Call;
-use crate::{cancel, entry, kernel};
+use crate::dispatch::Stream;
+use crate::kernel;
+use crate::outcome::Outcome;
+use crate::wait::{Call, Interruptible};
 
-/// Makes a call on an accelerated connection. For any other descriptor this costs one load.
+/// Whether a receiving call with these flags uses up the bytes that it gives.
 #[inline(always)]
-pub(crate) fn on_stream<R: TryFrom<usize> + From<i8>>(
-    fd: c_int,
-    mut work: impl FnMut(&Connection) -> Outcome<usize>,
-) -> Option<R> {
-    if table::settled_tag(fd) != Some(Tag::Stream) {
-        return None;
-    }
-    // SAFETY: work on a connection changes no entry of the table, and handlers do not run inside the library.
-    entry::call(|| unsafe {
-        table::with(fd, |object| work(object.and_then(|it| it.connection()).ok_or(Stop::Pass)?))
-    })
-}
-
-/// Like [`on_stream`], for a call that POSIX makes a cancellation point.
-#[inline(always)]
-pub(crate) fn transfer<R: TryFrom<usize> + From<i8>>(
-    fd: c_int,
-    mut work: impl FnMut(&Connection) -> Outcome<usize>,
-) -> Option<R> {
-    on_stream(fd, |stream| cancel::check().and_then(|()| work(stream)))
+pub(crate) fn taken(flags: c_int) -> Option<Direction> {
+    (flags & (MSG_PEEK | MSG_OOB | MSG_ERRQUEUE) == 0).then_some(Direction::In)
 }
 
 /// `read` and `readv`, which do nothing if there is no room.
-#[inline]
-pub(crate) fn read(stream: &Connection, buffers: Buffers<'_>, flags: c_int) -> Outcome<usize> {
+#[inline(always)]
+pub(crate) fn read(stream: Stream<'_>, buffers: Buffers<'_>, flags: c_int) -> Outcome<usize> {
     if buffers.left() == 0 { Ok(0) } else { receive(stream, buffers, flags) }
 }
 
 /// `writev`, which unlike `write` does nothing if there are no bytes.
-#[inline]
+#[inline(always)]
 pub(crate) fn write_vectored(
-    stream: &Connection,
+    stream: Stream<'_>,
     fd: c_int,
     buffers: Buffers<'_>,
     flags: c_int,
@@ -56,23 +39,54 @@ pub(crate) fn write_vectored(
 }
 
 #[inline]
-pub(crate) fn receive(stream: &Connection, mut buffers: Buffers<'_>, flags: c_int) -> Outcome<usize> {
+pub(crate) fn receive(stream: Stream<'_>, mut buffers: Buffers<'_>, flags: c_int) -> Outcome<usize> {
+    match stream {
+        Stream::Spliced(splice) if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 => {
+            receive_out_of_band(splice, buffers, flags)
+        }
+        Stream::Spliced(splice) => {
+            splice.receive::<Interruptible, _>(&mut buffers, ReadFlags::from_bits_truncate(flags))
+        }
+        Stream::Carried(connection) => receive_carried(connection, buffers, flags),
+    }
+}
+
+/// Urgent data is only ever the kernel's, and a read of it never blocks.
+#[cold]
+fn receive_out_of_band(splice: &Splice, mut buffers: Buffers<'_>, flags: c_int) -> Outcome<usize> {
+    // SAFETY: only the kernel's bytes are written there.
+    let first = unsafe { buffers.parts_mut(0) }.next().unwrap_or_default();
+    let flags = RecvFlags::from_bits_retain(flags.cast_unsigned()) | RecvFlags::DONTWAIT;
+    Ok(rustix::net::recv(splice.socket(), first, flags)?.1)
+}
+
+#[inline]
+fn receive_carried(connection: &Connection, mut buffers: Buffers<'_>, flags: c_int) -> Outcome<usize> {
     if flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
         return Err(if flags & MSG_ERRQUEUE != 0 { Errno::AGAIN } else { Errno::INVAL }.into());
     }
     let reading = if flags & MSG_PEEK != 0 { ReadMode::Peek } else { ReadMode::Take };
-    let mut call = Call::new(stream, flags & MSG_DONTWAIT != 0);
+    let mut call = Call::new(connection, flags & MSG_DONTWAIT != 0);
     call.receive(buffers.left(), flags & MSG_WAITALL != 0, reading, |run| {
-        if flags & MSG_TRUNC != 0 { run.len() } else { buffers.fill(stream, run) }
+        if flags & MSG_TRUNC != 0 { run.len() } else { buffers.fill(connection, run) }
     })
 }
 
 #[inline]
-pub(crate) fn send(stream: &Connection, fd: c_int, buffers: Buffers<'_>, flags: c_int) -> Outcome<usize> {
-    if flags & (MSG_OOB | MSG_FASTOPEN) != 0 {
-        return Err(if flags & MSG_OOB != 0 { Errno::OPNOTSUPP } else { Errno::ISCONN }.into());
-    }
-    let sent = Call::new(stream, flags & MSG_DONTWAIT != 0).send(buffers, flags & MSG_MORE != 0);
+pub(crate) fn send(stream: Stream<'_>, fd: c_int, mut buffers: Buffers<'_>, flags: c_int) -> Outcome<usize> {
+    let sent = match stream {
+        _ if flags & MSG_FASTOPEN != 0 => Err(Errno::ISCONN.into()),
+        Stream::Spliced(splice) => match splice
+            .send::<Interruptible>(&mut buffers, SendFlags::from_bits_retain(flags.cast_unsigned()))
+        {
+            Ok(0) if buffers.left() != 0 => Err(Errno::FAULT.into()),
+            sent => sent,
+        },
+        Stream::Carried(_) if flags & MSG_OOB != 0 => Err(Errno::OPNOTSUPP.into()),
+        Stream::Carried(connection) => {
+            Call::new(connection, flags & MSG_DONTWAIT != 0).send(buffers, flags & MSG_MORE != 0)
+        }
+    };
     if flags & MSG_NOSIGNAL == 0 { with_sigpipe(fd, sent) } else { sent }
 }
 

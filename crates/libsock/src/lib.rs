@@ -1,6 +1,6 @@
 //! POSIX sockets on tasio's TCP, for a program that knows nothing of it.
 //!
-//! Every accelerated socket has a real descriptor, an unconnected TCP socket that *stands for* it.
+//! At the program's number for an accelerated connection is an unconnected TCP socket that *stands for* it.
 //! Numbers, limits and close-on-exec are therefore the kernel's, and I/O that slips past the library
 //! fails instead of giving wrong bytes.
 //!
@@ -10,12 +10,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `exports` | the exported C functions |
-//! | `fork`, `fd_passing` | sockets that move between processes |
-//! | `accept`, `connect`, `listening`, `transition` | opening connections |
-//! | `select`, `poll`, `epoll` | readiness |
-//! | `stdio`, `files`, `options`, `io` | moving bytes, and socket options |
-//! | `table`, `object` | what each descriptor stands for |
-//! | `client`, `headroom` | the process's client, and its descriptors |
+//! | `fork`, `fd_passing`, `io_uring` | sockets that move between processes, or into a ring |
+//! | `accept`, `connect`, `listening` | opening connections |
+//! | `select`, `poll`, `epoll_control` | readiness |
+//! | `stdio`, `files`, `options`, `io`, `dispatch` | moving bytes, and socket options |
+//! | `takeover`, `transition`, `epoll` | splicing a kernel connection and giving it back, in the table and in epoll sets |
+//! | `usage`, `table`, `object` | what each descriptor stands for, and which are in use |
+//! | `client`, `parking`, `headroom`, `submission_queue` | the process's client, and its descriptors |
 //! | `signals`, `entry`, `wait`, `deferred`, `cancel` | entering the library, and being interrupted as a system call is |
 //! | `address`, `buffers`, `kernel`, `outcome`, `thread` | C's arguments, bare system calls, and each thread's state |
 
@@ -26,26 +27,33 @@ mod cancel;
 mod client;
 mod connect;
 mod deferred;
+mod dispatch;
 mod entry;
 mod epoll;
+mod epoll_control;
 mod exports;
 mod fd_passing;
 mod files;
 mod fork;
 mod headroom;
 mod io;
+mod io_uring;
 mod kernel;
 mod listening;
 mod object;
 mod options;
 mod outcome;
+mod parking;
 mod poll;
 mod select;
 mod signals;
 mod stdio;
+mod submission_queue;
 mod table;
+mod takeover;
 mod thread;
 mod transition;
+mod usage;
 mod wait;
 
 use tasio_interpose::{loader, report};
@@ -55,6 +63,7 @@ tasio_interpose::library!(start, Tcp);
 fn start() {
     report::register(report::Section::Tcp, client::write_report);
     fork::start();
+    tasio_interpose::at_exit(|| _ = entry::inside(takeover::leave_all));
     entry::inside(|| {
         // SAFETY: it is the address of the symbol that the function asks for.
         unsafe { tasio_client::use_zio(loader::first_definition) };

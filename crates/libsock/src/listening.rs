@@ -8,7 +8,7 @@ use tasio_client::Listening;
 
 use crate::client::CLIENT;
 use crate::kernel::{self, borrow};
-use crate::object::Kind;
+use crate::object::{Kind, Object};
 use crate::table::{self, Tag};
 use crate::transition;
 
@@ -22,13 +22,22 @@ pub(crate) fn after_listen(fd: c_int) {
         Kind::Unconnected(socket) => Listening::new(socket),
         Kind::Listening { listening, .. } if listening.is_shut_down() => Listening::new(&listening.settings),
         Kind::Listening { listening, .. } => return listening.refresh_backlog(borrow(fd)),
-        Kind::Stream(_) | Kind::Epoll(_) => return,
+        // Its `connect` has failed.
+        Kind::Kernel(_) => Listening::adopt(borrow(fd)),
+        _ => return,
     };
     if kernel::signals_io(fd) {
         listening.note_unsupported_option();
     }
     CLIENT.recheck_process();
     transition::turn_into(&object, fd, Some(offer(fd, listening)));
+}
+
+/// Precedes a `shutdown` that ends a listener.
+pub(crate) fn before_shutdown(fd: c_int) {
+    if let Some(listening) = table::get(fd).as_deref().and_then(Object::listening) {
+        listening.shut_down();
+    }
 }
 
 /// Takes up a listening socket whose past the library has not seen.

@@ -1,4 +1,4 @@
-//! Socket options. The kernel's socket checks and keeps each; those that matter are mirrored.
+//! Socket options. The kernel's socket checks and keeps each. For the service, those that matter are mirrored.
 
 use std::ffi::c_int;
 use std::mem::offset_of;
@@ -6,17 +6,20 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use tasio_client::kernel::option as kernel_option;
-use tasio_client::options::{Support, read_setting};
-use tasio_client::{Connection, Errno};
+use tasio_client::options::{Support, is_harmless_to_splice, read_setting};
+use tasio_client::{Connection, Direction, Errno, Fallback};
 use tasio_queues::control::ConnectionInfo;
 use tasio_queues::{Congestion, SocketOption};
 use zerocopy::IntoBytes;
 
 use crate::address::OutParameter;
+use crate::client::CLIENT;
+use crate::dispatch::Stream;
 use crate::kernel::borrow;
 use crate::object::Kind;
 use crate::outcome::{Outcome, Stop};
 use crate::table;
+use crate::takeover::{self, Switching};
 
 /// Linux's number for TCP's CLOSED state.
 const TCP_CLOSE: u8 = 7;
@@ -27,15 +30,37 @@ pub(crate) fn check_set(level: c_int, name: c_int) -> Outcome<usize> {
     Err(if level == SOL_SOCKET && awaited.contains(&name) { Errno::NOPROTOOPT.into() } else { Stop::Pass })
 }
 
+/// Whether the option is one of the two timeouts. A negative one means no wait, and reads back as no limit.
+pub(crate) fn is_timeout(level: c_int, name: c_int) -> bool {
+    level == SOL_SOCKET && [libc::SO_RCVTIMEO, libc::SO_SNDTIMEO].contains(&name)
+}
+
+/// Gives a spliced connection back for an option that only the kernel carries out.
+pub(crate) fn before_set_spliced(fd: c_int, level: c_int, name: c_int, is_negative_timeout: bool) {
+    if is_negative_timeout || !is_harmless_to_splice(level, name) {
+        takeover::give_back(&Switching::lock(), fd);
+    }
+}
+
 /// Follows a `setsockopt` that the kernel has accepted.
-pub(crate) fn after_set(fd: c_int, level: c_int, name: c_int) {
+pub(crate) fn after_set(fd: c_int, level: c_int, name: c_int, is_negative_timeout: bool) {
     let name = match (level, name) {
         (SOL_SOCKET, libc::SO_RCVBUFFORCE) => libc::SO_RCVBUF,
         (SOL_SOCKET, libc::SO_SNDBUFFORCE) => libc::SO_SNDBUF,
         _ => name,
     };
     let Some(object) = table::get(fd) else { return };
-    match (&object.kind, Support::of(level, name)) {
+    let support = if is_negative_timeout { Support::Unsupported } else { Support::of(level, name) };
+    match (&object.kind, support) {
+        (Kind::Kernel(_) | Kind::Spliced(_), Support::Unsupported)
+            if is_negative_timeout || !is_harmless_to_splice(level, name) =>
+        {
+            takeover::forbid(&Switching::lock(), fd, Fallback::SocketOption)
+        }
+        // Another thread may have taken it over again since it was given back.
+        (Kind::Spliced(spliced), _) if !is_harmless_to_splice(level, name) => spliced.splice.give_back(),
+        (Kind::Spliced(spliced), _) if is_timeout(level, name) => spliced.splice.refresh_settings(),
+        (Kind::Kernel(_) | Kind::Spliced(_), _) => {}
         (kind, Support::Mirrored(setting)) => mirror(kind, setting, read_setting(borrow(fd), setting)),
         (Kind::Unconnected(socket), Support::Unsupported) => {
             socket.has_unsupported_option.store(true, Relaxed)
@@ -50,7 +75,7 @@ fn mirror(kind: &Kind, setting: SocketOption, value: Option<u64>) {
         Kind::Unconnected(socket) => socket.options.set(setting, value),
         Kind::Stream(connection) => connection.set_option(setting, value),
         Kind::Listening { listening, .. } => listening.set_option(setting, value),
-        Kind::Epoll(_) => {}
+        _ => {}
     }
 }
 
@@ -62,7 +87,10 @@ pub(crate) const NAME_LEN: usize = 16;
 pub(crate) fn set_congestion(fd: c_int, name: &[u8], accepted: bool) -> bool {
     let ours = Congestion::ALL.into_iter().find(|known| known.name().as_bytes() == name);
     match table::get(fd).as_deref().map(|object| &object.kind) {
-        Some(Kind::Stream(stream)) if ours.is_none() && !stream.is_spliced() => {}
+        Some(Kind::Stream(_)) if ours.is_none() => {}
+        Some(Kind::Kernel(_) | Kind::Spliced(_)) => return false,
+        // Unless the service opens connections, the kernel's answer stands.
+        Some(Kind::Unconnected(_) | Kind::Listening { .. }) if CLIENT.session().is_none() => return accepted,
         Some(kind) if ours.is_some() || accepted => {
             mirror(kind, SocketOption::Congestion, ours.map(|ours| ours as u64))
         }
@@ -77,7 +105,7 @@ pub(crate) fn congestion(fd: c_int, wanted: OutParameter) -> Outcome<usize> {
         Kind::Unconnected(unconnected) => unconnected.options.get(SocketOption::Congestion),
         Kind::Stream(stream) => stream.endpoint().options.get(SocketOption::Congestion),
         Kind::Listening { listening, .. } => listening.settings.options.get(SocketOption::Congestion),
-        Kind::Epoll(_) => None,
+        _ => None,
     };
     let name = number.and_then(Congestion::from_number).ok_or(Stop::Pass)?.name();
     let mut padded = [0; NAME_LEN];
@@ -98,9 +126,7 @@ pub(crate) fn get(
         || connection.info().unwrap_or(ConnectionInfo { state: TCP_CLOSE, ..ConnectionInfo::default() });
     wanted.room()?;
     Ok(match (level, name) {
-        (SOL_SOCKET, libc::SO_ERROR) => {
-            int(connection.take_error().map_or(0, |error| error.raw_os_error().cast_unsigned().into()))
-        }
+        (SOL_SOCKET, libc::SO_ERROR) => return get_error(Stream::Carried(connection), wanted),
         (IPPROTO_TCP, libc::TCP_MAXSEG) => int(info().mss.into()),
         (IPPROTO_TCP, libc::TCP_INFO) => tcp_info(fd, &info(), wanted),
         _ => {
@@ -116,6 +142,32 @@ pub(crate) fn get(
             }
         }
     }?)
+}
+
+/// `SO_ERROR`.
+pub(crate) fn get_error(stream: Stream<'_>, wanted: OutParameter) -> Outcome<usize> {
+    wanted.room()?;
+    Ok(wanted.put_value(stream.take_error().map_or(0, Errno::raw_os_error).as_bytes())?)
+}
+
+/// Adds the bytes that splices have carried to the kernel's `TCP_INFO`.
+pub(crate) fn add_carried(fd: c_int, info: &mut [u8]) {
+    let Some(object) = table::get(fd) else { return };
+    let Some(candidate) = object.any_candidate() else { return };
+    let carried = |direction| {
+        candidate.carried(direction) + object.splice().map_or(0, |splice| splice.carried(direction))
+    };
+    let delivered = carried(Direction::Out)
+        - object.splice().map_or(0, |splice| splice.unsent().into()).min(carried(Direction::Out));
+    for (offset, bytes) in [
+        (offset_of!(libc::tcp_info, tcpi_bytes_received), carried(Direction::In)),
+        (offset_of!(libc::tcp_info, tcpi_bytes_acked), delivered),
+        (offset_of!(libc::tcp_info, tcpi_bytes_sent), delivered),
+    ] {
+        if let Some(field) = info.get_mut(offset..).and_then(<[u8]>::first_chunk_mut) {
+            *field = u64::from_ne_bytes(*field).wrapping_add(bytes).to_ne_bytes();
+        }
+    }
 }
 
 /// A listener's `TCP_INFO`, which counts the connections that wait in both queues.

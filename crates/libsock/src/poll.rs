@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 
 use libc::{POLLIN, POLLOUT, POLLRDHUP, POLLRDNORM, POLLWRNORM, pollfd, sigset_t, timespec};
 use smallvec::SmallVec;
-use tasio_client::{Errno, Listener, Readiness, Sleep, Watchable};
+use tasio_client::epoll::Member as _;
+use tasio_client::{Direction, Errno, Listener, Readiness, Sleep, Splice, TICK, Watchable, coarse_now};
 
 use crate::client::CLIENT;
 use crate::kernel::borrow;
 use crate::object::{Kind, Object};
 use crate::outcome::{Outcome, Stop};
 use crate::table::{self, Tag};
+use crate::usage::{self, InUse};
 use crate::wait::{self, Wait};
-use crate::{cancel, deferred, epoll};
+use crate::{cancel, deferred, epoll, takeover};
 
 const READING: i16 = POLLIN | POLLRDNORM | POLLRDHUP;
 const WRITING: i16 = POLLOUT | POLLWRNORM;
@@ -23,7 +25,16 @@ const WRITING: i16 = POLLOUT | POLLWRNORM;
 /// Whether the library has anything to add to what the kernel says about this descriptor.
 #[inline]
 pub(crate) fn concerns_us(fd: c_int) -> bool {
-    table::settled_tag(fd).is_some_and(|tag| tag != Tag::Unconnected)
+    table::settled_tag(fd).is_some_and(|tag| ![Tag::Unconnected, Tag::Ring].contains(&tag))
+}
+
+/// The direction of an entry that asks only whether it can be read, or only whether it can be written.
+fn sole_direction(events: i16) -> Option<Direction> {
+    let wanted = Readiness::from_poll(events).difference(Readiness::ERROR | Readiness::HUNG_UP);
+    let is_within = |events: Readiness| !wanted.is_empty() && events.contains(wanted);
+    is_within(Readiness::READABLE)
+        .then_some(Direction::In)
+        .or(is_within(Readiness::WRITABLE).then_some(Direction::Out))
 }
 
 /// An entry that is ours. A listener or an epoll set is among the kernel's entries too.
@@ -36,14 +47,12 @@ struct Member {
 impl Member {
     #[inline]
     fn revents(&self, events: i16) -> i16 {
-        let wanted = Readiness::from_bits_truncate(events.cast_unsigned().into());
-        self.socket().map_or(0, |socket| socket.readiness(wanted).bits().try_into().unwrap_or(0))
+        self.socket().map_or(0, |socket| socket.readiness(Readiness::from_poll(events)).as_poll())
     }
 
     #[inline]
     fn socket(&self) -> Option<Watchable<'_>> {
-        let listener = self.listener.as_deref().map(Watchable::Listener);
-        self.object.connection().map(Watchable::Connection).or(listener)
+        self.object.role().socket(self.listener.as_deref())
     }
 }
 
@@ -53,7 +62,15 @@ struct Poll<'a> {
     /// The kernel's share of the entries, and where each came from.
     kernels: SmallVec<[pollfd; 16]>,
     origins: SmallVec<[usize; 16]>,
+    /// The kernel's connections, which must not be taken over while it is polling them.
+    in_use: SmallVec<[InUse; 8]>,
     mask: *const sigset_t,
+}
+
+impl Drop for Poll<'_> {
+    fn drop(&mut self) {
+        self.in_use.iter().for_each(|in_use| in_use.leave());
+    }
 }
 
 /// `poll` and `ppoll`. The mask is null or valid.
@@ -64,7 +81,10 @@ pub(crate) fn poll(
 ) -> Outcome<usize> {
     cancel::check()?;
     let mut poll = Poll::new(entries, mask);
-    if CLIENT.disabled().is_some()
+    if poll.members.is_empty() {
+        return poll.in_kernel(timeout);
+    }
+    if CLIENT.shut_out().is_some()
         && !poll.members.iter().any(|member| member.socket().is_some() || member.object.epoll().is_some())
     {
         return Err(Stop::Pass);
@@ -89,16 +109,35 @@ impl<'a> Poll<'a> {
         let mut members = SmallVec::new();
         let mut kernels = SmallVec::new();
         let mut origins = SmallVec::new();
+        let mut in_use = SmallVec::new();
         for (index, entry) in entries.iter_mut().enumerate() {
             entry.revents = 0;
-            let object = concerns_us(entry.fd).then(|| table::get(entry.fd)).flatten();
-            if entry.fd >= 0 && object.as_deref().and_then(Object::connection).is_none() {
+            let object = loop {
+                match table::settled_tag(entry.fd) {
+                    Some(Tag::Kernel | Tag::Unconnected) => {
+                        let call = usage::enter(entry.fd);
+                        if table::tag(entry.fd) == Some(Tag::Spliced) {
+                            call.leave();
+                            continue;
+                        }
+                        usage::note_poll(entry.fd);
+                        in_use.push(call);
+                        break None;
+                    }
+                    None | Some(Tag::Ring) => break None,
+                    Some(_) => match table::get(entry.fd) {
+                        Some(object) if object.candidate().is_some() => {}
+                        object => break object,
+                    },
+                }
+            };
+            if entry.fd >= 0 && !object.as_deref().is_some_and(Object::is_accelerated) {
                 kernels.push(*entry);
                 origins.push(index);
             }
             members.extend(object.map(|object| Member { index, object, listener: None }));
         }
-        let mut poll = Self { entries, members, kernels, origins, mask };
+        let mut poll = Self { entries, members, kernels, origins, in_use, mask };
         poll.prepare_members();
         poll
     }
@@ -111,17 +150,76 @@ impl<'a> Poll<'a> {
                 Kind::Listening { listening, .. } if events & READING != 0 && !member.object.is_closed() => {
                     member.listener = listening.start_accepting(&CLIENT, borrow(fd))
                 }
-                Kind::Epoll(_) => epoll::expose(&member.object, fd),
+                Kind::Epoll(_) => {
+                    takeover::claim_set(&member.object);
+                    epoll::expose(&member.object, fd);
+                }
                 _ => {}
             }
         }
     }
 
-    /// Notices a service that has died.
-    fn upkeep(&self) {
-        if let Some(socket) = self.sockets().next() {
+    /// The whole call, if every entry is the kernel's.
+    fn in_kernel(&mut self, timeout: Option<Duration>) -> Outcome<usize> {
+        let deadline = timeout.filter(|timeout| !timeout.is_zero()).map(|timeout| (Instant::now(), timeout));
+        loop {
+            let left =
+                deadline.map_or(timeout, |(began, timeout)| Some(timeout.saturating_sub(began.elapsed())));
+            let length = left.unwrap_or(TICK).min(TICK);
+            match wait::sleep(length, |time| self.ask_kernel(time, self.mask)) {
+                Ok(true) => return Ok(self.merge()),
+                Err(Errno::INTR) if wait::is_interruption_known() => {}
+                Err(error) => return Err(error.into()),
+                Ok(false) if left == Some(length) && !deferred::interrupted() && !cancel::is_requested() => {
+                    return Ok(0);
+                }
+                Ok(false) => tasio_client::sweep(),
+            }
+            <wait::Interruptible as tasio_client::Caller>::check(false)?;
+            if left.is_some_and(|left| left.is_zero()) {
+                return Ok(0);
+            }
+        }
+    }
+
+    /// Notices a service that has died, and spliced peers that were killed.
+    fn upkeep(&mut self) {
+        if let Some(socket) = self.sockets().find(|socket| !matches!(socket, Watchable::Splice(_))) {
             socket.session().check_alive();
         }
+        let now = coarse_now();
+        if self.splices().any(|(splice, _)| splice.is_poll_due(now)) {
+            let first = self.add_parked();
+            let _ = self.ask_kernel(&timespec { tv_sec: 0, tv_nsec: 0 }, std::ptr::null());
+            self.take_parked(first);
+        }
+    }
+
+    fn splices(&self) -> impl Iterator<Item = (&Splice, Readiness)> {
+        let wanted = |member: &Member| Readiness::from_poll(self.entries[member.index].events);
+        self.members.iter().filter_map(move |member| Some((member.object.splice()?, wanted(member))))
+    }
+
+    /// Adds the spliced members' kernel sockets to the kernel's entries, and gives where they start.
+    fn add_parked(&mut self) -> usize {
+        let entry = |(splice, wanted): (&Splice, Readiness)| pollfd {
+            fd: splice.socket().as_raw_fd(),
+            events: splice.kernel_interest(wanted).as_poll(),
+            revents: 0,
+        };
+        let parked = SmallVec::<[_; 16]>::from_iter(self.splices().map(entry));
+        let first = self.kernels.len();
+        self.kernels.extend(parked);
+        first
+    }
+
+    /// Takes them out again after a poll, and acts on their events.
+    fn take_parked(&mut self, first: usize) {
+        let now = coarse_now();
+        for ((splice, _), entry) in self.splices().zip(&self.kernels[first..]) {
+            if entry.revents == 0 { splice.note_quiet(now) } else { splice.note_kernel_event() }
+        }
+        self.kernels.truncate(first);
     }
 
     fn sockets(&self) -> impl Iterator<Item = Watchable<'_>> {
@@ -204,6 +302,20 @@ impl<'a> Poll<'a> {
                 Err(stop) => Err(stop),
             };
         }
+        if let [member] = &*self.members
+            && self.kernels.is_empty()
+            && self.mask.is_null()
+            && let Some(splice) = member.object.splice()
+            && let Some(direction) = sole_direction(self.entries[member.index].events)
+        {
+            if self.any_ready() {
+                return Ok(false);
+            }
+            return match splice.await_change(direction, wait) {
+                Ok(()) | Err(Stop::Error(Errno::AGAIN)) => Ok(false),
+                Err(stop) => Err(stop),
+            };
+        }
         if self.poll_kernel(std::ptr::null()) == Ok(true) {
             return Ok(true);
         }
@@ -225,17 +337,23 @@ impl<'a> Poll<'a> {
         let can_be_woken = sleep.can_be_woken && !sets.any(|set| set.interest.lock().has_unwatched());
         // A listener that was handed on during the spin counts as waited for from here on, by its watch.
         self.prepare_members();
-        let doorbell =
-            sleep.doorbell().map(|doorbell| pollfd { fd: doorbell.as_raw_fd(), events: POLLIN, revents: 0 });
-        self.kernels.extend(doorbell);
+        let first_doorbell = self.kernels.len();
+        self.kernels.extend(sleep.doorbells().map(|doorbell| pollfd {
+            fd: doorbell.as_raw_fd(),
+            events: POLLIN,
+            revents: 0,
+        }));
+        // A peer may have asked for its bytes to be resent, which nothing else here would notice.
+        self.splices().for_each(|(splice, _)| splice.tend());
+        let first_parked = self.add_parked();
         let result = if sleep.is_marked || self.any_ready() {
             Ok(false)
         } else {
             let tick = wait.tick(can_be_woken);
             wait.sleep(tick, |length| wait::sleep(length, |time| self.ask_kernel(time, self.mask)))
         };
-        let was_rung =
-            doorbell.and_then(|_| self.kernels.pop()).is_some_and(|doorbell| doorbell.revents != 0);
+        self.take_parked(first_parked);
+        let was_rung = self.kernels.drain(first_doorbell..).any(|doorbell| doorbell.revents != 0);
         sleep.end(self.sockets(), was_rung);
         match result {
             Ok(polled) => Ok(polled && self.kernels.iter().any(|entry| entry.revents != 0)),

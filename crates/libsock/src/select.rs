@@ -10,11 +10,25 @@ use tasio_client::Errno;
 
 use crate::buffers::is_plausible;
 use crate::outcome::Outcome;
-use crate::{poll, table};
+use crate::{parking, poll, table};
 
 /// For each of the three sets, what is asked for and what counts as an answer.
 const MEANINGS: [(i16, i16); 3] =
     [(POLLIN, POLLIN | POLLHUP | POLLERR), (POLLOUT, POLLOUT | POLLERR), (POLLPRI, POLLPRI)];
+
+/// Some programs pass their descriptor limit with sets of the usual size. Linux lets them, as it looks no further than
+/// the process's table of descriptors goes.
+fn is_limit_for_usual_sets(count: usize) -> bool {
+    count > libc::FD_SETSIZE
+        && table::end() as usize <= libc::FD_SETSIZE
+        && getrlimit(Resource::Nofile).current == Some(count as u64)
+}
+
+/// The count for a call that goes to the kernel, whose table the parked sockets may have grown.
+pub(crate) fn count_for_kernel(count: c_int) -> c_int {
+    let is_cut = parking::has_grown_table() && count.try_into().is_ok_and(is_limit_for_usual_sets);
+    if is_cut { libc::FD_SETSIZE.try_into().unwrap_or(count) } else { count }
+}
 
 /// The program's sets for reading, writing and exceptions. Two may be the same memory.
 #[derive(Clone, Copy)]
@@ -32,11 +46,7 @@ impl Sets {
         let usable = table::end() != 0 && sets.iter().all(|set| set.is_null() || is_plausible(*set));
         let mut sets =
             Self { words: sets.map(|set| set.cast()), count: count.try_into().ok().filter(|_| usable)? };
-        // Some programs pass their descriptor limit with sets of the usual size, and Linux lets them.
-        if sets.count > libc::FD_SETSIZE
-            && table::end() as usize <= libc::FD_SETSIZE
-            && getrlimit(Resource::Nofile).current == Some(sets.count as u64)
-        {
+        if is_limit_for_usual_sets(sets.count) {
             sets.count = libc::FD_SETSIZE;
         }
         sets.members().any(poll::concerns_us).then_some(sets)

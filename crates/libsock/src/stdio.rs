@@ -11,10 +11,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use libc::FILE;
 use rustix::mm::{MprotectFlags, mprotect};
+use tasio_client::Direction;
 use tasio_interpose::{loader, next, page_size};
 
 use crate::buffers::Buffers;
-use crate::{entry, io, table, thread};
+use crate::dispatch::{Stream, transfer};
+use crate::{entry, io, table, thread, transition, usage};
 
 /// The tables for narrow and wide streams, each of this many words.
 const TABLES: [&CStr; 2] = [c"_IO_file_jumps", c"_IO_wfile_jumps"];
@@ -27,13 +29,14 @@ static ADDRESSES: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
 /// Finds the tables.
 pub(crate) fn start() {
+    let _ = transition::ON_SOCKET.set(reroute);
     for (name, address) in TABLES.iter().zip(&ADDRESSES) {
         address.store(loader::next_definition(name).map_or(0, <*mut c_void>::expose_provenance), Relaxed);
     }
 }
 
 /// Points stdio here, once the process has a socket that needs it.
-pub(crate) fn reroute() {
+fn reroute() {
     static DONE: AtomicBool = AtomicBool::new(false);
     if DONE.load(Relaxed) || ADDRESSES[0].load(Relaxed) == 0 || DONE.swap(true, Relaxed) {
         return;
@@ -112,10 +115,8 @@ unsafe fn descriptor(stream: *mut FILE) -> c_int {
 unsafe extern "C-unwind" fn read(stream: *mut FILE, buffer: *mut c_void, len: isize) -> isize {
     // SAFETY: stdio passes an open stream and its buffer.
     unsafe {
-        io::transfer(descriptor(stream), |socket| {
-            io::read(socket, Buffers::one(buffer, len.cast_unsigned()), 0)
-        })
-        .unwrap_or_else(|| real_read()(stream, buffer, len))
+        let read = |socket: Stream<'_>| io::read(socket, Buffers::one(buffer, len.cast_unsigned()), 0);
+        transfer(descriptor(stream), Some(Direction::In), read, || real_read()(stream, buffer, len))
     }
 }
 
@@ -126,10 +127,17 @@ unsafe extern "C-unwind" fn write(stream: *mut FILE, buffer: *const c_void, len:
         let mut done = 0;
         while done < len {
             let rest = buffer.byte_offset(done);
-            let send = |socket: &_| io::send(socket, fd, Buffers::one(rest, (len - done).cast_unsigned()), 0);
-            let Some(count) = io::transfer::<isize>(fd, send) else {
-                return done + real_write()(stream, rest, len - done);
+            let send = |socket: Stream<'_>| {
+                io::send(socket, fd, Buffers::one(rest, (len - done).cast_unsigned()), 0)
             };
+            let mut was_passed = false;
+            let count = transfer(fd, Some(Direction::Out), send, || {
+                was_passed = true;
+                real_write()(stream, rest, len - done)
+            });
+            if was_passed {
+                return done + count;
+            }
             if count < 0 {
                 *stream.cast::<c_int>() |= ERROR_SEEN;
                 break;
@@ -145,6 +153,8 @@ unsafe extern "C-unwind" fn close(stream: *mut FILE) -> c_int {
     unsafe {
         let fd = descriptor(stream);
         thread::note_kernel_activity();
-        table::tag(fd).and_then(|_| entry::call(|| table::close(fd))).unwrap_or_else(|| real_close()(stream))
+        table::tag(fd)
+            .and_then(|_| entry::call(|| usage::during(fd, || table::close(fd))))
+            .unwrap_or_else(|| real_close()(stream))
     }
 }

@@ -17,10 +17,10 @@ use crate::outcome::{Outcome, Stop};
 use crate::wait::Interruptible;
 
 /// Linux's default for `fs.nr_open`. Untouched entries take no memory.
-const SIZE: usize = 1 << 20;
+pub(crate) const SIZE: usize = 1 << 20;
 
-const LOCKED: usize = 0b100;
-const TAG: usize = 0b011;
+const LOCKED: usize = 0b1000;
+const TAG: usize = 0b0111;
 const _: () = assert!(align_of::<Object>() > LOCKED | TAG);
 
 static ENTRIES: [AtomicUsize; SIZE] = [const { AtomicUsize::new(0) }; SIZE];
@@ -31,9 +31,20 @@ static END: AtomicI32 = AtomicI32::new(0);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tag {
     Unconnected,
+    Kernel,
+    Spliced,
     Stream,
     Listening,
     Epoll,
+    Ring,
+}
+
+impl Tag {
+    /// Whether a take-over or its end could change the file at the number.
+    #[inline(always)]
+    pub(crate) fn may_change(self) -> bool {
+        matches!(self, Self::Unconnected | Self::Kernel | Self::Spliced)
+    }
 }
 
 #[inline(always)]
@@ -48,8 +59,9 @@ pub(crate) fn fits(fd: c_int) -> bool {
 
 #[inline(always)]
 pub(crate) fn tag(fd: c_int) -> Option<Tag> {
+    use Tag::{Epoll, Kernel, Listening, Ring, Spliced, Stream, Unconnected};
     let word = entry(fd)?.load(Relaxed);
-    (word != 0).then(|| [Tag::Unconnected, Tag::Stream, Tag::Listening, Tag::Epoll][word & TAG])
+    (word != 0).then(|| [Unconnected, Kernel, Spliced, Stream, Listening, Epoll, Ring, Ring][word & TAG])
 }
 
 /// Like [`tag`], but waits for another thread's `connect`. The peer can see the connection before that call has
@@ -60,8 +72,7 @@ pub(crate) fn settled_tag(fd: c_int) -> Option<Tag> {
     fn await_connect(fd: c_int) -> Option<Tag> {
         crate::entry::inside(|| {
             while get(fd).is_some_and(|socket| socket.is_connecting.load(Acquire)) {
-                let _ =
-                    rustix::event::poll(&mut [], Some(&rustix::event::Timespec { tv_sec: 0, tv_nsec: 1 }));
+                pause();
             }
         });
         tag(fd)
@@ -75,7 +86,10 @@ pub(crate) fn settled_tag(fd: c_int) -> Option<Tag> {
 fn encode(object: Arc<Object>) -> usize {
     let tag = match object.kind {
         Kind::Unconnected(_) => Tag::Unconnected,
+        Kind::Kernel(_) => Tag::Kernel,
+        Kind::Spliced(_) => Tag::Spliced,
         Kind::Stream(_) => Tag::Stream,
+        Kind::Ring(_) => Tag::Ring,
         Kind::Listening { .. } => Tag::Listening,
         Kind::Epoll(_) => Tag::Epoll,
     };
@@ -99,10 +113,16 @@ fn lock(entry: &AtomicUsize) -> usize {
     }
 }
 
+/// Sleeps for as short a time as the kernel will, so that another thread can finish.
+#[cold]
+pub(crate) fn pause() {
+    let _ = rustix::event::poll(&mut [], Some(&rustix::event::Timespec { tv_sec: 0, tv_nsec: 1 }));
+}
+
 #[cold]
 fn back_off(entry: &AtomicUsize) {
     if (0..200).all(|_| entry.load(Relaxed) & LOCKED != 0) {
-        let _ = rustix::event::poll(&mut [], Some(&rustix::event::Timespec { tv_sec: 0, tv_nsec: 1 }));
+        pause();
     }
 }
 
@@ -169,6 +189,9 @@ pub(crate) fn set(fd: c_int, object: Option<Arc<Object>>) {
 /// since the service may ask the kernel whether the socket is still open.
 pub(crate) fn close(fd: c_int) -> Outcome<usize> {
     let object = exchange(fd, None).ok_or(Stop::Pass)?;
+    if object.candidate().is_some() && object.descriptor_count() == 1 {
+        object.leave(fd, true);
+    }
     let result = kernel::close(fd);
     object.close_descriptor();
     if let Some(connection) = object.connection().filter(|_| object.is_closed()) {
@@ -185,6 +208,13 @@ pub(crate) fn numbers() -> impl Iterator<Item = c_int> {
 /// The objects of one kind, each with a number that stands for it.
 pub(crate) fn objects(kind: Tag) -> impl Iterator<Item = (c_int, Arc<Object>)> {
     (0..end()).filter(move |&fd| tag(fd) == Some(kind)).filter_map(|fd| Some((fd, get(fd)?)))
+}
+
+/// Every object once, with a number that stands for it.
+pub(crate) fn distinct_objects() -> impl Iterator<Item = (c_int, Arc<Object>)> {
+    let mut duplicated = foldhash::HashSet::default();
+    let all = numbers().filter_map(|fd| Some((fd, get(fd)?)));
+    all.filter(move |(_, object)| object.descriptor_count() == 1 || duplicated.insert(Arc::as_ptr(object)))
 }
 
 /// One more than the highest number that has ever had an entry.

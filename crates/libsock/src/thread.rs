@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
-use tasio_client::Pacing;
+use tasio_client::{Pacing, Ticket};
 use zerocopy::FromZeros;
 
 #[derive(FromZeros)]
@@ -21,6 +21,8 @@ pub(crate) struct Thread {
     pub(crate) pacing: Pacing,
     /// The process in which this thread last called `vfork`, until it is known to be that one again.
     vforked_in: Cell<i32>,
+    /// The ticket of that child, which may try `exec` several times.
+    vfork_ticket: Cell<Ticket>,
 }
 
 /// The part that a thread which cancels this one uses too.
@@ -66,8 +68,15 @@ fn pid() -> i32 {
 /// Notes that the thread is about to lend its memory to a child.
 pub(crate) fn note_vfork() {
     if !is_vfork_child() {
-        with(|thread| thread.vforked_in.set(pid()));
+        with(|thread| {
+            thread.vforked_in.set(pid());
+            thread.vfork_ticket.set(Ticket::unique());
+        });
     }
+}
+
+pub(crate) fn vfork_ticket() -> Ticket {
+    with(|thread| thread.vfork_ticket.get())
 }
 
 /// Whether this is a `vfork` child, whose descriptors are its own but whose table is its parent's.

@@ -1,11 +1,12 @@
 //! Waits that a signal or a cancellation can end, as they would a system call.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::timespec;
-use tasio_client::{Caller, Errno, Pacing, UNWATCHED_TICK};
+use tasio_client::{Caller, Errno, Pacing, Readiness, UNWATCHED_TICK};
 
 use crate::outcome::{Outcome, Stop};
 use crate::{cancel, deferred, thread};
@@ -37,6 +38,14 @@ impl Caller for Interruptible {
         // SAFETY: the word outlives the call, and the time is valid.
         let _ = sleep(length, |time| unsafe {
             tasio_interpose::syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, time)
+        });
+    }
+
+    fn poll(socket: BorrowedFd<'_>, wanted: Readiness, length: Duration) {
+        let mut entry = libc::pollfd { fd: socket.as_raw_fd(), events: wanted.as_poll(), revents: 0 };
+        // SAFETY: the pointers are to one entry and to a valid time.
+        let _ = sleep(length, |time| unsafe {
+            tasio_interpose::syscall!(SYS_ppoll, &raw mut entry, 1, time, 0, 8)
         });
     }
 }

@@ -1,12 +1,35 @@
 //! The memory that one client process shares with the service and nobody else.
 
 use std::num::NonZeroU32;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::{CommandQueue, CpuHandoff, Mailbox, ReadySet, Shareable};
 
 /// Names a client process. A service never uses one twice.
 pub type ClientId = NonZeroU32;
+
+bitflags::bitflags! {
+    /// What a service wants to be asked. Under none of these, `listen` and `connect` never wait for it.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Terms: u32 {
+        /// It has a device, and opens the connections that go through that.
+        const DEVICE = 1;
+        /// It splices nothing, and opens the connections within the host too.
+        const NO_SPLICE = 1 << 1;
+        /// It has rules, which may deny any `connect`.
+        const RULES = 1 << 2;
+        /// It has been switched off for this client's user.
+        const OFF = 1 << 3;
+    }
+}
+
+impl Terms {
+    /// Whether the service takes connections for listeners.
+    pub fn has_listeners(self) -> bool {
+        self.intersects(Self::DEVICE | Self::NO_SPLICE)
+    }
+}
 
 /// A client's queues to the service.
 #[repr(C)]
@@ -22,11 +45,12 @@ pub struct Context {
     pub handoff: CpuHandoff,
     /// How many connections the client has left to the kernel, for each of the [reasons](Self::FALLBACKS).
     pub fallbacks: [AtomicU64; Context::FALLBACKS.len()],
+    terms: AtomicU32,
 }
 
 impl Context {
-    /// The reasons for which a client uses the kernel without asking the service.
-    pub const FALLBACKS: [&str; 7] = [
+    /// The reasons that only the client can count.
+    pub const FALLBACKS: [&str; 13] = [
         "peer_on_kernel",
         "socket_option",
         "shared_socket",
@@ -34,7 +58,24 @@ impl Context {
         "io_uring",
         "sandbox",
         "memory_limit",
+        "short_lived",
+        "bypassed",
+        "no_route",
+        "out_of_resources",
+        "draining",
+        "switched_off",
     ];
+
+    /// The service's terms as they are now.
+    #[inline]
+    pub fn terms(&self) -> Terms {
+        Terms::from_bits_truncate(self.terms.load(Relaxed))
+    }
+
+    /// Sets [`Self::terms`].
+    pub fn set_terms(&self, terms: Terms) {
+        self.terms.store(terms.bits(), Relaxed);
+    }
 }
 
 // SAFETY: `repr(C)`, and atomics alone.

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use crate::capture::Filter;
-use crate::{ArenaId, ClientId, Handle, Place, WaiterId};
+use crate::{ArenaId, ClientId, Handle, Place, Side, WaiterId};
 
 /// What a client asks. Descriptors that travel along are named in brackets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,12 +44,20 @@ pub enum Request {
     Unlisten(Handle),
     /// Asks for an arena that this socket, or an offer of this listener, is in: `Done` \[the arena\].
     MapArena(Handle, ArenaId),
-    /// Asks for a waiter: `Waiter` \[its ready set, its bell, its ringer\].
-    NewWaiter,
-    /// Gives back a waiter whose descriptors did not fit: `Done`.
+    /// Asks for a waiter that this audience may wake: `Waiter` \[its ready set, its bell, its ringer\].
+    NewWaiter(Audience),
+    /// Gives back a waiter whose descriptors did not fit. It has no answer.
     DropWaiter(WaiterId),
-    /// Asks for a waiter that follows this spliced connection: `Done` \[its ready set, its ringer\].
-    MapWaiter(Handle, WaiterId),
+    /// Asks for a waiter of the peer of the spliced socket with this cookie: `Done` \[its ready set, its ringer\].
+    MapWaiter(u64, WaiterId),
+    /// Offers one end of a kernel connection for splicing, with \[its proof\]: `Splice` \[the memory\].
+    Offer(SocketName),
+    /// Makes a kernel listener known, with \[its proof\], for rules and for `stat`: `Done`.
+    Declare(SocketName),
+    /// Ends the offer or the declaration of the socket with this cookie. It has no answer.
+    Withdraw(u64),
+    /// Switches splicing on or off, for the sender's user or, from root, for all: `Done`.
+    Switch(bool),
     /// Asks whether the service owns an address: `Done` if so.
     Owns(IpAddr),
     /// Asks how a connection is doing: `Info`.
@@ -58,6 +66,40 @@ pub enum Request {
     Sync,
     /// Makes connections through the device that wait for [`Command::Dial`](crate::Command): `Prepared`.
     Prepare([Handle; PREPARED], SocketAddr),
+}
+
+/// A kernel socket that a client says it holds.
+///
+/// Its proof is an epoll set that has the socket as its only member. The socket itself is never sent, since it would
+/// stay open for as long as a paused service left the message unread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SocketName {
+    /// `SO_COOKIE`.
+    pub cookie: u64,
+    /// Its own address.
+    pub local: SocketAddr,
+    /// Its peer's. A listener has none.
+    pub remote: Option<SocketAddr>,
+}
+
+/// Whose processes may write a waiter's memory and ring it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Audience {
+    /// Those of the waiter's own user, and root's.
+    Trusted,
+    /// Those of another user, who can then disturb only their own connections.
+    User(u32),
+}
+
+/// One end's part in a splice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pairing {
+    /// Which end of the memory is its own.
+    pub side: Side,
+    /// The cookie of the socket at the other end.
+    pub peer_cookie: u64,
+    /// Who is there.
+    pub audience: Audience,
 }
 
 /// How many connections are prepared at a time.
@@ -74,6 +116,8 @@ pub enum Reply {
     Namespace(u64),
     /// Where the connection is.
     Placed(Place),
+    /// The offered socket's part in the memory.
+    Splice(Pairing),
     /// The new waiter's id.
     Waiter(WaiterId),
     /// How the connection is doing.
@@ -106,6 +150,10 @@ pub enum Refusal {
     Denied,
     /// The service is about to stop, and takes on nothing new.
     Draining,
+    /// The destination is on this host. The kernel opens the connection, which may be spliced later.
+    Local,
+    /// `tasio off` is in force.
+    Off,
 }
 
 impl Refusal {
@@ -120,6 +168,8 @@ impl Refusal {
             Self::Unknown => "unknown_socket",
             Self::Denied => "denied",
             Self::Draining => "draining",
+            Self::Local => "short_lived",
+            Self::Off => "switched_off",
         }
     }
 }

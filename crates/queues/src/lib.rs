@@ -1,6 +1,7 @@
 //! Everything that tasio's processes share: the only ABI between a client and the service.
 //!
-//! - A connection is two [`Stream`]s in a slot of an [`Arena`], seen from one [`End`].
+//! - A spliced connection has a [`SpliceMemory`] of its own.
+//! - A connection that the service carries is two [`Stream`]s in a slot of an [`Arena`], seen from one [`End`].
 //! - A listener's waiting connections are in its [`AcceptQueue`].
 //! - A thread that waits for many sockets owns a [`ReadySet`], and sleeps on a doorbell.
 //! - A client talks to the service through its [`Context`] and the [`control`] socket.
@@ -27,6 +28,7 @@ mod pool;
 pub mod prefetch;
 mod quota;
 mod ready;
+mod splice;
 mod stream;
 mod sync;
 mod watch;
@@ -39,7 +41,7 @@ pub use arena::{Arena, ArenaId, ArenaView, Pin, Place, SLOTS, Side};
 pub use command::{Command, CommandQueue, Consumer, Handle, Producer};
 pub use congestion::Congestion;
 pub use connection::{End, LOOPBACK_SEND_BUFFER, MappedStream, ReadScratch, SharedRead, SharedWrite};
-pub use context::{ClientId, Context};
+pub use context::{ClientId, Context, Terms};
 pub use endpoint::{Endpoint, State};
 pub use handoff::CpuHandoff;
 pub use lock::{Lock, LockGuard};
@@ -49,11 +51,12 @@ pub use options::{SocketOption, SocketOptions};
 pub use pool::{HighWater, Pool};
 pub use quota::BufferQuota;
 pub use ready::{ReadySet, Sleeper};
+pub use splice::{Extent, Resend, Ring, RingLock, RingTail, Source, SpliceEnd, SpliceMemory, Stage, Unread};
 pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, WriteLimit};
 pub use watch::{Change, WaitQueue, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 10;
+pub const ABI_VERSION: u32 = 11;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -50,10 +50,15 @@ pub(crate) fn page_size() -> usize {
 
 /// Maps a file. If its length is a multiple of a huge page, so is its address.
 fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_void> {
+    let access = MprotectFlags::READ | MprotectFlags::WRITE;
+    // After `mlockall(MCL_FUTURE)`, the kernel would fill in every page of a mapping that began accessible.
     if !len.is_multiple_of(HUGE_PAGE) {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        return Ok(unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? });
+        unsafe {
+            let base = mm::mmap(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::SHARED, fd, 0)?;
+            mm::mprotect(base, len, access).inspect_err(|_| _ = mm::munmap(base, len))?;
+            return Ok(base);
+        }
     }
     // SAFETY: the kernel picks the address of `room`, and all that is replaced or unmapped lies within that.
     unsafe {
@@ -61,9 +66,8 @@ fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_voi
         let room = mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)?;
         let lead = room.addr().next_multiple_of(HUGE_PAGE) - room.addr();
         let base = room.byte_add(lead);
-        // After `mlockall(MCL_FUTURE)`, the kernel would fill in every page of a mapping that began accessible.
         mm::mmap(base, len, ProtFlags::empty(), MapFlags::SHARED | MapFlags::FIXED, fd, 0)
-            .and_then(|_| mm::mprotect(base, len, MprotectFlags::READ | MprotectFlags::WRITE))
+            .and_then(|_| mm::mprotect(base, len, access))
             .inspect_err(|_| _ = mm::munmap(room, len + HUGE_PAGE))?;
         // This fails, harmlessly, if there is nothing before `base`.
         let _ = mm::munmap(room, lead);
@@ -75,10 +79,15 @@ fn map_shared(fd: BorrowedFd<'_>, len: usize) -> io::Result<*mut std::ffi::c_voi
 impl Mapping {
     /// Makes `len` zero bytes, which take memory only once they are touched.
     pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let fd = Self::create_file(name, len)?;
+        Ok((Self::open(fd.as_fd(), len)?, fd))
+    }
+
+    pub(crate) fn create_file(name: &str, len: usize) -> io::Result<OwnedFd> {
         let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&fd, len as u64)?;
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Self::open(fd.as_fd(), len)?, fd))
+        Ok(fd)
     }
 
     /// Maps memory that another process made, if it is sealed at exactly `len` bytes.

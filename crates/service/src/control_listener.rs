@@ -108,6 +108,16 @@ impl ControlListener {
         Ok(Self { socket, namespace, socket_lock: Some(socket_lock) })
     }
 
+    /// Sets or clears [`discovery::PASSIVE_MODE`], and leaves the access that an operator may have changed.
+    pub(crate) fn set_passive(&self, is_passive: bool) {
+        if let Some(SocketLock { path, .. }) = &self.socket_lock
+            && let Ok(file) = fs::metadata(path)
+        {
+            let flag = if is_passive { discovery::PASSIVE_MODE } else { 0 };
+            let _ = fs::set_permissions(path, Permissions::from_mode(file.mode() & 0o777 | flag));
+        }
+    }
+
     /// The next process that may attach, and its user.
     pub(crate) fn accept(&self) -> Result<(OwnedFd, u32), Errno> {
         loop {

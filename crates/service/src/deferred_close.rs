@@ -94,6 +94,11 @@ impl Passed {
         self.fd.as_ref().map(AsFd::as_fd)
     }
 
+    /// Closes a descriptor that is known not to block, which saves starting a thread.
+    pub(crate) fn close_now(mut self) {
+        self.fd = None;
+    }
+
     pub(crate) fn keep(mut self) -> Option<OwnedFd> {
         self.fd.take()
     }

@@ -1,5 +1,7 @@
 //! What the kernel says about a socket that a client has passed. The client's own word counts for nothing.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
@@ -66,6 +68,24 @@ impl<'a> KernelSocket<'a> {
             backlog: self.info.backlog,
         })
     }
+}
+
+/// Whether the first member of this epoll set is the socket with this inode, which shows that whoever made the set has
+/// held the socket. It is `None` if there is no `/proc` to ask.
+pub(crate) fn is_proof_of(set: BorrowedFd<'_>, inode: u32, any_socket: BorrowedFd<'_>) -> Option<bool> {
+    let kind = std::fs::read_link(format!("/proc/self/fd/{}", set.as_raw_fd())).ok()?;
+    let sockets = rustix::fs::fstat(any_socket).ok()?.st_dev;
+    // The kernel's own form of a device number has twenty bits for the minor.
+    let member =
+        format!(" ino:{inode:x} sdev:{:x}", rustix::fs::major(sockets) << 20 | rustix::fs::minor(sockets));
+    let has_member = || {
+        let info = BufReader::new(File::open(format!("/proc/self/fdinfo/{}", set.as_raw_fd())).ok()?);
+        info.lines()
+            .map_while(Result::ok)
+            .find(|line| line.starts_with("tfd:"))
+            .map(|line| line.ends_with(&member))
+    };
+    Some(kind.as_os_str() == "anon_inode:[eventpoll]" && has_member() == Some(true))
 }
 
 /// Whether this is a TCP socket with no connection to linger over.

@@ -19,6 +19,7 @@ mod kernel_socket;
 mod machine;
 mod memory;
 mod netlink;
+mod splices;
 mod threads;
 mod users;
 mod waiters;

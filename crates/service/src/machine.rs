@@ -67,8 +67,8 @@ impl Machine {
 
 fn warn_of_no_sock_diag(error: &std::io::Error) {
     tracing::warn!(
-        "cannot list the kernel's listeners, so a client could keep a port that it has closed: {error} \
-         (load the tcp_diag module)"
+        "cannot list the kernel's sockets, so nothing is spliced, and a client could keep a port that it has \
+         closed: {error} (load the tcp_diag module)"
     );
 }
 

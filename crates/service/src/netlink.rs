@@ -3,6 +3,7 @@
 mod decode;
 mod listeners;
 mod socket;
+mod sockets;
 #[cfg(test)]
 mod tests;
 
@@ -23,6 +24,7 @@ use tasio_wire::{Ip, Mac};
 
 pub(crate) use self::listeners::KernelListeners;
 use self::socket::{Requests, Socket};
+pub(crate) use self::sockets::{Found, KernelSockets};
 
 /// Peers choose the destinations, so the cache starts afresh at this size.
 const MAX_CACHED_ROUTES: usize = 4096;

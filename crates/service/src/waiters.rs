@@ -8,10 +8,12 @@ use std::sync::{Arc, PoisonError, RwLock};
 use foldhash::HashMap;
 use tasio_control::doorbell;
 use tasio_dataplane::{Marked, Notifier};
+use tasio_queues::control::Audience;
 use tasio_queues::{Change, ClientId, ReadySet, Shared, WaiterId, Watch};
 
 struct Waiter {
     owner: ClientId,
+    audience: Audience,
     set: Shared<ReadySet>,
     memory: OwnedFd,
     ringer: OwnedFd,
@@ -37,12 +39,12 @@ pub(crate) struct Waiters {
 
 impl Waiters {
     /// Makes a waiter, and gives its bell, which only the client keeps.
-    pub(crate) fn create(&mut self, owner: ClientId) -> io::Result<(WaiterId, OwnedFd)> {
+    pub(crate) fn create(&mut self, owner: ClientId, audience: Audience) -> io::Result<(WaiterId, OwnedFd)> {
         let id = self.made.checked_add(1).and_then(NonZeroU32::new).ok_or(io::ErrorKind::QuotaExceeded)?;
         let (set, memory) = Shared::create("tasio-ready")?;
         let (bell, ringer) = doorbell::pair()?;
         self.made = id.get();
-        let waiter = Arc::new(Waiter { owner, set, memory, ringer });
+        let waiter = Arc::new(Waiter { owner, audience, set, memory, ringer });
         self.directory.write().unwrap_or_else(PoisonError::into_inner).insert(WaiterId(id), waiter.clone());
         self.known.insert(WaiterId(id), waiter);
         self.to_ring.reserve(self.known.len());
@@ -76,6 +78,10 @@ impl Waiters {
     /// A waiter's ready set and ringer.
     pub(crate) fn descriptors(&self, id: WaiterId) -> Option<[BorrowedFd<'_>; 2]> {
         self.known.get(&id).map(|waiter| [waiter.memory.as_fd(), waiter.ringer.as_fd()])
+    }
+
+    pub(crate) fn audience(&self, id: WaiterId) -> Option<Audience> {
+        self.known.get(&id).map(|waiter| waiter.audience)
     }
 
     #[inline]

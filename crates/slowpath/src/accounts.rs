@@ -169,6 +169,11 @@ impl Accounts {
         user == 0 || user == self.owner
     }
 
+    /// Whether any connection may be denied.
+    pub fn has_rules(&self) -> bool {
+        !self.policy.rules.is_empty()
+    }
+
     /// Whether one user may know of another's connections.
     pub fn may_see(&self, viewer: u32, owner: u32) -> bool {
         viewer == owner || self.trusts(viewer)

@@ -36,7 +36,7 @@ mod timers;
 pub use accounts::{Account, Accounts, Capacity, Charge, Resource};
 pub use config::{Config, LOOPBACK_MTU, Scaling};
 pub use counters::{Counters, Inventory};
-pub use dispatch::{Answer, Page, SlowPath};
+pub use dispatch::{Answer, Page, SlowPath, loopback_if_unspecified};
 pub use env::Env;
 pub use host::{Host, ListenRequest, ListenerId, ListenerStatus, Route, Steering};
 pub use ipnet::IpNet;

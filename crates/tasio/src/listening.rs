@@ -99,7 +99,7 @@ impl ListenSocket {
     pub(crate) fn accept_from_kernel(&self) -> io::Result<Option<Accepted>> {
         let accepted = net::acceptfrom_with(&self.kernel, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
         let Some((socket, peer)) = unless_blocked(accepted)? else { return Ok(None) };
-        self.listening.count_kernel_accept(&self.client, self.kernel.as_fd());
+        self.listening.follow_accepted(&self.client, self.kernel.as_fd());
         Ok(Some((Transport::Kernel(socket.into()), peer.ok_or(Errno::CONNABORTED)?.try_into()?)))
     }
 }

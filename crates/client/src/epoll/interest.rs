@@ -5,30 +5,40 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll;
 use slab::Slab;
 use smallvec::SmallVec;
-use tasio_queues::{Change, Handle};
+use tasio_queues::Change;
 
 use super::item::{Item, Member, Role};
 use super::kernel_share::KernelShare;
+use super::kernel_sockets::KernelSockets;
 use super::poll_backoff::PollBackoff;
-use crate::{Errno, PREFETCH_BATCH, ReadyList, Session, UNWATCHED_TICK, Waiter, prefetch};
+use super::waiters::{Channel, Waiters};
+use crate::{PREFETCH_BATCH, ReadyList, UNWATCHED_TICK, Watchable, prefetch};
 
-/// The doorbell's data in the kernel's set. It is no pointer, descriptor or small count.
-pub const DOORBELL: u64 = 0xd00b_e117_7a51_0bad;
+bitflags::bitflags! {
+    /// Which of the set's own descriptors a poll of the kernel's half has reported.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub struct Wakers: u8 {
+        /// A [doorbell](super::DOORBELL).
+        const DOORBELL = 1;
+        /// The set of [kernel sockets](super::KERNEL_SOCKETS).
+        const KERNEL_SOCKETS = 1 << 1;
+    }
+}
 
 /// How often a set checks that its service is the same.
 const UPKEEP: Duration = Duration::from_millis(100);
+
+const MAX_DRAINS: usize = 16;
 
 /// One set's items. Its methods take the kernel's set as `epoll_fd`, and name an item by a key.
 pub struct Interest<M> {
     items: Slab<Item<M>>,
     /// Items by the address of their member. There are several if duplicates of a descriptor were added.
     by_member: HashMap<usize, SmallVec<[usize; 1]>>,
-    /// The items for each socket that marks our waiter.
-    watched: HashMap<Handle, SmallVec<[usize; 1]>>,
-    /// Those for sockets that could not be watched, and when they were last checked.
+    /// The items for sockets that could not be watched, and when they were last checked.
     unwatched: Vec<usize>,
     unwatched_at: Option<Instant>,
     listeners: Vec<usize>,
@@ -37,7 +47,12 @@ pub struct Interest<M> {
     exclusive: HashSet<usize>,
     ready: ReadyList,
     backoff: PollBackoff,
-    waiter: Option<Arc<Waiter>>,
+    channels: Slab<Channel>,
+    kernel_sockets: KernelSockets,
+    /// How many items are connections that the kernel carries.
+    candidates: usize,
+    /// Whether a `fork` has given the set to another process.
+    is_forked: bool,
     /// Whether everything must be subscribed afresh.
     is_stale: bool,
     checked_at: Option<Instant>,
@@ -56,7 +71,7 @@ impl<M> Default for Interest<M> {
         Self {
             items: Slab::new(),
             by_member: HashMap::default(),
-            watched: HashMap::default(),
+
             unwatched: Vec::new(),
             unwatched_at: None,
             listeners: Vec::new(),
@@ -64,7 +79,10 @@ impl<M> Default for Interest<M> {
             exclusive: HashSet::default(),
             ready: ReadyList::default(),
             backoff: PollBackoff::default(),
-            waiter: None,
+            channels: Slab::new(),
+            kernel_sockets: KernelSockets::default(),
+            candidates: 0,
+            is_forked: false,
             is_stale: false,
             checked_at: None,
             waiting: 0,
@@ -84,14 +102,44 @@ impl<M: Member> Interest<M> {
         keys.iter().map(|&key| (key, &self.items[key])).find(|(_, item)| item.fd == fd)
     }
 
+    /// A member's items that are registered.
+    pub fn items_of(&self, member: &M) -> impl Iterator<Item = &Item<M>> {
+        let keys = self.by_member.get(&std::ptr::from_ref(member).addr()).into_iter().flatten();
+        keys.map(|&key| &self.items[key]).filter(|item| item.is_registered)
+    }
+
+    /// Every item, registered or not.
+    pub fn items(&self) -> impl Iterator<Item = &Item<M>> {
+        self.items.iter().map(|(_, item)| item)
+    }
+
+    /// Whether a `fork` has given the set to another process.
+    #[inline]
+    pub fn is_forked(&self) -> bool {
+        self.is_forked
+    }
+
+    /// Sets [`Self::is_forked`].
+    pub fn note_fork(&mut self) {
+        self.is_forked = true;
+        self.items.iter_mut().for_each(|(_, item)| item.is_forked = true);
+    }
+
+    /// A descriptor of the set's own that is in the kernel's half.
+    pub fn own_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.kernel_sockets.descriptor()
+    }
+
     /// Makes an item that is not yet registered.
     pub fn insert(&mut self, fd: RawFd, member: &Arc<M>) -> usize {
         let key = self.items.insert(Item::new(fd, member.clone()));
+        self.items[key].is_forked = self.is_forked;
         self.by_member.entry(Arc::as_ptr(member).addr()).or_default().push(key);
         match member.role() {
             Role::Listening => self.listeners.push(key),
             Role::Nested => self.nested.push(key),
-            Role::Unconnected | Role::Connection(_) => {}
+            Role::Candidate => self.candidates += 1,
+            Role::Unconnected | Role::Connection(_) | Role::Splice(_) => {}
         }
         key
     }
@@ -131,7 +179,8 @@ impl<M: Member> Interest<M> {
     /// This set, for a forked child. Its items are subscribed only if the child uses it, since the kernel's set is
     /// still the parent's too.
     pub fn inherit(&self, mut successor: impl FnMut(&M) -> Option<Arc<M>>) -> Self {
-        let mut child = Self { is_exposed: self.is_exposed, is_stale: true, ..Self::default() };
+        let mut child =
+            Self { is_exposed: self.is_exposed, is_stale: true, is_forked: true, ..Self::default() };
         for (_, old) in self.items.iter().filter(|(_, item)| item.is_registered) {
             if let Some(member) = successor(&old.member) {
                 let key = child.insert(old.fd, &member);
@@ -167,6 +216,13 @@ impl<M: Member> Interest<M> {
     pub fn remove_all(&mut self, member: &M) -> SmallVec<[Item<M>; 1]> {
         let keys = self.by_member.remove(&std::ptr::from_ref(member).addr()).unwrap_or_default();
         keys.iter().for_each(|&key| self.unsubscribe(key));
+        match member.role() {
+            Role::Candidate => self.candidates -= keys.len(),
+            Role::Splice(splice) if keys.iter().any(|&key| self.items[key].follows_kernel) => {
+                self.kernel_sockets.remove(splice)
+            }
+            _ => {}
+        }
         for list in [&mut self.unwatched, &mut self.listeners, &mut self.nested] {
             list.retain(|key| !keys.contains(key));
         }
@@ -192,7 +248,14 @@ impl<M: Member> Interest<M> {
 
     /// Whether nothing but the kernel can make the set ready.
     pub fn is_kernel_only(&self) -> bool {
-        self.waiter.is_none() && !self.may_have_events() && !self.has_unwatched()
+        self.channels.is_empty() && !self.may_have_events() && !self.has_unwatched()
+    }
+
+    /// Whether the order of events between the two halves is being kept. A doorbell then rings at the first mark, and
+    /// its place among the kernel's events is that of the accelerated ones.
+    #[inline]
+    pub fn keeps_order(&self) -> bool {
+        self.candidates != 0 && !self.channels.is_empty() && self.kernel.is_light()
     }
 
     /// Checks an item whose socket may have changed without marking the waiter.
@@ -203,57 +266,64 @@ impl<M: Member> Interest<M> {
         }
     }
 
-    /// Has the item's socket mark our waiter.
+    /// Has the item's socket mark one of our waiters.
     #[cold]
     fn subscribe(&mut self, key: usize, epoll_fd: BorrowedFd<'_>) {
         let item = &mut self.items[key];
-        if matches!(item.member.role(), Role::Listening) {
-            item.listener = item.member.start_accepting(item.fd);
-            item.last_edge = None;
+        let mut is_covered = true;
+        match item.member.role() {
+            Role::Listening => {
+                item.listener = item.member.start_accepting(item.fd);
+                item.last_edge = None;
+            }
+            Role::Splice(splice) if !item.follows_kernel => {
+                item.follows_kernel =
+                    self.kernel_sockets.add(splice, Arc::as_ptr(&item.member).addr(), epoll_fd).is_ok();
+                is_covered = item.follows_kernel;
+            }
+            _ => {}
         }
         let item = &self.items[key];
-        let Some(socket) = item.socket().filter(|socket| socket.session().is_alive()) else { return };
-        let session = socket.session();
-        match &self.waiter {
-            None => self.waiter = new_waiter(session, epoll_fd),
-            // The service has been replaced since the waiter was made.
-            Some(waiter) if !Arc::ptr_eq(waiter.session(), session) => return self.resubscribe(epoll_fd),
-            Some(_) => {}
-        }
-        let handle = socket.handle();
-        if self.watched.contains_key(&handle)
-            || self.waiter.as_ref().is_some_and(|waiter| waiter.watch(socket, item.is_exclusive()))
-        {
-            self.watched.entry(handle).or_default().push(key);
-            self.items[key].watched_as = Some(handle);
-            self.unwatched.retain(|&other| other != key);
-            self.exclusive.extend(self.items[key].is_exclusive().then_some(key));
-        } else if !self.unwatched.contains(&key) {
+        let Some(socket) = item.socket().filter(|socket| !socket.is_lost()) else { return };
+        let known =
+            self.channels.iter().find(|(_, channel)| channel.waiter.suits(socket)).map(|(index, _)| index);
+        let index =
+            known.or_else(|| Channel::new(socket, epoll_fd).map(|channel| self.channels.insert(channel)));
+        let is_exclusive = item.is_exclusive();
+        let watched_as =
+            index.filter(|&index| is_covered && self.channels[index].add(socket, key, is_exclusive));
+        let watched_as = watched_as.map(|index| (index, socket.handle()));
+        let can_wake = watched_as.is_some() || socket.leave_to_kernel() && is_covered;
+        self.items[key].watched_as = watched_as;
+        self.exclusive.extend((is_exclusive && watched_as.is_some()).then_some(key));
+        self.unwatched.retain(|&other| other != key);
+        if !can_wake {
             self.unwatched.push(key);
         }
     }
 
     fn unsubscribe(&mut self, key: usize) {
-        let Some(handle) = self.items[key].watched_as.take() else { return };
+        let Some((index, handle)) = self.items[key].watched_as.take() else { return };
         self.exclusive.remove(&key);
-        self.watched.entry(handle).and_modify(|keys| keys.retain(|other| *other != key));
-        if self.watched.get(&handle).is_some_and(SmallVec::is_empty) {
-            self.watched.remove(&handle);
-            if let Some((waiter, socket)) = self.waiter.as_ref().zip(self.items[key].socket()) {
-                waiter.unwatch(socket);
-            }
-        }
+        self.channels[index].remove(handle, self.items[key].socket(), key);
     }
 
-    /// Starts again with whatever service there is now. Connections of the old one report their loss.
+    /// Starts again with whatever service there is now. The connections that the old one carried report their loss, and
+    /// spliced ones keep their waiter.
     #[cold]
     fn resubscribe(&mut self, epoll_fd: BorrowedFd<'_>) {
         let keys = self.keys();
-        keys.iter().for_each(|&key| self.unsubscribe(key));
-        if let Some(waiter) = self.waiter.take_if(|waiter| !waiter.session().is_alive()) {
-            // Those asleep on the old doorbell come round to the new one.
-            waiter.wake();
+        for &key in &keys {
+            let item = &self.items[key];
+            let is_broken = item.watched_as.is_some_and(|(index, _)| self.channels[index].waiter.is_broken());
+            if is_broken || !matches!(item.socket(), Some(Watchable::Splice(_))) {
+                self.unsubscribe(key);
+            }
         }
+        for (_, channel) in &mut self.channels {
+            channel.is_orphan = !channel.waiter.session().is_alive();
+        }
+        self.drop_unused_channels(epoll_fd);
         self.is_stale = false;
         self.is_ringing = false;
         self.unwatched.clear();
@@ -265,6 +335,29 @@ impl<M: Member> Interest<M> {
         }
     }
 
+    /// Takes the set's own descriptors out of the kernel's half, if no item needs them.
+    pub fn release(&mut self, epoll_fd: BorrowedFd<'_>) {
+        if self.items().all(|item| item.socket().is_none()) {
+            self.channels.iter_mut().for_each(|(_, channel)| channel.is_orphan = true);
+            self.drop_unused_channels(epoll_fd);
+            if let Some(own) = std::mem::take(&mut self.kernel_sockets).descriptor() {
+                let _ = epoll::delete(epoll_fd, own);
+            }
+        }
+    }
+
+    fn drop_unused_channels(&mut self, epoll_fd: BorrowedFd<'_>) {
+        self.channels.retain(|_, channel| {
+            let is_done = channel.is_unused() && (channel.is_orphan || channel.waiter.is_broken());
+            if is_done {
+                // Those who spin on it come round to the others.
+                channel.waiter.wake();
+                let _ = epoll::delete(epoll_fd, channel.waiter.doorbell());
+            }
+            !is_done
+        });
+    }
+
     /// Notices a service that has gone or come, and queues the items that cannot mark the waiter.
     #[inline]
     pub fn upkeep(&mut self, epoll_fd: BorrowedFd<'_>, now: Instant) {
@@ -272,7 +365,9 @@ impl<M: Member> Interest<M> {
             self.checked_at = Some(now);
             self.check_service(epoll_fd);
         }
-        if self.is_stale || self.waiter.as_ref().is_some_and(|waiter| !waiter.session().is_alive()) {
+        let has_ended =
+            |(_, channel): (_, &Channel)| !channel.is_orphan && !channel.waiter.session().is_alive();
+        if self.is_stale || self.channels.iter().any(has_ended) {
             self.resubscribe(epoll_fd);
         }
         if self.has_unwatched() && self.unwatched_at.is_none_or(|then| now - then >= UNWATCHED_TICK) {
@@ -283,9 +378,11 @@ impl<M: Member> Interest<M> {
 
     #[cold]
     fn check_service(&mut self, epoll_fd: BorrowedFd<'_>) {
-        if let Some(waiter) = &self.waiter {
-            waiter.session().check_alive();
+        for (_, channel) in &self.channels {
+            channel.waiter.session().check_alive();
         }
+        self.drop_unused_channels(epoll_fd);
+        crate::sweep();
         Vec::from_iter(self.exclusive.iter().copied()).into_iter().for_each(|key| self.recheck(key));
         let lacking = self.listeners.iter().filter(|&&key| self.items[key].listener.is_none());
         for key in Vec::from_iter(lacking.chain(self.unwatched.first()).copied()) {
@@ -311,10 +408,14 @@ impl<M: Member> Interest<M> {
         self.is_exposed = true;
     }
 
-    /// Notes a thread that is about to spin or sleep. Gives the waiter, and how long to spin before polling it.
-    pub fn begin_wait(&mut self) -> (Option<Arc<Waiter>>, Duration) {
+    fn waiters(&self) -> Waiters {
+        Waiters(self.channels.iter().map(|(_, channel)| channel.waiter.clone()).collect())
+    }
+
+    /// Notes a thread that is about to spin or sleep. Gives the waiters, and how long to spin before polling them.
+    pub fn begin_wait(&mut self) -> (Waiters, Duration) {
         self.waiting += 1;
-        (self.waiter.clone(), self.backoff.pause())
+        (self.waiters(), self.backoff.pause())
     }
 
     /// Undoes [`Self::begin_wait`].
@@ -322,12 +423,15 @@ impl<M: Member> Interest<M> {
         self.waiting -= 1;
     }
 
-    /// Follows a poll of the kernel's set, which gave these `events`, and the doorbell too if it `rang`.
-    pub fn note_kernel_events(&mut self, events: &[libc::epoll_event], rang: bool, now: Instant) {
-        if rang && let Some(waiter) = &self.waiter {
-            waiter.silence();
+    /// Follows a poll of the kernel's set, which gave these `events` for the program, and these `wakers`.
+    pub fn note_kernel_events(&mut self, events: &[libc::epoll_event], wakers: Wakers, now: Instant) {
+        if wakers.contains(Wakers::DOORBELL) {
+            self.silence();
         }
-        self.is_ringing &= !rang;
+        if wakers.contains(Wakers::KERNEL_SOCKETS) {
+            self.take_marks();
+            self.take_socket_events();
+        }
         self.kernel.note_poll(now, events.len());
         for &key in &self.listeners {
             let item = &mut self.items[key];
@@ -337,27 +441,55 @@ impl<M: Member> Interest<M> {
         }
     }
 
-    /// Queues the items whose sockets have marked the waiter.
-    #[inline]
-    pub fn take_marks(&mut self) {
-        if self.waiter.as_ref().is_some_and(|waiter| waiter.has_marks()) {
-            self.drain_waiter();
+    fn silence(&mut self) {
+        self.is_ringing = false;
+        for (_, channel) in &self.channels {
+            channel.waiter.silence();
+            self.is_stale |= channel.waiter.is_broken();
         }
     }
 
-    fn drain_waiter(&mut self) {
-        let Self { waiter: Some(waiter), watched, items, ready, .. } = self else { return };
-        let mut deleted = SmallVec::<[usize; 4]>::new();
-        waiter.drain(|handle, change| {
-            for &key in watched.get(&handle).into_iter().flatten() {
-                let item = &mut items[key];
-                if !item.is_registered {
-                    deleted.push(key);
-                } else if item.note(change) {
-                    ready.push(key);
+    /// Queues the spliced items whose kernel sockets have had an event.
+    fn take_socket_events(&mut self) {
+        for member in self.kernel_sockets.take_events() {
+            for key in self.by_member.get(&member).cloned().unwrap_or_default() {
+                if let Role::Splice(splice) = self.items[key].member.role() {
+                    splice.note_kernel_event();
                 }
+                self.recheck(key);
             }
-        });
+        }
+    }
+
+    /// Queues the items whose sockets have marked a waiter.
+    #[inline]
+    pub fn take_marks(&mut self) {
+        if self.channels.iter().any(|(_, channel)| channel.waiter.has_marks()) {
+            self.drain_waiters();
+        }
+    }
+
+    fn drain_waiters(&mut self) {
+        let Self { channels, items, ready, .. } = self;
+        let mut deleted = SmallVec::<[usize; 4]>::new();
+        for (_, channel) in channels.iter() {
+            channel.waiter.drain(|handle, change| {
+                for &key in channel.keys(handle) {
+                    let item = &mut items[key];
+                    // A peer that wants its bytes resent marks both directions.
+                    if change == Change::WRITABLE
+                        && let Role::Splice(splice) = item.member.role()
+                    {
+                        splice.tend();
+                    }
+                    if !item.is_registered {
+                        deleted.push(key);
+                    } else if item.note(change) {
+                        ready.push(key);
+                    }
+                }
+            });
+        }
         deleted.into_iter().for_each(|key| self.unsubscribe(key));
     }
 
@@ -373,7 +505,7 @@ impl<M: Member> Interest<M> {
         for index in 0..count {
             if index.is_multiple_of(PREFETCH_BATCH) {
                 let keys = self.ready.iter().take(count - index);
-                prefetch(keys.filter_map(|key| self.items[key].connection()));
+                prefetch(keys.filter_map(|key| self.items[key].socket()));
             }
             let Some(key) = self.ready.pop() else { break };
             let item = &mut self.items[key];
@@ -395,23 +527,29 @@ impl<M: Member> Interest<M> {
     /// has the next mark ring it.
     #[inline]
     pub fn settle(&mut self) {
-        if self.waiting != 0 || self.is_exposed {
+        if self.waiting != 0 || self.is_exposed || self.keeps_order() {
             self.settle_doorbell();
         }
     }
 
     #[cold]
     fn settle_doorbell(&mut self) {
-        let Some(waiter) = self.waiter.clone() else { return };
-        if self.is_exposed && !self.has_ready_item() {
-            waiter.silence();
-            self.is_ringing = false;
+        let waiters = self.waiters();
+        if self.is_exposed {
+            self.take_socket_events();
+            if !self.has_ready_item() {
+                self.silence();
+            }
         }
-        self.take_marks();
-        while !waiter.announce_sleep() {
+        // A peer that never stops marking has rung already, or will at its next mark.
+        for _ in 0..MAX_DRAINS {
             self.take_marks();
+            if waiters.announce_sleep() {
+                break;
+            }
         }
-        if self.has_ready_item() {
+        let Some(waiter) = waiters.0.first().filter(|_| self.waiting != 0 || self.is_exposed) else { return };
+        if self.has_ready_item() || waiters.have_marks() {
             if self.waiting != 0 {
                 waiter.wake();
             }
@@ -430,10 +568,4 @@ impl<M: Member> Interest<M> {
         }
         false
     }
-}
-
-fn new_waiter(session: &Arc<Session>, epoll_fd: BorrowedFd<'_>) -> Option<Arc<Waiter>> {
-    let waiter = session.waiter()?;
-    let added = epoll::add(epoll_fd, waiter.doorbell(), EventData::new_u64(DOORBELL), EventFlags::IN);
-    matches!(added, Ok(()) | Err(Errno::EXIST)).then(|| Arc::new(waiter))
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{EPOLLET, EPOLLEXCLUSIVE, EPOLLONESHOT};
-use tasio_queues::{Change, Cursor, Handle, SocketOption, State};
+use tasio_queues::{Change, Cursor, Handle, SocketOption, Stage, State};
 
-use crate::{Connection, Listener, Readiness, Watchable};
+use crate::splice::SpliceProgress;
+use crate::{Connection, Listener, Readiness, Splice, Watchable};
 
 const READING: u32 = Readiness::READABLE.bits();
 const WRITING: u32 = Readiness::WRITABLE.bits();
@@ -24,16 +25,32 @@ pub trait Member {
     fn start_accepting(&self, fd: RawFd) -> Option<Arc<Listener>>;
 }
 
-/// The kinds of [`Member`]. All but a connection are in the kernel's set too.
+/// The kinds of [`Member`]. All but the first two are in the kernel's set too.
 pub enum Role<'a> {
-    /// An accelerated connection.
+    /// A connection that the service carries.
     Connection(&'a Connection),
+    /// A spliced connection.
+    Splice(&'a Splice),
+    /// A connection that is the kernel's for now.
+    Candidate,
     /// A listening socket.
     Listening,
     /// Another epoll set.
     Nested,
     /// A socket that has yet to connect or listen.
     Unconnected,
+}
+
+impl<'a> Role<'a> {
+    /// The accelerated socket that it is. That of a listening one is its `listener`, if it has one now.
+    #[inline(always)]
+    pub fn socket(self, listener: Option<&'a Listener>) -> Option<Watchable<'a>> {
+        match self {
+            Self::Splice(splice) => Some(Watchable::Splice(splice)),
+            Self::Connection(connection) => Some(Watchable::Connection(connection)),
+            _ => listener.map(Watchable::Listener),
+        }
+    }
 }
 
 /// One descriptor's registration in a set.
@@ -49,16 +66,20 @@ pub struct Item<M> {
     /// A deleted item is kept, and still watched, since many programs add it again at once.
     pub is_registered: bool,
     /// False once a one-shot item has fired.
-    pub(super) is_armed: bool,
+    pub is_armed: bool,
     /// For [`PollBackoff`](super::poll_backoff::PollBackoff).
     pub(super) last_report: u32,
-    /// The handle under which it is in `Interest::watched`.
-    pub(super) watched_as: Option<Handle>,
+    /// The index of the waiter that its socket marks, and the socket's handle.
+    pub(super) watched_as: Option<(usize, Handle)>,
+    /// Whether its kernel socket is in the set's private one.
+    pub(super) follows_kernel: bool,
+    /// Whether the set is one that a `fork` has shared.
+    pub(super) is_forked: bool,
     pub(super) listener: Option<Arc<Listener>>,
     /// What an edge-triggered item last reported, and what had happened by then.
     pub(super) last_edge: Option<(u32, History)>,
     /// The end of the bytes that had arrived when it was last checked for a report.
-    received: Option<Cursor>,
+    received: Option<u64>,
     /// Whether the socket may have got room to write since then.
     may_have_room: bool,
 }
@@ -68,6 +89,7 @@ pub struct Item<M> {
 #[derive(Clone, Copy)]
 pub(super) enum History {
     Connection(Progress),
+    Splice(SpliceProgress),
     Listener { offered: u32 },
 }
 
@@ -122,6 +144,8 @@ impl<M: Member> Item<M> {
             is_armed: false,
             last_report: 0,
             watched_as: None,
+            follows_kernel: false,
+            is_forked: false,
             listener: None,
             last_edge: None,
             received: None,
@@ -130,17 +154,25 @@ impl<M: Member> Item<M> {
     }
 
     #[inline(always)]
-    pub(super) fn connection(&self) -> Option<&Connection> {
+    pub(super) fn socket(&self) -> Option<Watchable<'_>> {
+        self.member.role().socket(self.listener.as_deref())
+    }
+
+    /// A number that changes whenever bytes arrive in shared memory.
+    #[inline(always)]
+    fn arrivals(&self) -> Option<u64> {
         match self.member.role() {
-            Role::Connection(connection) => Some(connection),
+            Role::Splice(splice) => Some(splice.arrivals()),
+            Role::Connection(connection) => Some(connection.end.incoming().written().position().into()),
             _ => None,
         }
     }
 
+    /// Whether another holder of both the socket and the set has put it back in the kernel's half.
     #[inline(always)]
-    pub(super) fn socket(&self) -> Option<Watchable<'_>> {
-        let listener = || self.listener.as_deref().map(Watchable::Listener);
-        self.connection().map(Watchable::Connection).or_else(listener)
+    pub fn is_restored(&self) -> bool {
+        self.is_forked
+            && matches!(self.member.role(), Role::Splice(splice) if splice.end().has(Stage::REGISTERED))
     }
 
     /// Whether it has `EPOLLONESHOT`.
@@ -151,7 +183,7 @@ impl<M: Member> Item<M> {
     /// Whether bytes have arrived since it was last checked for a report, so that the waiter may hold a mark for them.
     #[inline]
     pub(super) fn has_received_unseen(&self) -> bool {
-        self.connection().map(|connection| connection.end.incoming().written()) != self.received
+        self.arrivals() != self.received
     }
 
     pub(super) fn is_exclusive(&self) -> bool {
@@ -184,12 +216,17 @@ impl<M: Member> Item<M> {
 
     #[inline(always)]
     fn ready(&self) -> u32 {
-        if self.is_registered && self.is_armed { self.readiness(self.events) } else { 0 }
+        if self.is_registered && self.is_armed && !self.is_restored() {
+            self.readiness(self.events)
+        } else {
+            0
+        }
     }
 
     fn history(&self) -> Option<History> {
         Some(match self.socket()? {
             Watchable::Connection(connection) => History::Connection(Progress::of(connection)),
+            Watchable::Splice(splice) => History::Splice(splice.progress()),
             Watchable::Listener(listener) => History::Listener { offered: listener.accept_queue().offered() },
         })
     }
@@ -220,6 +257,12 @@ impl<M: Member> Item<M> {
                     || self.events & READING != 0 && now.received != then.received
                     || self.events & WRITING != 0 && self.may_have_room && has_written
             }
+            (History::Splice(then), History::Splice(now)) => {
+                now.state != then.state
+                    || self.events & (READING | Readiness::URGENT.bits()) != 0
+                        && now.received != then.received
+                    || self.events & WRITING != 0 && self.may_have_room && now.written != then.written
+            }
             (History::Listener { offered: then }, History::Listener { offered: now }) => now != then,
             _ => true,
         }
@@ -235,7 +278,7 @@ impl<M: Member> Item<M> {
     pub(super) fn take_events(&mut self) -> u32 {
         let (events, history) = self.pending();
         self.may_have_room = false;
-        self.received = self.connection().map(|connection| connection.end.incoming().written());
+        self.received = self.arrivals();
         if events != 0 {
             self.is_armed = !self.is_one_shot();
             self.last_edge = history.map(|history| (events, history));

@@ -4,6 +4,10 @@ use std::time::Instant;
 
 use crate::BUSY_KERNEL_GAP;
 
+/// Keeping the order between the two halves costs three system calls for each wait. A set that has been busy with
+/// accelerated sockets alone for this many stops paying that.
+const ORDERED_ROUNDS: u32 = 32;
+
 /// What a set remembers of the kernel's events.
 #[derive(Default)]
 pub struct KernelShare {
@@ -11,6 +15,8 @@ pub struct KernelShare {
     quiet_at: Option<Instant>,
     activity_seen: u32,
     had_odd_place: bool,
+    /// How many waits in a row have given accelerated events alone, with no idle time.
+    busy_rounds: u32,
 }
 
 impl KernelShare {
@@ -33,5 +39,19 @@ impl KernelShare {
     #[inline]
     pub fn note_poll(&mut self, now: Instant, events: usize) {
         self.quiet_at = (events == 0).then_some(now);
+        if events != 0 {
+            self.busy_rounds = 0;
+        }
+    }
+
+    /// Notes a wait that is about to return.
+    #[inline]
+    pub fn note_round(&mut self, was_idle: bool) {
+        self.busy_rounds = if was_idle { 0 } else { self.busy_rounds.saturating_add(1) };
+    }
+
+    #[inline]
+    pub(super) fn is_light(&self) -> bool {
+        self.busy_rounds < ORDERED_ROUNDS
     }
 }

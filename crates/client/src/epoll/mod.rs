@@ -5,8 +5,12 @@
 mod interest;
 mod item;
 mod kernel_share;
+mod kernel_sockets;
 mod poll_backoff;
+mod waiters;
 
-pub use interest::{DOORBELL, Interest};
+pub use interest::{Interest, Wakers};
 pub use item::{Item, Member, Role};
 pub use kernel_share::KernelShare;
+pub use kernel_sockets::KERNEL_SOCKETS;
+pub use waiters::{DOORBELL, Waiters};

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::MutexGuard;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::thread::futex;
@@ -11,7 +11,7 @@ use tasio_queues::Command;
 use tasio_queues::control::{Reply, Request};
 use tasio_spin::Spin;
 
-use super::Session;
+use super::{Session, Unanswered};
 use crate::{Errno, Fallback, lock};
 
 /// A thread that waits at the mailbox wakes this often, to check that the service is still there.
@@ -27,14 +27,17 @@ impl Session {
         self.call_locked(&self.lock_requests()?, request, fds, || self.command(Command::RequestPending))
     }
 
-    pub(crate) fn lock_requests(&self) -> Result<MutexGuard<'_, ()>, Fallback> {
+    /// Takes the lock on requests, once all that were sent earlier have been answered.
+    pub(crate) fn lock_requests(&self) -> Result<MutexGuard<'_, Unanswered>, Fallback> {
         // In a forked child, a dead session's locks may be held by threads that are not there.
-        self.is_alive().then(|| lock(&self.request_lock)).ok_or(Fallback::NoService)
+        let mut unanswered = self.is_alive().then(|| lock(&self.request_lock)).ok_or(Fallback::NoService)?;
+        self.collect_locked(&mut unanswered, Duration::from_secs(ReplyTimeout::Long as u64));
+        if unanswered.is_empty() && self.is_alive() { Ok(unanswered) } else { Err(Fallback::NoService) }
     }
 
     pub(crate) fn call_locked(
         &self,
-        _locked: &MutexGuard<'_, ()>,
+        _locked: &MutexGuard<'_, Unanswered>,
         request: &Request,
         fds: &[BorrowedFd<'_>],
         send_mail: impl FnOnce(),

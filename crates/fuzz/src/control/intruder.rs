@@ -117,7 +117,7 @@ impl<'a> Intruder<'a> {
         if !input.percent(10) {
             self.ask(Request::Hello(ABI_VERSION), &[]);
             self.ask(Request::Open, &[]);
-            self.ask(Request::NewWaiter, &[]);
+            self.ask(Request::NewWaiter(tasio_queues::control::Audience::Trusted), &[]);
         }
     }
 
@@ -152,8 +152,8 @@ impl<'a> Intruder<'a> {
                 let handle = self.new_handle();
                 self.ask(Request::Connect(handle, input.pick(&self.addresses)), &[]);
             }
-            6 | 7 => self.ask(Request::MapWaiter(latest, self.waiter), &[]),
-            8 => self.ask(Request::NewWaiter, &[]),
+            6 | 7 => self.ask(Request::MapWaiter(latest.0.into(), self.waiter), &[]),
+            8 => self.ask(Request::NewWaiter(tasio_queues::control::Audience::Trusted), &[]),
             9 => self.ask(Request::Open, &[]),
             _ => {
                 let Ok(socket) = descriptors::placeholder() else { return };
@@ -190,7 +190,7 @@ impl<'a> Intruder<'a> {
             10 => Request::Unlisten(handle),
             11 => Request::MapArena(handle, ArenaId(input.below(8))),
             12 => Request::DropWaiter(waiter),
-            13 => Request::MapWaiter(handle, waiter),
+            13 => Request::MapWaiter(handle.0.into(), waiter),
             14 => Request::Owns(input.pick(&ips)),
             15 => Request::Info(handle),
             16 => Request::Prepare([handle; _], SocketAddr::new(input.pick(&ips), 80)),

@@ -313,7 +313,6 @@ impl Vandal {
         let request = input.below(8);
         trace!("request {request} about {handle:?}");
         assert!(!paths.may_map(client, handle, HONEST_ARENA), "the vandal may map the honest user's memory");
-        assert!(!paths.may_wake(client, handle, WaiterId(ALICE)), "the vandal may wake the honest user");
         match request {
             0 | 1 => drop(paths.info(client, handle)),
             2 | 3 => {

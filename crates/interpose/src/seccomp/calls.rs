@@ -70,11 +70,13 @@ const PR_GET_AUXV: i32 = 0x4155_5856;
 
 /// Those of `libtasio_sock.so`, and of finding a service.
 pub static SOCKETS: &[Call] = calls! {
-    SYS_accept4, SYS_clock_gettime, SYS_connect, SYS_dup3, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2,
-    SYS_eventfd2, SYS_fcntl(BAD, libc::F_GET_SEALS), SYS_futex(BAD, libc::FUTEX_WAIT),
+    SYS_accept4, SYS_clock_gettime, SYS_connect, SYS_dup3, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2,
+    SYS_eventfd2, SYS_fcntl(BAD, libc::F_GET_SEALS), SYS_fcntl(BAD, libc::F_GETLK),
+    SYS_fcntl(BAD, libc::F_OFD_SETLK), SYS_futex(BAD, libc::FUTEX_WAIT),
     SYS_futex(BAD, libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG), SYS_getcpu, SYS_getcwd, SYS_getdents64,
     SYS_geteuid, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_ioctl(BAD, FIONREAD),
-    SYS_madvise(BAD, 0, libc::MADV_DONTDUMP), SYS_ppoll(BAD, 1), SYS_prctl(PR_GET_AUXV), SYS_pread64,
+    SYS_madvise(BAD, 0, libc::MADV_DONTDUMP), SYS_madvise(BAD, 0, libc::MADV_REMOVE),
+    SYS_prctl(libc::PR_GET_SECCOMP), SYS_ppoll(BAD, 1), SYS_prctl(PR_GET_AUXV), SYS_pread64,
     SYS_preadv2, SYS_pwritev2, SYS_readlinkat, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_sigprocmask,
     SYS_sched_yield, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown,
     SYS_socket(libc::AF_UNIX, libc::SOCK_SEQPACKET), SYS_socketpair(libc::AF_UNIX, libc::SOCK_SEQPACKET),

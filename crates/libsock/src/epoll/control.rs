@@ -23,11 +23,11 @@ const BESIDE_EXCLUSIVE: u32 =
 /// The arguments of one call. They are plain words, since a copy of the packed `epoll_event` stalls the processor.
 #[derive(Clone, Copy)]
 pub(crate) struct Registration {
-    epoll_fd: c_int,
-    operation: c_int,
-    fd: c_int,
-    events: u32,
-    data: u64,
+    pub(crate) epoll_fd: c_int,
+    pub(crate) operation: c_int,
+    pub(crate) fd: c_int,
+    pub(crate) events: u32,
+    pub(crate) data: u64,
 }
 
 impl Registration {
@@ -102,6 +102,9 @@ impl Registration {
     fn add(self, set: &Arc<Object>, interest: &mut Interest<Object>) -> Option<Arc<Object>> {
         let member = table::get(self.fd)?;
         member.join(set);
+        if let Some(candidate) = member.any_candidate() {
+            candidate.note_wait();
+        }
         let key = interest.insert(self.fd, &member);
         interest.register(key, borrow(self.epoll_fd), self.events, self.data);
         Some(member)
@@ -124,7 +127,7 @@ pub(crate) fn control(call: Registration) -> Result<(), Errno> {
 #[cold]
 fn discover(epoll_fd: c_int, absent: c_int) -> Result<(), Errno> {
     match kernel::epoll_ctl(epoll_fd, EPOLL_CTL_DEL, absent, 0, 0) {
-        Ok(_) | Err(Errno::NOENT) => drop(track(epoll_fd)),
+        Ok(_) | Err(Errno::NOENT) => drop(track(epoll_fd, true)),
         Err(error) => return Err(error),
     }
     Ok(())
@@ -132,7 +135,10 @@ fn discover(epoll_fd: c_int, absent: c_int) -> Result<(), Errno> {
 
 /// Repeats in our half of a set an `epoll_ctl` that the kernel has accepted.
 pub(crate) fn after_kernel_control(call: Registration) {
-    let set = table::get(call.epoll_fd).unwrap_or_else(|| track(call.epoll_fd));
+    if table::tag(call.fd).is_none_or(|tag| tag == table::Tag::Ring) {
+        return;
+    }
+    let set = table::get(call.epoll_fd).unwrap_or_else(|| track(call.epoll_fd, true));
     let _ = call.apply(&set, |_| Ok(()));
     if let Some(epoll) = set.epoll() {
         expose_nested(&epoll.interest.lock());

@@ -1,4 +1,4 @@
-//! A set's descriptor, its nested sets, and members that change their kind.
+//! A set's descriptor, and its nested sets.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use tasio_client::Listener;
 use tasio_client::epoll::{Interest, Member, Role};
 
 use crate::client::CLIENT;
-use crate::kernel::{self, borrow};
+use crate::kernel::borrow;
 use crate::object::{Kind, Object};
 use crate::table;
 
@@ -19,7 +19,9 @@ impl Member for Object {
             Kind::Stream(connection) => Role::Connection(connection),
             Kind::Listening { .. } => Role::Listening,
             Kind::Epoll(_) => Role::Nested,
-            Kind::Unconnected(_) => Role::Unconnected,
+            Kind::Spliced(spliced) => Role::Splice(&spliced.splice),
+            Kind::Kernel(_) => Role::Candidate,
+            Kind::Unconnected(_) | Kind::Ring(_) => Role::Unconnected,
         }
     }
 
@@ -28,15 +30,16 @@ impl Member for Object {
     }
 }
 
-/// Notes a descriptor that is an epoll set.
-pub(crate) fn track(fd: c_int) -> Arc<Object> {
-    let set = Object::new(Kind::epoll(fd), false);
+/// Notes a descriptor that is an epoll set. It is foreign unless the library has seen it made.
+pub(crate) fn track(fd: c_int, is_foreign: bool) -> Arc<Object> {
+    let set = Object::new(Kind::epoll(fd, is_foreign), false);
+
     table::set(fd, Some(set.clone()));
     set
 }
 
 /// A descriptor of the kernel's set.
-fn number_of(set: &Object) -> c_int {
+pub(super) fn number_of(set: &Object) -> c_int {
     let Some(epoll) = set.epoll() else { return -1 };
     let found = table::numbers_of(set, epoll.number.load(Relaxed)).next();
     found.inspect(|&fd| epoll.number.store(fd, Relaxed)).unwrap_or(-1)
@@ -59,23 +62,20 @@ pub(super) fn expose_nested(interest: &Interest<Object>) {
     interest.nested().for_each(|set| expose(set, number_of(set)));
 }
 
-/// Moves a socket's registrations over as it becomes another kind, or the kernel's alone.
-pub(crate) fn move_items(set: &Arc<Object>, old: &Object, new: Option<&Arc<Object>>) {
-    let Some(epoll) = set.epoll() else { return };
-    let epoll_fd = number_of(set);
-    let mut interest = epoll.interest.lock();
-    for item in interest.remove_all(old).into_iter().filter(|item| item.is_registered) {
-        let _ = match (old.connection(), new.and_then(|new| new.connection())) {
-            (None, Some(_)) => kernel::epoll_ctl(epoll_fd, libc::EPOLL_CTL_DEL, item.fd, 0, 0),
-            (Some(_), None) => {
-                kernel::epoll_ctl(epoll_fd, libc::EPOLL_CTL_ADD, item.fd, item.events, item.data)
-            }
-            _ => Ok(0),
-        };
-        if let Some(new) = new {
-            new.join(set);
-            interest.replace(&item, new, borrow(epoll_fd));
-        }
+/// Whether another process may have this set too, as it may any that the library has no entry for.
+#[inline(always)]
+pub(crate) fn is_forked(fd: c_int) -> bool {
+    // SAFETY: this changes no entry of the table, and handlers do not run inside the library.
+    unsafe {
+        table::with(fd, |set| {
+            set.and_then(|set| set.epoll()).is_none_or(|epoll| epoll.is_forked.load(Relaxed))
+        })
     }
-    interest.settle();
+}
+
+/// Takes the library's descriptors out of a set that has no accelerated member.
+pub(crate) fn release(set: &Object, fd: c_int) {
+    if let Some(epoll) = set.epoll() {
+        epoll.interest.lock().release(borrow(fd));
+    }
 }

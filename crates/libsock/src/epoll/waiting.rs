@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use libc::{epoll_event, sigset_t, timespec};
 use rustix_futex_sync::MutexGuard;
-use tasio_client::epoll::{DOORBELL, Item};
-use tasio_client::{Errno, Waiter};
+use tasio_client::epoll::{DOORBELL, Item, KERNEL_SOCKETS, Waiters, Wakers};
+use tasio_client::{Errno, UNWATCHED_TICK};
 
 use super::sets::expose_nested;
 use crate::buffers::is_plausible;
@@ -17,10 +17,13 @@ use crate::kernel::{self, borrow};
 use crate::object::{Epoll, Object};
 use crate::outcome::{Outcome, Stop};
 use crate::wait::{self, Wait};
-use crate::{cancel, deferred, table, thread};
+use crate::{cancel, deferred, thread};
 
 type Interest = tasio_client::epoll::Interest<Object>;
 
+/// A wait this long shows that the set has time to spare.
+const IDLE: Duration = Duration::from_millis(1);
+const MAX_FALSE_ALARMS: u32 = 8;
 const INSTANT: timespec = timespec { tv_sec: 0, tv_nsec: 0 };
 
 /// The program's array of events, filled from the front.
@@ -28,6 +31,8 @@ pub(crate) struct Events {
     start: *mut epoll_event,
     room: usize,
     len: usize,
+    /// Where the library's events belong among the kernel's, if the kernel has said.
+    place: Option<usize>,
 }
 
 impl Events {
@@ -36,7 +41,12 @@ impl Events {
     pub(crate) unsafe fn new(start: *mut epoll_event, room: c_int) -> Option<Self> {
         let most = c_int::MAX as usize / size_of::<epoll_event>();
         let room = room.try_into().ok()?;
-        ((1..=most).contains(&room) && is_plausible(start)).then_some(Self { start, room, len: 0 })
+        ((1..=most).contains(&room) && is_plausible(start)).then_some(Self {
+            start,
+            room,
+            len: 0,
+            place: None,
+        })
     }
 
     #[inline]
@@ -52,27 +62,30 @@ impl Events {
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
-    /// Takes up to `most` of the kernel's events, waiting for `time`. It is true if the doorbell was among them.
+    /// Takes up to `most` of the kernel's events, waiting for `time`. Gives the set's own that were among them.
     fn take_from_kernel(
         &mut self,
         fd: c_int,
         most: usize,
         time: *const timespec,
         mask: *const sigset_t,
-    ) -> Result<bool, Errno> {
+    ) -> Result<Wakers, Errno> {
         let before = self.len;
         let most = most.min(self.room - before);
         // SAFETY: there is room for `most` events there, the time is valid, and the mask is the program's.
         let ask = || unsafe { epoll_pwait(fd, self.start.add(before), most, time, mask) };
         self.len += deferred::under_mask(mask, ask)?;
-        // A parent's or a child's doorbell may be in the same set.
-        let mut rang = false;
-        while let Some(index) = self.filled()[before..].iter().position(|event| event.u64 == DOORBELL) {
-            self.filled().copy_within(before + index + 1.., before + index);
+        // A parent's or a child's may be in the same set.
+        let mut wakers = Wakers::empty();
+        let is_own = |event: &epoll_event| [DOORBELL, KERNEL_SOCKETS].contains(&{ event.u64 });
+        while let Some(index) = self.filled()[before..].iter().position(is_own).map(|index| before + index) {
+            wakers |=
+                if self.filled()[index].u64 == DOORBELL { Wakers::DOORBELL } else { Wakers::KERNEL_SOCKETS };
+            self.filled().copy_within(index + 1.., index);
             self.len -= 1;
-            rang = true;
+            self.place.get_or_insert(index);
         }
-        Ok(rang)
+        Ok(wakers)
     }
 }
 
@@ -104,8 +117,8 @@ unsafe fn epoll_pwait(
 enum Woken {
     /// The waiter has been marked.
     ByMark,
-    /// A poll of the kernel's set returned, perhaps with the doorbell among its events.
-    ByKernel { rang: bool },
+    /// A poll of the kernel's set returned, with these of the set's own descriptors among its events.
+    ByKernel(Wakers),
 }
 
 struct EpollWait<'a> {
@@ -118,19 +131,19 @@ struct EpollWait<'a> {
 /// `epoll_wait` and its kin. The mask is null or valid.
 #[inline]
 pub(crate) fn wait(
+    set: &Object,
     fd: c_int,
     events: &mut Events,
     timeout: Option<Duration>,
     mask: *const sigset_t,
 ) -> Outcome<usize> {
-    let set = table::get(fd).ok_or(Stop::Pass)?;
     let epoll = set.epoll().ok_or(Stop::Pass)?;
     cancel::check()?;
     let mut call = EpollWait { fd, epoll, events, mask };
     let now = Instant::now();
     let mut interest = epoll.interest.lock();
     interest.upkeep(borrow(fd), now);
-    if CLIENT.disabled().is_some() && !CLIENT.has_opened() {
+    if CLIENT.shut_out().is_some() && interest.is_kernel_only() && interest.own_descriptor().is_none() {
         return Err(Stop::Pass);
     }
     let at_once = timeout == Some(Duration::ZERO);
@@ -140,6 +153,7 @@ pub(crate) fn wait(
     if call.events.len == 0 && !at_once {
         return call.block(interest, &mut Wait::new(now, timeout));
     }
+    interest.kernel.note_round(false);
     interest.settle();
     Ok(call.events.len)
 }
@@ -150,7 +164,9 @@ impl<'a> EpollWait<'a> {
     fn collect(&mut self, interest: &mut Interest, now: Instant, thorough: bool) -> Result<(), Errno> {
         interest.take_marks();
         let activity = thread::with(|thread| thread.kernel_activity.get());
-        let due = interest.kernel.is_due(now, activity) || interest.nested().next().is_some();
+        let due = interest.kernel.is_due(now, activity)
+            || interest.keeps_order()
+            || interest.nested().next().is_some();
         let room = self.events.room;
         let share = if due && interest.may_have_events() { interest.kernel.half_of(room) } else { room };
         let mut unsure = thorough;
@@ -161,31 +177,36 @@ impl<'a> EpollWait<'a> {
         self.harvest(interest);
         if (unsure || due && share == 0) && self.events.len == 0 {
             self.poll_kernel(interest, self.events.room, now)?;
+            self.harvest(interest);
         }
         Ok(())
     }
 
     fn poll_kernel(&mut self, interest: &mut Interest, most: usize, now: Instant) -> Result<(), Errno> {
         expose_nested(interest);
-        let mut rang = self.events.take_from_kernel(self.fd, most, &INSTANT, std::ptr::null())?;
-        // The doorbell must not take the last place from an event of the program's.
-        if rang && self.events.len == 0 {
-            interest.note_kernel_events(self.events.filled(), rang, now);
-            rang = self.events.take_from_kernel(self.fd, most, &INSTANT, std::ptr::null())?;
+        let mut wakers = self.events.take_from_kernel(self.fd, most, &INSTANT, std::ptr::null())?;
+        // The set's own descriptors must not take the last places from an event of the program's.
+        if self.events.len == 0 && wakers.iter().count() >= most {
+            interest.note_kernel_events(self.events.filled(), wakers, now);
+            wakers = self.events.take_from_kernel(self.fd, most, &INSTANT, std::ptr::null())?;
         }
-        interest.note_kernel_events(self.events.filled(), rang, now);
+        interest.note_kernel_events(self.events.filled(), wakers, now);
         Ok(())
     }
 
     #[inline]
     fn harvest(&mut self, interest: &mut Interest) {
-        if self.events.len < self.events.room {
+        let from_kernel = self.events.len;
+        if from_kernel < self.events.room {
             interest.harvest(|item, events| {
                 if item.member.listening().is_none() || !self.merge_listener(item, events) {
                     self.events.push(epoll_event { events, u64: item.data });
                 }
                 self.events.len < self.events.room
             });
+        }
+        if let Some(place) = self.events.place.take().filter(|&place| place < from_kernel) {
+            self.events.filled()[place..].rotate_left(from_kernel - place);
         }
     }
 
@@ -201,17 +222,32 @@ impl<'a> EpollWait<'a> {
     }
 
     fn block(&mut self, mut interest: MutexGuard<'a, Interest>, wait: &mut Wait) -> Outcome<usize> {
+        let began = wait.now();
+        let mut false_alarms = 0;
         let result = loop {
             let tick = wait.tick(!interest.has_unwatched());
+            let keeps_order = interest.keeps_order();
             expose_nested(&interest);
-            let (waiter, pause) = interest.begin_wait();
+            let (waiters, pause) = interest.begin_wait();
             drop(interest);
-            let woken = self.spin_then_sleep(waiter.as_deref(), wait, pause, tick);
+            // Another process's doorbell in a shared set stays readable until that process looks.
+            if false_alarms > MAX_FALSE_ALARMS {
+                wait.pause(UNWATCHED_TICK);
+            }
+            let woken = self.spin_then_sleep(&waiters, wait, pause, tick, keeps_order);
             interest = self.epoll.interest.lock();
             interest.end_wait();
             match woken {
-                Ok(Woken::ByKernel { rang }) => {
-                    interest.note_kernel_events(self.events.filled(), rang, wait.now())
+                Ok(Woken::ByKernel(wakers)) => {
+                    false_alarms =
+                        if wakers.is_empty() || !interest.is_forked() { 0 } else { false_alarms + 1 };
+                    interest.note_kernel_events(self.events.filled(), wakers, wait.now());
+                }
+                Ok(Woken::ByMark) if keeps_order => {
+                    let share = interest.kernel.half_of(self.events.room).max(1);
+                    if let Err(error) = self.poll_kernel(&mut interest, share, wait.now()) {
+                        break Err(error.into());
+                    }
                 }
                 Ok(Woken::ByMark) => {}
                 Err(Errno::INTR) if wait::is_interruption_known() => {}
@@ -227,6 +263,7 @@ impl<'a> EpollWait<'a> {
                 break Err(stop);
             }
         };
+        interest.kernel.note_round(wait.now() - began >= IDLE);
         interest.settle();
         result
     }
@@ -234,34 +271,34 @@ impl<'a> EpollWait<'a> {
     /// Waits until something may be ready.
     fn spin_then_sleep(
         &mut self,
-        waiter: Option<&Waiter>,
+        waiters: &Waiters,
         wait: &mut Wait,
         pause: Duration,
         tick: Duration,
+        keeps_order: bool,
     ) -> Result<Woken, Errno> {
-        if let Some(waiter) = waiter {
+        if let Some(session) = waiters.session() {
             let first_poll = wait.now() + pause;
-            while (wait.now() < first_poll || !waiter.has_marks()) && wait.spin(waiter.session()) {
-                if wait.kernel_is_due() && !waiter.has_marks() {
-                    let rang =
+            let is_marked = keeps_order && !waiters.announce_sleep();
+            while !is_marked && (wait.now() < first_poll || !waiters.have_marks()) && wait.spin(session) {
+                if wait.kernel_is_due() && !waiters.have_marks() {
+                    let wakers =
                         self.events.take_from_kernel(self.fd, usize::MAX, &INSTANT, std::ptr::null())?;
-                    if rang || self.events.len != 0 {
-                        return Ok(Woken::ByKernel { rang });
+                    if !wakers.is_empty() || self.events.len != 0 {
+                        return Ok(Woken::ByKernel(wakers));
                     }
                 }
             }
-            if waiter.has_marks() || !waiter.announce_sleep() {
+            if waiters.have_marks() || !waiters.announce_sleep() {
                 // Another thread that sleeps here is woken by `Interest::settle`.
-                waiter.cancel_sleep();
+                waiters.cancel_sleep();
                 return Ok(Woken::ByMark);
             }
         }
-        let rang = wait.sleep(tick, |length| {
+        let wakers = wait.sleep(tick, |length| {
             wait::sleep(length, |time| self.events.take_from_kernel(self.fd, usize::MAX, time, self.mask))
         });
-        if let Some(waiter) = waiter {
-            waiter.cancel_sleep();
-        }
-        rang.map(|rang| Woken::ByKernel { rang })
+        waiters.cancel_sleep();
+        wakers.map(Woken::ByKernel)
     }
 }

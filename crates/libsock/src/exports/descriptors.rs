@@ -2,16 +2,18 @@
 
 use std::ffi::{c_int, c_uint, c_ulong};
 
-use tasio_client::Errno;
+use tasio_client::{Errno, Fallback};
 use tasio_interpose::errno::fail;
 use tasio_interpose::{hidden, next};
 
-use super::opening::forget_stale;
+use super::opening::{forget_stale, make_room};
 use crate::buffers::is_plausible;
-use crate::io::on_stream;
+use crate::dispatch::{Stream, on_connection, on_parked, on_socket, pass};
 use crate::object::Kind;
 use crate::outcome::Outcome;
-use crate::{entry, fd_passing, kernel, poll, table, thread};
+use crate::table::Tag;
+use crate::takeover::{self, Switching};
+use crate::{entry, fd_passing, kernel, table, thread, usage};
 
 /// The bytes that have not even been sent. Ours are counted with those not acknowledged.
 const SIOCOUTQNSD: c_ulong = 0x894b;
@@ -19,7 +21,9 @@ const SIOCOUTQNSD: c_ulong = 0x894b;
 /// Closes our descriptors in a range one by one, so that each connection ends as `close` would end it.
 fn close_ours_between(first: c_uint, last: c_uint) {
     let inside = |fd: &c_int| (first..=last).contains(&fd.cast_unsigned());
-    entry::inside_own_process(|| table::numbers().filter(inside).for_each(|fd| _ = table::close(fd)));
+    entry::inside_own_process(|| {
+        table::numbers().filter(inside).for_each(|fd| _ = usage::during(fd, || table::close(fd)))
+    });
 }
 
 /// # Safety
@@ -33,22 +37,39 @@ unsafe fn close_between(first: c_uint, last: c_uint, flags: c_int) -> c_int {
     hidden::close_visible(first, last, |first, last| unsafe { real(first, last, flags) })
 }
 
-/// Follows a call that has made `new` a duplicate of `old`.
-fn duplicated(old: c_int, new: c_int) -> c_int {
-    if new >= 0 && new != old && (table::tag(old).is_some() || table::tag(new).is_some()) {
-        // A `vfork` child has no table of its own, and duplicates a socket only to leave it to `exec`.
-        entry::inside(|| {
-            if thread::is_vfork_child() { fd_passing::export(old) } else { table::set(new, table::get(old)) }
-        });
+/// Runs a call that makes a duplicate of `old`.
+fn duplicate(old: c_int, real: impl FnOnce() -> c_int) -> c_int {
+    // A `vfork` child has no table of its own, and duplicates a socket only to leave it to `exec`.
+    if thread::is_vfork_child() {
+        table::tag(old).and_then(|_| entry::inside(|| fd_passing::export_from_vfork_child(old)));
+        return real();
     }
-    new
+    usage::during(old, || {
+        let new = real();
+        if new >= 0 && new != old && (table::tag(old).is_some() || table::tag(new).is_some()) {
+            entry::inside(|| {
+                usage::renew(new);
+                table::set(new, table::get(old));
+            });
+        }
+        new
+    })
 }
 
 fn duplicate_onto(old: c_int, new: c_int, real: impl FnOnce() -> c_int) -> c_int {
     if hidden::is_hidden(old) {
         return fail(Errno::BADF);
     }
-    hidden::move_aside(new).map_or_else(fail, |()| duplicated(old, real()))
+    if let Err(error) = hidden::move_aside(new) {
+        return fail(error);
+    }
+    usage::during(new, || {
+        if table::tag(new) == Some(Tag::Kernel) && old != new {
+            let last = || table::get(new).filter(|object| object.descriptor_count() == 1);
+            entry::inside_own_process(|| last().inspect(|object| object.leave(new, false)).map(drop));
+        }
+        duplicate(old, real)
+    })
 }
 
 fn standard_streams_replaced_if_zero(result: c_int) -> c_int {
@@ -58,19 +79,45 @@ fn standard_streams_replaced_if_zero(result: c_int) -> c_int {
     result
 }
 
-/// Follows a call that may have changed a socket's status flags, and passes its result on.
-fn flags_changed(fd: c_int, result: c_int) -> c_int {
+/// Makes a call that changes a socket's status flags. Only the kernel can send the signals of `O_ASYNC`.
+fn change_flags(fd: c_int, sets_async: bool, real: impl Fn(c_int) -> c_int) -> c_int {
+    if sets_async && matches!(table::tag(fd), Some(Tag::Kernel | Tag::Spliced)) {
+        entry::inside_own_process(|| takeover::forbid(&Switching::lock(), fd, Fallback::SocketOption));
+    }
+    let result = on_socket(fd, pass, real);
     let follow = || match table::get(fd).as_deref().map(|object| &object.kind) {
         Some(Kind::Stream(stream)) => stream.set_nonblocking(kernel::is_nonblocking(fd)),
+        Some(Kind::Spliced(spliced)) => spliced.splice.refresh_settings(),
         Some(Kind::Listening { listening, .. }) if kernel::signals_io(fd) => {
             listening.note_unsupported_option()
         }
         _ => {}
     };
-    if poll::concerns_us(fd) {
+    if matches!(table::tag(fd), Some(Tag::Stream | Tag::Spliced | Tag::Listening)) {
         entry::inside_own_process(follow);
     }
     result
+}
+
+/// `SIOCOUTQ` and `SIOCOUTQNSD`.
+///
+/// # Safety
+/// `target` is valid, if it is plausible.
+unsafe fn put_unsent(
+    stream: Stream<'_>,
+    target: usize,
+    real: impl FnOnce(c_int, usize) -> c_int,
+) -> Outcome<usize> {
+    let count = match stream {
+        Stream::Carried(connection) => connection.unacknowledged(),
+        Stream::Spliced(splice) => {
+            let mut in_kernel = 0u32;
+            on_parked(splice, |socket| real(socket, (&raw mut in_kernel).expose_provenance()))?;
+            in_kernel.saturating_add(splice.unsent())
+        }
+    };
+    // SAFETY: the caller's promise.
+    unsafe { put_count(target, count) }
 }
 
 /// # Safety
@@ -88,7 +135,7 @@ exports! {
         match table::tag(fd) {
             // The library's own closes must not be cancellation points, as libc's is.
             _ if tasio_interpose::Guard::is_held() => kernel::close(fd).map_or_else(fail, |_| 0),
-            Some(_) => entry::call(|| table::close(fd)).unwrap_or_else(real),
+            Some(_) => entry::call(|| usage::during(fd, || table::close(fd))).unwrap_or_else(real),
             None if hidden::is_hidden(fd) => fail(Errno::BADF),
             None => real(),
         }
@@ -96,28 +143,44 @@ exports! {
 
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int = |real| close_between(first, last, flags);
 
-    fn dup(old: c_int) -> c_int = |real| if hidden::is_hidden(old) { fail(Errno::BADF) } else { duplicated(old, real()) };
+    fn dup(old: c_int) -> c_int = |real| if hidden::is_hidden(old) { fail(Errno::BADF) } else { make_room(duplicate(old, real)) };
 
     fn dup2 | __dup2(old: c_int, new: c_int) -> c_int = |real| duplicate_onto(old, new, real);
 
     fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int = |real| duplicate_onto(old, new, real);
 
-    fn fcntl | fcntl64 | __fcntl(fd: c_int, command: c_int, argument: usize) -> c_int = |real| match command {
+    fn fcntl | fcntl64 | __fcntl(fd: c_int, command: c_int, argument: usize) -> c_int = |real, next| match command {
+        _ if tasio_interpose::Guard::is_held() => real(),
         // A loop that clears close-on-exec everywhere must not hand our descriptors to the next program.
-        libc::F_SETFD | libc::F_SETFL if hidden::is_hidden(fd) && !tasio_interpose::Guard::is_held() => 0,
-        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicated(fd, real()),
-        libc::F_SETFL => flags_changed(fd, real()),
-        _ => real(),
+        libc::F_SETFD | libc::F_SETFL if hidden::is_hidden(fd) => 0,
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, real),
+        libc::F_GETFD | libc::F_SETFD => usage::during(fd, real),
+        libc::F_SETFL => change_flags(fd, argument & libc::O_ASYNC as usize != 0, |fd| next(fd, command, argument)),
+        // A process group is given as a negative number, which is no error.
+        libc::F_GETOWN => {
+            let owner = std::cell::Cell::new(0);
+            let result = on_socket(fd, pass, |fd| {
+                owner.set(next(fd, command, argument));
+                -c_int::from(owner.get() == -1)
+            });
+            if result == 0 { owner.get() } else { result }
+        }
+        _ => on_socket(fd, pass, |fd| next(fd, command, argument)),
     };
 
-    fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int = |real| match request & 0xffff_ffff {
-        libc::FIONREAD => on_stream(fd, |stream| put_count(argument, stream.readable())).unwrap_or_else(real),
+    fn ioctl(fd: c_int, request: c_ulong, argument: usize) -> c_int = |real, next| match request & 0xffff_ffff {
+        libc::FIONREAD => on_connection(fd, None, |stream| put_count(argument, stream.readable()), real),
         libc::TIOCOUTQ | SIOCOUTQNSD => {
-            on_stream(fd, |stream| put_count(argument, stream.unacknowledged())).unwrap_or_else(real)
+            on_connection(fd, None, |stream| put_unsent(stream, argument, |fd, target| next(fd, request, target)), real)
         }
-        libc::FIONBIO | libc::FIOASYNC => flags_changed(fd, real()),
-        _ => real(),
+        libc::FIOCLEX | libc::FIONCLEX => usage::during(fd, real),
+        kind @ (libc::FIONBIO | libc::FIOASYNC) => change_flags(fd, kind == libc::FIOASYNC, |fd| next(fd, request, argument)),
+        _ => on_socket(fd, pass, |fd| next(fd, request, argument)),
     };
+
+    fn fstat | fstat64(fd: c_int, status: usize) -> c_int = |real, next| on_socket(fd, pass, |fd| next(fd, status));
+
+    fn sockatmark(fd: c_int) -> c_int = |real, next| on_socket(fd, pass, |fd| next(fd));
 
     // These replace descriptors from inside libc.
     fn daemon(keep_directory: c_int, keep_streams: c_int) -> c_int = |real|

@@ -2,9 +2,10 @@
 
 /// Like [`tasio_interpose::exports!`], but a library that is not active only passes each call on.
 macro_rules! exports {
-    ($(fn $($name:ident)|+ ($($arguments:tt)*) -> $returns:ty = |$real:ident| $body:expr;)*) => {
+    ($(fn $($name:ident)|+ ($($arguments:tt)*) -> $returns:ty = |$real:ident $(, $next:ident)?| $body:expr;)*) => {
         tasio_interpose::exports! {$(
-            fn $($name)|+ ($($arguments)*) -> $returns = |$real| if $crate::entry::is_active() { $body } else { $real() };
+            fn $($name)|+ ($($arguments)*) -> $returns =
+                |$real $(, $next)?| if $crate::entry::is_active() { $body } else { $real() };
         )*}
     };
 }

@@ -5,13 +5,23 @@
 
 use std::ffi::c_int;
 
-use crate::{entry, table};
+use crate::takeover::{self, Switching};
+use crate::{entry, parking, table};
 
 /// The kernel has just given out this number, so anything that we have for it was closed unseen.
 #[inline]
 pub(super) fn forget_stale(fd: c_int) -> c_int {
     if table::tag(fd).is_some() {
         entry::inside_own_process(|| table::set(fd, None));
+    }
+    make_room(fd)
+}
+
+/// Gives the parked sockets back, if the program's numbers have come near theirs with this one.
+#[inline]
+pub(super) fn make_room(fd: c_int) -> c_int {
+    if parking::is_crowded_by(fd) {
+        entry::inside_own_process(|| takeover::give_back_all(&Switching::lock()));
     }
     fd
 }

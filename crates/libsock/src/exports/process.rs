@@ -5,17 +5,53 @@ use std::ffi::{c_int, c_ulong, c_void};
 use tasio_client::Fallback;
 use tasio_interpose::{before, next};
 
-use crate::client::{self, CLIENT};
+use crate::buffers::is_plausible;
+use crate::client::CLIENT;
+use crate::takeover::{self, Switching};
 use crate::{entry, fd_passing, fork, headroom, table, thread};
 
 pub(super) fn before_exec() {
     if table::end() != 0 {
-        entry::inside(fd_passing::export_inheritable);
+        entry::inside(fd_passing::before_exec);
+    }
+}
+
+fn before_spawn() {
+    if table::end() != 0 {
+        entry::inside(fd_passing::before_spawn);
+    }
+}
+
+/// Gets ready for a seccomp filter that the program is about to install.
+pub(super) fn enter_sandbox() {
+    entry::inside_own_process(|| {
+        if !CLIENT.is_sandboxed() {
+            CLIENT.disable(Fallback::Sandbox);
+            takeover::forget_all();
+        }
+        tasio_interpose::before_seccomp_filter();
+        CLIENT.enter_sandbox();
+    });
+}
+
+/// A socket cannot be put back at a number that is above the limit on descriptors.
+///
+/// # Safety
+/// `limit` is valid, if it is plausible.
+unsafe fn before_limit(resource: c_int, limit: *const libc::rlimit) {
+    // SAFETY: the caller's promise.
+    let is_low = || unsafe { limit.read_unaligned() }.rlim_cur < table::end().cast_unsigned().into();
+    if resource.cast_unsigned() == libc::RLIMIT_NOFILE
+        && is_plausible(limit)
+        && is_low()
+        && !CLIENT.is_sandboxed()
+    {
+        entry::inside_own_process(|| takeover::give_back_all(&Switching::lock()));
     }
 }
 
 before!(|_| before_exec() => execve, execveat, fexecve, execv, execvp, execvpe, execl, execlp, execle);
-before!(|_| before_exec() => posix_spawn, posix_spawnp, pidfd_spawn, pidfd_spawnp, system, popen);
+before!(|_| before_spawn() => posix_spawn, posix_spawnp, pidfd_spawn, pidfd_spawnp, system, popen);
 before!(|_| if entry::is_active() { thread::note_vfork() } => vfork, __vfork);
 
 /// Runs a call that forks without running the handlers that `fork` would.
@@ -79,22 +115,27 @@ exports! {
 
     // libc carries these out by itself in the child, unseen by the library.
     fn posix_spawn_file_actions_adddup2(actions: *mut c_void, old: c_int, new: c_int) -> c_int = |real| {
-        table::tag(old).and_then(|_| entry::inside(|| fd_passing::export(old)));
+        table::tag(old).and_then(|_| entry::inside(|| fd_passing::note_file_action(old)));
         real()
     };
 
     fn prctl(option: c_int, second: c_ulong, third: c_ulong, fourth: c_ulong, fifth: c_ulong) -> c_int = |real| {
         // A null filter only asks whether filters exist.
         if option == libc::PR_SET_SECCOMP && (second != libc::SECCOMP_MODE_FILTER.into() || third != 0) {
-            entry::inside_own_process(client::enter_sandbox);
+            enter_sandbox();
         }
         real()
     };
 
-    fn setrlimit | setrlimit64(resource: c_int, limit: usize) -> c_int = |real| after_limit(resource, real());
+    fn setrlimit | setrlimit64(resource: c_int, limit: *const libc::rlimit) -> c_int = |real| {
+        before_limit(resource, limit);
+        after_limit(resource, real())
+    };
 
-    fn prlimit | prlimit64(process: c_int, resource: c_int, limit: usize, old: usize) -> c_int = |real|
-        if limit == 0 { real() } else { after_limit(resource, real()) };
+    fn prlimit | prlimit64(process: c_int, resource: c_int, limit: *const libc::rlimit, old: usize) -> c_int = |real| {
+        before_limit(resource, limit);
+        if limit.is_null() { real() } else { after_limit(resource, real()) }
+    };
 
     // Locking an arena would fill in all of it.
     fn mlockall(flags: c_int) -> c_int = |real| {

@@ -9,10 +9,11 @@ use tasio_client::Errno;
 
 use crate::buffers::is_plausible;
 use crate::epoll::{self, Events, Registration};
+use crate::outcome::Stop;
 use crate::select::{self, Sets};
 use crate::table::{self, Tag};
 use crate::wait::{from_millis, from_timespec};
-use crate::{entry, poll, thread};
+use crate::{entry, epoll_control, kernel, poll, takeover, thread};
 
 /// More entries than any process can have descriptors.
 const MAX_ENTRIES: nfds_t = 1 << 22;
@@ -48,7 +49,11 @@ unsafe fn epoll_with(
 ) -> Option<c_int> {
     // SAFETY: the caller vouches for it.
     let mut events = unsafe { Events::new(events, room) }.filter(|_| table::tag(fd) == Some(Tag::Epoll))?;
-    entry::call(|| epoll::wait(fd, &mut events, timeout()?, mask))
+    entry::call(|| {
+        let set = table::get(fd).ok_or(Stop::Pass)?;
+        takeover::claim_set(&set);
+        epoll::wait(&set, fd, &mut events, timeout()?, mask)
+    })
 }
 
 /// `select`, which leaves in its timeout the time that it did not use.
@@ -66,7 +71,7 @@ fn select_and_update(sets: Sets, time: Option<&mut timeval>) -> Option<c_int> {
 
 fn track_epoll(fd: c_int) -> c_int {
     if fd >= 0 {
-        entry::inside_own_process(|| drop(epoll::track(fd)));
+        entry::inside_own_process(|| drop(epoll::track(fd, false)));
     }
     fd
 }
@@ -85,27 +90,31 @@ exports! {
     fn __ppoll_chk(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t, room: nfds_t) -> c_int = |real|
         if count <= room / size_of::<pollfd>() as nfds_t { ppoll(entries, count, timeout, mask) } else { real() };
 
-    fn select | __select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int = |real|
-        Sets::new(count, [read, write, except]).and_then(|sets| select_and_update(sets, timeout.as_mut())).unwrap_or_else(real);
+    fn select | __select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int = |real, next| {
+        let ours = Sets::new(count, [read, write, except]).and_then(|sets| select_and_update(sets, timeout.as_mut()));
+        ours.unwrap_or_else(|| next(select::count_for_kernel(count), read, write, except, timeout))
+    };
 
-    fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int = |real| {
+    fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int = |real, next| {
         let select = |sets| entry::call(|| select::select(sets, from_timespec(timeout)?, mask));
-        Sets::new(count, [read, write, except]).and_then(select).unwrap_or_else(real)
+        let ours = Sets::new(count, [read, write, except]).and_then(select);
+        ours.unwrap_or_else(|| next(select::count_for_kernel(count), read, write, except, timeout, mask))
     };
 
     fn epoll_create | epoll_create1(argument: c_int) -> c_int = |real| track_epoll(real());
 
     fn epoll_ctl(epoll_fd: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int = |real| {
-        let call = || Registration::new(epoll_fd, operation, fd, event);
-        let ours = (table::tag(fd) == Some(Tag::Stream)).then(|| entry::inside_own_process(|| epoll::control(call()?)));
-        ours.flatten().map(|result| result.map_or_else(tasio_interpose::errno::fail, |()| 0)).unwrap_or_else(|| {
-            thread::note_kernel_activity();
-            let result = real();
-            if result == 0 && table::tag(fd).is_some() {
-                entry::inside_own_process(|| call().map(epoll::after_kernel_control));
+        let control = || {
+            let call = Registration::new(epoll_fd, operation, fd, event)?;
+            epoll_control::control(call, || kernel::epoll_ctl(epoll_fd, operation, fd, call.events, call.data).map(drop))
+        };
+        match table::settled_tag(fd).and_then(|_| entry::inside_own_process(control)) {
+            Some(result) => result.map_or_else(tasio_interpose::errno::fail, |()| 0),
+            None => {
+                thread::note_kernel_activity();
+                real()
             }
-            result
-        })
+        }
     };
 
     fn epoll_wait(fd: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int = |real|

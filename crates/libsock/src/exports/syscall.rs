@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_long};
 
-use tasio_client::Fallback;
 use tasio_interpose::Guard;
 
 use super::{data, descriptors, process, readiness, sockets};
-use crate::client::{self, CLIENT};
-use crate::entry;
+use crate::buffers::is_plausible;
+use crate::client::CLIENT;
+use crate::submission_queue::Parameters;
+use crate::{entry, io_uring};
 
 /// Converts a register to the type of an exported function's argument, as C would.
 trait Word {
@@ -128,10 +129,33 @@ unsafe fn forks(number: c_long, [first, second, ..]: [usize; 6]) -> bool {
         libc::SYS_fork => true,
         libc::SYS_clone => process::is_fork(c_int::from_word(first)) && second == 0,
         // SAFETY: `clone3`'s first argument starts with the flags, and its sixth word is the stack.
-        libc::SYS_clone3 if crate::buffers::is_plausible(arguments) && second >= 64 => unsafe {
+        libc::SYS_clone3 if is_plausible(arguments) && second >= 64 => unsafe {
             process::is_fork(arguments.cast::<c_int>().read()) && arguments.add(5).read() == 0
         },
         _ => false,
+    }
+}
+
+/// Leaves to the kernel the sockets that `io_uring_register` is about to put in a ring's own table.
+///
+/// # Safety
+/// As the system call.
+unsafe fn before_registering(opcode: u32, argument: usize, count: u32) {
+    const FILES: u32 = 2;
+    const FILES_UPDATE: u32 = 6;
+    let update = <*const [usize; 2]>::from_word(argument);
+    // SAFETY: an update has the address of its descriptors in its second word, and there are `count` of them.
+    unsafe {
+        let files = <*const c_int>::from_word(match opcode {
+            FILES => argument,
+            FILES_UPDATE if is_plausible(update) => update.read_unaligned()[1],
+            _ => 0,
+        });
+        if is_plausible(files) {
+            entry::inside_own_process(|| {
+                (0..count as usize).for_each(|index| io_uring::release(files.add(index).read_unaligned()))
+            });
+        }
     }
 }
 
@@ -142,9 +166,18 @@ exports! {
             _ if number == libc::SYS_futex || Guard::is_held() => {}
             _ if forks(number, words) => return process::forking(real),
             libc::SYS_execve | libc::SYS_execveat => process::before_exec(),
-            libc::SYS_io_uring_setup => _ = entry::inside_own_process(|| CLIENT.disable(Fallback::IoUring)),
+            libc::SYS_io_uring_setup => {
+                entry::inside_own_process(|| CLIENT.note_io_uring());
+                let ring = real();
+                if let Ok(fd @ 0..) = c_int::try_from(ring) {
+                    entry::inside_own_process(|| io_uring::track(fd, <*const Parameters>::from_word(b).read_unaligned()));
+                }
+                return ring;
+            }
+            libc::SYS_io_uring_enter => _ = entry::inside_own_process(|| io_uring::before_submitting(c_int::from_word(a), u32::from_word(b))),
+            libc::SYS_io_uring_register => before_registering(u32::from_word(b), c, u32::from_word(d)),
             // Strict mode, or a filter that is not just a question.
-            libc::SYS_seccomp if a == 0 && b == 0 || a == 1 && c != 0 => _ = entry::inside_own_process(client::enter_sandbox),
+            libc::SYS_seccomp if a == 0 && b == 0 || a == 1 && c != 0 => process::enter_sandbox(),
             _ => return call_export(number, words).unwrap_or_else(real),
         }
         real()

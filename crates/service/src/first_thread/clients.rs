@@ -11,6 +11,7 @@ use arrayvec::ArrayVec;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use tasio_fastpath::BURST;
+use tasio_queues::control::{Refusal, Reply};
 use tasio_queues::{Change, ClientId, Command, Corrupt};
 use tasio_slowpath::{Charge, Resource};
 
@@ -28,6 +29,11 @@ const ARRIVALS_PER_PASS: usize = 64;
 
 /// What a kick is taken to cost. Reading the clock would cost as much again.
 const KICK_TIME: Duration = Duration::from_nanos(30);
+
+/// Tells a process why it is turned away. A service of another release hangs up without a word.
+fn say_full(socket: &OwnedFd) {
+    let _ = tasio_control::send(socket.as_fd(), &Reply::Refused(Refusal::Exhausted), &[]);
+}
 
 impl Service {
     /// Does something for a user, and notes how long it took. What it does for others on the way,
@@ -52,6 +58,7 @@ impl Service {
             |&(id, _): &(ClientId, Charge)| self.io.watch(&socket, EventSource::Control(id)).is_ok();
         let charge = self.paths.env.accounts.charge(&user.account, Resource::Descriptors, 1);
         let Some((id, _charge)) = id.zip(charge).filter(watched) else {
+            say_full(&socket);
             hang_up(socket, &user.account);
             return None;
         };
@@ -74,7 +81,8 @@ impl Service {
                 }
                 // Turning a process away leaves it on the kernel. Leaving it queued would stall it.
                 Err(Errno::MFILE | Errno::NFILE) if self.spare_descriptor.take().is_some() => {
-                    let turned_away = self.control_listener.accept().is_ok();
+                    let turned_away =
+                        self.control_listener.accept().map(|(socket, _)| say_full(&socket)).is_ok();
                     self.spare_descriptor = self.io.epoll.try_clone().ok();
                     if !turned_away {
                         return;
@@ -110,6 +118,7 @@ impl Service {
         }
         self.captures.end(id, &self.paths);
         self.paths.remove_client(id);
+        self.splices.remove_client(id);
         client.waiters.into_iter().for_each(|(waiter, _)| self.paths.env.host.waiters.remove(waiter));
     }
 

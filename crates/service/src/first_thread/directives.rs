@@ -77,6 +77,7 @@ impl Service {
     fn reload(&mut self, config: Config) {
         let unchanged = self.config.adopt(config);
         self.paths.set_policy(self.config.policy());
+        self.publish_terms();
         tracing::info!("reloaded the rules and limits");
         if !unchanged.is_empty() {
             tracing::warn!("these keys change only at a restart: {}", unchanged.join(", "));

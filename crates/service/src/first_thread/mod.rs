@@ -7,6 +7,7 @@ mod embedded;
 mod network;
 mod pass;
 mod requests;
+mod splicing;
 mod stat;
 
 use std::os::fd::OwnedFd;
@@ -25,13 +26,15 @@ use self::cores::Layout;
 use self::directives::Drain;
 pub use self::directives::{Directive, Directives, Remote};
 pub use self::embedded::Embedded;
+use self::splicing::SwitchedOff;
 use crate::capture::Captures;
 use crate::client::Client;
 use crate::control_listener::{ControlListener, SocketLock};
 use crate::core_policy::CorePolicy;
 use crate::event_source::EventSource;
 use crate::machine::Machine;
-use crate::netlink::Netlink;
+use crate::netlink::{KernelSockets, Netlink};
+use crate::splices::Splices;
 use crate::threads::Threads;
 use crate::users::Users;
 use crate::worker::{Worker, WorkerIo};
@@ -70,6 +73,9 @@ pub struct Service {
     /// The fallbacks that clients who have gone had counted.
     past_fallbacks: [u64; Context::FALLBACKS.len()],
     captures: Captures,
+    splices: Splices,
+    kernel_sockets: Option<KernelSockets>,
+    switched_off: SwitchedOff,
     directives: Option<Directives>,
     drain: Option<Drain>,
     stopping: bool,
@@ -143,10 +149,14 @@ impl Service {
             sends: 0,
             past_fallbacks: Default::default(),
             captures,
+            splices: Splices::default(),
+            kernel_sockets: KernelSockets::open().ok(),
+            switched_off: SwitchedOff::default(),
             directives: None,
             drain: None,
             stopping: false,
         };
+        service.publish_terms();
         let control_socket = &service.control_listener.socket;
         service.io.watch(control_socket, EventSource::ControlListener).map_err(setup_failure)?;
         service.io.watch(&service.paths.env.host.netlink, EventSource::Netlink).map_err(setup_failure)?;

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use tasio_control as control;
-use tasio_queues::control::{Refusal, Reply, Request};
+use tasio_queues::control::{Audience, Refusal, Reply, Request};
 use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
 use tasio_slowpath::Answer;
 
@@ -14,6 +14,7 @@ use crate::client::{Client, ClientQueues};
 use crate::deferred_close::{Passed, admit_message};
 use crate::event_source::EventSource;
 use crate::kernel_socket::{KernelSocket, claim_control_socket, has_unread_output};
+use crate::splices::Splices;
 
 /// Each epoll set and each thread asleep in `poll` needs one, and each costs the service two descriptors.
 const MAX_WAITERS: usize = 512;
@@ -63,6 +64,7 @@ impl Service {
         };
         match request {
             Request::Hello(ABI_VERSION) => return client.greeted = true,
+            Request::Withdraw(cookie) if client.greeted => return self.splices.withdraw(id, cookie),
             Request::Hello(_) => return self.evict(id, "its library is of another release than the service"),
             _ if !client.greeted && !matches!(request, Request::Stat | Request::Connections(_)) => {
                 return self.evict(id, "it did not say its version");
@@ -142,9 +144,14 @@ impl Service {
     /// Passed sockets are closed before the answer goes, so that the client's close is the last.
     fn answer(&mut self, id: ClientId, request: Request, passed: Passed) -> Result<Sent, Refusal> {
         Ok(match request {
-            Request::Hello(_) => Ok(()),
+            Request::Hello(_) | Request::Withdraw(_) => Ok(()),
             Request::Stat => {
-                self.reply(id, Reply::Done, &[self.write_stat(self.viewer(id)?).map_err(exhausted)?.as_fd()])
+                let stat = self.write_stat(self.viewer(id)?);
+                self.reply(id, Reply::Done, &[stat.map_err(exhausted)?.as_fd()])
+            }
+            Request::Connections(from) if from >= Splices::SERIALS => {
+                let page = self.write_splices(self.viewer(id)?, from - Splices::SERIALS);
+                self.reply(id, Reply::Done, &[page.map_err(exhausted)?.as_fd()])
             }
             Request::Connections(from) => {
                 self.paths.list_connections(id, self.viewer(id)?, from)?;
@@ -173,7 +180,12 @@ impl Service {
             Request::Connect(handle, to) => {
                 let bound = passed.get().map(|_| self.inspect(&passed)?.address().ok_or(Refusal::Unsuitable));
                 drop(passed);
-                let place = self.paths.connect(id, handle, bound.transpose()?, to)?;
+                let bound = bound.transpose()?;
+                let place = self.paths.connect(id, handle, bound, to);
+                if place == Err(Refusal::Local) {
+                    self.check_listeners(bound, to)?;
+                }
+                let place = place?;
                 self.settle_and_reply(id, Reply::Placed(place))
             }
             Request::Prepare(handles, to) => {
@@ -199,18 +211,29 @@ impl Service {
                     self.paths.env.host.arenas.get(&arena).filter(|_| self.paths.may_map(id, handle, arena));
                 self.reply(id, Reply::Done, &[granted.ok_or(Refusal::Unknown)?.as_fd()])
             }
-            Request::NewWaiter => self.new_waiter(id)?,
+            Request::NewWaiter(audience) => self.new_waiter(id, audience)?,
             Request::DropWaiter(waiter) => {
                 let waiters = &mut self.clients.get_mut(&id).ok_or(Refusal::Unknown)?.waiters;
                 waiters
                     .swap_remove(waiters.iter().position(|(own, _)| *own == waiter).ok_or(Refusal::Unknown)?);
                 self.paths.env.host.waiters.remove(waiter);
+                Ok(())
+            }
+            Request::MapWaiter(cookie, waiter) => {
+                self.reply(id, Reply::Done, &self.peers_waiter(id, cookie, waiter).ok_or(Refusal::Unknown)?)
+            }
+            Request::Offer(name) => {
+                let pairing = self.offer(id, name, passed)?;
+                let end = self.splices.end(id, name.cookie).ok_or(Refusal::Unknown)?;
+                self.reply(id, Reply::Splice(pairing), &[end.file()])
+            }
+            Request::Declare(name) => {
+                self.declare(id, name, passed)?;
                 self.reply(id, Reply::Done, &[])
             }
-            Request::MapWaiter(handle, waiter) => {
-                let descriptors = self.paths.env.host.waiters.descriptors(waiter);
-                let granted = descriptors.filter(|_| self.paths.may_wake(id, handle, waiter));
-                self.reply(id, Reply::Done, &granted.ok_or(Refusal::Unknown)?)
+            Request::Switch(is_on) => {
+                self.switch(self.viewer(id)?, is_on);
+                self.reply(id, Reply::Done, &[])
             }
             Request::Owns(ip) if self.paths.env.owns(ip.into()) => self.reply(id, Reply::Done, &[]),
             Request::Owns(_) => return Err(Refusal::Unknown),
@@ -229,11 +252,13 @@ impl Service {
     }
 
     fn open_queues(&mut self, id: ClientId) -> Result<Sent, Refusal> {
+        let terms = self.terms_for(self.user_of(id).ok_or(Refusal::Unknown)?.account.user);
         let client =
             self.clients.get_mut(&id).filter(|client| client.queues.is_none()).ok_or(Refusal::Unknown)?;
         let accounts = &self.paths.env.accounts;
         let charges = accounts.charge_shared::<Context>(&client.user.account, 1).ok_or(Refusal::Exhausted)?;
-        let (context, memory) = Shared::create("tasio-context").map_err(exhausted)?;
+        let (context, memory) = Shared::<Context>::create("tasio-context").map_err(exhausted)?;
+        context.set_terms(terms);
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(exhausted)?;
         self.io.watch_edges(&wake, EventSource::Wake(id)).map_err(exhausted)?;
         let queues = client.queues.insert(ClientQueues::new(context, wake, charges));
@@ -266,13 +291,13 @@ impl Service {
         }
     }
 
-    fn new_waiter(&mut self, id: ClientId) -> Result<Sent, Refusal> {
+    fn new_waiter(&mut self, id: ClientId, audience: Audience) -> Result<Sent, Refusal> {
         let client = self.clients.get_mut(&id).filter(|client| client.waiters.len() < MAX_WAITERS);
         let client = client.ok_or(Refusal::Exhausted)?;
         let accounts = &self.paths.env.accounts;
         let charges =
             accounts.charge_shared::<ReadySet>(&client.user.account, 2).ok_or(Refusal::Exhausted)?;
-        let (waiter, bell) = self.paths.env.host.waiters.create(id).map_err(exhausted)?;
+        let (waiter, bell) = self.paths.env.host.waiters.create(id, audience).map_err(exhausted)?;
         client.waiters.push((waiter, charges));
         let [memory, ringer] = self.paths.env.host.waiters.descriptors(waiter).ok_or(Refusal::Unknown)?;
         Ok(self.reply(id, Reply::Waiter(waiter), &[memory, bell.as_fd(), ringer]))

@@ -10,15 +10,34 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Serialize;
 use serde_json::json;
 use tasio_dataplane::TcpState;
-use tasio_queues::{ClientId, Context};
-use tasio_slowpath::Page;
+use tasio_queues::{ClientId, Context, Side, Stage};
+use tasio_slowpath::{Listing, Page};
 use tasio_wire::Malformed;
 
 use super::Service;
 use crate::client::Client;
+use crate::splices::{End, Splices};
 
 const OFFLOADS: &str = "a peer sends frames with unfinished checksums or uncut segments, which are dropped \
     (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)";
+
+/// A page of spliced connections ends at this many.
+const SPLICES_PER_PAGE: usize = 128;
+
+/// One end of a connection.
+#[derive(Serialize)]
+struct Row {
+    pid: Option<u32>,
+    user: u32,
+    local: SocketAddr,
+    remote: SocketAddr,
+    state: &'static str,
+    path: &'static str,
+    rtt_us: Option<u32>,
+    retransmissions: u32,
+    unread: u32,
+    unacknowledged: u32,
+}
 
 impl Service {
     fn queue_counters(&self) -> impl Iterator<Item = tasio_nic::DeviceCounters> {
@@ -50,23 +69,14 @@ impl Service {
             queues.add_fallbacks_to(&mut counts);
         }
         let unasked = Context::FALLBACKS.into_iter().zip(counts).filter(|&(_, count)| count != 0);
-        unasked.chain(self.paths.counters().fallbacks.clone()).collect()
+        let mut all = self.paths.counters().fallbacks.clone();
+        for (reason, count) in unasked {
+            *all.entry(reason).or_default() += count;
+        }
+        all
     }
 
     pub(super) fn write_page(&self, page: &Page) -> io::Result<File> {
-        #[derive(Serialize)]
-        struct Row {
-            pid: Option<u32>,
-            user: u32,
-            local: SocketAddr,
-            remote: SocketAddr,
-            state: &'static str,
-            path: &'static str,
-            rtt_us: Option<u32>,
-            retransmissions: u32,
-            unread: u32,
-            unacknowledged: u32,
-        }
         let rows = page.entries.iter().map(|entry| Row {
             pid: self.pid_of(entry.holder),
             user: entry.user,
@@ -79,16 +89,75 @@ impl Service {
             unread: entry.unread,
             unacknowledged: entry.unacknowledged,
         });
-        in_memory(&(Vec::from_iter(rows), page.next))
+        // The spliced connections come after the slow path's.
+        in_memory(&(
+            Vec::from_iter(rows),
+            page.next.or((self.splices.len() != 0).then_some(Splices::SERIALS)),
+        ))
+    }
+
+    /// The page of spliced connections that begins at this serial number.
+    pub(super) fn write_splices(&self, viewer: u32, first: u32) -> io::Result<File> {
+        let user_of = |end: &End| end.offer.charge.account().user;
+        let mut ends = self
+            .splices
+            .ends_from(first)
+            .filter(|(_, end)| self.paths.env.accounts.may_see(viewer, user_of(end)));
+        let describe = |(_, end): (u32, &End)| {
+            let memory = end.map().filter(|memory| !memory.is_sealed())?;
+            let [outgoing, incoming] = [end.side, end.side.other()].map(|writer| memory.ring(writer));
+            let state = match (outgoing.tail().is_sealed(), incoming.tail().is_sealed()) {
+                (true, _) => TcpState::FinWait2,
+                (_, true) => TcpState::CloseWait,
+                _ => TcpState::Established,
+            };
+            let [local, remote] = [end.offer.local, end.offer.remote]
+                .map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()));
+            [Side::First, Side::Second].into_iter().all(|side| memory.end(side).has(Stage::READY)).then(
+                || Row {
+                    pid: self.pid_of(Some(end.offer.client)),
+                    user: user_of(end),
+                    local,
+                    remote,
+                    state: state.into(),
+                    path: "spliced",
+                    rtt_us: None,
+                    retransmissions: 0,
+                    unread: incoming.held(),
+                    unacknowledged: 0,
+                },
+            )
+        };
+        let rows = Vec::from_iter(ends.by_ref().take(SPLICES_PER_PAGE).filter_map(describe));
+        in_memory(&(rows, ends.next().map(|(serial, _)| Splices::SERIALS + serial)))
+    }
+
+    /// The slow path's listeners, and those that are only the kernel's.
+    fn listings(&mut self) -> Vec<Listing> {
+        let mut listings = Vec::from_iter(self.paths.listings());
+        for (cookie, client, listener) in self.splices.listeners() {
+            let user = listener.charge.account().user;
+            let found =
+                self.kernel_sockets.as_mut().and_then(|kernel| kernel.listener(listener.address, cookie));
+            listings.extend(found.map(|found| Listing {
+                user,
+                holder: Some(client),
+                address: listener.address,
+                is_accelerated: self.drain.is_none() && !self.switched_off.covers(user),
+                waiting: found.waiting,
+            }));
+        }
+        listings
     }
 
     /// The counters, and the processes and listeners that this user may see.
-    pub(super) fn write_stat(&self, viewer: u32) -> io::Result<File> {
+    pub(super) fn write_stat(&mut self, viewer: u32) -> io::Result<File> {
+        let listings = self.listings();
         let may_see = |owner| self.paths.env.accounts.may_see(viewer, owner);
         let processes = self.programs().map(|client| (client.pid, client.user.account.user));
         let processes =
             processes.filter(|&(_, user)| may_see(user)).map(|(pid, user)| json!({"pid": pid, "user": user}));
-        let listening = self.paths.listings().filter(|listing| may_see(listing.user)).map(|listing| {
+        let listening = listings.iter().filter(|listing| may_see(listing.user)).map(|listing| {
             json!({
                 "pid": self.pid_of(listing.holder),
                 "user": listing.user,
@@ -114,14 +183,15 @@ impl Service {
             "draining": self.drain.is_some(),
             "clients": self.programs().count(),
             "evictions": self.evictions,
-            "listeners": held.listeners,
-            "sockets": held.sockets,
+            "switched_off": self.switched_off.covers(viewer),
+            "listeners": held.listeners + self.splices.listeners().count(),
+            "sockets": held.sockets + self.splices.len(),
             "flows": held.flows,
             "arenas": held.arenas,
             "connections": {
                 "accepted": slow.accepted,
                 "connected": slow.connected,
-                "spliced": slow.spliced,
+                "spliced": self.splices.paired,
                 "denied": slow.denied,
             },
             "tcp": {

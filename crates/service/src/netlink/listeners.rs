@@ -17,14 +17,12 @@ use tasio_fastpath::Instant;
 use tasio_slowpath::{ListenRequest, ListenerStatus};
 
 use super::socket::Requests;
+use super::sockets::{ANY_COOKIE, cookie_of};
 
 /// One list serves for all the listeners that are asked about together. Any user can make the list
 /// long, so it is also kept for a multiple of the time that it took.
 const LIST_KEPT: Duration = Duration::from_millis(500);
 const LIST_KEPT_TIMES: u32 = 50;
-
-/// Asks for a socket whatever its cookie.
-const ANY_COOKIE: [u8; 8] = [0xff; 8];
 
 /// A listening socket, as the kernel has it.
 struct Found {
@@ -38,15 +36,12 @@ impl Found {
     fn decode(payload: &[u8]) -> Option<(u64, Self)> {
         let InetResponse { header, nlas } = InetResponse::parse(payload).ok()?;
         let id = header.socket_id;
-        // Two words in the machine's byte order, the low one first.
-        let [low, high] = [id.cookie.first_chunk()?, id.cookie.last_chunk()?]
-            .map(|&word| u64::from(u32::from_ne_bytes(word)));
         let found = Self {
             address: SocketAddr::new(id.source_address, id.source_port),
             ipv6_only: nlas.contains(&Nla::SkV6Only(true)),
             interface: id.interface_id,
         };
-        (header.state == TCP_LISTEN).then_some((high << 32 | low, found))
+        (header.state == TCP_LISTEN).then_some((cookie_of(&id)?, found))
     }
 
     fn status(&self, shown: &ListenRequest) -> ListenerStatus {

@@ -6,7 +6,7 @@
 use arrayvec::ArrayVec;
 use tasio_fastpath::BURST;
 use tasio_queues::control::Refusal;
-use tasio_queues::{ArenaId, Change, ClientId, Command, Corrupt, Handle, Place, WaiterId, Watch};
+use tasio_queues::{ArenaId, Change, ClientId, Command, Corrupt, Handle, Place, Watch};
 
 use super::SlowPath;
 use crate::arenas::Party;
@@ -217,13 +217,5 @@ impl<H: Host> SlowPath<H> {
             Some(Target::Listener(listener)) => self.sockets.arenas().serves(arena, listener),
             None => false,
         }
-    }
-
-    /// Whether this waiter's process holds the client's connection, or its spliced other end.
-    pub fn may_wake(&self, client: ClientId, handle: Handle, waiter: WaiterId) -> bool {
-        let Ok(socket) = self.registry.socket(client, handle) else { return false };
-        let Some(owner) = self.env.host.owner(waiter) else { return false };
-        let mut ends = std::iter::once(socket).chain(self.sockets[socket].partner());
-        ends.any(|end| self.sockets[end].holders.contains(owner))
     }
 }

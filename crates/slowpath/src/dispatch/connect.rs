@@ -1,10 +1,10 @@
-//! A client's `connect`: spliced, through the fast path, or left to the kernel.
+//! A client's `connect`: through the fast path, or left to the kernel.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use tasio_queues::control::Refusal;
 use tasio_queues::{ClientId, Handle, Place};
-use tasio_wire::{Ip, IpEndpoint};
+use tasio_wire::{FourTuple, Ip, IpEndpoint};
 
 use super::SlowPath;
 use crate::arenas::Owner;
@@ -25,18 +25,20 @@ impl<H: Host> SlowPath<H> {
         to: SocketAddr,
     ) -> Result<Place, Refusal> {
         let user = self.registry.user_if_vacant(client, handle)?;
-        let ip = bound.map(|bound| bound.ip().to_canonical()).filter(|ip| !ip.is_unspecified());
-        let bound = Bound { ip: ip.map(Ip::from), port: bound.map_or(0, |bound| bound.port()) };
+        let bound = Bound { ip: specific_ip(bound), port: bound.map_or(0, |bound| bound.port()) };
         let remote = IpEndpoint::from(loopback_if_unspecified(to));
         let opened = if !self.env.accounts.policy.allows(Direction::Out, remote.ip, remote.port, user) {
             Err(Refusal::Denied)
+        } else if self.env.is_here(remote.ip) && self.env.config.splice && !self.env.owns(remote.ip) {
+            let inbound = inbound_here(bound.ip, remote);
+            self.check_lets_in(&inbound).and(Err(Refusal::Local))
         } else if self.env.is_here(remote.ip) {
             self.connect_here(client, handle, bound, remote)
         } else {
             self.connect_on_wire(client, handle, bound, remote)
         };
         match opened {
-            Ok(_) | Err(Refusal::Unattended) => {}
+            Ok(_) | Err(Refusal::Unattended | Refusal::Local) => {}
             Err(Refusal::Denied) => self.env.counters.denied += 1,
             Err(refusal) => *self.env.counters.fallbacks.entry(refusal.name()).or_default() += 1,
         }
@@ -83,6 +85,26 @@ impl<H: Host> SlowPath<H> {
         opened.map(|()| socket).inspect_err(|_| self.sockets.remove(&mut self.env, socket))
     }
 
+    /// Applies the rules to a `connect` that the kernel is to make to a listener of `user` on this host.
+    pub fn check_kernel_listener(
+        &mut self,
+        bound: Option<SocketAddr>,
+        to: SocketAddr,
+        user: u32,
+    ) -> Result<(), Refusal> {
+        let inbound = inbound_here(specific_ip(bound), loopback_if_unspecified(to).into());
+        if self.env.accounts.policy.lets_in(&inbound, user) {
+            return Ok(());
+        }
+        self.env.counters.denied += 1;
+        Err(Refusal::Denied)
+    }
+
+    fn check_lets_in(&self, inbound: &FourTuple) -> Result<(), Refusal> {
+        let lets_in = |user| self.env.accounts.policy.lets_in(inbound, user);
+        if self.listeners.users_for(inbound).all(lets_in) { Ok(()) } else { Err(Refusal::Denied) }
+    }
+
     fn check_not_draining(&self) -> Result<(), Refusal> {
         if self.env.is_draining { Err(Refusal::Draining) } else { Ok(()) }
     }
@@ -100,27 +122,16 @@ impl<H: Host> SlowPath<H> {
         let tuple = self.tcp().name_on_loopback(bound, remote)?;
         let inbound = tuple.reversed();
         // This comes before any reason to send the client to the kernel's listener.
-        if self.listeners.users_for(&inbound).any(|user| !self.env.accounts.policy.lets_in(&inbound, user)) {
-            return Err(Refusal::Denied);
-        }
+        self.check_lets_in(&inbound)?;
         self.check_not_draining()?;
         let account = self.registry.admit(&self.env.accounts, client, handle)?;
         let listener = self.listeners.listener_for(&self.env, &inbound).ok_or_else(|| {
             let soon = self.listeners.expects_accepting(&inbound, self.env.now());
             if soon { Refusal::Unattended } else { Refusal::NoListener }
         })?;
-        let room = self.listeners.has_room(&self.env, listener);
         // The kernel's listener has a queue of its own. An owned address has none, so the SYN waits.
-        if !room && !self.env.owns(remote.ip) {
+        if !self.listeners.has_room(&self.env, listener) && !self.env.owns(remote.ip) {
             return Err(Refusal::Backlog);
-        }
-        if room && self.env.config.splice && self.listeners.splices_with(listener, account.user) {
-            let owner = Owner { listener: Some(listener), client: Some(client) };
-            let options = self.listeners.options(listener);
-            let [connecting, accepting] =
-                self.sockets.splice(&mut self.env, owner, &account, options, tuple)?;
-            self.listeners.offer(&mut self.env.host, listener, accepting, self.sockets[accepting].place);
-            return Ok(connecting);
         }
         let socket = self.sockets.create(&mut self.env, Owner::of(client), &account, None)?;
         self.tcp().open_on_loopback(socket, tuple);
@@ -128,8 +139,22 @@ impl<H: Host> SlowPath<H> {
     }
 }
 
+fn specific_ip(bound: Option<SocketAddr>) -> Option<Ip> {
+    bound.map(|bound| bound.ip().to_canonical()).filter(|ip| !ip.is_unspecified()).map(Ip::from)
+}
+
+/// A connection within the host as its listener will see it, but for the source port.
+fn inbound_here(source: Option<Ip>, to: IpEndpoint) -> FourTuple {
+    let usual = if to.ip.v4().is_some_and(|ip| ip.is_loopback()) {
+        IpAddr::from(Ipv4Addr::LOCALHOST).into()
+    } else {
+        to.ip
+    };
+    FourTuple { local: to, remote: IpEndpoint { ip: source.unwrap_or(usual), port: 0 } }
+}
+
 /// Linux takes a connection to no address as one to this host.
-fn loopback_if_unspecified(address: SocketAddr) -> SocketAddr {
+pub fn loopback_if_unspecified(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         IpAddr::V4(ip) if ip.is_unspecified() => (Ipv4Addr::LOCALHOST, address.port()).into(),
         IpAddr::V6(ip) if ip.is_unspecified() => (Ipv6Addr::LOCALHOST, address.port()).into(),

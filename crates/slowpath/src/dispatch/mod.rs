@@ -14,6 +14,7 @@ use tasio_dataplane::{Core, CoreDriver, Event, Notifier, Report, TcbId};
 use tasio_fastpath::Instant;
 use tasio_queues::ClientId;
 
+pub use self::connect::loopback_if_unspecified;
 pub use self::queries::{Answer, Page};
 use crate::arenas::Party;
 use crate::config::Config;

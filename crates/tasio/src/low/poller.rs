@@ -98,7 +98,7 @@ impl Poller {
         // A pause would hold up every other socket.
         let transport = match transport::route(&self.client, &socket, address, false)? {
             Route::Accelerated(connection) => Transport::Accelerated(connection),
-            Route::Pause | Route::Kernel => match rustix::net::connect(&socket, &address) {
+            Route::Pause | Route::Kernel(_) => match rustix::net::connect(&socket, &address) {
                 Ok(()) | Err(Errno::INPROGRESS) => Transport::Kernel(socket.into()),
                 Err(error) => return Err(error.into()),
             },

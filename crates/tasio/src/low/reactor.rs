@@ -116,7 +116,7 @@ impl Reactor {
         match &mut self.waiter {
             Some(waiter) => Ok(waiter),
             vacant => {
-                let waiter = session.waiter().ok_or(Errno::NOBUFS)?;
+                let waiter = session.waiter(tasio_client::Audience::Trusted).ok_or(Errno::NOBUFS)?;
                 epoll::add(&self.epoll, waiter.doorbell(), EventData::new_u64(DOORBELL), EventFlags::IN)?;
                 Ok(vacant.insert(waiter))
             }

@@ -87,7 +87,7 @@ impl TcpListener {
         let sockets = || listener.map(Watchable::Listener).into_iter();
         let sleep = Sleep::begin(sockets());
         if !sleep.is_marked && !listener.is_some_and(Listener::has_connection) {
-            let sources = [Some(self.socket.kernel.as_fd()), sleep.doorbell()].into_iter().flatten();
+            let sources = std::iter::once(self.socket.kernel.as_fd()).chain(sleep.doorbells());
             let mut fds = Vec::from_iter(sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
             let tick = wait.tick(sleep.can_be_woken);
             let _ = wait.sleep(tick, |length| poll(&mut fds, length.try_into().ok().as_ref()));

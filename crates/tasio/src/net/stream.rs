@@ -51,7 +51,7 @@ impl TcpStream {
     }
 
     fn connect_by(to: SocketAddr, deadline: Option<Instant>) -> io::Result<Self> {
-        if client().session_for_connect().is_some()
+        if client().session_for_connect(to, &Default::default()).is_ok()
             && let Some(connection) = connect_accelerated(to, deadline)?
         {
             return Ok(Self::new(Transport::Accelerated(connection), to.is_ipv6()));
@@ -153,7 +153,7 @@ fn connect_accelerated(to: SocketAddr, deadline: Option<Instant>) -> io::Result<
         match transport::route(client(), &socket, to, has_time && pauses.next().is_some())? {
             Route::Accelerated(connection) => break connection,
             Route::Pause => thread::sleep(Connect::PAUSE),
-            Route::Kernel => return Ok(None),
+            Route::Kernel(_) => return Ok(None),
         }
     };
     let is_over = || !connection.readiness(Readiness::WRITABLE).is_empty();

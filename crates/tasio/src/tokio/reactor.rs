@@ -40,7 +40,7 @@ impl Reactor {
             return Ok(reactor);
         }
         let lack = || if session.is_alive() { Errno::MFILE } else { Errno::CONNRESET };
-        let waiter = session.waiter().ok_or_else(lack)?;
+        let waiter = session.waiter(tasio_client::Audience::Trusted).ok_or_else(lack)?;
         let sockets = Mutex::default();
         let reactor = Arc::new(Self { runtime: runtime.id(), waiter, sockets, stopped: false.into() });
         let driver = Driver::new(reactor.clone())?;

@@ -50,7 +50,10 @@ impl TcpStream {
 
     async fn connect_to(to: SocketAddr) -> io::Result<Self> {
         // A connection that could not be waited for must not be started.
-        let reactor = client().session_for_connect().and_then(|session| Reactor::current(&session).ok());
+        let reactor = client()
+            .session_for_connect(to, &Default::default())
+            .ok()
+            .and_then(|session| Reactor::current(&session).ok());
         if let Some(_reactor) = reactor {
             let socket = transport::kernel_socket(to)?;
             for pauses in 0.. {
@@ -64,7 +67,7 @@ impl TcpStream {
                         return Ok(Self(Carrier::Accelerated(watched)));
                     }
                     Route::Pause => Ticker::new(Connect::PAUSE)?.tick().await?,
-                    Route::Kernel => break,
+                    Route::Kernel(_) => break,
                 }
             }
         }

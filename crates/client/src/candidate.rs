@@ -1,0 +1,367 @@
+//! A connection that the kernel has opened, and the steps by which it comes to be spliced.
+//!
+//! It is spliced only once it has been used enough to repay that, and only if the client sees all of its use: no other
+//! process holds it, the client's byte counts equal the kernel's, and the program waits for it through the client.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::fs::{OFlags, fcntl_getfl};
+use tasio_queues::control::Refusal;
+use tasio_queues::{Stage, Terms};
+
+use crate::fallback::Tally;
+use crate::holders::{Holders, Ticket};
+use crate::kernel::{Opener, Totals};
+use crate::splice::{Grant, Offer};
+use crate::{Client, Fallback, KeptFd, Splice, options};
+
+/// A take-over and its end cost about as much as this many calls save.
+const CALLS_TO_REPAY: u64 = 48;
+/// A call counts once more for each so many bytes, whose copies a splice halves.
+const BYTES_PER_CALL: usize = 64 << 10;
+/// How many calls must agree with the kernel's counts, after a time in which others may have used the socket.
+const CALLS_TO_VERIFY: u64 = 8;
+/// The most calls between two reviews.
+const MAX_GAP: u64 = 1024;
+/// A splice that ends before it has moved this many bytes doubles the wait for the next, up to the limit.
+const BYTES_OF_A_GOOD_SPLICE: u64 = 16 << 10;
+const MAX_DOUBLINGS: u32 = 10;
+
+/// One of a connection's two directions, as one end sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// The bytes that it reads.
+    In,
+    /// The bytes that it writes.
+    Out,
+}
+
+/// What a review has found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Review {
+    /// The connection stays with the kernel for now.
+    Wait,
+    /// It can be [taken over](Candidate::take_over).
+    Ready,
+    /// It stays with the kernel for good.
+    Never,
+}
+
+#[derive(Default)]
+enum Step {
+    #[default]
+    Idle,
+    Offered(Offer),
+    Granted(Grant),
+}
+
+#[derive(Default)]
+struct Plan {
+    step: Step,
+    /// The count of calls when this step began.
+    since: u64,
+    /// How many bytes the kernel has counted beyond the client, in each direction.
+    unseen: [u64; 2],
+    /// The last splice, in which a thread may still be blocked.
+    last: Weak<Splice>,
+    doublings: u32,
+}
+
+/// What the client keeps beside a kernel connection, from its opening to its close.
+pub struct Candidate {
+    pub(crate) holders: Holders,
+    pub(crate) tally: Tally,
+    /// The bytes that the client has seen go through the kernel, and those that splices have carried.
+    seen: [AtomicU64; 2],
+    carried: [AtomicU64; 2],
+    calls: AtomicU64,
+    next_review: AtomicU64,
+    /// Whether bytes may have moved that `seen` was never going to count.
+    has_lost_count: AtomicBool,
+    has_waited: AtomicBool,
+    is_ready: AtomicBool,
+    is_forbidden: AtomicBool,
+    /// Only ever tried, since a forked child may find it locked for good.
+    plan: Mutex<Plan>,
+}
+
+impl Client {
+    /// Starts following a connection that the kernel has opened, for this `reason`. If it can never be spliced, it is
+    /// only counted.
+    pub fn follow(&self, opener: Opener, reason: Fallback) -> Option<Arc<Candidate>> {
+        let reason = self.shut_out().unwrap_or(reason);
+        if reason.is_final() {
+            self.count_fallback(reason);
+            return None;
+        }
+        Some(Candidate::new(self, Holders::new(opener), self.counts.open_tally(reason)))
+    }
+
+    /// Starts following a connection that has come by `exec` or `SCM_RIGHTS`, if all its holders so far had the client.
+    pub fn follow_received(&self, socket: BorrowedFd<'_>) -> Option<Arc<Candidate>> {
+        let holders = Holders::adopt(socket).filter(|_| self.shut_out().is_none())?;
+        let candidate = Candidate::new(self, holders, Tally::default());
+        candidate.has_lost_count.store(true, Relaxed);
+        Some(candidate)
+    }
+}
+
+impl Candidate {
+    fn new(client: &Client, holders: Holders, tally: Tally) -> Arc<Self> {
+        Arc::new(Self {
+            holders,
+            tally,
+            seen: Default::default(),
+            carried: Default::default(),
+            calls: AtomicU64::new(0),
+            next_review: AtomicU64::new(if client.is_eager() { 0 } else { CALLS_TO_REPAY }),
+            has_lost_count: false.into(),
+            has_waited: false.into(),
+            is_ready: false.into(),
+            is_forbidden: false.into(),
+            plan: Mutex::default(),
+        })
+    }
+
+    /// Notes a call that has moved this many bytes through the kernel.
+    #[inline]
+    pub fn note(&self, socket: BorrowedFd<'_>, direction: Direction, bytes: usize) {
+        self.seen[direction as usize].fetch_add(bytes as u64, Relaxed);
+        self.calls.store(self.calls.load(Relaxed) + 1 + (bytes / BYTES_PER_CALL) as u64, Relaxed);
+        self.stay(socket);
+    }
+
+    /// Notes that the program waits for the socket in a way that the client can serve.
+    #[inline]
+    pub fn note_wait(&self) {
+        self.has_waited.store(true, Relaxed);
+    }
+
+    /// Whether it is time for [`Self::review`].
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.calls.load(Relaxed) >= self.next_review.load(Relaxed)
+    }
+
+    /// Puts off the next review a little, since this one could not be made or acted on.
+    pub fn postpone(&self) {
+        self.next_review.store(self.calls.load(Relaxed) + 1, Relaxed);
+    }
+
+    /// Whether the last review was [ready](Review::Ready), and nothing has come of it yet.
+    pub fn is_ready(&self) -> bool {
+        self.is_ready.load(Relaxed)
+    }
+
+    /// Says that the caller could not act on a review that was ready. The peer is told not to wait.
+    pub fn decline(&self, client: &Client, reason: Fallback) {
+        self.is_ready.store(false, Relaxed);
+        if reason.is_lasting() {
+            return self.forbid(client, reason);
+        }
+        client.counts.move_tally(&self.tally, reason);
+        if let Ok(mut plan) = self.plan.try_lock() {
+            plan.step = Step::Idle;
+            plan.doublings = (plan.doublings + 1).min(MAX_DOUBLINGS);
+            plan.since = self.calls.load(Relaxed) + (CALLS_TO_REPAY << plan.doublings);
+            self.next_review.store(plan.since, Relaxed);
+        }
+    }
+
+    /// The bytes that earlier splices have carried in one direction, which the kernel has not counted.
+    pub fn carried(&self, direction: Direction) -> u64 {
+        self.carried[direction as usize].load(Relaxed)
+    }
+
+    /// Leaves the connection to the kernel for good, in every process.
+    pub fn forbid(&self, client: &Client, reason: Fallback) {
+        client.counts.move_tally(&self.tally, reason);
+        self.lose_track();
+    }
+
+    /// A process that has lost track never gives up its ticket, so the other holders do not splice either.
+    fn lose_track(&self) {
+        self.is_forbidden.store(true, Relaxed);
+        self.next_review.store(0, Relaxed);
+        if let Ok(mut plan) = self.plan.try_lock() {
+            plan.step = Step::Idle;
+        }
+    }
+
+    /// Whether [`Self::forbid`] has been called.
+    pub fn is_forbidden(&self) -> bool {
+        self.is_forbidden.load(Relaxed)
+    }
+
+    /// Whether another process may hold the socket too.
+    pub fn is_shared(&self, socket: BorrowedFd<'_>) -> bool {
+        !self.holders.is_sole(socket)
+    }
+
+    /// Says that another process is about to get the socket, by `fork`, a spawn or `SCM_RIGHTS`.
+    pub fn share(&self, socket: BorrowedFd<'_>, ticket: Ticket) {
+        self.has_lost_count.store(true, Relaxed);
+        self.stay(socket);
+        if !self.holders.add_ticket(socket, ticket) {
+            self.lose_track();
+        }
+    }
+
+    /// Undoes [`Self::share`], after a failure.
+    pub fn unshare(&self, socket: BorrowedFd<'_>) {
+        if !self.is_forbidden() {
+            self.holders.cancel_ticket(socket);
+        }
+    }
+
+    /// Says that this process is about to leave the socket to a new program.
+    pub fn begin_exec(&self, socket: BorrowedFd<'_>) {
+        if self.is_forbidden() {
+            self.share(socket, Ticket::unique());
+        } else if !(self.holders.stay(socket) && self.holders.begin_exec(socket)) {
+            self.lose_track();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn stay(&self, socket: BorrowedFd<'_>) {
+        if !self.holders.stay(socket) {
+            self.lose_track();
+        }
+    }
+
+    /// Says that this process is about to close the socket. It is true if no other is known to hold it.
+    pub fn leave(&self, client: &Client, socket: BorrowedFd<'_>) -> bool {
+        client.close_tally(&self.tally);
+        if self.is_forbidden() || client.is_sandboxed() {
+            !self.holders.is_shared()
+        } else {
+            self.holders.leave(socket)
+        }
+    }
+
+    /// Takes the next step towards a splice. No call on the socket may be under way in any thread.
+    pub fn review(&self, client: &Client, socket: BorrowedFd<'_>) -> Review {
+        let Ok(mut plan) = self.plan.try_lock() else { return Review::Wait };
+        let calls = self.calls.load(Relaxed);
+        let outcome =
+            if self.is_forbidden() { Ok(Review::Never) } else { self.advance(client, socket, &mut plan) };
+        // The gap grows with the time that this step has taken, so that a step which never ends costs little.
+        let gap = ((calls - plan.since.min(calls)) / 4).clamp(1, MAX_GAP);
+        self.next_review.fetch_max(calls + gap, Relaxed);
+        let review = outcome.unwrap_or_else(|reason| {
+            client.counts.move_tally(&self.tally, reason);
+            if reason.is_lasting() { Review::Never } else { Review::Wait }
+        });
+        self.is_ready.store(review == Review::Ready, Relaxed);
+        if review == Review::Never {
+            self.holders.stop_counting(socket);
+            plan.step = Step::Idle;
+            self.is_forbidden.store(true, Relaxed);
+            self.next_review.store(u64::MAX, Relaxed);
+        }
+        review
+    }
+
+    fn advance(&self, client: &Client, socket: BorrowedFd<'_>, plan: &mut Plan) -> Result<Review, Fallback> {
+        client.check_splicing()?;
+        if !self.holders.is_sole(socket) {
+            return Err(Fallback::HeldElsewhere);
+        }
+        if plan.last.strong_count() != 0 {
+            return Ok(Review::Wait);
+        }
+        if matches!(plan.step, Step::Idle) {
+            // The counts are checked before the offer too, since the peer acts on that.
+            if !self.verify(client, socket, plan)? {
+                return Ok(Review::Wait);
+            }
+            let session = client.session_for_splice()?;
+            if session.terms().contains(Terms::OFF) {
+                return Err(Fallback::Refused(Refusal::Off));
+            }
+            plan.step = Step::Offered(session.offer(socket)?);
+        }
+        if let Step::Offered(offer) = &plan.step {
+            let Some(answer) = offer.answer(client.is_eager()) else { return Ok(Review::Wait) };
+            plan.step = Step::Idle;
+            plan.step = Step::Granted(answer?);
+            plan.since = self.calls.load(Relaxed);
+        }
+        let Step::Granted(grant) = &plan.step else { return Ok(Review::Wait) };
+        if grant.is_stale() {
+            plan.step = Step::Idle;
+            return Ok(Review::Wait);
+        }
+        grant.end().reach(Stage::JOINED);
+        let is_active = self.holders.opener == Opener::Active;
+        client.counts.move_tally(
+            &self.tally,
+            if is_active { Fallback::Refused(Refusal::NoListener) } else { Fallback::PeerOnKernel },
+        );
+        let is_wanted = client.is_eager() || grant.peer().has(Stage::JOINED);
+        Ok(if is_wanted && self.verify(client, socket, plan)? { Review::Ready } else { Review::Wait })
+    }
+
+    /// Whether the client is known to see all of the socket's use. It is false if that cannot be told yet.
+    fn verify(&self, client: &Client, socket: BorrowedFd<'_>, plan: &mut Plan) -> Result<bool, Fallback> {
+        let Some(totals) = Totals::of(socket, self.holders.opener) else {
+            return Ok(false);
+        };
+        let seen = self.seen.each_ref().map(|bytes| bytes.load(Relaxed));
+        let unseen = [totals.read.wrapping_sub(seen[0]), totals.written.wrapping_sub(seen[1])];
+        if self.has_lost_count.swap(false, Relaxed) {
+            plan.unseen = unseen;
+            if !client.is_eager() {
+                plan.since = self.calls.load(Relaxed);
+                self.next_review.store(plan.since + CALLS_TO_VERIFY, Relaxed);
+                return Ok(false);
+            }
+        }
+        let flags = fcntl_getfl(socket).unwrap_or(OFlags::ASYNC);
+        if unseen != plan.unseen {
+            Err(Fallback::Bypassed)
+        } else if flags.contains(OFlags::ASYNC) || !options::suit_splice(socket) {
+            Err(Fallback::SocketOption)
+        } else if flags.contains(OFlags::NONBLOCK) && !self.has_waited.load(Relaxed) && !client.is_eager() {
+            Err(Fallback::WaitsElsewhere)
+        } else {
+            Ok(true)
+        }
+    }
+
+    /// Follows a review that was [ready](Review::Ready), with no call on the socket in between. The caller must send all
+    /// later calls to the splice, and then [begin](Splice::begin) it.
+    pub fn take_over(self: &Arc<Self>, socket: KeptFd) -> Option<Arc<Splice>> {
+        let mut plan = self.plan.try_lock().ok()?;
+        let Step::Granted(grant) = std::mem::take(&mut plan.step) else { return None };
+        self.is_ready.store(false, Relaxed);
+        let splice = Splice::new(grant, socket, self.clone());
+        plan.last = Arc::downgrade(&splice);
+        Some(splice)
+    }
+
+    pub(crate) fn replace_splice(&self, splice: &Arc<Splice>) {
+        if let Ok(mut plan) = self.plan.try_lock() {
+            plan.last = Arc::downgrade(splice);
+        }
+    }
+
+    /// Follows the end of a splice that has carried so many bytes in each direction.
+    pub(crate) fn resume(&self, client: &Client, carried: [u64; 2]) {
+        for (total, bytes) in self.carried.iter().zip(carried) {
+            total.fetch_add(bytes, Relaxed);
+        }
+        self.has_lost_count.store(true, Relaxed);
+        let calls = self.calls.load(Relaxed);
+        let Ok(mut plan) = self.plan.try_lock() else { return };
+        let was_good = carried.iter().any(|&bytes| bytes >= BYTES_OF_A_GOOD_SPLICE);
+        plan.doublings = if was_good { 0 } else { (plan.doublings + 1).min(MAX_DOUBLINGS) };
+        let wait = if client.is_eager() { 0 } else { CALLS_TO_VERIFY << plan.doublings };
+        plan.since = calls + wait;
+        self.next_review.store(plan.since, Relaxed);
+    }
+}

@@ -1,0 +1,150 @@
+//! Whether any other process holds a kernel connection.
+//!
+//! The kernel does not say, so the count is kept on the socket itself, as locks on its bytes. Those belong to the open
+//! file, and so follow it through `fork`, `exec` and `SCM_RIGHTS` with no help from a service. Each holder but one has a
+//! *ticket*, which is added before the socket is given to it. A holder that closes takes any ticket away. One that lacks
+//! the library, or is killed, never does, so the count can only be too high.
+
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::process::getpid;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::kernel::{Opener, find_lock, set_lock};
+
+/// One of these says that the tickets have been kept since the socket was made, and gives its [`Opener`].
+const ORIGIN: Range<i64> = 0..2;
+/// One of these, numbered by its process, lasts from an `exec` until the new program shows that it has the library.
+const EXECS: Range<i64> = 1 << 32..1 << 33;
+const TICKETS: Range<i64> = 1 << 34..1 << 62;
+
+/// The name of one holder's ticket. Adding the same one again changes nothing.
+#[derive(Clone, Copy, zerocopy::FromZeros)]
+pub struct Ticket(i64);
+
+impl Ticket {
+    /// One that no other holder has.
+    pub fn unique() -> Self {
+        let now = clock_gettime(ClockId::Monotonic);
+        let nanoseconds = now.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec);
+        let process = i64::from(getpid().as_raw_pid());
+        Self((nanoseconds ^ process << 39).rem_euclid(TICKETS.end - TICKETS.start))
+    }
+}
+
+fn own_exec() -> i64 {
+    EXECS.start + i64::from(getpid().as_raw_pid())
+}
+
+/// What this process knows of a socket's other holders.
+pub(crate) struct Holders {
+    pub(crate) opener: Opener,
+    /// Whether there may be any.
+    is_shared: AtomicBool,
+    /// Whether this process has given up its ticket, as it does for an `exec` that may yet fail.
+    has_left: AtomicBool,
+}
+
+impl Holders {
+    /// Those of a socket that has just been made.
+    pub(crate) fn new(opener: Opener) -> Self {
+        Self { opener, is_shared: false.into(), has_left: false.into() }
+    }
+
+    /// Those of a socket that has come from another program, if its tickets have been kept.
+    pub(crate) fn adopt(socket: BorrowedFd<'_>) -> Option<Self> {
+        let opener = if find_lock(socket, ORIGIN).ok()?? == Opener::Active as i64 {
+            Opener::Active
+        } else {
+            Opener::Passive
+        };
+        set_lock(socket, own_exec(), false).ok()?;
+        Some(Self { is_shared: true.into(), ..Self::new(opener) })
+    }
+
+    #[inline]
+    pub(crate) fn is_shared(&self) -> bool {
+        self.is_shared.load(SeqCst)
+    }
+
+    /// Adds a lock for a new holder. If this is false, the count is lost, and no later holder will trust it.
+    fn add(&self, socket: BorrowedFd<'_>, byte: i64) -> bool {
+        // The program may have closed the socket unseen, and its number may now be a file's, whose locks matter.
+        let is_socket = rustix::net::sockopt::socket_type(socket).is_ok();
+        if !is_socket {
+            return false;
+        }
+        let is_added = set_lock(socket, byte, true).is_ok();
+        if !self.is_shared.swap(true, SeqCst) || !is_added {
+            let _ = set_lock(socket, self.opener as i64, is_added);
+        }
+        is_added
+    }
+
+    /// Says that this process keeps no more tickets, so that no later holder trusts them.
+    pub(crate) fn stop_counting(&self, socket: BorrowedFd<'_>) {
+        if rustix::net::sockopt::socket_type(socket).is_ok() {
+            let _ = set_lock(socket, self.opener as i64, false);
+        }
+    }
+
+    /// Counts a process that is about to get the socket.
+    #[must_use]
+    pub(crate) fn add_ticket(&self, socket: BorrowedFd<'_>, ticket: Ticket) -> bool {
+        self.add(socket, TICKETS.start + ticket.0)
+    }
+
+    /// Takes back the ticket of a process that did not get it after all.
+    pub(crate) fn cancel_ticket(&self, socket: BorrowedFd<'_>) -> bool {
+        let ticket = find_lock(socket, TICKETS).ok().flatten();
+        ticket.is_some_and(|ticket| set_lock(socket, ticket, false).is_ok())
+    }
+
+    /// Says that this process is about to leave the socket to a new program.
+    #[must_use]
+    pub(crate) fn begin_exec(&self, socket: BorrowedFd<'_>) -> bool {
+        self.add(socket, own_exec())
+    }
+
+    /// Whether this is the only holder.
+    pub(crate) fn is_sole(&self, socket: BorrowedFd<'_>) -> bool {
+        if !self.is_shared() {
+            return true;
+        }
+        let _ = set_lock(socket, own_exec(), false);
+        let is_sole = find_lock(socket, EXECS.start..TICKETS.end) == Ok(None)
+            && find_lock(socket, ORIGIN).is_ok_and(|origin| origin.is_some());
+        // Another thread adds its ticket before it sets the flag. So either that comes after this, or is seen below.
+        self.is_shared.store(!is_sole, SeqCst);
+        if is_sole && find_lock(socket, EXECS.start..TICKETS.end) != Ok(None) {
+            self.is_shared.store(true, SeqCst);
+        }
+        !self.is_shared()
+    }
+
+    /// Says that this process is about to close the socket. It is true if no other is known to hold it.
+    pub(crate) fn leave(&self, socket: BorrowedFd<'_>) -> bool {
+        if !self.is_shared() {
+            return true;
+        }
+        if self.has_left.load(SeqCst) {
+            return false;
+        }
+        let _ = set_lock(socket, own_exec(), false);
+        let has_others = self.cancel_ticket(socket);
+        self.has_left.store(has_others, SeqCst);
+        !has_others
+    }
+
+    /// Undoes [`Self::leave`], if the process turns out to be using the socket still.
+    #[inline]
+    #[must_use]
+    pub(crate) fn stay(&self, socket: BorrowedFd<'_>) -> bool {
+        !self.has_left.load(SeqCst)
+            || !self.has_left.swap(false, SeqCst)
+            || self.add_ticket(socket, Ticket::unique())
+    }
+}

@@ -1,0 +1,145 @@
+//! Offering a socket to the service, and the memory that it grants in return.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::net::{getpeername, getsockname, sockopt};
+use tasio_queues::control::{Pairing, Refusal, Reply, Request, SocketName};
+use tasio_queues::{Handle, SpliceEnd, SpliceMemory};
+
+use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT};
+use crate::{Errno, Fallback, Session, lock};
+
+/// Each grant is a mapping. Linux lets a process have 65,530 by default, and the program needs its share.
+const MAX_GRANTS: usize = 32_768;
+
+static GRANTS: AtomicUsize = AtomicUsize::new(0);
+
+/// A socket's name, and the proof that this process holds it.
+fn show(socket: BorrowedFd<'_>) -> Result<(SocketName, OwnedFd), Errno> {
+    let remote = getpeername(socket).ok().flatten().map(SocketAddr::try_from).transpose()?;
+    let name = SocketName {
+        cookie: sockopt::socket_cookie(socket)?,
+        local: getsockname(socket)?.try_into()?,
+        remote,
+    };
+    let proof = epoll::create(CreateFlags::CLOEXEC)?;
+    epoll::add(&proof, socket, EventData::new_u64(0), EventFlags::empty())?;
+    Ok((name, proof))
+}
+
+/// The service's record of one of this process's kernel sockets. Dropping it ends the record.
+pub(crate) struct Record {
+    pub(crate) session: Arc<Session>,
+    pub(crate) cookie: u64,
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.session.withdraw(self.cookie);
+    }
+}
+
+/// One end's side of a splice's memory.
+pub(crate) struct Grant {
+    pub(super) memory: SpliceMemory,
+    pub(super) pairing: Pairing,
+    pub(super) record: Record,
+    /// Its name in ready sets. The service does not know of it.
+    pub(super) handle: Handle,
+    /// If it is dropped before this is set, the peer is told not to wait.
+    pub(super) is_in_use: bool,
+}
+
+impl Grant {
+    fn new(session: &Arc<Session>, cookie: u64, answer: Answer) -> Result<Self, Fallback> {
+        let (reply, [file, ..]) = answer?;
+        let record = Record { session: session.clone(), cookie };
+        let Reply::Splice(pairing) = reply else { return Err(Fallback::NoService) };
+        let memory =
+            file.and_then(|file| SpliceMemory::open(file.as_fd()).ok()).ok_or(Fallback::EXHAUSTED)?;
+        let handle = session.reserve_handle().ok_or(Fallback::EXHAUSTED)?;
+        GRANTS.fetch_add(1, Relaxed);
+        Ok(Self { memory, pairing, record, handle, is_in_use: false })
+    }
+
+    #[inline]
+    pub(crate) fn end(&self) -> &SpliceEnd {
+        self.memory.end(self.pairing.side)
+    }
+
+    #[inline]
+    pub(crate) fn peer(&self) -> &SpliceEnd {
+        self.memory.end(self.pairing.side.other())
+    }
+
+    /// Whether the peer or the service has given up on it.
+    pub(crate) fn is_stale(&self) -> bool {
+        self.memory.is_sealed()
+            || !self.record.session.check_alive()
+            || self.record.session.shuns(self.pairing.audience)
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        let session = &self.record.session;
+        if !session.is_abandoned() {
+            session.free_handle(self.handle);
+            if !self.is_in_use {
+                self.memory.seal();
+            }
+        }
+        GRANTS.fetch_sub(1, Relaxed);
+    }
+}
+
+/// An offer that the service may not have answered yet.
+pub(crate) struct Offer {
+    session: Arc<Session>,
+    answer: Arc<Mutex<Option<Result<Grant, Fallback>>>>,
+}
+
+impl Offer {
+    /// The answer, if it has come.
+    pub(crate) fn answer(&self, may_wait: bool) -> Option<Result<Grant, Fallback>> {
+        if !self.session.check_alive() {
+            return Some(Err(Fallback::NoService));
+        }
+        self.session.collect_answers(if may_wait { LONG_WAIT } else { Duration::ZERO });
+        lock(&self.answer).take()
+    }
+}
+
+impl Session {
+    /// Offers one end of a kernel connection for splicing, and does not wait.
+    pub(crate) fn offer(self: &Arc<Self>, socket: BorrowedFd<'_>) -> Result<Offer, Fallback> {
+        if !self.serves(socket) {
+            return Err(Fallback::OtherNamespace);
+        }
+        let shown = show(socket).ok().filter(|_| GRANTS.load(Relaxed) < MAX_GRANTS);
+        let (name, proof) = shown.ok_or(Fallback::Refused(Refusal::Exhausted))?;
+        let offer = Offer { session: self.clone(), answer: Arc::default() };
+        let slot = offer.answer.clone();
+        self.ask(&Request::Offer(name), &[proof.as_fd()], move |session, answer| {
+            *lock(&slot) = Some(Grant::new(session, name.cookie, answer));
+        })?;
+        Ok(offer)
+    }
+
+    /// Makes a kernel listener known to the service. Its rules must hold from the first connection, so this waits a
+    /// little.
+    pub(crate) fn declare(self: &Arc<Self>, socket: BorrowedFd<'_>) -> Result<Record, Fallback> {
+        let (name, proof) = show(socket).map_err(|_| Fallback::EXHAUSTED)?;
+        self.ask(&Request::Declare(name), &[proof.as_fd()], |_, _| ())?;
+        if self.terms().contains(tasio_queues::Terms::RULES) {
+            self.collect_answers(BRIEF_WAIT);
+        }
+        Ok(Record { session: self.clone(), cookie: name.cookie })
+    }
+}

@@ -1,0 +1,228 @@
+//! One end of a kernel connection whose bytes go through shared memory.
+//!
+//! The kernel's connection stays open throughout. Each direction is the kernel's, then the [ring](Ring)'s, and at last
+//! the kernel's again. Every orderly end is preceded by a give-back, so the FIN, the reset and TIME-WAIT are the
+//! kernel's own.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `grant` | getting the memory from the service |
+//! | `switch` | opening a ring, and giving its bytes back |
+//! | `receive`, `send` | moving bytes, by whichever way is due |
+//! | `readiness`, `blocking` | what `poll` reports, and how a call waits |
+//! | `upkeep` | what is checked now and then |
+
+mod blocking;
+mod grant;
+mod readiness;
+mod receive;
+mod send;
+mod switch;
+mod upkeep;
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::sync::{Arc, Weak};
+
+use tasio_queues::control::Audience;
+use tasio_queues::{Change, Handle, Ring, SpliceEnd, Stage};
+
+use self::blocking::Settings;
+pub(crate) use self::grant::{Grant, Offer, Record};
+pub(crate) use self::readiness::SpliceProgress;
+pub use self::receive::{ReadFlags, Room};
+pub use self::send::Feed;
+use self::upkeep::Upkeep;
+pub(crate) use self::upkeep::forget_listed;
+pub use self::upkeep::sweep;
+use crate::waiter::{CachedNotifier, Marked};
+use crate::{Candidate, Client, Direction, Errno, KeptFd, Session, kernel};
+
+/// What Linux's receive buffer holds for a program that does not read.
+const RECEIVE_BUFFER: u32 = 128 << 10;
+
+/// One process's hold on one end of a spliced connection.
+pub struct Splice {
+    grant: Grant,
+    socket: KeptFd,
+    candidate: Arc<Candidate>,
+    notifier: CachedNotifier,
+    /// Whether a thread of this process has the write lock, and so is worth waiting for.
+    is_writing: AtomicBool,
+    /// An error that was taken from the kernel's socket, or that Linux would have put there.
+    error: AtomicI32,
+    /// How many writes have found no room or have gone to the kernel, wrapping.
+    other_writes: AtomicU32,
+    /// How many calls the kernel has served.
+    kernel_calls: AtomicU32,
+    /// When the kernel's socket was last polled, by the coarse clock.
+    polled_at: AtomicU64,
+    settings: Settings,
+    upkeep: Upkeep,
+    this: Weak<Self>,
+}
+
+impl Splice {
+    pub(crate) fn new(mut grant: Grant, socket: KeptFd, candidate: Arc<Candidate>) -> Arc<Self> {
+        grant.is_in_use = true;
+        Arc::new_cyclic(|this| Self {
+            settings: Settings::of(socket.as_fd()),
+            grant,
+            socket,
+            candidate,
+            notifier: CachedNotifier::new(),
+            is_writing: false.into(),
+            error: 0.into(),
+            other_writes: 0.into(),
+            kernel_calls: 0.into(),
+            polled_at: 0.into(),
+            upkeep: Upkeep::new(),
+            this: this.clone(),
+        })
+    }
+
+    /// Lets the peer write to the ring. From here on, every call on the socket must come to this splice.
+    pub fn begin(&self, client: &Client) {
+        self.name_holder();
+        self.end().reach(Stage::READY);
+        self.tend();
+        self.count(client);
+    }
+
+    /// Ends a splice that has been [given back](Self::is_given_back). The socket's later calls go to the kernel.
+    pub fn finish(&self, client: &Client) {
+        self.count(client);
+        self.candidate
+            .resume(client, [Direction::In, Direction::Out].map(|direction| self.carried(direction)));
+    }
+
+    /// This splice, for a forked child. Threads that the child lacks may have counts on the parent's value, which could
+    /// then never close the socket.
+    ///
+    /// # Safety
+    /// The process has no other thread, and never uses `parent` again.
+    pub unsafe fn inherit(parent: &Arc<Self>) -> Arc<Self> {
+        std::mem::forget(parent.clone());
+        // SAFETY: the leaked count keeps the parent's value from being dropped, so this moves it.
+        let moved = unsafe { std::ptr::read(Arc::as_ptr(parent)) };
+        let child = Arc::new_cyclic(|this| Self {
+            is_writing: false.into(),
+            notifier: CachedNotifier::new(),
+            upkeep: Upkeep::new(),
+            this: this.clone(),
+            ..moved
+        });
+        child.candidate.replace_splice(&child);
+        child
+    }
+
+    /// The kernel's socket, which answers for everything but the bytes.
+    #[inline]
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    /// What is kept for the whole life of the connection.
+    #[inline]
+    pub fn candidate(&self) -> &Arc<Candidate> {
+        &self.candidate
+    }
+
+    /// The session that its waiters must belong to. The splice outlasts it.
+    #[inline]
+    pub fn session(&self) -> &Arc<Session> {
+        &self.grant.record.session
+    }
+
+    /// Its name in ready sets.
+    #[inline]
+    pub fn handle(&self) -> Handle {
+        self.grant.handle
+    }
+
+    /// Who must be able to wake its waiters.
+    #[inline]
+    pub fn audience(&self) -> Audience {
+        self.grant.pairing.audience
+    }
+
+    /// The state that all holders of this end share.
+    #[inline]
+    pub fn end(&self) -> &SpliceEnd {
+        self.grant.end()
+    }
+
+    /// Whether the other end has taken the connection over too.
+    #[inline]
+    pub fn is_paired(&self) -> bool {
+        self.grant.peer().has(Stage::READY)
+    }
+
+    #[inline]
+    fn incoming(&self) -> &Ring {
+        self.grant.memory.ring(self.grant.pairing.side.other())
+    }
+
+    #[inline]
+    fn outgoing(&self) -> &Ring {
+        self.grant.memory.ring(self.grant.pairing.side)
+    }
+
+    /// How many bytes have gone in one direction that the kernel has not counted.
+    pub fn carried(&self, direction: Direction) -> u64 {
+        let ring = if direction == Direction::In { self.incoming() } else { self.outgoing() };
+        ring.consumed().saturating_add(ring.held().into())
+    }
+
+    /// `FIONREAD`.
+    pub fn readable(&self) -> u32 {
+        let in_kernel = u32::try_from(kernel::unread(self.socket())).unwrap_or(u32::MAX);
+        in_kernel.saturating_add(self.incoming().held())
+    }
+
+    /// How many written bytes the peer's receive buffer would have had no room for, beyond the kernel's own.
+    pub fn unsent(&self) -> u32 {
+        self.outgoing().held().saturating_sub(RECEIVE_BUFFER)
+    }
+
+    fn keep_error(&self, error: Errno) {
+        let _ = self.error.compare_exchange(0, error.raw_os_error(), Relaxed, Relaxed);
+    }
+
+    #[inline]
+    fn has_error(&self) -> bool {
+        self.error.load(Relaxed) != 0
+    }
+
+    /// The error that is kept here, which takes the place of any that the kernel has.
+    fn take_kept_error(&self) -> Option<Errno> {
+        let code = self.has_error().then(|| self.error.swap(0, Relaxed)).filter(|&code| code != 0)?;
+        let _ = rustix::net::sockopt::socket_error(self.socket());
+        Some(Errno::from_raw_os_error(code))
+    }
+
+    /// `SO_ERROR`.
+    pub fn take_error(&self) -> Option<Errno> {
+        self.poll_kernel();
+        self.take_kept_error().or_else(|| rustix::net::sockopt::socket_error(self.socket()).ok()?.err())
+    }
+
+    /// Wakes those who wait on the other end. It is false if this process has no way to one of them.
+    #[inline]
+    fn signal_peer(&self, change: Change) -> bool {
+        let mut is_reached = true;
+        self.grant.peer().signal(change, |watch| {
+            let marked = self.session().mark(Some(self.grant.record.cookie), &self.notifier, watch, change);
+            is_reached &= marked != Marked::Unreachable;
+            marked == Marked::Woken
+        });
+        is_reached
+    }
+
+    /// Wakes the threads that wait on this end, so that they look again at which way the bytes go.
+    fn signal_holders(&self, change: Change) {
+        let cached = CachedNotifier::new();
+        self.end().signal(change, |watch| self.session().mark(None, &cached, watch, change) == Marked::Woken);
+    }
+}

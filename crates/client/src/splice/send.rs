@@ -1,0 +1,242 @@
+//! Writing to the ring while it is open, and to the kernel before and after.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::net::SendFlags;
+use tasio_queues::{Bytes, Change, RingLock, RingTail};
+
+use super::Splice;
+use crate::sharing::Backoff;
+use crate::transfer::{PIECE, clamp};
+use crate::{Errno, Payload, kernel};
+
+/// Another process that keeps the write lock for this many sleeps, which is a few milliseconds, may have stopped.
+const SLEEPS_FOR_THE_LOCK: u32 = 64;
+
+/// The bytes of one write. They may be asked for more than once.
+pub trait Feed {
+    /// How many there are at most.
+    fn size(&self) -> usize;
+
+    /// Copies those after the first `skip` into `run`, and gives their number. It falls short only where they end.
+    fn copy(&mut self, skip: usize, run: Bytes<'_>) -> usize;
+
+    /// Sends up to `most` of those after the first `skip` through the kernel, without blocking or raising a signal.
+    fn send(
+        &mut self,
+        skip: usize,
+        most: usize,
+        socket: BorrowedFd<'_>,
+        flags: SendFlags,
+    ) -> Result<usize, Errno>;
+}
+
+impl<P: Payload> Feed for P {
+    #[inline]
+    fn size(&self) -> usize {
+        self.left()
+    }
+
+    #[inline]
+    fn copy(&mut self, skip: usize, run: Bytes<'_>) -> usize {
+        let mut done = 0;
+        for part in self.parts(skip) {
+            done += run.skip(done).fill_from(part);
+            if done == run.len() {
+                break;
+            }
+        }
+        done
+    }
+
+    fn send(
+        &mut self,
+        skip: usize,
+        mut most: usize,
+        socket: BorrowedFd<'_>,
+        flags: SendFlags,
+    ) -> Result<usize, Errno> {
+        let cut = self.parts(skip).filter(|part| !part.is_empty()).map(|part| {
+            let len = part.len().min(most);
+            most -= len;
+            &part[..len]
+        });
+        kernel::send(socket, cut, flags)
+    }
+}
+
+/// The write lock, as a thread of this process has it.
+struct Writing<'a> {
+    splice: &'a Splice,
+    lock: RingLock<'a>,
+}
+
+impl Drop for Writing<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.splice.is_writing.store(false, Relaxed);
+    }
+}
+
+/// How one turn at writing ended.
+enum Turn {
+    /// The call has no more to do without waiting.
+    Over(Result<(), Errno>),
+    /// The way that the bytes go has changed.
+    Again,
+}
+
+impl Splice {
+    /// Writes what there is room for, of the bytes after the first `skip`. The result is `AGAIN` if there is no room,
+    /// and zero if the feed has no more. A write that has sent some bytes already leaves any error for the next.
+    #[inline]
+    pub fn try_send(&self, feed: &mut impl Feed, skip: usize, flags: SendFlags) -> Result<usize, Errno> {
+        let now = self.tick();
+        // A program that only writes must notice that its peer was killed. An epoll set would tell it.
+        if self.is_poll_due(now) && (self.end().watchers().is_empty() || self.outgoing().held() != 0) {
+            self.poll_kernel();
+        }
+        let mut done = skip;
+        let outcome = loop {
+            let turn = match self.lock_writing() {
+                None => self.send_after_ring(feed, &mut done, flags),
+                Some(writing) => match self.outgoing().tail() {
+                    tail if tail.is_live() => self.send_to_ring(&writing.lock, tail, feed, &mut done),
+                    tail => self.send_before_ring(&writing.lock, tail, feed, &mut done, flags),
+                },
+            };
+            if let Turn::Over(outcome) = turn {
+                break outcome;
+            }
+        };
+        match outcome {
+            Err(error) if done == 0 || done == skip && error == Errno::AGAIN => return Err(error),
+            Err(Errno::AGAIN | Errno::PIPE) | Ok(()) => {}
+            Err(error) => self.keep_error(error),
+        }
+        Ok(done - skip)
+    }
+
+    /// Takes the write lock, unless the ring is sealed. If another process will not let go, this seals it.
+    #[inline]
+    fn lock_writing(&self) -> Option<Writing<'_>> {
+        let mut backoff = Backoff::default();
+        while !self.outgoing().tail().is_sealed() {
+            if let Some(lock) = self.outgoing().try_lock() {
+                self.is_writing.store(true, Relaxed);
+                return Some(Writing { splice: self, lock });
+            }
+            if self.is_writing.load(Relaxed) && backoff.sleeps() != 0 {
+                backoff = Backoff::default();
+            }
+            if backoff.sleeps() >= SLEEPS_FOR_THE_LOCK {
+                self.give_back();
+            }
+            backoff.pause(self.session());
+        }
+        None
+    }
+
+    #[inline]
+    fn send_to_ring(
+        &self,
+        lock: &RingLock<'_>,
+        mut tail: RingTail,
+        feed: &mut impl Feed,
+        done: &mut usize,
+    ) -> Turn {
+        while *done < feed.size() {
+            let room = lock.reserve(tail, clamp(feed.size() - *done).min(PIECE));
+            // Asking whether it is writable also asks the reader to say when it becomes so.
+            if room.is_empty() && !self.outgoing().is_writable() {
+                self.other_writes.fetch_add(1, Relaxed);
+                self.note_backlog(true);
+                return Turn::Over(Err(Errno::AGAIN));
+            }
+            let mut filled = 0;
+            for run in self.grant.memory.runs(self.grant.pairing.side, room) {
+                let count = feed.copy(*done + filled, run);
+                filled += count;
+                if count < run.len() {
+                    break;
+                }
+            }
+            let Some(next) = lock.commit(tail, room.take(filled)) else { return Turn::Again };
+            tail = next;
+            *done += filled;
+            if room.is_large() {
+                self.note_backlog(false);
+            }
+            if filled != 0 && !self.signal_peer(Change::READABLE) {
+                // The kernel can wake any waiter.
+                self.give_back();
+            }
+            if filled < room.len() as usize {
+                break;
+            }
+        }
+        Turn::Over(Ok(()))
+    }
+
+    #[cold]
+    fn send_before_ring(
+        &self,
+        lock: &RingLock<'_>,
+        tail: RingTail,
+        feed: &mut impl Feed,
+        done: &mut usize,
+        flags: SendFlags,
+    ) -> Turn {
+        if tail.is_sealed() || self.try_open(lock) {
+            return Turn::Again;
+        }
+        // One piece is enough to wake a reader that sleeps in the kernel, and the rest can then use the ring.
+        let is_waking = self.is_paired() && self.outgoing().tail().has_reader_in_kernel();
+        let most = if is_waking { PIECE as usize } else { usize::MAX };
+        let before = *done;
+        let outcome = self.send_to_kernel(feed, done, most, flags);
+        if *done != before && self.is_paired() {
+            self.outgoing().cancel_reader_in_kernel();
+            self.grant.peer().signal(Change::READABLE, |_| false);
+        }
+        if *done - before == most && *done < feed.size() { Turn::Again } else { Turn::Over(outcome) }
+    }
+
+    #[cold]
+    fn send_after_ring(&self, feed: &mut impl Feed, done: &mut usize, flags: SendFlags) -> Turn {
+        self.tend();
+        let mut backoff = Backoff::default();
+        while self.outgoing().is_resending() && backoff.sleeps() < SLEEPS_FOR_THE_LOCK {
+            backoff.pause(self.session());
+        }
+        Turn::Over(if self.has_error() {
+            if *done == 0 { self.take_kept_error().map_or(Err(Errno::PIPE), Err) } else { Ok(()) }
+        } else if self.owes_resend() {
+            self.other_writes.fetch_add(1, Relaxed);
+            self.note_backlog(true);
+            Err(Errno::AGAIN)
+        } else {
+            self.send_to_kernel(feed, done, usize::MAX, flags)
+        })
+    }
+
+    /// Whether the kernel must be given old bytes before any new ones.
+    pub(super) fn owes_resend(&self) -> bool {
+        let ring = self.outgoing();
+        ring.tail().is_sealed() && ring.held() != 0 && !ring.is_abandoned()
+    }
+
+    fn send_to_kernel(
+        &self,
+        feed: &mut impl Feed,
+        done: &mut usize,
+        most: usize,
+        flags: SendFlags,
+    ) -> Result<(), Errno> {
+        self.note_kernel_call();
+        self.other_writes.fetch_add(1, Relaxed);
+        *done += feed.send(*done, most, self.socket(), flags)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! `epoll_ctl`: which half of the set a descriptor belongs in, and what must happen to its connection first.
+
+use libc::{EPOLL_CTL_MOD, EPOLLONESHOT};
+use tasio_client::Errno;
+use tasio_interpose::is_single_threaded;
+
+use crate::epoll::{self, Registration};
+use crate::table::{self, Tag};
+use crate::takeover::{self, Switching};
+use crate::{thread, usage};
+
+/// Makes a call on a descriptor that has an entry. `in_kernel` makes it on the kernel's half.
+#[inline(always)]
+pub(crate) fn control(
+    call: Registration,
+    in_kernel: impl FnOnce() -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    // Some programs make four calls for each request, so the usual case takes no lock.
+    if is_single_threaded() && is_accelerated(call) && !epoll::is_forked(call.epoll_fd) {
+        return epoll::control(call);
+    }
+    prepare(call);
+    usage::during(call.fd, || {
+        if is_accelerated(call) {
+            return epoll::control(call);
+        }
+        thread::note_kernel_activity();
+        in_kernel().map(|()| epoll::after_kernel_control(call))
+    })
+}
+
+#[inline(always)]
+fn is_accelerated(call: Registration) -> bool {
+    matches!(table::tag(call.fd), Some(Tag::Stream | Tag::Spliced))
+}
+
+#[inline(never)]
+fn prepare(call: Registration) {
+    match table::tag(call.fd) {
+        // The library cannot tell whether the kernel's one-shot item is armed, so this is the moment to take it over.
+        Some(Tag::Kernel)
+            if call.operation == EPOLL_CTL_MOD && call.events & EPOLLONESHOT.cast_unsigned() != 0 =>
+        {
+            takeover::review(call.fd, Some(call.epoll_fd));
+        }
+        // Another process that has both the set and the socket would not see a change to this one's half.
+        Some(Tag::Spliced) if epoll::is_forked(call.epoll_fd) => {
+            if let Some(set) = table::get(call.epoll_fd) {
+                takeover::claim_set(&set);
+                if table::get(call.fd).is_some_and(|member| epoll::is_shared_member(&set, &member)) {
+                    takeover::give_back(&Switching::lock(), call.fd);
+                }
+            }
+        }
+        _ => {}
+    }
+}

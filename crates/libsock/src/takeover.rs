@@ -1,0 +1,251 @@
+//! Taking over a kernel connection at its descriptors, and giving it back.
+//!
+//! A process cannot make a live socket refuse I/O. So while a connection is spliced its socket is parked at a hidden
+//! number, and the program's numbers hold a *placeholder*: an unconnected socket, on which I/O that passes the library
+//! by fails.
+
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rustix::io::{DupFlags, FdFlags, dup3, fcntl_getfd};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
+use tasio_client::{Candidate, Direction, Errno, Fallback, Review, lock};
+
+use crate::client::CLIENT;
+use crate::kernel::borrow;
+use crate::object::{Kind, Object, Spliced};
+use crate::table::{self, Tag};
+use crate::transition::{accelerate, turn_into};
+use crate::usage::{self, Idle};
+use crate::{epoll, parking, thread};
+
+/// How often a give-back tries to find no other thread in a call on the socket's numbers. Such calls never block.
+const ATTEMPTS: u32 = 2000;
+
+/// Held while a socket is parked or put back, and while one is given to another process.
+static SWITCHING: Mutex<()> = Mutex::new(());
+
+/// Shows that no other thread is switching a socket.
+pub(crate) struct Switching(#[expect(dead_code, reason = "it is only held")] MutexGuard<'static, ()>);
+
+impl Switching {
+    pub(crate) fn lock() -> Self {
+        Self(lock(&SWITCHING))
+    }
+}
+
+/// Gives a new kernel connection its entry.
+pub(crate) fn track(fd: c_int, candidate: Option<Arc<Candidate>>) {
+    usage::renew(fd);
+    table::set(fd, candidate.map(|candidate| accelerate(Kind::Kernel(candidate), false)));
+    hasten(fd);
+}
+
+/// Under the policy `always`, takes a connection over now if that can be.
+#[inline]
+pub(crate) fn hasten(fd: c_int) {
+    if CLIENT.is_eager() {
+        review_splice(fd);
+        review(fd, None);
+    }
+}
+
+/// Takes the next step towards splicing a kernel connection, if that is due. A one-shot item for it is about to be armed
+/// in the set `rearmed`, so it does not matter whether it is now.
+#[cold]
+pub(crate) fn review(fd: c_int, rearmed: Option<c_int>) {
+    let Some(object) = table::get(fd) else { return };
+    let Some(candidate) = object
+        .candidate()
+        .filter(|candidate| candidate.is_due() || rearmed.is_some() && candidate.is_ready())
+    else {
+        return;
+    };
+    let Some(idle) = Idle::try_lock(table::numbers_of(&object, fd)).filter(|idle| stands_at(&object, idle))
+    else {
+        return candidate.postpone();
+    };
+    if idle.0.iter().any(|&fd| usage::was_polled(fd)) {
+        candidate.note_wait();
+    }
+    match candidate.review(&CLIENT, borrow(fd)) {
+        Review::Wait => {}
+        Review::Ready => match park(&object, candidate, &idle, rearmed) {
+            Ok(()) | Err(None) => {}
+            Err(Some(reason)) => candidate.decline(&CLIENT, reason),
+        },
+        // The entry stays only for `TCP_INFO`.
+        Review::Never if candidate.carried(Direction::In) | candidate.carried(Direction::Out) != 0 => {}
+        Review::Never => drop(turn_into(&object, fd, None)),
+    }
+}
+
+/// Whether these numbers are all that stand for the object.
+fn stands_at(object: &Object, idle: &Idle) -> bool {
+    !idle.0.is_empty()
+        && idle.0.len() == object.descriptor_count()
+        && idle.0.iter().all(|&fd| std::ptr::eq(table::identity(fd), object))
+}
+
+/// Puts a file at one of the program's numbers, which keeps its close-on-exec flag.
+fn replace(fd: c_int, file: BorrowedFd<'_>) -> Result<(), Errno> {
+    let flags = if fcntl_getfd(borrow(fd))?.contains(FdFlags::CLOEXEC) {
+        DupFlags::CLOEXEC
+    } else {
+        DupFlags::empty()
+    };
+    // SAFETY: the number is open, and the owner made here is never dropped.
+    dup3(file, &mut ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(fd) }), flags)
+}
+
+/// The error is the reason not to try again soon, if there is one.
+fn park(
+    object: &Object,
+    candidate: &Arc<Candidate>,
+    idle: &Idle,
+    rearmed: Option<c_int>,
+) -> Result<(), Option<Fallback>> {
+    let fd = idle.0[0];
+    // A thread that has the lock may be waiting for these numbers.
+    let _switching = SWITCHING.try_lock().map_err(|_| None)?;
+    if candidate.is_shared(borrow(fd)) || candidate.is_forbidden() || CLIENT.shut_out().is_some() {
+        return Err(None);
+    }
+    epoll::check_items(object, &idle.0, rearmed)?;
+    // A number may have been closed unseen, and given out again.
+    let cookie = sockopt::socket_cookie(borrow(fd));
+    if idle.0[1..].iter().any(|&other| sockopt::socket_cookie(borrow(other)) != cookie) {
+        return Err(Some(Fallback::Bypassed));
+    }
+    let exhausted = Some(Fallback::EXHAUSTED);
+    let placeholder = socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+        .map_err(|_| exhausted)?;
+    let placeholder_cookie = sockopt::socket_cookie(&placeholder).map_err(|_| exhausted)?;
+    let parked = parking::park(idle.0.iter().copied().max().unwrap_or(fd), placeholder.as_raw_fd())
+        .ok_or(exhausted)?;
+    let splice = candidate.take_over(parked).ok_or(None)?;
+    if !epoll::leave_kernel(object) {
+        splice.give_back();
+        return Err(Some(Fallback::Bypassed));
+    }
+    for &fd in &idle.0 {
+        // This cannot fail, since the number is open and below the limit.
+        let _ = replace(fd, placeholder.as_fd());
+    }
+    turn_into(object, fd, Some(Kind::Spliced(Spliced { splice: splice.clone(), placeholder_cookie })));
+    splice.begin(&CLIENT);
+    Ok(())
+}
+
+/// Ends a splice that has had its day.
+#[cold]
+pub(crate) fn review_splice(fd: c_int) {
+    if let Some(object) = table::get(fd)
+        && object.splice().is_some_and(|splice| splice.review(&CLIENT))
+        && let Ok(switching) = SWITCHING.try_lock()
+    {
+        unpark(&Switching(switching), &object, fd);
+    }
+}
+
+/// Puts the kernel's socket back at the program's numbers. A `vfork` child changes only its own descriptors.
+fn unpark(_: &Switching, object: &Object, hint: c_int) -> bool {
+    let Kind::Spliced(Spliced { splice, placeholder_cookie }) = &object.kind else { return true };
+    let try_lock = |_| {
+        let idle = Idle::try_lock(table::numbers_of(object, hint));
+        if idle.is_none() {
+            table::pause();
+        }
+        idle
+    };
+    let Some(idle) = (0..ATTEMPTS).find_map(try_lock) else { return false };
+    let Some(&fd) = idle.0.first() else { return true };
+    let placeholders =
+        idle.0.iter().filter(|&&fd| sockopt::socket_cookie(borrow(fd)) == Ok(*placeholder_cookie));
+    if placeholders.copied().try_for_each(|fd| replace(fd, splice.socket())).is_err() {
+        return false;
+    }
+    if !thread::is_vfork_child() {
+        splice.finish(&CLIENT);
+        turn_into(object, fd, Some(Kind::Kernel(splice.candidate().clone())));
+    }
+    true
+}
+
+/// Returns a connection to the kernel, with all its bytes. It is false if some could not be returned, and the socket
+/// stays parked.
+pub(crate) fn give_back(switching: &Switching, fd: c_int) -> bool {
+    let Some(object) = table::get(fd) else { return true };
+    object.splice().is_none_or(|splice| splice.give_back_wholly() && unpark(switching, &object, fd))
+}
+
+/// Like [`give_back`], for a connection that is about to be disconnected, and so loses its bytes anyway.
+pub(crate) fn abandon(fd: c_int) {
+    let switching = Switching::lock();
+    if let Some(object) = table::get(fd)
+        && let Some(splice) = object.splice()
+    {
+        splice.give_back();
+        unpark(&switching, &object, fd);
+    }
+    forbid(&switching, fd, Fallback::Bypassed);
+}
+
+/// Leaves a connection to the kernel for good.
+pub(crate) fn forbid(switching: &Switching, fd: c_int, reason: Fallback) {
+    if let Some(candidate) = table::get(fd).as_deref().and_then(Object::any_candidate) {
+        candidate.forbid(&CLIENT, reason);
+        give_back(switching, fd);
+    }
+}
+
+/// Returns every connection to the kernel. Each peer is asked first, so that they all resend at once.
+pub(crate) fn give_back_all(switching: &Switching) {
+    parking::vacate();
+    for (_, object) in table::objects(Tag::Spliced) {
+        object.splice().inspect(|splice| splice.give_back());
+    }
+    for (fd, _) in table::objects(Tag::Spliced) {
+        give_back(switching, fd);
+    }
+}
+
+/// Stops following kernel connections, since that takes system calls which a seccomp filter may forbid.
+pub(crate) fn forget_all() {
+    let switching = Switching::lock();
+    give_back_all(&switching);
+    for (fd, object) in table::objects(Tag::Kernel) {
+        if let Some(candidate) = object.candidate() {
+            candidate.forbid(&CLIENT, Fallback::Sandbox);
+            candidate.review(&CLIENT, borrow(fd));
+            turn_into(&object, fd, None);
+        }
+    }
+    table::objects(Tag::Epoll).for_each(|(fd, set)| epoll::release(&set, fd));
+}
+
+/// Has every spliced member of a set go back to the kernel's half, which another process is to use too.
+pub(crate) fn give_back_members(switching: &Switching, set: &Object) {
+    for (fd, member) in epoll::members(set) {
+        if let Some(fd) = table::numbers_of(&member, fd).next().filter(|_| member.splice().is_some()) {
+            give_back(switching, fd);
+        }
+    }
+}
+
+/// Readies a set for use, if a `fork` has left it to this process with members that only its parent's half had.
+#[inline]
+pub(crate) fn claim_set(set: &Object) {
+    if set.epoll().is_some_and(|epoll| epoll.take_inherited()) {
+        give_back_members(&Switching::lock(), set);
+    }
+}
+
+/// Tells the other holders and the peers that this process is about to end.
+pub(crate) fn leave_all() {
+    for (fd, object) in table::distinct_objects() {
+        object.leave(fd, true);
+    }
+}

@@ -1,0 +1,176 @@
+//! The kernel sockets that clients have made known: ends of connections to splice, and listeners.
+//!
+//! These records serve pairing, limits, rules and `stat`. No connection depends on them.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+
+use foldhash::HashMap;
+use tasio_queues::{ClientId, Side, SpliceMemory};
+use tasio_slowpath::Charge;
+
+/// The memory of a splice.
+struct Memory {
+    file: OwnedFd,
+    /// The client that was given each side.
+    clients: [Cell<Option<ClientId>>; 2],
+    _descriptor: Charge,
+}
+
+/// One end of a connection, as it was offered.
+pub(crate) struct Offer {
+    pub(crate) client: ClientId,
+    pub(crate) cookie: u64,
+    pub(crate) peer_cookie: u64,
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
+    /// The user who owns the kernel's socket.
+    pub(crate) owner: u32,
+    pub(crate) charge: Charge,
+}
+
+/// An offer that has been given memory.
+pub(crate) struct End {
+    pub(crate) offer: Offer,
+    pub(crate) side: Side,
+    memory: Rc<Memory>,
+}
+
+impl End {
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.memory.file.as_fd()
+    }
+
+    /// The service keeps no mapping, since a process can have only so many.
+    pub(crate) fn map(&self) -> Option<SpliceMemory> {
+        SpliceMemory::open(self.file()).ok()
+    }
+
+    /// The client that was given the other side.
+    pub(crate) fn peer(&self) -> Option<ClientId> {
+        self.memory.clients[self.side.other() as usize].get()
+    }
+}
+
+/// A kernel listener.
+pub(crate) struct Declared {
+    pub(crate) address: SocketAddr,
+    pub(crate) ipv6_only: bool,
+    pub(crate) charge: Charge,
+}
+
+impl Declared {
+    /// Whether it could take a connection to this address.
+    fn fits(&self, to: SocketAddr) -> bool {
+        let to_ipv4 = to.ip().to_canonical().is_ipv4();
+        self.address.port() == to.port()
+            && match self.address.ip().to_canonical() {
+                IpAddr::V4(any) if any.is_unspecified() => to_ipv4,
+                IpAddr::V6(any) if any.is_unspecified() => !(to_ipv4 && self.ipv6_only),
+                exact => exact == to.ip().to_canonical(),
+            }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Splices {
+    /// By a serial number, which gives `stat` its pages.
+    ends: BTreeMap<u32, End>,
+    serials: BTreeMap<(ClientId, u64), u32>,
+    /// For each socket, its latest offer, while that waits for the other end's.
+    unpaired: HashMap<u64, u32>,
+    listeners: BTreeMap<(ClientId, u64), Declared>,
+    last_serial: u32,
+    /// How many pairs have been made.
+    pub(crate) paired: u64,
+}
+
+impl Splices {
+    /// Serial numbers are below this.
+    pub(crate) const SERIALS: u32 = 1 << 31;
+
+    pub(crate) fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub(crate) fn end(&self, client: ClientId, cookie: u64) -> Option<&End> {
+        self.ends.get(self.serials.get(&(client, cookie))?)
+    }
+
+    /// The ends from this serial number on.
+    pub(crate) fn ends_from(&self, first: u32) -> impl Iterator<Item = (u32, &End)> {
+        self.ends.range(first..).map(|(&serial, end)| (serial, end))
+    }
+
+    /// Gives an offer the memory that the other end is waiting with, or else new memory, for which `charge` pays.
+    pub(crate) fn pair(&mut self, offer: Offer, charge: impl FnOnce() -> Option<Charge>) -> Option<&End> {
+        self.withdraw(offer.client, offer.cookie);
+        let serial = (1..)
+            .map(|step| (self.last_serial + step) % Self::SERIALS)
+            .find(|serial| !self.ends.contains_key(serial))?;
+        let waiting = self.unpaired.get(&offer.peer_cookie).and_then(|serial| self.ends.get(serial));
+        let (side, memory) = match waiting.filter(|peer| peer.offer.peer_cookie == offer.cookie) {
+            Some(peer) => {
+                self.unpaired.remove(&offer.peer_cookie);
+                self.paired += 1;
+                (Side::Second, peer.memory.clone())
+            }
+            None => {
+                let memory = Memory {
+                    _descriptor: charge()?,
+                    file: SpliceMemory::create().ok()?,
+                    clients: Default::default(),
+                };
+                self.unpaired.insert(offer.cookie, serial);
+                (Side::First, Rc::new(memory))
+            }
+        };
+        memory.clients[side as usize].set(Some(offer.client));
+        self.last_serial = serial;
+        self.serials.insert((offer.client, offer.cookie), serial);
+        Some(self.ends.entry(serial).or_insert(End { offer, side, memory }))
+    }
+
+    pub(crate) fn declare(&mut self, client: ClientId, cookie: u64, listener: Declared) {
+        self.listeners.insert((client, cookie), listener);
+    }
+
+    /// Each listener once, with its cookie and the oldest client that holds it.
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = (u64, ClientId, &Declared)> {
+        let oldest_last =
+            self.listeners.iter().rev().map(|(&(client, cookie), listener)| (cookie, (client, listener)));
+        BTreeMap::from_iter(oldest_last)
+            .into_iter()
+            .map(|(cookie, (client, listener))| (cookie, client, listener))
+    }
+
+    /// The users whose listeners could take a connection to this address.
+    pub(crate) fn users_listening(&self, to: SocketAddr) -> impl Iterator<Item = u32> {
+        self.listeners
+            .values()
+            .filter(move |listener| listener.fits(to))
+            .map(|listener| listener.charge.account().user)
+    }
+
+    pub(crate) fn withdraw(&mut self, client: ClientId, cookie: u64) {
+        self.listeners.remove(&(client, cookie));
+        if let Some(serial) = self.serials.remove(&(client, cookie)) {
+            self.ends.remove(&serial);
+            if self.unpaired.get(&cookie) == Some(&serial) {
+                self.unpaired.remove(&cookie);
+            }
+        }
+    }
+
+    pub(crate) fn remove_client(&mut self, client: ClientId) {
+        let all = (client, 0)..=(client, u64::MAX);
+        let ends = self.serials.range(all.clone()).map(|(key, _)| key.1);
+        let listeners = self.listeners.range(all).map(|(key, _)| key.1);
+        for cookie in Vec::from_iter(ends.chain(listeners)) {
+            self.withdraw(client, cookie);
+        }
+    }
+}
