@@ -32,7 +32,7 @@ pub(super) struct Direct {
 
 impl Direct {
     pub(super) fn new() -> Result<Self> {
-        let waiter = CLIENT.session().and_then(|session| session.waiter());
+        let waiter = CLIENT.session().and_then(|session| session.waiter(tasio_client::Audience::Trusted));
         let waiter =
             waiter.context("no service answers; build tasio and tasio-bench from the same source")?;
         Ok(Self { connections: Vec::new(), listeners: Vec::new(), marks: VecDeque::new(), waiter })
@@ -101,7 +101,9 @@ impl Network for Direct {
         }
         for first in (0..self.marks.len().min(BATCH)).step_by(PREFETCH_BATCH) {
             let handles = self.marks.range(first..).take(PREFETCH_BATCH);
-            prefetch(handles.filter_map(|(handle, _)| self.connections.get(handle.0 as Token)?.as_ref()));
+            prefetch(handles.filter_map(|(handle, _)| {
+                self.connections.get(handle.0 as Token)?.as_ref().map(tasio_client::Watchable::Connection)
+            }));
         }
         for (handle, change) in self.marks.drain(..self.marks.len().min(BATCH)) {
             let token = handle.0 as Token;
