@@ -30,8 +30,9 @@ pub(crate) enum Command {
     },
     /// Runs the service, in the foreground
     ///
-    /// SIGTERM leaves new connections to the kernel, and gives open ones the time of --drain to finish.
-    /// SIGINT, or a second SIGTERM, resets them at once. SIGHUP reloads the rules and limits of --config.
+    /// SIGTERM leaves new connections to the kernel, and gives those that the service carries the time of
+    /// --drain to finish. SIGINT, or a second SIGTERM, resets those at once. Spliced connections outlive the service.
+    /// SIGHUP reloads the rules and limits of --config.
     Serve(Box<ServeArgs>),
     /// Serves a directory's files over HTTP or HTTPS, straight from the disk
     ///
@@ -51,6 +52,15 @@ pub(crate) enum Command {
     ///
     /// Root gets every frame. Spliced connections have none: to see them, serve with --no-splice.
     Capture(CaptureArgs),
+    /// Gives the connections within the host back to the kernel, and takes over no more
+    ///
+    /// Programs notice nothing. Root, or the user who runs the service, switches everyone's, and another user
+    /// their own. It lasts until `tasio on`, or until the service stops.
+    Off,
+    /// Takes over connections again, after `tasio off`
+    ///
+    /// It fails for a user if root has switched everyone's off.
+    On,
     /// Says what this host allows, or whether a program can gain
     ///
     /// It changes nothing, and fails if it finds a problem.

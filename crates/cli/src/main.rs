@@ -21,6 +21,7 @@ mod sandbox;
 mod serve;
 mod stream;
 mod summary;
+mod switch;
 mod watch;
 
 use std::ffi::c_int;
@@ -49,6 +50,8 @@ fn execute(command: Command) -> c_int {
         Command::Serve(arguments) => serve::serve(*arguments),
         Command::Stream(arguments) => return stream::stream(arguments).map_err(say).is_err().into(),
         Command::Stat { json } => tasio_watch::stat::show(json),
+        Command::Off => switch::switch(false),
+        Command::On => switch::switch(true),
         Command::Top => watch::top(),
         Command::Capture(arguments) => watch::capture(&arguments),
         Command::Completions { shell } => manuals::completions(shell),

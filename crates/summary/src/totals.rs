@@ -7,7 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::{Report, Topics};
 
 /// Why a connection was left to the kernel, by its name in the report.
-const REASONS: [(&str, &str); 14] = [
+const REASONS: [(&str, &str); 18] = [
+    ("short_lived", "too little was exchanged to gain, or the other end did not take part"),
+    ("bypassed", "the program reads, writes or waits for the socket where tasio cannot see"),
+    ("switched_off", "`tasio off` was in force"),
+    ("other_release", "the service is of another release: restart it, or the program"),
     ("no_service", "no service answered"),
     ("no_accelerated_listener", "nothing under tasio listens there on this host"),
     ("peer_on_kernel", "the client is not under tasio, or did not come through the service's device"),
@@ -15,9 +19,9 @@ const REASONS: [(&str, &str); 14] = [
     ("backlog_full", "the listener's queue was full"),
     ("bound_address", "the socket was bound to a port or an interface"),
     ("socket_option", "the socket has an option that tasio cannot honour"),
-    ("shared_socket", "the process forked between socket and connect"),
+    ("shared_socket", "another process holds the socket too"),
     ("other_namespace", "the socket is in another network namespace than the service"),
-    ("io_uring", "the process uses io_uring"),
+    ("io_uring", "the process has an io_uring, and only the service could have carried the connection"),
     ("sandbox", "the process has a seccomp filter"),
     ("memory_limit", "the process locks its memory, or limits its address space"),
     ("out_of_resources", "descriptors, memory or ports ran out, or the user is at a limit"),

@@ -139,7 +139,8 @@ impl Observer {
         Self::at(&discovery::candidates())
     }
 
-    pub(crate) fn at(paths: &[PathBuf]) -> Result<Self, Error> {
+    /// Connects to the first of these sockets at which a service listens.
+    pub fn at(paths: &[PathBuf]) -> Result<Self, Error> {
         let mut cause = ErrorKind::NotFound;
         for path in paths {
             match discovery::connect(path) {

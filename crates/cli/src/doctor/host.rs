@@ -87,6 +87,10 @@ pub(super) fn service() -> (Vec<Finding>, Value) {
             "for other hosts, restart it with `--device xdp:IFACE`, or that key in its file",
         ),
     }];
+    if totals["switched_off"] == true {
+        let text = "it is switched off, so your connections within the host stay on the kernel";
+        findings.push(note(text, "run `tasio on`, as root if root switched it off"));
+    }
     for warning in totals["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str) {
         let (text, remedy) =
             warning.trim_end_matches(')').split_once(" (").unwrap_or((warning, "see its log"));

@@ -44,8 +44,7 @@ fn load(name: &OsStr, add: &mut impl FnMut(Finding)) -> Result<ElfProgram, Findi
 
 fn tcp(program: &mut ElfProgram) -> Finding {
     if program.imports(|name| name.starts_with("io_uring_queue_init")) {
-        let text = "it is linked with liburing, so its connections stay on the kernel";
-        note(text, "use a build without io_uring")
+        fine("it is linked with liburing: it gains within the host, on the sockets that it uses through libc")
     } else if program.imports(|name| ["accept", "accept4", "connect"].contains(&name)) {
         fine("it makes connections through libc, where tasio can take them")
     } else {

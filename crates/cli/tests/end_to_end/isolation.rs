@@ -14,7 +14,7 @@ use rustix::net::{
     sockopt,
 };
 use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
-use tasio_queues::control::{Refusal, Reply, Request};
+use tasio_queues::control::{Audience, Refusal, Reply, Request};
 use tasio_queues::{ABI_VERSION, AcceptQueue, ArenaId, Context, Handle, Shared, WaiterId};
 
 use crate::rig::{Host, Launch, Process, eventually, noise};
@@ -29,6 +29,8 @@ const INTRUDERS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHO
 
 /// More than all the handles, arenas and waiters that the victim has when it starts to stream.
 const GUESSES: u32 = 24;
+
+const NEW_WAITER: Request = Request::NewWaiter(Audience::Trusted);
 
 /// A client with no library.
 struct Bare(OwnedFd);
@@ -126,7 +128,7 @@ fn guess(path: &Path) {
         for id in (1..GUESSES).filter_map(NonZeroU32::new) {
             let arena = ArenaId(id.get());
             assert!(arena.0 >= own_arena.0 || bare.is_refused(Request::MapArena(handle, arena), &[]));
-            assert!(bare.is_refused(Request::MapWaiter(handle, WaiterId(id)), &[]));
+            assert!(bare.is_refused(Request::MapWaiter(handle.0.into(), WaiterId(id)), &[]));
             assert!(bare.is_refused(Request::DropWaiter(WaiterId(id)), &[]));
         }
         // A cookie is only ever taken from a socket, so a new socket is the only guess that there is.
@@ -162,8 +164,7 @@ fn scribble(path: &Path, round: usize) {
     arena.read_exact_at(&mut contents, 0).unwrap();
     assert!(contents[1 << 20..].iter().all(|&byte| byte == 0), "a new arena holds someone's bytes");
 
-    let (waiter, kicks) =
-        (bare.memory(Request::NewWaiter, &[]), Shared::<Context>::open(context.as_fd()).unwrap());
+    let (waiter, kicks) = (bare.memory(NEW_WAITER, &[]), Shared::<Context>::open(context.as_fd()).unwrap());
     for memory in [arena, accept_queue, waiter, context.into()] {
         let length = memory.metadata().unwrap().len().min(1 << 20).try_into().unwrap();
         memory.write_all_at(&noise(length + round)[..length], 0).unwrap();
@@ -188,14 +189,14 @@ fn stop_reading(path: &Path) {
 /// Takes waiters, forks and attachments until each is refused, and keeps them.
 fn hog(path: &Path) -> Vec<Bare> {
     let first = Bare::attach(path);
-    assert!((0..20).all(|_| first.is_granted(Request::NewWaiter, &[])));
+    assert!((0..20).all(|_| first.is_granted(NEW_WAITER, &[])));
     let fork = |_| {
         let (own, services) = control_pair();
         first.is_granted(Request::Fork { wait: true }, &[services.as_fd()]).then_some(Bare(own))
     };
     let mut held: Vec<_> = (0..400).map_while(fork).collect();
     assert!((20..200).contains(&held.len()), "{} forks", held.len());
-    assert_eq!(first.call(Request::NewWaiter, &[]).unwrap().0, Reply::Refused(Refusal::Exhausted));
+    assert_eq!(first.call(NEW_WAITER, &[]).unwrap().0, Reply::Refused(Refusal::Exhausted));
     assert!(!Bare::attach(path).is_granted(Request::Sync, &[]));
     held.push(first);
     held

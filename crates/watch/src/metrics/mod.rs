@@ -40,6 +40,12 @@ const COUNTERS: [(&str, &str, &str); 14] = [
     ("migrated_flows", "cores.migrated_flows", "Flows in those groups"),
 ];
 
+/// Each is the name of a total that is true or false and of its metric, and its help.
+const FLAGS: [(&str, &str); 2] = [
+    ("draining", "Whether the service is about to stop"),
+    ("switched_off", "Whether `tasio off` is in force for every user"),
+];
+
 /// Each is the name of an object of totals and of its metric, the label for its keys, and its help.
 const FAMILIES: [(&str, &str, &str); 5] = [
     ("connections", "kind", "Connections accepted, connected, spliced or denied"),
@@ -87,8 +93,11 @@ fn render(snapshot: &Snapshot) -> prometheus::Result<String> {
             family.with_label_values(&[key]).inc_by(count);
         }
     }
-    let draining = gauge("draining", "Whether the service is about to stop", NO_LABELS)?;
-    draining.with_label_values(NO_LABELS).set((*snapshot.total("draining") == true).into());
+    for (name, help) in FLAGS {
+        gauge(name, help, NO_LABELS)?
+            .with_label_values(NO_LABELS)
+            .set((*snapshot.total(name) == true).into());
+    }
     let busy =
         gauge("thread_busy_ratio", "The part of its time that each of several threads works", &["thread"])?;
     for (thread, part) in snapshot.busy().enumerate() {

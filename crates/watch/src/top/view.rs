@@ -141,7 +141,9 @@ impl TopView {
         let rate = |path| self.rate(&[path], 1.0);
         let bits = |path| self.rate(&[path], 8.0);
         let device = printable(now.total("device").as_str().unwrap_or("no device"));
-        let state = if *now.total("draining") == true { ", draining" } else { "" };
+        let states = [("draining", ", draining"), ("switched_off", ", switched off")];
+        let state = states.into_iter().filter(|(path, _)| *now.total(path) == true).map(|(_, words)| words);
+        let state = String::from_iter(state);
         let busy = String::from_iter(now.busy().map(|busy| format!(" {:.0}%", busy * 100.0)));
         let opened =
             self.rate(&["connections.accepted", "connections.connected", "connections.spliced"], 1.0);

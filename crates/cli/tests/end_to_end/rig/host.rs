@@ -20,7 +20,10 @@ pub(crate) const NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-gro
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stack {
     Kernel,
+    /// Every connection is spliced as it opens, under the policy `always`.
     Spliced,
+    /// The default policy, which splices a connection once it has been used enough.
+    Auto,
     Unspliced,
 }
 
@@ -28,6 +31,8 @@ pub(crate) struct Host {
     pub(crate) service: Option<Process>,
     /// Whether `program` goes through `tasio run`.
     accelerated: bool,
+    /// The `TASIO_TCP_POLICY` of every command, or `None` for the default.
+    pub(crate) tcp_policy: Option<&'static str>,
     namespace: Option<Namespace>,
     folder: TempDir,
 }
@@ -37,7 +42,7 @@ impl Host {
     pub(crate) fn without_network() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-        Self { service: None, accelerated: false, namespace: None, folder }
+        Self { service: None, accelerated: false, tcp_policy: Some("always"), namespace: None, folder }
     }
 
     /// Gives `None`, for the test to be skipped, without the privilege.
@@ -54,6 +59,10 @@ impl Host {
         match stack {
             Stack::Kernel => {}
             Stack::Spliced => host.serve(""),
+            Stack::Auto => {
+                host.tcp_policy = None;
+                host.serve("");
+            }
             Stack::Unspliced => host.serve("--no-splice"),
         }
         Some(host)
@@ -76,6 +85,7 @@ impl Host {
         command.args(arguments.split_whitespace()).current_dir(&self.folder).stdin(Stdio::null());
         command.env_clear().env("TASIO_SOCKET", self.path("tasio.sock"));
         command.env("PATH", tasio_rig::search_path());
+        command.envs(self.tcp_policy.map(|policy| ("TASIO_TCP_POLICY", policy)));
         if let Some(namespace) = &self.namespace {
             namespace.confine(&mut command);
         }
@@ -123,7 +133,8 @@ impl Host {
         self.stat().pointer(path).and_then(Value::as_u64).unwrap_or_else(|| panic!("no counter {path}"))
     }
 
-    /// How many connections the kernel has opened or been asked for. None of tasio's is among them.
+    /// How many connections the kernel has opened or been asked for. Those that are spliced are among them,
+    /// and those that the service carries are not.
     pub(crate) fn kernel_connections(&self) -> u64 {
         self.namespace().kernel_connections().unwrap()
     }

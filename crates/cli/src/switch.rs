@@ -1,0 +1,40 @@
+//! `tasio off` and `tasio on`.
+
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use tasio_control::discovery::{self, namespace_of};
+use tasio_control::{self as control, ReplyTimeout};
+use tasio_queues::ABI_VERSION;
+use tasio_queues::control::{Reply, Request};
+use tasio_service::Error;
+use tasio_watch::Observer;
+
+/// Has the service give this user's connections back to the kernel, or take them over again.
+pub(crate) fn switch(is_on: bool) -> Result<(), Error> {
+    let path = Observer::find()?.path;
+    let action = format!("switch the service at {} {}", path.display(), if is_on { "on" } else { "off" });
+    let failure = |cause, remedy| Error::new(&action, cause, remedy);
+    let lost = |error| match error {
+        Errno::TIMEDOUT => failure("it does not answer", "check that it is not paused"),
+        _ => failure("it is of another release, or is stopping", "restart it from this installation"),
+    };
+    let socket = discovery::connect(&path).map_err(lost)?;
+    let ask = |request| {
+        control::send(socket.as_fd(), &request, &[])?;
+        control::await_reply(socket.as_fd(), ReplyTimeout::Long).map(|(reply, _)| reply)
+    };
+    control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).map_err(lost)?;
+    let is_here = ask(Request::Namespace).map_err(lost)? == Reply::Namespace(namespace_of(socket.as_fd()));
+    if !is_here && discovery::named_socket().is_none() {
+        let remedy = "set TASIO_SOCKET to the service that you mean";
+        return Err(failure("it is for another network namespace", remedy));
+    }
+    if ask(Request::Switch(is_on)).map_err(lost)? != Reply::Done {
+        return Err(failure("it refused", "its log may say why"));
+    }
+    if is_on && Observer::at(&[path])?.totals()?["switched_off"] == true {
+        return Err(failure("it has been switched off for every user", "ask root to run `tasio on`"));
+    }
+    Ok(())
+}
