@@ -123,8 +123,7 @@ impl<'a, C: Caller> Call<'a, C> {
             wait.renew();
         }
         let wait = self.wait.get_or_insert_with(|| Wait::on_socket(endpoint.options.enabled(timeout)));
-        let is_bulk = !connection.is_spliced()
-            && C::with_pacing(|pacing| pacing.forbids_spinning(connection.session()));
+        let is_bulk = C::with_pacing(|pacing| pacing.forbids_spinning(connection.session()));
         wait.until(connection, wait_queue, is_bulk.then(|| connection.wake_threshold_for(room)), ready)
     }
 
@@ -176,9 +175,7 @@ impl<'a, C: Caller> Call<'a, C> {
                 Ok(0) if was_offered => return partial(done, Errno::FAULT),
                 Ok(0) => return Ok(done),
                 Ok(count) => {
-                    if !connection.is_spliced() {
-                        C::with_pacing(|pacing| pacing.note_transfer(count));
-                    }
+                    C::with_pacing(|pacing| pacing.note_transfer(count));
                     done += count;
                 }
                 Err(Errno::AGAIN) => {}
@@ -245,9 +242,7 @@ impl<'a, C: Caller> Call<'a, C> {
                 ran_dry = filled < run.len();
                 filled
             });
-            if let Ok(count) = sent
-                && !connection.is_spliced()
-            {
+            if let Ok(count) = sent {
                 C::with_pacing(|pacing| pacing.note_write(connection.session(), count, count));
             }
             Attempt { sent, ran_dry }

@@ -118,9 +118,7 @@ impl Client {
             Ok(connection) => {
                 connection.inherit_options(&call.settings.options);
                 self.counts.add_accelerated();
-                if !connection.is_spliced() {
-                    C::with_pacing(|pacing| pacing.note_connect(connection.session()));
-                }
+                C::with_pacing(|pacing| pacing.note_connect(connection.session()));
                 Ok(Route::Accelerated(connection))
             }
             Err(Fallback::Refused(Refusal::Unattended)) if call.may_pause => Ok(Route::Pause),

@@ -1,4 +1,4 @@
-//! A connection: opening it, its state as `poll` reports it, and ending it.
+//! A connection that the service carries: opening it, its state as `poll` reports it, and ending it.
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use tasio_elision::Hooks;
 use tasio_queues::control::{ConnectionInfo, Refusal, Reply, Request};
-use tasio_queues::{Change, Command, End, Endpoint, Handle, SocketOption, SocketOptions, State};
+use tasio_queues::{Change, Command, End, Endpoint, Handle, Side, SocketOption, SocketOptions, State};
 
 use crate::handles::NO_SOCKET;
 use crate::session::Hold;
@@ -54,7 +54,6 @@ pub struct Connection {
     pub(crate) hold: Hold,
     pub(crate) end: End,
     pub(crate) generation: u32,
-    pub(crate) spliced: bool,
     pub(crate) zio: Option<&'static Hooks>,
     /// For each direction, held by the thread that uses it while its lock is bypassed.
     pub(crate) direction_locks: [Mutex<()>; 2],
@@ -89,7 +88,7 @@ impl Session {
         let (hold, Reply::Placed(place), _) = self.acquire(request, fds)? else {
             return Err(Fallback::Refused(Refusal::Unknown));
         };
-        let end = End::new(self.arena(hold.handle, place.arena)?, place.slot, place.side);
+        let end = End::new(self.arena(hold.handle, place.arena)?, place.slot, Side::First);
         Ok(Connection::new(hold, end))
     }
 }
@@ -97,12 +96,9 @@ impl Session {
 impl Connection {
     pub(crate) fn new(hold: Hold, end: End) -> Self {
         hold.list(&end);
-        let endpoint = end.endpoint();
-        let spliced = endpoint.state().contains(State::SPLICED);
         Self {
-            generation: endpoint.generation(),
-            spliced,
-            zio: if spliced { None } else { crate::elision::zio_for(&end) },
+            generation: end.endpoint().generation(),
+            zio: crate::elision::zio_for(&end),
             direction_locks: Default::default(),
             refused_writes: AtomicU32::new(0),
             notifier: CachedNotifier::new(),
@@ -127,11 +123,6 @@ impl Connection {
     #[inline]
     pub fn endpoint(&self) -> &Endpoint {
         self.end.endpoint()
-    }
-
-    /// Whether the other end is a program on this host, with no TCP in between.
-    pub fn is_spliced(&self) -> bool {
-        self.spliced
     }
 
     /// Whether the slot is still this connection's. After an eviction it may be another's, or gone.
@@ -259,31 +250,23 @@ impl Connection {
             || self.endpoint().state().intersects(State::ABORTED | State::CONNECTING)
     }
 
-    /// Tells the other end that there is something to read (`READABLE`) or room to write.
+    /// Tells the fast path that there is something to read (`READABLE`) or room to write.
     #[inline]
     pub(crate) fn signal_peer(&self, change: Change) {
-        if !self.spliced || !self.signal(self.end.peer(), change) {
-            self.session().kick(self.handle(), change);
-        }
+        self.session().kick(self.handle(), change);
     }
 
-    /// Wakes those who wait on this end, in any process.
+    /// Wakes those who wait on this end, in any process. The service wakes any that this process cannot reach.
     pub(crate) fn signal_holders(&self, change: Change) {
-        if !self.signal(self.endpoint(), change) {
-            self.session().command(Command::WakeHolders(self.handle()));
-        }
-    }
-
-    /// Wakes those who wait on one end. It is false if the service must wake some of them.
-    #[inline]
-    pub(crate) fn signal(&self, endpoint: &Endpoint, change: Change) -> bool {
         let mut reached = true;
-        endpoint.signal(change, |watch| {
+        self.endpoint().signal(change, |watch| {
             let marked = self.session().mark(None, &self.notifier, watch, change);
             reached &= marked != Marked::Unreachable;
             marked == Marked::Woken
         });
-        reached
+        if !reached {
+            self.session().command(Command::WakeHolders(self.handle()));
+        }
     }
 
     /// `shutdown`, for all of the connection's holders.
@@ -301,11 +284,7 @@ impl Connection {
             if access.is_shared() { self.finish_shared() } else { self.finish() }
         }
         if outgoing.is_finished() && endpoint.state().contains(State::READ_SHUT) {
-            if self.spliced {
-                self.end.peer().set(State::PEER_READ_CLOSED, true);
-            } else {
-                self.session().command(Command::OptionsChanged(self.handle()));
-            }
+            self.session().command(Command::OptionsChanged(self.handle()));
         }
         self.signal_holders(Change::all());
         Ok(())
@@ -314,7 +293,7 @@ impl Connection {
     /// Ends the outgoing stream, which nobody is writing.
     pub(crate) fn finish(&self) {
         self.end.outgoing().finish();
-        self.signal_peer(if self.spliced { Change::all() } else { Change::READABLE });
+        self.signal_peer(Change::READABLE);
     }
 
     /// Gives a new connection the options of the socket that it was opened on.
@@ -330,7 +309,7 @@ impl Connection {
 
     /// Changes an option, for all of the connection's holders.
     pub fn set_option(&self, setting: SocketOption, value: Option<u64>) {
-        use SocketOption::{Congestion, KeepAlive, KeepCount, KeepIdle, KeepInterval};
+        use SocketOption::{Congestion, KeepAlive, KeepCount, KeepIdle, KeepInterval, UserTimeout};
         if self.is_lost() {
             return;
         }
@@ -342,10 +321,8 @@ impl Connection {
                 self.signal_holders(Change::WRITABLE);
             }
             SocketOption::ReceiveLowWater => {
-                if !self.spliced {
-                    self.end.apply_buffer_sizes();
-                    self.signal_peer(Change::WRITABLE);
-                }
+                self.end.apply_buffer_sizes();
+                self.signal_peer(Change::WRITABLE);
                 if self.readable() != 0 {
                     self.signal_holders(Change::READABLE);
                 }
@@ -353,10 +330,9 @@ impl Connection {
             // Uncorking and TCP_NODELAY both send what is held back.
             SocketOption::Cork if self.endpoint().options.enabled(setting).is_some() => {}
             SocketOption::Cork | SocketOption::NoDelay => self.flush(),
-            KeepAlive | KeepIdle | KeepInterval | KeepCount | Congestion if !self.spliced => {
+            KeepAlive | KeepIdle | KeepInterval | KeepCount | Congestion | UserTimeout => {
                 self.session().command(Command::OptionsChanged(self.handle()));
             }
-            SocketOption::UserTimeout => self.session().command(Command::OptionsChanged(self.handle())),
             _ => {}
         }
     }
@@ -406,17 +382,7 @@ impl Connection {
 }
 
 impl Drop for Connection {
-    /// A spliced peer sees the close by the time that it returns, as it would over Linux's loopback.
     fn drop(&mut self) {
         self.hold.unlist();
-        if !self.spliced || self.is_lost() {
-            return;
-        }
-        if self.is_sole_holder() {
-            self.end.close_spliced();
-            self.endpoint().set(State::CLOSE_SIGNALLED, self.signal(self.end.peer(), Change::all()));
-        } else {
-            self.hold.release_and_wait();
-        }
     }
 }

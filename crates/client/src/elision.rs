@@ -1,7 +1,7 @@
 //! Large reads and writes that zIO, if it is loaded, makes without a copy.
 //!
 //! A read leaves the bytes in their chunk, which zIO pins. A write adds an extent that refers to such a
-//! chunk. Neither happens on a spliced connection, whose peer could change the bytes, or see others.
+//! chunk.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -48,7 +48,7 @@ pub unsafe fn use_zio(find: impl FnOnce(&std::ffi::CStr) -> Option<*mut c_void>)
     });
 }
 
-/// zIO, if it may have a part in a connection that is not spliced.
+/// zIO, if it may have a part in this connection.
 pub(crate) fn zio_for(end: &End) -> Option<&'static Hooks> {
     ZIO.get().copied().flatten().filter(|_| end.arena().largest_buffer().is_none())
 }

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use tasio_queues::control::{Refusal, Request};
-use tasio_queues::{AcceptQueue, Command, End, Handle, Shared};
+use tasio_queues::{AcceptQueue, Command, End, Handle, Shared, Side};
 
 use crate::session::Hold;
 use crate::{Connection, Fallback, Inheritance, Session, lock};
@@ -93,7 +93,7 @@ impl Listener {
             if self.accept_queue.claim(offer.ticket, session.id) {
                 let accepted = Command::Accepted { handle, listener: self.handle(), ticket: offer.ticket };
                 session.push(&mut commands, accepted);
-                let end = End::new(arena, offer.place.slot, offer.place.side);
+                let end = End::new(arena, offer.place.slot, Side::First);
                 return Ok(Some(Connection::new(session.hold(&mut commands, handle), end)));
             }
             commands.handles.free(handle);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tasio_queues::control::{PREPARED, Reply, Request};
-use tasio_queues::{Command, End, Handle, Place, State};
+use tasio_queues::{Command, End, Handle, Place, Side, State};
 
 use crate::{Connection, Session, lock};
 
@@ -44,7 +44,7 @@ impl Session {
         }
         let (handle, place) = prepared.spare.pop()?;
         let hold = self.hold(&mut lock(&self.commands), handle);
-        let end = End::new(self.arena(handle, place.arena).ok()?, place.slot, place.side);
+        let end = End::new(self.arena(handle, place.arena).ok()?, place.slot, Side::First);
         // A dial has no answer, so a service that has just died must be noticed here.
         (end.endpoint().state().contains(State::CONNECTING) && !self.attachment.is_hung_up()).then(|| {
             self.command(Command::Dial(handle));

@@ -10,9 +10,8 @@ use crate::{Connection, Errno};
 /// A long write is shown to the reader in pieces of this size, so that the two copies overlap.
 pub(crate) const PIECE: u32 = 64 << 10;
 
-/// A cork holds back less than a full segment, of the loopback's size or of Ethernet's.
-const SPLICED_SEGMENT: u32 = 32 << 10;
-const WIRE_SEGMENT: u32 = 1448;
+/// A cork holds back fewer bytes than this, which fill an Ethernet segment.
+pub(crate) const SEGMENT: u32 = 1448;
 
 pub(crate) fn clamp(count: usize) -> u32 {
     u32::try_from(count).unwrap_or(u32::MAX).min(MAX_BACKLOG)
@@ -108,19 +107,13 @@ impl Connection {
         if access.is_shared() {
             return self.send_shared(wanted, more, &mut source);
         }
-        let state = self.check_writable()?;
-        if state.contains(State::PEER_READ_CLOSED) && wanted != 0 {
-            return self.send_to_closed_peer(wanted, source);
-        }
+        self.check_writable()?;
         let corked = self.is_corked(more);
         let mut cursor = stream.staged();
         let mut sent = 0;
         while sent < wanted {
             let allowed = stream.allowance(cursor, clamp(wanted - sent).min(PIECE));
             let room = stream.reserve(cursor, allowed).map_err(|_| Errno::CONNRESET)?;
-            if room == 0 {
-                self.tune_spliced_buffer();
-            }
             // Asking whether it is writable also asks the reader to say when it becomes so.
             if room == 0 && !stream.is_writable() {
                 self.flush();
@@ -131,20 +124,11 @@ impl Connection {
                 self.commit(cursor, corked);
             }
             sent += filled as usize;
-            if filled < room || self.spliced && self.reset_if_peer_closed(cursor) {
+            if filled < room {
                 break;
             }
         }
         Ok(sent)
-    }
-
-    /// A spliced stream that has filled up grows to hold as much as its reader has taken.
-    #[cold]
-    pub(crate) fn tune_spliced_buffer(&self) {
-        let stream = self.end.outgoing();
-        if self.spliced {
-            stream.raise_limit(stream.released().position());
-        }
     }
 
     #[inline]
@@ -153,30 +137,24 @@ impl Connection {
     }
 
     #[inline]
-    pub(crate) fn check_writable(&self) -> Result<State, Errno> {
-        let state = self.endpoint().state();
+    pub(crate) fn check_writable(&self) -> Result<(), Errno> {
+        let is_connecting = self.is_connecting();
         // A program that only writes would otherwise not learn that the service has gone.
         if self.has_failed() {
             Err(self.take_error().unwrap_or(Errno::PIPE))
         } else if self.end.outgoing().is_finished() {
             Err(Errno::PIPE)
-        } else if state.contains(State::CONNECTING) {
+        } else if is_connecting {
             Err(Errno::AGAIN)
         } else {
-            Ok(state)
+            Ok(())
         }
-    }
-
-    /// A cork holds back fewer bytes than this.
-    #[inline]
-    pub(crate) fn segment(&self) -> u32 {
-        if self.spliced { SPLICED_SEGMENT } else { WIRE_SEGMENT }
     }
 
     #[inline]
     pub(crate) fn commit(&self, end: Cursor, corked: bool) {
         let stream = self.end.outgoing();
-        if corked && end.since(stream.written()) < self.segment() {
+        if corked && end.since(stream.written()) < SEGMENT {
             let before = stream.staged();
             stream.stage(end);
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
@@ -189,43 +167,9 @@ impl Connection {
         }
     }
 
-    /// Whether the peer has closed in the middle of a write that ends at `end`, which it then resets.
-    #[inline]
-    pub(crate) fn reset_if_peer_closed(&self, end: Cursor) -> bool {
-        let unheard = self.endpoint().state().contains(State::PEER_READ_CLOSED)
-            && self.end.outgoing().released() != end;
-        if unheard {
-            self.reset_on_write();
-        }
-        unheard
-    }
-
-    #[cold]
-    pub(crate) fn reset_on_write(&self) {
-        self.endpoint().abort(Errno::PIPE);
-        self.end.peer().abort(Errno::CONNRESET);
-        self.signal_holders(Change::all());
-        self.signal_peer(Change::all());
-    }
-
     pub(crate) fn flush(&self) {
         if self.end.outgoing().flush() {
             self.signal_peer(Change::READABLE);
         }
-    }
-
-    /// Over TCP the first write to a closed peer succeeds, and its reset fails the next.
-    #[cold]
-    fn send_to_closed_peer(
-        &self,
-        wanted: usize,
-        mut source: impl FnMut(Bytes<'_>) -> usize,
-    ) -> Result<usize, Errno> {
-        let stream = self.end.outgoing();
-        let mut cursor = self.end.outgoing().staged();
-        let room = stream.reserve(cursor, clamp(wanted).min(stream.limit())).map_err(|_| Errno::CONNRESET)?;
-        let filled = pump(stream, &mut cursor, room, &mut source).map_err(|_| Errno::CONNRESET)?;
-        self.reset_on_write();
-        if room == 0 { Err(self.take_error().unwrap_or(Errno::PIPE)) } else { Ok(filled as usize) }
     }
 }

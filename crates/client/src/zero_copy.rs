@@ -1,7 +1,7 @@
 //! Reads and writes for a program that reads ahead of what it releases, and sends pinned chunks.
 //!
-//! No slice of shared memory is ever made here. The service and a spliced peer can write or discard any of an arena at
-//! any time, and so can a forked child, while Rust requires that the bytes behind a slice stay as they are.
+//! No slice of shared memory is ever made here. The service can write or discard any of an arena at any time,
+//! and so can a forked child, while Rust requires that the bytes behind a slice stay as they are.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -73,10 +73,10 @@ impl Connection {
         Ok(self.write_by_pieces(false, MIN_REFERENCE, std::iter::once(bytes), put)?.len)
     }
 
-    /// The arena whose [pinned](Pin) chunks this connection can send from. A spliced peer could change them, and
-    /// those of a connection that a forked child has lost are its parent's.
+    /// The arena whose [pinned](Pin) chunks this connection can send from. Those of a connection that a forked
+    /// child has lost are its parent's.
     pub fn arena_to_send_from(&self) -> Option<&Arc<Arena>> {
-        (!self.spliced && !self.is_lost()).then(|| self.end.arena())
+        (!self.is_lost()).then(|| self.end.arena())
     }
 
     /// Sends the start of this part of `chunk` from where it lies, unless that is impossible or would not pay. Gives
@@ -110,17 +110,16 @@ impl Connection {
         Ok(Some((count as usize, receipt)))
     }
 
-    /// How many bytes the stream holds, and how many the fast path could put to use at once. A spliced
-    /// connection has no such window.
+    /// How many bytes the stream holds, and how many the fast path could put to use at once.
     pub fn backlog_and_window(&self) -> (u32, Option<u32>) {
         let stream = self.end.outgoing();
         let backlog = stream.staged().since(stream.released());
-        (backlog, (!self.spliced).then(|| stream.window()))
+        (backlog, Some(stream.window()))
     }
 
     /// How many bytes wait for their turn in the fast path.
     pub fn queued(&self) -> u32 {
-        if self.spliced || self.is_lost() { 0 } else { self.end.outgoing().queued() }
+        if self.is_lost() { 0 } else { self.end.outgoing().queued() }
     }
 
     /// Whether the stream holds fewer than `mark` bytes. If not, it reports room once it does.

@@ -28,12 +28,12 @@ const _: () = assert!(INLINE_START as usize + SLOTS * 4 * INLINE_CHUNK as usize 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ArenaId(pub u32);
 
-/// One of a slot's two ends. A client that talks to the fast path is always `First`.
+/// One of the two ends of a slot, or of a splice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Side {
-    /// The only client, or the connecting one of a spliced pair.
+    /// A slot's client, or the end of a splice that was offered first.
     First,
-    /// The fast path, or the accepting client of a spliced pair.
+    /// The fast path, or the other end of a splice.
     Second,
 }
 
@@ -48,26 +48,24 @@ impl Side {
     }
 }
 
-/// Where one end of a connection lives.
+/// Where a connection lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
     /// The arena.
     pub arena: ArenaId,
     /// The slot in it.
     pub slot: u8,
-    /// The end of that slot.
-    pub side: Side,
 }
 
 impl Place {
     pub(crate) fn encode(self) -> u64 {
-        join(self.arena.0, u32::from_le_bytes([self.slot, self.side as u8, 0, 0]))
+        join(self.arena.0, self.slot.into())
     }
 
     pub(crate) fn decode(word: u64) -> Self {
         let (arena, rest) = split(word);
-        let [slot, side, ..] = rest.to_le_bytes();
-        Self { arena: ArenaId(arena), slot, side: if side == 0 { Side::First } else { Side::Second } }
+        let [slot, ..] = rest.to_le_bytes();
+        Self { arena: ArenaId(arena), slot }
     }
 }
 

@@ -5,14 +5,9 @@ mod shared;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use rustix::io::Errno;
-
 pub use self::shared::{ReadScratch, SharedRead, SharedWrite};
 use crate::pool::Span;
-use crate::sync::{Ordering, fence};
-use crate::{
-    Arena, Bytes, ClientId, Corrupt, Cursor, Endpoint, MAX_BACKLOG, Side, SocketOption, State, Stream,
-};
+use crate::{Arena, Bytes, ClientId, Corrupt, Cursor, Endpoint, MAX_BACKLOG, Side, SocketOption, Stream};
 
 /// The initial size of a receive buffer. It is what Linux's holds for a program that does not read.
 const UNTUNED_RECEIVE_BUFFER: u32 = 128 << 10;
@@ -22,9 +17,6 @@ const MAX_RECEIVE_BUFFER: u32 = 2 << 20;
 
 /// The initial size of a send buffer. The service raises it if the round-trip time is short.
 const UNTUNED_SEND_BUFFER: u32 = 256 << 10;
-
-/// The initial size of Linux's send buffer over loopback, whose segments are large.
-pub const LOOPBACK_SEND_BUFFER: u32 = 2560 << 10;
 
 /// One end of a connection.
 #[derive(Clone, Debug)]
@@ -81,72 +73,32 @@ impl End {
         MappedStream { arena: &self.arena, stream, inline: Arena::inline_offset(self.slot, writer) }
     }
 
-    /// Sizes the two streams from the buffer options of the clients at their ends.
+    /// Sizes the two streams from this end's buffer options.
     pub fn apply_buffer_sizes(&self) {
         let capped = |bytes| u32::try_from(bytes).unwrap_or(u32::MAX).min(MAX_BACKLOG);
-        let size = |endpoint: &Endpoint, option| endpoint.options.get(option).map(capped);
+        let size = |option| self.endpoint().options.get(option).map(capped);
         // A size that the program has set is both the minimum and the maximum.
-        let bounds = |endpoint, option, usual| size(endpoint, option).map_or(usual, |bytes| (bytes, bytes));
-        let (own, peer) = (self.endpoint(), self.peer());
-        if !own.state().contains(State::SPLICED) {
-            // As on Linux, the buffer makes room for a low-water mark.
-            let for_mark = size(own, SocketOption::ReceiveLowWater).map_or(0, |bytes| 2 * bytes);
-            let untuned = for_mark.clamp(UNTUNED_RECEIVE_BUFFER, MAX_RECEIVE_BUFFER);
-            let (min, max) = bounds(own, SocketOption::ReceiveBuffer, (untuned, MAX_RECEIVE_BUFFER));
-            self.incoming().bound_limit(min, max);
-            let (min, max) = bounds(own, SocketOption::SendBuffer, (UNTUNED_SEND_BUFFER, MAX_BACKLOG));
-            self.outgoing().bound_limit(min, max);
-            return;
-        }
-        for (stream, writer, reader) in [(self.outgoing(), own, peer), (self.incoming(), peer, own)] {
-            let (min, max) = bounds(writer, SocketOption::SendBuffer, (LOOPBACK_SEND_BUFFER, MAX_BACKLOG));
-            let receiving = size(reader, SocketOption::ReceiveBuffer).unwrap_or(UNTUNED_RECEIVE_BUFFER);
-            stream.bound_limit(min + receiving, max + receiving);
-        }
+        let bounds = |option, usual| size(option).map_or(usual, |bytes| (bytes, bytes));
+        // As on Linux, the buffer makes room for a low-water mark.
+        let for_mark = size(SocketOption::ReceiveLowWater).map_or(0, |bytes| 2 * bytes);
+        let untuned = for_mark.clamp(UNTUNED_RECEIVE_BUFFER, MAX_RECEIVE_BUFFER);
+        let (min, max) = bounds(SocketOption::ReceiveBuffer, (untuned, MAX_RECEIVE_BUFFER));
+        self.incoming().bound_limit(min, max);
+        let (min, max) = bounds(SocketOption::SendBuffer, (UNTUNED_SEND_BUFFER, MAX_BACKLOG));
+        self.outgoing().bound_limit(min, max);
     }
 
-    /// How many written bytes the peer has yet to acknowledge. For a spliced peer, those are the
-    /// ones that its receive buffer would have had no room for.
+    /// How many written bytes the peer has yet to acknowledge.
     pub fn unacknowledged(&self) -> u32 {
         let outgoing = self.outgoing();
         let released = outgoing.released();
-        let (written, staged) = (outgoing.written(), outgoing.staged());
-        let buffer = self.peer().options.get(SocketOption::ReceiveBuffer);
-        let buffer = buffer.map_or(UNTUNED_RECEIVE_BUFFER, |bytes| bytes.try_into().unwrap_or(u32::MAX));
-        let taken_in = if self.endpoint().state().contains(State::SPLICED) { buffer } else { 0 };
-        staged.since(released).saturating_sub(written.since(released).min(taken_in))
+        outgoing.staged().since(released)
     }
 
     /// Whether closing this end resets the connection: after unread data (RFC 2525, 2.17), or
     /// when lingering for no time.
     pub fn close_sends_reset(&self) -> bool {
         self.incoming().readable() != 0 || self.endpoint().options.get(SocketOption::Linger) == Some(0)
-    }
-
-    /// Closes this end of a spliced connection. A second call changes nothing. The caller must then signal the peer.
-    pub fn close_spliced(&self) {
-        let first = !self.endpoint().set(State::ABORTED, true).contains(State::ABORTED);
-        if first && self.close_sends_reset() {
-            self.reset_peer();
-        } else if first {
-            self.outgoing().finish();
-        }
-        self.peer().set(State::PEER_READ_CLOSED, true);
-        // A write that raced the close either sees the flag, or is seen here.
-        fence(Ordering::SeqCst);
-        if self.incoming().readable() != 0 {
-            self.reset_peer();
-        }
-    }
-
-    /// Aborts a spliced peer with the error that a reset from this end would cause.
-    pub fn reset_peer(&self) {
-        match (self.outgoing().is_finished(), self.incoming().is_finished()) {
-            (true, true) => {}
-            // Linux reports a reset that follows the peer's FIN as a broken pipe.
-            (true, false) => self.peer().abort(Errno::PIPE),
-            (false, _) => self.peer().abort(Errno::CONNRESET),
-        }
     }
 }
 

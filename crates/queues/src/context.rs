@@ -37,7 +37,7 @@ pub struct Context {
     /// Commands, in order. The service is woken for them through the sleeper of `kicks`.
     pub commands: CommandQueue,
     /// The connections whose other end should look at their streams, as [`Change`](crate::Change)
-    /// tokens. For a spliced connection, a kick asks the service to pass the signal on.
+    /// tokens.
     pub kicks: ReadySet,
     /// One request, which is handled after the commands. It uses the same sleeper.
     pub mailbox: Mailbox,

@@ -17,22 +17,16 @@ bitflags::bitflags! {
         const ABORTED = 1 << 1;
         /// The program has shut down reading.
         const READ_SHUT = 1 << 2;
-        /// The spliced peer will never read again, so a write causes a reset.
-        const PEER_READ_CLOSED = 1 << 3;
-        /// The other end is a client too, and the fast path is not involved.
-        const SPLICED = 1 << 4;
         /// `O_NONBLOCK`.
-        const NONBLOCKING = 1 << 5;
+        const NONBLOCKING = 1 << 3;
         /// The socket was left to `exec` or sent away, so the service asks the kernel who holds it.
-        const EXPORTED = 1 << 6;
+        const EXPORTED = 1 << 4;
         /// `connect` has yet to report how the handshake went.
-        const CONNECT_UNREPORTED = 1 << 7;
+        const CONNECT_UNREPORTED = 1 << 5;
         /// The connection was aborted before its handshake was done.
-        const REFUSED = 1 << 8;
-        /// The only holder of this spliced end has closed it and told the peer, so the service need not.
-        const CLOSE_SIGNALLED = 1 << 9;
+        const REFUSED = 1 << 6;
         /// Several processes have held this end, and now one does.
-        const SOLE_HOLDER = 1 << 10;
+        const SOLE_HOLDER = 1 << 7;
     }
 }
 

@@ -40,7 +40,7 @@ pub use accept_queue::{AcceptQueue, Offer};
 pub use arena::{Arena, ArenaId, ArenaView, Pin, Place, SLOTS, Side};
 pub use command::{Command, CommandQueue, Consumer, Handle, Producer};
 pub use congestion::Congestion;
-pub use connection::{End, LOOPBACK_SEND_BUFFER, MappedStream, ReadScratch, SharedRead, SharedWrite};
+pub use connection::{End, MappedStream, ReadScratch, SharedRead, SharedWrite};
 pub use context::{ClientId, Context, Terms};
 pub use endpoint::{Endpoint, State};
 pub use handoff::CpuHandoff;
@@ -56,7 +56,7 @@ pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, Writ
 pub use watch::{Change, WaitQueue, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 11;
+pub const ABI_VERSION: u32 = 12;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (10, 0x424c_19e2_32ee_7b30);
+const PINNED: (u32, u64) = (12, 0x2e49_cb19_44da_8036);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 9] = [
@@ -24,7 +24,7 @@ const BEGINNINGS: [&str; 9] = [
 ];
 
 /// The files whose constants size shared memory, or are stored in it.
-const LAID_OUT: [&str; 14] = [
+const LAID_OUT: [&str; 16] = [
     "arena",
     "command",
     "context",
@@ -35,8 +35,10 @@ const LAID_OUT: [&str; 14] = [
     "options",
     "pool",
     "ready",
+    "ring",
     "shared_reads",
     "shared_writes",
+    "splice",
     "stream",
     "watch",
 ];
@@ -66,7 +68,8 @@ fn declarations(source: &str, with_constants: bool) -> String {
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     path.read_dir().map_or(vec![path.into()], |entries| {
-        entries.flat_map(|entry| sources(&entry.unwrap().path())).collect()
+        let paths = entries.map(|entry| entry.unwrap().path());
+        paths.filter(|path| !path.ends_with("models")).flat_map(|path| sources(&path)).collect()
     })
 }
 
@@ -97,6 +100,7 @@ fn shared_layouts_and_messages_change_only_with_the_version() {
 #[test]
 fn a_change_of_layout_is_seen_and_a_change_of_comment_or_code_is_not() {
     let (accept_queue, control) = (include_str!("../src/accept_queue.rs"), include_str!("../src/control.rs"));
+    let (splice, ring) = (include_str!("../src/splice.rs"), include_str!("../src/splice/ring.rs"));
     for (source, old, new, is_seen) in [
         (
             accept_queue,
@@ -107,6 +111,11 @@ fn a_change_of_layout_is_seen_and_a_change_of_comment_or_code_is_not() {
         (accept_queue, "CAPACITY: u32 = ", "CAPACITY: u32 = 2 * ", true),
         (control, "    Stat,\n", "    Stat,\n    Another,\n", true),
         (control, "pub mss: u32", "pub mss: u16", true),
+        (control, "    pub side: Side,\n", "", true),
+        (splice, "READY = 1 << 1", "READY = 1 << 3", true),
+        (splice, "LARGE_START: usize = ", "LARGE_START: usize = 2 * ", true),
+        (ring, "SEALED: u64 = 1 << 62", "SEALED: u64 = 1 << 60", true),
+        (ring, "salvaged: AtomicU32", "salvaged: AtomicU64", true),
         (accept_queue, "/// ", "/// Reworded. ", false),
         (accept_queue, "Ordering::Relaxed", "Ordering::SeqCst", false),
     ] {

@@ -207,7 +207,7 @@ fn staged_bytes_are_hidden_until_flushed() {
 #[test]
 fn each_offer_is_claimed_by_exactly_one_holder() {
     let (accept_queue, _fd) = Shared::<AcceptQueue>::create("test").unwrap();
-    let place = |ticket| Place { arena: ArenaId(ticket), slot: 3, side: Side::Second };
+    let place = |ticket| Place { arena: ArenaId(ticket), slot: 3 };
     (0..5000).for_each(|ticket| accept_queue.offer(Offer { ticket, place: place(ticket) }));
     let accept_all = |client| {
         let claims = std::iter::from_fn(|| accept_queue.peek());

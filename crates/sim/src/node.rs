@@ -10,7 +10,7 @@ use tasio_dataplane::CoreDriver;
 use tasio_fastpath::{BURST, FrameQueue, Instant, Medium};
 use tasio_queues::control::Refusal;
 use tasio_queues::{
-    AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Shared, SocketOption, State,
+    AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Shared, Side, SocketOption, State,
 };
 use tasio_slowpath::{Config, Inventory, IpNet, LOOPBACK_MTU, ListenRequest, SlowPath};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
@@ -207,7 +207,7 @@ impl Node {
     /// Maps a connection that the service has placed.
     pub fn socket_at(&self, client: ClientId, handle: Handle, place: Place) -> Socket {
         let arena = self.paths.env.host.arenas[&place.arena].clone();
-        Socket { client, handle, end: End::new(arena, place.slot, place.side) }
+        Socket { client, handle, end: End::new(arena, place.slot, Side::First) }
     }
 
     /// Listens on port 80, on every address.

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use tasio_queues::control::Refusal;
 use tasio_queues::{Arena, ArenaId, BufferQuota, ClientId, Cursor, End, Place, SLOTS, Side};
 
@@ -35,31 +35,11 @@ const PRIVATE_BYTES: u64 = 4 << 10;
 /// ones take a huge page each. That costs a connection about 2 KiB more.
 const ARENAS_IN_SMALL_PAGES: usize = 4;
 
-/// Whose connections share an arena: a listener's, a connecting process's, or those between the two.
+/// Whose connections share an arena: a listener's, or a connecting process's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Owner {
-    pub(crate) listener: Option<ListenerId>,
-    pub(crate) client: Option<ClientId>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Party {
+pub(crate) enum Owner {
     Listener(ListenerId),
     Client(ClientId),
-}
-
-impl Owner {
-    pub(crate) fn of(client: ClientId) -> Self {
-        Self { listener: None, client: Some(client) }
-    }
-
-    fn parties(self) -> impl Iterator<Item = Party> {
-        self.listener.map(Party::Listener).into_iter().chain(self.client.map(Party::Client))
-    }
-
-    fn is_spliced(self) -> bool {
-        self.listener.is_some() && self.client.is_some()
-    }
 }
 
 /// What trimming leaves to the sockets.
@@ -75,7 +55,7 @@ struct Entry {
     arena: Arc<Arena>,
     owner: Owner,
     quota: Option<BufferQuota>,
-    /// For each slot that has been used, the socket that has its first end. They all stay paid for, since their
+    /// For each slot that has been used, its socket. They all stay paid for, since their
     /// pages stay within reach.
     sockets: Vec<Option<SocketId>>,
     /// Those slots that are empty: reused last in, first out, while their pages are warm.
@@ -92,7 +72,7 @@ impl Entry {
     }
 
     fn end(&self, arena: ArenaId, slot: u8) -> (End, Place) {
-        (End::new(self.arena.clone(), slot, Side::First), Place { arena, slot, side: Side::First })
+        (End::new(self.arena.clone(), slot, Side::First), Place { arena, slot })
     }
 }
 
@@ -113,8 +93,6 @@ pub(crate) struct Arenas {
     all: HashMap<ArenaId, Entry>,
     /// The arenas that take new connections. One that has lost its owner only empties.
     open: HashMap<Owner, Vec<ArenaId>>,
-    /// The keys of `open`, under each of their parties.
-    owners: HashMap<Party, HashSet<Owner>>,
     /// The arenas yet to be trimmed in this round.
     round: VecDeque<ArenaId>,
     /// Whether an earlier arena of this round has more to free.
@@ -129,11 +107,11 @@ impl Arenas {
     }
 
     pub(crate) fn serves(&self, id: ArenaId, listener: ListenerId) -> bool {
-        self.all.get(&id).is_some_and(|entry| entry.owner.listener == Some(listener))
+        self.all.get(&id).is_some_and(|entry| entry.owner == Owner::Listener(listener))
     }
 
     pub(crate) fn set_socket(&mut self, place: Place, socket: SocketId) {
-        if let Some(entry) = self.all.get_mut(&place.arena).filter(|_| place.side == Side::First) {
+        if let Some(entry) = self.all.get_mut(&place.arena) {
             entry.sockets[usize::from(place.slot)] = Some(socket);
         }
     }
@@ -170,7 +148,7 @@ impl Arenas {
         entry.arena.pool().set_budget(self.total.share(seen, arenas, memory));
     }
 
-    /// Finds an empty slot, and gives its first end.
+    /// Finds an empty slot, and gives the client's end.
     pub(crate) fn take_slot(
         &mut self,
         env: &mut Env<impl Host>,
@@ -180,8 +158,7 @@ impl Arenas {
         if let Some(taken) = self.reuse_slot(owner) {
             return Ok(taken);
         }
-        // The service never touches a spliced connection's payload: those pages are its programs' own.
-        let limit = env.accounts.policy.limits_of(account.user).memory.filter(|_| !owner.is_spliced());
+        let limit = env.accounts.policy.limits_of(account.user).memory;
         let quota = limit.map(|limit| quota_within(limit, account.held(Resource::Memory)));
         let slots = quota.map_or(SLOTS, BufferQuota::slots);
         let roomy = self.find(owner, |entry| entry.quota == quota && entry.sockets.len() < slots);
@@ -225,14 +202,11 @@ impl Arenas {
             _descriptor,
         };
         let siblings = self.open.get(&owner).map_or(0, Vec::len);
-        if siblings >= ARENAS_IN_SMALL_PAGES && quota.is_none() && !owner.is_spliced() {
+        if siblings >= ARENAS_IN_SMALL_PAGES && quota.is_none() {
             entry.arena.use_huge_page();
         }
         self.all.insert(id, entry);
         self.open.entry(owner).or_default().push(id);
-        for party in owner.parties() {
-            self.owners.entry(party).or_default().insert(owner);
-        }
         env.start_timer(Timer::TrimArenas, SCAN_GAP);
         Some(id)
     }
@@ -248,15 +222,10 @@ impl Arenas {
     }
 
     /// Says that a listener or a process has gone, so its arenas go as soon as they are empty.
-    pub(crate) fn disown(&mut self, env: &mut Env<impl Host>, gone: Party) {
-        for owner in self.owners.remove(&gone).unwrap_or_default() {
-            for party in owner.parties() {
-                self.owners.entry(party).and_modify(|owners| _ = owners.remove(&owner));
-            }
-            for id in self.open.remove(&owner).unwrap_or_default() {
-                if self.all.get(&id).is_some_and(Entry::is_empty) {
-                    self.retire_arena(env, id);
-                }
+    pub(crate) fn disown(&mut self, env: &mut Env<impl Host>, gone: Owner) {
+        for id in self.open.remove(&gone).unwrap_or_default() {
+            if self.all.get(&id).is_some_and(Entry::is_empty) {
+                self.retire_arena(env, id);
             }
         }
     }
@@ -264,7 +233,7 @@ impl Arenas {
     fn retire_arena(&mut self, env: &mut Env<impl Host>, id: ArenaId) {
         let Some(mut entry) = self.all.remove(&id) else { return };
         self.total.record(&mut entry.usage, MemoryUse::default());
-        entry.arena.retire(entry.quota.is_none() && !entry.owner.is_spliced());
+        entry.arena.retire(entry.quota.is_none());
         self.open.entry(entry.owner).and_modify(|ids| ids.retain(|&open| open != id));
         env.host.drop_arena(id);
     }

@@ -28,7 +28,7 @@ pub struct Config {
     pub addresses: Vec<IpNet>,
     /// The routers through which owned addresses reach other networks: at most one of each family.
     pub gateways: Vec<IpAddr>,
-    /// Whether two clients of one user are joined directly.
+    /// Whether connections to the host's own addresses are left to the kernel, to be spliced later.
     pub splice: bool,
     /// The congestion control of a socket that chooses none.
     pub congestion: Congestion,

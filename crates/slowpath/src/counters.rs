@@ -9,8 +9,6 @@ pub struct Counters {
     pub accepted: u64,
     /// TCP connections that clients opened.
     pub connected: u64,
-    /// Pairs of clients joined directly.
-    pub spliced: u64,
     /// Clients' connects that a rule forbade.
     pub denied: u64,
     /// SYNs answered with a cookie.
@@ -38,7 +36,7 @@ pub struct Inventory {
     pub accounts: usize,
     /// Listening sockets.
     pub listeners: usize,
-    /// Ends of connections, spliced or not.
+    /// Ends of connections.
     pub sockets: usize,
     /// TCP control blocks, in any state.
     pub control_blocks: usize,

@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 use tasio_dataplane::TcbId;
 use tasio_fastpath::Instant;
 use tasio_queues::control::Refusal;
-use tasio_queues::{AcceptQueue, ClientId, Shared, SocketOption, SocketOptions, Watchers};
+use tasio_queues::{AcceptQueue, ClientId, Shared, SocketOptions, Watchers};
 use tasio_wire::{FourTuple, Ip};
 
 use crate::accounts::{Account, Charge};
@@ -160,12 +160,6 @@ impl Listeners {
 
     pub(crate) fn holders_mut(&mut self, id: ListenerId) -> &mut Holders {
         &mut self.get_mut(id).holders
-    }
-
-    /// Whether a connection from `user` may be spliced. Deferring an accept needs the fast path to
-    /// see the first data.
-    pub(crate) fn splices_with(&self, id: ListenerId, user: u32) -> bool {
-        self.account(id).user == user && self.options(id).enabled(SocketOption::DeferAccept).is_none()
     }
 
     /// Removes an offer, and returns its socket.

@@ -2,7 +2,6 @@
 
 mod describe;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,14 +9,12 @@ use foldhash::HashMap;
 use rustix::io::Errno;
 use slab::Slab;
 use tasio_dataplane::{FlowKey, Order, TcbId, shed_if_at};
-use tasio_fastpath::Instant;
 use tasio_queues::control::Refusal;
 use tasio_queues::{Change, ClientId, Cursor, End, Place, SocketOption, SocketOptions, State};
-use tasio_wire::FourTuple;
 
 pub use self::describe::ConnectionEntry;
 use crate::accounts::{Account, Accounts, Charge, Resource};
-use crate::arenas::{Arenas, Owner, Party, Upkeep};
+use crate::arenas::{Arenas, Owner, Upkeep};
 use crate::env::{Deferred, Env};
 use crate::holders::Holders;
 use crate::host::Host;
@@ -25,9 +22,6 @@ use crate::timers::{SocketId, Timer};
 
 /// How long a cork may hold data back, as on Linux.
 const CORK_LIMIT: Duration = Duration::from_millis(200);
-
-/// How often, at most, a spliced writer with a timeout is looked at.
-const MIN_STALL_CHECK: Duration = Duration::from_millis(100);
 
 /// The kernel does not say when an exported socket closes, so it is asked, ever less often.
 const FIRST_EXPORT_POLL: Duration = Duration::from_micros(500);
@@ -38,8 +32,6 @@ const MAX_EXPORT_POLL: Duration = Duration::from_millis(250);
 enum Peer {
     Opening(TcbId),
     Flow(FlowKey),
-    /// The two ends are freed together. The tuple is the connecting end's.
-    Spliced(SocketId, FourTuple),
     /// TCP has finished with it, or has yet to start.
     None,
 }
@@ -51,8 +43,6 @@ pub(crate) struct Socket {
     peer: Peer,
     /// Its kernel socket's cookie if it has been exported, and the wait before the kernel is next asked about it.
     export: Option<(u64, Duration)>,
-    /// Where a spliced reader has stopped, and since when its writer has been held up there.
-    stall: Option<(Cursor, Instant)>,
     closed: bool,
     /// It counts against whoever connected or listened, wherever it has been passed since.
     charge: Charge,
@@ -74,10 +64,6 @@ impl Socket {
     pub(crate) fn flow(&self) -> Option<FlowKey> {
         if let Peer::Flow(key) = self.peer { Some(key) } else { None }
     }
-
-    pub(crate) fn partner(&self) -> Option<SocketId> {
-        if let Peer::Spliced(partner, _) = self.peer { Some(partner) } else { None }
-    }
 }
 
 #[derive(Default)]
@@ -86,8 +72,6 @@ pub(crate) struct Sockets {
     arenas: Arenas,
     /// The connections that may be held where no holder record follows, by their kernel socket's cookie.
     exported: HashMap<u64, SocketId>,
-    /// The names of the spliced connections, which have no control block to reserve them.
-    spliced: HashSet<FourTuple>,
 }
 
 impl std::ops::Index<SocketId> for Sockets {
@@ -108,12 +92,7 @@ impl Sockets {
         &self.arenas
     }
 
-    /// Whether a spliced connection has this name, seen from either end.
-    pub(crate) fn is_spliced(&self, tuple: &FourTuple) -> bool {
-        self.spliced.contains(tuple) || self.spliced.contains(&tuple.reversed())
-    }
-
-    /// Makes a socket for TCP. That of an accepted connection `inherits` its listener's options.
+    /// Makes a socket. That of an accepted connection `inherits` its listener's options.
     pub(crate) fn create(
         &mut self,
         env: &mut Env<impl Host>,
@@ -127,53 +106,19 @@ impl Sockets {
             end.endpoint().options.inherit(options);
         }
         end.apply_buffer_sizes();
-        Ok(self.insert(end, place, charge))
-    }
-
-    /// Joins two clients: each one's outgoing stream is the other's incoming one. Returns the connecting
-    /// socket, and the accepting one, which inherits `options`.
-    pub(crate) fn splice(
-        &mut self,
-        env: &mut Env<impl Host>,
-        owner: Owner,
-        account: &Arc<Account>,
-        options: &SocketOptions,
-        tuple: FourTuple,
-    ) -> Result<[SocketId; 2], Refusal> {
-        let charge = || env.accounts.charge(account, Resource::Connections, 1).ok_or(Refusal::Exhausted);
-        let [ours, theirs] = [charge()?, charge()?];
-        let (end, place) = self.arenas.take_slot(env, owner, account)?;
-        end.peer().options.inherit(options);
-        for (endpoint, tuple) in [(end.endpoint(), tuple), (end.peer(), tuple.reversed())] {
-            endpoint.set_addresses(tuple.local.into(), tuple.remote.into());
-            endpoint.set(State::SPLICED, true);
-        }
-        end.apply_buffer_sizes();
-        let accepting = self.insert(end.reversed(), Place { side: place.side.other(), ..place }, theirs);
-        let connecting = self.insert(end, place, ours);
-        self.all[accepting.0].peer = Peer::Spliced(connecting, tuple);
-        self.all[connecting.0].peer = Peer::Spliced(accepting, tuple);
-        self.spliced.insert(tuple);
-        env.counters.spliced += 1;
-        self.check_stall(env, accepting);
-        Ok([connecting, accepting])
-    }
-
-    fn insert(&mut self, end: End, place: Place, charge: Charge) -> SocketId {
         let socket = Socket {
             end,
             holders: Holders::default(),
             place,
             peer: Peer::None,
             export: None,
-            stall: None,
             closed: false,
             charge,
             surcharge: None,
         };
         let id = SocketId(self.all.insert(socket));
         self.arenas.set_socket(place, id);
-        id
+        Ok(id)
     }
 
     /// Gives a socket the connection whose handshake is about to start.
@@ -221,13 +166,11 @@ impl Sockets {
         socket.end.endpoint().signal(change, |watch| socket.holders.mark(&mut env.host, watch, change));
     }
 
-    /// Tells a socket's other end of a change.
+    /// Tells a socket's flow of a change.
     #[inline]
     pub(crate) fn kick(&self, env: &mut Env<impl Host>, id: SocketId, change: Change) {
-        match self[id] {
-            Socket { peer: Peer::Flow(key), .. } => env.core.order(key, Order::Kick(change)),
-            Socket { peer: Peer::Spliced(partner, _), .. } => self.signal(env, partner, change),
-            _ => {}
+        if let Some(key) = self[id].flow() {
+            env.core.order(key, Order::Kick(change));
         }
     }
 
@@ -237,7 +180,7 @@ impl Sockets {
         let mut change = Change::empty();
         change.set(Change::READABLE, outgoing.readable() != 0 || outgoing.is_finished());
         // Only a writer that has filled a good part of the stream can be waiting for room.
-        let was_full = self[id].partner().is_some() || incoming.written().position() >= incoming.limit() / 4;
+        let was_full = incoming.written().position() >= incoming.limit() / 4;
         change.set(Change::WRITABLE, was_full && incoming.released().position() != 0);
         if !change.is_empty() {
             self.kick(env, id, change);
@@ -245,12 +188,10 @@ impl Sockets {
     }
 
     /// Makes up for a signal that may have been lost, if the socket shows that there could have been
-    /// one. Signals skip a client whose accept the service has yet to hear of, and a spliced peer
-    /// can die between a change and its signal.
+    /// one. Signals skip a client whose accept the service has yet to hear of.
     pub(crate) fn signal_if_changed(&self, env: &mut Env<impl Host>, id: SocketId) {
         let end = &self[id].end;
-        let ended = end.incoming().is_finished()
-            || end.endpoint().state().intersects(State::ABORTED | State::PEER_READ_CLOSED);
+        let ended = end.incoming().is_finished() || end.endpoint().state().contains(State::ABORTED);
         let mut change = Change::empty();
         change.set(Change::READABLE, ended || end.incoming().readable() != 0);
         change.set(Change::WRITABLE, ended || end.outgoing().released() != Cursor::default());
@@ -275,31 +216,10 @@ impl Sockets {
         }
     }
 
-    pub(crate) fn apply_options(&mut self, env: &mut Env<impl Host>, id: SocketId) {
-        match self[id].peer {
-            Peer::Flow(key) => env.core.order(key, Order::Options),
-            Peer::Spliced(..) => self.check_stall(env, id),
-            Peer::Opening(_) | Peer::None => {}
+    pub(crate) fn apply_options(&self, env: &mut Env<impl Host>, id: SocketId) {
+        if let Some(key) = self[id].flow() {
+            env.core.order(key, Order::Options);
         }
-    }
-
-    /// `TCP_USER_TIMEOUT` for a spliced writer, whose reader may stop as a TCP peer's window shuts.
-    pub(crate) fn check_stall(&mut self, env: &mut Env<impl Host>, id: SocketId) {
-        let now = env.now();
-        let socket = &mut self.all[id.0];
-        let open = !socket.end.endpoint().state().contains(State::ABORTED);
-        let millis = socket.end.endpoint().options.enabled(SocketOption::UserTimeout).filter(|_| open);
-        let Some(timeout) = millis.map(Duration::from_millis) else { return };
-        let released = socket.end.outgoing().released();
-        let since = socket.stall.filter(|&(then, _)| then == released).map_or(now, |(_, since)| since);
-        socket.stall = (socket.end.unacknowledged() != 0).then_some((released, since));
-        if socket.stall.is_none() || now - since < timeout {
-            return env.timers.set(Timer::Stall(id), now + (timeout / 4).max(MIN_STALL_CHECK));
-        }
-        socket.end.endpoint().abort(Errno::TIMEDOUT);
-        socket.end.reset_peer();
-        self.signal(env, id, Change::all());
-        self.kick(env, id, Change::all());
     }
 
     /// Finishes whatever a holder that died may have left half done.
@@ -310,10 +230,7 @@ impl Sockets {
         if end.outgoing().staged() != end.outgoing().written() {
             self.start_cork_timer(env, id);
         }
-        match self[id].partner() {
-            Some(partner) => self.signal_if_changed(env, partner),
-            None => self.kick(env, id, Change::all()),
-        }
+        self.kick(env, id, Change::all());
     }
 
     pub(crate) fn evict_holders(&self, env: &mut Env<impl Host>, id: SocketId) {
@@ -368,16 +285,6 @@ impl Sockets {
         match self[id].peer {
             Peer::Opening(tcb) => env.deferred.push_back(Deferred::Reset(tcb)),
             Peer::Flow(key) => self.orphan(env, id, key),
-            Peer::Spliced(partner, tuple) if self[partner].closed => {
-                self.spliced.remove(&tuple);
-                self.forget(env, partner);
-                self.remove(env, id);
-            }
-            Peer::Spliced(..) if self[id].end.endpoint().state().contains(State::CLOSE_SIGNALLED) => {}
-            Peer::Spliced(partner, _) => {
-                self[id].end.close_spliced();
-                self.signal(env, partner, Change::all());
-            }
             Peer::None => self.remove(env, id),
         }
     }
@@ -405,18 +312,13 @@ impl Sockets {
     }
 
     pub(crate) fn remove(&mut self, env: &mut Env<impl Host>, id: SocketId) {
-        let place = self.forget(env, id);
+        env.timers.cancel(Timer::Uncork(id));
+        let place = self.all.remove(id.0).place;
         self.arenas.free_slot(env, place);
     }
 
-    fn forget(&mut self, env: &mut Env<impl Host>, id: SocketId) -> Place {
-        env.timers.cancel(Timer::Uncork(id));
-        env.timers.cancel(Timer::Stall(id));
-        self.all.remove(id.0).place
-    }
-
     /// Says that a listener or a process has gone, so its arenas go as soon as they are empty.
-    pub(crate) fn disown_arenas(&mut self, env: &mut Env<impl Host>, gone: Party) {
+    pub(crate) fn disown_arenas(&mut self, env: &mut Env<impl Host>, gone: Owner) {
         self.arenas.disown(env, gone);
     }
 

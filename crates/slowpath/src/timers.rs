@@ -17,8 +17,6 @@ pub(crate) enum Timer {
     /// TIME-WAIT is over.
     Expire(TcbId),
     Uncork(SocketId),
-    /// Time to see whether a spliced reader has kept its writer waiting too long.
-    Stall(SocketId),
     /// Time to ask the kernel again whether an exported socket is still open.
     Exported(SocketId),
     /// No program has taken up a listener that was handed on.

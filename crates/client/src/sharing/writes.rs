@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use tasio_queues::{Bytes, Change, Command, Cursor, State, Tail, WriteLimit};
+use tasio_queues::{Bytes, Change, Command, Cursor, Tail, WriteLimit};
 
 use super::{Backoff, SLEEPS_BEFORE_OVERTAKING, await_idle};
-use crate::transfer::clamp;
+use crate::transfer::{SEGMENT, clamp};
 use crate::{Connection, Errno};
 
 type Source<'a> = &'a mut dyn FnMut(Bytes<'_>) -> usize;
@@ -100,7 +100,6 @@ impl Connection {
                 return Err(Errno::CONNRESET);
             }
             if allowed == 0 && stream.tail() == tail {
-                self.tune_spliced_buffer();
                 // Asking whether it is writable also asks the reader to say when it becomes so.
                 if !stream.is_writable() {
                     self.flush();
@@ -130,25 +129,19 @@ impl Connection {
         if count == 0 {
             return Ok(Attempt::Last(0));
         }
-        // Over TCP the first write to a closed peer succeeds, and its reset fails the next.
-        if self.endpoint().state().contains(State::PEER_READ_CLOSED) {
-            self.reset_on_write();
-            return Ok(Attempt::Last(count));
-        }
         let end = match write.commit().map_err(|_| Errno::CONNRESET)? {
             Ok(end) => end,
             Err(bytes) => return Ok(Attempt::Revoked(bytes)),
         };
         self.show(end, corked);
-        let is_reset = self.spliced && self.reset_if_peer_closed(end);
-        Ok(if is_reset { Attempt::Last(count) } else { Attempt::Added(count) })
+        Ok(Attempt::Added(count))
     }
 
     /// Shows the reader what has been staged up to `end`, unless a cork holds it back. Neither the signal nor the
     /// cork's timer is left to another writer, who may have stopped.
     fn show(&self, end: Cursor, corked: bool) {
         let stream = self.end.outgoing();
-        if corked && end.since(stream.written()) < self.segment() {
+        if corked && end.since(stream.written()) < SEGMENT {
             fence(Ordering::SeqCst);
             self.session().command(Command::Corked(self.handle()));
         } else {

@@ -10,16 +10,13 @@ use crate::support::{Host, receive, send};
 
 #[test]
 fn a_write_larger_than_the_buffer_blocks_until_all_of_it_has_gone() {
-    for config in ["", "no-splice = true"] {
-        let mut host = Host::without_service();
-        host.start_service(config);
-        let (near, far) = host.pair();
-        let bytes = Vec::from_iter((0..=250).cycle().take(12 << 20));
-        thread::scope(|scope| {
-            scope.spawn(|| assert_eq!(send(&near, &bytes), Ok(bytes.len())));
-            assert!(receive(&far, bytes.len(), true).unwrap() == bytes);
-        });
-    }
+    let host = Host::new();
+    let (near, far) = host.pair();
+    let bytes = Vec::from_iter((0..=250).cycle().take(12 << 20));
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(send(&near, &bytes), Ok(bytes.len())));
+        assert!(receive(&far, bytes.len(), true).unwrap() == bytes);
+    });
 }
 
 #[test]

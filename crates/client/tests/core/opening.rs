@@ -2,13 +2,16 @@
 
 use std::os::fd::AsFd;
 
-use tasio_client::{Errno, Fallback, Listening, Route, Unconnected};
+use tasio_client::{Errno, Fallback, Listening, Opener, Route, Unconnected};
 use tasio_queues::SocketOption;
 
-use crate::support::{Host, Server, eventually, receive, send};
+use crate::support::{Host, NO_SPLICE, Server, eventually, receive, send};
 
+/// Whether a new connection is left to the kernel. If so, it is counted as an adapter would have it.
 fn goes_to_kernel(host: &Host, server: &Server, settings: &Unconnected) -> bool {
-    matches!(host.connect(server.address(), settings), Ok(Route::Kernel))
+    let Ok(Route::Kernel(reason)) = host.connect(server.address(), settings) else { return false };
+    host.client.follow(Opener::Active, reason);
+    true
 }
 
 #[test]
@@ -16,7 +19,7 @@ fn a_service_that_starts_late_is_taken_up() {
     let mut host = Host::without_service();
     let server = Server::new();
     assert!(goes_to_kernel(&host, &server, &Unconnected::default()));
-    host.start_service("");
+    host.start_service(NO_SPLICE);
     host.pair_at(&server);
     assert_eq!(host.fallbacks(), [("no_service", 1)]);
     assert_eq!(host.client.counts.accelerated(), 2);
@@ -29,7 +32,7 @@ fn a_listener_keeps_its_options_for_the_next_service() {
     let (old, _peer) = host.pair_at(&server);
     server.listening.set_option(SocketOption::KeepIdle, Some(77));
     host.stop_service();
-    host.start_service("");
+    host.start_service(NO_SPLICE);
     assert_eq!(receive(&old, 1, false), Err(Errno::CONNRESET));
     eventually(|| (!old.session().check_alive()).then_some(()));
     let (near, far) = host.pair_at(&server);
@@ -47,7 +50,7 @@ fn each_reason_for_the_kernel_is_counted_under_its_name() {
     let with_option = Unconnected { has_unsupported_option: true.into(), ..Unconnected::default() };
     assert!(goes_to_kernel(&host, &server, &with_option));
     assert!(goes_to_kernel(&host, &server, &Unconnected::default().inherit()));
-    server.listening.count_kernel_accept(&host.client, server.kernel.as_fd());
+    server.listening.follow_accepted(&host.client, server.kernel.as_fd());
     let names = ["no_accelerated_listener", "socket_option", "shared_socket", "peer_on_kernel"];
     assert_eq!(host.fallbacks(), names.map(|name| (name, 1)));
 }
@@ -57,7 +60,10 @@ fn a_rule_that_denies_a_connection_is_no_fallback() {
     let mut host = Host::without_service();
     host.start_service("[[rule]]\naction = 'deny'\n");
     let server = Server::new();
-    server.start_accepting(&host);
+    eventually(|| {
+        server.listening.start_accepting(&host.client, server.kernel.as_fd());
+        server.listening.is_kernel_only().then_some(())
+    });
     assert_eq!(host.connect(server.address(), &Unconnected::default()).err(), Some(Errno::PERM));
     assert_eq!(host.fallbacks(), []);
 }

@@ -14,11 +14,25 @@ use tasio_client::{
 };
 use tasio_service::{Remote, Service};
 
+pub(crate) const NO_SPLICE: &str = "no-splice = true";
+
 pub(crate) struct Host {
     pub(crate) client: Client,
-    socket: PathBuf,
-    service: Option<(Remote, JoinHandle<()>)>,
+    pub(crate) socket: PathBuf,
+    service: Option<Running>,
     _directory: tempfile::TempDir,
+}
+
+/// A service, which stops when this is dropped.
+pub(crate) struct Running(Option<(Remote, JoinHandle<()>)>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some((remote, thread)) = self.0.take() {
+            drop(remote);
+            thread.join().unwrap();
+        }
+    }
 }
 
 /// A kernel listener, with what the client keeps beside it.
@@ -49,11 +63,20 @@ impl Host {
         let directory = tempfile::tempdir().unwrap();
         let socket = directory.path().join("tasio.sock");
         let client = Client::new(&Linked);
+        client.set_eager(false);
         client.attach_at(vec![socket.clone()]);
         Self { client, socket, service: None, _directory: directory }
     }
 
+    /// One whose service carries the connections within the host.
     pub(crate) fn new() -> Self {
+        let mut host = Self::without_service();
+        host.start_service(NO_SPLICE);
+        host
+    }
+
+    /// One whose service leaves them to the kernel, and splices them.
+    pub(crate) fn splicing() -> Self {
         let mut host = Self::without_service();
         host.start_service("");
         host
@@ -71,14 +94,15 @@ impl Host {
             service.run(directives, None).unwrap();
         });
         has_started.recv().unwrap();
-        self.service = Some((remote, thread));
+        self.service = Some(Running(Some((remote, thread))));
+    }
+
+    pub(crate) fn take_service(&mut self) -> Option<Running> {
+        self.service.take()
     }
 
     pub(crate) fn stop_service(&mut self) {
-        if let Some((remote, thread)) = self.service.take() {
-            drop(remote);
-            thread.join().unwrap();
-        }
+        self.service = None;
     }
 
     /// Makes one attempt at connecting.
@@ -105,12 +129,6 @@ impl Host {
 
     pub(crate) fn fallbacks(&self) -> Vec<(&'static str, u64)> {
         self.client.counts.fallbacks().collect()
-    }
-}
-
-impl Drop for Host {
-    fn drop(&mut self) {
-        self.stop_service();
     }
 }
 

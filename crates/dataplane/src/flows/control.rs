@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use tasio_fastpath::{FlowId, Medium};
-use tasio_queues::{Congestion, End, LOOPBACK_SEND_BUFFER, SocketOption, State};
+use tasio_queues::{Congestion, End, SocketOption, State};
 
 use super::{Flows, TimerKind};
 use crate::congestion::{CongestionControl, Path};
+
+/// The initial size of Linux's send buffer over loopback, whose segments are large.
+const LOOPBACK_SEND_BUFFER: u32 = 2560 << 10;
 
 /// The least send buffer for a near peer. Linux sends within `write`, and we only once the service has a CPU,
 /// so it must take what Linux's buffer and the peer's would together.

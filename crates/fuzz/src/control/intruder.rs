@@ -15,7 +15,7 @@ use tasio_control::{self as control, discovery};
 use tasio_queues::control::{Reply, Request};
 use tasio_queues::{
     ABI_VERSION, AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, End, Handle, Place,
-    Producer, ReadySet, Shared, WaiterId, Watch,
+    Producer, ReadySet, Shared, Side, WaiterId, Watch,
 };
 
 use super::{descriptors, start_accepting};
@@ -291,7 +291,7 @@ impl<'a> Intruder<'a> {
             self.others.extend(fds);
             vec![0..16, 16..64]
         } else if let (Ok(arena), Some(place)) = (Arena::open(memory.as_fd()).map(Arc::new), self.place) {
-            let end = End::new(arena.clone(), place.slot, place.side);
+            let end = End::new(arena.clone(), place.slot, Side::First);
             let _ = [end.endpoint(), end.peer()].map(|endpoint| endpoint.watchers().insert(watch));
             arena_parts(&arena, place.slot)
         } else {

@@ -34,7 +34,7 @@ const ESTABLISHED: u8 = 1;
 pub(crate) fn control(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let mut config = Config::default();
-    config.no_splice = input.percent(40);
+    config.no_splice = true;
     sandbox::with_service(config, |path| {
         let observer = Client::attach(path);
         observer.ask(Request::Sync, &[]);

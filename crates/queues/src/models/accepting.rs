@@ -3,10 +3,10 @@
 use loom::sync::Arc;
 use loom::thread::spawn;
 
-use crate::{AcceptQueue, ArenaId, ClientId, Offer, Place, Side};
+use crate::{AcceptQueue, ArenaId, ClientId, Offer, Place};
 
 fn offer(ticket: u32) -> Offer {
-    Offer { ticket, place: Place { arena: ArenaId(ticket + 1), slot: 0, side: Side::First } }
+    Offer { ticket, place: Place { arena: ArenaId(ticket + 1), slot: 0 } }
 }
 
 /// Makes one attempt, and gives the ticket that it won.

@@ -9,10 +9,15 @@ use crate::harness::*;
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// So many spliced connections, each as its connecting end and its accepted one.
-fn spliced(node: &mut Node, count: usize) -> Vec<(Socket, Socket)> {
+/// So many connections within the host, each as its connecting end and its accepted one.
+fn local_pairs(node: &mut Node, count: usize) -> Vec<(Socket, Socket)> {
     let listener = node.listen(8);
-    (0..count).map(|_| (node.connect(BOB, HERE).unwrap(), node.accept(&listener).unwrap())).collect()
+    let pair = |_| {
+        let near = node.connect(BOB, HERE).unwrap();
+        node.flush();
+        (near, node.accept(&listener).unwrap())
+    };
+    (0..count).map(pair).collect()
 }
 
 /// Writes until there is no room, without touching the memory, and says how much the stream then holds.
@@ -33,7 +38,7 @@ fn stalled_connections_take_no_room_from_another() {
         FakeHost::default(),
     );
     let held =
-        Vec::from_iter(spliced(&mut node, 256).iter().flat_map(|(near, far)| [stall(near), stall(far)]));
+        Vec::from_iter(local_pairs(&mut node, 256).iter().flat_map(|(near, far)| [stall(near), stall(far)]));
     assert!(held.iter().all(|&bytes| bytes == held[0] && bytes > 2 * MIB));
 }
 
@@ -42,16 +47,17 @@ fn thousands_of_stalled_connections_keep_to_the_budget_and_give_it_back() {
     const BUDGET: usize = 256 * MIB;
     let config = Config { buffer_memory: BUDGET as u64, ..Node::config(HERE.ip(), HERE_MAC) };
     let mut node = Node::new(config, FakeHost::default());
-    let mut pairs = spliced(&mut node, 3001);
-    let (healthy, _reader) = pairs.pop().unwrap();
+    let mut pairs = local_pairs(&mut node, 3001);
+    let (_reader, healthy) = pairs.pop().unwrap();
     let held: usize = pairs.iter().map(|(_, far)| stall(far)).sum();
     assert!(held < 2 * BUDGET + pairs.len() * 128 * KIB, "{held}");
 
     node.wait(seconds(2));
     assert_eq!(stall(&healthy), 128 * KIB);
     for (near, far) in &pairs {
-        node.close(near);
+        node.set(far, SocketOption::Linger, 0);
         node.close(far);
+        node.close(near);
     }
     healthy.watch();
     node.take_marks();

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use rustix::io::Errno;
 use tasio_queues::control::Refusal;
-use tasio_queues::{ArenaId, Change, ClientId, Command, Handle, SLOTS, State, WaiterId};
+use tasio_queues::{ArenaId, Change, ClientId, Command, Handle, SLOTS};
 use tasio_slowpath::{ListenRequest, ListenerStatus};
 use tasio_wire::Flags;
 
@@ -14,13 +14,9 @@ const CHILD: ClientId = ClientId::new(3).unwrap();
 const STRANGER: ClientId = ClientId::new(4).unwrap();
 const LOCAL: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), HERE.port());
 
-/// Bob's socket, connected to Alice's.
-fn spliced() -> (Node, Socket, Socket) {
-    let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
-    let listener = node.listen(8);
-    let bob = node.connect(BOB, LOCAL).unwrap();
-    let alice = node.accept(&listener).unwrap();
-    (node, bob, alice)
+/// Bob's connection to a port of this host, once its handshake is over.
+fn connect_locally(node: &mut Node) -> Result<Socket, Refusal> {
+    node.connect(BOB, LOCAL).inspect(|_| node.flush())
 }
 
 #[test]
@@ -121,51 +117,22 @@ fn a_listener_that_was_handed_on_keeps_its_queue_for_two_seconds() {
 }
 
 #[test]
-fn one_users_programs_are_spliced() {
-    let (mut node, bob, alice) = spliced();
-    alice.watch();
-    node.write(&bob, b"hello");
-    assert_eq!((node.take_marks(), node.read(&alice)), (vec![Change::READABLE], b"hello".to_vec()));
-    assert_eq!(alice.end.endpoint().addresses().1, bob.end.endpoint().addresses().0);
-    assert_eq!(node.control_blocks(), 0);
-    node.paths.remove_client(BOB);
-    assert_eq!(
-        (node.take_marks().last(), alice.is_at_end(), alice.error()),
-        (Some(&Change::all()), true, None)
-    );
+fn a_connection_to_an_address_of_the_kernel_is_left_to_it() {
+    let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
+    let listener = node.listen(8);
+    assert_eq!([LOCAL, HERE].map(|to| node.connect(BOB, to).err()), [Some(Refusal::Local); 2]);
+    assert!(node.accept(&listener).is_none() && node.paths.counters().fallbacks.is_empty());
 }
 
 #[test]
-fn closing_a_splice_with_unread_data_resets_it() {
-    let (mut node, bob, alice) = spliced();
-    node.write(&bob, b"hello");
-    node.close(&alice);
-    assert_eq!(bob.error(), Some(Errno::CONNRESET));
-}
-
-#[test]
-fn a_childs_exit_wakes_a_spliced_peer_only_if_it_may_have_missed_something() {
-    let (mut node, bob, alice) = spliced();
-    bob.watch();
-    node.paths.fork_client(ALICE, CHILD);
-    node.paths.remove_client(CHILD);
-    assert_eq!(node.take_marks(), []);
-    node.paths.fork_client(ALICE, STRANGER);
-    node.write(&Socket { client: CHILD, ..alice }, b"unsignalled");
-    node.paths.remove_client(STRANGER);
-    assert_eq!(node.take_marks(), [Change::READABLE]);
-}
-
-#[test]
-fn different_users_meet_through_the_fast_path() {
+fn without_splicing_programs_meet_through_the_fast_path() {
     for address in [LOCAL, "[::1]:80".parse().unwrap()] {
-        let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
+        let mut node = without_splicing();
         let listener = node.listen_at(ALICE, "[::]:80".parse().unwrap(), 8);
         node.paths.add_client(STRANGER, 2000);
         let client = node.connect(STRANGER, address).unwrap();
         node.flush();
         let server = node.accept(&listener).unwrap();
-        assert!(!client.end.endpoint().state().contains(State::SPLICED));
         node.write(&client, &pattern(0, 1 << 20));
         node.close(&client);
         node.flush();
@@ -180,25 +147,26 @@ fn different_users_meet_through_the_fast_path() {
 
 #[test]
 fn a_local_port_with_no_room_or_no_listener_is_left_to_the_kernel() {
-    let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
-    assert_eq!(node.connect(BOB, LOCAL).err(), Some(Refusal::NoListener));
+    let mut node = without_splicing();
+    assert_eq!(connect_locally(&mut node).err(), Some(Refusal::NoListener));
     let listener = node.listen(0);
-    let queued = node.connect(BOB, LOCAL).unwrap();
-    assert_eq!(node.connect(BOB, LOCAL).err(), Some(Refusal::Backlog));
+    let queued = connect_locally(&mut node).unwrap();
+    assert_eq!(connect_locally(&mut node).err(), Some(Refusal::Backlog));
     node.paths.unlisten(ALICE, listener.handle).unwrap();
+    node.wait(millis(1));
     assert_eq!(
-        (queued.error(), node.connect(BOB, LOCAL).err()),
+        (queued.error(), connect_locally(&mut node).err()),
         (Some(Errno::CONNRESET), Some(Refusal::NoListener))
     );
 }
 
 #[test]
 fn listeners_on_one_port_share_connections_and_an_exact_address_wins() {
-    let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
+    let mut node = without_splicing();
     let listeners = [node.listen(999), node.listen_at(ALICE, LOCAL, 999), node.listen_at(BOB, LOCAL, 999)];
     let count = 3 * SLOTS;
     for _ in 0..count {
-        node.connect(BOB, LOCAL).unwrap();
+        connect_locally(&mut node).unwrap();
     }
     let shares = listeners.map(|listener| std::iter::from_fn(|| node.accept(&listener)).count());
     assert!(shares[1] + shares[2] == count && shares[1].min(shares[2]) > SLOTS, "{shares:?}");
@@ -244,10 +212,6 @@ fn commands_about_what_a_client_does_not_hold_are_errors() {
 fn only_holders_are_woken_or_granted_memory() {
     let (mut net, socket) = Script::accepted(syn());
     net.paths.fork_client(ALICE, CHILD);
-    assert_eq!(
-        [CHILD, BOB].map(|other| net.paths.may_wake(ALICE, socket.handle, WaiterId(other))),
-        [true, false]
-    );
     assert_eq!([CHILD, BOB].map(|other| net.paths.may_map(other, socket.handle, ArenaId(1))), [true, false]);
     Socket { client: BOB, ..socket }.watch();
     net.send(ack(1, 1).data(5));
@@ -257,14 +221,14 @@ fn only_holders_are_woken_or_granted_memory() {
 #[test]
 fn a_listener_takes_new_connections_only_while_its_kernel_socket_has_the_port() {
     for lapse in [ListenerStatus::Gone, ListenerStatus::BoundToDevice] {
-        let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
+        let mut node = without_splicing();
         node.paths.env.host.listener_statuses = Some([].into());
         let listener = node.listen(8);
         let mut audit = |status: Option<ListenerStatus>| {
             let cookie = listener.handle.0.into();
             node.paths.env.host.listener_statuses = Some(status.map(|it| (cookie, it)).into_iter().collect());
             node.wait(millis(1001));
-            (node.connect(BOB, LOCAL).err(), node.paths.env.host.steered.len())
+            (connect_locally(&mut node).err(), node.paths.env.host.steered.len())
         };
         assert_eq!(audit(None), (None, 1));
         assert_eq!(audit(Some(lapse)), (Some(Refusal::NoListener), 0));
@@ -277,7 +241,7 @@ fn a_listener_takes_new_connections_only_while_its_kernel_socket_has_the_port() 
 
 #[test]
 fn a_socket_that_listens_again_on_another_address_leaves_nothing_steered() {
-    let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
+    let mut node = without_splicing();
     let listener = node.listen(8);
     let moved =
         ListenRequest { cookie: listener.handle.0.into(), address: LOCAL, ipv6_only: false, backlog: 8 };

@@ -199,6 +199,7 @@ fn a_table_of_handles_is_paid_for_by_its_length_in_every_fork() {
 
     let listener = node.listen(8);
     node.connect(BOB, HERE).unwrap();
+    node.flush();
     let Command::Accepted { ticket, .. } = node.claim(&listener).unwrap().1 else { unreachable!() };
     let news = Command::Accepted { handle: Handle(400_000), listener: listener.handle, ticket };
     assert!(node.paths.handle_command(ALICE, news).is_err());
@@ -220,6 +221,7 @@ fn an_ordinary_user_can_have_64_000_connections_and_fork_with_them() {
     let listeners = [80, 81].map(|port| (port, node.listen_at(ALICE, (HERE.ip(), port).into(), 8)));
     for (port, listener) in listeners.iter().cycle().take(32_000) {
         node.connect(BOB, (HERE.ip(), *port).into()).unwrap();
+        node.flush();
         node.accept(listener).unwrap();
     }
     assert!(node.paths.fork_client(ALICE, CHILD));
@@ -230,7 +232,8 @@ fn an_ordinary_user_can_have_64_000_connections_and_fork_with_them() {
 
 #[test]
 fn a_listener_whose_port_has_gone_to_another_user_gets_none_of_its_connections() {
-    let mut node = short_of(Resource::Connections, 1000);
+    let mut node =
+        with_stranger(Config { splice: false, ..Node::config(HERE.ip(), HERE_MAC) }, FakeHost::default());
     let elsewhere = node.listen_at(STRANGER, (Ipv4Addr::new(127, 0, 0, 2), 81).into(), 8);
     let exact = node.listen_at(ALICE, (HERE.ip(), 81).into(), 8);
     let squatter = node.listen_at(STRANGER, HERE, 8);

@@ -9,7 +9,7 @@ use tasio_queues::control::Refusal;
 use tasio_queues::{ArenaId, Change, ClientId, Command, Corrupt, Handle, Place, Watch};
 
 use super::SlowPath;
-use crate::arenas::Party;
+use crate::arenas::Owner;
 use crate::holders::Holders;
 use crate::host::{Host, ListenRequest, ListenerId};
 use crate::registry::Target;
@@ -42,7 +42,7 @@ impl<H: Host> SlowPath<H> {
                 self.run_deferred();
             }
         }
-        self.sockets.disown_arenas(&mut self.env, Party::Client(id));
+        self.sockets.disown_arenas(&mut self.env, Owner::Client(id));
     }
 
     /// How many handles a client has used.

@@ -80,7 +80,7 @@ impl<H: Host> SlowPath<H> {
         self.env.route(remote.ip).ok_or(Refusal::NoRoute)?;
         self.check_not_draining()?;
         let account = self.registry.admit(&self.env.accounts, client, handle)?;
-        let socket = self.sockets.create(&mut self.env, Owner::of(client), &account, None)?;
+        let socket = self.sockets.create(&mut self.env, Owner::Client(client), &account, None)?;
         let opened = self.tcp().open_on_wire(socket, bound, remote);
         opened.map(|()| socket).inspect_err(|_| self.sockets.remove(&mut self.env, socket))
     }
@@ -133,7 +133,7 @@ impl<H: Host> SlowPath<H> {
         if !self.listeners.has_room(&self.env, listener) && !self.env.owns(remote.ip) {
             return Err(Refusal::Backlog);
         }
-        let socket = self.sockets.create(&mut self.env, Owner::of(client), &account, None)?;
+        let socket = self.sockets.create(&mut self.env, Owner::Client(client), &account, None)?;
         self.tcp().open_on_loopback(socket, tuple);
         Ok(socket)
     }

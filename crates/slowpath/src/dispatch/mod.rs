@@ -16,7 +16,7 @@ use tasio_queues::ClientId;
 
 pub use self::connect::loopback_if_unspecified;
 pub use self::queries::{Answer, Page};
-use crate::arenas::Party;
+use crate::arenas::Owner;
 use crate::config::Config;
 use crate::env::{Deferred, Env};
 use crate::host::Host;
@@ -91,7 +91,7 @@ impl<H: Host> SlowPath<H> {
             match work {
                 Deferred::Reset(tcb) => self.tcp().reset(tcb, Errno::CONNRESET),
                 Deferred::Withdraw(socket) => self.sockets.withdraw(&mut self.env, socket),
-                Deferred::Disown(id) => self.sockets.disown_arenas(&mut self.env, Party::Listener(id)),
+                Deferred::Disown(id) => self.sockets.disown_arenas(&mut self.env, Owner::Listener(id)),
                 Deferred::Unsteer(steering, port) => {
                     if self.listeners.give_up_steering(&self.env, steering, port) {
                         self.tcp().unsteer_port(steering, port);
@@ -125,7 +125,6 @@ impl<H: Host> SlowPath<H> {
             Timer::Expire(id) => self.tcp().remove_tcb(id),
             Timer::Reroute => self.tcp().reroute_some(),
             Timer::Uncork(id) => sockets.uncork(env, id),
-            Timer::Stall(id) => sockets.check_stall(env, id),
             Timer::Exported(id) => sockets.close_if_unheld(env, id),
             Timer::TrimArenas => sockets.trim_arenas(env),
             Timer::Abandoned(id) => listeners.remove(env, id),

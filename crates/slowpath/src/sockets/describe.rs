@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 
 use tasio_dataplane::{TcbId, TcpState};
+use tasio_queues::ClientId;
 use tasio_queues::control::ConnectionInfo;
-use tasio_queues::{ClientId, Side, State};
 use tasio_wire::FourTuple;
 
 use super::{Peer, Socket, Sockets};
@@ -22,7 +22,7 @@ pub struct ConnectionEntry {
     pub local: SocketAddr,
     /// The other's.
     pub remote: SocketAddr,
-    /// `spliced`, `loopback`, `device`, or `none` once TCP has finished with it.
+    /// `loopback`, `device`, or `none` once TCP has finished with it.
     pub path: &'static str,
     /// How TCP is doing.
     pub info: ConnectionInfo,
@@ -39,16 +39,9 @@ impl Socket {
         if let Peer::Opening(_) = peer {
             return ConnectionInfo { state: TcpState::SynSent as u8, ..ConnectionInfo::default() };
         }
-        let spliced = matches!(peer, Peer::Spliced(..)) && !end.endpoint().state().contains(State::ABORTED);
-        let state = match (spliced, end.outgoing().is_finished(), end.incoming().is_finished()) {
-            (false, ..) | (true, true, true) => TcpState::Closed,
-            (true, true, false) => TcpState::FinWait2,
-            (true, false, true) => TcpState::CloseWait,
-            (true, false, false) => TcpState::Established,
-        };
         let mss = LOOPBACK_MTU.into();
         let congestion_window = end.outgoing().limit();
-        ConnectionInfo { state: state as u8, mss, congestion_window, ..ConnectionInfo::default() }
+        ConnectionInfo { state: TcpState::Closed as u8, mss, congestion_window, ..ConnectionInfo::default() }
     }
 }
 
@@ -77,9 +70,6 @@ impl Sockets {
         let ((local, remote), path) = match socket.peer {
             Peer::Opening(tcb) => of_tcb(tcb)?,
             Peer::Flow(key) => of_tcb(key.tcb)?,
-            Peer::Spliced(..) if socket.closed => return None,
-            Peer::Spliced(_, tuple) if socket.place.side == Side::First => (addresses(tuple), "spliced"),
-            Peer::Spliced(_, tuple) => (addresses(tuple.reversed()), "spliced"),
             Peer::None => (socket.end.endpoint().addresses(), "none"),
         };
         Some(ConnectionEntry {
@@ -99,7 +89,6 @@ impl Sockets {
         self.all.iter().any(|(_, socket)| match socket.peer {
             Peer::Opening(tcb) => is_dialled(tcb),
             Peer::Flow(_) => true,
-            Peer::Spliced(partner, _) => !socket.closed && !self[partner].closed,
             Peer::None => false,
         })
     }

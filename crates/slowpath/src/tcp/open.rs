@@ -304,7 +304,7 @@ impl<H: Host> Tcp<'_, H> {
         if !self.listeners.has_room(self.env, id) {
             return Err(Refusal::Backlog);
         }
-        let owner = Owner { listener: Some(id), client: None };
+        let owner = Owner::Listener(id);
         let options = Some(self.listeners.options(id));
         let socket = self.sockets.create(self.env, owner, self.listeners.account(id), options)?;
         self.sockets[socket].end.endpoint().set_addresses(tuple.local.into(), tuple.remote.into());

@@ -41,9 +41,7 @@ pub(super) struct Ports {
 impl<H: Host> Tcp<'_, H> {
     /// Whether a new connection may take this name. An old enough TIME-WAIT gives it up.
     fn vacate(&mut self, tuple: &FourTuple) -> bool {
-        tuple.local != tuple.remote
-            && !self.sockets.is_spliced(tuple)
-            && self.state.tcbs.find(tuple).is_none_or(|id| self.recycle(id))
+        tuple.local != tuple.remote && self.state.tcbs.find(tuple).is_none_or(|id| self.recycle(id))
     }
 
     /// Names a connection to another client of this service.

@@ -42,7 +42,7 @@ pub(crate) struct Stream {
 impl Stream {
     pub(crate) fn new(transport: Transport, peer: SocketAddr) -> Self {
         let paced = match &transport {
-            Transport::Accelerated(connection) => !connection.is_spliced(),
+            Transport::Accelerated(_) => true,
             Transport::Kernel(socket) => {
                 // The service holds back no reply either.
                 let _ = socket.set_nodelay(true);

@@ -28,3 +28,10 @@ pub(crate) const fn millis(count: u64) -> Duration {
 pub(crate) const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
+
+/// A service that shares the kernel's address, and opens the connections within the host too.
+pub(crate) fn without_splicing() -> Node {
+    let config =
+        tasio_slowpath::Config { addresses: Vec::new(), splice: false, ..Node::config(HERE.ip(), HERE_MAC) };
+    Node::new(config, tasio_sim::FakeHost { address: Some(HERE.ip().into()), ..Default::default() })
+}
