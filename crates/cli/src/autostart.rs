@@ -18,7 +18,11 @@ const HUNG_UP: &str = "is of another release";
 /// The socket of a service for this network namespace. If the socket is reserved, its service may not be running yet.
 pub(crate) fn find_or_start() -> Result<PathBuf, String> {
     let awaited = awaited_socket();
-    let paths = awaited.clone().or_else(named_socket).map_or_else(discovery::candidates, |only| vec![only]);
+    let paths = match awaited.clone().or_else(named_socket) {
+        Some(only) if discovery::system_alias(&only).is_none() => vec![only],
+        Some(own) => vec![SYSTEM_SOCKET.into(), own],
+        None => discovery::candidates(),
+    };
     if let Some(path) = find(&paths)? {
         return Ok(path.clone());
     }

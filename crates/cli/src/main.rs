@@ -20,6 +20,7 @@ mod run;
 mod sandbox;
 mod serve;
 mod stream;
+mod succession;
 mod summary;
 mod switch;
 mod watch;

@@ -47,7 +47,7 @@ pub(crate) fn is_system_service_expected() -> bool {
 }
 
 /// Compares directories by their inodes, since links, `..` and bind mounts give one many names.
-fn is_system_socket(socket: &Path) -> bool {
+pub(crate) fn is_system_socket(socket: &Path) -> bool {
     let system = Path::new(SYSTEM_SOCKET);
     let directory_of = |socket: &Path| {
         let directory = std::path::absolute(socket).ok()?.parent()?.metadata().ok()?;

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::geteuid;
@@ -13,7 +14,7 @@ use tasio_service::{Config, Directive, Error, Remote, Service};
 use tasio_watch::metrics;
 
 use crate::arguments::ServeArgs;
-use crate::{ignore_broken_pipes, log, reservation};
+use crate::{ignore_broken_pipes, log, reservation, succession};
 
 /// How long a service that `tasio run` started stays once its last client has gone.
 const ON_DEMAND_LINGER: Duration = Duration::from_secs(3);
@@ -40,6 +41,11 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     }
     let update_reservation = if file.is_some() { reservation::reserve } else { reservation::release };
     let signals = Signals::new([SIGTERM, SIGINT, SIGQUIT, SIGHUP]).map_err(failure)?;
+    let remote = Arc::new(remote);
+    if let Some(alias) = discovery::system_alias(&socket).filter(|_| on_demand) {
+        let remote = remote.clone();
+        spawn("tasio-successor", move || succession::step_aside(&alias, &remote)).map_err(failure)?;
+    }
     spawn("tasio-signals", move || follow(signals, &remote, file.as_deref(), &flags)).map_err(failure)?;
     if let Some(address) = config.metrics {
         let listener = metrics::bind(address.0)?;
@@ -50,6 +56,11 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     let service = Service::start(config, &socket)?;
     if let Err(error) = update_reservation(&socket) {
         tracing::warn!("cannot update {}: {error}", reservation::marker_of(&socket).display());
+    }
+    if reservation::is_system_socket(&socket)
+        && let Err(error) = succession::announce(&socket)
+    {
+        tracing::warn!("programs will stay on their users' own services: cannot link the socket: {error}");
     }
     tracing::info!("ready on {}, with {device}", socket.display());
     let _ = sd_notify::notify(&[NotifyState::Ready]);

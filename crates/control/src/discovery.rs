@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use tasio_queues::ABI_VERSION;
 
 /// The variable that names the control socket, for every command and library.
 pub const SOCKET_VARIABLE: &str = "TASIO_SOCKET";
@@ -37,9 +38,27 @@ pub fn own_namespace() -> u64 {
     }
 }
 
-/// The sockets at which to look for a service, in order.
+/// If this is [a user's own socket](user_socket), the second name that the system's socket has while its service is for
+/// the same network namespace and of this release. A process can tell both from that without asking the service.
+pub fn system_alias(socket: &Path) -> Option<PathBuf> {
+    let (directory, name) = socket.to_str()?.strip_prefix("/tmp/tasio-")?.split_once("/net-")?;
+    directory.parse::<u32>().ok()?;
+    let namespace: u64 = name.strip_suffix(".sock")?.parse().ok()?;
+    Some(Path::new(SYSTEM_SOCKET).with_file_name(format!("net-{namespace}.{ABI_VERSION}.alias")))
+}
+
+/// Whether this is such a name, of any namespace or release.
+pub fn is_system_alias(path: &Path) -> bool {
+    path.parent() == Path::new(SYSTEM_SOCKET).parent() && path.extension().is_some_and(|kind| kind == "alias")
+}
+
+/// The sockets at which to look for a service, in order. Naming a user's own socket, as `tasio run` does for its
+/// program, does not keep a process from the system's service.
 pub fn candidates() -> Vec<PathBuf> {
-    named_socket().map_or_else(|| vec![Path::new(SYSTEM_SOCKET).into(), user_socket()], |named| vec![named])
+    match named_socket() {
+        Some(named) => system_alias(&named).into_iter().chain([named]).collect(),
+        None => vec![SYSTEM_SOCKET.into(), user_socket()],
+    }
 }
 
 /// The bit of a control socket's mode which says that its service has no device and no rules, and splices. A process

@@ -22,5 +22,6 @@ mod servers;
 mod starting;
 mod streaming;
 mod survival;
+mod takeover;
 mod watching;
 mod wire;

@@ -139,6 +139,21 @@ impl Host {
         self.namespace().kernel_connections().unwrap()
     }
 
+    /// How many TCP segments the kernel has sent.
+    pub(crate) fn kernel_segments(&self) -> u64 {
+        self.kernel_counter("TcpOutSegs")
+    }
+
+    /// How many bytes the kernel has sent over IPv4, headers included.
+    pub(crate) fn kernel_bytes(&self) -> u64 {
+        self.kernel_counter("IpExtOutOctets")
+    }
+
+    fn kernel_counter(&self, name: &str) -> u64 {
+        let counters = self.plain(&format!("nstat --ignore --noupdate --zeros --json {name}")).succeed();
+        serde_json::from_str::<Value>(&counters).unwrap()["kernel"][name].as_u64().unwrap()
+    }
+
     /// Builds a C file under `tests/` into the folder, and gives the command that runs it.
     pub(crate) fn compile(&self, name: &str) -> String {
         self.build(name, "compiled", "")
