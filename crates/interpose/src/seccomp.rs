@@ -152,11 +152,13 @@ pub(crate) fn allowed() -> Mode {
     safe.fold(Mode::FILTERED, |mode, (part, _)| mode | part)
 }
 
-/// It asks through libc, and so makes the call that the loader has made already.
+/// It asks through libc, and so makes the call that the loader has made already. The socket library's own `fstat` would
+/// first ask what is being decided here.
 fn status_of(fd: RawFd) -> Option<libc::stat> {
+    let fstat = crate::next!(fstat: fn(RawFd, *mut libc::stat) -> libc::c_int);
     let mut status = MaybeUninit::uninit();
     // SAFETY: if `fstat` succeeds, it has filled in the structure.
-    unsafe { (libc::fstat(fd, status.as_mut_ptr()) == 0).then(|| status.assume_init()) }
+    unsafe { (fstat(fd, status.as_mut_ptr()) == 0).then(|| status.assume_init()) }
 }
 
 fn has_socket() -> bool {
