@@ -9,7 +9,7 @@ use tasio_control::discovery::{self, SOCKET_VARIABLE, SYSTEM_SOCKET, namespace_o
 use tasio_control::{self as control, ReplyTimeout};
 use tasio_queues::control::{Reply, Request};
 
-use crate::{daemon, reservation, say};
+use crate::{daemon, reservation, say, succession};
 
 const START_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -17,12 +17,11 @@ const HUNG_UP: &str = "is of another release";
 
 /// The socket of a service for this network namespace. If the socket is reserved, its service may not be running yet.
 pub(crate) fn find_or_start() -> Result<PathBuf, String> {
+    if succession::is_superseded(&named_socket().unwrap_or_else(discovery::user_socket)) {
+        return Ok(SYSTEM_SOCKET.into());
+    }
     let awaited = awaited_socket();
-    let paths = match awaited.clone().or_else(named_socket) {
-        Some(only) if discovery::system_alias(&only).is_none() => vec![only],
-        Some(own) => vec![SYSTEM_SOCKET.into(), own],
-        None => discovery::candidates(),
-    };
+    let paths = awaited.clone().or_else(named_socket).map_or_else(discovery::candidates, |only| vec![only]);
     if let Some(path) = find(&paths)? {
         return Ok(path.clone());
     }
@@ -72,7 +71,7 @@ fn start(socket: &Path) -> Result<(), String> {
         .map_err(|error| error.to_string())?;
     // If several start at once, one wins and all use it.
     let began = Instant::now();
-    while discovery::connect(socket).is_err() {
+    while discovery::connect(socket).is_err() && !succession::is_superseded(socket) {
         if began.elapsed() > START_TIMEOUT {
             return Err("it does not answer (`tasio serve` shows why)".into());
         }
@@ -92,7 +91,7 @@ pub(crate) fn check(socket: BorrowedFd<'_>) -> Result<(), &'static str> {
     match ask() {
         Ok((reply, _)) if reply == Reply::Namespace(namespace_of(socket)) => Ok(()),
         Ok(_) => Err("is for another network namespace"),
-        Err(Errno::TIMEDOUT) => Err("does not answer"),
+        Err(Errno::TIMEDOUT) => Err("does not answer for now"),
         Err(_) => Err(HUNG_UP),
     }
 }

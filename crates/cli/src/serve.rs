@@ -42,9 +42,9 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     let update_reservation = if file.is_some() { reservation::reserve } else { reservation::release };
     let signals = Signals::new([SIGTERM, SIGINT, SIGQUIT, SIGHUP]).map_err(failure)?;
     let remote = Arc::new(remote);
-    if let Some(alias) = discovery::system_alias(&socket).filter(|_| on_demand) {
-        let remote = remote.clone();
-        spawn("tasio-successor", move || succession::step_aside(&alias, &remote)).map_err(failure)?;
+    if on_demand && discovery::system_alias(&socket).is_some() {
+        let (socket, remote) = (socket.clone(), remote.clone());
+        spawn("tasio-successor", move || succession::step_aside(&socket, &remote)).map_err(failure)?;
     }
     spawn("tasio-signals", move || follow(signals, &remote, file.as_deref(), &flags)).map_err(failure)?;
     if let Some(address) = config.metrics {

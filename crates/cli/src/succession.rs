@@ -27,13 +27,15 @@ pub(crate) fn announce(socket: &Path) -> io::Result<()> {
     fs::hard_link(socket, alias)
 }
 
-/// Stops the calling service once root's answers at `alias`.
-pub(crate) fn step_aside(alias: &Path, remote: &Remote) {
-    let is_answered = || {
-        let socket = discovery::connect(alias);
-        socket.and_then(|socket| Credentials::of(socket.as_fd())).is_ok_and(|service| service.user == 0)
-    };
-    while !is_answered() {
+/// Whether this is a user's own socket, and root's service is there for its programs. It does not wait for that service.
+pub(crate) fn is_superseded(socket: &Path) -> bool {
+    let service = discovery::system_alias(socket).and_then(|alias| discovery::connect(&alias).ok());
+    service.is_some_and(|service| Credentials::of(service.as_fd()).is_ok_and(|peer| peer.user == 0))
+}
+
+/// Stops the calling service, which is at this socket, once it is superseded.
+pub(crate) fn step_aside(socket: &Path, remote: &Remote) {
+    while !is_superseded(socket) {
         std::thread::sleep(CHECK_GAP);
     }
     remote.send(Directive::Stop);

@@ -8,13 +8,16 @@ use crate::{Report, Topics};
 
 /// Why a connection was left to the kernel, by its name in the report.
 const REASONS: [(&str, &str); 18] = [
-    ("short_lived", "too little was exchanged to gain, or the other end did not take part"),
+    ("short_lived", "too little was exchanged for a splice to pay"),
     ("bypassed", "the program reads, writes or waits for the socket where tasio cannot see"),
     ("switched_off", "`tasio off` was in force"),
     ("other_release", "the service is of another release: restart it, or the program"),
     ("no_service", "no service answered"),
-    ("no_accelerated_listener", "nothing under tasio listens there on this host"),
-    ("peer_on_kernel", "the client is not under tasio, or did not come through the service's device"),
+    ("no_accelerated_listener", "the server on this host is not under tasio, or took no part"),
+    (
+        "peer_on_kernel",
+        "the client is not under tasio, took no part, or did not come through the service's device",
+    ),
     ("no_route", "the service has no device that leads there: see `tasio serve --device`"),
     ("backlog_full", "the listener's queue was full"),
     ("bound_address", "the socket was bound to a port or an interface"),

@@ -102,7 +102,9 @@ fn offloads_of(link: &Value) -> Finding {
 
 pub(super) fn firewall() -> Vec<Finding> {
     const REMEDY: &str = "repeat those that matter as [[rule]] tables in the service's file";
-    let bypassed = |what: String| note(format!("accelerated traffic would bypass {what}"), REMEDY);
+    let bypassed = |what: String| {
+        note(format!("traffic through a device, and spliced bytes, would bypass {what}"), REMEDY)
+    };
     let ruleset =
         output_of("nft", &["--json", "list", "ruleset"]).and_then(|json| serde_json::from_str(&json).ok());
     let mut findings = match ruleset.as_ref().map(tables_in_the_way) {

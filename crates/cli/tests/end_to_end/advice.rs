@@ -91,7 +91,10 @@ fn a_summary_adds_up_the_processes_and_comes_last_and_before_the_exit() {
     let lines = Vec::from_iter(output.lines());
     assert_eq!(lines[0], format!("3 {}", lines[1]));
     assert_eq!(lines[2], "tasio: accelerated 2 of 3 connections, in 4 processes");
-    assert_eq!(lines[3], "tasio: 1 went through the kernel: nothing under tasio listens there on this host");
+    assert_eq!(
+        lines[3],
+        "tasio: 1 went through the kernel: the server on this host is not under tasio, or took no part"
+    );
     assert!(lines.len() == 5 && lines[4].starts_with("tasio: zIO"), "{output}");
     assert_eq!(std::fs::read_to_string(host.path("report")).unwrap().lines().count(), 4);
 }

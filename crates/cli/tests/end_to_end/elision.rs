@@ -24,7 +24,7 @@ fn visit(host: &Host, role: &str) {
 fn finish(host: &Host, server: Process) -> [u64; 2] {
     server.succeed();
     let report: Value = serde_json::from_slice(&std::fs::read(host.path("report")).unwrap()).unwrap();
-    assert_eq!((host.kernel_connections(), &report["zio"]["off"]), (0, &Value::Null));
+    assert_eq!((&report["tcp"]["kernel"], &report["zio"]["off"]), (&0.into(), &Value::Null));
     ["borrowed_bytes", "referenced_bytes"].map(|counter| report["zio"][counter].as_u64().unwrap())
 }
 

@@ -1,23 +1,27 @@
 //! One user of root's service does all that the protocol lets him, while another's bytes are checked.
 
 use std::fs::File;
-use std::io::IoSlice;
+use std::io::{IoSlice, Write};
 use std::mem::MaybeUninit;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use rustix::event::epoll;
 use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
     sockopt,
 };
 use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
-use tasio_queues::control::{Audience, Refusal, Reply, Request};
-use tasio_queues::{ABI_VERSION, AcceptQueue, ArenaId, Context, Handle, Shared, WaiterId};
+use tasio_queues::control::{Audience, Refusal, Reply, Request, SocketName};
+use tasio_queues::{
+    ABI_VERSION, AcceptQueue, ArenaId, Context, Handle, Shared, SpliceMemory, Stage, WaiterId,
+};
 
-use crate::rig::{Host, Launch, Process, eventually, noise};
+use crate::rig::{Host, Launch, PYTHON, Process, eventually, noise, source};
+use crate::takeover::Traffic;
 
 const VICTIM: u32 = 60_001;
 const INTRUDER: u32 = 60_002;
@@ -202,8 +206,9 @@ fn hog(path: &Path) -> Vec<Bare> {
     held
 }
 
-fn intrude(flags: &str) {
-    let Some(host) = shared_host(flags) else { return };
+#[test]
+fn another_user_can_neither_read_nor_disturb_connections_on_the_fast_path() {
+    let Some(host) = shared_host("--no-splice") else { return };
     let (victim, path) = (start_victim(&host), host.path("tasio.sock"));
     let _held = host.as_user(INTRUDER, || {
         guess(&path);
@@ -220,19 +225,131 @@ fn intrude(flags: &str) {
     finish(&host, victim);
 }
 
-#[test]
-fn another_user_can_neither_read_nor_disturb_spliced_connections() {
-    intrude("");
+fn name_of(socket: &TcpStream) -> SocketName {
+    let cookie = sockopt::socket_cookie(socket).unwrap();
+    SocketName { cookie, local: socket.local_addr().unwrap(), remote: socket.peer_addr().ok() }
+}
+
+/// What shows the service that a process holds this socket.
+fn proof_of(socket: impl AsFd) -> OwnedFd {
+    let proof = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    epoll::add(&proof, socket, epoll::EventData::new_u64(0), epoll::EventFlags::empty()).unwrap();
+    proof
+}
+
+/// The names of all the host's sockets, which the kernel tells any user.
+fn all_sockets(host: &Host) -> Vec<SocketName> {
+    let parse = |line: &str| {
+        let words = Vec::from_iter(line.split_whitespace());
+        let cookie = words.iter().find_map(|word| word.strip_prefix("sk:")).unwrap();
+        let cookie = u64::from_str_radix(cookie, 16).unwrap();
+        SocketName { cookie, local: words[3].parse().unwrap(), remote: words[4].parse().ok() }
+    };
+    host.plain("ss -Htnae").succeed().lines().map(parse).collect()
+}
+
+/// Offers and declares the others' sockets by their true names, with all that he could pass for a proof.
+fn forge_offers(path: &Path, others: &[SocketName]) {
+    let (bare, own) = (Bare::attach(path), TcpStream::connect(VICTIMS).unwrap());
+    let (proof, empty) = (proof_of(&own), epoll::create(epoll::CreateFlags::CLOEXEC).unwrap());
+    for &name in others {
+        for fds in [&[][..], &[proof.as_fd()], &[empty.as_fd()], &[bare.0.as_fd()]] {
+            let mixed = SocketName { cookie: name_of(&own).cookie, ..name };
+            for request in [Request::Offer(name), Request::Offer(mixed), Request::Declare(name)] {
+                assert!(bare.is_refused(request, fds), "{request:?}");
+            }
+        }
+        control::send(bare.0.as_fd(), &Request::Withdraw(name.cookie), &[]).unwrap();
+        for id in (1..GUESSES).filter_map(NonZeroU32::new) {
+            assert!(bare.is_refused(Request::MapWaiter(name.cookie, WaiterId(id)), &[]));
+        }
+    }
+}
+
+/// Splices a connection of his own with the victim, and fills all that he then shares with it with noise.
+fn scribble_as_a_peer(path: &Path, round: usize) {
+    let (bare, mut own) = (Bare::attach(path), TcpStream::connect(VICTIMS).unwrap());
+    let name = name_of(&own);
+    let (Reply::Splice(pairing), [Some(file), ..]) =
+        bare.call(Request::Offer(name), &[proof_of(&own).as_fd()]).unwrap()
+    else {
+        panic!("his own socket was refused")
+    };
+    let memory = SpliceMemory::open(file.as_fd()).unwrap();
+    let file = File::from(file);
+    let mut contents = vec![0; 1 << 20];
+    file.read_exact_at(&mut contents, 0).unwrap();
+    assert!(contents[1024..].iter().all(|&byte| byte == 0), "a new splice holds someone's bytes");
+    assert!(file.set_len(0).is_err());
+    memory.end(pairing.side).reach(Stage::JOINED | Stage::READY);
+    let mut granted = Vec::new();
+    eventually("the victim has a waiter for him", || {
+        own.write_all(b"x").unwrap();
+        let ask = |id| bare.call(Request::MapWaiter(name.cookie, WaiterId(id)), &[]).unwrap().1;
+        let answers = (1..GUESSES).filter_map(NonZeroU32::new).map(ask);
+        granted = answers.filter_map(|[set, ringer, _]| set.map(File::from).zip(ringer)).collect();
+        !granted.is_empty()
+    });
+    assert_eq!(granted.len(), 1, "he was given a waiter that is for another user");
+    let (set, ringer) = &granted[0];
+    for turn in 0..50 {
+        for memory in [&file, set] {
+            memory.write_all_at(&noise(4096 + 50 * round + turn)[..4096], 0).unwrap();
+        }
+        control::doorbell::ring(ringer.as_fd());
+        // The victim may have reset the connection by now.
+        let _ = own.write(b"x");
+        std::thread::yield_now();
+    }
 }
 
 #[test]
-fn another_user_can_neither_read_nor_disturb_connections_on_the_fast_path() {
-    intrude("--no-splice");
+fn another_user_can_neither_read_nor_disturb_spliced_connections() {
+    let Some(host) = shared_host("") else { return };
+    let server = host.tenant(VICTIM, "echo_without_blocking");
+    server.await_line("listening");
+    host.plain("install -t .").arg(source("programs/chatter.py")).succeed();
+    let client = host.tasio_as(NEWCOMER, &format!("run -- {PYTHON} chatter.py 7000")).start();
+    let (traffic, path) = (Traffic { server, client }, host.path("tasio.sock"));
+    traffic.await_rounds("spliced");
+    let others = all_sockets(&host);
+    assert_eq!(others.len(), 7);
+    let _held = host.as_user(INTRUDER, || {
+        forge_offers(&path, &others);
+        for round in 0..8 {
+            scribble_as_a_peer(&path, round);
+        }
+        stop_reading(&path);
+        hog(&path)
+    });
+    traffic.await_rounds("spliced");
+    let stat = host.stat();
+    let rows = stat["open_connections"].as_array().unwrap();
+    assert_eq!(rows.iter().filter(|row| row["user"] == NEWCOMER).count(), 3, "{stat}");
+    traffic.finish();
+}
+
+#[test]
+fn a_declaration_kept_after_its_socket_has_closed_puts_no_rule_on_the_ports_next_user() {
+    let Some(mut host) = Host::new() else { return };
+    host.hand_to_nobody();
+    host.write("tasio.toml", format!("[[rule]]\naction = 'deny'\ndirection = 'in'\nuser = {INTRUDER}"));
+    host.serve("--config tasio.toml");
+    let (_squatter, socket) = host.as_user(INTRUDER, || {
+        let (bare, socket) = (Bare::attach(&host.path("tasio.sock")), bind(VICTIMS));
+        let name =
+            SocketName { cookie: sockopt::socket_cookie(&socket).unwrap(), local: VICTIMS, remote: None };
+        assert!(bare.is_granted(Request::Declare(name), &[proof_of(&socket).as_fd()]));
+        (bare, socket)
+    });
+    assert!(host.holder(None, "visit 127.0.0.1 7000 1").finish().stderr.contains("PermissionError"));
+    net::shutdown(socket, net::Shutdown::Read).unwrap();
+    assert_eq!(host.tenant(VICTIM, "knock 7000").succeed(), "ok EINPROGRESS\n");
 }
 
 #[test]
 fn a_listener_kept_after_its_socket_has_closed_gets_nothing_of_the_ports_next_user() {
-    let Some(host) = shared_host("") else { return };
+    let Some(host) = shared_host("--no-splice") else { return };
     let path = host.path("tasio.sock");
     let (_squatter, accept_queue) = host.as_user(INTRUDER, || {
         let bare = Bare::attach(&path);
@@ -246,7 +363,7 @@ fn a_listener_kept_after_its_socket_has_closed_gets_nothing_of_the_ports_next_us
 #[test]
 fn a_listener_kept_after_its_socket_has_ended_loses_the_port_to_a_server_on_the_kernel() {
     for is_closed in [true, false] {
-        let Some(host) = shared_host("") else { return };
+        let Some(host) = shared_host("--no-splice") else { return };
         let path = host.path("tasio.sock");
         let _squatter = host.as_user(INTRUDER, || {
             let (bare, socket) = (Bare::attach(&path), bind(VICTIMS));

@@ -78,7 +78,7 @@ fn an_earlier_constructor_keeps_its_heap_its_error_and_its_socket_on_any_allocat
     for allocator in ["", "libjemalloc.so.2"] {
         host.program(&program).env("LD_PRELOAD", allocator).succeed();
     }
-    assert_eq!(host.kernel_connections(), 0);
+    assert_eq!(host.counter("/connections/spliced"), 2);
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn the_libraries_load_in_either_order_and_beside_another_wrapper() {
         let preload = order.map(|name| format!("./{name}")).join(":");
         assert_eq!(host.plain(&program).env("LD_PRELOAD", preload).succeed(), "right\n");
     }
-    assert_eq!(host.kernel_connections(), 0);
+    assert_eq!(host.counter("/connections/spliced"), 3);
 }
 
 #[test]

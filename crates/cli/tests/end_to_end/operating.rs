@@ -23,7 +23,7 @@ fn expect(holder: &Process, turn: u32, outcome: &str) {
 
 #[test]
 fn a_drain_carries_open_connections_to_their_end_and_leaves_new_ones_to_the_kernel() {
-    let Some(Network { mut host, peer }) = Network::facing_linux("--drain 1h") else { return };
+    let Some(Network { mut host, peer }) = Network::facing_linux("--drain 1h --no-splice") else { return };
     let _server = host.holder(None, "serve 7000");
     let holders =
         [peer.holder(None, &format!("hold {TASIO_IP} 7000 2")), host.holder(None, "hold 127.0.0.1 7000 2")];
@@ -49,7 +49,7 @@ fn a_drain_carries_open_connections_to_their_end_and_leaves_new_ones_to_the_kern
 #[test]
 fn a_drain_waits_for_a_connection_that_was_closed_before_it_was_accepted() {
     let Some(mut host) = Host::new() else { return };
-    host.serve("--drain 1h");
+    host.serve("--drain 1h --no-splice");
     let job = "import signal, socket\n\
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])\n\
         listener = socket.create_server(('', 7000))\n\

@@ -21,7 +21,8 @@ fn a_denied_connect_fails_and_is_not_left_to_the_kernel() {
     };
     assert_eq!(host.tenant(LIMITED, "knock 7000 7002").succeed(), "ok EINPROGRESS\nEPERM EPERM\n");
     assert_eq!(host.tenant(OTHER, "knock 7002").succeed(), "ok EINPROGRESS\n");
-    assert_eq!((host.counter("/connections/denied"), host.kernel_connections()), (2, 0));
+    // The kernel has opened both ends of the four that were allowed, and no more.
+    assert_eq!((host.counter("/connections/denied"), host.kernel_connections()), (2, 4 * 2));
 }
 
 #[test]
@@ -51,7 +52,9 @@ fn a_denied_peer_on_the_wire_gets_no_answer() {
 /// A slow machine only makes the transfer longer, so only the upper bound is checked here.
 #[test]
 fn a_users_connections_together_stay_within_its_bandwidth() {
-    let Some(host) = under(&format!("[users.{LIMITED}]\nbandwidth = '16mbit'")) else { return };
+    let Some(host) = under(&format!("no-splice = true\n[users.{LIMITED}]\nbandwidth = '16mbit'")) else {
+        return;
+    };
     host.write("read", "");
     let sink = host.tenant(OTHER, "sink 4 500000");
     sink.await_line("listening");
@@ -64,7 +67,7 @@ fn a_users_connections_together_stay_within_its_bandwidth() {
 
 #[test]
 fn a_reader_that_stops_holds_the_service_to_its_memory_limit_and_loses_nothing() {
-    let Some(host) = under("[limits]\nmemory = '8 MiB'") else { return };
+    let Some(host) = under("no-splice = true\n[limits]\nmemory = '8 MiB'") else { return };
     let sink = host.tenant(LIMITED, "sink 40 1000000");
     sink.await_line("listening");
     let sender = host.tenant(OTHER, "source 40 1000000");
@@ -83,9 +86,12 @@ fn a_reader_that_stops_holds_the_service_to_its_memory_limit_and_loses_nothing()
 #[test]
 fn a_user_with_almost_no_memory_loses_only_speed() {
     for memory in ["64K", "200K", "320K", "520K", "700K"] {
-        let Some(host) = under(&format!("[limits]\nmemory = '{memory}'")) else { return };
-        host.write("stop", "");
-        host.tenant(LIMITED, "victim").succeed();
+        for no_splice in [false, true] {
+            let config = format!("no-splice = {no_splice}\n[limits]\nmemory = '{memory}'");
+            let Some(host) = under(&config) else { return };
+            host.write("stop", "");
+            host.tenant(LIMITED, "victim").succeed();
+        }
     }
 }
 

@@ -117,7 +117,7 @@ fn only_the_part_that_would_be_killed_is_left_out() {
     let outcome =
         run_in(&host, &jail("kill", [libc::SYS_mincore, libc::SYS_memfd_create]), "").start().finish();
     assert_eq!(outcome.stderr, "tasio: a seccomp filter forbids mincore: zIO stays off\n");
-    assert_eq!((outcome.stdout.as_str(), host.kernel_connections()), ("right\n", 0));
+    assert_eq!((outcome.stdout.as_str(), host.counter("/connections/spliced")), ("right\n", 1));
 }
 
 #[test]
@@ -150,16 +150,24 @@ fn trying_a_filter_never_takes_the_first_place_in_a_pid_namespace() {
 
 #[test]
 fn a_connection_follows_exec_into_a_harmless_filter() {
-    let Some(host) = Host::on(Stack::Spliced) else { return };
+    for stack in [Stack::Spliced, Stack::Unspliced] {
+        follow_exec(stack);
+    }
+}
+
+fn follow_exec(stack: Stack) {
+    let Some(host) = Host::on(stack) else { return };
     prepare(&host);
     let script = format!(
         "import socket, subprocess
 server = socket.create_server(('127.0.0.1', 0))
 near = socket.create_connection(server.getsockname())
+far = server.accept()[0]
+near.send(b'a'); assert far.recv(1) == b'a'; near.send(b'unread ')
 subprocess.run('{} echo hello'.split(), stdout=near, check=True)
-print(server.accept()[0].recv(5).decode())",
+print(far.recv(12, socket.MSG_WAITALL).decode())",
         jail("kill", [libc::SYS_reboot])
     );
-    assert_eq!(host.program(&format!("{} -c", crate::rig::PYTHON)).arg(script).succeed(), "hello\n");
-    assert_eq!(host.kernel_connections(), 0);
+    assert_eq!(host.program(&format!("{} -c", crate::rig::PYTHON)).arg(script).succeed(), "unread hello\n");
+    assert!(stack == Stack::Spliced || host.kernel_connections() == 0);
 }

@@ -1,4 +1,4 @@
-//! Real servers and their own clients give the right bytes, and the kernel carries none of them.
+//! Real servers and their own clients give the right bytes, and every connection is accelerated.
 
 use std::fs::{self, File};
 
@@ -13,28 +13,33 @@ struct Served<'a> {
     process: Process,
     server: &'a Host,
     client: &'a Host,
-    kernel_connections: [u64; 2],
+    left_to_kernel: [i128; 2],
+}
+
+/// How many ends the kernel has opened, less those that were spliced, on a host that has a service.
+fn left_to_kernel(host: &Host) -> i128 {
+    let count =
+        |_| i128::from(host.kernel_connections()) - 2 * i128::from(host.counter("/connections/spliced"));
+    host.service.as_ref().map_or(0, count)
 }
 
 impl<'a> Served<'a> {
     /// Starts a server, and waits until the client's command `probe` gets an answer through tasio.
     fn start(server: &'a Host, client: &'a Host, line: &str, probe: &str) -> Self {
         let process = server.program(line).start();
-        let count =
-            || [server, client].map(|host| host.service.as_ref().map_or(0, |_| host.kernel_connections()));
+        let count = || [server, client].map(left_to_kernel);
         eventually("the server answers through tasio", || {
             assert!(!process.has_exited(), "the server did not start");
             let before = count();
-            client.program(probe).start().finish().status.success() && count() == before
+            client.program(probe).start().finish().status.success() && count() <= before
         });
-        Self { process, server, client, kernel_connections: count() }
+        Self { process, server, client, left_to_kernel: count() }
     }
 
     fn assert_accelerated(&self) {
-        for (host, before) in [self.server, self.client].into_iter().zip(self.kernel_connections) {
-            if host.service.is_some() {
-                assert_eq!(host.kernel_connections(), before, "the kernel carried some: {}", host.stat());
-            }
+        for (host, before) in [self.server, self.client].into_iter().zip(self.left_to_kernel) {
+            let more = left_to_kernel(host) - before;
+            assert!(more <= 0, "the kernel carried {more} ends: {}", host.stat());
         }
     }
 }
@@ -69,6 +74,7 @@ fn redis_runs_spliced() {
     let Some(host) = Host::on(Stack::Spliced) else { return };
     exercise_redis(&host, &host, LOOPBACK);
     assert_eq!(host.counter("/tcp/segments_sent"), 0);
+    assert!(host.kernel_bytes() < 4 << 20, "the kernel carried {} bytes", host.kernel_bytes());
 }
 
 #[test]

@@ -47,22 +47,27 @@ fn a_stopped_service_leaves_a_new_program_on_the_kernel() {
     assert!(outcome.stderr.contains("does not answer"), "{}", outcome.stderr);
 }
 
-fn blocked_calls_return(stack: Stack) {
-    let Some(mut host) = Host::on(stack) else { return };
-    let program = play(&host, "blocked_calls");
-    program.await_line("blocked");
-    host.service = None;
-    program.succeed();
-}
-
 #[test]
-fn blocked_calls_on_spliced_connections_return_when_the_service_is_killed() {
-    blocked_calls_return(Stack::Spliced);
+fn blocked_calls_on_spliced_connections_carry_on_when_the_service_is_killed_or_paused() {
+    for signal in [Signal::KILL, Signal::STOP] {
+        let Some(host) = Host::on(Stack::Spliced) else { return };
+        let program = play(&host, "blocked_calls_carry_on");
+        program.await_line("blocked");
+        let service = host.service.as_ref().unwrap();
+        service.signal(signal);
+        eventually("the signal has acted", || signal == Signal::STOP || service.has_exited());
+        program.signal(Signal::USR1);
+        program.succeed();
+    }
 }
 
 #[test]
 fn blocked_calls_on_unspliced_connections_return_when_the_service_is_killed() {
-    blocked_calls_return(Stack::Unspliced);
+    let Some(mut host) = Host::on(Stack::Unspliced) else { return };
+    let program = play(&host, "blocked_calls_fail");
+    program.await_line("blocked");
+    host.service = None;
+    program.succeed();
 }
 
 #[test]
@@ -83,9 +88,18 @@ fn a_listener_carries_on_and_is_accelerated_again() {
 }
 
 #[test]
-fn a_child_forked_after_the_service_died_sees_a_reset_and_carries_on() {
-    let Some(mut host) = Host::on(Stack::Spliced) else { return };
-    let program = play(&host, "fork_after_the_outage");
+fn a_child_forked_after_the_service_died_uses_a_spliced_connection() {
+    fork_after_the_outage(Stack::Spliced, "fork_with_a_splice_after_the_outage");
+}
+
+#[test]
+fn a_child_forked_after_the_service_died_sees_an_unspliced_connection_reset_and_carries_on() {
+    fork_after_the_outage(Stack::Unspliced, "fork_after_the_outage");
+}
+
+fn fork_after_the_outage(stack: Stack, role: &str) {
+    let Some(mut host) = Host::on(stack) else { return };
+    let program = play(&host, role);
     program.await_line("connected");
     host.service = None;
     program.signal(Signal::USR1);
@@ -113,7 +127,10 @@ fn killed_clients_leave_nothing(stack: Stack) {
     kill_some();
     kill_some();
     eventually("the service shrinks", || matches!(footprint(), [d, a] if d <= descriptors && a <= arenas));
-    assert_eq!(host.kernel_connections(), 0);
+    match stack {
+        Stack::Unspliced => assert_eq!(host.kernel_connections(), 0),
+        _ => assert!(host.counter("/connections/spliced") >= 3 * 6 * 2),
+    }
 }
 
 #[test]

@@ -10,9 +10,9 @@ use crate::rig::{Host, Launch, PYTHON, Process, Stack, eventually, source};
 use crate::watching::{ALICE, BOB};
 
 /// An echo server, and a client that keeps three connections to it busy.
-struct Traffic {
-    server: Process,
-    client: Process,
+pub(crate) struct Traffic {
+    pub(crate) server: Process,
+    pub(crate) client: Process,
 }
 
 impl Traffic {
@@ -31,7 +31,7 @@ impl Traffic {
 
     /// Waits until three more rounds in a row have gone this way.
     #[track_caller]
-    fn await_rounds(&self, way: &str) {
+    pub(crate) fn await_rounds(&self, way: &str) {
         let (known, rounds) = (self.client.stdout().len(), format!("{way}\n").repeat(3));
         eventually(&format!("the traffic is `{way}`"), || {
             assert!(!self.client.has_exited() && !self.server.has_exited(), "a program has failed");
@@ -46,20 +46,25 @@ impl Traffic {
     }
 
     #[track_caller]
-    fn finish(self) {
+    pub(crate) fn finish(self) {
         self.client.signal(Signal::USR2);
         self.client.succeed();
-        assert_eq!(self.server.stderr(), "");
+        assert!(!self.server.has_exited(), "{}", self.server.stderr());
     }
 }
 
-/// A host with root's service, on which any user can run tasio.
+/// A host on which any user can run tasio. Its service is root's, with only the capabilities of the packaged unit.
 fn shared_host(config: &str) -> Option<Host> {
     let mut host = Host::new()?;
     host.tcp_policy = None;
     host.hand_to_nobody();
+    host.shell("chmod 1777 .");
     host.write("tasio.toml", config);
-    host.serve("--config tasio.toml");
+    let unit = include_str!("../../../../packaging/tasio.service");
+    let kept = unit.lines().find_map(|line| line.strip_prefix("CapabilityBoundingSet=")).unwrap();
+    let kept = kept.replace(' ', "").replace("CAP_", ",+").to_lowercase();
+    let line = format!("setpriv --no-new-privs --bounding-set -all{kept} ./tasio serve --config tasio.toml");
+    host.adopt_service(host.plain(&line).start());
     Some(host)
 }
 

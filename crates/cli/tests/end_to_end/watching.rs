@@ -72,12 +72,7 @@ fn a_user_sees_only_their_own_and_root_sees_all() {
         })
     };
     assert_eq!([ALICE, BOB, 60_003, 0].map(seen_by), [[7, 1, 3], [3, 0, 1], [0, 0, 0], [10, 1, 4]]);
-    let paths =
-        Vec::from_iter(rows(&host.stat(), "open_connections").iter().map(|row| row["path"].to_string()));
-    assert_eq!(
-        ["\"spliced\"", "\"loopback\""].map(|path| paths.iter().filter(|found| *found == path).count()),
-        [4, 6]
-    );
+    assert!(rows(&host.stat(), "open_connections").iter().all(|row| row["path"] == "spliced"));
 }
 
 #[test]
@@ -92,9 +87,15 @@ fn a_client_that_has_dropped_root_is_shown_what_its_new_user_may_see() {
         answer
     };
     let listed = |user| {
-        let page = ask(user, Request::Connections(0)).unwrap();
-        let page = std::fs::read(format!("/proc/self/fd/{}", page.as_raw_fd()));
-        serde_json::from_slice::<Value>(&page.unwrap()).unwrap()[0].as_array().unwrap().len()
+        let (mut count, mut next) = (0, Some(0));
+        while let Some(from) = next {
+            let page = ask(user, Request::Connections(from)).unwrap();
+            let page = std::fs::read(format!("/proc/self/fd/{}", page.as_raw_fd())).unwrap();
+            let found: Vec<Value>;
+            (found, next) = serde_json::from_slice(&page).unwrap();
+            count += found.len();
+        }
+        count
     };
     assert_eq!([0, ALICE].map(listed), [2, 0]);
     assert_eq!(

@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import sys
 import time
 from errno import ECONNRESET
@@ -16,17 +17,58 @@ import harness as h  # noqa: E402
 
 
 def await_event(word):
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     print(word)
     signal.sigwait([signal.SIGUSR1])
 
 
-def is_accelerated(sock):
-    with open("/proc/net/tcp") as table:
-        return str(os.fstat(sock.fileno()).st_ino) not in table.read().split()
+def is_spliced(one, other):
+    """Whether the kernel sends no segments for their messages, by its `tcpi_data_segs_out`."""
+
+    def segments():
+        return struct.unpack_from("I", one.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 160), 156)[0]
+
+    h.talk(one, other)
+    before = segments()
+    h.talk(one, other)
+    return segments() == before
 
 
-def blocked_calls():
+def spliced_pair(server=None):
+    pair = h.connected(server)
+    assert is_spliced(*pair)
+    return pair
+
+
+def blocked_calls_carry_on():
+    server, bulk = h.listen(), h.payload(16 << 20)
+    pairs = [spliced_pair(server) for _ in range(7)]
+    ends, peers = zip(*pairs)
+    peers[6].send(b"sent before")
+    poller = h.epoll_of(ends[3], events=select.EPOLLIN | select.EPOLLET)
+    waits = [
+        h.blocked(lambda: h.same(ends[0].recv(1), b"x")),
+        h.blocked(lambda: h.same(h.ready(ends[1], select.POLLIN, 600), select.POLLIN)),
+        h.blocked(lambda: h.same(select.select([ends[2]], [], [])[0], [ends[2]])),
+        h.blocked(lambda: h.same(poller.poll(), [(ends[3].fileno(), select.EPOLLIN)])),
+        h.blocked(lambda: h.same(ends[4].recv(1), b"")),
+        h.blocked(ends[5].sendall, bulk),
+    ]
+    acceptor = h.blocked(server.accept)
+    await_event("blocked")
+    assert all(wait.is_alive() for wait in waits)
+    for peer in peers[:4]:
+        peer.send(b"x")
+    peers[4].close()
+    assert h.read_exactly(peers[5], len(bulk)) == bulk
+    for wait in waits:
+        wait.result()
+    h.same([end.recv(99) for end in (*ends[1:4], ends[6])], [b"x", b"x", b"x", b"sent before"])
+    for pair in pairs[:4] + pairs[5:]:
+        h.talk(*pair)
+    h.talk(h.dial(server), acceptor.result()[0])
+
+
+def blocked_calls_fail():
     server = h.listen()
     pairs = [h.connected(server) for _ in range(6)]
     ends = [a for a, _ in pairs]
@@ -56,8 +98,7 @@ def listener_across_services():
     def connect():
         client = h.soon(h.dial, server)
         h.same(len(poller.poll(h.PATIENCE)), 1)
-        h.talk(client.result(), server.accept()[0])
-        return is_accelerated(client.result())
+        return is_spliced(client.result(), server.accept()[0])
 
     for turn in range(2):
         h.eventually(connect)
@@ -65,6 +106,14 @@ def listener_across_services():
         assert not connect()
         await_event(f"on the kernel {turn}")
     h.eventually(connect)
+
+
+def fork_with_a_splice_after_the_outage():
+    a, b = spliced_pair()
+    b.send(b"unread")
+    await_event("connected")
+    h.reap(h.fork(lambda: (h.same(a.recv(99), b"unread"), h.talk(a, b), h.talk(*h.connected()))))
+    h.talk(a, b)
 
 
 def fork_after_the_outage():
@@ -94,9 +143,9 @@ def hold_everything():
 
 
 def talk_once():
-    a, b = h.connected()
-    h.talk(a, b)
-    print("accelerated" if is_accelerated(a) else "on the kernel")
+    print("accelerated" if is_spliced(*h.connected()) else "on the kernel")
 
 
+# This comes before any thread, since each must block it.
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 globals()[sys.argv[1]]()

@@ -1,5 +1,6 @@
 """Programs for the users of one service. The first argument names the role, and the rest are numbers."""
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -46,6 +47,32 @@ def victim():
         time.sleep(0.005)
     check(ends, number + 1)
     check((sender, socket.socket(fileno=socket.recv_fds(box, 1, 1)[1][0])), 0)
+
+
+def echo_without_blocking():
+    """Echoes in one thread, and drops a peer that fails or takes too little."""
+    listener, poller, connections = socket.create_server((HOST, PORT)), select.epoll(), {}
+    poller.register(listener, select.EPOLLIN)
+    print("listening")
+
+    def is_served(connection):
+        with contextlib.suppress(OSError):
+            try:
+                data = connection.recv(1 << 16)
+            except BlockingIOError:
+                return True
+            return data and connection.send(data) == len(data)
+
+    while True:
+        for fd, _ in poller.poll():
+            if fd == listener.fileno():
+                connection = listener.accept()[0]
+                connection.setblocking(False)
+                connections[connection.fileno()] = connection
+                poller.register(connection, select.EPOLLIN)
+            elif not is_served(connections[fd]):
+                poller.unregister(fd)
+                connections.pop(fd).close()
 
 
 def sink(count, length):
