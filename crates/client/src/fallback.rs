@@ -69,7 +69,7 @@ impl Fallback {
     /// Whether a connection that was left to the kernel for this reason, as it opened, can never be spliced.
     pub(crate) fn is_final(self) -> bool {
         self.is_lasting()
-            || matches!(self, Self::Refused(refusal) if ![Refusal::Local, Refusal::Exhausted, Refusal::Off, Refusal::Draining].contains(&refusal))
+            || matches!(self, Self::Refused(refusal) if ![Refusal::Local, Refusal::Exhausted, Refusal::Off].contains(&refusal))
     }
 
     /// Whether offering the connection again would be no use.
