@@ -253,7 +253,10 @@ impl Candidate {
         let gap = ((calls - plan.since.min(calls)) / 4).clamp(1, MAX_GAP);
         self.next_review.fetch_max(calls + gap, Relaxed);
         let review = outcome.unwrap_or_else(|reason| {
-            client.counts.move_tally(&self.tally, reason);
+            // A session that is being opened again does not undo the reason for which the last try failed.
+            if reason != Fallback::ShortLived {
+                client.counts.move_tally(&self.tally, reason);
+            }
             if reason.is_lasting() { Review::Never } else { Review::Wait }
         });
         self.is_ready.store(review == Review::Ready, Relaxed);
