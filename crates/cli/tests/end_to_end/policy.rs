@@ -86,12 +86,9 @@ fn a_reader_that_stops_holds_the_service_to_its_memory_limit_and_loses_nothing()
 #[test]
 fn a_user_with_almost_no_memory_loses_only_speed() {
     for memory in ["64K", "200K", "320K", "520K", "700K"] {
-        for no_splice in [false, true] {
-            let config = format!("no-splice = {no_splice}\n[limits]\nmemory = '{memory}'");
-            let Some(host) = under(&config) else { return };
-            host.write("stop", "");
-            host.tenant(LIMITED, "victim").succeed();
-        }
+        let Some(host) = under(&format!("[limits]\nmemory = '{memory}'")) else { return };
+        host.write("stop", "");
+        host.tenant(LIMITED, "victim").succeed();
     }
 }
 

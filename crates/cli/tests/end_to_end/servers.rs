@@ -36,10 +36,16 @@ impl<'a> Served<'a> {
         Self { process, server, client, left_to_kernel: count() }
     }
 
-    fn assert_accelerated(&self) {
+    /// A connection that is closed `unused`, before the server has accepted it, cannot be spliced.
+    fn assert_accelerated(&self, unused: i128) {
         for (host, before) in [self.server, self.client].into_iter().zip(self.left_to_kernel) {
             let more = left_to_kernel(host) - before;
-            assert!(more <= 0, "the kernel carried {more} ends: {}", host.stat());
+            let splices = host.service.is_some() && host.counter("/connections/spliced") != 0;
+            assert!(
+                more <= if splices { 2 * unused } else { 0 },
+                "the kernel carried {more} ends: {}",
+                host.stat()
+            );
         }
     }
 }
@@ -65,7 +71,8 @@ pub(crate) fn exercise_redis(server: &Host, client: &Host, address: &str) {
     eventually("the save ends", || ask("info persistence").contains("rdb_bgsave_in_progress:0"));
     server.plain("redis-check-rdb dump.rdb").succeed();
     ask("shutdown nosave");
-    redis.assert_accelerated();
+    // Without keep-alive, each of the benchmark's four clients may have connected again as it ends.
+    redis.assert_accelerated(4);
     redis.process.succeed();
 }
 
@@ -144,7 +151,7 @@ fn exercise_nginx(server: &Host, client: &Host, address: &str) {
     check("slow");
     let answers = client.program(&curl("version?[1-200] -H Connection:close --parallel")).succeed();
     assert_eq!(answers.len(), 200 * "new".len());
-    nginx.assert_accelerated();
+    nginx.assert_accelerated(0);
     nginx.process.signal(Signal::QUIT);
     let outcome = nginx.process.finish();
     assert_eq!((outcome.status.code(), outcome.stderr.as_str()), (Some(0), ""));
@@ -163,16 +170,17 @@ fn nginx_sends_files_proxies_and_reloads_for_linux_clients() {
 }
 
 fn exercise_memcached(server: &Host, client: &Host, address: &str) {
-    let probe = format!("socat -u /dev/null TCP:{address}:11211");
+    client.write("probe", "quit\r\n");
+    let probe = format!("socat -t 30 OPEN:probe!!STDOUT TCP:{address}:11211,shut-none");
     let memcached = Served::start(server, client, "memcached -u nobody -t 4", &probe);
     let sessions = [10, 3000, 100_000, 900_000].map(|length| {
         let value = [noise(length), b"\r\n".into()].concat();
         let set = format!("set {length} 0 0 {length}\r\n");
         client.write(
             &format!("{length}.in"),
-            [set.as_bytes(), &value, format!("get {length}\r\n").as_bytes()].concat(),
+            [set.as_bytes(), &value, format!("get {length}\r\nquit\r\n").as_bytes()].concat(),
         );
-        let line = format!("socat -t 30 OPEN:{length}.in!!CREATE:{length}.out TCP:{address}:11211");
+        let line = format!("socat -t 30 OPEN:{length}.in!!CREATE:{length}.out TCP:{address}:11211,shut-none");
         let header = format!("STORED\r\nVALUE {length} 0 {length}\r\n");
         (length, client.program(&line).start(), [header.as_bytes(), &value, b"END\r\n"].concat())
     });
@@ -183,7 +191,7 @@ fn exercise_memcached(server: &Host, client: &Host, address: &str) {
             "{length} bytes came changed"
         );
     }
-    memcached.assert_accelerated();
+    memcached.assert_accelerated(0);
 }
 
 #[test]

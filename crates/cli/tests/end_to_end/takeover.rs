@@ -182,6 +182,25 @@ fn a_switch_with_no_service_says_so_and_starts_none() {
 }
 
 #[test]
+fn a_service_of_another_release_is_named_and_leaves_connections_to_the_kernel() {
+    // This is what a service does with a greeting that is not of its own release.
+    const HANG_UP: &str = "import socket\n\
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)\n\
+        listener.bind('tasio.sock'); listener.listen(); print('listening')\n\
+        while True: listener.accept()[0].recv(999)";
+    let Some(mut host) = Host::new() else { return };
+    host.tcp_policy = None;
+    let service = host.plain(&format!("{PYTHON} -c")).arg(HANG_UP).start();
+    service.await_line("listening");
+    assert_one_line(&host.tasio("off").start().finish(), 1, &["another release", "restart it"]);
+    let _server = host.holder(None, "serve 7000");
+    let visit = format!("run --summary --no-zio -- {PYTHON} holder.py visit 127.0.0.1 7000 100000000");
+    let outcome = host.tasio(&visit).start().finish();
+    let reason = "1 went through the kernel: the service is of another release";
+    assert!(outcome.status.success() && outcome.stderr.contains(reason), "{}", outcome.stderr);
+}
+
+#[test]
 fn two_users_are_spliced_by_root_s_service_and_either_can_end_that() {
     let Some(host) = shared_host("") else { return };
     let traffic = Traffic::launch(&host, [ALICE, BOB], |user, line| host.tasio_as(user, line));

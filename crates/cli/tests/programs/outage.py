@@ -42,7 +42,7 @@ def spliced_pair(server=None):
 def blocked_calls_carry_on():
     server, bulk = h.listen(), h.payload(16 << 20)
     pairs = [spliced_pair(server) for _ in range(7)]
-    ends, peers = zip(*pairs)
+    ends, peers = zip(*pairs, strict=True)
     peers[6].send(b"sent before")
     poller = h.epoll_of(ends[3], events=select.EPOLLIN | select.EPOLLET)
     waits = [

@@ -114,7 +114,7 @@ fn a_deleted_interface_ends_its_connections_and_leaves_the_host_served() {
     assert!(talk.talker.finish().stderr.contains("Network is down"));
     await_sleep(&host);
     converse((&host, "echo"), (&host, "expect_echo"), "127.0.0.1");
-    assert_eq!((host.kernel_connections(), host.counter("/flows")), (0, 0));
+    assert_eq!((host.counter("/connections/spliced"), host.counter("/flows")), (1, 0));
 }
 
 #[test]
