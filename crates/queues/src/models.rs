@@ -3,6 +3,7 @@
 mod accepting;
 mod requests;
 mod shared;
+mod splice;
 
 use std::collections::BTreeSet;
 
