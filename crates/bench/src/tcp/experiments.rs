@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 
 use super::results::{BIT_RATE, BYTES_HELD, CPU, RATE, Shown};
-use super::testbed::{Path, Stack};
+use super::testbed::{Path, Stack, TakeOver};
 use super::worker::{ECHO, Load, Pace, Protocol};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -48,6 +48,19 @@ pub(super) enum Work {
         keep_alive: bool,
     },
     Iperf,
+}
+
+impl Work {
+    pub(super) fn take_over(self) -> TakeOver {
+        match self {
+            Self::Rpc(Load { pace: Pace::Reconnecting(_), .. }) => TakeOver::Optional,
+            Self::Rpc(Load { direct: true, .. } | Load { idle: 1.., .. }) | Self::Memory(_) => {
+                TakeOver::Forced
+            }
+            Self::Rpc(_) | Self::Paced(..) | Self::Icecast { .. } => TakeOver::Earned,
+            Self::Redis { .. } | Self::Iperf => TakeOver::EarnedButForControl,
+        }
+    }
 }
 
 pub(super) struct Case {
@@ -122,7 +135,12 @@ impl Experiment {
         match self {
             Self::Connections => {
                 let counts = [16, 128, 1000, 16_000, 64_000];
-                let counts = if path == Path::Xdp { &counts[..3] } else { &counts };
+                let counts = match path {
+                    Path::Xdp => &counts[..3],
+                    // The service keeps a descriptor for each splice.
+                    Path::Spliced => &counts[..4],
+                    _ => &counts,
+                };
                 sweep(counts, |count| Load { direct: true, ..echo(count) })
             }
             Self::ShortLived => {
@@ -153,7 +171,11 @@ impl Experiment {
                     ("1 MiB".into(), Work::Memory(bulk)),
                 ]
             }
-            Self::Idle => sweep(&[1, 1000, 16_000], |idle: usize| Load { idle: idle.min(most), ..ECHO }),
+            Self::Idle => {
+                // They are all in one process, where a spliced connection takes more descriptors.
+                let many = if path == Path::Spliced { 4000 } else { 16_000 };
+                sweep(&[1, 1000, many], |idle: usize| Load { idle: idle.min(most), ..ECHO })
+            }
             Self::Crowd => sweep(&[1, 32], |count| Load { crowd: Some(8), ..echo(count) }),
             Self::Icecast => vec![("100 listeners".into(), Work::Icecast { listeners: most.min(100) })],
             Self::Redis => {

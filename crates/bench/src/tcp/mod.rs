@@ -206,6 +206,7 @@ impl PointRunner<'_> {
         }
         let pinned = !matches!(work, Work::Rpc(Load { crowd: Some(_), .. }));
         let mut testbed = Testbed::new(self.settings, path, stack, pinned)?;
+        testbed.take_over = work.take_over();
         let figures = match work {
             Work::Rpc(load) | Work::Paced(load, _) => {
                 let generators = rpc::start(&mut testbed, load)?;

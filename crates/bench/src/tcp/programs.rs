@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::cpu_time::CpuTime;
 use super::results::{BIT_RATE, Figures, REQUEST_RATE};
-use super::rpc::Generators;
-use super::testbed::{Role, Side, Testbed};
+use super::rpc::{EXCHANGES_TO_SPLICE, Generators};
+use super::testbed::{Path, Role, Side, Testbed};
 use super::worker::{Address, FILE_NAME, Interface, Job, Task, file_contents};
 
 const MEBIBYTE: f64 = 1_048_576.0;
@@ -51,7 +51,8 @@ pub(super) fn redis(testbed: &mut Testbed<'_>, clients: usize, keep_alive: bool)
     testbed.start_server(&mut server, &address)?;
     // redis-benchmark runs for a count, not a time, so the count grows until it takes long enough.
     let length = testbed.settings.seconds * 2;
-    let mut requests = (4.0 * clients as f64).max(500.0);
+    let fewest_each = if testbed.path == Path::Spliced { 4 * EXCHANGES_TO_SPLICE } else { 4 };
+    let mut requests = (f64::from(fewest_each) * clients as f64).max(500.0);
     let mut is_warm = false;
     loop {
         let flags = format!("{connect} --csv -t get -c {clients} -k {} -n {requests}", u8::from(keep_alive));
@@ -78,7 +79,7 @@ pub(super) fn iperf(testbed: &mut Testbed<'_>) -> Result<Figures> {
     // It takes whole seconds only.
     let seconds = (testbed.settings.seconds * 4).as_secs() + 1;
     let length =
-        if testbed.settings.tiny { ["-n".into(), "16M".into()] } else { ["-t".into(), seconds.to_string()] };
+        if testbed.settings.tiny { ["-n".into(), "64M".into()] } else { ["-t".into(), seconds.to_string()] };
     let mut client = testbed.program(Side::Client, "iperf3");
     client.args(["--json", "-c", &ip, "-p", &port]).args(length);
     let (output, [before, after]) = run_client(testbed, &mut client, Duration::from_secs(seconds))?;

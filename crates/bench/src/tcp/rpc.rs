@@ -9,12 +9,15 @@ use serde::de::DeserializeOwned;
 
 use super::cpu_time::CpuTime;
 use super::results::{Figures, REQUEST_RATE};
-use super::testbed::{ProcessId, Role, Side, Testbed};
+use super::testbed::{Path, ProcessId, Role, Side, TakeOver, Testbed};
 use super::wait::sleep_until;
 use super::worker::{Address, Interface, Job, Load, Pace, Protocol, STAGES, Tally, Task, Window, now};
 
 /// With more processes than this on a CPU, it would be the scheduler that was measured.
 const MAX_PROCESSES: usize = 16;
+
+/// The default policy takes a connection over within this many exchanges.
+pub(super) const EXCHANGES_TO_SPLICE: u32 = 100;
 
 /// Measures with servers and load generators that have been started.
 pub(crate) fn measure(testbed: &mut Testbed<'_>, mut generators: Generators, load: Load) -> Result<Figures> {
@@ -37,7 +40,11 @@ pub(crate) fn measure(testbed: &mut Testbed<'_>, mut generators: Generators, loa
 }
 
 /// Starts the servers and the load generators, which have yet to connect.
-pub(super) fn start(testbed: &mut Testbed<'_>, load: Load) -> Result<Generators> {
+pub(super) fn start(testbed: &mut Testbed<'_>, mut load: Load) -> Result<Generators> {
+    // The take-over comes before the window, and every stack is warmed up alike.
+    if testbed.path == Path::Spliced && testbed.take_over == TakeOver::Earned {
+        load.opening = u64::from(EXCHANGES_TO_SPLICE) * load.depth;
+    }
     let jobs = match load.protocol {
         Protocol::Echo(size) => start_servers(testbed, load, Task::Echo(size))?,
         Protocol::KeyValue => start_servers(testbed, load, Task::Store)?,
@@ -56,14 +63,16 @@ fn start_server(testbed: &mut Testbed<'_>, side: Side, job: &Job) -> Result<()> 
 fn start_servers(testbed: &mut Testbed<'_>, load: Load, task: Task) -> Result<Vec<Job>> {
     let total = load.connections + load.idle;
     let fewest = if load.direct && testbed.settings.tiny { 2 } else { 1 };
-    // The cap makes a run the same on any machine whose limit is above it.
-    let max_sockets =
-        getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).saturating_sub(256).clamp(1, 16_384);
+    // A process can splice sockets up to about a third of its limit. The cap makes a run the same on any machine
+    // whose limit is above it.
+    let is_spliced = testbed.path == Path::Spliced;
+    let descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).saturating_sub(256);
+    let max_sockets = (descriptors / if is_spliced { 3 } else { 1 }).clamp(1, 16_384);
     let count = total.div_ceil(max_sockets.try_into()?).max(fewest);
     let most = if load.direct { MAX_PROCESSES } else { 1 };
     ensure!(count <= most, "{total} connections need more descriptors: raise `ulimit -Hn`");
     let ports = (0..count).map(|_| testbed.address(Side::Server)).collect::<Result<Vec<_>>>()?;
-    let is_direct = |side| load.direct && testbed.is_accelerated(side);
+    let is_direct = |side| load.direct && !is_spliced && testbed.is_accelerated(side);
     let choose = |side| if is_direct(side) { (Interface::Direct, count) } else { (Interface::Sockets, 1) };
     let (server_interface, server_ports) = choose(Side::Server);
     let (interface, client_ports) = choose(Side::Client);

@@ -91,6 +91,19 @@ pub(crate) enum Role {
     Service,
 }
 
+/// Which connections on [`Path::Spliced`] must be taken over. The kernel opens them all.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum TakeOver {
+    /// All, under the policy `always`, since they are used too little for the default one.
+    Forced,
+    /// All, under the default policy.
+    Earned,
+    /// The same, but for one in each client that only controls the test.
+    EarnedButForControl,
+    /// None, since they may rightly end before the default policy acts.
+    Optional,
+}
+
 /// Names a process of a testbed.
 #[derive(Clone, Copy)]
 pub(crate) struct ProcessId(usize);
@@ -98,6 +111,7 @@ pub(crate) struct ProcessId(usize);
 pub(crate) struct Testbed<'a> {
     pub(super) settings: &'a Settings,
     pub(super) path: Path,
+    pub(super) take_over: TakeOver,
     stack: Stack,
     /// Whether each side keeps to its own CPU, or all share the two.
     pinned: bool,
@@ -134,6 +148,7 @@ impl<'a> Testbed<'a> {
         Ok(Self {
             settings,
             path,
+            take_over: TakeOver::Earned,
             stack,
             pinned,
             members: Vec::new(),
@@ -250,7 +265,11 @@ impl<'a> Testbed<'a> {
         }
         self.preloaded.set(true);
         let mut command = self.command(side, &self.settings.tasio);
-        command.args(["run", "--report"]).arg(self.file("report")).args(flags).arg("--").arg(program);
+        command.args(["run", "--report"]).arg(self.file("report")).args(flags);
+        if self.path == Path::Spliced && self.take_over == TakeOver::Forced {
+            command.args(["--tcp-policy", "always"]);
+        }
+        command.arg("--").arg(program);
         command
     }
 
@@ -299,8 +318,8 @@ impl<'a> Testbed<'a> {
         Ok(())
     }
 
-    /// Waits until a server listens and has gone to sleep. Until it waits for its listener, tasio
-    /// leaves that listener's connections to the kernel.
+    /// Waits until a server listens and has gone to sleep. Until it waits for its listener, a service
+    /// that carries connections leaves that listener's to the kernel.
     pub(crate) fn await_server(&self, server: ProcessId, address: &Address) -> Result<()> {
         let read = |name| fs::read_to_string(format!("/proc/{}/{name}", self.process(server).id()));
         let mut sightings = 0;
@@ -335,18 +354,33 @@ impl<'a> Testbed<'a> {
     /// Fails if the kernel carried what was meant for tasio.
     pub(crate) fn check_accelerated(&self) -> Result<()> {
         self.check_running(|_| true)?;
-        let (mut counted, mut reported) = (0, 0);
-        for (namespace, side) in self.namespaces.iter().zip([Side::Server, Side::Client]) {
-            counted += if self.is_accelerated(side) { namespace.kernel_connections()? } else { 0 };
-        }
-        // Without a namespace the kernel's count includes other programs', so only the clients' reports can be used.
         let report = fs::read_to_string(self.file("report")).unwrap_or_default();
-        let is_known = !self.preloaded.get() || report.contains("\"tcp\"");
-        ensure!(is_known || !self.namespaces.is_empty(), "no client ran with tasio's socket library");
-        for line in report.lines() {
-            reported += serde_json::from_str::<Value>(line)?["tcp"]["kernel"].as_u64().unwrap_or(0);
+        let lines = report.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
+        let counts = |name| lines.iter().map(move |line| line["tcp"][name].as_u64().unwrap_or(0));
+        let is_known =
+            !self.preloaded.get() || counts("accelerated").chain(counts("kernel")).any(|count| count != 0);
+        // Without a namespace the kernel's count includes other programs', and it includes spliced connections
+        // anyway. Then only the clients' reports can be used.
+        let is_spliced = self.path == Path::Spliced;
+        let namespaces = if is_spliced { &[] } else { &self.namespaces[..] };
+        ensure!(
+            is_known || !namespaces.is_empty(),
+            "the kernel carried every connection: no client ran with tasio's socket library"
+        );
+        let mut unwanted = 0;
+        for (namespace, side) in namespaces.iter().zip([Side::Server, Side::Client]) {
+            unwanted += if self.is_accelerated(side) { namespace.kernel_connections()? } else { 0 };
         }
-        ensure!(counted + reported == 0, "the kernel carried connections that were meant for tasio {report}");
+        let allowed = match self.take_over {
+            TakeOver::EarnedButForControl if is_spliced => 1,
+            TakeOver::Optional if is_spliced => u64::MAX,
+            _ => 0,
+        };
+        unwanted += counts("kernel").map(|count| count.saturating_sub(allowed)).sum::<u64>();
+        // A take-over does not wait for the service, which a busy machine may keep from running.
+        let remedy =
+            if is_spliced && self.take_over != TakeOver::Forced { "; try more --seconds" } else { "" };
+        ensure!(unwanted == 0, "the kernel carried connections that were meant for tasio{remedy} {report}");
         Ok(())
     }
 }

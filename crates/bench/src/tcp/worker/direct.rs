@@ -1,4 +1,5 @@
-//! Connections straight from `tasio-client`, of which a process can have more than it has descriptors.
+//! Connections that the service carries, straight from `tasio-client`. A process can have more of them than it has
+//! descriptors. A spliced connection needs its socket, so there is no such way to those.
 
 use std::collections::VecDeque;
 use std::io;

@@ -28,7 +28,7 @@ pub(crate) struct Load {
     /// How many requests a connection keeps in flight, unless they arrive by themselves.
     pub(crate) depth: u64,
     pub(crate) pace: Pace,
-    /// Whether tasio is used through `tasio-client`, not through sockets.
+    /// Whether connections that the service carries are used through `tasio-client`, not through sockets.
     pub(crate) direct: bool,
     /// If set, this many processes each make the load, and nothing is pinned.
     pub(crate) crowd: Option<usize>,
