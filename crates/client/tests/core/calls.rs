@@ -38,7 +38,8 @@ fn a_write_that_may_not_block_falls_short_and_then_fails() {
     near.set_nonblocking(true);
     let bytes = vec![7; 16 << 20];
     assert!((1..bytes.len()).contains(&send(&near, &bytes).unwrap()));
-    assert_eq!(send(&near, &bytes), Err(Errno::AGAIN));
+    // The service makes more room until the peer's window is full.
+    assert_eq!((0..1000).find_map(|_| send(&near, &bytes).err()), Some(Errno::AGAIN));
 }
 
 #[test]
