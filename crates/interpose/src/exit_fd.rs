@@ -2,7 +2,7 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use crate::hidden::{self, HiddenFd};
 
@@ -13,6 +13,7 @@ pub(crate) struct ExitFd {
     slot: AtomicUsize,
     /// Its file's device and inode. A raw system call can close even a hidden descriptor.
     identity: [AtomicU64; 2],
+    is_trusted: AtomicBool,
 }
 
 pub(crate) fn identity_of(file: BorrowedFd<'_>) -> Option<[u64; 2]> {
@@ -37,6 +38,11 @@ impl ExitFd {
     pub(crate) fn get(&self) -> Option<BorrowedFd<'_>> {
         let identity = self.identity.each_ref().map(|part| part.load(SeqCst));
         let file = self.slot.load(SeqCst).checked_sub(1).map(hidden::in_slot);
-        file.filter(|&file| identity_of(file) == Some(identity))
+        file.filter(|&file| self.is_trusted.load(SeqCst) || identity_of(file) == Some(identity))
+    }
+
+    /// Checks the descriptor for the last time, since a seccomp filter might kill the process for that.
+    pub(crate) fn before_seccomp_filter(&self) {
+        self.is_trusted.store(self.get().is_some(), SeqCst);
     }
 }

@@ -40,7 +40,7 @@ type Writer = extern "C" fn(&mut Fields);
 pub(crate) struct State {
     /// A copy of the file's name, since programs overwrite their environment. Null for no report.
     path: AtomicPtr<c_char>,
-    file: ExitFd,
+    pub(crate) file: ExitFd,
     pub(crate) summary: Summary,
     writers: [AtomicPtr<()>; 2],
     written: AtomicBool,

@@ -42,7 +42,9 @@ fn connect(socket: &OwnedFd, name: &str) -> rustix::io::Result<()> {
 
 /// Says that the process is about to install a seccomp filter.
 pub fn before_seccomp_filter() {
+    SHARED.report.file.before_seccomp_filter();
     let summary = &SHARED.report.summary;
+    summary.socket.before_seccomp_filter();
     if summary.is_program() {
         summary.unaided.before_seccomp_filter();
     }

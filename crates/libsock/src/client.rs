@@ -7,7 +7,8 @@ use tasio_interpose::next;
 use tasio_interpose::report::Fields;
 
 use crate::headroom::{self, Headroom};
-use crate::{kernel, submission_queue};
+use crate::table::{self, Tag};
+use crate::{entry, kernel, submission_queue};
 
 pub(crate) static CLIENT: Client = Client::new(&Preloaded);
 
@@ -47,6 +48,12 @@ impl Adapter for Preloaded {
 
 /// Writes the `tcp` section of the report.
 pub(crate) fn write_report(fields: &mut Fields) {
+    // A peer may have taken its end over since the last call on this one.
+    entry::inside(|| {
+        for (_, object) in table::objects(Tag::Spliced) {
+            object.splice().inspect(|splice| splice.count(&CLIENT));
+        }
+    });
     let fallbacks = CLIENT.counts.fallbacks();
     fields.number("accelerated", CLIENT.counts.accelerated());
     fields.number("kernel", fallbacks.clone().map(|(_, count)| count).sum());

@@ -96,7 +96,7 @@ pub(crate) fn on_connection<R: Count>(
                 }
             }
             Some(Tag::Kernel | Tag::Unconnected) if !Guard::is_held() => {
-                let Some(in_use) = enter_kernel(fd) else { continue };
+                let Some(in_use) = enter_kernel(fd, moves.is_some()) else { continue };
                 let result = real();
                 leave_kernel(fd, in_use, moves.zip(result.try_into().ok()));
                 return result;
@@ -116,8 +116,8 @@ fn review_splice(fd: c_int) {
 
 /// Counts a call that is to go to the kernel, unless the connection has been taken over meanwhile.
 #[inline(never)]
-fn enter_kernel(fd: c_int) -> Option<usage::InUse> {
-    if CLIENT.is_eager() {
+fn enter_kernel(fd: c_int, moves_bytes: bool) -> Option<usage::InUse> {
+    if moves_bytes && CLIENT.is_eager() {
         entry::inside_own_process(|| takeover::review(fd, None));
     }
     let in_use = usage::enter(fd);

@@ -11,7 +11,7 @@ use tasio_client::{Fork, Inheritance, Splice, Ticket};
 use tasio_interpose::{Guard, errno, next};
 
 use crate::client::CLIENT;
-use crate::headroom::Headroom;
+use crate::headroom::{Headroom, hold_hiding};
 use crate::kernel::borrow;
 use crate::object::{Kind, Object, Spliced};
 use crate::table::{self, Tag};
@@ -24,6 +24,7 @@ struct Underway {
     fork: Fork<'static>,
     headroom: Option<Headroom>,
     actions: MutexGuard<'static, ()>,
+    hiding: MutexGuard<'static, ()>,
     guard: Guard,
 }
 
@@ -57,8 +58,9 @@ pub(crate) extern "C" fn prepare() {
         if has_connections || !CLIENT.is_sandboxed() {
             fork.pass_on_sockets();
         }
+        let actions = signals::hold_actions();
         let underway =
-            Box::new(Underway { switching, fork, headroom, actions: signals::hold_actions(), guard });
+            Box::new(Underway { switching, fork, headroom, actions, hiding: hold_hiding(), guard });
         deferred::block_until_exit();
         UNDERWAY.with(|slot| slot.set(Box::into_raw(underway)));
     });
@@ -87,7 +89,9 @@ fn finish(work: impl FnOnce(Fork<'static>)) {
     let underway = UNDERWAY.with(Cell::take);
     if !underway.is_null() {
         // SAFETY: `prepare` leaked this box on this thread, and the slot no longer points to it.
-        let Underway { switching, fork, headroom, actions, guard } = *unsafe { Box::from_raw(underway) };
+        let Underway { switching, fork, headroom, actions, hiding, guard } =
+            *unsafe { Box::from_raw(underway) };
+        drop(hiding);
         errno::preserved(|| {
             work(fork);
             drop(headroom);

@@ -1,13 +1,13 @@
 //! Keeps the library's descriptors from costing the program its own, and the reverse.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tasio_client::{Errno, KeptFd};
+use tasio_client::{Errno, KeptFd, lock};
 use tasio_interpose::hidden::HiddenFd;
 
 /// A forked child's control socket, and the two descriptors that bring it its queues.
@@ -114,8 +114,16 @@ impl Drop for Counted {
     }
 }
 
+/// Keeps other threads from hiding a descriptor. `fork` copies the descriptors before the memory, so a child could
+/// otherwise believe that it owns one which it lacks.
+pub(crate) fn hold_hiding() -> MutexGuard<'static, ()> {
+    static HIDING: Mutex<()> = Mutex::new(());
+    lock(&HIDING)
+}
+
 /// Hides one of the client's descriptors from the program.
 pub(crate) fn hide(fd: OwnedFd) -> Result<KeptFd, Errno> {
+    let _hiding = hold_hiding();
     let _raised = (KEPT.load(Relaxed) >= FEW).then(Raised::new);
     let hidden = HiddenFd::new(fd)?;
     KEPT.fetch_add(1, Relaxed);

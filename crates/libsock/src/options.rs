@@ -58,7 +58,9 @@ pub(crate) fn after_set(fd: c_int, level: c_int, name: c_int, is_negative_timeou
             takeover::forbid(&Switching::lock(), fd, Fallback::SocketOption)
         }
         // Another thread may have taken it over again since it was given back.
-        (Kind::Spliced(spliced), _) if !is_harmless_to_splice(level, name) => spliced.splice.give_back(),
+        (Kind::Spliced(_), _) if !is_harmless_to_splice(level, name) => {
+            _ = takeover::give_back(&Switching::lock(), fd)
+        }
         (Kind::Spliced(spliced), _) if is_timeout(level, name) => spliced.splice.refresh_settings(),
         (Kind::Kernel(_) | Kind::Spliced(_), _) => {}
         (kind, Support::Mirrored(setting)) => mirror(kind, setting, read_setting(borrow(fd), setting)),
@@ -88,9 +90,8 @@ pub(crate) fn set_congestion(fd: c_int, name: &[u8], accepted: bool) -> bool {
     let ours = Congestion::ALL.into_iter().find(|known| known.name().as_bytes() == name);
     match table::get(fd).as_deref().map(|object| &object.kind) {
         Some(Kind::Stream(_)) if ours.is_none() => {}
-        Some(Kind::Kernel(_) | Kind::Spliced(_)) => return false,
         // Unless the service opens connections, the kernel's answer stands.
-        Some(Kind::Unconnected(_) | Kind::Listening { .. }) if CLIENT.session().is_none() => return accepted,
+        _ if CLIENT.session().is_none() => return accepted,
         Some(kind) if ours.is_some() || accepted => {
             mirror(kind, SocketOption::Congestion, ours.map(|ours| ours as u64))
         }

@@ -108,12 +108,11 @@ def numbers_are_handed_out_lowest_first():
 
 
 @case
-def connections_cost_one_descriptor_each():
+def connections_take_one_of_the_program_s_numbers_each():
     server = listen()
     talk(*connected(server))
-    before = len(open_numbers())
-    pairs = [connected(server) for _ in range(100)]
-    same(len(open_numbers()) - before, 2 * len(pairs))
+    numbers = [sock.fileno() for sock in [sock for _ in range(100) for sock in connected(server)]]
+    same(numbers, list(range(numbers[0], numbers[0] + 200)))
 
 
 @case

@@ -5,7 +5,7 @@ import random
 import socket
 from select import EPOLLET, EPOLLIN, EPOLLOUT
 
-from harness import ON_KERNEL, case, connected, dial, epoll_of, eventually, listen, main, ready, same, talk
+from harness import ON_KERNEL, STACK, case, connected, dial, epoll_of, eventually, listen, main, ready, same, talk
 
 
 def pairs(count):
@@ -115,7 +115,9 @@ def a_listener_takes_its_place_among_connections():
     settle()
     deliver(b, second)
     settle()
-    same(reported(poller), numbers(first, server, second))
+    order = reported(poller)
+    # The kernel does not say when its own events came, so they go before or after the spliced ones.
+    assert order == numbers(first, server, second) or STACK == "spliced" and order == numbers(first, second, server)
 
 
 @case

@@ -36,7 +36,7 @@ static int case_count;
         cases[case_count++] = (typeof(*cases)){#function, text, function};                                   \
     }                                                                                                        \
     static void function(void)
-// A case in which tasio must carry every connection.
+// A case in which the service must carry every connection, or else must splice one.
 #define CASE(function) NOTED_CASE(function, "")
 #define CASE_THAT_MAY_FALL_BACK(function) NOTED_CASE(function, " may_fall_back")
 

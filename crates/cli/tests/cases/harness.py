@@ -1,6 +1,7 @@
 """What the cases share. A file of cases lists them when given no argument, or runs the one named.
 
-Each case states what Linux does, and runs on the kernel too. STACK is `kernel`, `spliced` or `unspliced`.
+Each case states what Linux does, and runs on the kernel too. STACK is `kernel`, `spliced`, `auto` or
+`unspliced`.
 """
 
 import contextlib
@@ -11,20 +12,23 @@ import random
 import select
 import socket
 import struct
+import subprocess
 import sys
 import threading
 import time
 import traceback
 
-ON_KERNEL = os.environ.get("STACK", "kernel") == "kernel"
+STACK = os.environ.get("STACK", "kernel")
+ON_KERNEL = STACK == "kernel"
 PATIENCE = 10
 # A short pause, in seconds. It proves nothing about another thread: `await_sleep` does.
 MOMENT = 0.03
+WITHOUT_TASIO = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
 CASES = {}
 
 
 def case(function):
-    """A case in which tasio must carry every connection."""
+    """A case in which the service must carry every connection, or else must splice one."""
     CASES[function.__name__] = (function, "")
 
 
@@ -216,3 +220,19 @@ def fork(function, *arguments):
 
 def reap(pid):
     same(os.waitpid(pid, 0)[1], 0)
+
+
+def python(code, *socks, also=(), **options):
+    """Starts a program that has the sockets in the list `given`, and the descriptors in `also`."""
+    numbers = [sock.fileno() for sock in socks]
+    prelude = f"import os, select, socket; given = [socket.socket(fileno=fd) for fd in {numbers}]\n"
+    return subprocess.Popen([sys.executable, "-S", "-c", prelude + code], pass_fds=[*numbers, *also], **options)
+
+
+def give(channel, sock):
+    socket.send_fds(channel, [b"x"], [sock.fileno()])
+    sock.close()
+
+
+def take(channel):
+    return socket.socket(fileno=socket.recv_fds(channel, 1, 1)[1][0])

@@ -22,7 +22,7 @@ from socket import AF_INET6, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET
 
 from harness import (
     MOMENT,
-    ON_KERNEL,
+    STACK,
     blocked,
     case,
     case_that_may_fall_back,
@@ -138,7 +138,8 @@ def a_cork_holds_bytes_until_it_is_pulled():
         same(read_exactly(b, 4), b"abcd")
         # A cork gives way by itself after 200 ms, so a slower attempt shows nothing, and is repeated.
         is_conclusive = time.monotonic() - began < 0.19
-        assert was_held or not is_conclusive
+        # A splice has no segments to save, and shows its bytes at once.
+        assert was_held or not is_conclusive or STACK == "spliced"
         return is_conclusive
 
     eventually(attempt)
@@ -226,10 +227,7 @@ def tcp_info_counts_a_listener_s_queue():
     server = listen(backlog=9)
     clients = [dial(server) for _ in range(3)]
     eventually(
-        lambda: (
-            struct.unpack_from("II", server.getsockopt(IPPROTO_TCP, socket.TCP_INFO, 32), 24)
-            == (len(clients), 9)
-        )
+        lambda: struct.unpack_from("II", server.getsockopt(IPPROTO_TCP, socket.TCP_INFO, 32), 24) == (len(clients), 9)
     )
 
 
@@ -239,7 +237,7 @@ def congestion(sock):
 
 @case
 def a_congestion_control_can_be_chosen_before_and_after_connecting():
-    for name in [b"reno"] if ON_KERNEL else [b"reno", b"cubic", b"dctcp", b"dctcp-rate", b"timely"]:
+    for name in [b"reno"] if STACK != "unspliced" else [b"reno", b"cubic", b"dctcp", b"dctcp-rate", b"timely"]:
         server, client = listen(), socket.socket()
         for sock in (server, client):
             sock.setsockopt(IPPROTO_TCP, socket.TCP_CONGESTION, name)

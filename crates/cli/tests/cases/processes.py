@@ -5,14 +5,14 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from errno import EAGAIN, ECONNREFUSED, ENOENT
 
 from harness import (
-    ON_KERNEL,
     PATIENCE,
+    STACK,
+    WITHOUT_TASIO,
     Task,
     await_sleep,
     case,
@@ -25,9 +25,11 @@ from harness import (
     errno_of,
     eventually,
     fork,
+    give,
     listen,
     main,
     payload,
+    python,
     raises,
     read_exactly,
     read_to_end,
@@ -36,27 +38,11 @@ from harness import (
     same,
     soon,
     stuff,
+    take,
     talk,
 )
 
 NOBODY = 65534
-WITHOUT_TASIO = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-
-
-def python(code, *socks, **options):
-    """Starts a program that has the sockets in the list `given`."""
-    numbers = [sock.fileno() for sock in socks]
-    prelude = f"import os, select, socket; given = [socket.socket(fileno=fd) for fd in {numbers}]\n"
-    return subprocess.Popen([sys.executable, "-S", "-c", prelude + code], pass_fds=numbers, **options)
-
-
-def give(channel, sock):
-    socket.send_fds(channel, [b"x"], [sock.fileno()])
-    sock.close()
-
-
-def take(channel):
-    return socket.socket(fileno=socket.recv_fds(channel, 1, 1)[1][0])
 
 
 def stays_open(sock):
@@ -280,8 +266,7 @@ def bash_talks_through_its_own_redirections():
     server = listen()
     ready(server, seconds=0)
     script = (
-        'exec 5<>/dev/tcp/%s/%d; echo hello >&5; read -r word <&5; printf "$word" >&5; cat <&5'
-        % server.getsockname()
+        'exec 5<>/dev/tcp/%s/%d; echo hello >&5; read -r word <&5; printf "$word" >&5; cat <&5' % server.getsockname()
     )
     child = subprocess.Popen(["bash", "-c", script], stdout=subprocess.PIPE)
     peer = server.accept()[0]
@@ -351,14 +336,14 @@ def one_listener_takes_clients_with_and_without_the_library():
 
 
 @case
-def a_connection_gives_errors_to_a_program_without_the_library():
+def a_connection_reaches_a_program_without_the_library_or_gives_it_errors():
     (a, b), (here, there) = connected(), socket.socketpair()
     a.send(b"hello")
     code = "fd = socket.recv_fds(given[0], 1, 1)[1][0]; print(os.read(fd, 9))"
     child = python(code, there, env=WITHOUT_TASIO, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     give(here, b.dup())
     output, errors = child.communicate()
-    if ON_KERNEL:
+    if STACK != "unspliced":
         same(output, b"b'hello'\n")
     else:
         same((output, b"not connected" in errors, b.recv(9)), (b"", True, b"hello"))

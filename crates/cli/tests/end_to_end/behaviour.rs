@@ -5,6 +5,14 @@
 
 use crate::rig::{Host, Launch, PYTHON, Stack, skip, source};
 
+/// A count that stays the same while the service carries every connection, or grows with each that is spliced.
+fn path_count(host: &Host, stack: Stack) -> u64 {
+    match stack {
+        Stack::Spliced | Stack::Auto => host.counter("/connections/spliced"),
+        Stack::Kernel | Stack::Unspliced => host.kernel_connections(),
+    }
+}
+
 fn run_cases(file: &str, stack: Stack, stack_name: &str) {
     let Some(host) = Host::on(stack) else { return };
     let file = format!("cases/{file}");
@@ -13,17 +21,18 @@ fn run_cases(file: &str, stack: Stack, stack_name: &str) {
     let list = host.plain(&program).args(&script).succeed();
     assert!(!list.is_empty(), "{file} lists no cases");
     let wanted = std::env::var("TASIO_CASE").unwrap_or_default();
-    let (mut failures, mut on_kernel) = (Vec::new(), 0);
+    let mut failures = Vec::new();
     for line in list.lines().filter(|line| line.contains(&wanted)) {
         let name = line.trim_end_matches(" may_fall_back");
+        let before = path_count(&host, stack);
         let outcome =
             host.program(&program).args(&script).arg(name).env("STACK", stack_name).start().finish();
-        let before = std::mem::replace(&mut on_kernel, host.kernel_connections());
+        let is_carried = (path_count(&host, stack) == before) == (stack == Stack::Unspliced);
         if !outcome.status.success() {
             failures.push(format!("{name}: {}\n{}", outcome.status, outcome.stderr));
         } else if let Some(reason) = outcome.stdout.strip_prefix("skipped: ") {
             skip(reason.trim_end());
-        } else if stack != Stack::Kernel && name == line && on_kernel != before {
+        } else if stack != Stack::Kernel && name == line && !is_carried {
             failures.push(format!("{name}: a connection was left to the kernel"));
         }
     }
@@ -70,4 +79,23 @@ on_every_stack! {
     signals: "signals.c",
     stopped: "stopped.c",
     threads: "threads.c",
+}
+
+mod takeover {
+    use super::{Stack, run_cases};
+
+    #[test]
+    fn on_the_kernel() {
+        run_cases("takeover.py", Stack::Kernel, "kernel");
+    }
+
+    #[test]
+    fn spliced() {
+        run_cases("takeover.py", Stack::Spliced, "spliced");
+    }
+
+    #[test]
+    fn under_the_default_policy() {
+        run_cases("takeover.py", Stack::Auto, "auto");
+    }
 }

@@ -78,9 +78,18 @@ impl Trial {
 fn spliced_connections_match_linux_call_for_call() {
     let Some(trial) = Trial::on(Stack::Spliced) else { return };
     for first in (first_seed()..).step_by(50).take(10) {
-        trial.check(first, 50, &[0]);
+        trial.check(first, 50, &[0, 10_000]);
     }
     assert!(trial.host.counter("/connections/spliced") > 4000);
+}
+
+#[test]
+fn ten_thousand_forced_switches_lose_no_byte_and_never_stall() {
+    let Some(host) = Host::on(Stack::Spliced) else { return };
+    let program = host.compile("programs/switches.c");
+    for seed in (first_seed()..).take_while(|_| host.counter("/connections/spliced") < 10_000) {
+        host.program(&format!("{program} {seed} 1000")).succeed();
+    }
 }
 
 #[test]

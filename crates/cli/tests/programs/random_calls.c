@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -363,6 +364,37 @@ static void do_fork(struct slot *slot) {
     printf(" status %d", status);
 }
 
+// The child is killed while it holds every socket, so it cannot say that it has let go of them.
+static void do_kill(struct slot *slot) {
+    if (below(4)) return;
+    fflush(stdout);
+    pid_t child = fork();
+    if (child == 0) pause();
+    if (below(2)) close_slot(slot);
+    kill(child, SIGKILL);
+    printf(" killed %d", waitpid(child, NULL, 0) == child);
+}
+
+// tasio gives a connection back for this option, and takes it over again at a later call. Linux changes nothing.
+static void do_switch(struct slot *slot) {
+    int mark = 1;
+    if (poll_now(slot->fd, POLLRDHUP)) return;
+    getsockopt(slot->fd, SOL_SOCKET, SO_RCVLOWAT, &mark, &(socklen_t){sizeof mark});
+    set_option(slot->fd, SOL_SOCKET, SO_RCVLOWAT, mark);
+}
+
+static void *call_in_thread(void *slot) {
+    static void (*const calls[])(struct slot *) = {do_send, do_receive, do_switch, close_slot, do_epoll_wait};
+    printf(" thread:");
+    calls[below(COUNT(calls))](slot);
+    return NULL;
+}
+
+static void do_thread(struct slot *slot) {
+    pthread_t thread;
+    require(!pthread_create(&thread, NULL, call_in_thread, slot) && !pthread_join(thread, NULL), "use a thread");
+}
+
 static const struct {
     unsigned weight;
     void (*call)(struct slot *);
@@ -370,7 +402,8 @@ static const struct {
     {4, do_connect},  {2, do_accept},      {20, do_send},          {2, do_corked_send}, {20, do_receive},
     {3, do_shutdown}, {3, close_slot},     {1, do_linger},         {2, do_low_water},   {2, do_duplicate},
     {2, do_blocking}, {8, do_inspect},     {5, do_poll},           {2, do_select},      {2, do_misuse},
-    {1, do_fork},     {10, do_epoll_wait}, {10, do_epoll_control},
+    {1, do_fork},     {10, do_epoll_wait}, {10, do_epoll_control}, {1, do_kill},        {6, do_switch},
+    {3, do_thread},
 };
 
 static void take_step(void) {

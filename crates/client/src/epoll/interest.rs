@@ -255,7 +255,7 @@ impl<M: Member> Interest<M> {
     /// its place among the kernel's events is that of the accelerated ones.
     #[inline]
     pub fn keeps_order(&self) -> bool {
-        self.candidates != 0 && !self.channels.is_empty() && self.kernel.is_light()
+        self.candidates + self.listeners.len() != 0 && !self.channels.is_empty() && self.kernel.is_light()
     }
 
     /// Checks an item whose socket may have changed without marking the waiter.
@@ -341,6 +341,19 @@ impl<M: Member> Interest<M> {
             self.channels.iter_mut().for_each(|(_, channel)| channel.is_orphan = true);
             self.drop_unused_channels(epoll_fd);
             if let Some(own) = std::mem::take(&mut self.kernel_sockets).descriptor() {
+                let _ = epoll::delete(epoll_fd, own);
+            }
+        }
+    }
+
+    /// Does likewise from a `vfork` child, which may close nothing, once the kernel's half has every item again.
+    pub fn release_in_vfork_child(&self, epoll_fd: BorrowedFd<'_>) {
+        let waiters = self.channels.iter().map(|(_, channel)| &channel.waiter);
+        let may_carry = waiters.clone().any(|waiter| waiter.session().terms().has_listeners());
+        if !may_carry
+            && self.items().all(|item| !item.is_registered || item.socket().is_none() || item.is_restored())
+        {
+            for own in waiters.map(|waiter| waiter.doorbell()).chain(self.own_descriptor()) {
                 let _ = epoll::delete(epoll_fd, own);
             }
         }

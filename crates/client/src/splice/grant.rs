@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::{getpeername, getsockname, sockopt};
 use tasio_queues::control::{Pairing, Refusal, Reply, Request, SocketName};
-use tasio_queues::{Handle, SpliceEnd, SpliceMemory};
+use tasio_queues::{Change, Handle, SpliceEnd, SpliceMemory};
 
 use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT};
 use crate::{Errno, Fallback, Session, lock};
@@ -58,7 +58,10 @@ pub(crate) struct Grant {
 
 impl Grant {
     fn new(session: &Arc<Session>, cookie: u64, answer: Answer) -> Result<Self, Fallback> {
-        let (reply, [file, ..]) = answer?;
+        // The service does not find a connection that has begun to close.
+        let is_closing = |reason| reason == Fallback::Refused(Refusal::Unsuitable);
+        let (reply, [file, ..]) =
+            answer.map_err(|reason| if is_closing(reason) { Fallback::ShortLived } else { reason })?;
         let record = Record { session: session.clone(), cookie };
         let Reply::Splice(pairing) = reply else { return Err(Fallback::NoService) };
         let memory =
@@ -95,6 +98,8 @@ impl Drop for Grant {
                 self.memory.seal();
             }
         }
+        // The socket has closed, and this may have been its last holder after all.
+        self.peer().signal(Change::all(), |_| false);
         GRANTS.fetch_sub(1, Relaxed);
     }
 }

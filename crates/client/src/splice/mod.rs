@@ -44,8 +44,9 @@ const RECEIVE_BUFFER: u32 = 128 << 10;
 
 /// One process's hold on one end of a spliced connection.
 pub struct Splice {
-    grant: Grant,
+    /// It is dropped before the grant, which then wakes the peer.
     socket: KeptFd,
+    grant: Grant,
     candidate: Arc<Candidate>,
     notifier: CachedNotifier,
     /// Whether a thread of this process has the write lock, and so is worth waiting for.
@@ -54,6 +55,8 @@ pub struct Splice {
     error: AtomicI32,
     /// How many writes have found no room or have gone to the kernel, wrapping.
     other_writes: AtomicU32,
+    /// How often this process has shut the socket down.
+    shutdowns: AtomicU32,
     /// How many calls the kernel has served.
     kernel_calls: AtomicU32,
     /// When the kernel's socket was last polled, by the coarse clock.
@@ -75,6 +78,7 @@ impl Splice {
             is_writing: false.into(),
             error: 0.into(),
             other_writes: 0.into(),
+            shutdowns: 0.into(),
             kernel_calls: 0.into(),
             polled_at: 0.into(),
             upkeep: Upkeep::new(),

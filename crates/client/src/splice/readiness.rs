@@ -15,8 +15,8 @@ const ALWAYS: Readiness = Readiness::ERROR.union(Readiness::HUNG_UP);
 pub(crate) struct SpliceProgress {
     pub(crate) received: u64,
     pub(crate) written: (u64, u32),
-    /// TCP's state.
-    pub(crate) state: u8,
+    /// TCP's state, and the count of shutdowns, which need not change that.
+    pub(crate) state: (u8, u32),
 }
 
 impl Splice {
@@ -117,6 +117,7 @@ impl Splice {
         let through_kernel =
             if is_draining { TcpInfo::of(self.socket()).bytes_received() } else { through_kernel };
         let written = (self.outgoing().tail().position(), self.other_writes.load(Relaxed));
+        let state = (state, self.shutdowns.load(Relaxed));
         SpliceProgress { received: through_kernel.wrapping_add(self.arrivals()), written, state }
     }
 

@@ -158,6 +158,9 @@ impl Splice {
             {
                 Ok(count + self.try_receive(room, skip + count, flags).unwrap_or(0))
             }
+            Ok(count @ 1..) if flags.contains(ReadFlags::PEEK) => {
+                Ok(count + self.peek_past_kernel(room, skip + count, flags).unwrap_or(0))
+            }
             Ok(count @ 1..) => Ok(count),
             Err(Errno::AGAIN) if has_ring_bytes() => self.try_receive(room, skip, flags),
             Err(error @ (Errno::AGAIN | Errno::FAULT | Errno::NOMEM)) => Err(error),
@@ -178,6 +181,22 @@ impl Splice {
                 }
             }
         }
+    }
+
+    /// Adds the ring's bytes to a peek that has seen the last `seen` of the kernel's.
+    fn peek_past_kernel<R: Room + ?Sized>(
+        &self,
+        room: &mut R,
+        seen: usize,
+        flags: ReadFlags,
+    ) -> Option<usize> {
+        let incoming = self.incoming();
+        let Source::Draining(kernel_bytes) = incoming.source() else { return None };
+        let has_seen_all = TcpInfo::of(self.socket()).bytes_received() >= kernel_bytes
+            && usize::try_from(kernel::unread(self.socket())) == Ok(seen);
+        let extent = has_seen_all.then(|| incoming.remainder().1.extent)?;
+        let count = self.copy_out(extent, room, seen, flags).ok()?;
+        matches!(incoming.source(), Source::Draining(_)).then_some(count as usize)
     }
 
     fn receive_from_kernel<R: Room + ?Sized>(

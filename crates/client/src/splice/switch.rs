@@ -61,9 +61,21 @@ impl Splice {
         let limit = u32::try_from(u64::from(buffer) * mss / (mss + SEGMENT_OVERHEAD)).unwrap_or(buffer);
         let is_open = lock.open(totals.written, totals.queued, limit);
         if is_open {
+            if totals.queued != 0 {
+                self.push_kernel_bytes();
+            }
             self.grant.peer().signal(Change::READABLE, |_| false);
         }
         is_open
+    }
+
+    /// The kernel may be holding bytes back for more, which now go to the ring. Setting `TCP_NODELAY` sends them.
+    fn push_kernel_bytes(&self) {
+        let before = sockopt::tcp_nodelay(self.socket()).unwrap_or(true);
+        let _ = sockopt::set_tcp_nodelay(self.socket(), true);
+        if !before {
+            let _ = sockopt::set_tcp_nodelay(self.socket(), false);
+        }
     }
 
     /// Where the next bytes are, once it has been checked whether the kernel's first ones have all been read.
@@ -115,6 +127,11 @@ impl Splice {
     /// Sends a reclaimed ring's bytes through its writer's socket, as far as the kernel takes them.
     fn resend(&self, writer: Side, socket: BorrowedFd<'_>) -> Result<(), Errno> {
         let Some(mut resend) = self.grant.memory.ring(writer).begin_resend() else { return Ok(()) };
+        // Sending would take the socket's error, which is for whichever holder asks next.
+        if kernel::readiness(socket, Readiness::empty(), &Timespec::default()).contains(Readiness::HUNG_UP) {
+            resend.abandon();
+            return Ok(());
+        }
         let mut outcome = self.resend_pieces(&mut resend, writer, socket);
         if outcome == Err(Errno::AGAIN) {
             // The ring has taken these bytes already, so a limit on unsent bytes must not hold them up.
@@ -277,6 +294,9 @@ impl Splice {
         self.poll_kernel();
         if how != Shutdown::Read {
             self.give_back_outgoing(client);
+            // If this process is killed from now on, the peer finds out only by writing to the kernel.
+            self.incoming().seal();
+            self.grant.peer().signal(Change::WRITABLE, |_| false);
         }
         if how != Shutdown::Write {
             // The kernel will say that the bytes have ended, which must not be while some are on their way to it.
@@ -285,6 +305,7 @@ impl Splice {
             self.await_resend(|| self.incoming().is_given_back());
         }
         let result = net::shutdown(self.socket(), how);
+        self.shutdowns.fetch_add(1, Relaxed);
         self.end().signal(Change::all(), |_| false);
         result
     }

@@ -106,10 +106,6 @@ impl Splice {
         if !self.upkeep.is_named.load(Relaxed) || self.candidate.holders.is_shared() {
             self.name_holder();
         }
-        // A peer that had shut down writing sends nothing when it is killed, so only a stall shows that.
-        if self.incoming().tail().is_sealed() && self.outgoing().held() != 0 {
-            self.note_backlog(true);
-        }
         self.candidate.stay(self.socket());
         sweep();
     }
@@ -200,7 +196,7 @@ impl Splice {
     }
 
     /// Counts the connection as accelerated once both ends have taken it over. A forked child leaves that to its parent.
-    pub(super) fn count(&self, client: &Client) {
+    pub fn count(&self, client: &Client) {
         if self.is_paired() && !self.session().is_abandoned() {
             client.counts.accelerate_tally(&self.candidate.tally);
         }

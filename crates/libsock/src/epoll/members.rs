@@ -5,19 +5,26 @@
 //! items there, for all of them.
 
 use std::ffi::c_int;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLONESHOT};
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::net::sockopt;
 use smallvec::SmallVec;
 use tasio_client::Fallback;
-use tasio_client::epoll::Item;
+use tasio_client::epoll::{DOORBELL, Item};
 use tasio_queues::Stage;
 
 use super::sets::number_of;
+use crate::client::CLIENT;
 use crate::kernel::{self, borrow};
-use crate::object::Object;
+use crate::object::{Epoll, Object};
 use crate::table;
+
+/// The spare numbers for items whose own have been closed start here, and there are as many.
+const SPARE_NUMBERS: c_int = 256;
 
 /// A set's registered members, each with the number by which it was added.
 pub(crate) fn members(set: &Object) -> Vec<(c_int, Arc<Object>)> {
@@ -58,9 +65,21 @@ pub(crate) fn check_items(
     Ok(())
 }
 
-fn add_to_kernel(epoll_fd: c_int, item: &Item<Object>) {
-    let events = if item.is_armed { item.events } else { EPOLLONESHOT.cast_unsigned() };
-    let _ = kernel::epoll_ctl(epoll_fd, EPOLL_CTL_ADD, item.fd, events, item.data);
+fn add_to_kernel(epoll: &Epoll, epoll_fd: c_int, item: &Item<Object>, fd: c_int) {
+    let (events, data) = if item.is_armed {
+        (item.events, item.data)
+    } else {
+        // The kernel has no way to add an item disarmed, and reports its hang-up. The library drops that event.
+        let is_filtered = !epoll.is_foreign.load(Relaxed) && CLIENT.shut_out().is_none();
+        (EPOLLONESHOT.cast_unsigned(), if is_filtered { DOORBELL } else { item.data })
+    };
+    // An item outlives the number that it was added under, and any other number will then do.
+    let is_gone = sockopt::socket_cookie(borrow(item.fd)) != sockopt::socket_cookie(borrow(fd));
+    let spare = is_gone
+        .then(|| fcntl_dupfd_cloexec(borrow(fd), SPARE_NUMBERS + item.fd % SPARE_NUMBERS).ok())
+        .flatten();
+    let fd = spare.as_ref().map_or(if is_gone { fd } else { item.fd }, AsRawFd::as_raw_fd);
+    let _ = kernel::epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, events, data);
 }
 
 /// Deletes a socket's items from the kernel's sets, while it is still at its numbers. If one is not there, the program
@@ -98,7 +117,8 @@ pub(crate) fn move_items(sets: &[Arc<Object>], old: &Object, new: Option<&Arc<Ob
                 // A one-shot item is taken over only as it is about to be armed.
                 (false, Some(new)) if new.splice().is_some() => item.is_armed = !item.is_one_shot(),
                 (true, new) if !new.is_some_and(|new| new.is_accelerated()) && !item.is_restored() => {
-                    add_to_kernel(epoll_fd, &item);
+                    let fd = old.splice().map_or(item.fd, |splice| splice.socket().as_raw_fd());
+                    add_to_kernel(epoll, epoll_fd, &item, fd);
                     has_restored_shared |= interest.is_forked();
                 }
                 _ => {}
@@ -119,10 +139,12 @@ pub(crate) fn move_items(sets: &[Arc<Object>], old: &Object, new: Option<&Arc<Ob
 /// at `epoll_fd`. Its parent finds them restored.
 pub(crate) fn restore_from_vfork_child(set: &Object, epoll_fd: c_int) {
     let Some(epoll) = set.epoll() else { return };
-    for item in epoll.interest.lock().items().filter(|item| item.is_registered && !item.is_restored()) {
+    let interest = epoll.interest.lock();
+    for item in interest.items().filter(|item| item.is_registered && !item.is_restored()) {
         if let Some(splice) = item.member.splice().filter(|splice| splice.is_given_back()) {
-            add_to_kernel(epoll_fd, item);
+            add_to_kernel(epoll, epoll_fd, item, splice.socket().as_raw_fd());
             splice.end().reach(Stage::REGISTERED);
         }
     }
+    interest.release_in_vfork_child(borrow(epoll_fd));
 }

@@ -108,12 +108,13 @@ impl Service {
         };
         let own =
             kernel.connection(local, remote).filter(|own| own.cookie == cookie).ok_or(Refusal::Unsuitable)?;
-        let peer = kernel.connection(remote, local).ok_or(Refusal::NoRoute);
+        let peer = kernel.connection(remote, local);
         // Inode numbers wrap, so the proof alone would not keep out a patient user.
         if self.check_proof(proof, &own) == Some(false) || !self.is_owner(id, &own) || self.config.no_splice {
             return Err(Refusal::Unsuitable);
         }
-        let peer = peer?;
+        let is_here = self.paths.env.is_here(remote.ip().into());
+        let peer = peer.ok_or(if is_here { Refusal::Unsuitable } else { Refusal::NoRoute })?;
         if self.drain.is_some() {
             return Err(Refusal::Draining);
         } else if self.switched_off.covers(account.user) {
