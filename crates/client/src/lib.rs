@@ -5,6 +5,7 @@
 //! | Finding a service, and keeping it across `fork` | [`Client`], [`Session`], [`Fork`] |
 //! | Choosing between the service and the kernel | [`Connect`], [`Listening`], [`Fallback`], [`options`] |
 //! | Taking over a kernel connection, and giving it back | [`Candidate`], [`Splice`] |
+//! | Doing all of that for a program that never sees the descriptor | [`OwnedConnection`] |
 //! | Moving the bytes of a connection that the service carries | [`Connection`] |
 //! | Blocking on one connection | [`Call`], [`Wait`] |
 //! | Waiting for many sockets | [`Waiter`], [`Sleep`], [`epoll`] |
@@ -30,6 +31,7 @@ pub mod kernel;
 mod listener;
 mod listening;
 pub mod options;
+mod owned;
 mod pacing;
 mod prefetch;
 mod prepared;
@@ -61,6 +63,7 @@ pub use holders::Ticket;
 pub use kernel::Opener;
 pub use listener::Listener;
 pub use listening::Listening;
+pub use owned::{OwnedConnection, OwnedFork, Transfer, Waiting, hold_off_forks};
 pub use pacing::Pacing;
 pub use prefetch::{PREFETCH_BATCH, prefetch};
 pub use ready_list::ReadyList;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, LazyLock};
 
-use tasio_client::{Client, Fallback, Fork, Linked, around_forks};
+use tasio_client::{Client, Fallback, Linked, OwnedFork, around_forks};
 
 pub(crate) type Wait = tasio_client::Wait<tasio_client::Uninterrupted>;
 pub(crate) type Call<'a> = tasio_client::Call<'a, tasio_client::Uninterrupted>;
@@ -11,7 +11,7 @@ pub(crate) type Call<'a> = tasio_client::Call<'a, tasio_client::Uninterrupted>;
 static CLIENT: LazyLock<Arc<Client>> = LazyLock::new(|| Arc::new(Client::new(&Linked)));
 
 thread_local! {
-    static FORK: Cell<Option<Fork<'static>>> = const { Cell::new(None) };
+    static FORK: Cell<Option<OwnedFork>> = const { Cell::new(None) };
 }
 
 /// The client that every socket uses, but for those of an in-process service.
@@ -25,8 +25,13 @@ pub(crate) fn client() -> &'static Arc<Client> {
     client
 }
 
+/// The client under which `client`'s kernel connections can be spliced. No peer can attach to an in-process service.
+pub(crate) fn splicing(client: &Arc<Client>) -> Option<&'static Client> {
+    Arc::ptr_eq(client, &CLIENT).then_some(&CLIENT)
+}
+
 extern "C" fn before_fork() {
-    let _ = FORK.try_with(|fork| fork.set(Some(CLIENT.begin_fork())));
+    let _ = FORK.try_with(|fork| fork.set(Some(OwnedFork::begin(&CLIENT))));
 }
 
 extern "C" fn in_parent() {
@@ -35,6 +40,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     if let Ok(Some(fork)) = FORK.try_with(Cell::take) {
-        fork.finish_in_child();
+        // SAFETY: a child starts with one thread, and no call on a connection runs the program's code.
+        unsafe { fork.finish_in_child() };
     }
 }

@@ -8,7 +8,8 @@
 //! | [`server`] | A server whose idle workers steal ready connections |
 //!
 //! A process finds its service as `tasio run` does, at `TASIO_SOCKET` if that is set, but never starts
-//! one. With no service, and for peers that the service cannot reach, the kernel carries the connection.
+//! one. With no service, and for peers that the service cannot reach, the kernel carries the connection. Within a
+//! host the kernel opens every connection, and one that is busy is then taken over if its peer uses tasio too.
 
 mod accelerated;
 mod client;

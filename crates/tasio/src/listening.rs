@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::net::{self, SocketFlags, sockopt};
-use tasio_client::{Client, Errno, Listener, Listening, Unconnected};
+use tasio_client::{
+    Candidate, Client, Errno, Listener, Listening, OwnedConnection, Unconnected, hold_off_forks,
+};
 
-use crate::client::client;
+use crate::client::{client, splicing};
 use crate::error::unless_blocked;
 use crate::transport::{self, Transport};
 
@@ -22,6 +24,7 @@ pub(crate) struct ListenSocket {
     pub(crate) kernel: TcpListener,
     /// Whether its connections' addresses are IPv6 ones.
     pub(crate) ipv6: bool,
+    /// Its lock is taken only while forks are held off, since a child goes on using it.
     pub(crate) listening: Listening,
     client: Arc<Client>,
 }
@@ -29,7 +32,7 @@ pub(crate) struct ListenSocket {
 impl ListenSocket {
     /// Listens at an address of the kernel's, or at one that only the service owns.
     pub(crate) fn bind(address: SocketAddr) -> io::Result<Self> {
-        Self::bind_for(client(), transport::kernel_socket(address)?, address)
+        Self::bind_for(client(), transport::kernel_socket(address, SocketFlags::NONBLOCK)?, address)
     }
 
     /// The same, for a given client and a socket that may have options.
@@ -65,28 +68,36 @@ impl ListenSocket {
 
     /// See [`Listening::current`].
     pub(crate) fn current(&self) -> Option<Arc<Listener>> {
+        let _no_fork = hold_off_forks();
         self.listening.current(&self.client, self.kernel.as_fd()).ok()
     }
 
     /// See [`Listening::start_accepting`].
     pub(crate) fn start_accepting(&self) -> Option<Arc<Listener>> {
+        let _no_fork = hold_off_forks();
         self.listening.start_accepting(&self.client, self.kernel.as_fd())
     }
 
     /// See [`Listening::set_accepting`].
     pub(crate) fn set_accepting(&self, listener: &Listener, is_able: bool) {
+        let _no_fork = hold_off_forks();
         self.listening.set_accepting(&self.client, listener, is_able);
     }
 
     /// `IP_TTL`, which the service cannot honour.
     pub(crate) fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        let _no_fork = hold_off_forks();
         self.kernel.set_ttl(ttl).map(|()| self.listening.note_unsupported_option())
     }
 
-    /// Takes a waiting connection from either queue. One of the kernel's does not block.
-    pub(crate) fn try_accept(&self, listener: Option<&Listener>) -> io::Result<Option<Accepted>> {
+    /// Takes a waiting connection from either queue. One of the kernel's gets these flags.
+    pub(crate) fn try_accept(
+        &self,
+        listener: Option<&Listener>,
+        flags: SocketFlags,
+    ) -> io::Result<Option<Accepted>> {
         let from_service = || listener.map_or(Ok(None), |listener| self.accept_from_service(listener));
-        self.listening.accept_from_either(from_service, || self.accept_from_kernel())
+        self.listening.accept_from_either(from_service, || self.accept_from_kernel(flags))
     }
 
     pub(crate) fn accept_from_service(&self, listener: &Listener) -> io::Result<Option<Accepted>> {
@@ -96,10 +107,19 @@ impl ListenSocket {
         }))
     }
 
-    pub(crate) fn accept_from_kernel(&self) -> io::Result<Option<Accepted>> {
-        let accepted = net::acceptfrom_with(&self.kernel, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
+    pub(crate) fn accept_from_kernel(&self, flags: SocketFlags) -> io::Result<Option<Accepted>> {
+        let accepted = net::acceptfrom_with(&self.kernel, SocketFlags::CLOEXEC | flags);
         let Some((socket, peer)) = unless_blocked(accepted)? else { return Ok(None) };
-        self.listening.follow_accepted(&self.client, self.kernel.as_fd());
-        Ok(Some((Transport::Kernel(socket.into()), peer.ok_or(Errno::CONNABORTED)?.try_into()?)))
+        let peer = peer.ok_or(Errno::CONNABORTED)?.try_into()?;
+        let connection = match splicing(&self.client) {
+            Some(client) => OwnedConnection::new(socket.into(), client, self.follow_accepted()),
+            None => OwnedConnection::left_to_kernel(socket.into()),
+        };
+        Ok(Some((Transport::Kernel(connection), peer)))
+    }
+
+    fn follow_accepted(&self) -> Option<Arc<Candidate>> {
+        let _no_fork = hold_off_forks();
+        self.listening.follow_accepted(&self.client, self.kernel.as_fd())
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use socket2::{SockRef, TcpKeepalive};
-use tasio_client::Errno;
+use tasio_client::{Errno, OwnedConnection};
 use tasio_queues::SocketOption;
 
 use crate::accelerated::{Accelerated, DEFAULT_TTL};
@@ -17,14 +17,26 @@ const KEEP_IDLE: std::ops::RangeInclusive<u64> = 1..=32767;
 /// A connection, whoever carries it.
 pub(crate) enum Socket<'a> {
     Accelerated(&'a Accelerated),
-    Kernel(SockRef<'a>),
+    /// The kernel's socket answers for a connection that is spliced too. One of tokio's own never is.
+    Kernel(SockRef<'a>, Option<&'a OwnedConnection>),
 }
 
-impl Socket<'_> {
+impl<'a> Socket<'a> {
+    pub(crate) fn owned(connection: &'a OwnedConnection) -> Self {
+        Self::Kernel(connection.socket().into(), Some(connection))
+    }
+
+    pub(crate) fn is_accelerated(&self) -> bool {
+        match self {
+            Self::Accelerated(_) => true,
+            Self::Kernel(_, owned) => owned.is_some_and(OwnedConnection::is_spliced),
+        }
+    }
+
     pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
         match self {
             Self::Accelerated(stream) => Ok(stream.local),
-            Self::Kernel(socket) => Ok(socket.local_addr()?.as_socket().ok_or(Errno::AFNOSUPPORT)?),
+            Self::Kernel(socket, _) => Ok(socket.local_addr()?.as_socket().ok_or(Errno::AFNOSUPPORT)?),
         }
     }
 
@@ -32,7 +44,7 @@ impl Socket<'_> {
         match self {
             Self::Accelerated(stream) if stream.connection.is_unconnected() => Err(Errno::NOTCONN.into()),
             Self::Accelerated(stream) => Ok(stream.peer),
-            Self::Kernel(socket) => Ok(socket.peer_addr()?.as_socket().ok_or(Errno::AFNOSUPPORT)?),
+            Self::Kernel(socket, _) => Ok(socket.peer_addr()?.as_socket().ok_or(Errno::AFNOSUPPORT)?),
         }
     }
 
@@ -41,7 +53,8 @@ impl Socket<'_> {
             Self::Accelerated(stream) => {
                 Ok(stream.connection.shut_down(how != Shutdown::Write, how != Shutdown::Read)?)
             }
-            Self::Kernel(socket) => socket.shutdown(how),
+            Self::Kernel(_, Some(owned)) => owned.shut_down(how),
+            Self::Kernel(socket, None) => socket.shutdown(how),
         }
     }
 
@@ -51,21 +64,22 @@ impl Socket<'_> {
                 stream.connection.session().check_alive();
                 Ok(stream.connection.take_error().map(Into::into))
             }
-            Self::Kernel(socket) => socket.take_error(),
+            Self::Kernel(_, Some(owned)) => Ok(owned.take_error()?.map(Into::into)),
+            Self::Kernel(socket, None) => socket.take_error(),
         }
     }
 
     pub(crate) fn nodelay(&self) -> io::Result<bool> {
         match self {
             Self::Accelerated(stream) => Ok(stream.get(SocketOption::NoDelay).is_some_and(|on| on != 0)),
-            Self::Kernel(socket) => socket.tcp_nodelay(),
+            Self::Kernel(socket, _) => socket.tcp_nodelay(),
         }
     }
 
     pub(crate) fn set_nodelay(&self, on: bool) -> io::Result<()> {
         match self {
             Self::Accelerated(stream) => stream.set(SocketOption::NoDelay, Some(on.into())),
-            Self::Kernel(socket) => socket.set_tcp_nodelay(on)?,
+            Self::Kernel(socket, _) => socket.set_tcp_nodelay(on)?,
         }
         Ok(())
     }
@@ -73,7 +87,7 @@ impl Socket<'_> {
     pub(crate) fn ttl(&self) -> io::Result<u32> {
         match self {
             Self::Accelerated(stream) => Ok(stream.ttl.load(Relaxed)),
-            Self::Kernel(socket) => socket.ttl_v4(),
+            Self::Kernel(socket, _) => socket.ttl_v4(),
         }
     }
 
@@ -83,7 +97,12 @@ impl Socket<'_> {
             // The kernel takes it for -1, which asks for the default.
             (Self::Accelerated(stream), u32::MAX) => stream.ttl.store(DEFAULT_TTL, Relaxed),
             (Self::Accelerated(_), _) => return Err(Errno::INVAL.into()),
-            (Self::Kernel(socket), _) => socket.set_ttl_v4(ttl)?,
+            (Self::Kernel(socket, owned), _) => {
+                socket.set_ttl_v4(ttl)?;
+                if let Some(owned) = owned {
+                    owned.note_option(libc::IPPROTO_IP, libc::IP_TTL);
+                }
+            }
         }
         Ok(())
     }
@@ -91,14 +110,14 @@ impl Socket<'_> {
     pub(crate) fn linger(&self) -> io::Result<Option<Duration>> {
         match self {
             Self::Accelerated(stream) => Ok(stream.get(SocketOption::Linger).map(Duration::from_secs)),
-            Self::Kernel(socket) => socket.linger(),
+            Self::Kernel(socket, _) => socket.linger(),
         }
     }
 
     pub(crate) fn set_linger(&self, time: Option<Duration>) -> io::Result<()> {
         match self {
             Self::Accelerated(stream) => stream.set(SocketOption::Linger, time.map(|time| time.as_secs())),
-            Self::Kernel(socket) => socket.set_linger(time)?,
+            Self::Kernel(socket, _) => socket.set_linger(time)?,
         }
         Ok(())
     }
@@ -113,10 +132,10 @@ impl Socket<'_> {
                 stream.set(SocketOption::KeepAlive, Some(idle.is_some().into()));
                 Ok(())
             }
-            (Self::Kernel(socket), Some(idle)) => {
+            (Self::Kernel(socket, _), Some(idle)) => {
                 socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle))
             }
-            (Self::Kernel(socket), None) => socket.set_keepalive(false),
+            (Self::Kernel(socket, _), None) => socket.set_keepalive(false),
         }
     }
 }
@@ -139,7 +158,7 @@ impl fmt::Debug for Socket<'_> {
                 fields.field(name, &address);
             }
         }
-        fields.field("accelerated", &matches!(self, Self::Accelerated(_))).finish()
+        fields.field("accelerated", &self.is_accelerated()).finish()
     }
 }
 
@@ -147,9 +166,10 @@ impl fmt::Debug for Socket<'_> {
 macro_rules! common_methods {
     ($stream:ty) => {
         impl $stream {
-            /// Whether tasio's service carries this connection, and not the kernel.
+            /// Whether tasio carries this connection now, and not the kernel. Within a host that changes as the
+            /// connection is taken over and given back.
             pub fn is_accelerated(&self) -> bool {
-                matches!(self.socket(), $crate::options::Socket::Accelerated(_))
+                self.socket().is_accelerated()
             }
 
             /// This end's address.
@@ -182,7 +202,8 @@ macro_rules! common_methods {
                 self.socket().ttl()
             }
 
-            /// Sets `IP_TTL`. An accelerated connection reads it back, and ignores it.
+            /// Sets `IP_TTL`. A connection within the host then stays with the kernel. One that the service
+            /// carries reads it back, and ignores it.
             pub fn set_ttl(&self, ttl: u32) -> std::io::Result<()> {
                 self.socket().set_ttl(ttl)
             }
@@ -193,7 +214,7 @@ macro_rules! common_methods {
             }
 
             /// Sets `SO_LINGER`, in whole seconds. With zero, dropping the stream resets the connection.
-            /// Dropping an accelerated one never waits.
+            /// Dropping one that the service carries never waits.
             pub fn set_linger(&self, linger: Option<std::time::Duration>) -> std::io::Result<()> {
                 self.socket().set_linger(linger)
             }

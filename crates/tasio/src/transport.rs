@@ -1,28 +1,42 @@
-//! What carries a connection: the service, or the kernel.
+//! What carries a connection: the service, or the kernel and its splices.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use tasio_client::{Client, Connect, Connection, Errno, Route, Unconnected, Uninterrupted};
+use tasio_client::{
+    Client, Connect, Connection, Errno, Fallback, Opener, OwnedConnection, Route, Unconnected, Uninterrupted,
+};
+
+use crate::client::splicing;
 
 /// A connection that has just been accepted or started.
 pub(crate) enum Transport {
     Accelerated(Connection),
-    Kernel(TcpStream),
+    /// The kernel has opened it. It may be spliced, and given back, any number of times.
+    Kernel(Arc<OwnedConnection>),
 }
 
-/// A kernel socket of the address's family, which does not block.
+/// A kernel socket of the address's family.
 ///
-/// It is made without libc, so under `tasio run` the preloaded library leaves it to the kernel.
-pub(crate) fn kernel_socket(address: SocketAddr) -> io::Result<OwnedFd> {
+/// It is made without libc, so under `tasio run` the preloaded library leaves it to this crate.
+pub(crate) fn kernel_socket(address: SocketAddr, flags: SocketFlags) -> io::Result<OwnedFd> {
     let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-    Ok(socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+    Ok(socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | flags, None)?)
 }
 
-/// Asks the service for a connection. This waits for its answer, but not for the network. A thread can change its
-/// network namespace, and only a new `socket` shows which it is in.
+/// Follows a `connect` that was left to the kernel for this reason.
+pub(crate) fn follow(client: &Arc<Client>, socket: TcpStream, reason: Fallback) -> Arc<OwnedConnection> {
+    match splicing(client) {
+        Some(client) => OwnedConnection::new(socket, client, client.follow(Opener::Active, reason)),
+        None => OwnedConnection::left_to_kernel(socket),
+    }
+}
+
+/// Finds who is to carry a new connection. This may wait for the service, but not for the network. A thread can change
+/// its network namespace, and only a new `socket` shows which it is in.
 pub(crate) fn route(
     client: &Client,
     socket: &OwnedFd,
@@ -30,6 +44,9 @@ pub(crate) fn route(
     may_pause: bool,
 ) -> Result<Route, Errno> {
     let settings = &Unconnected::default();
+    if let Err(reason) = client.session_for_connect(to, settings) {
+        return Ok(Route::Kernel(reason));
+    }
     let call = Connect { socket: socket.as_fd(), settings, is_bound: false, to, may_pause };
     client.connect::<Uninterrupted>(&call)
 }

@@ -85,8 +85,26 @@ fn clients_on_the_same_host_are_served_whatever_carries_them() {
     for stack in [Stack::Kernel, Stack::Spliced, Stack::Unspliced] {
         let Some(host) = Host::on(stack) else { return };
         assert_serves_both_ways(&host, &host, LOOPBACK);
-        assert_eq!(host.kernel_connections() != 0, stack == Stack::Kernel);
+        assert_eq!(host.kernel_connections() != 0, stack != Stack::Unspliced);
     }
+}
+
+#[test]
+fn a_download_is_spliced_with_the_preloaded_library_and_outlives_the_service() {
+    let (Some(mut host), url) = (Host::on(Stack::Spliced), "https://127.0.0.1:443") else { return };
+    let film = stock(&host);
+    let _server = start(&host, &mut host.tasio(&arguments(url)));
+    let fetch =
+        |host: &Host, flags| host.program(&format!("curl -sSfk {flags} {url}/film.ts -o copy")).start();
+    fetch(&host, "").succeed();
+    assert!(fs::read(host.path("copy")).unwrap() == film);
+    assert_eq!(host.counter("/connections/spliced"), 1);
+
+    let slow = fetch(&host, "--limit-rate 2M");
+    eventually("it is spliced too", || host.counter("/connections/spliced") > 1);
+    host.service.take().unwrap().signal(Signal::KILL);
+    slow.succeed();
+    assert!(fs::read(host.path("copy")).unwrap() == film);
 }
 
 #[test]

@@ -190,6 +190,16 @@ impl Splice {
         self.outgoing().held().saturating_sub(RECEIVE_BUFFER)
     }
 
+    /// How many written bytes the peer has yet to read, if writes go to the ring.
+    pub fn backlog(&self) -> Option<u32> {
+        self.outgoing().tail().is_live().then(|| self.outgoing().held())
+    }
+
+    /// Whether the [backlog](Self::backlog) is under `mark` bytes. If not, the peer reports room once it is.
+    pub fn drains_below(&self, mark: u32) -> bool {
+        self.outgoing().drains_below(mark)
+    }
+
     fn keep_error(&self, error: Errno) {
         let _ = self.error.compare_exchange(0, error.raw_os_error(), Relaxed, Relaxed);
     }

@@ -332,7 +332,13 @@ impl Ring {
         let limit = self.limit();
         let mark = limit - limit / 3;
         let known_head = self.writing.known_head.load(Ordering::Relaxed);
-        if self.tail().since(known_head).len < mark || self.backlog().len < mark {
+        self.tail().since(known_head).len < mark || self.drains_below(mark)
+    }
+
+    /// Whether fewer than `mark` bytes are unread. If not, the reader is asked for a wake-up once that is so.
+    #[inline]
+    pub fn drains_below(&self, mark: u32) -> bool {
+        if self.backlog().len < mark {
             return true;
         }
         self.reading.wake_below.swap(mark, Ordering::Relaxed);

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use rustix::net::SocketFlags;
 use tasio_client::{Listener, Watchable};
 
 use super::reactor::Reactor;
@@ -37,7 +38,7 @@ impl Acceptor {
         let mut errors = 0;
         // A failure of one queue must not close the other, and the two take turns to go first.
         while errors < 2 && accepted.len() < BATCH {
-            match self.socket.try_accept(self.listener.as_deref()) {
+            match self.socket.try_accept(self.listener.as_deref(), SocketFlags::NONBLOCK) {
                 Ok(Some((transport, peer))) => accepted.push(Stream::new(transport, peer)),
                 Ok(None) => break,
                 Err(_) => errors += 1,

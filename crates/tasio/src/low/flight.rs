@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
-use tasio_client::{Connection, Receipt, kernel};
+use tasio_client::{Connection, OwnedConnection, Receipt, Splice, kernel};
 
 use super::output::Sink;
 use super::stream::is_writable;
@@ -50,23 +50,20 @@ impl Flight {
         let promised = u32::try_from(promised).unwrap_or(u32::MAX);
         self.take_back();
         let (room, can_grow) = match sink {
-            Sink::Accelerated(stream, _) => self.room_in_stream(stream, promised),
-            Sink::Kernel(socket) => self.room_in_kernel(socket, promised),
+            Sink::Accelerated(stream, _) => {
+                let (backlog, window) = stream.backlog_and_window();
+                room_in_window(window.unwrap_or(0), backlog, promised)
+            }
+            Sink::Kernel(connection) => match connection.with_splice(Splice::backlog).flatten() {
+                Some(backlog) => {
+                    room_in_window(self.next_spliced_window(backlog == 0 && promised == 0), backlog, promised)
+                }
+                None => self.room_in_kernel(connection.socket(), promised),
+            },
         };
         self.room_request =
             if room == 0 && can_grow { RoomRequest::Room(promised) } else { RoomRequest::None };
         room as usize
-    }
-
-    /// Gives the room, and whether an acknowledgment is due that could add to it.
-    fn room_in_stream(&mut self, stream: &Connection, promised: u32) -> (u32, bool) {
-        let (backlog, window) = stream.backlog_and_window();
-        let window = window.unwrap_or_else(|| self.next_spliced_window(backlog == 0 && promised == 0));
-        let room = window.saturating_sub(backlog).saturating_sub(promised);
-        match (backlog, promised) {
-            (0, 0) => (room.max(PROBE), false),
-            _ => (if room >= worthwhile_in(window) { room } else { 0 }, backlog != 0),
-        }
     }
 
     fn next_spliced_window(&mut self, is_empty: bool) -> u32 {
@@ -105,12 +102,19 @@ impl Flight {
         match sink {
             _ if is_full => return false,
             Sink::Accelerated(stream, _) => self.follow_stream(stream),
-            Sink::Kernel(socket) if self.room_request != RoomRequest::None && is_writable(socket) => {
-                self.room_request = RoomRequest::Granted
-            }
-            Sink::Kernel(_) => {}
+            Sink::Kernel(connection) => self.follow_owned(connection),
         }
         self.room_request == RoomRequest::Granted
+    }
+
+    fn follow_owned(&mut self, connection: &OwnedConnection) {
+        let RoomRequest::Room(promised) = self.room_request else { return };
+        let window = self.spliced_window.map_or(0, |(window, _)| window);
+        let in_ring =
+            |splice: &Splice| splice.backlog().map(|_| splice.drains_below(mark_for_room(window, promised)));
+        if connection.with_splice(in_ring).flatten().unwrap_or_else(|| is_writable(connection.socket())) {
+            self.room_request = RoomRequest::Granted;
+        }
     }
 
     /// A window that widens by itself is noticed late, but an empty stream always ends the wait.
@@ -118,9 +122,7 @@ impl Flight {
         loop {
             let for_room = match self.room_request {
                 RoomRequest::Room(promised) => {
-                    let spliced_window = self.spliced_window.map_or(0, |(window, _)| window);
-                    let window = stream.backlog_and_window().1.unwrap_or(spliced_window);
-                    window.saturating_sub(promised).saturating_sub(worthwhile_in(window)) + 1
+                    mark_for_room(stream.backlog_and_window().1.unwrap_or(0), promised)
                 }
                 RoomRequest::None | RoomRequest::Granted => 0,
             };
@@ -144,6 +146,20 @@ impl Flight {
     pub(super) fn note_told(&mut self) {
         self.room_request = RoomRequest::None;
     }
+}
+
+/// Gives the room, and whether an acknowledgment is due that could add to it.
+fn room_in_window(window: u32, backlog: u32, promised: u32) -> (u32, bool) {
+    let room = window.saturating_sub(backlog).saturating_sub(promised);
+    match (backlog, promised) {
+        (0, 0) => (room.max(PROBE), false),
+        _ => (if room >= worthwhile_in(window) { room } else { 0 }, backlog != 0),
+    }
+}
+
+/// The backlog below which a window has room.
+fn mark_for_room(window: u32, promised: u32) -> u32 {
+    window.saturating_sub(promised).saturating_sub(worthwhile_in(window)) + 1
 }
 
 fn worthwhile_in(window: u32) -> u32 {

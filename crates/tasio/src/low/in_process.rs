@@ -74,12 +74,17 @@ impl Poller {
         let reactor = Reactor::new()?;
         tasio_client::look_for_zio();
         let client = Arc::new(Client::new(&OnThisThread));
+        // So it waits for its service, which runs only while it does.
+        client.set_eager(true);
         let attach = |socket: &std::path::Path| client.attach_at(vec![socket.into()]);
         let (service, ()) = Embedded::start(config, reactor.as_fd(), attach).map_err(io::Error::other)?;
         let service = Rc::new(RefCell::new(service));
         SERVICES.with_borrow_mut(|services| services.push(Rc::downgrade(&service)));
         let reason = "cannot attach to the in-process service (check the limits on descriptors and memory)";
-        client.session().ok_or_else(|| io::Error::other(reason))?;
+        // A service with no device opens no connection, and gives no session here even though it has opened one.
+        if client.session().is_none() && !client.has_opened() {
+            return Err(io::Error::other(reason));
+        }
         Ok(Self::with(reactor, client, Some(Box::new(service))))
     }
 }

@@ -3,14 +3,11 @@
 //! They are lent from a private copy, since other processes can write the stream's own memory.
 
 use std::cell::Cell;
-use std::net::TcpStream;
 use std::{fmt, io};
 
-use rustix::buffer::spare_capacity;
-use rustix::net::sockopt;
-use tasio_client::{Connection, Errno};
+use tasio_client::{Connection, Errno, OwnedConnection, Waiting};
 
-/// How much is read from a kernel socket ahead of the program.
+/// How much is read from a kernel socket or its splice ahead of the program.
 const READ_AHEAD: usize = 256 << 10;
 const MIN_READ: usize = 2 << 10;
 
@@ -55,28 +52,40 @@ impl Inbox {
     }
 
     /// Reads until the socket is empty, as its events are edges, or until enough is waiting.
-    pub(super) fn read_from(&mut self, socket: &TcpStream) -> Result<(), Errno> {
+    #[inline]
+    pub(super) fn read_from(&mut self, connection: &OwnedConnection) -> Result<(), Errno> {
         self.compact();
         self.throttled = false;
-        let mut outcome = Ok(());
-        while !self.finished {
+        self.read_until(connection, Self::has_enough)?;
+        if !self.finished && self.has_enough() {
             // A read would give an error only after the bytes, and this event is the last for both.
-            if outcome.is_ok() && self.has_enough() {
-                outcome = sockopt::socket_error(socket)?;
-                self.throttled = outcome.is_ok();
-                if self.throttled {
-                    break;
+            if let Some(error) = connection.take_error()? {
+                self.read_until(connection, |_| false)?;
+                return Err(error);
+            }
+            self.throttled = true;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn read_until(&mut self, connection: &OwnedConnection, is_done: fn(&Self) -> bool) -> Result<(), Errno> {
+        connection.transfer(Waiting::Watched, |transfer| {
+            // The peer may have asked for this end's bytes to be resent.
+            if let Some(splice) = transfer.splice() {
+                splice.tend();
+            }
+            while !self.finished && !is_done(self) {
+                self.copied.reserve(MIN_READ);
+                match transfer.read_onto(&mut self.copied) {
+                    Ok(count) => self.finished = count == 0,
+                    Err(Errno::AGAIN) => break,
+                    Err(Errno::INTR) => {}
+                    Err(error) => return Err(error),
                 }
             }
-            self.copied.reserve(MIN_READ);
-            match rustix::io::read(socket, spare_capacity(&mut self.copied)) {
-                Ok(count) => self.finished = count == 0,
-                Err(Errno::AGAIN) => break,
-                Err(Errno::INTR) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        outcome
+            Ok(())
+        })
     }
 
     fn has_enough(&self) -> bool {
@@ -129,7 +138,7 @@ impl Inbox {
 /// ```
 pub struct Input<'a> {
     pub(super) inbox: &'a mut Inbox,
-    /// The kernel's connections have none.
+    /// Only a connection that the service carries has one.
     pub(super) stream: Option<&'a Connection>,
     pub(super) failure: &'a Cell<Option<Errno>>,
 }

@@ -55,6 +55,7 @@ mod output;
 mod poller;
 pub(crate) mod reactor;
 pub(crate) mod stream;
+mod waiters;
 mod waker;
 
 pub use buffer::{Block, Buffer, RawBuffer};
@@ -102,7 +103,7 @@ pub enum EventKind {
     /// that byte, and while the output is not full, so a server that closes now has answered all
     /// that it could. The connection can still be written to, and may yet fail.
     ///
-    /// An error is the last event. The death of the service is
+    /// An error is the last event. The death of a service that carries the connection is
     /// [`ConnectionReset`](std::io::ErrorKind::ConnectionReset).
     Closed(std::io::Result<()>),
 }

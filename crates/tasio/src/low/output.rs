@@ -2,12 +2,10 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::net::TcpStream;
 use std::ops::Range;
 use std::{fmt, io};
 
-use rustix::net::SendFlags;
-use tasio_client::{Caller, Connection, Errno, Uninterrupted};
+use tasio_client::{Caller, Connection, Errno, OwnedConnection, Uninterrupted, Waiting};
 
 use super::buffer::Location;
 use super::flight::Flight;
@@ -47,7 +45,7 @@ pub(super) struct Outbox {
 pub(super) enum Sink<'a> {
     /// With whether a service in another process sends the bytes, and may need this CPU for it.
     Accelerated(&'a Connection, bool),
-    Kernel(&'a TcpStream),
+    Kernel(&'a OwnedConnection),
 }
 
 impl Sink<'_> {
@@ -58,7 +56,9 @@ impl Sink<'_> {
         while sent < bytes.len() {
             let result = match self {
                 Self::Accelerated(stream, _) => stream.send_slice(&bytes[sent..]),
-                Self::Kernel(socket) => rustix::net::send(socket, &bytes[sent..], SendFlags::NOSIGNAL),
+                Self::Kernel(connection) => {
+                    connection.transfer(Waiting::Watched, |transfer| transfer.write(&bytes[sent..]))
+                }
             };
             match result {
                 Ok(count) => sent += count,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use rustix::net::SocketFlags;
 use slab::Slab;
 use tasio_client::{Client, Errno, ReadyList, Route};
 
@@ -83,7 +84,7 @@ impl Poller {
 
     fn listen_with(&mut self, reuse_port: bool, address: impl ToSocketAddrs, token: u64) -> io::Result<Id> {
         let socket = first_that_works(address.to_socket_addrs()?, |address| {
-            let socket = transport::kernel_socket(address)?;
+            let socket = transport::kernel_socket(address, SocketFlags::NONBLOCK)?;
             rustix::net::sockopt::set_socket_reuseport(&socket, reuse_port)?;
             ListenSocket::bind_for(&self.client, socket, address)
         })?;
@@ -94,14 +95,17 @@ impl Poller {
     /// Starts a connection. [`EventKind::Connected`] follows, or [`EventKind::Closed`] with the
     /// reason. A write before then finds no room.
     pub fn connect(&mut self, address: SocketAddr, token: u64) -> io::Result<Id> {
-        let socket = transport::kernel_socket(address)?;
+        let socket = transport::kernel_socket(address, SocketFlags::NONBLOCK)?;
         // A pause would hold up every other socket.
         let transport = match transport::route(&self.client, &socket, address, false)? {
             Route::Accelerated(connection) => Transport::Accelerated(connection),
-            Route::Pause | Route::Kernel(_) => match rustix::net::connect(&socket, &address) {
-                Ok(()) | Err(Errno::INPROGRESS) => Transport::Kernel(socket.into()),
+            Route::Kernel(reason) => match rustix::net::connect(&socket, &address) {
+                Ok(()) | Err(Errno::INPROGRESS) => {
+                    Transport::Kernel(transport::follow(&self.client, socket.into(), reason))
+                }
                 Err(error) => return Err(error.into()),
             },
+            Route::Pause => unreachable!("the call has refused to pause"),
         };
         self.add(Stream::connecting(transport, address), token)
     }
@@ -127,9 +131,11 @@ impl Poller {
         while let Some(key) = self.touched.pop() {
             if let Some(Entry { socket: Socket::Stream(stream), told_of_failure: false, .. }) =
                 self.entries.get_mut(key)
-                && stream.tidy()
             {
-                self.reactor.ready.push(key);
+                self.reactor.follow_switch(stream, key);
+                if stream.tidy() {
+                    self.reactor.ready.push(key);
+                }
             }
         }
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
@@ -170,6 +176,7 @@ impl Poller {
             Socket::Stream(stream) => stream,
         };
         let changes = stream.refresh();
+        self.reactor.follow_switch(stream, key);
         let mut tell = |is_so: bool, kind| events.extend(is_so.then_some(Event { id, token, kind }));
         tell(changes.connected, EventKind::Connected);
         tell(changes.received, EventKind::Received);
@@ -244,6 +251,7 @@ impl Poller {
             && !stream.close()
         {
             self.reactor.ticking.insert(key);
+            self.reactor.follow_switch(stream, key);
             if stream.tidy() {
                 self.reactor.ready.push(key);
             }

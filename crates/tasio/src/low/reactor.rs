@@ -1,4 +1,4 @@
-//! Which sockets may have changed, whether the service or the kernel carries them.
+//! Which sockets may have changed, whether the service, a splice or the kernel carries them.
 //!
 //! The owner names each socket by a small key. A key that is reported is a hint: its socket may be
 //! unchanged, or gone and replaced by another.
@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use tasio_client::{BUSY_KERNEL_GAP, Errno, ReadyList, Session, TICK, Waiter, Watchable};
+use tasio_client::{BUSY_KERNEL_GAP, Errno, OwnedConnection, ReadyList, TICK, Watchable};
 
 use super::stream::Stream;
+use super::waiters::{DOORBELLS, Waiters};
 use super::waker::Waker;
 use crate::client::Wait;
 use crate::transport::Transport;
@@ -22,11 +23,9 @@ use crate::transport::Transport;
 /// For this long after one of the kernel's sockets was active, they are polled at every pass.
 const LATELY: Duration = Duration::from_millis(1);
 
-/// What `epoll` reports for the waker and the waiter's doorbell.
+/// What `epoll` reports for the waker, and for the program's own descriptors.
 const WAKER: u64 = u64::MAX;
-const DOORBELL: u64 = u64::MAX - 1;
-/// And for the program's own descriptors.
-const OTHER: u64 = u64::MAX - 2;
+const OTHER: u64 = u64::MAX - 1;
 
 const EDGES: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
@@ -45,9 +44,7 @@ pub(crate) struct Reactor {
     pub(crate) ticking: BTreeSet<usize>,
     pub(crate) waker: Waker,
     epoll: OwnedFd,
-    waiter: Option<Waiter>,
-    /// The keys of the waiter's sockets, by handle.
-    keys: Vec<Option<usize>>,
+    waiters: Waiters,
     next_tick: Instant,
     polled_at: Instant,
     /// Until when the kernel's sockets count as active.
@@ -67,8 +64,7 @@ impl Reactor {
             ticking: BTreeSet::new(),
             waker,
             epoll,
-            waiter: None,
-            keys: Vec::new(),
+            waiters: Waiters::default(),
             next_tick: now + TICK,
             polled_at: now,
             kernel_active_until: now,
@@ -80,8 +76,22 @@ impl Reactor {
     pub(crate) fn watch(&mut self, stream: &Stream, key: usize) -> io::Result<()> {
         match &stream.transport {
             Transport::Accelerated(socket) => self.watch_accelerated(Watchable::Connection(socket), key),
-            Transport::Kernel(socket) => self.watch_kernel(socket.as_fd(), key),
+            Transport::Kernel(connection) => self.watch_kernel(connection.socket().as_fd(), key),
         }
+    }
+
+    /// Follows a turn in which a connection may have been taken over, or returned to the kernel.
+    #[inline]
+    pub(super) fn follow_switch(&mut self, stream: &mut Stream, key: usize) {
+        if let Some(connection) = stream.take_switch() {
+            self.watch_splice(connection, key);
+        }
+    }
+
+    /// Follows the splice that a [watched](Self::watch) connection now has, if any, and reports the connection once.
+    pub(crate) fn watch_splice(&mut self, connection: &Arc<OwnedConnection>, key: usize) {
+        self.waiters.watch_splice(connection, key, self.epoll.as_fd());
+        self.ready.push(key);
     }
 
     pub(super) fn watch_kernel(&mut self, socket: BorrowedFd<'_>, key: usize) -> io::Result<()> {
@@ -96,39 +106,11 @@ impl Reactor {
 
     pub(super) fn watch_accelerated(&mut self, socket: Watchable<'_>, key: usize) -> io::Result<()> {
         // The socket of a dead service has only its error to give, and needs no watch for that.
-        if socket.session().is_alive() {
-            if !self.waiter_of(socket.session())?.watch(socket, false) {
-                return Err(Errno::NOBUFS.into());
-            }
-            let index = socket.handle().0 as usize;
-            self.keys.resize(self.keys.len().max(index + 1), None);
-            self.keys[index] = Some(key);
+        if !socket.is_lost() {
+            self.waiters.watch(socket, key, self.epoll.as_fd())?;
         }
         self.ready.push(key);
         Ok(())
-    }
-
-    fn waiter_of(&mut self, session: &Arc<Session>) -> io::Result<&Waiter> {
-        // There is a new session only once the last has died.
-        if self.waiter.as_ref().is_some_and(|waiter| !Arc::ptr_eq(waiter.session(), session)) {
-            self.drop_waiter();
-        }
-        match &mut self.waiter {
-            Some(waiter) => Ok(waiter),
-            vacant => {
-                let waiter = session.waiter(tasio_client::Audience::Trusted).ok_or(Errno::NOBUFS)?;
-                epoll::add(&self.epoll, waiter.doorbell(), EventData::new_u64(DOORBELL), EventFlags::IN)?;
-                Ok(vacant.insert(waiter))
-            }
-        }
-    }
-
-    /// Reports all of its sockets, each of which then finds that it has failed.
-    fn drop_waiter(&mut self) {
-        if let Some(waiter) = self.waiter.take() {
-            let _ = epoll::delete(&self.epoll, waiter.doorbell());
-        }
-        self.keys.drain(..).flatten().for_each(|key| self.ready.push(key));
     }
 
     /// Adds to [`Self::ready`], and waits until `deadline` while that is empty. It is true if the
@@ -145,9 +127,9 @@ impl Reactor {
             let worked = service.is_some_and(|service| service.run_once(now));
             self.take_marks(now);
             let is_over = self.waker.take() || deadline.is_some_and(|deadline| now >= deadline);
-            let is_poll_due = match self.waiter {
+            let is_poll_due = match self.waiters.session() {
                 Some(_) => now < self.kernel_active_until || now >= self.polled_at + BUSY_KERNEL_GAP,
-                // With no service to spin for, the sleep polls the kernel.
+                // With nothing to spin for, the sleep polls the kernel.
                 None => worked || wait.is_none() && (is_over || !self.ready.is_empty()),
             };
             if is_poll_due {
@@ -162,7 +144,7 @@ impl Reactor {
                 continue;
             }
             let wait = wait.get_or_insert_with(|| Wait::on_socket(None));
-            if !self.waiter.as_ref().is_some_and(|waiter| wait.spin(waiter.session())) {
+            if !self.waiters.session().is_some_and(|session| wait.spin(session)) {
                 let until = deadline.map_or(self.next_tick, |deadline| deadline.min(self.next_tick));
                 self.sleep(service, now, until)?;
                 wait.update_clock();
@@ -173,19 +155,11 @@ impl Reactor {
 
     #[inline]
     fn take_marks(&mut self, now: Instant) {
-        let is_tick = now >= self.next_tick;
-        if let Some(waiter) = &self.waiter {
-            waiter.drain(|handle, _| {
-                if let Some(&Some(key)) = self.keys.get(handle.0 as usize) {
-                    self.ready.push(key);
-                }
-            });
-            if !waiter.session().is_alive() || is_tick && !waiter.session().check_alive() {
-                self.drop_waiter();
-            }
-        }
-        if is_tick {
+        self.waiters.take_marks(&mut self.ready);
+        if now >= self.next_tick {
             self.next_tick = now + TICK;
+            self.waiters.tick(&mut self.ready, self.epoll.as_fd());
+            tasio_client::sweep();
             super::buffer_cache::trim(now);
             self.ticking.iter().for_each(|&key| self.ready.push(key));
         }
@@ -201,12 +175,10 @@ impl Reactor {
                 service.sleep(at_most);
                 self.poll_kernel(now, Duration::ZERO)
             }
-            None if self.waiter.as_ref().is_none_or(Waiter::announce_sleep) => self.poll_kernel(now, at_most),
+            None if self.waiters.announce_sleep() => self.poll_kernel(now, at_most),
             None => Ok(()),
         };
-        if let Some(waiter) = &self.waiter {
-            waiter.cancel_sleep();
-        }
+        self.waiters.cancel_sleep();
         self.waker.0.sleeper.cancel();
         result
     }
@@ -223,14 +195,12 @@ impl Reactor {
             match event.data.u64() {
                 WAKER => {}
                 OTHER => self.is_interrupted = true,
-                DOORBELL => {
-                    if let Some(waiter) = &self.waiter {
-                        waiter.silence();
-                    }
-                }
+                data @ DOORBELLS.. => self.waiters.silence(data, &mut self.ready, self.epoll.as_fd()),
                 key => {
                     self.kernel_active_until = now + LATELY;
-                    self.ready.push(usize::try_from(key).map_err(io::Error::other)?);
+                    let key = usize::try_from(key).map_err(io::Error::other)?;
+                    self.waiters.note_kernel_event(key);
+                    self.ready.push(key);
                 }
             }
         }

@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{Shutdown, sockopt};
-use tasio_client::{Errno, Readiness};
+use rustix::net::sockopt;
+use tasio_client::{Errno, OwnedConnection, Readiness, Splice, kernel};
 use tasio_queues::SocketOption;
 
 use super::input::{Inbox, Input};
@@ -35,6 +36,8 @@ pub(crate) struct Stream {
     /// Whether a service that is not this thread sends its bytes.
     pub(super) paced: bool,
     has_shut_down: bool,
+    /// How many of its connection's switches the reactor has been told of.
+    switches: u32,
     /// Once the program has closed it, when the peer last took any bytes, and how many it then had left.
     closed: Option<(Instant, usize)>,
 }
@@ -43,9 +46,9 @@ impl Stream {
     pub(crate) fn new(transport: Transport, peer: SocketAddr) -> Self {
         let paced = match &transport {
             Transport::Accelerated(_) => true,
-            Transport::Kernel(socket) => {
+            Transport::Kernel(connection) => {
                 // The service holds back no reply either.
-                let _ = socket.set_nodelay(true);
+                let _ = connection.socket().set_nodelay(true);
                 false
             }
         };
@@ -57,6 +60,7 @@ impl Stream {
             failure: Cell::new(None),
             paced,
             has_shut_down: false,
+            switches: 0,
             closed: None,
         }
     }
@@ -71,7 +75,7 @@ impl Stream {
     pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
         match &self.transport {
             Transport::Accelerated(connection) => Ok(transport::addresses(connection, self.peer.is_ipv6()).0),
-            Transport::Kernel(socket) => socket.local_addr(),
+            Transport::Kernel(connection) => connection.socket().local_addr(),
         }
     }
 
@@ -79,11 +83,20 @@ impl Stream {
     pub(crate) fn halves(&mut self) -> (Input<'_>, Output<'_>) {
         let (stream, sink) = match &self.transport {
             Transport::Accelerated(stream) => (Some(stream), Sink::Accelerated(stream, self.paced)),
-            Transport::Kernel(socket) => (None, Sink::Kernel(socket)),
+            Transport::Kernel(connection) => (None, Sink::Kernel(connection)),
         };
         let failure = &self.failure;
         let input = Input { inbox: &mut self.inbox, stream, failure };
         (input, Output { outbox: &mut self.outbox, sink, failure })
+    }
+
+    /// The connection, if it has been taken over or returned to the kernel since the last call. Any read or write can
+    /// do that, and the reactor must [hear of it](super::reactor::Reactor::watch_splice) before it next sleeps.
+    #[inline]
+    pub(crate) fn take_switch(&mut self) -> Option<&Arc<OwnedConnection>> {
+        let Transport::Kernel(connection) = &self.transport else { return None };
+        let switches = connection.switches();
+        (std::mem::replace(&mut self.switches, switches) != switches).then_some(connection)
     }
 
     #[inline]
@@ -141,7 +154,9 @@ impl Stream {
     fn handshake(&self) -> Option<Result<(), Errno>> {
         match &self.transport {
             Transport::Accelerated(connection) => connection.handshake(),
-            Transport::Kernel(socket) => is_writable(socket).then(|| sockopt::socket_error(socket)?),
+            Transport::Kernel(connection) => {
+                is_writable(connection.socket()).then(|| pending_error(connection))
+            }
         }
     }
 
@@ -156,8 +171,8 @@ impl Stream {
                 failure.map_or(Ok(()), Err)
             }
             // A read at the end of the stream would not report a reset that came after it.
-            Transport::Kernel(socket) if self.inbox.finished => sockopt::socket_error(socket).flatten(),
-            Transport::Kernel(socket) => self.inbox.read_from(socket),
+            Transport::Kernel(connection) if self.inbox.finished => pending_error(connection),
+            Transport::Kernel(connection) => self.inbox.read_from(connection),
         };
         // Once its error has been taken, a connection that was reset looks as if it had ended well.
         self.inbox.finished &= result.is_ok() && self.failure.get().is_none();
@@ -167,7 +182,9 @@ impl Stream {
     fn is_writable(&self) -> bool {
         match &self.transport {
             Transport::Accelerated(connection) => !connection.readiness(Readiness::WRITABLE).is_empty(),
-            Transport::Kernel(socket) => is_writable(socket),
+            Transport::Kernel(connection) => connection
+                .with_splice(|splice| !splice.readiness(Readiness::WRITABLE).is_empty())
+                .unwrap_or_else(|| is_writable(connection.socket())),
         }
     }
 
@@ -177,10 +194,10 @@ impl Stream {
         if is_due && !self.outbox.connecting && self.failure.get().is_none() {
             self.has_shut_down = true;
             // It fails only on a connection that has ended, which the next refresh finds.
-            let _ = match &self.transport {
-                Transport::Accelerated(connection) => connection.shut_down(false, true),
-                Transport::Kernel(socket) => rustix::net::shutdown(socket, Shutdown::Write),
-            };
+            match &self.transport {
+                Transport::Accelerated(connection) => _ = connection.shut_down(false, true),
+                Transport::Kernel(connection) => _ = connection.shut_down(Shutdown::Write),
+            }
         }
     }
 
@@ -208,6 +225,12 @@ impl Stream {
         // Unread bytes would turn the close into a reset, which could overtake the last reply.
         let mut input = self.halves().0;
         input.release(input.len());
+        // Only the kernel can tell when the peer is sure of the last bytes, and the close would hand them to it anyway.
+        if let Transport::Kernel(connection) = &self.transport
+            && self.outbox.backlog.is_empty()
+        {
+            connection.with_splice(Splice::give_back);
+        }
         let now = Instant::now();
         let left = self.outbox.backlog.len() + self.unacknowledged() as usize;
         let moved = self.closed.filter(|&(_, before)| left >= before).map_or(now, |(moved, _)| moved);
@@ -226,7 +249,8 @@ impl Stream {
         match &self.transport {
             _ if self.outbox.connecting => 0,
             Transport::Accelerated(connection) => connection.unacknowledged(),
-            Transport::Kernel(socket) => tasio_client::kernel::unacknowledged(socket),
+            Transport::Kernel(connection) => kernel::unacknowledged(connection.socket())
+                .saturating_add(connection.with_splice(Splice::unsent).unwrap_or(0)),
         }
     }
 
@@ -244,9 +268,15 @@ impl Drop for Stream {
         }
         match &self.transport {
             Transport::Accelerated(connection) => connection.set_option(SocketOption::Linger, Some(0)),
-            Transport::Kernel(socket) => _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO)),
+            Transport::Kernel(connection) => {
+                _ = sockopt::set_socket_linger(connection.socket(), Some(Duration::ZERO))
+            }
         }
     }
+}
+
+fn pending_error(connection: &OwnedConnection) -> Result<(), Errno> {
+    connection.take_error()?.map_or(Ok(()), Err)
 }
 
 /// If it is not, the socket raises an event when it becomes so.

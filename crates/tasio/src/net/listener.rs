@@ -11,13 +11,13 @@ use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::net::SocketFlags;
 use tasio_client::{Listener, Sleep, Watchable};
 
 use super::TcpStream;
 use crate::client::Wait;
 use crate::error::{first_that_works, would_block};
 use crate::listening::ListenSocket;
-use crate::transport::Transport;
 
 /// A TCP listener, as [`std::net::TcpListener`] is.
 ///
@@ -62,13 +62,8 @@ impl TcpListener {
         let mut wait = None;
         loop {
             let listener = self.socket.start_accepting();
-            match self.socket.try_accept(listener.as_deref())? {
-                Some((transport, peer)) => {
-                    if let Transport::Kernel(stream) = &transport {
-                        stream.set_nonblocking(false)?;
-                    }
-                    return Ok((TcpStream::new(transport, self.socket.ipv6), peer));
-                }
+            match self.socket.try_accept(listener.as_deref(), SocketFlags::empty())? {
+                Some((transport, peer)) => return Ok((TcpStream::new(transport, self.socket.ipv6), peer)),
                 None if self.nonblocking.load(Relaxed) => return Err(would_block()),
                 None => self.pause(listener.as_deref(), wait.get_or_insert_with(|| Wait::on_socket(None))),
             }

@@ -16,7 +16,7 @@
 //! # std::io::Result::Ok(())
 //! ```
 //!
-//! They have no descriptor to give out, since an accelerated connection has none.
+//! They have no descriptor to give out, since the kernel's would not see an accelerated connection's bytes.
 
 mod listener;
 mod stream;

@@ -2,11 +2,14 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{self, Shutdown, SocketAddr, ToSocketAddrs};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tasio_client::{Connect, Connection, ReadMode, Readiness, Route};
+use rustix::net::SocketFlags;
+use socket2::SockRef;
+use tasio_client::{Connect, Connection, Errno, OwnedConnection, ReadMode, Readiness, Route, Waiting};
 use tasio_queues::SocketOption;
 
 use crate::accelerated::Accelerated;
@@ -17,8 +20,9 @@ use crate::transport::{self, Transport};
 
 /// A TCP connection, as [`std::net::TcpStream`] is.
 ///
-/// `&TcpStream` reads and writes too, so threads can share one. If the service dies, reads give what had
-/// arrived, and then reads and writes fail with [`io::ErrorKind::ConnectionReset`].
+/// `&TcpStream` reads and writes too, so threads can share one. A connection within the host outlives the
+/// service. If the service carries the connection and dies, reads give what had arrived, and then reads and writes
+/// fail with [`io::ErrorKind::ConnectionReset`].
 ///
 /// ```
 /// use std::io::{ErrorKind, Read};
@@ -35,7 +39,7 @@ pub struct TcpStream(pub(crate) Carrier);
 
 pub(crate) enum Carrier {
     Accelerated(Arc<Accelerated>),
-    Kernel(net::TcpStream),
+    Kernel(Arc<OwnedConnection>),
 }
 
 impl TcpStream {
@@ -51,15 +55,25 @@ impl TcpStream {
     }
 
     fn connect_by(to: SocketAddr, deadline: Option<Instant>) -> io::Result<Self> {
-        if client().session_for_connect(to, &Default::default()).is_ok()
-            && let Some(connection) = connect_accelerated(to, deadline)?
-        {
-            return Ok(Self::new(Transport::Accelerated(connection), to.is_ipv6()));
-        }
-        match deadline {
-            Some(deadline) => net::TcpStream::connect_timeout(&to, time_left(deadline)).map(Self::from),
-            None => net::TcpStream::connect(to).map(Self::from),
-        }
+        // The kernel is left half of the time, in case the service never takes the connection.
+        let last_pause = deadline.map(|deadline| deadline - time_left(deadline) / 2);
+        let socket = transport::kernel_socket(to, SocketFlags::empty())?;
+        let mut pauses = 0..Connect::BLOCKING_PAUSES;
+        let transport = loop {
+            let has_time = last_pause.is_none_or(|last| Instant::now() + Connect::PAUSE < last);
+            match transport::route(client(), &socket, to, has_time && pauses.next().is_some())? {
+                Route::Accelerated(connection) => {
+                    await_handshake(&connection, deadline)?;
+                    break Transport::Accelerated(connection);
+                }
+                Route::Pause => thread::sleep(Connect::PAUSE),
+                Route::Kernel(reason) => {
+                    connect_in_kernel(&socket, to, deadline)?;
+                    break Transport::Kernel(transport::follow(client(), socket.into(), reason));
+                }
+            }
+        };
+        Ok(Self::new(transport, to.is_ipv6()))
     }
 
     pub(crate) fn new(transport: Transport, ipv6: bool) -> Self {
@@ -72,7 +86,7 @@ impl TcpStream {
     fn socket(&self) -> Socket<'_> {
         match &self.0 {
             Carrier::Accelerated(stream) => Socket::Accelerated(stream),
-            Carrier::Kernel(stream) => Socket::Kernel(stream.into()),
+            Carrier::Kernel(stream) => Socket::owned(stream),
         }
     }
 
@@ -80,7 +94,7 @@ impl TcpStream {
     pub fn try_clone(&self) -> io::Result<Self> {
         match &self.0 {
             Carrier::Accelerated(stream) => Ok(Self(Carrier::Accelerated(stream.clone()))),
-            Carrier::Kernel(stream) => stream.try_clone().map(Self::from),
+            Carrier::Kernel(stream) => Ok(Self(Carrier::Kernel(stream.clone()))),
         }
     }
 
@@ -93,7 +107,9 @@ impl TcpStream {
     pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(stream) => Ok(stream.blocking().read(buffer, ReadMode::Peek)?),
-            Carrier::Kernel(stream) => stream.peek(buffer),
+            Carrier::Kernel(stream) => {
+                Ok(stream.transfer(Waiting::InCall, |transfer| transfer.read(buffer, ReadMode::Peek))?)
+            }
         }
     }
 
@@ -101,7 +117,7 @@ impl TcpStream {
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
         match &self.0 {
             Carrier::Accelerated(stream) => stream.connection.set_nonblocking(nonblocking),
-            Carrier::Kernel(stream) => stream.set_nonblocking(nonblocking)?,
+            Carrier::Kernel(stream) => change_setting(stream, |socket| socket.set_nonblocking(nonblocking))?,
         }
         Ok(())
     }
@@ -110,7 +126,7 @@ impl TcpStream {
     pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
         match &self.0 {
             Carrier::Accelerated(stream) => Ok(timeout(stream, SocketOption::ReceiveTimeout)),
-            Carrier::Kernel(stream) => stream.read_timeout(),
+            Carrier::Kernel(stream) => stream.socket().read_timeout(),
         }
     }
 
@@ -118,7 +134,7 @@ impl TcpStream {
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         match &self.0 {
             Carrier::Accelerated(stream) => set_timeout(stream, SocketOption::ReceiveTimeout, timeout),
-            Carrier::Kernel(stream) => stream.set_read_timeout(timeout),
+            Carrier::Kernel(stream) => change_setting(stream, |socket| socket.set_read_timeout(timeout)),
         }
     }
 
@@ -126,7 +142,7 @@ impl TcpStream {
     pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
         match &self.0 {
             Carrier::Accelerated(stream) => Ok(timeout(stream, SocketOption::SendTimeout)),
-            Carrier::Kernel(stream) => stream.write_timeout(),
+            Carrier::Kernel(stream) => stream.socket().write_timeout(),
         }
     }
 
@@ -135,33 +151,38 @@ impl TcpStream {
     pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         match &self.0 {
             Carrier::Accelerated(stream) => set_timeout(stream, SocketOption::SendTimeout, timeout),
-            Carrier::Kernel(stream) => stream.set_write_timeout(timeout),
+            Carrier::Kernel(stream) => change_setting(stream, |socket| socket.set_write_timeout(timeout)),
         }
     }
 }
 
 common_methods!(TcpStream);
 
-/// Connects through the service, unless the kernel must carry the connection.
-fn connect_accelerated(to: SocketAddr, deadline: Option<Instant>) -> io::Result<Option<Connection>> {
-    // The kernel is left half of the time, in case the service never takes the connection.
-    let last_pause = deadline.map(|deadline| deadline - time_left(deadline) / 2);
-    let socket = transport::kernel_socket(to)?;
-    let mut pauses = 0..Connect::BLOCKING_PAUSES;
-    let connection = loop {
-        let has_time = last_pause.is_none_or(|last| Instant::now() + Connect::PAUSE < last);
-        match transport::route(client(), &socket, to, has_time && pauses.next().is_some())? {
-            Route::Accelerated(connection) => break connection,
-            Route::Pause => thread::sleep(Connect::PAUSE),
-            Route::Kernel(_) => return Ok(None),
-        }
-    };
+fn connect_in_kernel(socket: &OwnedFd, to: SocketAddr, deadline: Option<Instant>) -> io::Result<()> {
+    if let Some(deadline) = deadline {
+        return SockRef::from(socket).connect_timeout(&to.into(), time_left(deadline));
+    }
+    // The handshake goes on after a signal, and may be over by the next try.
+    match rustix::io::retry_on_intr(|| rustix::net::connect(socket, &to)) {
+        Ok(()) | Err(Errno::ISCONN) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn await_handshake(connection: &Connection, deadline: Option<Instant>) -> io::Result<()> {
     let is_over = || !connection.readiness(Readiness::WRITABLE).is_empty();
     let mut wait = Wait::new(Instant::now(), deadline.map(time_left));
-    let _ = wait.until(&connection, &connection.endpoint().writers, None, is_over);
+    let _ = wait.until(connection, &connection.endpoint().writers, None, is_over);
     let timed_out = || io::Error::new(io::ErrorKind::TimedOut, "connection timed out");
-    connection.handshake().ok_or_else(timed_out)??;
-    Ok(Some(connection))
+    Ok(connection.handshake().ok_or_else(timed_out)??)
+}
+
+/// Changes whether or how long calls block, which a splice keeps a copy of.
+fn change_setting(
+    stream: &OwnedConnection,
+    change: impl FnOnce(&net::TcpStream) -> io::Result<()>,
+) -> io::Result<()> {
+    change(stream.socket()).map(|()| stream.refresh_settings())
 }
 
 /// It is never zero, which std refuses as a timeout.
@@ -185,7 +206,7 @@ fn set_timeout(stream: &Accelerated, setting: SocketOption, timeout: Option<Dura
 /// The connection stays on the kernel.
 impl From<net::TcpStream> for TcpStream {
     fn from(stream: net::TcpStream) -> Self {
-        Self(Carrier::Kernel(stream))
+        Self(Carrier::Kernel(OwnedConnection::left_to_kernel(stream)))
     }
 }
 
@@ -193,14 +214,18 @@ impl Read for &TcpStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(stream) => Ok(stream.blocking().read(buffer, ReadMode::Take)?),
-            Carrier::Kernel(stream) => { stream }.read(buffer),
+            Carrier::Kernel(stream) => {
+                Ok(stream.transfer(Waiting::InCall, |transfer| transfer.read(buffer, ReadMode::Take))?)
+            }
         }
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(stream) => Ok(stream.blocking().read_vectored(buffers)?),
-            Carrier::Kernel(stream) => { stream }.read_vectored(buffers),
+            Carrier::Kernel(stream) => {
+                Ok(stream.transfer(Waiting::InCall, |transfer| transfer.read_vectored(buffers))?)
+            }
         }
     }
 }
@@ -209,14 +234,18 @@ impl Write for &TcpStream {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(stream) => Ok(stream.blocking().write(buffer)?),
-            Carrier::Kernel(stream) => { stream }.write(buffer),
+            Carrier::Kernel(stream) => {
+                Ok(stream.transfer(Waiting::InCall, |transfer| transfer.write(buffer))?)
+            }
         }
     }
 
     fn write_vectored(&mut self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(stream) => Ok(stream.blocking().write_vectored(buffers)?),
-            Carrier::Kernel(stream) => { stream }.write_vectored(buffers),
+            Carrier::Kernel(stream) => {
+                Ok(stream.transfer(Waiting::InCall, |transfer| transfer.write_vectored(buffers))?)
+            }
         }
     }
 

@@ -3,11 +3,11 @@
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Instant;
 
 use slab::Slab;
-use tasio_client::lock;
+use tasio_client::{OwnedConnection, lock};
 
 use super::scheduler::{Scheduler, Task};
 use super::worker_pool::Work;
@@ -46,6 +46,8 @@ enum Next {
 
 /// What a worker tells whichever next polls for events.
 enum Notice {
+    /// It has been taken over, or returned to the kernel.
+    Switched(usize, Weak<OwnedConnection>),
     Closing(usize),
     Gone(usize),
 }
@@ -75,6 +77,15 @@ impl Connections {
         let (sender, notices) = mpsc::channel();
         let events = Mutex::new(Events { acceptor, reactor, tasks: Slab::new(), notices });
         Ok(Self { events, notices: sender, waker, factory, address })
+    }
+
+    /// Ends a turn. It is true if the connection should have another at once.
+    fn end_turn(&self, stream: &mut Stream, key: usize) -> bool {
+        if let Some(connection) = stream.take_switch() {
+            let _ = self.notices.send(Notice::Switched(key, Arc::downgrade(connection)));
+            self.waker.wake();
+        }
+        stream.tidy()
     }
 
     fn serve(&self, Open { stream, handler }: &mut Open) -> Next {
@@ -113,6 +124,11 @@ impl Work for Connections {
         let Events { acceptor, reactor, tasks, notices } = &mut *lock(&self.events);
         for notice in notices.try_iter() {
             match notice {
+                Notice::Switched(key, connection) => {
+                    if let Some(connection) = connection.upgrade() {
+                        reactor.watch_splice(&connection, key);
+                    }
+                }
                 Notice::Closing(key) => _ = reactor.ticking.insert(key),
                 Notice::Gone(key) => {
                     reactor.ticking.remove(&key);
@@ -153,7 +169,7 @@ impl Work for Connections {
         if !was_closed {
             match catch_unwind(AssertUnwindSafe(|| self.serve(open))) {
                 Ok(Next::Close) => {}
-                Ok(next) => return next == Next::Again || open.stream.tidy(),
+                Ok(next) => return next == Next::Again || self.end_turn(&mut open.stream, connection.key),
                 Err(_) => open.stream.abort(),
             }
             // Its destructor may panic too.
@@ -167,6 +183,6 @@ impl Work for Connections {
         if !was_closed {
             let _ = self.notices.send(Notice::Closing(connection.key));
         }
-        open.stream.tidy()
+        self.end_turn(&mut open.stream, connection.key)
     }
 }

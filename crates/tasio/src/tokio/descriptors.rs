@@ -1,8 +1,8 @@
-//! The descriptors through which tokio's own reactor wakes us: doorbells, listeners and timers.
+//! The descriptors through which tokio's own reactor wakes us: doorbells, sockets and timers.
 
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -14,23 +14,25 @@ use tokio::io::unix::AsyncFd;
 
 /// Registers a copy of a descriptor with the current runtime, for reading.
 pub(super) fn register_copy(fd: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
-    register(rustix::io::fcntl_dupfd_cloexec(fd, 0)?)
+    register(rustix::io::fcntl_dupfd_cloexec(fd, 0)?, Interest::READABLE)
 }
 
 #[allow(deprecated, reason = "it is sound for a descriptor that it owns, and older tokios have nothing else")]
-fn register(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
-    AsyncFd::with_interest(fd, Interest::READABLE)
+pub(super) fn register<T: AsRawFd>(fd: T, interest: Interest) -> io::Result<AsyncFd<T>> {
+    AsyncFd::with_interest(fd, interest)
 }
 
-/// Silences a doorbell or a timer, and asks to be woken when it next goes off. It is true if it had gone off.
-pub(super) fn poll_and_clear(fd: &AsyncFd<OwnedFd>, context: &mut Context<'_>) -> io::Result<bool> {
-    let mut went_off = false;
+/// Runs `clear` each time that a descriptor has become readable, and asks to be woken when it next does.
+pub(super) fn poll_and_clear(
+    fd: &AsyncFd<OwnedFd>,
+    context: &mut Context<'_>,
+    mut clear: impl FnMut(),
+) -> io::Result<()> {
     while let Poll::Ready(mut guard) = fd.poll_read_ready(context)? {
-        // Whatever this leaves unread, the next ring is a new edge.
-        went_off |= rustix::io::read(fd.get_ref(), &mut [0; 512]).is_ok();
+        clear();
         guard.clear_ready();
     }
-    Ok(went_off)
+    Ok(())
 }
 
 /// A periodic timer. It is the kernel's, since a runtime's own may be disabled, or paused for a test.
@@ -43,12 +45,14 @@ impl Ticker {
         let period = period.try_into().map_err(io::Error::other)?;
         let times = Itimerspec { it_interval: period, it_value: period };
         timerfd_settime(&timer, TimerfdTimerFlags::empty(), &times)?;
-        register(timer).map(Self)
+        register(timer, Interest::READABLE).map(Self)
     }
 
-    /// See [`poll_and_clear`].
+    /// Whether it has gone off since the last call. The task is woken when it next does.
     pub(super) fn has_ticked(&self, context: &mut Context<'_>) -> io::Result<bool> {
-        poll_and_clear(&self.0, context)
+        let mut went_off = false;
+        poll_and_clear(&self.0, context, || went_off |= rustix::io::read(&self.0, &mut [0; 8]).is_ok())?;
+        Ok(went_off)
     }
 
     pub(super) async fn tick(&self) -> io::Result<()> {

@@ -19,7 +19,10 @@ use crate::client::Wait;
 
 pub(super) struct Driver {
     doorbell: AsyncFd<OwnedFd>,
+    kernel_sockets: AsyncFd<OwnedFd>,
     ticker: Ticker,
+    /// Whether everyone has been woken for the end of the service.
+    is_orphan: bool,
     reactor: Arc<Reactor>,
     /// The present wait for a mark, which may span many polls.
     wait: Option<Wait>,
@@ -38,14 +41,37 @@ impl Driver {
     pub(super) fn new(reactor: Arc<Reactor>) -> io::Result<Self> {
         let doorbell = descriptors::register_copy(reactor.waiter.doorbell())?;
         let ticker = Ticker::new(TICK)?;
-        Ok(Self { doorbell, ticker, reactor, wait: None, woken: Vec::new() })
+        let kernel_sockets = descriptors::register_copy(&reactor.kernel_sockets)?;
+        Ok(Self {
+            doorbell,
+            kernel_sockets,
+            ticker,
+            is_orphan: false,
+            reactor,
+            wait: None,
+            woken: Vec::new(),
+        })
     }
 
-    /// Polls the doorbell and the timer. It is false once there is no reason to go on.
-    fn upkeep(&self, context: &mut Context<'_>) -> io::Result<bool> {
-        descriptors::poll_and_clear(&self.doorbell, context)?;
-        let is_over = || !self.reactor.waiter.session().check_alive() || self.reactor.stop_if_unused();
-        Ok(!(self.ticker.has_ticked(context)? && is_over()))
+    /// Polls the descriptors. It is false once there is no reason to go on.
+    fn upkeep(&mut self, context: &mut Context<'_>) -> io::Result<bool> {
+        let Self { reactor, woken, .. } = self;
+        // Whatever this leaves unread, the next ring is a new edge.
+        descriptors::poll_and_clear(&self.doorbell, context, || reactor.waiter.silence())?;
+        descriptors::poll_and_clear(&self.kernel_sockets, context, || reactor.collect_kernel_events(woken))?;
+        if self.ticker.has_ticked(context)? {
+            tasio_client::sweep();
+            // The sockets that the service carried now fail, and splices carry on.
+            if !self.is_orphan && !reactor.waiter.session().check_alive() {
+                self.is_orphan = true;
+                reactor.collect_all(woken);
+            }
+            if reactor.stop_if_unused() {
+                return Ok(false);
+            }
+        }
+        woken.drain(..).for_each(Waker::wake);
+        Ok(!reactor.waiter.is_broken())
     }
 
     fn await_marks(&mut self) -> SliceEnd {
@@ -96,7 +122,7 @@ impl Future for Driver {
     }
 }
 
-/// The service or the runtime has gone, or the last socket has.
+/// The runtime or the last socket has gone, or a peer has misused the doorbell.
 impl Drop for Driver {
     fn drop(&mut self) {
         self.reactor.waiter.cancel_sleep();

@@ -1,4 +1,4 @@
-//! Reading and writing a kernel connection through a shared reference, which the halves of a stream need.
+//! Reading and writing a stream of tokio's own through a shared reference, which the halves of a stream need.
 
 use std::io;
 use std::task::{Context, Poll, ready};

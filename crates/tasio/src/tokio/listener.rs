@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, io};
 
+use rustix::net::SocketFlags;
 use tasio_client::{Listener, TICK, lock};
 use tasio_queues::Change;
 use tokio::io::unix::AsyncFd;
@@ -112,7 +113,7 @@ impl TcpListener {
 
     fn accept_from_kernel(&self, context: &mut Context<'_>) -> io::Result<Option<Accepted>> {
         while let Poll::Ready(mut guard) = self.kernel.poll_read_ready(context)? {
-            match self.socket.accept_from_kernel()? {
+            match self.socket.accept_from_kernel(SocketFlags::NONBLOCK)? {
                 Some((accepted, peer)) => return Ok(Some((self.register(accepted)?, peer))),
                 None => guard.clear_ready(),
             }

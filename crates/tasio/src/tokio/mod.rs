@@ -34,6 +34,7 @@ mod descriptors;
 mod driver;
 mod kernel;
 mod listener;
+mod owned;
 mod reactor;
 mod stream;
 pub mod tcp;

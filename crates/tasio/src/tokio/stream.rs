@@ -8,13 +8,15 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::BufMut;
-use tasio_client::{Connect, Errno, ReadMode, Route};
+use rustix::net::SocketFlags;
+use tasio_client::{Audience, Connect, Direction, Errno, Fallback, ReadMode, Route};
 use tasio_queues::Change;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::descriptors::Ticker;
 use super::kernel;
+use super::owned::Owned;
 use super::reactor::Reactor;
 use super::wakers::WakerSlot;
 use super::watched::Watched;
@@ -26,12 +28,16 @@ use crate::{net, transport};
 
 /// A TCP connection, as [`tokio::net::TcpStream`] is.
 ///
-/// If the service dies, reads give what had arrived, and then reads and writes fail with
-/// [`io::ErrorKind::ConnectionReset`]. See [the module](super) for an example, and for cancellation.
+/// A connection within the host outlives the service. If the service carries the connection and dies, reads give what
+/// had arrived, and then reads and writes fail with [`io::ErrorKind::ConnectionReset`].
+/// See [the module](super) for an example, and for cancellation.
 pub struct TcpStream(Carrier);
 
 enum Carrier {
     Accelerated(Watched),
+    /// The kernel has opened it, and it may be spliced.
+    Owned(Owned),
+    /// The program has made it with tokio or std, so its past is unknown.
     Kernel(tokio::net::TcpStream),
 }
 
@@ -49,29 +55,36 @@ impl TcpStream {
     }
 
     async fn connect_to(to: SocketAddr) -> io::Result<Self> {
-        // A connection that could not be waited for must not be started.
-        let reactor = client()
-            .session_for_connect(to, &Default::default())
-            .ok()
-            .and_then(|session| Reactor::current(&session).ok());
-        if let Some(_reactor) = reactor {
-            let socket = transport::kernel_socket(to)?;
-            for pauses in 0.. {
-                match transport::route(client(), &socket, to, pauses < Connect::BLOCKING_PAUSES)? {
-                    Route::Accelerated(connection) => {
-                        let watched =
-                            Watched::new(Accelerated::new(connection, to.is_ipv6()), Arc::default())?;
-                        let outcome =
-                            |stream: &Accelerated| stream.connection.handshake().ok_or(Errno::AGAIN);
-                        watched.io(Change::all(), outcome).await??;
-                        return Ok(Self(Carrier::Accelerated(watched)));
-                    }
-                    Route::Pause => Ticker::new(Connect::PAUSE)?.tick().await?,
-                    Route::Kernel(_) => break,
+        let socket = transport::kernel_socket(to, SocketFlags::NONBLOCK)?;
+        let mut pauses = 0..Connect::BLOCKING_PAUSES;
+        let reason = loop {
+            // A connection that could not be waited for must not be started.
+            let session = client().session_for_connect(to, &Default::default());
+            let reactor = session.and_then(|session| {
+                Reactor::current(&session, Audience::Trusted).map_err(|_| Fallback::EXHAUSTED)
+            });
+            let _reactor = match reactor {
+                Ok(reactor) => reactor,
+                Err(reason) => break reason,
+            };
+            match transport::route(client(), &socket, to, pauses.next().is_some())? {
+                Route::Accelerated(connection) => {
+                    let watched = Watched::new(Accelerated::new(connection, to.is_ipv6()), Arc::default())?;
+                    let outcome = |stream: &Accelerated| stream.connection.handshake().ok_or(Errno::AGAIN);
+                    watched.io(Change::all(), outcome).await??;
+                    return Ok(Self(Carrier::Accelerated(watched)));
                 }
+                Route::Pause => Ticker::new(Connect::PAUSE)?.tick().await?,
+                Route::Kernel(reason) => break reason,
             }
+        };
+        match rustix::net::connect(&socket, &to) {
+            Ok(()) | Err(Errno::INPROGRESS) => {}
+            Err(error) => return Err(error.into()),
         }
-        tokio::net::TcpStream::connect(to).await.map(Self::from)
+        let owned = Owned::new(transport::follow(client(), socket.into(), reason))?;
+        owned.handshake().await?;
+        Ok(Self(Carrier::Owned(owned)))
     }
 
     /// Gives the current runtime a stream that has been set not to block. It stays on the kernel.
@@ -85,6 +98,7 @@ impl TcpStream {
             Carrier::Accelerated(watched) => {
                 net::TcpStream(net::Carrier::Accelerated(watched.socket.clone()))
             }
+            Carrier::Owned(owned) => net::TcpStream(net::Carrier::Kernel(owned.connection.clone())),
             Carrier::Kernel(stream) => stream.into_std()?.into(),
         };
         stream.set_nonblocking(true).map(|()| stream)
@@ -93,7 +107,8 @@ impl TcpStream {
     fn socket(&self) -> Socket<'_> {
         match &self.0 {
             Carrier::Accelerated(watched) => Socket::Accelerated(&watched.socket),
-            Carrier::Kernel(stream) => Socket::Kernel(stream.into()),
+            Carrier::Owned(owned) => Socket::owned(&owned.connection),
+            Carrier::Kernel(stream) => Socket::Kernel(stream.into(), None),
         }
     }
 
@@ -106,6 +121,7 @@ impl TcpStream {
     pub async fn ready(&self, interest: Interest) -> io::Result<Ready> {
         match &self.0 {
             Carrier::Accelerated(watched) => watched.ready(interest).await,
+            Carrier::Owned(owned) => owned.ready(interest).await,
             Carrier::Kernel(stream) => stream.ready(interest).await,
         }
     }
@@ -124,6 +140,7 @@ impl TcpStream {
     pub fn poll_read_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match &self.0 {
             Carrier::Accelerated(watched) => watched.poll_ready(context, Interest::READABLE),
+            Carrier::Owned(owned) => owned.poll_ready(context, Direction::In),
             Carrier::Kernel(stream) => stream.poll_read_ready(context),
         }
     }
@@ -132,6 +149,7 @@ impl TcpStream {
     pub fn poll_write_ready(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         match &self.0 {
             Carrier::Accelerated(watched) => watched.poll_ready(context, Interest::WRITABLE),
+            Carrier::Owned(owned) => owned.poll_ready(context, Direction::Out),
             Carrier::Kernel(stream) => stream.poll_write_ready(context),
         }
     }
@@ -142,6 +160,7 @@ impl TcpStream {
             Carrier::Accelerated(watched) => {
                 watched.io(Change::READABLE, |stream| stream.nonblocking().read(buffer, ReadMode::Peek)).await
             }
+            Carrier::Owned(owned) => owned.peek(buffer).await,
             Carrier::Kernel(stream) => stream.peek(buffer).await,
         }
     }
@@ -150,6 +169,7 @@ impl TcpStream {
     pub fn poll_peek(&self, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<usize>> {
         match &self.0 {
             Carrier::Accelerated(watched) => watched.poll_read(context, buffer, ReadMode::Peek),
+            Carrier::Owned(owned) => owned.poll_read(context, buffer, ReadMode::Peek),
             Carrier::Kernel(stream) => stream.poll_peek(context, buffer),
         }
     }
@@ -158,6 +178,9 @@ impl TcpStream {
     pub fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(watched) => Ok(watched.socket.nonblocking().read(buffer, ReadMode::Take)?),
+            Carrier::Owned(owned) => {
+                owned.try_io(Direction::In, |transfer| transfer.read(buffer, ReadMode::Take))
+            }
             Carrier::Kernel(stream) => stream.try_read(buffer),
         }
     }
@@ -166,6 +189,7 @@ impl TcpStream {
     pub fn try_read_vectored(&self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(watched) => Ok(watched.socket.nonblocking().read_vectored(buffers)?),
+            Carrier::Owned(owned) => owned.try_io(Direction::In, |transfer| transfer.read_vectored(buffers)),
             Carrier::Kernel(stream) => stream.try_read_vectored(buffers),
         }
     }
@@ -174,6 +198,7 @@ impl TcpStream {
     pub fn try_read_buf<B: BufMut>(&self, buffer: &mut B) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(watched) => Ok(watched.read_buf(buffer)?),
+            Carrier::Owned(owned) => owned.try_read_buf(buffer),
             Carrier::Kernel(stream) => stream.try_read_buf(buffer),
         }
     }
@@ -182,6 +207,7 @@ impl TcpStream {
     pub fn try_write(&self, buffer: &[u8]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(watched) => Ok(watched.socket.nonblocking().write(buffer)?),
+            Carrier::Owned(owned) => owned.try_io(Direction::Out, |transfer| transfer.write(buffer)),
             Carrier::Kernel(stream) => stream.try_write(buffer),
         }
     }
@@ -190,6 +216,9 @@ impl TcpStream {
     pub fn try_write_vectored(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
         match &self.0 {
             Carrier::Accelerated(watched) => Ok(watched.socket.nonblocking().write_vectored(buffers)?),
+            Carrier::Owned(owned) => {
+                owned.try_io(Direction::Out, |transfer| transfer.write_vectored(buffers))
+            }
             Carrier::Kernel(stream) => stream.try_write_vectored(buffers),
         }
     }
@@ -202,6 +231,7 @@ impl TcpStream {
     ) -> Poll<io::Result<()>> {
         match &self.0 {
             Carrier::Accelerated(watched) => watched.poll_read(context, buffer, ReadMode::Take).map_ok(drop),
+            Carrier::Owned(owned) => owned.poll_read(context, buffer, ReadMode::Take).map_ok(drop),
             Carrier::Kernel(stream) => kernel::poll_read(stream, context, buffer),
         }
     }
@@ -216,6 +246,7 @@ impl TcpStream {
             Carrier::Accelerated(watched) => {
                 watched.poll_io(WakerSlot::Writer, context, |stream| stream.nonblocking().write(buffer))
             }
+            Carrier::Owned(owned) => owned.poll_write(context, |transfer| transfer.write(buffer)),
             Carrier::Kernel(stream) => kernel::poll_write(stream, context, || stream.try_write(buffer)),
         }
     }
@@ -228,6 +259,7 @@ impl TcpStream {
         match &self.0 {
             Carrier::Accelerated(watched) => watched
                 .poll_io(WakerSlot::Writer, context, |stream| stream.nonblocking().write_vectored(buffers)),
+            Carrier::Owned(owned) => owned.poll_write(context, |transfer| transfer.write_vectored(buffers)),
             Carrier::Kernel(stream) => {
                 kernel::poll_write(stream, context, || stream.try_write_vectored(buffers))
             }
@@ -335,7 +367,7 @@ impl TryFrom<net::TcpStream> for TcpStream {
             net::Carrier::Accelerated(stream) => {
                 Ok(Self(Carrier::Accelerated(Watched::new(stream, Arc::default())?)))
             }
-            net::Carrier::Kernel(stream) => Self::from_std(stream),
+            net::Carrier::Kernel(connection) => Ok(Self(Carrier::Owned(Owned::new(connection)?))),
         }
     }
 }

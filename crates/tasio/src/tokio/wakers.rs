@@ -1,6 +1,8 @@
 //! The tasks that wait for one socket.
 
 use std::future::poll_fn;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
@@ -18,7 +20,10 @@ pub(super) enum WakerSlot {
 }
 
 #[derive(Default)]
-pub(super) struct Wakers(Mutex<WakerSlots>);
+pub(super) struct Wakers {
+    slots: Mutex<WakerSlots>,
+    is_watched: AtomicBool,
+}
 
 #[derive(Default)]
 struct WakerSlots {
@@ -29,10 +34,20 @@ struct WakerSlots {
 
 // Waking or dropping a waker can run anything, so neither is done under the lock.
 impl Wakers {
+    /// Whether a driver is there to wake them.
+    #[inline]
+    pub(super) fn is_watched(&self) -> bool {
+        self.is_watched.load(SeqCst)
+    }
+
+    pub(super) fn set_watched(&self, is_watched: bool) {
+        self.is_watched.store(is_watched, SeqCst);
+    }
+
     /// Asks to be woken at the next change. The caller must then look at the socket once more.
     #[inline]
     pub(super) fn register(&self, slot: WakerSlot, waker: &Waker) {
-        let mut slots = lock(&self.0);
+        let mut slots = lock(&self.slots);
         let place = match slot {
             WakerSlot::Reader => &mut slots.reader,
             WakerSlot::Writer => &mut slots.writer,
@@ -47,7 +62,7 @@ impl Wakers {
     /// Moves the wakers of those who wait for this change into `woken`.
     #[inline]
     pub(super) fn take(&self, change: Change, woken: &mut Vec<Waker>) {
-        let mut slots = lock(&self.0);
+        let mut slots = lock(&self.slots);
         woken.extend(slots.reader.take_if(|_| change.contains(Change::READABLE)));
         woken.extend(slots.writer.take_if(|_| change.contains(Change::WRITABLE)));
         for (_, (awaited, waker)) in &mut slots.own {
@@ -61,7 +76,7 @@ impl Wakers {
         awaited: Change,
         mut poll: impl FnMut(WakerSlot, &mut Context<'_>) -> Poll<T>,
     ) -> T {
-        let key = lock(&self.0).own.insert((awaited, None));
+        let key = lock(&self.slots).own.insert((awaited, None));
         let _slot = OwnSlot(self, key);
         poll_fn(|context| poll(WakerSlot::Own(key), context)).await
     }
@@ -80,7 +95,7 @@ struct OwnSlot<'a>(&'a Wakers, usize);
 
 impl Drop for OwnSlot<'_> {
     fn drop(&mut self) {
-        let removed = lock(&self.0.0).own.remove(self.1);
+        let removed = lock(&self.0.slots).own.remove(self.1);
         drop(removed);
     }
 }

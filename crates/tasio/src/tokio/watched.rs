@@ -1,10 +1,10 @@
-//! Waiting for an accelerated connection. Its readiness is read from shared memory, and never cached.
+//! Waiting for a connection that the service carries. Its readiness is read from shared memory, and never cached.
 
 use std::io;
 use std::task::{Context, Poll, ready};
 
 use bytes::BufMut;
-use tasio_client::{Errno, ReadMode, Readiness};
+use tasio_client::{Errno, ReadMode, Readiness, Watchable};
 use tasio_queues::Change;
 use tokio::io::{Interest, ReadBuf, Ready};
 use tokio::task::coop;
@@ -29,11 +29,13 @@ impl Watched {
         let mut result = attempt(&self.socket);
         if matches!(result, Err(Errno::AGAIN)) {
             self.wakers.register(slot, context.waker());
-            // It is read first: a driver that stops for a dead service has made the attempt fail.
-            let is_stopped = self.reactor.is_stopped();
             result = attempt(&self.socket);
             if matches!(result, Err(Errno::AGAIN)) {
-                return if is_stopped { Poll::Ready(Err(runtime_gone())) } else { Poll::Pending };
+                return if self.wakers.is_watched() {
+                    Poll::Pending
+                } else {
+                    Poll::Ready(Err(runtime_gone()))
+                };
             }
         }
         budget.made_progress();
@@ -77,7 +79,8 @@ impl Watched {
 
     pub(super) fn poll_ready(&self, context: &mut Context<'_>, interest: Interest) -> Poll<io::Result<()>> {
         let slot = if interest.is_writable() { WakerSlot::Writer } else { WakerSlot::Reader };
-        self.poll_io(slot, context, |stream| readiness(stream, interest)).map_ok(drop)
+        self.poll_io(slot, context, |stream| readiness(Watchable::Connection(&stream.connection), interest))
+            .map_ok(drop)
     }
 
     /// [`Self::poll_io`], for a future that others may wait beside.
@@ -90,20 +93,25 @@ impl Watched {
     }
 
     pub(super) async fn ready(&self, interest: Interest) -> io::Result<Ready> {
-        let awaited = match interest {
-            Interest::READABLE => Change::READABLE,
-            Interest::WRITABLE => Change::WRITABLE,
-            _ => Change::all(),
-        };
-        self.io(awaited, |stream| readiness(stream, interest)).await
+        self.io(change_for(interest), |stream| readiness(Watchable::Connection(&stream.connection), interest))
+            .await
+    }
+}
+
+/// The changes that can bring an event of interest.
+pub(super) fn change_for(interest: Interest) -> Change {
+    match interest {
+        Interest::READABLE => Change::READABLE,
+        Interest::WRITABLE => Change::WRITABLE,
+        _ => Change::all(),
     }
 }
 
 /// What tokio would make of `epoll`'s events, or `AGAIN` if that is nothing.
-fn readiness(stream: &Accelerated, interest: Interest) -> Result<Ready, Errno> {
+pub(super) fn readiness(socket: Watchable<'_>, interest: Interest) -> Result<Ready, Errno> {
     let mut wanted = Readiness::READABLE | Readiness::READ_CLOSED;
     wanted.set(Readiness::WRITABLE, interest.is_writable());
-    let events = stream.connection.readiness(wanted);
+    let events = socket.readiness(wanted);
     let meanings = [
         (Readiness::READABLE, interest.is_readable(), Ready::READABLE),
         (Readiness::READ_CLOSED, interest.is_readable() || interest.is_priority(), Ready::READ_CLOSED),

@@ -229,6 +229,7 @@ stories! {
     fn binds_and_connects_fail_alike(log) {
         let (listener, nowhere) = (TcpListener::bind("127.0.0.1:0").unwrap(), [] as [SocketAddr; 0]);
         let address = listener.local_addr().unwrap();
+        let _accepted = (TcpStream::connect(address).unwrap(), listener.accept().unwrap());
         let closed = SocketAddr::from(([127, 0, 0, 2], address.port()));
         log.note(TcpListener::bind(address).map(drop));
         log.note(TcpListener::bind("192.0.2.1:0").map(drop));

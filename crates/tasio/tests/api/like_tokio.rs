@@ -190,6 +190,7 @@ stories! {
         log.note(TcpListener::bind(&nowhere[..]).await.map(drop));
         log.note(TcpStream::connect(&nowhere[..]).await.map(drop));
         log.note(TcpStream::connect(closed).await.map(drop));
+        let _accepted = (TcpStream::connect(address).await.unwrap(), listener.accept().await.unwrap());
         let mut unaccepted = TcpStream::connect(&[closed, address][..]).await.unwrap();
         log.note(Ok(timeout(MOMENT, unaccepted.read_u8()).await.is_err()));
         drop(listener);

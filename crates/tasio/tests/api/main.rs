@@ -7,5 +7,6 @@ mod like_tokio;
 mod low;
 mod net;
 mod support;
+mod takeover;
 #[cfg(feature = "tokio")]
 mod tokio_runtimes;

@@ -8,9 +8,7 @@ use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use tasio::net::{TcpListener, TcpStream};
 use tasio_rig::{Namespace, skip};
 
-use crate::support::{
-    Route, Service, TOO_MUCH, eventually, for_each_isolated, isolated, on_every_route, on_routes,
-};
+use crate::support::{Route, Service, TOO_MUCH, eventually, isolated, on_every_route, on_routes};
 
 const ACCELERATED: [Route; 2] = [Route::Spliced, Route::FastPath];
 
@@ -35,7 +33,7 @@ fn assert_carries(mut from: impl Write, mut to: impl Read) {
 
 #[test]
 fn a_blocked_accept_takes_both_kinds_of_client() {
-    on_every_route(|route| {
+    on_routes(&[Route::Kernel, Route::Spliced, Route::FastPath], |route| {
         let listener = listener();
         let accept_soon = || {
             let acceptor = listener.try_clone().map(|clone| thread::spawn(move || clone.accept().unwrap().0));
@@ -66,7 +64,7 @@ fn an_ordinary_server_is_reached_through_the_kernel() {
 
 #[test]
 fn a_crowded_accept_queue_does_not_starve_the_kernel() {
-    on_routes(&[Route::Spliced], |_| {
+    on_routes(&[Route::FastPath], |_| {
         let listener = listener();
         let _crowd = Vec::from_iter((0..40).map(|_| connect(&listener)));
         let _plain = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
@@ -92,9 +90,9 @@ fn many_threads_accept_each_connection_once() {
 }
 
 #[test]
-fn a_dead_service_fails_each_connection_and_spares_the_listener() {
-    for_each_isolated(&ACCELERATED, |route| {
-        let (service, listener) = (Service::for_route(route), listener());
+fn a_dead_service_fails_each_connection_that_it_carried_and_spares_the_listener() {
+    isolated(|| {
+        let (service, listener) = (Service::for_route(Route::FastPath), listener());
         let [(mut idle, _a), (mut full, _b), (mut sender, mut unread)] = [(); 3].map(|()| pair(&listener));
         sender.write_all(b"arrived").and_then(|()| unread.peek(&mut [0])).unwrap();
         thread::scope(|scope| {
@@ -116,8 +114,8 @@ fn a_dead_service_fails_each_connection_and_spares_the_listener() {
 
 #[test]
 fn a_stream_that_is_only_written_to_learns_of_a_dead_service() {
-    for_each_isolated(&ACCELERATED, |route| {
-        let service = Service::for_route(route);
+    isolated(|| {
+        let service = Service::for_route(Route::FastPath);
         let (mut client, _server) = pair(&listener());
         drop(service);
         // These few bytes never fill the stream.
@@ -132,7 +130,7 @@ fn a_blocked_listener_is_accelerated_whenever_a_service_comes() {
         let clone = listener.try_clone().unwrap();
         thread::spawn(move || clone.incoming().for_each(|stream| _ = stream.unwrap().write(b"x")));
         for _ in 0..2 {
-            let _service = Service::start("");
+            let _service = Service::for_route(Route::FastPath);
             eventually(|| {
                 let mut client = connect(&listener);
                 client.read_exact(&mut [0]).unwrap();
@@ -169,7 +167,7 @@ fn a_listener_of_stds_is_accelerated_with_its_options() {
 
 #[test]
 fn a_forked_child_accepts_in_a_session_of_its_own() {
-    on_routes(&ACCELERATED, |_| {
+    on_routes(&[Route::FastPath], |_| {
         let listener = listener();
         let (mut client, mut server) = pair(&listener);
         client.write_all(b"mine").and_then(|()| server.peek(&mut [0])).unwrap();

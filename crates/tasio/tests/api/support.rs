@@ -9,13 +9,16 @@ use std::os::fd::AsFd;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use rustix::process::Signal;
+use tasio_client::POLICY_VARIABLE;
 use tasio_control::discovery::{self, SOCKET_VARIABLE};
 use tasio_control::{self as control, ReplyTimeout};
-use tasio_queues::control::Request;
+use tasio_queues::ABI_VERSION;
+use tasio_queues::control::{Reply, Request};
 use tasio_rig::Process;
 
 /// Which of a test's cases a copy runs.
@@ -32,7 +35,10 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) enum Route {
     /// There is no service.
     Kernel,
+    /// It is taken over as it opens.
     Spliced,
+    /// It is given back and taken over again all the time.
+    Switching,
     FastPath,
 }
 
@@ -43,12 +49,15 @@ pub(crate) fn isolated(body: impl Fn()) {
 
 /// Runs `body` once for each route, and checks that a service, if there is one, carried something.
 pub(crate) fn on_every_route(body: impl Fn(Route)) {
-    on_routes(&[Route::Kernel, Route::Spliced, Route::FastPath], body);
+    on_routes(&[Route::Kernel, Route::Spliced, Route::Switching, Route::FastPath], body);
 }
 
 pub(crate) fn on_routes(routes: &[Route], body: impl Fn(Route)) {
     for_each_isolated(routes, |route| {
         let service = Service::for_route(route);
+        if let (Some(service), Route::Switching) = (&service, route) {
+            return service.while_switching(|| body(route));
+        }
         body(route);
         service.inspect(|service| assert_ne!(service.connections(), 0, "the service carried nothing"));
     });
@@ -56,7 +65,12 @@ pub(crate) fn on_routes(routes: &[Route], body: impl Fn(Route)) {
 
 /// Runs `body` for each case, in a process of its own. A test calls this once, from its own thread.
 pub(crate) fn for_each_isolated<T: Copy + std::fmt::Debug>(cases: &[T], body: impl Fn(T)) {
-    isolate(cases, |_| (), body);
+    isolate(cases, |command| _ = command.env(POLICY_VARIABLE, "always"), body);
+}
+
+/// The same, where a connection is taken over only once it has been busy.
+pub(crate) fn under_default_policy<T: Copy + std::fmt::Debug>(cases: &[T], body: impl Fn(T)) {
+    isolate(cases, |command| _ = command.env_remove(POLICY_VARIABLE), body);
 }
 
 /// Runs `body` with zIO preloaded and a service that splices nothing. In the test's first process it
@@ -155,8 +169,37 @@ impl Service {
         service
     }
 
+    /// Makes it this process's service, if it was started elsewhere.
+    pub(crate) fn take_the_socket(&mut self) {
+        std::fs::rename(std::mem::replace(&mut self.socket, socket()), socket()).unwrap();
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         self.process.signal(signal).unwrap();
+    }
+
+    /// Does what `tasio on` or `tasio off` does.
+    pub(crate) fn switch(&self, is_on: bool) {
+        let socket = discovery::connect(&self.socket).unwrap();
+        control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).unwrap();
+        control::send(socket.as_fd(), &Request::Switch(is_on), &[]).unwrap();
+        let (reply, _) = control::await_reply(socket.as_fd(), ReplyTimeout::Long).unwrap();
+        assert!(matches!(reply, Reply::Done));
+    }
+
+    /// Runs `body` while every splice is given back every few milliseconds.
+    pub(crate) fn while_switching(&self, body: impl FnOnce()) {
+        let (running, ended) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                while ended.recv_timeout(Duration::from_millis(3)) == Err(RecvTimeoutError::Timeout) {
+                    self.switch(false);
+                    self.switch(true);
+                }
+            });
+            let _running = running;
+            body();
+        });
     }
 
     /// What `tasio stat --json` would print.

@@ -67,7 +67,7 @@ async fn once<T>(future: impl Future<Output = T>) -> Option<T> {
 /// A lost wake-up would cost one of these round trips a tick, or hang it. Hundreds of ticks are a hang too.
 #[test]
 fn no_wake_up_is_lost_whether_the_driver_spins_or_sleeps() {
-    on_routes(&ACCELERATED, |_| {
+    on_routes(&[Route::Spliced, Route::Switching, Route::FastPath], |_| {
         on_both_runtimes(async || {
             let (listener, mut clients) = (listener().await, JoinSet::new());
             for number in 0..8 {
@@ -92,13 +92,13 @@ fn no_wake_up_is_lost_whether_the_driver_spins_or_sleeps() {
 
 #[test]
 fn a_listener_takes_both_kinds_of_client() {
-    on_every_route(|route| {
+    on_routes(&[Route::Kernel, Route::Spliced, Route::FastPath], |route| {
         on_both_runtimes(async || {
             let listener = listener().await;
             let address = listener.local_addr().unwrap();
             let (server, ours) = tokio::join!(biased; listener.accept(), TcpStream::connect(address));
             assert_eq!(
-                [server.unwrap().0, ours.unwrap()].map(|end| end.is_accelerated()),
+                [server.unwrap().0, ours.unwrap()].each_ref().map(|end| end.is_accelerated()),
                 [route != Route::Kernel; 2]
             );
             let (server, plain) =
@@ -141,8 +141,8 @@ fn cancelled_calls_lose_nothing() {
 
 #[test]
 fn a_cancelled_connect_leaves_no_connection_open() {
-    for_each_isolated(&ACCELERATED, |route| {
-        let service = Service::for_route(route).unwrap();
+    isolated(|| {
+        let service = Service::for_route(Route::FastPath).unwrap();
         let open_ends = || service.stat()["sockets"].as_u64().unwrap();
         on_both_runtimes(async || {
             let listener = listener().await;
@@ -278,9 +278,9 @@ fn the_driver_ends_after_the_last_socket_and_returns_with_the_next() {
 }
 
 #[test]
-fn a_dead_service_fails_each_connection() {
-    for_each_isolated(&[(Route::Spliced, false), (Route::FastPath, true)], |(route, is_threaded)| {
-        let service = Service::for_route(route);
+fn a_dead_service_fails_each_connection_that_it_carried() {
+    for_each_isolated(&[false, true], |is_threaded| {
+        let service = Service::for_route(Route::FastPath);
         if is_threaded { three_threads() } else { one_thread() }.block_on(async {
             let [(mut idle, _a), (mut full, mut unread), (waiting, _b)] =
                 [pair().await, pair().await, pair().await];

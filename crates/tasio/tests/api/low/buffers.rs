@@ -49,7 +49,9 @@ fn a_program_that_follows_the_window_holds_little_and_is_always_woken() {
         let (client, server) = pair(&mut poller);
         let (mut sent, mut received) = (shut_window(&mut poller, server, &bytes), Vec::new());
         assert!(sent < HUGE / 2, "{sent}");
-        assert!(route == Route::Kernel || !poller.stream(server).unwrap().1.is_full());
+        assert!(
+            matches!(route, Route::Kernel | Route::Switching) || !poller.stream(server).unwrap().1.is_full()
+        );
         loop {
             received.extend(take_all(&mut poller.stream(client).unwrap().0));
             if received.len() == HUGE {

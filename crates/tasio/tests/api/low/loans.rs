@@ -9,7 +9,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use tasio::low::{Buffer, EventKind, Id, Poller};
 
 use super::peers::*;
-use crate::support::{Route, Service, for_each_isolated, on_routes};
+use crate::support::{Route, Service, for_each_isolated, isolated, on_routes};
 
 const MESSAGE: &[u8] = b"a loan that must not change";
 
@@ -20,13 +20,16 @@ enum Harm {
     Discard,
 }
 
-/// The address ranges of this process's arenas.
+/// The address ranges of this process's arenas, and of the memory of its splices.
 fn arenas() -> Vec<std::ops::Range<usize>> {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let ranges = maps.lines().filter(|line| line.contains("memfd:tasio-arena")).map(|line| {
-        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
-        usize::from_str_radix(start, 16).unwrap()..usize::from_str_radix(end, 16).unwrap()
-    });
+    let ranges = maps
+        .lines()
+        .filter(|line| line.contains("memfd:tasio-arena") || line.contains("memfd:tasio-splice"))
+        .map(|line| {
+            let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+            usize::from_str_radix(start, 16).unwrap()..usize::from_str_radix(end, 16).unwrap()
+        });
     ranges.collect()
 }
 
@@ -132,8 +135,8 @@ fn a_buffer_keeps_its_bytes() {
 
 #[test]
 fn a_buffer_outlasts_its_connection_and_its_service() {
-    for_each_isolated(&[Route::Spliced, Route::FastPath], |route| {
-        let service = Service::for_route(route);
+    isolated(|| {
+        let service = Service::for_route(Route::FastPath);
         let mut poller = Poller::new().unwrap();
         let (_, server) = pair(&mut poller);
         let mut buffer = poller.stream(server).unwrap().1.buffer(Buffer::LARGEST).unwrap();

@@ -7,7 +7,7 @@ mod in_process;
 #[path = "../../../examples/key_value.rs"]
 mod key_value;
 mod loans;
-mod peers;
+pub(crate) mod peers;
 mod server;
 
 use std::io::ErrorKind;
@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use tasio::low::{Event, EventKind, Poller};
 
 use self::peers::*;
-use crate::support::{Route, Service, eventually, for_each_isolated, isolated, on_every_route};
+use crate::support::{Route, Service, eventually, isolated, on_every_route};
 
 /// More than any stream or kernel socket holds.
 const HUGE: usize = 12 << 20;
@@ -232,8 +232,9 @@ fn a_wait_ends_at_its_timeout_or_when_woken() {
 }
 
 #[test]
-fn a_dead_service_fails_each_connection_and_the_listener_goes_on() {
-    for_each_isolated(&[Route::Spliced, Route::FastPath], |route| {
+fn a_dead_service_fails_each_connection_that_it_carried_and_the_listener_goes_on() {
+    isolated(|| {
+        let route = Route::FastPath;
         let service = Service::for_route(route);
         let (address, mut poller) = (echo_server(), Poller::new().unwrap());
         let mut open = Vec::from_iter((0..3).flat_map(|_| <[_; 2]>::from(pair(&mut poller))));

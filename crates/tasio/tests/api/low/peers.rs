@@ -69,7 +69,8 @@ pub(crate) fn take_all(input: &mut Input<'_>) -> Vec<u8> {
     bytes
 }
 
-/// Sends each request on a connection of its own, ends it, and gives all that came back.
+/// Sends each request on a connection of its own, and gives all that came back. A request is ended once its answer
+/// has begun, since a connection that is half closed is not taken over.
 pub(crate) fn exchange(
     poller: &mut Poller,
     address: SocketAddr,
@@ -79,13 +80,19 @@ pub(crate) fn exchange(
         let id = poller.connect(address, token).unwrap();
         let (_, mut output) = poller.stream(id).unwrap();
         output.write(request);
-        output.finish();
+        if request.is_empty() {
+            output.finish();
+        }
     }
     let (mut replies, mut open) = (Vec::from_iter(requests.iter().map(|_| Ok(Vec::new()))), requests.len());
     while open != 0 {
         for event in batch(poller) {
             let reply = &mut replies[usize::try_from(event.token).unwrap()];
-            reply.as_mut().unwrap().extend(take_all(&mut poller.stream(event.id).unwrap().0));
+            let (mut input, mut output) = poller.stream(event.id).unwrap();
+            if !input.is_empty() {
+                output.finish();
+            }
+            reply.as_mut().unwrap().extend(take_all(&mut input));
             if let EventKind::Closed(result) = event.kind {
                 result.unwrap_or_else(|error| *reply = Err(error));
                 poller.close(event.id);

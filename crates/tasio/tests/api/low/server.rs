@@ -11,7 +11,7 @@ use tasio::server::Server;
 
 use super::HUGE;
 use super::peers::*;
-use crate::support::{PATIENCE, Route, Service, for_each_isolated, isolated, on_every_route};
+use crate::support::{PATIENCE, Route, Service, isolated, on_every_route};
 
 /// Echoes, after showing `inspect` the bytes.
 fn echo_after(
@@ -149,7 +149,7 @@ fn a_handler_may_speak_first_and_its_last_words_are_all_sent() {
             }
         });
         let server = server.unwrap();
-        let reply = exchange(&mut Poller::new().unwrap(), server.local_addr(), &[Vec::new()]).remove(0);
+        let reply = exchange(&mut Poller::new().unwrap(), server.local_addr(), &[b"unread".into()]).remove(0);
         assert!(reply.unwrap() == pattern(HUGE, 0));
     });
 }
@@ -170,8 +170,8 @@ fn dropping_the_server_ends_its_connections_and_frees_its_port() {
 
 #[test]
 fn a_dead_service_is_an_error_for_each_handler_and_the_server_goes_on() {
-    for_each_isolated(&[Route::Spliced, Route::FastPath], |route| {
-        let (service, (failed, failures)) = (Service::for_route(route), mpsc::channel());
+    isolated(|| {
+        let (service, (failed, failures)) = (Service::for_route(Route::FastPath), mpsc::channel());
         let server = Server::start("127.0.0.1:0", 2, move |_| {
             let failed = failed.clone();
             move |input, output| {
