@@ -23,6 +23,8 @@ const WRITER_WAIT: Duration = Duration::from_secs(1);
 const LARGE_BACKLOG: u32 = 64 << 10;
 const READER_PAUSE: Duration = Duration::from_millis(2);
 const EAGER_READER_PAUSE: Duration = Duration::from_millis(100);
+/// It has this many such pauses in all, or a peer that read a byte at a time could hold up a `close` for an hour.
+const READER_PAUSES: u32 = 5;
 /// Bytes are resent from a private copy, since the peer can change the ring's.
 const RESEND_PIECE: usize = 256 << 10;
 
@@ -269,8 +271,11 @@ impl Splice {
 
     fn let_reader_finish(&self, client: &Client, ring: &Ring) {
         let pause = if client.is_eager() { EAGER_READER_PAUSE } else { READER_PAUSE };
-        let mut moved = (ring.consumed(), Instant::now());
-        while ring.held() > LARGE_BACKLOG && ring.tail().is_live() && moved.1.elapsed() < pause {
+        let began = Instant::now();
+        let mut moved = (ring.consumed(), began);
+        let is_worth_waiting =
+            |moved: Instant| moved.elapsed() < pause && began.elapsed() < READER_PAUSES * pause;
+        while ring.held() > LARGE_BACKLOG && ring.tail().is_live() && is_worth_waiting(moved.1) {
             sleep_briefly();
             if ring.consumed() != moved.0 {
                 moved = (ring.consumed(), Instant::now());
