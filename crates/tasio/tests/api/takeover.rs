@@ -2,11 +2,12 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use tasio::net::{TcpListener, TcpStream};
@@ -321,6 +322,72 @@ fn bytes_in_a_ring_outlast_a_writer_that_exits_without_closing() {
         let ((mut server, _), mut received) = (listener.accept().unwrap(), vec![0; TOO_MUCH - 10_000]);
         server.read_exact(&mut received).unwrap();
         assert_succeeds(child);
+        server.read_to_end(&mut received).unwrap();
+        assert!(received == sent);
+    });
+}
+
+#[test]
+fn another_users_client_wakes_the_server_and_leaves_nothing_when_it_dies() {
+    for_each_isolated(INTERFACES, |interface| {
+        if !rustix::process::geteuid().is_root() {
+            return tasio_rig::skip("this test needs root");
+        }
+        let service = Service::start("");
+        for path in [&socket(), socket().parent().unwrap()] {
+            fs::set_permissions(path, fs::Permissions::from_mode(0o777)).unwrap();
+        }
+        let address = interface.echo_server();
+        assert_succeeds(fork(|| {
+            // SAFETY: it only changes the child's user.
+            assert_eq!(unsafe { libc::setuid(65534) }, 0);
+            let client = TcpStream::connect(address).unwrap();
+            eventually(|| client.is_accelerated());
+            for number in 0..50 {
+                assert_carries(&client, &client, number);
+                // The server goes to sleep.
+                thread::sleep(Duration::from_millis(2));
+            }
+            std::mem::forget(client);
+        }));
+        assert_ne!(service.connections(), 0);
+        eventually(|| !fs::read_to_string("/proc/self/maps").unwrap().contains("tasio-splice"));
+    });
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn clones_in_more_runtimes_than_a_splice_can_wake_all_go_on_working() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    on_routes(&[Route::Spliced], |_| {
+        let client = Interface::Low.connect();
+        eventually(|| client.is_accelerated());
+        client.set_nonblocking(true).unwrap();
+        let mut clones = [(); 8].map(|()| {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+            let clone = runtime.block_on(async { tasio::tokio::TcpStream::try_from(client.try_clone()?) });
+            (clone.unwrap(), runtime)
+        });
+        let (sent, mut received) = (pattern(3 << 20), vec![0; 3 << 20]);
+        for turn in 0..40 {
+            let (clone, runtime) = &mut clones[7 - turn % 8];
+            let ((mut reader, mut writer), len) = (clone.split(), sent.len() >> (turn % 20));
+            let both = async {
+                tokio::try_join!(reader.read_exact(&mut received[..len]), writer.write_all(&sent[..len]))
+            };
+            runtime.block_on(both).unwrap();
+            assert!(received[..len] == sent[..len]);
+        }
+    });
+}
+
+#[test]
+fn a_reader_that_takes_a_byte_at_a_time_does_not_hold_up_a_close() {
+    on_routes(&[Route::Spliced], |_| {
+        let ((mut client, mut server), sent, mut received) = (pair(), pattern(1 << 20), Vec::new());
+        client.write_all(&sent).unwrap();
+        let closing = thread::spawn(move || drop(client));
+        eventually(|| (&server).take(1).read_to_end(&mut received).is_ok() && closing.is_finished());
         server.read_to_end(&mut received).unwrap();
         assert!(received == sent);
     });
