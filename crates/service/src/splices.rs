@@ -147,12 +147,10 @@ impl Splices {
             .map(|(cookie, (client, listener))| (cookie, client, listener))
     }
 
-    /// The users whose listeners could take a connection to this address.
-    pub(crate) fn users_listening(&self, to: SocketAddr) -> impl Iterator<Item = u32> {
-        self.listeners
-            .values()
-            .filter(move |listener| listener.fits(to))
-            .map(|listener| listener.charge.account().user)
+    /// The listeners that could take a connection to this address, with their cookies.
+    pub(crate) fn listeners_for(&self, to: SocketAddr) -> impl Iterator<Item = (u64, &Declared)> {
+        let fitting = self.listeners.iter().filter(move |(_, listener)| listener.fits(to));
+        fitting.map(|(&(_, cookie), listener)| (cookie, listener))
     }
 
     pub(crate) fn withdraw(&mut self, client: ClientId, cookie: u64) {

@@ -152,8 +152,13 @@ impl Service {
         bound: Option<SocketAddr>,
         to: SocketAddr,
     ) -> Result<(), Refusal> {
-        let mut users = self.splices.users_listening(loopback_if_unspecified(to));
-        users.try_for_each(|user| self.paths.check_kernel_listener(bound, to, user))
+        self.splices.listeners_for(loopback_if_unspecified(to)).try_for_each(|(cookie, listener)| {
+            // A client can keep a declaration after its socket has closed, and the port may be another user's by now.
+            let kernel = self.kernel_sockets.as_mut();
+            let is_listening =
+                || kernel.is_none_or(|kernel| kernel.listener(listener.address, cookie).is_some());
+            self.paths.check_kernel_listener(bound, to, listener.charge.account().user, is_listening)
+        })
     }
 
     /// A waiter's descriptors, if it is one that the peer of this client's socket has made for it.

@@ -85,15 +85,17 @@ impl<H: Host> SlowPath<H> {
         opened.map(|()| socket).inspect_err(|_| self.sockets.remove(&mut self.env, socket))
     }
 
-    /// Applies the rules to a `connect` that the kernel is to make to a listener of `user` on this host.
+    /// Applies the rules to a `connect` that the kernel is to make to a listener of `user` on this host. Whether that
+    /// still listens is costly to find out, and so is asked only before a denial.
     pub fn check_kernel_listener(
         &mut self,
         bound: Option<SocketAddr>,
         to: SocketAddr,
         user: u32,
+        is_listening: impl FnOnce() -> bool,
     ) -> Result<(), Refusal> {
         let inbound = inbound_here(specific_ip(bound), loopback_if_unspecified(to).into());
-        if self.env.accounts.policy.lets_in(&inbound, user) {
+        if self.env.accounts.policy.lets_in(&inbound, user) || !is_listening() {
             return Ok(());
         }
         self.env.counters.denied += 1;
