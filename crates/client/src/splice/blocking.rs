@@ -111,7 +111,12 @@ impl Splice {
                 }
                 let skip = if is_peek { 0 } else { done };
                 match self.try_receive(room, skip, flags) {
-                    Err(Errno::AGAIN) => continue,
+                    Err(Errno::AGAIN) => {
+                        // A peer can keep showing bytes that it takes away again, and then nothing above would wait.
+                        wait.update_clock();
+                        wait.check_time()?;
+                        continue;
+                    }
                     Ok(0) => return Ok(()),
                     count => done = skip + count?,
                 }

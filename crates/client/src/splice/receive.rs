@@ -2,6 +2,7 @@
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::Timespec;
@@ -92,9 +93,20 @@ impl Splice {
         skip: usize,
         flags: ReadFlags,
     ) -> Result<usize, Errno> {
-        loop {
+        self.receive_within(self.attempts(), room, skip, flags)
+    }
+
+    #[inline]
+    fn receive_within<R: Room + ?Sized>(
+        &self,
+        mut attempts: Range<u64>,
+        room: &mut R,
+        skip: usize,
+        flags: ReadFlags,
+    ) -> Result<usize, Errno> {
+        while attempts.next().is_some() {
             let Source::Ring(unread) = self.source() else {
-                return self.receive_switching(room, skip, flags);
+                return self.receive_switching(attempts, room, skip, flags);
             };
             if unread.extent.is_empty() {
                 if self.poll_kernel_if_due(self.tick()) {
@@ -110,6 +122,7 @@ impl Splice {
                 return Ok(count as usize);
             }
         }
+        Err(Errno::AGAIN)
     }
 
     #[inline]
@@ -145,6 +158,7 @@ impl Splice {
     #[cold]
     fn receive_switching<R: Room + ?Sized>(
         &self,
+        attempts: Range<u64>,
         room: &mut R,
         skip: usize,
         flags: ReadFlags,
@@ -156,13 +170,13 @@ impl Splice {
             Ok(count @ 1..)
                 if !flags.contains(ReadFlags::PEEK) && skip + count < room.size() && has_ring_bytes() =>
             {
-                Ok(count + self.try_receive(room, skip + count, flags).unwrap_or(0))
+                Ok(count + self.receive_within(attempts, room, skip + count, flags).unwrap_or(0))
             }
             Ok(count @ 1..) if flags.contains(ReadFlags::PEEK) => {
                 Ok(count + self.peek_past_kernel(room, skip + count, flags).unwrap_or(0))
             }
             Ok(count @ 1..) => Ok(count),
-            Err(Errno::AGAIN) if has_ring_bytes() => self.try_receive(room, skip, flags),
+            Err(Errno::AGAIN) if has_ring_bytes() => self.receive_within(attempts, room, skip, flags),
             Err(error @ (Errno::AGAIN | Errno::FAULT | Errno::NOMEM)) => Err(error),
             ended => {
                 if let Err(error) = ended {
@@ -170,7 +184,7 @@ impl Splice {
                 }
                 let events = self.poll_kernel();
                 if has_ring_bytes() {
-                    self.try_receive(room, skip, flags)
+                    self.receive_within(attempts, room, skip, flags)
                 } else if room.size() == skip
                     && events.intersects(Readiness::READABLE)
                     && !events.contains(Readiness::READ_CLOSED)
@@ -241,7 +255,9 @@ impl Splice {
         flags: ReadFlags,
     ) -> Result<usize, Errno> {
         let incoming = self.incoming();
+        let mut attempts = self.attempts();
         loop {
+            attempts.next().ok_or(Errno::AGAIN)?;
             let (through_kernel, unread) = incoming.remainder();
             if unread.extent.is_empty() {
                 break;

@@ -98,8 +98,9 @@ impl Splice {
             self.poll_kernel();
         }
         let mut done = skip;
+        let mut attempts = self.attempts();
         let outcome = loop {
-            let turn = match self.lock_writing() {
+            let turn = match self.lock_writing(attempts.next().is_some()) {
                 None => self.send_after_ring(feed, &mut done, flags),
                 Some(writing) => match self.outgoing().tail() {
                     tail if tail.is_live() => self.send_to_ring(&writing.lock, tail, feed, &mut done),
@@ -118,20 +119,23 @@ impl Splice {
         Ok(done - skip)
     }
 
-    /// Takes the write lock, unless the ring is sealed. If another process will not let go, this seals it.
+    /// Takes the write lock, unless the ring is sealed. If another process will not let go, or the call has no
+    /// attempt left, this seals it.
     #[inline]
-    fn lock_writing(&self) -> Option<Writing<'_>> {
+    fn lock_writing(&self, has_attempt: bool) -> Option<Writing<'_>> {
         let mut backoff = Backoff::default();
         while !self.outgoing().tail().is_sealed() {
-            if let Some(lock) = self.outgoing().try_lock() {
+            if has_attempt && let Some(lock) = self.outgoing().try_lock() {
                 self.is_writing.store(true, Relaxed);
                 return Some(Writing { splice: self, lock });
             }
             if self.is_writing.load(Relaxed) && backoff.sleeps() != 0 {
                 backoff = Backoff::default();
             }
-            if backoff.sleeps() >= SLEEPS_FOR_THE_LOCK {
+            if !has_attempt || backoff.sleeps() >= SLEEPS_FOR_THE_LOCK {
+                // The peer can undo a seal, so the loop must not rely on that to end.
                 self.give_back();
+                break;
             }
             backoff.pause(self.session());
         }

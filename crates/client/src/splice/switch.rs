@@ -28,6 +28,9 @@ const READER_PAUSES: u32 = 5;
 /// Bytes are resent from a private copy, since the peer can change the ring's.
 const RESEND_PIECE: usize = 256 << 10;
 
+/// How often a call starts again after a ring has changed under it, if another user may be doing that on purpose.
+const ATTEMPTS_WITH_A_STRANGER: u64 = 32;
+
 const ENDED: Readiness = Readiness::READ_CLOSED.union(Readiness::HUNG_UP).union(Readiness::ERROR);
 
 impl Splice {
@@ -78,6 +81,12 @@ impl Splice {
         if !before {
             let _ = sockopt::set_tcp_nodelay(self.socket(), false);
         }
+    }
+
+    /// The attempts that one call may make. Among trusted holders, one fails only because another has succeeded.
+    #[inline]
+    pub(super) fn attempts(&self) -> std::ops::Range<u64> {
+        0..if self.audience() == Audience::Trusted { u64::MAX } else { ATTEMPTS_WITH_A_STRANGER }
     }
 
     /// Where the next bytes are, once it has been checked whether the kernel's first ones have all been read.

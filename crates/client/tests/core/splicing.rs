@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
 use std::thread;
+use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketAddrUnix, SocketType, sockopt};
 use tasio_client::{Direction, Errno, Ticket};
@@ -175,6 +176,24 @@ fn what_the_kernel_will_not_take_back_before_an_end_is_still_read() {
         assert!(!far.splice().is_given_back() && far.splice().readable() as usize > bytes.len() / 2);
         assert!(read_to_end(&mut far) == (bytes, Ok(0)));
     }
+}
+
+#[test]
+fn a_close_does_not_wait_for_a_slow_reader() {
+    let host = Host::splicing();
+    let (mut near, mut far) = End::spliced_pair(&host.client);
+    let bytes = pattern(1 << 20);
+    assert_eq!(near.write(&bytes), Ok(bytes.len()));
+    let mut taken = 0;
+    thread::scope(|scope| {
+        let closing = scope.spawn(|| near.close());
+        while !closing.is_finished() && taken < bytes.len() / 2 {
+            taken += far.await_read(&mut [0; 16]).unwrap();
+            thread::sleep(Duration::from_micros(100));
+        }
+    });
+    assert!(taken < bytes.len() / 2, "the close has waited for the reader");
+    assert!(read_to_end(&mut far) == (bytes[taken..].to_vec(), Ok(0)));
 }
 
 #[test]
