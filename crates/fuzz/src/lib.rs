@@ -1,4 +1,4 @@
-//! Fuzz targets for all that a peer or a client can give the service.
+//! Fuzz targets for all that a peer or a client can give the service, or a spliced peer.
 //!
 //! A target reads its input as a series of choices, plays them against the real code, and panics if
 //! that misbehaves. Any bytes are a valid input, and random ones already go deep. So `cargo test` gives
@@ -17,6 +17,7 @@ mod program;
 mod rig;
 mod scribble;
 mod segments;
+mod splice;
 
 pub use input::set_tracing;
 
@@ -30,6 +31,7 @@ pub fn target(name: &str) -> Option<Target> {
         "segments" => segments::segments,
         "memory" => memory::memory,
         "control" => control::control,
+        "splice" => splice::splice,
         _ => return None,
     })
 }

@@ -12,7 +12,7 @@ static TARGET: LazyLock<Target> = LazyLock::new(|| {
     tasio_fuzz::set_tracing(std::env::args().any(|flag| flag == "--trace"));
     let named = std::env::args().find_map(|flag| tasio_fuzz::target(flag.strip_prefix("--target=")?));
     named.unwrap_or_else(|| {
-        eprintln!("fuzz: no such target (give --target=frames, segments, memory or control)");
+        eprintln!("fuzz: no such target (give --target=frames, segments, memory, control or splice)");
         std::process::exit(2)
     })
 });

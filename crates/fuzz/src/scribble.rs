@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, LazyLock};
 
-use tasio_queues::{AcceptQueue, Arena, Context, End, Side, SocketOption, Stream};
+use tasio_queues::{AcceptQueue, Arena, Context, End, Ring, Side, SocketOption, SpliceEnd, Stream};
 
 use crate::input::{Input, trace};
 
@@ -50,6 +50,23 @@ pub(crate) fn accept_queue_parts() -> Vec<Range<usize>> {
 pub(crate) fn context_parts() -> Vec<Range<usize>> {
     let kicks = std::mem::offset_of!(Context, kicks);
     vec![0..512, kicks..kicks + 64, std::mem::offset_of!(Context, mailbox)..size_of::<Context>()]
+}
+
+/// A ready set's flags, the two ends of its log, and the log's first entries.
+pub(crate) fn ready_set_parts() -> Vec<Range<usize>> {
+    vec![0..16, 64..72, 128..132, 192..448]
+}
+
+/// The words in use on each cache line of a splice's two rings, which follow its two ends.
+pub(crate) fn splice_ring_lines() -> Vec<Range<usize>> {
+    let lines = (2 * size_of::<SpliceEnd>()..).step_by(64).take(2 * size_of::<Ring>() / 64);
+    lines.zip([8, 32, 20].into_iter().cycle()).map(|(start, len)| start..start + len).collect()
+}
+
+/// A splice's rings and its ends, but for each end's last field. That names a descriptor of any process.
+pub(crate) fn splice_parts() -> Vec<Range<usize>> {
+    let ends = [0, size_of::<SpliceEnd>()].map(|start| start..start + size_of::<SpliceEnd>() - 8);
+    splice_ring_lines().into_iter().chain(ends).collect()
 }
 
 fn read_words(memory: &File, part: Range<usize>) -> Vec<u32> {

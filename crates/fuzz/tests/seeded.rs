@@ -44,3 +44,8 @@ fn memory_that_one_user_corrupts_disturbs_no_other() {
 fn control_messages_of_any_kind_leave_the_service_answering_and_leak_nothing() {
     run("control", 30);
 }
+
+#[test]
+fn a_spliced_peer_that_writes_anything_neither_stops_a_program_nor_disturbs_its_other_connection() {
+    run("splice", 100);
+}

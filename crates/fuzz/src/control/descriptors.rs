@@ -2,13 +2,15 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::time::Duration;
 
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use tasio_queues::control::SocketName;
 
 use crate::input::Input;
 
@@ -17,7 +19,7 @@ fn socket(family: AddressFamily, kind: SocketType) -> io::Result<OwnedFd> {
 }
 
 /// The two ends of a control socket for a child. They block, which the service must not rely on.
-pub(super) fn control_pair() -> (OwnedFd, OwnedFd) {
+pub(crate) fn control_pair() -> (OwnedFd, OwnedFd) {
     net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
         .expect("descriptors")
 }
@@ -44,6 +46,24 @@ pub(super) fn listener(input: &mut Input<'_>) -> io::Result<OwnedFd> {
     Ok(fd)
 }
 
+/// The connecting and the accepting end of a kernel connection.
+pub(crate) fn connection() -> io::Result<[TcpStream; 2]> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    Ok([TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0])
+}
+
+/// A socket's name, and the proof of holding it.
+pub(super) fn show(socket: BorrowedFd<'_>) -> io::Result<(SocketName, OwnedFd)> {
+    let name = SocketName {
+        cookie: sockopt::socket_cookie(socket)?,
+        local: net::getsockname(socket)?.try_into()?,
+        remote: net::getpeername(socket).ok().flatten().map(SocketAddr::try_from).transpose()?,
+    };
+    let proof = epoll::create(CreateFlags::CLOEXEC)?;
+    epoll::add(&proof, socket, EventData::new_u64(0), EventFlags::empty())?;
+    Ok((name, proof))
+}
+
 /// A descriptor of any other kind, or both ends of something.
 pub(super) fn any(input: &mut Input<'_>) -> io::Result<Vec<OwnedFd>> {
     fn both((first, second): (impl Into<OwnedFd>, impl Into<OwnedFd>)) -> Vec<OwnedFd> {
@@ -53,10 +73,9 @@ pub(super) fn any(input: &mut Input<'_>) -> io::Result<Vec<OwnedFd>> {
         0 | 1 => vec![placeholder()?],
         2 => vec![bound(input)?],
         3 => {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-            let stream = TcpStream::connect(listener.local_addr()?)?;
+            let [stream, accepted] = connection()?;
             sockopt::set_socket_linger(&stream, Some(Duration::from_secs(input.pick(&[0, 1]))))?;
-            both((stream, listener.accept()?.0))
+            both((stream, accepted))
         }
         4 => vec![UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?.into()],
         5 => both(io::pipe()?),

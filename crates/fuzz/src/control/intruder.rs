@@ -12,16 +12,19 @@ use std::sync::Arc;
 
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
 use tasio_control::{self as control, discovery};
-use tasio_queues::control::{Reply, Request};
+use tasio_queues::control::{Audience, Reply, Request, SocketName};
 use tasio_queues::{
     ABI_VERSION, AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, End, Handle, Place,
-    Producer, ReadySet, Shared, Side, WaiterId, Watch,
+    Producer, ReadySet, Shared, Side, SpliceMemory, Stage, WaiterId, Watch,
 };
 
+use super::honest::Honest;
 use super::{descriptors, start_accepting};
 use crate::addresses::THERE;
 use crate::input::{Input, trace};
-use crate::scribble::{accept_queue_parts, arena_parts, context_parts, scribble};
+use crate::scribble::{
+    accept_queue_parts, arena_parts, context_parts, ready_set_parts, scribble, splice_parts,
+};
 
 /// More than any request has, or the service has room for.
 const MAX_PASSED: usize = 6;
@@ -40,6 +43,9 @@ struct Queues {
 
 pub(super) struct Intruder<'a> {
     path: &'a Path,
+    honest: &'a Honest,
+    /// The honest client's kernel sockets, and those that it has shown itself.
+    names: Vec<SocketName>,
     /// The last is the one that acts.
     processes: Vec<Process>,
     /// The honest client's listener, and its own.
@@ -58,11 +64,13 @@ pub(super) struct Intruder<'a> {
 }
 
 impl<'a> Intruder<'a> {
-    pub(super) fn new(path: &'a Path, honest: SocketAddr) -> Self {
+    pub(super) fn new(path: &'a Path, honest: &'a Honest) -> Self {
         Self {
             path,
+            honest,
+            names: honest.names().into(),
             processes: Vec::new(),
-            addresses: vec![honest],
+            addresses: vec![honest.listener.local_addr().expect("it is bound")],
             listeners: Vec::new(),
             others: Vec::new(),
             handles: 0,
@@ -117,7 +125,7 @@ impl<'a> Intruder<'a> {
         if !input.percent(10) {
             self.ask(Request::Hello(ABI_VERSION), &[]);
             self.ask(Request::Open, &[]);
-            self.ask(Request::NewWaiter(tasio_queues::control::Audience::Trusted), &[]);
+            self.ask(Request::NewWaiter(Audience::Trusted), &[]);
         }
     }
 
@@ -139,7 +147,7 @@ impl<'a> Intruder<'a> {
     /// Asks for something as a library would, so that the service has state to get wrong.
     fn make_progress(&mut self, input: &mut Input<'_>) {
         let latest = Handle(self.handles.saturating_sub(1));
-        match input.below(12) {
+        match input.below(16) {
             0 | 1 => {
                 let handle = self.new_handle();
                 let Ok(listener) = descriptors::listener(input) else { return };
@@ -152,9 +160,21 @@ impl<'a> Intruder<'a> {
                 let handle = self.new_handle();
                 self.ask(Request::Connect(handle, input.pick(&self.addresses)), &[]);
             }
-            6 | 7 => self.ask(Request::MapWaiter(latest.0.into(), self.waiter), &[]),
-            8 => self.ask(Request::NewWaiter(tasio_queues::control::Audience::Trusted), &[]),
+            6 | 7 => {
+                let waiter = input.pick(&[self.waiter, self.honest.waiter]);
+                self.ask(Request::MapWaiter(input.pick(&self.names).cookie, waiter), &[]);
+            }
+            8 => self.ask(Request::NewWaiter(any_audience(input)), &[]),
             9 => self.ask(Request::Open, &[]),
+            10..13 => {
+                for end in descriptors::connection().into_iter().flatten() {
+                    self.show(input, Request::Offer, end.into());
+                }
+            }
+            13 => {
+                let Ok(listener) = descriptors::listener(input) else { return };
+                self.show(input, Request::Declare, listener);
+            }
             _ => {
                 let Ok(socket) = descriptors::placeholder() else { return };
                 self.ask(Request::Export(latest), &[socket.as_fd()]);
@@ -167,13 +187,31 @@ impl<'a> Intruder<'a> {
         }
     }
 
+    /// Sends the proof of holding a socket, mostly under that socket's own name.
+    fn show(&mut self, input: &mut Input<'_>, request: fn(SocketName) -> Request, socket: OwnedFd) {
+        let Ok((name, proof)) = descriptors::show(socket.as_fd()) else { return };
+        self.names.push(name);
+        self.ask(request(if input.percent(30) { self.any_name(input) } else { name }), &[proof.as_fd()]);
+        self.others.extend([socket, proof]);
+    }
+
+    /// The name of a socket, which may have another's cookie or be reversed.
+    fn any_name(&self, input: &mut Input<'_>) -> SocketName {
+        let name = if input.any() { input.pick(&self.names) } else { input.pick(&self.names[..2]) };
+        match (input.below(8), name.remote) {
+            (0, _) => SocketName { cookie: input.pick(&self.names).cookie, ..name },
+            (1, Some(remote)) => SocketName { local: remote, remote: Some(name.local), ..name },
+            _ => name,
+        }
+    }
+
     fn any_request(&self, input: &mut Input<'_>) -> Request {
         let handle = self.any_handle(input);
         let waiter =
             NonZeroU32::new(self.waiter.0.get().wrapping_add(input.error())).map_or(self.waiter, WaiterId);
         let ips: [IpAddr; 4] =
             [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into(), THERE[0], THERE[1]];
-        match input.below(20) {
+        match input.below(26) {
             0 => Request::Hello(ABI_VERSION.wrapping_add(input.error())),
             1 => Request::Stat,
             2 => Request::Namespace,
@@ -190,12 +228,17 @@ impl<'a> Intruder<'a> {
             10 => Request::Unlisten(handle),
             11 => Request::MapArena(handle, ArenaId(input.below(8))),
             12 => Request::DropWaiter(waiter),
-            13 => Request::MapWaiter(handle.0.into(), waiter),
+            13 => Request::MapWaiter(self.any_name(input).cookie, waiter),
             14 => Request::Owns(input.pick(&ips)),
             15 => Request::Info(handle),
             16 => Request::Prepare([handle; _], SocketAddr::new(input.pick(&ips), 80)),
             17 => Request::Sync,
-            18 => Request::Connections(handle.0),
+            18 => Request::Connections(handle.0 ^ input.pick(&[0, 1 << 31])),
+            19 | 20 => Request::Offer(self.any_name(input)),
+            21 => Request::Declare(self.any_name(input)),
+            22 => Request::Withdraw(self.any_name(input).cookie),
+            23 => Request::Switch(!input.percent(30)),
+            24 => Request::NewWaiter(any_audience(input)),
             _ => Request::Capture(Default::default()),
         }
     }
@@ -276,11 +319,16 @@ impl<'a> Intruder<'a> {
             _ => {}
         }
         let Some(memory) = fds.next() else { return };
+        assert!(!self.honest.owns(memory.as_fd()), "the intruder was given what the honest client has");
         let watch = Watch { waiter: self.waiter, handle: Handle(self.handles), exclusive: false };
         let parts = if let (Some(Reply::Opened(id, _)), Ok(context)) = (reply, Shared::open(memory.as_fd())) {
             let queues = fds.next().map(|wake| Queues { id, context, wake, producer: Producer::default() });
             self.processes.last_mut().expect("a process is acting").queues = queues;
             context_parts()
+        } else if let Some(Reply::Splice(pairing)) = reply {
+            let splice = SpliceMemory::open(memory.as_fd()).expect("the memory is a splice's");
+            splice.end(pairing.side).reach(Stage::READY);
+            splice_parts()
         } else if let Ok(accept_queue) = Shared::<AcceptQueue>::open(memory.as_fd()) {
             start_accepting(&memory);
             let _ = accept_queue.watchers().insert(watch);
@@ -289,7 +337,7 @@ impl<'a> Intruder<'a> {
         } else if let Ok(set) = Shared::<ReadySet>::open(memory.as_fd()) {
             set.sleeper.announce();
             self.others.extend(fds);
-            vec![0..16, 16..64]
+            ready_set_parts()
         } else if let (Ok(arena), Some(place)) = (Arena::open(memory.as_fd()).map(Arc::new), self.place) {
             let end = End::new(arena.clone(), place.slot, Side::First);
             let _ = [end.endpoint(), end.peer()].map(|endpoint| endpoint.watchers().insert(watch));
@@ -299,4 +347,8 @@ impl<'a> Intruder<'a> {
         };
         self.granted.push((memory.into(), parts));
     }
+}
+
+fn any_audience(input: &mut Input<'_>) -> Audience {
+    input.pick(&[Audience::Trusted, Audience::Trusted, Audience::User(0), Audience::User(u32::MAX)])
 }

@@ -3,82 +3,79 @@
 //! The service has no device, so no request can make it send a packet. Every descriptor that it is
 //! shown was made here, and every socket among them is on the loopback.
 
-mod descriptors;
+pub(crate) mod descriptors;
+mod honest;
 mod intruder;
-mod sandbox;
+pub(crate) mod sandbox;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Seek;
-use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
-use tasio_queues::control::{Reply, Request};
+use tasio_queues::control::{Pairing, Reply, Request};
 use tasio_queues::{ABI_VERSION, AcceptQueue, Handle, Shared};
 use tasio_service::Config;
 
 use crate::input::{Input, trace};
+use honest::Honest;
 use intruder::Intruder;
 
 /// Long enough that reaching it means a leak, not a slow machine.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Linux's number for the state.
-const ESTABLISHED: u8 = 1;
-
 /// No message may end the service, stop it answering an honest client, end that client's connection,
-/// or leave a descriptor or any state behind. Nothing else in the process may open files meanwhile.
+/// give away its memory or its waiter, or leave a descriptor or any state behind. Nothing else in the process
+/// may open files meanwhile.
 pub(crate) fn control(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let mut config = Config::default();
-    config.no_splice = true;
+    let splices = !input.percent(40);
+    config.no_splice = !splices;
     sandbox::with_service(config, |path| {
         let observer = Client::attach(path);
         observer.ask(Request::Sync, &[]);
         let before = open_descriptors();
-        let (honest, listener) = Client::with_connection(path);
-        let mut intruder = Intruder::new(path, listener.local_addr().expect("it is bound"));
+        let honest = Honest::new(path, splices);
+        let mut intruder = Intruder::new(path, &honest);
         while !input.is_empty() {
             intruder.step(&mut input);
             // The service reads its sockets in turn, so by this answer it has read the intruder's.
-            assert_eq!(honest.ask(Request::Sync, &[]).0, Reply::Done);
+            assert_eq!(honest.client.ask(Request::Sync, &[]).0, Reply::Done);
             intruder.take_replies();
         }
-        let (info, _) = honest.ask(Request::Info(Handle(1)), &[]);
-        let is_established = matches!(info, Reply::Info(info) if info.state == ESTABLISHED);
-        assert!(is_established, "the honest client has {info:?}");
+        honest.assert_undisturbed();
         trace!("the clients end");
         intruder.listeners().for_each(|listener| observer.cut_short(listener));
-        drop((intruder, honest, listener));
+        drop(intruder);
+        drop(honest);
         observer.assert_alone(&before);
     });
 }
 
 /// A client that keeps to the protocol.
-struct Client(OwnedFd);
+pub(crate) struct Client(OwnedFd);
 
 impl Client {
-    fn attach(path: &Path) -> Self {
+    pub(crate) fn attach(path: &Path) -> Self {
         let socket = discovery::connect(path).expect("the service takes clients");
         control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).expect("the service listens");
         Self(socket)
     }
 
-    /// A client with a connection to its own listener.
-    fn with_connection(path: &Path) -> (Self, TcpListener) {
-        let (client, listener) = (Self::attach(path), TcpListener::bind("127.0.0.1:0").expect("a loopback"));
-        let (_, [accept_queue, ..]) = client.ask(Request::Listen(Handle(0)), &[listener.as_fd()]);
-        start_accepting(&accept_queue.expect("an honest listener is taken"));
-        let (reply, _) =
-            client.ask(Request::Connect(Handle(1), listener.local_addr().expect("it is bound")), &[]);
-        assert!(matches!(reply, Reply::Placed(_)), "an honest connection got {reply:?}");
-        (client, listener)
+    /// Offers one end of a kernel connection, and gives its part in the splice, and the memory.
+    pub(crate) fn offer(&self, socket: BorrowedFd<'_>) -> (Pairing, File) {
+        let (name, proof) = descriptors::show(socket).expect("a descriptor");
+        match self.ask(Request::Offer(name), &[proof.as_fd()]) {
+            (Reply::Splice(pairing), [Some(memory), ..]) => (pairing, memory.into()),
+            (reply, _) => panic!("an honest offer got {reply:?}"),
+        }
     }
 
-    fn ask(&self, request: Request, fds: &[BorrowedFd<'_>]) -> (Reply, ReceivedFds) {
+    pub(crate) fn ask(&self, request: Request, fds: &[BorrowedFd<'_>]) -> (Reply, ReceivedFds) {
         let sent = control::send(self.0.as_fd(), &request, fds);
         let answer = sent.and_then(|()| control::await_reply(self.0.as_fd(), ReplyTimeout::Long));
         answer.unwrap_or_else(|error| panic!("an honest client's {request:?} got no answer: {error}"))

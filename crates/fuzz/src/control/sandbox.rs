@@ -11,7 +11,7 @@ use tasio_service::{Config, Remote, Service};
 static NAMESPACE: LazyLock<Option<Namespace>> = LazyLock::new(|| Namespace::new().expect("a namespace"));
 
 /// Runs `clients` beside a new service, with the path of its socket. The service must then stop cleanly.
-pub(super) fn with_service(config: Config, clients: impl FnOnce(&Path) + Send) {
+pub(crate) fn with_service(config: Config, clients: impl FnOnce(&Path) + Send) {
     let directory = tempfile::tempdir().expect("a temporary directory");
     let path = &directory.path().join("socket");
     // A thread's namespace goes to the threads that it starts.
