@@ -278,13 +278,13 @@ impl Candidate {
             return Ok(Review::Wait);
         }
         if matches!(plan.step, Step::Idle) {
-            // The counts are checked before the offer too, since the peer acts on that.
-            if !self.verify(client, socket, plan)? {
-                return Ok(Review::Wait);
-            }
             let session = client.session_for_splice()?;
             if session.terms().contains(Terms::OFF) {
                 return Err(Fallback::Refused(Refusal::Off));
+            }
+            // The counts are checked before the offer too, since the peer acts on that.
+            if !self.verify(client, socket, plan)? {
+                return Ok(Review::Wait);
             }
             plan.step = Step::Offered(session.offer(socket)?);
         }

@@ -1,5 +1,7 @@
 //! `epoll_ctl`: which half of the set a descriptor belongs in, and what must happen to its connection first.
 
+use std::ffi::c_int;
+
 use libc::{EPOLL_CTL_MOD, EPOLLONESHOT};
 use tasio_client::Errno;
 use tasio_interpose::is_single_threaded;
@@ -19,6 +21,21 @@ pub(crate) fn control(
     if is_single_threaded() && is_accelerated(call) && !epoll::is_forked(call.epoll_fd) {
         return epoll::control(call);
     }
+    let Registration { epoll_fd, operation, fd, events, data } = call;
+    control_any(epoll_fd, operation, fd, events, data, in_kernel)
+}
+
+/// It takes the call's words one by one, so that the usual case need not put them in memory.
+#[inline(never)]
+fn control_any(
+    epoll_fd: c_int,
+    operation: c_int,
+    fd: c_int,
+    events: u32,
+    data: u64,
+    in_kernel: impl FnOnce() -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    let call = Registration { epoll_fd, operation, fd, events, data };
     prepare(call);
     usage::during(call.fd, || {
         if is_accelerated(call) {
@@ -34,7 +51,6 @@ fn is_accelerated(call: Registration) -> bool {
     matches!(table::tag(call.fd), Some(Tag::Stream | Tag::Spliced))
 }
 
-#[inline(never)]
 fn prepare(call: Registration) {
     match table::tag(call.fd) {
         // The library cannot tell whether the kernel's one-shot item is armed, so this is the moment to take it over.

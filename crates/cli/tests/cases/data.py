@@ -16,6 +16,7 @@ from harness import (
     Task,
     blocked,
     case,
+    case_with_no_splice,
     connected,
     dial,
     echo,
@@ -128,7 +129,7 @@ def close_sends_what_more_held_back():
     same(read_to_end(b), b"held")
 
 
-@case
+@case_with_no_splice
 def bytes_sent_and_closed_before_accept_arrive():
     server = listen()
     with dial(server) as client:
@@ -137,7 +138,7 @@ def bytes_sent_and_closed_before_accept_arrive():
     same(read_to_end(server.accept()[0]), payload(20000))
 
 
-@case
+@case_with_no_splice
 def a_connection_reset_before_accept_is_still_accepted():
     server = listen()
     reset(dial(server))
@@ -146,7 +147,7 @@ def a_connection_reset_before_accept_is_still_accepted():
         server.accept()[0].recv(1)
 
 
-@case
+@case_with_no_splice
 def closing_a_listener_resets_its_queue():
     server = listen()
     client = dial(server)

@@ -32,6 +32,11 @@ def case(function):
     CASES[function.__name__] = (function, "")
 
 
+def case_with_no_splice(function):
+    """A case in which no connection is both accepted and open, as a splice needs."""
+    return case_that_may_fall_back(function) if STACK == "spliced" else case(function)
+
+
 def case_that_may_fall_back(function):
     CASES[function.__name__] = (function, " may_fall_back")
 

@@ -26,6 +26,7 @@ from harness import (
     blocked,
     case,
     case_that_may_fall_back,
+    case_with_no_splice,
     connected,
     dial,
     errno_of,
@@ -94,7 +95,7 @@ def options_read_back_wherever_they_were_set():
         same(values(sock), expected)
 
 
-@case
+@case_with_no_splice
 def an_inherited_option_can_be_turned_off():
     _a, b = connected(configured(listen()))
     for level, name, off in (
@@ -222,7 +223,7 @@ def tcp_info_follows_the_state():
     eventually(lambda: state(a) == CLOSE)
 
 
-@case
+@case_with_no_splice
 def tcp_info_counts_a_listener_s_queue():
     server = listen(backlog=9)
     clients = [dial(server) for _ in range(3)]

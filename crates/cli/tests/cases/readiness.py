@@ -17,6 +17,7 @@ from harness import (
     blocked,
     case,
     case_that_may_fall_back,
+    case_with_no_splice,
     connected,
     dial,
     epoll_of,
@@ -139,7 +140,7 @@ def a_full_socket_is_not_writable_until_it_is_read():
     same(poller.poll(PATIENCE), [(a.fileno(), EPOLLOUT)])
 
 
-@case
+@case_with_no_splice
 def a_listener_gives_an_edge_for_each_connection():
     server = listen()
     poller, clients = epoll_of(server, events=EPOLLIN | EPOLLET), []

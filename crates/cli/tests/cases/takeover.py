@@ -158,6 +158,7 @@ def an_option_that_only_the_kernel_has_applies_to_unread_bytes():
     b.setsockopt(SOL_SOCKET, socket.SO_RCVLOWAT, 6)
     assert not ready(b, seconds=0.03)
     a.sendall(b"ef")
+    assert ready(b)
     same(b.recv(9), b"abcdef")
 
 

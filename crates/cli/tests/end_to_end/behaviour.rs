@@ -18,7 +18,7 @@ fn run_cases(file: &str, stack: Stack, stack_name: &str) {
     let file = format!("cases/{file}");
     let (program, script) =
         if file.ends_with(".c") { (host.compile(&file), None) } else { (PYTHON.into(), Some(source(&file))) };
-    let list = host.plain(&program).args(&script).succeed();
+    let list = host.plain(&program).args(&script).env("STACK", stack_name).succeed();
     assert!(!list.is_empty(), "{file} lists no cases");
     let wanted = std::env::var("TASIO_CASE").unwrap_or_default();
     let mut failures = Vec::new();

@@ -59,8 +59,11 @@ pub struct Splice {
     shutdowns: AtomicU32,
     /// How many calls the kernel has served.
     kernel_calls: AtomicU32,
-    /// When the kernel's socket was last polled, by the coarse clock.
+    /// When the kernel's socket was last polled, and when the last write was, by the coarse clock.
     polled_at: AtomicU64,
+    written_at: AtomicU64,
+    /// Since when, by that clock, somebody else has been seen to be resending, or zero.
+    resending_since: AtomicU64,
     settings: Settings,
     upkeep: Upkeep,
     this: Weak<Self>,
@@ -81,6 +84,8 @@ impl Splice {
             shutdowns: 0.into(),
             kernel_calls: 0.into(),
             polled_at: 0.into(),
+            written_at: 0.into(),
+            resending_since: 0.into(),
             upkeep: Upkeep::new(),
             this: this.clone(),
         })

@@ -129,13 +129,18 @@ impl Splice {
         self.outgoing().prefetch_to_write();
     }
 
-    /// Starts loading the first bytes that wait. It needs what [`Self::prefetch`] has asked for.
+    /// Starts loading the first bytes that wait, and the room for the reply. It needs what [`Self::prefetch`] has asked for.
     #[inline]
     pub(crate) fn prefetch_bytes(&self) {
         if let Source::Ring(unread) = self.incoming().source()
             && let Some(run) = self.grant.memory.runs(self.grant.pairing.side.other(), unread.extent).next()
         {
             tasio_queues::prefetch::to_read(run.as_ptr());
+        }
+        if let Some(run) =
+            self.grant.memory.runs(self.grant.pairing.side, self.outgoing().tail().next_byte()).next()
+        {
+            tasio_queues::prefetch::to_write(run.as_ptr());
         }
     }
 }

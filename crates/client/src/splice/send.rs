@@ -93,9 +93,8 @@ impl Splice {
     #[inline]
     pub fn try_send(&self, feed: &mut impl Feed, skip: usize, flags: SendFlags) -> Result<usize, Errno> {
         let now = self.tick();
-        // A program that only writes must notice that its peer was killed. An epoll set would tell it.
-        if self.is_poll_due(now) && (self.end().watchers().is_empty() || self.outgoing().held() != 0) {
-            self.poll_kernel();
+        if self.written_at.load(Relaxed) != now {
+            self.check_peer(now);
         }
         let mut done = skip;
         let mut attempts = self.attempts();
@@ -117,6 +116,15 @@ impl Splice {
             Err(error) => self.keep_error(error),
         }
         Ok(done - skip)
+    }
+
+    /// A program that only writes must notice that its peer was killed. An epoll set would tell it.
+    #[cold]
+    fn check_peer(&self, now: u64) {
+        self.written_at.store(now, Relaxed);
+        if self.end().watchers().is_empty() || self.outgoing().held() != 0 {
+            self.poll_kernel_if_due(now);
+        }
     }
 
     /// Takes the write lock, unless the ring is sealed. If another process will not let go, or the call has no

@@ -19,6 +19,10 @@ use crate::{Client, Errno, Readiness};
 const SEGMENT_OVERHEAD: u64 = 4096;
 /// How long a reader that is leaving waits for a writer whose socket it cannot reach.
 const WRITER_WAIT: Duration = Duration::from_secs(1);
+/// A peer of another user could pretend to be resending, so that is not waited for as long.
+const STRANGER_WAIT: Duration = Duration::from_millis(20);
+/// A resend never blocks. One that lasts for this many milliseconds was begun by a process that has been killed.
+const DEAD_RESEND: u64 = 5000;
 /// At an end, a reader that keeps moving is left to take a backlog above this size, which saves copying it twice more.
 const LARGE_BACKLOG: u32 = 64 << 10;
 const READER_PAUSE: Duration = Duration::from_millis(2);
@@ -119,6 +123,7 @@ impl Splice {
         if ring.is_reclaimed() && (ring.held() == 0 || ring.is_abandoned()) {
             return;
         }
+        self.check_other_resend();
         let is_first = ring.reclaim();
         if let Err(error) = self.resend(self.grant.pairing.side, self.socket())
             && error != Errno::PIPE
@@ -133,6 +138,23 @@ impl Splice {
         if self.other_writes.load(Relaxed) != 0 && ring.held() == 0 {
             self.signal_holders(Change::WRITABLE);
         }
+    }
+
+    /// Fails the connection if another holder has died while resending, since nothing tells how far it got.
+    fn check_other_resend(&self) {
+        let (now, since) = (coarse_now(), self.resending_since.load(Relaxed));
+        if !self.outgoing().is_resending() {
+            self.resending_since.store(0, Relaxed);
+        } else if since == 0 {
+            self.resending_since.store(now, Relaxed);
+        } else if now.saturating_sub(since) > DEAD_RESEND {
+            self.abort();
+        }
+    }
+
+    fn abort(&self) {
+        let _ = net::connect_unspec(self.socket());
+        self.keep_error(Errno::CONNRESET);
     }
 
     /// Sends a reclaimed ring's bytes through its writer's socket, as far as the kernel takes them.
@@ -189,8 +211,7 @@ impl Splice {
         let is_announced = self.incoming().tail().is_sealed();
         if has_stray_bytes && !is_announced {
             // Some holder of the other end has written past the ring, and nothing tells where its bytes belong.
-            let _ = net::connect_unspec(self.socket());
-            self.keep_error(Errno::CONNRESET);
+            self.abort();
             self.give_back();
         } else if events.intersects(ENDED) && !is_announced {
             // The peer was killed. Its kernel would have sent a reset, had it known of the unread bytes.
@@ -298,7 +319,8 @@ impl Splice {
         self.resend_outgoing();
         // The FIN must not come before the bytes that another thread is resending.
         let began = Instant::now();
-        while self.outgoing().is_resending() && began.elapsed() < WRITER_WAIT {
+        let wait = if self.audience() == Audience::Trusted { WRITER_WAIT } else { STRANGER_WAIT };
+        while self.outgoing().is_resending() && began.elapsed() < wait {
             sleep_briefly();
         }
     }

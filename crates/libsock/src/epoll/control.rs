@@ -119,7 +119,11 @@ pub(crate) fn control(call: Registration) -> Result<(), Errno> {
     }
     // SAFETY: nothing here changes the table, or lets signals in.
     unsafe {
-        table::with(call.epoll_fd, |set| call.apply(set.ok_or(Errno::BADF)?, |current| call.check(current)))
+        table::with(
+            call.epoll_fd,
+            #[inline(always)]
+            |set| call.apply(set.ok_or(Errno::BADF)?, |current| call.check(current)),
+        )
     }
 }
 

@@ -224,6 +224,7 @@ impl<'a> EpollWait<'a> {
     fn block(&mut self, mut interest: MutexGuard<'a, Interest>, wait: &mut Wait) -> Outcome<usize> {
         let began = wait.now();
         let mut false_alarms = 0;
+        let mut empty_marks = 0;
         let result = loop {
             let tick = wait.tick(!interest.has_unwatched());
             let keeps_order = interest.keeps_order();
@@ -243,13 +244,14 @@ impl<'a> EpollWait<'a> {
                         if wakers.is_empty() || !interest.is_forked() { 0 } else { false_alarms + 1 };
                     interest.note_kernel_events(self.events.filled(), wakers, wait.now());
                 }
-                Ok(Woken::ByMark) if keeps_order => {
+                // Marks that bring no event must not keep the kernel's events waiting.
+                Ok(Woken::ByMark) if keeps_order || empty_marks > MAX_FALSE_ALARMS => {
                     let share = interest.kernel.half_of(self.events.room).max(1);
                     if let Err(error) = self.poll_kernel(&mut interest, share, wait.now()) {
                         break Err(error.into());
                     }
                 }
-                Ok(Woken::ByMark) => {}
+                Ok(Woken::ByMark) => empty_marks += 1,
                 Err(Errno::INTR) if wait::is_interruption_known() => {}
                 Err(error) => break Err(error.into()),
             }

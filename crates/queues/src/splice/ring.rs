@@ -111,6 +111,12 @@ impl RingTail {
         u32::try_from((self.0 >> OFFSET_SHIFT) % u64::from(Ring::CAPACITY)).unwrap_or(0)
     }
 
+    /// Where the next byte will go, unless the ring starts again.
+    #[inline]
+    pub fn next_byte(self) -> Extent {
+        Extent { offset: self.offset(), len: 1 }
+    }
+
     /// The bytes from the position `head` on.
     #[inline]
     fn since(self, head: u64) -> Extent {
