@@ -13,7 +13,7 @@ use tasio_queues::control::Refusal;
 use tasio_queues::{Stage, Terms};
 
 use crate::fallback::Tally;
-use crate::holders::{Holders, Ticket};
+use crate::holders::{Holders, Ticket, Transit};
 use crate::kernel::{Opener, Totals};
 use crate::splice::{Grant, Offer};
 use crate::{Client, Fallback, KeptFd, Splice, options};
@@ -82,6 +82,7 @@ pub struct Candidate {
     /// Whether bytes may have moved that `seen` was never going to count.
     has_lost_count: AtomicBool,
     has_waited: AtomicBool,
+    has_polled: AtomicBool,
     is_ready: AtomicBool,
     is_forbidden: AtomicBool,
     /// Only ever tried, since a forked child may find it locked for good.
@@ -101,8 +102,8 @@ impl Client {
     }
 
     /// Starts following a connection that has come by `exec` or `SCM_RIGHTS`, if all its holders so far had the client.
-    pub fn follow_received(&self, socket: BorrowedFd<'_>) -> Option<Arc<Candidate>> {
-        let holders = Holders::adopt(socket).filter(|_| self.shut_out().is_none())?;
+    pub fn follow_received(&self, socket: BorrowedFd<'_>, transit: Transit) -> Option<Arc<Candidate>> {
+        let holders = Holders::adopt(socket, transit).filter(|_| self.shut_out().is_none())?;
         let candidate = Candidate::new(self, holders, Tally::default());
         candidate.has_lost_count.store(true, Relaxed);
         Some(candidate)
@@ -120,6 +121,7 @@ impl Candidate {
             next_review: AtomicU64::new(if client.is_eager() { 0 } else { CALLS_TO_REPAY }),
             has_lost_count: false.into(),
             has_waited: false.into(),
+            has_polled: false.into(),
             is_ready: false.into(),
             is_forbidden: false.into(),
             plan: Mutex::default(),
@@ -138,6 +140,11 @@ impl Candidate {
     #[inline]
     pub fn note_wait(&self) {
         self.has_waited.store(true, Relaxed);
+    }
+
+    /// Notes one `poll` or `select`. Each step needs a new one, since a program may poll once and then wait elsewhere.
+    pub fn note_poll(&self) {
+        self.has_polled.store(true, Relaxed);
     }
 
     /// Whether it is time for [`Self::review`].
@@ -210,10 +217,18 @@ impl Candidate {
         }
     }
 
-    /// Undoes [`Self::share`], after a failure.
+    /// Like [`Self::share`], for a process that may lack the client.
+    pub fn hand_on(&self, socket: BorrowedFd<'_>, ticket: Ticket, transit: Transit) {
+        self.share(socket, ticket);
+        if !self.holders.begin_transit(socket, ticket, transit) {
+            self.lose_track();
+        }
+    }
+
+    /// Undoes [`Self::hand_on`], for a message that was not sent.
     pub fn unshare(&self, socket: BorrowedFd<'_>) {
         if !self.is_forbidden() {
-            self.holders.cancel_ticket(socket);
+            self.holders.cancel_message(socket);
         }
     }
 
@@ -329,7 +344,11 @@ impl Candidate {
             Err(Fallback::Bypassed)
         } else if flags.contains(OFlags::ASYNC) || !options::suit_splice(socket) {
             Err(Fallback::SocketOption)
-        } else if flags.contains(OFlags::NONBLOCK) && !self.has_waited.load(Relaxed) && !client.is_eager() {
+        } else if flags.contains(OFlags::NONBLOCK)
+            && !self.has_waited.load(Relaxed)
+            && !self.has_polled.swap(false, Relaxed)
+            && !client.is_eager()
+        {
             Err(Fallback::WaitsElsewhere)
         } else {
             Ok(true)
@@ -345,6 +364,18 @@ impl Candidate {
         let splice = Splice::new(grant, socket, self.clone());
         plan.last = Arc::downgrade(&splice);
         Some(splice)
+    }
+
+    /// Closes the socket of a splice that has been given back, in a forked child. A thread that the child lacks was
+    /// still blocked in it.
+    ///
+    /// # Safety
+    /// As [`Splice::inherit`].
+    pub unsafe fn forget_last_splice(&self) {
+        if let Some(last) = self.plan.try_lock().ok().and_then(|plan| plan.last.upgrade()) {
+            // SAFETY: the caller's promise.
+            drop(unsafe { Splice::inherit(&last) });
+        }
     }
 
     pub(crate) fn replace_splice(&self, splice: &Arc<Splice>) {

@@ -10,7 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::process::getpid;
+use rustix::process::{Pid, getpid, getppid};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::kernel::{Opener, find_lock, set_lock};
@@ -20,6 +20,31 @@ const ORIGIN: Range<i64> = 0..2;
 /// One of these, numbered by its process, lasts from an `exec` until the new program shows that it has the library.
 const EXECS: Range<i64> = 1 << 32..1 << 33;
 const TICKETS: Range<i64> = 1 << 34..1 << 62;
+/// One of these lasts from a spawn or a message until its recipient shows the same. Otherwise a child of a holder that
+/// lacks the library could take away that holder's ticket.
+const TRANSITS: Range<i64> = 1 << 62..(1 << 62) + (1 << 56);
+
+/// How a socket reaches a process that may lack the library.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transit {
+    /// The process starts with it.
+    Start,
+    /// It comes in `SCM_RIGHTS`.
+    Message,
+}
+
+impl Transit {
+    /// Its locks. Only a child of the process that has spawned it may take away one for a start.
+    fn locks(self, spawner: impl FnOnce() -> Option<Pid>) -> Range<i64> {
+        let owner = if self == Self::Start { i64::from(Pid::as_raw(spawner())) + 1 } else { 0 };
+        TRANSITS.start + (owner << 32)..TRANSITS.start + ((owner + 1) << 32)
+    }
+}
+
+/// Takes away any one lock in this range. It is false if there was none.
+fn remove_one(socket: BorrowedFd<'_>, range: Range<i64>) -> bool {
+    find_lock(socket, range).ok().flatten().is_some_and(|byte| set_lock(socket, byte, false).is_ok())
+}
 
 /// The name of one holder's ticket. Adding the same one again changes nothing.
 #[derive(Clone, Copy, zerocopy::FromZeros)]
@@ -44,6 +69,8 @@ pub(crate) struct Holders {
     pub(crate) opener: Opener,
     /// Whether there may be any.
     is_shared: AtomicBool,
+    /// Whether there may have been any since [`Self::take_was_shared`] last said so.
+    was_shared: AtomicBool,
     /// Whether this process has given up its ticket, as it does for an `exec` that may yet fail.
     has_left: AtomicBool,
 }
@@ -51,23 +78,31 @@ pub(crate) struct Holders {
 impl Holders {
     /// Those of a socket that has just been made.
     pub(crate) fn new(opener: Opener) -> Self {
-        Self { opener, is_shared: false.into(), has_left: false.into() }
+        Self { opener, is_shared: false.into(), was_shared: false.into(), has_left: false.into() }
     }
 
     /// Those of a socket that has come from another program, if its tickets have been kept.
-    pub(crate) fn adopt(socket: BorrowedFd<'_>) -> Option<Self> {
+    pub(crate) fn adopt(socket: BorrowedFd<'_>, transit: Transit) -> Option<Self> {
         let opener = if find_lock(socket, ORIGIN).ok()?? == Opener::Active as i64 {
             Opener::Active
         } else {
             Opener::Passive
         };
-        set_lock(socket, own_exec(), false).ok()?;
-        Some(Self { is_shared: true.into(), ..Self::new(opener) })
+        if transit == Transit::Message || !remove_one(socket, own_exec()..own_exec() + 1) {
+            remove_one(socket, transit.locks(getppid));
+        }
+        Some(Self { is_shared: true.into(), was_shared: true.into(), ..Self::new(opener) })
     }
 
     #[inline]
     pub(crate) fn is_shared(&self) -> bool {
         self.is_shared.load(SeqCst)
+    }
+
+    /// Whether another holder may have changed the socket since this was last asked.
+    #[inline]
+    pub(crate) fn take_was_shared(&self) -> bool {
+        self.is_shared() || self.was_shared.load(SeqCst) && self.was_shared.swap(false, SeqCst)
     }
 
     /// Adds a lock for a new holder. If this is false, the count is lost, and no later holder will trust it.
@@ -78,6 +113,7 @@ impl Holders {
             return false;
         }
         let is_added = set_lock(socket, byte, true).is_ok();
+        self.was_shared.store(true, SeqCst);
         if !self.is_shared.swap(true, SeqCst) || !is_added {
             let _ = set_lock(socket, self.opener as i64, is_added);
         }
@@ -97,10 +133,16 @@ impl Holders {
         self.add(socket, TICKETS.start + ticket.0)
     }
 
-    /// Takes back the ticket of a process that did not get it after all.
-    pub(crate) fn cancel_ticket(&self, socket: BorrowedFd<'_>) -> bool {
-        let ticket = find_lock(socket, TICKETS).ok().flatten();
-        ticket.is_some_and(|ticket| set_lock(socket, ticket, false).is_ok())
+    /// Says that the holder of this ticket has yet to show that it has the library.
+    #[must_use]
+    pub(crate) fn begin_transit(&self, socket: BorrowedFd<'_>, ticket: Ticket, transit: Transit) -> bool {
+        self.add(socket, transit.locks(|| Some(getpid())).start + ticket.0 % (1 << 32))
+    }
+
+    /// Takes back the locks for a message that was not sent.
+    pub(crate) fn cancel_message(&self, socket: BorrowedFd<'_>) {
+        remove_one(socket, Transit::Message.locks(getppid));
+        remove_one(socket, TICKETS);
     }
 
     /// Says that this process is about to leave the socket to a new program.
@@ -115,11 +157,11 @@ impl Holders {
             return true;
         }
         let _ = set_lock(socket, own_exec(), false);
-        let is_sole = find_lock(socket, EXECS.start..TICKETS.end) == Ok(None)
+        let is_sole = find_lock(socket, EXECS.start..TRANSITS.end) == Ok(None)
             && find_lock(socket, ORIGIN).is_ok_and(|origin| origin.is_some());
         // Another thread adds its ticket before it sets the flag. So either that comes after this, or is seen below.
         self.is_shared.store(!is_sole, SeqCst);
-        if is_sole && find_lock(socket, EXECS.start..TICKETS.end) != Ok(None) {
+        if is_sole && find_lock(socket, EXECS.start..TRANSITS.end) != Ok(None) {
             self.is_shared.store(true, SeqCst);
         }
         !self.is_shared()
@@ -134,7 +176,7 @@ impl Holders {
             return false;
         }
         let _ = set_lock(socket, own_exec(), false);
-        let has_others = self.cancel_ticket(socket);
+        let has_others = remove_one(socket, TICKETS);
         self.has_left.store(has_others, SeqCst);
         !has_others
     }

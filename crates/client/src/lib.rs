@@ -59,7 +59,7 @@ use elision::note_sharing;
 pub use elision::{look_for_zio, use_zio};
 pub use fallback::{Counts, Fallback};
 pub use fork::{Inheritance, around_forks};
-pub use holders::Ticket;
+pub use holders::{Ticket, Transit};
 pub use kernel::Opener;
 pub use listener::Listener;
 pub use listening::Listening;

@@ -4,11 +4,9 @@ use std::os::fd::OwnedFd;
 
 use tasio_client::{Adapter, Client, Errno, KeptFd};
 use tasio_interpose::next;
-use tasio_interpose::report::Fields;
 
 use crate::headroom::{self, Headroom};
-use crate::table::{self, Tag};
-use crate::{entry, kernel, submission_queue};
+use crate::{kernel, submission_queue};
 
 pub(crate) static CLIENT: Client = Client::new(&Preloaded);
 
@@ -44,22 +42,4 @@ impl Adapter for Preloaded {
         let rings = || kernel::descriptors_of_kind(b"anon_inode:[io_uring]").unwrap_or_default();
         is_linked || rings().len() > submission_queue::count()
     }
-}
-
-/// Writes the `tcp` section of the report.
-pub(crate) fn write_report(fields: &mut Fields) {
-    // A peer may have taken its end over since the last call on this one.
-    entry::inside(|| {
-        for (_, object) in table::objects(Tag::Spliced) {
-            object.splice().inspect(|splice| splice.count(&CLIENT));
-        }
-    });
-    let fallbacks = CLIENT.counts.fallbacks();
-    fields.number("accelerated", CLIENT.counts.accelerated());
-    fields.number("kernel", fallbacks.clone().map(|(_, count)| count).sum());
-    fields.object("fallbacks", |fields| {
-        for (reason, count) in fallbacks {
-            fields.number(reason, count);
-        }
-    });
 }

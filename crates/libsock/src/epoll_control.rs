@@ -1,12 +1,16 @@
 //! `epoll_ctl`: which half of the set a descriptor belongs in, and what must happen to its connection first.
 
 use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{EPOLL_CTL_MOD, EPOLLONESHOT};
-use tasio_client::Errno;
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLONESHOT};
+use tasio_client::{Errno, Fallback, Splice};
 use tasio_interpose::is_single_threaded;
 
 use crate::epoll::{self, Registration};
+use crate::kernel::borrow;
+use crate::object::Object;
 use crate::table::{self, Tag};
 use crate::takeover::{self, Switching};
 use crate::{thread, usage};
@@ -51,6 +55,15 @@ fn is_accelerated(call: Registration) -> bool {
     matches!(table::tag(call.fd), Some(Tag::Stream | Tag::Spliced))
 }
 
+fn is_shared_with_parent(call: Registration) -> bool {
+    let is_parents = |set: Arc<Object>| set.epoll().is_some_and(|epoll| epoll.is_parents.load(Relaxed));
+    let is_shared = |member: Arc<Object>| {
+        let socket = member.splice().map_or(borrow(call.fd), Splice::socket);
+        member.any_candidate().is_some_and(|candidate| candidate.is_shared(socket))
+    };
+    table::get(call.epoll_fd).is_some_and(is_parents) && table::get(call.fd).is_some_and(is_shared)
+}
+
 fn prepare(call: Registration) {
     match table::tag(call.fd) {
         // The library cannot tell whether the kernel's one-shot item is armed, so this is the moment to take it over.
@@ -58,6 +71,12 @@ fn prepare(call: Registration) {
             if call.operation == EPOLL_CTL_MOD && call.events & EPOLLONESHOT.cast_unsigned() != 0 =>
         {
             takeover::review(call.fd, Some(call.epoll_fd));
+        }
+        // The parent would not know of this item, and so must not take the connection over.
+        Some(Tag::Kernel | Tag::Spliced)
+            if call.operation == EPOLL_CTL_ADD && is_shared_with_parent(call) =>
+        {
+            takeover::forbid(&Switching::lock(), call.fd, Fallback::Bypassed);
         }
         // Another process that has both the set and the socket would not see a change to this one's half.
         Some(Tag::Spliced) if epoll::is_forked(call.epoll_fd) => {

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::{HashMap, HashSet};
 use libc::{SOL_SOCKET, msghdr};
 use rustix::io::{FdFlags, fcntl_getfd};
-use tasio_client::{Candidate, Errno, Fallback, Ticket};
+use tasio_client::{Candidate, Errno, Fallback, Ticket, Transit};
 use tasio_interpose::hidden;
 
 use crate::client::CLIENT;
@@ -28,7 +28,7 @@ const SEARCHED: c_int = 1024;
 #[derive(Clone, Copy)]
 enum Departure {
     /// Another process gets it too.
-    Shared(Ticket),
+    Shared(Ticket, Transit),
     /// This process goes on as another program.
     Exec,
     /// A `vfork` child does.
@@ -44,7 +44,7 @@ impl Departure {
 /// Readies whatever `fd` stands for to be sent to another process.
 pub(crate) fn export(fd: c_int) {
     if table::tag(fd).is_some() {
-        depart(&Switching::lock(), fd, Departure::Shared(Ticket::unique()));
+        depart(&Switching::lock(), fd, Departure::Shared(Ticket::unique(), Transit::Message));
     }
 }
 
@@ -78,7 +78,7 @@ fn depart(switching: &Switching, fd: c_int, departure: Departure) {
                 // So it does here, and this process keeps the bytes.
                 Departure::Exec if !takeover::give_back(switching, fd) => object.leave(fd, false),
                 _ if !takeover::give_back(switching, fd) => {}
-                Departure::Shared(ticket) => candidate.share(borrow(fd), ticket),
+                Departure::Shared(ticket, transit) => candidate.hand_on(borrow(fd), ticket, transit),
                 Departure::Exec => candidate.begin_exec(borrow(fd)),
                 Departure::ExecInVforkChild(ticket) => {
                     candidate.share(borrow(fd), ticket);
@@ -125,7 +125,9 @@ fn export_inheritable(
 
 /// Precedes a call that starts a program in a new process.
 pub(crate) fn before_spawn() {
-    export_inheritable(Departure::Shared(Ticket::unique()), |object| object.is_spawned.load(Relaxed));
+    export_inheritable(Departure::Shared(Ticket::unique(), Transit::Start), |object| {
+        object.is_spawned.load(Relaxed)
+    });
 }
 
 /// Precedes an `exec`, which closes the other descriptors unseen.
@@ -141,7 +143,7 @@ pub(crate) fn before_exec() {
 }
 
 /// Finds out what a descriptor that came from elsewhere stands for.
-pub(crate) fn adopt(fd: c_int) {
+pub(crate) fn adopt(fd: c_int, transit: Transit) {
     table::set(fd, None);
     if !table::fits(fd) || CLIENT.is_sandboxed() {
         return;
@@ -154,7 +156,7 @@ pub(crate) fn adopt(fd: c_int) {
         table::set(
             fd,
             CLIENT
-                .follow_received(borrow(fd))
+                .follow_received(borrow(fd), transit)
                 .map(|candidate| transition::accelerate(Kind::Kernel(candidate), false)),
         );
     } else if let Some(Ok(connection)) = CLIENT.session().map(|session| session.adopt(borrow(fd))) {
@@ -179,7 +181,7 @@ pub(crate) fn adopt_inherited() {
         duplicates.extend((first != fd).then_some((first, fd)));
         first == fd
     });
-    numbers.into_iter().for_each(adopt);
+    numbers.into_iter().for_each(|fd| adopt(fd, Transit::Start));
     duplicates.into_iter().for_each(|(first, fd)| table::set(fd, table::get(first)));
 }
 

@@ -1,12 +1,12 @@
 //! `sendfile` and `splice`: the kernel reads or writes the stream's memory directly.
 
 use std::ffi::{c_int, c_uint};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::{POLLIN, POLLOUT, RWF_NOWAIT, SPLICE_F_MORE, SPLICE_F_NONBLOCK, iovec, pollfd};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 use rustix::net::SendFlags;
-use tasio_client::{Connection, Errno, Feed, ReadMode, Splice, TICK, Unsent};
+use tasio_client::{Errno, Feed, ReadFlags, ReadMode, Splice, TICK, Unsent};
 use tasio_interpose::syscall;
 use tasio_queues::Bytes;
 
@@ -81,7 +81,8 @@ pub(crate) fn send_file(
     mut offset: Option<&mut i64>,
     count: usize,
 ) -> Outcome<usize> {
-    if fcntl_getfl(borrow(file))? & OFlags::ACCMODE == OFlags::WRONLY {
+    let flags = fcntl_getfl(borrow(file))?;
+    if flags & OFlags::ACCMODE == OFlags::WRONLY {
         return Err(Errno::BADF.into());
     }
     match kind_of(file)? {
@@ -92,6 +93,8 @@ pub(crate) fn send_file(
     }
     let stream = match stream {
         Stream::Carried(connection) => connection,
+        // A ring has no aligned room, so the caller gives the connection back.
+        Stream::Spliced(_) if flags.contains(OFlags::DIRECT) => return Err(Stop::Pass),
         Stream::Spliced(splice) => return with_sigpipe(fd, send_file_spliced(splice, file, offset, count)),
     };
     let mut error = None;
@@ -164,8 +167,48 @@ fn send_file_spliced(splice: &Splice, file: c_int, offset: Option<&mut i64>, cou
     part.error.filter(|_| sent == 0).map_or(Ok(sent), |error| Err(error.into()))
 }
 
+/// What a pipe holds, for a splice that still serves its reads, and has given its writes back.
+struct PipeContents {
+    pipe: c_int,
+    len: usize,
+}
+
+impl Feed for PipeContents {
+    fn size(&self) -> usize {
+        self.len
+    }
+
+    fn copy(&mut self, _: usize, run: Bytes<'_>) -> usize {
+        try_pipe(self.pipe, run, POLLIN).unwrap_or(0)
+    }
+
+    fn send(
+        &mut self,
+        skip: usize,
+        most: usize,
+        socket: BorrowedFd<'_>,
+        _: SendFlags,
+    ) -> Result<usize, Errno> {
+        if !kernel::is_ready(socket.as_raw_fd(), POLLOUT) {
+            return Err(Errno::AGAIN);
+        }
+        // SAFETY: no pointer is passed.
+        unsafe {
+            syscall!(
+                SYS_splice,
+                self.pipe,
+                0,
+                socket.as_raw_fd(),
+                0,
+                most.min(self.len - skip),
+                SPLICE_F_NONBLOCK
+            )
+        }
+    }
+}
+
 pub(crate) fn splice_from_pipe(
-    stream: &Connection,
+    stream: Stream<'_>,
     fd: c_int,
     pipe: c_int,
     count: usize,
@@ -175,6 +218,13 @@ pub(crate) fn splice_from_pipe(
         await_pipe(pipe, POLLIN, flags)?;
         let mut error = None;
         let waiting = usize::try_from(rustix::io::ioctl_fionread(borrow(pipe))?).unwrap_or(usize::MAX);
+        let stream = match stream {
+            Stream::Carried(connection) => connection,
+            Stream::Spliced(splice) => {
+                let mut contents = PipeContents { pipe, len: count.min(waiting.clamp(1, PIPE_BUF)) };
+                return splice.send::<Interruptible>(&mut contents, SendFlags::empty());
+            }
+        };
         let read = noting(&mut error, |bytes| try_pipe(pipe, bytes, POLLIN));
         let sent =
             Call::new(stream, false).send_from(count.min(waiting.max(1)), flags & SPLICE_F_MORE != 0, read);
@@ -186,12 +236,23 @@ pub(crate) fn splice_from_pipe(
     }
 }
 
-pub(crate) fn splice_to_pipe(
-    stream: &Connection,
-    pipe: c_int,
-    count: usize,
-    flags: c_uint,
-) -> Outcome<usize> {
+/// For a splice whose unread bytes could not be given back.
+fn copy_to_pipe(splice: &Splice, pipe: c_int, count: usize, flags: c_uint) -> Outcome<usize> {
+    await_pipe(pipe, POLLOUT, flags)?;
+    let piece = &mut [0; PIPE_BUF][..count.min(PIPE_BUF)];
+    let len = splice.receive::<Interruptible, _>(piece, ReadFlags::PEEK)?;
+    let written = rustix::io::write(borrow(pipe), &piece[..len])?;
+    if written != 0 {
+        splice.receive::<Interruptible, _>(&mut piece[..written], ReadFlags::WAIT_FOR_ALL)?;
+    }
+    Ok(written)
+}
+
+pub(crate) fn splice_to_pipe(stream: Stream<'_>, pipe: c_int, count: usize, flags: c_uint) -> Outcome<usize> {
+    let stream = match stream {
+        Stream::Carried(connection) => connection,
+        Stream::Spliced(splice) => return copy_to_pipe(splice, pipe, count, flags),
+    };
     let flags = if stream.is_nonblocking() { flags | SPLICE_F_NONBLOCK } else { flags };
     let mut call = Call::new(stream, false);
     loop {

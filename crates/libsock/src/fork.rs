@@ -125,6 +125,7 @@ fn rebuild_table(mut inheritance: Option<&mut Inheritance>) {
         table::exchange(fd, Some(successors.entry(Arc::as_ptr(&old)).or_insert_with(inherit).1.clone()));
     }
     for (old, set) in successors.values() {
+        set.is_spawned.store(old.is_spawned.load(Relaxed), Relaxed);
         // If another thread was in the middle of using a set, there is no telling what is in it.
         if let Some((old, new)) = old.epoll().zip(set.epoll())
             && let Some(old) = old.interest.try_lock()
@@ -145,10 +146,15 @@ fn inherit(kind: &Kind, inheritance: Option<&mut Inheritance>) -> Kind {
         Kind::Listening { listening, port } => {
             Kind::Listening { listening: Box::new(listening.inherit(inheritance)), port: *port }
         }
-        Kind::Kernel(candidate) => Kind::Kernel(candidate.clone()),
-        // SAFETY: this is the child's only thread, and the parent's object is about to leave the table.
+        Kind::Kernel(candidate) => {
+            // SAFETY: this is the child's only thread.
+            unsafe { candidate.forget_last_splice() };
+            Kind::Kernel(candidate.clone())
+        }
         Kind::Spliced(spliced) => {
-            Kind::Spliced(Spliced { splice: unsafe { Splice::inherit(&spliced.splice) }, ..*spliced })
+            // SAFETY: this is the child's only thread, and the parent's object is about to leave the table.
+            let splice = unsafe { Splice::inherit(&spliced.splice) };
+            Kind::Spliced(Spliced { splice, ..*spliced })
         }
         Kind::Ring(queue) => Kind::Ring(queue.clone()),
         Kind::Epoll(epoll) => {
@@ -156,6 +162,7 @@ fn inherit(kind: &Kind, inheritance: Option<&mut Inheritance>) -> Kind {
             if let Kind::Epoll(child) = &child {
                 child.note_fork();
                 child.is_inherited.store(true, Relaxed);
+                child.is_parents.store(true, Relaxed);
             }
             child
         }

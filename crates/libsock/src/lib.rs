@@ -58,17 +58,33 @@ mod wait;
 
 use tasio_interpose::{loader, report};
 
+use crate::client::CLIENT;
+
 tasio_interpose::library!(start, Tcp);
 
 fn start() {
-    report::register(report::Section::Tcp, client::write_report);
+    report::register(report::Section::Tcp, write_report);
     fork::start();
     tasio_interpose::at_exit(|| _ = entry::inside(takeover::leave_all));
     entry::inside(|| {
         // SAFETY: it is the address of the symbol that the function asks for.
         unsafe { tasio_client::use_zio(loader::first_definition) };
         stdio::start();
-        client::CLIENT.attach_early();
+        CLIENT.attach_early();
         fd_passing::adopt_inherited();
+    });
+}
+
+/// Writes the `tcp` section of the report.
+fn write_report(fields: &mut report::Fields) {
+    // A peer may have taken its end over since the last call on this one.
+    entry::inside(|| takeover::for_each_splice(|splice| splice.count(&CLIENT)));
+    let fallbacks = CLIENT.counts.fallbacks();
+    fields.number("accelerated", CLIENT.counts.accelerated());
+    fields.number("kernel", fallbacks.clone().map(|(_, count)| count).sum());
+    fields.object("fallbacks", |fields| {
+        for (reason, count) in fallbacks {
+            fields.number(reason, count);
+        }
     });
 }

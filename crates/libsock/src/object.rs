@@ -64,6 +64,8 @@ pub(crate) struct Epoll {
     pub(crate) is_forked: AtomicBool,
     /// Whether it has come through `fork`, and this process has yet to use it.
     pub(crate) is_inherited: AtomicBool,
+    /// Whether it has come through `fork`.
+    pub(crate) is_parents: AtomicBool,
 }
 
 impl Epoll {
@@ -89,6 +91,7 @@ impl Kind {
             is_foreign,
             is_forked,
             is_inherited: false.into(),
+            is_parents: false.into(),
         }))
     }
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::{DupFlags, FdFlags, dup3, fcntl_getfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
-use tasio_client::{Candidate, Direction, Errno, Fallback, Review, lock};
+use tasio_client::{Candidate, Direction, Errno, Fallback, Review, Splice, lock};
 
 use crate::client::CLIENT;
 use crate::kernel::borrow;
@@ -67,8 +67,8 @@ pub(crate) fn review(fd: c_int, rearmed: Option<c_int>) {
     else {
         return candidate.postpone();
     };
-    if idle.0.iter().any(|&fd| usage::was_polled(fd)) {
-        candidate.note_wait();
+    if idle.0.iter().any(|&fd| usage::take_polled(fd)) {
+        candidate.note_poll();
     }
     match candidate.review(&CLIENT, borrow(fd)) {
         Review::Wait => {}
@@ -195,18 +195,29 @@ pub(crate) fn abandon(fd: c_int) {
 
 /// Leaves a connection to the kernel for good.
 pub(crate) fn forbid(switching: &Switching, fd: c_int, reason: Fallback) {
-    if let Some(candidate) = table::get(fd).as_deref().and_then(Object::any_candidate) {
+    if let Some(object) = table::get(fd)
+        && let Some(candidate) = object.any_candidate()
+    {
+        // A writer that has been waited for in vain is not waited for again.
+        let was_tried =
+            candidate.is_forbidden() && object.splice().is_some_and(|splice| splice.is_stranded());
         candidate.forbid(&CLIENT, reason);
-        give_back(switching, fd);
+        if !was_tried {
+            give_back(switching, fd);
+        }
+    }
+}
+
+pub(crate) fn for_each_splice(visit: impl Fn(&Splice)) {
+    for (_, object) in table::objects(Tag::Spliced) {
+        object.splice().inspect(|splice| visit(splice));
     }
 }
 
 /// Returns every connection to the kernel. Each peer is asked first, so that they all resend at once.
 pub(crate) fn give_back_all(switching: &Switching) {
     parking::vacate();
-    for (_, object) in table::objects(Tag::Spliced) {
-        object.splice().inspect(|splice| splice.give_back());
-    }
+    for_each_splice(Splice::give_back);
     for (fd, _) in table::objects(Tag::Spliced) {
         give_back(switching, fd);
     }

@@ -1,7 +1,7 @@
 //! A socket's change from one kind to another, in the table and in every epoll set that has it.
 
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
@@ -15,6 +15,9 @@ pub(crate) static ON_SOCKET: OnceLock<fn()> = OnceLock::new();
 /// Makes a socket, of which `fd` is a descriptor, another kind, or the kernel's alone.
 pub(crate) fn turn_into(socket: &Object, fd: c_int, kind: Option<Kind>) -> Option<Arc<Object>> {
     let new = kind.map(|kind| accelerate(kind, socket.ipv6));
+    if let Some(new) = &new {
+        new.is_spawned.store(socket.is_spawned.load(Relaxed), Relaxed);
+    }
     let sets = socket.take_epolls();
     socket.is_replaced.store(true, Release);
     for number in SmallVec::<[_; 2]>::from_iter(table::numbers_of(socket, fd)) {

@@ -75,13 +75,14 @@ pub(crate) fn renew(fd: c_int) {
 /// Notes that the program waits for this number through `poll` or `select`.
 #[inline]
 pub(crate) fn note_poll(fd: c_int) {
-    if !was_polled(fd) {
+    if word(fd).load(Relaxed) & POLLED == 0 {
         word(fd).fetch_or(POLLED, Relaxed);
     }
 }
 
-pub(crate) fn was_polled(fd: c_int) -> bool {
-    word(fd).load(Relaxed) & POLLED != 0
+/// Whether it has done so since this was last asked.
+pub(crate) fn take_polled(fd: c_int) -> bool {
+    word(fd).fetch_and(!POLLED, Relaxed) & POLLED != 0
 }
 
 /// Numbers that have no call under way, and get none until this is dropped.

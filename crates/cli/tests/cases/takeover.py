@@ -276,6 +276,57 @@ def a_blocked_read_ends_when_the_peer_is_killed():
 
 
 @case
+def a_writer_that_closes_while_its_child_holds_the_socket_leaves_its_bytes_to_be_handed_on():
+    def write_and_close(sock):
+        fork(lambda: sock.recv(1))
+        sock.sendall(payload(30000))
+        sock.close()
+
+    sock, pid = with_child(write_and_close)
+    reap(pid)
+    same(output_of(READ_BACKLOG, sock), payload(30000))
+
+
+@case
+def a_killed_writer_s_bytes_can_be_spliced_to_a_pipe():
+    sock, pid = with_child(lambda sock: (sock.sendall(b"hello"), os.kill(os.getpid(), signal.SIGKILL)))
+    os.waitpid(pid, 0)
+    out, into = os.pipe()
+    same((os.splice(sock.fileno(), into, 99), os.read(out, 99)), (5, b"hello"))
+
+
+@case
+def a_mode_that_a_departed_holder_set_still_holds():
+    a, _ = spliced()
+    reap(fork(a.setblocking, False))
+    with epoll_of(a), raises(EAGAIN):
+        os.read(a.fileno(), 1)
+
+
+@case
+def an_item_that_a_child_adds_to_its_parent_s_set_is_reported():
+    (a, b), poller = spliced(), select.epoll()
+    reap(fork(poller.register, b, select.EPOLLIN))
+    exchange(a, b, 10 * EXCHANGES)
+    a.sendall(b"x")
+    same(poller.poll(PATIENCE), [(b.fileno(), select.EPOLLIN)])
+
+
+@case
+def a_child_of_a_holder_without_the_library_does_not_speak_for_it():
+    (a, b), (out, into), (told, tell) = spliced(), os.pipe(), os.pipe()
+    script = 'LD_PRELOAD="$0" /bin/true; echo >&2; read -r _; echo late'
+    actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((out, 0), (a.fileno(), 1), (tell, 2))]
+    words = ["sh", "-c", script, os.environ.get("LD_PRELOAD", "")]
+    pid = os.posix_spawn("/bin/sh", words, WITHOUT_TASIO, file_actions=actions)
+    os.read(told, 1)
+    exchange(a, b, 20 * EXCHANGES)
+    os.write(into, b"\n")
+    reap(pid)
+    same(b.recv(9), b"late\n")
+
+
+@case
 def a_forked_child_gains_once_its_parent_has_closed():
     a, b = connected()
     pid = fork(lambda: (a.close(), echo(b)))

@@ -61,7 +61,7 @@ impl Splice {
     #[inline]
     fn new_wait<C: Caller>(&self, direction: Direction) -> Result<Wait<C>, Errno> {
         // Another holder may have changed them.
-        if self.candidate.holders.is_shared() {
+        if self.candidate.holders.take_was_shared() {
             self.refresh_settings();
         }
         if self.settings.is_nonblocking.load(Relaxed) {

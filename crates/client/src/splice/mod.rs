@@ -51,6 +51,8 @@ pub struct Splice {
     notifier: CachedNotifier,
     /// Whether a thread of this process has the write lock, and so is worth waiting for.
     is_writing: AtomicBool,
+    /// Whether the outgoing ring holds much less than the kernel would, with the peer's receive buffer.
+    has_small_ring: AtomicBool,
     /// An error that was taken from the kernel's socket, or that Linux would have put there.
     error: AtomicI32,
     /// How many writes have found no room or have gone to the kernel, wrapping.
@@ -79,6 +81,7 @@ impl Splice {
             candidate,
             notifier: CachedNotifier::new(),
             is_writing: false.into(),
+            has_small_ring: false.into(),
             error: 0.into(),
             other_writes: 0.into(),
             shutdowns: 0.into(),
@@ -118,6 +121,7 @@ impl Splice {
         let child = Arc::new_cyclic(|this| Self {
             is_writing: false.into(),
             notifier: CachedNotifier::new(),
+            written_at: 0.into(),
             upkeep: Upkeep::new(),
             this: this.clone(),
             ..moved

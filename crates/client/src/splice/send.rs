@@ -162,6 +162,10 @@ impl Splice {
             let room = lock.reserve(tail, clamp(feed.size() - *done).min(PIECE));
             // Asking whether it is writable also asks the reader to say when it becomes so.
             if room.is_empty() && !self.outgoing().is_writable() {
+                if self.has_small_ring.load(Relaxed) {
+                    self.give_back();
+                    return Turn::Again;
+                }
                 self.other_writes.fetch_add(1, Relaxed);
                 self.note_backlog(true);
                 return Turn::Over(Err(Errno::AGAIN));

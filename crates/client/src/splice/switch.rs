@@ -10,7 +10,7 @@ use rustix::net::{self, SendFlags, Shutdown, sockopt};
 use tasio_queues::control::Audience;
 use tasio_queues::{Change, Resend, Ring, RingLock, Side, Source};
 
-use super::Splice;
+use super::{RECEIVE_BUFFER, Splice};
 use crate::kernel::{self, TcpInfo, Totals};
 use crate::session::{coarse_now, sleep_briefly};
 use crate::{Client, Errno, Readiness};
@@ -19,8 +19,8 @@ use crate::{Client, Errno, Readiness};
 const SEGMENT_OVERHEAD: u64 = 4096;
 /// How long a reader that is leaving waits for a writer whose socket it cannot reach.
 const WRITER_WAIT: Duration = Duration::from_secs(1);
-/// A peer of another user could pretend to be resending, so that is not waited for as long.
-const STRANGER_WAIT: Duration = Duration::from_millis(20);
+/// The wait for a resend where the ring can go on serving the bytes, or a peer of another user could be pretending.
+const SHORT_WAIT: Duration = Duration::from_millis(20);
 /// A resend never blocks. One that lasts for this many milliseconds was begun by a process that has been killed.
 const DEAD_RESEND: u64 = 5000;
 /// At an end, a reader that keeps moving is left to take a backlog above this size, which saves copying it twice more.
@@ -68,6 +68,7 @@ impl Splice {
         let buffer = kernel::int_option(self.socket(), SOL_SOCKET, SO_SNDBUF).unwrap_or(0).unsigned_abs();
         let mss = u64::from(totals.info.mss());
         let limit = u32::try_from(u64::from(buffer) * mss / (mss + SEGMENT_OVERHEAD)).unwrap_or(buffer);
+        self.has_small_ring.store(limit < RECEIVE_BUFFER, Relaxed);
         let is_open = lock.open(totals.written, totals.queued, limit);
         if is_open {
             if totals.queued != 0 {
@@ -261,21 +262,26 @@ impl Splice {
         self.incoming().is_given_back() && self.outgoing().is_given_back() && !self.has_error()
     }
 
+    /// Whether unread bytes are waiting for a resend that has been asked for.
+    pub fn is_stranded(&self) -> bool {
+        self.incoming().tail().is_sealed() && self.incoming().held() != 0
+    }
+
     /// Returns both directions to the kernel, for a socket that is about to leave the client's sight. It is false if
     /// some bytes could not be returned. The splice then goes on serving those.
     pub fn give_back_wholly(&self) -> bool {
         self.give_back();
-        self.await_resend(|| self.is_given_back() || self.has_error()) && !self.has_error()
+        self.await_resend(WRITER_WAIT, || self.is_given_back() || self.has_error()) && !self.has_error()
     }
 
     /// Has the incoming ring's bytes resent, and waits until `is_done`.
-    fn await_resend(&self, is_done: impl Fn() -> bool) -> bool {
+    fn await_resend(&self, wait: Duration, is_done: impl Fn() -> bool) -> bool {
         if !is_done() {
             self.resend_for_peer();
         }
         let began = Instant::now();
         while !is_done() {
-            if self.poll_kernel().intersects(ENDED) || began.elapsed() > WRITER_WAIT {
+            if self.poll_kernel().intersects(ENDED) || began.elapsed() > wait {
                 return is_done();
             }
             sleep_briefly();
@@ -319,7 +325,7 @@ impl Splice {
         self.resend_outgoing();
         // The FIN must not come before the bytes that another thread is resending.
         let began = Instant::now();
-        let wait = if self.audience() == Audience::Trusted { WRITER_WAIT } else { STRANGER_WAIT };
+        let wait = if self.audience() == Audience::Trusted { WRITER_WAIT } else { SHORT_WAIT };
         while self.outgoing().is_resending() && began.elapsed() < wait {
             sleep_briefly();
         }
@@ -330,15 +336,12 @@ impl Splice {
         self.poll_kernel();
         if how != Shutdown::Read {
             self.give_back_outgoing(client);
-            // If this process is killed from now on, the peer finds out only by writing to the kernel.
-            self.incoming().seal();
-            self.grant.peer().signal(Change::WRITABLE, |_| false);
         }
         if how != Shutdown::Write {
             // The kernel will say that the bytes have ended, which must not be while some are on their way to it.
             self.incoming().seal();
             self.ask_for_resend();
-            self.await_resend(|| self.incoming().is_given_back());
+            self.await_resend(SHORT_WAIT, || self.incoming().is_given_back());
         }
         let result = net::shutdown(self.socket(), how);
         self.shutdowns.fetch_add(1, Relaxed);
@@ -350,6 +353,14 @@ impl Splice {
     pub fn leave(&self, client: &Client, is_certain: bool) {
         self.count(client);
         if !self.candidate.leave(client, self.socket()) {
+            // The reader could not have this process's bytes resent later, and the other holders may all be dead.
+            // After a shutdown, the peer would learn of their death only by writing to the kernel.
+            if self.written_at.load(Relaxed) != 0 && self.outgoing().held() != 0
+                || self.outgoing().tail().is_sealed()
+            {
+                self.give_back();
+                self.resend_for_peer();
+            }
             return;
         }
         let incoming = self.incoming();

@@ -106,11 +106,16 @@ impl Splice {
         if !self.upkeep.is_named.load(Relaxed) || self.candidate.holders.is_shared() {
             self.name_holder();
         }
+        // A peer that had shut down writing sends nothing when it is killed, so only a stall shows that.
+        if self.incoming().tail().is_sealed() && self.outgoing().held() != 0 {
+            self.note_backlog(true);
+        }
         self.candidate.stay(self.socket());
         sweep();
     }
 
-    pub(super) fn name_holder(&self) {
+    /// Tells the peer which process to borrow the socket from.
+    pub fn name_holder(&self) {
         self.upkeep.is_named.store(true, Relaxed);
         self.end().set_holder(rustix::process::getpid().as_raw_pid(), self.socket().as_raw_fd());
     }
@@ -173,11 +178,9 @@ impl Splice {
                 || self.end().has(Stage::REGISTERED)
                 || client.is_eager() && TcpInfo::of(self.socket()).is_established();
         }
-        if self.candidate.holders.is_shared()
-            && !client.is_sandboxed()
-            && self.candidate.holders.is_sole(self.socket())
-        {
-            self.refresh_settings();
+        if !client.is_sandboxed() {
+            // This finds out whether the other holders have gone.
+            self.candidate.holders.is_sole(self.socket());
         }
         let is_in_vain = !self.is_paired() && kernel_calls >= CALLS_FOR_THE_PEER;
         if is_in_vain || self.candidate.is_forbidden() || self.is_replaceable(client) {

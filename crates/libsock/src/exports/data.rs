@@ -145,7 +145,13 @@ unsafe fn after_receiving(message: *const msghdr) {
     // SAFETY: the caller vouches for it.
     unsafe {
         if (*message).msg_controllen != 0 {
-            entry::inside_own_process(|| fd_passing::for_each_right(&*message, fd_passing::adopt));
+            let mut highest = -1;
+            let adopt = |fd| {
+                fd_passing::adopt(fd, tasio_client::Transit::Message);
+                highest = highest.max(fd);
+            };
+            entry::inside_own_process(|| fd_passing::for_each_right(&*message, adopt));
+            super::opening::make_room(highest);
         }
     }
 }
@@ -268,24 +274,35 @@ exports! {
         _ => real(),
     };
 
+    // libc writes these by itself.
+    fn backtrace_symbols_fd(frames: usize, count: c_int, fd: c_int) -> () = |real| {
+        leave_to_kernel(fd, Fallback::Bypassed);
+        real()
+    };
+
     fn eventfd_write(fd: c_int, value: u64) -> c_int = |real| noting_activity(real)();
 
     fn sendfile | sendfile64(target: c_int, source: c_int, offset: *mut i64, count: usize) -> isize = |real| {
         let position = || if offset.is_null() || is_plausible(offset) { Ok(offset.as_mut()) } else { Err(Errno::FAULT) };
         let drain = |stream: Stream<'_>| {
-            if offset.is_null() && files::is_pipe(target) { files::splice_to_pipe(stream.carried()?, target, count, 0) } else { Err(Stop::Pass) }
+            if offset.is_null() && files::is_pipe(target) { files::splice_to_pipe(stream, target, count, 0) } else { Err(Stop::Pass) }
         };
         let send = |stream: Stream<'_>| files::send_file(stream, target, source, position()?, count);
         leave_to_kernel(source, Fallback::Bypassed);
-        on_connection(target, OUT, send, || on_connection(source, None, drain, noting_activity(real)))
+        on_connection(target, OUT, send, || {
+            if table::tag(target) == Some(Tag::Spliced) {
+                leave_to_kernel(target, Fallback::Bypassed);
+            }
+            on_connection(source, None, drain, noting_activity(real))
+        })
     };
 
     // The kernel moves pages between its own socket and a pipe, where a splice would copy them.
     fn splice(source: c_int, source_at: *mut i64, target: c_int, target_at: *mut i64, count: usize, flags: c_uint) -> isize = |real| {
         // The kernel finds what is wrong with any other combination before it looks at the socket.
         let usable = |pipe| (count != 0 && source_at.is_null() && target_at.is_null() && files::is_pipe(pipe)).then_some(pipe).ok_or(Stop::Pass);
-        let fill = |stream: Stream<'_>| files::splice_from_pipe(stream.carried()?, target, usable(source)?, count, flags);
-        let drain = |stream: Stream<'_>| files::splice_to_pipe(stream.carried()?, usable(target)?, count, flags);
+        let fill = |stream: Stream<'_>| files::splice_from_pipe(stream, target, usable(source)?, count, flags);
+        let drain = |stream: Stream<'_>| files::splice_to_pipe(stream, usable(target)?, count, flags);
         leave_to_kernel(source, Fallback::Bypassed);
         leave_to_kernel(target, Fallback::Bypassed);
         transfer(target, None, fill, || transfer(source, None, drain, noting_activity(real)))

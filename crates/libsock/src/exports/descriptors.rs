@@ -44,7 +44,7 @@ fn duplicate(old: c_int, real: impl FnOnce() -> c_int) -> c_int {
         table::tag(old).and_then(|_| entry::inside(|| fd_passing::export_from_vfork_child(old)));
         return real();
     }
-    usage::during(old, || {
+    let new = usage::during(old, || {
         let new = real();
         if new >= 0 && new != old && (table::tag(old).is_some() || table::tag(new).is_some()) {
             entry::inside(|| {
@@ -53,7 +53,8 @@ fn duplicate(old: c_int, real: impl FnOnce() -> c_int) -> c_int {
             });
         }
         new
-    })
+    });
+    super::opening::make_room(new)
 }
 
 fn duplicate_onto(old: c_int, new: c_int, real: impl FnOnce() -> c_int) -> c_int {
@@ -183,8 +184,12 @@ exports! {
     fn sockatmark(fd: c_int) -> c_int = |real, next| on_socket(fd, pass, |fd| next(fd));
 
     // These replace descriptors from inside libc.
-    fn daemon(keep_directory: c_int, keep_streams: c_int) -> c_int = |real|
-        if keep_streams == 0 { standard_streams_replaced_if_zero(real()) } else { real() };
+    fn daemon(keep_directory: c_int, keep_streams: c_int) -> c_int = |real| {
+        let result = if keep_streams == 0 { standard_streams_replaced_if_zero(real()) } else { real() };
+        // The parent has ended inside libc, unseen.
+        entry::inside_own_process(|| takeover::for_each_splice(tasio_client::Splice::name_holder));
+        result
+    };
 
     fn login_tty(terminal: c_int) -> c_int = |real| standard_streams_replaced_if_zero(real());
 

@@ -73,7 +73,7 @@ fn track_epoll(fd: c_int) -> c_int {
     if fd >= 0 {
         entry::inside_own_process(|| drop(epoll::track(fd, false)));
     }
-    fd
+    super::opening::make_room(fd)
 }
 
 exports! {
