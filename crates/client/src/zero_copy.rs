@@ -111,10 +111,10 @@ impl Connection {
     }
 
     /// How many bytes the stream holds, and how many the fast path could put to use at once.
-    pub fn backlog_and_window(&self) -> (u32, Option<u32>) {
+    pub fn backlog_and_window(&self) -> (u32, u32) {
         let stream = self.end.outgoing();
         let backlog = stream.staged().since(stream.released());
-        (backlog, Some(stream.window()))
+        (backlog, stream.window())
     }
 
     /// How many bytes wait for their turn in the fast path.

@@ -104,6 +104,7 @@ impl Splice {
 
     /// Ends a splice that has been [given back](Self::is_given_back). The socket's later calls go to the kernel.
     pub fn finish(&self, client: &Client) {
+        self.release_writer();
         self.count(client);
         self.candidate
             .resume(client, [Direction::In, Direction::Out].map(|direction| self.carried(direction)));

@@ -73,6 +73,11 @@ impl Splice {
         if is_open {
             if totals.queued != 0 {
                 self.push_kernel_bytes();
+                // The reader may have taken those bytes since they were counted. Their room is free only once it has
+                // looked again.
+                if !self.signal_peer(Change::READABLE) {
+                    self.give_back();
+                }
             }
             self.grant.peer().signal(Change::READABLE, |_| false);
         }
@@ -99,7 +104,20 @@ impl Splice {
     pub(super) fn source(&self) -> Source {
         match self.incoming().source() {
             Source::Draining(kernel_bytes) => self.check_drained(kernel_bytes),
+            Source::Kernel => {
+                self.release_writer();
+                Source::Kernel
+            }
             source => source,
+        }
+    }
+
+    /// Follows the end of the incoming ring. Its writer may be waiting for the room of the kernel's first bytes, and
+    /// whoever sealed the ring may not have woken it.
+    #[cold]
+    pub(super) fn release_writer(&self) {
+        if self.incoming().set_drained() {
+            self.signal_peer(Change::WRITABLE);
         }
     }
 
@@ -252,7 +270,9 @@ impl Splice {
     fn ask_for_resend(&self) {
         // Each kind of blocked call looks at both directions when it wakes.
         self.grant.peer().signal(Change::all(), |_| false);
-        if self.incoming().held() != 0 {
+        if self.incoming().held() == 0 {
+            self.release_writer();
+        } else {
             self.signal_peer(Change::all());
         }
     }

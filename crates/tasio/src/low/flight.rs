@@ -52,7 +52,7 @@ impl Flight {
         let (room, can_grow) = match sink {
             Sink::Accelerated(stream, _) => {
                 let (backlog, window) = stream.backlog_and_window();
-                room_in_window(window.unwrap_or(0), backlog, promised)
+                room_in_window(window, backlog, promised)
             }
             Sink::Kernel(connection) => match connection.with_splice(Splice::backlog).flatten() {
                 Some(backlog) => {
@@ -121,9 +121,7 @@ impl Flight {
     fn follow_stream(&mut self, stream: &Connection) {
         loop {
             let for_room = match self.room_request {
-                RoomRequest::Room(promised) => {
-                    mark_for_room(stream.backlog_and_window().1.unwrap_or(0), promised)
-                }
+                RoomRequest::Room(promised) => mark_for_room(stream.backlog_and_window().1, promised),
                 RoomRequest::None | RoomRequest::Granted => 0,
             };
             let for_buffer =

@@ -275,13 +275,13 @@ fn parent_and_child_take_turns_on_a_splice_which_ends_with_the_last_of_them() {
         let (mut client, server) = pair();
         let mut server = Some(server);
         client.write_all(b"one two").unwrap();
+        assert!(client.is_accelerated());
         assert_succeeds(fork(|| {
             let (mut server, mut first) = (server.take().unwrap(), [0; 4]);
             server.read_exact(&mut first).and_then(|()| server.write_all(&first)).unwrap();
         }));
         let (mut server, mut second) = (server.unwrap(), [0; 3]);
         server.read_exact(&mut second).and_then(|()| server.write_all(&second)).unwrap();
-        assert!(server.is_accelerated());
         drop(server);
         assert_eq!(io::read_to_string(client).unwrap(), "one two");
     });
