@@ -82,7 +82,10 @@ fn prepare(call: Registration) {
         Some(Tag::Spliced) if epoll::is_forked(call.epoll_fd) => {
             if let Some(set) = table::get(call.epoll_fd) {
                 takeover::claim_set(&set);
-                if table::get(call.fd).is_some_and(|member| epoll::is_shared_member(&set, &member)) {
+                let must_give_back = |member: Arc<Object>| {
+                    !epoll::share_change(&set, &member, call) && epoll::is_shared_member(&set, &member)
+                };
+                if table::get(call.fd).is_some_and(must_give_back) {
                     takeover::give_back(&Switching::lock(), call.fd);
                 }
             }

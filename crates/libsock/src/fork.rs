@@ -78,6 +78,10 @@ fn share_all() {
                 candidate.share(borrow(fd), *ticket.get_or_insert_with(Ticket::unique))
             }
             Kind::Spliced(Spliced { splice, .. }) => {
+                // With no earlier child, the only copy of its epoll items is about to be a fresh one.
+                if splice.end().wants_room().is_some() && !splice.candidate().is_shared(splice.socket()) {
+                    splice.end().set_wants_room(None);
+                }
                 splice.candidate().share(splice.socket(), *ticket.get_or_insert_with(Ticket::unique))
             }
             _ => {}

@@ -35,6 +35,9 @@ bitflags::bitflags! {
     }
 }
 
+const ROOM_IS_KNOWN: u32 = 1 << 30;
+const WANTS_ROOM: u32 = 1 << 31;
+
 /// One end of a spliced connection.
 #[derive(Default)]
 #[repr(C, align(64))]
@@ -61,6 +64,21 @@ impl SpliceEnd {
         let before = self.stage.fetch_or(stage.bits(), Ordering::AcqRel);
         fence(Ordering::SeqCst);
         before & stage.bits() == 0
+    }
+
+    /// Whether its one epoll item waits for room, if a holder has said. It shares a word with the stages.
+    pub fn wants_room(&self) -> Option<bool> {
+        fence(Ordering::SeqCst);
+        let word = self.stage.load(Ordering::Acquire);
+        (word & ROOM_IS_KNOWN != 0).then_some(word & WANTS_ROOM != 0)
+    }
+
+    /// Sets [`Self::wants_room`].
+    pub fn set_wants_room(&self, wants: Option<bool>) {
+        let bits = wants.map_or(0, |wants| if wants { ROOM_IS_KNOWN | WANTS_ROOM } else { ROOM_IS_KNOWN });
+        let replace = |word| Some(word & !(ROOM_IS_KNOWN | WANTS_ROOM) | bits);
+        let _ = self.stage.fetch_update(Ordering::AcqRel, Ordering::Relaxed, replace);
+        fence(Ordering::SeqCst);
     }
 
     /// The ready sets that follow this end.

@@ -410,6 +410,19 @@ def an_item_outlives_its_number_through_a_give_back():
 
 
 @case
+def a_parent_that_begins_to_wait_for_room_keeps_its_splice_and_its_child_knows():
+    (a, b), (out, into) = spliced(), os.pipe()
+    with epoll_of(b) as poller:
+        pid = fork(lambda: os.read(out, 1) and same(poller.poll(PATIENCE), [(b.fileno(), select.EPOLLOUT)]))
+        poller.modify(b, select.EPOLLIN | select.EPOLLOUT)
+        assert ON_KERNEL or is_spliced(b)
+        os.write(into, b"x")
+        reap(pid)
+        same(poller.poll(PATIENCE), [(b.fileno(), select.EPOLLOUT)])
+        talk(a, b)
+
+
+@case
 def an_epoll_set_is_right_in_a_forked_child_and_after_exec():
     a, b = spliced()
     with epoll_of(b) as poller:

@@ -282,6 +282,11 @@ impl Splice {
         self.incoming().is_given_back() && self.outgoing().is_given_back() && !self.has_error()
     }
 
+    /// Whether a give-back of both directions has begun.
+    pub fn is_sealed(&self) -> bool {
+        self.grant.memory.is_sealed()
+    }
+
     /// Whether unread bytes are waiting for a resend that has been asked for.
     pub fn is_stranded(&self) -> bool {
         self.incoming().tail().is_sealed() && self.incoming().held() != 0

@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLONESHOT};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLONESHOT};
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::net::sockopt;
 use smallvec::SmallVec;
@@ -17,11 +17,14 @@ use tasio_client::Fallback;
 use tasio_client::epoll::{DOORBELL, Item};
 use tasio_queues::Stage;
 
+use super::Registration;
 use super::sets::number_of;
 use crate::client::CLIENT;
 use crate::kernel::{self, borrow};
 use crate::object::{Epoll, Object};
 use crate::table;
+
+const OUT: u32 = libc::EPOLLOUT.cast_unsigned();
 
 /// The spare numbers for items whose own have been closed start here, and there are as many.
 const SPARE_NUMBERS: c_int = 256;
@@ -38,6 +41,26 @@ pub(crate) fn is_shared_member(set: &Object, member: &Object) -> bool {
     member.splice().is_some_and(|splice| {
         is_foreign || splice.end().has(Stage::REGISTERED) || splice.candidate().is_shared(splice.socket())
     })
+}
+
+/// Tells the other holders whether a spliced member's item is about to wait for room. It is true if nothing else changes,
+/// so that their copies stay right. Servers make that change all the time, also while a child writes a snapshot.
+pub(crate) fn share_change(set: &Object, member: &Object, call: Registration) -> bool {
+    let Some((epoll, splice)) = set.epoll().zip(member.splice()) else { return false };
+    let is_alike = |item: &Item<Object>| {
+        (item.fd, item.data, item.events | OUT) == (call.fd, call.data, call.events | OUT)
+            && !item.is_one_shot()
+    };
+    let is_toggle = call.operation == EPOLL_CTL_MOD
+        && !epoll.is_parents.load(Relaxed)
+        && !epoll.is_foreign.load(Relaxed)
+        && member.epolls().len() == 1
+        && epoll.interest.lock().items_of(member).map(is_alike).eq([true]);
+    if is_toggle {
+        splice.end().set_wants_room(Some(call.events & OUT != 0));
+    }
+    // A holder seals the rings before it reads that.
+    is_toggle && !splice.is_sealed()
 }
 
 fn is_rearmed(set: &Object, rearmed: Option<c_int>) -> bool {
@@ -67,7 +90,14 @@ pub(crate) fn check_items(
 
 fn add_to_kernel(epoll: &Epoll, epoll_fd: c_int, item: &Item<Object>, fd: c_int) {
     let (events, data) = if item.is_armed {
-        (item.events, item.data)
+        let is_copy = epoll.is_parents.load(Relaxed);
+        let wants_room =
+            item.member.splice().filter(|_| is_copy).and_then(|splice| splice.end().wants_room());
+        (
+            wants_room
+                .map_or(item.events, |wants| if wants { item.events | OUT } else { item.events & !OUT }),
+            item.data,
+        )
     } else {
         // The kernel has no way to add an item disarmed, and reports its hang-up. The library drops that event.
         let is_filtered = !epoll.is_foreign.load(Relaxed) && CLIENT.shut_out().is_none();

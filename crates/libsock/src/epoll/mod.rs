@@ -11,7 +11,7 @@ mod waiting;
 
 pub(crate) use control::{Registration, after_kernel_control, control};
 pub(crate) use members::{
-    check_items, is_shared_member, leave_kernel, members, move_items, restore_from_vfork_child,
+    check_items, is_shared_member, leave_kernel, members, move_items, restore_from_vfork_child, share_change,
 };
 pub(crate) use sets::{expose, is_forked, release, track};
 pub(crate) use waiting::{Events, wait};
