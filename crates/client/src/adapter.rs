@@ -13,6 +13,15 @@ const MIN_ADDRESS_SPACE: u64 = 1 << 40;
 /// A descriptor that the client keeps open.
 pub type KeptFd = Box<dyn AsFd + Send + Sync>;
 
+/// What the kernel tells of rings whose requests the client cannot see.
+#[derive(Clone, Copy, Default)]
+pub struct HiddenRings {
+    /// How many requests they have had, wrapping.
+    pub requests: u64,
+    /// Whether one of those waits for a descriptor. The kernel does not say for which.
+    pub is_waiting: bool,
+}
+
 /// How the client lives in its process. The defaults suit a program that links it.
 pub trait Adapter: Sync {
     /// Takes charge of a descriptor. A preloaded library hides it from the program.
@@ -46,9 +55,14 @@ pub trait Adapter: Sync {
         }
     }
 
-    /// Whether the process has an io_uring whose requests the client cannot see.
+    /// Whether the process has, or may make, an io_uring whose requests the client cannot see.
     fn has_hidden_io(&self) -> bool {
         false
+    }
+
+    /// What such rings are doing, if there are any now.
+    fn hidden_rings(&self) -> Option<HiddenRings> {
+        None
     }
 
     /// Runs one pass of a service that has no thread but the caller's. It is false if there is no such service.

@@ -4,7 +4,7 @@
 //! process holds it, the client's byte counts equal the kernel's, and the program waits for it through the client.
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -65,6 +65,8 @@ struct Plan {
     since: u64,
     /// How many bytes the kernel has counted beyond the client, in each direction.
     unseen: [u64; 2],
+    /// How many requests the hidden rings have had, and how many bytes had been read when that count was first seen.
+    ring_sample: Option<(u64, u64)>,
     /// The last splice, in which a thread may still be blocked.
     last: Weak<Splice>,
     doublings: u32,
@@ -83,6 +85,7 @@ pub struct Candidate {
     has_lost_count: AtomicBool,
     has_waited: AtomicBool,
     has_polled: AtomicBool,
+
     is_ready: AtomicBool,
     is_forbidden: AtomicBool,
     /// Only ever tried, since a forked child may find it locked for good.
@@ -122,6 +125,7 @@ impl Candidate {
             has_lost_count: false.into(),
             has_waited: false.into(),
             has_polled: false.into(),
+
             is_ready: false.into(),
             is_forbidden: false.into(),
             plan: Mutex::default(),
@@ -210,11 +214,11 @@ impl Candidate {
 
     /// Says that another process is about to get the socket, by `fork`, a spawn or `SCM_RIGHTS`.
     pub fn share(&self, socket: BorrowedFd<'_>, ticket: Ticket) {
-        self.has_lost_count.store(true, Relaxed);
         self.stay(socket);
         if !self.holders.add_ticket(socket, ticket) {
             self.lose_track();
         }
+        self.has_lost_count.store(true, SeqCst);
     }
 
     /// Like [`Self::share`], for a process that may lack the client.
@@ -226,9 +230,9 @@ impl Candidate {
     }
 
     /// Undoes [`Self::hand_on`], for a message that was not sent.
-    pub fn unshare(&self, socket: BorrowedFd<'_>) {
+    pub fn unshare(&self, socket: BorrowedFd<'_>, transit: Transit) {
         if !self.is_forbidden() {
-            self.holders.cancel_message(socket);
+            self.holders.cancel_message(socket, transit);
         }
     }
 
@@ -326,12 +330,17 @@ impl Candidate {
 
     /// Whether the client is known to see all of the socket's use. It is false if that cannot be told yet.
     fn verify(&self, client: &Client, socket: BorrowedFd<'_>, plan: &mut Plan) -> Result<bool, Fallback> {
-        let Some(totals) = Totals::of(socket, self.holders.opener) else {
+        let has_lost_count = self.has_lost_count.swap(false, SeqCst);
+        let totals = Totals::of(socket, self.holders.opener);
+        // Another thread may have forked since the holders were counted, and its child's bytes prove nothing.
+        let is_shared = self.holders.is_shared() || self.has_lost_count.load(SeqCst);
+        let Some(totals) = totals.filter(|_| !is_shared) else {
+            self.has_lost_count.fetch_or(has_lost_count, SeqCst);
             return Ok(false);
         };
         let seen = self.seen.each_ref().map(|bytes| bytes.load(Relaxed));
         let unseen = [totals.read.wrapping_sub(seen[0]), totals.written.wrapping_sub(seen[1])];
-        if self.has_lost_count.swap(false, Relaxed) {
+        if has_lost_count {
             plan.unseen = unseen;
             if !client.is_eager() {
                 plan.since = self.calls.load(Relaxed);
@@ -344,14 +353,28 @@ impl Candidate {
             Err(Fallback::Bypassed)
         } else if flags.contains(OFlags::ASYNC) || !options::suit_splice(socket) {
             Err(Fallback::SocketOption)
-        } else if flags.contains(OFlags::NONBLOCK)
-            && !self.has_waited.load(Relaxed)
-            && !self.has_polled.swap(false, Relaxed)
-            && !client.is_eager()
-        {
+        } else if self.may_wait_elsewhere(client, flags, plan) {
             Err(Fallback::WaitsElsewhere)
         } else {
             Ok(true)
+        }
+    }
+
+    /// Whether the program may be waiting for the socket in a way that the client cannot serve.
+    fn may_wait_elsewhere(&self, client: &Client, flags: OFlags, plan: &mut Plan) -> bool {
+        let is_seen_waiting = || self.has_waited.load(Relaxed) || self.has_polled.swap(false, Relaxed);
+        match client.hidden_rings() {
+            Some(rings) if rings.is_waiting => true,
+            _ if flags.contains(OFlags::NONBLOCK) => !is_seen_waiting() && !client.is_eager(),
+            // A program that waits in a ring before each read makes a request for each.
+            Some(rings) if !is_seen_waiting() => {
+                let read = self.seen[Direction::In as usize].load(Relaxed);
+                if plan.ring_sample.is_none_or(|(requests, _)| requests != rings.requests) {
+                    plan.ring_sample = Some((rings.requests, read));
+                }
+                read != 0 && plan.ring_sample == Some((rings.requests, read))
+            }
+            _ => false,
         }
     }
 

@@ -17,7 +17,7 @@ use crate::fallback::Tally;
 use crate::fork::{ChildSession, Inheritance};
 use crate::handles::HandleTable;
 use crate::session::LONG_WAIT;
-use crate::{Adapter, Attachment, Counts, Errno, Fallback, Session, lock};
+use crate::{Adapter, Attachment, Counts, Errno, Fallback, HiddenRings, Session, lock};
 
 /// The variable that is `always` if every connection is to be spliced as it opens, and otherwise `auto` or unset.
 pub const POLICY_VARIABLE: &str = "TASIO_TCP_POLICY";
@@ -98,7 +98,7 @@ impl Client {
         *self
             .is_eager
             .get_or_init(|| std::env::var_os(POLICY_VARIABLE).is_some_and(|policy| policy == "always"))
-            && !self.has_hidden_io.load(Relaxed)
+            && !self.has_hidden_io()
     }
 
     /// Chooses the policy `always` or `auto`, in place of the environment. It must come before any other call.
@@ -175,11 +175,26 @@ impl Client {
             if let Err(reason) = self.adapter.check_process() {
                 self.disable(reason);
             } else if self.adapter.has_hidden_io() {
-                self.has_hidden_io.store(true, Relaxed);
-                self.note_io_uring();
+                self.note_hidden_io();
             }
         }
         self.shut_out().map_or(Ok(()), Err)
+    }
+
+    /// What the process's hidden rings are doing, if it has any.
+    pub(crate) fn hidden_rings(&self) -> Option<HiddenRings> {
+        self.adapter.hidden_rings().inspect(|_| self.note_hidden_io())
+    }
+
+    fn note_hidden_io(&self) {
+        self.has_hidden_io.store(true, Relaxed);
+        self.note_io_uring();
+    }
+
+    /// Whether the process may have an io_uring whose requests the client cannot see.
+    #[inline]
+    pub fn has_hidden_io(&self) -> bool {
+        self.has_hidden_io.load(Relaxed)
     }
 
     fn check_room(&self) -> Result<(), Fallback> {

@@ -3,41 +3,75 @@
 //! The kernel does not say, so the count is kept on the socket itself, as locks on its bytes. Those belong to the open
 //! file, and so follow it through `fork`, `exec` and `SCM_RIGHTS` with no help from a service. Each holder but one has a
 //! *ticket*, which is added before the socket is given to it. A holder that closes takes any ticket away. One that lacks
-//! the library, or is killed, never does, so the count can only be too high.
+//! the library, or is killed, never does, and the socket then stays with the kernel.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::process::{Pid, getpid, getppid};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::kernel::{Opener, find_lock, set_lock};
+use crate::kernel::{Opener, find_lock, peer_pid, set_lock};
 
 /// One of these says that the tickets have been kept since the socket was made, and gives its [`Opener`].
 const ORIGIN: Range<i64> = 0..2;
 /// One of these, numbered by its process, lasts from an `exec` until the new program shows that it has the library.
 const EXECS: Range<i64> = 1 << 32..1 << 33;
 const TICKETS: Range<i64> = 1 << 34..1 << 62;
-/// One of these lasts from a spawn or a message until its recipient shows the same. Otherwise a child of a holder that
-/// lacks the library could take away that holder's ticket.
-const TRANSITS: Range<i64> = 1 << 62..(1 << 62) + (1 << 56);
+/// One of these lasts from a spawn or a message until its recipient shows the same. It names the sender or the recipient.
+/// Otherwise a holder that lacks the library could pass the socket on, and its ticket with it.
+const TRANSITS: Range<i64> = 1 << 62..(1 << 62) + (2 << (2 * PID_BITS + SERIAL_BITS));
+const PID_BITS: u32 = 22;
+/// These tell apart the transits that one process has begun.
+const SERIAL_BITS: u32 = 16;
+
+/// The kernel searches a socket's locks one by one. A process that has added this many without once finding itself the
+/// only holder stops counting.
+const MAX_ADDED: u32 = 1024;
 
 /// How a socket reaches a process that may lack the library.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Transit {
     /// The process starts with it.
     Start,
-    /// It comes in `SCM_RIGHTS`.
-    Message,
+    /// It comes in `SCM_RIGHTS`, by a channel that has this process in `SO_PEERCRED`. That is whoever connected the
+    /// other end, or made the pair.
+    Message(Option<Pid>),
 }
 
 impl Transit {
-    /// Its locks. Only a child of the process that has spawned it may take away one for a start.
-    fn locks(self, spawner: impl FnOnce() -> Option<Pid>) -> Range<i64> {
-        let owner = if self == Self::Start { i64::from(Pid::as_raw(spawner())) + 1 } else { 0 };
-        TRANSITS.start + (owner << 32)..TRANSITS.start + ((owner + 1) << 32)
+    /// The transit for a message on this channel.
+    pub fn by(channel: BorrowedFd<'_>) -> Self {
+        Self::Message(peer_pid(channel))
+    }
+
+    fn locks(is_message: bool, sender: Option<Pid>, recipient: Option<Pid>) -> Range<i64> {
+        let [sender, recipient] = [sender, recipient].map(|pid| i64::from(Pid::as_raw(pid)));
+        let parties = (i64::from(is_message) << PID_BITS | sender) << PID_BITS | recipient;
+        TRANSITS.start + (parties << SERIAL_BITS)..TRANSITS.start + ((parties + 1) << SERIAL_BITS)
+    }
+
+    /// The locks for its sender to choose from.
+    fn sent(self) -> Range<i64> {
+        let own = Some(getpid());
+        match self {
+            Self::Start => Self::locks(false, own, None),
+            Self::Message(peer) if peer == own || peer.is_none() => Self::locks(true, own, None),
+            Self::Message(peer) => Self::locks(true, None, peer),
+        }
+    }
+
+    /// Takes away its lock, if this process is the one that the sender gave the socket to.
+    fn arrive(self, socket: BorrowedFd<'_>) {
+        let _ = match self {
+            Self::Start => remove_one(socket, Self::locks(false, getppid(), None)),
+            Self::Message(peer) => {
+                remove_one(socket, Self::locks(true, None, Some(getpid())))
+                    || remove_one(socket, Self::locks(true, peer, None))
+            }
+        };
     }
 }
 
@@ -73,12 +107,20 @@ pub(crate) struct Holders {
     was_shared: AtomicBool,
     /// Whether this process has given up its ticket, as it does for an `exec` that may yet fail.
     has_left: AtomicBool,
+    /// How many locks it has added since it was last the only holder.
+    added: AtomicU32,
 }
 
 impl Holders {
     /// Those of a socket that has just been made.
     pub(crate) fn new(opener: Opener) -> Self {
-        Self { opener, is_shared: false.into(), was_shared: false.into(), has_left: false.into() }
+        Self {
+            opener,
+            is_shared: false.into(),
+            was_shared: false.into(),
+            has_left: false.into(),
+            added: 0.into(),
+        }
     }
 
     /// Those of a socket that has come from another program, if its tickets have been kept.
@@ -88,8 +130,8 @@ impl Holders {
         } else {
             Opener::Passive
         };
-        if transit == Transit::Message || !remove_one(socket, own_exec()..own_exec() + 1) {
-            remove_one(socket, transit.locks(getppid));
+        if transit != Transit::Start || !remove_one(socket, own_exec()..own_exec() + 1) {
+            transit.arrive(socket);
         }
         Some(Self { is_shared: true.into(), was_shared: true.into(), ..Self::new(opener) })
     }
@@ -112,7 +154,8 @@ impl Holders {
         if !is_socket {
             return false;
         }
-        let is_added = set_lock(socket, byte, true).is_ok();
+        let is_added = self.added.load(SeqCst) < MAX_ADDED && set_lock(socket, byte, true).is_ok();
+        self.added.fetch_add(is_added.into(), SeqCst);
         self.was_shared.store(true, SeqCst);
         if !self.is_shared.swap(true, SeqCst) || !is_added {
             let _ = set_lock(socket, self.opener as i64, is_added);
@@ -136,12 +179,12 @@ impl Holders {
     /// Says that the holder of this ticket has yet to show that it has the library.
     #[must_use]
     pub(crate) fn begin_transit(&self, socket: BorrowedFd<'_>, ticket: Ticket, transit: Transit) -> bool {
-        self.add(socket, transit.locks(|| Some(getpid())).start + ticket.0 % (1 << 32))
+        self.add(socket, transit.sent().start + ticket.0 % (1 << SERIAL_BITS))
     }
 
     /// Takes back the locks for a message that was not sent.
-    pub(crate) fn cancel_message(&self, socket: BorrowedFd<'_>) {
-        remove_one(socket, Transit::Message.locks(getppid));
+    pub(crate) fn cancel_message(&self, socket: BorrowedFd<'_>, transit: Transit) {
+        remove_one(socket, transit.sent());
         remove_one(socket, TICKETS);
     }
 
@@ -163,6 +206,8 @@ impl Holders {
         self.is_shared.store(!is_sole, SeqCst);
         if is_sole && find_lock(socket, EXECS.start..TRANSITS.end) != Ok(None) {
             self.is_shared.store(true, SeqCst);
+        } else if is_sole {
+            self.added.store(0, SeqCst);
         }
         !self.is_shared()
     }

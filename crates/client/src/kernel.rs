@@ -211,3 +211,10 @@ pub(crate) fn find_lock(socket: BorrowedFd<'_>, bytes: std::ops::Range<i64>) -> 
     let lock = lock_command(socket, libc::F_GETLK, libc::F_WRLCK, bytes.start, bytes.end - bytes.start)?;
     Ok((c_int::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_start.max(bytes.start)))
 }
+
+/// The process in a Unix socket's `SO_PEERCRED`, if this one can see it.
+pub(crate) fn peer_pid(socket: BorrowedFd<'_>) -> Option<Pid> {
+    let mut credentials = [0; 3];
+    option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, credentials.as_mut_bytes()).ok()?;
+    Pid::from_raw(credentials[0])
+}

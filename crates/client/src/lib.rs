@@ -48,7 +48,7 @@ mod zero_copy;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use adapter::{Adapter, KeptFd, Linked};
+pub use adapter::{Adapter, HiddenRings, KeptFd, Linked};
 use attachment::Attachment;
 pub use call::{Call, Payload, Unsent};
 pub use candidate::{Candidate, Direction, Review};

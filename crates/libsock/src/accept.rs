@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use libc::{POLLIN, SOCK_CLOEXEC, SOCK_NONBLOCK, pollfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use rustix::time::{ClockId, clock_gettime};
-use tasio_client::{Errno, Listener, Listening};
+
+use tasio_client::{Errno, Listener, Listening, coarse_now};
 use tasio_queues::{AcceptQueue, SocketOption};
 
 use crate::address::OutParameter;
@@ -101,8 +101,7 @@ fn from_kernel(
     }
     if !kernel::is_nonblocking(fd) {
         let Some(accept_queue) = listener.map(Listener::accept_queue) else { return Err(Stop::Pass) };
-        let now = clock_gettime(ClockId::MonotonicCoarse);
-        let now = (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).cast_unsigned();
+        let now = coarse_now();
         // A handler may have jumped out of this thread's last `accept`.
         end_own_lease(accept_queue);
         if !accept_queue.try_lock_kernel_accept(now) {

@@ -2,11 +2,10 @@
 
 use std::os::fd::OwnedFd;
 
-use tasio_client::{Adapter, Client, Errno, KeptFd};
-use tasio_interpose::next;
+use tasio_client::{Adapter, Client, Errno, HiddenRings, KeptFd};
 
 use crate::headroom::{self, Headroom};
-use crate::{kernel, submission_queue};
+use crate::hidden_rings;
 
 pub(crate) static CLIENT: Client = Client::new(&Preloaded);
 
@@ -35,11 +34,11 @@ impl Adapter for Preloaded {
         headroom::reserve();
     }
 
-    /// liburing makes its system calls without libc.
     fn has_hidden_io(&self) -> bool {
-        let is_linked =
-            next!(io_uring_queue_init: fn()) as usize != next!(tasio_no_such_symbol: fn()) as usize;
-        let rings = || kernel::descriptors_of_kind(b"anon_inode:[io_uring]").unwrap_or_default();
-        is_linked || rings().len() > submission_queue::count()
+        hidden_rings::exist()
+    }
+
+    fn hidden_rings(&self) -> Option<HiddenRings> {
+        hidden_rings::activity()
     }
 }

@@ -11,7 +11,7 @@ use crate::kernel::borrow;
 use crate::object::Kind;
 use crate::outcome::{Outcome, Stop};
 use crate::table::{self, Tag};
-use crate::{cancel, entry, takeover, usage};
+use crate::{cancel, entry, takeover, unseen_close, usage};
 
 /// An accelerated connection.
 #[derive(Clone, Copy)]
@@ -67,6 +67,9 @@ pub(crate) fn on_connection<R: Count>(
     mut work: impl FnMut(Stream<'_>) -> Outcome<usize>,
     real: impl FnOnce() -> R,
 ) -> R {
+    if unseen_close::is_likely() && table::tag(fd) == Some(Tag::Spliced) {
+        entry::inside_own_process(|| unseen_close::check(fd));
+    }
     loop {
         match table::settled_tag(fd) {
             Some(Tag::Stream | Tag::Spliced) => {
@@ -75,7 +78,8 @@ pub(crate) fn on_connection<R: Count>(
                 let result = entry::call(|| unsafe {
                     table::with(fd, |object| match object.map(|object| &object.kind) {
                         Some(Kind::Spliced(spliced)) => {
-                            let outcome = work(Stream::Spliced(&spliced.splice));
+                            let outcome =
+                                unseen_close::while_using(fd, || work(Stream::Spliced(&spliced.splice)));
                             wants_review = spliced.splice.wants_review();
                             outcome
                         }
@@ -101,7 +105,12 @@ pub(crate) fn on_connection<R: Count>(
                 leave_kernel(fd, in_use, moves.zip(result.try_into().ok()));
                 return result;
             }
-            _ => return real(),
+            _ => {
+                if moves == Some(Direction::In) {
+                    unseen_close::check_last_used();
+                }
+                return real();
+            }
         }
     }
 }
@@ -111,6 +120,7 @@ fn review_splice(fd: c_int) {
     entry::inside_own_process(|| {
         takeover::review_splice(fd);
         takeover::hasten(fd);
+        unseen_close::take_turn();
     });
 }
 
@@ -137,6 +147,7 @@ fn leave_kernel(fd: c_int, in_use: usage::InUse, moved: Option<(Direction, usize
             table::with(fd, |object| {
                 let candidate = object?.candidate()?;
                 candidate.note(borrow(fd), direction, count);
+
                 Some(candidate.is_due())
             })
         };

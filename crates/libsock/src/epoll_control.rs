@@ -10,7 +10,7 @@ use tasio_interpose::is_single_threaded;
 
 use crate::epoll::{self, Registration};
 use crate::kernel::borrow;
-use crate::object::Object;
+use crate::object::{Epoll, Object};
 use crate::table::{self, Tag};
 use crate::takeover::{self, Switching};
 use crate::{thread, usage};
@@ -83,7 +83,9 @@ fn prepare(call: Registration) {
             if let Some(set) = table::get(call.epoll_fd) {
                 takeover::claim_set(&set);
                 let must_give_back = |member: Arc<Object>| {
-                    !epoll::share_change(&set, &member, call) && epoll::is_shared_member(&set, &member)
+                    call.operation == EPOLL_CTL_ADD
+                        && set.epoll().is_some_and(Epoll::may_be_waited_on_elsewhere)
+                        || !epoll::share_change(&set, &member, call) && epoll::is_shared_member(&set, &member)
                 };
                 if table::get(call.fd).is_some_and(must_give_back) {
                     takeover::give_back(&Switching::lock(), call.fd);

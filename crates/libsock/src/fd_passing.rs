@@ -41,18 +41,23 @@ impl Departure {
     }
 }
 
-/// Readies whatever `fd` stands for to be sent to another process.
-pub(crate) fn export(fd: c_int) {
+/// Readies whatever `fd` stands for to be sent to another process by `channel`.
+pub(crate) fn export(channel: c_int, fd: c_int) {
     if table::tag(fd).is_some() {
-        depart(&Switching::lock(), fd, Departure::Shared(Ticket::unique(), Transit::Message));
+        depart(&Switching::lock(), fd, Departure::Shared(Ticket::unique(), transit_by(channel)));
     }
 }
 
 /// Follows an [`export`] whose message was not sent.
-pub(crate) fn cancel_export(fd: c_int) {
+pub(crate) fn cancel_export(channel: c_int, fd: c_int) {
     if let Some(candidate) = table::get(fd).as_deref().and_then(Object::candidate) {
-        candidate.unshare(borrow(fd));
+        candidate.unshare(borrow(fd), transit_by(channel));
     }
+}
+
+/// How a descriptor in a message on this channel travels. A seccomp filter may forbid the question.
+pub(crate) fn transit_by(channel: c_int) -> Transit {
+    if CLIENT.is_sandboxed() { Transit::Message(None) } else { Transit::by(borrow(channel)) }
 }
 
 /// Readies a descriptor that a `vfork` child is about to duplicate.

@@ -13,7 +13,8 @@ use tasio_interpose::{Guard, errno, next};
 use crate::client::CLIENT;
 use crate::headroom::{Headroom, hold_hiding};
 use crate::kernel::borrow;
-use crate::object::{Kind, Object, Spliced};
+use crate::object::{Epoll, Kind, Object, Spliced};
+use crate::set_waiters::SetWaiters;
 use crate::table::{self, Tag};
 use crate::takeover::Switching;
 use crate::{cancel, deferred, entry, signals, thread, usage};
@@ -72,7 +73,7 @@ fn share_all() {
     for (fd, object) in table::distinct_objects() {
         match &object.kind {
             Kind::Unconnected(socket) => socket.is_shared.store(true, Relaxed),
-            Kind::Epoll(epoll) => epoll.note_fork(),
+            Kind::Epoll(epoll) => share_set(epoll),
             _ if CLIENT.is_sandboxed() => {}
             Kind::Kernel(candidate) => {
                 candidate.share(borrow(fd), *ticket.get_or_insert_with(Ticket::unique))
@@ -86,6 +87,15 @@ fn share_all() {
             }
             _ => {}
         }
+    }
+}
+
+fn share_set(epoll: &Epoll) {
+    epoll.note_fork();
+    match epoll.waiters.get() {
+        Some(waiters) => waiters.step_back(),
+        None if CLIENT.shut_out().is_some() => {}
+        None => _ = SetWaiters::new().map(|waiters| epoll.waiters.set(waiters)),
     }
 }
 
@@ -167,6 +177,9 @@ fn inherit(kind: &Kind, inheritance: Option<&mut Inheritance>) -> Kind {
                 child.note_fork();
                 child.is_inherited.store(true, Relaxed);
                 child.is_parents.store(true, Relaxed);
+                if let Some(waiters) = epoll.waiters.get() {
+                    let _ = child.waiters.set(waiters.inherit());
+                }
             }
             child
         }

@@ -14,9 +14,9 @@
 //! | `accept`, `connect`, `listening` | opening connections |
 //! | `select`, `poll`, `epoll_control` | readiness |
 //! | `stdio`, `files`, `options`, `io`, `dispatch` | moving bytes, and socket options |
-//! | `takeover`, `transition`, `epoll` | splicing a kernel connection and giving it back, in the table and in epoll sets |
-//! | `usage`, `table`, `object` | what each descriptor stands for, and which are in use |
-//! | `client`, `parking`, `headroom`, `submission_queue` | the process's client, and its descriptors |
+//! | `unseen_close`, `takeover`, `transition`, `epoll` | splicing a kernel connection and giving it back, in the table and in epoll sets |
+//! | `usage`, `table`, `object`, `set_waiters` | what each descriptor stands for, and which are in use |
+//! | `client`, `parking`, `headroom`, `submission_queue`, `hidden_rings` | the process's client, and its descriptors |
 //! | `signals`, `entry`, `wait`, `deferred`, `cancel` | entering the library, and being interrupted as a system call is |
 //! | `address`, `buffers`, `kernel`, `outcome`, `thread` | C's arguments, bare system calls, and each thread's state |
 
@@ -36,6 +36,7 @@ mod fd_passing;
 mod files;
 mod fork;
 mod headroom;
+mod hidden_rings;
 mod io;
 mod io_uring;
 mod kernel;
@@ -46,6 +47,7 @@ mod outcome;
 mod parking;
 mod poll;
 mod select;
+mod set_waiters;
 mod signals;
 mod stdio;
 mod submission_queue;
@@ -53,6 +55,7 @@ mod table;
 mod takeover;
 mod thread;
 mod transition;
+mod unseen_close;
 mod usage;
 mod wait;
 
@@ -65,6 +68,7 @@ tasio_interpose::library!(start, Tcp);
 fn start() {
     report::register(report::Section::Tcp, write_report);
     fork::start();
+    let _ = wait::BEFORE_SLEEP.set(unseen_close::take_turn);
     tasio_interpose::at_exit(|| _ = entry::inside(takeover::leave_all));
     entry::inside(|| {
         // SAFETY: it is the address of the symbol that the function asks for.

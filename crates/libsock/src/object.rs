@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustix_futex_sync::Mutex;
 use smallvec::SmallVec;
@@ -12,6 +12,7 @@ use tasio_client::{Candidate, Connection, Listening, Splice, Unconnected};
 
 use crate::client::CLIENT;
 use crate::kernel::borrow;
+use crate::set_waiters::SetWaiters;
 use crate::submission_queue::SubmissionQueue;
 
 /// The table keeps a kind and a lock in the low bits of its address.
@@ -66,6 +67,8 @@ pub(crate) struct Epoll {
     pub(crate) is_inherited: AtomicBool,
     /// Whether it has come through `fork`.
     pub(crate) is_parents: AtomicBool,
+    /// It is made by the first `fork`.
+    pub(crate) waiters: OnceLock<SetWaiters>,
 }
 
 impl Epoll {
@@ -74,6 +77,11 @@ impl Epoll {
         if !self.is_forked.swap(true, Relaxed) {
             self.interest.lock().note_fork();
         }
+    }
+
+    /// Whether another process may be the one that waits for its members.
+    pub(crate) fn may_be_waited_on_elsewhere(&self) -> bool {
+        self.is_forked.load(Relaxed) && !self.waiters.get().is_some_and(SetWaiters::is_alone)
     }
 
     #[inline]
@@ -92,6 +100,7 @@ impl Kind {
             is_forked,
             is_inherited: false.into(),
             is_parents: false.into(),
+            waiters: OnceLock::new(),
         }))
     }
 }

@@ -151,7 +151,7 @@ impl<'a> Poll<'a> {
                     member.listener = listening.start_accepting(&CLIENT, borrow(fd))
                 }
                 Kind::Epoll(_) => {
-                    takeover::claim_set(&member.object);
+                    takeover::before_waiting(&member.object);
                     epoll::expose(&member.object, fd);
                 }
                 _ => {}

@@ -16,7 +16,7 @@ use tasio_interpose::{loader, next, page_size};
 
 use crate::buffers::Buffers;
 use crate::dispatch::{Stream, transfer};
-use crate::{entry, io, table, thread, transition, usage};
+use crate::{entry, io, table, takeover, thread, transition};
 
 /// The tables for narrow and wide streams, each of this many words.
 const TABLES: [&CStr; 2] = [c"_IO_file_jumps", c"_IO_wfile_jumps"];
@@ -154,7 +154,7 @@ unsafe extern "C-unwind" fn close(stream: *mut FILE) -> c_int {
         let fd = descriptor(stream);
         thread::note_kernel_activity();
         table::tag(fd)
-            .and_then(|_| entry::call(|| usage::during(fd, || table::close(fd))))
+            .and_then(|_| entry::call(|| takeover::close(fd)))
             .unwrap_or_else(|| real_close()(stream))
     }
 }

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Acquire;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
@@ -17,13 +17,6 @@ const NO_SQARRAY: u32 = 1 << 16;
 /// Any flag from this one on is unknown to the library.
 const FIRST_UNKNOWN: u32 = 1 << 19;
 const ENTRIES_OFFSET: u64 = 0x1000_0000;
-
-static COUNT: AtomicUsize = AtomicUsize::new(0);
-
-/// How many rings the library has mapped.
-pub(crate) fn count() -> usize {
-    COUNT.load(Relaxed)
-}
 
 /// The start of `struct io_uring_params`.
 #[derive(Clone, Copy)]
@@ -112,7 +105,7 @@ impl SubmissionQueue {
             (parameters.array as usize + array_len).max(parameters.head.max(parameters.tail) as usize + 4);
         let ring = Region::map(fd, 0, ring_len)?;
         let requests = Region::map(fd, ENTRIES_OFFSET, entries * Self::stride(&parameters))?;
-        COUNT.fetch_add(1, Relaxed);
+
         Some(Self { parameters, ring, requests })
     }
 
@@ -141,11 +134,5 @@ impl SubmissionQueue {
                 });
             }
         }
-    }
-}
-
-impl Drop for SubmissionQueue {
-    fn drop(&mut self) {
-        COUNT.fetch_sub(1, Relaxed);
     }
 }

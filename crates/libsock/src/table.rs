@@ -183,6 +183,18 @@ pub(crate) fn set(fd: c_int, object: Option<Arc<Object>>) {
     }
 }
 
+/// Like [`set`] with nothing, unless another thread has put something else at the number.
+pub(crate) fn clear_if(fd: c_int, object: &Object) {
+    let Some(entry) = entry(fd) else { return };
+    let old = lock(entry);
+    let is_it = std::ptr::eq(pointer(old), object);
+    entry.store(if is_it { 0 } else { old }, Release);
+    if is_it {
+        // SAFETY: the entry's count passes to this value.
+        unsafe { Arc::from_raw(pointer(old)) }.close_descriptor();
+    }
+}
+
 /// Closes a number that has an entry.
 ///
 /// The entry goes first, since the number can be reused as soon as the kernel has closed it. The object goes last,

@@ -7,6 +7,7 @@
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::{DupFlags, FdFlags, dup3, fcntl_getfd};
@@ -16,6 +17,7 @@ use tasio_client::{Candidate, Direction, Errno, Fallback, Review, Splice, lock};
 use crate::client::CLIENT;
 use crate::kernel::borrow;
 use crate::object::{Kind, Object, Spliced};
+use crate::outcome::Outcome;
 use crate::table::{self, Tag};
 use crate::transition::{accelerate, turn_into};
 use crate::usage::{self, Idle};
@@ -33,6 +35,10 @@ pub(crate) struct Switching(#[expect(dead_code, reason = "it is only held")] Mut
 impl Switching {
     pub(crate) fn lock() -> Self {
         Self(lock(&SWITCHING))
+    }
+
+    pub(crate) fn try_lock() -> Option<Self> {
+        SWITCHING.try_lock().ok().map(Self)
     }
 }
 
@@ -109,7 +115,7 @@ fn park(
 ) -> Result<(), Option<Fallback>> {
     let fd = idle.0[0];
     // A thread that has the lock may be waiting for these numbers.
-    let _switching = SWITCHING.try_lock().map_err(|_| None)?;
+    let _switching = Switching::try_lock().ok_or(None)?;
     if candidate.is_shared(borrow(fd)) || candidate.is_forbidden() || CLIENT.shut_out().is_some() {
         return Err(None);
     }
@@ -144,9 +150,9 @@ fn park(
 pub(crate) fn review_splice(fd: c_int) {
     if let Some(object) = table::get(fd)
         && object.splice().is_some_and(|splice| splice.review(&CLIENT))
-        && let Ok(switching) = SWITCHING.try_lock()
+        && let Some(switching) = Switching::try_lock()
     {
-        unpark(&Switching(switching), &object, fd);
+        unpark(&switching, &object, fd);
     }
 }
 
@@ -254,9 +260,44 @@ pub(crate) fn claim_set(set: &Object) {
     }
 }
 
+/// Precedes a wait on a set.
+#[inline]
+pub(crate) fn before_waiting(set: &Object) {
+    claim_set(set);
+    let Some((epoll, waiters)) = set.epoll().and_then(|epoll| Some((epoll, epoll.waiters.get()?))) else {
+        return;
+    };
+    waiters.join();
+    if waiters.are_several() && !epoll.is_foreign.swap(true, Relaxed) {
+        give_back_members(&Switching::lock(), set);
+    }
+}
+
+/// Closes a number that has an entry. A connection that another process keeps open stays in the sets that they share,
+/// where this one may go on waiting for it.
+pub(crate) fn close(fd: c_int) -> Outcome<usize> {
+    let stays_in_a_set = |object: Arc<Object>| {
+        let has_item = |set: &Arc<Object>| {
+            let epoll = set.epoll().filter(|epoll| epoll.is_forked.load(Relaxed) && !set.is_closed());
+            epoll.is_some_and(|epoll| epoll.interest.lock().items_of(&object).next().is_some())
+        };
+        object.descriptor_count() == 1
+            && object.epolls().iter().any(has_item)
+            && !CLIENT.is_sandboxed()
+            && object.splice().is_some_and(|splice| splice.candidate().is_shared(splice.socket()))
+    };
+    if table::tag(fd) == Some(Tag::Spliced) && table::get(fd).is_some_and(stays_in_a_set) {
+        give_back(&Switching::lock(), fd);
+    }
+    usage::during(fd, || table::close(fd))
+}
+
 /// Tells the other holders and the peers that this process is about to end.
 pub(crate) fn leave_all() {
     for (fd, object) in table::distinct_objects() {
         object.leave(fd, true);
+        if let Some(waiters) = object.epoll().and_then(|epoll| epoll.waiters.get()) {
+            waiters.step_back();
+        }
     }
 }

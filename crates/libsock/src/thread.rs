@@ -16,6 +16,8 @@ pub(crate) struct Thread {
     pub(crate) cancels_anywhere: Cell<bool>,
     /// How often the thread has done something that may have made a kernel descriptor ready.
     pub(crate) kernel_activity: Cell<u32>,
+    /// One more than the number of the connection that its call is using, or the negative of that once the call is over.
+    pub(crate) connection: Cell<i32>,
     /// When it took the lease on a blocking kernel listener, in milliseconds, or zero.
     pub(crate) kernel_accept_lease: Cell<u64>,
     pub(crate) pacing: Pacing,

@@ -1,6 +1,7 @@
 //! Waits that a signal or a cancellation can end, as they would a system call.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,6 +11,9 @@ use tasio_client::{Caller, Errno, Pacing, Readiness, UNWATCHED_TICK};
 
 use crate::outcome::{Outcome, Stop};
 use crate::{cancel, deferred, thread};
+
+/// Called before each sleep, with no epoll set locked.
+pub(crate) static BEFORE_SLEEP: OnceLock<fn()> = OnceLock::new();
 
 /// A thread of the program, inside the library.
 pub(crate) struct Interruptible;
@@ -57,6 +61,9 @@ pub(crate) fn on_signal(is_restartable: bool) -> Stop {
 
 /// Runs a system call that sleeps for the `timespec` that it is given. A signal that comes just before shortens that.
 pub(crate) fn sleep<T>(length: Duration, call: impl FnOnce(*mut timespec) -> T) -> T {
+    if let Some(hook) = BEFORE_SLEEP.get() {
+        hook();
+    }
     thread::with(|thread| {
         thread.cancellation.is_asleep.store(true, Relaxed);
         let length = if cancel::is_imminent() { length.min(UNWATCHED_TICK) } else { length };

@@ -67,6 +67,11 @@ def exchange(near, far=None, count=EXCHANGES):
         same(near.recv(1), b"?")
 
 
+def echo_times(sock, count):
+    for _ in range(count):
+        sock.sendall(sock.recv(1))
+
+
 def warm(near, far=None):
     """Uses a connection until it is spliced. The service answers in its own time, which a busy machine stretches."""
     eventually(lambda: exchange(near, far) or ON_KERNEL or is_spliced(near) and is_spliced(far or near))
@@ -428,12 +433,79 @@ def an_epoll_set_is_right_in_a_forked_child_and_after_exec():
     with epoll_of(b) as poller:
         a.sendall(b"x")
         reap(fork(lambda: same(poller.poll(PATIENCE), [(b.fileno(), select.EPOLLIN)])))
-        same(b.recv(1), b"x")
+        same((b.recv(1), poller.poll(0)), (b"x", []))
         warm(a, b)
         a.sendall(b"y")
         code = f"print(select.epoll.fromfd({poller.fileno()}).poll(5), given[0].recv(1))"
         child = python(code, b, env=WITHOUT_TASIO, stdout=subprocess.PIPE, also=[poller.fileno()])
         same(child.communicate()[0].decode(), f"[({b.fileno()}, 1)] b'y'\n")
+
+
+@case
+def a_child_that_waits_on_a_shared_set_hears_of_a_socket_that_only_its_parent_holds():
+    poller, (out, into) = select.epoll(), os.pipe()
+    pid = fork(lambda: os.read(out, 1) and same(len(poller.poll(PATIENCE)), 1))
+    a, b = spliced()
+    poller.register(b, select.EPOLLIN)
+    exchange(a, b, 10 * EXCHANGES)
+    a.sendall(b"x")
+    os.write(into, b"x")
+    reap(pid)
+
+
+@case
+def a_parent_that_has_closed_a_socket_still_hears_of_it_while_its_child_holds_it():
+    (a, b), (out, into) = spliced(), os.pipe()
+    with epoll_of(b) as poller:
+        number, pid = b.fileno(), fork(lambda: (echo_times(b, 10 * EXCHANGES), os.read(out, 1)))
+        b.close()
+        exchange(a, count=10 * EXCHANGES)
+        a.sendall(b"x")
+        same(poller.poll(PATIENCE), [(number, select.EPOLLIN)])
+        os.write(into, b"x")
+        reap(pid)
+
+
+@case
+def a_process_that_alone_waits_on_a_shared_set_gains():
+    poller, (out, into) = select.epoll(), os.pipe()
+    pid = fork(os.read, out, 1)
+    a, b = connected()
+    poller.register(b, select.EPOLLIN)
+    same(poller.poll(0), [])
+    warm(a, b)
+    os.write(into, b"x")
+    reap(pid)
+
+
+@case
+def a_broker_without_the_library_that_keeps_what_it_passes_on_can_still_use_it():
+    door = socket.create_server(f"\0broker-{os.getpid()}", family=socket.AF_UNIX)
+    code = f"""
+with socket.socket(socket.AF_UNIX) as door:
+    door.connect({door.getsockname()!r})
+    kept = socket.recv_fds(door, 1, 1)[1]
+    socket.send_fds(door, [b"x"], kept)
+    door.recv(1)
+    os.write(kept[0], b"late")"""
+    broker, (a, b) = python(code, env=WITHOUT_TASIO), spliced()
+    channel = door.accept()[0]
+    give(channel, a)
+    a = take(channel)
+    exchange(a, b, 20 * EXCHANGES)
+    channel.sendall(b"x")
+    same((broker.wait(), b.recv(9)), (0, b"late"))
+
+
+@case
+def children_that_are_killed_do_not_pile_up_locks_on_a_socket():
+    a, b = spliced()
+    force_give_back(a)
+    for _ in range(1200):
+        os.waitpid(fork(lambda: os.kill(os.getpid(), signal.SIGKILL)), 0)
+    with open(f"/proc/self/fdinfo/{a.fileno()}") as report:
+        assert report.read().count("lock:") < 1100
+    talk(a, b)
 
 
 @case

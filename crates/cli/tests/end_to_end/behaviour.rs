@@ -81,21 +81,31 @@ on_every_stack! {
     threads: "threads.c",
 }
 
-mod takeover {
-    use super::{Stack, run_cases};
+/// For cases about splices, which a service under `--no-splice` does not make.
+macro_rules! under_both_policies {
+    ($($topic:ident: $file:literal,)*) => {$(
+        mod $topic {
+            use super::{Stack, run_cases};
 
-    #[test]
-    fn on_the_kernel() {
-        run_cases("takeover.py", Stack::Kernel, "kernel");
-    }
+            #[test]
+            fn on_the_kernel() {
+                run_cases($file, Stack::Kernel, "kernel");
+            }
 
-    #[test]
-    fn spliced() {
-        run_cases("takeover.py", Stack::Spliced, "spliced");
-    }
+            #[test]
+            fn spliced() {
+                run_cases($file, Stack::Spliced, "spliced");
+            }
 
-    #[test]
-    fn under_the_default_policy() {
-        run_cases("takeover.py", Stack::Auto, "auto");
-    }
+            #[test]
+            fn under_the_default_policy() {
+                run_cases($file, Stack::Auto, "auto");
+            }
+        }
+    )*};
+}
+
+under_both_policies! {
+    past_libc: "past_libc.c",
+    takeover: "takeover.py",
 }

@@ -108,8 +108,9 @@ static bool is_spliced(void) {
 
 static void force_switches(void) {
     for (long last = -1; shared->switches < wanted; usleep(below(400))) {
-        if (last != shared->received[side]) alarm(STALL_SECONDS);
-        last = shared->received[side];
+        // It is a stall too if bytes flow, and the connection is never taken over again.
+        if (last != shared->switches) alarm(STALL_SECONDS);
+        last = shared->switches;
         if (!is_spliced()) continue;
         shared->switches++;
         require(!setsockopt(connection, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int)), "set an option");

@@ -137,6 +137,11 @@ impl Splice {
         self.socket.as_fd()
     }
 
+    /// The socket's `SO_COOKIE`.
+    pub fn cookie(&self) -> u64 {
+        self.grant.record.cookie
+    }
+
     /// What is kept for the whole life of the connection.
     #[inline]
     pub fn candidate(&self) -> &Arc<Candidate> {

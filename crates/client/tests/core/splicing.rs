@@ -107,7 +107,8 @@ fn another_holder_prevents_a_take_over_until_it_has_gone() {
     let host = Host::splicing();
     let (mut near, mut far) = End::pair(&host.client);
     near.candidate.share(near.socket.as_fd(), Ticket::unique());
-    let other = host.client.follow_received(near.socket.as_fd(), tasio_client::Transit::Message).unwrap();
+    let other =
+        host.client.follow_received(near.socket.as_fd(), tasio_client::Transit::Message(None)).unwrap();
     near.talk(&mut far, MANY);
     assert!(near.splice.is_none() && far.splice.is_none());
     assert!(host.fallbacks().contains(&("shared_socket", 1)), "{:?}", host.fallbacks());

@@ -1,8 +1,8 @@
 //! Members that move between the kernel's half of a set and the library's.
 //!
 //! A `fork` shares the kernel's half, and copies the library's. The copies stay alike, because a member that both
-//! processes hold goes back to the kernel before either changes its item. The first holder to give it back restores its
-//! items there, for all of them.
+//! processes hold goes back to the kernel before either changes its item in any way but `EPOLLOUT`, which is shared. The
+//! first holder to give it back restores its items there, for all of them.
 
 use std::ffi::c_int;
 use std::os::fd::AsRawFd;
@@ -80,7 +80,7 @@ pub(crate) fn check_items(
             if epoll.is_foreign.load(Relaxed) || !numbers.contains(&item.fd) {
                 return Err(Some(Fallback::Bypassed));
             }
-            if item.is_one_shot() && !is_rearmed(&set, rearmed) {
+            if epoll.may_be_waited_on_elsewhere() || item.is_one_shot() && !is_rearmed(&set, rearmed) {
                 return Err(None);
             }
         }

@@ -123,7 +123,7 @@ unsafe fn each_message(
 /// # Safety
 /// The message is valid, if it is plausible.
 #[inline]
-unsafe fn for_each_sent(message: *const msghdr, visit: fn(c_int)) {
+unsafe fn for_each_sent(channel: c_int, message: *const msghdr, visit: fn(c_int, c_int)) {
     // SAFETY: the caller vouches for it.
     unsafe {
         if table::end() != 0
@@ -131,7 +131,7 @@ unsafe fn for_each_sent(message: *const msghdr, visit: fn(c_int)) {
             && is_plausible((*message).msg_control)
             && (*message).msg_controllen < 1 << 20
         {
-            entry::inside(|| fd_passing::for_each_right(&*message, visit));
+            entry::inside(|| fd_passing::for_each_right(&*message, |fd| visit(channel, fd)));
         }
     }
 }
@@ -141,13 +141,13 @@ unsafe fn for_each_sent(message: *const msghdr, visit: fn(c_int)) {
 /// # Safety
 /// The message is valid.
 #[inline]
-unsafe fn after_receiving(message: *const msghdr) {
+unsafe fn after_receiving(channel: c_int, message: *const msghdr) {
     // SAFETY: the caller vouches for it.
     unsafe {
         if (*message).msg_controllen != 0 {
             let mut highest = -1;
             let adopt = |fd| {
-                fd_passing::adopt(fd, tasio_client::Transit::Message);
+                fd_passing::adopt(fd, fd_passing::transit_by(channel));
                 highest = highest.max(fd);
             };
             entry::inside_own_process(|| fd_passing::for_each_right(&*message, adopt));
@@ -194,7 +194,7 @@ exports! {
         |real| transfer(fd, taken(flags), |stream| receive_message(stream, message, flags), || {
             let count = real();
             if count >= 0 {
-                after_receiving(message);
+                after_receiving(fd, message);
             }
             count
         });
@@ -216,7 +216,7 @@ exports! {
         };
         transfer(fd, None, receive, || {
             let received = real();
-            (0..received.try_into().unwrap_or(0)).for_each(|index| after_receiving(&raw const (*messages.add(index)).msg_hdr));
+            (0..received.try_into().unwrap_or(0)).for_each(|index| after_receiving(fd, &raw const (*messages.add(index)).msg_hdr));
             received
         })
     };
@@ -245,10 +245,10 @@ exports! {
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize = |real| {
         before_flags(fd, flags);
         transfer(fd, OUT, |stream| io::send(stream, fd, buffers_of(message)?, flags), || {
-            for_each_sent(message, fd_passing::export);
+            for_each_sent(fd, message, fd_passing::export);
             let sent = noting_activity(real)();
             if sent < 0 {
-                for_each_sent(message, fd_passing::cancel_export);
+                for_each_sent(fd, message, fd_passing::cancel_export);
             }
             sent
         })
@@ -264,7 +264,7 @@ exports! {
         before_flags(fd, flags);
         transfer(fd, None, send, || {
             let plausible = if is_plausible(messages) { (count as usize).min(MAX_PARTS) } else { 0 };
-            (0..plausible).for_each(|index| for_each_sent(&raw const (*messages.add(index)).msg_hdr, fd_passing::export));
+            (0..plausible).for_each(|index| for_each_sent(fd, &raw const (*messages.add(index)).msg_hdr, fd_passing::export));
             noting_activity(real)()
         })
     };

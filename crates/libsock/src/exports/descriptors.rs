@@ -22,7 +22,9 @@ const SIOCOUTQNSD: c_ulong = 0x894b;
 fn close_ours_between(first: c_uint, last: c_uint) {
     let inside = |fd: &c_int| (first..=last).contains(&fd.cast_unsigned());
     entry::inside_own_process(|| {
-        table::numbers().filter(inside).for_each(|fd| _ = usage::during(fd, || table::close(fd)))
+        // The epoll sets go first, so that no connection is given back for their sake.
+        let sets = table::numbers().filter(|&fd| table::tag(fd) == Some(Tag::Epoll));
+        sets.chain(table::numbers()).filter(inside).for_each(|fd| _ = takeover::close(fd))
     });
 }
 
@@ -136,7 +138,7 @@ exports! {
         match table::tag(fd) {
             // The library's own closes must not be cancellation points, as libc's is.
             _ if tasio_interpose::Guard::is_held() => kernel::close(fd).map_or_else(fail, |_| 0),
-            Some(_) => entry::call(|| usage::during(fd, || table::close(fd))).unwrap_or_else(real),
+            Some(_) => entry::call(|| takeover::close(fd)).unwrap_or_else(real),
             None if hidden::is_hidden(fd) => fail(Errno::BADF),
             None => real(),
         }

@@ -5,13 +5,17 @@
 
 use std::ffi::c_int;
 
+use crate::table::Tag;
 use crate::takeover::{self, Switching};
-use crate::{entry, parking, table};
+use crate::{entry, parking, table, unseen_close};
 
 /// The kernel has just given out this number, so anything that we have for it was closed unseen.
 #[inline]
 pub(super) fn forget_stale(fd: c_int) -> c_int {
-    if table::tag(fd).is_some() {
+    if let Some(tag) = table::tag(fd) {
+        if tag == Tag::Kernel || tag == Tag::Spliced {
+            unseen_close::note();
+        }
         entry::inside_own_process(|| table::set(fd, None));
     }
     make_room(fd)

@@ -51,7 +51,7 @@ unsafe fn epoll_with(
     let mut events = unsafe { Events::new(events, room) }.filter(|_| table::tag(fd) == Some(Tag::Epoll))?;
     entry::call(|| {
         let set = table::get(fd).ok_or(Stop::Pass)?;
-        takeover::claim_set(&set);
+        takeover::before_waiting(&set);
         epoll::wait(&set, fd, &mut events, timeout()?, mask)
     })
 }

@@ -19,6 +19,7 @@ use crate::table::{self, Tag};
 use crate::{accept, connect, entry, listening, options, takeover, thread};
 
 fn accept_with(fd: c_int, peer: OutParameter, flags: c_int, real: impl FnOnce() -> c_int) -> c_int {
+    crate::unseen_close::check_last_used();
     let ours = table::tag(fd) == Some(Tag::Listening);
     let accepted = ours.then(|| entry::call(|| accept::accept(fd, peer, flags))).flatten();
     make_room(accepted.unwrap_or_else(|| {
