@@ -15,7 +15,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(3);
 
 const HUNG_UP: &str = "is of another release";
 
-/// The socket of a service for this network namespace. If the socket is reserved, its service may not be running yet.
+/// The socket of the service to use. If the socket is reserved, its service may not be running yet.
 pub(crate) fn find_or_start() -> Result<PathBuf, String> {
     if succession::is_superseded(&named_socket().unwrap_or_else(discovery::user_socket)) {
         return Ok(SYSTEM_SOCKET.into());
@@ -46,20 +46,23 @@ fn named_socket() -> Option<PathBuf> {
     discovery::named_socket().map(|path| std::path::absolute(&path).unwrap_or(path))
 }
 
-/// The first of these sockets whose service this process can use. It is an error if the last has a service that it
-/// cannot.
+/// The first of these sockets whose service is in this network namespace, or else the first whose service this process
+/// can use. It is an error if there is none, and the last has a service that it cannot.
 fn find(paths: &[PathBuf]) -> Result<Option<&PathBuf>, String> {
     let mut fault = None;
+    let mut elsewhere = None;
     for path in paths {
         // A service that was just leaving hangs up, and is not there the second time.
-        let attempt = || discovery::connect(path).map(|socket| check(socket.as_fd()));
-        fault = match attempt().and_then(|first| if first == Err(HUNG_UP) { attempt() } else { Ok(first) }) {
-            Ok(Ok(())) => return Ok(Some(path)),
-            Ok(Err(fault)) => Some(format!("the service at {} {fault}", path.display())),
-            Err(_) => None,
-        };
+        let attempt = || discovery::connect(path).map(|socket| check(socket.as_fd(), path));
+        fault = None;
+        match attempt().and_then(|first| if first == Err(HUNG_UP) { attempt() } else { Ok(first) }) {
+            Ok(Ok(Whereabouts::Here)) => return Ok(Some(path)),
+            Ok(Ok(Whereabouts::Elsewhere)) => elsewhere = elsewhere.or(Some(path)),
+            Ok(Err(cause)) => fault = Some(format!("the service at {} {cause}", path.display())),
+            Err(_) => {}
+        }
     }
-    fault.map_or(Ok(None), Err)
+    fault.filter(|_| elsewhere.is_none()).map_or(Ok(elsewhere), Err)
 }
 
 fn start(socket: &Path) -> Result<(), String> {
@@ -80,17 +83,26 @@ fn start(socket: &Path) -> Result<(), String> {
     Ok(())
 }
 
+/// Which network namespace a service is in.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Whereabouts {
+    Here,
+    /// It splices this namespace's connections, and its device and its rules are for another.
+    Elsewhere,
+}
+
 /// Checks that this process can use a service. The error completes a sentence that begins with "the service".
-pub(crate) fn check(socket: BorrowedFd<'_>) -> Result<(), &'static str> {
+pub(crate) fn check(socket: BorrowedFd<'_>, path: &Path) -> Result<Whereabouts, &'static str> {
     let ask = || {
         control::send(socket, &Request::Hello(tasio_queues::ABI_VERSION), &[])?;
         control::send(socket, &Request::Namespace, &[])?;
         control::await_reply(socket, ReplyTimeout::Short)
     };
-    discovery::is_trusted(socket).then_some(()).ok_or("is another user's")?;
+    discovery::is_trusted(socket, path).then_some(()).ok_or("is another user's")?;
     match ask() {
-        Ok((reply, _)) if reply == Reply::Namespace(namespace_of(socket)) => Ok(()),
-        Ok(_) => Err("is for another network namespace"),
+        Ok((reply, _)) if reply == Reply::Namespace(namespace_of(socket)) => Ok(Whereabouts::Here),
+        Ok((Reply::Namespace(_), _)) => Ok(Whereabouts::Elsewhere),
+        Ok(_) => Err("has no room for another program"),
         Err(Errno::TIMEDOUT) => Err("does not answer for now"),
         Err(_) => Err(HUNG_UP),
     }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use rustix::io::Errno;
-use tasio_control::discovery::{self, SYSTEM_SOCKET, namespace_of};
+use tasio_control::discovery::{self, SYSTEM_SOCKET};
 use tasio_control::{self as control, ReplyTimeout};
 use tasio_queues::ABI_VERSION;
 use tasio_queues::control::{Reply, Request};
@@ -35,11 +35,6 @@ pub(crate) fn switch(is_on: bool) -> Result<(), Error> {
         control::await_reply(socket.as_fd(), ReplyTimeout::Long).map(|(reply, _)| reply)
     };
     control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]).map_err(lost)?;
-    let is_here = ask(Request::Namespace).map_err(lost)? == Reply::Namespace(namespace_of(socket.as_fd()));
-    if !is_here && discovery::named_socket().is_none() {
-        let remedy = "set TASIO_SOCKET to the service that you mean";
-        return Err(failure("it is for another network namespace", remedy));
-    }
     if ask(Request::Switch(is_on)).map_err(lost)? != Reply::Done {
         return Err(failure("it refused", "its log may say why"));
     }

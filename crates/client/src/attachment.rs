@@ -29,7 +29,7 @@ impl Attachment {
         let (socket, path) = paths
             .iter()
             .filter_map(|path| Some((discovery::connect(path).ok()?, path)))
-            .find(|(socket, _)| discovery::is_trusted(socket.as_fd()))?;
+            .find(|(socket, path)| discovery::is_trusted(socket.as_fd(), path))?;
         // If the service has hung up already, its reason is read with the answer to the first request.
         let _ = control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]);
         Some(Self { socket: adapter.keep(socket).ok()?, adapter, path: path.as_path().into() })

@@ -15,8 +15,8 @@ use tasio_queues::{Stage, Terms};
 use crate::fallback::Tally;
 use crate::holders::{Holders, Ticket, Transit};
 use crate::kernel::{Opener, Totals};
-use crate::splice::{Grant, Offer};
-use crate::{Client, Fallback, KeptFd, Splice, options};
+use crate::splice::{Grant, Offer, Outcome, Unmatched};
+use crate::{Client, Fallback, KeptFd, Splice, coarse_now, options};
 
 /// A take-over and its end cost about as much as this many calls save.
 const CALLS_TO_REPAY: u64 = 48;
@@ -29,6 +29,10 @@ const MAX_GAP: u64 = 1024;
 /// A splice that ends before it has moved this many bytes doubles the wait for the next, up to the limit.
 const BYTES_OF_A_GOOD_SPLICE: u64 = 16 << 10;
 const MAX_DOUBLINGS: u32 = 10;
+/// A connection whose other end has not been offered after both of these is taken to lead to another host.
+const CALLS_FOR_A_MATCH: u64 = 4096;
+const MILLIS_FOR_A_MATCH: u64 = 10_000;
+const NO_ROUTE: Fallback = Fallback::Refused(Refusal::NoRoute);
 
 /// One of a connection's two directions, as one end sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +59,7 @@ enum Step {
     #[default]
     Idle,
     Offered(Offer),
+    Unmatched(Unmatched),
     Granted(Grant),
 }
 
@@ -101,6 +106,7 @@ impl Client {
             self.count_fallback(reason);
             return None;
         }
+        let reason = if reason == Fallback::OtherNamespace { Fallback::ShortLived } else { reason };
         Some(Candidate::new(self, Holders::new(opener), self.counts.open_tally(reason)))
     }
 
@@ -175,11 +181,16 @@ impl Candidate {
         }
         client.counts.move_tally(&self.tally, reason);
         if let Ok(mut plan) = self.plan.try_lock() {
-            plan.step = Step::Idle;
-            plan.doublings = (plan.doublings + 1).min(MAX_DOUBLINGS);
-            plan.since = self.calls.load(Relaxed) + (CALLS_TO_REPAY << plan.doublings);
-            self.next_review.store(plan.since, Relaxed);
+            self.back_off(&mut plan, CALLS_TO_REPAY);
         }
+    }
+
+    /// Starts again after a wait that doubles each time, from this many calls.
+    fn back_off(&self, plan: &mut Plan, calls: u64) {
+        plan.step = Step::Idle;
+        plan.doublings = (plan.doublings + 1).min(MAX_DOUBLINGS);
+        plan.since = self.calls.load(Relaxed) + (calls << plan.doublings);
+        self.next_review.store(plan.since, Relaxed);
     }
 
     /// The bytes that earlier splices have carried in one direction, which the kernel has not counted.
@@ -296,6 +307,12 @@ impl Candidate {
         if plan.last.strong_count() != 0 {
             return Ok(Review::Wait);
         }
+        if let Step::Unmatched(unmatched) = &plan.step {
+            if !unmatched.is_stale() {
+                return self.wait_for_match(unmatched, plan.since);
+            }
+            plan.step = Step::Idle;
+        }
         if matches!(plan.step, Step::Idle) {
             let session = client.session_for_splice()?;
             if session.terms().contains(Terms::OFF) {
@@ -310,12 +327,18 @@ impl Candidate {
         if let Step::Offered(offer) = &plan.step {
             let Some(answer) = offer.answer(client.is_eager()) else { return Ok(Review::Wait) };
             plan.step = Step::Idle;
-            plan.step = Step::Granted(answer?);
+            plan.step = match answer? {
+                Outcome::Granted(grant) => Step::Granted(grant),
+                Outcome::Unmatched(unmatched) => {
+                    client.counts.move_tally(&self.tally, NO_ROUTE);
+                    Step::Unmatched(unmatched)
+                }
+            };
             plan.since = self.calls.load(Relaxed);
         }
         let Step::Granted(grant) = &plan.step else { return Ok(Review::Wait) };
         if grant.is_stale() {
-            plan.step = Step::Idle;
+            self.back_off(plan, if client.is_eager() { 0 } else { CALLS_TO_VERIFY });
             return Ok(Review::Wait);
         }
         grant.end().reach(Stage::JOINED);
@@ -326,6 +349,14 @@ impl Candidate {
         );
         let is_wanted = client.is_eager() || grant.peer().has(Stage::JOINED);
         Ok(if is_wanted && self.verify(client, socket, plan)? { Review::Ready } else { Review::Wait })
+    }
+
+    /// A peer on this host would have made its offer long before the end of this wait.
+    fn wait_for_match(&self, unmatched: &Unmatched, since: u64) -> Result<Review, Fallback> {
+        let is_in_vain = self.calls.load(Relaxed).saturating_sub(since) >= CALLS_FOR_A_MATCH
+            && coarse_now().saturating_sub(unmatched.since) >= MILLIS_FOR_A_MATCH
+            && self.carried(Direction::In) | self.carried(Direction::Out) == 0;
+        if is_in_vain { Err(NO_ROUTE) } else { Ok(Review::Wait) }
     }
 
     /// Whether the client is known to see all of the socket's use. It is false if that cannot be told yet.

@@ -12,7 +12,7 @@ pub enum Fallback {
     Refused(Refusal),
     /// No service answers.
     NoService,
-    /// The socket is in a network namespace that the service does not serve.
+    /// The socket is in a network namespace that the service opens no connection in, or cannot look into.
     OtherNamespace,
     /// The socket has an option that tasio cannot carry out.
     SocketOption,
@@ -68,8 +68,12 @@ impl Fallback {
 
     /// Whether a connection that was left to the kernel for this reason, as it opened, can never be spliced.
     pub(crate) fn is_final(self) -> bool {
-        self.is_lasting()
-            || matches!(self, Self::Refused(refusal) if ![Refusal::Local, Refusal::Exhausted, Refusal::Off].contains(&refusal))
+        match self {
+            // The service opens no connection there, but may yet find both of its ends on this host.
+            Self::OtherNamespace | Self::Refused(Refusal::NoRoute) => false,
+            Self::Refused(refusal) => ![Refusal::Local, Refusal::Exhausted, Refusal::Off].contains(&refusal),
+            _ => self.is_lasting(),
+        }
     }
 
     /// Whether offering the connection again would be no use.

@@ -39,6 +39,7 @@ mod ready_list;
 mod session;
 mod sharing;
 mod splice;
+mod strangers;
 mod transfer;
 mod wait;
 mod waiter;

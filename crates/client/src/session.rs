@@ -22,6 +22,7 @@ use self::deferred::Unanswered;
 pub(crate) use self::deferred::{Answer, BRIEF_WAIT, LONG_WAIT};
 use crate::handles::HandleTable;
 use crate::prepared::Prepared;
+use crate::strangers::Strangers;
 use crate::waiter::Waiters;
 use crate::{Attachment, Errno, Fallback, KeptFd, lock};
 
@@ -46,6 +47,7 @@ pub struct Session {
     /// It is taken before `request_lock`.
     pub(crate) prepared: Mutex<Prepared>,
     pub(crate) waiters: Waiters,
+    pub(crate) strangers: Strangers,
     /// The process's connections, by handle. Their locks are bypassed and restored only while this is locked.
     pub(crate) connections: Mutex<Vec<Option<End>>>,
     pub(crate) listeners: Mutex<Vec<(Handle, Arc<Shared<AcceptQueue>>)>>,
@@ -91,6 +93,7 @@ impl Session {
             commands: Mutex::new(Commands { handles, producer: Producer::default() }),
             prepared: Mutex::default(),
             waiters: Waiters::default(),
+            strangers: Strangers::default(),
             connections: Mutex::default(),
             listeners: Mutex::default(),
             forks: AtomicU32::new(1),
@@ -136,6 +139,10 @@ impl Session {
     #[inline]
     pub fn terms(&self) -> Terms {
         self.context.terms()
+    }
+
+    pub(crate) fn matches(&self, cookie: u64) -> u32 {
+        self.context.matches(cookie).load(Acquire)
     }
 
     /// A name in ready sets for a socket that the service has no holder record of.

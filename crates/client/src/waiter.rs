@@ -65,8 +65,6 @@ pub(crate) struct Waiters {
     spare: Mutex<Vec<Parts>>,
     /// When a waiter last could not be had.
     failed_at: Mutex<Option<Instant>>,
-    /// The users who have misused a doorbell. Nothing more is spliced with them.
-    shunned: Mutex<Vec<Audience>>,
 }
 
 /// A ready set and its doorbell.
@@ -133,9 +131,9 @@ impl Session {
         Some(Arc::new(Notifier { set, fd: self.attachment.adapter.keep(fd).ok()? }))
     }
 
-    /// Whether these peers have misused a doorbell.
+    /// Whether these peers have misused a doorbell, or have kept the process waiting too often.
     pub(crate) fn shuns(&self, audience: Audience) -> bool {
-        audience != Audience::Trusted && lock(&self.waiters.shunned).contains(&audience)
+        self.strangers.shuns(audience)
     }
 
     /// Marks a watch. If it is on the peer of a spliced socket, that socket's `cookie` gives the right to its waiter.
@@ -275,7 +273,7 @@ impl Waiter {
         if audience == Audience::Trusted {
             doorbell::drain(self.doorbell());
         } else if doorbell::drain_untrusted(self.doorbell()).is_err() && !self.is_broken.swap(true, Relaxed) {
-            lock(&self.session.waiters.shunned).push(audience);
+            self.session.strangers.ban(audience);
         }
     }
 }

@@ -100,10 +100,24 @@ impl Credentials {
     }
 }
 
-/// Whether a service may see this process's traffic: only root's and the user's own may.
-pub fn is_trusted(socket: BorrowedFd<'_>) -> bool {
-    Credentials::of(socket)
-        .is_ok_and(|peer| peer.user == 0 || peer.user == rustix::process::geteuid().as_raw())
+/// Whether the service that this socket has reached at `path` may see this process's traffic: only root's and the
+/// user's own may.
+pub fn is_trusted(socket: BorrowedFd<'_>, path: &Path) -> bool {
+    Credentials::of(socket).is_ok_and(|peer| {
+        peer.user == 0 || peer.user == rustix::process::geteuid().as_raw() || may_be_root(peer, path)
+    })
+}
+
+/// In a user namespace, the host's root looks like any other user who has no number there. The path must then vouch for
+/// the service: somebody has named or mounted it, and it is not in a directory that anyone can write.
+fn may_be_root(peer: Credentials, path: &Path) -> bool {
+    const OVERFLOW_USER: u32 = 65_534;
+    let has_every_user = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    let directory = || rustix::fs::stat(std::path::absolute(path).ok()?.parent()?).ok();
+    peer.user == OVERFLOW_USER
+        && system_alias(path).is_none()
+        && directory().is_some_and(|directory| directory.st_mode & 0o022 == 0)
+        && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !has_every_user(map))
 }
 
 /// A number that is equal for the sockets of one network namespace. It is zero before Linux 5.14.

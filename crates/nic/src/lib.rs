@@ -8,6 +8,7 @@ mod error;
 mod interface;
 mod link;
 mod restart;
+mod sequence;
 mod xdp;
 
 pub use device::{BURST, Claim, Device, DeviceCounters};
@@ -15,4 +16,5 @@ pub use device::{BURST, Claim, Device, DeviceCounters};
 pub use dpdk::Dpdk;
 pub use error::Error;
 pub use link::Link;
+pub use sequence::{SequenceNumbers, SequenceReader, SocketPlace};
 pub use xdp::{Mode as XdpMode, Xdp};

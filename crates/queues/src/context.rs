@@ -46,6 +46,7 @@ pub struct Context {
     /// How many connections the client has left to the kernel, for each of the [reasons](Self::FALLBACKS).
     pub fallbacks: [AtomicU64; Context::FALLBACKS.len()],
     terms: AtomicU32,
+    matches: [AtomicU32; 256],
 }
 
 impl Context {
@@ -65,6 +66,11 @@ impl Context {
         "draining",
         "switched_off",
     ];
+
+    /// A count that grows when the other end of the socket with this cookie has been offered. Several sockets share each.
+    pub fn matches(&self, cookie: u64) -> &AtomicU32 {
+        &self.matches[usize::from(cookie.to_le_bytes()[0])]
+    }
 
     /// The service's terms as they are now.
     #[inline]

@@ -50,7 +50,8 @@ pub enum Request {
     DropWaiter(WaiterId),
     /// Asks for a waiter of the peer of the spliced socket with this cookie: `Done` \[its ready set, its ringer\].
     MapWaiter(u64, WaiterId),
-    /// Offers one end of a kernel connection for splicing, with \[its proof\]: `Splice` \[the memory\].
+    /// Offers one end of a kernel connection for splicing, with \[its proof\] and, from a network namespace other than
+    /// the service's, \[a `sock_diag` socket of that namespace\]: `Splice` \[the memory\], or `Unmatched`.
     Offer(SocketName),
     /// Makes a kernel listener known, with \[its proof\], for rules and for `stat`: `Done`.
     Declare(SocketName),
@@ -82,13 +83,30 @@ pub struct SocketName {
     pub remote: Option<SocketAddr>,
 }
 
+/// A user in one container, or outside all. Only the processes of one party are each other's equals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Party {
+    /// The user, as the service's user namespace numbers it.
+    pub user: u32,
+    /// A number that the service has given the container, or zero for its own namespaces.
+    pub container: u64,
+}
+
+impl Party {
+    /// How its processes must treat those of `peer`.
+    pub fn audience_of(self, peer: Self) -> Audience {
+        let is_trusted = peer.container == self.container && (peer.user == self.user || peer.user == 0);
+        if is_trusted { Audience::Trusted } else { Audience::Stranger(peer) }
+    }
+}
+
 /// Whose processes may write a waiter's memory and ring it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Audience {
-    /// Those of the waiter's own user, and root's.
+    /// Those of the waiter's own user and of root, in its own container.
     Trusted,
-    /// Those of another user, who can then disturb only their own connections.
-    User(u32),
+    /// Those of another party, which can then disturb only its own connections.
+    Stranger(Party),
 }
 
 /// One end's part in a splice.
@@ -100,6 +118,9 @@ pub struct Pairing {
     pub peer_cookie: u64,
     /// Who is there.
     pub audience: Audience,
+    /// Whether the kernel's path leads through NAT or to another network namespace. The splice must then end with the
+    /// service, which watches that path.
+    pub is_routed: bool,
 }
 
 /// How many connections are prepared at a time.
@@ -118,6 +139,9 @@ pub enum Reply {
     Placed(Place),
     /// The offered socket's part in the memory.
     Splice(Pairing),
+    /// The offered socket's other end has not been offered, and may be on another host. The service remembers the
+    /// offer, and [says](crate::Context::matches) when it is worth repeating.
+    Unmatched,
     /// The new waiter's id.
     Waiter(WaiterId),
     /// How the connection is doing.

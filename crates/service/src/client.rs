@@ -5,13 +5,16 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use tasio_queues::control::Party;
 use tasio_queues::{Consumer, Context, Shared, WaiterId};
 use tasio_slowpath::Charge;
 
+use crate::containers::Container;
 use crate::users::User;
 
 pub(crate) struct Client {
     pub(crate) user: Rc<User>,
+    pub(crate) container: Option<Rc<Container>>,
     pub(crate) _charge: Charge,
     pub(crate) socket: OwnedFd,
     pub(crate) greeted: bool,
@@ -22,6 +25,18 @@ pub(crate) struct Client {
     pub(crate) asker: Option<u32>,
     pub(crate) queues: Option<ClientQueues>,
     pub(crate) waiters: Vec<(WaiterId, [Charge; 2])>,
+}
+
+impl Client {
+    /// This user, in the client's container.
+    pub(crate) fn party_of(&self, user: u32) -> Party {
+        Party { user, container: self.container.as_ref().map_or(0, |container| container.id) }
+    }
+
+    /// Whose the client is.
+    pub(crate) fn party(&self) -> Party {
+        self.party_of(self.user.account.user)
+    }
 }
 
 pub(crate) struct ClientQueues {

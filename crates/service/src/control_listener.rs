@@ -118,13 +118,13 @@ impl ControlListener {
         }
     }
 
-    /// The next process that may attach, and its user.
-    pub(crate) fn accept(&self) -> Result<(OwnedFd, u32), Errno> {
+    /// The next process that may attach.
+    pub(crate) fn accept(&self) -> Result<(OwnedFd, Credentials), Errno> {
         loop {
             let socket = net::accept_with(&self.socket, FLAGS)?;
-            let user = Credentials::of(socket.as_fd())?.user;
-            if geteuid().is_root() || user == geteuid().as_raw() || user == 0 {
-                return Ok((socket, user));
+            let process = Credentials::of(socket.as_fd())?;
+            if geteuid().is_root() || process.user == geteuid().as_raw() || process.user == 0 {
+                return Ok((socket, process));
             }
         }
     }

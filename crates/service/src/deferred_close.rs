@@ -74,18 +74,23 @@ fn carries_descriptors(socket: BorrowedFd<'_>) -> bool {
 /// The descriptor that came with a client's message, if one did.
 pub(crate) struct Passed {
     fd: Option<OwnedFd>,
+    /// A `sock_diag` socket that came after it. Closing one never blocks.
+    pub(crate) diag_socket: Option<OwnedFd>,
     account: Arc<Account>,
 }
 
 impl Passed {
     pub(crate) fn none(account: Arc<Account>) -> Self {
-        Self { fd: None, account }
+        Self { fd: None, diag_socket: None, account }
     }
 
-    /// Keeps the first of a message's descriptors. No request has a use for more.
+    /// Keeps those of a message's descriptors that a request has a use for.
     pub(crate) fn add(&mut self, fd: OwnedFd) {
         match self.fd {
             None => self.fd = Some(fd),
+            Some(_) if self.diag_socket.is_none() && kernel_socket::is_diag_socket(fd.as_fd()) => {
+                self.diag_socket = Some(fd)
+            }
             Some(_) => close_later(fd, &self.account),
         }
     }

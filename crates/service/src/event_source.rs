@@ -9,6 +9,7 @@ pub(crate) enum EventSource {
     Directives,
     ControlListener,
     Netlink,
+    Firewall,
     Device,
     Waker,
     Control(ClientId),
@@ -23,6 +24,7 @@ impl From<EventSource> for epoll::EventData {
             EventSource::Netlink => (2, 0),
             EventSource::Device => (3, 0),
             EventSource::Waker => (6, 0),
+            EventSource::Firewall => (7, 0),
             EventSource::Control(client) => (4, client.get()),
             EventSource::Wake(client) => (5, client.get()),
         };
@@ -39,6 +41,7 @@ impl From<epoll::EventData> for EventSource {
             (2, _) => Self::Netlink,
             (3, _) => Self::Device,
             (6, _) => Self::Waker,
+            (7, _) => Self::Firewall,
             _ => Self::Directives,
         }
     }

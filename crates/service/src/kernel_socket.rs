@@ -1,9 +1,9 @@
 //! What the kernel says about a socket that a client has passed. The client's own word counts for nothing.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, ipproto, sockopt};
 use tasio_control::discovery::namespace_of;
@@ -112,6 +112,40 @@ pub(crate) fn claim_control_socket(fd: BorrowedFd<'_>) -> bool {
         let _ = sockopt::set_socket_passcred(fd, true);
     }
     is_new
+}
+
+/// A pidfd for the process that has connected a Unix socket.
+pub(crate) fn peer_process(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    const SO_PEERPIDFD: i32 = 77;
+    let fd = option(socket, libc::SOL_SOCKET, SO_PEERPIDFD).ok_or_else(io::Error::last_os_error)?;
+    // SAFETY: the kernel has just opened it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// A socket's network namespace, and the user who made the user namespace that owns it. That user can forge any packet
+/// and any socket there. It needs `CAP_NET_ADMIN`.
+pub(crate) fn network_namespace(socket: BorrowedFd<'_>) -> Option<(OwnedFd, u32)> {
+    const SIOCGSKNS: libc::Ioctl = 0x894c;
+    let open = |from: BorrowedFd<'_>, request| {
+        // SAFETY: these requests have no argument, and give a new descriptor.
+        unsafe {
+            Some(libc::ioctl(from.as_raw_fd(), request))
+                .filter(|&fd| fd >= 0)
+                .map(|fd| OwnedFd::from_raw_fd(fd))
+        }
+    };
+    let network = open(socket, SIOCGSKNS)?;
+    let users = open(network.as_fd(), libc::NS_GET_USERNS)?;
+    let mut maker: libc::uid_t = 0;
+    // SAFETY: this request writes one user id.
+    let result = unsafe { libc::ioctl(users.as_raw_fd(), libc::NS_GET_OWNER_UID, &raw mut maker) };
+    (result == 0).then_some((network, maker))
+}
+
+/// Whether this is a socket for `sock_diag`.
+pub(crate) fn is_diag_socket(fd: BorrowedFd<'_>) -> bool {
+    sockopt::socket_domain(fd) == Ok(AddressFamily::NETLINK)
+        && sockopt::socket_protocol(fd) == Ok(Some(net::netlink::SOCK_DIAG))
 }
 
 /// Whether the peer of a Unix socket has yet to take something that was sent to it.

@@ -1,7 +1,9 @@
 //! The kernel's addresses, routes and neighbours, for a service that shares an interface with it.
 
 mod decode;
+mod firewall;
 mod listeners;
+mod namespaces;
 mod socket;
 mod sockets;
 #[cfg(test)]
@@ -22,9 +24,10 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
 use rustix::io::Errno;
 use tasio_wire::{Ip, Mac};
 
+pub(crate) use self::firewall::FirewallWatch;
 pub(crate) use self::listeners::KernelListeners;
 use self::socket::{Requests, Socket};
-pub(crate) use self::sockets::{Found, KernelSockets};
+pub(crate) use self::sockets::{Found, KernelSockets, find_connection};
 
 /// Peers choose the destinations, so the cache starts afresh at this size.
 const MAX_CACHED_ROUTES: usize = 4096;

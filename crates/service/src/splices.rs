@@ -9,14 +9,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use foldhash::HashMap;
+use tasio_queues::control::{Audience, Party};
 use tasio_queues::{ClientId, Side, SpliceMemory};
 use tasio_slowpath::Charge;
 
 /// The memory of a splice.
 struct Memory {
     file: OwnedFd,
-    /// The client that was given each side.
-    clients: [Cell<Option<ClientId>>; 2],
+    /// The client that was given each side, and how it treats the other.
+    clients: [Cell<Option<(ClientId, Audience)>>; 2],
     _descriptor: Charge,
 }
 
@@ -27,14 +28,18 @@ pub(crate) struct Offer {
     pub(crate) peer_cookie: u64,
     pub(crate) local: SocketAddr,
     pub(crate) remote: SocketAddr,
-    /// The user who owns the kernel's socket.
-    pub(crate) owner: u32,
-    pub(crate) charge: Charge,
+    /// Whose client it is, and who owns the kernel's socket.
+    pub(crate) holder: Party,
+    pub(crate) owner: Party,
+    /// Who is expected at the other end.
+    pub(crate) peer_owner: Party,
+    pub(crate) _charge: Charge,
 }
 
 /// An offer that has been given memory.
 pub(crate) struct End {
     pub(crate) offer: Offer,
+    pub(crate) serial: u32,
     pub(crate) side: Side,
     memory: Rc<Memory>,
 }
@@ -49,8 +54,12 @@ impl End {
         SpliceMemory::open(self.file()).ok()
     }
 
-    /// The client that was given the other side.
-    pub(crate) fn peer(&self) -> Option<ClientId> {
+    pub(crate) fn audience(&self) -> Audience {
+        self.offer.holder.audience_of(self.offer.peer_owner)
+    }
+
+    /// The client that was given the other side, and how it treats this one.
+    pub(crate) fn peer(&self) -> Option<(ClientId, Audience)> {
         self.memory.clients[self.side.other() as usize].get()
     }
 }
@@ -100,19 +109,35 @@ impl Splices {
         self.ends.get(self.serials.get(&(client, cookie))?)
     }
 
+    pub(crate) fn end_at(&self, serial: u32) -> Option<&End> {
+        self.ends.get(&serial)
+    }
+
     /// The ends from this serial number on.
     pub(crate) fn ends_from(&self, first: u32) -> impl Iterator<Item = (u32, &End)> {
         self.ends.range(first..).map(|(&serial, end)| (serial, end))
     }
 
     /// Gives an offer the memory that the other end is waiting with, or else new memory, for which `charge` pays.
-    pub(crate) fn pair(&mut self, offer: Offer, charge: impl FnOnce() -> Option<Charge>) -> Option<&End> {
+    ///
+    /// The first offer can only guess at its peer's container. If it has guessed wrong, its memory is sealed, and it
+    /// offers again.
+    pub(crate) fn pair(&mut self, mut offer: Offer, charge: impl FnOnce() -> Option<Charge>) -> Option<&End> {
         self.withdraw(offer.client, offer.cookie);
         let serial = (1..)
             .map(|step| (self.last_serial + step) % Self::SERIALS)
             .find(|serial| !self.ends.contains_key(serial))?;
         let waiting = self.unpaired.get(&offer.peer_cookie).and_then(|serial| self.ends.get(serial));
-        let (side, memory) = match waiting.filter(|peer| peer.offer.peer_cookie == offer.cookie) {
+        let mut waiting = waiting.filter(|peer| peer.offer.peer_cookie == offer.cookie);
+        if let Some(peer) = waiting {
+            offer.peer_owner = peer.offer.owner;
+            if peer.audience() != peer.offer.holder.audience_of(offer.owner) {
+                peer.map().inspect(|memory| memory.seal());
+                self.unpaired.remove(&offer.peer_cookie);
+                waiting = None;
+            }
+        }
+        let (side, memory) = match waiting {
             Some(peer) => {
                 self.unpaired.remove(&offer.peer_cookie);
                 self.paired += 1;
@@ -128,10 +153,10 @@ impl Splices {
                 (Side::First, Rc::new(memory))
             }
         };
-        memory.clients[side as usize].set(Some(offer.client));
+        memory.clients[side as usize].set(Some((offer.client, offer.holder.audience_of(offer.peer_owner))));
         self.last_serial = serial;
         self.serials.insert((offer.client, offer.cookie), serial);
-        Some(self.ends.entry(serial).or_insert(End { offer, side, memory }))
+        Some(self.ends.entry(serial).or_insert(End { offer, serial, side, memory }))
     }
 
     pub(crate) fn declare(&mut self, client: ClientId, cookie: u64, listener: Declared) {

@@ -10,7 +10,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tasio_slowpath::{Account, Accounts};
+use tasio_slowpath::Account;
 
 const SLICE: Duration = Duration::from_micros(500);
 
@@ -38,7 +38,7 @@ impl User {
 
 #[derive(Default)]
 pub(crate) struct Users {
-    all: HashMap<u32, Weak<User>>,
+    all: HashMap<(u32, bool), Weak<User>>,
     /// All the time that has been put down to any user.
     pub(crate) measured: Duration,
 }
@@ -55,16 +55,17 @@ impl Users {
         self.all.values().filter(|user| user.strong_count() != 0).nth(1).is_some()
     }
 
-    pub(crate) fn find_or_add(&mut self, accounts: &mut Accounts, id: u32, now: Instant) -> Rc<User> {
-        self.all.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+    pub(crate) fn find_or_add(&mut self, account: Arc<Account>, now: Instant) -> Rc<User> {
+        let key = (account.user, account.is_trusted);
+        self.all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             let user = Rc::new(User {
-                account: accounts.account(id),
-                is_timed: !accounts.trusts(id),
+                is_timed: !account.is_trusted,
+                account,
                 spent: (now, Duration::ZERO).into(),
                 rests_until: now.into(),
             });
             self.all.retain(|_, user| user.strong_count() != 0);
-            self.all.insert(id, Rc::downgrade(&user));
+            self.all.insert(key, Rc::downgrade(&user));
             user
         })
     }
@@ -82,7 +83,7 @@ mod tests {
     fn a_user_who_overruns_a_turn_rests_for_as_long_unless_alone() {
         let mut paths = SlowPath::new(Config::default(), Machine::new(Netlink::open().unwrap(), None));
         let (mut users, pass) = (Users::default(), Instant::now());
-        let [hog, other] = [1, 2].map(|id| users.find_or_add(&mut paths.env.accounts, id, pass));
+        let [hog, other] = [1, 2].map(|id| users.find_or_add(paths.env.accounts.account(id), pass));
         hog.spend(pass, SLICE);
         assert!(!users.is_resting(&hog, pass));
         hog.spend(pass, 9 * SLICE);

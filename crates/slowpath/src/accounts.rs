@@ -78,6 +78,8 @@ type Tally = [AtomicU64; Resource::VARIANTS.len()];
 pub struct Account {
     /// Whose it is.
     pub user: u32,
+    /// Whether the user could stop the service anyway, and so is held to no share of it.
+    pub is_trusted: bool,
     held: Tally,
     held_by_all: Arc<Tally>,
 }
@@ -137,7 +139,7 @@ pub struct Accounts {
     capacity: Capacity,
     /// The user that the service runs as.
     owner: u32,
-    by_user: HashMap<u32, Weak<Account>>,
+    by_user: HashMap<(u32, bool), Weak<Account>>,
     held_by_all: Arc<Tally>,
     refusals: Tally,
 }
@@ -155,16 +157,25 @@ impl Accounts {
 
     /// A user's account.
     pub fn account(&mut self, user: u32) -> Arc<Account> {
-        self.by_user.get(&user).and_then(Weak::upgrade).unwrap_or_else(|| {
+        self.find_or_add(user, self.trusts(user))
+    }
+
+    /// The account for a user's processes in containers. Root has no special powers there, and so has a second account.
+    pub fn contained_account(&mut self, user: u32) -> Arc<Account> {
+        self.find_or_add(user, false)
+    }
+
+    fn find_or_add(&mut self, user: u32, is_trusted: bool) -> Arc<Account> {
+        self.by_user.get(&(user, is_trusted)).and_then(Weak::upgrade).unwrap_or_else(|| {
             let held_by_all = self.held_by_all.clone();
-            let account = Arc::new(Account { user, held: Tally::default(), held_by_all });
+            let account = Arc::new(Account { user, is_trusted, held: Tally::default(), held_by_all });
             self.by_user.retain(|_, account| account.strong_count() != 0);
-            self.by_user.insert(user, Arc::downgrade(&account));
+            self.by_user.insert((user, is_trusted), Arc::downgrade(&account));
             account
         })
     }
 
-    /// Whether this user could stop the service anyway, and so is held to no share of it.
+    /// Whether this user, outside any container, [is trusted](Account::is_trusted).
     pub fn trusts(&self, user: u32) -> bool {
         user == 0 || user == self.owner
     }
@@ -191,7 +202,7 @@ impl Accounts {
         let held = account.held(resource) + amount;
         let free = self.capacity.0[index].checked_sub(account.held_by_all[index].load(Relaxed) + amount);
         let affords = limit.is_none_or(|limit| held <= limit)
-            && free.is_some_and(|free| held <= free.saturating_mul(SHARE) || self.trusts(account.user));
+            && free.is_some_and(|free| held <= free.saturating_mul(SHARE) || account.is_trusted);
         if !affords {
             self.refusals[index].fetch_add(1, Relaxed);
         }

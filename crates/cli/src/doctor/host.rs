@@ -66,8 +66,9 @@ pub(super) fn service() -> (Vec<Finding>, Value) {
         return (vec![note(text, remedy)], Value::Null);
     };
     let place = service.path.display();
-    let fault =
-        discovery::connect(&service.path).ok().and_then(|socket| autostart::check(socket.as_fd()).err());
+    let fault = discovery::connect(&service.path)
+        .ok()
+        .and_then(|socket| autostart::check(socket.as_fd(), &service.path).err());
     let totals = match fault.map_or_else(|| service.totals().map_err(|_| "does not answer"), Err) {
         Ok(totals) => totals,
         Err(fault) => {

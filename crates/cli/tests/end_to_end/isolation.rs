@@ -1,12 +1,12 @@
 //! One user of root's service does all that the protocol lets him, while another's bytes are checked.
 
 use std::fs::File;
-use std::io::{IoSlice, Write};
+use std::io::{IoSlice, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rustix::event::epoll;
@@ -17,7 +17,7 @@ use rustix::net::{
 use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
 use tasio_queues::control::{Audience, Refusal, Reply, Request, SocketName};
 use tasio_queues::{
-    ABI_VERSION, AcceptQueue, ArenaId, Context, Handle, Shared, SpliceMemory, Stage, WaiterId,
+    ABI_VERSION, AcceptQueue, ArenaId, Context, Handle, Ring, Shared, Side, SpliceMemory, Stage, WaiterId,
 };
 
 use crate::rig::{Host, Launch, PYTHON, Process, eventually, noise, source};
@@ -266,22 +266,25 @@ fn forge_offers(path: &Path, others: &[SocketName]) {
     }
 }
 
+/// Connects to the victim, and offers his end.
+fn offer_own(bare: &Bare) -> (TcpStream, Side, File, SpliceMemory) {
+    let own = TcpStream::connect(VICTIMS).unwrap();
+    let answer = bare.call(Request::Offer(name_of(&own)), &[proof_of(&own).as_fd()]).unwrap();
+    let (Reply::Splice(pairing), [Some(file), ..]) = answer else { panic!("his own socket was refused") };
+    let memory = SpliceMemory::open(file.as_fd()).unwrap();
+    (own, pairing.side, file.into(), memory)
+}
+
 /// Splices a connection of his own with the victim, and fills all that he then shares with it with noise.
 fn scribble_as_a_peer(path: &Path, round: usize) {
-    let (bare, mut own) = (Bare::attach(path), TcpStream::connect(VICTIMS).unwrap());
+    let bare = Bare::attach(path);
+    let (mut own, side, file, memory) = offer_own(&bare);
     let name = name_of(&own);
-    let (Reply::Splice(pairing), [Some(file), ..]) =
-        bare.call(Request::Offer(name), &[proof_of(&own).as_fd()]).unwrap()
-    else {
-        panic!("his own socket was refused")
-    };
-    let memory = SpliceMemory::open(file.as_fd()).unwrap();
-    let file = File::from(file);
     let mut contents = vec![0; 1 << 20];
     file.read_exact_at(&mut contents, 0).unwrap();
     assert!(contents[1024..].iter().all(|&byte| byte == 0), "a new splice holds someone's bytes");
     assert!(file.set_len(0).is_err());
-    memory.end(pairing.side).reach(Stage::JOINED | Stage::READY);
+    memory.end(side).reach(Stage::JOINED | Stage::READY);
     let mut granted = Vec::new();
     eventually("the victim has a waiter for him", || {
         own.write_all(b"x").unwrap();
@@ -327,6 +330,50 @@ fn another_user_can_neither_read_nor_disturb_spliced_connections() {
     let rows = stat["open_connections"].as_array().unwrap();
     assert_eq!(rows.iter().filter(|row| row["user"] == NEWCOMER).count(), 3, "{stat}");
     traffic.finish();
+}
+
+#[test]
+fn a_stranger_who_keeps_a_splice_s_memory_keeps_none_of_the_pages_that_the_program_has_touched() {
+    let Some(host) = shared_host("") else { return };
+    let server = host.tenant(VICTIM, "echo_without_blocking");
+    server.await_line("listening");
+    host.as_user(INTRUDER, || {
+        let bare = Bare::attach(&host.path("tasio.sock"));
+        let (mut own, side, file, memory) = offer_own(&bare);
+        memory.end(side).reach(Stage::JOINED | Stage::READY);
+        eventually("the victim has taken over", || memory.end(side.other()).has(Stage::READY));
+        let (ring, bytes_held) = (memory.ring(side), || file.metadata().unwrap().blocks() * 512);
+        let lock = ring.try_lock().unwrap();
+        assert!(lock.open(1, 0, Ring::CAPACITY));
+        lock.commit(ring.tail(), lock.reserve(ring.tail(), 1 << 20)).unwrap();
+        own.write_all(b"x").unwrap();
+        eventually("the victim has read what he never wrote", || ring.consumed() > 100_000);
+        drop(own);
+        eventually("the pages are free", || bytes_held() <= 64 << 10);
+    });
+}
+
+#[test]
+fn a_stranger_who_keeps_the_program_waiting_is_spliced_no_more_and_others_still_are() {
+    let Some(host) = shared_host("") else { return };
+    let server = host.tenant(VICTIM, "echo_without_blocking");
+    server.await_line("listening");
+    host.as_user(INTRUDER, || {
+        let bare = Bare::attach(&host.path("tasio.sock"));
+        eventually("the victim refuses a splice", || {
+            let (mut own, side, _, memory) = offer_own(&bare);
+            let _lock = memory.ring(side.other()).try_lock();
+            memory.end(side).reach(Stage::JOINED);
+            for _ in 0..10 {
+                own.write_all(b"x").unwrap();
+                own.read_exact(&mut [0]).unwrap();
+            }
+            memory.is_sealed() && !memory.end(side.other()).has(Stage::READY)
+        });
+    });
+    host.plain("install -t .").arg(source("programs/chatter.py")).succeed();
+    let client = host.tasio_as(NEWCOMER, &format!("run -- {PYTHON} chatter.py 7000")).start();
+    Traffic { server, client }.await_rounds("spliced");
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod advice;
 mod behaviour;
 mod capture;
 mod command;
+mod containers;
 mod cores;
 mod databases;
 mod differential;

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::rig::{Host, Launch, NOBODY, PYTHON, Stack, eventually, tasio};
+use crate::rig::{Host, Launch, NOBODY, PYTHON, Stack, eventually, source, tasio};
 
 /// Runs the rest of a command line as pid 1.
 const AS_INIT: &str = "unshare --pid --fork --kill-child --mount-proc";
@@ -133,14 +133,16 @@ fn a_service_in_a_pid_namespace_serves_programs_outside_it() {
 #[test]
 fn stat_and_doctor_take_no_pid_of_another_namespace_for_their_own() {
     let Some(host) = Host::on(Stack::Spliced) else { return };
-    let _server = host.holder(None, "serve 7000");
-    let seen_inside = &host.stat()["listening"][0];
-    assert!(seen_inside["process"].is_string());
+    host.plain("install -t .").arg(source("programs/holder.py")).succeed();
+    let script = format!(
+        "$0 run -- {} holder.py serve 7000 >out & until grep -q listening out; do sleep 0.01; done; rm out; $0 stat --json",
+        PYTHON
+    );
     // This `/proc` is still the outer namespace's, and then one in which the server's number is unused or another's.
     for wrapper in ["unshare --pid --fork", AS_INIT] {
-        let stat = host.plain(wrapper).arg(tasio()).args(["stat", "--json"]).succeed();
+        let stat = host.plain(wrapper).args(["sh", "-c", &script]).arg(tasio()).start().finish().stdout;
         let owner = &serde_json::from_str::<Value>(&stat).unwrap()["listening"][0];
-        assert_eq!((&owner["pid"], &owner["process"]), (&seen_inside["pid"], &Value::Null));
+        assert!(owner["pid"].is_u64() && owner["process"].is_null(), "{stat}");
     }
     let doctor = host.plain(AS_INIT).arg(tasio()).arg("doctor").start().finish();
     assert_says(&doctor.stdout, "of another pid namespace answers");
@@ -195,7 +197,7 @@ fn a_program_that_starts_while_the_system_s_service_is_down_uses_it_once_it_is_u
     for naming in ["export TASIO_SOCKET=/run/tasio/tasio.sock", "unset TASIO_SOCKET"] {
         let Some(host) = Host::new() else { return };
         host.write("tasio.toml", "");
-        host.plain("install -t .").arg(crate::rig::source("programs/holder.py")).succeed();
+        host.plain("install -t .").arg(source("programs/holder.py")).succeed();
         let text = format!(
             "{naming}
              serve() {{ $tasio serve --config tasio.toml & until $tasio stat >/dev/null; do sleep 0.01; done; }}

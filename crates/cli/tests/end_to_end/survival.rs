@@ -201,11 +201,10 @@ fn an_ordinary_user_may_use_root_s_service() {
 }
 
 #[test]
-fn a_service_in_another_namespace_is_not_used() {
+fn a_service_in_another_namespace_splices_too() {
     let Some((host, other)) = Host::new().zip(Host::on(Stack::Spliced)) else { return };
     let mut command = host.tasio(&format!("run -- {PYTHON}"));
     let outcome =
         with_role(command.env("TASIO_SOCKET", other.path("tasio.sock")), "talk_once").start().finish();
-    assert_eq!(outcome.stdout, "on the kernel\n");
-    assert!(outcome.stderr.contains("another network namespace"), "{}", outcome.stderr);
+    assert_eq!((&*outcome.stdout, &*outcome.stderr), ("accelerated\n", ""));
 }

@@ -54,7 +54,7 @@ impl Traffic {
 }
 
 /// A host on which any user can run tasio. Its service is root's, with only the capabilities of the packaged unit.
-fn shared_host(config: &str) -> Option<Host> {
+pub(crate) fn shared_host(config: &str) -> Option<Host> {
     let mut host = Host::new()?;
     host.tcp_policy = None;
     host.hand_to_nobody();
@@ -68,7 +68,7 @@ fn shared_host(config: &str) -> Option<Host> {
     Some(host)
 }
 
-fn spliced_ends(stat: &Value) -> usize {
+pub(crate) fn spliced_ends(stat: &Value) -> usize {
     stat["open_connections"].as_array().unwrap().iter().filter(|row| row["path"] == "spliced").count()
 }
 
@@ -80,7 +80,7 @@ fn await_listed(stat: impl Fn() -> Option<Value>) {
     });
 }
 
-fn stat_by(command: &mut Command) -> Option<Value> {
+pub(crate) fn stat_by(command: &mut Command) -> Option<Value> {
     serde_json::from_str(&command.start().finish().stdout).ok()
 }
 
@@ -347,14 +347,16 @@ fn programs_move_from_an_on_demand_service_to_root_s() {
 }
 
 #[test]
-fn root_s_service_for_another_network_namespace_takes_no_program() {
+fn root_s_service_takes_the_programs_of_another_network_namespace() {
     let Some(host) = Host::new() else { return };
     let machine = Machine::new(&host);
     let _system = machine.run("unshare --net ./tasio serve").start();
     eventually("root's service is ready", || machine.stat(0).is_some());
     let traffic = Traffic::launch(&host, [ALICE, ALICE], |user, line| machine.tasio(user, line));
     traffic.await_rounds("spliced");
-    assert_eq!(machine.stat(0).unwrap()["clients"], 0);
+    eventually("root's service lists the traffic", || {
+        machine.stat(ALICE).is_some_and(|stat| spliced_ends(&stat) == 6)
+    });
     machine.tasio(ALICE, "off").succeed();
     traffic.await_rounds("kernel");
     traffic.finish();

@@ -1,6 +1,6 @@
 """Keeps checked traffic going with an echo server, and prints after each round who carried it.
 
-Usage: chatter.py PORT
+Usage: chatter.py PORT [ADDRESS]
 
 A round is `spliced` if the kernel sent next to no segments, `kernel` if it sent one for each message, and otherwise
 `mixed`. SIGUSR1 has it open and end other connections in every way, and SIGUSR2 ends it.
@@ -16,7 +16,9 @@ import time
 EXCHANGES = 50
 # Were each to wait a second for the service, these would outlast the test's patience.
 CHORES = 40
-ADDRESS = ("127.0.0.1", int(sys.argv[1]))
+ADDRESS = (sys.argv[2] if sys.argv[2:] else "127.0.0.1", int(sys.argv[1]))
+# How many of the three connections' ends are in this network namespace.
+SENDERS = 6 if ADDRESS[0] == "127.0.0.1" else 3
 
 
 def kernel_segments():
@@ -70,7 +72,7 @@ def main():
             exchange(polled, lambda: select.select([polled], [], []))
             exchange(epolled, poller.poll)
         segments = kernel_segments() - before
-        print("spliced" if segments < 10 else "kernel" if segments >= 6 * EXCHANGES else "mixed")
+        print("spliced" if segments < 10 else "kernel" if segments >= SENDERS * EXCHANGES else "mixed")
         time.sleep(0.02)
         if signal.sigtimedwait([signal.SIGUSR1], 0):
             for _ in range(CHORES):

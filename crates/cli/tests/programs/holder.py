@@ -4,6 +4,8 @@ Usage: holder.py serve PORT [NAME]         echoes, in a child process with that 
        holder.py visit ADDRESS PORT BYTES  has that many bytes echoed
        holder.py hold ADDRESS PORT COUNT   keeps connections open. SIGUSR1 uses them and tries one more,
                                            and SIGUSR2 closes them.
+
+The server takes IPv6 too if BOTH_FAMILIES is set.
 """
 
 import errno
@@ -20,7 +22,9 @@ def serve(port, name="server"):
         sys.exit(os.wait()[1] != 0)
     with open("/proc/self/comm", "w") as comm:
         comm.write(name)
-    listener, selector = socket.create_server(("", int(port)), backlog=1024), selectors.DefaultSelector()
+    family = socket.AF_INET6 if os.environ.get("BOTH_FAMILIES") else socket.AF_INET
+    listener = socket.create_server(("", int(port)), family=family, backlog=1024, dualstack_ipv6=family == socket.AF_INET6)
+    selector = selectors.DefaultSelector()
     selector.register(listener, selectors.EVENT_READ)
     selector.select(0.01)
     print(f"{os.getpid()}\nlistening")

@@ -8,11 +8,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::net::{getpeername, getsockname, sockopt};
+use rustix::net::{
+    AddressFamily, SocketFlags, SocketType, getpeername, getsockname, netlink, socket_with, sockopt,
+};
+use smallvec::SmallVec;
+use tasio_control::discovery::namespace_of;
 use tasio_queues::control::{Pairing, Refusal, Reply, Request, SocketName};
 use tasio_queues::{Change, Handle, SpliceEnd, SpliceMemory};
 
-use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT};
+use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT, coarse_now};
 use crate::{Errno, Fallback, Session, lock};
 
 /// Each grant is a mapping. Linux lets a process have 65,530 by default, and the program needs its share.
@@ -31,6 +35,16 @@ fn show(socket: BorrowedFd<'_>) -> Result<(SocketName, OwnedFd), Errno> {
     let proof = epoll::create(CreateFlags::CLOEXEC)?;
     epoll::add(&proof, socket, EventData::new_u64(0), EventFlags::empty())?;
     Ok((name, proof))
+}
+
+/// A socket through which the service can ask the kernel about the network namespace of this one.
+fn diag_socket_for(socket: BorrowedFd<'_>) -> Result<OwnedFd, Fallback> {
+    match socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::SOCK_DIAG))
+    {
+        Ok(diag_socket) if namespace_of(diag_socket.as_fd()) == namespace_of(socket) => Ok(diag_socket),
+        Err(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => Err(Fallback::EXHAUSTED),
+        _ => Err(Fallback::OtherNamespace),
+    }
 }
 
 /// The service's record of one of this process's kernel sockets. Dropping it ends the record.
@@ -57,16 +71,10 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
-    fn new(session: &Arc<Session>, cookie: u64, answer: Answer) -> Result<Self, Fallback> {
-        // The service does not find a connection that has begun to close.
-        let is_closing = |reason| reason == Fallback::Refused(Refusal::Unsuitable);
-        let (reply, [file, ..]) =
-            answer.map_err(|reason| if is_closing(reason) { Fallback::ShortLived } else { reason })?;
-        let record = Record { session: session.clone(), cookie };
-        let Reply::Splice(pairing) = reply else { return Err(Fallback::NoService) };
+    fn new(record: Record, pairing: Pairing, file: Option<OwnedFd>) -> Result<Self, Fallback> {
         let memory =
             file.and_then(|file| SpliceMemory::open(file.as_fd()).ok()).ok_or(Fallback::EXHAUSTED)?;
-        let handle = session.reserve_handle().ok_or(Fallback::EXHAUSTED)?;
+        let handle = record.session.reserve_handle().ok_or(Fallback::EXHAUSTED)?;
         GRANTS.fetch_add(1, Relaxed);
         Ok(Self { memory, pairing, record, handle, is_in_use: false })
     }
@@ -104,15 +112,59 @@ impl Drop for Grant {
     }
 }
 
+/// An offer whose other end the service has yet to see.
+pub(crate) struct Unmatched {
+    record: Record,
+    matches_before: u32,
+    /// When it was answered, by the coarse clock.
+    pub(crate) since: u64,
+}
+
+impl Unmatched {
+    /// Whether the offer is worth making again.
+    pub(crate) fn is_stale(&self) -> bool {
+        let Record { session, cookie } = &self.record;
+        session.matches(*cookie) != self.matches_before || !session.check_alive()
+    }
+}
+
+/// What has come of an offer.
+pub(crate) enum Outcome {
+    Granted(Grant),
+    Unmatched(Unmatched),
+}
+
+impl Outcome {
+    fn of(
+        session: &Arc<Session>,
+        cookie: u64,
+        matches_before: u32,
+        answer: Answer,
+    ) -> Result<Self, Fallback> {
+        // The service does not find a connection that has begun to close.
+        let is_closing = |reason| reason == Fallback::Refused(Refusal::Unsuitable);
+        let (reply, [file, ..]) =
+            answer.map_err(|reason| if is_closing(reason) { Fallback::ShortLived } else { reason })?;
+        let record = Record { session: session.clone(), cookie };
+        match reply {
+            Reply::Splice(pairing) => Grant::new(record, pairing, file).map(Self::Granted),
+            Reply::Unmatched => {
+                Ok(Self::Unmatched(Unmatched { record, matches_before, since: coarse_now() }))
+            }
+            _ => Err(Fallback::NoService),
+        }
+    }
+}
+
 /// An offer that the service may not have answered yet.
 pub(crate) struct Offer {
     session: Arc<Session>,
-    answer: Arc<Mutex<Option<Result<Grant, Fallback>>>>,
+    answer: Arc<Mutex<Option<Result<Outcome, Fallback>>>>,
 }
 
 impl Offer {
     /// The answer, if it has come.
-    pub(crate) fn answer(&self, may_wait: bool) -> Option<Result<Grant, Fallback>> {
+    pub(crate) fn answer(&self, may_wait: bool) -> Option<Result<Outcome, Fallback>> {
         if !self.session.check_alive() {
             return Some(Err(Fallback::NoService));
         }
@@ -124,15 +176,15 @@ impl Offer {
 impl Session {
     /// Offers one end of a kernel connection for splicing, and does not wait.
     pub(crate) fn offer(self: &Arc<Self>, socket: BorrowedFd<'_>) -> Result<Offer, Fallback> {
-        if !self.serves(socket) {
-            return Err(Fallback::OtherNamespace);
-        }
+        let diag_socket = (!self.serves(socket)).then(|| diag_socket_for(socket)).transpose()?;
         let shown = show(socket).ok().filter(|_| GRANTS.load(Relaxed) < MAX_GRANTS);
         let (name, proof) = shown.ok_or(Fallback::Refused(Refusal::Exhausted))?;
         let offer = Offer { session: self.clone(), answer: Arc::default() };
         let slot = offer.answer.clone();
-        self.ask(&Request::Offer(name), &[proof.as_fd()], move |session, answer| {
-            *lock(&slot) = Some(Grant::new(session, name.cookie, answer));
+        let fds = SmallVec::<[_; 2]>::from_iter([&proof].into_iter().chain(&diag_socket).map(AsFd::as_fd));
+        let matches_before = self.matches(name.cookie);
+        self.ask(&Request::Offer(name), &fds, move |session, answer| {
+            *lock(&slot) = Some(Outcome::of(session, name.cookie, matches_before, answer));
         })?;
         Ok(offer)
     }

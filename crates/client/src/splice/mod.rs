@@ -7,29 +7,32 @@
 //! | Module | Job |
 //! |---|---|
 //! | `grant` | getting the memory from the service |
-//! | `switch` | opening a ring, and giving its bytes back |
+//! | `opening`, `give_back`, `ending` | opening a ring, giving its bytes back, and closing |
 //! | `receive`, `send` | moving bytes, by whichever way is due |
 //! | `readiness`, `blocking` | what `poll` reports, and how a call waits |
 //! | `upkeep` | what is checked now and then |
 
 mod blocking;
+mod ending;
+mod give_back;
 mod grant;
+mod opening;
 mod readiness;
 mod receive;
 mod send;
-mod switch;
 mod upkeep;
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use tasio_queues::control::Audience;
 use tasio_queues::{Change, Handle, Ring, SpliceEnd, Stage};
 
 use self::blocking::Settings;
-pub(crate) use self::grant::{Grant, Offer, Record};
+pub(crate) use self::grant::{Grant, Offer, Outcome, Record, Unmatched};
 pub(crate) use self::readiness::SpliceProgress;
 pub use self::receive::{ReadFlags, Room};
 pub use self::send::Feed;
@@ -105,6 +108,7 @@ impl Splice {
     /// Ends a splice that has been [given back](Self::is_given_back). The socket's later calls go to the kernel.
     pub fn finish(&self, client: &Client) {
         self.release_writer();
+        self.free_pages();
         self.count(client);
         self.candidate
             .resume(client, [Direction::In, Direction::Out].map(|direction| self.carried(direction)));
@@ -235,6 +239,19 @@ impl Splice {
     pub fn take_error(&self) -> Option<Errno> {
         self.poll_kernel();
         self.take_kept_error().or_else(|| rustix::net::sockopt::socket_error(self.socket()).ok()?.err())
+    }
+
+    /// Makes a wait that the peer could be causing on purpose, unless it is [shunned](crate::strangers).
+    #[cold]
+    fn wait_unless_shunned<T>(&self, wait: impl FnOnce() -> T) -> Option<T> {
+        if self.session().shuns(self.audience()) {
+            self.upkeep.ask_for_review();
+            return None;
+        }
+        let began = Instant::now();
+        let outcome = wait();
+        self.session().strangers.charge(self.audience(), began.elapsed());
+        Some(outcome)
     }
 
     /// Wakes those who wait on the other end. It is false if this process has no way to one of them.

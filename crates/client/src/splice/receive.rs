@@ -240,7 +240,9 @@ impl Splice {
         let was_resending = incoming.is_reclaimed() && incoming.held() != 0;
         match receive() {
             Err(Errno::AGAIN) if was_resending || incoming.is_reclaimed() && incoming.held() != 0 => {
-                kernel::readiness(self.socket(), Readiness::READABLE, &RESEND_WAIT);
+                self.wait_unless_shunned(|| {
+                    kernel::readiness(self.socket(), Readiness::READABLE, &RESEND_WAIT)
+                });
                 receive()
             }
             result => result,

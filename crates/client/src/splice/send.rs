@@ -131,21 +131,38 @@ impl Splice {
     /// attempt left, this seals it.
     #[inline]
     fn lock_writing(&self, has_attempt: bool) -> Option<Writing<'_>> {
+        let mut writing = None;
+        if has_attempt && !self.outgoing().tail().is_sealed() {
+            writing = self.try_lock_writing().or_else(|| self.await_write_lock());
+        }
+        if writing.is_none() && !self.outgoing().tail().is_sealed() {
+            self.give_back();
+        }
+        writing
+    }
+
+    #[inline]
+    fn try_lock_writing(&self) -> Option<Writing<'_>> {
+        let lock = self.outgoing().try_lock()?;
+        self.is_writing.store(true, Relaxed);
+        Some(Writing { splice: self, lock })
+    }
+
+    #[cold]
+    fn await_write_lock(&self) -> Option<Writing<'_>> {
         let mut backoff = Backoff::default();
-        while !self.outgoing().tail().is_sealed() {
-            if has_attempt && let Some(lock) = self.outgoing().try_lock() {
-                self.is_writing.store(true, Relaxed);
-                return Some(Writing { splice: self, lock });
+        while backoff.sleeps() < SLEEPS_FOR_THE_LOCK && !self.outgoing().tail().is_sealed() {
+            if self.is_writing.load(Relaxed) {
+                if backoff.sleeps() != 0 {
+                    backoff = Backoff::default();
+                }
+                backoff.pause(self.session());
+            } else {
+                self.wait_unless_shunned(|| backoff.pause(self.session()))?;
             }
-            if self.is_writing.load(Relaxed) && backoff.sleeps() != 0 {
-                backoff = Backoff::default();
+            if let Some(writing) = self.try_lock_writing() {
+                return Some(writing);
             }
-            if !has_attempt || backoff.sleeps() >= SLEEPS_FOR_THE_LOCK {
-                // The peer can undo a seal, so the loop must not rely on that to end.
-                self.give_back();
-                break;
-            }
-            backoff.pause(self.session());
         }
         None
     }
@@ -223,9 +240,10 @@ impl Splice {
     fn send_after_ring(&self, feed: &mut impl Feed, done: &mut usize, flags: SendFlags) -> Turn {
         self.tend();
         let mut backoff = Backoff::default();
-        while self.outgoing().is_resending() && backoff.sleeps() < SLEEPS_FOR_THE_LOCK {
-            backoff.pause(self.session());
-        }
+        while self.outgoing().is_resending()
+            && backoff.sleeps() < SLEEPS_FOR_THE_LOCK
+            && self.wait_unless_shunned(|| backoff.pause(self.session())).is_some()
+        {}
         Turn::Over(if self.has_error() {
             if *done == 0 { self.take_kept_error().map_or(Err(Errno::PIPE), Err) } else { Ok(()) }
         } else if self.owes_resend() {

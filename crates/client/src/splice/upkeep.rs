@@ -183,7 +183,14 @@ impl Splice {
             self.candidate.holders.is_sole(self.socket());
         }
         let is_in_vain = !self.is_paired() && kernel_calls >= CALLS_FOR_THE_PEER;
-        if is_in_vain || self.candidate.is_forbidden() || self.is_replaceable(client) {
+        let is_unwatched = self.grant.pairing.is_routed && !self.session().check_alive();
+        let is_shunned = self.session().shuns(self.audience());
+        if is_in_vain
+            || is_unwatched
+            || is_shunned
+            || self.candidate.is_forbidden()
+            || self.is_replaceable(client)
+        {
             self.give_back();
         }
         false

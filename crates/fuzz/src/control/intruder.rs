@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
 use tasio_control::{self as control, discovery};
-use tasio_queues::control::{Audience, Reply, Request, SocketName};
+use tasio_queues::control::{Audience, Party, Reply, Request, SocketName};
 use tasio_queues::{
     ABI_VERSION, AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, End, Handle, Place,
     Producer, ReadySet, Shared, Side, SpliceMemory, Stage, WaiterId, Watch,
@@ -350,5 +350,6 @@ impl<'a> Intruder<'a> {
 }
 
 fn any_audience(input: &mut Input<'_>) -> Audience {
-    input.pick(&[Audience::Trusted, Audience::Trusted, Audience::User(0), Audience::User(u32::MAX)])
+    let stranger = Party { user: input.pick(&[0, u32::MAX]), container: input.pick(&[0, 1]) };
+    input.pick(&[Audience::Trusted, Audience::Stranger(stranger)])
 }

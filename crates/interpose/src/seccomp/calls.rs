@@ -79,7 +79,8 @@ pub static SOCKETS: &[Call] = calls! {
     SYS_prctl(libc::PR_GET_SECCOMP), SYS_ppoll(BAD, 1), SYS_prctl(PR_GET_AUXV), SYS_pread64,
     SYS_preadv2, SYS_pwritev2, SYS_readlinkat, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_sigprocmask,
     SYS_sched_yield, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown,
-    SYS_socket(libc::AF_UNIX, libc::SOCK_SEQPACKET), SYS_socketpair(libc::AF_UNIX, libc::SOCK_SEQPACKET),
+    SYS_socket(libc::AF_NETLINK, libc::SOCK_RAW), SYS_socket(libc::AF_UNIX, libc::SOCK_SEQPACKET),
+    SYS_socketpair(libc::AF_UNIX, libc::SOCK_SEQPACKET),
     SYS_tgkill
 };
 
@@ -114,6 +115,6 @@ pub static DAEMON: &[Call] = calls! {
     SYS_madvise(BAD, 0, libc::MADV_REMOVE), SYS_memfd_create, SYS_pidfd_open, SYS_pipe2,
     SYS_prctl(libc::PR_GET_CHILD_SUBREAPER), SYS_prctl(libc::PR_SET_CHILD_SUBREAPER),
     SYS_prctl(libc::PR_SET_NAME), SYS_recvfrom, SYS_sched_getaffinity, SYS_sched_setaffinity, SYS_setsid,
-    SYS_socket(libc::AF_INET, libc::SOCK_STREAM), SYS_socket(libc::AF_NETLINK, libc::SOCK_RAW);
+    SYS_socket(libc::AF_INET, libc::SOCK_STREAM);
     x86_64: SYS_dup2
 };

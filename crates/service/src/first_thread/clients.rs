@@ -17,6 +17,7 @@ use tasio_slowpath::{Charge, Resource};
 
 use super::Service;
 use crate::client::{Client, ClientQueues};
+use crate::containers::Container;
 use crate::deferred_close::hang_up;
 use crate::event_source::EventSource;
 use crate::users::User;
@@ -52,7 +53,13 @@ impl Service {
     }
 
     /// Makes a client of the process at this socket's other end, or turns it away to the kernel.
-    pub(super) fn attach(&mut self, socket: OwnedFd, user: Rc<User>, greeted: bool) -> Option<ClientId> {
+    pub(super) fn attach(
+        &mut self,
+        socket: OwnedFd,
+        user: Rc<User>,
+        container: Option<Rc<Container>>,
+        greeted: bool,
+    ) -> Option<ClientId> {
         let id = self.last_client.checked_add(1).filter(|id| id.get() < u32::MAX - 1);
         let watched =
             |&(id, _): &(ClientId, Charge)| self.io.watch(&socket, EventSource::Control(id)).is_ok();
@@ -64,7 +71,17 @@ impl Service {
         };
         self.last_client = id;
         let waiters = Vec::new();
-        let client = Client { user, _charge, socket, greeted, pid: None, asker: None, queues: None, waiters };
+        let client = Client {
+            user,
+            container,
+            _charge,
+            socket,
+            greeted,
+            pid: None,
+            asker: None,
+            queues: None,
+            waiters,
+        };
         self.clients.insert(id, client);
         Some(id)
     }
@@ -73,10 +90,17 @@ impl Service {
     pub(super) fn accept_clients(&mut self) {
         for _ in 0..ARRIVALS_PER_PASS {
             match self.control_listener.accept() {
-                Ok((socket, uid)) => {
-                    let user = self.users.find_or_add(&mut self.paths.env.accounts, uid, self.io.now);
-                    if let Some(id) = self.attach(socket, user, false) {
-                        self.paths.add_client(id, uid);
+                Ok((socket, process)) => {
+                    let accounts = &mut self.paths.env.accounts;
+                    let container =
+                        self.containers.of(&socket, process.pid, || accounts.contained_account(process.user));
+                    let account = match container {
+                        Some(_) => accounts.contained_account(process.user),
+                        None => accounts.account(process.user),
+                    };
+                    let user = self.users.find_or_add(account.clone(), self.io.now);
+                    if let Some(id) = self.attach(socket, user, container, false) {
+                        self.paths.add_client_of(id, account);
                     }
                 }
                 // Turning a process away leaves it on the kernel. Leaving it queued would stall it.
@@ -119,6 +143,9 @@ impl Service {
         self.captures.end(id, &self.paths);
         self.paths.remove_client(id);
         self.splices.remove_client(id);
+        if let Some(routed) = &mut self.routed {
+            routed.remove_client(id);
+        }
         client.waiters.into_iter().for_each(|(waiter, _)| self.paths.env.host.waiters.remove(waiter));
     }
 

@@ -5,6 +5,7 @@ mod cores;
 mod directives;
 mod embedded;
 mod network;
+mod pairing;
 mod pass;
 mod requests;
 mod splicing;
@@ -29,11 +30,13 @@ pub use self::embedded::Embedded;
 use self::splicing::SwitchedOff;
 use crate::capture::Captures;
 use crate::client::Client;
+use crate::containers::Containers;
 use crate::control_listener::{ControlListener, SocketLock};
 use crate::core_policy::CorePolicy;
 use crate::event_source::EventSource;
 use crate::machine::Machine;
 use crate::netlink::{KernelSockets, Netlink};
+use crate::routed::Routed;
 use crate::splices::Splices;
 use crate::threads::Threads;
 use crate::users::Users;
@@ -74,6 +77,9 @@ pub struct Service {
     past_fallbacks: [u64; Context::FALLBACKS.len()],
     captures: Captures,
     splices: Splices,
+    /// It is missing if the service cannot pair such connections.
+    routed: Option<Routed>,
+    containers: Containers,
     kernel_sockets: Option<KernelSockets>,
     switched_off: SwitchedOff,
     directives: Option<Directives>,
@@ -128,6 +134,7 @@ impl Service {
         let now = Instant::now();
         let captures = Captures::default();
         let io = WorkerIo::new(device, captures.tap(), now).map_err(setup_failure)?;
+        let control_listener = ControlListener::open(socket_lock)?;
         let mut service = Self {
             config,
             paths: SlowPath::new(settings, machine),
@@ -135,7 +142,8 @@ impl Service {
             core_policy,
             carrier: None,
             loopback: FrameQueue::new(LOOPBACK_BURST, ETHERNET_HEADER_LEN + usize::from(LOOPBACK_MTU)),
-            control_listener: ControlListener::open(socket_lock)?,
+            containers: Containers::new(control_listener.namespace),
+            control_listener,
             spare_descriptor: io.epoll.try_clone().ok(),
             io,
             clients: HashMap::default(),
@@ -150,6 +158,7 @@ impl Service {
             past_fallbacks: Default::default(),
             captures,
             splices: Splices::default(),
+            routed: None,
             kernel_sockets: KernelSockets::open().ok(),
             switched_off: SwitchedOff::default(),
             directives: None,
@@ -182,6 +191,17 @@ impl Service {
         self.io.watch_edges(&directives.bell, EventSource::Directives).map_err(setup_failure)?;
         self.directives = Some(directives);
         self.linger = linger;
+        // A service on demand is for one user's programs, and may be under their seccomp filter.
+        if linger.is_none()
+            && !self.config.no_splice
+            && rustix::process::geteuid().is_root()
+            && let Err(error) = self.open_routed()
+        {
+            tracing::warn!(
+                "connections between network namespaces, or through NAT, stay with the kernel: {error} \
+                (pairing their ends needs CAP_BPF and CAP_NET_ADMIN)"
+            );
+        }
         self.run_until_stopped();
         self.reset_all();
         if self.threads.has_failed() {

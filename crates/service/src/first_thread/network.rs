@@ -42,6 +42,11 @@ impl Service {
         let changes = self.paths.env.host.netlink.poll_changes();
         let changes = changes.inspect_err(|error| tracing::warn!("cannot read the kernel's routes: {error}"));
         for change in changes.unwrap_or_default() {
+            if let Some(routed) = &mut self.routed
+                && matches!(change, NetworkChange::Link { link, .. } if !link.is_some_and(|link| link.is_up))
+            {
+                routed.note_change();
+            }
             let used = self.io.device.as_ref().and_then(|device| device.interface());
             let shared = self.paths.env.host.interface;
             match change {

@@ -130,7 +130,9 @@ impl Worker for Service {
 
     fn announce_sleep(&mut self, timeout: &mut Option<Duration>) -> bool {
         let review = self.reviewed.and(self.io.device.as_ref()).map(|_| REVIEW);
-        let limits = [*timeout, review, self.drain.map(|_| DRAIN_POLL), self.captures.max_sleep()];
+        let routed =
+            self.routed.as_ref().and_then(|routed| routed.deadline()).map(|deadline| deadline - self.io.now);
+        let limits = [*timeout, review, routed, self.drain.map(|_| DRAIN_POLL), self.captures.max_sleep()];
         *timeout = limits.into_iter().flatten().min();
         !self.threads.have_frames()
             && !self.threads.has_failed()
@@ -147,6 +149,7 @@ impl Worker for Service {
                 EventSource::Directives => self.take_directives(),
                 EventSource::ControlListener => self.accept_clients(),
                 EventSource::Netlink => self.handle_netlink(),
+                EventSource::Firewall => self.handle_firewall(),
                 EventSource::Device => self.handle_device(),
                 EventSource::Waker => {}
                 EventSource::Control(client) => self.handle_request(client),
@@ -156,6 +159,7 @@ impl Worker for Service {
         self.stop_polling_quiet();
         self.follow_allotment();
         self.follow_drain();
+        self.end_routed_splices();
         self.stopping |= self.threads.has_failed();
         if self.reviewed.is_some_and(|then| self.io.now - then >= REVIEW) {
             let warning = self.warning().inspect(|warning| tracing::warn!("{warning}"));

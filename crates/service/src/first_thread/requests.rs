@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use tasio_control as control;
-use tasio_queues::control::{Audience, Refusal, Reply, Request};
+use tasio_queues::control::{Audience, Party, Refusal, Reply, Request};
 use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
 use tasio_slowpath::Answer;
 
@@ -64,7 +64,7 @@ impl Service {
         };
         match request {
             Request::Hello(ABI_VERSION) => return client.greeted = true,
-            Request::Withdraw(cookie) if client.greeted => return self.splices.withdraw(id, cookie),
+            Request::Withdraw(cookie) if client.greeted => return self.withdraw(id, cookie),
             Request::Hello(_) => return self.evict(id, "its library is of another release than the service"),
             _ if !client.greeted && !matches!(request, Request::Stat | Request::Connections(_)) => {
                 return self.evict(id, "it did not say its version");
@@ -118,7 +118,7 @@ impl Service {
         while let Some((id, answer)) = self.paths.poll_answer() {
             let sent = match answer {
                 Answer::Info(info) => self.reply(id, Reply::Info(info), &[]),
-                Answer::Page(page) => match self.write_page(&page) {
+                Answer::Page(page) => match self.write_page(id, &page) {
                     Ok(file) => self.reply(id, Reply::Done, &[file.as_fd()]),
                     Err(_) => self.reply(id, Reply::Refused(Refusal::Exhausted), &[]),
                 },
@@ -154,13 +154,14 @@ impl Service {
                 self.reply(id, Reply::Done, &[page.map_err(exhausted)?.as_fd()])
             }
             Request::Connections(from) => {
-                self.paths.list_connections(id, self.viewer(id)?, from)?;
+                self.paths.list_connections(id, self.viewer(id)?.user, from)?;
                 self.send_answers();
                 Ok(())
             }
             Request::Capture(filter) => {
                 let viewer = self.viewer(id)?;
-                let user = self.user_of(id).filter(|user| user.account.user == viewer);
+                let user =
+                    self.user_of(id).filter(|user| viewer == Party { user: user.account.user, container: 0 });
                 let user = user.filter(|_| !self.captures.has(id)).ok_or(Refusal::Unknown)?;
                 let stream = self.captures.start(id, &user.account, filter, &self.paths);
                 self.reply(id, Reply::Done, &[stream.ok_or(Refusal::Exhausted)?.as_fd()])
@@ -223,7 +224,9 @@ impl Service {
                 self.reply(id, Reply::Done, &self.peers_waiter(id, cookie, waiter).ok_or(Refusal::Unknown)?)
             }
             Request::Offer(name) => {
-                let pairing = self.offer(id, name, passed)?;
+                let Some(pairing) = self.offer(id, name, passed)? else {
+                    return Ok(self.reply(id, Reply::Unmatched, &[]));
+                };
                 let end = self.splices.end(id, name.cookie).ok_or(Refusal::Unknown)?;
                 self.reply(id, Reply::Splice(pairing), &[end.file()])
             }
@@ -244,15 +247,15 @@ impl Service {
         })
     }
 
-    /// The user who has asked to be shown something. Each answer takes memory that is charged to nobody,
+    /// Who has asked to be shown something. Each answer takes memory that is charged to nobody,
     /// so the last must have been taken.
-    fn viewer(&self, id: ClientId) -> Result<u32, Refusal> {
+    fn viewer(&self, id: ClientId) -> Result<Party, Refusal> {
         let client = self.clients.get(&id).filter(|client| !has_unread_output(client.socket.as_fd()));
-        client.and_then(|client| client.asker).ok_or(Refusal::Unknown)
+        client.and_then(|client| Some(client.party_of(client.asker?))).ok_or(Refusal::Unknown)
     }
 
     fn open_queues(&mut self, id: ClientId) -> Result<Sent, Refusal> {
-        let terms = self.terms_for(self.user_of(id).ok_or(Refusal::Unknown)?.account.user);
+        let terms = self.terms_for(self.clients.get(&id).ok_or(Refusal::Unknown)?.party());
         let client =
             self.clients.get_mut(&id).filter(|client| client.queues.is_none()).ok_or(Refusal::Unknown)?;
         let accounts = &self.paths.env.accounts;
@@ -273,7 +276,8 @@ impl Service {
             return Err(Refusal::Unsuitable);
         }
         let (user, socket) = self.user_of(parent).zip(passed.keep()).ok_or(Refusal::Unknown)?;
-        let child = self.attach(socket, user, true).ok_or(Refusal::Exhausted)?;
+        let container = self.clients.get(&parent).and_then(|parent| parent.container.clone());
+        let child = self.attach(socket, user, container, true).ok_or(Refusal::Exhausted)?;
         if !self.paths.fork_client(parent, child) {
             self.detach(child);
             return Err(Refusal::Exhausted);

@@ -10,6 +10,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Serialize;
 use serde_json::json;
 use tasio_dataplane::TcpState;
+use tasio_queues::control::{Audience, Party};
 use tasio_queues::{ClientId, Context, Side, Stage};
 use tasio_slowpath::{Listing, Page};
 use tasio_wire::Malformed;
@@ -76,8 +77,22 @@ impl Service {
         all
     }
 
-    pub(super) fn write_page(&self, page: &Page) -> io::Result<File> {
-        let rows = page.entries.iter().map(|entry| Row {
+    /// Whose a socket of this user's is. One that no process holds counts as outside any container.
+    fn party_of(&self, holder: Option<ClientId>, user: u32) -> Party {
+        let client = holder.and_then(|holder| self.clients.get(&holder));
+        client.map_or(Party { user, container: 0 }, |client| client.party_of(user))
+    }
+
+    /// Whether one party may know of another's processes and sockets.
+    fn may_see(&self, viewer: Party, owner: Party) -> bool {
+        self.is_operator(viewer) || owner.audience_of(viewer) == Audience::Trusted
+    }
+
+    pub(super) fn write_page(&self, asker: ClientId, page: &Page) -> io::Result<File> {
+        let viewer = self.clients.get(&asker).and_then(|client| Some(client.party_of(client.asker?)));
+        let may_see =
+            |holder, user| viewer.is_some_and(|viewer| self.may_see(viewer, self.party_of(holder, user)));
+        let rows = page.entries.iter().filter(|entry| may_see(entry.holder, entry.user)).map(|entry| Row {
             pid: self.pid_of(entry.holder),
             user: entry.user,
             local: entry.local,
@@ -97,12 +112,9 @@ impl Service {
     }
 
     /// The page of spliced connections that begins at this serial number.
-    pub(super) fn write_splices(&self, viewer: u32, first: u32) -> io::Result<File> {
-        let user_of = |end: &End| end.offer.charge.account().user;
-        let mut ends = self
-            .splices
-            .ends_from(first)
-            .filter(|(_, end)| self.paths.env.accounts.may_see(viewer, user_of(end)));
+    pub(super) fn write_splices(&self, viewer: Party, first: u32) -> io::Result<File> {
+        let mut ends =
+            self.splices.ends_from(first).filter(|(_, end)| self.may_see(viewer, end.offer.holder));
         let describe = |(_, end): (u32, &End)| {
             let memory = end.map().filter(|memory| !memory.is_sealed())?;
             let [outgoing, incoming] = [end.side, end.side.other()].map(|writer| memory.ring(writer));
@@ -116,7 +128,7 @@ impl Service {
             [Side::First, Side::Second].into_iter().all(|side| memory.end(side).has(Stage::READY)).then(
                 || Row {
                     pid: self.pid_of(Some(end.offer.client)),
-                    user: user_of(end),
+                    user: end.offer.holder.user,
                     local,
                     remote,
                     state: state.into(),
@@ -137,13 +149,14 @@ impl Service {
         let mut listings = Vec::from_iter(self.paths.listings());
         for (cookie, client, listener) in self.splices.listeners() {
             let user = listener.charge.account().user;
+            let is_off = self.switched_off.covers(self.party_of(Some(client), user));
             let found =
                 self.kernel_sockets.as_mut().and_then(|kernel| kernel.listener(listener.address, cookie));
             listings.extend(found.map(|found| Listing {
                 user,
                 holder: Some(client),
                 address: listener.address,
-                is_accelerated: self.drain.is_none() && !self.switched_off.covers(user),
+                is_accelerated: self.drain.is_none() && !is_off,
                 waiting: found.waiting,
             }));
         }
@@ -151,13 +164,12 @@ impl Service {
     }
 
     /// The counters, and the processes and listeners that this user may see.
-    pub(super) fn write_stat(&mut self, viewer: u32) -> io::Result<File> {
+    pub(super) fn write_stat(&mut self, viewer: Party) -> io::Result<File> {
         let listings = self.listings();
-        let may_see = |owner| self.paths.env.accounts.may_see(viewer, owner);
-        let processes = self.programs().map(|client| (client.pid, client.user.account.user));
-        let processes =
-            processes.filter(|&(_, user)| may_see(user)).map(|(pid, user)| json!({"pid": pid, "user": user}));
-        let listening = listings.iter().filter(|listing| may_see(listing.user)).map(|listing| {
+        let processes = self.programs().filter(|client| self.may_see(viewer, client.party()));
+        let processes = processes.map(|client| json!({"pid": client.pid, "user": client.user.account.user}));
+        let may_see = |listing: &&Listing| self.may_see(viewer, self.party_of(listing.holder, listing.user));
+        let listening = listings.iter().filter(may_see).map(|listing| {
             json!({
                 "pid": self.pid_of(listing.holder),
                 "user": listing.user,

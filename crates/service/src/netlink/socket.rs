@@ -1,7 +1,8 @@
-//! Netlink sockets: one for rtnetlink's announcements, and others for questions.
+//! Netlink sockets: some for announcements, and others for questions.
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use netlink_packet_core::{
@@ -30,6 +31,7 @@ const NLMSG_DONE: u16 = 3;
 const MAX_DATAGRAM: usize = 1 << 16;
 /// A storm of route changes must not keep the service from its packets.
 const MAX_DATAGRAMS_PER_READ: usize = 1024;
+const MAX_SHORT_ANSWER: usize = 4096;
 const DUMP_ATTEMPTS: usize = 8;
 
 pub(super) struct Socket {
@@ -62,6 +64,11 @@ impl Socket {
     /// Opens one for rtnetlink's announcements.
     pub(super) fn subscribe() -> io::Result<Self> {
         Self::open(None, GROUPS.iter().map(|group| 1 << (group - 1)).sum())
+    }
+
+    /// Opens one for those of nftables, which needs `CAP_NET_ADMIN`.
+    pub(super) fn subscribe_to_firewall() -> io::Result<Self> {
+        Self::open(Some(net::netlink::NETFILTER), 1 << (libc::NFNLGRP_NFTABLES - 1))
     }
 
     /// Passes the type and payload of each waiting announcement to `handle`. Returns false if some were lost.
@@ -143,13 +150,41 @@ impl Requests {
 
     fn send(&mut self, request: impl NetlinkSerializable, flags: u16) -> Result<(), Errno> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut message =
-            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
-        message.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
-        message.header.sequence_number = self.sequence;
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
+        let bytes = encode(request, NLM_F_ACK | flags, self.sequence);
         retry_on_intr(|| net::send(&self.socket.descriptor, &bytes, SendFlags::empty())).map(drop)
     }
+
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.socket.descriptor.as_fd()
+    }
+}
+
+fn encode(request: impl NetlinkSerializable, flags: u16, sequence: u32) -> Vec<u8> {
+    let mut message = NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
+    message.header.flags = NLM_F_REQUEST | flags;
+    message.header.sequence_number = sequence;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
+}
+
+/// Asks the kernel a question that has one short answer, on a socket that a client may be using too. This never waits,
+/// and takes nothing but the kernel's answer to this very question.
+pub(super) fn ask_once<T>(
+    socket: BorrowedFd<'_>,
+    request: impl NetlinkSerializable,
+    decode: impl FnOnce(&[u8]) -> Option<T>,
+) -> Option<T> {
+    let mut sequence = [0; 4];
+    getrandom(&mut sequence, GetRandomFlags::empty()).ok()?;
+    let sequence = u32::from_ne_bytes(sequence);
+    net::sendto(socket, &encode(request, 0, sequence), SendFlags::DONTWAIT, &SocketAddrNetlink::new(0, 0))
+        .ok()?;
+    let mut room = [0; MAX_SHORT_ANSWER];
+    let (len, _, sender) = net::recvfrom(socket, &mut room, RecvFlags::DONTWAIT).ok()?;
+    let answer = NetlinkBuffer::new_checked(&room[..len]).ok()?;
+    let is_genuine =
+        SocketAddrNetlink::try_from(sender?).ok()?.pid() == 0 && answer.sequence_number() == sequence;
+    (is_genuine && answer.message_type() != NLMSG_ERROR).then(|| decode(answer.payload()))?
 }

@@ -1,7 +1,10 @@
 //! Looks up one of the kernel's TCP sockets by its addresses, through sock_diag(7).
 
 use std::io;
+use std::mem::offset_of;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 use netlink_packet_core::Parseable;
 use netlink_packet_sock_diag::inet::nlas::Nla;
@@ -11,7 +14,7 @@ use netlink_packet_sock_diag::{
 };
 use rustix::net::netlink::SOCK_DIAG;
 
-use super::socket::Requests;
+use super::socket::{Requests, ask_once};
 
 /// Asks for a socket whatever its cookie.
 pub(super) const ANY_COOKIE: [u8; 8] = [0xff; 8];
@@ -32,7 +35,34 @@ pub(crate) struct Found {
     pub(crate) ipv6_only: bool,
     /// For a listener, how many connections wait for `accept`.
     pub(crate) waiting: u32,
+    /// How long ago a connection last got a segment.
+    pub(crate) silent_for: Duration,
     state: u8,
+}
+
+fn silent_for(attribute: &Nla) -> Option<Duration> {
+    let Nla::TcpInfo(info) = attribute else { return None };
+    let millis = |offset: usize| Some(u32::from_ne_bytes(*info.get(offset..)?.first_chunk()?));
+    let data = millis(offset_of!(libc::tcp_info, tcpi_last_data_recv))?;
+    Some(Duration::from_millis(data.min(millis(offset_of!(libc::tcp_info, tcpi_last_ack_recv))?).into()))
+}
+
+/// The open connection that has these addresses, in whichever family its socket is. It is looked for in the network
+/// namespace of this `sock_diag` socket, which a client may share.
+pub(crate) fn find_connection(
+    diag_socket: BorrowedFd<'_>,
+    local: SocketAddr,
+    remote: SocketAddr,
+) -> Option<Found> {
+    let [local, remote] = [local, remote].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
+    let request = request(local, remote, StateFlags::all()).filter(|_| local != remote)?;
+    let is_it = |payload: &[u8]| {
+        let id = InetResponse::parse(payload).ok()?.header.socket_id;
+        let ends = [(id.source_address, id.source_port), (id.destination_address, id.destination_port)];
+        (ends.map(|(ip, port)| SocketAddr::new(ip.to_canonical(), port)) == [local, remote]).then_some(())
+    };
+    ask_once(diag_socket, request, |payload| is_it(payload).and(Found::decode(payload)))
+        .filter(|found| [TCP_ESTABLISHED, TCP_SYN_RECV].contains(&found.state))
 }
 
 impl Found {
@@ -44,6 +74,7 @@ impl Found {
             inode: header.inode,
             ipv6_only: nlas.contains(&Nla::SkV6Only(true)),
             waiting: header.recv_queue,
+            silent_for: nlas.iter().find_map(silent_for).unwrap_or(Duration::MAX),
             state: header.state,
         })
     }
@@ -57,12 +88,9 @@ impl KernelSockets {
         Requests::open(Some(SOCK_DIAG)).map(Self)
     }
 
-    /// The open connection that has these addresses, in whichever family its socket is.
-    pub(crate) fn connection(&mut self, local: SocketAddr, remote: SocketAddr) -> Option<Found> {
-        let [local, remote] = [local, remote].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
-        let request = request(local, remote, StateFlags::all()).filter(|_| local != remote)?;
-        let found = self.0.ask(request, 0, Found::decode).ok()?.pop();
-        found.filter(|found| [TCP_ESTABLISHED, TCP_SYN_RECV].contains(&found.state))
+    /// The socket for [`find_connection`].
+    pub(crate) fn diag_socket(&self) -> BorrowedFd<'_> {
+        self.0.descriptor()
     }
 
     /// The listener at this address that has this cookie.
@@ -92,6 +120,6 @@ fn request(local: SocketAddr, remote: SocketAddr, states: StateFlags) -> Option<
     };
     let family = if local.is_ipv4() { AF_INET } else { AF_INET6 };
     let request =
-        InetRequest { family, protocol: IPPROTO_TCP, extensions: ExtensionFlags::empty(), states, socket_id };
+        InetRequest { family, protocol: IPPROTO_TCP, extensions: ExtensionFlags::INFO, states, socket_id };
     (local.is_ipv4() == remote.is_ipv4()).then_some(SockDiagMessage::InetRequest(request))
 }

@@ -17,7 +17,13 @@ use crate::registry::Target;
 impl<H: Host> SlowPath<H> {
     /// A process has attached.
     pub fn add_client(&mut self, id: ClientId, user: u32) {
-        self.registry.add(id, self.env.accounts.account(user));
+        let account = self.env.accounts.account(user);
+        self.add_client_of(id, account);
+    }
+
+    /// Like [`Self::add_client`], on a given account.
+    pub fn add_client_of(&mut self, id: ClientId, account: std::sync::Arc<crate::Account>) {
+        self.registry.add(id, account);
     }
 
     /// A process is about to fork `child`, which holds all that it does. Returns false, and makes no

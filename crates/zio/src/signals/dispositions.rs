@@ -14,7 +14,7 @@ use tasio_interpose::signal::bit;
 
 use super::action::{Action, CRASHES, FAULTS, IS_WITHDRAWN, SIGNALS, TERMINATING, index, is_active, members};
 use super::handlers::{CATCHER, HANDLERS, WRAPPER};
-use crate::sys::SpinLock;
+use crate::sys::{SpinLock, pages};
 
 /// The default actions that the catcher has replaced. The program can still read their flags and masks.
 static DEFAULTS: SpinLock<[Action; SIGNALS]> = SpinLock::new([Action::DEFAULT; SIGNALS]);
@@ -35,7 +35,9 @@ pub(crate) fn wrap(signal: c_int, handler: usize, is_one_shot: bool) -> usize {
     if concerned & bit(signal) == 0 || special.contains(&handler) || !is_active() || borrows_memory() {
         return handler;
     }
-    WRAPPED.fetch_or(bit(signal), SeqCst);
+    if WRAPPED.fetch_or(bit(signal), SeqCst) & bit(libc::SIGSEGV) == 0 && signal == libc::SIGSEGV {
+        pages::set_thread_record_apart();
+    }
     HANDLERS[index(signal)].store(handler, SeqCst);
     WRAPPER as usize
 }

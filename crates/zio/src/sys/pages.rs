@@ -96,3 +96,17 @@ pub(crate) fn on_callers_stack(range: &Range) -> bool {
     let top = Some(libraries::this_thread()).filter(|&record| record > here).unwrap_or(usize::MAX);
     range.end > here.saturating_sub(size()) && range.start < top.min(here + MAX_STACK)
 }
+
+/// Makes libc's record of the first thread a mapping of its own.
+///
+/// The record has the thread's `rseq` area, and the kernel kills a thread that it preempts while that holds nonsense. A
+/// crash handler that tests memory overwrites a mapping at a time. Loading any more libraries can join the record to a
+/// large one, which would make that moment far longer.
+pub(crate) fn set_thread_record_apart() {
+    const RECORD_LEN: usize = 2400;
+    if rustix::thread::gettid() == rustix::process::getpid() {
+        let record = libraries::this_thread();
+        // SAFETY: this advice changes no byte.
+        let _ = unsafe { advise(&covering(&(record..record.saturating_add(RECORD_LEN))), Advice::Random) };
+    }
+}

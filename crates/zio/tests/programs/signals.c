@@ -120,6 +120,14 @@ static void test_memory(int signal) {
 
 static void testing_memory_after_a_crash(void) { signal(SIGSEGV, test_memory), watched = elided(1), fault(); }
 
+static void keeping_the_thread_s_record_apart(void) {
+    size_t start = 0, end = 0, record = pthread_self();
+    signal(SIGSEGV, test_memory), elided(1);
+    FILE *maps = fopen("/proc/self/maps", "r");
+    while (end <= record) assert(fscanf(maps, "%zx-%zx%*[^\n]", &start, &end) == 2);
+    assert(end - start <= 2 * (size_t)getpagesize());
+}
+
 static char *guarded;
 static sigjmp_buf recovery;
 static void jump_back(int signal) { siglongjmp(recovery, signal); }
@@ -187,6 +195,7 @@ MAIN(SCENARIO(faulting), SCENARIO(aborting), SCENARIO(overflowing), SCENARIO(qui
      SCENARIO(aborting_while_ignored), SCENARIO(faulting_past_a_one_shot_handler), SCENARIO(quitting_from_a_handler),
      SCENARIO(quitting_from_a_one_shot_handler), SCENARIO(quitting_in_sigsuspend), SCENARIO(faulting_past_an_unseen_handler),
      SCENARIO(overflowing_in_an_older_thread), SCENARIO(overflowing_in_a_c11_thread), SCENARIO(testing_memory_after_a_crash),
+     SCENARIO(keeping_the_thread_s_record_apart),
      SCENARIO(handling_faults_routinely), SCENARIO(reading_dispositions), SCENARIO(being_the_first_process),
      SCENARIO(faulting_while_blocked), SCENARIO(faulting_while_blocked_after_a_touch),
      SCENARIO(faulting_past_an_unseen_default), SCENARIO(faulting_in_an_unseen_child))

@@ -113,6 +113,7 @@ dumps! {
 
 scenarios! {
     a_crash_handler_may_overwrite_all_anonymous_memory: SIGNALS "testing_memory_after_a_crash";
+    a_crash_handler_overwrites_the_rseq_area_only_briefly: SIGNALS "keeping_the_thread_s_record_apart";
     elision_resumes_after_a_fault_handler_returns_or_jumps: SIGNALS "handling_faults_routinely";
     the_program_sees_its_own_dispositions_and_alternate_stacks: SIGNALS "reading_dispositions";
 }
