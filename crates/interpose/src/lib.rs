@@ -9,6 +9,7 @@
 //! | Make system calls and block signals without libc | [`syscall!`], [`signal`] |
 //! | Hold descriptors that the program cannot close | [`hidden`] |
 //! | Say what happened, as the process exits | [`report`] |
+//! | Load with any glibc | [`bind_late!`] |
 //! | Start up, and export all of the above | [`library!`] |
 //!
 //! Each library links its own copy of this crate. The hidden descriptors and the report belong to the
@@ -24,6 +25,7 @@ mod exit_fd;
 mod exports;
 mod guard;
 pub mod hidden;
+mod late_binding;
 mod lifecycle;
 pub mod loader;
 mod mapping;
@@ -53,6 +55,7 @@ pub use tls::ThreadLocal;
 pub mod macro_support {
     pub use crate::by_name::{redirect, redirect_to_own_exports};
     pub use crate::checkers::{Visitor, iterate_objects};
+    pub use crate::late_binding::find_in_unwinder;
     pub use crate::lifecycle::{destruct, finish, start};
     pub use crate::next::Symbol;
 }

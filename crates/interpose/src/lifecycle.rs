@@ -2,12 +2,12 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 
-use crate::mode::{Mode, is_active};
+use crate::mode::{Mode, SINGLE_THREADED, is_active};
 use crate::report::Section;
 use crate::shared::SHARED;
-use crate::{by_name, errno, next, report};
+use crate::{by_name, errno, loader, next, report};
 
 /// Makes the calling crate a preloadable library. Its constructor is `$start`, a `fn()`, which runs only
 /// if the library [is active](crate::is_active). `$section` is its [part of the report](report::Section).
@@ -19,6 +19,8 @@ use crate::{by_name, errno, next, report};
 #[macro_export]
 macro_rules! library {
     ($start:path, $section:ident) => {
+        $crate::bind_common!();
+
         const _: () = {
             use ::core::ffi::{c_int, c_void};
 
@@ -82,13 +84,14 @@ pub fn borrows_memory() -> bool {
     owner != 0 && owner != pid()
 }
 
-/// Whether libc has only ever counted one thread in the process.
+static NEVER: AtomicU8 = AtomicU8::new(0);
+static SINGLE_THREADED_FLAG: AtomicPtr<AtomicU8> = AtomicPtr::new((&raw const NEVER).cast_mut());
+
+/// Whether libc says that it has only ever counted one thread in the process.
 #[inline(always)]
 pub fn is_single_threaded() -> bool {
-    unsafe extern "C" {
-        safe static __libc_single_threaded: AtomicU8;
-    }
-    __libc_single_threaded.load(Relaxed) != 0
+    // SAFETY: the pointer is to a byte that lasts as long as the process.
+    unsafe { &*SINGLE_THREADED_FLAG.load(Relaxed) }.load(Relaxed) != 0
 }
 
 pub(crate) fn pid() -> i32 {
@@ -99,6 +102,9 @@ pub(crate) fn pid() -> i32 {
 pub fn start(library: fn(), section: Section) {
     errno::preserved(|| {
         next::resolve_all();
+        if let Some(flag) = loader::first_definition(SINGLE_THREADED) {
+            SINGLE_THREADED_FLAG.store(flag.cast(), Relaxed);
+        }
         STARTED.store(true, SeqCst);
         let mode = Mode::decided();
         if !mode.contains(Mode::REPORT) {

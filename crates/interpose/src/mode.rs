@@ -1,11 +1,14 @@
 //! Whether each library works in this process, or passes every call on.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::report::Section;
 use crate::shared::SHARED;
-use crate::{checkers, errno, seccomp};
+use crate::{checkers, errno, loader, seccomp};
+
+/// The name of the flag by which glibc, from 2.32, says that it has only ever counted one thread.
+pub(crate) const SINGLE_THREADED: &CStr = c"__libc_single_threaded";
 
 bitflags::bitflags! {
     /// What has been decided. It is empty until something has.
@@ -20,6 +23,8 @@ bitflags::bitflags! {
         const FILTERED = 1 << 5;
         /// It runs under valgrind or a sanitizer.
         const CHECKED = 1 << 6;
+        /// Its glibc is older than 2.32, which zIO needs. The sockets need 2.17.
+        const OLD_LIBC = 1 << 7;
     }
 }
 
@@ -40,7 +45,14 @@ impl Mode {
     /// Decides, unless that has been done. Threads that race here come to the same answer.
     pub(crate) fn decided() -> Self {
         if Self::stored().is_empty() {
-            let mut mode = errno::preserved(seccomp::allowed) | Self::DECIDED;
+            let mut mode = Self::DECIDED;
+            // This function came with glibc 2.17.
+            if loader::next_definition(c"secure_getenv").is_some() {
+                mode |= errno::preserved(seccomp::allowed);
+            }
+            if loader::first_definition(SINGLE_THREADED).is_none() {
+                mode = (mode | Self::OLD_LIBC) - Self::ZIO;
+            }
             if checkers::is_present() {
                 mode = (mode | Self::CHECKED) - (Self::TCP | Self::ZIO);
             }
@@ -65,6 +77,8 @@ impl Mode {
             None
         } else if self.contains(Self::CHECKED) {
             Some("the program runs under valgrind or a sanitizer")
+        } else if self.contains(Self::OLD_LIBC) && library == Section::Zio {
+            Some("the program's glibc is older than 2.32")
         } else {
             Some("an inherited seccomp filter kills for one of the library's system calls")
         }

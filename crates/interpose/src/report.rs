@@ -18,7 +18,7 @@ use crate::summary::Summary;
 use crate::{hidden, variable};
 
 /// A library's part of the line.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Section {
     /// `"tcp"`, which must hold `accelerated` and `kernel`.
     Tcp,

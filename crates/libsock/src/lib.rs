@@ -64,6 +64,9 @@ use tasio_interpose::{loader, report};
 use crate::client::CLIENT;
 
 tasio_interpose::library!(start, Tcp);
+tasio_interpose::bind_late!(next => pthread_getcpuclockid, stat64, statx);
+// glibc gave `memcpy` a new version in 2.14, and `memmove` is the same code.
+tasio_interpose::alias!(memcpy => libc::memmove);
 
 fn start() {
     report::register(report::Section::Tcp, write_report);

@@ -49,6 +49,7 @@ use crate::mappings::move_safety;
 use crate::sys::pages;
 
 tasio_interpose::library!(start, Zio);
+tasio_interpose::bind_late!(next => process_vm_readv, pthread_testcancel);
 
 fn start() {
     pages::learn_size();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use elf::ElfStream;
 use elf::endian::AnyEndian;
 
-use crate::rig::{Host, LIBRARIES, Launch, NOBODY, PYTHON, Stack};
+use crate::rig::{Host, LIBRARIES, Launch, NOBODY, PYTHON, Stack, tasio};
 
 /// The status with which `stop_at_main.c` ends a program whose heap is sound.
 const SOUND: &str = "77";
@@ -95,6 +95,25 @@ fn the_libraries_load_in_either_order_and_beside_another_wrapper() {
         assert_eq!(host.plain(&program).env("LD_PRELOAD", preload).succeed(), "right\n");
     }
     assert_eq!(host.counter("/connections/spliced"), 3);
+}
+
+/// The loader ends a program whose preloaded library needs anything that its image lacks.
+#[test]
+fn the_libraries_need_only_a_very_old_glibc() {
+    let host = Host::without_network();
+    let oldest = if cfg!(target_arch = "x86_64") { [2, 3] } else { [2, 17] };
+    for library in LIBRARIES {
+        let headers = host.plain("objdump --private-headers").arg(tasio().with_file_name(library)).succeed();
+        let needed = Vec::from_iter(
+            headers.lines().filter_map(|line| line.trim().strip_prefix("NEEDED")).map(str::trim),
+        );
+        assert!(needed.iter().all(|name| *name == "libc.so.6" || name.starts_with("ld-linux")), "{needed:?}");
+        let versions = headers.split_whitespace().filter_map(|word| word.strip_prefix("GLIBC_"));
+        let newest = versions
+            .map(|version| Vec::<u32>::from_iter(version.split('.').take(2).flat_map(str::parse)))
+            .max();
+        assert!(newest.as_ref().is_some_and(|newest| newest[..] <= oldest[..]), "{library} needs {newest:?}");
+    }
 }
 
 #[test]

@@ -183,6 +183,10 @@ exports! {
 
     fn fstat | fstat64(fd: c_int, status: usize) -> c_int = |real, next| on_socket(fd, pass, |fd| next(fd, status));
 
+    // Programs that were built with glibc before 2.33 call this for `fstat`.
+    fn __fxstat | __fxstat64(version: c_int, fd: c_int, status: usize) -> c_int =
+        |real, next| on_socket(fd, pass, |fd| next(version, fd, status));
+
     fn sockatmark(fd: c_int) -> c_int = |real, next| on_socket(fd, pass, |fd| next(fd));
 
     // These replace descriptors from inside libc.

@@ -28,7 +28,7 @@ static IS_ON: AtomicBool = AtomicBool::new(true);
 /// False if the exported functions can pass every call straight on.
 #[inline(always)]
 pub(crate) fn is_on() -> bool {
-    IS_ON.load(Relaxed)
+    IS_ON.load(Relaxed) && crate::policy::is_active()
 }
 
 pub(super) fn set_on(is_on: bool) {
