@@ -23,7 +23,7 @@ const REASONS: [(&str, &str); 18] = [
     ("bound_address", "the socket was bound to a port or an interface"),
     ("socket_option", "the socket has an option that tasio cannot honour"),
     ("shared_socket", "another process holds the socket too"),
-    ("other_namespace", "the socket is in another network namespace than the service"),
+    ("other_namespace", "the service cannot look into the socket's network namespace"),
     ("io_uring", "the process has an io_uring, and only the service could have carried the connection"),
     ("sandbox", "the process has a seccomp filter"),
     ("memory_limit", "the process locks its memory, or limits its address space"),
