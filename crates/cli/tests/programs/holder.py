@@ -22,8 +22,8 @@ def serve(port, name="server"):
         sys.exit(os.wait()[1] != 0)
     with open("/proc/self/comm", "w") as comm:
         comm.write(name)
-    family = socket.AF_INET6 if os.environ.get("BOTH_FAMILIES") else socket.AF_INET
-    listener = socket.create_server(("", int(port)), family=family, backlog=1024, dualstack_ipv6=family == socket.AF_INET6)
+    both = {"family": socket.AF_INET6, "dualstack_ipv6": True} if os.environ.get("BOTH_FAMILIES") else {}
+    listener = socket.create_server(("", int(port)), backlog=1024, **both)
     selector = selectors.DefaultSelector()
     selector.register(listener, selectors.EVENT_READ)
     selector.select(0.01)
