@@ -1,7 +1,7 @@
 //! Spliced connections whose numbers the program has closed without libc, by an inline system call or through a ring.
 //!
 //! That closes only the placeholder, and the kernel tells nobody. Asking costs a system call, so the library asks:
-//! - about a thread's last connection, before the thread reads or accepts anything else in the kernel;
+//! - about a thread's last connection, before the thread sleeps, or reads or accepts anything else, in the kernel;
 //! - about a few connections in turn, while the process waits or is busy with others;
 //! - at every call, once the process is known to make calls that the library cannot see.
 
@@ -30,6 +30,8 @@ static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
 /// Notes that the program has closed a connection unseen.
 pub(crate) fn note() {
     HAS_HAPPENED.store(true, Relaxed);
+    // It may have closed others too.
+    TURN_AT.store(0, Relaxed);
 }
 
 /// Whether every call on a spliced connection should begin with a [`check`].
@@ -74,7 +76,10 @@ pub(crate) fn check_last_used() {
     let last = thread::with(|thread| thread.connection.get());
     if last < 0 {
         thread::with(|thread| thread.connection.set(0));
-        entry::inside_own_process(|| check(-last - 1));
+        entry::inside_own_process(|| {
+            check(-last - 1);
+            take_turn();
+        });
     }
 }
 

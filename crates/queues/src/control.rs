@@ -57,6 +57,9 @@ pub enum Request {
     Declare(SocketName),
     /// Ends the offer or the declaration of the socket with this cookie. It has no answer.
     Withdraw(u64),
+    /// Asks for the unread bytes of the spliced socket with this cookie to be sent through the kernel, since their writer
+    /// may be idle. It has no answer.
+    Resend(u64),
     /// Switches splicing on or off, for the sender's user or, from root, for all: `Done`.
     Switch(bool),
     /// Asks whether the service owns an address: `Done` if so.

@@ -174,6 +174,25 @@ impl SpliceMemory {
         })
     }
 
+    /// Gives `send` the bytes that have yet to be resent, until it fails. It gets private copies, since the peer can change
+    /// the ring's, and says how many it has taken.
+    pub fn resend<E>(
+        &self,
+        writer: Side,
+        resend: &mut Resend<'_>,
+        mut send: impl FnMut(&[u8]) -> Result<usize, E>,
+    ) -> Result<(), E> {
+        let mut buffer = vec![0; resend.extent.take(256 << 10).len() as usize];
+        while !resend.extent.is_empty() {
+            let mut len = 0;
+            for run in self.runs(writer, resend.extent.take(buffer.len())) {
+                len += run.copy_to(&mut buffer[len..]);
+            }
+            resend.advance(u32::try_from(send(&buffer[..len])?).unwrap_or(u32::MAX));
+        }
+        Ok(())
+    }
+
     /// Frees the pages of a ring, but for those of small messages. The ring must be empty, and locked.
     pub fn trim(&self, writer: Side) {
         let capacity = Ring::CAPACITY as usize;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (14, 0x8e13_648b_e990_df14);
+const PINNED: (u32, u64) = (14, 0xffe8_6fab_7329_7765);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 9] = [

@@ -1,11 +1,12 @@
 //! Which container a process is in.
 //!
-//! A container is a network namespace other than the service's, or a pid namespace below the service's, or both. Only a
-//! process that may trace another can ask for its pid namespace. Anyone can see that it is nested, and which mount it has
+//! A container is a network namespace other than the service's and pid 1's, or a pid namespace below the service's, or
+//! both. Only a process that may trace another can ask for its pid namespace. Anyone can see that it is nested, and which mount it has
 //! first, and no two mount namespaces share a mount.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::{Rc, Weak};
@@ -21,7 +22,7 @@ use crate::kernel_socket;
 type Key = (u64, Option<u64>);
 
 pub(crate) struct Container {
-    /// No other container has this number, and it is not zero.
+    /// No other container has this number now, and it is not zero. It stays the same while no process there is attached.
     pub(crate) id: u64,
     /// The open list of its mounts keeps their ids from being given to another container's.
     _mounts: Option<(File, Charge)>,
@@ -32,7 +33,9 @@ pub(crate) struct Containers {
     /// Whether `/proc` has the service's own pid namespace.
     pub(crate) has_proc: bool,
     known: HashMap<Key, Weak<Container>>,
-    last_id: u64,
+    hasher: RandomState,
+    /// How many processes could not be examined.
+    unknown: u64,
 }
 
 /// The list of a process's mounts and the id of the first, if its pid namespace is nested.
@@ -48,6 +51,13 @@ fn nested_mounts(pid: u32) -> io::Result<Option<(File, u64)>> {
     Ok(Some((mounts, id.ok_or(io::ErrorKind::NotFound)?)))
 }
 
+/// Whether a process is in the network namespace of pid 1. That is the host's, wherever the service has been put.
+fn is_on_first_network(pid: u32) -> bool {
+    let [first, own] =
+        [1, pid].map(|pid| rustix::fs::stat(format!("/proc/{pid}/net/dev")).map(|file| file.st_ino));
+    first.is_ok() && first == own
+}
+
 /// Whether the process that has connected this socket is known to have exited, so that its pid may be another's.
 fn has_exited(socket: BorrowedFd<'_>) -> bool {
     match kernel_socket::peer_process(socket) {
@@ -61,7 +71,7 @@ impl Containers {
     pub(crate) fn new(own_network: u64) -> Self {
         let own_pid = std::process::id().to_string();
         let has_proc = fs::read_link("/proc/self").is_ok_and(|pid| pid.as_os_str() == &*own_pid);
-        Self { own_network, has_proc, known: HashMap::new(), last_id: 0 }
+        Self { own_network, has_proc, known: HashMap::new(), hasher: RandomState::new(), unknown: 0 }
     }
 
     /// The container of the process that has connected this socket, which is in that process's network namespace. A
@@ -72,27 +82,26 @@ impl Containers {
         pid: Option<u32>,
         account: impl FnOnce() -> Arc<Account>,
     ) -> Option<Rc<Container>> {
-        let mounts = match pid.filter(|_| self.has_proc).map(nested_mounts) {
+        let pid = pid.filter(|_| self.has_proc);
+        let mounts = match pid.map(nested_mounts) {
             None => None,
             Some(Ok(mounts)) if !has_exited(socket.as_fd()) => mounts,
-            Some(_) => return Some(self.make(None)),
+            Some(_) => {
+                self.unknown += 1;
+                return Some(Rc::new(Container { id: 2 * self.unknown, _mounts: None }));
+            }
         };
         let key = (namespace_of(socket.as_fd()), mounts.as_ref().map(|&(_, id)| id));
-        if key == (self.own_network, None) {
+        if mounts.is_none() && (key.0 == self.own_network || pid.is_some_and(is_on_first_network)) {
             return None;
         }
         Some(self.known.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let container =
-                self.make(mounts.map(|(file, _)| (file, account().overdraw(Resource::Descriptors, 1))));
+            let _mounts = mounts.map(|(file, _)| (file, account().overdraw(Resource::Descriptors, 1)));
+            let container = Rc::new(Container { id: self.hasher.hash_one(key) | 1, _mounts });
             self.known.retain(|_, container| container.strong_count() != 0);
             self.known.insert(key, Rc::downgrade(&container));
             container
         }))
-    }
-
-    fn make(&mut self, _mounts: Option<(File, Charge)>) -> Rc<Container> {
-        self.last_id += 1;
-        Rc::new(Container { id: self.last_id, _mounts })
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The last close of a lingering socket, or any close of a file on a stalled FUSE mount, can sleep
 //! for as long as the client likes. So all but the expected kinds are closed by another thread. Each
-//! user has their own, and pays for the descriptors that wait for it.
+//! user has their own, and pays for the descriptors that wait for it. It also does any other work that they could stall.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -20,8 +20,10 @@ const MAX_WAITING: usize = 1024;
 /// A thread that has closed nothing for this long is stuck, and not merely short of a CPU.
 const STUCK_AFTER: Duration = Duration::from_secs(2);
 
+type Work = Box<dyn FnOnce() + Send>;
+
 struct Backlog {
-    waiting: VecDeque<(OwnedFd, Charge)>,
+    waiting: VecDeque<(Work, Charge)>,
     has_thread: bool,
     /// When the thread last took a descriptor, or the first began to wait.
     moved_at: Instant,
@@ -32,20 +34,24 @@ fn backlogs() -> MutexGuard<'static, BTreeMap<u32, Backlog>> {
     BY_USER.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Closes a descriptor in the background. If no thread can be had, it waits for the user's next.
 fn close_later(fd: OwnedFd, account: &Arc<Account>) {
+    run_later(Box::new(|| drop(fd)), account);
+}
+
+/// Has the user's thread do some work. If no thread can be had, it waits for the user's next.
+pub(crate) fn run_later(work: Work, account: &Arc<Account>) {
     let user = account.user;
     let empty = || Backlog { waiting: VecDeque::new(), has_thread: false, moved_at: Instant::now() };
     let mut backlogs = backlogs();
     let backlog = backlogs.entry(user).or_insert_with(empty);
-    backlog.waiting.push_back((fd, account.overdraw(Resource::Descriptors, 1)));
+    backlog.waiting.push_back((work, account.overdraw(Resource::Descriptors, 1)));
     if !backlog.has_thread {
-        let close_all = move || std::iter::from_fn(|| next_to_close(user)).for_each(drop);
+        let close_all = move || std::iter::from_fn(|| next_to_close(user)).for_each(|(work, _charge)| work());
         backlog.has_thread = std::thread::Builder::new().name("closer".into()).spawn(close_all).is_ok();
     }
 }
 
-fn next_to_close(user: u32) -> Option<(OwnedFd, Charge)> {
+fn next_to_close(user: u32) -> Option<(Work, Charge)> {
     let mut backlogs = backlogs();
     let backlog = backlogs.get_mut(&user)?;
     backlog.moved_at = Instant::now();

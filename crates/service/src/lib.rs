@@ -20,6 +20,7 @@ mod kernel_socket;
 mod machine;
 mod memory;
 mod netlink;
+mod resend;
 mod routed;
 mod splices;
 mod threads;

@@ -76,16 +76,21 @@ impl Routed {
         })
     }
 
-    /// The other end of this one's connection, if that has been offered.
+    /// The end that began at the same numbers as this one, if it has been offered.
     pub(crate) fn peer_of(&self, own: &Sighting) -> Option<&Sighting> {
         let with_first =
             |first| self.sightings.range((first, ClientId::MIN, 0)..=(first, ClientId::MAX, u64::MAX));
         let firsts = [own.numbers.first_sent, own.numbers.first_sent.wrapping_add(1)];
         let mut alike = firsts.into_iter().flat_map(with_first).map(|(_, peer)| peer);
-        let peer =
-            alike.rfind(|peer| peer.cookie != own.cookie && began_together(peer.numbers, own.numbers))?;
+        alike.rfind(|peer| peer.cookie != own.cookie && began_together(peer.numbers, own.numbers))
+    }
+
+    /// Whether two such ends are at the same bytes now. A true pair can seem not to be, since a segment may be received
+    /// before its sender has counted it.
+    pub(crate) fn are_in_step(&self, one: &Sighting, other: &Sighting) -> bool {
         let read = |end: &Sighting| self.reader.read(end.place);
-        are_one_connection([read(own)?, read(peer)?, read(own)?, read(peer)?]).then_some(peer)
+        let readings = || Some([read(one)?, read(other)?, read(one)?, read(other)?]);
+        (0..4).map_while(|_| readings()).any(are_one_connection)
     }
 
     pub(crate) fn remember(&mut self, sighting: Sighting) {

@@ -40,6 +40,8 @@ pub(crate) struct Offer {
 pub(crate) struct End {
     pub(crate) offer: Offer,
     pub(crate) serial: u32,
+    /// Whether the service has resent its bytes. It does that only once.
+    pub(crate) was_resent: Cell<bool>,
     pub(crate) side: Side,
     memory: Rc<Memory>,
 }
@@ -131,7 +133,9 @@ impl Splices {
         let mut waiting = waiting.filter(|peer| peer.offer.peer_cookie == offer.cookie);
         if let Some(peer) = waiting {
             offer.peer_owner = peer.offer.owner;
-            if peer.audience() != peer.offer.holder.audience_of(offer.owner) {
+            // A socket that waits for `accept` is its listener's, whose user a worker may have attached as and then dropped.
+            let is_expected = |party| peer.audience() == peer.offer.holder.audience_of(party);
+            if !is_expected(offer.owner) && !is_expected(offer.holder) {
                 peer.map().inspect(|memory| memory.seal());
                 self.unpaired.remove(&offer.peer_cookie);
                 waiting = None;
@@ -156,7 +160,7 @@ impl Splices {
         memory.clients[side as usize].set(Some((offer.client, offer.holder.audience_of(offer.peer_owner))));
         self.last_serial = serial;
         self.serials.insert((offer.client, offer.cookie), serial);
-        Some(self.ends.entry(serial).or_insert(End { offer, serial, side, memory }))
+        Some(self.ends.entry(serial).or_insert(End { offer, serial, was_resent: false.into(), side, memory }))
     }
 
     pub(crate) fn declare(&mut self, client: ClientId, cookie: u64, listener: Declared) {

@@ -64,6 +64,18 @@ CASE(a_server_that_closes_inline_and_accepts_again_ends_the_connection) {
     reap(child);
 }
 
+CASE(a_child_that_closes_inline_and_sleeps_ends_its_connections) {
+    pid_t child = fork();
+    if (!child) {
+        int clients[] = {dial(), dial()};
+        for (int i = 0; i < 2 * EXCHANGES; i++) expect(clients[i % 2], "?"), put(clients[i % 2], "!");
+        close_inline(clients[0]), close_inline(clients[1]), pause();
+    }
+    int served[] = {accept(server, NULL, NULL), accept(server, NULL, NULL)};
+    for (int i = 0; i < 2 * EXCHANGES; i++) put(served[i % 2], "?"), expect(served[i % 2], "!");
+    expect_end(served[0]), expect_end(served[1]), kill(child, SIGKILL);
+}
+
 static struct {
     int fd;
     struct io_uring_params parameters;

@@ -270,6 +270,10 @@ fn a_container_sees_and_switches_only_its_own_whatever_its_users_are() {
     chatters[1].await_rounds("spliced");
     own.tasio(0, "on").succeed();
     chatters[0].await_rounds("spliced");
+    assert_eq!(
+        [&neighbour, &sharing].map(|container| container.stat(0)["switched_off"] == true),
+        [true, false]
+    );
 }
 
 #[test]

@@ -291,6 +291,38 @@ fn connections_beyond_a_user_s_limit_stay_with_the_kernel() {
     traffic.finish();
 }
 
+/// The writer is one user's, and the reader, which has this role, another's.
+fn idle_peer(host: &Host, role: &str) -> [Process; 2] {
+    host.plain("install -t .").arg(source("programs/idle_peer.py")).succeed();
+    let start = |user, role| host.tasio_as(user, &format!("run -- {PYTHON} idle_peer.py {role}")).start();
+    let writer = start(ALICE, "write");
+    writer.await_line("listening");
+    [writer, start(BOB, role)]
+}
+
+#[test]
+fn an_idle_stranger_s_bytes_can_be_read_after_a_shutdown_and_it_still_gains() {
+    let Some(host) = shared_host("") else { return };
+    let [writer, reader] = idle_peer(&host, "shut_down");
+    for turn in 0..5 {
+        reader.await_line(&format!("shut down {turn}"));
+        writer.signal(Signal::USR1);
+        eventually("the writer has closed", || {
+            !host.shell("ss -Htnp").contains(&format!("pid={},", writer.id()))
+        });
+        reader.signal(Signal::USR1);
+    }
+    reader.succeed();
+}
+
+#[test]
+fn a_service_that_may_trace_an_idle_stranger_resends_its_bytes_for_a_new_holder() {
+    let Some(host) = Host::on(Stack::Auto) else { return };
+    host.hand_to_nobody();
+    let [_writer, reader] = idle_peer(&host, "hand_on");
+    reader.succeed();
+}
+
 /// A machine on which nobody names a socket: a mount namespace with an empty `/run` and `/tmp`, and this host's folder.
 struct Machine<'a> {
     host: &'a Host,

@@ -100,6 +100,13 @@ impl Session {
         }
     }
 
+    /// Sends a request that has no answer, if that can be done at once.
+    pub(crate) fn tell(&self, request: &Request) {
+        if self.is_alive() && !self.is_sandboxed() {
+            let _ = self.attachment.send(request, &[]);
+        }
+    }
+
     /// Ends the service's record of a kernel socket.
     pub(crate) fn withdraw(&self, cookie: u64) {
         if self.is_alive() && !self.is_sandboxed() {

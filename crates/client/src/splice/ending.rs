@@ -43,11 +43,26 @@ impl Splice {
         self.resend_outgoing();
         // The FIN must not come before the bytes that another thread is resending.
         let began = Instant::now();
-        let wait = if self.audience() == Audience::Trusted { WRITER_WAIT } else { SHORT_WAIT };
+        let is_trusted = || self.audience() == Audience::Trusted || self.own_resends.load(Relaxed) != 0;
         while self.outgoing().is_resending()
-            && began.elapsed() < wait
-            && self.wait_unless_shunned(sleep_briefly).is_some()
+            && began.elapsed() < if is_trusted() { WRITER_WAIT } else { SHORT_WAIT }
+            && self.pause_for_resend(sleep_briefly)
         {}
+    }
+
+    /// The kernel is about to say that the incoming bytes have ended, and would answer a late resend with a reset.
+    fn settle_incoming(&self) {
+        self.incoming().seal();
+        if self.audience() == Audience::Trusted {
+            self.resend_for_peer();
+        }
+        if !self.candidate.is_shared(self.socket()) {
+            self.keep_unread();
+        }
+        self.ask_for_resend();
+        if !self.session().shuns(self.audience()) {
+            self.await_resend(SHORT_WAIT, || self.incoming().is_given_back());
+        }
     }
 
     /// `shutdown`.
@@ -58,12 +73,7 @@ impl Splice {
             self.give_back_outgoing();
         }
         if how != Shutdown::Write {
-            // The kernel will say that the bytes have ended, which must not be while some are on their way to it.
-            self.incoming().seal();
-            self.ask_for_resend();
-            if !self.session().shuns(self.audience()) {
-                self.await_resend(SHORT_WAIT, || self.incoming().is_given_back());
-            }
+            self.settle_incoming();
         }
         let result = net::shutdown(self.socket(), how);
         self.shutdowns.fetch_add(1, Relaxed);
@@ -90,7 +100,7 @@ impl Splice {
             self.let_reader_finish(client);
         }
         incoming.seal();
-        if !incoming.remainder().1.extent.is_empty() && is_certain {
+        if (!incoming.remainder().1.extent.is_empty() || self.kept.len() != 0) && is_certain {
             // As on Linux, closing with bytes unread resets the connection (RFC 2525, 2.17).
             let _ = sockopt::set_socket_linger(self.socket(), Some(Duration::ZERO));
         }

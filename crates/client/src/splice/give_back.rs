@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use libc::{SOL_TCP, TCP_NOTSENT_LOWAT};
 use rustix::event::Timespec;
 use rustix::net::{self, SendFlags, sockopt};
-use tasio_queues::control::Audience;
-use tasio_queues::{Change, Resend, Side, Source};
+use tasio_queues::control::{Audience, Request};
+use tasio_queues::{Change, Side, Source};
 
 use super::Splice;
 use crate::session::{coarse_now, sleep_briefly};
@@ -18,10 +18,10 @@ use crate::{Errno, Readiness, kernel};
 pub(super) const WRITER_WAIT: Duration = Duration::from_secs(1);
 /// The wait for a resend where the ring can go on serving the bytes, or a peer of another user could be pretending.
 pub(super) const SHORT_WAIT: Duration = Duration::from_millis(20);
+/// A peer that resends within this time is not held to have kept the process waiting.
+const PROMPT_RESEND: Duration = Duration::from_millis(1);
 /// A resend never blocks. One that lasts for this many milliseconds was begun by a process that has been killed.
 const DEAD_RESEND: u64 = 5000;
-/// Bytes are resent from a private copy, since the peer can change the ring's.
-const RESEND_PIECE: usize = 256 << 10;
 const ENDED: Readiness = Readiness::READ_CLOSED.union(Readiness::HUNG_UP).union(Readiness::ERROR);
 
 impl Splice {
@@ -85,7 +85,10 @@ impl Splice {
 
     /// Whether the kernel has every byte and all that it takes to go on, so that the splice can be [finished](Self::finish).
     pub fn is_given_back(&self) -> bool {
-        self.incoming().is_given_back() && self.outgoing().is_given_back() && !self.has_error()
+        self.incoming().is_given_back()
+            && self.outgoing().is_given_back()
+            && !self.has_error()
+            && self.kept.len() == 0
     }
 
     /// Whether a give-back of both directions has begun.
@@ -115,12 +118,13 @@ impl Splice {
         while !is_done() && !self.poll_kernel().intersects(ENDED) && began.elapsed() <= wait {
             sleep_briefly();
         }
-        self.session().strangers.charge(self.audience(), began.elapsed());
+        self.session().strangers.charge(self.audience(), began.elapsed().saturating_sub(PROMPT_RESEND));
+        self.end().signal(Change::READABLE, |_| false);
         is_done()
     }
 
     /// A writer may be asleep outside the client, or stopped. So the reader resends for it, where the kernel lends its
-    /// socket. A stranger could name any descriptor, and closing some kinds can block.
+    /// socket. A stranger could name any descriptor, and closing some kinds can block, so that is left to the service.
     pub(super) fn resend_for_peer(&self) {
         let (holder, fd) = self.grant.peer().holder();
         if self.audience() == Audience::Trusted
@@ -132,7 +136,18 @@ impl Splice {
             let _ = self.resend(self.grant.pairing.side.other(), socket.as_fd());
             self.end().signal(Change::READABLE, |_| false);
             self.signal_peer(Change::WRITABLE);
+        } else if self.incoming().held() != 0 {
+            self.session().tell(&Request::Resend(self.cookie()));
         }
+    }
+
+    /// Lets a moment pass while somebody is resending the outgoing ring. It is false if that is not waited for.
+    pub(super) fn pause_for_resend(&self, pause: impl FnOnce()) -> bool {
+        if self.own_resends.load(Relaxed) == 0 {
+            return self.wait_unless_shunned(pause).is_some();
+        }
+        pause();
+        true
     }
 
     pub(super) fn resend_outgoing(&self) {
@@ -142,7 +157,10 @@ impl Splice {
         }
         self.check_other_resend();
         let is_first = ring.reclaim();
-        if let Err(error) = self.resend(self.grant.pairing.side, self.socket())
+        self.own_resends.fetch_add(1, Relaxed);
+        let outcome = self.resend(self.grant.pairing.side, self.socket());
+        self.own_resends.fetch_sub(1, Relaxed);
+        if let Err(error) = outcome
             && error != Errno::PIPE
         {
             self.keep_error(error);
@@ -182,12 +200,13 @@ impl Splice {
             resend.abandon();
             return Ok(());
         }
-        let mut outcome = self.resend_pieces(&mut resend, writer, socket);
+        let send = |bytes: &[u8]| kernel::send(socket, std::iter::once(bytes), SendFlags::empty());
+        let mut outcome = self.grant.memory.resend(writer, &mut resend, send);
         if outcome == Err(Errno::AGAIN) {
             // The ring has taken these bytes already, so a limit on unsent bytes must not hold them up.
             let low_water = kernel::int_option(socket, SOL_TCP, TCP_NOTSENT_LOWAT).unwrap_or(0);
             kernel::set_int_option(socket, SOL_TCP, TCP_NOTSENT_LOWAT, i32::MAX);
-            outcome = self.resend_pieces(&mut resend, writer, socket);
+            outcome = self.grant.memory.resend(writer, &mut resend, send);
             kernel::set_int_option(socket, SOL_TCP, TCP_NOTSENT_LOWAT, low_water);
         }
         match outcome {
@@ -197,23 +216,5 @@ impl Splice {
                 Err(error)
             }
         }
-    }
-
-    fn resend_pieces(
-        &self,
-        resend: &mut Resend<'_>,
-        writer: Side,
-        socket: BorrowedFd<'_>,
-    ) -> Result<(), Errno> {
-        let mut buffer = vec![0; resend.extent.take(RESEND_PIECE).len() as usize];
-        while !resend.extent.is_empty() {
-            let mut len = 0;
-            for run in self.grant.memory.runs(writer, resend.extent.take(RESEND_PIECE)) {
-                len += run.copy_to(&mut buffer[len..]);
-            }
-            let sent = kernel::send(socket, std::iter::once(&buffer[..len]), SendFlags::empty())?;
-            resend.advance(u32::try_from(sent).unwrap_or(u32::MAX));
-        }
-        Ok(())
     }
 }

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `grant` | getting the memory from the service |
 //! | `opening`, `give_back`, `ending` | opening a ring, giving its bytes back, and closing |
-//! | `receive`, `send` | moving bytes, by whichever way is due |
+//! | `receive`, `send`, `kept` | moving bytes, by whichever way is due |
 //! | `readiness`, `blocking` | what `poll` reports, and how a call waits |
 //! | `upkeep` | what is checked now and then |
 
@@ -16,6 +16,7 @@ mod blocking;
 mod ending;
 mod give_back;
 mod grant;
+mod kept;
 mod opening;
 mod readiness;
 mod receive;
@@ -33,6 +34,7 @@ use tasio_queues::{Change, Handle, Ring, SpliceEnd, Stage};
 
 use self::blocking::Settings;
 pub(crate) use self::grant::{Grant, Offer, Outcome, Record, Unmatched};
+use self::kept::Kept;
 pub(crate) use self::readiness::SpliceProgress;
 pub use self::receive::{ReadFlags, Room};
 pub use self::send::Feed;
@@ -69,6 +71,9 @@ pub struct Splice {
     written_at: AtomicU64,
     /// Since when, by that clock, somebody else has been seen to be resending, or zero.
     resending_since: AtomicU64,
+    /// How many threads of this process are resending the outgoing ring, or trying to.
+    own_resends: AtomicU32,
+    kept: Kept,
     settings: Settings,
     upkeep: Upkeep,
     this: Weak<Self>,
@@ -92,6 +97,8 @@ impl Splice {
             polled_at: 0.into(),
             written_at: 0.into(),
             resending_since: 0.into(),
+            own_resends: 0.into(),
+            kept: Kept::default(),
             upkeep: Upkeep::new(),
             this: this.clone(),
         })
@@ -125,6 +132,7 @@ impl Splice {
         let moved = unsafe { std::ptr::read(Arc::as_ptr(parent)) };
         let child = Arc::new_cyclic(|this| Self {
             is_writing: false.into(),
+            own_resends: 0.into(),
             notifier: CachedNotifier::new(),
             written_at: 0.into(),
             upkeep: Upkeep::new(),
@@ -200,7 +208,8 @@ impl Splice {
 
     /// `FIONREAD`.
     pub fn readable(&self) -> u32 {
-        let in_kernel = u32::try_from(kernel::unread(self.socket())).unwrap_or(u32::MAX);
+        let in_kernel =
+            u32::try_from(kernel::unread(self.socket()) + self.kept.len() as u64).unwrap_or(u32::MAX);
         in_kernel.saturating_add(self.incoming().held())
     }
 

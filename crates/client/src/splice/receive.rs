@@ -163,6 +163,9 @@ impl Splice {
         skip: usize,
         flags: ReadFlags,
     ) -> Result<usize, Errno> {
+        if let Some(outcome) = self.receive_kept(room, skip, flags) {
+            return outcome;
+        }
         self.note_kernel_call();
         self.tend();
         let has_ring_bytes = || matches!(self.source(), Source::Ring(unread) if !unread.extent.is_empty());
@@ -185,6 +188,8 @@ impl Splice {
                 let events = self.poll_kernel();
                 if has_ring_bytes() {
                     self.receive_within(attempts, room, skip, flags)
+                } else if let Some(outcome) = self.receive_kept(room, skip, flags) {
+                    outcome
                 } else if room.size() == skip
                     && events.intersects(Readiness::READABLE)
                     && !events.contains(Readiness::READ_CLOSED)

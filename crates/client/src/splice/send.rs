@@ -242,7 +242,7 @@ impl Splice {
         let mut backoff = Backoff::default();
         while self.outgoing().is_resending()
             && backoff.sleeps() < SLEEPS_FOR_THE_LOCK
-            && self.wait_unless_shunned(|| backoff.pause(self.session())).is_some()
+            && self.pause_for_resend(|| backoff.pause(self.session()))
         {}
         Turn::Over(if self.has_error() {
             if *done == 0 { self.take_kept_error().map_or(Err(Errno::PIPE), Err) } else { Ok(()) }

@@ -96,7 +96,10 @@ fn a_byte_that_has_moved_without_the_client_prevents_a_take_over() {
             assert_eq!(far.write(b"x"), Ok(1));
             assert_eq!(read_from_kernel(&near.socket, 1), b"x");
         }
-        near.talk(&mut far, MANY);
+        // A busy machine may keep the service from opening the session for a while.
+        while !near.candidate.is_forbidden() && near.splice.is_none() {
+            near.talk(&mut far, MANY);
+        }
         assert!(near.candidate.is_forbidden() && near.splice.is_none() && far.splice.is_none());
         assert!(host.fallbacks().contains(&("bypassed", 1)), "{:?}", host.fallbacks());
     }

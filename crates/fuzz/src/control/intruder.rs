@@ -211,7 +211,7 @@ impl<'a> Intruder<'a> {
             NonZeroU32::new(self.waiter.0.get().wrapping_add(input.error())).map_or(self.waiter, WaiterId);
         let ips: [IpAddr; 4] =
             [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into(), THERE[0], THERE[1]];
-        match input.below(26) {
+        match input.below(27) {
             0 => Request::Hello(ABI_VERSION.wrapping_add(input.error())),
             1 => Request::Stat,
             2 => Request::Namespace,
@@ -238,7 +238,8 @@ impl<'a> Intruder<'a> {
             21 => Request::Declare(self.any_name(input)),
             22 => Request::Withdraw(self.any_name(input).cookie),
             23 => Request::Switch(!input.percent(30)),
-            24 => Request::NewWaiter(any_audience(input)),
+            24 => Request::Resend(self.any_name(input).cookie),
+            25 => Request::NewWaiter(any_audience(input)),
             _ => Request::Capture(Default::default()),
         }
     }

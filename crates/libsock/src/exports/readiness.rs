@@ -1,4 +1,4 @@
-//! `poll`, `select` and `epoll`.
+//! `poll`, `select` and `epoll`, and the other calls in which a thread sleeps.
 
 use std::ffi::c_int;
 use std::ptr::null;
@@ -13,7 +13,7 @@ use crate::outcome::Stop;
 use crate::select::{self, Sets};
 use crate::table::{self, Tag};
 use crate::wait::{from_millis, from_timespec};
-use crate::{entry, epoll_control, kernel, poll, takeover, thread};
+use crate::{entry, epoll_control, kernel, poll, takeover, thread, unseen_close};
 
 /// More entries than any process can have descriptors.
 const MAX_ENTRIES: nfds_t = 1 << 22;
@@ -34,6 +34,9 @@ unsafe fn poll_with(
     // SAFETY: the caller vouches for it.
     let entries = unsafe { std::slice::from_raw_parts_mut(entries, count) };
     let has_ours = entries.iter().any(|entry| poll::concerns_us(entry.fd));
+    if !has_ours {
+        unseen_close::check_last_used();
+    }
     has_ours.then(|| entry::call(|| poll::poll(entries, timeout()?, mask)))?
 }
 
@@ -75,6 +78,9 @@ fn track_epoll(fd: c_int) -> c_int {
     }
     super::opening::make_room(fd)
 }
+
+tasio_interpose::before!(|_| unseen_close::check_last_used() => sleep, usleep, nanosleep, clock_nanosleep, pause, sigsuspend,
+    sigwait, sigwaitinfo, sigtimedwait, wait, waitpid, waitid, wait4);
 
 exports! {
     fn poll | __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int = |real|

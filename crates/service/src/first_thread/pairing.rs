@@ -11,10 +11,11 @@ use tasio_slowpath::Resource;
 
 use super::Service;
 use crate::containers::UserMap;
-use crate::deferred_close::Passed;
+use crate::deferred_close::{Passed, run_later};
 use crate::event_source::EventSource;
 use crate::kernel_socket::{is_proof_of, network_namespace};
 use crate::netlink::{Found, find_connection};
+use crate::resend::Writer;
 use crate::routed::{Routed, Sighting};
 use crate::splices::Offer;
 
@@ -154,6 +155,9 @@ impl Service {
                 || end.place.namespace.is_some_and(|id| netlink.is_wired_to(id))
         };
         let peer = routed.peer_of(&own).filter(|peer| is_credible(peer, &own) && is_credible(&own, peer));
+        if peer.is_some_and(|peer| !routed.are_in_step(&own, peer)) {
+            return Err(Refusal::Local);
+        }
         let peer =
             peer.map(|peer| Peer { cookie: peer.cookie, owner: peer.party, routed_to: Some(peer.client) });
         routed.remember(own);
@@ -179,6 +183,22 @@ impl Service {
         let (peer, audience) = self.splices.end(id, cookie)?.peer()?;
         let is_admitted = waiters.owner(waiter) == Some(peer) && waiters.audience(waiter) == Some(audience);
         waiters.descriptors(waiter).filter(|_| is_admitted)
+    }
+
+    /// Resends the bytes that this client's socket has yet to read, if the service can.
+    pub(super) fn resend_to(&self, id: ClientId, cookie: u64) {
+        // A service on demand may be under a seccomp filter that kills for borrowing a descriptor.
+        if self.linger.is_none()
+            && let Some(reader) = self.splices.end(id, cookie)
+            && let Some((peer, _)) = reader.peer()
+            && let Some((client, end)) =
+                self.clients.get(&peer).zip(self.splices.end(peer, reader.offer.peer_cookie))
+            && !end.was_resent.replace(true)
+            && let Some((pid, memory)) = client.pid.zip(end.map())
+        {
+            let writer = Writer { pid, cookie: end.offer.cookie, memory, side: end.side };
+            run_later(Box::new(|| writer.resend()), &client.user.account);
+        }
     }
 
     /// Starts pairing the ends of routed connections, if the service has the powers for that.

@@ -65,6 +65,7 @@ impl Service {
         match request {
             Request::Hello(ABI_VERSION) => return client.greeted = true,
             Request::Withdraw(cookie) if client.greeted => return self.withdraw(id, cookie),
+            Request::Resend(cookie) if client.greeted => return self.resend_to(id, cookie),
             Request::Hello(_) => return self.evict(id, "its library is of another release than the service"),
             _ if !client.greeted && !matches!(request, Request::Stat | Request::Connections(_)) => {
                 return self.evict(id, "it did not say its version");
@@ -144,7 +145,7 @@ impl Service {
     /// Passed sockets are closed before the answer goes, so that the client's close is the last.
     fn answer(&mut self, id: ClientId, request: Request, passed: Passed) -> Result<Sent, Refusal> {
         Ok(match request {
-            Request::Hello(_) | Request::Withdraw(_) => Ok(()),
+            Request::Hello(_) | Request::Withdraw(_) | Request::Resend(_) => Ok(()),
             Request::Stat => {
                 let stat = self.write_stat(self.viewer(id)?);
                 self.reply(id, Reply::Done, &[stat.map_err(exhausted)?.as_fd()])

@@ -12,6 +12,9 @@ use super::Service;
 use crate::deferred_close::Passed;
 use crate::splices::Declared;
 
+/// At this many, the switches of containers that have no process attached are forgotten.
+const MAX_SWITCHED_OFF: usize = 4096;
+
 /// For whom `tasio off` is in force.
 #[derive(Default)]
 pub(super) struct SwitchedOff {
@@ -56,11 +59,10 @@ impl Service {
 
     /// `tasio on` and `tasio off`. A container's root switches that container.
     pub(super) fn switch(&mut self, asker: Party, is_on: bool) {
-        let containers =
-            HashSet::<_>::from_iter(self.clients.values().map(|client| client.party().container));
-        self.switched_off
-            .parties
-            .retain(|party| party.container == 0 || containers.contains(&party.container));
+        if self.switched_off.parties.len() >= MAX_SWITCHED_OFF {
+            let live = HashSet::<_>::from_iter(self.clients.values().map(|client| client.party().container));
+            self.switched_off.parties.retain(|party| party.container == 0 || live.contains(&party.container));
+        }
         if self.is_operator(asker) {
             self.switched_off = SwitchedOff { for_all: !is_on, parties: HashSet::new() };
         } else if is_on {
