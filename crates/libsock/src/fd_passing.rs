@@ -172,7 +172,7 @@ pub(crate) fn adopt(fd: c_int, transit: Transit) {
 
 /// Adopts the sockets that were open when the program started.
 pub(crate) fn adopt_inherited() {
-    let sockets = kernel::descriptors_of_kind(b"socket:").unwrap_or_else(|| (0..SEARCHED).collect());
+    let sockets = kernel::open_sockets().unwrap_or_else(|| (0..SEARCHED).collect());
     let mut numbers =
         Vec::from_iter(sockets.into_iter().filter(|&fd| !hidden::is_hidden(fd) && table::tag(fd).is_none()));
     // Duplicates of a kernel connection share one entry, which must have them all before it can be taken over.

@@ -1,37 +1,53 @@
 //! Rings of io_uring whose requests the library cannot see. liburing makes its system calls without libc.
 
 use std::ffi::c_int;
-use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use tasio_client::HiddenRings;
-use tasio_interpose::next;
+use tasio_client::{HiddenRings, coarse_now};
+use tasio_interpose::{hidden, next};
 
-use crate::kernel;
-use crate::table::{self, Tag};
+use crate::kernel::borrow;
+use crate::table;
 
-/// A search looks at every descriptor. Searches take at most this share of the time, after a first few.
+/// Searches take at most one part in this many of the time, apart from a first few.
 const SHARE: u32 = 100;
 const BURST: Duration = Duration::from_millis(200);
+/// A search goes this far past the highest number that a socket has had, and looks at no more descriptors than this.
+const NUMBERS_BEYOND: c_int = 32;
+const MAX_SEARCHED: usize = 1024;
 
-/// The rings that the last search found, and the time until which searches have been paid for. It is only ever tried,
-/// since a forked child may find it locked for good.
-static FOUND: Mutex<(Vec<c_int>, Option<Instant>)> = Mutex::new((Vec::new(), None));
+/// The numbers of the rings that the last search found, and then -1.
+static FOUND: [AtomicI32; 64] = [const { AtomicI32::new(-1) }; _];
+/// Until when, in microseconds of the coarse clock, searches have been paid for.
+static PAID_UNTIL: AtomicU64 = AtomicU64::new(0);
 
-fn search() -> Vec<c_int> {
-    let mut rings = kernel::descriptors_of_kind(b"anon_inode:[io_uring]").unwrap_or_default();
-    rings.retain(|&fd| table::tag(fd) != Some(Tag::Ring));
-    rings
+fn is_ring(fd: c_int) -> bool {
+    rustix::fs::readlinkat(rustix::fs::CWD, format!("/proc/self/fd/{fd}"), [])
+        .is_ok_and(|link| *link == *c"anon_inode:[io_uring]")
+}
+
+/// A ring that the library can see has an entry in the table.
+fn search() {
+    let unknown =
+        (0..table::end() + NUMBERS_BEYOND).filter(|&fd| table::tag(fd).is_none() && !hidden::is_hidden(fd));
+    let open = unknown.filter(|&fd| rustix::io::fcntl_getfd(borrow(fd)).is_ok()).take(MAX_SEARCHED);
+    let mut rings = open.filter(|&fd| is_ring(fd)).fuse();
+    FOUND.iter().for_each(|slot| slot.store(rings.next().unwrap_or(-1), Relaxed));
 }
 
 fn rings() -> Vec<c_int> {
-    let Ok(mut found) = FOUND.try_lock() else { return search() };
-    let began = Instant::now();
-    let paid_until = found.1.map_or(began, |paid_until| paid_until.max(began));
-    if paid_until < began + BURST {
-        *found = (search(), Some(paid_until + began.elapsed() * SHARE));
+    let micros = |time: Duration| u64::try_from(time.as_micros()).unwrap_or(0);
+    let (now, burst) = (coarse_now() * 1000, micros(BURST));
+    // The whole burst is taken while the search lasts, so that other threads make none meanwhile.
+    let take_burst = |paid_until: u64| (paid_until < now + burst).then(|| paid_until.max(now) + burst);
+    if let Ok(paid_until) = PAID_UNTIL.fetch_update(Relaxed, Relaxed, take_burst) {
+        let began = Instant::now();
+        search();
+        PAID_UNTIL.store(paid_until.max(now) + micros(began.elapsed() * SHARE), Relaxed);
     }
-    found.0.clone()
+    FOUND.iter().map(|slot| slot.load(Relaxed)).take_while(|&fd| fd >= 0).collect()
 }
 
 /// Whether the process has such a ring, or may make one.

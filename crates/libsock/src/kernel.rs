@@ -60,8 +60,8 @@ pub(crate) fn is_ready(fd: c_int, events: i16) -> bool {
     unsafe { syscall!(SYS_ppoll, &raw mut entry, 1, &raw const instant, 0, 8) == Ok(1) }
 }
 
-/// The open descriptors whose link in `/proc` starts with `kind`, if that is mounted.
-pub(crate) fn descriptors_of_kind(kind: &[u8]) -> Option<Vec<c_int>> {
+/// The open descriptors that are sockets, if `/proc` is mounted.
+pub(crate) fn open_sockets() -> Option<Vec<c_int>> {
     use rustix::fs::{Mode, RawDir, open, readlinkat_raw};
     let directory = open("/proc/self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let mut space = Vec::with_capacity(4096);
@@ -70,7 +70,7 @@ pub(crate) fn descriptors_of_kind(kind: &[u8]) -> Option<Vec<c_int>> {
     while let Some(Ok(entry)) = entries.next() {
         let mut link = [0; 32];
         let Some(fd) = entry.file_name().to_str().ok().and_then(|name| name.parse().ok()) else { continue };
-        if readlinkat_raw(&directory, entry.file_name(), &mut link).is_ok() && link.starts_with(kind) {
+        if readlinkat_raw(&directory, entry.file_name(), &mut link).is_ok() && link.starts_with(b"socket:") {
             found.push(fd);
         }
     }
