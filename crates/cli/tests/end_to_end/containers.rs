@@ -215,6 +215,12 @@ fn a_socket_in_a_user_s_own_namespace_is_believed_only_once_root_has_wired_that_
     assert_ne!(machine.counter("/connections/spliced"), 0);
 }
 
+fn is_cut_off(machine: &Host, chatter: &Traffic) -> bool {
+    let rounds = chatter.client.stdout();
+    std::thread::sleep(Duration::from_millis(500));
+    chatter.client.stdout() == rounds && spliced_ends(&machine.stat()) == 0
+}
+
 #[test]
 fn a_change_of_the_firewall_gives_connections_back_and_only_those_that_flow_are_taken_over_again() {
     let Some(machine) = machine("") else { return };
@@ -227,12 +233,22 @@ fn a_change_of_the_firewall_gives_connections_back_and_only_those_that_flow_are_
     chatter.await_rounds("spliced");
 
     machine.shell("nft add rule cluster on tcp dport 7000 drop");
-    eventually("the rule has cut the traffic off", || {
-        let rounds = chatter.client.stdout();
-        std::thread::sleep(Duration::from_millis(500));
-        chatter.client.stdout() == rounds && spliced_ends(&machine.stat()) == 0
-    });
+    eventually("the rule has cut the traffic off", || is_cut_off(&machine, &chatter));
     machine.shell("nft flush chain cluster on");
+    chatter.await_rounds("spliced");
+}
+
+#[test]
+fn a_rule_that_the_service_is_not_told_of_bites_when_the_splices_are_renewed() {
+    let Some(machine) = machine("") else { return };
+    let [server, client] = [1, 2].map(|host| Container::with_own_network(&machine).bridged(host));
+    let chatter = between(&server, &client, [ALICE, BOB], CLUSTER);
+    chatter.await_rounds("spliced");
+    let rule = "table ip own { chain in { type filter hook input priority 0; tcp dport 7000 drop; }; }";
+    server.run(0, "nft").arg(rule).succeed();
+    std::thread::sleep(Duration::from_secs(15));
+    eventually("the rule has cut the traffic off", || is_cut_off(&machine, &chatter));
+    server.run(0, "nft flush ruleset").succeed();
     chatter.await_rounds("spliced");
 }
 
