@@ -27,11 +27,3 @@ impl Error {
         &self.remedy
     }
 }
-
-/// The system's error beneath one of aya's, whose own text can run to a whole verifier log.
-pub(crate) fn root_cause(error: impl std::error::Error + 'static) -> std::io::Error {
-    let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source());
-    let code = causes.find_map(|error| error.downcast_ref::<std::io::Error>()?.raw_os_error());
-    let first_line = || std::io::Error::other(error.to_string().lines().next().unwrap_or_default());
-    code.map_or_else(first_line, std::io::Error::from_raw_os_error)
-}

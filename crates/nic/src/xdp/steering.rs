@@ -1,6 +1,7 @@
 //! Loads and attaches the XDP program of `steer.c`, and keeps its maps.
 
 use std::collections::HashSet;
+use std::error::Error as StdError;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
@@ -14,7 +15,6 @@ use tasio_wire::{Ip, IpEndpoint};
 
 use super::Mode;
 use crate::Claim;
-use crate::error::root_cause;
 use crate::restart::retry_while;
 
 /// `struct tuple`, in network byte order.
@@ -133,4 +133,12 @@ fn entry_of(claim: Claim) -> (ClaimKey, Option<u8>) {
     tuple[32..34].copy_from_slice(&remote.port.to_be_bytes());
     tuple[34..].copy_from_slice(&local.port.to_be_bytes());
     (tuple, kind)
+}
+
+/// The system's error beneath one of aya's, whose own text can run to a whole verifier log.
+fn root_cause(error: impl StdError + 'static) -> io::Error {
+    let mut causes = std::iter::successors(Some(&error as &dyn StdError), |&error| error.source());
+    let code = causes.find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error());
+    let first_line = || io::Error::other(error.to_string().lines().next().unwrap_or_default());
+    code.map_or_else(first_line, io::Error::from_raw_os_error)
 }
