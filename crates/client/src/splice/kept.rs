@@ -19,6 +19,12 @@ pub(super) struct Kept {
 }
 
 impl Kept {
+    /// A copy for a forked child. A thread that had the lock was reading the bytes, in the parent.
+    pub(super) fn inherit(&self) -> Self {
+        let bytes = self.bytes.try_lock().map(|bytes| bytes.clone()).unwrap_or_default();
+        Self { len: bytes.len().into(), bytes: bytes.into() }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.len.load(SeqCst)
     }

@@ -129,11 +129,16 @@ impl Splice {
     pub unsafe fn inherit(parent: &Arc<Self>) -> Arc<Self> {
         std::mem::forget(parent.clone());
         // SAFETY: the leaked count keeps the parent's value from being dropped, so this moves it.
-        let moved = unsafe { std::ptr::read(Arc::as_ptr(parent)) };
+        let mut moved = unsafe { std::ptr::read(Arc::as_ptr(parent)) };
+        // One of those threads may have been filling the cell, and dropping it would then panic.
+        let notifier = std::mem::take(&mut moved.notifier);
+        if notifier.get().is_none() {
+            std::mem::forget(notifier);
+        }
         let child = Arc::new_cyclic(|this| Self {
             is_writing: false.into(),
             own_resends: 0.into(),
-            notifier: CachedNotifier::new(),
+            kept: moved.kept.inherit(),
             written_at: 0.into(),
             upkeep: Upkeep::new(),
             this: this.clone(),
