@@ -37,6 +37,11 @@ pub(crate) enum Marked {
 
 impl Notifier {
     #[inline]
+    pub(crate) fn prefetch(&self) {
+        self.set.prefetch_to_mark();
+    }
+
+    #[inline]
     fn mark(&self, handle: Handle, change: Change) -> Marked {
         change.tokens(handle).for_each(|token| self.set.mark(token));
         if !self.set.sleeper.claim_after_mark() {

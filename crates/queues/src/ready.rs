@@ -104,6 +104,12 @@ impl ReadySet {
         fence_after_update();
     }
 
+    /// Starts loading what the next mark will write.
+    #[inline]
+    pub fn prefetch_to_mark(&self) {
+        prefetch::to_write(self.entry(self.tail.next.load(Ordering::Relaxed)));
+    }
+
     #[inline]
     fn entry(&self, position: u32) -> &AtomicU64 {
         &self.log[(position % ENTRIES) as usize]

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub use self::ring::{Extent, Resend, Ring, RingLock, RingTail, Source, Unread};
-use crate::sync::{AtomicU32, AtomicU64, Ordering, fence, join, split};
+use crate::sync::{AtomicU32, AtomicU64, Ordering, fence, fence_after_update, join, split};
 use crate::{Bytes, Change, Mapping, Shareable, Side, WaitQueue, Watch, Watchers};
 
 /// The header and the start of both rings fill one page, which is all that small messages touch.
@@ -90,7 +90,15 @@ impl SpliceEnd {
     /// Announces a change that has been published: runs [`Watchers::notify`], and wakes blocked calls.
     #[inline]
     pub fn signal(&self, change: Change, mark: impl FnMut(Watch) -> bool) {
-        self.watchers().notify(change, mark);
+        fence(Ordering::SeqCst);
+        self.signal_after_update(change, mark);
+    }
+
+    /// Like [`Self::signal`], for a change that a compare-and-swap has just published.
+    #[inline]
+    pub fn signal_after_update(&self, change: Change, mark: impl FnMut(Watch) -> bool) {
+        fence_after_update();
+        self.watchers().notify_after_fence(change, mark);
         if change.contains(Change::READABLE) {
             self.readers.wake();
         }

@@ -100,14 +100,25 @@ impl Watchers<'_> {
     #[inline]
     pub fn for_each(self, visit: impl FnMut(Watch)) {
         fence(Ordering::SeqCst);
-        self.in_use().filter_map(|entry| Watch::decode(entry.load(Ordering::Relaxed))).for_each(visit);
+        self.watches().for_each(visit);
+    }
+
+    #[inline]
+    fn watches(&self) -> impl Iterator<Item = Watch> {
+        self.in_use().filter_map(|entry| Watch::decode(entry.load(Ordering::Relaxed)))
     }
 
     /// Calls `mark` for each watch that must hear of a change. `mark` returns whether it woke a sleeper.
     #[inline]
-    pub fn notify(self, change: Change, mut mark: impl FnMut(Watch) -> bool) {
+    pub fn notify(self, change: Change, mark: impl FnMut(Watch) -> bool) {
+        fence(Ordering::SeqCst);
+        self.notify_after_fence(change, mark);
+    }
+
+    #[inline]
+    pub(crate) fn notify_after_fence(self, change: Change, mut mark: impl FnMut(Watch) -> bool) {
         let mut satisfied = false;
-        self.for_each(|watch| {
+        self.watches().for_each(|watch| {
             if !(satisfied && watch.exclusive) {
                 satisfied |= mark(watch) && watch.exclusive && change == Change::READABLE;
             }

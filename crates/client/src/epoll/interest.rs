@@ -1,5 +1,6 @@
 //! One set's items, and which of them may be ready.
 
+use std::cell::Cell;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -38,6 +39,8 @@ pub struct Interest<M> {
     items: Slab<Item<M>>,
     /// Items by the address of their member. There are several if duplicates of a descriptor were added.
     by_member: HashMap<usize, SmallVec<[usize; 1]>>,
+    /// The key that was last found for each low byte of a descriptor. Some programs change an item four times a request.
+    last_found: [Cell<usize>; 256],
     /// The items for sockets that could not be watched, and when they were last checked.
     unwatched: Vec<usize>,
     unwatched_at: Option<Instant>,
@@ -71,6 +74,7 @@ impl<M> Default for Interest<M> {
         Self {
             items: Slab::new(),
             by_member: HashMap::default(),
+            last_found: [const { Cell::new(0) }; _],
 
             unwatched: Vec::new(),
             unwatched_at: None,
@@ -98,8 +102,12 @@ impl<M: Member> Interest<M> {
     #[inline]
     pub fn find(&self, fd: RawFd, member: *const M) -> Option<(usize, &Item<M>)> {
         // An item keeps its member alive, so no other can have that address.
-        let keys = self.by_member.get(&member.addr())?;
-        keys.iter().map(|&key| (key, &self.items[key])).find(|(_, item)| item.fd == fd)
+        let is_it = |(_, item): &(usize, &Item<M>)| item.fd == fd && Arc::as_ptr(&item.member) == member;
+        let hint = &self.last_found[usize::from(fd.to_le_bytes()[0])];
+        self.items.get(hint.get()).map(|item| (hint.get(), item)).filter(is_it).or_else(|| {
+            let keys = self.by_member.get(&member.addr())?;
+            keys.iter().map(|&key| (key, &self.items[key])).find(is_it).inspect(|&(key, _)| hint.set(key))
+        })
     }
 
     /// A member's items that are registered.

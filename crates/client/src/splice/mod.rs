@@ -24,8 +24,8 @@ mod send;
 mod upkeep;
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -269,10 +269,16 @@ impl Splice {
     }
 
     /// Wakes those who wait on the other end. It is false if this process has no way to one of them.
-    #[inline]
     fn signal_peer(&self, change: Change) -> bool {
+        fence(SeqCst);
+        self.signal_peer_after_update(change)
+    }
+
+    /// Like [`Self::signal_peer`], right after a compare-and-swap.
+    #[inline]
+    fn signal_peer_after_update(&self, change: Change) -> bool {
         let mut is_reached = true;
-        self.grant.peer().signal(change, |watch| {
+        self.grant.peer().signal_after_update(change, |watch| {
             let marked = self.session().mark(Some(self.grant.record.cookie), &self.notifier, watch, change);
             is_reached &= marked != Marked::Unreachable;
             marked == Marked::Woken

@@ -195,13 +195,17 @@ impl Splice {
                     break;
                 }
             }
+            // The commit and the mark each wait for a cache line that the peer has, and so may as well wait together.
+            if let Some((_, notifier)) = self.notifier.get() {
+                notifier.prefetch();
+            }
             let Some(next) = lock.commit(tail, room.take(filled)) else { return Turn::Again };
             tail = next;
             *done += filled;
             if room.is_large() {
                 self.note_backlog(false);
             }
-            if filled != 0 && !self.signal_peer(Change::READABLE) {
+            if filled != 0 && !self.signal_peer_after_update(Change::READABLE) {
                 // The kernel can wake any waiter.
                 self.give_back();
             }
