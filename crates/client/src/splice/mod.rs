@@ -58,6 +58,8 @@ pub struct Splice {
     is_writing: AtomicBool,
     /// Whether the outgoing ring holds much less than the kernel would, with the peer's receive buffer.
     has_small_ring: AtomicBool,
+    /// How many more bytes may go to the kernel before the peer is waited for, or zero if it will not be.
+    head_start: AtomicU32,
     /// An error that was taken from the kernel's socket, or that Linux would have put there.
     error: AtomicI32,
     /// How many writes have found no room or have gone to the kernel, wrapping.
@@ -82,6 +84,9 @@ pub struct Splice {
 impl Splice {
     pub(crate) fn new(mut grant: Grant, socket: KeptFd, candidate: Arc<Candidate>) -> Arc<Self> {
         grant.is_in_use = true;
+        // Only the policy `always` splices before the peer has joined, and only a connector can be ahead of an `accept`.
+        let is_ahead = candidate.holders.opener == crate::kernel::Opener::Active;
+        let head_start = if is_ahead && !grant.peer().has(Stage::JOINED) { opening::HEAD_START } else { 0 };
         Arc::new_cyclic(|this| Self {
             settings: Settings::of(socket.as_fd()),
             grant,
@@ -90,6 +95,7 @@ impl Splice {
             notifier: CachedNotifier::new(),
             is_writing: false.into(),
             has_small_ring: false.into(),
+            head_start: head_start.into(),
             error: 0.into(),
             other_writes: 0.into(),
             shutdowns: 0.into(),

@@ -9,11 +9,16 @@ use tasio_queues::{Change, RingLock, Source};
 
 use super::{RECEIVE_BUFFER, Splice};
 use crate::kernel::{self, TcpInfo, Totals};
+use crate::sharing::Backoff;
 
 /// What the kernel spends on each segment beside its payload, with a margin.
 const SEGMENT_OVERHEAD: u64 = 4096;
 /// How often a call starts again after a ring has changed under it, if another user may be doing that on purpose.
 const ATTEMPTS_WITH_A_STRANGER: u64 = 32;
+/// How many bytes a connector sends through the kernel before it lets its peer catch up.
+pub(super) const HEAD_START: u32 = 256 << 10;
+/// The peer has this many sleeps to do so, which is some tens of milliseconds.
+const SLEEPS_FOR_THE_PEER: u32 = 256;
 
 impl Splice {
     /// Does what the outgoing direction is waiting for: opens its ring, or resends what that still holds.
@@ -59,6 +64,25 @@ impl Splice {
             self.grant.peer().signal(Change::READABLE, |_| false);
         }
         is_open
+    }
+
+    /// Counts bytes that have gone to the kernel ahead of the ring. A connector can fill its send buffer before the
+    /// server has been scheduled to accept, so it pauses once. A peer that reads without joining ends the pause.
+    pub(super) fn spend_head_start(&self, bytes: u32) {
+        let left = self.head_start.load(Relaxed);
+        self.head_start.store(left.saturating_sub(bytes), Relaxed);
+        if left == 0 || bytes < left {
+            return;
+        }
+        let queued = kernel::unacknowledged(self.socket());
+        let mut backoff = Backoff::default();
+        while backoff.sleeps() < SLEEPS_FOR_THE_PEER
+            && !self.is_paired()
+            && !self.outgoing().tail().is_sealed()
+            && kernel::unacknowledged(self.socket()) > queued / 4
+        {
+            backoff.pause(self.session());
+        }
     }
 
     /// The kernel may be holding bytes back for more, which now go to the ring. Setting `TCP_NODELAY` sends them.

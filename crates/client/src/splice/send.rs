@@ -230,13 +230,18 @@ impl Splice {
         }
         // One piece is enough to wake a reader that sleeps in the kernel, and the rest can then use the ring.
         let is_waking = self.is_paired() && self.outgoing().tail().has_reader_in_kernel();
-        let most = if is_waking { PIECE as usize } else { usize::MAX };
+        let most = match self.head_start.load(Relaxed) {
+            _ if is_waking => PIECE as usize,
+            0 => usize::MAX,
+            left => left as usize,
+        };
         let before = *done;
         let outcome = self.send_to_kernel(feed, done, most, flags);
         if *done != before && self.is_paired() {
             self.outgoing().cancel_reader_in_kernel();
             self.grant.peer().signal(Change::READABLE, |_| false);
         }
+        self.spend_head_start(clamp(*done - before));
         if *done - before == most && *done < feed.size() { Turn::Again } else { Turn::Over(outcome) }
     }
 
