@@ -90,7 +90,6 @@ pub struct Candidate {
     has_lost_count: AtomicBool,
     has_waited: AtomicBool,
     has_polled: AtomicBool,
-
     is_ready: AtomicBool,
     is_forbidden: AtomicBool,
     /// Only ever tried, since a forked child may find it locked for good.
@@ -131,7 +130,6 @@ impl Candidate {
             has_lost_count: false.into(),
             has_waited: false.into(),
             has_polled: false.into(),
-
             is_ready: false.into(),
             is_forbidden: false.into(),
             plan: Mutex::default(),
@@ -189,7 +187,11 @@ impl Candidate {
     fn back_off(&self, plan: &mut Plan, calls: u64) {
         plan.step = Step::Idle;
         plan.doublings = (plan.doublings + 1).min(MAX_DOUBLINGS);
-        plan.since = self.calls.load(Relaxed) + (calls << plan.doublings);
+        self.review_after(plan, calls << plan.doublings);
+    }
+
+    fn review_after(&self, plan: &mut Plan, calls: u64) {
+        plan.since = self.calls.load(Relaxed) + calls;
         self.next_review.store(plan.since, Relaxed);
     }
 
@@ -444,12 +446,14 @@ impl Candidate {
             total.fetch_add(bytes, Relaxed);
         }
         self.has_lost_count.store(true, Relaxed);
-        let calls = self.calls.load(Relaxed);
         let Ok(mut plan) = self.plan.try_lock() else { return };
         let was_good = carried.iter().any(|&bytes| bytes >= BYTES_OF_A_GOOD_SPLICE);
-        plan.doublings = if was_good { 0 } else { (plan.doublings + 1).min(MAX_DOUBLINGS) };
-        let wait = if client.is_eager() { 0 } else { CALLS_TO_VERIFY << plan.doublings };
-        plan.since = calls + wait;
-        self.next_review.store(plan.since, Relaxed);
+        let wait = if client.is_eager() { 0 } else { CALLS_TO_VERIFY };
+        if was_good {
+            plan.doublings = 0;
+            self.review_after(&mut plan, wait);
+        } else {
+            self.back_off(&mut plan, wait);
+        }
     }
 }

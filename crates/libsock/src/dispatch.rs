@@ -67,7 +67,7 @@ pub(crate) fn on_connection<R: Count>(
     mut work: impl FnMut(Stream<'_>) -> Outcome<usize>,
     real: impl FnOnce() -> R,
 ) -> R {
-    if unseen_close::is_likely() && table::tag(fd) == Some(Tag::Spliced) {
+    if table::tag(fd) == Some(Tag::Spliced) && unseen_close::is_due() {
         entry::inside_own_process(|| unseen_close::check(fd));
     }
     loop {
@@ -147,7 +147,6 @@ fn leave_kernel(fd: c_int, in_use: usage::InUse, moved: Option<(Direction, usize
             table::with(fd, |object| {
                 let candidate = object?.candidate()?;
                 candidate.note(borrow(fd), direction, count);
-
                 Some(candidate.is_due())
             })
         };

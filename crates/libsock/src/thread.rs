@@ -18,6 +18,8 @@ pub(crate) struct Thread {
     pub(crate) kernel_activity: Cell<u32>,
     /// One more than the number of the connection that its call is using, or the negative of that once the call is over.
     pub(crate) connection: Cell<i32>,
+    /// How much of its allowance for noticing unseen closes it has used or let lapse.
+    pub(crate) spent_checks: Cell<u64>,
     /// When it took the lease on a blocking kernel listener, in milliseconds, or zero.
     pub(crate) kernel_accept_lease: Cell<u64>,
     pub(crate) pacing: Pacing,

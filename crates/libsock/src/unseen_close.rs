@@ -1,6 +1,7 @@
 //! Spliced connections whose numbers the program has closed without libc, by an inline system call or through a ring.
 //!
 //! That closes only the placeholder, and the kernel tells nobody. Asking costs a system call, so the library asks:
+//! - at every call on the number, until a thread makes so many that this would slow it down;
 //! - about a thread's last connection, before the thread sleeps, or reads or accepts anything else, in the kernel;
 //! - about a few connections in turn, while the process waits or is busy with others;
 //! - at every call, once the process is known to make calls that the library cannot see.
@@ -23,6 +24,11 @@ use crate::{entry, thread};
 const TURN_GAP: u64 = 100;
 const CONNECTIONS_PER_TURN: usize = 32;
 
+/// How many calls a thread checks for each millisecond, which takes under 1% of its time, and how many such checks it
+/// can save up.
+const CHECKS_PER_MILLISECOND: u64 = 16;
+const SAVED_CHECKS: u64 = 16 << 10;
+
 static TURN_AT: AtomicU64 = AtomicU64::new(0);
 static NEXT_NUMBER: AtomicI32 = AtomicI32::new(0);
 static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
@@ -34,10 +40,23 @@ pub(crate) fn note() {
     TURN_AT.store(0, Relaxed);
 }
 
-/// Whether every call on a spliced connection should begin with a [`check`].
+/// Whether the process is known to make calls that the library cannot see.
 #[inline(always)]
-pub(crate) fn is_likely() -> bool {
+fn is_likely() -> bool {
     HAS_HAPPENED.load(Relaxed) || CLIENT.has_hidden_io()
+}
+
+/// Whether this call on a spliced connection should begin with a [`check`].
+#[inline(always)]
+pub(crate) fn is_due() -> bool {
+    let earned = coarse_now() * CHECKS_PER_MILLISECOND + SAVED_CHECKS;
+    thread::with(|thread| {
+        let spent = thread.spent_checks.get();
+        if spent < earned {
+            thread.spent_checks.set(spent.max(earned - SAVED_CHECKS) + 1);
+        }
+        spent < earned || is_likely()
+    })
 }
 
 /// Ends the entry for a spliced connection's number, if that no longer has its placeholder.

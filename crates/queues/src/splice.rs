@@ -182,6 +182,11 @@ impl SpliceMemory {
         })
     }
 
+    /// Copies as many of these bytes as `buffer` holds, and gives their number.
+    pub fn copy_out(&self, writer: Side, extent: Extent, buffer: &mut [u8]) -> usize {
+        self.runs(writer, extent.take(buffer.len())).fold(0, |len, run| len + run.copy_to(&mut buffer[len..]))
+    }
+
     /// Gives `send` the bytes that have yet to be resent, until it fails. It gets private copies, since the peer can change
     /// the ring's, and says how many it has taken.
     pub fn resend<E>(
@@ -192,10 +197,7 @@ impl SpliceMemory {
     ) -> Result<(), E> {
         let mut buffer = vec![0; resend.extent.take(256 << 10).len() as usize];
         while !resend.extent.is_empty() {
-            let mut len = 0;
-            for run in self.runs(writer, resend.extent.take(buffer.len())) {
-                len += run.copy_to(&mut buffer[len..]);
-            }
+            let len = self.copy_out(writer, resend.extent, &mut buffer);
             resend.advance(u32::try_from(send(&buffer[..len])?).unwrap_or(u32::MAX));
         }
         Ok(())

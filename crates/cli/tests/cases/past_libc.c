@@ -76,6 +76,14 @@ CASE(a_child_that_closes_inline_and_sleeps_ends_its_connections) {
     expect_end(served[0]), expect_end(served[1]), kill(child, SIGKILL);
 }
 
+CASE(a_file_that_is_opened_inline_after_an_inline_close_is_a_file) {
+    warm(), close_inline(near);
+    SAME(inline_call(SYS_memfd_create, (long)"file", 0, 0, 0), near);
+    SAME(write(near, "for the file", 12), 12);
+    SAME(lseek(near, 0, SEEK_END), 12);
+    expect_end(far);
+}
+
 static struct {
     int fd;
     struct io_uring_params parameters;

@@ -10,12 +10,15 @@ import socket
 import struct
 import subprocess
 import termios
+import time
 from errno import EADDRINUSE, EAGAIN
 from socket import IPPROTO_TCP, SOL_SOCKET
 
 from harness import (
+    MOMENT,
     ON_KERNEL,
     PATIENCE,
+    STACK,
     WITHOUT_TASIO,
     Task,
     await_sleep,
@@ -119,6 +122,24 @@ def the_kernel_lists_the_connection_and_keeps_its_port():
     assert [*ports, "01"] in [[row[1][-4:], row[2][-4:], row[3]] for row in kernel_table()]
     with raises(EADDRINUSE):
         socket.socket().bind(a.getsockname())
+
+
+@case_that_may_fall_back
+def a_large_write_ahead_of_the_accept_waits_for_it_only_briefly():
+    def kernel_octets():
+        with open("/proc/net/netstat") as table:
+            return int(dict(zip(*(row.split() for row in table if row.startswith("IpExt:"))))["OutOctets"])
+
+    server, data = listen(), payload(100000)
+    unaccepted = socket.create_connection(server.getsockname())
+    unaccepted.sendall(data)
+    same(read_exactly(server.accept()[0], len(data)), data)
+
+    client, before = socket.create_connection(server.getsockname()), kernel_octets()
+    reader = Task(lambda: read_exactly(server.accept()[0], len(data)), after=lambda: time.sleep(MOMENT))
+    client.sendall(data)
+    same(reader.result(), data)
+    same(kernel_octets() - before < len(data), STACK == "spliced")
 
 
 @case

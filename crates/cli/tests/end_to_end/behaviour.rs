@@ -13,7 +13,8 @@ fn path_count(host: &Host, stack: Stack) -> u64 {
     }
 }
 
-fn run_cases(file: &str, stack: Stack, stack_name: &str) {
+fn run_cases(file: &str, stack: Stack) {
+    let stack_name = &format!("{stack:?}").to_lowercase();
     let Some(host) = Host::on(stack) else { return };
     let file = format!("cases/{file}");
     let (program, script) =
@@ -42,30 +43,32 @@ fn run_cases(file: &str, stack: Stack, stack_name: &str) {
     }
 }
 
-macro_rules! on_every_stack {
-    ($($topic:ident: $file:literal,)*) => {$(
+/// Runs each file on the kernel, under the policy `always`, and on one more stack.
+macro_rules! on_stacks {
+    ($third:ident: $stack:ident; $($topic:ident: $file:literal,)*) => {$(
         mod $topic {
             use super::{Stack, run_cases};
 
             #[test]
             fn on_the_kernel() {
-                run_cases($file, Stack::Kernel, "kernel");
+                run_cases($file, Stack::Kernel);
             }
 
             #[test]
             fn spliced() {
-                run_cases($file, Stack::Spliced, "spliced");
+                run_cases($file, Stack::Spliced);
             }
 
             #[test]
-            fn unspliced() {
-                run_cases($file, Stack::Unspliced, "unspliced");
+            fn $third() {
+                run_cases($file, Stack::$stack);
             }
         }
     )*};
 }
 
-on_every_stack! {
+on_stacks! {
+    unspliced: Unspliced;
     corners: "corners.c",
     data: "data.py",
     descriptors: "descriptors.py",
@@ -81,31 +84,9 @@ on_every_stack! {
     threads: "threads.c",
 }
 
-/// For cases about splices, which a service under `--no-splice` does not make.
-macro_rules! under_both_policies {
-    ($($topic:ident: $file:literal,)*) => {$(
-        mod $topic {
-            use super::{Stack, run_cases};
-
-            #[test]
-            fn on_the_kernel() {
-                run_cases($file, Stack::Kernel, "kernel");
-            }
-
-            #[test]
-            fn spliced() {
-                run_cases($file, Stack::Spliced, "spliced");
-            }
-
-            #[test]
-            fn under_the_default_policy() {
-                run_cases($file, Stack::Auto, "auto");
-            }
-        }
-    )*};
-}
-
-under_both_policies! {
+// These cases are about splices, which a service under `--no-splice` does not make.
+on_stacks! {
+    under_the_default_policy: Auto;
     past_libc: "past_libc.c",
     takeover: "takeover.py",
 }

@@ -316,9 +316,8 @@ fn an_idle_stranger_s_bytes_can_be_read_after_a_shutdown_and_it_still_gains() {
 }
 
 #[test]
-fn a_service_that_may_trace_an_idle_stranger_resends_its_bytes_for_a_new_holder() {
-    let Some(host) = Host::on(Stack::Auto) else { return };
-    host.hand_to_nobody();
+fn the_service_resends_an_idle_stranger_s_bytes_for_a_new_holder() {
+    let Some(host) = shared_host("") else { return };
     let [_writer, reader] = idle_peer(&host, "hand_on");
     reader.succeed();
 }

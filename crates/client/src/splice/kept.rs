@@ -37,10 +37,7 @@ impl Splice {
         for _ in self.attempts() {
             let Source::Ring(unread) = self.source() else { break };
             let mut copy = vec![0; unread.extent.len() as usize];
-            let mut len = 0;
-            for run in self.grant.memory.runs(self.grant.pairing.side.other(), unread.extent) {
-                len += run.copy_to(&mut copy[len..]);
-            }
+            let len = self.grant.memory.copy_out(self.grant.pairing.side.other(), unread.extent, &mut copy);
             self.kept.len.store(bytes.len() + len, SeqCst);
             if bytes.is_empty() && self.incoming().consume(unread, unread.extent.len()) {
                 *bytes = copy.into();

@@ -1,6 +1,7 @@
 //! Moving a direction from the kernel to its ring.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use libc::{SO_SNDBUF, SOL_SOCKET};
 use rustix::net::sockopt;
@@ -9,16 +10,15 @@ use tasio_queues::{Change, RingLock, Source};
 
 use super::{RECEIVE_BUFFER, Splice};
 use crate::kernel::{self, TcpInfo, Totals};
-use crate::sharing::Backoff;
+use crate::session::sleep_briefly;
 
 /// What the kernel spends on each segment beside its payload, with a margin.
 const SEGMENT_OVERHEAD: u64 = 4096;
 /// How often a call starts again after a ring has changed under it, if another user may be doing that on purpose.
 const ATTEMPTS_WITH_A_STRANGER: u64 = 32;
-/// How many bytes a connector sends through the kernel before it lets its peer catch up.
-pub(super) const HEAD_START: u32 = 256 << 10;
-/// The peer has this many sleeps to do so, which is some tens of milliseconds.
-const SLEEPS_FOR_THE_PEER: u32 = 256;
+/// How many bytes a connector sends through the kernel before it lets its peer catch up, and for how long.
+pub(super) const HEAD_START: u32 = 16 << 10;
+const PEER_WAIT: Duration = Duration::from_millis(250);
 
 impl Splice {
     /// Does what the outgoing direction is waiting for: opens its ring, or resends what that still holds.
@@ -66,22 +66,21 @@ impl Splice {
         is_open
     }
 
-    /// Counts bytes that have gone to the kernel ahead of the ring. A connector can fill its send buffer before the
-    /// server has been scheduled to accept, so it pauses once. A peer that reads without joining ends the pause.
-    pub(super) fn spend_head_start(&self, bytes: u32) {
+    /// Counts a write that is to go to the kernel ahead of the ring. It is true, once, if the peer should be
+    /// [awaited](Self::await_peer) first.
+    pub(super) fn spends_head_start(&self, bytes: u32) -> bool {
         let left = self.head_start.load(Relaxed);
         self.head_start.store(left.saturating_sub(bytes), Relaxed);
-        if left == 0 || bytes < left {
-            return;
-        }
-        let queued = kernel::unacknowledged(self.socket());
-        let mut backoff = Backoff::default();
-        while backoff.sleeps() < SLEEPS_FOR_THE_PEER
-            && !self.is_paired()
-            && !self.outgoing().tail().is_sealed()
-            && kernel::unacknowledged(self.socket()) > queued / 4
-        {
-            backoff.pause(self.session());
+        left != 0 && bytes >= left
+    }
+
+    /// Waits a while for the peer to take the connection over. A connector could otherwise fill its send buffer before
+    /// a busy server has accepted.
+    #[cold]
+    pub(super) fn await_peer(&self) {
+        let began = Instant::now();
+        while !self.is_paired() && !self.outgoing().tail().is_sealed() && began.elapsed() < PEER_WAIT {
+            sleep_briefly();
         }
     }
 

@@ -85,6 +85,8 @@ enum Turn {
     Over(Result<(), Errno>),
     /// The way that the bytes go has changed.
     Again,
+    /// The peer has yet to take the connection over, and is worth waiting for.
+    Ahead,
 }
 
 impl Splice {
@@ -106,8 +108,10 @@ impl Splice {
                     tail => self.send_before_ring(&writing.lock, tail, feed, &mut done, flags),
                 },
             };
-            if let Turn::Over(outcome) = turn {
-                break outcome;
+            match turn {
+                Turn::Over(outcome) => break outcome,
+                Turn::Again => {}
+                Turn::Ahead => self.await_peer(),
             }
         };
         match outcome {
@@ -228,20 +232,19 @@ impl Splice {
         if tail.is_sealed() || self.try_open(lock) {
             return Turn::Again;
         }
+        if self.spends_head_start(clamp(feed.size() - *done)) {
+            return Turn::Ahead;
+        }
         // One piece is enough to wake a reader that sleeps in the kernel, and the rest can then use the ring.
         let is_waking = self.is_paired() && self.outgoing().tail().has_reader_in_kernel();
-        let most = match self.head_start.load(Relaxed) {
-            _ if is_waking => PIECE as usize,
-            0 => usize::MAX,
-            left => left as usize,
-        };
+        let most = if is_waking { PIECE as usize } else { usize::MAX };
         let before = *done;
         let outcome = self.send_to_kernel(feed, done, most, flags);
         if *done != before && self.is_paired() {
             self.outgoing().cancel_reader_in_kernel();
             self.grant.peer().signal(Change::READABLE, |_| false);
         }
-        self.spend_head_start(clamp(*done - before));
+
         if *done - before == most && *done < feed.size() { Turn::Again } else { Turn::Over(outcome) }
     }
 

@@ -17,7 +17,7 @@ use super::{LIBRARIES, Launch, PYTHON, Process, eventually, skip, source, tasio}
 pub(crate) const NOBODY: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 
 /// What carries the connections within one host.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stack {
     Kernel,
     /// Every connection is spliced as it opens, under the policy `always`.
