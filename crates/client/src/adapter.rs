@@ -22,6 +22,17 @@ pub struct HiddenRings {
     pub is_waiting: bool,
 }
 
+/// What a search for such rings has found.
+#[derive(Clone, Copy)]
+pub enum RingSearch {
+    /// There is none.
+    Nothing,
+    /// There are some.
+    Found(HiddenRings),
+    /// No search is recent enough, and another would cost too much just now.
+    Postponed,
+}
+
 /// How the client lives in its process. The defaults suit a program that links it.
 pub trait Adapter: Sync {
     /// Takes charge of a descriptor. A preloaded library hides it from the program.
@@ -60,9 +71,9 @@ pub trait Adapter: Sync {
         false
     }
 
-    /// What such rings are doing, if there are any now.
-    fn hidden_rings(&self) -> Option<HiddenRings> {
-        None
+    /// Searches for such rings, unless a search has begun since this time of the coarse clock.
+    fn hidden_rings(&self, _since: u64) -> RingSearch {
+        RingSearch::Nothing
     }
 
     /// Runs one pass of a service that has no thread but the caller's. It is false if there is no such service.

@@ -16,7 +16,7 @@ use crate::fallback::Tally;
 use crate::holders::{Holders, Ticket, Transit};
 use crate::kernel::{Opener, Totals};
 use crate::splice::{Grant, Offer, Outcome, Unmatched};
-use crate::{Client, Fallback, KeptFd, Splice, coarse_now, options};
+use crate::{Client, Fallback, KeptFd, RingSearch, Splice, coarse_now, options};
 
 /// A take-over and its end cost about as much as this many calls save.
 const CALLS_TO_REPAY: u64 = 48;
@@ -72,6 +72,8 @@ struct Plan {
     unseen: [u64; 2],
     /// How many requests the hidden rings have had, and how many bytes had been read when that count was first seen.
     ring_sample: Option<(u64, u64)>,
+    /// Since when, by the coarse clock, it has been waiting for a search for hidden rings.
+    asked_at: Option<u64>,
     /// The last splice, in which a thread may still be blocked.
     last: Weak<Splice>,
     doublings: u32,
@@ -386,21 +388,35 @@ impl Candidate {
             Err(Fallback::Bypassed)
         } else if flags.contains(OFlags::ASYNC) || !options::suit_splice(socket) {
             Err(Fallback::SocketOption)
-        } else if self.may_wait_elsewhere(client, flags, plan) {
-            Err(Fallback::WaitsElsewhere)
         } else {
-            Ok(true)
+            let since = plan.asked_at.take().unwrap_or_else(coarse_now);
+            match client.hidden_rings(since) {
+                RingSearch::Postponed => {
+                    plan.asked_at = Some(since);
+                    Ok(false)
+                }
+                search if self.may_wait_elsewhere(client, search, flags, plan) => {
+                    Err(Fallback::WaitsElsewhere)
+                }
+                _ => Ok(true),
+            }
         }
     }
 
     /// Whether the program may be waiting for the socket in a way that the client cannot serve.
-    fn may_wait_elsewhere(&self, client: &Client, flags: OFlags, plan: &mut Plan) -> bool {
+    fn may_wait_elsewhere(
+        &self,
+        client: &Client,
+        search: RingSearch,
+        flags: OFlags,
+        plan: &mut Plan,
+    ) -> bool {
         let is_seen_waiting = || self.has_waited.load(Relaxed) || self.has_polled.swap(false, Relaxed);
-        match client.hidden_rings() {
-            Some(rings) if rings.is_waiting => true,
+        match search {
+            RingSearch::Found(rings) if rings.is_waiting => true,
             _ if flags.contains(OFlags::NONBLOCK) => !is_seen_waiting() && !client.is_eager(),
             // A program that waits in a ring before each read makes a request for each.
-            Some(rings) if !is_seen_waiting() => {
+            RingSearch::Found(rings) if !is_seen_waiting() => {
                 let read = self.seen[Direction::In as usize].load(Relaxed);
                 if plan.ring_sample.is_none_or(|(requests, _)| requests != rings.requests) {
                     plan.ring_sample = Some((rings.requests, read));

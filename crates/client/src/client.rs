@@ -17,7 +17,7 @@ use crate::fallback::Tally;
 use crate::fork::{ChildSession, Inheritance};
 use crate::handles::HandleTable;
 use crate::session::LONG_WAIT;
-use crate::{Adapter, Attachment, Counts, Errno, Fallback, HiddenRings, Session, lock};
+use crate::{Adapter, Attachment, Counts, Errno, Fallback, RingSearch, Session, lock};
 
 /// The variable that is `always` if every connection is to be spliced as it opens, and otherwise `auto` or unset.
 pub const POLICY_VARIABLE: &str = "TASIO_TCP_POLICY";
@@ -181,9 +181,13 @@ impl Client {
         self.shut_out().map_or(Ok(()), Err)
     }
 
-    /// What the process's hidden rings are doing, if it has any.
-    pub(crate) fn hidden_rings(&self) -> Option<HiddenRings> {
-        self.adapter.hidden_rings().inspect(|_| self.note_hidden_io())
+    /// See [`Adapter::hidden_rings`].
+    pub(crate) fn hidden_rings(&self, since: u64) -> RingSearch {
+        let search = self.adapter.hidden_rings(since);
+        if matches!(search, RingSearch::Found(_)) {
+            self.note_hidden_io();
+        }
+        search
     }
 
     fn note_hidden_io(&self) {

@@ -105,6 +105,8 @@ unsafe extern "C" {
 unsafe extern "C" {
     /// Asks the driver what it offers.
     pub fn tasio_port_capabilities(port: u16, capabilities: &mut Capabilities) -> c_int;
+    /// The driver's name, which is empty if it is not known.
+    pub fn tasio_port_driver(port: u16) -> *const c_char;
     /// Sets up a stopped port that receives into `pool`, and writes back the lengths that its queues got.
     pub fn tasio_port_configure(port: u16, config: &mut PortConfig, pool: *mut Mempool) -> c_int;
     /// Gives a started port this RSS key if it has another. Returns whether the port has it now, as far as its driver

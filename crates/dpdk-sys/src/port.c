@@ -45,6 +45,12 @@ int tasio_port_capabilities(uint16_t port, struct capabilities *out)
     return 0;
 }
 
+const char *tasio_port_driver(uint16_t port)
+{
+    struct rte_eth_dev_info info;
+    return rte_eth_dev_info_get(port, &info) == 0 && info.driver_name ? info.driver_name : "";
+}
+
 int tasio_port_configure(uint16_t port, struct port_config *config, struct rte_mempool *pool)
 {
     struct rte_eth_dev_info info;

@@ -28,7 +28,7 @@ pub(crate) fn write_frame(
     if len < MIN_TO_OFFLOAD {
         buffer.read(cursor, payload)?;
         Ok(Written::Finished(headers.emit(frame, len as usize)))
-    } else if offloads.checksum {
+    } else if offloads.checksums_to(headers.tuple.remote.ip) {
         buffer.read(cursor, payload)?;
         Ok(Written::Unfinished(headers.emit_unfinished(frame, len as usize)))
     } else {

@@ -106,7 +106,7 @@ impl FlowEntry<'_> {
             };
             let offloads = pass.offloads;
             let segments =
-                if offloads.checksum { self.coalesce(&mut plan, quota - sent, offloads)? } else { 1 };
+                if offloads.largest_mss != 0 { self.coalesce(&mut plan, quota - sent, offloads)? } else { 1 };
             let Some(frame) = (if segments == 1 { sink.next_frame() } else { sink.next_long_frame() }) else {
                 self.make_ready();
                 return Ok((sent, true));

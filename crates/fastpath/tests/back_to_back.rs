@@ -180,7 +180,7 @@ impl FrameSink for Cutter {
     }
 
     fn offloads(&self) -> Offloads {
-        Offloads { checksum: true, longest_v4: 8000, longest_v6: 0, largest_mss: MSS }
+        Offloads { checksum_v4: true, checksum_v6: true, longest_v4: 8000, longest_v6: 0, largest_mss: MSS }
     }
 
     fn next_long_frame(&mut self) -> Option<&mut [u8]> {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use tasio_client::{HiddenRings, coarse_now};
+use tasio_client::{HiddenRings, RingSearch, coarse_now};
 use tasio_interpose::{hidden, next};
 
 use crate::kernel::borrow;
@@ -18,10 +18,16 @@ const BURST: Duration = Duration::from_millis(200);
 const NUMBERS_BEYOND: c_int = 32;
 const MAX_SEARCHED: usize = 1024;
 
+/// While no socket has had a number above this, a search costs less than the take-over that asks for it.
+const FEW_NUMBERS: c_int = 64;
+
 /// The numbers of the rings that the last search found, and then -1.
 static FOUND: [AtomicI32; 64] = [const { AtomicI32::new(-1) }; _];
 /// Until when, in microseconds of the coarse clock, searches have been paid for.
 static PAID_UNTIL: AtomicU64 = AtomicU64::new(0);
+
+/// When the last whole search began, by the coarse clock.
+static SEARCHED_AT: AtomicU64 = AtomicU64::new(0);
 
 fn is_ring(fd: c_int) -> bool {
     rustix::fs::readlinkat(rustix::fs::CWD, format!("/proc/self/fd/{fd}"), [])
@@ -30,34 +36,46 @@ fn is_ring(fd: c_int) -> bool {
 
 /// A ring that the library can see has an entry in the table.
 fn search() {
+    let began = coarse_now();
     let unknown =
         (0..table::end() + NUMBERS_BEYOND).filter(|&fd| table::tag(fd).is_none() && !hidden::is_hidden(fd));
     let open = unknown.filter(|&fd| rustix::io::fcntl_getfd(borrow(fd)).is_ok()).take(MAX_SEARCHED);
     let mut rings = open.filter(|&fd| is_ring(fd)).fuse();
     FOUND.iter().for_each(|slot| slot.store(rings.next().unwrap_or(-1), Relaxed));
+    SEARCHED_AT.fetch_max(began, Relaxed);
 }
 
-fn rings() -> Vec<c_int> {
+/// It is true if a search was made.
+fn search_if_affordable() -> bool {
     let micros = |time: Duration| u64::try_from(time.as_micros()).unwrap_or(0);
     let (now, burst) = (coarse_now() * 1000, micros(BURST));
     // The whole burst is taken while the search lasts, so that other threads make none meanwhile.
     let take_burst = |paid_until: u64| (paid_until < now + burst).then(|| paid_until.max(now) + burst);
-    if let Ok(paid_until) = PAID_UNTIL.fetch_update(Relaxed, Relaxed, take_burst) {
-        let began = Instant::now();
-        search();
-        PAID_UNTIL.store(paid_until.max(now) + micros(began.elapsed() * SHARE), Relaxed);
-    }
+    let Ok(paid_until) = PAID_UNTIL.fetch_update(Relaxed, Relaxed, take_burst) else { return false };
+    let began = Instant::now();
+    search();
+    PAID_UNTIL.store(paid_until.max(now) + micros(began.elapsed() * SHARE), Relaxed);
+    true
+}
+
+fn rings() -> Vec<c_int> {
     FOUND.iter().map(|slot| slot.load(Relaxed)).take_while(|&fd| fd >= 0).collect()
 }
 
 /// Whether the process has such a ring, or may make one.
 pub(crate) fn exist() -> bool {
+    search_if_affordable();
     next!(io_uring_queue_init: fn()) as usize != next!(tasio_no_such_symbol: fn()) as usize
         || !rings().is_empty()
 }
 
-/// What they are doing, if there are any.
-pub(crate) fn activity() -> Option<HiddenRings> {
+/// What they are doing. A search that began by the time `since` may have missed a ring, and is not relied on.
+pub(crate) fn activity(since: u64) -> RingSearch {
+    if table::end() <= FEW_NUMBERS {
+        search();
+    } else if !search_if_affordable() && SEARCHED_AT.load(Relaxed) <= since {
+        return RingSearch::Postponed;
+    }
     let mut activity = None;
     for report in rings().iter().flat_map(|ring| std::fs::read_to_string(format!("/proc/self/fdinfo/{ring}")))
     {
@@ -66,5 +84,5 @@ pub(crate) fn activity() -> Option<HiddenRings> {
         total.requests += tail.unwrap_or(0);
         total.is_waiting |= report.contains("PollList:\n  op=");
     }
-    activity
+    activity.map_or(RingSearch::Nothing, RingSearch::Found)
 }

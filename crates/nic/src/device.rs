@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use tasio_wire::{FlowGroup, FourTuple, FrameSink, Ip, IpEndpoint, Mac};
 
-use crate::Error;
+use crate::{Error, XdpAttachment};
 
 /// The most frames that one [`Device::receive`] delivers.
 pub const BURST: usize = 64;
@@ -93,6 +93,16 @@ pub trait Device: FrameSink + Send {
     /// The index of the kernel's interface, if the device shares one.
     fn interface(&self) -> Option<u32> {
         None
+    }
+
+    /// How the device is attached to that interface.
+    fn attachment(&self) -> Option<&XdpAttachment> {
+        None
+    }
+
+    /// Fails if the device must be closed, after a change to the host's addresses or interfaces.
+    fn check_host(&self) -> Result<(), Error> {
+        Ok(())
     }
 
     /// A number that changes whenever the link comes up, or `None` while it is down. It is for a device with no

@@ -5,6 +5,7 @@ mod carrier;
 mod eal;
 mod log;
 mod memif;
+mod offloads;
 mod pci;
 mod port;
 mod receiver;
@@ -88,7 +89,7 @@ impl FrameSink for Dpdk {
     }
 
     fn offloads(&self) -> Offloads {
-        self.port.offloads()
+        self.port.offloads
     }
 
     fn next_long_frame(&mut self) -> Option<&mut [u8]> {

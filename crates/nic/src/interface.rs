@@ -2,17 +2,24 @@
 //!
 //! It is asked by ioctl, which answers for the caller's network namespace. `/sys` may show another one.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
 
-use libc::{c_ulong, ifreq};
+use libc::{c_ulong, c_void, ifreq};
+use netlink_packet_core::NlasIterator;
+use netlink_packet_route::RouteNetlinkMessage as Request;
+use netlink_packet_route::address::{AddressHeader, AddressScope};
+use netlink_packet_route::link::LinkHeader;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with, sockopt};
 use tasio_wire::{Ip, Mac};
 
+use crate::netlink::{LINK_HEADER_LEN, Requests};
 use crate::{Claim, Error};
 
+const ETHTOOL_GRINGPARAM: u32 = 0x10;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 
 /// `struct ethtool_channels`.
@@ -25,6 +32,16 @@ struct Channels {
     transmit: u32,
     other: u32,
     combined: u32,
+}
+
+/// `struct ethtool_ringparam`.
+#[derive(Default)]
+#[repr(C)]
+struct Rings {
+    command: u32,
+    maxima: [u32; 4],
+    receive: u32,
+    others: [u32; 3],
 }
 
 pub(crate) struct Interface {
@@ -85,8 +102,42 @@ impl Interface {
     pub(crate) fn receive_queues(&self) -> Option<u32> {
         let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
         // SAFETY: that is the structure which this command fills.
-        unsafe { ioctl(&self.socket, &self.name, libc::SIOCETHTOOL, &raw mut channels) }.ok()?;
+        unsafe { ioctl(&self.socket, &self.name, libc::SIOCETHTOOL, (&raw mut channels).cast()) }.ok()?;
         Some(channels.receive + channels.combined).filter(|&queues| queues > 0)
+    }
+
+    /// The number of slots in each of the NIC's receive rings, if the driver tells.
+    pub(crate) fn receive_slots(&self) -> Option<u32> {
+        let mut rings = Rings { command: ETHTOOL_GRINGPARAM, ..Rings::default() };
+        // SAFETY: that is the structure which this command fills.
+        unsafe { ioctl(&self.socket, &self.name, libc::SIOCETHTOOL, (&raw mut rings).cast()) }.ok()?;
+        Some(rings.receive)
+    }
+
+    /// How the host's own traffic depends on the interface, if it does.
+    pub(crate) fn use_by_host(&self) -> io::Result<Option<&'static str>> {
+        let mut requests = Requests::open(None)?;
+        let address = |payload: &[u8]| {
+            let header = AddressHeader::parse(payload).ok()?;
+            let is_automatic = header.family == netlink_packet_route::AddressFamily::Inet6
+                && header.scope == AddressScope::Link;
+            (header.index == self.index && !is_automatic).then_some("has an address on it")
+        };
+        let link = |payload: &[u8]| {
+            let attributes = NlasIterator::new(payload.get(LINK_HEADER_LEN..)?).map_while(Result::ok);
+            let attributes =
+                HashMap::<_, _>::from_iter(attributes.map(|it| (it.kind(), it.value().to_vec())));
+            if LinkHeader::parse(payload).ok()?.index == self.index {
+                attributes.contains_key(&libc::IFLA_MASTER).then_some("has it in a bond or a bridge")
+            } else {
+                let is_upper = attributes.get(&libc::IFLA_LINK)? == &self.index.to_ne_bytes()
+                    && !attributes.contains_key(&libc::IFLA_LINK_NETNSID);
+                is_upper.then_some("has a VLAN or another interface on it")
+            }
+        };
+        let mut uses = requests.dump(Request::GetAddress(Default::default()), address)?;
+        uses.extend(requests.dump(Request::GetLink(Default::default()), link)?);
+        Ok(uses.first().copied())
     }
 }
 
@@ -94,7 +145,7 @@ impl Interface {
 ///
 /// # Safety
 /// If `command` follows a pointer, `data` must be valid for it.
-unsafe fn ioctl(socket: &OwnedFd, name: &str, command: c_ulong, data: *mut Channels) -> io::Result<ifreq> {
+unsafe fn ioctl(socket: &OwnedFd, name: &str, command: c_ulong, data: *mut c_void) -> io::Result<ifreq> {
     // SAFETY: `ifreq` holds only numbers and raw pointers, for which zero is valid.
     let mut request: ifreq = unsafe { std::mem::zeroed() };
     for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {

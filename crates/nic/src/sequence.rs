@@ -110,7 +110,7 @@ impl SequenceReader {
         };
         is_found.then_some(())?;
         let [receive_next, bytes_received, unacknowledged, bytes_acked, send_next] =
-            frame[START..].as_chunks().0.first_chunk()?.map(u32::from_ne_bytes);
+            frame[START..].as_chunks().0.first_chunk()?.map(low_half);
         Some(SequenceNumbers {
             first_received: receive_next.wrapping_sub(bytes_received),
             first_sent: unacknowledged.wrapping_sub(bytes_acked),
@@ -119,6 +119,11 @@ impl SequenceReader {
             send_next,
         })
     }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "sequence numbers wrap")]
+fn low_half(word: [u8; 8]) -> u32 {
+    u64::from_ne_bytes(word) as u32
 }
 
 /// The frame for a place. Its tuple is that of a segment which the socket receives.

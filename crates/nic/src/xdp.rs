@@ -1,5 +1,8 @@
 //! The AF_XDP device, which shares a network interface with the kernel.
 
+mod buffers;
+mod fault;
+mod mode;
 mod region;
 mod ring;
 mod socket;
@@ -10,39 +13,19 @@ use std::{fmt, io};
 
 use rustix::io::Errno;
 use rustix::net::xdp::{SocketAddrXdp, SocketAddrXdpFlags};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
 use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Ip, Mac};
 
-use self::socket::{TxBacklog, UmemLayout, XskSocket};
+use self::buffers::{UmemLayout, memory_budget};
+use self::fault::Fault;
+pub use self::mode::{Attachment, Mode};
+use self::socket::{TxBacklog, XskSocket};
 use self::steering::SteeringProgram;
 use crate::interface::Interface;
 use crate::{Claim, Device, DeviceCounters, Error};
-
-/// The kernel keeps this much of each receive buffer for itself (`XDP_PACKET_HEADROOM`).
-const HEADROOM: usize = 256;
-/// The kernel allows no other sizes with 4 KiB pages.
-const BUFFER_SIZES: [u32; 2] = [2048, 4096];
-/// Enough for several megabytes of windows to arrive while the service is off its CPU.
-const MAX_RECEIVE_BUFFERS: u32 = 4096;
-const MIN_RECEIVE_BUFFERS: u32 = 128;
-/// What all the queues' buffers may take together, where nothing sets a lower limit.
-const MEMORY_BUDGET: u64 = 256 << 20;
-
-/// How frames get from the interface to the service.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
-#[strum(serialize_all = "kebab-case")]
-pub enum Mode {
-    /// The hardware reads and writes the service's buffers.
-    ZeroCopy,
-    /// The driver runs the XDP program, and the kernel copies each frame.
-    Driver,
-    /// The kernel builds its usual packet first, and then copies it.
-    Generic,
-}
 
 /// A kernel interface, from which the service takes the traffic that it [claims](Device::claim).
 ///
@@ -53,7 +36,7 @@ pub struct Xdp {
     sockets: Vec<XskSocket>,
     next_queue: usize,
     interface: Interface,
-    mode: Mode,
+    attachment: Attachment,
     mtu: usize,
     /// The buffer for frames that are dropped because the interface is down. If they waited for room instead, their
     /// flows would never time out.
@@ -66,15 +49,26 @@ pub struct Xdp {
 }
 
 impl Xdp {
-    /// Attaches to the named interface, in the fastest mode that it has.
-    pub fn open(name: &str) -> Result<Self, Error> {
+    /// Attaches to the named interface. With no `mode`, it takes the driver's, or else the generic one.
+    pub fn open(name: &str, mode: Option<Mode>) -> Result<Self, Error> {
         let interface = Interface::find(name)?;
-        Self::attach(interface).map_err(|error| attach_error(name, &error))
+        Self::attach(interface, mode).map_err(|fault| fault.during(format!("attach to {name}")))
     }
 
-    /// The mode in use.
-    pub fn mode(&self) -> Mode {
-        self.mode
+    /// Tries each step of [`Self::open`] that touches no interface, with no capability that a service might lack.
+    pub fn rehearse() -> Result<(), Error> {
+        let rehearse = || {
+            let mut sets = capabilities(None).map_err(io::Error::from)?;
+            if sets.effective.contains(fault::NEEDED) {
+                sets.effective &= fault::NEEDED | CapabilitySet::IPC_LOCK;
+                set_capabilities(None, sets).map_err(io::Error::from)?;
+            }
+            XskSocket::unbound(UmemLayout::SMALLEST)?;
+            steering::load().map(drop)
+        };
+        // Capabilities are a thread's own.
+        let outcome = std::thread::spawn(rehearse).join().expect("the rehearsal has panicked");
+        outcome.map_err(|fault| fault.during("use AF_XDP"))
     }
 
     /// The number of receive queues covered.
@@ -82,28 +76,30 @@ impl Xdp {
         self.sockets.len()
     }
 
-    fn attach(interface: Interface) -> io::Result<Self> {
-        let longest_frame = |size: u32| size as usize - HEADROOM;
-        let [small, large] = BUFFER_SIZES;
-        let size = if interface.mtu + ETHERNET_HEADER_LEN <= longest_frame(small) { small } else { large };
-        let (mut steering, mode) = SteeringProgram::attach(interface.index, longest_frame(size))?;
-        let sockets = open_sockets(&interface, mode, size)?;
+    fn attach(interface: Interface, mode: Option<Mode>) -> Result<Self, Fault> {
+        let program = steering::load()?;
+        if mode == Some(Mode::ZeroCopy) {
+            check_unused(&interface)?;
+        }
+        let (mut steering, attachment) = SteeringProgram::attach(program, interface.index, mode)?;
+        let (sockets, buffers) = open_sockets(&interface, attachment.mode)?;
+        steering.set_longest_frame(buffers.longest_frame())?;
         for (queue, socket) in (0..).zip(&sockets) {
             steering.set_socket(queue, socket.descriptor())?;
         }
         // With jumbo frames, peers keep to the smaller MSS that follows from this.
-        let mtu = interface.mtu.min(longest_frame(size) - ETHERNET_HEADER_LEN);
+        let mtu = interface.mtu.min(buffers.longest_frame() - ETHERNET_HEADER_LEN);
         let timer_flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         Ok(Self {
             steering,
-            mode: if sockets[0].is_zero_copy() { Mode::ZeroCopy } else { mode },
+            attachment,
             sockets,
             next_queue: 0,
             mtu,
             discard: vec![0; mtu + ETHERNET_HEADER_LEN].into(),
             interface,
             wants_room: false,
-            retry_timer: timerfd_create(TimerfdClockId::Monotonic, timer_flags)?,
+            retry_timer: timerfd_create(TimerfdClockId::Monotonic, timer_flags).map_err(io::Error::from)?,
             timer_is_set: false,
             counters: DeviceCounters::default(),
         })
@@ -158,6 +154,18 @@ impl Device for Xdp {
 
     fn interface(&self) -> Option<u32> {
         Some(self.interface.index)
+    }
+
+    fn attachment(&self) -> Option<&Attachment> {
+        Some(&self.attachment)
+    }
+
+    fn check_host(&self) -> Result<(), Error> {
+        if self.attachment.mode != Mode::ZeroCopy {
+            return Ok(());
+        }
+        check_unused(&self.interface)
+            .map_err(|fault| fault.during(format!("stay on {}", self.interface.name)))
     }
 
     fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize {
@@ -225,76 +233,43 @@ impl Device for Xdp {
     }
 }
 
+/// In the zero-copy mode every frame needs one of the service's buffers, so a stopped service would cut the host off.
+fn check_unused(interface: &Interface) -> Result<(), Fault> {
+    let Some(how) = interface.use_by_host()? else { return Ok(()) };
+    let cause = format!(
+        "the host {how}, and in the zero-copy mode would lose its traffic whenever the service stalled"
+    );
+    Err(Fault::new(cause, "give the service an interface of its own, or leave `xdp-mode` out"))
+}
+
 /// Opens a socket on every receive queue. Attaching can change their number, so that comes first.
-fn open_sockets(interface: &Interface, mode: Mode, size: u32) -> io::Result<Vec<XskSocket>> {
-    let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
-    // With neither copy flag, the kernel tries zero-copy and falls back.
-    flags.set(SocketAddrXdpFlags::XDP_COPY, mode == Mode::Generic);
+fn open_sockets(interface: &Interface, mode: Mode) -> Result<(Vec<XskSocket>, UmemLayout), Fault> {
     let queues = interface.receive_queues();
     // A driver that does not tell has one queue or, if it is a bond or a team, sixteen.
-    let buffers = fit_buffers(size, queues.unwrap_or(16), memory_budget());
+    let (most, budget) = (queues.unwrap_or(16), memory_budget());
+    let (layout, flag) = if mode == Mode::ZeroCopy {
+        let slots = interface.receive_slots().unwrap_or(0);
+        (UmemLayout::for_zero_copy(interface.mtu, most, slots, budget)?, SocketAddrXdpFlags::XDP_ZEROCOPY)
+    } else {
+        (UmemLayout::for_copying(interface.mtu, most, budget), SocketAddrXdpFlags::XDP_COPY)
+    };
+    let flags = flag | SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
     let mut sockets = Vec::new();
     for queue in 0..queues.unwrap_or(u32::MAX) {
-        let buffers = if queue == 0 { buffers } else { UmemLayout { transmit: 0, ..buffers } };
+        let socket =
+            XskSocket::unbound(if queue == 0 { layout } else { UmemLayout { transmit: 0, ..layout } })?;
         let may_be_absent = queues.is_none() && queue > 0;
-        match XskSocket::open(SocketAddrXdp::new(flags, interface.index, queue), buffers) {
-            Ok(socket) => sockets.push(socket),
+        match socket.bind(SocketAddrXdp::new(flags, interface.index, queue)) {
+            Ok(()) => sockets.push(socket),
             Err(error) if may_be_absent && error.kind() == io::ErrorKind::InvalidInput => break,
-            Err(error) => return Err(error),
+            Err(error) if mode == Mode::ZeroCopy && error.kind() != io::ErrorKind::ResourceBusy => {
+                return Err(Fault::new(
+                    format!("the driver refuses the zero-copy mode: {error}"),
+                    "leave `xdp-mode` out",
+                ));
+            }
+            Err(error) => return Err(error.into()),
         }
     }
-    Ok(sockets)
-}
-
-/// The buffers are locked in memory, which without `CAP_IPC_LOCK` counts against `RLIMIT_MEMLOCK`.
-fn memory_budget() -> u64 {
-    if capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK)) {
-        return MEMORY_BUDGET;
-    }
-    let Rlimit { current, maximum } = getrlimit(Resource::Memlock);
-    let raised = setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum }).is_ok();
-    (if raised { maximum } else { current }).map_or(MEMORY_BUDGET, |limit| limit.min(MEMORY_BUDGET))
-}
-
-fn fit_buffers(size: u32, queues: u32, budget: u64) -> UmemLayout {
-    let bytes =
-        |receive: u32| (u64::from(receive) * u64::from(queues) + u64::from(receive / 4)) * u64::from(size);
-    let mut receive = MAX_RECEIVE_BUFFERS;
-    while receive > MIN_RECEIVE_BUFFERS && bytes(receive) > budget {
-        receive /= 2;
-    }
-    UmemLayout { size, receive, transmit: receive / 4 }
-}
-
-fn attach_error(name: &str, error: &io::Error) -> Error {
-    let action = format!("attach to {name}");
-    match Errno::from_io_error(error) {
-        Some(Errno::PERM) => {
-            Error::new(action, "permission denied", "AF_XDP needs CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF")
-        }
-        Some(Errno::BUSY | Errno::EXIST) => {
-            let remedy = format!(
-                "stop its owner, perhaps another tasio service; `ip -d link show {name}` names the program"
-            );
-            Error::new(action, "another XDP program or socket is attached", remedy)
-        }
-        Some(Errno::NOBUFS) => {
-            let remedy = "raise `ulimit -l`, or grant CAP_IPC_LOCK";
-            Error::new(action, "its buffers exceed the limit on locked memory", remedy)
-        }
-        _ => Error::new(action, error, "the xdp device needs Linux 5.18 or later, with CONFIG_XDP_SOCKETS"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn buffers_shrink_to_fit_the_locked_memory_limit() {
-        assert_eq!(fit_buffers(2048, 1, MEMORY_BUDGET).receive, MAX_RECEIVE_BUFFERS);
-        assert_eq!(fit_buffers(2048, 1, 8 << 20), UmemLayout { size: 2048, receive: 2048, transmit: 512 });
-        assert_eq!(fit_buffers(4096, 8, 8 << 20).receive, 128);
-        assert_eq!(fit_buffers(2048, 1, 0).receive, MIN_RECEIVE_BUFFERS);
-    }
+    Ok((sockets, layout))
 }

@@ -15,14 +15,14 @@ use std::time::Duration;
 use clap::Args;
 use rustix::process::{Resource, geteuid, getrlimit};
 use serde::Deserialize;
-use tasio_nic::Device;
+use tasio_nic::{Device, XdpMode};
 use tasio_slowpath::{Capacity, Scaling};
 use tracing::Level;
 
 use self::file::{joined, many, one};
 use self::policy::{LimitKeys, RuleKeys};
 pub(crate) use self::scaling::{Background, PolicyName, ScalingKeys};
-use self::values::{Cidr, CongestionName, ControlInterval, Cores, DrainTime, Gateway, LogLevel};
+use self::values::{Cidr, CongestionName, ControlInterval, Cores, DrainTime, Gateway, LogLevel, XdpModeName};
 pub use self::values::{DeviceName, MetricsAddress};
 
 /// How long open connections are given to finish when the service is asked to stop.
@@ -39,6 +39,10 @@ pub struct Config {
     #[arg(long)]
     #[serde(deserialize_with = "one")]
     pub device: Option<DeviceName>,
+    /// auto, driver, generic or zero-copy; auto takes driver if it can, and otherwise generic [default: auto]
+    #[arg(long, value_name = "MODE")]
+    #[serde(alias = "xdp_mode", deserialize_with = "one")]
+    xdp_mode: Option<XdpModeName>,
     /// An address that the service owns; without any, xdp shares the host's
     #[arg(long, value_name = "CIDR")]
     #[serde(deserialize_with = "many")]
@@ -99,6 +103,7 @@ impl Config {
     fn under(self, flags: Self) -> Self {
         Self {
             device: flags.device.or(self.device),
+            xdp_mode: flags.xdp_mode.or(self.xdp_mode),
             ip: if flags.ip.is_empty() { self.ip } else { flags.ip },
             gateway: if flags.gateway.is_empty() { self.gateway } else { flags.gateway },
             congestion: flags.congestion.or(self.congestion),
@@ -136,6 +141,10 @@ impl Config {
             owner: geteuid().as_raw(),
             secret,
         }
+    }
+
+    pub(crate) fn xdp_mode(&self) -> Option<XdpMode> {
+        self.xdp_mode?.0
     }
 
     pub(crate) fn drain_time(&self) -> Duration {
@@ -241,6 +250,9 @@ mod tests {
             ("\ndevice = 'xpd:eth0'", "the nearest is `xdp:eth0`"),
             ("\ndevice = 'eth0'", "the nearest is `xdp:eth0`"),
             ("\ncongestion = 'dctpc'", "the nearest is `dctcp`"),
+            ("\nxdp-mode = 'zerocopy'", "the nearest is `zero-copy`"),
+            ("device = 'xdp:eth0'\nxdp-mode = 'zero-copy'", "--ip"),
+            ("\nxdp-mode = 'driver'", "xdp:IFACE"),
             ("\nlog = 'warning'", "the nearest is `warn`"),
             ("\nno-splice = 'ture'", "the nearest is `true`"),
             ("[[rule]]\naction = 'alow'", "the nearest is `allow`"),

@@ -31,4 +31,4 @@ mod worker;
 pub use config::{Config, DeviceName, MetricsAddress};
 pub use control_listener::make_own_directory;
 pub use first_thread::{Directive, Directives, Embedded, Remote, Service, raise_descriptor_limit};
-pub use tasio_nic::Error;
+pub use tasio_nic::{Error, Xdp};

@@ -4,7 +4,6 @@ mod decode;
 mod firewall;
 mod listeners;
 mod namespaces;
-mod socket;
 mod sockets;
 #[cfg(test)]
 mod tests;
@@ -22,11 +21,11 @@ use netlink_packet_route::neighbour::{
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
 use rustix::io::Errno;
+use tasio_nic::netlink::{Requests, Socket};
 use tasio_wire::{Ip, Mac};
 
 pub(crate) use self::firewall::FirewallWatch;
 pub(crate) use self::listeners::KernelListeners;
-use self::socket::{Requests, Socket};
 pub(crate) use self::sockets::{Found, KernelSockets, find_connection};
 
 /// Peers choose the destinations, so the cache starts afresh at this size.

@@ -33,17 +33,25 @@ pub trait FrameSink {
 /// What a device does for the TCP segments that it is given [unfinished](crate::Headers::emit_unfinished).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offloads {
-    /// Whether it computes TCP checksums. Without that, no offload is used.
-    pub checksum: bool,
+    /// Whether it computes TCP checksums over IPv4. Without that, no offload is used for that family.
+    pub checksum_v4: bool,
+    /// The same for IPv6.
+    pub checksum_v6: bool,
     /// The longest IPv4 frame that it segments (TSO), or zero.
     pub longest_v4: u16,
     /// The same for IPv6.
     pub longest_v6: u16,
-    /// The largest MSS that it segments to.
+    /// The largest MSS that it segments to, or zero if it segments nothing.
     pub largest_mss: u16,
 }
 
 impl Offloads {
+    /// Whether the device computes the checksums of segments to `remote`.
+    #[inline]
+    pub fn checksums_to(self, remote: Ip) -> bool {
+        if remote.is_v4() { self.checksum_v4 } else { self.checksum_v6 }
+    }
+
     /// The longest frame to `remote` that the device segments, or zero.
     #[inline]
     pub fn longest_to(self, remote: Ip) -> u16 {

@@ -64,7 +64,7 @@ fn examine_host() -> Vec<(&'static str, Finding)> {
         ("libraries", vec![libraries]),
         ("service", service),
         ("userfaultfd", Vec::from_iter(report.as_ref().map(host::userfaultfd))),
-        ("XDP", network::xdp(interface, links.as_deref())),
+        ("XDP", network::xdp(interface, &totals["xdp"], links.as_deref())),
         ("offloads", network::offloads(links.as_deref())),
         ("firewall", network::firewall()),
         ("limits", host::limits()),

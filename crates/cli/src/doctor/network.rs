@@ -3,15 +3,12 @@
 use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
+use tasio_service::Xdp;
 
 use super::host::has;
 use super::{Finding, fine, note};
-
-const MIN_KERNEL: [u32; 2] = [5, 18];
 
 /// The output of a tool that succeeds. Debian keeps some off an ordinary user's path.
 fn output_of(tool: &str, arguments: &[&str]) -> Option<String> {
@@ -35,34 +32,16 @@ pub(super) fn links(used: Option<&str>) -> Option<Vec<Value>> {
     Some(links)
 }
 
-pub(super) fn xdp(used: Option<&str>, links: Option<&[Value]>) -> Vec<Finding> {
-    if let Some(interface) = used {
-        return vec![fine(format!("the service is attached to {interface}"))];
+/// `attachment` is what a service on the interface `used` says of its mode.
+pub(super) fn xdp(used: Option<&str>, attachment: &Value, links: Option<&[Value]>) -> Vec<Finding> {
+    if let Some(interface) = used.filter(|_| attachment.is_object()) {
+        let [mode, reason] = ["mode", "reason"].map(|key| attachment[key].as_str().unwrap_or_default());
+        let text = format!("the service is attached to {interface} in the {mode} mode, as {reason}");
+        return vec![attachment["remedy"].as_str().map_or(fine(&text), |remedy| note(&text, remedy))];
     }
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let parts = release.split(|character: char| !character.is_ascii_digit());
-    let version = parts.filter_map(|part| part.parse::<u32>().ok());
-    let needs = [
-        (has(CapabilitySet::NET_ADMIN), "CAP_NET_ADMIN"),
-        (has(CapabilitySet::NET_RAW), "CAP_NET_RAW"),
-        (has(CapabilitySet::BPF) || has(CapabilitySet::SYS_ADMIN), "CAP_BPF"),
-    ];
-    let lacking = Vec::from_iter(needs.into_iter().filter(|(is_held, _)| !is_held).map(|(_, name)| name));
-    let mut findings = vec![match socket(AddressFamily::XDP, SocketType::RAW, None) {
-        _ if version.take(2).lt(MIN_KERNEL) => {
-            note(format!("Linux {release} is too old"), "use 5.18 or later")
-        }
-        Err(Errno::AFNOSUPPORT) => note(
-            "AF_XDP is missing or forbidden",
-            "use a kernel with CONFIG_XDP_SOCKETS, and allow it in any sandbox",
-        ),
-        _ if !lacking.is_empty() => {
-            note(format!("this user lacks {}", lacking.join(", ")), "start the service as root")
-        }
-        Err(error) => {
-            note(format!("AF_XDP is refused: {}", error.kind()), "allow it in the sandbox or security module")
-        }
-        Ok(_) => fine("the kernel has AF_XDP, and this user may use it"),
+    let mut findings = vec![match Xdp::rehearse() {
+        Ok(()) => fine("the kernel takes the XDP program and an AF_XDP socket from this user"),
+        Err(error) => note(error.fault(), error.remedy()),
     }];
     for link in links.into_iter().flatten().filter(|link| !link["xdp"].is_null()) {
         let name = name_of(link);
@@ -94,8 +73,8 @@ fn offloads_of(link: &Value) -> Finding {
     match String::from_iter(merging.into_iter().filter(|&(feature, _)| is_on(feature)).map(|(_, off)| off)) {
         none if none.is_empty() => fine(format!("{name} passes frames on as they came")),
         off => note(
-            format!("{name} merges received frames, which keeps XDP out of the driver"),
-            format!("run `ethtool -K {name}{off}`"),
+            format!("{name} merges received frames, for which some drivers refuse XDP"),
+            format!("if the service falls back on the generic mode, run `ethtool -K {name}{off}`"),
         ),
     }
 }

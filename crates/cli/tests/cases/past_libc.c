@@ -136,6 +136,13 @@ CASE_THAT_MAY_FALL_BACK(a_blocking_socket_that_a_ring_polls_throughout_misses_no
     exchange_by_polls(true);
 }
 
+// Looking for rings among so many descriptors takes long, and so is not done at every chance.
+CASE_THAT_MAY_FALL_BACK(a_ring_that_is_made_just_after_a_search_among_many_files_misses_nothing) {
+    for (int i = 0; i < 400; i++) CHECK(open("/dev/null", O_RDONLY) >= 0);
+    for (int i = 0; i < 8; i++) open_connection(), warm();
+    exchange_by_polls(true);
+}
+
 CASE(a_file_that_a_ring_opens_at_a_number_that_it_has_closed_is_a_file) {
     make_ring(), open_connection(), warm();
     submit((struct io_uring_sqe){IORING_OP_CLOSE, .fd = near});

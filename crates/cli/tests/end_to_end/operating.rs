@@ -185,7 +185,7 @@ fn a_log_that_nobody_reads_holds_up_nothing() {
 fn systemd_is_told_when_the_service_is_ready_and_when_it_is_stopping() {
     let host = Host::without_network();
     let supervisor = UnixDatagram::bind(host.path("notify")).unwrap();
-    supervisor.set_read_timeout(Some(PATIENCE)).unwrap();
+    supervisor.set_read_timeout(Some(*PATIENCE)).unwrap();
     let service = host.tasio("serve").env("NOTIFY_SOCKET", host.path("notify")).start();
     let heard = |words: &[u8]| {
         let mut message = [0; 64];

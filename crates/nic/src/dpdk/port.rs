@@ -1,6 +1,6 @@
 //! A DPDK port, from its set-up to its closing: what all of its queues share.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use tasio_wire::{FlowGroup, Mac, Offloads};
 use super::buffers::{LONG_ROOM, MbufPool, RECEIVE_SLOTS, SEND_SLOTS, mebibytes_needed, pool_sizes};
 use super::carrier::LinkState;
 use super::memif::{self, BurstLock, WriteLock};
+use super::offloads::{self, SAMPLE_MSS};
 use super::spec::{DeviceSpec, DriverKind};
 use super::{check, eal, log};
 use crate::Error;
@@ -34,6 +35,7 @@ pub(super) struct Port {
     pub(super) mtu: usize,
     pub(super) interface: Option<Interface>,
     pub(super) capabilities: Capabilities,
+    pub(super) offloads: Offloads,
     pub(super) has_interrupts: bool,
     pub(super) receive_capacity: usize,
     pub(super) carrier: Arc<LinkState>,
@@ -44,6 +46,12 @@ pub(super) struct Port {
     pub(super) long_pool: Option<MbufPool>,
     key: Vec<u8>,
     socket_file: Option<PathBuf>,
+}
+
+/// mlx5 restarts all traffic whenever its redirection table is written, and the other two pass the table on to the NICs
+/// beneath them, which may be mlx5's.
+fn steers_without_loss(driver: &str) -> bool {
+    !["mlx5", "netvsc", "bonding"].iter().any(|name| driver.contains(name))
 }
 
 /// Permits receive and transmit bursts for as long as it is held.
@@ -93,6 +101,7 @@ impl Port {
             mtu: interface.as_ref().map_or(MTU, |interface| interface.mtu.min(MTU)),
             interface,
             capabilities,
+            offloads: Offloads::default(),
             has_interrupts: false,
             receive_capacity: 0,
             carrier: Arc::default(),
@@ -123,7 +132,13 @@ impl Port {
             self.hashes() && sys::tasio_port_has_key(self.id, self.key.as_ptr(), self.key_len())
         };
         let table_len = usize::from(self.capabilities.table_len);
-        self.can_steer = has_key && table_len >= FlowGroup::COUNT && table_len.is_power_of_two();
+        // SAFETY: the port exists, and its driver's name is a C string that lasts for ever.
+        let driver = unsafe { CStr::from_ptr(sys::tasio_port_driver(self.id)) }.to_string_lossy();
+        self.offloads = offloads::confirm(self.claimed_offloads(), |frame| self.accepts(frame));
+        self.can_steer = has_key
+            && steers_without_loss(&driver)
+            && table_len >= FlowGroup::COUNT
+            && table_len.is_power_of_two();
         // Every group starts on the first core.
         self.steer(&[0; FlowGroup::COUNT]);
         self.poll_link();
@@ -155,12 +170,25 @@ impl Port {
         self.key.len().try_into().unwrap_or(0)
     }
 
-    pub(super) fn offloads(&self) -> Offloads {
+    /// Whether the driver would take this frame to finish. Nothing is sent.
+    fn accepts(&self, frame: &[u8]) -> bool {
+        // SAFETY: the buffer is freed before this returns.
+        let Some(mut buffer) = (unsafe { self.pool.take() }) else { return false };
+        buffer.bytes()[..frame.len()].copy_from_slice(frame);
+        let buffer = buffer.finish(frame.len());
+        // SAFETY: the port has started, nothing else uses it yet, and the frame has whole headers.
+        unsafe {
+            sys::tasio_buffer_offload(buffer.as_ptr(), self.id, 0, SAMPLE_MSS, self.capabilities.ip_checksum)
+        }
+    }
+
+    fn claimed_offloads(&self) -> Offloads {
         let longest = if self.long_pool.is_some() { LONG_ROOM } else { 0 };
         Offloads {
-            checksum: self.capabilities.tcp_checksum,
+            checksum_v4: self.capabilities.tcp_checksum,
+            checksum_v6: self.capabilities.tcp_checksum,
             longest_v4: longest,
-            // DPDK has one flag for both families, and `net_tap` means IPv4 by it.
+            // `net_tap` segments only IPv4, and does not refuse IPv6 beforehand.
             longest_v6: if self.driver == DriverKind::Tap { 0 } else { longest },
             largest_mss: if self.driver == DriverKind::Tap { TAP_MSS } else { u16::MAX },
         }
@@ -222,6 +250,14 @@ impl Drop for Port {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_table_whose_change_restarts_traffic_is_left_alone() {
+        assert_eq!(
+            ["mlx5_pci", "mlx5_auxiliary", "net_netvsc", "net_ice"].map(steers_without_loss),
+            [false, false, false, true]
+        );
+    }
 
     /// `net_null` keeps a key and a table as a NIC does, and hashes nothing.
     #[test]

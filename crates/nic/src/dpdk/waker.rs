@@ -1,5 +1,6 @@
 //! What wakes a queue's thread: its interrupt if it has one, and otherwise a timer that backs off.
 
+use std::ffi::c_int;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -41,6 +42,11 @@ fn sleep_time(idle: Duration, has_interrupt: bool) -> Duration {
     }
 }
 
+/// Whether an interrupt is off after this result of disabling it. mlx5 says `EAGAIN` if none was pending.
+fn is_disabled(result: c_int) -> bool {
+    result == 0 || result == -libc::EAGAIN
+}
+
 impl QueueWaker {
     /// A queue must have only one.
     pub(super) fn new(port: Arc<Port>, queue: u16) -> io::Result<Self> {
@@ -51,7 +57,7 @@ impl QueueWaker {
         let works = port.has_interrupts
             && unsafe {
                 sys::tasio_queue_interrupt_into(port.id, queue, set.as_raw_fd()) == 0
-                    && (sys::rte_eth_dev_rx_intr_disable(port.id, queue) == 0
+                    && (is_disabled(sys::rte_eth_dev_rx_intr_disable(port.id, queue))
                         || port.driver == DriverKind::Tap)
             };
         let waker = Self { timer, interrupt: works.then_some(set), idle: (0, Instant::now()), queue, port };
@@ -105,6 +111,11 @@ impl QueueWaker {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_driver_with_no_interrupt_pending_still_has_interrupts() {
+        assert_eq!([0, -libc::EAGAIN, -libc::ENOTSUP].map(is_disabled), [true, true, false]);
+    }
 
     #[test]
     fn sleeps_grow_with_the_idle_time_up_to_their_bound() {

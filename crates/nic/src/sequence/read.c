@@ -15,19 +15,21 @@ static long (*sk_release)(void *socket) = (void *)BPF_FUNC_sk_release;
 // The frame begins with an Ethernet header of zeros.
 enum { START = 16 };
 
+// Both are made of whole words, for the reason that xdp/steer.c gives.
 struct question {
     __s32 namespace;
     __u32 is_ipv4;
     struct bpf_sock_tuple tuple;
-};
+} __attribute__((aligned(8)));
 
 struct answer {
-    __u32 receive_next, bytes_received, unacknowledged, bytes_acked, send_next;
+    __u64 receive_next, bytes_received, unacknowledged, bytes_acked, send_next;
 };
 
 // The result is 1 if the socket is there, and established.
 __attribute__((section("classifier"), used)) int tasio_sequence(struct __sk_buff *frame) {
-    struct question question = {0};
+    struct question question;
+    __builtin_memset(&question, 0, sizeof question);
     struct answer answer = {0};
     if (load_bytes(frame, START, &question, sizeof question)) return 0;
     struct bpf_sock *socket =

@@ -7,11 +7,12 @@ use std::sync::atomic::{Ordering, fence};
 use rustix::io::Errno;
 use rustix::net::xdp::{
     SocketAddrXdp, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING,
-    XDP_UMEM_PGOFF_FILL_RING, XdpDesc, XdpDescOptions, XdpOptionsFlags, XdpUmemReg, XdpUmemRegFlags,
+    XDP_UMEM_PGOFF_FILL_RING, XdpDesc, XdpDescOptions, XdpUmemReg, XdpUmemRegFlags,
 };
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use tasio_queues::prefetch;
 
+use super::buffers::UmemLayout;
 use super::region::Region;
 use super::ring::XskRing;
 use crate::restart::retry_while;
@@ -19,20 +20,6 @@ use crate::{BURST, DeviceCounters};
 
 /// In copy mode, the most frames that the kernel sends in one system call.
 const FRAMES_PER_KICK: u32 = 32;
-
-/// The numbers of a socket's buffers, and their size. All are powers of two, but `transmit` may be zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct UmemLayout {
-    pub(super) size: u32,
-    pub(super) receive: u32,
-    pub(super) transmit: u32,
-}
-
-impl UmemLayout {
-    fn addresses(self, indices: std::ops::Range<u32>) -> impl DoubleEndedIterator<Item = u64> {
-        indices.map(move |index| u64::from(index) * u64::from(self.size))
-    }
-}
 
 /// Why frames are still in the transmit ring after a flush.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +42,7 @@ pub(super) struct XskSocket {
 }
 
 impl XskSocket {
-    pub(super) fn open(address: SocketAddrXdp, buffers: UmemLayout) -> io::Result<Self> {
+    pub(super) fn unbound(buffers: UmemLayout) -> io::Result<Self> {
         let descriptor =
             rustix::net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
         let socket = descriptor.as_fd();
@@ -72,7 +59,7 @@ impl XskSocket {
             fill.push(address);
         }
         fill.publish_pushed();
-        let socket = Self {
+        Ok(Self {
             receive: XskRing::map(socket, XDP_PGOFF_RX_RING, offsets.rx, buffers.receive)?,
             fill,
             transmit: XskRing::map(socket, XDP_PGOFF_TX_RING, offsets.tx, transmit_slots)?,
@@ -81,19 +68,16 @@ impl XskSocket {
             backlog: TxBacklog::None,
             memory,
             descriptor,
-        };
+        })
+    }
+
+    pub(super) fn bind(&self, address: SocketAddrXdp) -> io::Result<()> {
         let is_bound = |error: &io::Error| Errno::from_io_error(error) == Some(Errno::BUSY);
-        retry_while(is_bound, || Ok(rustix::net::bind(&socket.descriptor, &address)?))?;
-        Ok(socket)
+        retry_while(is_bound, || Ok(rustix::net::bind(&self.descriptor, &address)?))
     }
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
-    }
-
-    pub(super) fn is_zero_copy(&self) -> bool {
-        sockopt::xdp_options(&self.descriptor)
-            .is_ok_and(|options| options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY))
     }
 
     /// Frames that the kernel could not deliver, for want of a buffer or a slot.

@@ -1,21 +1,21 @@
 //! Loads and attaches the XDP program of `steer.c`, and keeps its maps.
 
 use std::collections::HashSet;
-use std::error::Error as StdError;
+
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
 use aya::maps::{Array, HashMap, Map, MapData, MapError, XskMap};
 use aya::programs::links::FdLink;
-use aya::programs::{Xdp, XdpMode};
+use aya::programs::{ProgramError, Xdp};
 use aya::{Ebpf, include_bytes_aligned};
-use rustix::io::Errno;
+
 use tasio_wire::{Ip, IpEndpoint};
 
-use super::Mode;
+use super::fault::{Fault, root_cause};
+use super::mode::{self, Attachment, Mode};
 use crate::Claim;
-use crate::restart::retry_while;
 
 /// `struct tuple`, in network byte order.
 type ClaimKey = [u8; 36];
@@ -36,24 +36,44 @@ pub(super) struct SteeringProgram {
     limit: Array<MapData, LengthLimit>,
 }
 
+const OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
+
+fn program_of(object: &mut Ebpf) -> io::Result<&mut Xdp> {
+    object.program_mut("tasio_steer").ok_or(io::ErrorKind::NotFound)?.try_into().map_err(root_cause)
+}
+
+/// Makes the maps, and has the kernel check the program.
+pub(super) fn load() -> Result<Ebpf, Fault> {
+    let mut object = Ebpf::load(OBJECT).map_err(root_cause)?;
+    match program_of(&mut object)?.load() {
+        Ok(()) => Ok(object),
+        Err(ProgramError::LoadError { io_error, verifier_log }) => {
+            Err(Fault::from_verifier(io_error, &verifier_log.to_string()))
+        }
+        Err(error) => Err(root_cause(error).into()),
+    }
+}
+
 impl SteeringProgram {
-    /// Attaches the program, which passes every frame to the kernel until something is claimed.
-    pub(super) fn attach(interface: u32, longest_frame: usize) -> io::Result<(Self, Mode)> {
-        let object = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
-        let mut object = Ebpf::load(object).map_err(root_cause)?;
-        let program = object.program_mut("tasio_steer").ok_or(io::ErrorKind::NotFound)?;
-        let program: &mut Xdp = program.try_into().map_err(root_cause)?;
-        program.load().map_err(root_cause)?;
-        let (link, mode) = retry_while(is_taken, || attach_in_best_mode(program, interface))?;
-        let mut steering = Self {
+    /// Attaches a [loaded](load) program, which passes every frame to the kernel until something is claimed.
+    pub(super) fn attach(
+        mut object: Ebpf,
+        interface: u32,
+        mode: Option<Mode>,
+    ) -> Result<(Self, Attachment), Fault> {
+        let (link, attachment) = mode::attach(program_of(&mut object)?, interface, mode)?;
+        let steering = Self {
             _link: link,
             sockets: take_map(&mut object, "sockets")?,
             claims: take_map(&mut object, "claims")?,
             host_addresses: take_map(&mut object, "host_addresses")?,
             limit: take_map(&mut object, "limit")?,
         };
-        steering.limit.set(0, [longest_frame as u64, 0], 0).map_err(root_cause)?;
-        Ok((steering, mode))
+        Ok((steering, attachment))
+    }
+
+    pub(super) fn set_longest_frame(&mut self, len: usize) -> io::Result<()> {
+        self.limit.set(0, [len as u64, 0], 0).map_err(root_cause)
     }
 
     pub(super) fn set_socket(&mut self, queue: u32, socket: BorrowedFd<'_>) -> io::Result<()> {
@@ -92,25 +112,6 @@ impl SteeringProgram {
     }
 }
 
-/// Whether attaching failed because the interface has a program, in the same mode or the other.
-fn is_taken(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::BUSY | Errno::EXIST))
-}
-
-/// A driver may have no XDP, or refuse it at this MTU or with these offloads. The generic mode always works.
-fn attach_in_best_mode(program: &mut Xdp, interface: u32) -> io::Result<(FdLink, Mode)> {
-    let mut attach = |mode| {
-        let id = program.attach_to_if_index(interface, mode).map_err(root_cause)?;
-        // aya can fall back on an attachment that would outlive the process. This refuses and undoes it.
-        FdLink::try_from(program.take_link(id).map_err(root_cause)?).map_err(root_cause)
-    };
-    match attach(XdpMode::Driver) {
-        Ok(link) => Ok((link, Mode::Driver)),
-        Err(error) if is_taken(&error) => Err(error),
-        Err(_) => Ok((attach(XdpMode::Skb)?, Mode::Generic)),
-    }
-}
-
 fn take_map<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> io::Result<T> {
     object.take_map(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(root_cause)
 }
@@ -135,10 +136,25 @@ fn entry_of(claim: Claim) -> (ClaimKey, Option<u8>) {
     (tuple, kind)
 }
 
-/// The system's error beneath one of aya's, whose own text can run to a whole verifier log.
-fn root_cause(error: impl StdError + 'static) -> io::Error {
-    let mut causes = std::iter::successors(Some(&error as &dyn StdError), |&error| error.source());
-    let code = causes.find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error());
-    let first_line = || io::Error::other(error.to_string().lines().next().unwrap_or_default());
-    code.map_or_else(first_line, io::Error::from_raw_os_error)
+#[cfg(test)]
+mod tests {
+    use aya_obj::Object;
+    use aya_obj::generated::{BPF_DW, BPF_ST, BPF_STX};
+
+    use super::*;
+
+    #[test]
+    fn the_programs_write_their_stacks_in_whole_words() {
+        const FRAME_POINTER: u8 = 10;
+        for object in [OBJECT, include_bytes_aligned!(concat!(env!("OUT_DIR"), "/read.o"))] {
+            let functions = Object::parse(object).unwrap().functions;
+            let stores =
+                functions.values().flat_map(|function| &function.instructions).filter(|instruction| {
+                    [BPF_ST, BPF_STX].contains(&(u32::from(instruction.code) & 0x07))
+                        && instruction.dst_reg() == FRAME_POINTER
+                });
+            let sizes = HashSet::<_>::from_iter(stores.map(|store| u32::from(store.code) & 0x18));
+            assert_eq!(sizes, [BPF_DW].into());
+        }
+    }
 }

@@ -14,12 +14,12 @@ fn open_with(host: &Host, effective: CapabilitySet) -> Result<Xdp, Error> {
     host.run(|| {
         let sets = CapabilitySets { effective, permitted: effective, inheritable: CapabilitySet::empty() };
         set_capabilities(None, sets).unwrap();
-        Xdp::open("eth0")
+        Xdp::open("eth0", None)
     })
 }
 
 fn refusal(host: &Host, name: &str) -> String {
-    host.run(|| Xdp::open(name)).err().expect("the device opened").to_string()
+    host.run(|| Xdp::open(name, None)).err().expect("the device opened").to_string()
 }
 
 #[test]
@@ -44,10 +44,39 @@ fn the_three_capabilities_in_the_error_are_needed_and_enough() {
     drop(device);
 
     for missing in needed.iter().chain([needed]) {
-        assert_eq!(
-            open_with(&hosts.host, needed - missing).err().expect("the device opened").to_string(),
-            "cannot attach to eth0: permission denied (AF_XDP needs CAP_NET_ADMIN, CAP_NET_RAW and CAP_BPF)"
-        );
+        let error = open_with(&hosts.host, needed - missing).err().expect("the device opened");
+        let names = Vec::from_iter(missing.iter_names().map(|(name, _)| format!("CAP_{name}")));
+        assert_eq!(error.fault(), format!("cannot attach to eth0: this process lacks {}", names.join(", ")));
+    }
+}
+
+#[test]
+fn a_chosen_mode_is_used_or_refused_in_the_driver_s_own_words() {
+    let Some(hosts) = Hosts::join("") else { return };
+    let open =
+        |mode| hosts.host.run(|| Xdp::open("eth0", mode).map(|device| device.attachment().cloned().unwrap()));
+    for mode in [XdpMode::Generic, XdpMode::Driver] {
+        assert_eq!(open(Some(mode)).unwrap().mode, mode);
+    }
+    hosts.peer.shell("ip link set eth0 mtu 9000");
+    let fallen_back = open(None).unwrap();
+    assert!(fallen_back.mode == XdpMode::Generic && fallen_back.reason.contains("Peer MTU is too large"));
+    assert!(open(Some(XdpMode::Driver)).unwrap_err().fault().ends_with(&fallen_back.reason));
+}
+
+#[test]
+fn the_zero_copy_mode_is_refused_wherever_the_host_depends_on_the_interface() {
+    let Some(hosts) = Hosts::join("") else { return };
+    for (change, clue) in [
+        ("true", "has an address"),
+        ("ip address flush dev eth0; ip link add top link eth0 type macvlan", "another interface"),
+        ("ip link delete top; ip link add top type bridge; ip link set eth0 master top", "a bridge"),
+        ("ip link delete top", "the driver refuses the zero-copy mode"),
+    ] {
+        hosts.host.shell(change);
+        let error =
+            hosts.host.run(|| Xdp::open("eth0", Some(XdpMode::ZeroCopy))).err().expect("the device opened");
+        assert!(error.fault().contains(clue), "{error}");
     }
 }
 
@@ -67,8 +96,8 @@ fn a_driver_without_xdp_gets_the_generic_mode() {
         "ip address flush dev eth0; ip link set eth0 arp off; ip link add top link eth0 type macvlan
          ip address add {HOST_IP}/24 dev top; ip link set top up"
     ));
-    let mut device = hosts.host.run(|| Xdp::open("top")).unwrap();
-    assert_eq!((device.mode(), device.queues()), (XdpMode::Generic, 1));
+    let mut device = hosts.host.run(|| Xdp::open("top", None)).unwrap();
+    assert_eq!((device.attachment().unwrap().mode, device.queues()), (XdpMode::Generic, 1));
     device.claim(Claim::Listener { ip: Some(HOST_IP.into()), port: PORT }).unwrap();
     expect_syn(&mut device, &hosts.peer.start_connecting(0, SERVER));
 }
@@ -77,7 +106,7 @@ fn a_driver_without_xdp_gets_the_generic_mode() {
 fn a_killed_service_detaches_and_can_restart_at_once() {
     const VICTIM: &str = "TASIO_TEST_VICTIM";
     if env::var_os(VICTIM).is_some() {
-        let _device = Xdp::open("eth0").unwrap();
+        let _device = Xdp::open("eth0", None).unwrap();
         eprintln!("attached");
         io::stdin().read_line(&mut String::new()).unwrap();
         return;

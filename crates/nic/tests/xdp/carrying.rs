@@ -29,7 +29,10 @@ fn buffers_are_reused_and_one_flush_sends_a_long_burst() {
     let Some(hosts) = Hosts::join("") else { return };
     let (mut sender, mut receiver) = (hosts::open(&hosts.peer), hosts.open());
     receiver.claim(LISTENER).unwrap();
-    assert_eq!((receiver.mode(), receiver.mac(), receiver.mtu()), (XdpMode::Driver, HOST_MAC, 1500));
+    assert_eq!(
+        (receiver.attachment().unwrap().mode, receiver.mac(), receiver.mtu()),
+        (XdpMode::Driver, HOST_MAC, 1500)
+    );
 
     for round in 0..100 {
         let sent: Vec<_> = (round * 100..round * 100 + 100).map(numbered_frame).collect();
@@ -78,7 +81,7 @@ fn jumbo_frames_get_the_generic_mode_and_a_capped_mtu() {
     let Some(hosts) = Hosts::join("mtu 9000") else { return };
     let mut device = hosts.open();
     device.claim(LISTENER).unwrap();
-    assert_eq!((device.mode(), device.mtu()), (XdpMode::Generic, 3826));
+    assert_eq!((device.attachment().unwrap().mode, device.mtu()), (XdpMode::Generic, 3826));
     let (mut client, next) = connect(&hosts, &mut device);
 
     let full = vec![7; device.mtu() - 40];

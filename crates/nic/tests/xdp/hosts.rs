@@ -111,7 +111,7 @@ impl Hosts {
 }
 
 pub(crate) fn open(host: &Host) -> Xdp {
-    let mut device = host.run(|| Xdp::open("eth0")).unwrap();
+    let mut device = host.run(|| Xdp::open("eth0", None)).unwrap();
     device.set_host_addresses(&[HOST_IP.into()]).unwrap();
     device
 }

@@ -76,7 +76,7 @@ fn the_kernel_keeps_its_connections_and_link_local_peers() {
 fn a_segment_is_found_behind_its_extension_headers() {
     let Some((hosts, mut device)) = join() else { return };
     device.claim(LISTENER).unwrap();
-    let mut peer = hosts.peer.run(|| Xdp::open("eth0")).unwrap();
+    let mut peer = hosts.peer.run(|| Xdp::open("eth0", None)).unwrap();
     let tuple = FourTuple::new((PEER_V6, 4000).into(), SERVER_V6);
     let headers =
         Headers { local_mac: PEER_MAC, remote_mac: HOST_MAC, tuple, flags: Flags::SYN, ..Headers::default() };

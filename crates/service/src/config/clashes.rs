@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use tasio_nic::XdpMode;
+
 use super::{Cidr, Config, DeviceName, Gateway};
 use crate::Error;
 
@@ -13,6 +15,10 @@ impl Config {
         };
         if let Some(clash) = self.scaling.find_clash(self.cores.is_some()) {
             return fail("scaling", "use [scaling]".into(), clash);
+        }
+        if let Some((mode, clash)) = self.xdp_mode().and_then(|mode| Some((mode, self.clash_of_mode(mode)?)))
+        {
+            return fail("xdp-mode", format!("use the {mode} mode"), clash);
         }
         let unaddressed = |device, cause| {
             fail("device", format!("use {device}"), (cause, "add one, as in --ip 10.0.0.1/24"))
@@ -29,6 +35,23 @@ impl Config {
                 let clash = self.clash_of_gateway(gateway);
                 clash.map_or(Ok(()), |clash| fail("gateway", format!("use the gateway {gateway}"), clash))
             }),
+        }
+    }
+
+    /// The cause and the remedy, if this mode cannot be used.
+    fn clash_of_mode(&self, mode: XdpMode) -> Option<(&'static str, &'static str)> {
+        if !matches!(self.device, Some(DeviceName::Xdp(_))) {
+            Some((
+                "it is a mode of the xdp device",
+                "name one, as in --device xdp:IFACE, or leave the mode out",
+            ))
+        } else if mode == XdpMode::ZeroCopy && self.ip.is_empty() {
+            Some((
+                "it is unsafe on the host's own addresses",
+                "give the service an interface of its own, and an --ip",
+            ))
+        } else {
+            None
         }
     }
 

@@ -60,6 +60,7 @@ impl Config {
         let cpus = self.cores.as_ref().map(|cores| Vec::from_iter(cores.0.iter().map(ToString::to_string)));
         table([
             ("device", self.device.as_ref().and_then(text)),
+            ("xdp-mode", self.xdp_mode().and_then(text)),
             ("ip", list(self.ip.iter().map(|cidr| cidr.0.to_string()))),
             ("gateway", list(self.gateway.iter().map(|gateway| gateway.0.to_string()))),
             ("congestion", text(self.congestion.unwrap_or_default().0.name())),

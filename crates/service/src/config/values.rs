@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use rustix::thread::CpuSet;
+use tasio_nic::XdpMode;
 use tasio_queues::Congestion;
 use tracing::Level;
 
@@ -146,6 +147,28 @@ impl FromStr for CongestionName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         text.parse().or_else(|_| choose(text, Congestion::ALL.map(|known| (known.name(), known)))).map(Self)
+    }
+}
+
+/// A mode of XDP, or none for the best that is safe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct XdpModeName(pub(crate) Option<XdpMode>);
+
+impl FromStr for XdpModeName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        use XdpMode::{Driver, Generic, ZeroCopy};
+        choose(
+            text,
+            [
+                ("auto", None),
+                ("driver", Some(Driver)),
+                ("generic", Some(Generic)),
+                ("zero-copy", Some(ZeroCopy)),
+            ],
+        )
+        .map(Self)
     }
 }
 

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tasio_fastpath::FrameQueue;
-use tasio_nic::{Claim, Device, Link, Xdp};
+use tasio_nic::{Claim, Device, Link, Xdp, XdpAttachment};
 use tasio_queues::{ClientId, Context};
 use tasio_slowpath::{LOOPBACK_MTU, SlowPath};
 use tasio_wire::ETHERNET_HEADER_LEN;
@@ -96,7 +96,7 @@ fn setup_failure(error: impl std::fmt::Display) -> Error {
 fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>>, Error> {
     let mut device: Box<dyn Device> = match &config.device {
         None => return Ok(None),
-        Some(DeviceName::Xdp(interface)) => Box::new(Xdp::open(interface)?),
+        Some(DeviceName::Xdp(interface)) => Box::new(Xdp::open(interface, config.xdp_mode())?),
         #[cfg(feature = "dpdk")]
         Some(DeviceName::Dpdk(device)) => Box::new(tasio_nic::Dpdk::open(device, threads)?),
         #[cfg(not(feature = "dpdk"))]
@@ -105,6 +105,15 @@ fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>
         }
         Some(DeviceName::Link(path)) => Box::new(Link::open(path)?),
     };
+    match device.attachment() {
+        Some(XdpAttachment { mode, reason, remedy: Some(remedy) }) => tracing::warn!(
+            "XDP is in the {mode} mode, which slows the host's own traffic, as {reason} ({remedy})"
+        ),
+        Some(XdpAttachment { mode, reason, remedy: None }) => {
+            tracing::info!("XDP is in the {mode} mode, as {reason}")
+        }
+        None => {}
+    }
     config.ip.iter().try_for_each(|owned| device.claim(Claim::Address(owned.0.addr().into())))?;
     Ok(Some(device))
 }

@@ -41,7 +41,13 @@ impl Service {
     pub(super) fn handle_netlink(&mut self) {
         let changes = self.paths.env.host.netlink.poll_changes();
         let changes = changes.inspect_err(|error| tracing::warn!("cannot read the kernel's routes: {error}"));
-        for change in changes.unwrap_or_default() {
+        let changes = changes.unwrap_or_default();
+        if changes.contains(&NetworkChange::Routes)
+            && let Some(Err(error)) = self.io.device.as_ref().map(|device| device.check_host())
+        {
+            self.give_up_device(error);
+        }
+        for change in changes {
             if let Some(routed) = &mut self.routed
                 && matches!(change, NetworkChange::Link { link, .. } if !link.is_some_and(|link| link.is_up))
             {
@@ -52,7 +58,10 @@ impl Service {
             match change {
                 NetworkChange::Link { interface, link } if used == Some(interface) => match link {
                     Some(link) => self.handle_link(link),
-                    None => self.give_up_device(),
+                    None => self.give_up_device(format!(
+                        "{} has been removed (restart the service once it is back)",
+                        self.device_name()
+                    )),
                 },
                 NetworkChange::Addresses if shared.is_some() => {
                     self.paths.handle_address_change();
@@ -78,11 +87,9 @@ impl Service {
         self.handle_carrier(link.is_up.then_some(0));
     }
 
-    fn give_up_device(&mut self) {
+    fn give_up_device(&mut self, cause: impl std::fmt::Display) {
         tracing::warn!(
-            "{} has been removed: its connections have ended, and new ones to other hosts are left to the \
-            kernel (restart the service once the interface is back)",
-            self.device_name()
+            "the device's connections have ended, and new ones to other hosts are left to the kernel: {cause}"
         );
         self.io.device = None;
         self.paths.env.host.interface = None;

@@ -189,9 +189,11 @@ impl Service {
         for (name, count) in self.queue_counters().flat_map(|counters| counters.named()) {
             *frames.entry(name).or_default() += count;
         }
+        let attachment = self.io.device.as_ref().and_then(|device| device.attachment());
         let stat = json!({
             "pid": std::process::id(),
             "device": self.config.device.as_ref().map(ToString::to_string),
+            "xdp": attachment.map(|it| json!({"mode": it.mode.to_string(), "reason": it.reason, "remedy": it.remedy})),
             "draining": self.drain.is_some(),
             "clients": self.programs().count(),
             "evictions": self.evictions,

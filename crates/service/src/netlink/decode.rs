@@ -10,11 +10,10 @@ use netlink_packet_route::neighbour::{
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia,
 };
+use tasio_nic::netlink::LINK_HEADER_LEN;
 use tasio_wire::{Ip, Mac};
 
 use super::{Address, LinkState, Route};
-
-const LINK_HEADER_LEN: usize = 16;
 
 pub(super) struct Neighbour {
     pub(super) interface: u32,

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use super::socket::Socket;
+use tasio_nic::netlink::Socket;
 
 /// Its descriptor is readable when there is news.
 pub(crate) struct FirewallWatch(Socket);

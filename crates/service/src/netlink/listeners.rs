@@ -16,8 +16,8 @@ use rustix::net::netlink::SOCK_DIAG;
 use tasio_fastpath::Instant;
 use tasio_slowpath::{ListenRequest, ListenerStatus};
 
-use super::socket::Requests;
 use super::sockets::{ANY_COOKIE, cookie_of};
+use tasio_nic::netlink::Requests;
 
 /// One list serves for all the listeners that are asked about together. Any user can make the list
 /// long, so it is also kept for a multiple of the time that it took.

@@ -14,7 +14,7 @@ use netlink_packet_sock_diag::{
 };
 use rustix::net::netlink::SOCK_DIAG;
 
-use super::socket::{Requests, ask_once};
+use tasio_nic::netlink::{Requests, ask_once};
 
 /// Asks for a socket whatever its cookie.
 pub(super) const ANY_COOKIE: [u8; 8] = [0xff; 8];

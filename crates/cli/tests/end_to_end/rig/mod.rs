@@ -5,6 +5,7 @@ mod network;
 mod process;
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub(crate) use host::{Host, NOBODY, Stack};
@@ -12,8 +13,10 @@ pub(crate) use network::{Network, PEER_IP, TASIO_IP};
 pub(crate) use process::{Launch, Outcome, Process};
 pub(crate) use tasio_rig::skip;
 
-/// Long enough that reaching it means a hang, not a slow machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+/// Long enough that reaching it means a hang, not a slow machine. An emulated one sets `TASIO_PATIENCE`, in seconds.
+pub(crate) static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
+    Duration::from_secs(std::env::var("TASIO_PATIENCE").map_or(30, |text| text.parse().unwrap()))
+});
 
 /// Debian's own, not whichever comes first on the path. It leaves no bytecode among the sources.
 pub(crate) const PYTHON: &str = "/usr/bin/python3 -BSu";
@@ -39,7 +42,7 @@ pub(crate) fn source(name: &str) -> PathBuf {
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(began.elapsed() < *PATIENCE, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -65,7 +65,7 @@ impl Process {
     /// Waits for it to exit. One that hangs is killed, and its `stderr` says so.
     pub(crate) fn finish(mut self) -> Outcome {
         let began = Instant::now();
-        while !self.has_exited() && began.elapsed() < PATIENCE {
+        while !self.has_exited() && began.elapsed() < *PATIENCE {
             std::thread::sleep((began.elapsed() / 16).max(Duration::from_micros(500)));
         }
         let note = if self.has_exited() { "" } else { "(it hung, and was killed)" };

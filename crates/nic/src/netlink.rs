@@ -1,17 +1,18 @@
 //! Netlink sockets: some for announcements, and others for questions.
 
-use rustix::rand::{GetRandomFlags, getrandom};
+use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload, NetlinkSerializable,
+    NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_CAPPED, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer,
+    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::rand::{GetRandomFlags, getrandom};
 
 const GROUPS: [u32; 9] = [
     libc::RTNLGRP_LINK,
@@ -24,8 +25,11 @@ const GROUPS: [u32; 9] = [
     libc::RTNLGRP_IPV6_RULE,
     libc::RTNLGRP_NEXTHOP,
 ];
+/// The length of what precedes a link's attributes.
+pub const LINK_HEADER_LEN: usize = 16;
 const NLMSG_ERROR: u16 = 2;
 const NLMSG_DONE: u16 = 3;
+const NLMSGERR_ATTR_MSG: u16 = 1;
 
 /// The kernel cuts dumps into datagrams of at most half this.
 const MAX_DATAGRAM: usize = 1 << 16;
@@ -34,8 +38,10 @@ const MAX_DATAGRAMS_PER_READ: usize = 1024;
 const MAX_SHORT_ANSWER: usize = 4096;
 const DUMP_ATTEMPTS: usize = 8;
 
-pub(super) struct Socket {
-    pub(super) descriptor: OwnedFd,
+/// A socket that only the kernel can send to.
+pub struct Socket {
+    /// It is readable when there are announcements.
+    pub descriptor: OwnedFd,
     buffer: Box<[u8]>,
 }
 
@@ -62,17 +68,17 @@ impl Socket {
     }
 
     /// Opens one for rtnetlink's announcements.
-    pub(super) fn subscribe() -> io::Result<Self> {
+    pub fn subscribe() -> io::Result<Self> {
         Self::open(None, GROUPS.iter().map(|group| 1 << (group - 1)).sum())
     }
 
     /// Opens one for those of nftables, which needs `CAP_NET_ADMIN`.
-    pub(super) fn subscribe_to_firewall() -> io::Result<Self> {
+    pub fn subscribe_to_firewall() -> io::Result<Self> {
         Self::open(Some(net::netlink::NETFILTER), 1 << (libc::NFNLGRP_NFTABLES - 1))
     }
 
     /// Passes the type and payload of each waiting announcement to `handle`. Returns false if some were lost.
-    pub(super) fn read_announcements(&mut self, mut handle: impl FnMut(u16, &[u8])) -> bool {
+    pub fn read_announcements(&mut self, mut handle: impl FnMut(u16, &[u8])) -> bool {
         for _ in 0..MAX_DATAGRAMS_PER_READ {
             let pass_on = |message: NetlinkBuffer<&[u8]>| handle(message.message_type(), message.payload());
             match self.receive(RecvFlags::DONTWAIT).map(|messages| messages.for_each(pass_on)) {
@@ -90,25 +96,27 @@ impl Socket {
     }
 }
 
-pub(super) struct Requests {
+/// A socket for questions and commands.
+pub struct Requests {
     socket: Socket,
     sequence: u32,
     was_interrupted: bool,
+    complaint: Option<String>,
 }
 
 impl Requests {
     /// With no protocol, it is rtnetlink.
-    pub(super) fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+    pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         let socket = Socket::open(protocol, 0)?;
         // The kernel answers during the send, unless it has no memory to answer with.
         let timeout = Some(Duration::from_secs(1));
         sockopt::set_socket_timeout(&socket.descriptor, sockopt::Timeout::Recv, timeout)?;
-        Ok(Self { socket, sequence: 0, was_interrupted: false })
+        Ok(Self { socket, sequence: 0, was_interrupted: false, complaint: None })
     }
 
     /// Reads a whole table, again if it changed meanwhile. If it never holds still, the last reading serves:
     /// the changes are being announced as well.
-    pub(super) fn dump<T>(
+    pub fn dump<T>(
         &mut self,
         request: impl NetlinkSerializable + Clone,
         decode: impl Fn(&[u8]) -> Option<T>,
@@ -123,7 +131,7 @@ impl Requests {
     }
 
     /// Sends a request, and gives the answers that `decode` accepts.
-    pub(super) fn ask<T>(
+    pub fn ask<T>(
         &mut self,
         request: impl NetlinkSerializable,
         flags: u16,
@@ -140,6 +148,7 @@ impl Requests {
                     answers.extend(decode(message.payload()));
                     continue;
                 }
+                self.complaint = complaint_in(&message);
                 return match message.payload().first_chunk().map(|&code| i32::from_ne_bytes(code)) {
                     Some(code @ -4095..0) => Err(Errno::from_raw_os_error(-code)),
                     _ => Ok(answers),
@@ -154,9 +163,34 @@ impl Requests {
         retry_on_intr(|| net::send(&self.socket.descriptor, &bytes, SendFlags::empty())).map(drop)
     }
 
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+    /// Has the kernel give [its reasons](Self::take_complaint) for errors.
+    pub(crate) fn ask_for_complaints(&self) {
+        for option in [libc::NETLINK_CAP_ACK, libc::NETLINK_EXT_ACK] {
+            let (socket, on) = (self.descriptor().as_raw_fd(), 1_i32);
+            // SAFETY: the value is an integer, of the length that is given.
+            unsafe { libc::setsockopt(socket, libc::SOL_NETLINK, option, (&raw const on).cast(), 4) };
+        }
+    }
+
+    /// The words that came with the last error, if any did.
+    pub(crate) fn take_complaint(&mut self) -> Option<String> {
+        self.complaint.take()
+    }
+
+    /// The socket.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.socket.descriptor.as_fd()
     }
+}
+
+/// The text of an extended acknowledgment, which follows the error's code and the request's header.
+fn complaint_in(message: &NetlinkBuffer<&[u8]>) -> Option<String> {
+    let flags = NLM_F_CAPPED | NLM_F_ACK_TLVS;
+    let attributes =
+        message.payload().get(size_of::<libc::nlmsgerr>()..).filter(|_| message.flags() & flags == flags)?;
+    let text =
+        NlasIterator::new(attributes).map_while(Result::ok).find(|it| it.kind() == NLMSGERR_ATTR_MSG)?;
+    Some(CStr::from_bytes_until_nul(text.value()).ok()?.to_string_lossy().into())
 }
 
 fn encode(request: impl NetlinkSerializable, flags: u16, sequence: u32) -> Vec<u8> {
@@ -171,7 +205,7 @@ fn encode(request: impl NetlinkSerializable, flags: u16, sequence: u32) -> Vec<u
 
 /// Asks the kernel a question that has one short answer, on a socket that a client may be using too. This never waits,
 /// and takes nothing but the kernel's answer to this very question.
-pub(super) fn ask_once<T>(
+pub fn ask_once<T>(
     socket: BorrowedFd<'_>,
     request: impl NetlinkSerializable,
     decode: impl FnOnce(&[u8]) -> Option<T>,

@@ -1,0 +1,79 @@
+"""docs/guide/operating.md, with Debian's own unit for Redis. The steps are read from the installed manual."""
+
+import socket
+
+import pytest
+
+from guest import LAB, PATIENCE, eventually
+from server import PROGRAMS, SOCKET, address, peer
+
+SECTION = ("operating.md", "A server with one NIC")
+
+
+def paths_to_redis(server):
+    """Has the peer store a value and read it back, and gives the paths that `stat` shows meanwhile."""
+    with socket.create_connection((address("eth0"), 6379), timeout=PATIENCE) as client:
+        client.sendall(b"set key value\r\nget key\r\n")
+        assert client.makefile("rb").read(16) == b"+OK\r\n$5\r\nvalue\r\n"
+        return [row["path"] for row in server.stat()["open_connections"]]
+
+
+@pytest.fixture
+def deployed(server):
+    advice, start = server.manual(*SECTION, "sh")
+    assert "PROBLEM" not in server.run(advice)
+    server.write("/etc/tasio/tasio.toml", *server.manual(*SECTION, "toml"))
+    server.run(start)
+    server.start_redis(*server.manual(*SECTION, "ini"))
+    return server
+
+
+def test_redis_is_served_through_the_device(deployed):
+    assert paths_to_redis(deployed) == ["device"]
+    assert "PROBLEM" not in deployed.run("tasio doctor")
+    summary = deployed.run("runuser -u nobody -- tasio run --summary -- redis-benchmark -c 1 -n 2000 -t get -q")
+    assert "accelerated 1 of" in summary
+
+
+def test_a_reload_takes_a_good_file_and_refuses_a_bad_one(deployed):
+    deployed.run("sed -i s/10.0.0.0/11.0.0.0/ /etc/tasio/tasio.toml; systemctl reload tasio")
+    deployed.until("journalctl -u tasio | grep reloaded")
+    assert "PONG" not in peer("sh", "-c", f"timeout 3 redis-cli -h {address('eth0')} ping 2>&1 || true")
+    assert deployed.stat()["drops"]["denied"] > 0
+    deployed.refusal("echo nonsense >>/etc/tasio/tasio.toml; systemctl reload tasio")
+    deployed.run("systemctl is-active tasio")
+
+
+def test_redis_outlives_a_killed_service_and_an_upgrade(deployed, tmp_path):
+    redis = deployed.run("systemctl show -P MainPID redis-server")
+    deployed.run("systemctl kill --signal KILL tasio")
+    deployed.until(f"TASIO_SOCKET={SOCKET} tasio stat")
+    eventually("Redis has taken up the new service", lambda: paths_to_redis(deployed) == ["device"])
+
+    peer("dpkg-deb", "--raw-extract", LAB / "tasio.deb", tmp_path / "next")
+    peer("sed", "-i", "s/^Version: .*/&+next/", tmp_path / "next/DEBIAN/control")
+    peer("dpkg-deb", "-Znone", "--build", tmp_path / "next", tmp_path / "next.deb")
+    service = deployed.stat()["pid"]
+    deployed.run('cp "$1" next.deb; apt-get install -qq ./next.deb', str(tmp_path / "next.deb"))
+    assert deployed.stat()["pid"] == service and paths_to_redis(deployed) == ["device"]
+    deployed.run("systemctl restart tasio")
+    eventually("Redis has taken up the new release", lambda: paths_to_redis(deployed) == ["device"])
+    assert deployed.stat()["pid"] != service and deployed.run("systemctl show -P MainPID redis-server") == redis
+
+
+def test_the_unit_lets_the_service_resend_for_an_idle_user(server):
+    server.serve("")
+    program = f"tasio run -- python3 -BSu {PROGRAMS}/idle_peer.py"
+    server.start("writer", f"--uid redis {program} write")
+    server.until("ss -Hltn | grep :7000")
+    server.run(f"runuser -u nobody -- {program} hand_on")
+
+
+def test_the_unit_lets_the_service_pair_two_network_namespaces(server):
+    server.serve("")
+    server.start_echo()
+    server.run(f"""ip netns add inner; trap 'ip netns delete inner' EXIT
+        ip link add outer up type veth peer name inner netns inner; ip address add 10.1.0.1/24 dev outer
+        ip -n inner address add 10.1.0.2/24 dev inner; ip -n inner link set inner up
+        ip netns exec inner tasio run -- python3 -BS {PROGRAMS}/holder.py visit 10.1.0.1 7000 30000000""")
+    assert server.stat()["connections"]["spliced"] > 0
