@@ -15,7 +15,7 @@ PROJECT = Path(__file__).resolve().parents[1]
 LAB = Path(os.environ["LAB_DIRECTORY"])
 SHARES = [PROJECT, LAB.parent]
 BOOT_SECONDS = 300
-PATIENCE = 120
+PATIENCE = 90
 
 
 def eventually(what: str, holds: Callable[[], object], seconds: float = PATIENCE) -> None:

@@ -8,6 +8,8 @@ from guest import LAB, Guest
 
 QEMU = ["qemu-system-aarch64", "-machine", "virt", "-cpu", "neoverse-n1", "-m", "4G"]
 KERNELS = {"6.1-4k": "linux-image-arm64", "6.12-4k": "linux-image-6.12-arm64", "6.12-16k": "linux-image-6.12-arm64-16k"}
+# These are closest to the machine: its calls, signal frames, atomics and pages. All would take a quarter of an hour.
+TOPICS = ["corners", "data::unspliced", "descriptors", "interruptions", "libc_calls", "sandboxes", "stopped"]
 SCRATCH = LAB.parent / "aarch64-unknown-linux-gnu/tmp"
 
 
@@ -31,7 +33,7 @@ def run_tests(guest, name, *filters):
 
 @pytest.mark.parametrize("arm64", ["6.1-4k", "6.12-16k"], indirect=True)
 def test_sockets_behave_as_linux_s_do(arm64):
-    run_tests(arm64, "end_to_end", "behaviour::", "--skip", "on_the_kernel")
+    run_tests(arm64, "end_to_end", *(f"behaviour::{topic}" for topic in TOPICS), "--skip", "on_the_kernel")
 
 
 @pytest.mark.parametrize("arm64", ["6.12-16k", "6.12-4k"], indirect=True)

@@ -71,8 +71,9 @@ pub trait Adapter: Sync {
         false
     }
 
-    /// Searches for such rings, unless a search has begun since this time of the coarse clock.
-    fn hidden_rings(&self, _since: u64) -> RingSearch {
+    /// Searches for such rings, at any cost. Given a time of the coarse clock, it may instead rely on a search that has
+    /// begun since then, or wait for one.
+    fn hidden_rings(&self, _since: Option<u64>) -> RingSearch {
         RingSearch::Nothing
     }
 

@@ -183,7 +183,7 @@ impl Client {
 
     /// See [`Adapter::hidden_rings`].
     pub(crate) fn hidden_rings(&self, since: u64) -> RingSearch {
-        let search = self.adapter.hidden_rings(since);
+        let search = self.adapter.hidden_rings(Some(since).filter(|_| !self.is_eager()));
         if matches!(search, RingSearch::Found(_)) {
             self.note_hidden_io();
         }

@@ -38,7 +38,7 @@ impl Adapter for Preloaded {
         hidden_rings::exist()
     }
 
-    fn hidden_rings(&self, since: u64) -> RingSearch {
+    fn hidden_rings(&self, since: Option<u64>) -> RingSearch {
         hidden_rings::activity(since)
     }
 }

@@ -70,11 +70,11 @@ pub(crate) fn exist() -> bool {
 }
 
 /// What they are doing. A search that began by the time `since` may have missed a ring, and is not relied on.
-pub(crate) fn activity(since: u64) -> RingSearch {
-    if table::end() <= FEW_NUMBERS {
-        search();
-    } else if !search_if_affordable() && SEARCHED_AT.load(Relaxed) <= since {
-        return RingSearch::Postponed;
+pub(crate) fn activity(since: Option<u64>) -> RingSearch {
+    match since.filter(|_| table::end() > FEW_NUMBERS) {
+        None => search(),
+        Some(since) if search_if_affordable() || SEARCHED_AT.load(Relaxed) > since => {}
+        Some(_) => return RingSearch::Postponed,
     }
     let mut activity = None;
     for report in rings().iter().flat_map(|ring| std::fs::read_to_string(format!("/proc/self/fdinfo/{ring}")))

@@ -128,7 +128,8 @@ def the_kernel_lists_the_connection_and_keeps_its_port():
 def a_large_write_ahead_of_the_accept_waits_for_it_only_briefly():
     def kernel_octets():
         with open("/proc/net/netstat") as table:
-            return int(dict(zip(*(row.split() for row in table if row.startswith("IpExt:"))))["OutOctets"])
+            names, values = (row.split() for row in table if row.startswith("IpExt:"))
+        return int(values[names.index("OutOctets")])
 
     server, data = listen(), payload(100000)
     unaccepted = socket.create_connection(server.getsockname())
