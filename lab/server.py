@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from guest import PATIENCE, PROJECT, Guest, option
+from guest import LAB, PATIENCE, PROJECT, Guest, option
 
 # The NIC at index N has the address 10.0.N.1, and its peer 10.0.N.2. The first has the name that the manual uses.
 NICS = {
@@ -17,6 +17,7 @@ NICS = {
     "dpdk-e1000e": "e1000e",
     "dpdk-virtio": "virtio-net-pci,disable-legacy=on,iommu_platform=on",
 }
+# The guest has copies of these, and of what ci/lab has built, in /opt.
 PROGRAMS = PROJECT / "crates/cli/tests/programs"
 SOCKET = "/run/tasio/tasio.sock"
 
@@ -68,7 +69,7 @@ class Server(Guest):
     def __init__(self, image: Path, kernel: str, work: Path):
         super().__init__(hardware(work), image, kernel, "console=ttyS0 intel_iommu=on iommu=pt", work)
 
-    def set_up(self, package: Path) -> None:
+    def set_up(self) -> None:
         self.await_boot()
         self.attempt("uname -r; udevadm settle; systemctl is-system-running --wait")
         for nic in NICS:
@@ -83,7 +84,8 @@ class Server(Guest):
         self.run("""ethtool -L virtio4 combined 4
             sed -i 's/^bind .*/bind * -::*/; s/^protected-mode .*/protected-mode no/' /etc/redis/redis.conf
             systemctl stop redis-server""")
-        self.run('cp "$1" tasio.deb; apt-get install -qq ./tasio.deb; cp /etc/tasio/tasio.toml /root', str(package))
+        self.run('install -t /opt "$1"/{holder,idle_peer}.py "$2"/{copies,tasio.deb}', str(PROGRAMS), str(LAB))
+        self.run("apt-get install -qq /opt/tasio.deb; cp /etc/tasio/tasio.toml /root")
 
     def reset(self) -> None:
         """Undoes what a scenario may have changed, so that the next can share the boot."""
@@ -93,8 +95,10 @@ class Server(Guest):
 
     def manual(self, page: str, heading: str, language: str) -> list[str]:
         """The blocks of code in one section of the installed manual."""
-        text = self.run(f"sed -n '/^## {heading}$/,/^## /p' /usr/share/doc/tasio/docs/guide/{page}")
-        return [textwrap.dedent(block) for block in re.findall(rf"```{language}\n(.*?) *```", text, re.DOTALL)]
+        text = self.run(f"find /usr/share/doc/tasio -name {page} -exec sed -n '/^## {heading}$/,/^## /p' {{}} +")
+        blocks = re.findall(rf"```{language}\n(.*?) *```", text, re.DOTALL)
+        assert blocks, f"{page} gives no steps in {language} under {heading}"
+        return [textwrap.dedent(block) for block in blocks]
 
     def start_redis(self, *drop_ins: str) -> None:
         """Starts Debian's unit, after `systemctl edit` with each of these texts."""
@@ -106,7 +110,7 @@ class Server(Guest):
         self.run(f"systemd-run --quiet --unit lab-{name} --same-dir --setenv TASIO_SOCKET={SOCKET} {command}")
 
     def start_echo(self, port: int = 7000, launcher: str = "tasio run --") -> None:
-        self.start(f"echo{port}", f"env BOTH_FAMILIES=1 {launcher} python3 -BSu {PROGRAMS}/holder.py serve {port}")
+        self.start(f"echo{port}", f"env BOTH_FAMILIES=1 {launcher} python3 -BSu /opt/holder.py serve {port}")
         self.until(f"ss -Hltn | grep :{port}")
 
     def serve(self, settings: str) -> None:

@@ -23,7 +23,7 @@ fn compile((source, object): (&str, &str)) -> Result<(), String> {
     let big_endian = env::var("CARGO_CFG_TARGET_ENDIAN").is_ok_and(|endian| endian == "big");
     let status = Command::new(&clang)
         .args(["-target", if big_endian { "bpfeb" } else { "bpfel" }, "-O2", "-Wall", "-Wextra"])
-        // Later sets of instructions spill half words, which an old verifier refuses (see steer.c).
+        // Later sets of instructions spill 4 bytes at a time, which an old verifier refuses (see steer.c).
         .arg("-mcpu=v1")
         // Debian keeps <asm/types.h> where clang looks only when it compiles for the host.
         .args(["-idirafter", &format!("/usr/include/{}-linux-gnu", env::consts::ARCH)])

@@ -44,10 +44,12 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def booted(request, tmp_path_factory):
+    if request.param == "6.12.100" and not (LAB / "amd64" / KERNELS[request.param]).exists():
+        pytest.skip("Debian no longer has this kernel")
     guest = Server(LAB / "amd64", KERNELS[request.param], tmp_path_factory.mktemp("server"))
     guest.kernel, request.session.guest = request.param, guest
     request.addfinalizer(guest.stop)
-    guest.set_up(LAB / "tasio.deb")
+    guest.set_up()
     return guest
 
 

@@ -8,7 +8,7 @@ from guest import LAB, Guest
 
 QEMU = ["qemu-system-aarch64", "-machine", "virt", "-cpu", "neoverse-n1", "-m", "4G"]
 KERNELS = {"6.1-4k": "linux-image-arm64", "6.12-4k": "linux-image-6.12-arm64", "6.12-16k": "linux-image-6.12-arm64-16k"}
-# These are closest to the machine: its calls, signal frames, atomics and pages. All would take a quarter of an hour.
+# These are closest to the machine: its calls, signal frames and pages. All would take a quarter of an hour.
 TOPICS = ["corners", "data::unspliced", "descriptors", "interruptions", "libc_calls", "sandboxes", "stopped"]
 SCRATCH = LAB.parent / "aarch64-unknown-linux-gnu/tmp"
 

@@ -1,11 +1,13 @@
 """docs/guide/dpdk.md, from its third step on. The guest has an IOMMU, and ci/lab has built with DPDK."""
 
+import shlex
+
 import pytest
 
 from guest import LAB, eventually
 from server import SOCKET, address, address_v6, pci_address, visit
 
-TASIO = LAB / "dpdk/tasio"
+TASIO = shlex.quote(str(LAB / "dpdk/tasio"))
 
 
 @pytest.mark.parametrize("nic", ["dpdk-e1000e", "dpdk-virtio"])

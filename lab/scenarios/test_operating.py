@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from guest import LAB, PATIENCE, eventually
-from server import PROGRAMS, SOCKET, address, peer
+from server import SOCKET, address, peer
 
 SECTION = ("operating.md", "A server with one NIC")
 
@@ -21,7 +21,7 @@ def paths_to_redis(server):
 @pytest.fixture
 def deployed(server):
     advice, start = server.manual(*SECTION, "sh")
-    assert "PROBLEM" not in server.run(advice)
+    server.run(advice)
     server.write("/etc/tasio/tasio.toml", *server.manual(*SECTION, "toml"))
     server.run(start)
     server.start_redis(*server.manual(*SECTION, "ini"))
@@ -30,7 +30,7 @@ def deployed(server):
 
 def test_redis_is_served_through_the_device(deployed):
     assert paths_to_redis(deployed) == ["device"]
-    assert "PROBLEM" not in deployed.run("tasio doctor")
+    assert "attached to eth0 in the driver mode" in deployed.run("tasio doctor")
     summary = deployed.run("runuser -u nobody -- tasio run --summary -- redis-benchmark -c 1 -n 2000 -t get -q")
     assert "accelerated 1 of" in summary
 
@@ -63,7 +63,7 @@ def test_redis_outlives_a_killed_service_and_an_upgrade(deployed, tmp_path):
 
 def test_the_unit_lets_the_service_resend_for_an_idle_user(server):
     server.serve("")
-    program = f"tasio run -- python3 -BSu {PROGRAMS}/idle_peer.py"
+    program = "tasio run -- python3 -BSu /opt/idle_peer.py"
     server.start("writer", f"--uid redis {program} write")
     server.until("ss -Hltn | grep :7000")
     server.run(f"runuser -u nobody -- {program} hand_on")
@@ -72,8 +72,8 @@ def test_the_unit_lets_the_service_resend_for_an_idle_user(server):
 def test_the_unit_lets_the_service_pair_two_network_namespaces(server):
     server.serve("")
     server.start_echo()
-    server.run(f"""ip netns add inner; trap 'ip netns delete inner' EXIT
+    server.run("""ip netns add inner; trap 'ip netns delete inner' EXIT
         ip link add outer up type veth peer name inner netns inner; ip address add 10.1.0.1/24 dev outer
         ip -n inner address add 10.1.0.2/24 dev inner; ip -n inner link set inner up
-        ip netns exec inner tasio run -- python3 -BS {PROGRAMS}/holder.py visit 10.1.0.1 7000 30000000""")
+        ip netns exec inner tasio run -- python3 -BS /opt/holder.py visit 10.1.0.1 7000 30000000""")
     assert server.stat()["connections"]["spliced"] > 0

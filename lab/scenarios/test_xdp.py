@@ -8,18 +8,18 @@ from server import address, address_v6, peer, visit
 @pytest.mark.parametrize(
     ("nic", "chosen", "mode"),
     [
-        ("eth0", "auto", "driver"),
+        ("eth0", None, "driver"),
         ("eth0", "generic", "generic"),
-        ("virtio4", "auto", "driver"),
-        ("e1000e", "auto", "generic"),
+        ("virtio4", None, "driver"),
+        ("e1000e", None, "generic"),
     ],
 )
 def test_the_service_carries_its_port_and_never_holds_up_the_host_s(server, nic, chosen, mode, request):
+    server.serve(f'device = "xdp:{nic}"\n' + (f'xdp-mode = "{chosen}"' if chosen else ""))
     if chosen == "generic":
-        # Only in the driver's mode does virtio make its host finish each frame.
+        # Only in the driver's mode does virtio make its host finish each frame. Attaching resets the tap's offloads.
         peer("ethtool", "-K", nic, "tx", "off")
         request.addfinalizer(lambda: peer("ethtool", "-K", nic, "tx", "on"))
-    server.serve(f'device = "xdp:{nic}"\nxdp-mode = "{chosen}"')
     server.start_echo(7000)
     server.start_echo(7001, launcher="")
     for host in [address(nic), address_v6(nic)] * 4:
@@ -44,7 +44,9 @@ def test_a_driver_s_refusal_is_passed_on(server):
         assert "MTU too large" in server.refusal("tasio serve --device xdp:eth0 --xdp-mode driver")
     finally:
         server.run("ip link set eth0 mtu 1500")
-    assert "does not support XDP" in server.refusal("tasio serve --device xdp:e1000e --xdp-mode driver")
+    server.write("/etc/tasio/tasio.toml", 'device = "xdp:e1000e"\nxdp-mode = "driver"')
+    for command in ["tasio serve --config /etc/tasio/tasio.toml", "tasio doctor --attach"]:
+        assert "does not support XDP" in server.refusal(command)
 
 
 @pytest.mark.parametrize("capability", ["bpf", "net_admin", "net_raw"])

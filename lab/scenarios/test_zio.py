@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from guest import LAB
 from server import address, peer
 
 
@@ -23,7 +22,7 @@ def kernel_count(server, name):
 def copy(server, how):
     server.run("grep -F '[always]' /sys/kernel/mm/transparent_hugepage/enabled")
     huge_pages = kernel_count(server, "thp_fault_alloc")
-    server.run(f"tasio run --no-tcp --zio-policy always --report report -- {LAB}/copies {how}", seconds=60)
+    server.run(f"tasio run --no-tcp --zio-policy always --report report -- /opt/copies {how}", seconds=60)
     assert kernel_count(server, "thp_fault_alloc") > huge_pages
     check_report(server, "report")
 
@@ -40,19 +39,26 @@ def test_pages_that_are_swapped_out_keep_their_bytes(server):
     server.run("swapoff /swap; rm /swap")
 
 
-@pytest.mark.parametrize("is_granted", [False, True])
-def test_redis_keeps_large_values_under_its_own_unit(server, is_granted, tmp_path):
-    drop_ins = server.manual("operating.md", "A server with one NIC", "ini")
-    drop_ins.append("Environment=TASIO_ZIO_POLICY=always TASIO_REPORT=/var/lib/redis/report\n")
-    server.run("setfacl -b /dev/userfaultfd")
-    if is_granted:
-        section = ("zio.md", "The privilege it needs")
-        server.run("".join(server.manual(*section, "sh")))
-        drop_ins += server.manual(*section, "ini")
-    server.start_redis(*drop_ins)
+def serve_large_values(server, folder, *drop_ins):
+    settings = "Environment=TASIO_ZIO_POLICY=always TASIO_REPORT=/var/lib/redis/report\n"
+    server.start_redis(*server.manual("operating.md", "A server with one NIC", "ini"), settings, *drop_ins)
     script = """head -c 4000000 /dev/urandom >sent; redis-cli -h $1 -x set key <sent
         for _ in 1 2 3 4 5 6; do redis-cli -h $1 --raw get key | head -c -1 | cmp - sent; done"""
-    peer("env", "-C", tmp_path, "sh", "-ec", script, "sh", address("eth0"))
+    peer("env", "-C", folder, "sh", "-ec", script, "sh", address("eth0"))
     server.run("test $(systemctl show -P NRestarts redis-server) = 0; systemctl stop redis-server")
-    if is_granted:
-        check_report(server, "/var/lib/redis/report")
+
+
+def test_the_manual_s_grant_works_under_redis_s_unit(server, tmp_path):
+    section = ("zio.md", "The privilege it needs")
+    server.run("setfacl -b /dev/userfaultfd\n" + "".join(server.manual(*section, "sh")))
+    serve_large_values(server, tmp_path, *server.manual(*section, "ini"))
+    check_report(server, "/var/lib/redis/report")
+
+
+@pytest.mark.kernels("6.12")
+def test_a_filter_that_allows_only_some_of_zio_s_calls_does_not_kill_redis(server, tmp_path):
+    server.run("setfacl -m u:redis:rw /dev/userfaultfd")
+    device = "BindPaths=/dev/userfaultfd\nDeviceAllow=/dev/userfaultfd rw\n"
+    calls = "SystemCallFilter=userfaultfd pidfd_getfd\nEnvironment=TASIO_ZIO_SECCOMP=allow\n"
+    serve_large_values(server, tmp_path, device, calls)
+    server.run("journalctl -u redis-server | grep 'tasio: .*mincore'")

@@ -63,8 +63,11 @@ pub(crate) enum Command {
     On,
     /// Says what this host allows, or whether a program can gain
     ///
-    /// It changes nothing, and fails if it finds a problem.
+    /// It fails if it finds a problem. Without --attach it changes nothing.
     Doctor {
+        /// Also attaches for a moment to the xdp device of this file, for which some drivers drop the link
+        #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "/etc/tasio/tasio.toml", conflicts_with = "program")]
+        attach: Option<PathBuf>,
         /// The program to look at, in place of the host
         #[arg(value_hint = ValueHint::CommandName)]
         program: Option<OsString>,

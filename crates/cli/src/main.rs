@@ -46,7 +46,7 @@ fn execute(command: Command) -> c_int {
             return status;
         }
         Command::Recover { directory } => return recover::claim(&directory).map_err(say).is_err().into(),
-        Command::Doctor { program } => return doctor::examine(program.as_deref()),
+        Command::Doctor { attach, program } => return doctor::examine(attach.as_deref(), program.as_deref()),
         Command::Summarize(arguments) => return summary::follow(&arguments).is_err().into(),
         Command::Serve(arguments) => serve::serve(*arguments),
         Command::Stream(arguments) => return stream::stream(arguments).map_err(say).is_err().into(),

@@ -22,6 +22,17 @@ pub struct HiddenRings {
     pub is_waiting: bool,
 }
 
+/// What becomes of a search for such rings, if it would cost too much just now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    /// The last search's result will do.
+    Low,
+    /// It is postponed.
+    Normal,
+    /// It is made anyway.
+    High,
+}
+
 /// What a search for such rings has found.
 #[derive(Clone, Copy)]
 pub enum RingSearch {
@@ -29,7 +40,7 @@ pub enum RingSearch {
     Nothing,
     /// There are some.
     Found(HiddenRings),
-    /// No search is recent enough, and another would cost too much just now.
+    /// It would cost too much just now.
     Postponed,
 }
 
@@ -71,9 +82,8 @@ pub trait Adapter: Sync {
         false
     }
 
-    /// Searches for such rings, at any cost. Given a time of the coarse clock, it may instead rely on a search that has
-    /// begun since then, or wait for one.
-    fn hidden_rings(&self, _since: Option<u64>) -> RingSearch {
+    /// Searches for such rings.
+    fn hidden_rings(&self, _urgency: Urgency) -> RingSearch {
         RingSearch::Nothing
     }
 

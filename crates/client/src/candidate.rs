@@ -16,7 +16,7 @@ use crate::fallback::Tally;
 use crate::holders::{Holders, Ticket, Transit};
 use crate::kernel::{Opener, Totals};
 use crate::splice::{Grant, Offer, Outcome, Unmatched};
-use crate::{Client, Fallback, KeptFd, RingSearch, Splice, coarse_now, options};
+use crate::{Client, Fallback, KeptFd, RingSearch, Splice, Urgency, coarse_now, options};
 
 /// A take-over and its end cost about as much as this many calls save.
 const CALLS_TO_REPAY: u64 = 48;
@@ -72,8 +72,6 @@ struct Plan {
     unseen: [u64; 2],
     /// How many requests the hidden rings have had, and how many bytes had been read when that count was first seen.
     ring_sample: Option<(u64, u64)>,
-    /// Since when, by the coarse clock, it has been waiting for a search for hidden rings.
-    asked_at: Option<u64>,
     /// The last splice, in which a thread may still be blocked.
     last: Weak<Splice>,
     doublings: u32,
@@ -389,12 +387,10 @@ impl Candidate {
         } else if flags.contains(OFlags::ASYNC) || !options::suit_splice(socket) {
             Err(Fallback::SocketOption)
         } else {
-            let since = plan.asked_at.take().unwrap_or_else(coarse_now);
-            match client.hidden_rings(since) {
-                RingSearch::Postponed => {
-                    plan.asked_at = Some(since);
-                    Ok(false)
-                }
+            // A program that waits for the socket through the client is unlikely to wait for it in a ring too.
+            let is_seen_waiting = self.has_waited.load(Relaxed) || self.has_polled.load(Relaxed);
+            match client.hidden_rings(if is_seen_waiting { Urgency::Low } else { Urgency::Normal }) {
+                RingSearch::Postponed => Ok(false),
                 search if self.may_wait_elsewhere(client, search, flags, plan) => {
                     Err(Fallback::WaitsElsewhere)
                 }

@@ -17,7 +17,7 @@ use crate::fallback::Tally;
 use crate::fork::{ChildSession, Inheritance};
 use crate::handles::HandleTable;
 use crate::session::LONG_WAIT;
-use crate::{Adapter, Attachment, Counts, Errno, Fallback, RingSearch, Session, lock};
+use crate::{Adapter, Attachment, Counts, Errno, Fallback, RingSearch, Session, Urgency, lock};
 
 /// The variable that is `always` if every connection is to be spliced as it opens, and otherwise `auto` or unset.
 pub const POLICY_VARIABLE: &str = "TASIO_TCP_POLICY";
@@ -182,8 +182,8 @@ impl Client {
     }
 
     /// See [`Adapter::hidden_rings`].
-    pub(crate) fn hidden_rings(&self, since: u64) -> RingSearch {
-        let search = self.adapter.hidden_rings(Some(since).filter(|_| !self.is_eager()));
+    pub(crate) fn hidden_rings(&self, urgency: Urgency) -> RingSearch {
+        let search = self.adapter.hidden_rings(if self.is_eager() { Urgency::High } else { urgency });
         if matches!(search, RingSearch::Found(_)) {
             self.note_hidden_io();
         }

@@ -49,7 +49,7 @@ mod zero_copy;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use adapter::{Adapter, HiddenRings, KeptFd, Linked, RingSearch};
+pub use adapter::{Adapter, HiddenRings, KeptFd, Linked, RingSearch, Urgency};
 use attachment::Attachment;
 pub use call::{Call, Payload, Unsent};
 pub use candidate::{Candidate, Direction, Review};

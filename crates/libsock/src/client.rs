@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use tasio_client::{Adapter, Client, Errno, KeptFd, RingSearch};
+use tasio_client::{Adapter, Client, Errno, KeptFd, RingSearch, Urgency};
 
 use crate::headroom::{self, Headroom};
 use crate::hidden_rings;
@@ -38,7 +38,7 @@ impl Adapter for Preloaded {
         hidden_rings::exist()
     }
 
-    fn hidden_rings(&self, since: Option<u64>) -> RingSearch {
-        hidden_rings::activity(since)
+    fn hidden_rings(&self, urgency: Urgency) -> RingSearch {
+        hidden_rings::activity(urgency)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use tasio_client::{HiddenRings, RingSearch, coarse_now};
+use tasio_client::{HiddenRings, RingSearch, Urgency, coarse_now};
 use tasio_interpose::{hidden, next};
 
 use crate::kernel::borrow;
@@ -26,59 +26,53 @@ static FOUND: [AtomicI32; 64] = [const { AtomicI32::new(-1) }; _];
 /// Until when, in microseconds of the coarse clock, searches have been paid for.
 static PAID_UNTIL: AtomicU64 = AtomicU64::new(0);
 
-/// When the last whole search began, by the coarse clock.
-static SEARCHED_AT: AtomicU64 = AtomicU64::new(0);
-
 fn is_ring(fd: c_int) -> bool {
     rustix::fs::readlinkat(rustix::fs::CWD, format!("/proc/self/fd/{fd}"), [])
         .is_ok_and(|link| *link == *c"anon_inode:[io_uring]")
 }
 
 /// A ring that the library can see has an entry in the table.
-fn search() {
-    let began = coarse_now();
+fn search() -> Vec<c_int> {
     let unknown =
         (0..table::end() + NUMBERS_BEYOND).filter(|&fd| table::tag(fd).is_none() && !hidden::is_hidden(fd));
     let open = unknown.filter(|&fd| rustix::io::fcntl_getfd(borrow(fd)).is_ok()).take(MAX_SEARCHED);
-    let mut rings = open.filter(|&fd| is_ring(fd)).fuse();
-    FOUND.iter().for_each(|slot| slot.store(rings.next().unwrap_or(-1), Relaxed));
-    SEARCHED_AT.fetch_max(began, Relaxed);
+    let rings = Vec::from_iter(open.filter(|&fd| is_ring(fd)));
+    FOUND.iter().enumerate().for_each(|(index, slot)| slot.store(*rings.get(index).unwrap_or(&-1), Relaxed));
+    rings
 }
 
-/// It is true if a search was made.
-fn search_if_affordable() -> bool {
+fn search_if_affordable() -> Option<Vec<c_int>> {
     let micros = |time: Duration| u64::try_from(time.as_micros()).unwrap_or(0);
     let (now, burst) = (coarse_now() * 1000, micros(BURST));
     // The whole burst is taken while the search lasts, so that other threads make none meanwhile.
     let take_burst = |paid_until: u64| (paid_until < now + burst).then(|| paid_until.max(now) + burst);
-    let Ok(paid_until) = PAID_UNTIL.fetch_update(Relaxed, Relaxed, take_burst) else { return false };
+    let paid_until = PAID_UNTIL.fetch_update(Relaxed, Relaxed, take_burst).ok()?;
     let began = Instant::now();
-    search();
+    let rings = search();
     PAID_UNTIL.store(paid_until.max(now) + micros(began.elapsed() * SHARE), Relaxed);
-    true
+    Some(rings)
 }
 
-fn rings() -> Vec<c_int> {
+fn last_found() -> Vec<c_int> {
     FOUND.iter().map(|slot| slot.load(Relaxed)).take_while(|&fd| fd >= 0).collect()
 }
 
 /// Whether the process has such a ring, or may make one.
 pub(crate) fn exist() -> bool {
-    search_if_affordable();
     next!(io_uring_queue_init: fn()) as usize != next!(tasio_no_such_symbol: fn()) as usize
-        || !rings().is_empty()
+        || !search_if_affordable().unwrap_or_else(last_found).is_empty()
 }
 
-/// What they are doing. A search that began by the time `since` may have missed a ring, and is not relied on.
-pub(crate) fn activity(since: Option<u64>) -> RingSearch {
-    match since.filter(|_| table::end() > FEW_NUMBERS) {
-        None => search(),
-        Some(since) if search_if_affordable() || SEARCHED_AT.load(Relaxed) > since => {}
-        Some(_) => return RingSearch::Postponed,
-    }
+/// What they are doing.
+pub(crate) fn activity(urgency: Urgency) -> RingSearch {
+    let rings = match urgency {
+        Urgency::Low => Some(search_if_affordable().unwrap_or_else(last_found)),
+        Urgency::Normal if table::end() > FEW_NUMBERS => search_if_affordable(),
+        Urgency::Normal | Urgency::High => Some(search()),
+    };
+    let Some(rings) = rings else { return RingSearch::Postponed };
     let mut activity = None;
-    for report in rings().iter().flat_map(|ring| std::fs::read_to_string(format!("/proc/self/fdinfo/{ring}")))
-    {
+    for report in rings.iter().flat_map(|ring| std::fs::read_to_string(format!("/proc/self/fdinfo/{ring}"))) {
         let total: &mut HiddenRings = activity.get_or_insert_default();
         let tail = report.lines().find_map(|line| line.strip_prefix("SqTail:")?.trim().parse().ok());
         total.requests += tail.unwrap_or(0);

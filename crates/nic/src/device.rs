@@ -101,7 +101,7 @@ pub trait Device: FrameSink + Send {
     }
 
     /// Fails if the device must be closed, after a change to the host's addresses or interfaces.
-    fn check_host(&self) -> Result<(), Error> {
+    fn check_still_safe(&self) -> Result<(), Error> {
         Ok(())
     }
 

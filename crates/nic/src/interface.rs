@@ -8,10 +8,11 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use libc::{c_ulong, c_void, ifreq};
-use netlink_packet_core::NlasIterator;
+use netlink_packet_core::{NlasIterator, Parseable};
 use netlink_packet_route::RouteNetlinkMessage as Request;
 use netlink_packet_route::address::{AddressHeader, AddressScope};
 use netlink_packet_route::link::LinkHeader;
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with, sockopt};
 use tasio_wire::{Ip, Mac};
@@ -135,8 +136,22 @@ impl Interface {
                 is_upper.then_some("has a VLAN or another interface on it")
             }
         };
+        let route = |payload: &[u8]| {
+            let RouteMessage { header, attributes, .. } = RouteMessage::parse(payload).ok()?;
+            let is_link_local = |it: &RouteAttribute| matches!(it, RouteAttribute::Destination(RouteAddress::Inet6(ip)) if ip.is_unicast_link_local());
+            let leaves_here = |it: &RouteAttribute| match it {
+                RouteAttribute::Oif(index) => *index == self.index,
+                RouteAttribute::MultiPath(hops) => hops.iter().any(|hop| hop.interface_index == self.index),
+                _ => false,
+            };
+            let is_used = header.kind == RouteType::Unicast
+                && attributes.iter().any(leaves_here)
+                && !attributes.iter().any(is_link_local);
+            is_used.then_some("has a route through it")
+        };
         let mut uses = requests.dump(Request::GetAddress(Default::default()), address)?;
         uses.extend(requests.dump(Request::GetLink(Default::default()), link)?);
+        uses.extend(requests.dump(Request::GetRoute(Default::default()), route)?);
         Ok(uses.first().copied())
     }
 }

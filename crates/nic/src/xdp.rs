@@ -52,7 +52,7 @@ impl Xdp {
     /// Attaches to the named interface. With no `mode`, it takes the driver's, or else the generic one.
     pub fn open(name: &str, mode: Option<Mode>) -> Result<Self, Error> {
         let interface = Interface::find(name)?;
-        Self::attach(interface, mode).map_err(|fault| fault.during(format!("attach to {name}")))
+        Self::attach(interface, mode).map_err(|fault| fault.into_error(format!("attach to {name}")))
     }
 
     /// Tries each step of [`Self::open`] that touches no interface, with no capability that a service might lack.
@@ -68,7 +68,7 @@ impl Xdp {
         };
         // Capabilities are a thread's own.
         let outcome = std::thread::spawn(rehearse).join().expect("the rehearsal has panicked");
-        outcome.map_err(|fault| fault.during("use AF_XDP"))
+        outcome.map_err(|fault| fault.into_error("use AF_XDP"))
     }
 
     /// The number of receive queues covered.
@@ -78,8 +78,10 @@ impl Xdp {
 
     fn attach(interface: Interface, mode: Option<Mode>) -> Result<Self, Fault> {
         let program = steering::load()?;
-        if mode == Some(Mode::ZeroCopy) {
-            check_unused(&interface)?;
+        if mode == Some(Mode::ZeroCopy)
+            && let Some(how) = interface.use_by_host()?
+        {
+            return Err(used_by_host(how));
         }
         let (mut steering, attachment) = SteeringProgram::attach(program, interface.index, mode)?;
         let (sockets, buffers) = open_sockets(&interface, attachment.mode)?;
@@ -160,12 +162,15 @@ impl Device for Xdp {
         Some(&self.attachment)
     }
 
-    fn check_host(&self) -> Result<(), Error> {
-        if self.attachment.mode != Mode::ZeroCopy {
-            return Ok(());
+    fn check_still_safe(&self) -> Result<(), Error> {
+        // A question that fails is no reason to end every connection.
+        let is_zero_copy = self.attachment.mode == Mode::ZeroCopy;
+        match is_zero_copy.then(|| self.interface.use_by_host()) {
+            Some(Ok(Some(how))) => {
+                Err(used_by_host(how).into_error(format!("stay on {}", self.interface.name)))
+            }
+            _ => Ok(()),
         }
-        check_unused(&self.interface)
-            .map_err(|fault| fault.during(format!("stay on {}", self.interface.name)))
     }
 
     fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize {
@@ -234,12 +239,11 @@ impl Device for Xdp {
 }
 
 /// In the zero-copy mode every frame needs one of the service's buffers, so a stopped service would cut the host off.
-fn check_unused(interface: &Interface) -> Result<(), Fault> {
-    let Some(how) = interface.use_by_host()? else { return Ok(()) };
+fn used_by_host(how: &str) -> Fault {
     let cause = format!(
         "the host {how}, and in the zero-copy mode would lose its traffic whenever the service stalled"
     );
-    Err(Fault::new(cause, "give the service an interface of its own, or leave `xdp-mode` out"))
+    Fault::new(cause, "start the service on an interface of its own, or without `xdp-mode`")
 }
 
 /// Opens a socket on every receive queue. Attaching can change their number, so that comes first.

@@ -15,7 +15,7 @@ use std::time::Duration;
 use clap::Args;
 use rustix::process::{Resource, geteuid, getrlimit};
 use serde::Deserialize;
-use tasio_nic::{Device, XdpMode};
+use tasio_nic::{Device, Xdp, XdpAttachment, XdpMode};
 use tasio_slowpath::{Capacity, Scaling};
 use tracing::Level;
 
@@ -145,6 +145,12 @@ impl Config {
 
     pub(crate) fn xdp_mode(&self) -> Option<XdpMode> {
         self.xdp_mode?.0
+    }
+
+    /// Attaches to the `xdp` device for a moment, if one is named.
+    pub fn try_attaching(&self) -> Option<Result<XdpAttachment, crate::Error>> {
+        let Some(DeviceName::Xdp(interface)) = &self.device else { return None };
+        Xdp::open(interface, self.xdp_mode()).map(|device| device.attachment().cloned()).transpose()
     }
 
     pub(crate) fn drain_time(&self) -> Duration {

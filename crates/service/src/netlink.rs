@@ -49,6 +49,8 @@ pub(crate) struct LinkState {
     pub(crate) mtu: u32,
     /// Whether it is up and has a carrier.
     pub(crate) is_up: bool,
+    /// Whether it is a port of a bond or a bridge.
+    pub(crate) has_master: bool,
 }
 
 /// How the kernel would reach another host.

@@ -1,4 +1,4 @@
-//! `tasio doctor`: what this host allows, and what to do about the rest. It changes nothing.
+//! `tasio doctor`: what this host allows, and what to do about the rest.
 
 mod host;
 mod network;
@@ -7,6 +7,7 @@ mod program;
 use std::ffi::{OsStr, c_int};
 use std::fmt::Display;
 use std::io::Write;
+use std::path::Path;
 
 use tasio_watch::printable;
 
@@ -38,8 +39,8 @@ fn problem(text: impl Display, remedy: impl Display) -> Finding {
 }
 
 /// Prints the findings, and returns 1 if any is a problem.
-pub(crate) fn examine(program: Option<&OsStr>) -> c_int {
-    let topics = program.map_or_else(examine_host, program::examine);
+pub(crate) fn examine(attach: Option<&Path>, program: Option<&OsStr>) -> c_int {
+    let topics = program.map_or_else(|| examine_host(attach), program::examine);
     let mut out = std::io::stdout().lock();
     for (topic, Finding { severity, text, remedy }) in &topics {
         let word = match severity {
@@ -55,7 +56,7 @@ pub(crate) fn examine(program: Option<&OsStr>) -> c_int {
     topics.iter().any(|(_, finding)| finding.severity == Severity::Problem).into()
 }
 
-fn examine_host() -> Vec<(&'static str, Finding)> {
+fn examine_host(attach: Option<&Path>) -> Vec<(&'static str, Finding)> {
     let (service, totals) = host::service();
     let (libraries, report) = host::libraries();
     let interface = totals["device"].as_str().and_then(|device| device.strip_prefix("xdp:"));
@@ -65,6 +66,7 @@ fn examine_host() -> Vec<(&'static str, Finding)> {
         ("service", service),
         ("userfaultfd", Vec::from_iter(report.as_ref().map(host::userfaultfd))),
         ("XDP", network::xdp(interface, &totals["xdp"], links.as_deref())),
+        ("XDP", Vec::from_iter(attach.filter(|_| interface.is_none()).map(network::attachment))),
         ("offloads", network::offloads(links.as_deref())),
         ("firewall", network::firewall()),
         ("limits", host::limits()),

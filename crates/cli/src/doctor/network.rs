@@ -1,14 +1,15 @@
 //! The interfaces and the firewall, as their own tools show them.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
-use tasio_service::Xdp;
+use tasio_service::{Config, Xdp};
 
 use super::host::has;
-use super::{Finding, fine, note};
+use super::{Finding, fine, note, problem};
 
 /// The output of a tool that succeeds. Debian keeps some off an ordinary user's path.
 fn output_of(tool: &str, arguments: &[&str]) -> Option<String> {
@@ -32,15 +33,39 @@ pub(super) fn links(used: Option<&str>) -> Option<Vec<Value>> {
     Some(links)
 }
 
+fn mode_finding(subject: &str, mode: &str, reason: &str, remedy: Option<&str>) -> Finding {
+    let text = format!("{subject} in the {mode} mode, as {reason}");
+    remedy.map_or(fine(&text), |remedy| note(&text, remedy))
+}
+
+/// Tries the device that a configuration file names, as the service would.
+pub(super) fn attachment(file: &Path) -> Finding {
+    match Config::load(Some(file), Config::default()).and_then(|config| config.try_attaching().transpose()) {
+        Ok(Some(found)) => {
+            mode_finding("the device attaches", &found.mode.to_string(), &found.reason, found.remedy)
+        }
+        Ok(None) => note(format!("{} names no xdp device", file.display()), "add `device = \"xdp:IFACE\"`"),
+        Err(error) => problem(error.fault(), error.remedy()),
+    }
+}
+
 /// `attachment` is what a service on the interface `used` says of its mode.
 pub(super) fn xdp(used: Option<&str>, attachment: &Value, links: Option<&[Value]>) -> Vec<Finding> {
-    if let Some(interface) = used.filter(|_| attachment.is_object()) {
-        let [mode, reason] = ["mode", "reason"].map(|key| attachment[key].as_str().unwrap_or_default());
-        let text = format!("the service is attached to {interface} in the {mode} mode, as {reason}");
-        return vec![attachment["remedy"].as_str().map_or(fine(&text), |remedy| note(&text, remedy))];
+    if let Some(interface) = used {
+        let [Some(mode), Some(reason), remedy] =
+            ["mode", "reason", "remedy"].map(|key| attachment[key].as_str())
+        else {
+            return vec![problem(
+                format!("the service has let go of {interface}"),
+                "see why in its log, and restart it",
+            )];
+        };
+        return vec![mode_finding(&format!("the service is attached to {interface}"), mode, reason, remedy)];
     }
     let mut findings = vec![match Xdp::rehearse() {
-        Ok(()) => fine("the kernel takes the XDP program and an AF_XDP socket from this user"),
+        Ok(()) => fine(
+            "the kernel takes the XDP program and an AF_XDP socket from this user (`--attach` tries the driver too)",
+        ),
         Err(error) => note(error.fault(), error.remedy()),
     }];
     for link in links.into_iter().flatten().filter(|link| !link["xdp"].is_null()) {

@@ -71,7 +71,8 @@ impl Splice {
     pub(super) fn spends_head_start(&self, bytes: u32) -> bool {
         let left = self.head_start.load(Relaxed);
         self.head_start.store(left.saturating_sub(bytes), Relaxed);
-        left != 0 && bytes >= left
+        // A peer that has answered has had its chance to join.
+        left != 0 && bytes >= left && TcpInfo::of(self.socket()).bytes_received() == 0
     }
 
     /// Waits a while for the peer to take the connection over. A connector could otherwise fill its send buffer before

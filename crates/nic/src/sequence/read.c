@@ -15,7 +15,7 @@ static long (*sk_release)(void *socket) = (void *)BPF_FUNC_sk_release;
 // The frame begins with an Ethernet header of zeros.
 enum { START = 16 };
 
-// Both are made of whole words, for the reason that xdp/steer.c gives.
+// Both are written 8 bytes at a time, for the reason that xdp/steer.c gives.
 struct question {
     __s32 namespace;
     __u32 is_ipv4;

@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn an_e810_with_64_queues_is_refused_until_its_rings_can_be_kept_full() {
         let layout = |queues, slots| UmemLayout::for_zero_copy(1500, queues, slots, MEMORY_BUDGET);
-        assert!(layout(64, 2048).unwrap_err().during("attach").remedy().contains("rx 256`"));
+        assert!(layout(64, 2048).unwrap_err().into_error("attach").remedy().contains("rx 256`"));
         assert_eq!([layout(64, 256).unwrap().receive, layout(8, 2048).unwrap().receive], [512, 4096]);
     }
 }

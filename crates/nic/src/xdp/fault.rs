@@ -33,7 +33,7 @@ impl Fault {
         Self { cause: cause.to_string(), remedy: remedy.to_string() }
     }
 
-    pub(super) fn during(self, action: impl Display) -> Error {
+    pub(super) fn into_error(self, action: impl Display) -> Error {
         Error::new(action, self.cause, self.remedy)
     }
 

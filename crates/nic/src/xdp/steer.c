@@ -2,7 +2,7 @@
 //
 // Without CAP_PERFMON the verifier refuses arithmetic on packet pointers, uninitialised variables and, in Linux 6.1, a
 // store to part of a stack slot that holds a known value. So headers are copied with bpf_xdp_load_bytes (Linux 5.18)
-// into zeroed variables, and the stack is written only in whole words.
+// into zeroed variables, and the stack is written only 8 bytes at a time.
 // steering.rs fills the maps, and mirrors their keys and values.
 
 #include <linux/bpf.h>
@@ -28,7 +28,7 @@
 #define PORTS(remote, local) JOIN(32, JOIN(16, remote, local), 0)
 
 enum { FRAGMENT_OFFSET = 0x1fff, ARP_TARGET_OFFSET = 24 };
-enum {  TCP_SYN = 0x02, TCP_ACK = 0x10 };
+enum { TCP_SYN = 0x02, TCP_ACK = 0x10 };
 enum { ICMP_UNREACHABLE = 3, ICMP_TIME_EXCEEDED = 11, ICMP_PARAMETER_PROBLEM = 12, ICMP_HEADER_LEN = 8 };
 enum { ICMPV6_FIRST_ERROR = 1, ICMPV6_LAST_ERROR = 4, ICMPV6_SOLICITATION = 135, ICMPV6_ADVERTISEMENT = 136 };
 // RFC 8200, 4.1, lists five that may come before TCP in the clear.
@@ -106,6 +106,7 @@ INLINE struct address mapped(__be32 ip) {
     return (struct address){0, JOIN(32, NETWORK32(0xffff), ip)};
 }
 
+// The address is the second half of the number in memory, so this shifts it down or leaves it, as the byte order needs.
 INLINE __be32 unmapped(const struct address *ip) {
     return ip->low / JOIN(32, 0, 1);
 }

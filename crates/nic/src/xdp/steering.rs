@@ -1,7 +1,6 @@
 //! Loads and attaches the XDP program of `steer.c`, and keeps its maps.
 
 use std::collections::HashSet;
-
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
@@ -10,14 +9,13 @@ use aya::maps::{Array, HashMap, Map, MapData, MapError, XskMap};
 use aya::programs::links::FdLink;
 use aya::programs::{ProgramError, Xdp};
 use aya::{Ebpf, include_bytes_aligned};
-
 use tasio_wire::{Ip, IpEndpoint};
 
 use super::fault::{Fault, root_cause};
 use super::mode::{self, Attachment, Mode};
 use crate::Claim;
 
-/// `struct tuple`, in network byte order.
+/// The first `TUPLE_LEN` bytes of `struct tuple`, in network byte order.
 type ClaimKey = [u8; 36];
 /// `struct length_limit`: the longest frame to take, and how many were longer.
 type LengthLimit = [u64; 2];
@@ -144,7 +142,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_programs_write_their_stacks_in_whole_words() {
+    fn the_programs_write_their_stacks_8_bytes_at_a_time() {
         const FRAME_POINTER: u8 = 10;
         for object in [OBJECT, include_bytes_aligned!(concat!(env!("OUT_DIR"), "/read.o"))] {
             let functions = Object::parse(object).unwrap().functions;

@@ -71,7 +71,8 @@ fn the_zero_copy_mode_is_refused_wherever_the_host_depends_on_the_interface() {
         ("true", "has an address"),
         ("ip address flush dev eth0; ip link add top link eth0 type macvlan", "another interface"),
         ("ip link delete top; ip link add top type bridge; ip link set eth0 master top", "a bridge"),
-        ("ip link delete top", "the driver refuses the zero-copy mode"),
+        ("ip link delete top; ip route add 10.7.0.0/16 dev eth0", "a route"),
+        ("ip route flush dev eth0", "the driver refuses the zero-copy mode"),
     ] {
         hosts.host.shell(change);
         let error =

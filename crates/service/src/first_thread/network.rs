@@ -43,7 +43,7 @@ impl Service {
         let changes = changes.inspect_err(|error| tracing::warn!("cannot read the kernel's routes: {error}"));
         let changes = changes.unwrap_or_default();
         if changes.contains(&NetworkChange::Routes)
-            && let Some(Err(error)) = self.io.device.as_ref().map(|device| device.check_host())
+            && let Some(Err(error)) = self.io.device.as_ref().map(|device| device.check_still_safe())
         {
             self.give_up_device(error);
         }

@@ -50,11 +50,16 @@ pub(super) fn link(payload: &[u8]) -> Option<(u32, LinkState)> {
     // A bridge announces its ports with the same message types, in a family of its own.
     let header =
         LinkHeader::parse(payload).ok().filter(|header| header.interface_family == AddressFamily::Unspec)?;
-    let mut link =
-        LinkState { mac: None, mtu: 0, is_up: header.flags.contains(LinkFlags::Up | LinkFlags::Running) };
+    let mut link = LinkState {
+        mac: None,
+        mtu: 0,
+        has_master: false,
+        is_up: header.flags.contains(LinkFlags::Up | LinkFlags::Running),
+    };
     for attribute in NlasIterator::new(payload.get(LINK_HEADER_LEN..)?).map_while(Result::ok) {
         match attribute.kind() {
             libc::IFLA_ADDRESS => link.mac = mac(attribute.value()),
+            libc::IFLA_MASTER => link.has_master = true,
             libc::IFLA_MTU => link.mtu = u32::from_ne_bytes(attribute.value().try_into().ok()?),
             _ => {}
         }
