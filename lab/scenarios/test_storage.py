@@ -15,7 +15,7 @@ def test_appends_to_persistent_memory_survive_a_kill(server, tmp_path):
     server.until("redis-cli ping")
     script = "for key in $(seq 12); do head -c 1000000 /dev/urandom | tee $key | redis-cli -h $1 -x set $key; done"
     peer("env", "-C", tmp_path, "sh", "-ec", script, "sh", address("eth0"))
-    mappings = server.run("grep -A25 tasio-log /proc/$(systemctl show -P MainPID lab-redis)/smaps || true")
+    mappings = server.run("grep -A26 /pmem/ /proc/$(systemctl show -P MainPID lab-redis)/smaps || true")
     server.run("systemctl kill --signal KILL lab-redis")
     # zIO, which the log is part of, is off on 6.1. The flag `sf` is that of a mapping with MAP_SYNC.
     assert (" sf " in mappings) == (server.kernel == "6.12")

@@ -387,15 +387,26 @@ impl Candidate {
         } else if flags.contains(OFlags::ASYNC) || !options::suit_splice(socket) {
             Err(Fallback::SocketOption)
         } else {
-            // A program that waits for the socket through the client is unlikely to wait for it in a ring too.
-            let is_seen_waiting = self.has_waited.load(Relaxed) || self.has_polled.load(Relaxed);
-            match client.hidden_rings(if is_seen_waiting { Urgency::Low } else { Urgency::Normal }) {
+            match client.hidden_rings(self.urgency(plan)) {
                 RingSearch::Postponed => Ok(false),
                 search if self.may_wait_elsewhere(client, search, flags, plan) => {
                     Err(Fallback::WaitsElsewhere)
                 }
                 _ => Ok(true),
             }
+        }
+    }
+
+    /// How much it matters that a search for hidden rings is fresh.
+    fn urgency(&self, plan: &Plan) -> Urgency {
+        if self.has_waited.load(Relaxed) || self.has_polled.load(Relaxed) {
+            // A program that waits for the socket through the client is unlikely to wait for it in a ring too.
+            Urgency::Low
+        } else if matches!(plan.step, Step::Granted(_)) {
+            // The peer does not wait long, and the search before the offer has kept this one from coming often.
+            Urgency::High
+        } else {
+            Urgency::Normal
         }
     }
 

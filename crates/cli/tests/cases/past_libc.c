@@ -139,7 +139,7 @@ CASE_THAT_MAY_FALL_BACK(a_blocking_socket_that_a_ring_polls_throughout_misses_no
 // Looking for rings among so many descriptors takes long, and so is not done at every chance.
 CASE_THAT_MAY_FALL_BACK(a_ring_that_is_made_just_after_a_search_among_many_files_misses_nothing) {
     for (int i = 0; i < 400; i++) CHECK(open("/dev/null", O_RDONLY) >= 0);
-    for (int i = 0; i < 8; i++) open_connection(), warm();
+    for (int i = 0; i < 3; i++) open_connection(), warm();
     exchange_by_polls(true);
 }
 

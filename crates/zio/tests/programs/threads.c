@@ -6,13 +6,25 @@
 #include <ucontext.h>
 
 static sigjmp_buf timeout;
-static void jump_back(int signal) { siglongjmp(timeout, signal); }
+
+/* A thread that two signals in a row find with the same registers is blocked. A slow machine takes long to get there. */
+static void jump_if_blocked(int signal, siginfo_t *info, void *context) {
+    static char last[128];
+    void *registers = &((ucontext_t *)context)->uc_mcontext;
+    int is_blocked = !memcmp(last, registers, sizeof last);
+    memcpy(last, registers, sizeof last);
+    if (!is_blocked) return;
+    setitimer(ITIMER_REAL, &(struct itimerval){0}, 0);
+    /* This discards a signal that has come meanwhile. */
+    sigaction(signal, &(struct sigaction){.sa_handler = SIG_IGN}, 0);
+    memset(last, 0, sizeof last), siglongjmp(timeout, signal);
+}
 
 /* Repeats a read or a write until it has blocked, and a handler has jumped out of it. */
 static void time_out(int fd, char *buffer, int is_read) {
-    signal(SIGALRM, jump_back);
+    sigaction(SIGALRM, &(struct sigaction){.sa_sigaction = jump_if_blocked, .sa_flags = SA_SIGINFO | SA_RESTART}, 0);
     if (sigsetjmp(timeout, 1)) return;
-    setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 5000}}, 0);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 5000}, {0, 5000}}, 0);
     for (;;) assert((is_read ? read(fd, buffer, SIZE) : write(fd, buffer, SIZE)) > 0);
 }
 
@@ -25,7 +37,8 @@ static void jump_out_of(int is_read) {
     for (int round = 0; round < 20; round++) {
         elide_into(buffer, SIZE, round);
         time_out(ends[!is_read], buffer, is_read);
-        assert(is_absent(buffer + SIZE / 2) && holds(buffer, SIZE, round));
+        assert(is_absent(buffer + SIZE / 2));
+        assert(holds(buffer, SIZE, round));
         assert(lseek(file, 0, SEEK_SET) == 0 && (is_read ? read(file, buffer, SIZE) : write(file, buffer, SIZE)) == SIZE);
         if (round == 2) before = mapped_bytes();
     }
