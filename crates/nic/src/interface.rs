@@ -2,22 +2,15 @@
 //!
 //! It is asked by ioctl, which answers for the caller's network namespace. `/sys` may show another one.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
 
 use libc::{c_ulong, c_void, ifreq};
-use netlink_packet_core::{NlasIterator, Parseable};
-use netlink_packet_route::RouteNetlinkMessage as Request;
-use netlink_packet_route::address::{AddressHeader, AddressScope};
-use netlink_packet_route::link::LinkHeader;
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with, sockopt};
 use tasio_wire::{Ip, Mac};
 
-use crate::netlink::{LINK_HEADER_LEN, Requests};
 use crate::{Claim, Error};
 
 const ETHTOOL_GRINGPARAM: u32 = 0x10;
@@ -113,46 +106,6 @@ impl Interface {
         // SAFETY: that is the structure which this command fills.
         unsafe { ioctl(&self.socket, &self.name, libc::SIOCETHTOOL, (&raw mut rings).cast()) }.ok()?;
         Some(rings.receive)
-    }
-
-    /// How the host's own traffic depends on the interface, if it does.
-    pub(crate) fn use_by_host(&self) -> io::Result<Option<&'static str>> {
-        let mut requests = Requests::open(None)?;
-        let address = |payload: &[u8]| {
-            let header = AddressHeader::parse(payload).ok()?;
-            let is_automatic = header.family == netlink_packet_route::AddressFamily::Inet6
-                && header.scope == AddressScope::Link;
-            (header.index == self.index && !is_automatic).then_some("has an address on it")
-        };
-        let link = |payload: &[u8]| {
-            let attributes = NlasIterator::new(payload.get(LINK_HEADER_LEN..)?).map_while(Result::ok);
-            let attributes =
-                HashMap::<_, _>::from_iter(attributes.map(|it| (it.kind(), it.value().to_vec())));
-            if LinkHeader::parse(payload).ok()?.index == self.index {
-                attributes.contains_key(&libc::IFLA_MASTER).then_some("has it in a bond or a bridge")
-            } else {
-                let is_upper = attributes.get(&libc::IFLA_LINK)? == &self.index.to_ne_bytes()
-                    && !attributes.contains_key(&libc::IFLA_LINK_NETNSID);
-                is_upper.then_some("has a VLAN or another interface on it")
-            }
-        };
-        let route = |payload: &[u8]| {
-            let RouteMessage { header, attributes, .. } = RouteMessage::parse(payload).ok()?;
-            let is_link_local = |it: &RouteAttribute| matches!(it, RouteAttribute::Destination(RouteAddress::Inet6(ip)) if ip.is_unicast_link_local());
-            let leaves_here = |it: &RouteAttribute| match it {
-                RouteAttribute::Oif(index) => *index == self.index,
-                RouteAttribute::MultiPath(hops) => hops.iter().any(|hop| hop.interface_index == self.index),
-                _ => false,
-            };
-            let is_used = header.kind == RouteType::Unicast
-                && attributes.iter().any(leaves_here)
-                && !attributes.iter().any(is_link_local);
-            is_used.then_some("has a route through it")
-        };
-        let mut uses = requests.dump(Request::GetAddress(Default::default()), address)?;
-        uses.extend(requests.dump(Request::GetLink(Default::default()), link)?);
-        uses.extend(requests.dump(Request::GetRoute(Default::default()), route)?);
-        Ok(uses.first().copied())
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod fault;
+mod host_use;
 mod mode;
 mod region;
 mod ring;
@@ -79,9 +80,9 @@ impl Xdp {
     fn attach(interface: Interface, mode: Option<Mode>) -> Result<Self, Fault> {
         let program = steering::load()?;
         if mode == Some(Mode::ZeroCopy)
-            && let Some(how) = interface.use_by_host()?
+            && let Some(fault) = host_use::objection(interface.index)?
         {
-            return Err(used_by_host(how));
+            return Err(fault);
         }
         let (mut steering, attachment) = SteeringProgram::attach(program, interface.index, mode)?;
         let (sockets, buffers) = open_sockets(&interface, attachment.mode)?;
@@ -165,10 +166,8 @@ impl Device for Xdp {
     fn check_still_safe(&self) -> Result<(), Error> {
         // A question that fails is no reason to end every connection.
         let is_zero_copy = self.attachment.mode == Mode::ZeroCopy;
-        match is_zero_copy.then(|| self.interface.use_by_host()) {
-            Some(Ok(Some(how))) => {
-                Err(used_by_host(how).into_error(format!("stay on {}", self.interface.name)))
-            }
+        match is_zero_copy.then(|| host_use::objection(self.interface.index)) {
+            Some(Ok(Some(fault))) => Err(fault.into_error(format!("stay on {}", self.interface.name))),
             _ => Ok(()),
         }
     }
@@ -236,14 +235,6 @@ impl Device for Xdp {
             ..self.counters
         }
     }
-}
-
-/// In the zero-copy mode every frame needs one of the service's buffers, so a stopped service would cut the host off.
-fn used_by_host(how: &str) -> Fault {
-    let cause = format!(
-        "the host {how}, and in the zero-copy mode would lose its traffic whenever the service stalled"
-    );
-    Fault::new(cause, "start the service on an interface of its own, or without `xdp-mode`")
 }
 
 /// Opens a socket on every receive queue. Attaching can change their number, so that comes first.

@@ -244,7 +244,6 @@ impl Splice {
             self.outgoing().cancel_reader_in_kernel();
             self.grant.peer().signal(Change::READABLE, |_| false);
         }
-
         if *done - before == most && *done < feed.size() { Turn::Again } else { Turn::Over(outcome) }
     }
 
