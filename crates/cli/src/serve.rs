@@ -10,7 +10,7 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tasio_control::discovery::{self, SYSTEM_SOCKET};
-use tasio_service::{Config, Directive, Error, Remote, Service};
+use tasio_service::{Config, Directive, Error, Guardian, Remote, Service};
 use tasio_watch::metrics;
 
 use crate::arguments::ServeArgs;
@@ -30,6 +30,9 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     ignore_broken_pipes();
     let failure =
         |error| Error::new("start the service", error, "check the limits on descriptors and processes");
+    // SAFETY: no thread has been started yet.
+    let _guardian =
+        config.shares_addresses().then(|| unsafe { Guardian::start() }).transpose().map_err(failure)?;
     // These threads start first, so that they do not inherit the fast path's CPU.
     let _log = log::start(config.log_level()).map_err(failure)?;
     let (remote, orders) = Remote::pair()?;

@@ -9,12 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::fs::{OFlags, fcntl_getfl};
-use tasio_queues::control::Refusal;
+use tasio_queues::control::{Refusal, Traffic};
 use tasio_queues::{Stage, Terms};
 
 use crate::fallback::Tally;
 use crate::holders::{Holders, Ticket, Transit};
 use crate::kernel::{Opener, Totals};
+use crate::messages::MessageScore;
 use crate::splice::{Grant, Offer, Outcome, Unmatched};
 use crate::{Client, Fallback, KeptFd, RingSearch, Splice, Urgency, coarse_now, options};
 
@@ -32,6 +33,12 @@ const MAX_DOUBLINGS: u32 = 10;
 /// A connection whose other end has not been offered after both of these is taken to lead to another host.
 const CALLS_FOR_A_MATCH: u64 = 4096;
 const MILLIS_FOR_A_MATCH: u64 = 10_000;
+/// A service that has not taken a connection onto its device is asked again after this long, which doubles.
+const MILLIS_BEFORE_ASKING_AGAIN: u64 = 250;
+
+/// A freeze and a thaw cost several times what a splice does, and each is a pause.
+const MILLIS_OF_A_GOOD_FREEZE: u64 = 1000;
+
 const NO_ROUTE: Fallback = Fallback::Refused(Refusal::NoRoute);
 
 /// One of a connection's two directions, as one end sees it.
@@ -75,6 +82,11 @@ struct Plan {
     /// The last splice, in which a thread may still be blocked.
     last: Weak<Splice>,
     doublings: u32,
+    /// What the last offer said of the traffic, and how many in a row have not been granted.
+    offered: Option<Traffic>,
+    refusals: u32,
+    /// When the last splice began, by the coarse clock.
+    spliced_at: u64,
 }
 
 /// What the client keeps beside a kernel connection, from its opening to its close.
@@ -85,12 +97,14 @@ pub struct Candidate {
     seen: [AtomicU64; 2],
     carried: [AtomicU64; 2],
     calls: AtomicU64,
+    messages: MessageScore,
     next_review: AtomicU64,
     /// Whether bytes may have moved that `seen` was never going to count.
     has_lost_count: AtomicBool,
     has_waited: AtomicBool,
     has_polled: AtomicBool,
     is_ready: AtomicBool,
+    was_spliced: AtomicBool,
     is_forbidden: AtomicBool,
     /// Only ever tried, since a forked child may find it locked for good.
     plan: Mutex<Plan>,
@@ -126,6 +140,8 @@ impl Candidate {
             seen: Default::default(),
             carried: Default::default(),
             calls: AtomicU64::new(0),
+            messages: MessageScore::default(),
+            was_spliced: false.into(),
             next_review: AtomicU64::new(if client.is_eager() { 0 } else { CALLS_TO_REPAY }),
             has_lost_count: false.into(),
             has_waited: false.into(),
@@ -141,6 +157,7 @@ impl Candidate {
     pub fn note(&self, socket: BorrowedFd<'_>, direction: Direction, bytes: usize) {
         self.seen[direction as usize].fetch_add(bytes as u64, Relaxed);
         self.calls.store(self.calls.load(Relaxed) + 1 + (bytes / BYTES_PER_CALL) as u64, Relaxed);
+        self.messages.note(bytes);
         self.stay(socket);
     }
 
@@ -310,7 +327,7 @@ impl Candidate {
             return Ok(Review::Wait);
         }
         if let Step::Unmatched(unmatched) = &plan.step {
-            if !unmatched.is_stale() {
+            if !unmatched.is_stale() && !self.is_worth_asking_again(client, unmatched, plan) {
                 return self.wait_for_match(unmatched, plan.since);
             }
             plan.step = Step::Idle;
@@ -324,15 +341,21 @@ impl Candidate {
             if !self.verify(client, socket, plan)? {
                 return Ok(Review::Wait);
             }
-            plan.step = Step::Offered(session.offer(socket)?);
+            let traffic = self.traffic(client, session.terms());
+            plan.offered = Some(traffic);
+            plan.step = Step::Offered(session.offer(socket, traffic)?);
         }
         if let Step::Offered(offer) = &plan.step {
             let Some(answer) = offer.answer(client.is_eager()) else { return Ok(Review::Wait) };
             plan.step = Step::Idle;
             plan.step = match answer? {
-                Outcome::Granted(grant) => Step::Granted(grant),
+                Outcome::Granted(grant) => {
+                    plan.refusals = 0;
+                    Step::Granted(grant)
+                }
                 Outcome::Unmatched(unmatched) => {
                     client.counts.move_tally(&self.tally, NO_ROUTE);
+                    plan.refusals += 1;
                     Step::Unmatched(unmatched)
                 }
             };
@@ -353,9 +376,29 @@ impl Candidate {
         Ok(if is_wanted && self.verify(client, socket, plan)? { Review::Ready } else { Review::Wait })
     }
 
+    fn traffic(&self, client: &Client, terms: Terms) -> Traffic {
+        if client.is_eager() || terms.contains(Terms::PACED) {
+            Traffic::Any
+        } else if self.messages.are_small() {
+            Traffic::Messages
+        } else {
+            Traffic::Bulk
+        }
+    }
+
+    /// Whether the service's device might take the connection now.
+    fn is_worth_asking_again(&self, client: &Client, unmatched: &Unmatched, plan: &Plan) -> bool {
+        let wait = MILLIS_BEFORE_ASKING_AGAIN << plan.refusals.min(MAX_DOUBLINGS);
+        unmatched.terms().contains(Terms::TAKES_OVER)
+            && self.traffic(client, unmatched.terms()) != Traffic::Bulk
+            && (plan.offered == Some(Traffic::Bulk) && plan.refusals <= MAX_DOUBLINGS
+                || coarse_now().saturating_sub(unmatched.since) >= wait)
+    }
+
     /// A peer on this host would have made its offer long before the end of this wait.
     fn wait_for_match(&self, unmatched: &Unmatched, since: u64) -> Result<Review, Fallback> {
-        let is_in_vain = self.calls.load(Relaxed).saturating_sub(since) >= CALLS_FOR_A_MATCH
+        let is_in_vain = !unmatched.terms().contains(Terms::TAKES_OVER)
+            && self.calls.load(Relaxed).saturating_sub(since) >= CALLS_FOR_A_MATCH
             && coarse_now().saturating_sub(unmatched.since) >= MILLIS_FOR_A_MATCH
             && self.carried(Direction::In) | self.carried(Direction::Out) == 0;
         if is_in_vain { Err(NO_ROUTE) } else { Ok(Review::Wait) }
@@ -442,6 +485,7 @@ impl Candidate {
         self.is_ready.store(false, Relaxed);
         let splice = Splice::new(grant, socket, self.clone());
         plan.last = Arc::downgrade(&splice);
+        plan.spliced_at = coarse_now();
         Some(splice)
     }
 
@@ -463,15 +507,28 @@ impl Candidate {
         }
     }
 
+    pub(crate) fn was_spliced(&self) -> bool {
+        self.was_spliced.load(Relaxed)
+    }
+
     /// Follows the end of a splice that has carried so many bytes in each direction.
-    pub(crate) fn resume(&self, client: &Client, carried: [u64; 2]) {
+    pub(crate) fn resume(&self, client: &Client, carried: [u64; 2], was_on_device: bool) {
+        self.was_spliced.store(true, Relaxed);
+        self.messages.reset();
         for (total, bytes) in self.carried.iter().zip(carried) {
             total.fetch_add(bytes, Relaxed);
         }
         self.has_lost_count.store(true, Relaxed);
         let Ok(mut plan) = self.plan.try_lock() else { return };
-        let was_good = carried.iter().any(|&bytes| bytes >= BYTES_OF_A_GOOD_SPLICE);
-        let wait = if client.is_eager() { 0 } else { CALLS_TO_VERIFY };
+        let was_good = carried.iter().any(|&bytes| bytes >= BYTES_OF_A_GOOD_SPLICE)
+            && (!was_on_device || coarse_now().saturating_sub(plan.spliced_at) >= MILLIS_OF_A_GOOD_FREEZE);
+        let wait = if client.is_eager() {
+            0
+        } else if was_on_device {
+            CALLS_TO_REPAY
+        } else {
+            CALLS_TO_VERIFY
+        };
         if was_good {
             plan.doublings = 0;
             self.review_after(&mut plan, wait);

@@ -220,7 +220,11 @@ impl Client {
     pub(crate) fn session_for_splice(&self) -> Result<Arc<Session>, Fallback> {
         self.check_room()?;
         let session = self.session_within(|_| if self.is_eager() { LONG_WAIT } else { Duration::ZERO })?;
-        if session.terms().contains(Terms::NO_SPLICE) { Err(Fallback::PeerOnKernel) } else { Ok(session) }
+        if session.terms() & (Terms::NO_SPLICE | Terms::TAKES_OVER) == Terms::NO_SPLICE {
+            Err(Fallback::PeerOnKernel)
+        } else {
+            Ok(session)
+        }
     }
 
     /// Asks the service to take on a kernel socket.

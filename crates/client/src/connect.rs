@@ -1,4 +1,4 @@
-//! Opening a connection: through the service where that has a device or splices nothing, and otherwise through the
+//! Opening a connection: through the service where that owns addresses or splices nothing, and otherwise through the
 //! kernel.
 
 use std::net::SocketAddr;

@@ -130,7 +130,7 @@ impl Totals {
             if (before.bytes_received(), before.bytes_acked()) == (info.bytes_received(), info.bytes_acked())
             {
                 let read = info.bytes_received().checked_sub(unread)?;
-                let written = (info.bytes_acked() + u64::from(queued)).checked_sub(opener as u64)?;
+                let written = (info.bytes_acked() + u64::from(queued)).wrapping_sub(opener as u64);
                 return Some(Self { read, written, queued, info });
             }
         }
@@ -210,6 +210,12 @@ pub(crate) fn find_lock(socket: BorrowedFd<'_>, bytes: std::ops::Range<i64>) -> 
     // The question is asked on behalf of the process, with which the open file's locks conflict.
     let lock = lock_command(socket, libc::F_GETLK, libc::F_WRLCK, bytes.start, bytes.end - bytes.start)?;
     Ok((c_int::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_start.max(bytes.start)))
+}
+
+/// Whether some process, this one included, has a lock of its own on this byte of a socket.
+pub(crate) fn is_locked_by_a_process(socket: BorrowedFd<'_>, byte: i64) -> bool {
+    lock_command(socket, libc::F_OFD_GETLK, libc::F_WRLCK, byte, 1)
+        .is_ok_and(|lock| c_int::from(lock.l_type) != libc::F_UNLCK)
 }
 
 /// The process in a Unix socket's `SO_PEERCRED`, if this one can see it.

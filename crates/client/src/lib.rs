@@ -30,6 +30,7 @@ mod holders;
 pub mod kernel;
 mod listener;
 mod listening;
+mod messages;
 pub mod options;
 mod owned;
 mod pacing;

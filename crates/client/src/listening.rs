@@ -1,4 +1,4 @@
-//! A listening socket: always the kernel's listener, and the service's too while one has a device or splices nothing.
+//! A listening socket: always the kernel's listener, and the service's too while one owns addresses or splices nothing.
 //!
 //! The service's listener takes connections only while some holder is *accepting*, that is, has been seen to wait
 //! for it through this crate. A program that waits in another way, or inherits the socket without the library,

@@ -90,6 +90,18 @@ pub fn is_harmless_to_splice(level: c_int, name: c_int) -> bool {
     }
 }
 
+/// Whether the service must return a connection's socket before this option is set, since it has acted on the old value.
+pub fn is_read_at_freeze(level: c_int, name: c_int) -> bool {
+    const UNREAD: [(c_int, c_int); 5] = [
+        (IPPROTO_TCP, libc::TCP_NODELAY),
+        (IPPROTO_TCP, libc::TCP_CORK),
+        (IPPROTO_TCP, libc::TCP_QUICKACK),
+        (SOL_SOCKET, libc::SO_RCVTIMEO),
+        (SOL_SOCKET, libc::SO_SNDTIMEO),
+    ];
+    !UNREAD.contains(&(level, name))
+}
+
 /// Whether a kernel connection has none of the options that change what its calls give. It may have them from its
 /// listener, or from another process.
 pub(crate) fn suit_splice(socket: BorrowedFd<'_>) -> bool {

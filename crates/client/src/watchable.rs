@@ -65,9 +65,7 @@ impl<'a> Watchable<'a> {
 
     /// Follows a failure to watch the socket. It is true if the kernel will wake the waiter instead.
     pub fn leave_to_kernel(self) -> bool {
-        let Self::Splice(splice) = self else { return false };
-        splice.give_back();
-        true
+        matches!(self, Self::Splice(splice) if splice.leave_to_kernel())
     }
 
     /// Its table of watches, unless that is no longer this process's to write.

@@ -294,8 +294,8 @@ impl Core {
         flows.for_each(|(flow, _)| self.flows.fast.prefetch_flow(flow));
     }
 
-    /// Makes a flow, gives it the `segment` that ended its handshake, and sends it to its group's core.
-    pub fn install(&mut self, key: FlowKey, new: NewFlow, segment: &Segment<'_>) {
+    /// Makes a flow, gives it any `segment` that ended its handshake, and sends it to its group's core.
+    pub fn install(&mut self, key: FlowKey, new: NewFlow, segment: Option<&Segment<'_>>) {
         let flow = self.flows.install(key, new, segment);
         if let Some(batch) = self.router.batch_for(key.group) {
             batch.push(Message::ToCore(ToCore::Attach(vec![self.flows.detach(flow)])));

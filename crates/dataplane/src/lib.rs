@@ -30,7 +30,7 @@ pub use groups::Groups;
 pub use messages::MessageBatch;
 pub use meter::{LoadSample, TICK};
 pub use notifier::{Marked, Notifier};
-pub use orders::{Ending, FlowKey, InfoRequester, LastNumbers, Order, Report, TcbId};
+pub use orders::{Cause, Ending, FlowKey, InfoRequester, LastNumbers, LastState, Order, Report, TcbId};
 pub use outbox::Outgoing;
 pub use router::{Migration, Router};
 pub use rtt::{INITIAL_RTO, backed_off};

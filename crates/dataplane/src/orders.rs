@@ -1,6 +1,9 @@
 //! What the slow path tells a flow, and what it is told in return.
 
+use std::time::Duration;
+
 use rustix::io::Errno;
+use strum::IntoStaticStr;
 use tasio_queues::control::ConnectionInfo;
 use tasio_queues::{Change, ClientId, Cursor};
 use tasio_wire::{FlowGroup, Mac, Seq};
@@ -33,6 +36,8 @@ pub enum Order {
     Reset(Errno),
     /// Ends the flow with this error, and sends the peer nothing.
     Fail(Errno),
+    /// A flow that was taken over goes back to the kernel.
+    GiveBack(Cause),
     /// The next hop has been found, has moved or is back.
     NextHop(Mac),
     /// The route has this MTU.
@@ -60,6 +65,8 @@ pub struct InfoRequester {
 pub enum Report {
     /// The flow is gone, and its streams will not be touched again.
     Ended(Ending),
+    /// The same for a flow that was taken over, with which the kernel must now go on.
+    GivenBack(Box<LastState>),
     /// Someone besides the known holder may be watching for this.
     Changed(Change),
     /// A holder has corrupted the connection's memory.
@@ -98,4 +105,49 @@ pub struct LastNumbers {
     pub receive_next: Seq,
     /// The peer's latest timestamp.
     pub timestamp: Option<u32>,
+}
+
+/// Why a flow goes back to the kernel. The variants' names are those of counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Cause {
+    /// Its program has closed it, or is doing something that only the kernel carries out.
+    Program,
+    /// The peer has sent a FIN, a reset or urgent data, or a router an error.
+    Closing,
+    /// It has turned to bulk.
+    Bulk,
+    /// It is idle, or its frames no longer get through.
+    Silent,
+    /// One of its frames has reached the kernel.
+    StrayFrame,
+    /// A route, a neighbour, a link, a rule of the firewall or an IPsec policy has changed.
+    Network,
+    /// It has been away from the kernel for long enough.
+    Age,
+    /// The service is stopping, or has been switched off.
+    Operator,
+}
+
+/// Where a flow that goes back to the kernel has got to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LastState {
+    /// Why it goes back.
+    pub cause: Cause,
+    /// SND.UNA.
+    pub unacknowledged: Seq,
+    /// How many bytes have been sent beyond that.
+    pub outstanding: u32,
+    /// SND.WND.
+    pub send_window: u32,
+    /// RCV.NXT.
+    pub receive_next: Seq,
+    /// RCV.WND.
+    pub receive_window: u32,
+    /// The peer's latest timestamp, if it is known.
+    pub timestamp: Option<u32>,
+    /// The smoothed round-trip time.
+    pub rtt: Option<Duration>,
+    /// Whether the peer has sent a FIN at RCV.NXT.
+    pub has_fin: bool,
 }

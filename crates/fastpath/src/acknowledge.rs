@@ -79,7 +79,9 @@ impl FlowEntry<'_> {
         let sender = &self.flow.sender;
         let ahead = (sender.congestion_window / 2).max(SEGMENTS_AHEAD * u32::from(sender.mss));
         let window = sender.congestion_window.saturating_add(ahead).min(sender.window);
-        self.flow.buffers.send().set_window(window);
+        if let Some(stream) = self.flow.buffers.send().stream() {
+            stream.set_window(window);
+        }
     }
 
     #[inline]
@@ -121,7 +123,7 @@ impl FlowEntry<'_> {
         }
         if autotune::is_due(oldest, bytes) {
             let rtt = self.cold.recovery.reordering.smoothed_rtt;
-            self.cold.send_meter.tune_send(&self.flow.buffers.send(), oldest, rtt, now);
+            self.cold.send_meter.tune_send(self.flow.buffers.send(), oldest, rtt, now);
         }
         if covers_fin {
             self.raise(FlowEvents::FIN_ACKED);

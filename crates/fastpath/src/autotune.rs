@@ -4,9 +4,10 @@
 
 use std::time::Duration;
 
-use tasio_queues::{Cursor, Stream};
+use tasio_queues::Cursor;
 
 use crate::Instant;
+use crate::buffers::Buffer;
 
 /// A buffer's size is reviewed each time that its stream passes a multiple of this many bytes.
 const STRIDE: u32 = 32 << 10;
@@ -32,13 +33,13 @@ pub(crate) struct DrainMeter {
 impl DrainMeter {
     /// Grows a receive buffer with the rate at which the client reads it.
     #[cold]
-    pub(crate) fn tune_receive(&mut self, buffer: &Stream, rtt: Duration, now: Instant) {
+    pub(crate) fn tune_receive(&mut self, buffer: Buffer<'_>, rtt: Duration, now: Instant) {
         buffer.raise_limit(self.measure(buffer.released(), rtt, now).saturating_mul(RECEIVE_FACTOR));
     }
 
     /// Grows a send buffer with the rate at which the peer acknowledges it, which it has up to `oldest`.
     #[cold]
-    pub(crate) fn tune_send(&mut self, buffer: &Stream, oldest: Cursor, rtt: Duration, now: Instant) {
+    pub(crate) fn tune_send(&mut self, buffer: Buffer<'_>, oldest: Cursor, rtt: Duration, now: Instant) {
         let wanted = self.measure(oldest, rtt, now).saturating_mul(SEND_FACTOR);
         buffer.raise_limit(wanted.min(MAX_TUNED_SEND_BUFFER));
     }

@@ -3,7 +3,6 @@
 use arrayvec::ArrayVec;
 use tasio_wire::{Packet, Segment, parse};
 
-use crate::flow::Flow;
 use crate::prefetch::prefetch_payload;
 use crate::receive::Verdict;
 use crate::{FastPath, FlowId, Instant, Medium};
@@ -35,7 +34,7 @@ impl FastPath {
         // A burst that starts and ends with the same flow seldom has many others, so prefetching would not pay.
         if ids.first() != ids.last() {
             ids.iter().flatten().for_each(|&id| self.flows.prefetch(id));
-            flows().for_each(Flow::prefetch_streams);
+            flows().for_each(|flow| flow.buffers.prefetch());
             flows().for_each(|flow| prefetch_payload(flow.buffers.receive(), flow.receiver.cursor));
         }
         for ((number, segment), id) in segments.iter().zip(&ids) {

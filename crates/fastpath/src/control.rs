@@ -4,13 +4,13 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tasio_queues::{Change, End};
+use tasio_queues::Change;
 use tasio_wire::{FourTuple, Mac, Seq};
 
 use crate::entry::FlowEntry;
 use crate::flow::Status;
 use crate::table::TupleKey;
-use crate::{FastPath, FlowId, Instant, SharedRate};
+use crate::{FastPath, FlowId, Instant, SharedRate, SocketBuffers};
 
 /// How fast a flow may send. Congestion control sets it, and the fast path enforces it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +60,8 @@ pub struct FlowInfo {
     pub send_next: Seq,
     /// RCV.NXT.
     pub receive_next: Seq,
+    /// SND.WND.
+    pub send_window: u32,
     /// RCV.WND.
     pub receive_window: u32,
     /// Whether data or a FIN is unacknowledged, and the peer's window is shut.
@@ -81,11 +83,10 @@ pub struct FlowInfo {
 }
 
 impl FastPath {
-    /// The service's end of a flow's connection. Its outgoing stream is the client's receive buffer, and its incoming
-    /// stream is the client's send buffer.
+    /// Where a flow's bytes are.
     #[inline]
-    pub fn end(&self, id: FlowId) -> Option<&End> {
-        self.flows.get(id).map(|flow| &flow.buffers.0)
+    pub fn buffers(&self, id: FlowId) -> Option<&SocketBuffers> {
+        self.flows.get(id).map(|flow| &flow.buffers)
     }
 
     /// The flow with this four-tuple.
@@ -250,6 +251,7 @@ impl FastPath {
             outstanding: flow.outstanding(),
             send_next: entry.acceptable_seq(),
             receive_next: flow.receiver.next,
+            send_window: flow.sender.window,
             receive_window: flow.receiver.edge - flow.receiver.next,
             window_shut: flow.sender.window == 0 && (waiting() || flow.outstanding() != 0),
             stalled,

@@ -3,14 +3,14 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use tasio_queues::{Cursor, End, MappedStream};
+use tasio_queues::Cursor;
 use tasio_wire::{FourTuple, IpEndpoint, Mac, Seq};
 
 use crate::autotune::DrainMeter;
 use crate::pacer::Pacer;
 use crate::reassembly::Reassembly;
 use crate::recovery_state::Recovery;
-use crate::{CongestionSignal, Instant, Medium};
+use crate::{CongestionSignal, Instant, Medium, SocketBuffers};
 
 /// Names an installed flow. It may name another once that one is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,8 +24,8 @@ impl FlowId {
     }
 }
 
-/// What a handshake settled.
-#[derive(Clone, Debug)]
+/// What a handshake settled, or where the kernel had got to.
+#[derive(Clone)]
 pub struct FlowSetup {
     /// The connection's addresses and ports.
     pub tuple: FourTuple,
@@ -33,8 +33,8 @@ pub struct FlowSetup {
     pub medium: Medium,
     /// The next hop.
     pub remote_mac: Mac,
-    /// The service's end of the connection, whose streams are still empty of received data.
-    pub end: End,
+    /// Where its bytes are. It is still empty of received data.
+    pub buffers: SocketBuffers,
     /// The sequence number of the first byte to send.
     pub send_next: Seq,
     /// The sequence number of the first byte to receive.
@@ -49,12 +49,16 @@ pub struct FlowSetup {
     pub receive_scale: u8,
     /// The largest payload beside the timestamps option.
     pub mss: u16,
-    /// The peer's latest timestamp, if the option is in use.
+    /// The peer's latest timestamp, if the option is in use. Zero stands for one that is not known, as on Linux.
     pub timestamp: Option<u32>,
     /// Whether the peer takes SACK blocks.
     pub sack: bool,
     /// Whether both ends use ECN.
     pub ecn: bool,
+    /// How far its timestamps are ahead of the [fast path's](crate::FastPath::timestamp).
+    pub timestamp_offset: u32,
+    /// Whether it raises [`FlowEvents::BULK`].
+    pub avoids_bulk: bool,
 }
 
 bitflags::bitflags! {
@@ -74,7 +78,7 @@ bitflags::bitflags! {
         const FIN_SENT = 1 << 4;
         /// The peer has acknowledged our FIN.
         const FIN_ACKED = 1 << 5;
-        /// The peer's FIN has arrived, and all before it.
+        /// The peer's FIN has arrived, and all before it. On a connection that was taken over, it is not acknowledged.
         const FIN_RECEIVED = 1 << 6;
         /// Data has arrived that the program will never read.
         const UNWANTED_DATA = 1 << 7;
@@ -84,6 +88,8 @@ bitflags::bitflags! {
         const NEEDS_PROBE_TIMER = 1 << 9;
         /// The new data may end a message: it had PSH set, or filled a gap.
         const PUSHED = 1 << 10;
+        /// Its messages have come to be too long for the fast path to win.
+        const BULK = 1 << 11;
     }
 
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,6 +100,7 @@ bitflags::bitflags! {
         const TIMESTAMPS = 1 << 2;
         const SACK = 1 << 3;
         const ECN = 1 << 4;
+        const AVOIDS_BULK = 1 << 7;
 
         // Which of the schedule's queues the flow is in.
         const READY = 1 << 5;
@@ -181,23 +188,6 @@ pub(crate) struct Sender {
     pub(crate) mss: u16,
 }
 
-/// The service's end of a connection, with its streams named as the client's socket buffers.
-pub(crate) struct SocketBuffers(pub(crate) End);
-
-impl SocketBuffers {
-    /// The stream that the fast path fills from segments, and the client reads.
-    #[inline]
-    pub(crate) fn receive(&self) -> MappedStream<'_> {
-        self.0.outgoing()
-    }
-
-    /// The stream that the client writes, and the fast path sends from.
-    #[inline]
-    pub(crate) fn send(&self) -> MappedStream<'_> {
-        self.0.incoming()
-    }
-}
-
 #[repr(align(64))]
 pub(crate) struct Flow {
     pub(crate) buffers: SocketBuffers,
@@ -213,6 +203,9 @@ pub(crate) struct Flow {
     pub(crate) receive_scale: u8,
     /// How many duplicate ACKs to send, for segments that came out of order or twice.
     pub(crate) duplicate_acks_owed: u8,
+    /// The segments that its messages have not paid for.
+    pub(crate) bulk_debt: u8,
+    pub(crate) timestamp_offset: u32,
 }
 
 const _: () = assert!(size_of::<Option<Flow>>() == 128);
@@ -254,10 +247,11 @@ impl Flow {
         status.set(Status::TIMESTAMPS, setup.timestamp.is_some());
         status.set(Status::SACK, setup.sack);
         status.set(Status::ECN, setup.ecn);
+        status.set(Status::AVOIDS_BULK, setup.avoids_bulk);
         status.set(Status::PROBE_TIMER_IDLE, setup.sack && setup.medium == Medium::Wire);
         let ends = [setup.tuple.local, setup.tuple.remote];
         Self {
-            buffers: SocketBuffers(setup.end),
+            buffers: setup.buffers,
             receiver: Receiver {
                 cursor: Cursor::default(),
                 next: setup.receive_next,
@@ -283,6 +277,8 @@ impl Flow {
             send_scale: setup.send_scale,
             receive_scale: setup.receive_scale,
             duplicate_acks_owed: 0,
+            bulk_debt: 0,
+            timestamp_offset: setup.timestamp_offset,
         }
     }
 

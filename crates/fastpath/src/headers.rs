@@ -21,6 +21,7 @@ impl FlowEntry<'_> {
         let end = self.flow.sender.highest + len + u32::from(fin);
         headers.seq = self.flow.sender.highest;
         headers.flags.set(Flags::PSH, last && len != 0);
+        self.weigh_segment(len, last);
         if self.flow.outstanding() == 0 {
             self.flow.sender.progress_at = now.millis();
         }
@@ -79,7 +80,8 @@ impl FlowEntry<'_> {
         let flow = &*self.flow;
         let mut options = TcpOptions::default();
         if status.contains(Status::TIMESTAMPS) {
-            options.timestamps = Some(Timestamps { value: pass.timestamp, echo: flow.receiver.timestamp });
+            let value = pass.timestamp.wrapping_add(flow.timestamp_offset);
+            options.timestamps = Some(Timestamps { value, echo: flow.receiver.timestamp });
         }
         if status.contains(Status::HAS_GAPS | Status::SACK) {
             options.sack = self.cold.reassembly.latest();

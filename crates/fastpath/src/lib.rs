@@ -10,6 +10,8 @@
 
 mod acknowledge;
 mod autotune;
+mod buffers;
+mod bulk;
 mod burst;
 mod control;
 mod counters;
@@ -35,6 +37,7 @@ mod transmit;
 
 use tasio_wire::Mac;
 
+pub use buffers::SocketBuffers;
 pub use burst::BURST;
 pub use control::{CongestionSignal, Feedback, FlowInfo, SendLimit};
 pub use counters::SegmentCounters;

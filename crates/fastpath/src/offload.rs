@@ -1,8 +1,10 @@
 //! Writes a segment's frame, and leaves its checksum to the device where that pays.
 
-use tasio_queues::{Corrupt, Cursor, MappedStream};
+use tasio_queues::{Corrupt, Cursor};
 use tasio_wire::checksum::PayloadSum;
 use tasio_wire::{Headers, Offloads};
+
+use crate::buffers::Buffer;
 
 /// The shortest payload for which offloads are used. A shorter one is summed as quickly as the device can be asked to,
 /// and some NICs refuse a smaller MSS.
@@ -18,7 +20,7 @@ pub(crate) enum Written {
 #[inline(always)]
 pub(crate) fn write_frame(
     headers: &Headers,
-    buffer: MappedStream<'_>,
+    buffer: Buffer<'_>,
     cursor: &mut Cursor,
     len: u32,
     frame: &mut [u8],

@@ -1,9 +1,9 @@
 //! Hints that let the cache misses of a burst overlap.
 
+use tasio_queues::Cursor;
 use tasio_queues::prefetch::{lines, to_read};
-use tasio_queues::{Cursor, MappedStream};
 
-use crate::flow::Flow;
+use crate::buffers::Buffer;
 use crate::{FastPath, FlowId};
 
 impl FastPath {
@@ -24,19 +24,8 @@ impl FastPath {
     }
 }
 
-impl Flow {
-    /// Starts loading the cursors of both streams, which sending and receiving each read, and the
-    /// client's watches.
-    #[inline]
-    pub(crate) fn prefetch_streams(&self) {
-        lines(&raw const *self.buffers.receive(), 4);
-        lines(&raw const *self.buffers.send(), 4);
-        to_read(self.buffers.0.peer());
-    }
-}
-
 /// Starts loading the payload at `cursor`. The hardware follows on from the first lines.
 #[inline]
-pub(crate) fn prefetch_payload(buffer: MappedStream<'_>, cursor: Cursor) {
+pub(crate) fn prefetch_payload(buffer: Buffer<'_>, cursor: Cursor) {
     lines(buffer.address_of(cursor), 2);
 }

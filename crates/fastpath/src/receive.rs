@@ -39,7 +39,11 @@ impl FlowEntry<'_> {
         if medium != self.flow.medium() {
             return Verdict::Dropped(DropReason::WrongMedium);
         }
-        if segment.headers.flags.intersects(Flags::SYN | Flags::RST) {
+        // Urgent data is left to the kernel, where there is one.
+        let flags = segment.headers.flags;
+        if flags.intersects(Flags::SYN | Flags::RST)
+            || flags.contains(Flags::URG) && self.flow.buffers.is_taken_over()
+        {
             return Verdict::ToSlowPath;
         }
         match self.process_segment(segment, now) {
@@ -72,6 +76,7 @@ impl FlowEntry<'_> {
         if flow.has(Status::TIMESTAMPS)
             && let Some(timestamps) = headers.options.timestamps
             && timestamps.value.wrapping_sub(flow.receiver.timestamp).cast_signed() < 0
+            && flow.receiver.timestamp != 0
             && now.millis().wrapping_sub(flow.sender.progress_at) < TIMESTAMP_LIFE_MS
         {
             return Err(DropReason::OldTimestamp);
@@ -194,11 +199,13 @@ impl FlowEntry<'_> {
         push: bool,
         now: Instant,
     ) -> Result<(), DropReason> {
-        let is_end = push || self.flow.has(Status::HAS_GAPS);
+        self.weigh_segment(length(data), push);
+        let has_gaps = self.flow.has(Status::HAS_GAPS);
+        let is_end = push || has_gaps;
         let buffer = self.flow.buffers.receive();
         let receiver = &mut self.flow.receiver;
         let start = receiver.cursor;
-        let stored = buffer.reserve(receiver.cursor, length(data))?;
+        let stored = buffer.reserve(receiver.cursor, length(data), has_gaps)?;
         if stored == 0 && !data.is_empty() {
             return Err(DropReason::NoMemory);
         }
@@ -207,14 +214,14 @@ impl FlowEntry<'_> {
         self.counters.bytes_received += u64::from(stored);
 
         let mut fin = fin && stored == length(data);
-        if self.flow.has(Status::HAS_GAPS) && !fin {
+        if has_gaps && !fin {
             fin = self.close_gap()?;
         }
         self.flow.buffers.receive().publish(self.flow.receiver.cursor);
         self.raise(if is_end { FlowEvents::READABLE | FlowEvents::PUSHED } else { FlowEvents::READABLE });
         if autotune::is_due(self.flow.receiver.cursor, self.flow.receiver.cursor.since(start)) {
             let rtt = self.cold.recovery.reordering.smoothed_rtt;
-            self.cold.receive_meter.tune_receive(&self.flow.buffers.receive(), rtt, now);
+            self.cold.receive_meter.tune_receive(self.flow.buffers.receive(), rtt, now);
         }
 
         // RFC 9293, 3.8.6.3: at least every second full segment, and before the window runs out.
@@ -249,12 +256,15 @@ impl FlowEntry<'_> {
     }
 
     fn receive_fin(&mut self) {
-        let receiver = &mut self.flow.receiver;
-        receiver.next += 1;
-        receiver.edge = receiver.edge.max(receiver.next);
-        self.flow.status.insert(Status::FIN_RECEIVED);
-        self.flow.status.remove(Status::HAS_GAPS);
-        self.flow.buffers.receive().finish();
+        // The kernel must see the FIN of a connection that was taken over, so the peer is not told that it has come.
+        if let Some(stream) = self.flow.buffers.receive().stream() {
+            let receiver = &mut self.flow.receiver;
+            receiver.next += 1;
+            receiver.edge = receiver.edge.max(receiver.next);
+            stream.finish();
+            self.flow.status.insert(Status::FIN_RECEIVED);
+            self.flow.status.remove(Status::HAS_GAPS);
+        }
         self.raise(FlowEvents::FIN_RECEIVED);
         self.acknowledge_now();
     }
@@ -276,7 +286,7 @@ impl FlowEntry<'_> {
             let buffer = self.flow.buffers.receive();
             let next = self.flow.receiver.next;
             let mut cursor = self.flow.receiver.cursor;
-            if buffer.reserve(cursor, range.end - next)? < range.end - next {
+            if buffer.reserve(cursor, range.end - next, self.flow.has(Status::HAS_GAPS))? < range.end - next {
                 return Err(DropReason::NoMemory);
             }
             buffer.walk(&mut cursor, start - next, |_| ())?;

@@ -7,7 +7,7 @@ use crate::entry::FlowEntry;
 use crate::flow::Status;
 use crate::offload::{MIN_TO_OFFLOAD, Written, write_frame};
 use crate::prefetch::prefetch_payload;
-use crate::{BURST, FastPath, FlowEvents, Instant, Medium};
+use crate::{BURST, FastPath, FlowEvents, FlowId, Instant, Medium};
 
 /// How many segments a flow sends before the next flow in the queue is served.
 const QUANTUM: usize = 16;
@@ -71,6 +71,15 @@ impl FastPath {
         sent
     }
 
+    /// The ACK that a flow still owes, for one that is about to be detached for good.
+    pub fn last_ack(&mut self, id: FlowId, now: Instant) -> Option<Headers> {
+        let pass = Pass { mac: self.mac, timestamp: self.timestamp(now), now, offloads: Offloads::default() };
+        let mut entry =
+            self.entry(id).filter(|entry| entry.flow.receiver.acknowledged != entry.flow.receiver.next)?;
+        let window = entry.advertise().ok()?;
+        Some(Headers { seq: entry.acceptable_seq(), ..entry.headers(window, &pass) })
+    }
+
     /// Prefetches in a pipeline: the state of the flow that is far down the queue, the streams of a nearer one, and the
     /// payload of the nearest.
     #[inline]
@@ -81,7 +90,7 @@ impl FastPath {
             self.prefetch_flow(id);
         }
         if let Some(flow) = flow(5) {
-            flow.prefetch_streams();
+            flow.buffers.prefetch();
         }
         if let Some(flow) = flow(1) {
             prefetch_payload(flow.buffers.send(), flow.sender.next);
@@ -101,7 +110,9 @@ impl FlowEntry<'_> {
         let mut sent = 0;
         while sent < quota {
             let Some(mut plan) = self.plan(pass.now)? else {
-                self.flow.buffers.send().mark_caught_up();
+                if let Some(stream) = self.flow.buffers.send().stream() {
+                    stream.mark_caught_up();
+                }
                 return Ok((sent, false));
             };
             let offloads = pass.offloads;
@@ -264,7 +275,8 @@ impl FlowEntry<'_> {
                 let fin = self.ends_in_fin(range.end);
                 headers.seq = range.start;
                 headers.flags.set(Flags::FIN, fin);
-                (self.record_retransmission(range, pass.timestamp, pass.now)?, range.size() - u32::from(fin))
+                let timestamp = pass.timestamp.wrapping_add(self.flow.timestamp_offset);
+                (self.record_retransmission(range, timestamp, pass.now)?, range.size() - u32::from(fin))
             }
             Plan::Ack => {
                 if self.flow.duplicate_acks_owed != 0 {

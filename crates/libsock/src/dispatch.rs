@@ -185,9 +185,9 @@ pub(crate) fn on_socket(
 }
 
 /// Makes a call of libc's on a parked socket.
-pub(crate) fn on_parked(splice: &Splice, real: impl FnOnce(c_int) -> c_int) -> Outcome<usize> {
-    let result = real(splice.socket().as_raw_fd());
-    result.try_into().map_err(|_| Errno::from_raw_os_error(errno::get().clamp(1, 4095)).into())
+pub(crate) fn on_parked(splice: &Splice, mut real: impl FnMut(c_int) -> c_int) -> Outcome<usize> {
+    let failure = |_| Errno::from_raw_os_error(errno::get().clamp(1, 4095)).into();
+    splice.between_thaws(|| real(splice.socket().as_raw_fd()).try_into().map_err(failure))
 }
 
 /// For [`on_socket`], where the socket that stands for a connection of the service's gives the right answer.

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use tasio_client::kernel::option as kernel_option;
-use tasio_client::options::{Support, is_harmless_to_splice, read_setting};
-use tasio_client::{Connection, Direction, Errno, Fallback};
+use tasio_client::options::{Support, is_harmless_to_splice, is_read_at_freeze, read_setting};
+use tasio_client::{Connection, Direction, Errno, Fallback, Splice};
 use tasio_queues::control::ConnectionInfo;
 use tasio_queues::{Congestion, SocketOption};
 use zerocopy::IntoBytes;
@@ -37,9 +37,23 @@ pub(crate) fn is_timeout(level: c_int, name: c_int) -> bool {
 
 /// Gives a spliced connection back for an option that only the kernel carries out.
 pub(crate) fn before_set_spliced(fd: c_int, level: c_int, name: c_int, is_negative_timeout: bool) {
-    if is_negative_timeout || !is_harmless_to_splice(level, name) {
+    if is_negative_timeout
+        || !is_harmless_to_splice(level, name)
+        || is_on_device(fd) && is_read_at_freeze(level, name)
+    {
         takeover::give_back(&Switching::lock(), fd);
     }
+}
+
+/// Gives a spliced connection back for the one option that a frozen socket does not have as the program set it.
+pub(crate) fn before_get_spliced(fd: c_int, level: c_int, name: c_int) {
+    if (level, name) == (SOL_SOCKET, libc::SO_LINGER) && is_on_device(fd) {
+        takeover::give_back(&Switching::lock(), fd);
+    }
+}
+
+fn is_on_device(fd: c_int) -> bool {
+    table::get(fd).is_some_and(|object| object.splice().is_some_and(Splice::is_on_device))
 }
 
 /// Follows a `setsockopt` that the kernel has accepted.

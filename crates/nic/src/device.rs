@@ -1,46 +1,13 @@
 //! What the service needs of anything that carries frames.
 
-use std::fmt;
 use std::os::fd::BorrowedFd;
 
-use tasio_wire::{FlowGroup, FourTuple, FrameSink, Ip, IpEndpoint, Mac};
+use tasio_wire::{FlowGroup, FrameSink, Ip, Mac};
 
-use crate::{Error, XdpAttachment};
+use crate::{Error, Steering, XdpAttachment};
 
 /// The most frames that one [`Device::receive`] delivers.
 pub const BURST: usize = 64;
-
-/// Traffic that the service takes from a device that it shares with the kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Claim {
-    /// TCP to this port, except that of the kernel's own connections.
-    ///
-    /// It also covers the connections accepted on the port. For them to outlive it, claim each as a
-    /// [`Claim::Flow`] before releasing it.
-    Listener {
-        /// One address. `None` stands for all those given to [`Device::set_host_addresses`], and
-        /// `0.0.0.0` or `::` for those of its own family.
-        ip: Option<Ip>,
-        /// The port.
-        port: u16,
-    },
-    /// One connection's segments, and the ICMP errors that quote them.
-    Flow(FourTuple),
-    /// Everything sent to an address that the kernel does not have, ARP, neighbour discovery and ICMP
-    /// included.
-    Address(Ip),
-}
-
-impl fmt::Display for Claim {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Listener { ip: Some(ip), port } => IpEndpoint { ip, port }.fmt(out),
-            Self::Listener { ip: None, port } => write!(out, "port {port}"),
-            Self::Flow(tuple) => tuple.fmt(out),
-            Self::Address(ip) => ip.fmt(out),
-        }
-    }
-}
 
 /// What a device has carried and lost since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -132,25 +99,21 @@ pub trait Device: FrameSink + Send {
     /// poll the descriptors now and then, as this is also how a device learns of a peer's arrival or death.
     fn handle_readable(&mut self);
 
-    /// Starts taking some traffic from the kernel. Claims are not counted: one release undoes any number
-    /// of equal claims. A device that is the service's alone receives everything anyway.
-    fn claim(&mut self, _claim: Claim) -> Result<(), Error> {
+    /// Takes everything that is sent to an address which the kernel does not have, ARP, neighbour discovery and ICMP
+    /// included.
+    fn own(&mut self, _ip: Ip) -> Result<(), Error> {
         Ok(())
     }
 
-    /// Leaves that traffic to the kernel again.
-    fn release(&mut self, _claim: Claim) {}
-
-    /// Sets which of the kernel's addresses a wildcard listener covers, so that forwarded traffic is left alone. Until
-    /// the first call it covers none of them.
-    fn set_host_addresses(&mut self, _addresses: &[Ip]) -> Result<(), Error> {
-        Ok(())
+    /// The means of taking single connections from the kernel, if the device shares an interface with it.
+    fn steering(&mut self) -> Option<&mut Steering> {
+        None
     }
 
     /// Hands over every queue but the first, each for a thread of its own. It is called at most once, before any frame
     /// is sent. A connection's frames keep to one queue unless it is [steered](Self::steer).
     ///
-    /// A queue only carries frames and sleeps. Claims, steering and the carrier stay with this device, and
+    /// A queue only carries frames and sleeps. Addresses, steering and the carrier stay with this device, and
     /// each counts its own frames.
     fn take_queues(&mut self) -> Vec<Box<dyn Device>> {
         Vec::new()

@@ -19,14 +19,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tasio_wire::{FlowGroup, FrameSink, Mac, Offloads};
+use tasio_wire::{FlowGroup, FrameSink, Ip, Mac, Offloads};
 
 use self::port::Port;
 use self::receiver::RxQueue;
 use self::sender::{BufferSize, TxQueue};
 use self::spec::DeviceSpec;
 use self::waker::{QueueWaker, TICK};
-use crate::{BURST, Claim, Device, DeviceCounters, Error};
+use crate::{BURST, Device, DeviceCounters, Error};
 
 /// A pair of queues of a DPDK port. The first holds the others until [`Device::take_queues`].
 ///
@@ -149,8 +149,8 @@ impl Device for Dpdk {
         }
     }
 
-    fn claim(&mut self, claim: Claim) -> Result<(), Error> {
-        self.port.interface.as_ref().map_or(Ok(()), |interface| interface.admit_solicitations(claim))
+    fn own(&mut self, ip: Ip) -> Result<(), Error> {
+        self.port.interface.as_ref().map_or(Ok(()), |interface| interface.admit_solicitations(ip))
     }
 
     fn take_queues(&mut self) -> Vec<Box<dyn Device>> {

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with, sockopt};
 use tasio_wire::{Ip, Mac};
 
-use crate::{Claim, Error};
+use crate::Error;
 
 const ETHTOOL_GRINGPARAM: u32 = 0x10;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
@@ -71,14 +71,14 @@ impl Interface {
     }
 
     /// Lets neighbours find a claimed IPv6 address. Other claims need nothing.
-    pub(crate) fn admit_solicitations(&self, claim: Claim) -> Result<(), Error> {
-        match claim {
-            Claim::Address(ip) if !ip.is_v4() => self.join(ip.solicited_node()).map_err(|error| {
-                let action = format!("receive solicitations for {ip} on {}", self.name);
-                Error::new(action, error, "the kernel needs IPv6, and the interface an MTU of 1280 or more")
-            }),
-            _ => Ok(()),
+    pub(crate) fn admit_solicitations(&self, ip: Ip) -> Result<(), Error> {
+        if ip.is_v4() {
+            return Ok(());
         }
+        self.join(ip.solicited_node()).map_err(|error| {
+            let action = format!("receive solicitations for {ip} on {}", self.name);
+            Error::new(action, error, "the kernel needs IPv6, and the interface an MTU of 1280 or more")
+        })
     }
 
     /// Has the interface receive an IPv6 group, for as long as the device is open. The kernel then opens

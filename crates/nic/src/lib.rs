@@ -12,10 +12,10 @@ mod restart;
 mod sequence;
 mod xdp;
 
-pub use device::{BURST, Claim, Device, DeviceCounters};
+pub use device::{BURST, Device, DeviceCounters};
 #[cfg(feature = "dpdk")]
 pub use dpdk::Dpdk;
 pub use error::Error;
 pub use link::Link;
 pub use sequence::{SequenceNumbers, SequenceReader, SocketPlace};
-pub use xdp::{Attachment as XdpAttachment, Mode as XdpMode, Xdp};
+pub use xdp::{Attachment as XdpAttachment, Mode as XdpMode, Sighting, Steering, Syns, Xdp};

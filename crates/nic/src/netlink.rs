@@ -77,6 +77,19 @@ impl Socket {
         Self::open(Some(net::netlink::NETFILTER), 1 << (libc::NFNLGRP_NFTABLES - 1))
     }
 
+    /// Opens one for changes to IPsec's policies, which needs the same.
+    pub fn subscribe_to_ipsec() -> io::Result<Self> {
+        // These are XFRMNLGRP_EXPIRE and XFRMNLGRP_POLICY.
+        Self::open(Some(net::netlink::XFRM), 0b1010)
+    }
+
+    /// Discards the waiting announcements. Returns true if there were any.
+    pub fn take_announcements(&mut self) -> bool {
+        let mut were_any = false;
+        let is_whole = self.read_announcements(|_, _| were_any = true);
+        were_any || !is_whole
+    }
+
     /// Passes the type and payload of each waiting announcement to `handle`. Returns false if some were lost.
     pub fn read_announcements(&mut self, mut handle: impl FnMut(u16, &[u8])) -> bool {
         for _ in 0..MAX_DATAGRAMS_PER_READ {

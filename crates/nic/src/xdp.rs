@@ -9,10 +9,9 @@ mod ring;
 mod socket;
 mod steering;
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::{fmt, io};
 
-use rustix::io::Errno;
 use rustix::net::xdp::{SocketAddrXdp, SocketAddrXdpFlags};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use rustix::time::{
@@ -24,15 +23,15 @@ use self::buffers::{UmemLayout, memory_budget};
 use self::fault::Fault;
 pub use self::mode::{Attachment, Mode};
 use self::socket::{TxBacklog, XskSocket};
-use self::steering::SteeringProgram;
+pub use self::steering::{Sighting, Steering, Syns};
 use crate::interface::Interface;
-use crate::{Claim, Device, DeviceCounters, Error};
+use crate::{Device, DeviceCounters, Error};
 
-/// A kernel interface, from which the service takes the traffic that it [claims](Device::claim).
+/// A kernel interface, from which the service takes the traffic that it [claims](Steering::claim).
 ///
 /// The XDP program is detached when the device is dropped or its process dies.
 pub struct Xdp {
-    steering: SteeringProgram,
+    steering: Steering,
     /// One for each receive queue. The first also transmits.
     sockets: Vec<XskSocket>,
     next_queue: usize,
@@ -84,9 +83,9 @@ impl Xdp {
         {
             return Err(fault);
         }
-        let (mut steering, attachment) = SteeringProgram::attach(program, interface.index, mode)?;
+        let (mut steering, attachment) = Steering::attach(program, interface.index, mode)?;
         let (sockets, buffers) = open_sockets(&interface, attachment.mode)?;
-        steering.set_longest_frame(buffers.longest_frame())?;
+        steering.configure(interface.index, buffers.longest_frame())?;
         for (queue, socket) in (0..).zip(&sockets) {
             steering.set_socket(queue, socket.descriptor())?;
         }
@@ -113,14 +112,6 @@ impl Xdp {
         let once = Itimerspec { it_interval: Timespec::default(), it_value };
         self.timer_is_set = timerfd_settime(&self.retry_timer, TimerfdTimerFlags::empty(), &once).is_ok();
         self.timer_is_set
-    }
-
-    fn steering_error(&self, what: impl fmt::Display, error: &io::Error) -> Error {
-        let action = format!("steer {what} on {}", self.interface.name);
-        match Errno::from_io_error(error) {
-            Some(Errno::TOOBIG) => Error::new(action, "the steering table is full", "close some connections"),
-            _ => Error::new(action, error, "the kernel may be short of memory"),
-        }
     }
 }
 
@@ -190,7 +181,11 @@ impl Device for Xdp {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.sockets.iter().map(XskSocket::descriptor).chain([self.retry_timer.as_fd()]).collect()
+        self.sockets
+            .iter()
+            .map(XskSocket::descriptor)
+            .chain([self.retry_timer.as_fd(), self.steering.descriptor()])
+            .collect()
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
@@ -214,18 +209,19 @@ impl Device for Xdp {
         }
     }
 
-    fn claim(&mut self, claim: Claim) -> Result<(), Error> {
-        self.interface.admit_solicitations(claim)?;
-        self.steering.claim(claim).map_err(|error| self.steering_error(claim, &error))
+    fn own(&mut self, ip: Ip) -> Result<(), Error> {
+        self.interface.admit_solicitations(ip)?;
+        self.steering.claim_address(ip).map_err(|error| {
+            Error::new(
+                format!("steer {ip} on {}", self.interface.name),
+                error,
+                "the kernel may be short of memory",
+            )
+        })
     }
 
-    fn release(&mut self, claim: Claim) {
-        self.steering.release(claim);
-    }
-
-    fn set_host_addresses(&mut self, addresses: &[Ip]) -> Result<(), Error> {
-        let result = self.steering.set_host_addresses(addresses);
-        result.map_err(|error| self.steering_error("the host's addresses", &error))
+    fn steering(&mut self) -> Option<&mut Steering> {
+        Some(&mut self.steering)
     }
 
     fn counters(&self) -> DeviceCounters {

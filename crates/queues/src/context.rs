@@ -10,10 +10,10 @@ use crate::{CommandQueue, CpuHandoff, Mailbox, ReadySet, Shareable};
 pub type ClientId = NonZeroU32;
 
 bitflags::bitflags! {
-    /// What a service wants to be asked. Under none of these, `listen` and `connect` never wait for it.
+    /// What a service wants to be asked.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Terms: u32 {
-        /// It has a device, and opens the connections that go through that.
+        /// It owns addresses on a device, and opens the connections that go through that.
         const DEVICE = 1;
         /// It splices nothing, and opens the connections within the host too.
         const NO_SPLICE = 1 << 1;
@@ -21,10 +21,19 @@ bitflags::bitflags! {
         const RULES = 1 << 2;
         /// It has been switched off for this client's user.
         const OFF = 1 << 3;
+        /// It shares the kernel's addresses on a device, and takes over connections that go through that.
+        const TAKES_OVER = 1 << 4;
+        /// It limits the bandwidth of this client's user, and so wants their bulk connections too.
+        const PACED = 1 << 5;
     }
 }
 
 impl Terms {
+    /// Whether `listen` and `connect` need never wait for the service.
+    pub fn is_passive(self) -> bool {
+        !self.intersects(Self::DEVICE | Self::NO_SPLICE | Self::RULES)
+    }
+
     /// Whether the service takes connections for listeners.
     pub fn has_listeners(self) -> bool {
         self.intersects(Self::DEVICE | Self::NO_SPLICE)

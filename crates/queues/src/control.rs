@@ -52,7 +52,10 @@ pub enum Request {
     MapWaiter(u64, WaiterId),
     /// Offers one end of a kernel connection for splicing, with \[its proof\] and, from a network namespace other than
     /// the service's, \[a `sock_diag` socket of that namespace\]: `Splice` \[the memory\], or `Unmatched`.
-    Offer(SocketName),
+    Offer(SocketName, Traffic),
+    /// \[The socket\] with this cookie, whose offer was granted a splice with the service, now writes to its ring.
+    /// Its kicks come under this handle. It has no answer.
+    Freeze(u64, Handle),
     /// Makes a kernel listener known, with \[its proof\], for rules and for `stat`: `Done`.
     Declare(SocketName),
     /// Ends the offer or the declaration of the socket with this cookie. It has no answer.
@@ -84,6 +87,17 @@ pub struct SocketName {
     pub local: SocketAddr,
     /// Its peer's. A listener has none.
     pub remote: Option<SocketAddr>,
+}
+
+/// What an offered connection has been carrying. A device wins only on small messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Traffic {
+    /// Mostly messages of many segments.
+    Bulk,
+    /// Mostly small messages.
+    Messages,
+    /// It does not matter: a device is to carry it anyway.
+    Any,
 }
 
 /// A user in one container, or outside all. Only the processes of one party are each other's equals.
@@ -121,9 +135,20 @@ pub struct Pairing {
     pub peer_cookie: u64,
     /// Who is there.
     pub audience: Audience,
-    /// Whether the kernel's path leads through NAT or to another network namespace. The splice must then end with the
-    /// service, which watches that path.
-    pub is_routed: bool,
+    /// Where that is.
+    pub path: PeerPath,
+}
+
+/// The way to the other end of a spliced connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PeerPath {
+    /// It is in the same network namespace.
+    Local,
+    /// The kernel's path leads through NAT or to another network namespace. The splice must end with the service, which
+    /// watches that path.
+    Routed,
+    /// It is behind the device, and the service stands in for it. The offer's traffic says until when.
+    Device(Traffic),
 }
 
 /// How many connections are prepared at a time.
@@ -177,7 +202,7 @@ pub enum Refusal {
     Denied,
     /// The service is about to stop, and takes on nothing new.
     Draining,
-    /// The destination is on this host. The kernel opens the connection, which may be spliced later.
+    /// The kernel opens the connection, which may be taken over later.
     Local,
     /// `tasio off` is in force.
     Off,

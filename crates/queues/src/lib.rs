@@ -51,12 +51,15 @@ pub use options::{SocketOption, SocketOptions};
 pub use pool::{HighWater, Pool};
 pub use quota::BufferQuota;
 pub use ready::{ReadySet, Sleeper};
-pub use splice::{Extent, Resend, Ring, RingLock, RingTail, Source, SpliceEnd, SpliceMemory, Stage, Unread};
+pub use splice::{
+    Custody, Extent, Handover, Resend, Ring, RingBuffer, RingLock, RingTail, Shut, Source, SpliceEnd,
+    SpliceMemory, Stage, Unread,
+};
 pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, WriteLimit};
 pub use watch::{Change, WaitQueue, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 14;
+pub const ABI_VERSION: u32 = 15;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,14 +1,17 @@
 //! The memory of one spliced connection: a [`Ring`] for each direction, and who waits at each end.
 //!
-//! The service makes it for two ends of a kernel connection, and has no further part. It serves for one take-over: a
-//! connection that has gone back to the kernel gets new memory the next time.
+//! The service makes it for two ends of a kernel connection, and has no further part. For a connection to another host
+//! the service is the second end. The memory serves for one take-over: a connection that has gone back to the kernel gets
+//! new memory the next time.
 
+mod custody;
 mod ring;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-pub use self::ring::{Extent, Resend, Ring, RingLock, RingTail, Source, Unread};
+pub use self::custody::{Custody, Handover, Shut};
+pub use self::ring::{Extent, Resend, Ring, RingBuffer, RingLock, RingTail, Source, Unread};
 use crate::sync::{AtomicU32, AtomicU64, Ordering, fence, fence_after_update, join, split};
 use crate::{Bytes, Change, Mapping, Shareable, Side, WaitQueue, Watch, Watchers};
 
@@ -124,6 +127,7 @@ struct Header {
     ends: [SpliceEnd; 2],
     /// Each side writes the ring of its own index.
     rings: [Ring; 2],
+    handover: Handover,
 }
 
 // SAFETY: `repr(C)` throughout, and atomics alone.
@@ -153,6 +157,12 @@ impl SpliceMemory {
     #[inline]
     pub fn ring(&self, writer: Side) -> &Ring {
         &self.0.header::<Header>().rings[writer as usize]
+    }
+
+    /// Who speaks for the connection, if the other end is the service.
+    #[inline]
+    pub fn handover(&self) -> &Handover {
+        &self.0.header::<Header>().handover
     }
 
     /// Ends the splice in both directions. Each end finishes the move to the kernel at its next call.

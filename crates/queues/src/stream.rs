@@ -50,6 +50,12 @@ impl PartialEq for Cursor {
 }
 
 impl Cursor {
+    /// A place that is only a position.
+    #[inline]
+    pub(crate) fn at(position: u32) -> Self {
+        Self::new(position, 0, 0)
+    }
+
     /// How many bytes come before this place, wrapping.
     #[inline]
     pub fn position(self) -> u32 {

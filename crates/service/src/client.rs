@@ -24,6 +24,8 @@ pub(crate) struct Client {
     /// root's client, and must not see what root may.
     pub(crate) asker: Option<u32>,
     pub(crate) queues: Option<ClientQueues>,
+    /// One more than the highest handle of a connection that has been taken over.
+    pub(crate) frozen_handles: u32,
     pub(crate) waiters: Vec<(WaiterId, [Charge; 2])>,
 }
 

@@ -157,6 +157,11 @@ impl Config {
         self.drain.map_or(DRAIN, |time| time.0)
     }
 
+    /// Whether the service would share the kernel's addresses on a device.
+    pub fn shares_addresses(&self) -> bool {
+        matches!(self.device, Some(DeviceName::Xdp(_))) && self.ip.is_empty()
+    }
+
     /// The least level of what is logged.
     pub fn log_level(&self) -> Level {
         self.log.map_or(Level::INFO, |level| level.0)

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, ipproto, sockopt};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType, ipproto, sockopt};
 use tasio_control::discovery::namespace_of;
 use tasio_slowpath::ListenRequest;
 
@@ -155,19 +155,4 @@ pub(crate) fn has_unread_output(socket: BorrowedFd<'_>) -> bool {
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
     // The kernel counts one byte for a message that is just being freed.
     bytes > 1
-}
-
-/// Binds a port of the kernel's choice, which it then gives to nobody else in either family.
-pub(crate) fn reserve_port() -> Option<(u16, OwnedFd)> {
-    let open = |family| net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-    let (socket, any) = match open(AddressFamily::INET6) {
-        Ok(socket) => {
-            sockopt::set_ipv6_v6only(&socket, false).ok()?;
-            (socket, SocketAddr::from(([0_u16; 8], 0)))
-        }
-        Err(_) => (open(AddressFamily::INET).ok()?, SocketAddr::from(([0; 4], 0))),
-    };
-    net::bind(&socket, &any).ok()?;
-    let address: SocketAddr = net::getsockname(&socket).ok()?.try_into().ok()?;
-    Some((address.port(), socket))
 }

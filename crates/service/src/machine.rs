@@ -6,61 +6,39 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tasio_dataplane::{Marked, Notifier};
 use tasio_fastpath::Instant;
-use tasio_nic::{Claim, Device};
+
 use tasio_queues::{AcceptQueue, Arena, ArenaId, Change, ClientId, Shared, WaiterId, Watch};
-use tasio_slowpath::{Host, ListenRequest, ListenerId, ListenerStatus, Route, Steering};
-use tasio_wire::{Ip, Mac};
+use tasio_slowpath::{Host, ListenRequest, ListenerId, ListenerStatus};
+use tasio_wire::{Ip, IpEndpoint};
 
 use crate::exported_sockets::ExportedSockets;
-use crate::kernel_socket::reserve_port;
-use crate::netlink::{self, KernelListeners, Netlink};
+
+use crate::netlink::{Ipsec, KernelListeners, Netlink};
 use crate::waiters::Waiters;
 
 pub(crate) struct Machine {
     pub(crate) netlink: Netlink,
-    /// The interface that the device shares with the kernel.
-    pub(crate) interface: Option<u32>,
-    /// Changes of steering that the device has yet to hear of, with whether each is a claim. The
-    /// device is busy while it lends frames, so it is told afterwards, and before anything is sent.
-    pub(crate) steering: Vec<(Steering, bool)>,
+    /// It is missing if the service has no device, or cannot read the policies.
+    pub(crate) ipsec: Option<Ipsec>,
     pub(crate) arenas: HashMap<ArenaId, OwnedFd>,
     pub(crate) accept_queues: HashMap<ListenerId, OwnedFd>,
     pub(crate) waiters: Waiters,
     pub(crate) exported: ExportedSockets,
     pub(crate) to_evict: Vec<(ClientId, &'static str)>,
     listeners: Option<KernelListeners>,
-    reserved_ports: HashMap<u16, OwnedFd>,
 }
 
 impl Machine {
-    pub(crate) fn new(netlink: Netlink, interface: Option<u32>) -> Self {
+    pub(crate) fn new(netlink: Netlink, ipsec: Option<Ipsec>) -> Self {
         Self {
             netlink,
-            interface,
-            steering: Vec::new(),
+            ipsec,
             arenas: HashMap::default(),
             accept_queues: HashMap::default(),
             waiters: Waiters::default(),
             exported: ExportedSockets::default(),
             to_evict: Vec::new(),
             listeners: KernelListeners::open().inspect_err(warn_of_no_sock_diag).ok(),
-            reserved_ports: HashMap::default(),
-        }
-    }
-
-    /// Tells the device which traffic to take.
-    #[inline]
-    pub(crate) fn apply_steering(&mut self, device: &mut dyn Device) {
-        for (steering, wanted) in self.steering.drain(..) {
-            let claim = match steering {
-                Steering::Listener(ip, port) => Claim::Listener { ip, port },
-                Steering::Flow(tuple) => Claim::Flow(tuple),
-            };
-            if !wanted {
-                device.release(claim);
-            } else if let Err(error) = device.claim(claim) {
-                tracing::warn!("{error}");
-            }
         }
     }
 }
@@ -87,37 +65,12 @@ impl Host for Machine {
         !ip.is_scoped() && self.netlink.addresses().iter().any(|address| matches(address.ip))
     }
 
-    fn route(&mut self, from: Option<Ip>, destination: Ip) -> Option<Route> {
-        let shared = self.interface?;
-        let netlink::Route { interface, source, next_hop, mtu } = self.netlink.route(from, destination)?;
-        let is_usable = interface == shared && (from.is_some() || source.is_routable());
-        is_usable.then_some(Route { source, next_hop, mtu: mtu.try_into().unwrap_or(u16::MAX) })
-    }
-
-    fn use_neighbour(&mut self, ip: Ip) -> Option<Mac> {
-        if let Err(error) = self.netlink.use_neighbour(self.interface?, ip) {
-            tracing::debug!("cannot refresh the neighbour {ip}: {error}");
-        }
-        self.netlink.neighbour(self.interface?, ip)
-    }
-
-    fn reserve_port(&mut self) -> Option<u16> {
-        let (port, socket) = reserve_port()?;
-        self.reserved_ports.insert(port, socket);
-        Some(port)
-    }
-
-    fn release_port(&mut self, port: u16) {
-        self.reserved_ports.remove(&port);
-    }
-
-    fn steer(&mut self, steering: Steering) -> bool {
-        self.steering.extend(self.interface.map(|_| (steering, true)));
-        self.interface.is_some()
-    }
-
-    fn unsteer(&mut self, steering: Steering) {
-        self.steering.push((steering, false));
+    fn needs_ipsec(&mut self, remote: IpEndpoint) -> bool {
+        self.ipsec.as_mut().is_some_and(|ipsec| {
+            // A policy that was added just before the `connect` must count.
+            ipsec.take_change();
+            ipsec.covers(None, remote)
+        })
     }
 
     fn create_arena(&mut self, id: ArenaId) -> Option<Arc<Arena>> {

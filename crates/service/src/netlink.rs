@@ -1,7 +1,9 @@
 //! The kernel's addresses, routes and neighbours, for a service that shares an interface with it.
 
+mod conntrack;
 mod decode;
 mod firewall;
+mod ipsec;
 mod listeners;
 mod namespaces;
 mod sockets;
@@ -14,23 +16,38 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
-use netlink_packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage,
-};
+use netlink_packet_core::NetlinkSerializable;
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
-use rustix::io::Errno;
-use tasio_nic::netlink::{Requests, Socket};
-use tasio_wire::{Ip, Mac};
 
+use tasio_nic::netlink::{Requests, Socket};
+use tasio_wire::{FourTuple, Ip, Mac};
+
+pub(crate) use self::conntrack::Conntrack;
 pub(crate) use self::firewall::FirewallWatch;
+pub(crate) use self::ipsec::Ipsec;
 pub(crate) use self::listeners::KernelListeners;
 pub(crate) use self::sockets::{Found, KernelSockets, find_connection};
 
-/// Peers choose the destinations, so the cache starts afresh at this size.
-const MAX_CACHED_ROUTES: usize = 4096;
 const TCP: u8 = 6;
+
+/// A request of a kind that the netlink crates lack: its type, and its payload.
+#[derive(Clone)]
+struct RawMessage(u16, Vec<u8>);
+
+impl NetlinkSerializable for RawMessage {
+    fn message_type(&self) -> u16 {
+        self.0
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.1.len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        buffer.copy_from_slice(&self.1);
+    }
+}
 
 type Neighbours = HashMap<(u32, Ip), Mac>;
 
@@ -51,6 +68,8 @@ pub(crate) struct LinkState {
     pub(crate) is_up: bool,
     /// Whether it is a port of a bond or a bridge.
     pub(crate) has_master: bool,
+    /// The interface that it is a VLAN or a macvlan on.
+    pub(crate) lower: Option<u32>,
 }
 
 /// How the kernel would reach another host.
@@ -70,7 +89,7 @@ pub(crate) enum NetworkChange {
     Addresses,
     /// [`Netlink::route`] may now answer differently.
     Routes,
-    /// A neighbour was found or moved or, if it has no `mac`, was forgotten or did not answer.
+    /// A neighbour was found or moved or, if it has no `mac`, was forgotten.
     Neighbour { interface: u32, ip: Ip, mac: Option<Mac> },
     /// An interface came or changed or, if it has no `link`, went.
     Link { interface: u32, link: Option<LinkState> },
@@ -78,16 +97,13 @@ pub(crate) enum NetworkChange {
 
 /// A view of the network namespace that it was opened in, as of the last [`poll_changes`](Self::poll_changes).
 ///
-/// Its descriptor is readable when there are changes. Only [`use_neighbour`](Self::use_neighbour) needs a
-/// privilege.
+/// Its descriptor is readable when there are changes. It needs no privilege.
 pub(crate) struct Netlink {
     events: Socket,
     requests: Requests,
     addresses: Vec<Address>,
     links: HashMap<u32, LinkState>,
     neighbours: Neighbours,
-    /// By source, where one was asked for, and destination.
-    routes: HashMap<(Option<Ip>, Ip), Option<Route>>,
     missed_events: bool,
     /// Kept here so that a call that fails halfway loses none.
     changes: Vec<NetworkChange>,
@@ -102,7 +118,7 @@ impl Netlink {
             addresses: Vec::new(),
             links: HashMap::new(),
             neighbours: HashMap::new(),
-            routes: HashMap::new(),
+
             missed_events: true,
             changes: Vec::new(),
         };
@@ -124,35 +140,11 @@ impl Netlink {
         self.neighbours.get(&(interface, ip)).copied()
     }
 
-    /// Tells the kernel that a neighbour is in use, as its own traffic would: it resolves an unknown one, and
-    /// checks a stale one. The outcome comes as a [`NetworkChange::Neighbour`]. Needs `CAP_NET_ADMIN`.
-    pub(crate) fn use_neighbour(&mut self, interface: u32, ip: Ip) -> io::Result<()> {
-        let mut message = NeighbourMessage::default();
-        message.header.family = family_of(ip);
-        message.header.ifindex = interface;
-        message.attributes.push(NeighbourAttribute::Destination(match ip.into() {
-            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
-            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
-        }));
-        // NTF_USE would turn an administrator's entry into an ordinary one, and the mirror may be behind.
-        let flags = match self.requests.ask(Request::GetNeighbour(message.clone()), 0, decode::neighbour) {
-            Ok(entries) if entries.iter().any(|entry| entry.is_fixed) => return Ok(()),
-            Ok(_) => NLM_F_CREATE,
-            Err(Errno::NOENT) => NLM_F_CREATE | NLM_F_EXCL,
-            Err(error) => return Err(error.into()),
-        };
-        message.header.flags = NeighbourFlags::Use;
-        match self.requests.ask(Request::NewNeighbour(message), flags, |_| None::<()>) {
-            Ok(_) | Err(Errno::EXIST) => Ok(()),
-            Err(error) => Err(error.into()),
-        }
-    }
-
     /// Takes in what the kernel has announced, without waiting, and says what changed.
     /// After an error, the next call reads the whole state again.
     pub(crate) fn poll_changes(&mut self) -> io::Result<Vec<NetworkChange>> {
         let mut read_addresses = false;
-        let mut forget_routes = false;
+        let mut has_new_routes = false;
         let is_complete = self.events.read_announcements(|kind, payload| match kind {
             libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
                 let exists = kind == libc::RTM_NEWNEIGH;
@@ -162,7 +154,7 @@ impl Netlink {
                 self.changes.extend(update_link(&mut self.links, kind == libc::RTM_NEWLINK, payload));
             }
             libc::RTM_NEWADDR | libc::RTM_DELADDR => read_addresses = true,
-            _ => forget_routes = true,
+            _ => has_new_routes = true,
         });
         let read_all = std::mem::replace(&mut self.missed_events, true) || !is_complete;
         if read_all {
@@ -174,9 +166,9 @@ impl Netlink {
             self.addresses = addresses;
         }
         // The kernel removes the IPv4 routes of a lost address or link without announcing it.
-        forget_routes |= self.changes.iter().any(|change| !matches!(change, NetworkChange::Neighbour { .. }));
-        if read_all || forget_routes {
-            self.routes.clear();
+        has_new_routes |=
+            self.changes.iter().any(|change| !matches!(change, NetworkChange::Neighbour { .. }));
+        if read_all || has_new_routes {
             self.changes.push(NetworkChange::Routes);
         }
         self.missed_events = false;
@@ -197,42 +189,28 @@ impl Netlink {
         Ok(())
     }
 
-    /// The route to `destination`, unless that is this host, no single host, unreachable, or behind a tunnel
-    /// that the route itself sets up. Policy rules may treat a socket that is bound to `source` differently.
-    pub(crate) fn route(&mut self, source: Option<Ip>, destination: Ip) -> Option<Route> {
-        if let Some(&route) = self.routes.get(&(source, destination)) {
-            return route;
-        }
-        let route = match self.ask_route(source, destination) {
-            Ok(route) => route,
-            // How the kernel answers for no route, and for an unreachable, prohibit or blackhole one.
-            Err(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::ACCESS | Errno::INVAL) => None,
-            Err(_) => return None,
-        };
-        if self.routes.len() == MAX_CACHED_ROUTES {
-            self.routes.clear();
-        }
-        self.routes.insert((source, destination), route);
-        route
-    }
-
-    fn ask_route(&mut self, source: Option<Ip>, destination: Ip) -> Result<Option<Route>, Errno> {
-        if source.is_some_and(|source| source.is_v4() != destination.is_v4()) {
-            return Ok(None);
-        }
+    /// The route of this user's connection, unless its peer is this host, unreachable, or behind a tunnel that the route
+    /// itself sets up. If the socket `is_bound`, that is to the connection's address, and otherwise the kernel chooses one.
+    pub(crate) fn route(&mut self, tuple: FourTuple, user: u32, is_bound: bool) -> Option<Route> {
+        let source = is_bound.then_some(tuple.local.ip);
+        let destination = tuple.remote.ip;
         let address = |ip: Ip| match ip.into() {
             IpAddr::V4(ip) => RouteAddress::Inet(ip),
             IpAddr::V6(ip) => RouteAddress::Inet6(ip),
         };
         let mut message = RouteMessage::default();
         message.header.address_family = family_of(destination);
-        message.attributes =
-            vec![RouteAttribute::Destination(address(destination)), RouteAttribute::IpProto(TCP)];
+        message.attributes = vec![
+            RouteAttribute::Destination(address(destination)),
+            RouteAttribute::IpProto(TCP),
+            RouteAttribute::Sport(tuple.local.port),
+            RouteAttribute::Dport(tuple.remote.port),
+            RouteAttribute::Uid(user),
+        ];
         message.attributes.extend(source.map(|source| RouteAttribute::Source(address(source))));
         let decode = |payload: &[u8]| decode::route(payload, source, destination);
-        let route = self.requests.ask(Request::GetRoute(message), 0, decode)?.pop();
-        Ok(route
-            .and_then(|route| Some(Route { mtu: route.mtu.min(self.link(route.interface)?.mtu), ..route })))
+        let route = self.requests.ask(Request::GetRoute(message), 0, decode).ok()?.pop()?;
+        Some(Route { mtu: route.mtu.min(self.link(route.interface)?.mtu), ..route })
     }
 }
 
@@ -247,10 +225,9 @@ fn family_of(ip: Ip) -> AddressFamily {
 }
 
 fn update_neighbour(neighbours: &mut Neighbours, exists: bool, payload: &[u8]) -> Option<NetworkChange> {
-    let decode::Neighbour { interface, ip, mac, has_failed, .. } = decode::neighbour(payload)?;
+    let decode::Neighbour { interface, ip, mac } = decode::neighbour(payload)?;
     let mac = mac.filter(|_| exists);
-    let has_changed = set(neighbours, (interface, ip), mac);
-    (has_changed || exists && has_failed).then_some(NetworkChange::Neighbour { interface, ip, mac })
+    set(neighbours, (interface, ip), mac).then_some(NetworkChange::Neighbour { interface, ip, mac })
 }
 
 fn update_link(links: &mut HashMap<u32, LinkState>, exists: bool, payload: &[u8]) -> Option<NetworkChange> {

@@ -14,8 +14,6 @@ use tasio_queues::ClientId;
 use tasio_queues::control::Party;
 use tasio_slowpath::Charge;
 
-use crate::netlink::FirewallWatch;
-
 /// Every such splice goes back to the kernel at this age, and is taken over again if it still flows. That keeps its
 /// conntrack entries alive, and applies the changes that the service is not told of.
 const LIFETIME: Duration = Duration::from_secs(30);
@@ -54,8 +52,6 @@ fn are_one_connection([one, other, one_again, other_again]: [SequenceNumbers; 4]
 
 pub(crate) struct Routed {
     pub(crate) reader: SequenceReader,
-    /// It is missing if the kernel has no nftables.
-    pub(crate) firewall: Option<FirewallWatch>,
     /// By the number of the first byte that each has received.
     sightings: BTreeMap<(u32, ClientId, u64), Sighting>,
     first_received: BTreeMap<(ClientId, u64), u32>,
@@ -68,7 +64,7 @@ impl Routed {
     pub(crate) fn open() -> io::Result<Self> {
         Ok(Self {
             reader: SequenceReader::open()?,
-            firewall: FirewallWatch::open().ok(),
+
             sightings: BTreeMap::new(),
             first_received: BTreeMap::new(),
             changed_at: None,

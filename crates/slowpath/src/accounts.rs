@@ -23,11 +23,10 @@ pub enum Resource {
     Connections,
     /// Bytes that the service may come to touch.
     Memory,
-    /// Those of processes, waiters, listeners, arenas and ports. Each mapping has one, so this
+    /// Those of processes, waiters, listeners, arenas and splices. Each mapping has one, so this
     /// bounds those too.
     Descriptors,
-    /// Ports reserved from the kernel.
-    Ports,
+
     /// Entries in the processes' tables of holder records.
     Handles,
     /// Connections that have been left to `exec` or sent away.
@@ -54,7 +53,7 @@ impl Capacity {
             Resource::Connections => 1 << 20,
             Resource::Memory => u64::MAX,
             Resource::Descriptors => descriptors,
-            Resource::Ports => (descriptors / 2).min(1 << 13),
+
             Resource::Handles => 1 << 26,
             Resource::Handshakes => 1 << 16,
             Resource::ExportedSockets | Resource::TimeWait => 1 << 17,
@@ -178,6 +177,11 @@ impl Accounts {
     /// Whether this user, outside any container, [is trusted](Account::is_trusted).
     pub fn trusts(&self, user: u32) -> bool {
         user == 0 || user == self.owner
+    }
+
+    /// The rules and limits that are in force.
+    pub fn policy(&self) -> &Policy {
+        &self.policy
     }
 
     /// Whether any connection may be denied.

@@ -10,15 +10,14 @@ use tasio_wire::Headers;
 use crate::accounts::Accounts;
 use crate::config::Config;
 use crate::counters::Counters;
-use crate::host::{ListenerId, Steering};
+use crate::host::ListenerId;
+use crate::tcp::ForKernel;
 use crate::timers::{SocketId, Timer};
 
 /// Work that a part leaves for another, which it cannot call. It is done before the slow path returns to its caller.
 pub(crate) enum Deferred {
     /// Resets a handshake whose socket or listener has closed.
     Reset(TcbId),
-    /// Gives a listener's port back to the kernel, unless another listener has come to want it.
-    Unsteer(Steering, u16),
     /// Resets a connection that is no longer on offer.
     Withdraw(SocketId),
     /// Frees the arenas of a listener that has gone, as soon as they are empty.
@@ -37,6 +36,7 @@ pub struct Env<H> {
     pub(crate) timers: Timers<Timer, 2>,
     pub(crate) counters: Counters,
     pub(crate) deferred: VecDeque<Deferred>,
+    pub(crate) for_kernel: VecDeque<ForKernel>,
     /// Whether new connections are left to the kernel, because the service is about to stop.
     pub(crate) is_draining: bool,
     /// Whether the device has gone for good.
@@ -53,6 +53,7 @@ impl<H> Env<H> {
             timers: Timers::default(),
             counters: Counters::default(),
             deferred: VecDeque::new(),
+            for_kernel: VecDeque::new(),
             is_draining: false,
             has_lost_device: false,
         }

@@ -6,27 +6,7 @@ use std::sync::Arc;
 use tasio_dataplane::Notifier;
 use tasio_fastpath::Instant;
 use tasio_queues::{AcceptQueue, Arena, ArenaId, ClientId, Shared, WaiterId};
-use tasio_wire::{FourTuple, Ip, Mac};
-
-/// How a destination is reached through the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
-    /// The address to send from.
-    pub source: Ip,
-    /// The gateway, or the destination itself.
-    pub next_hop: Ip,
-    /// The largest IP packet.
-    pub mtu: u16,
-}
-
-/// Traffic to take from the kernel, on a device that is shared with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Steering {
-    /// A port: on one address, on all of one family (`0.0.0.0` or `::`), or on all of both (`None`).
-    Listener(Option<Ip>, u16),
-    /// One connection.
-    Flow(FourTuple),
-}
+use tasio_wire::{Ip, IpEndpoint};
 
 /// Names a listener. A service never uses one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -68,25 +48,8 @@ pub trait Host: Notifier {
     /// Whether the kernel has this address.
     fn is_local(&self, ip: Ip) -> bool;
 
-    /// The kernel's route to `destination`, if it leads through the device. The kernel's rules may choose by the
-    /// `source` of a connection that has one.
-    fn route(&mut self, source: Option<Ip>, destination: Ip) -> Option<Route>;
-
-    /// The kernel's entry for a neighbour, which this also resolves or keeps fresh. A later answer
-    /// comes through [`SlowPath::handle_neighbour`](crate::SlowPath::handle_neighbour).
-    fn use_neighbour(&mut self, ip: Ip) -> Option<Mac>;
-
-    /// Keeps the kernel from using one more of its ports.
-    fn reserve_port(&mut self) -> Option<u16>;
-
-    /// Gives a reserved port back.
-    fn release_port(&mut self, port: u16);
-
-    /// Starts taking some traffic from the kernel. Returns false if that failed.
-    fn steer(&mut self, steering: Steering) -> bool;
-
-    /// Leaves that traffic to the kernel again.
-    fn unsteer(&mut self, steering: Steering);
+    /// Whether one of the kernel's IPsec policies covers what is sent to this peer.
+    fn needs_ipsec(&mut self, remote: IpEndpoint) -> bool;
 
     /// Makes an arena that can be granted to clients under this name.
     fn create_arena(&mut self, id: ArenaId) -> Option<Arc<Arena>>;

@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use tasio_dataplane::TcbId;
 use tasio_fastpath::Instant;
 use tasio_queues::control::Refusal;
@@ -18,7 +18,7 @@ use tasio_wire::{FourTuple, Ip};
 use crate::accounts::{Account, Charge};
 use crate::env::{Deferred, Env};
 use crate::holders::Holders;
-use crate::host::{Host, ListenRequest, ListenerId, ListenerStatus, Steering};
+use crate::host::{Host, ListenRequest, ListenerId, ListenerStatus};
 use crate::timers::{SocketId, Timer};
 
 /// How long the connections of a listener that was handed on wait for its next holder to attach.
@@ -41,6 +41,8 @@ pub struct Listing {
     pub holder: Option<ClientId>,
     /// What it is bound to.
     pub address: SocketAddr,
+    /// `IPV6_V6ONLY`.
+    pub ipv6_only: bool,
     /// Whether new connections come to it, and not to the kernel's.
     pub is_accelerated: bool,
     /// How many connections wait for `accept`.
@@ -91,21 +93,13 @@ impl Listener {
     fn holders_accept(&self) -> bool {
         !self.shut && !self.holders.is_empty() && !self.accept_queue.is_unattended()
     }
-
-    /// What it takes from the wire, if anything.
-    fn steering(&self) -> Option<Steering> {
-        let ip = Ip::from(self.kernel.address.ip());
-        let is_dual_stack = ip == Ip::default() && !self.kernel.ipv6_only;
-        (ip.is_routable() || IpAddr::from(ip).is_unspecified())
-            .then_some(Steering::Listener((!is_dual_stack).then_some(ip), self.kernel.address.port()))
-    }
 }
 
 #[derive(Default)]
 pub(crate) struct Listeners {
     all: HashMap<ListenerId, Listener>,
     by_port: HashMap<u16, Vec<ListenerId>>,
-    steered: HashSet<Steering>,
+
     made: u64,
     next_audit: Instant,
 }
@@ -188,7 +182,7 @@ impl Listeners {
         listener.status = ListenerStatus::Listening;
         self.schedule_audit(env, id);
         env.timers.cancel(Timer::Abandoned(id));
-        self.update_steering(env, id);
+        self.note_accepting(id);
     }
 
     pub(crate) fn create(
@@ -250,29 +244,11 @@ impl Listeners {
         group.nth(pick).map(|(id, _)| id)
     }
 
-    /// Takes a listener's port from the kernel while any accepting listener wants it.
-    pub(crate) fn update_steering(&mut self, env: &mut Env<impl Host>, id: ListenerId) {
+    /// Stops expecting a listener to start accepting, once it has.
+    pub(crate) fn note_accepting(&mut self, id: ListenerId) {
         if self.get(id).is_accepting() {
             self.get_mut(id).expected_by = None;
         }
-        let listener = self.get(id);
-        let Some(steering) = listener.steering().filter(|_| env.shares_addresses()) else { return };
-        let port = listener.kernel.address.port();
-        if env.is_draining || !self.is_wanted(steering, port) {
-            env.deferred.push_back(Deferred::Unsteer(steering, port));
-        } else if !self.steered.contains(&steering) && env.host.steer(steering) {
-            self.steered.insert(steering);
-        }
-    }
-
-    fn is_wanted(&self, steering: Steering, port: u16) -> bool {
-        self.on_port(port)
-            .any(|(_, listener)| listener.is_accepting() && listener.steering() == Some(steering))
-    }
-
-    /// Forgets a steering that no listener wants. Returns true if the host must now undo it.
-    pub(crate) fn give_up_steering(&mut self, env: &Env<impl Host>, steering: Steering, port: u16) -> bool {
-        (env.is_draining || !self.is_wanted(steering, port)) && self.steered.remove(&steering)
     }
 
     /// Resets the connections on offer that `unwanted` picks.
@@ -311,7 +287,7 @@ impl Listeners {
             // A holder that starts to watch just now either sees the flag, or is seen here.
             listener.accept_queue.watchers().for_each(|_| listener.accept_queue.set_unattended(false));
             listener.expected_by = Some(env.now() + STARTUP);
-            self.update_steering(env, id);
+            self.note_accepting(id);
         }
     }
 
@@ -326,7 +302,6 @@ impl Listeners {
         self.get_mut(id).shut = true;
         let handshakes = std::mem::take(&mut self.get_mut(id).handshakes);
         env.deferred.extend(handshakes.into_keys().map(Deferred::Reset));
-        self.update_steering(env, id);
     }
 
     pub(crate) fn close_if_unheld(&mut self, env: &mut Env<impl Host>, id: ListenerId) {
@@ -335,10 +310,7 @@ impl Listeners {
         }
         match self.get(id) {
             listener if !listener.holders.is_empty() => {}
-            listener if listener.exported && !listener.shut => {
-                self.update_steering(env, id);
-                env.set_timer(Timer::Abandoned(id), HANDOVER);
-            }
+            listener if listener.exported && !listener.shut => env.set_timer(Timer::Abandoned(id), HANDOVER),
             _ => self.remove(env, id),
         }
     }
@@ -363,16 +335,9 @@ impl Listeners {
             user: listener.account.user,
             holder: listener.holders.iter().next(),
             address: listener.kernel.address,
+            ipv6_only: listener.kernel.ipv6_only,
             is_accelerated: listener.is_accepting() && !is_draining,
             waiting: listener.waiting,
         })
-    }
-
-    /// Leaves all new connections to the kernel from now on. Those that are open carry on.
-    pub(crate) fn begin_draining(&mut self, env: &mut Env<impl Host>) {
-        env.is_draining = true;
-        for id in Vec::from_iter(self.all.keys().copied()) {
-            self.update_steering(env, id);
-        }
     }
 }

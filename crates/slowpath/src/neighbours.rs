@@ -1,7 +1,6 @@
 //! Next hops: where each one is, whether it still answers, and which connections go through it.
 //!
 //! `owned` speaks ARP and neighbour discovery for the service's own addresses.
-//! With shared ones the kernel does, and the [`Host`] passes on what it learns.
 
 mod owned;
 
@@ -113,11 +112,7 @@ impl Neighbours {
         neighbour.next_request = env.now() + RETRY;
         let wait = if neighbour.unanswered < RETRIES { RETRY } else { REFRESH };
         env.set_timer(Timer::Neighbour(ip), wait);
-        if !env.shares_addresses() {
-            env.solicit(ip, station);
-        } else if let Some(mac) = env.host.use_neighbour(ip) {
-            self.handle_neighbour(env, ip, mac);
-        }
+        env.solicit(ip, station);
     }
 
     /// A neighbour is at `mac`.
@@ -137,15 +132,6 @@ impl Neighbours {
             return env.timers.start(Timer::Redirect(ip), neighbour.next_announcement);
         }
         self.announce_move(env, ip);
-    }
-
-    /// The kernel no longer knows where a neighbour is. Open connections keep to where it last was.
-    pub(crate) fn handle_lost_neighbour(&mut self, env: &mut Env<impl Host>, ip: Ip) {
-        let Some(neighbour) = self.table.get_mut(&ip) else { return };
-        neighbour.unanswered = neighbour.unanswered.max(LOST_AFTER + 1);
-        if neighbour.unanswered < RETRIES {
-            env.timers.set(Timer::Neighbour(ip), neighbour.next_request.max(env.now()));
-        }
     }
 
     pub(crate) fn announce_move(&mut self, env: &mut Env<impl Host>, ip: Ip) {

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use tasio_wire::{FourTuple, Ip};
 
 /// The rules and the limits. The default allows everything.
@@ -57,13 +57,19 @@ pub struct Limits {
     pub memory: Option<u64>,
 }
 
+impl Rule {
+    /// Whether it applies to such a connection, with some peer.
+    fn covers(&self, direction: Direction, port: u16, user: u32) -> bool {
+        self.direction.is_none_or(|only| only == direction)
+            && is_met(&self.ports, |ports| ports.contains(&port))
+            && is_met(&self.users, |&named| named == user)
+    }
+}
+
 impl Policy {
     pub(crate) fn allows(&self, direction: Direction, peer: Ip, port: u16, user: u32) -> bool {
         let matches = |rule: &&Rule| {
-            rule.direction.is_none_or(|only| only == direction)
-                && is_met(&rule.peers, |net| net.contains(&IpAddr::from(peer)))
-                && is_met(&rule.ports, |ports| ports.contains(&port))
-                && is_met(&rule.users, |&named| named == user)
+            rule.covers(direction, port, user) && is_met(&rule.peers, |net| net.contains(&IpAddr::from(peer)))
         };
         self.rules.iter().find(matches).is_none_or(|rule| rule.allows)
     }
@@ -73,7 +79,18 @@ impl Policy {
         self.allows(Direction::In, tuple.remote.ip, tuple.local.port, user)
     }
 
-    pub(crate) fn limits_of(&self, user: u32) -> &Limits {
+    /// The same verdicts for a whole port, as a table in which the longest prefix that covers a peer decides.
+    pub fn inbound_verdicts(&self, port: u16, user: u32) -> impl Iterator<Item = (IpNet, bool)> {
+        let rules = self.rules.iter().filter(move |rule| rule.covers(Direction::In, port, user));
+        let named = rules.clone().flat_map(|rule| &rule.peers).copied();
+        named.chain([Ipv4Net::default().into(), Ipv6Net::default().into()]).map(move |peers| {
+            let first = rules.clone().find(|rule| is_met(&rule.peers, |net| net.contains(&peers)));
+            (peers, first.is_none_or(|rule| rule.allows))
+        })
+    }
+
+    /// The limits of this user.
+    pub fn limits_of(&self, user: u32) -> &Limits {
         self.users.get(&user).unwrap_or(&self.limits)
     }
 }

@@ -3,10 +3,18 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use tasio_wire::{FourTuple, Ip};
+use tasio_wire::Ip;
 
 use crate::env::Env;
-use crate::host::{Host, Route};
+use crate::host::Host;
+
+/// How a destination is reached through the device.
+pub(crate) struct Route {
+    /// The owned address to send from.
+    pub(crate) source: Ip,
+    /// The gateway, or the destination itself.
+    pub(crate) next_hop: Ip,
+}
 
 impl<H: Host> Env<H> {
     /// Whether the service owns this address.
@@ -23,27 +31,11 @@ impl<H: Host> Env<H> {
         self.owns(ip) || self.host.is_local(ip)
     }
 
-    /// The way to `destination` through the device.
-    pub(crate) fn route(&mut self, destination: Ip) -> Option<Route> {
+    /// The way from an owned address to `destination`.
+    pub(crate) fn route(&self, destination: Ip) -> Option<Route> {
         if !destination.is_routable() || self.has_lost_device {
-            None
-        } else if self.shares_addresses() {
-            self.host.route(None, destination)
-        } else {
-            self.owned_route(destination)
+            return None;
         }
-    }
-
-    /// The way for a connection that has its name already.
-    pub(crate) fn route_of(&mut self, tuple: &FourTuple) -> Option<Route> {
-        if self.shares_addresses() {
-            self.host.route(Some(tuple.local.ip), tuple.remote.ip)
-        } else {
-            self.route(tuple.remote.ip)
-        }
-    }
-
-    fn owned_route(&self, destination: Ip) -> Option<Route> {
         let next_hop = match self.network_of(destination) {
             // A network of two addresses has no broadcast address (RFC 3021).
             Some(IpNet::V4(net)) if net.prefix_len() < 31 && destination == net.broadcast().into() => {
@@ -52,7 +44,7 @@ impl<H: Host> Env<H> {
             Some(_) => destination,
             None => (*self.config.gateways.iter().find(|ip| ip.is_ipv4() == destination.is_v4())?).into(),
         };
-        Some(Route { source: self.source_towards(next_hop)?, next_hop, mtu: self.config.mtu })
+        Some(Route { source: self.source_towards(next_hop)?, next_hop })
     }
 
     /// The first of the owned addresses with the longest prefix that covers `ip`.

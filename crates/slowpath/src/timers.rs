@@ -27,8 +27,6 @@ pub(crate) enum Timer {
     Neighbour(Ip),
     /// Time to tell a neighbour's connections of a move that was held back.
     Redirect(Ip),
-    /// Time to look up the routes of some more connections.
-    Reroute,
     /// The owned addresses are announced a second time.
     Announce,
     TrimArenas,

@@ -25,11 +25,6 @@ pub(crate) fn client() -> &'static Arc<Client> {
     client
 }
 
-/// The client under which `client`'s kernel connections can be spliced. No peer can attach to an in-process service.
-pub(crate) fn splicing(client: &Arc<Client>) -> Option<&'static Client> {
-    Arc::ptr_eq(client, &CLIENT).then_some(&CLIENT)
-}
-
 extern "C" fn before_fork() {
     let _ = FORK.try_with(|fork| fork.set(Some(OwnedFork::begin(&CLIENT))));
 }

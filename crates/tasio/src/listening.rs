@@ -10,7 +10,7 @@ use tasio_client::{
     Candidate, Client, Errno, Listener, Listening, OwnedConnection, Unconnected, hold_off_forks,
 };
 
-use crate::client::{client, splicing};
+use crate::client::client;
 use crate::error::unless_blocked;
 use crate::transport::{self, Transport};
 
@@ -111,10 +111,7 @@ impl ListenSocket {
         let accepted = net::acceptfrom_with(&self.kernel, SocketFlags::CLOEXEC | flags);
         let Some((socket, peer)) = unless_blocked(accepted)? else { return Ok(None) };
         let peer = peer.ok_or(Errno::CONNABORTED)?.try_into()?;
-        let connection = match splicing(&self.client) {
-            Some(client) => OwnedConnection::new(socket.into(), client, self.follow_accepted()),
-            None => OwnedConnection::left_to_kernel(socket.into()),
-        };
+        let connection = OwnedConnection::new(socket.into(), &self.client, self.follow_accepted());
         Ok(Some((Transport::Kernel(connection), peer)))
     }
 

@@ -26,6 +26,22 @@ impl<'a> Socket<'a> {
         Self::Kernel(connection.socket().into(), Some(connection))
     }
 
+    /// Makes a call on the kernel's socket.
+    fn ask<T>(owned: Option<&OwnedConnection>, mut call: impl FnMut() -> T) -> T {
+        match owned {
+            Some(owned) => owned.with_socket(|_| call()),
+            None => call(),
+        }
+    }
+
+    /// The same, for an option that the service acts on as it takes a connection over.
+    fn ask_thawed<T>(owned: Option<&OwnedConnection>, call: impl FnOnce() -> T) -> T {
+        match owned {
+            Some(owned) => owned.with_thawed_socket(|_| call()),
+            None => call(),
+        }
+    }
+
     pub(crate) fn is_accelerated(&self) -> bool {
         match self {
             Self::Accelerated(_) => true,
@@ -36,7 +52,9 @@ impl<'a> Socket<'a> {
     pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
         match self {
             Self::Accelerated(stream) => Ok(stream.local),
-            Self::Kernel(socket, _) => Ok(socket.local_addr()?.as_socket().ok_or(Errno::AFNOSUPPORT)?),
+            Self::Kernel(socket, owned) => {
+                Ok(Self::ask(*owned, || socket.local_addr())?.as_socket().ok_or(Errno::AFNOSUPPORT)?)
+            }
         }
     }
 
@@ -44,7 +62,9 @@ impl<'a> Socket<'a> {
         match self {
             Self::Accelerated(stream) if stream.connection.is_unconnected() => Err(Errno::NOTCONN.into()),
             Self::Accelerated(stream) => Ok(stream.peer),
-            Self::Kernel(socket, _) => Ok(socket.peer_addr()?.as_socket().ok_or(Errno::AFNOSUPPORT)?),
+            Self::Kernel(socket, owned) => {
+                Ok(Self::ask(*owned, || socket.peer_addr())?.as_socket().ok_or(Errno::AFNOSUPPORT)?)
+            }
         }
     }
 
@@ -110,14 +130,14 @@ impl<'a> Socket<'a> {
     pub(crate) fn linger(&self) -> io::Result<Option<Duration>> {
         match self {
             Self::Accelerated(stream) => Ok(stream.get(SocketOption::Linger).map(Duration::from_secs)),
-            Self::Kernel(socket, _) => socket.linger(),
+            Self::Kernel(socket, owned) => Self::ask_thawed(*owned, || socket.linger()),
         }
     }
 
     pub(crate) fn set_linger(&self, time: Option<Duration>) -> io::Result<()> {
         match self {
             Self::Accelerated(stream) => stream.set(SocketOption::Linger, time.map(|time| time.as_secs())),
-            Self::Kernel(socket, _) => socket.set_linger(time)?,
+            Self::Kernel(socket, owned) => Self::ask_thawed(*owned, || socket.set_linger(time))?,
         }
         Ok(())
     }
@@ -132,8 +152,8 @@ impl<'a> Socket<'a> {
                 stream.set(SocketOption::KeepAlive, Some(idle.is_some().into()));
                 Ok(())
             }
-            (Self::Kernel(socket, _), Some(idle)) => {
-                socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle))
+            (Self::Kernel(socket, owned), Some(idle)) => {
+                Self::ask_thawed(*owned, || socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle)))
             }
             (Self::Kernel(socket, _), None) => socket.set_keepalive(false),
         }

@@ -10,8 +10,6 @@ use tasio_client::{
     Client, Connect, Connection, Errno, Fallback, Opener, OwnedConnection, Route, Unconnected, Uninterrupted,
 };
 
-use crate::client::splicing;
-
 /// A connection that has just been accepted or started.
 pub(crate) enum Transport {
     Accelerated(Connection),
@@ -29,10 +27,7 @@ pub(crate) fn kernel_socket(address: SocketAddr, flags: SocketFlags) -> io::Resu
 
 /// Follows a `connect` that was left to the kernel for this reason.
 pub(crate) fn follow(client: &Arc<Client>, socket: TcpStream, reason: Fallback) -> Arc<OwnedConnection> {
-    match splicing(client) {
-        Some(client) => OwnedConnection::new(socket, client, client.follow(Opener::Active, reason)),
-        None => OwnedConnection::left_to_kernel(socket),
-    }
+    OwnedConnection::new(socket, client, client.follow(Opener::Active, reason))
 }
 
 /// Finds who is to carry a new connection. This may wait for the service, but not for the network. A thread can change

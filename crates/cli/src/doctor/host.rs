@@ -89,14 +89,15 @@ pub(super) fn service() -> (Vec<Finding>, Value) {
         ),
     }];
     if totals["switched_off"] == true {
-        let text = "it is switched off, so your connections within the host stay on the kernel";
+        let text = "it is switched off, so your connections stay on the kernel";
         findings.push(note(text, "run `tasio on`, as root if root switched it off"));
     }
-    for warning in totals["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str) {
-        let (text, remedy) =
-            warning.trim_end_matches(')').split_once(" (").unwrap_or((warning, "see its log"));
-        findings.push(problem(text, remedy));
-    }
+    let remarks = |key: &str| {
+        let lines = totals[key].as_array().into_iter().flatten().filter_map(Value::as_str);
+        lines.map(|line| line.trim_end_matches(')').split_once(" (").unwrap_or((line, "see its log")))
+    };
+    findings.extend(remarks("warnings").map(|(text, remedy)| problem(text, remedy)));
+    findings.extend(remarks("advice").map(|(text, remedy)| note(text, remedy)));
     for (resource, count) in totals["limits_reached"].as_object().into_iter().flatten() {
         let remedy = "raise [limits] in its file or, for descriptors and ports, its LimitNOFILE";
         findings.push(note(format!("it has refused {resource} {count} times"), remedy));

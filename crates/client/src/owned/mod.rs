@@ -38,7 +38,7 @@ pub struct OwnedConnection {
 unsafe impl Sync for OwnedConnection {}
 
 struct Followed {
-    client: &'static Client,
+    client: Arc<Client>,
     candidate: Arc<Candidate>,
     /// Its place among the connections that a fork shares.
     key: usize,
@@ -47,12 +47,13 @@ struct Followed {
 impl OwnedConnection {
     /// Takes a socket on which no call has been made, and which a preloaded library does not know. Under the policy
     /// `always` it is taken over at once.
-    pub fn new(socket: TcpStream, client: &'static Client, candidate: Option<Arc<Candidate>>) -> Arc<Self> {
+    pub fn new(socket: TcpStream, client: &Arc<Client>, candidate: Option<Arc<Candidate>>) -> Arc<Self> {
         let Some(candidate) = candidate else { return Self::left_to_kernel(socket) };
         // A program with no descriptor cannot wait behind the client's back.
         candidate.note_wait();
         let is_due = candidate.is_due();
-        let connection = fork::list(|key| Self::with(socket, Some(Followed { client, candidate, key })));
+        let connection =
+            fork::list(|key| Self::with(socket, Some(Followed { client: client.clone(), candidate, key })));
         if is_due {
             connection.switch();
         }
@@ -74,7 +75,7 @@ impl OwnedConnection {
         })
     }
 
-    /// The kernel's socket, for waiting, addresses and options. No byte may move through it.
+    /// The kernel's socket, for waiting, and for the options of a connection that is new. No byte may move through it.
     #[inline]
     pub fn socket(&self) -> &Arc<TcpStream> {
         &self.socket
@@ -105,7 +106,7 @@ impl OwnedConnection {
 
     /// Whether both ends have taken the connection over, and it has not gone back to the kernel.
     pub fn is_spliced(&self) -> bool {
-        self.with_splice(|splice| splice.is_paired() && !splice.is_given_back()) == Some(true)
+        self.with_splice(|splice| splice.has_begun() && !splice.is_given_back()) == Some(true)
     }
 
     /// Lets `work` read and write, and then makes any switch that is due.
@@ -169,6 +170,23 @@ impl OwnedConnection {
         lock(&self.observers).retain(|other| other.data() != observer.data());
     }
 
+    /// Makes a call that asks the socket about itself, or sets an option that a splice leaves to it.
+    pub fn with_socket<T>(&self, mut call: impl FnMut(&TcpStream) -> T) -> T {
+        match &*self.enter() {
+            Some(splice) => splice.between_thaws(|| call(&self.socket)),
+            None => call(&self.socket),
+        }
+    }
+
+    /// Like [`Self::with_socket`], for an option that the service [reads or changes](crate::options::is_read_at_freeze).
+    pub fn with_thawed_socket<T>(&self, call: impl FnOnce(&TcpStream) -> T) -> T {
+        let entered = self.enter();
+        if let Some(splice) = entered.as_ref().filter(|splice| splice.is_on_device()) {
+            splice.give_back_wholly();
+        }
+        call(&self.socket)
+    }
+
     /// Follows the setting of an option. One that only the kernel carries out leaves the connection to it for good.
     pub fn note_option(&self, level: c_int, name: c_int) {
         if !is_harmless_to_splice(level, name) {
@@ -205,7 +223,7 @@ impl OwnedConnection {
             Shutdown::Write => rustix::net::Shutdown::Write,
             Shutdown::Both => rustix::net::Shutdown::Both,
         };
-        Ok(splice.shut_down(followed.client, how)?)
+        Ok(splice.shut_down(&followed.client, how)?)
     }
 
     /// `SO_ERROR`.

@@ -8,6 +8,7 @@ use std::sync::{Arc, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
 use tasio_control::ReceivedFds;
+use tasio_queues::Handle;
 use tasio_queues::control::{Reply, Request};
 
 use super::{Session, sleep_briefly};
@@ -105,6 +106,20 @@ impl Session {
         if self.is_alive() && !self.is_sandboxed() {
             let _ = self.attachment.send(request, &[]);
         }
+    }
+
+    /// Sends the service a socket to freeze. It is false if that cannot be done at once.
+    pub(crate) fn lend(&self, socket: BorrowedFd<'_>, cookie: u64, handle: Handle) -> bool {
+        self.handoff().wake_service();
+        self.send_withdrawals(None)
+            && self.attachment.send(&Request::Freeze(cookie, handle), &[socket]).is_ok()
+    }
+
+    /// Lets a moment pass in which the service can work.
+    pub(crate) fn let_service_run(&self) {
+        self.handoff().wake_service();
+        self.attachment.adapter.run_service();
+        sleep_briefly();
     }
 
     /// Ends the service's record of a kernel socket.

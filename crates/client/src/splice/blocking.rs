@@ -180,12 +180,16 @@ impl Splice {
             return match self.outgoing().tail().is_live() {
                 true if self.outgoing().is_writable() => Awaited::Ready,
                 true => Awaited::Ring,
+                false if self.is_lent() => Awaited::Ring,
                 false => Awaited::Kernel,
             };
         }
         match self.source() {
             Source::Ring(unread) if unread.extent.is_empty() => Awaited::Ring,
             Source::Ring(_) => Awaited::Ready,
+            // The service signals once it has frozen the socket, and once it has returned it.
+            Source::NotYet | Source::Kernel if self.is_lent() => Awaited::Ring,
+            _ if self.is_on_device() => Awaited::Kernel,
             // A peer that is ready opens its ring before it writes again.
             Source::NotYet if self.is_paired() && !self.incoming().tail().has_reader_in_kernel() => {
                 Awaited::Ring
@@ -234,7 +238,8 @@ impl Splice {
         }
         let wanted = if direction == Direction::In { Readiness::READABLE } else { Readiness::WRITABLE };
         // Until both directions have settled, another thread or the peer may change where the bytes go.
-        let is_settled = self.outgoing().is_given_back() && self.incoming().is_given_back();
+        let is_settled =
+            !self.is_lent() && self.outgoing().is_given_back() && self.incoming().is_given_back();
         let interest = self.kernel_interest(wanted);
         wait.sleep(wait.tick(is_settled), |length| C::poll(self.socket(), interest, length));
         if is_announced {

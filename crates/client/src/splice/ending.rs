@@ -21,7 +21,7 @@ const READER_PAUSES: u32 = 5;
 
 impl Splice {
     fn let_reader_finish(&self, client: &Client) {
-        if self.audience() != Audience::Trusted && !client.is_eager() {
+        if (self.audience() != Audience::Trusted || self.is_on_device()) && !client.is_eager() {
             return;
         }
         let ring = self.outgoing();
@@ -31,7 +31,7 @@ impl Splice {
         let is_worth_waiting =
             |moved: Instant| moved.elapsed() < pause && began.elapsed() < READER_PAUSES * pause;
         while ring.held() > LARGE_BACKLOG && ring.tail().is_live() && is_worth_waiting(moved.1) {
-            sleep_briefly();
+            self.session().let_service_run();
             if ring.consumed() != moved.0 {
                 moved = (ring.consumed(), Instant::now());
             }
@@ -70,6 +70,11 @@ impl Splice {
         self.poll_kernel();
         if how != Shutdown::Read {
             self.let_reader_finish(client);
+        }
+        if self.is_on_device() && !self.give_back_to_shut_down(how) {
+            return Ok(());
+        }
+        if how != Shutdown::Read {
             self.give_back_outgoing();
         }
         if how != Shutdown::Write {
@@ -98,6 +103,13 @@ impl Splice {
         let incoming = self.incoming();
         if incoming.held() == 0 {
             self.let_reader_finish(client);
+        }
+        if self.is_on_device() {
+            // The service's close is then the last, with all the bytes in the kernel.
+            self.give_back();
+            if self.is_lent() {
+                return;
+            }
         }
         incoming.seal();
         if (!incoming.remainder().1.extent.is_empty() || self.kept.len() != 0) && is_certain {

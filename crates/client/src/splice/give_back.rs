@@ -8,7 +8,7 @@ use libc::{SOL_TCP, TCP_NOTSENT_LOWAT};
 use rustix::event::Timespec;
 use rustix::net::{self, SendFlags, sockopt};
 use tasio_queues::control::{Audience, Request};
-use tasio_queues::{Change, Side, Source};
+use tasio_queues::{Change, Custody, Side, Source};
 
 use super::Splice;
 use crate::session::{coarse_now, sleep_briefly};
@@ -22,12 +22,22 @@ pub(super) const SHORT_WAIT: Duration = Duration::from_millis(20);
 const PROMPT_RESEND: Duration = Duration::from_millis(1);
 /// A resend never blocks. One that lasts for this many milliseconds was begun by a process that has been killed.
 const DEAD_RESEND: u64 = 5000;
-const ENDED: Readiness = Readiness::READ_CLOSED.union(Readiness::HUNG_UP).union(Readiness::ERROR);
+pub(super) const ENDED: Readiness = Readiness::READ_CLOSED.union(Readiness::HUNG_UP).union(Readiness::ERROR);
 
 impl Splice {
     /// Polls the kernel's socket, and acts on an end that the peer did not announce.
     pub(super) fn poll_kernel(&self) -> Readiness {
+        self.poll_kernel_after(false)
+    }
+
+    /// The same. A frozen socket is polled only if it `has_event`.
+    pub(super) fn poll_kernel_after(&self, has_event: bool) -> Readiness {
         self.polled_at.store(coarse_now(), Relaxed);
+        if self.custody() != Custody::Returned
+            && let Some(events) = self.poll_lent(has_event)
+        {
+            return events;
+        }
         let was_drained = matches!(self.incoming().source(), Source::Ring(_));
         let events = kernel::readiness(self.socket(), Readiness::all(), &Timespec::default());
         let has_stray_bytes =
@@ -76,7 +86,7 @@ impl Splice {
     pub(super) fn ask_for_resend(&self) {
         // Each kind of blocked call looks at both directions when it wakes.
         self.grant.peer().signal(Change::all(), |_| false);
-        if self.incoming().held() == 0 {
+        if self.incoming().held() == 0 && !self.is_on_device() {
             self.release_writer();
         } else {
             self.signal_peer(Change::all());
@@ -89,6 +99,15 @@ impl Splice {
             && self.outgoing().is_given_back()
             && !self.has_error()
             && self.kept.len() == 0
+            && self.recall()
+            && !self.is_held_by_service()
+    }
+
+    /// Gives the connection back, for a waiter that the peer cannot wake. It is true if the kernel will wake it.
+    pub(crate) fn leave_to_kernel(&self) -> bool {
+        self.give_back();
+        self.pause_for_thaw();
+        !self.is_lent()
     }
 
     /// Whether a give-back of both directions has begun.
@@ -98,13 +117,18 @@ impl Splice {
 
     /// Whether unread bytes are waiting for a resend that has been asked for.
     pub fn is_stranded(&self) -> bool {
-        self.incoming().tail().is_sealed() && self.incoming().held() != 0
+        self.incoming().tail().is_sealed() && (self.incoming().held() != 0 || self.is_lent())
     }
 
     /// Returns both directions to the kernel, for a socket that is about to leave the client's sight. It is false if
     /// some bytes could not be returned. The splice then goes on serving those.
     pub fn give_back_wholly(&self) -> bool {
         self.give_back();
+        if self.is_on_device() {
+            self.await_return(WRITER_WAIT);
+            self.tend();
+            return self.is_given_back();
+        }
         let wait = if self.session().shuns(self.audience()) { SHORT_WAIT } else { WRITER_WAIT };
         self.await_resend(wait, || self.is_given_back() || self.has_error()) && !self.has_error()
     }
@@ -126,6 +150,9 @@ impl Splice {
     /// A writer may be asleep outside the client, or stopped. So the reader resends for it, where the kernel lends its
     /// socket. A stranger could name any descriptor, and closing some kinds can block, so that is left to the service.
     pub(super) fn resend_for_peer(&self) {
+        if self.is_on_device() {
+            return;
+        }
         let (holder, fd) = self.grant.peer().holder();
         if self.audience() == Audience::Trusted
             && self.incoming().held() != 0
@@ -152,7 +179,7 @@ impl Splice {
 
     pub(super) fn resend_outgoing(&self) {
         let ring = self.outgoing();
-        if ring.is_reclaimed() && (ring.held() == 0 || ring.is_abandoned()) {
+        if !self.recall() || ring.is_reclaimed() && (ring.held() == 0 || ring.is_abandoned()) {
             return;
         }
         self.check_other_resend();
@@ -187,7 +214,7 @@ impl Splice {
         }
     }
 
-    fn abort(&self) {
+    pub(super) fn abort(&self) {
         let _ = net::connect_unspec(self.socket());
         self.keep_error(Errno::CONNRESET);
     }

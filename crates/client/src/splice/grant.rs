@@ -13,8 +13,8 @@ use rustix::net::{
 };
 use smallvec::SmallVec;
 use tasio_control::discovery::namespace_of;
-use tasio_queues::control::{Pairing, Refusal, Reply, Request, SocketName};
-use tasio_queues::{Change, Handle, SpliceEnd, SpliceMemory};
+use tasio_queues::control::{Pairing, PeerPath, Refusal, Reply, Request, SocketName, Traffic};
+use tasio_queues::{Change, Handle, SpliceEnd, SpliceMemory, Terms};
 
 use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT, coarse_now};
 use crate::{Errno, Fallback, Session, lock};
@@ -64,7 +64,7 @@ pub(crate) struct Grant {
     pub(super) memory: SpliceMemory,
     pub(super) pairing: Pairing,
     pub(super) record: Record,
-    /// Its name in ready sets. The service does not know of it.
+    /// Its name in ready sets, and in kicks for the service.
     pub(super) handle: Handle,
     /// If it is dropped before this is set, the peer is told not to wait.
     pub(super) is_in_use: bool,
@@ -87,6 +87,11 @@ impl Grant {
     #[inline]
     pub(crate) fn peer(&self) -> &SpliceEnd {
         self.memory.end(self.pairing.side.other())
+    }
+
+    #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        matches!(self.pairing.path, PeerPath::Device(_))
     }
 
     /// Whether the peer or the service has given up on it.
@@ -121,6 +126,10 @@ pub(crate) struct Unmatched {
 }
 
 impl Unmatched {
+    pub(crate) fn terms(&self) -> Terms {
+        self.record.session.terms()
+    }
+
     /// Whether the offer is worth making again.
     pub(crate) fn is_stale(&self) -> bool {
         let Record { session, cookie } = &self.record;
@@ -175,7 +184,11 @@ impl Offer {
 
 impl Session {
     /// Offers one end of a kernel connection for splicing, and does not wait.
-    pub(crate) fn offer(self: &Arc<Self>, socket: BorrowedFd<'_>) -> Result<Offer, Fallback> {
+    pub(crate) fn offer(
+        self: &Arc<Self>,
+        socket: BorrowedFd<'_>,
+        traffic: Traffic,
+    ) -> Result<Offer, Fallback> {
         let diag_socket = (!self.serves(socket)).then(|| diag_socket_for(socket)).transpose()?;
         let shown = show(socket).ok().filter(|_| GRANTS.load(Relaxed) < MAX_GRANTS);
         let (name, proof) = shown.ok_or(Fallback::Refused(Refusal::Exhausted))?;
@@ -183,7 +196,7 @@ impl Session {
         let slot = offer.answer.clone();
         let fds = SmallVec::<[_; 2]>::from_iter([&proof].into_iter().chain(&diag_socket).map(AsFd::as_fd));
         let matches_before = self.matches(name.cookie);
-        self.ask(&Request::Offer(name), &fds, move |session, answer| {
+        self.ask(&Request::Offer(name, traffic), &fds, move |session, answer| {
             *lock(&slot) = Some(Outcome::of(session, name.cookie, matches_before, answer));
         })?;
         Ok(offer)
@@ -194,7 +207,7 @@ impl Session {
     pub(crate) fn declare(self: &Arc<Self>, socket: BorrowedFd<'_>) -> Result<Record, Fallback> {
         let (name, proof) = show(socket).map_err(|_| Fallback::EXHAUSTED)?;
         self.ask(&Request::Declare(name), &[proof.as_fd()], |_, _| ())?;
-        if self.terms().contains(tasio_queues::Terms::RULES) {
+        if self.terms().contains(Terms::RULES) {
             self.collect_answers(BRIEF_WAIT);
         }
         Ok(Record { session: self.clone(), cookie: name.cookie })

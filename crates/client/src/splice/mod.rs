@@ -10,9 +10,11 @@
 //! | `opening`, `give_back`, `ending` | opening a ring, giving its bytes back, and closing |
 //! | `receive`, `send`, `kept` | moving bytes, by whichever way is due |
 //! | `readiness`, `blocking` | what `poll` reports, and how a call waits |
+//! | `device` | what differs where the other end is the service |
 //! | `upkeep` | what is checked now and then |
 
 mod blocking;
+mod device;
 mod ending;
 mod give_back;
 mod grant;
@@ -75,6 +77,9 @@ pub struct Splice {
     resending_since: AtomicU64,
     /// How many threads of this process are resending the outgoing ring, or trying to.
     own_resends: AtomicU32,
+    /// When the service was sent the socket, by the coarse clock, and whether its thaw has been waited for in vain.
+    offered_at: AtomicU64,
+    was_thaw_slow: AtomicBool,
     kept: Kept,
     settings: Settings,
     upkeep: Upkeep,
@@ -85,7 +90,7 @@ impl Splice {
     pub(crate) fn new(mut grant: Grant, socket: KeptFd, candidate: Arc<Candidate>) -> Arc<Self> {
         grant.is_in_use = true;
         // Only the policy `always` splices before the peer has joined, and only a connector can be ahead of an `accept`.
-        let is_ahead = candidate.holders.opener == crate::kernel::Opener::Active;
+        let is_ahead = candidate.holders.opener == crate::kernel::Opener::Active && !grant.is_on_device();
         let head_start = if is_ahead && !grant.peer().has(Stage::JOINED) { opening::HEAD_START } else { 0 };
         Arc::new_cyclic(|this| Self {
             settings: Settings::of(socket.as_fd()),
@@ -104,6 +109,8 @@ impl Splice {
             written_at: 0.into(),
             resending_since: 0.into(),
             own_resends: 0.into(),
+            offered_at: 0.into(),
+            was_thaw_slow: false.into(),
             kept: Kept::default(),
             upkeep: Upkeep::new(),
             this: this.clone(),
@@ -115,6 +122,10 @@ impl Splice {
         self.name_holder();
         self.end().reach(Stage::READY);
         self.tend();
+        // An idle peer answers only so many probes, so a later take-over may have to wait for its next segment.
+        if self.is_on_device() && client.is_eager() && (self.is_paired() || !self.candidate.was_spliced()) {
+            self.await_freeze();
+        }
         self.count(client);
     }
 
@@ -123,8 +134,11 @@ impl Splice {
         self.release_writer();
         self.free_pages();
         self.count(client);
-        self.candidate
-            .resume(client, [Direction::In, Direction::Out].map(|direction| self.carried(direction)));
+        self.candidate.resume(
+            client,
+            [Direction::In, Direction::Out].map(|direction| self.carried(direction)),
+            self.is_on_device(),
+        );
     }
 
     /// This splice, for a forked child. Threads that the child lacks may have counts on the parent's value, which could
@@ -195,10 +209,15 @@ impl Splice {
         self.grant.end()
     }
 
-    /// Whether the other end has taken the connection over too.
+    /// Whether the other end is ready for bytes in the ring.
     #[inline]
-    pub fn is_paired(&self) -> bool {
+    fn is_paired(&self) -> bool {
         self.grant.peer().has(Stage::READY)
+    }
+
+    /// Whether both ends have taken the connection over, which for the service means that it has frozen the socket.
+    pub fn has_begun(&self) -> bool {
+        if self.is_on_device() { self.incoming().tail().is_open() } else { self.is_paired() }
     }
 
     #[inline]
@@ -214,7 +233,13 @@ impl Splice {
     /// How many bytes have gone in one direction that the kernel has not counted.
     pub fn carried(&self, direction: Direction) -> u64 {
         let ring = if direction == Direction::In { self.incoming() } else { self.outgoing() };
-        ring.consumed().saturating_add(ring.held().into())
+        // A thaw starts the kernel's counts again.
+        let was_thawed = self.is_on_device() && !self.is_lent() && self.incoming().tail().is_open();
+        ring.consumed().saturating_add(ring.held().into()).saturating_add(if was_thawed {
+            ring.kernel_bytes()
+        } else {
+            0
+        })
     }
 
     /// `FIONREAD`.
@@ -226,7 +251,7 @@ impl Splice {
 
     /// How many written bytes the peer's receive buffer would have had no room for, beyond the kernel's own.
     pub fn unsent(&self) -> u32 {
-        self.outgoing().held().saturating_sub(RECEIVE_BUFFER)
+        self.outgoing().held().saturating_sub(if self.is_on_device() { 0 } else { RECEIVE_BUFFER })
     }
 
     /// How many written bytes the peer has yet to read, if writes go to the ring.
@@ -258,6 +283,9 @@ impl Splice {
     /// `SO_ERROR`.
     pub fn take_error(&self) -> Option<Errno> {
         self.poll_kernel();
+        if self.is_lent() {
+            return None;
+        }
         self.take_kept_error().or_else(|| rustix::net::sockopt::socket_error(self.socket()).ok()?.err())
     }
 
@@ -283,6 +311,10 @@ impl Splice {
     /// Like [`Self::signal_peer`], right after a compare-and-swap.
     #[inline]
     fn signal_peer_after_update(&self, change: Change) -> bool {
+        if self.is_on_device() {
+            self.session().kick(self.handle(), change);
+            return true;
+        }
         let mut is_reached = true;
         self.grant.peer().signal_after_update(change, |watch| {
             let marked = self.session().mark(Some(self.grant.record.cookie), &self.notifier, watch, change);

@@ -18,7 +18,7 @@ const SEGMENT_OVERHEAD: u64 = 4096;
 const ATTEMPTS_WITH_A_STRANGER: u64 = 32;
 /// How many bytes a connector sends through the kernel before it lets its peer catch up, and for how long.
 pub(super) const HEAD_START: u32 = 16 << 10;
-const PEER_WAIT: Duration = Duration::from_millis(250);
+pub(super) const PEER_WAIT: Duration = Duration::from_millis(250);
 
 impl Splice {
     /// Does what the outgoing direction is waiting for: opens its ring, or resends what that still holds.
@@ -46,6 +46,8 @@ impl Splice {
         let tail = self.outgoing().tail();
         if tail.is_open() || tail.is_sealed() || tail.has_reader_in_kernel() || !self.is_paired() {
             return false;
+        } else if self.is_on_device() {
+            return self.lend(lock);
         }
         let Some(totals) = Totals::of(self.socket(), self.candidate.holders.opener) else { return false };
         let buffer = kernel::int_option(self.socket(), SOL_SOCKET, SO_SNDBUF).unwrap_or(0).unsigned_abs();
@@ -86,7 +88,7 @@ impl Splice {
     }
 
     /// The kernel may be holding bytes back for more, which now go to the ring. Setting `TCP_NODELAY` sends them.
-    fn push_kernel_bytes(&self) {
+    pub(super) fn push_kernel_bytes(&self) {
         let before = sockopt::tcp_nodelay(self.socket()).unwrap_or(true);
         let _ = sockopt::set_tcp_nodelay(self.socket(), true);
         if !before {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use tasio_queues::Source;
+use tasio_queues::{Custody, Source};
 
 use super::Splice;
 use crate::Readiness;
@@ -77,7 +77,8 @@ impl Splice {
         }
         let is_writable_in_kernel =
             wanted.intersects(Readiness::WRITABLE) && !self.outgoing().tail().is_live();
-        if (is_writable_in_kernel || self.owes_resend()) && !self.outgoing().is_resending() {
+        if (is_writable_in_kernel || self.owes_resend()) && !self.outgoing().is_resending() && !self.is_lent()
+        {
             interest |= Readiness::WRITABLE;
         }
         interest
@@ -96,7 +97,7 @@ impl Splice {
 
     /// Follows an event on the kernel's socket.
     pub fn note_kernel_event(&self) {
-        self.poll_kernel();
+        self.poll_kernel_after(true);
     }
 
     /// How many bytes have been put in the incoming ring, wrapping.
@@ -117,7 +118,9 @@ impl Splice {
         let through_kernel =
             if is_draining { TcpInfo::of(self.socket()).bytes_received() } else { through_kernel };
         let written = (self.outgoing().tail().position(), self.other_writes.load(Relaxed));
-        let state = (state, self.shutdowns.load(Relaxed));
+        // A thaw starts the kernel's counts again, and so is an event of its own.
+        let is_thawed = self.is_on_device() && self.custody() == Custody::Returned;
+        let state = (state, self.shutdowns.load(Relaxed) + u32::from(is_thawed));
         SpliceProgress { received: through_kernel.wrapping_add(self.arrivals()), written, state }
     }
 

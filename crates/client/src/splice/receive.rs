@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::Timespec;
 use rustix::net::RecvFlags;
-use tasio_queues::{Extent, Source};
+use tasio_queues::{Custody, Extent, Source};
 
 use super::Splice;
 use crate::kernel::{self, TcpInfo};
@@ -169,7 +169,16 @@ impl Splice {
         self.note_kernel_call();
         self.tend();
         let has_ring_bytes = || matches!(self.source(), Source::Ring(unread) if !unread.extent.is_empty());
-        match self.receive_from_kernel(room, skip, flags) {
+        let is_freezable = self.custody() != Custody::Returned;
+        let received = if is_freezable {
+            self.receive_lent(room, skip, flags)
+        } else {
+            self.receive_from_kernel(room, skip, flags)
+        };
+        match received {
+            Err(Errno::AGAIN) if is_freezable && self.custody() == Custody::Returned => {
+                self.receive_within(attempts, room, skip, flags)
+            }
             Ok(count @ 1..)
                 if !flags.contains(ReadFlags::PEEK) && skip + count < room.size() && has_ring_bytes() =>
             {
@@ -218,7 +227,7 @@ impl Splice {
         matches!(incoming.source(), Source::Draining(_)).then_some(count as usize)
     }
 
-    fn receive_from_kernel<R: Room + ?Sized>(
+    pub(super) fn receive_from_kernel<R: Room + ?Sized>(
         &self,
         room: &mut R,
         skip: usize,

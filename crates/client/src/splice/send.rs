@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::net::SendFlags;
-use tasio_queues::{Bytes, Change, RingLock, RingTail};
+use tasio_queues::{Bytes, Change, Custody, RingLock, RingTail};
 
 use super::Splice;
 use crate::sharing::Backoff;
@@ -240,7 +240,7 @@ impl Splice {
         let most = if is_waking { PIECE as usize } else { usize::MAX };
         let before = *done;
         let outcome = self.send_to_kernel(feed, done, most, flags);
-        if *done != before && self.is_paired() {
+        if *done != before && self.is_paired() && !self.is_on_device() {
             self.outgoing().cancel_reader_in_kernel();
             self.grant.peer().signal(Change::READABLE, |_| false);
         }
@@ -249,6 +249,7 @@ impl Splice {
 
     #[cold]
     fn send_after_ring(&self, feed: &mut impl Feed, done: &mut usize, flags: SendFlags) -> Turn {
+        self.pause_for_thaw();
         self.tend();
         let mut backoff = Backoff::default();
         while self.outgoing().is_resending()
@@ -269,7 +270,8 @@ impl Splice {
     /// Whether the kernel must be given old bytes before any new ones.
     pub(super) fn owes_resend(&self) -> bool {
         let ring = self.outgoing();
-        ring.tail().is_sealed() && ring.held() != 0 && !ring.is_abandoned()
+        ring.tail().is_sealed()
+            && (self.custody() != Custody::Returned || ring.held() != 0 && !ring.is_abandoned())
     }
 
     fn send_to_kernel(

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Mutex, Weak};
 
 use tasio_queues::Stage;
+use tasio_queues::control::PeerPath;
 
 use super::{RECEIVE_BUFFER, Splice};
 use crate::Client;
@@ -25,7 +26,7 @@ const CALLS_FOR_THE_PEER: u32 = 256;
 /// A splice is replaced only while it holds less than this, which must go through the kernel.
 const SMALL_BACKLOG: u32 = 16 << 10;
 
-/// The splices whose outgoing rings have had large backlogs. It is only ever tried, since a forked child may find it
+/// The splices whose outgoing rings have had large backlogs, or whose sockets the service has. It is only ever tried, since a forked child may find it
 /// locked for good.
 static LISTED: Mutex<Vec<Weak<Splice>>> = Mutex::new(Vec::new());
 static SWEPT_AT: AtomicU64 = AtomicU64::new(0);
@@ -125,6 +126,11 @@ impl Splice {
     pub(super) fn note_backlog(&self, is_refused: bool) {
         let flag = if is_refused { &self.upkeep.was_refused } else { &self.upkeep.has_written };
         flag.store(true, Relaxed);
+        self.list();
+    }
+
+    #[inline]
+    pub(super) fn list(&self) {
         if !self.upkeep.is_listed.load(Relaxed)
             && let Ok(mut listed) = LISTED.try_lock()
         {
@@ -140,6 +146,7 @@ impl Splice {
     /// It is true if the splice should stay in the list.
     fn sweep(&self) -> bool {
         let ring = self.outgoing();
+        self.check_service();
         self.tend();
         let has_written = self.upkeep.has_written.swap(false, Relaxed);
         let has_moved = self.upkeep.last_head.swap(ring.consumed() + 1, Relaxed) != ring.consumed() + 1;
@@ -147,7 +154,11 @@ impl Splice {
             self.upkeep.was_refused.store(false, Relaxed);
             // The check is repeated under the lock. A sealed ring takes no more bytes, whoever has that.
             let lock = ring.try_lock();
-            if !has_written && (lock.is_some() || ring.tail().is_sealed()) && ring.held() == 0 {
+            if !has_written
+                && !self.is_lent()
+                && (lock.is_some() || ring.tail().is_sealed())
+                && ring.held() == 0
+            {
                 self.grant.memory.trim(self.grant.pairing.side);
                 self.upkeep.is_listed.store(false, Relaxed);
                 return false;
@@ -182,8 +193,8 @@ impl Splice {
             // This finds out whether the other holders have gone.
             self.candidate.holders.is_sole(self.socket());
         }
-        let is_in_vain = !self.is_paired() && kernel_calls >= CALLS_FOR_THE_PEER;
-        let is_unwatched = self.grant.pairing.is_routed && !self.session().check_alive();
+        let is_in_vain = !self.has_begun() && kernel_calls >= CALLS_FOR_THE_PEER;
+        let is_unwatched = self.grant.pairing.path != PeerPath::Local && !self.session().check_alive();
         let is_shunned = self.session().shuns(self.audience());
         if is_in_vain
             || is_unwatched
@@ -207,7 +218,7 @@ impl Splice {
 
     /// Counts the connection as accelerated once both ends have taken it over. A forked child leaves that to its parent.
     pub fn count(&self, client: &Client) {
-        if self.is_paired() && !self.session().is_abandoned() {
+        if self.has_begun() && !self.session().is_abandoned() {
             client.counts.accelerate_tally(&self.candidate.tally);
         }
     }

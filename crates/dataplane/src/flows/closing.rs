@@ -5,11 +5,11 @@ use std::time::Duration;
 use rustix::io::Errno;
 use strum::{FromRepr, IntoStaticStr};
 use tasio_fastpath::{FlowEvents, FlowId, FlowInfo, Medium};
-use tasio_queues::Change;
+use tasio_queues::{Change, End};
 use tasio_wire::{Flags, Headers, Segment};
 
 use super::{Connection, Flows, TimerKind};
-use crate::orders::{Ending, LastNumbers, Report};
+use crate::orders::{Cause, Ending, LastNumbers, Report};
 use crate::outbox::Outgoing;
 
 /// How long a closed connection waits for its peer's FIN.
@@ -61,6 +61,9 @@ impl Flows {
     }
 
     pub(super) fn reset(&mut self, flow: FlowId, error: Errno) {
+        if self.buffers(flow).is_taken_over() {
+            return self.give_back(flow, Cause::Closing);
+        }
         let progress = self.progress(flow);
         let local_mac = self.settings.mac;
         let Connection { tuple, medium, remote_mac, .. } = *self.connection(flow);
@@ -90,11 +93,13 @@ impl Flows {
     }
 
     /// Handles a segment that the fast path gave back: a SYN or a reset, under the rules of RFC 5961, or one that
-    /// raced the end of its handshake. Returns false if the segment belongs to no flow.
+    /// raced the end of its handshake. Returns false if the segment belongs to no flow, or is for the kernel.
     pub(crate) fn handle_segment(&mut self, segment: &Segment<'_>, medium: Medium) -> bool {
         let Some(flow) = self.fast.find(&segment.headers.tuple) else { return false };
         if self.fast.handle_segment(flow, segment, medium, self.now) {
             return true;
+        } else if self.buffers(flow).is_taken_over() {
+            return false;
         }
         let progress = self.progress(flow);
         let state = self.connection(flow).state;
@@ -116,7 +121,7 @@ impl Flows {
     }
 
     pub(super) fn close(&mut self, flow: FlowId) {
-        let end = self.end(flow).reversed();
+        let Some(end) = self.end(flow).map(End::reversed) else { return };
         if end.close_sends_reset() {
             end.outgoing().flush();
             self.wait(flow, TimerKind::Reset, RESET_DELAY);

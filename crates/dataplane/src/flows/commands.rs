@@ -6,7 +6,7 @@ use tasio_fastpath::FlowId;
 use tasio_queues::control::ConnectionInfo;
 
 use super::{Flows, TcpState, shed_if_at};
-use crate::orders::{Ending, FlowKey, Order, Report};
+use crate::orders::{Cause, Ending, FlowKey, Order, Report};
 
 impl Flows {
     /// The flow may be gone, since an order can cross the report of its end.
@@ -21,17 +21,28 @@ impl Flows {
             return;
         };
         match order {
+            Order::Kick(_)
+                if self.rings(flow).is_some_and(|rings| rings.send_buffer().ring().tail().is_sealed()) =>
+            {
+                self.give_back(flow, Cause::Program)
+            }
             Order::Kick(change) => self.fast.handle_kick(flow, change),
             Order::Options => self.apply_options(flow),
             Order::Holder(holder) => self.tags[flow].holder = holder,
             Order::Close => self.close(flow),
             Order::Reset(error) => self.reset(flow, error),
+            Order::GiveBack(cause) => self.give_back(flow, cause),
+            Order::Fail(_) if self.buffers(flow).is_taken_over() => self.give_back(flow, Cause::Network),
             Order::Fail(error) => self.finish(flow, Ending::Failed(error)),
             Order::NextHop(mac) => self.redirect(flow, mac),
             Order::Mtu(mtu) => self.follow_mtu(flow, mtu),
             Order::TooBig(seq, mtu) => self.handle_too_big(flow, seq, mtu),
             Order::Resume => self.resume(flow),
-            Order::Shed(stood) => shed_if_at(self.end(flow), stood),
+            Order::Shed(stood) => {
+                if let Some(end) = self.end(flow) {
+                    shed_if_at(end, stood);
+                }
+            }
             Order::Info(requester) => {
                 let info = Box::new(self.info(flow));
                 self.report(flow, Report::Info(requester, info));

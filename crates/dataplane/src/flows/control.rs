@@ -48,7 +48,9 @@ impl Flows {
             Medium::Wire if path.smoothed_rtt < NEAR => NEAR_SEND_BUFFER,
             Medium::Wire => 0,
         };
-        self.end(flow).incoming().raise_limit(limit.window.saturating_mul(2).max(least));
+        if let Some(end) = self.end(flow) {
+            end.incoming().raise_limit(limit.window.saturating_mul(2).max(least));
+        }
     }
 
     pub(super) fn handle_feedback(&mut self, flow: FlowId) {
@@ -76,8 +78,8 @@ impl Flows {
 
     /// Follows a change in a socket's options.
     pub(super) fn apply_options(&mut self, flow: FlowId) {
-        let end = self.end(flow);
-        let chosen = self.chosen_congestion(self.end(flow));
+        let Some(end) = self.end(flow) else { return };
+        let chosen = self.chosen_congestion(end);
         // Linux resets a peer that sends to a socket shut down both ways.
         if end.incoming().is_finished() && end.peer().state().contains(State::READ_SHUT) {
             self.fast.refuse_data(flow);

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tasio_fastpath::{DetachedFlow, FlowId, FlowSetup, Instant, SharedRate};
+use tasio_fastpath::{DetachedFlow, FlowId, FlowSetup, Instant, SharedRate, SocketBuffers};
+use tasio_queues::Congestion;
 use tasio_wire::{Flags, Segment};
 
-use super::{Connection, Flows, PathMtu, Tag, TcpState, Timer, TimerKind};
+use super::{Connection, Flows, PathMtu, Tag, TakenOver, TcpState, Timer, TimerKind};
 use crate::congestion::CongestionControl;
 use crate::groups::Groups;
 use crate::orders::FlowKey;
 use crate::rtt::RttEstimate;
 
-/// A connection whose handshake has just ended.
+/// A connection whose handshake has just ended, or that the kernel has carried so far.
 pub struct NewFlow {
     /// What the handshake agreed.
     pub setup: FlowSetup,
@@ -20,6 +21,8 @@ pub struct NewFlow {
     pub rtt: Option<Duration>,
     /// The MTU of its route.
     pub mtu: u16,
+    /// Its congestion control, if that is not the service's and no socket option says so.
+    pub congestion: Option<Congestion>,
     /// The rate that it shares with its user's other flows.
     pub shared_rate: Option<Arc<SharedRate>>,
 }
@@ -33,14 +36,18 @@ pub(crate) struct MigratedFlow {
 }
 
 impl Flows {
-    /// Takes over a connection, and handles the `segment` that ended its handshake.
-    pub(crate) fn install(&mut self, key: FlowKey, new: NewFlow, segment: &Segment<'_>) -> FlowId {
+    /// Makes a flow, and handles the `segment` that ended its handshake if there was one.
+    pub(crate) fn install(&mut self, key: FlowKey, new: NewFlow, segment: Option<&Segment<'_>>) -> FlowId {
         let NewFlow { setup: setup @ FlowSetup { medium, .. }, mtu, .. } = new;
         let mut rtt = RttEstimate::default();
         if let Some(sample) = new.rtt {
             rtt.update(sample, self.now);
         }
         let path = rtt.path(setup.mss, self.settings.control_interval, self.now);
+        let congestion = match &setup.buffers {
+            SocketBuffers::Streams(end) => self.chosen_congestion(end),
+            SocketBuffers::Rings(_) => new.congestion.unwrap_or(self.settings.congestion),
+        };
         let connection = Connection {
             tuple: setup.tuple,
             medium,
@@ -48,13 +55,14 @@ impl Flows {
             state: TcpState::Established,
             orphan: None,
             rtt,
-            congestion: CongestionControl::new(self.chosen_congestion(&setup.end), &path),
+            congestion: CongestionControl::new(congestion, &path),
             path_mtu: PathMtu { route: mtu, ..PathMtu::default() },
             timeouts: (0, setup.send_next),
             retransmitted: 0,
             tail_probes: (0, setup.send_next),
             unanswered_probes: 0,
             idle_since: None,
+            taken_over: TakenOver::new(setup.avoids_bulk),
         };
         let flow = self.fast.install(setup, self.now);
         self.register(flow, Tag { tcb: key.tcb, group: key.group, holder: None }, connection);
@@ -63,10 +71,13 @@ impl Flows {
         if let Some(rate) = new.shared_rate {
             self.fast.share_rate(flow, rate);
         }
-        if segment.headers.flags.contains(Flags::SYN) {
-            self.fast.acknowledge(flow);
-        } else {
-            self.fast.handle_segment(flow, segment, medium, self.now);
+        match segment {
+            Some(segment) if segment.headers.flags.contains(Flags::SYN) => self.fast.acknowledge(flow),
+            Some(segment) => _ = self.fast.handle_segment(flow, segment, medium, self.now),
+            None => {
+                self.fast.acknowledge(flow);
+                self.review(flow);
+            }
         }
         flow
     }

@@ -4,6 +4,7 @@
 mod closing;
 mod commands;
 mod control;
+mod giving_back;
 mod install;
 mod path_mtu;
 mod timeouts;
@@ -12,14 +13,15 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tasio_fastpath::{BURST, FastPath, FlowEvents, FlowId, Instant, Medium, PerFlow};
-use tasio_queues::{Change, ClientId, Congestion, Cursor, End};
+use tasio_fastpath::{BURST, FastPath, FlowEvents, FlowId, Instant, Medium, PerFlow, SocketBuffers};
+use tasio_queues::{Change, ClientId, Congestion, Cursor, End, SpliceMemory};
 use tasio_wire::{FlowGroup, FourTuple, FrameSink, Mac, Seq};
 
 pub use closing::TcpState;
 pub(crate) use install::MigratedFlow;
 pub use install::NewFlow;
 
+use self::giving_back::TakenOver;
 use crate::congestion::CongestionControl;
 use crate::notifier::{Marked, Notifier};
 use crate::orders::{Report, TcbId};
@@ -60,11 +62,20 @@ enum TimerKind {
     Reset,
     /// Time to see whether a connection that its program has closed is getting anywhere.
     Orphan,
+    /// Time to see whether a flow that was taken over should go back.
+    Review,
 }
 
 impl TimerKind {
-    const ALL: [Self; 6] =
-        [Self::Retransmit, Self::TailProbe, Self::Keepalive, Self::Expire, Self::Reset, Self::Orphan];
+    const ALL: [Self; 7] = [
+        Self::Retransmit,
+        Self::TailProbe,
+        Self::Keepalive,
+        Self::Expire,
+        Self::Reset,
+        Self::Orphan,
+        Self::Review,
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -118,6 +129,7 @@ struct Connection {
     unanswered_probes: u8,
     /// When the timer last stopped, with nothing to send.
     idle_since: Option<Instant>,
+    taken_over: TakenOver,
 }
 
 #[derive(Default)]
@@ -143,10 +155,16 @@ impl Flows {
         &mut self.connections[flow]
     }
 
-    /// The service's end: it reads what the program writes, and its peer is the program's endpoint.
     #[inline]
-    fn end(&self, flow: FlowId) -> &End {
-        self.fast.end(flow).expect("a flow's timers and name go when it does")
+    fn buffers(&self, flow: FlowId) -> &SocketBuffers {
+        self.fast.buffers(flow).expect("a flow's timers and name go when it does")
+    }
+
+    /// The service's end of a connection that it has opened: it reads what the program writes, and its peer is the
+    /// program's endpoint.
+    #[inline]
+    fn end(&self, flow: FlowId) -> Option<&End> {
+        if let SocketBuffers::Streams(end) = self.buffers(flow) { Some(end) } else { None }
     }
 
     fn report(&mut self, flow: FlowId, report: Report) {
@@ -242,11 +260,12 @@ impl Flows {
             has_others |= marked == Marked::Refused;
             marked == Marked::Asleep
         };
-        let end = self.end(flow);
-        if change == Change::READABLE && !is_pushed {
-            end.peer().signal_partial(|| end.outgoing().readable(), mark);
-        } else {
-            end.peer().signal(change, mark);
+        match self.buffers(flow) {
+            SocketBuffers::Streams(end) if change == Change::READABLE && !is_pushed => {
+                end.peer().signal_partial(|| end.outgoing().readable(), mark)
+            }
+            SocketBuffers::Streams(end) => end.peer().signal(change, mark),
+            SocketBuffers::Rings(memory) => memory.end(SpliceMemory::CLIENT).signal(change, mark),
         }
         if has_others {
             self.report(flow, Report::Changed(change));
@@ -269,7 +288,9 @@ impl Flows {
         if events.contains(FlowEvents::NEEDS_PROBE_TIMER) {
             self.wait(flow, TimerKind::TailProbe, self.probe_timeout(flow));
         }
-        if events.intersects(FlowEvents::FIN_SENT | FlowEvents::FIN_ACKED | FlowEvents::FIN_RECEIVED) {
+        if self.buffers(flow).is_taken_over() {
+            self.handle_taken_over_events(flow, events);
+        } else if events.intersects(FlowEvents::FIN_SENT | FlowEvents::FIN_ACKED | FlowEvents::FIN_RECEIVED) {
             self.handle_fins(flow, events);
         }
     }

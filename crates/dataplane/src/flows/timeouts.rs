@@ -11,12 +11,15 @@ use tasio_queues::{MAX_BACKLOG, SocketOption};
 use tasio_wire::Mac;
 
 use super::{Flows, Timer, TimerKind};
-use crate::orders::{Ending, Report};
+use crate::orders::{Cause, Ending, Report};
 use crate::rtt::backed_off;
 
 /// Linux's limits: about 15 minutes for an open connection, and 100 seconds for a closed one.
 const RETRIES: u8 = 15;
 const ORPHAN_RETRIES: u8 = 8;
+
+/// The kernel knows more ways round a broken path, and has the limits that the program has set.
+const TIMEOUTS_BEFORE_GIVING_BACK: u8 = 2;
 
 /// Longer than a closed connection's retransmissions or window probes take.
 const ORPHAN_CHECK_GAP: Duration = Duration::from_secs(30 * 60);
@@ -67,7 +70,7 @@ impl Flows {
     }
 
     fn option(&self, flow: FlowId, setting: SocketOption) -> Option<u64> {
-        self.end(flow).peer().options.enabled(setting)
+        self.end(flow)?.peer().options.enabled(setting)
     }
 
     fn user_timeout(&self, flow: FlowId) -> Option<Duration> {
@@ -82,6 +85,7 @@ impl Flows {
             TimerKind::Expire => self.finish(flow, Ending::Closed),
             TimerKind::Reset => self.reset(flow, Errno::CONNRESET),
             TimerKind::Orphan => self.handle_orphan_timer(flow),
+            TimerKind::Review => self.review(flow),
         }
     }
 
@@ -143,6 +147,13 @@ impl Flows {
             return self.wait(flow, TimerKind::Retransmit, (rto - progress.unanswered).max(TICK));
         }
         connection.timeouts.0 = timeouts.saturating_add(1);
+        if timeouts >= TIMEOUTS_BEFORE_GIVING_BACK
+            && !progress.window_shut
+            && self.buffers(flow).is_taken_over()
+        {
+            return self.give_back(flow, Cause::Silent);
+        }
+        let connection = self.connection(flow);
 
         // A shut window's ACKs count as hearing from the peer, so its age is told by the timeouts.
         let waits = (0..=timeouts).map(|doublings| backed_off(connection.rtt.rto(), doublings));

@@ -109,7 +109,7 @@ fn change_flags(fd: c_int, sets_async: bool, real: impl Fn(c_int) -> c_int) -> c
 unsafe fn put_unsent(
     stream: Stream<'_>,
     target: usize,
-    real: impl FnOnce(c_int, usize) -> c_int,
+    real: impl Fn(c_int, usize) -> c_int,
 ) -> Outcome<usize> {
     let count = match stream {
         Stream::Carried(connection) => connection.unacknowledged(),

@@ -152,6 +152,9 @@ exports! {
             (libc::IPPROTO_TCP, libc::TCP_CONGESTION, Some(_)) => entry::call(|| options::congestion(fd, wanted)),
             _ => None,
         };
+        if table::tag(fd) == Some(Tag::Spliced) {
+            entry::inside_own_process(|| options::before_get_spliced(fd, level, name));
+        }
         let get = |stream: Stream<'_>| match stream {
             Stream::Carried(connection) => options::get(connection, fd, level, name, wanted),
             Stream::Spliced(_) if (level, name) == (libc::SOL_SOCKET, libc::SO_ERROR) => options::get_error(stream, wanted),

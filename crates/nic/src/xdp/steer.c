@@ -1,4 +1,5 @@
-// Chooses, for each received frame, between the service's AF_XDP socket and the kernel.
+// Chooses, for each received frame, between the service's AF_XDP socket and the kernel. A second program, for the
+// kernel's sockets, keeps out the frames of a connection that the service has taken over.
 //
 // Without CAP_PERFMON the verifier refuses arithmetic on packet pointers, uninitialised variables and, in Linux 6.1, a
 // store to part of a stack slot that holds a known value. So headers are copied with bpf_xdp_load_bytes (Linux 5.18)
@@ -28,21 +29,21 @@
 #define PORTS(remote, local) JOIN(32, JOIN(16, remote, local), 0)
 
 enum { FRAGMENT_OFFSET = 0x1fff, ARP_TARGET_OFFSET = 24 };
-enum { TCP_SYN = 0x02, TCP_ACK = 0x10 };
+enum { TCP_SYN = 0x02, TCP_ACK = 0x10, TCP_ECE_OR_CWR = 0xc0 };
+// The header with timestamps is 8 words long, and the low bits of that byte are flags.
+enum { PLAIN_DATA_OFFSET = 8 << 4, OFFSET_FLAGS = 0x0f };
 enum { ICMP_UNREACHABLE = 3, ICMP_TIME_EXCEEDED = 11, ICMP_PARAMETER_PROBLEM = 12, ICMP_HEADER_LEN = 8 };
 enum { ICMPV6_FIRST_ERROR = 1, ICMPV6_LAST_ERROR = 4, ICMPV6_SOLICITATION = 135, ICMPV6_ADVERTISEMENT = 136 };
 // RFC 8200, 4.1, lists five that may come before TCP in the clear.
 enum { MOST_EXTENSION_HEADERS = 6, FRAGMENT_OFFSET_V6 = 0xfff8 };
-// The value of a wildcard listener's claim has a bit for each kind of listener on the port.
-enum { ANY_IPV4 = 1, ANY_IPV6 = 2, ANY_OF_BOTH = 4 };
+// What has been seen of a kernel socket's frames.
+enum { WHOLE, UNFINISHED, OVERSIZED, ELSEWHERE, STRAY };
 
 static void *(*map_lookup)(void *map, const void *key) = (void *)BPF_FUNC_map_lookup_elem;
-static long (*map_update)(void *map, const void *key, const void *value, __u64 flags) =
-    (void *)BPF_FUNC_map_update_elem;
+static long (*map_delete)(void *map, const void *key) = (void *)BPF_FUNC_map_delete_elem;
 static long (*redirect_map)(void *map, __u64 key, __u64 fallback) = (void *)BPF_FUNC_redirect_map;
-static struct bpf_sock *(*skc_lookup_tcp)(void *frame, void *tuple, __u32 len, __u64 netns, __u64 flags) =
-    (void *)BPF_FUNC_skc_lookup_tcp;
-static long (*sk_release)(void *socket) = (void *)BPF_FUNC_sk_release;
+static long (*ring_output)(void *map, const void *data, __u64 len, __u64 flags) = (void *)BPF_FUNC_ringbuf_output;
+static __u64 (*socket_cookie)(void *packet) = (void *)BPF_FUNC_get_socket_cookie;
 static long (*xdp_load_bytes)(void *frame, __u32 offset, void *into, __u32 len) =
     (void *)BPF_FUNC_xdp_load_bytes;
 static __u64 (*xdp_get_buff_len)(void *frame) = (void *)BPF_FUNC_xdp_get_buff_len;
@@ -52,22 +53,29 @@ struct address {
     __u64 high, low;
 };
 
-// These begin as the two forms of struct bpf_sock_tuple do. In a claim, zero means "any".
+// The claim on a whole address has only `local_ip`.
 struct tuple {
     struct address remote_ip, local_ip;
     __u64 ports;
 };
 
-struct tuple_v4 {
-    __u64 ips, ports;
+enum { TUPLE_LEN = 36 };
+
+// The key of a verdict on SYNs. The first word has the length of the prefix in bits, and then the port.
+struct syn_key {
+    __u64 length_and_port;
+    struct address local_ip, remote_ip;
 };
 
-enum { TUPLE_LEN = 36, TUPLE_V4_LEN = 12 };
+struct sighting {
+    __u64 cookie, kind;
+};
 
 struct header_tcp {
     __be16 source, destination;
     __be32 sequence, acknowledgment;
     __u8 data_offset, flags;
+    __be16 window, checksum;
 };
 
 struct ports {
@@ -86,8 +94,8 @@ struct extension_header {
     __be16 fragment;
 };
 
-struct length_limit {
-    __u64 longest_frame, frames_over;
+struct status {
+    __u64 interface, longest_frame, oversized_frames, denied_syns;
 };
 
 struct map {
@@ -95,97 +103,103 @@ struct map {
 };
 
 struct map sockets SECTION("maps") = {BPF_MAP_TYPE_XSKMAP, sizeof(__u32), sizeof(int), 1024, 0};
-struct map claims SECTION("maps") = {BPF_MAP_TYPE_HASH, TUPLE_LEN, 1, 1 << 20, BPF_F_NO_PREALLOC};
-struct map host_addresses SECTION("maps") = {BPF_MAP_TYPE_HASH, sizeof(struct address), 1, 1 << 16,
-                                             BPF_F_NO_PREALLOC};
-struct map limit SECTION("maps") = {BPF_MAP_TYPE_ARRAY, sizeof(__u32), sizeof(struct length_limit), 1, 0};
-// The service's connections whose four-tuple the kernel still holds in TIME_WAIT.
-struct map reopened SECTION("maps") = {BPF_MAP_TYPE_LRU_HASH, TUPLE_LEN, 1, 1 << 16, 0};
+// A value that is not zero is a socket's cookie: the next frame is only reported, and goes to the kernel.
+struct map claims SECTION("maps") = {BPF_MAP_TYPE_HASH, TUPLE_LEN, sizeof(__u64), 1 << 20, BPF_F_NO_PREALLOC};
+struct map syn_verdicts SECTION("maps") = {BPF_MAP_TYPE_LPM_TRIE, sizeof(struct syn_key), 1, 1 << 20,
+                                           BPF_F_NO_PREALLOC};
+struct map status SECTION("maps") = {BPF_MAP_TYPE_ARRAY, sizeof(__u32), sizeof(struct status), 1, 0};
+struct map sightings SECTION("maps") = {BPF_MAP_TYPE_RINGBUF, 0, 0, 1 << 18, 0};
 
 INLINE struct address mapped(__be32 ip) {
     return (struct address){0, JOIN(32, NETWORK32(0xffff), ip)};
 }
 
-// The address is the second half of the number in memory, so this shifts it down or leaves it, as the byte order needs.
-INLINE __be32 unmapped(const struct address *ip) {
-    return ip->low / JOIN(32, 0, 1);
-}
-
-INLINE int is_v4(const struct address *ip) {
-    return !ip->high && (ip->low & JOIN(32, ~0u, 0)) == mapped(0).low;
-}
-
-INLINE int is_link_local(const struct address *ip) {
-    return (ip->high & JOIN(32, NETWORK32(0xffc00000), 0)) == JOIN(32, NETWORK32(0xfe800000), 0);
-}
-
-INLINE __u8 claim_on(struct address local_ip, __u64 ports) {
-    struct tuple claim = {.local_ip = local_ip, .ports = ports & PORTS(0, 0xffff)};
-    __u8 *value = map_lookup(&claims, &claim);
-    return value ? *value : 0;
-}
-
 INLINE int is_owned(struct address ip) {
-    return claim_on(ip, 0);
+    struct tuple claim = {.local_ip = ip};
+    return map_lookup(&claims, &claim) != 0;
 }
 
-INLINE int has_listener(const struct tuple *tuple) {
-    // A program could not answer such a peer without its interface, which only the kernel reports.
-    if (is_link_local(&tuple->remote_ip))
-        return 0;
-    __u8 covering = ANY_OF_BOTH | (is_v4(&tuple->local_ip) ? ANY_IPV4 : ANY_IPV6);
-    if (claim_on((struct address){0}, tuple->ports) & covering &&
-        map_lookup(&host_addresses, &tuple->local_ip))
-        return 1;
-    return claim_on(tuple->local_ip, tuple->ports);
+INLINE struct status *get_status(void) {
+    __u64 first = 0;
+    return map_lookup(&status, &first);
 }
 
-INLINE __u32 kernel_state(struct xdp_md *frame, struct tuple *tuple) {
-    struct bpf_sock *socket;
-    if (is_v4(&tuple->local_ip)) {
-        struct tuple_v4 v4 = {JOIN(32, unmapped(&tuple->remote_ip), unmapped(&tuple->local_ip)), tuple->ports};
-        socket = skc_lookup_tcp(frame, &v4, TUPLE_V4_LEN, BPF_F_CURRENT_NETNS, 0);
-    } else {
-        socket = skc_lookup_tcp(frame, tuple, TUPLE_LEN, BPF_F_CURRENT_NETNS, 0);
-    }
-    if (!socket)
-        return BPF_TCP_CLOSE;
-    __u32 state = socket->state;
-    sk_release(socket);
-    return state;
+INLINE void report(__u64 cookie, __u64 kind) {
+    struct sighting sighting = {cookie, kind};
+    ring_output(&sightings, &sighting, sizeof sighting, 0);
 }
 
-INLINE int is_our_connection(struct xdp_md *frame, struct tuple *tuple, int is_opening) {
-    if (map_lookup(&claims, tuple))
-        return 1;
-    if (!has_listener(tuple))
-        return 0;
-    __u32 state = kernel_state(frame, tuple);
-    if (state != BPF_TCP_TIME_WAIT)
-        return state == BPF_TCP_LISTEN || state == BPF_TCP_CLOSE;
-    // The end of the kernel's old connection is the kernel's. A new connection is ours from its SYN on:
-    // left to the kernel it would end in TIME_WAIT too, and a busy client would never be accelerated.
-    __u64 present = ~0ull;
-    return is_opening ? map_update(&reopened, tuple, &present, BPF_ANY) == 0 : map_lookup(&reopened, tuple) != 0;
+// The sum of a number's 16-bit words, in ones' complement.
+INLINE __u64 fold(__u64 sum) {
+    sum = (sum >> 32) + (sum & 0xffffffff);
+#pragma unroll
+    for (int round = 0; round < 3; round++)
+        sum = (sum >> 16) + (sum & 0xffff);
+    return sum;
 }
 
-INLINE int is_our_segment(struct xdp_md *frame, struct address source, struct address destination,
-                          __u32 offset) {
+// What a sender that leaves the checksum to its hardware puts in that field.
+INLINE __u64 pseudo_header_sum(const struct tuple *tuple, __u16 len) {
+    return fold(fold(tuple->remote_ip.high) + fold(tuple->remote_ip.low) + fold(tuple->local_ip.high) +
+                fold(tuple->local_ip.low) + NETWORK16(IPPROTO_TCP) + NETWORK16(len));
+}
+
+// Says whether the service would have got this frame whole, if it had claimed it.
+INLINE void judge(struct xdp_md *frame, const struct tuple *tuple, const struct header_tcp *tcp, __u16 len,
+                  __u64 cookie) {
+    struct status *status = get_status();
+    __u64 queue = JOIN(32, frame->rx_queue_index, 0);
+    // A connection that is signed, or has accurate ECN, never shows a plain frame, and so stays with the kernel.
+    if (!status || tcp->data_offset > PLAIN_DATA_OFFSET || tcp->data_offset & OFFSET_FLAGS ||
+        tcp->flags & (TCP_SYN | TCP_ECE_OR_CWR))
+        return;
+    if (frame->ingress_ifindex != status->interface || !map_lookup(&sockets, &queue))
+        report(cookie, ELSEWHERE);
+    else if (xdp_get_buff_len(frame) > status->longest_frame)
+        report(cookie, OVERSIZED);
+    else
+        report(cookie, tcp->checksum == pseudo_header_sum(tuple, len) ? UNFINISHED : WHOLE);
+    map_delete(&claims, tuple);
+}
+
+INLINE int choose_for_syn(const struct tuple *tuple, __be16 port) {
+    __u32 bits = 8 * (sizeof(struct syn_key) - sizeof bits);
+    struct syn_key key = {JOIN(32, bits, JOIN(16, port, 0)), tuple->local_ip, tuple->remote_ip};
+    __u8 *is_allowed = map_lookup(&syn_verdicts, &key);
+    struct status *status = get_status();
+    if (!is_allowed || *is_allowed || !status)
+        return XDP_PASS;
+    __sync_fetch_and_add(&status->denied_syns, 1);
+    return XDP_DROP;
+}
+
+// The segment lies between these two offsets of the frame.
+INLINE int choose_for_segment(struct xdp_md *frame, struct address source, struct address destination, __u32 offset,
+                              __u32 end) {
     ROOM_FOR(struct header_tcp) tcp = {0};
     if (!READ(frame, offset, tcp))
-        return 0;
+        return XDP_PASS;
     struct tuple tuple = {source, destination, PORTS(tcp.value.source, tcp.value.destination)};
-    return is_our_connection(frame, &tuple, (tcp.value.flags & (TCP_SYN | TCP_ACK)) == TCP_SYN);
+    __u64 *watched = map_lookup(&claims, &tuple);
+    if (watched && !*watched)
+        return XDP_REDIRECT;
+    if (watched)
+        judge(frame, &tuple, &tcp.value, end - offset, *watched);
+    return (tcp.value.flags & (TCP_SYN | TCP_ACK)) == TCP_SYN ? choose_for_syn(&tuple, tcp.value.destination) : XDP_PASS;
 }
 
-// The same for a segment that an ICMP error quotes, which went the other way.
-INLINE int is_our_quote(struct xdp_md *frame, struct address source, struct address destination,
-                        __u32 offset) {
+INLINE int redirect_if(int is_ours) {
+    return is_ours ? XDP_REDIRECT : XDP_PASS;
+}
+
+// Whether the segment that an ICMP error quotes, which went the other way, is of a claimed flow.
+INLINE int is_our_quote(struct xdp_md *frame, struct address source, struct address destination, __u32 offset) {
     ROOM_FOR(struct ports) ports = {0};
     if (!READ(frame, offset, ports))
         return 0;
     struct tuple tuple = {destination, source, PORTS(ports.value.destination, ports.value.source)};
-    return is_our_connection(frame, &tuple, 0);
+    __u64 *watched = map_lookup(&claims, &tuple);
+    return watched && !*watched;
 }
 
 INLINE int is_our_icmp_v4(struct xdp_md *frame, const struct iphdr *ip, __u32 offset) {
@@ -213,20 +227,19 @@ INLINE int is_our_icmp_v6(struct xdp_md *frame, __u32 offset) {
            is_our_quote(frame, quoted.value.source, quoted.value.destination, offset + sizeof(quoted.value));
 }
 
-// In both families a first fragment is steered like a whole packet. Without it the kernel cannot put one
-// of our segments together, to which it would answer with a reset.
-INLINE int is_our_packet_v4(struct xdp_md *frame) {
+// In both families a first fragment is steered like a whole packet.
+INLINE int choose_v4(struct xdp_md *frame) {
     ROOM_FOR(struct iphdr) ip = {0};
     if (!READ(frame, ETH_HLEN, ip))
-        return 0;
+        return XDP_PASS;
     if (is_owned(mapped(ip.value.daddr)))
-        return 1;
+        return XDP_REDIRECT;
     if (ip.value.frag_off & NETWORK16(FRAGMENT_OFFSET))
-        return 0;
-    __u32 offset = ETH_HLEN + ip.value.ihl * 4;
+        return XDP_PASS;
+    __u32 offset = ETH_HLEN + ip.value.ihl * 4, end = ETH_HLEN + NETWORK16(ip.value.tot_len);
     if (ip.value.protocol == IPPROTO_TCP)
-        return is_our_segment(frame, mapped(ip.value.saddr), mapped(ip.value.daddr), offset);
-    return ip.value.protocol == IPPROTO_ICMP && is_our_icmp_v4(frame, &ip.value, offset);
+        return choose_for_segment(frame, mapped(ip.value.saddr), mapped(ip.value.daddr), offset, end);
+    return redirect_if(ip.value.protocol == IPPROTO_ICMP && is_our_icmp_v4(frame, &ip.value, offset));
 }
 
 INLINE int is_extension(__u8 protocol) {
@@ -234,51 +247,59 @@ INLINE int is_extension(__u8 protocol) {
            protocol == IPPROTO_DSTOPTS;
 }
 
-INLINE int is_our_packet_v6(struct xdp_md *frame) {
+INLINE int choose_v6(struct xdp_md *frame) {
     ROOM_FOR(struct header_v6) ip = {0};
     if (!READ(frame, ETH_HLEN, ip))
-        return 0;
+        return XDP_PASS;
     if (is_owned(ip.value.destination))
-        return 1;
-    __u32 offset = ETH_HLEN + sizeof(ip.value);
+        return XDP_REDIRECT;
+    __u32 offset = ETH_HLEN + sizeof(ip.value), end = offset + NETWORK16(ip.value.payload_len);
     __u8 protocol = ip.value.next_header;
 #pragma unroll
     for (int count = 0; count < MOST_EXTENSION_HEADERS && is_extension(protocol); count++) {
         ROOM_FOR(struct extension_header) header = {0};
         int is_fragment = protocol == IPPROTO_FRAGMENT;
         if (!READ(frame, offset, header) || (is_fragment && header.value.fragment & NETWORK16(FRAGMENT_OFFSET_V6)))
-            return 0;
+            return XDP_PASS;
         offset += 8 + (is_fragment ? 0 : 8 * header.value.extra_words);
         protocol = header.value.next_header;
     }
     if (protocol == IPPROTO_TCP)
-        return is_our_segment(frame, ip.value.source, ip.value.destination, offset);
-    return protocol == IPPROTO_ICMPV6 && is_our_icmp_v6(frame, offset);
+        return choose_for_segment(frame, ip.value.source, ip.value.destination, offset, end);
+    return redirect_if(protocol == IPPROTO_ICMPV6 && is_our_icmp_v6(frame, offset));
 }
 
-INLINE int is_our_frame(struct xdp_md *frame) {
+INLINE int choose(struct xdp_md *frame) {
     ROOM_FOR(__be16) ether_type = {0};
     ROOM_FOR(__be32) target = {0};
     if (!READ(frame, 2 * ETH_ALEN, ether_type))
-        return 0;
+        return XDP_PASS;
     if (ether_type.value == NETWORK16(ETH_P_IP))
-        return is_our_packet_v4(frame);
+        return choose_v4(frame);
     if (ether_type.value == NETWORK16(ETH_P_IPV6))
-        return is_our_packet_v6(frame);
-    return ether_type.value == NETWORK16(ETH_P_ARP) && READ(frame, ETH_HLEN + ARP_TARGET_OFFSET, target) &&
-           is_owned(mapped(target.value));
+        return choose_v6(frame);
+    return redirect_if(ether_type.value == NETWORK16(ETH_P_ARP) && READ(frame, ETH_HLEN + ARP_TARGET_OFFSET, target) &&
+                       is_owned(mapped(target.value)));
 }
 
+// A claimed frame that the service cannot have goes to the kernel, where a frozen socket reports it.
 SECTION("xdp") int tasio_steer(struct xdp_md *frame) {
-    if (!is_our_frame(frame))
+    int action = choose(frame);
+    if (action != XDP_REDIRECT)
+        return action;
+    struct status *status = get_status();
+    if (!status || frame->ingress_ifindex != status->interface)
         return XDP_PASS;
-    __u64 first = 0;
-    struct length_limit *length = map_lookup(&limit, &first);
-    if (length && xdp_get_buff_len(frame) > length->longest_frame) {
-        __sync_fetch_and_add(&length->frames_over, 1);
-        return XDP_DROP;
+    if (xdp_get_buff_len(frame) > status->longest_frame) {
+        __sync_fetch_and_add(&status->oversized_frames, 1);
+        return XDP_PASS;
     }
     return redirect_map(&sockets, frame->rx_queue_index, XDP_PASS);
+}
+
+SECTION("socket") int tasio_freeze(struct __sk_buff *packet) {
+    report(socket_cookie(packet), STRAY);
+    return 0;
 }
 
 char _license[] SECTION("license") = "MIT";

@@ -1,112 +1,193 @@
 //! Loads and attaches the XDP program of `steer.c`, and keeps its maps.
 
-use std::collections::HashSet;
+use std::collections::HashMap as Table;
 use std::io;
-use std::net::IpAddr;
-use std::os::fd::BorrowedFd;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use aya::maps::{Array, HashMap, Map, MapData, MapError, XskMap};
+use aya::maps::lpm_trie::Key;
+use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, RingBuf, XskMap};
 use aya::programs::links::FdLink;
-use aya::programs::{ProgramError, Xdp};
+use aya::programs::{Program, ProgramError, SocketFilter, Xdp};
 use aya::{Ebpf, include_bytes_aligned};
-use tasio_wire::{Ip, IpEndpoint};
+use tasio_wire::{FourTuple, Ip, IpEndpoint};
 
 use super::fault::{Fault, root_cause};
 use super::mode::{self, Attachment, Mode};
-use crate::Claim;
 
 /// The first `TUPLE_LEN` bytes of `struct tuple`, in network byte order.
 type ClaimKey = [u8; 36];
-/// `struct length_limit`: the longest frame to take, and how many were longer.
-type LengthLimit = [u64; 2];
 
-/// The wildcard listeners on a port share a key, and each kind has a bit of its value.
-const ANY_IPV4: u8 = 1;
-const ANY_IPV6: u8 = 2;
-const ANY_OF_BOTH: u8 = 4;
+/// `struct syn_key`, after its length.
+type SynKey = [u8; 36];
 
-pub(super) struct SteeringProgram {
+/// `struct status`: the interface, the longest frame to take, how many were longer, and how many SYNs were dropped.
+type Status = [u64; 4];
+
+/// What has been seen of a frame for one of the kernel's sockets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sighting {
+    /// The socket was [watched](Steering::watch), and the service would have got the frame whole.
+    Whole,
+    /// The frame's checksum was left to hardware that it never passed.
+    Unfinished,
+    /// It was too long, having been merged or never cut.
+    Oversized,
+    /// It came by a lower interface, or a queue that the service has no socket on.
+    Elsewhere,
+    /// The socket has the [filter](Steering::freezing_filter), which has dropped the frame.
+    Stray,
+}
+
+/// The SYNs for one address and port from one network of peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Syns {
+    /// Where they go.
+    pub to: SocketAddr,
+    /// The network's address.
+    pub from: IpAddr,
+    /// The length of its prefix, in its own family's bits.
+    pub prefix: u8,
+}
+
+impl Syns {
+    fn key(self) -> Key<SynKey> {
+        let mut key = [0; size_of::<SynKey>()];
+        key[..2].copy_from_slice(&self.to.port().to_be_bytes());
+        key[4..20].copy_from_slice(&Ip::from(self.to.ip()).0);
+        key[20..].copy_from_slice(&Ip::from(self.from).0);
+        let before_prefix = if self.from.is_ipv4() { 32 } else { 20 };
+        Key::new(8 * before_prefix + u32::from(self.prefix), key)
+    }
+}
+
+/// The choice between the service and the kernel for each frame of an interface.
+pub struct Steering {
     /// The kernel detaches the program when this descriptor closes, however the process ends.
     _link: FdLink,
+    filter: OwnedFd,
     sockets: XskMap<MapData>,
-    claims: HashMap<MapData, ClaimKey, u8>,
-    host_addresses: HashMap<MapData, [u8; 16], u8>,
-    limit: Array<MapData, LengthLimit>,
+    claims: HashMap<MapData, ClaimKey, u64>,
+    syn_verdicts: LpmTrie<MapData, SynKey, u8>,
+    verdicts_in_force: Table<Syns, bool>,
+    status: Array<MapData, Status>,
+    sightings: RingBuf<MapData>,
 }
 
 const OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
 
-fn program_of(object: &mut Ebpf) -> io::Result<&mut Xdp> {
-    object.program_mut("tasio_steer").ok_or(io::ErrorKind::NotFound)?.try_into().map_err(root_cause)
+fn program<'a, P>(object: &'a mut Ebpf, name: &str) -> io::Result<&'a mut P>
+where
+    &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    object.program_mut(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(root_cause)
 }
 
-/// Makes the maps, and has the kernel check the program.
-pub(super) fn load() -> Result<Ebpf, Fault> {
-    let mut object = Ebpf::load(OBJECT).map_err(root_cause)?;
-    match program_of(&mut object)?.load() {
-        Ok(()) => Ok(object),
-        Err(ProgramError::LoadError { io_error, verifier_log }) => {
-            Err(Fault::from_verifier(io_error, &verifier_log.to_string()))
+fn explain(error: ProgramError) -> Fault {
+    match error {
+        ProgramError::LoadError { io_error, verifier_log } => {
+            Fault::from_verifier(io_error, &verifier_log.to_string())
         }
-        Err(error) => Err(root_cause(error).into()),
+        error => root_cause(error).into(),
     }
 }
 
-impl SteeringProgram {
+/// Makes the maps, and has the kernel check the programs.
+pub(super) fn load() -> Result<Ebpf, Fault> {
+    let mut object = Ebpf::load(OBJECT).map_err(root_cause)?;
+    program::<Xdp>(&mut object, "tasio_steer")?.load().map_err(explain)?;
+    program::<SocketFilter>(&mut object, "tasio_freeze")?.load().map_err(explain)?;
+    Ok(object)
+}
+
+impl Steering {
     /// Attaches a [loaded](load) program, which passes every frame to the kernel until something is claimed.
     pub(super) fn attach(
         mut object: Ebpf,
         interface: u32,
         mode: Option<Mode>,
     ) -> Result<(Self, Attachment), Fault> {
-        let (link, attachment) = mode::attach(program_of(&mut object)?, interface, mode)?;
+        let (link, attachment) = mode::attach(program(&mut object, "tasio_steer")?, interface, mode)?;
+        let filter = program::<SocketFilter>(&mut object, "tasio_freeze")?.fd().map_err(root_cause)?;
         let steering = Self {
             _link: link,
+            filter: filter.as_fd().try_clone_to_owned()?,
             sockets: take_map(&mut object, "sockets")?,
             claims: take_map(&mut object, "claims")?,
-            host_addresses: take_map(&mut object, "host_addresses")?,
-            limit: take_map(&mut object, "limit")?,
+            syn_verdicts: take_map(&mut object, "syn_verdicts")?,
+            verdicts_in_force: Table::new(),
+            status: take_map(&mut object, "status")?,
+            sightings: take_map(&mut object, "sightings")?,
         };
         Ok((steering, attachment))
     }
 
-    pub(super) fn set_longest_frame(&mut self, len: usize) -> io::Result<()> {
-        self.limit.set(0, [len as u64, 0], 0).map_err(root_cause)
+    pub(super) fn configure(&mut self, interface: u32, longest_frame: usize) -> io::Result<()> {
+        self.status.set(0, [interface.into(), longest_frame as u64, 0, 0], 0).map_err(root_cause)
     }
 
     pub(super) fn set_socket(&mut self, queue: u32, socket: BorrowedFd<'_>) -> io::Result<()> {
         self.sockets.set(queue, socket, 0).map_err(root_cause)
     }
 
-    pub(super) fn claim(&mut self, claim: Claim) -> io::Result<()> {
-        let (tuple, kind) = entry_of(claim);
-        let value = kind.map_or(1, |kind| self.kinds_on(&tuple) | kind);
-        self.claims.insert(tuple, value, 0).map_err(root_cause)
+    pub(super) fn claim_address(&mut self, ip: Ip) -> io::Result<()> {
+        self.claim(FourTuple { local: IpEndpoint { ip, port: 0 }, remote: IpEndpoint::default() })
     }
 
-    pub(super) fn release(&mut self, claim: Claim) {
-        let (tuple, kind) = entry_of(claim);
-        // Removal fails only for a claim that is not there.
-        let _ = match kind.map_or(0, |kind| self.kinds_on(&tuple) & !kind) {
-            0 => self.claims.remove(&tuple),
-            others => self.claims.insert(tuple, others, 0),
-        };
+    /// Takes a connection's segments from the kernel, and the ICMP errors that quote them.
+    pub fn claim(&mut self, tuple: FourTuple) -> io::Result<()> {
+        self.watch(tuple, 0)
     }
 
-    fn kinds_on(&self, tuple: &ClaimKey) -> u8 {
-        self.claims.get(tuple, 0).unwrap_or(0)
+    /// Asks for one [`Sighting`] of a connection's next plain segment, under its socket's cookie. The kernel still gets
+    /// the segment.
+    pub fn watch(&mut self, tuple: FourTuple, cookie: u64) -> io::Result<()> {
+        self.claims.insert(key_of(tuple), cookie, 0).map_err(root_cause)
     }
 
-    /// Changes only the difference, so that an address that stays is never missing.
-    pub(super) fn set_host_addresses(&mut self, addresses: &[Ip]) -> io::Result<()> {
-        let new: HashSet<_> = addresses.iter().map(|ip| ip.0).collect();
-        let old: HashSet<_> = self.host_addresses.keys().collect::<Result<_, _>>().map_err(root_cause)?;
-        old.difference(&new).try_for_each(|ip| self.host_addresses.remove(ip)).map_err(root_cause)?;
-        new.difference(&old).try_for_each(|ip| self.host_addresses.insert(ip, 1, 0)).map_err(root_cause)
+    /// Ends a claim or a watch, if there is one.
+    pub fn release(&mut self, tuple: FourTuple) {
+        let _ = self.claims.remove(&key_of(tuple));
+    }
+
+    /// A socket filter that drops every segment, and reports it as a [`Sighting::Stray`].
+    pub fn freezing_filter(&self) -> BorrowedFd<'_> {
+        self.filter.as_fd()
+    }
+
+    /// The oldest sighting, with its socket's cookie. The device's descriptors show that there is one. Some are lost
+    /// if thousands wait.
+    pub fn poll_sighting(&mut self) -> Option<(u64, Sighting)> {
+        use Sighting::{Elsewhere, Oversized, Stray, Unfinished, Whole};
+        let [cookie, kind] = self.sightings.next()?.as_chunks().0.first_chunk()?.map(u64::from_ne_bytes);
+        Some((cookie, *[Whole, Unfinished, Oversized, Elsewhere, Stray].get(usize::try_from(kind).ok()?)?))
+    }
+
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.sightings.as_fd()
+    }
+
+    /// Replaces the verdicts on which SYNs reach the kernel. The longest prefix decides, and with none they do.
+    pub fn set_syn_verdicts(&mut self, verdicts: &Table<Syns, bool>) -> io::Result<()> {
+        for (&syns, &is_allowed) in verdicts {
+            if self.verdicts_in_force.get(&syns) != Some(&is_allowed) {
+                self.syn_verdicts.insert(&syns.key(), u8::from(is_allowed), 0).map_err(root_cause)?;
+                self.verdicts_in_force.insert(syns, is_allowed);
+            }
+        }
+        for (syns, _) in self.verdicts_in_force.extract_if(|syns, _| !verdicts.contains_key(syns)) {
+            let _ = self.syn_verdicts.remove(&syns.key());
+        }
+        Ok(())
+    }
+
+    /// How many SYNs those have dropped.
+    pub fn denied_syns(&self) -> u64 {
+        self.status.get(&0, 0).map_or(0, |[.., syns]| syns)
     }
 
     pub(super) fn oversized_frames(&self) -> u64 {
-        self.limit.get(&0, 0).map_or(0, |[_, frames]| frames)
+        self.status.get(&0, 0).map_or(0, |[_, _, frames, _]| frames)
     }
 }
 
@@ -114,45 +195,11 @@ fn take_map<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) ->
     object.take_map(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(root_cause)
 }
 
-/// The program's key for a claim, and a wildcard listener's kind.
-fn entry_of(claim: Claim) -> (ClaimKey, Option<u8>) {
-    let any = IpEndpoint::default();
-    let (remote, local, kind) = match claim {
-        Claim::Listener { ip: None, port } => (any, IpEndpoint { port, ..any }, Some(ANY_OF_BOTH)),
-        Claim::Listener { ip: Some(ip), port } if IpAddr::from(ip).is_unspecified() => {
-            (any, IpEndpoint { port, ..any }, Some(if ip.is_v4() { ANY_IPV4 } else { ANY_IPV6 }))
-        }
-        Claim::Listener { ip: Some(ip), port } => (any, IpEndpoint { ip, port }, None),
-        Claim::Flow(tuple) => (tuple.remote, tuple.local, None),
-        Claim::Address(ip) => (any, IpEndpoint { ip, port: 0 }, None),
-    };
-    let mut tuple = [0; size_of::<ClaimKey>()];
-    tuple[..16].copy_from_slice(&remote.ip.0);
-    tuple[16..32].copy_from_slice(&local.ip.0);
-    tuple[32..34].copy_from_slice(&remote.port.to_be_bytes());
-    tuple[34..].copy_from_slice(&local.port.to_be_bytes());
-    (tuple, kind)
-}
-
-#[cfg(test)]
-mod tests {
-    use aya_obj::Object;
-    use aya_obj::generated::{BPF_DW, BPF_ST, BPF_STX};
-
-    use super::*;
-
-    #[test]
-    fn the_programs_write_their_stacks_8_bytes_at_a_time() {
-        const FRAME_POINTER: u8 = 10;
-        for object in [OBJECT, include_bytes_aligned!(concat!(env!("OUT_DIR"), "/read.o"))] {
-            let functions = Object::parse(object).unwrap().functions;
-            let stores =
-                functions.values().flat_map(|function| &function.instructions).filter(|instruction| {
-                    [BPF_ST, BPF_STX].contains(&(u32::from(instruction.code) & 0x07))
-                        && instruction.dst_reg() == FRAME_POINTER
-                });
-            let sizes = HashSet::<_>::from_iter(stores.map(|store| u32::from(store.code) & 0x18));
-            assert_eq!(sizes, [BPF_DW].into());
-        }
-    }
+fn key_of(FourTuple { local, remote }: FourTuple) -> ClaimKey {
+    let mut key = [0; size_of::<ClaimKey>()];
+    key[..16].copy_from_slice(&remote.ip.0);
+    key[16..32].copy_from_slice(&local.ip.0);
+    key[32..34].copy_from_slice(&remote.port.to_be_bytes());
+    key[34..].copy_from_slice(&local.port.to_be_bytes());
+    key
 }

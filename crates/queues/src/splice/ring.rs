@@ -12,6 +12,9 @@
 //!
 //! The peer may write anything here. Every extent is therefore cut to the ring's size.
 
+mod buffer;
+
+pub use self::buffer::RingBuffer;
 use crate::prefetch;
 use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, fence, fence_after_update};
 

@@ -80,6 +80,7 @@ impl Service {
             pid: None,
             asker: None,
             queues: None,
+            frozen_handles: 0,
             waiters,
         };
         self.clients.insert(id, client);
@@ -143,6 +144,7 @@ impl Service {
         self.captures.end(id, &self.paths);
         self.paths.remove_client(id);
         self.splices.remove_client(id);
+        self.with_takeovers(|takeovers, parts| takeovers.remove_client(parts, id));
         if let Some(routed) = &mut self.routed {
             routed.remove_client(id);
         }
@@ -221,7 +223,8 @@ impl Service {
     /// Handles a client's kicks and commands.
     #[inline]
     pub(super) fn take_work(&mut self, id: ClientId) -> Result<Work, Corrupt> {
-        let Some(Client { queues: Some(queues), user, .. }) = self.clients.get_mut(&id) else {
+        let Some(Client { queues: Some(queues), user, frozen_handles, .. }) = self.clients.get_mut(&id)
+        else {
             return Ok(Work::Done);
         };
         queues.active_at = queues.active_at.and(Some(self.io.now));
@@ -231,15 +234,22 @@ impl Service {
         let paths = &mut self.paths;
         let mut kicks = 0;
         let mut burst = ArrayVec::<_, BURST>::new();
-        queues.context.kicks.drain(paths.handles(id) * 2, |token| {
+        let handles = paths.handles(id).max(*frozen_handles);
+        let mut handle_kicks = |burst: &[_]| {
+            paths.handle_kicks(id, burst);
+            if let Some(takeovers) = &self.takeovers {
+                takeovers.handle_kicks(paths, id, burst);
+            }
+        };
+        queues.context.kicks.drain(handles * 2, |token| {
             kicks += 1;
             burst.push(Change::from_token(token));
             if burst.is_full() {
-                paths.handle_kicks(id, &burst);
+                handle_kicks(&burst);
                 burst.clear();
             }
         });
-        paths.handle_kicks(id, &burst);
+        handle_kicks(&burst);
         if user.is_timed {
             user.spend(self.io.now, KICK_TIME * kicks);
         }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
 
+use tasio_dataplane::Cause;
+
 use super::Service;
 use crate::{Config, Error};
 
@@ -78,6 +80,7 @@ impl Service {
         let unchanged = self.config.adopt(config);
         self.paths.set_policy(self.config.policy());
         self.publish_terms();
+        self.update_syn_rules();
         tracing::info!("reloaded the rules and limits");
         if !unchanged.is_empty() {
             tracing::warn!("these keys change only at a restart: {}", unchanged.join(", "));
@@ -88,6 +91,7 @@ impl Service {
         let time = self.config.drain_time();
         self.drain = Some(Drain { until: self.io.now + time, polled_at: self.io.now });
         self.paths.begin_draining();
+        self.give_back_all(Cause::Operator);
         if self.paths.has_open_connections() {
             let time = humantime::format_duration(time);
             tracing::info!("draining: new connections go to the kernel, and open ones have {time} to finish");

@@ -94,6 +94,7 @@ impl Drop for Embedded {
     fn drop(&mut self) {
         let deadline = Instant::now() + EXIT_WAIT;
         self.answer();
+        self.service.thaw_all();
         while self.service.paths.inventory().flows != 0 && self.service.io.now < deadline {
             if !self.turn(Instant::now()) && self.service.paths.inventory().flows != 0 {
                 self.sleep(deadline.saturating_duration_since(self.service.io.now));

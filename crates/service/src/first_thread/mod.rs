@@ -10,6 +10,8 @@ mod pass;
 mod requests;
 mod splicing;
 mod stat;
+mod syn_rules;
+mod takeovers;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -18,7 +20,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tasio_fastpath::FrameQueue;
-use tasio_nic::{Claim, Device, Link, Xdp, XdpAttachment};
+use tasio_nic::{Device, Link, Xdp, XdpAttachment};
 use tasio_queues::{ClientId, Context};
 use tasio_slowpath::{LOOPBACK_MTU, SlowPath};
 use tasio_wire::ETHERNET_HEADER_LEN;
@@ -35,9 +37,10 @@ use crate::control_listener::{ControlListener, SocketLock};
 use crate::core_policy::CorePolicy;
 use crate::event_source::EventSource;
 use crate::machine::Machine;
-use crate::netlink::{KernelSockets, Netlink};
+use crate::netlink::{FirewallWatch, Ipsec, KernelSockets, Netlink};
 use crate::routed::Routed;
 use crate::splices::Splices;
+use crate::takeover::{Obstacle, Takeovers};
 use crate::threads::Threads;
 use crate::users::Users;
 use crate::worker::{Worker, WorkerIo};
@@ -79,6 +82,14 @@ pub struct Service {
     splices: Splices,
     /// It is missing if the service cannot pair such connections.
     routed: Option<Routed>,
+    /// It is missing unless the service shares the kernel's addresses, and may repair sockets.
+    takeovers: Option<Takeovers>,
+    /// Whether the service is giving those back for good.
+    is_thawing_all: bool,
+    /// It is missing if nothing depends on the firewall, or the kernel has no nftables.
+    firewall: Option<FirewallWatch>,
+    /// When the XDP program was last given the rules, if there are any.
+    syn_rules_at: Option<Instant>,
     containers: Containers,
     kernel_sockets: Option<KernelSockets>,
     switched_off: SwitchedOff,
@@ -114,7 +125,7 @@ fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>
         }
         None => {}
     }
-    config.ip.iter().try_for_each(|owned| device.claim(Claim::Address(owned.0.addr().into())))?;
+    config.ip.iter().try_for_each(|owned| device.own(owned.0.addr().into()))?;
     Ok(Some(device))
 }
 
@@ -137,9 +148,8 @@ impl Service {
         let mut secret = [0; 16];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty()).map_err(setup_failure)?;
         let settings = config.for_slow_path(device.as_deref(), scaling, secret);
-        let interface =
-            device.as_ref().and_then(|device| device.interface()).filter(|_| config.ip.is_empty());
-        let machine = Machine::new(Netlink::open().map_err(setup_failure)?, interface);
+        let ipsec = device.as_ref().and_then(|_| Ipsec::open().ok());
+        let machine = Machine::new(Netlink::open().map_err(setup_failure)?, ipsec);
         let now = Instant::now();
         let captures = Captures::default();
         let io = WorkerIo::new(device, captures.tap(), now).map_err(setup_failure)?;
@@ -168,19 +178,29 @@ impl Service {
             captures,
             splices: Splices::default(),
             routed: None,
+            takeovers: None,
+            is_thawing_all: false,
+            firewall: None,
+            syn_rules_at: None,
             kernel_sockets: KernelSockets::open().ok(),
             switched_off: SwitchedOff::default(),
             directives: None,
             drain: None,
             stopping: false,
         };
+        if let Some(ipsec) = &service.paths.env.host.ipsec {
+            service.io.watch(ipsec, EventSource::Firewall).map_err(setup_failure)?;
+        }
+        if let Err(error) = service.open_takeovers() {
+            tracing::warn!("{}: {error}", Obstacle::NoPrivilege.advice().unwrap_or_default());
+        }
         service.publish_terms();
         let control_socket = &service.control_listener.socket;
         service.io.watch(control_socket, EventSource::ControlListener).map_err(setup_failure)?;
         service.io.watch(&service.paths.env.host.netlink, EventSource::Netlink).map_err(setup_failure)?;
         service.start_threads(&cpus).map_err(setup_failure)?;
         service.follow_allotment();
-        service.share_host_addresses()?;
+        service.update_syn_rules();
         service.carrier = service.read_carrier();
         service.paths.env.announce_addresses();
         Ok(service)
@@ -195,7 +215,7 @@ impl Service {
     }
 
     /// Serves until it is told to stop or, if `linger` is given, until it has been unused that long.
-    /// Peers are then sent resets.
+    /// The kernel's connections then go back to it, and the peers of the others are sent resets.
     pub fn run(mut self, directives: Directives, linger: Option<Duration>) -> Result<(), Error> {
         self.io.watch_edges(&directives.bell, EventSource::Directives).map_err(setup_failure)?;
         self.directives = Some(directives);
@@ -212,6 +232,7 @@ impl Service {
             );
         }
         self.run_until_stopped();
+        self.thaw_all();
         self.reset_all();
         if self.threads.has_failed() {
             return Err(Error::new("go on", "a fast-path thread has panicked", "report the message above"));

@@ -1,8 +1,10 @@
 //! Changes under a running service: its cable, its interface, and the kernel's addresses and routes.
 
+use tasio_dataplane::Cause;
+
 use super::Service;
-use crate::Error;
-use crate::netlink::{LinkState, NetworkChange};
+use crate::event_source::EventSource;
+use crate::netlink::{FirewallWatch, LinkState, NetworkChange};
 
 impl Service {
     fn device_name(&self) -> String {
@@ -54,7 +56,6 @@ impl Service {
                 routed.note_change();
             }
             let used = self.io.device.as_ref().and_then(|device| device.interface());
-            let shared = self.paths.env.host.interface;
             match change {
                 NetworkChange::Link { interface, link } if used == Some(interface) => match link {
                     Some(link) => self.handle_link(link),
@@ -63,15 +64,11 @@ impl Service {
                         self.device_name()
                     )),
                 },
-                NetworkChange::Addresses if shared.is_some() => {
-                    self.paths.handle_address_change();
-                    self.share_host_addresses().unwrap_or_else(|error| tracing::warn!("{error}"));
+                NetworkChange::Addresses => self.update_syn_rules(),
+                NetworkChange::Routes => _ = self.with_takeovers(|takeovers, _| takeovers.doubt(None)),
+                NetworkChange::Neighbour { interface, ip, mac: Some(_) } if used == Some(interface) => {
+                    _ = self.with_takeovers(|takeovers, _| takeovers.doubt(Some(ip)))
                 }
-                NetworkChange::Routes if shared.is_some() => self.paths.handle_route_change(),
-                NetworkChange::Neighbour { interface, ip, mac } if shared == Some(interface) => match mac {
-                    Some(mac) => self.paths.handle_neighbour(ip, mac),
-                    None => self.paths.handle_lost_neighbour(ip),
-                },
                 _ => {}
             }
         }
@@ -89,21 +86,32 @@ impl Service {
 
     fn give_up_device(&mut self, cause: impl std::fmt::Display) {
         tracing::warn!(
-            "the device's connections have ended, and new ones to other hosts are left to the kernel: {cause}"
+            "connections to other hosts are left to the kernel, and those of owned addresses have ended: {cause}"
         );
         self.io.device = None;
-        self.paths.env.host.interface = None;
+        self.give_back_all(Cause::Network);
         self.paths.handle_device_loss();
     }
 
-    /// Tells the device which addresses a wildcard listener covers.
-    pub(super) fn share_host_addresses(&mut self) -> Result<(), Error> {
-        let host = &mut self.paths.env.host;
-        let shared = self.io.device.as_deref_mut().filter(|_| host.interface.is_some());
-        let Some(device) = shared else { return Ok(()) };
-        // The connections of an address that is going must be steered before it goes.
-        host.apply_steering(device);
-        let addresses = host.netlink.addresses().iter().map(|address| address.ip);
-        device.set_host_addresses(&addresses.filter(|ip| ip.is_routable()).collect::<Vec<_>>())
+    pub(super) fn watch_firewall(&mut self) -> std::io::Result<()> {
+        if self.firewall.is_none()
+            && let Ok(firewall) = FirewallWatch::open()
+        {
+            self.io.watch(&firewall, EventSource::Firewall)?;
+            self.firewall = Some(firewall);
+        }
+        Ok(())
+    }
+
+    /// Follows any change of the firewall's rules or the IPsec policies.
+    pub(super) fn handle_firewall(&mut self) {
+        let has_new_rules = self.firewall.as_mut().is_some_and(FirewallWatch::take_change);
+        let has_new_policies = self.paths.env.host.ipsec.as_mut().is_some_and(|ipsec| ipsec.take_change());
+        if has_new_rules || has_new_policies {
+            if let Some(routed) = &mut self.routed {
+                routed.note_change();
+            }
+            self.with_takeovers(|takeovers, parts| takeovers.handle_new_rules(parts));
+        }
     }
 }

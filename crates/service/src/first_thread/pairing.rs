@@ -5,19 +5,21 @@ use std::sync::atomic::Ordering::Release;
 
 use tasio_control::discovery::namespace_of;
 use tasio_nic::SocketPlace;
-use tasio_queues::control::{Pairing, Party, Refusal, SocketName};
+use tasio_queues::control::{Pairing, Party, PeerPath, Refusal, SocketName, Traffic};
 use tasio_queues::{ClientId, WaiterId};
 use tasio_slowpath::Resource;
+use tasio_wire::FourTuple;
 
 use super::Service;
 use crate::containers::UserMap;
 use crate::deferred_close::{Passed, run_later};
-use crate::event_source::EventSource;
+
 use crate::kernel_socket::{is_proof_of, network_namespace};
 use crate::netlink::{Found, find_connection};
 use crate::resend::Writer;
 use crate::routed::{Routed, Sighting};
 use crate::splices::Offer;
+use crate::takeover;
 
 /// How many splices one pass ends, since each takes a mapping.
 const ENDINGS_PER_PASS: usize = 64;
@@ -55,6 +57,7 @@ impl Service {
         &mut self,
         id: ClientId,
         name: SocketName,
+        traffic: Traffic,
         mut passed: Passed,
     ) -> Result<Option<Pairing>, Refusal> {
         let client = self.clients.get(&id).ok_or(Refusal::Unknown)?;
@@ -79,17 +82,32 @@ impl Service {
         let reversed = find(remote, local);
         // Inode numbers wrap, so the proof alone would not keep out a patient user.
         let proof = self.check_proof(passed, &own);
-        if proof == Some(false) || !self.is_owner(id, &own, proof.is_some()) || self.config.no_splice {
+        if proof == Some(false) || !self.is_owner(id, &own, proof.is_some()) {
             return Err(Refusal::Unsuitable);
         }
-        if reversed.is_none() && self.routed.is_none() {
-            let is_here =
-                remote.ip().to_canonical().is_loopback() || self.paths.env.is_here(remote.ip().into());
+        let is_here = remote.ip().to_canonical().is_loopback() || self.paths.env.is_here(remote.ip().into());
+        let may_use_device = self.takeovers.is_some() && !is_here && foreign.is_none();
+        let may_pair = !self.config.no_splice && (reversed.is_some() || self.routed.is_some());
+        if !may_use_device && !may_pair {
             return Err(if is_here { Refusal::Unsuitable } else { Refusal::NoRoute });
-        } else if self.drain.is_some() {
+        } else if self.drain.is_some() || self.is_thawing_all {
             return Err(Refusal::Draining);
         } else if self.switched_off.covers(holder) {
             return Err(Refusal::Off);
+        }
+        if may_use_device {
+            let tuple = FourTuple::new(local, remote);
+            let pairing = self.offer_to_device(takeover::Offer {
+                client: id,
+                holder,
+                cookie,
+                tuple,
+                user: own.user,
+                traffic,
+            })?;
+            if pairing.is_some() || !may_pair {
+                return Ok(pairing);
+            }
         }
         let owner = Party { user: own.user, ..holder };
         let peer = match reversed {
@@ -120,8 +138,8 @@ impl Service {
                 queues.context.matches(peer.cookie).fetch_add(1, Release);
             }
         }
-        let is_routed = peer.routed_to.is_some();
-        Ok(Some(Pairing { side: end.side, peer_cookie: peer.cookie, audience: end.audience(), is_routed }))
+        let path = if peer.routed_to.is_some() { PeerPath::Routed } else { PeerPath::Local };
+        Ok(Some(Pairing { side: end.side, peer_cookie: peer.cookie, audience: end.audience(), path }))
     }
 
     /// Remembers an end that has no peer in its own namespace, and looks for one among the others.
@@ -167,6 +185,7 @@ impl Service {
     /// Ends the records of a client's kernel socket.
     pub(super) fn withdraw(&mut self, id: ClientId, cookie: u64) {
         self.splices.withdraw(id, cookie);
+        self.with_takeovers(|takeovers, parts| takeovers.withdraw(parts, id, cookie));
         if let Some(routed) = &mut self.routed {
             routed.withdraw(id, cookie);
         }
@@ -203,20 +222,8 @@ impl Service {
 
     /// Starts pairing the ends of routed connections, if the service has the powers for that.
     pub(super) fn open_routed(&mut self) -> std::io::Result<()> {
-        let routed = Routed::open()?;
-        if let Some(firewall) = &routed.firewall {
-            self.io.watch(firewall, EventSource::Firewall)?;
-        }
-        self.routed = Some(routed);
-        Ok(())
-    }
-
-    pub(super) fn handle_firewall(&mut self) {
-        if let Some(routed) = &mut self.routed
-            && routed.firewall.as_mut().is_some_and(|firewall| firewall.take_change())
-        {
-            routed.note_change();
-        }
+        self.routed = Some(Routed::open()?);
+        self.watch_firewall()
     }
 
     /// Gives back some of the routed connections that are due.

@@ -10,10 +10,12 @@ use tasio_queues::capture::FrameDirection;
 use tasio_slowpath::SlowPath;
 
 use super::directives::DRAIN_POLL;
+use super::syn_rules::SYN_RULES_GAP;
 use super::{LOOPBACK_BURST, Service};
 use crate::client::ClientQueues;
 use crate::event_source::EventSource;
 use crate::machine::Machine;
+use crate::takeover::Takeovers;
 use crate::waiters::Waiters;
 use crate::worker::{NO_EVENTS, Worker, WorkerIo};
 
@@ -79,9 +81,6 @@ impl Worker for Service {
 
     #[inline]
     fn transmit(&mut self) -> bool {
-        if let Some(device) = self.io.device.as_deref_mut() {
-            self.paths.env.host.apply_steering(device);
-        }
         // This thread's frames and the relayed ones take turns at going first, in case the device is full.
         let own_go_first = self.sends.is_multiple_of(2);
         let mut sent = false;
@@ -103,11 +102,15 @@ impl Worker for Service {
         while let Some((client, reason)) = self.paths.env.host.to_evict.pop() {
             self.evict(client, reason);
         }
+        let has_news = self.paths.has_for_kernel();
+        if has_news {
+            self.with_takeovers(|_, _| ());
+        }
         self.waiters().ring();
         if self.io.tap.is_on() {
             self.captures.deliver(&self.paths);
         }
-        has_evictions
+        has_evictions || has_news
     }
 
     /// It does so only while one user is attached, since the sleep could delay another.
@@ -132,9 +135,24 @@ impl Worker for Service {
         let review = self.reviewed.and(self.io.device.as_ref()).map(|_| REVIEW);
         let routed =
             self.routed.as_ref().and_then(|routed| routed.deadline()).map(|deadline| deadline - self.io.now);
-        let limits = [*timeout, review, routed, self.drain.map(|_| DRAIN_POLL), self.captures.max_sleep()];
+        let takeovers = self
+            .takeovers
+            .as_ref()
+            .and_then(|it| it.deadline(self.io.now))
+            .map(|deadline| deadline - self.io.now);
+        let syn_rules = self.syn_rules_at.map(|_| SYN_RULES_GAP);
+        let limits = [
+            *timeout,
+            review,
+            routed,
+            takeovers,
+            syn_rules,
+            self.drain.map(|_| DRAIN_POLL),
+            self.captures.max_sleep(),
+        ];
         *timeout = limits.into_iter().flatten().min();
         !self.threads.have_frames()
+            && !self.paths.has_for_kernel()
             && !self.threads.has_failed()
             && self.polled_queues().all(ClientQueues::announce_sleep)
     }
@@ -160,6 +178,10 @@ impl Worker for Service {
         self.follow_allotment();
         self.follow_drain();
         self.end_routed_splices();
+        self.with_takeovers(Takeovers::handle_time);
+        if self.syn_rules_at.is_some_and(|then| self.io.now - then >= SYN_RULES_GAP) {
+            self.update_syn_rules();
+        }
         self.stopping |= self.threads.has_failed();
         if self.reviewed.is_some_and(|then| self.io.now - then >= REVIEW) {
             let warning = self.warning().inspect(|warning| tracing::warn!("{warning}"));

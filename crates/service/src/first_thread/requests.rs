@@ -5,16 +5,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use tasio_control as control;
-use tasio_queues::control::{Audience, Party, Refusal, Reply, Request};
+use tasio_queues::control::{Audience, Party, PeerPath, Refusal, Reply, Request};
 use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
 use tasio_slowpath::Answer;
 
 use super::Service;
+use super::stat::FIRST_TAKEOVER;
 use crate::client::{Client, ClientQueues};
 use crate::deferred_close::{Passed, admit_message};
 use crate::event_source::EventSource;
 use crate::kernel_socket::{KernelSocket, claim_control_socket, has_unread_output};
-use crate::splices::Splices;
+use crate::splices::{End, Splices};
 
 /// Each epoll set and each thread asleep in `poll` needs one, and each costs the service two descriptors.
 const MAX_WAITERS: usize = 512;
@@ -60,11 +61,16 @@ impl Service {
             Ok(message) => message,
             Err(Errno::AGAIN | Errno::INTR) => return,
             Err(Errno::PROTO) => return self.evict(id, "it sent a malformed request"),
+            // It has left an answer unread, and its own messages may follow this error.
+            Err(Errno::CONNRESET) => return self.reap(id),
             Err(_) => return self.detach(id),
         };
         match request {
             Request::Hello(ABI_VERSION) => return client.greeted = true,
             Request::Withdraw(cookie) if client.greeted => return self.withdraw(id, cookie),
+            Request::Freeze(cookie, handle) if client.greeted => {
+                return self.handle_freeze(id, cookie, handle, passed);
+            }
             Request::Resend(cookie) if client.greeted => return self.resend_to(id, cookie),
             Request::Hello(_) => return self.evict(id, "its library is of another release than the service"),
             _ if !client.greeted && !matches!(request, Request::Stat | Request::Connections(_)) => {
@@ -83,19 +89,24 @@ impl Service {
         let answered = self.answer(id, request, passed);
         let sent = answered.unwrap_or_else(|refusal| self.reply(id, Reply::Refused(refusal), &[]));
         self.paths.env.host.waiters.has_notified = true;
-        if sent.is_err() {
-            self.detach(id);
+        match sent {
+            Ok(()) => {}
+            Err(Errno::PIPE | Errno::CONNRESET) => self.reap(id),
+            Err(_) => self.detach(id),
         }
     }
 
-    /// Ends a client whose socket has hung up. Of what it had yet to ask, only a fork matters: the
-    /// child may have outlived it.
+    /// Ends a client whose socket has hung up. Of what it had yet to ask, only a fork and a freeze matter: a child or
+    /// written bytes may have outlived it.
     pub(super) fn reap(&mut self, id: ClientId) {
         while let Some(message) = self.clients.get_mut(&id).map(receive) {
             match message {
                 Ok((Request::Hello(version), _)) if version != ABI_VERSION => break,
                 Ok((Request::Fork { wait: false }, passed)) => _ = self.fork(id, passed),
-                Ok(_) => {}
+                Ok((Request::Freeze(cookie, handle), passed)) => {
+                    self.handle_freeze(id, cookie, handle, passed)
+                }
+                Ok(_) | Err(Errno::CONNRESET) => {}
                 // Its user must wait. The socket stays readable.
                 Err(Errno::AGAIN) => return,
                 Err(_) => break,
@@ -145,10 +156,14 @@ impl Service {
     /// Passed sockets are closed before the answer goes, so that the client's close is the last.
     fn answer(&mut self, id: ClientId, request: Request, passed: Passed) -> Result<Sent, Refusal> {
         Ok(match request {
-            Request::Hello(_) | Request::Withdraw(_) | Request::Resend(_) => Ok(()),
+            Request::Hello(_) | Request::Withdraw(_) | Request::Resend(_) | Request::Freeze(..) => Ok(()),
             Request::Stat => {
                 let stat = self.write_stat(self.viewer(id)?);
                 self.reply(id, Reply::Done, &[stat.map_err(exhausted)?.as_fd()])
+            }
+            Request::Connections(from) if (FIRST_TAKEOVER..Splices::SERIALS).contains(&from) => {
+                let page = self.write_takeovers(self.viewer(id)?, from - FIRST_TAKEOVER);
+                self.reply(id, Reply::Done, &[page.map_err(exhausted)?.as_fd()])
             }
             Request::Connections(from) if from >= Splices::SERIALS => {
                 let page = self.write_splices(self.viewer(id)?, from - Splices::SERIALS);
@@ -177,6 +192,7 @@ impl Service {
                 let kernel = self.inspect(&passed)?.listener().ok_or(Refusal::Unsuitable)?;
                 drop(passed);
                 let listener = self.paths.listen(id, handle, kernel)?;
+                self.update_syn_rules();
                 self.reply(id, Reply::Done, &[self.paths.env.host.accept_queues[&listener].as_fd()])
             }
             Request::Connect(handle, to) => {
@@ -224,15 +240,21 @@ impl Service {
             Request::MapWaiter(cookie, waiter) => {
                 self.reply(id, Reply::Done, &self.peers_waiter(id, cookie, waiter).ok_or(Refusal::Unknown)?)
             }
-            Request::Offer(name) => {
-                let Some(pairing) = self.offer(id, name, passed)? else {
+            Request::Offer(name, traffic) => {
+                let Some(pairing) = self.offer(id, name, traffic, passed)? else {
                     return Ok(self.reply(id, Reply::Unmatched, &[]));
                 };
-                let end = self.splices.end(id, name.cookie).ok_or(Refusal::Unknown)?;
-                self.reply(id, Reply::Splice(pairing), &[end.file()])
+                let file = match pairing.path {
+                    PeerPath::Device(_) => {
+                        self.takeovers.as_ref().and_then(|takeovers| takeovers.file(name.cookie))
+                    }
+                    _ => self.splices.end(id, name.cookie).map(End::file),
+                };
+                self.reply(id, Reply::Splice(pairing), &[file.ok_or(Refusal::Unknown)?])
             }
             Request::Declare(name) => {
                 self.declare(id, name, passed)?;
+                self.update_syn_rules();
                 self.reply(id, Reply::Done, &[])
             }
             Request::Switch(is_on) => {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 
+use tasio_dataplane::Cause;
 use tasio_queues::ClientId;
 use tasio_queues::Terms;
 use tasio_queues::control::{Party, Refusal, SocketName};
@@ -32,19 +33,23 @@ impl Service {
     /// The terms that hold for every user.
     pub(super) fn terms(&self) -> Terms {
         let mut terms = Terms::empty();
-        terms.set(Terms::DEVICE, self.config.device.is_some());
+        terms.set(Terms::DEVICE, self.config.device.is_some() && !self.config.ip.is_empty());
+        terms.set(Terms::TAKES_OVER, self.takeovers.is_some());
         terms.set(Terms::NO_SPLICE, self.config.no_splice);
         terms.set(Terms::RULES, self.paths.env.accounts.has_rules());
         terms
     }
 
     pub(super) fn terms_for(&self, party: Party) -> Terms {
-        self.terms() | if self.switched_off.covers(party) { Terms::OFF } else { Terms::empty() }
+        let mut terms = self.terms();
+        terms.set(Terms::OFF, self.switched_off.covers(party));
+        terms.set(Terms::PACED, self.paths.env.accounts.policy().limits_of(party.user).bandwidth.is_some());
+        terms
     }
 
     /// Tells the clients, and those who have yet to attach, what the terms now are.
     pub(super) fn publish_terms(&self) {
-        self.control_listener.set_passive(self.terms().is_empty());
+        self.control_listener.set_passive(self.terms().is_passive());
         for client in self.clients.values() {
             if let Some(queues) = &client.queues {
                 queues.context.set_terms(self.terms_for(client.party()));
@@ -75,6 +80,11 @@ impl Service {
         for end in ends.filter(|end| self.switched_off.covers(end.offer.holder)) {
             end.map().inspect(|memory| memory.seal());
         }
+        let switched_off = std::mem::take(&mut self.switched_off);
+        self.with_takeovers(|takeovers, parts| {
+            takeovers.give_back_all(parts, Cause::Operator, |offer| switched_off.covers(offer.holder))
+        });
+        self.switched_off = switched_off;
     }
 
     pub(super) fn declare(&mut self, id: ClientId, name: SocketName, proof: Passed) -> Result<(), Refusal> {

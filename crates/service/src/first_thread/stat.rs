@@ -18,12 +18,17 @@ use tasio_wire::Malformed;
 use super::Service;
 use crate::client::Client;
 use crate::splices::{End, Splices};
+use crate::takeover::Takeovers;
 
 const OFFLOADS: &str = "a peer sends frames with unfinished checksums or uncut segments, which are dropped \
     (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)";
 
-/// A page of spliced connections ends at this many.
+/// A page of connections ends at this many. Each spliced one must be mapped.
 const SPLICES_PER_PAGE: usize = 128;
+const TAKEOVERS_PER_PAGE: usize = 1024;
+
+/// The pages of connections come in this order: the slow path's, those taken over through the device, and the spliced.
+pub(super) const FIRST_TAKEOVER: u32 = 1 << 30;
 
 /// One end of a connection.
 #[derive(Serialize)]
@@ -50,7 +55,7 @@ impl Service {
     pub(super) fn warning(&self) -> Option<&'static str> {
         let unfinished = self.paths.fast_counters().malformed(Malformed::UnfinishedTcpChecksum);
         let oversized = || self.queue_counters().any(|counters| counters.receive_oversized != 0);
-        (unfinished != 0 || oversized()).then_some(OFFLOADS)
+        (self.shared_link().is_none() && (unfinished != 0 || oversized())).then_some(OFFLOADS)
     }
 
     fn pid_of(&self, client: Option<ClientId>) -> Option<u32> {
@@ -104,11 +109,36 @@ impl Service {
             unread: entry.unread,
             unacknowledged: entry.unacknowledged,
         });
-        // The spliced connections come after the slow path's.
+        let has_takeovers = self.takeovers.as_ref().is_some_and(|takeovers| takeovers.len() != 0);
         in_memory(&(
             Vec::from_iter(rows),
-            page.next.or((self.splices.len() != 0).then_some(Splices::SERIALS)),
+            page.next.or(has_takeovers.then_some(FIRST_TAKEOVER)).or(self.first_splice()),
         ))
+    }
+
+    fn first_splice(&self) -> Option<u32> {
+        (self.splices.len() != 0).then_some(Splices::SERIALS)
+    }
+
+    /// The page of connections taken over through the device that begins at this index.
+    pub(super) fn write_takeovers(&self, viewer: Party, first: u32) -> io::Result<File> {
+        let carried = self.takeovers.iter().flat_map(Takeovers::carried);
+        let mut rest =
+            (0..).zip(carried.filter(|(offer, ..)| self.may_see(viewer, offer.holder))).skip(first as usize);
+        let rows =
+            Vec::from_iter(rest.by_ref().take(TAKEOVERS_PER_PAGE).map(|(_, (offer, memory, rtt))| Row {
+                pid: self.pid_of(Some(offer.client)),
+                user: offer.holder.user,
+                local: offer.tuple.local.into(),
+                remote: offer.tuple.remote.into(),
+                state: TcpState::Established.into(),
+                path: "device",
+                rtt_us: rtt.and_then(|rtt| rtt.as_micros().try_into().ok()),
+                retransmissions: 0,
+                unread: memory.receive_buffer().ring().held(),
+                unacknowledged: memory.send_buffer().ring().held(),
+            }));
+        in_memory(&(rows, rest.next().map(|(index, _)| FIRST_TAKEOVER + index).or(self.first_splice())))
     }
 
     /// The page of spliced connections that begins at this serial number.
@@ -145,7 +175,7 @@ impl Service {
     }
 
     /// The slow path's listeners, and those that are only the kernel's.
-    fn listings(&mut self) -> Vec<Listing> {
+    pub(super) fn listings(&mut self) -> Vec<Listing> {
         let mut listings = Vec::from_iter(self.paths.listings());
         for (cookie, client, listener) in self.splices.listeners() {
             let user = listener.charge.account().user;
@@ -156,6 +186,7 @@ impl Service {
                 user,
                 holder: Some(client),
                 address: listener.address,
+                ipv6_only: listener.ipv6_only,
                 is_accelerated: self.drain.is_none() && !is_off,
                 waiting: found.waiting,
             }));
@@ -166,6 +197,8 @@ impl Service {
     /// The counters, and the processes and listeners that this user may see.
     pub(super) fn write_stat(&mut self, viewer: Party) -> io::Result<File> {
         let listings = self.listings();
+        let denied_syns =
+            self.io.device.as_mut().and_then(|device| device.steering()).map_or(0, |it| it.denied_syns());
         let processes = self.programs().filter(|client| self.may_see(viewer, client.party()));
         let processes = processes.map(|client| json!({"pid": client.pid, "user": client.user.account.user}));
         let may_see = |listing: &&Listing| self.may_see(viewer, self.party_of(listing.holder, listing.user));
@@ -183,6 +216,7 @@ impl Service {
         let held = self.paths.inventory();
         let mut drops = slow.dropped.clone();
         fast.drops()
+            .chain([("denied", denied_syns)])
             .filter(|&(_, count)| count != 0)
             .for_each(|(reason, count)| *drops.entry(reason).or_default() += count);
         let (mut frames, usage) = (BTreeMap::<_, u64>::new(), self.paths.usage());
@@ -190,6 +224,9 @@ impl Service {
             *frames.entry(name).or_default() += count;
         }
         let attachment = self.io.device.as_ref().and_then(|device| device.attachment());
+        let no_takeovers = Default::default();
+        let takeovers = self.takeovers.as_ref().map_or(&no_takeovers, |takeovers| &takeovers.counters);
+        let refused = takeovers.refused.iter().map(|(&obstacle, count)| (<&str>::from(obstacle), count));
         let stat = json!({
             "pid": std::process::id(),
             "device": self.config.device.as_ref().map(ToString::to_string),
@@ -199,15 +236,20 @@ impl Service {
             "evictions": self.evictions,
             "switched_off": self.switched_off.covers(viewer),
             "listeners": held.listeners + self.splices.listeners().count(),
-            "sockets": held.sockets + self.splices.len(),
+            "sockets": held.sockets + self.splices.len() + self.takeovers.as_ref().map_or(0, Takeovers::len),
             "flows": held.flows,
             "arenas": held.arenas,
             "connections": {
                 "accepted": slow.accepted,
                 "connected": slow.connected,
                 "spliced": self.splices.paired,
+                "taken_over": takeovers.taken,
+                "lost_in_giving_back": takeovers.reset,
                 "denied": slow.denied,
             },
+            "given_back": takeovers.given_back,
+            "not_taken_over": BTreeMap::from_iter(refused),
+            "advice": self.advice(),
             "tcp": {
                 "segments_received": fast.segments_received,
                 "segments_sent": fast.segments_sent,

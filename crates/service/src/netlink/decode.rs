@@ -5,7 +5,7 @@ use netlink_packet_route::AddressFamily;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkFlags, LinkHeader};
 use netlink_packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourExtFlags, NeighbourFlags, NeighbourMessage, NeighbourState,
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage,
 };
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia,
@@ -19,9 +19,6 @@ pub(super) struct Neighbour {
     pub(super) interface: u32,
     pub(super) ip: Ip,
     pub(super) mac: Option<Mac>,
-    pub(super) has_failed: bool,
-    /// Whether something other than traffic keeps the entry.
-    pub(super) is_fixed: bool,
 }
 
 fn mac(bytes: &[u8]) -> Option<Mac> {
@@ -54,12 +51,14 @@ pub(super) fn link(payload: &[u8]) -> Option<(u32, LinkState)> {
         mac: None,
         mtu: 0,
         has_master: false,
+        lower: None,
         is_up: header.flags.contains(LinkFlags::Up | LinkFlags::Running),
     };
     for attribute in NlasIterator::new(payload.get(LINK_HEADER_LEN..)?).map_while(Result::ok) {
         match attribute.kind() {
             libc::IFLA_ADDRESS => link.mac = mac(attribute.value()),
             libc::IFLA_MASTER => link.has_master = true,
+            libc::IFLA_LINK => link.lower = attribute.value().try_into().ok().map(u32::from_ne_bytes),
             libc::IFLA_MTU => link.mtu = u32::from_ne_bytes(attribute.value().try_into().ok()?),
             _ => {}
         }
@@ -73,8 +72,6 @@ pub(super) fn neighbour(payload: &[u8]) -> Option<Neighbour> {
     if !is_ip || header.flags.contains(NeighbourFlags::Proxy) {
         return None;
     }
-    let mut is_fixed = matches!(header.state, NeighbourState::Permanent | NeighbourState::Noarp)
-        || header.flags.contains(NeighbourFlags::ExtLearned);
     let mut ip = None;
     let mut found = None;
     for attribute in attributes {
@@ -83,14 +80,11 @@ pub(super) fn neighbour(payload: &[u8]) -> Option<Neighbour> {
             NeighbourAttribute::Destination(NeighbourAddress::Inet6(address)) => ip = Some(address.into()),
             // The kernel includes it only in the states in which it would itself send there.
             NeighbourAttribute::LinkLayerAddress(bytes) => found = mac(&bytes),
-            NeighbourAttribute::ExtFlags(flags) => {
-                is_fixed |= flags.intersects(NeighbourExtFlags::Managed | NeighbourExtFlags::ExtValidated);
-            }
             _ => {}
         }
     }
-    let has_failed = header.state == NeighbourState::Failed;
-    Some(Neighbour { interface: header.ifindex, ip: ip?, mac: found, has_failed, is_fixed })
+
+    Some(Neighbour { interface: header.ifindex, ip: ip?, mac: found })
 }
 
 /// The MTU is `u32::MAX` where the route sets none.

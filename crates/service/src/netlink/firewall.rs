@@ -15,9 +15,7 @@ impl FirewallWatch {
 
     /// Whether anything has changed since this was last asked.
     pub(crate) fn take_change(&mut self) -> bool {
-        let mut has_changed = false;
-        let is_whole = self.0.read_announcements(|_, _| has_changed = true);
-        has_changed || !is_whole
+        self.0.take_announcements()
     }
 }
 

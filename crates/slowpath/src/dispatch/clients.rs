@@ -132,7 +132,7 @@ impl<H: Host> SlowPath<H> {
             }
             Command::OptionsChanged(handle) => match held(handle)? {
                 Target::Socket(socket) => self.sockets.apply_options(&mut self.env, socket),
-                Target::Listener(listener) => self.listeners.update_steering(&mut self.env, listener),
+                Target::Listener(listener) => self.listeners.note_accepting(listener),
             },
             Command::Corked(handle) => {
                 if let Target::Socket(socket) = held(handle)? {

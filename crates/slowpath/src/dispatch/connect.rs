@@ -34,6 +34,8 @@ impl<H: Host> SlowPath<H> {
             self.check_lets_in(&inbound).and(Err(Refusal::Local))
         } else if self.env.is_here(remote.ip) {
             self.connect_here(client, handle, bound, remote)
+        } else if self.env.shares_addresses() {
+            Err(Refusal::Local)
         } else {
             self.connect_on_wire(client, handle, bound, remote)
         };
@@ -77,7 +79,9 @@ impl<H: Host> SlowPath<H> {
         bound: Bound,
         remote: IpEndpoint,
     ) -> Result<SocketId, Refusal> {
-        self.env.route(remote.ip).ok_or(Refusal::NoRoute)?;
+        if self.env.route(remote.ip).is_none() || self.env.host.needs_ipsec(remote) {
+            return Err(Refusal::NoRoute);
+        }
         self.check_not_draining()?;
         let account = self.registry.admit(&self.env.accounts, client, handle)?;
         let socket = self.sockets.create(&mut self.env, Owner::Client(client), &account, None)?;

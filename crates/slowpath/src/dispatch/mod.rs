@@ -68,8 +68,7 @@ impl<H: Host> SlowPath<H> {
 
     /// Leaves all new connections to the kernel from now on. Those that are open carry on.
     pub fn begin_draining(&mut self) {
-        self.listeners.begin_draining(&mut self.env);
-        self.run_deferred();
+        self.env.is_draining = true;
     }
 
     /// Resets every connection, as the service stops.
@@ -92,13 +91,13 @@ impl<H: Host> SlowPath<H> {
                 Deferred::Reset(tcb) => self.tcp().reset(tcb, Errno::CONNRESET),
                 Deferred::Withdraw(socket) => self.sockets.withdraw(&mut self.env, socket),
                 Deferred::Disown(id) => self.sockets.disown_arenas(&mut self.env, Owner::Listener(id)),
-                Deferred::Unsteer(steering, port) => {
-                    if self.listeners.give_up_steering(&self.env, steering, port) {
-                        self.tcp().unsteer_port(steering, port);
-                    }
-                }
             }
         }
+        self.take_reports();
+    }
+
+    #[inline]
+    fn take_reports(&mut self) {
         while let Some((tcb, report)) = self.env.core.poll_report() {
             self.handle_report(tcb, report);
         }
@@ -108,6 +107,7 @@ impl<H: Host> SlowPath<H> {
     fn handle_report(&mut self, tcb: TcbId, report: Report) {
         match (report, self.connections.socket_of(tcb)) {
             (Report::Ended(ending), _) => self.tcp().handle_ending(tcb, ending),
+            (Report::GivenBack(state), _) => self.tcp().handle_given_back(tcb, state),
             (Report::Changed(change), Some(socket)) => self.sockets.signal(&mut self.env, socket, change),
             (Report::Corrupt, Some(socket)) => self.sockets.evict_holders(&mut self.env, socket),
             (Report::Changed(_) | Report::Corrupt, None) => {}
@@ -123,7 +123,7 @@ impl<H: Host> SlowPath<H> {
         match timer {
             Timer::Handshake(id) => self.tcp().handle_handshake_timer(id),
             Timer::Expire(id) => self.tcp().remove_tcb(id),
-            Timer::Reroute => self.tcp().reroute_some(),
+
             Timer::Uncork(id) => sockets.uncork(env, id),
             Timer::Exported(id) => sockets.close_if_unheld(env, id),
             Timer::TrimArenas => sockets.trim_arenas(env),

@@ -1,14 +1,21 @@
-//! What comes from the network: packets that belong to no flow, and changes to the link, addresses and routes.
+//! What comes from the network: packets that belong to no flow, the kernel's connections, and changes to the link.
 
+use tasio_dataplane::{FlowKey, NewFlow, Order};
 use tasio_fastpath::Medium;
-use tasio_wire::{Ip, Mac, Packet};
+use tasio_queues::ClientId;
+use tasio_wire::Packet;
 
 use super::SlowPath;
+use crate::accounts::Charge;
 use crate::host::Host;
+use crate::tcp::ForKernel;
 
 impl<H: Host> SlowPath<H> {
     pub(super) fn handle_packet(&mut self, packet: &Packet<'_>, frame: &[u8], medium: Medium) {
         match packet {
+            _ if medium == Medium::Wire && self.env.shares_addresses() => {
+                self.tcp().handle_shared(packet, frame)
+            }
             Packet::Tcp(segment) => self.tcp().handle_segment(segment, frame, medium),
             Packet::IcmpError(error) => self.tcp().handle_icmp_error(error),
             Packet::Arp(arp) => self.neighbours.handle_arp(&mut self.env, arp),
@@ -19,15 +26,28 @@ impl<H: Host> SlowPath<H> {
         self.run_deferred();
     }
 
-    /// A neighbour is at `mac`.
-    pub fn handle_neighbour(&mut self, ip: Ip, mac: Mac) {
-        self.neighbours.handle_neighbour(&mut self.env, ip, mac);
-        self.run_deferred();
+    /// Carries a connection whose kernel socket has been frozen, until it comes out of [`Self::poll_for_kernel`].
+    pub fn take_over(&mut self, flow: NewFlow, holder: ClientId, charge: Charge) -> FlowKey {
+        self.tcp().take_over(flow, holder, charge)
     }
 
-    /// The kernel no longer knows where a neighbour is. Open connections keep to where it last was.
-    pub fn handle_lost_neighbour(&mut self, ip: Ip) {
-        self.neighbours.handle_lost_neighbour(&mut self.env, ip);
+    /// Gives an order to such a connection's flow.
+    #[inline]
+    pub fn order(&mut self, key: FlowKey, order: Order) {
+        self.env.core.order(key, order);
+        self.take_reports();
+    }
+
+    /// Whether [`Self::poll_for_kernel`] would give anything.
+    #[inline]
+    pub fn has_for_kernel(&self) -> bool {
+        !self.env.for_kernel.is_empty()
+    }
+
+    /// The next frame or connection that the kernel must be given.
+    #[inline]
+    pub fn poll_for_kernel(&mut self) -> Option<ForKernel> {
+        self.env.for_kernel.pop_front()
     }
 
     /// The link is back, and may lead somewhere else. Whatever waited for it is sent at once.
@@ -48,18 +68,7 @@ impl<H: Host> SlowPath<H> {
     /// The device's MTU has changed, to no more than it was at the start.
     pub fn handle_mtu(&mut self, mtu: u16) {
         if std::mem::replace(&mut self.env.config.mtu, mtu) > mtu {
-            self.handle_route_change();
+            self.tcp().follow_mtu();
         }
-    }
-
-    /// The kernel's routes may have changed. Open connections follow them over the next moments.
-    pub fn handle_route_change(&mut self) {
-        self.tcp().handle_route_change();
-    }
-
-    /// The kernel's addresses have changed.
-    pub fn handle_address_change(&mut self) {
-        self.tcp().handle_address_change();
-        self.run_deferred();
     }
 }

@@ -49,7 +49,7 @@ impl Listeners {
         let status = env.host.status(&listener.kernel, listener.shown, env.now());
         if let Some(status) = status.filter(|&status| status != listener.status) {
             listener.status = status;
-            self.update_steering(env, id);
+            self.note_accepting(id);
         }
         self.schedule_audit(env, id);
     }

@@ -1,7 +1,7 @@
 //! TCP's state machine (RFC 9293), before and after the time that a connection spends on a core.
 //!
 //! `open` and `passive` have the handshakes, and `time_wait` has the end. `path` deals with the network
-//! between the two ends.
+//! between the two ends. `takeover` has the connections that the kernel opens and ends.
 
 mod cookies;
 mod handshake;
@@ -9,11 +9,11 @@ mod open;
 mod passive;
 mod path;
 mod ports;
+mod takeover;
 mod tcb;
 mod throttle;
 mod time_wait;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -24,13 +24,14 @@ use tasio_queues::Change;
 use tasio_wire::{Flags, FourTuple, Headers, Segment, Seq};
 
 use self::handshake::Handshake;
-use self::path::RouteScan;
+
 pub(crate) use self::ports::Bound;
 use self::ports::Ports;
+pub use self::takeover::ForKernel;
 use self::tcb::{Phase, Tcb, TcbTable};
 use self::throttle::Throttle;
 use crate::env::Env;
-use crate::host::{Host, Steering};
+use crate::host::Host;
 use crate::listeners::Listeners;
 use crate::neighbours::Neighbours;
 use crate::policy::Policy;
@@ -42,12 +43,9 @@ use crate::timers::{SocketId, Timer};
 pub(crate) struct Connections {
     tcbs: TcbTable,
     ports: Ports,
-    /// The connections that are steered here only by their listener's port.
-    steered_by_port: BTreeSet<(u16, TcbId)>,
     /// The rates of the users who have a limit on bandwidth.
     shared_rates: HashMap<u32, Arc<SharedRate>>,
     resets: Throttle,
-    scan: RouteScan,
 }
 
 impl Connections {
@@ -118,25 +116,16 @@ impl<H: Host> Tcp<'_, H> {
     /// The wire reaches only the device's addresses, and never from one of this host's own.
     fn is_for_us(&self, tuple: &FourTuple) -> bool {
         let (local, remote) = (tuple.local.ip, tuple.remote.ip);
-        // A connection outlasts its address, which the kernel drops in an outage if it is IPv6.
-        let is_open = || self.state.tcbs.find(tuple).is_some();
-        let shared = || local.is_routable() && (self.env.host.is_local(local) || is_open());
-        (if self.env.shares_addresses() { shared() } else { self.env.owns(local) })
-            && (remote.is_routable() || remote.is_scoped())
-            && !self.env.is_here(remote)
+        self.env.owns(local) && (remote.is_routable() || remote.is_scoped()) && !self.env.is_here(remote)
     }
 
     /// RFC 9293, 3.10.7.1 and 3.10.7.2: the CLOSED and LISTEN states.
     fn handle_unmatched(&mut self, segment: &Segment<'_>, medium: Medium) {
         let Headers { flags, tuple, .. } = segment.headers;
-        if flags & (Flags::SYN | Flags::ACK | Flags::RST | Flags::FIN) == Flags::SYN {
-            if let Some(listener) = self.listeners.listener_for(self.env, &tuple) {
-                return self.open_passively(listener, segment, medium);
-            }
-            // The port has just gone back to the kernel, which will get the SYN's next copy.
-            if medium == Medium::Wire && self.env.shares_addresses() {
-                return self.env.drop_frame("no_connection");
-            }
+        if flags & (Flags::SYN | Flags::ACK | Flags::RST | Flags::FIN) == Flags::SYN
+            && let Some(listener) = self.listeners.listener_for(self.env, &tuple)
+        {
+            return self.open_passively(listener, segment, medium);
         }
         if !self.redeem_cookie(segment, medium) {
             self.env.drop_frame("no_connection");
@@ -231,11 +220,7 @@ impl<H: Host> Tcp<'_, H> {
 
     pub(crate) fn remove_tcb(&mut self, id: TcbId) {
         self.leave_phase(id);
-        self.unsteer_flow(id);
-        let tcb = self.state.tcbs.remove(id);
-        if tcb.reserved_port {
-            self.release_port(tcb.tuple.local.port);
-        }
+        self.state.tcbs.remove(id);
     }
 
     /// Gives up the timers, the next hop and the socket: all that TIME-WAIT does without.
@@ -246,27 +231,9 @@ impl<H: Host> Tcp<'_, H> {
         if let Phase::Opening(Handshake { listener: Some(listener), .. }) = self.state.tcbs[id].phase {
             self.listeners.end_handshake(listener, id);
         }
-        self.state.steered_by_port.remove(&(self.state.tcbs[id].tuple.local.port, id));
+
         if let Some(socket) = self.state.tcbs[id].socket.take() {
             self.sockets.detach(self.env, socket);
-        }
-    }
-
-    fn unsteer_flow(&mut self, id: TcbId) {
-        let tcb = &mut self.state.tcbs[id];
-        if std::mem::take(&mut tcb.steered) {
-            self.env.host.unsteer(Steering::Flow(tcb.tuple));
-        }
-    }
-
-    /// Steers connections by their own four-tuples, and resets any for which that fails.
-    fn steer_each(&mut self, ids: Vec<TcbId>) {
-        for id in ids {
-            let tcb = &mut self.state.tcbs[id];
-            tcb.steered = tcb.steered || self.env.host.steer(Steering::Flow(tcb.tuple));
-            if !tcb.steered {
-                self.reset(id, Errno::CONNABORTED);
-            }
         }
     }
 

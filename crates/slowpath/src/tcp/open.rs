@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use tasio_dataplane::mss::{MIN_MSS, mss_for, net_of_options, offered_mss};
 use tasio_dataplane::{FlowKey, INITIAL_RTO, NewFlow, TcbId, backed_off};
-use tasio_fastpath::{FlowSetup, Medium, SharedRate};
+use tasio_fastpath::{FlowSetup, Medium, SharedRate, SocketBuffers};
 use tasio_queues::control::Refusal;
 use tasio_queues::{BufferQuota, Change, SocketOption, SocketOptions, State};
 use tasio_wire::{Flags, FlowGroup, FourTuple, Headers, IpEndpoint, Mac, Segment};
@@ -17,7 +17,7 @@ use super::{Bound, Tcp};
 use crate::accounts::Account;
 use crate::arenas::Owner;
 use crate::config::LOOPBACK_MTU;
-use crate::host::{Host, ListenerId, Steering};
+use crate::host::{Host, ListenerId};
 use crate::policy::Direction;
 use crate::timers::{SocketId, Timer};
 
@@ -72,24 +72,13 @@ impl<H: Host> Tcp<'_, H> {
     ) -> Result<(), Refusal> {
         let route = self.env.route(remote.ip).ok_or(Refusal::NoRoute)?;
         let source = bound.ip.unwrap_or(route.source);
-        let shared = self.env.shares_addresses();
-        let tuple = match bound.port {
-            // The kernel may use a port that is merely bound, and picks routes by source too.
-            port if shared && (port != 0 || source != route.source) => return Err(Refusal::Unsuitable),
-            _ if shared => self.pick_reserved_port(source, remote, &self.sockets[socket].account().clone()),
-            _ if !self.env.owns(source) || source.is_v4() != remote.ip.is_v4() => {
-                return Err(Refusal::Unsuitable);
-            }
-            port => self.pick_port(source, port, remote),
-        };
-        let tuple = tuple.ok_or(Refusal::Exhausted)?;
-        if shared && !self.env.host.steer(Steering::Flow(tuple)) {
-            self.release_port(tuple.local.port);
-            return Err(Refusal::Exhausted);
+        if !self.env.owns(source) || source.is_v4() != remote.ip.is_v4() {
+            return Err(Refusal::Unsuitable);
         }
-        let handshake = self.active_handshake(&tuple, route.mtu.min(self.env.config.mtu), socket);
+        let tuple = self.pick_port(source, bound.port, remote).ok_or(Refusal::Exhausted)?;
+        let handshake = self.active_handshake(&tuple, self.env.config.mtu, socket);
         let tcb = Tcb::new(tuple, Medium::Wire, self.use_neighbour(route.next_hop), handshake);
-        let tcb = Tcb { next_hop: Some(route.next_hop), steered: shared, reserved_port: shared, ..tcb };
+        let tcb = Tcb { next_hop: Some(route.next_hop), ..tcb };
         self.insert_opening(socket, tcb);
         Ok(())
     }
@@ -114,11 +103,13 @@ impl<H: Host> Tcp<'_, H> {
         }
     }
 
-    /// Dials a connection that was prepared, or fails it if the rules have come to forbid it since.
+    /// Dials a connection that was prepared, or fails it if the rules or an IPsec policy have come to forbid it since.
     pub(crate) fn dial_prepared(&mut self, socket: SocketId) {
         let Some(id) = self.sockets[socket].opening() else { return };
         let IpEndpoint { ip, port } = self.state.tcbs[id].tuple.remote;
-        if self.env.accounts.policy.allows(Direction::Out, ip, port, self.sockets[socket].account().user) {
+        if self.env.accounts.policy.allows(Direction::Out, ip, port, self.sockets[socket].account().user)
+            && !self.env.host.needs_ipsec(IpEndpoint { ip, port })
+        {
             self.dial(id);
         } else if self.handshake(id).is_some_and(|handshake| handshake.is_held) {
             self.env.counters.denied += 1;
@@ -267,7 +258,7 @@ impl<H: Host> Tcp<'_, H> {
             tuple,
             medium,
             remote_mac: self.state.tcbs[id].remote_mac.unwrap_or(segment.headers.remote_mac),
-            end: self.sockets[socket].end.reversed(),
+            buffers: SocketBuffers::Streams(self.sockets[socket].end.reversed()),
             send_next: initial + 1,
             receive_next: peer.initial + 1,
             // A SYN's window is not scaled (RFC 7323, 2.2).
@@ -279,11 +270,14 @@ impl<H: Host> Tcp<'_, H> {
             timestamp: peer.options.timestamps.map(|theirs| theirs.value),
             sack: peer.options.sack_permitted,
             ecn: peer.ecn,
+            timestamp_offset: 0,
+            avoids_bulk: false,
         };
         let rtt = (retries == 0 && self.deferral(id).is_zero()).then(|| self.env.now() - sent);
         let key = FlowKey { tcb: id, group: (medium == Medium::Wire).then(|| FlowGroup::of(&tuple)) };
-        let flow = NewFlow { setup, rtt, mtu: route_mtu, shared_rate: self.shared_rate(socket) };
-        self.env.core.install(key, flow, segment);
+        let shared_rate = self.shared_rate(self.sockets[socket].account().user);
+        let flow = NewFlow { setup, rtt, mtu: route_mtu, congestion: None, shared_rate };
+        self.env.core.install(key, flow, Some(segment));
         self.env.timers.cancel(Timer::Handshake(id));
         self.state.tcbs[id].socket = Some(socket);
         self.state.tcbs[id].phase = Phase::Synchronized(key);
@@ -311,9 +305,8 @@ impl<H: Host> Tcp<'_, H> {
         Ok(socket)
     }
 
-    /// The rate that the flows of this socket's user share, if there is a limit.
-    fn shared_rate(&mut self, socket: SocketId) -> Option<Arc<SharedRate>> {
-        let user = self.sockets[socket].account().user;
+    /// The rate that the flows of this user share, if there is a limit.
+    pub(super) fn shared_rate(&mut self, user: u32) -> Option<Arc<SharedRate>> {
         let now = self.env.now();
         let limit = self.env.accounts.policy.limits_of(user).bandwidth?;
         // A rate is forgotten only once its debt has cleared, or closing every flow would cancel that.

@@ -46,11 +46,7 @@ impl<H: Host> Tcp<'_, H> {
     }
 
     fn insert_passive(&mut self, headers: &Headers, medium: Medium, handshake: Handshake) -> TcbId {
-        let id = self.insert_tcb(Tcb::new(headers.tuple, medium, Some(headers.remote_mac), handshake));
-        if medium == Medium::Wire && self.env.shares_addresses() {
-            self.state.steered_by_port.insert((headers.tuple.local.port, id));
-        }
-        id
+        self.insert_tcb(Tcb::new(headers.tuple, medium, Some(headers.remote_mac), handshake))
     }
 
     fn send_cookie(&mut self, listener: ListenerId, syn: &Headers, medium: Medium) {

@@ -1,7 +1,5 @@
 //! A connection's way to its peer: its next hop, its MTU, ICMP errors, and resuming after an outage.
 
-use std::time::Duration;
-
 use rustix::io::Errno;
 use tasio_dataplane::{Order, TcbId};
 use tasio_fastpath::Medium;
@@ -9,21 +7,7 @@ use tasio_wire::{IcmpError, IcmpErrorKind, Ip, Mac};
 
 use super::Tcp;
 use super::tcb::{Phase, Tcb};
-use crate::host::{Host, Steering};
-use crate::timers::Timer;
-
-/// Each look-up may be a system call, and a storm of route changes must leave most of the time to frames.
-const SCAN_STEP: usize = 128;
-const SCAN_PAUSE: Duration = Duration::from_millis(5);
-
-/// A walk over the control blocks, in which each looks its route up again.
-#[derive(Default)]
-pub(super) struct RouteScan {
-    /// The index of the next control block.
-    position: usize,
-    /// Whether the routes have changed again since the walk began.
-    again: bool,
-}
+use crate::host::Host;
 
 impl Tcb {
     fn is_live_on_wire(&self) -> bool {
@@ -32,11 +16,11 @@ impl Tcb {
 }
 
 impl<H: Host> Tcp<'_, H> {
-    /// Points a connection at the next hop that its route names now, and gives the route's MTU. With no
+    /// Points a connection at the next hop that its route names, and gives the route's MTU. With no
     /// route it goes on as it was, which for one that a peer opened is back the way that the SYN came.
     pub(super) fn follow_route(&mut self, id: TcbId) -> u16 {
         let Tcb { tuple, medium: Medium::Wire, next_hop, .. } = self.state.tcbs[id] else { return u16::MAX };
-        let Some(route) = self.env.route_of(&tuple) else { return self.env.config.mtu };
+        let Some(route) = self.env.route(tuple.remote.ip) else { return self.env.config.mtu };
         if next_hop != Some(route.next_hop) && self.neighbours.has_room_for(route.next_hop) {
             self.leave_next_hop(id);
             let known = self.use_neighbour(route.next_hop);
@@ -46,7 +30,7 @@ impl<H: Host> Tcp<'_, H> {
                 self.redirect(id, mac);
             }
         }
-        route.mtu.min(self.env.config.mtu)
+        self.env.config.mtu
     }
 
     /// A next hop's address if that is known. Otherwise it is asked for.
@@ -69,28 +53,12 @@ impl<H: Host> Tcp<'_, H> {
         }
     }
 
-    pub(crate) fn handle_route_change(&mut self) {
-        self.state.scan.again = self.state.scan.position != 0;
-        self.env.start_timer(Timer::Reroute, SCAN_PAUSE);
-    }
-
-    /// Looks up the routes of the next few connections.
-    pub(crate) fn reroute_some(&mut self) {
-        let end = self.state.scan.position + SCAN_STEP;
-        // A peer has no claim on the neighbour table until its handshake is done.
-        let has_route = |tcb: &Tcb| tcb.is_live_on_wire() && tcb.socket.is_some();
-        for id in (self.state.scan.position..end).map(TcbId) {
-            if self.state.tcbs.get(id).is_some_and(has_route) {
-                let mtu = self.follow_route(id);
-                if let Phase::Synchronized(key) = self.state.tcbs[id].phase {
-                    self.env.core.order(key, Order::Mtu(mtu));
-                }
+    /// Has every connection keep to the device's MTU.
+    pub(crate) fn follow_mtu(&mut self) {
+        for id in self.state.tcbs.ids(Tcb::is_live_on_wire) {
+            if let Phase::Synchronized(key) = self.state.tcbs[id].phase {
+                self.env.core.order(key, Order::Mtu(self.env.config.mtu));
             }
-        }
-        let scan = &mut self.state.scan;
-        scan.position = if end < self.state.tcbs.capacity() { end } else { 0 };
-        if scan.position != 0 || std::mem::take(&mut scan.again) {
-            self.env.set_timer(Timer::Reroute, SCAN_PAUSE);
         }
     }
 
@@ -128,24 +96,6 @@ impl<H: Host> Tcp<'_, H> {
         for id in self.state.tcbs.ids(|tcb| tcb.medium == Medium::Wire) {
             self.fail(id, Errno::NETDOWN);
         }
-    }
-
-    /// Steers each connection whose address has gone by its own four-tuple. If the address came back, the kernel
-    /// would otherwise get the connection's segments before we heard of it, and would answer with a reset.
-    pub(crate) fn handle_address_change(&mut self) {
-        let is_stranded = |tcb: &Tcb| tcb.is_live_on_wire() && !self.env.is_here(tcb.tuple.local.ip);
-        self.steer_each(self.state.tcbs.ids(is_stranded));
-    }
-
-    /// Gives a listener's port back to the kernel, once each connection on it is steered by its own four-tuple.
-    pub(crate) fn unsteer_port(&mut self, steering: Steering, port: u16) {
-        let on_port = self.state.steered_by_port.range((port, TcbId(0))..=(port, TcbId(usize::MAX)));
-        let ids: Vec<_> = on_port.map(|&(_, id)| id).collect();
-        for &id in &ids {
-            self.state.steered_by_port.remove(&(port, id));
-        }
-        self.steer_each(ids);
-        self.env.host.unsteer(steering);
     }
 
     /// An error counts only if it quotes a number in flight (RFC 5927, 4.1).

@@ -21,15 +21,11 @@ pub(super) struct Tcb {
     pub(super) remote_mac: Option<Mac>,
     /// The entry of the neighbour table that this connection uses.
     pub(super) next_hop: Option<Ip>,
-    /// Whether its segments are steered here by its own four-tuple.
-    pub(super) steered: bool,
-    /// Whether its local port is one reserved from the kernel.
-    pub(super) reserved_port: bool,
     /// The client's side: absent until a passive open completes, and again in TIME-WAIT.
     pub(super) socket: Option<SocketId>,
     pub(super) phase: Phase,
     pub(super) challenges: Throttle,
-    /// For its place in TIME-WAIT.
+    /// For its place in TIME-WAIT, or for being taken over.
     pub(super) charge: Option<Charge>,
 }
 
@@ -47,8 +43,7 @@ impl Tcb {
             medium,
             remote_mac: mac,
             next_hop: None,
-            steered: false,
-            reserved_port: false,
+
             socket: None,
             phase: Phase::Opening(handshake),
             challenges: Throttle::default(),
@@ -67,11 +62,6 @@ pub(super) struct TcbTable {
 impl TcbTable {
     pub(super) fn len(&self) -> usize {
         self.all.len()
-    }
-
-    /// No control block has this index or a higher one.
-    pub(super) fn capacity(&self) -> usize {
-        self.all.capacity()
     }
 
     pub(super) fn get(&self, id: TcbId) -> Option<&Tcb> {

@@ -25,10 +25,6 @@ impl<H: Host> Tcp<'_, H> {
         self.leave_phase(id);
         self.state.tcbs[id].phase = Phase::TimeWait(wait, self.env.now());
         self.acknowledge_in_time_wait(id, wait);
-        // On a listener's port, a new SYN of this name belongs to whoever listens by then.
-        if !self.state.tcbs[id].reserved_port {
-            self.unsteer_flow(id);
-        }
         // With too many waiting, a connection closes at once, as it does on Linux.
         let length = if self.state.tcbs[id].charge.is_some() { LENGTH } else { Duration::ZERO };
         self.env.set_timer(Timer::Expire(id), length);

@@ -74,8 +74,6 @@ impl Poller {
         let reactor = Reactor::new()?;
         tasio_client::look_for_zio();
         let client = Arc::new(Client::new(&OnThisThread));
-        // So it waits for its service, which runs only while it does.
-        client.set_eager(true);
         let attach = |socket: &std::path::Path| client.attach_at(vec![socket.into()]);
         let (service, ()) = Embedded::start(config, reactor.as_fd(), attach).map_err(io::Error::other)?;
         let service = Rc::new(RefCell::new(service));

@@ -75,7 +75,7 @@ impl Stream {
     pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
         match &self.transport {
             Transport::Accelerated(connection) => Ok(transport::addresses(connection, self.peer.is_ipv6()).0),
-            Transport::Kernel(connection) => connection.socket().local_addr(),
+            Transport::Kernel(connection) => connection.with_socket(std::net::TcpStream::local_addr),
         }
     }
 
@@ -269,7 +269,8 @@ impl Drop for Stream {
         match &self.transport {
             Transport::Accelerated(connection) => connection.set_option(SocketOption::Linger, Some(0)),
             Transport::Kernel(connection) => {
-                _ = sockopt::set_socket_linger(connection.socket(), Some(Duration::ZERO))
+                _ = connection
+                    .with_thawed_socket(|socket| sockopt::set_socket_linger(socket, Some(Duration::ZERO)))
             }
         }
     }

@@ -1,13 +1,14 @@
 //! Waiting for a connection that the kernel has opened, through its take-overs and give-backs.
 //!
 //! Its socket is in tokio's reactor throughout, and tokio's record of its readiness is cleared only when the kernel is
-//! sure to raise another edge. So that record is right whenever the connection comes back to the kernel.
+//! sure to raise another edge. So that record is right whenever the connection comes back to the kernel. A thaw shows
+//! a hang-up for a moment, which tokio would never forget, so the socket is registered anew after one.
 
 use std::io;
 use std::net::TcpStream;
 use std::pin::pin;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 
@@ -27,8 +28,12 @@ use super::wakers::{WakerSlot, Wakers};
 use super::watched::{change_for, readiness};
 use crate::error::{unless_blocked, would_block};
 
+type InReactor = AsyncFd<Arc<TcpStream>>;
+
 pub(super) struct Owned {
-    kernel: AsyncFd<Arc<TcpStream>>,
+    kernel: Mutex<Arc<InReactor>>,
+    /// Whether the service is the other end of the present splice, or was of the last.
+    was_on_device: AtomicBool,
     registration: Mutex<Option<SpliceRegistration>>,
     /// The connection's count of switches when `registration` was brought up to date.
     switches: AtomicU32,
@@ -57,16 +62,18 @@ fn slot_for(direction: Direction) -> WakerSlot {
     if direction == Direction::In { WakerSlot::Reader } else { WakerSlot::Writer }
 }
 
+fn register(socket: &Arc<TcpStream>) -> io::Result<Arc<InReactor>> {
+    let register = |socket| descriptors::register(socket, Interest::READABLE | Interest::WRITABLE);
+    // It may be in this runtime already, whose epoll set takes each descriptor only once.
+    register(socket.clone()).or_else(|_| register(Arc::new(socket.try_clone()?))).map(Arc::new)
+}
+
 impl Owned {
     /// Registers a socket that does not block with the current runtime.
     pub(super) fn new(connection: Arc<OwnedConnection>) -> io::Result<Self> {
-        // A clone may be in this runtime, whose epoll set takes each descriptor only once.
-        let socket = match Arc::strong_count(&connection) {
-            1 => connection.socket().clone(),
-            _ => Arc::new(connection.socket().try_clone()?),
-        };
         let owned = Self {
-            kernel: descriptors::register(socket, Interest::READABLE | Interest::WRITABLE)?,
+            kernel: Mutex::new(register(connection.socket())?),
+            was_on_device: false.into(),
             registration: Mutex::new(None),
             switches: AtomicU32::new(0),
             wakers: Arc::default(),
@@ -78,13 +85,18 @@ impl Owned {
         Ok(owned)
     }
 
+    #[inline]
+    fn kernel(&self) -> Arc<InReactor> {
+        lock(&self.kernel).clone()
+    }
+
     fn everyone(&self) -> Waker {
         self.wakers.clone().into()
     }
 
     /// Waits for the outcome of a `connect`.
     pub(super) async fn handshake(&self) -> io::Result<()> {
-        drop(self.kernel.writable().await?);
+        drop(self.kernel().writable().await?);
         self.connection.take_error()?.map_or(Ok(()), |error| Err(error.into()))
     }
 
@@ -113,8 +125,16 @@ impl Owned {
                 return switches;
             }
             *registration = None;
+            let _in_own_runtime = self.runtime.enter();
+            // Only a switch that has been missed could have been of either kind.
+            let has_missed_one = switches.wrapping_sub(self.switches.load(Acquire)) > 1;
+            if (self.was_on_device.swap(false, Release) || has_missed_one)
+                && let Ok(fresh) = register(self.connection.socket())
+            {
+                *lock(&self.kernel) = fresh;
+            }
             self.connection.with_splice(|splice| {
-                let _in_own_runtime = self.runtime.enter();
+                self.was_on_device.store(splice.is_on_device(), Release);
                 *registration = SpliceRegistration::new(&self.connection, splice, &self.wakers);
                 if registration.is_none() {
                     splice.give_back();
@@ -137,7 +157,7 @@ impl Owned {
         let woken_by = self.woken_by();
         let mut result = None;
         if woken_by != WokenBy::Driver {
-            let _ = self.kernel.try_io(interest_in(direction), |socket| {
+            let _ = self.kernel().try_io(interest_in(direction), |socket| {
                 let (outcome, was_spliced) = self
                     .connection
                     .transfer(Waiting::Outside, |transfer| (call(transfer), transfer.splice().is_some()));
@@ -204,11 +224,11 @@ impl Owned {
             splice.kernel_interest(Readiness::empty()).intersects(Readiness::WRITABLE)
         };
         let everyone = self.everyone();
+        let kernel = self.kernel();
         while self.connection.with_splice(still_owes) == Some(true)
-            && let Poll::Ready(Ok(mut guard)) =
-                self.kernel.poll_write_ready(&mut Context::from_waker(&everyone))
+            && let Poll::Ready(Ok(mut guard)) = kernel.poll_write_ready(&mut Context::from_waker(&everyone))
         {
-            if !is_ready(self.kernel.get_ref(), Direction::Out) {
+            if !is_ready(kernel.get_ref(), Direction::Out) {
                 guard.clear_ready();
             }
         }
@@ -217,8 +237,8 @@ impl Owned {
     #[inline]
     fn poll_kernel(&self, context: &mut Context<'_>, direction: Direction) -> Poll<io::Result<()>> {
         match direction {
-            Direction::In => self.kernel.poll_read_ready(context).map_ok(drop),
-            Direction::Out => self.kernel.poll_write_ready(context).map_ok(drop),
+            Direction::In => self.kernel().poll_read_ready(context).map_ok(drop),
+            Direction::Out => self.kernel().poll_write_ready(context).map_ok(drop),
         }
     }
 
@@ -303,14 +323,22 @@ impl Owned {
     }
 
     pub(super) async fn ready(&self, interest: Interest) -> io::Result<Ready> {
-        let mut in_kernel = pin!(self.kernel.ready(interest));
-        let poll = |slot, context: &mut Context<'_>| {
-            let poll_kernel = |context: &mut Context<'_>| {
-                in_kernel.as_mut().poll(context).map_ok(|guard| Some(guard.ready()))
+        loop {
+            let kernel = self.kernel();
+            let mut in_kernel = pin!(kernel.ready(interest));
+            let poll = |slot, context: &mut Context<'_>| {
+                let poll_kernel = |context: &mut Context<'_>| {
+                    if !Arc::ptr_eq(&kernel, &self.kernel()) {
+                        return Poll::Ready(Ok(Some(None)));
+                    }
+                    in_kernel.as_mut().poll(context).map_ok(|guard| Some(Some(guard.ready())))
+                };
+                self.poll_until(slot, context, || self.splice_readiness(interest).map(Some), poll_kernel)
             };
-            self.poll_until(slot, context, || self.splice_readiness(interest), poll_kernel)
-        };
-        self.wakers.with_own_slot(change_for(interest), poll).await
+            if let Some(ready) = self.wakers.with_own_slot(change_for(interest), poll).await? {
+                return Ok(ready);
+            }
+        }
     }
 }
 

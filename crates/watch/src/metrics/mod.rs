@@ -47,8 +47,14 @@ const FLAGS: [(&str, &str); 2] = [
 ];
 
 /// Each is the name of an object of totals and of its metric, the label for its keys, and its help.
-const FAMILIES: [(&str, &str, &str); 5] = [
-    ("connections", "kind", "Connections accepted, connected, spliced or denied"),
+const FAMILIES: [(&str, &str, &str); 7] = [
+    (
+        "connections",
+        "kind",
+        "Connections accepted, connected, spliced, taken over through the device, or denied",
+    ),
+    ("given_back", "cause", "Connections through the device that have gone back to the kernel"),
+    ("not_taken_over", "reason", "Times that a connection was not taken over through the device"),
     ("frames", "event", "What the device has carried and lost"),
     ("drops", "reason", "Frames dropped"),
     ("fallbacks", "reason", "Connections left to the kernel"),

@@ -145,8 +145,15 @@ impl TopView {
         let state = states.into_iter().filter(|(path, _)| *now.total(path) == true).map(|(_, words)| words);
         let state = String::from_iter(state);
         let busy = String::from_iter(now.busy().map(|busy| format!(" {:.0}%", busy * 100.0)));
-        let opened =
-            self.rate(&["connections.accepted", "connections.connected", "connections.spliced"], 1.0);
+        let opened = self.rate(
+            &[
+                "connections.accepted",
+                "connections.connected",
+                "connections.spliced",
+                "connections.taken_over",
+            ],
+            1.0,
+        );
         let [pid, clients, listeners, sockets, active, threads] =
             ["pid", "clients", "listeners", "sockets", "cores.active", "cores.threads"]
                 .map(|path| now.count(path));

@@ -1,0 +1,234 @@
+//! A splice whose other end is the service, which carries the connection to another host.
+//!
+//! From the moment that the outgoing ring opens, the service has the socket. It may have frozen that, or be thawing it, so
+//! until it is [returned](Custody::Returned) nothing is written to it and no end that it shows is believed. The service
+//! also gives the kernel both rings' bytes, so a give-back here is only a seal and a wait.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use libc::{SO_SNDBUF, SOL_SOCKET};
+use rustix::event::Timespec;
+use rustix::net::{self, Shutdown};
+use tasio_queues::control::{PeerPath, Traffic};
+use tasio_queues::{Change, Custody, Handover, RingLock, Shut, Source};
+
+use super::give_back::{ENDED, SHORT_WAIT, WRITER_WAIT};
+use super::opening::PEER_WAIT;
+use super::{ReadFlags, Room, Splice};
+use crate::session::{BRIEF_WAIT, coarse_now};
+use crate::{Errno, Readiness, kernel};
+
+/// The least that the outgoing ring holds if it is to carry bulk. Linux sends within `write`, and the service only once
+/// it has a CPU, so the ring must take what Linux's buffer and the peer's would together.
+const BULK_SEND_BUFFER: u32 = 512 << 10;
+
+impl Splice {
+    /// Whether the other end is the service.
+    #[inline]
+    pub fn is_on_device(&self) -> bool {
+        self.grant.is_on_device()
+    }
+
+    #[inline]
+    fn handover(&self) -> &Handover {
+        self.grant.memory.handover()
+    }
+
+    /// Who speaks for the connection. Within a host, the kernel's socket is always right.
+    #[inline]
+    pub(super) fn custody(&self) -> Custody {
+        if self.is_on_device() { self.handover().custody() } else { Custody::Returned }
+    }
+
+    /// Whether the service has the socket, or is being sent it.
+    #[inline]
+    pub(super) fn is_lent(&self) -> bool {
+        !matches!(self.custody(), Custody::Kernel | Custody::Returned)
+    }
+
+    /// Whether the service still has its copy of the socket, whose close could then be the last.
+    pub(super) fn is_held_by_service(&self) -> bool {
+        self.is_on_device() && kernel::is_locked_by_a_process(self.socket(), Handover::LOCKED_BYTE)
+    }
+
+    /// Opens the outgoing ring, and sends the service the socket.
+    pub(super) fn lend(&self, lock: &RingLock<'_>) -> bool {
+        let wants_bulk = self.grant.pairing.path == PeerPath::Device(Traffic::Any);
+        // The service waits for the kernel's last bytes to be acknowledged, and the ring's would wait with it.
+        let totals = kernel::Totals::of(self.socket(), self.candidate.holders.opener);
+        let Some(totals) = totals.filter(|totals| wants_bulk || totals.queued == 0) else { return false };
+        if !self.session().is_alive() {
+            return false;
+        }
+        self.offered_at.store(coarse_now(), Relaxed);
+        if !self.handover().advance(Custody::Kernel, Custody::Offered) {
+            return false;
+        }
+        let buffer = kernel::int_option(self.socket(), SOL_SOCKET, SO_SNDBUF).unwrap_or(0).unsigned_abs();
+        self.has_small_ring.store(!wants_bulk, Relaxed);
+        let is_open =
+            lock.open(totals.written, 0, if wants_bulk { buffer.max(BULK_SEND_BUFFER) } else { buffer });
+        if totals.queued != 0 {
+            self.push_kernel_bytes();
+        }
+        self.list();
+        if !self.session().lend(self.socket(), self.cookie(), self.handle()) {
+            self.grant.memory.seal();
+            self.handover().advance(Custody::Offered, Custody::Returned);
+        }
+        is_open
+    }
+
+    /// Waits until the service has taken the connection over, or will not. It is for the policy `always`.
+    pub(super) fn await_freeze(&self) {
+        let is_over = || self.incoming().tail().is_open() || self.is_sealed();
+        self.await_service(PEER_WAIT, || {
+            self.tend();
+            is_over()
+        });
+    }
+
+    fn await_service(&self, most: Duration, is_done: impl Fn() -> bool) -> bool {
+        let began = Instant::now();
+        while !is_done() {
+            if began.elapsed() >= most {
+                return false;
+            }
+            self.session().let_service_run();
+        }
+        true
+    }
+
+    /// Takes the next step in getting the socket back, once the rings are sealed. It is true if the kernel has it.
+    #[cold]
+    pub(super) fn recall(&self) -> bool {
+        match self.custody() {
+            Custody::Kernel => _ = self.handover().advance(Custody::Kernel, Custody::Returned),
+            Custody::Returned => {}
+            _ => self.check_service(),
+        }
+        self.custody() == Custody::Returned
+    }
+
+    /// Waits until the kernel has the connection again, and the service has let go of the socket.
+    pub(super) fn await_return(&self, most: Duration) -> bool {
+        self.await_service(most, || self.recall() && !self.is_held_by_service())
+    }
+
+    /// Spares a call the `AGAIN` that it would get during a thaw. A service that is slow is waited for only once.
+    pub(super) fn pause_for_thaw(&self) {
+        if self.is_lent() && self.outgoing().tail().is_sealed() && !self.was_thaw_slow.load(Relaxed) {
+            self.was_thaw_slow.store(!self.await_service(SHORT_WAIT, || self.recall()), Relaxed);
+        }
+    }
+
+    /// Makes a call that asks the kernel's socket about itself, or sets an option, at a time when it is connected.
+    pub fn between_thaws<T>(&self, mut call: impl FnMut() -> T) -> T {
+        if self.is_lent() {
+            let outcome = call();
+            if self.custody() < Custody::Thawing {
+                return outcome;
+            }
+            self.await_service(WRITER_WAIT, || self.recall());
+        }
+        call()
+    }
+
+    /// Does without a service that has not taken the socket, or has died with it.
+    pub(super) fn check_service(&self) {
+        match self.custody() {
+            Custody::Offered
+                if coarse_now().saturating_sub(self.offered_at.load(Relaxed))
+                    > BRIEF_WAIT.as_millis() as u64 =>
+            {
+                if self.handover().advance(Custody::Offered, Custody::Returned) {
+                    self.grant.memory.seal();
+                    self.signal_holders(Change::all());
+                }
+            }
+            custody @ (Custody::Service | Custody::Thawing)
+                if !self.session().check_alive()
+                    && !self.is_held_by_service()
+                    && self.custody() == custody =>
+            {
+                self.reset_frozen(custody)
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends a connection that nobody is left to thaw.
+    #[cold]
+    fn reset_frozen(&self, custody: Custody) {
+        self.grant.memory.seal();
+        // The peer ignores a reset from the socket's old place. It answers a FIN from there, and that draws a reset
+        // from the kernel once the socket has gone.
+        if (1..1 << 31).contains(&self.outgoing().consumed()) && custody == Custody::Service {
+            let _ = net::shutdown(self.socket(), Shutdown::Write);
+        }
+        self.abort();
+        self.handover().advance(custody, Custody::Returned);
+        self.signal_holders(Change::all());
+    }
+
+    /// Like [`Self::poll_kernel`], while the socket may come to be frozen. It is `None` once that is over.
+    pub(super) fn poll_lent(&self, has_event: bool) -> Option<Readiness> {
+        let is_needed = has_event || !matches!(self.incoming().source(), Source::Ring(_));
+        let mut events = Readiness::empty();
+        if is_needed && self.custody() < Custody::Thawing {
+            let was_drained = matches!(self.incoming().source(), Source::Ring(_));
+            events = kernel::readiness(self.socket(), Readiness::all(), &Timespec::default());
+            if events.intersects(ENDED | Readiness::URGENT)
+                || was_drained && events.intersects(Readiness::READABLE)
+            {
+                self.give_back();
+            }
+        }
+        self.check_service();
+        self.tend();
+        match self.custody() {
+            Custody::Kernel => Some(events),
+            Custody::Offered | Custody::Service => Some(events & Readiness::READABLE),
+            Custody::Thawing => Some(Readiness::empty()),
+            Custody::Returned => None,
+        }
+    }
+
+    /// Reads the kernel's first bytes, while the socket may come to be frozen. If there are none, and the ring is
+    /// sealed, this waits a little for the socket to be returned.
+    pub(super) fn receive_lent<R: Room + ?Sized>(
+        &self,
+        room: &mut R,
+        skip: usize,
+        flags: ReadFlags,
+    ) -> Result<usize, Errno> {
+        if matches!(self.source(), Source::NotYet | Source::Draining(_)) {
+            match self.receive_from_kernel(room, skip, flags) {
+                outcome @ (Ok(1..) | Err(Errno::FAULT | Errno::NOMEM)) => return outcome,
+                Err(Errno::AGAIN) => {}
+                // These are what a thaw shows.
+                Ok(0) | Err(Errno::PERM | Errno::NOTCONN | Errno::CONNABORTED) => self.give_back(),
+                Err(error) => {
+                    self.keep_error(error);
+                    self.give_back();
+                }
+            }
+        }
+        self.pause_for_thaw();
+        Err(Errno::AGAIN)
+    }
+
+    /// Gives the connection back for a `shutdown`. It is false if the service is slow, and has been left to make the call.
+    pub(super) fn give_back_to_shut_down(&self, how: Shutdown) -> bool {
+        self.give_back();
+        self.await_service(WRITER_WAIT, || self.recall()) || {
+            self.handover().defer_shutdown(match how {
+                Shutdown::Read => Shut::READ,
+                Shutdown::Write => Shut::WRITE,
+                Shutdown::Both => Shut::all(),
+            });
+            self.recall()
+        }
+    }
+}
