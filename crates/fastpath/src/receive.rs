@@ -7,7 +7,7 @@ use tasio_wire::{Ecn, Flags, Headers, SackBlock, Segment, Seq};
 
 use crate::entry::FlowEntry;
 use crate::flow::Status;
-use crate::{DropReason, FlowEvents, Instant, Medium, autotune};
+use crate::{DropReason, FlowEvents, Instant, Medium, SocketBuffers, autotune};
 
 /// What the fast path made of one segment.
 pub(crate) enum Verdict {
@@ -256,16 +256,14 @@ impl FlowEntry<'_> {
     }
 
     fn receive_fin(&mut self) {
-        // The kernel must see the FIN of a connection that was taken over, so the peer is not told that it has come.
-        if let Some(stream) = self.flow.buffers.receive().stream() {
-            let receiver = &mut self.flow.receiver;
-            receiver.next += 1;
-            receiver.edge = receiver.edge.max(receiver.next);
-            stream.finish();
-            self.flow.status.insert(Status::FIN_RECEIVED);
-            self.flow.status.remove(Status::HAS_GAPS);
-        }
-        self.raise(FlowEvents::FIN_RECEIVED);
+        match &self.flow.buffers {
+SocketBuffers::Streams(end) => {
+let receiver = &mut self.flow.receiver; receiver.next += 1; receiver.edge = receiver.edge.max(receiver.next);
+end.outgoing().finish();
+self.flow.status.insert(Status::FIN_RECEIVED); self.flow.status.remove(Status::HAS_GAPS); }
+// The kernel must still see the FIN, so the peer is not told that it has come.
+SocketBuffers::Rings(memory) => { memory.handover().set_fin(); memory.receive_buffer().ring().seal(); } }
+self.raise(FlowEvents::FIN_RECEIVED);
         self.acknowledge_now();
     }
 

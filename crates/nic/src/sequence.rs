@@ -2,11 +2,10 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use aya::include_bytes_aligned;
-use aya_obj::Object;
-use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_type};
+
+use crate::unattached::Unattached;
 
 /// Where the question and the answer lie in the frame.
 const START: usize = 16;
@@ -40,46 +39,14 @@ pub struct SequenceNumbers {
     pub send_next: u32,
 }
 
-/// Makes a call of `bpf`, whose attributes are zero but for those that `fill` sets.
-///
-/// # Safety
-/// The addresses among them are valid for this command.
-unsafe fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<(i32, bpf_attr)> {
-    // SAFETY: the attributes are plain integers, and the caller vouches for their addresses.
-    unsafe {
-        let mut attributes = std::mem::zeroed();
-        fill(&mut attributes);
-        let result = libc::syscall(libc::SYS_bpf, command, &raw mut attributes, size_of::<bpf_attr>());
-        let result = i32::try_from(result).ok().filter(|&result| result >= 0);
-        Ok((result.ok_or_else(io::Error::last_os_error)?, attributes))
-    }
-}
-
 /// The loaded program of `sequence/read.c`.
-pub struct SequenceReader(OwnedFd);
+pub struct SequenceReader(Unattached);
 
 impl SequenceReader {
-    /// Loads it, which needs `CAP_BPF` and `CAP_NET_ADMIN`. `aya`'s loader would first read all of the kernel's types,
-    /// which takes tens of megabytes, and this program uses none.
-    pub fn open() -> io::Result<Self> {
-        let object = Object::parse(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/read.o")))
-            .map_err(io::Error::other)?;
-        let code = &object.functions.values().next().ok_or(io::ErrorKind::NotFound)?.instructions;
-        let count = code.len().try_into().map_err(io::Error::other)?;
-        // SAFETY: the addresses are of that many instructions and of a C string. The result is a new descriptor.
-        unsafe {
-            let (program, _) = bpf(bpf_cmd::BPF_PROG_LOAD, |attributes| {
-                let load = &mut attributes.__bindgen_anon_3;
-                load.prog_type = bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS as u32;
-                load.insns = code.as_ptr().expose_provenance() as u64;
-                load.insn_cnt = count;
-                load.license = c"MIT".as_ptr().expose_provenance() as u64;
-            })?;
-            Ok(Self(OwnedFd::from_raw_fd(program)))
-        }
-    }
+    /// Loads it, which needs `CAP_BPF` and `CAP_NET_ADMIN`. 
+pub fn open() -> io::Result<Self> { Unattached::load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/read.o"))).map(Self) }
 
-    /// The numbers of the established socket at this place.
+/// The numbers of the established socket at this place.
     pub fn read(&self, place: SocketPlace) -> Option<SequenceNumbers> {
         let question = question(place);
         // The kernel changes a number and its count of bytes one after the other, so a reading may be torn.
@@ -96,20 +63,8 @@ impl SequenceReader {
 
     fn run(&self, question: &[u8]) -> Option<SequenceNumbers> {
         let mut frame = [0_u8; FRAME_LEN];
-        let lengths = [question.len(), frame.len()].map(|len| len.try_into().unwrap_or(0));
-        // SAFETY: the addresses are of that many bytes, and the command leaves its result in these same attributes.
-        let is_found = unsafe {
-            let (_, attributes) = bpf(bpf_cmd::BPF_PROG_TEST_RUN, |attributes| {
-                attributes.test.prog_fd = self.0.as_raw_fd().cast_unsigned();
-                attributes.test.data_in = question.as_ptr().expose_provenance() as u64;
-                attributes.test.data_out = frame.as_mut_ptr().expose_provenance() as u64;
-                [attributes.test.data_size_in, attributes.test.data_size_out] = lengths;
-            })
-            .ok()?;
-            attributes.test.retval == 1
-        };
-        is_found.then_some(())?;
-        let [receive_next, bytes_received, unacknowledged, bytes_acked, send_next] =
+        (self.0.run(question, &[], &mut frame).ok()? == 1).then_some(())?;
+let [receive_next, bytes_received, unacknowledged, bytes_acked, send_next] =
             frame[START..].as_chunks().0.first_chunk()?.map(low_half);
         Some(SequenceNumbers {
             first_received: receive_next.wrapping_sub(bytes_received),

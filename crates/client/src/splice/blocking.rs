@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::SendFlags;
-use tasio_queues::{SocketOption, Source};
+use tasio_queues::{Custody, SocketOption, Source};
 
 use super::{Feed, ReadFlags, Room, Splice};
 use crate::options::read_setting;
@@ -187,7 +187,8 @@ impl Splice {
         match self.source() {
             Source::Ring(unread) if unread.extent.is_empty() => Awaited::Ring,
             Source::Ring(_) => Awaited::Ready,
-            // The service signals once it has frozen the socket, and once it has returned it.
+            Source::Kernel if self.custody() == Custody::Service && self.has_fin() => Awaited::Ready,
+// The service signals once it has frozen the socket, and once it has returned it.
             Source::NotYet | Source::Kernel if self.is_lent() => Awaited::Ring,
             _ if self.is_on_device() => Awaited::Kernel,
             // A peer that is ready opens its ring before it writes again.

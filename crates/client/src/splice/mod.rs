@@ -122,11 +122,8 @@ impl Splice {
         self.name_holder();
         self.end().reach(Stage::READY);
         self.tend();
-        // An idle peer answers only so many probes, so a later take-over may have to wait for its next segment.
-        if self.is_on_device() && client.is_eager() && (self.is_paired() || !self.candidate.was_spliced()) {
-            self.await_freeze();
-        }
-        self.count(client);
+        if self.is_on_device() && client.is_eager() { self.await_freeze(); }
+self.count(client);
     }
 
     /// Ends a splice that has been [given back](Self::is_given_back). The socket's later calls go to the kernel.

@@ -120,7 +120,7 @@ impl Splice {
         let written = (self.outgoing().tail().position(), self.other_writes.load(Relaxed));
         // A thaw starts the kernel's counts again, and so is an event of its own.
         let is_thawed = self.is_on_device() && self.custody() == Custody::Returned;
-        let state = (state, self.shutdowns.load(Relaxed) + u32::from(is_thawed));
+        let state = (state, self.shutdowns.load(Relaxed) + u32::from(is_thawed) + u32::from(self.has_fin()));
         SpliceProgress { received: through_kernel.wrapping_add(self.arrivals()), written, state }
     }
 

@@ -190,8 +190,8 @@ impl Splice {
             Ok(count @ 1..) => Ok(count),
             Err(Errno::AGAIN) if has_ring_bytes() => self.receive_within(attempts, room, skip, flags),
             Err(error @ (Errno::AGAIN | Errno::FAULT | Errno::NOMEM)) => Err(error),
-            ended => {
-                if let Err(error) = ended {
+            Ok(_) if is_freezable => Ok(0),
+ended => { if let Err(error) = ended {
                     self.keep_error(error);
                 }
                 let events = self.poll_kernel();
@@ -251,9 +251,8 @@ impl Splice {
             kernel::receive(self.socket(), parts, kernel_flags)
         };
         let incoming = self.incoming();
-        let was_resending = incoming.is_reclaimed() && incoming.held() != 0;
-        match receive() {
-            Err(Errno::AGAIN) if was_resending || incoming.is_reclaimed() && incoming.held() != 0 => {
+        let is_resending = || incoming.is_reclaimed() && incoming.held() != 0 && !self.is_on_device();
+let was_resending = is_resending(); match receive() { Err(Errno::AGAIN) if was_resending || is_resending() => {
                 self.wait_unless_shunned(|| {
                     kernel::readiness(self.socket(), Readiness::READABLE, &RESEND_WAIT)
                 });

@@ -15,24 +15,6 @@ const MAX_SILENCE: Duration = Duration::from_secs(1);
 /// Silence is looked for at multiples of this time, so that many flows wake their thread once.
 const REVIEW_GAP: Duration = Duration::from_millis(500);
 
-/// After its peer's FIN, a flow that is to carry bulk goes back once its rings hold less than this, or stop moving.
-const SMALL_BACKLOG: u32 = 16 << 10;
-const BACKLOG_POLL: Duration = Duration::from_millis(1);
-
-/// What is kept of a flow that was taken over.
-#[derive(Clone, Copy, Default)]
-pub(super) struct TakenOver {
-    avoids_bulk: bool,
-    /// Once the peer's FIN has come: how many bytes had left the rings at the last look, and since when.
-    finishing: Option<(u64, Instant)>,
-}
-
-impl TakenOver {
-    pub(super) fn new(avoids_bulk: bool) -> Self {
-        Self { avoids_bulk, finishing: None }
-    }
-}
-
 impl Flows {
     /// A flow's memory, if it was taken over.
     #[inline]
@@ -47,8 +29,8 @@ impl Flows {
             self.outbox.push(Medium::Wire, Outgoing::Segment(ack));
         }
         let progress = self.progress(flow);
-        let connection = self.connection(flow);
-        let state = LastState {
+        let has_fin = self.rings(flow).is_some_and(|rings| rings.handover().has_fin());
+let state = LastState {
             cause,
             unacknowledged: progress.unacknowledged,
             outstanding: progress.outstanding,
@@ -56,47 +38,19 @@ impl Flows {
             receive_next: progress.receive_next,
             receive_window: progress.receive_window,
             timestamp: progress.timestamp,
-            rtt: connection.rtt.smoothed,
-            has_fin: connection.taken_over.finishing.is_some(),
+            rtt: self.connection(flow).rtt.smoothed, has_fin,
         };
         self.report(flow, Report::GivenBack(Box::new(state)));
         self.detach(flow);
     }
 
     pub(super) fn handle_taken_over_events(&mut self, flow: FlowId, events: FlowEvents) {
-        let now = self.now;
-        if events.contains(FlowEvents::FIN_RECEIVED) {
-            self.connection(flow).taken_over.finishing.get_or_insert((0, now));
-            self.review(flow);
-        } else if events.contains(FlowEvents::BULK) {
-            self.give_back(flow, Cause::Bulk);
-        }
-    }
+if events.contains(FlowEvents::BULK) { self.give_back(flow, Cause::Bulk); }
+else if events.contains(FlowEvents::FIN_RECEIVED) && self.connection(flow).avoids_bulk { self.give_back(flow, Cause::Closing); } }
 
-    /// Gives a flow back if it has ended or fallen silent, and otherwise sets the time to look again.
-    pub(super) fn review(&mut self, flow: FlowId) {
-        let TakenOver { avoids_bulk, finishing } = self.connection(flow).taken_over;
-        match finishing {
-            Some(_) if avoids_bulk => self.give_back(flow, Cause::Closing),
-            Some(last_look) => self.review_backlog(flow, last_look),
-            None if !avoids_bulk => {}
-            None if self.progress(flow).stalled >= MAX_SILENCE => self.give_back(flow, Cause::Silent),
-            None => {
-                let past = (self.now - Instant::default()).as_nanos() % REVIEW_GAP.as_nanos();
-                self.wait(flow, TimerKind::Review, REVIEW_GAP - Duration::from_nanos_u128(past));
-            }
-        }
-    }
-
-    fn review_backlog(&mut self, flow: FlowId, (before, since): (u64, Instant)) {
-        let Some(memory) = self.rings(flow) else { return };
-        let [receive, send] = [memory.receive_buffer().ring(), memory.send_buffer().ring()];
-        let moved = receive.consumed().wrapping_add(send.consumed());
-        let since = if moved == before { since } else { self.now };
-        if receive.held().max(send.held()) < SMALL_BACKLOG || self.now - since >= REVIEW_GAP {
-            return self.give_back(flow, Cause::Closing);
-        }
-        self.connection(flow).taken_over.finishing = Some((moved, since));
-        self.wait(flow, TimerKind::Review, BACKLOG_POLL);
-    }
+/// Gives a flow back if it has fallen silent, and otherwise sets the time to look again.
+pub(super) fn review(&mut self, flow: FlowId) {
+if self.progress(flow).stalled >= MAX_SILENCE { return self.give_back(flow, Cause::Silent); }
+let past = (self.now - Instant::default()).as_nanos() % REVIEW_GAP.as_nanos();
+self.wait(flow, TimerKind::Review, REVIEW_GAP - Duration::from_nanos_u128(past)); }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tasio_fastpath::{DetachedFlow, FlowId, FlowSetup, Instant, SharedRate, SocketBuffers};
-use tasio_queues::Congestion;
+use tasio_queues::{Change, Congestion};
 use tasio_wire::{Flags, Segment};
 
-use super::{Connection, Flows, PathMtu, Tag, TakenOver, TcpState, Timer, TimerKind};
+use super::{Connection, Flows, PathMtu, Tag,  TcpState, Timer, TimerKind};
 use crate::congestion::CongestionControl;
 use crate::groups::Groups;
 use crate::orders::FlowKey;
@@ -62,9 +62,11 @@ impl Flows {
             tail_probes: (0, setup.send_next),
             unanswered_probes: 0,
             idle_since: None,
-            taken_over: TakenOver::new(setup.avoids_bulk),
+            avoids_bulk: setup.avoids_bulk,
         };
-        let flow = self.fast.install(setup, self.now);
+        // The kernel would have opened it as the program read.
+let is_window_shut = setup.receive_window < 2 * u32::from(setup.mss);
+let flow = self.fast.install(setup, self.now);
         self.register(flow, Tag { tcb: key.tcb, group: key.group, holder: None }, connection);
         self.control(flow, |_, _| ());
         self.handle_keepalive_timer(flow);
@@ -74,11 +76,9 @@ impl Flows {
         match segment {
             Some(segment) if segment.headers.flags.contains(Flags::SYN) => self.fast.acknowledge(flow),
             Some(segment) => _ = self.fast.handle_segment(flow, segment, medium, self.now),
-            None => {
-                self.fast.acknowledge(flow);
-                self.review(flow);
-            }
-        }
+            None if is_window_shut => self.fast.acknowledge(flow),
+None => self.fast.handle_kick(flow, Change::READABLE), }
+if self.connection(flow).avoids_bulk { self.review(flow); }
         flow
     }
 

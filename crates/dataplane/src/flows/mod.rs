@@ -21,7 +21,7 @@ pub use closing::TcpState;
 pub(crate) use install::MigratedFlow;
 pub use install::NewFlow;
 
-use self::giving_back::TakenOver;
+
 use crate::congestion::CongestionControl;
 use crate::notifier::{Marked, Notifier};
 use crate::orders::{Report, TcbId};
@@ -129,7 +129,8 @@ struct Connection {
     unanswered_probes: u8,
     /// When the timer last stopped, with nothing to send.
     idle_since: Option<Instant>,
-    taken_over: TakenOver,
+    /// Whether it goes back to the kernel unless it trades small messages both ways.
+avoids_bulk: bool,
 }
 
 #[derive(Default)]

@@ -13,13 +13,13 @@ use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt as rustix_sockopt};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
-use tasio_nic::{SequenceReader, SocketPlace};
+use tasio_nic::{Injector, SequenceReader, SocketPlace};
 use tasio_queues::{Congestion, SpliceMemory};
-use tasio_wire::FourTuple;
+use tasio_wire::{FourTuple, Headers, Mac};
 
 use super::guardian::{self, Entry};
 use super::obstacle::Obstacle;
-use super::raw::RawSockets;
+
 use super::sockopt::{self, TcpInfo};
 
 /// The kernel counts a socket's times in ticks of at most this length.
@@ -32,7 +32,7 @@ const DSCP: u32 = 0xfc;
 pub(super) struct Tools {
     pub(super) filter: OwnedFd,
     pub(super) reader: SequenceReader,
-    pub(super) raw: RawSockets,
+    pub(super) injector: Injector,
 }
 
 /// A client's socket, for as long as the service holds it.
@@ -49,7 +49,10 @@ pub(super) struct Snapshot {
     /// The addresses are in the socket's own family.
     pub(super) local: SocketAddr,
     pub(super) remote: SocketAddr,
-    pub(super) send_next: u32,
+pub(super) interface: u32,
+/// The hardware addresses of that, and of the next hop.
+pub(super) macs: [[u8; 6]; 2],
+pub(super) send_next: u32,
     pub(super) receive_next: u32,
     pub(super) bytes_received: u64,
     pub(super) send_window: u32,
@@ -79,7 +82,17 @@ impl Snapshot {
         FourTuple::new(self.local, self.remote)
     }
 
-    /// A timestamp that is no older than any that the kernel has sent.
+    /// The addresses of a segment for the peer.
+pub(super) fn outgoing(&self) -> Headers {
+let [local_mac, remote_mac] = self.macs.map(Mac);
+Headers { local_mac, remote_mac, tuple: self.tuple(), ..Headers::default() } }
+
+/// Those of one from the peer, as it would emit them.
+pub(super) fn incoming(&self) -> Headers {
+let [remote_mac, local_mac] = self.macs.map(Mac);
+Headers { local_mac, remote_mac, tuple: self.tuple().reversed(), ..Headers::default() } }
+
+/// A timestamp that is no older than any that the kernel has sent.
     pub(super) fn timestamp(&self) -> Option<u32> {
         self.timestamp_offset.map(|offset| monotonic_millis().wrapping_add(offset))
     }
@@ -90,7 +103,9 @@ impl Snapshot {
 pub(super) struct Conditions {
     pub(super) cookie: u64,
     pub(super) tuple: FourTuple,
-    pub(super) is_trusted: bool,
+pub(super) interface: u32,
+pub(super) macs: [Mac; 2],
+pub(super) is_trusted: bool,
     /// Whether its route would choose its address.
     pub(super) has_preferred_source: bool,
     pub(super) firewall_changed_at: Option<Instant>,
@@ -133,9 +148,7 @@ fn scratch_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
 /// Checks that this process could thaw a socket.
 pub fn rehearse() -> std::io::Result<()> {
     let socket = scratch_socket(AddressFamily::INET)?;
-    sockopt::REPAIR.set(socket.as_fd(), 1)?;
-    RawSockets::open()?;
-    Ok(())
+    Ok(sockopt::REPAIR.set(socket.as_fd(), 1)?)
 }
 
 /// The address that the kernel would send from to `remote`, if it can send there now from `local`.
@@ -218,7 +231,9 @@ impl Held {
         let keepalive = rustix_sockopt::socket_keepalive(socket)?
             .then(|| rustix_sockopt::tcp_keepidle(socket))
             .transpose()?;
-        sockopt::ATTACH_BPF.set(socket, tools.filter.as_raw_fd().cast_unsigned())?;
+        // A delayed ACK would otherwise follow the service's first segments.
+rustix_sockopt::set_tcp_quickack(socket, true)?;
+sockopt::ATTACH_BPF.set(socket, tools.filter.as_raw_fd().cast_unsigned())?;
         let snapshot = self.take_snapshot(tools, conditions, local, remote);
         let snapshot = snapshot.inspect_err(|_| _ = sockopt::DETACH_FILTER.set(socket, 0))?;
         Ok(Frozen { snapshot, congestion, keepalive })
@@ -249,8 +264,7 @@ impl Held {
         let offered = if info.receive_window == 0 { buffer / 2 } else { info.receive_window };
         let snapshot = Snapshot {
             local,
-            remote,
-            send_next: numbers.send_next,
+            remote, interface: conditions.interface, macs: conditions.macs.map(|mac| mac.0), send_next: numbers.send_next,
             receive_next: numbers.receive_next,
             bytes_received: info.bytes_received,
             send_window: info.send_window,

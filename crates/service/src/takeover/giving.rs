@@ -10,7 +10,7 @@ use tasio_wire::{FourTuple, Ip};
 
 use super::freeze::{Held, Snapshot};
 use super::thaw::Thawed;
-use super::{Done, Obstacle, Offer, Parts, Stage, Takeovers};
+use super::{Done, Obstacle, Offer, PROOF_LASTS, Parts, Stage, Takeovers};
 
 /// Beyond these, frames that must wait are dropped: so many of one connection, and so many bytes of all.
 const MAX_HELD_FRAMES: usize = 2048;
@@ -122,7 +122,7 @@ impl Takeovers {
                     takeover.frames.push(frame);
                 }
             }
-            _ => self.tools.raw.send_frame(tuple.local.ip, &frame),
+            _ => self.tools.injector.receive(self.link.interface, &frame),
         }
     }
 
@@ -145,15 +145,17 @@ impl Takeovers {
             self.shunned.add(snapshot.tuple().remote.ip, Obstacle::NoAnswer, parts.now);
             self.count_obstacle(Obstacle::NoAnswer);
         }
-        self.start_thaw(cookie, held, snapshot, state, false);
-    }
+        if matches!(state.cause, Cause::Program | Cause::Operator | Cause::Age) {
+if self.proven_at.len() == self.proven_at.capacity() { self.proven_at.retain(|_, &mut then| parts.now - then < PROOF_LASTS); }
+self.proven_at.insert(cookie, parts.now); }
+self.start_thaw(cookie, held, snapshot, state, false); }
 
-    fn start_thaw(&self, cookie: u64, held: Held, snapshot: Snapshot, state: LastState, is_last_try: bool) {
+ fn start_thaw(&self, cookie: u64, held: Held, snapshot: Snapshot, state: LastState, is_last_try: bool) {
         self.run(cookie, move |tools| {
             if Held::can_thaw(&snapshot) {
-                Done::Thawed(held.thaw(&tools.raw, &snapshot, state))
+                Done::Thawed(held.thaw(&tools.injector, &snapshot, state))
             } else if is_last_try {
-                Done::Thawed(held.reset(&tools.raw, &snapshot, state.unacknowledged, Errno::NETUNREACH))
+                Done::Thawed(held.reset(&tools.injector, &snapshot, state.unacknowledged, Errno::NETUNREACH))
             } else {
                 Done::Stranded(held, snapshot, state)
             }
@@ -206,7 +208,7 @@ impl Takeovers {
         let Some(takeover) = self.all.get_mut(&cookie) else { return };
         for frame in takeover.frames.drain(..) {
             self.held_bytes -= frame.len();
-            self.tools.raw.send_frame(takeover.offer.tuple.local.ip, &frame);
+            self.tools.injector.receive(self.link.interface, &frame);
         }
         if let Some(steering) = &mut parts.steering {
             steering.release(takeover.offer.tuple);

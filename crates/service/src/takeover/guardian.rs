@@ -16,14 +16,18 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 use tasio_dataplane::{Cause, LastState};
+use tasio_nic::Injector;
 use tasio_queues::{Change, SpliceMemory};
 use tasio_wire::Seq;
 
 use super::freeze::{Held, Snapshot};
-use super::raw::RawSockets;
+
 use super::sockopt;
 
-const SLOT_LEN: usize = 128;
+const SLOT_LEN: usize = 256;
+
+/// The table of descriptors starts with room for this many.
+const TABLE_LEN: RawFd = 1 << 14;
 
 static JOURNAL: OnceLock<File> = OnceLock::new();
 
@@ -60,6 +64,9 @@ impl Guardian {
         let journal = File::from(memfd_create("tasio-journal", MemfdFlags::CLOEXEC)?);
         let service = process::pidfd_open(process::getpid(), PidfdFlags::empty())?;
         let journal = JOURNAL.get_or_init(|| journal);
+// Growing a table that is shared stops the service for tens of milliseconds.
+crate::raise_descriptor_limit();
+let _ = rustix::io::fcntl_dupfd_cloexec(journal, TABLE_LEN - 1);
         // SAFETY: with no new stack this is a fork, and by the caller's promise no lock is held.
         let child = unsafe { libc::syscall(libc::SYS_clone, libc::CLONE_FILES | libc::SIGCHLD, 0, 0, 0, 0) };
         if child == 0 {
@@ -93,8 +100,7 @@ fn stand_by(service: &OwnedFd, journal: &File) -> io::Result<()> {
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
     retry_on_intr(|| poll(&mut [PollFd::new(service, PollFlags::IN)], None))?;
-    crate::raise_descriptor_limit();
-    let raw = RawSockets::open()?;
+    let injector = Injector::open()?;
     let mut bytes = [0; SLOT_LEN];
     for socket in 0..RawFd::MAX {
         journal.read_exact_at(&mut bytes, u64::from(socket.cast_unsigned()) * SLOT_LEN as u64)?;
@@ -102,7 +108,7 @@ fn stand_by(service: &OwnedFd, journal: &File) -> io::Result<()> {
             // SAFETY: a slot is cleared before its descriptors are closed, and their owner has died.
             let [socket, file] = [socket, file].map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
             if let Ok(memory) = SpliceMemory::open(file.as_fd()) {
-                rescue(Held { socket, memory: Arc::new(memory), file }, &entry, &raw);
+                rescue(Held { socket, memory: Arc::new(memory), file }, &entry, &injector);
             }
         }
     }
@@ -122,11 +128,11 @@ fn last_state(snapshot: &Snapshot, memory: &SpliceMemory) -> LastState {
         receive_window: snapshot.receive_window,
         timestamp: None,
         rtt: snapshot.rtt,
-        has_fin: false,
+        has_fin: memory.handover().has_fin(),
     }
 }
 
-fn rescue(held: Held, entry: &Entry, raw: &RawSockets) {
+fn rescue(held: Held, entry: &Entry, injector: &Injector) {
     let memory = held.memory.clone();
     match entry {
         Entry::Unfrozen => {
@@ -134,10 +140,10 @@ fn rescue(held: Held, entry: &Entry, raw: &RawSockets) {
             held.decline()
         }
         Entry::Resending => held.disconnect(Errno::CONNABORTED),
-        Entry::Frozen(snapshot) => held.thaw(raw, snapshot, last_state(snapshot, &memory)),
+        Entry::Frozen(snapshot) => held.thaw(injector, snapshot, last_state(snapshot, &memory)),
         Entry::Thawing(snapshot) => {
             let state = last_state(snapshot, &memory);
-            held.reset(raw, snapshot, state.unacknowledged + state.outstanding, Errno::CONNABORTED)
+            held.reset(injector, snapshot, state.unacknowledged + state.outstanding, Errno::CONNABORTED)
         }
     };
     memory.end(SpliceMemory::CLIENT).signal(Change::all(), |_| false);

@@ -6,14 +6,14 @@
 //! | The XDP program watches for a frame that the service would have got whole. | `taking` |
 //! | The client writes to its ring, and sends its socket. The frames are claimed, and the socket is frozen. | `freeze` |
 //! | The fast path carries it, until there is a [`Cause`] to give it back. | `giving` |
-//! | The socket is thawed, and given the frames that came meanwhile. | `thaw`, `raw` |
+//! | The socket is thawed, and given the frames that came meanwhile. | `thaw` |
 
 mod freeze;
 mod giving;
 mod guardian;
 mod obstacle;
 mod path;
-mod raw;
+
 mod sockopt;
 mod taking;
 mod thaw;
@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 use tasio_dataplane::{Cause, FlowKey, LastState, Notifier, Order};
-use tasio_nic::{SequenceReader, Steering};
+use tasio_nic::{Injector, SequenceReader, Steering};
 use tasio_queues::control::{Party, Traffic};
 use tasio_queues::{Change, ClientId, Handle, SpliceMemory};
 use tasio_slowpath::{Charge, SlowPath};
@@ -38,11 +38,15 @@ pub use self::guardian::Guardian;
 pub(crate) use self::obstacle::Obstacle;
 pub(crate) use self::path::SharedLink;
 use self::path::{Path, ShunnedPeers};
-use self::raw::RawSockets;
+
 use self::thaw::Thawed;
 use crate::deferred_close::run_later;
 use crate::machine::Machine;
 use crate::netlink::Conntrack;
+
+/// For this long after a connection has gone back in good order, its frames need not be watched for again. An idle peer
+/// would not answer a second probe so soon.
+const PROOF_LASTS: Duration = Duration::from_secs(1);
 
 /// What the steps work with.
 pub(crate) struct Parts<'a> {
@@ -123,6 +127,8 @@ pub(crate) struct Takeovers {
     doubted: VecDeque<u64>,
     held_bytes: usize,
     shunned: ShunnedPeers,
+/// When the connections that have just gone back, and had been getting their frames, did so.
+proven_at: HashMap<u64, Instant>,
     firewall_changed_at: Option<Instant>,
     done: (mpsc::Sender<(u64, Done)>, mpsc::Receiver<(u64, Done)>),
     bell: Arc<OwnedFd>,
@@ -136,7 +142,7 @@ impl Takeovers {
         let filter = steering.freezing_filter().try_clone_to_owned()?;
         Ok(Self {
             link,
-            tools: Arc::new(Tools { filter, reader: SequenceReader::open()?, raw: RawSockets::open()? }),
+            tools: Arc::new(Tools { filter, reader: SequenceReader::open()?, injector: Injector::open()? }),
             conntrack: Conntrack::open(),
             all: BTreeMap::new(),
             by_tuple: HashMap::new(),
@@ -144,7 +150,7 @@ impl Takeovers {
             timers: BTreeSet::new(),
             doubted: VecDeque::new(),
             held_bytes: 0,
-            shunned: ShunnedPeers::default(),
+            shunned: ShunnedPeers::default(), proven_at: HashMap::new(),
             firewall_changed_at: None,
             done: mpsc::channel(),
             bell: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),

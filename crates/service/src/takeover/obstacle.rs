@@ -57,7 +57,7 @@ impl Obstacle {
             }
             Self::NoPrivilege => {
                 "connections stay with the kernel, as the service may not use TCP_REPAIR, or bind to their port \
-                 (give it CAP_NET_ADMIN and CAP_NET_RAW, and CAP_NET_BIND_SERVICE for ports under 1024)"
+                 (give it CAP_NET_ADMIN, and CAP_NET_BIND_SERVICE for ports under 1024)"
             }
             _ => return None,
         })

@@ -40,7 +40,7 @@ impl SharedLink {
             .then(|| host.netlink.route(tuple, user, true))
             .flatten()
             .ok_or(Obstacle::OtherInterface)?;
-        let link = host.netlink.link(self.interface).filter(|link| link.is_up && link.mac == Some(self.mac));
+        let link = host.netlink.link(self.interface).filter(|link| link.mac == Some(self.mac));
         let link = link.ok_or(Obstacle::OtherInterface)?;
         if route.interface != self.interface {
             let is_on_top =

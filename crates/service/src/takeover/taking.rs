@@ -16,7 +16,7 @@ use tasio_wire::{Flags, Headers, Seq};
 use super::freeze::{Conditions, Frozen, Held, Refused};
 use super::guardian::Entry;
 use super::path::Path;
-use super::{Done, Obstacle, Offer, Parts, Stage, Takeover, Takeovers, sockopt};
+use super::{Done, Obstacle, Offer, PROOF_LASTS, Parts, Stage, Takeover, Takeovers, sockopt};
 use crate::deferred_close::Passed;
 
 /// Each has a mapping. Linux lets a process have 65,530 by default, and the arenas need their share.
@@ -91,8 +91,7 @@ impl Takeovers {
         };
         self.all.insert(cookie, takeover);
         self.by_tuple.insert(tuple, cookie);
-        if offer.traffic == Traffic::Any {
-            self.probe(parts, offer, path);
+        if self.proven_at.remove(&cookie).is_some_and(|then| parts.now - then < PROOF_LASTS) { self.handle_sighting(parts, cookie, Sighting::Whole); } else if offer.traffic == Traffic::Any { self.probe(parts, offer, path);
         }
         Ok(())
     }
@@ -188,9 +187,7 @@ impl Takeovers {
         }
         let unbound_route = parts.paths.env.host.netlink.route(tuple, user, false);
         let conditions = Conditions {
-            cookie,
-            tuple,
-            is_trusted: takeover.charges[0].account().is_trusted,
+            cookie, tuple, interface: self.link.interface, macs: [self.link.mac, takeover.path.mac], is_trusted: takeover.charges[0].account().is_trusted,
             has_preferred_source: unbound_route.is_some_and(|route| route.source == tuple.local.ip),
             firewall_changed_at: self.firewall_changed_at,
         };
@@ -262,7 +259,8 @@ impl Takeovers {
             timestamp: timestamp.map(|_| 0),
             sack: snapshot.sack,
             ecn: snapshot.ecn,
-            timestamp_offset: timestamp.map_or(0, |now| now.wrapping_sub(own_timestamp)),
+            // The two clocks do not tick together.
+timestamp_offset: timestamp.map_or(0, |now| now.wrapping_sub(own_timestamp).wrapping_add(1)),
             avoids_bulk: offer.traffic != Traffic::Any,
         };
         let flow = NewFlow {

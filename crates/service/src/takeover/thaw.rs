@@ -11,12 +11,13 @@ use std::time::Duration;
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt as rustix_sockopt};
 use tasio_dataplane::LastState;
+use tasio_nic::Injector;
 use tasio_queues::{Custody, Shut};
 use tasio_wire::{Flags, Headers, Seq, Timestamps};
 
 use super::freeze::{Held, Snapshot, addresses, source_for};
 use super::guardian::{self, Entry};
-use super::raw::RawSockets;
+
 use super::sockopt::{self, Opt, TcpInfo};
 
 /// The thawed socket takes these for bytes in flight, at numbers that the peer is past. Their made-up ACK gives it a
@@ -28,7 +29,8 @@ const RECEIVE_QUEUE: u32 = 1;
 const SEND_QUEUE: u32 = 2;
 const TIMESTAMPS_LEN: u32 = 12;
 
-/// The fast path's clock does not tick in step with the kernel's, and the kernel clears the lowest bit.
+/// The fast path's timestamps may be two ahead of the snapshot's, and the lowest bit must be cleared: it would ask
+/// for microseconds.
 const TIMESTAMP_MARGIN: u32 = 3;
 
 /// Any socket's buffer takes this many bytes.
@@ -120,20 +122,20 @@ fn reconnect(
     sockopt::REPAIR_OPTIONS.set_bytes(socket, Vec::from_iter(options.into_iter().flatten()).as_slice())?;
     snapshot
         .timestamp()
-        .map_or(Ok(()), |now| sockopt::TIMESTAMP.set(socket, now.wrapping_add(TIMESTAMP_MARGIN)))
+        .map_or(Ok(()), |now| sockopt::TIMESTAMP.set(socket, now.wrapping_add(TIMESTAMP_MARGIN) & !1))
 }
+
+fn frame_of(headers: Headers) -> Vec<u8> { let mut frame = vec![0; headers.size()]; headers.emit(&mut frame, 0); frame }
 
 /// The ACK of the padding, as the peer would send it, with the FIN that the peer has not been answered for.
 fn made_up_ack(snapshot: &Snapshot, state: &LastState) -> Headers {
     let mut ack = Headers {
-        tuple: snapshot.tuple().reversed(),
+        
         seq: state.receive_next,
         ack: state.unacknowledged,
         flags: if state.has_fin { Flags::ACK | Flags::FIN } else { Flags::ACK },
         window: (state.send_window >> snapshot.send_scale).try_into().unwrap_or(u16::MAX),
-        ..Headers::default()
-    };
-    let rtt = state.rtt.unwrap_or_default().as_millis().try_into().unwrap_or(0);
+        ..snapshot.incoming() }; let rtt = state.rtt.unwrap_or_default().as_millis().try_into().unwrap_or(0);
     let stamps = state.timestamp.filter(|&theirs| theirs != 0).zip(snapshot.timestamp());
     ack.options.timestamps = stamps.map(|(value, now)| Timestamps { value, echo: now.wrapping_sub(rtt) });
     ack
@@ -146,16 +148,16 @@ impl Held {
     }
 
     /// Gives the kernel the connection and both rings' bytes, or resets it.
-    pub(super) fn thaw(self, raw: &RawSockets, snapshot: &Snapshot, mut state: LastState) -> Thawed {
+    pub(super) fn thaw(self, injector: &Injector, snapshot: &Snapshot, mut state: LastState) -> Thawed {
         self.note(Entry::Thawing(*snapshot));
         self.memory.handover().set(Custody::Thawing);
-        match self.repair(raw, snapshot, &mut state) {
+        match self.repair(injector, snapshot, &mut state) {
             Ok(()) => self.release(Thawed::Working),
-            Err(error) => self.reset(raw, snapshot, state.unacknowledged + state.outstanding, error),
+            Err(error) => self.reset(injector, snapshot, state.unacknowledged + state.outstanding, error),
         }
     }
 
-    fn repair(&self, raw: &RawSockets, snapshot: &Snapshot, state: &mut LastState) -> Result<(), Errno> {
+    fn repair(&self, injector: &Injector, snapshot: &Snapshot, state: &mut LastState) -> Result<(), Errno> {
         let socket = self.socket.as_fd();
         let [incoming, outgoing] = [self.memory.receive_buffer(), self.memory.send_buffer()];
         // The program reads the kernel's bytes first, so it must lose the ring's before it loses those.
@@ -184,7 +186,7 @@ impl Held {
         if addresses(socket)? != (snapshot.local, snapshot.remote) {
             return Err(Errno::ADDRNOTAVAIL);
         }
-        raw.send_segment(made_up_ack(snapshot, state));
+        injector.receive(snapshot.interface, &frame_of(made_up_ack(snapshot, state)));
         queue_to_send(socket, unsent)?;
         incoming.mark_resent();
         outgoing.mark_resent();
@@ -219,14 +221,14 @@ impl Held {
 
     /// Ends a connection that cannot be thawed. The peer gets a reset from about `seq`, and the socket can never be used
     /// again.
-    pub(super) fn reset(self, raw: &RawSockets, snapshot: &Snapshot, seq: Seq, error: Errno) -> Thawed {
+    pub(super) fn reset(self, injector: &Injector, snapshot: &Snapshot, seq: Seq, error: Errno) -> Thawed {
         let socket = self.socket.as_fd();
         self.memory.seal();
         let _ = sockopt::BOUND_INTERFACE.set(socket, NO_INTERFACE);
         let leave_repair =
             |_| net::connect_unspec(socket).and_then(|()| sockopt::REPAIR.set(socket, 0)).is_ok();
         (0..ATTEMPTS).any(leave_repair);
-        raw.send_segment(Headers { tuple: snapshot.tuple(), seq, flags: Flags::RST, ..Headers::default() });
+        injector.send(snapshot.interface, &frame_of(Headers { seq, flags: Flags::RST, ..snapshot.outgoing() }));
         self.release(Thawed::Reset(error))
     }
 
