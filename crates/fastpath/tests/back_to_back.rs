@@ -7,7 +7,9 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, Instant, Medium, SendLimit};
+use tasio_fastpath::{
+    BURST, FastPath, FlowId, FlowSetup, FrameQueue, Instant, Medium, SendLimit, SocketBuffers,
+};
 use tasio_queues::{Arena, Change, End, Side};
 use tasio_wire::{FourTuple, FrameSink, Mac, Offloads, Seq};
 
@@ -51,7 +53,7 @@ impl Host {
             tuple,
             medium: Medium::Wire,
             remote_mac: Mac::default(),
-            end: client.reversed(),
+            buffers: SocketBuffers::Streams(client.reversed()),
             send_next: Seq(0),
             receive_next: Seq(0),
             send_window: 65_535,
@@ -62,6 +64,8 @@ impl Host {
             timestamp: Some(0),
             sack: true,
             ecn: true,
+            timestamp_offset: 0,
+            avoids_bulk: false,
         };
         let mut fast = FastPath::new(Mac::default(), 0);
         let flow = fast.install(setup, Instant::default());

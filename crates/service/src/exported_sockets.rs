@@ -91,18 +91,28 @@ impl ExportedSockets {
 
 #[cfg(test)]
 mod tests {
+    use std::net::SocketAddr;
     use std::os::fd::AsFd;
     use std::os::unix::net::UnixDatagram;
 
+    use rustix::net::{AddressFamily, SocketFlags, SocketType};
     use tasio_control as control;
     use tasio_queues::control::Request;
 
     use super::*;
 
+    fn unconnected_socket() -> OwnedFd {
+        let socket =
+            rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+                .unwrap();
+        rustix::net::bind(&socket, &SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
+        socket
+    }
+
     #[test]
     fn a_socket_is_open_while_it_is_in_flight() {
-        let (mut exported, (_, socket)) =
-            (ExportedSockets::default(), crate::kernel_socket::reserve_port().unwrap());
+        let mut exported = ExportedSockets::default();
+        let socket = unconnected_socket();
         let (here, there) = UnixDatagram::pair().unwrap();
         exported.follow(socket.as_fd(), 7).unwrap();
         control::send(here.as_fd(), &Request::Sync, &[socket.as_fd()]).unwrap();
@@ -115,8 +125,7 @@ mod tests {
     #[test]
     fn sockets_that_hide_and_come_back_crowd_out_no_other() {
         let (mut exported, cookies) = (ExportedSockets::default(), (0..20).map(|index| index * SETS as u64));
-        let sockets: Vec<_> =
-            cookies.clone().map(|_| crate::kernel_socket::reserve_port().unwrap().1).collect();
+        let sockets: Vec<_> = cookies.clone().map(|_| unconnected_socket()).collect();
         for (socket, cookie) in sockets.iter().zip(cookies) {
             exported.follow(socket.as_fd(), cookie).unwrap();
         }

@@ -5,10 +5,11 @@ use std::process::{Command, Stdio};
 use std::{env, io};
 
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
-use tasio_nic::{Claim, Device, Error, Xdp, XdpMode};
+use tasio_nic::{Device, Error, Xdp, XdpMode};
+use tasio_wire::FourTuple;
 
-use crate::hosts::{HOST_IP, Host, Hosts};
-use crate::{LISTENER, PORT, SERVER, connect, expect_syn};
+use crate::hosts::{HOST_IP, Host, Hosts, OWNED_IP, PEER_IP};
+use crate::{SERVER, connect, expect_syn};
 
 fn open_with(host: &Host, effective: CapabilitySet) -> Result<Xdp, Error> {
     host.run(|| {
@@ -38,8 +39,7 @@ fn the_three_capabilities_in_the_error_are_needed_and_enough() {
     let Some(hosts) = Hosts::join("") else { return };
     let needed = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW | CapabilitySet::BPF;
     let mut device = open_with(&hosts.host, needed).unwrap();
-    device.claim(LISTENER).unwrap();
-    device.set_host_addresses(&[HOST_IP.into()]).unwrap();
+    device.own(OWNED_IP.into()).unwrap();
     connect(&hosts, &mut device);
     drop(device);
 
@@ -86,7 +86,6 @@ fn a_second_service_is_refused_and_the_first_unharmed() {
     let Some(hosts) = Hosts::join("") else { return };
     let mut first = hosts.open();
     assert!(refusal(&hosts.host, "eth0").contains("another XDP program or socket is attached"));
-    first.claim(LISTENER).unwrap();
     connect(&hosts, &mut first);
 }
 
@@ -99,8 +98,8 @@ fn a_driver_without_xdp_gets_the_generic_mode() {
     ));
     let mut device = hosts.host.run(|| Xdp::open("top", None)).unwrap();
     assert_eq!((device.attachment().unwrap().mode, device.queues()), (XdpMode::Generic, 1));
-    device.claim(Claim::Listener { ip: Some(HOST_IP.into()), port: PORT }).unwrap();
-    expect_syn(&mut device, &hosts.peer.start_connecting(0, SERVER));
+    device.steering().unwrap().claim(FourTuple::new(SERVER, (PEER_IP, 4000).into())).unwrap();
+    expect_syn(&mut device, &hosts.peer.start_connecting(4000, SERVER));
 }
 
 #[test]
@@ -123,7 +122,6 @@ fn a_killed_service_detaches_and_can_restart_at_once() {
     victim.kill().unwrap();
     let mut device = hosts.open();
     victim.wait().unwrap();
-    device.claim(LISTENER).unwrap();
     connect(&hosts, &mut device);
 
     drop(device);

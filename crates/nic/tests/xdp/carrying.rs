@@ -9,11 +9,11 @@ use tasio_wire::{FourTuple, FrameSink, Headers, Malformed, Packet, Seq, parse};
 
 use crate::hosts::{self, HOST_MAC, Hosts, PEER_IP, PEER_MAC};
 use crate::support::{PATIENCE, is_readable, receive, send};
-use crate::{LISTENER, SERVER, connect, expect_segment, frame};
+use crate::{OWNED, connect, expect_segment, frame};
 
-/// A frame from the peer to the listener, on one of many flows.
+/// A frame from the peer to the device, on one of many flows.
 fn numbered_frame(number: u16) -> Vec<u8> {
-    let tuple = FourTuple::new((PEER_IP, 1024 + number % 512).into(), SERVER);
+    let tuple = FourTuple::new((PEER_IP, 1024 + number % 512).into(), OWNED);
     let headers = Headers {
         local_mac: PEER_MAC,
         remote_mac: HOST_MAC,
@@ -28,7 +28,6 @@ fn numbered_frame(number: u16) -> Vec<u8> {
 fn buffers_are_reused_and_one_flush_sends_a_long_burst() {
     let Some(hosts) = Hosts::join("") else { return };
     let (mut sender, mut receiver) = (hosts::open(&hosts.peer), hosts.open());
-    receiver.claim(LISTENER).unwrap();
     assert_eq!(
         (receiver.attachment().unwrap().mode, receiver.mac(), receiver.mtu()),
         (XdpMode::Driver, HOST_MAC, 1500)
@@ -53,7 +52,6 @@ fn buffers_are_reused_and_one_flush_sends_a_long_burst() {
 fn frames_that_find_no_buffer_are_counted() {
     let Some(hosts) = Hosts::join("") else { return };
     let (mut sender, mut receiver) = (hosts::open(&hosts.peer), hosts.open());
-    receiver.claim(LISTENER).unwrap();
 
     for number in 0..5000 {
         send(&mut sender, &numbered_frame(number));
@@ -67,10 +65,9 @@ fn frames_that_find_no_buffer_are_counted() {
 fn every_receive_queue_is_covered() {
     let Some(hosts) = Hosts::join("numtxqueues 4 numrxqueues 4") else { return };
     let mut device = hosts.open();
-    device.claim(LISTENER).unwrap();
     assert_eq!(device.queues(), 4);
 
-    // Linux spreads connections over the queues by hash, and a SYN left to the kernel would be refused.
+    // Linux spreads connections over the queues by hash, and a SYN left to the kernel would be lost.
     let _clients: Vec<_> = (0..64).map(|_| connect(&hosts, &mut device)).collect();
     let queues_used = hosts.host.shell("ethtool -S eth0 | grep -c 'rx_queue_._xdp_redirect: [1-9]'");
     assert_eq!(queues_used.trim(), "4");
@@ -80,7 +77,6 @@ fn every_receive_queue_is_covered() {
 fn jumbo_frames_get_the_generic_mode_and_a_capped_mtu() {
     let Some(hosts) = Hosts::join("mtu 9000") else { return };
     let mut device = hosts.open();
-    device.claim(LISTENER).unwrap();
     assert_eq!((device.attachment().unwrap().mode, device.mtu()), (XdpMode::Generic, 3826));
     let (mut client, next) = connect(&hosts, &mut device);
 
@@ -99,9 +95,8 @@ fn a_peer_with_checksum_offload_can_be_told_from_corruption() {
     let Some(hosts) = Hosts::join("") else { return };
     hosts.peer.shell("ethtool -K eth0 tx on");
     let mut device = hosts.open();
-    device.claim(LISTENER).unwrap();
 
-    let _client = hosts.peer.start_connecting(0, SERVER);
+    let _client = hosts.peer.start_connecting(0, OWNED);
     assert_eq!(parse(&receive(&mut device)[0]), Err::<Packet, _>(Malformed::UnfinishedTcpChecksum));
 }
 
@@ -110,7 +105,6 @@ fn uncut_segments_are_counted() {
     // In the driver's mode, veth itself makes the peer cut its segments.
     let Some(hosts) = Hosts::join("mtu 9000") else { return };
     let mut device = hosts.open();
-    device.claim(LISTENER).unwrap();
     let (mut client, _) = connect(&hosts, &mut device);
 
     hosts.peer.shell("ethtool -K eth0 tx on tso on gso on");
@@ -141,6 +135,5 @@ fn a_downed_interface_drops_frames_until_it_is_back() {
 
     hosts.host.shell("ip link set eth0 up");
     device.flush();
-    device.claim(LISTENER).unwrap();
     connect(&hosts, &mut device);
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -11,12 +11,16 @@ use std::{env, panic, process, thread};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use tasio_nic::{Device, Xdp};
-use tasio_wire::Mac;
+use tasio_wire::{FourTuple, Mac};
 
 use crate::support::PATIENCE;
 
 pub(crate) const HOST_IP: Ipv4Addr = Ipv4Addr::new(10, 9, 0, 1);
 pub(crate) const PEER_IP: Ipv4Addr = Ipv4Addr::new(10, 9, 0, 2);
+/// The peer sends to this address at the host's interface, without asking by ARP.
+pub(crate) const OWNED_IP: Ipv4Addr = Ipv4Addr::new(10, 9, 0, 8);
+pub(crate) const HOST_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 1);
+pub(crate) const PEER_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 2);
 pub(crate) const HOST_MAC: Mac = Mac([2, 0, 0, 0, 0, 1]);
 pub(crate) const PEER_MAC: Mac = Mac([2, 0, 0, 0, 0, 2]);
 
@@ -74,6 +78,14 @@ impl Host {
     }
 }
 
+/// A connection between the two kernels. The server, the tuple and the cookie are the host's.
+pub(crate) struct Connection {
+    pub(crate) client: TcpStream,
+    pub(crate) server: TcpStream,
+    pub(crate) tuple: FourTuple,
+    pub(crate) cookie: u64,
+}
+
 pub(crate) struct Hosts {
     /// The one whose `eth0` the device under test shares.
     pub(crate) host: Host,
@@ -102,16 +114,37 @@ impl Hosts {
         for side in [&host, &peer] {
             side.wait_until("ip link show eth0 | grep -q 'state UP'");
         }
+        peer.shell(&format!("ip neighbour add {OWNED_IP} lladdr {HOST_MAC} dev eth0"));
         Some(Self { host, peer })
     }
 
+    /// Like [`Self::join`], with IPv6 as well.
+    pub(crate) fn join_both_families() -> Option<Self> {
+        let hosts = Self::join("")?;
+        for (side, ip) in [(&hosts.host, HOST_V6), (&hosts.peer, PEER_V6)] {
+            side.shell(&format!("ip address add {ip}/64 dev eth0 nodad"));
+        }
+        Some(hosts)
+    }
+
+    /// Has the two kernels make a connection to this address of the host.
+    pub(crate) fn establish(&self, address: SocketAddr) -> Connection {
+        let listener = self.host.run(|| TcpListener::bind(address)).unwrap();
+        let client = self.peer.run(|| TcpStream::connect_timeout(&address, PATIENCE)).unwrap();
+        let (server, remote) = listener.accept().unwrap();
+        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        let cookie = sockopt::socket_cookie(&server).unwrap();
+        Connection { client, server, tuple: FourTuple::new(address, remote), cookie }
+    }
+
+    /// Opens the host's device, which owns [`OWNED_IP`].
     pub(crate) fn open(&self) -> Xdp {
-        open(&self.host)
+        let mut device = open(&self.host);
+        device.own(OWNED_IP.into()).unwrap();
+        device
     }
 }
 
 pub(crate) fn open(host: &Host) -> Xdp {
-    let mut device = host.run(|| Xdp::open("eth0", None)).unwrap();
-    device.set_host_addresses(&[HOST_IP.into()]).unwrap();
-    device
+    host.run(|| Xdp::open("eth0", None)).unwrap()
 }

@@ -3,21 +3,26 @@
 mod attaching;
 mod carrying;
 mod hosts;
+mod injecting;
 mod ipv6;
+mod sightings;
 mod steering;
 #[path = "../support/mod.rs"]
 mod support;
+mod syns;
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 
-use tasio_nic::{Claim, Device};
+use tasio_nic::Device;
 use tasio_wire::{Flags, Headers, Packet, Seq, TcpOptions, parse};
 
-use crate::hosts::{HOST_IP, Hosts};
+use crate::hosts::{HOST_IP, HOST_V6, Hosts, OWNED_IP};
 
 const PORT: u16 = 7000;
-const LISTENER: Claim = Claim::Listener { ip: None, port: PORT };
-const SERVER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(HOST_IP), PORT);
+const SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(HOST_IP), PORT);
+const SERVER_V6: SocketAddr = SocketAddr::new(IpAddr::V6(HOST_V6), PORT);
+/// A port on the address that the device has and the kernel lacks.
+const OWNED: SocketAddr = SocketAddr::new(IpAddr::V4(OWNED_IP), PORT);
 
 /// Waits for a segment that satisfies `wanted`, passing over retransmissions and the like.
 fn expect_segment(device: &mut dyn Device, wanted: impl Fn(&Headers, &[u8]) -> bool) -> Headers {
@@ -66,9 +71,9 @@ fn accept(device: &mut dyn Device, client: &TcpStream) -> Headers {
     next
 }
 
-/// Connects the peer to the device, which must have claimed [`LISTENER`].
+/// Connects the peer to the device, which must own [`OWNED_IP`].
 fn connect(hosts: &Hosts, device: &mut dyn Device) -> (TcpStream, Headers) {
-    let client = hosts.peer.start_connecting(0, SERVER);
+    let client = hosts.peer.start_connecting(0, OWNED);
     let next = accept(device, &client);
     (client, next)
 }

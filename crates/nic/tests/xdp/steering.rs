@@ -1,14 +1,14 @@
 //! Which frames the device takes, and which it leaves to the kernel.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 
-use tasio_nic::{Claim, Device};
+use tasio_nic::Device;
 use tasio_wire::{Arp, Flags, FourTuple, Headers, IcmpErrorKind, Packet, Seq, parse};
 
-use crate::hosts::{HOST_IP, HOST_MAC, Hosts, PEER_IP, PEER_MAC};
+use crate::hosts::{Connection, HOST_IP, HOST_MAC, Hosts, PEER_IP, PEER_MAC};
 use crate::support::{PATIENCE, drain, receive, send};
-use crate::{LISTENER, PORT, SERVER, accept, connect, expect_segment, expect_syn, frame};
+use crate::{SERVER, SERVER_V6, accept, expect_segment, frame};
 
 pub(crate) fn assert_the_kernel_refuses(hosts: &Hosts, address: SocketAddr) {
     let error = hosts.peer.run(|| TcpStream::connect_timeout(&address, PATIENCE)).unwrap_err();
@@ -39,93 +39,39 @@ pub(crate) fn syn(tuple: FourTuple) -> Vec<u8> {
 }
 
 #[test]
-fn a_listener_takes_its_port_until_released_and_nothing_else() {
+fn a_claimed_flow_is_the_device_s_until_it_is_released() {
+    let Some(hosts) = Hosts::join_both_families() else { return };
+    let mut device = hosts.open();
+    for address in [SERVER, SERVER_V6] {
+        let Connection { mut client, mut server, tuple, .. } = hosts.establish(address);
+        device.steering().unwrap().claim(tuple).unwrap();
+        client.write_all(b"mine").unwrap();
+        assert_eq!(expect_segment(&mut device, |_, payload| payload == b"mine").tuple, tuple);
+        assert_eq!(rustix::io::ioctl_fionread(&server), Ok(0));
+
+        // The device has acknowledged nothing, so the peer sends the bytes again.
+        device.steering().unwrap().release(tuple);
+        let mut bytes = [0; 4];
+        server.read_exact(&mut bytes).unwrap();
+        assert_eq!(&bytes, b"mine");
+        drain(&mut device);
+    }
+}
+
+#[test]
+fn a_claim_leaves_the_rest_of_its_port_to_the_kernel() {
     let Some(hosts) = Hosts::join("") else { return };
     let mut device = hosts.open();
-    device.claim(LISTENER).unwrap();
+    let claimed = hosts.establish(SERVER);
+    device.steering().unwrap().claim(claimed.tuple).unwrap();
 
-    assert_the_kernel_refuses(&hosts, (HOST_IP, PORT + 1).into());
+    let other = hosts.establish(SERVER);
+    assert_a_byte_crosses(&other.client, &other.server);
     let udp = hosts.host.run(|| UdpSocket::bind(SERVER)).unwrap();
     udp.set_read_timeout(Some(PATIENCE)).unwrap();
-    hosts.peer.run(|| UdpSocket::bind((PEER_IP, 0))?.send_to(b"udp", SERVER)).unwrap();
+    hosts.peer.run(|| UdpSocket::bind(claimed.client.local_addr()?)?.send_to(b"udp", SERVER)).unwrap();
     assert_eq!(udp.recv(&mut [0; 8]).unwrap(), 3);
     assert_eq!(drain(&mut device).len(), 0);
-
-    let _connection = connect(&hosts, &mut device);
-    device.release(LISTENER);
-    assert_the_kernel_refuses(&hosts, SERVER);
-}
-
-#[test]
-fn listeners_take_only_their_addresses() {
-    let Some(hosts) = Hosts::join("") else { return };
-    let second = Ipv4Addr::new(10, 9, 0, 3);
-    hosts.host.shell(&format!("ip address add {second}/24 dev eth0"));
-    let mut device = hosts.open();
-
-    device.claim(LISTENER).unwrap();
-    assert_the_kernel_refuses(&hosts, (second, PORT).into());
-    device.set_host_addresses(&[second.into(), Ipv6Addr::LOCALHOST.into()]).unwrap();
-    assert_the_kernel_refuses(&hosts, SERVER);
-    expect_syn(&mut device, &hosts.peer.start_connecting(0, (second, PORT).into()));
-
-    device.claim(Claim::Listener { ip: Some(HOST_IP.into()), port: 80 }).unwrap();
-    assert_the_kernel_refuses(&hosts, (second, 80).into());
-    expect_syn(&mut device, &hosts.peer.start_connecting(0, (HOST_IP, 80).into()));
-}
-
-#[test]
-fn the_kernel_keeps_its_connections_on_a_claimed_port() {
-    let Some(hosts) = Hosts::join("") else { return };
-    let listener = hosts.host.run(|| TcpListener::bind(SERVER)).unwrap();
-    let client = hosts.peer.run(|| TcpStream::connect(SERVER)).unwrap();
-    let (server, _) = listener.accept().unwrap();
-    let mut device = hosts.open();
-    device.claim(LISTENER).unwrap();
-
-    assert_a_byte_crosses(&client, &server);
-    assert_a_byte_crosses(&server, &client);
-    assert_eq!(drain(&mut device).len(), 0);
-    connect(&hosts, &mut device);
-}
-
-#[test]
-fn a_new_connection_takes_over_from_the_kernels_time_wait() {
-    let Some(hosts) = Hosts::join("") else { return };
-    let listener = hosts.host.run(|| TcpListener::bind(SERVER)).unwrap();
-    let mut old = hosts.peer.start_connecting(5000, SERVER);
-    drop(listener.accept().unwrap());
-    assert_eq!(old.read(&mut [0]).unwrap(), 0);
-    let mut device = hosts.open();
-    device.claim(LISTENER).unwrap();
-
-    drop(old);
-    hosts.peer.wait_until("! ss -Htan | grep -q :5000");
-    hosts.host.wait_until("ss -Htan | grep -q TIME-WAIT");
-    assert_eq!(drain(&mut device).len(), 0, "the old connection's FIN was the kernel's");
-
-    let mut new = hosts.peer.start_connecting(5000, SERVER);
-    accept(&mut device, &new);
-    new.write_all(b"again").unwrap();
-    expect_segment(&mut device, |_, payload| payload == b"again");
-}
-
-#[test]
-fn a_flow_outlives_its_listener() {
-    let Some(hosts) = Hosts::join("") else { return };
-    let mut device = hosts.open();
-    device.claim(LISTENER).unwrap();
-    let (mut client, next) = connect(&hosts, &mut device);
-
-    device.claim(Claim::Flow(next.tuple)).unwrap();
-    device.release(LISTENER);
-    assert_the_kernel_refuses(&hosts, SERVER);
-    client.write_all(b"still").unwrap();
-    expect_segment(&mut device, |_, payload| payload == b"still");
-
-    device.release(Claim::Flow(next.tuple));
-    client.write_all(b"gone").unwrap();
-    assert_eq!(client.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
 }
 
 #[test]
@@ -138,7 +84,7 @@ fn icmp_errors_go_to_whoever_has_the_quoted_flow() {
     let far = SocketAddr::from(([10, 8, 0, 1], 80));
     let tuple = FourTuple::new((HOST_IP, 4000).into(), far);
     let mut device = hosts.open();
-    device.claim(Claim::Flow(tuple)).unwrap();
+    device.steering().unwrap().claim(tuple).unwrap();
 
     let error = hosts.host.run(|| TcpStream::connect_timeout(&far, PATIENCE)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::HostUnreachable);
@@ -148,6 +94,11 @@ fn icmp_errors_go_to_whoever_has_the_quoted_flow() {
     let frames = receive(&mut device);
     let Ok(Packet::IcmpError(error)) = parse(&frames[0]) else { panic!("not an ICMP error") };
     assert_eq!((error.kind, error.tuple, error.seq), (IcmpErrorKind::Prohibited, tuple, Seq(77)));
+
+    device.steering().unwrap().release(tuple);
+    let released = hosts.host.start_connecting(tuple.local.port, far);
+    assert_eq!((&released).read(&mut [0]).unwrap_err().kind(), ErrorKind::HostUnreachable);
+    assert_eq!(drain(&mut device).len(), 0);
 }
 
 #[test]
@@ -155,7 +106,7 @@ fn an_owned_address_gets_its_arp_and_every_port() {
     let Some(hosts) = Hosts::join("") else { return };
     let owned = Ipv4Addr::new(10, 9, 0, 9);
     let mut device = hosts.open();
-    device.claim(Claim::Address(owned.into())).unwrap();
+    device.own(owned.into()).unwrap();
 
     let client = hosts.peer.start_connecting(0, (owned, 1234).into());
     let frames = receive(&mut device);
