@@ -107,6 +107,11 @@ def connected(server=None):
     return dial(server), server.accept()[0]
 
 
+def is_taken_over(sock):
+    """The file at such a connection's number is not its socket, which `fstat` still describes."""
+    return os.stat(f"/proc/self/fd/{sock.fileno()}").st_ino != os.fstat(sock.fileno()).st_ino
+
+
 def payload(length, seed=0):
     return random.Random(seed).randbytes(length)
 

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use crate::rig::{Host, Launch, Network, Outcome, PYTHON, Stack, TASIO_IP, eventually, tasio};
+use crate::rig::{Host, Launch, Network, Outcome, PYTHON, Stack, eventually, tasio};
 
 /// The first finding on a topic, with its remedy.
 #[track_caller]
@@ -36,9 +36,9 @@ fn the_doctor_covers_every_topic_and_gives_a_remedy_for_whatever_is_not_fine() {
 #[test]
 fn the_doctor_fails_for_a_peers_offloads_and_for_missing_libraries() {
     let Some(Network { mut host, peer }) = Network::veth() else { return };
-    host.serve("--device xdp:eth0");
+    host.serve(&format!("--device xdp:eth0 {}", Network::OWNING));
     let (_server, _visitor) =
-        (host.holder(None, "serve 7000"), peer.holder(None, &format!("visit {TASIO_IP} 7000 1")));
+        (host.holder(None, "serve 7000"), peer.holder(None, &format!("visit {} 7000 1", Network::OWNED[0])));
     eventually("the service has noticed", || host.stat()["warnings"][0].is_string());
     let outcome = host.tasio("doctor").start().finish();
     assert!(!outcome.status.success() && outcome.stdout.contains("PROBLEM service"), "{}", outcome.stdout);

@@ -60,7 +60,7 @@ pub(crate) fn check_a_visit(Network { host, peer }: &Network, address: &str) {
 
 #[test]
 fn a_capture_has_every_byte_to_and_from_linux() {
-    let Some(network) = Network::facing_linux("") else { return };
+    let Some(network) = Network::owning("") else { return };
     check_a_visit(&network, TASIO_IP);
 }
 
@@ -72,7 +72,7 @@ fn a_capture_has_every_byte_of_every_thread() {
 
 #[test]
 fn a_user_captures_only_their_own_and_filters_narrow_that() {
-    let Some(Network { host, peer }) = Network::facing_linux("--no-splice") else { return };
+    let Some(Network { host, peer }) = Network::owning("--no-splice") else { return };
     host.hand_to_nobody();
     host.shell("chmod 1777 .");
     let _servers = [(ALICE, 7001), (BOB, 7002), (BOB, 7003)]

@@ -51,7 +51,7 @@ fn migrate_under_traffic(network: &Network, hosts: [&Host; 2], address: &str, mo
     }
     end(load);
     assert!(network.host.counter("/cores/migrated_flows") >= moves, "{}", network.host.stat());
-    assert_eq!(network.host.kernel_connections(), 0);
+    assert_eq!(network.host.kernel_connections() != 0, network.host.shares_addresses);
     eventually("the service has let go of every flow", || network.host.counter("/flows") == 0);
 }
 
@@ -78,21 +78,23 @@ fn ten_thousand_migrations_lose_and_reorder_nothing() {
 
 #[test]
 fn connections_that_are_opened_to_linux_migrate_too() {
-    let Some(network) = Network::facing_linux(&shuffling()) else { return };
-    migrate_under_traffic(&network, [&network.peer, &network.host], PEER_IP, 2000);
+    for network in Network::of_both_kinds(&shuffling()) {
+        migrate_under_traffic(&network, [&network.peer, &network.host], PEER_IP, 2000);
+    }
 }
 
 #[test]
 fn connections_end_in_every_way_on_any_thread() {
-    let Some(network) = Network::facing_linux(&shuffling()) else { return };
-    for (one, other) in [
-        ("ask_then_half_close", "answer_after_the_end"),
-        ("die_with_data_queued", "read_late"),
-        ("close_unread", "expect_reset"),
-    ] {
-        in_every_arrangement(&network, one, other);
+    for network in Network::of_both_kinds(&shuffling()) {
+        for (one, other) in [
+            ("ask_then_half_close", "answer_after_the_end"),
+            ("die_with_data_queued", "read_late"),
+            ("close_unread", "expect_reset"),
+        ] {
+            in_every_arrangement(&network, one, other);
+        }
+        eventually("the service has let go of every flow", || network.host.counter("/flows") == 0);
     }
-    eventually("the service has let go of every flow", || network.host.counter("/flows") == 0);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::rig::{Host, Launch, Stack};
 
 /// The seeds are always the same, unless `TASIO_FIRST_SEED` moves them.
-fn first_seed() -> u32 {
+pub(crate) fn first_seed() -> u32 {
     std::env::var("TASIO_FIRST_SEED").map_or(1, |seed| seed.parse().expect("TASIO_FIRST_SEED is a number"))
 }
 

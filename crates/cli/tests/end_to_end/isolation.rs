@@ -248,6 +248,10 @@ fn all_sockets(host: &Host) -> Vec<SocketName> {
     host.plain("ss -Htnae").succeed().lines().map(parse).collect()
 }
 
+fn offer(name: SocketName) -> Request {
+    Request::Offer(name, tasio_queues::control::Traffic::Any)
+}
+
 /// Offers and declares the others' sockets by their true names, with all that he could pass for a proof.
 fn forge_offers(path: &Path, others: &[SocketName]) {
     let (bare, own) = (Bare::attach(path), TcpStream::connect(VICTIMS).unwrap());
@@ -255,7 +259,7 @@ fn forge_offers(path: &Path, others: &[SocketName]) {
     for &name in others {
         for fds in [&[][..], &[proof.as_fd()], &[empty.as_fd()], &[bare.0.as_fd()]] {
             let mixed = SocketName { cookie: name_of(&own).cookie, ..name };
-            for request in [Request::Offer(name), Request::Offer(mixed), Request::Declare(name)] {
+            for request in [offer(name), offer(mixed), Request::Declare(name)] {
                 assert!(bare.is_refused(request, fds), "{request:?}");
             }
         }
@@ -269,7 +273,7 @@ fn forge_offers(path: &Path, others: &[SocketName]) {
 /// Connects to the victim, and offers his end.
 fn offer_own(bare: &Bare) -> (TcpStream, Side, File, SpliceMemory) {
     let own = TcpStream::connect(VICTIMS).unwrap();
-    let answer = bare.call(Request::Offer(name_of(&own)), &[proof_of(&own).as_fd()]).unwrap();
+    let answer = bare.call(offer(name_of(&own)), &[proof_of(&own).as_fd()]).unwrap();
     let (Reply::Splice(pairing), [Some(file), ..]) = answer else { panic!("his own socket was refused") };
     let memory = SpliceMemory::open(file.as_fd()).unwrap();
     (own, pairing.side, file.into(), memory)

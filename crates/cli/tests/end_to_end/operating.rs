@@ -23,7 +23,7 @@ fn expect(holder: &Process, turn: u32, outcome: &str) {
 
 #[test]
 fn a_drain_carries_open_connections_to_their_end_and_leaves_new_ones_to_the_kernel() {
-    let Some(Network { mut host, peer }) = Network::facing_linux("--drain 1h --no-splice") else { return };
+    let Some(Network { mut host, peer }) = Network::owning("--drain 1h --no-splice") else { return };
     let _server = host.holder(None, "serve 7000");
     let holders =
         [peer.holder(None, &format!("hold {TASIO_IP} 7000 2")), host.holder(None, "hold 127.0.0.1 7000 2")];
@@ -77,7 +77,7 @@ fn settings_that_came_from_a_pipe_are_not_reloaded_as_none() {
 #[test]
 fn a_drain_ends_at_its_time_or_at_a_second_signal() {
     for (time, second) in [("100ms", None), ("1h", Some(Signal::TERM)), ("1h", Some(Signal::INT))] {
-        let Some(Network { mut host, peer }) = Network::facing_linux(&format!("--drain {time}")) else {
+        let Some(Network { mut host, peer }) = Network::owning(&format!("--drain {time}")) else {
             return;
         };
         let _server = host.holder(None, "serve 7000");

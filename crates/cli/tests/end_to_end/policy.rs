@@ -94,7 +94,7 @@ fn a_user_with_almost_no_memory_loses_only_speed() {
 
 #[test]
 fn linux_connects_by_a_cookie_while_a_flood_fills_the_table() {
-    let Some(Network { host, peer }) = Network::facing_linux("") else { return };
+    let Some(Network { host, peer }) = Network::owning("") else { return };
     let script = source("programs/flood.py");
     let server = host.program(PYTHON).arg(&script).arg("serve").start();
     server.await_line("listening");

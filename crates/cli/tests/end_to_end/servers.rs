@@ -16,11 +16,8 @@ struct Served<'a> {
     left_to_kernel: [i128; 2],
 }
 
-/// How many ends the kernel has opened, less those that were spliced, on a host that has a service.
 fn left_to_kernel(host: &Host) -> i128 {
-    let count =
-        |_| i128::from(host.kernel_connections()) - 2 * i128::from(host.counter("/connections/spliced"));
-    host.service.as_ref().map_or(0, count)
+    host.service.as_ref().map_or(0, |_| host.left_to_kernel())
 }
 
 impl<'a> Served<'a> {
@@ -31,7 +28,8 @@ impl<'a> Served<'a> {
         eventually("the server answers through tasio", || {
             assert!(!process.has_exited(), "the server did not start");
             let before = count();
-            client.program(probe).start().finish().status.success() && count() <= before
+            client.program(probe).start().finish().status.success()
+                && (count() <= before || server.shares_addresses || client.shares_addresses)
         });
         Self { process, server, client, left_to_kernel: count() }
     }
@@ -40,6 +38,12 @@ impl<'a> Served<'a> {
     fn assert_accelerated(&self, unused: i128) {
         for (host, before) in [self.server, self.client].into_iter().zip(self.left_to_kernel) {
             let more = left_to_kernel(host) - before;
+            if host.shares_addresses {
+                // A short connection may end before it is taken over, so it is the bytes that tell.
+                let (ours, kernel_s) = (host.counter("/tcp/bytes_sent"), host.kernel_bytes());
+                assert!(ours > 2 * kernel_s, "the kernel sent {kernel_s} bytes: {}", host.stat());
+                continue;
+            }
             let splices = host.service.is_some() && host.counter("/connections/spliced") != 0;
             assert!(
                 more <= if splices { 2 * unused } else { 0 },
@@ -100,16 +104,18 @@ fn redis_runs_between_two_services() {
 
 #[test]
 fn redis_serves_linux_clients() {
-    let Some(Network { host, peer }) = Network::facing_linux("") else { return };
-    exercise_redis(&host, &peer, TASIO_IP);
-    assert!(host.counter("/tcp/bytes_sent") > 8 << 20);
+    for Network { host, peer } in Network::of_both_kinds("") {
+        exercise_redis(&host, &peer, TASIO_IP);
+        assert!(host.counter("/tcp/bytes_sent") > 8 << 20);
+    }
 }
 
 #[test]
 fn redis_clients_reach_a_linux_server() {
-    let Some(Network { host, peer }) = Network::facing_linux("") else { return };
-    exercise_redis(&peer, &host, PEER_IP);
-    assert!(host.counter("/tcp/bytes_sent") > 8 << 20);
+    for Network { host, peer } in Network::of_both_kinds("") {
+        exercise_redis(&peer, &host, PEER_IP);
+        assert!(host.counter("/tcp/bytes_sent") > 8 << 20);
+    }
 }
 
 /// Workers that run as another user than their master, and a proxy in front of the files.
@@ -165,8 +171,9 @@ fn nginx_sends_files_proxies_and_reloads_on_one_host() {
 
 #[test]
 fn nginx_sends_files_proxies_and_reloads_for_linux_clients() {
-    let Some(Network { host, peer }) = Network::facing_linux("") else { return };
-    exercise_nginx(&host, &peer, TASIO_IP);
+    for Network { host, peer } in Network::of_both_kinds("") {
+        exercise_nginx(&host, &peer, TASIO_IP);
+    }
 }
 
 fn exercise_memcached(server: &Host, client: &Host, address: &str) {

@@ -67,11 +67,12 @@ fn assert_serves_both_ways(server: &Host, client: &Host, ip: &str) {
 
 #[test]
 fn curl_gets_the_right_bytes_as_a_linux_peer_that_loses_packets() {
-    let Some(network) = Network::facing_linux("") else { return };
-    network.lose(1);
-    assert_serves_both_ways(&network.host, &network.peer, TASIO_IP);
-    assert!(network.host.counter("/tcp/retransmissions") > 0);
-    assert_eq!(network.host.kernel_connections(), 0);
+    for network in Network::of_both_kinds("") {
+        network.lose(1);
+        assert_serves_both_ways(&network.host, &network.peer, TASIO_IP);
+        assert!(network.host.counter("/tcp/retransmissions") > 0);
+        assert_eq!(network.host.kernel_connections() != 0, network.host.shares_addresses);
+    }
 }
 
 #[test]
@@ -133,7 +134,7 @@ fn the_server_outlives_its_service() {
 
 #[test]
 fn ffmpeg_plays_an_hls_stream() {
-    let (Some(Network { host, peer }), url) = (Network::facing_linux(""), "https://10.9.0.1:443") else {
+    let (Some(Network { host, peer }), url) = (Network::owning(""), "https://10.9.0.1:443") else {
         return;
     };
     stock(&host);
@@ -184,7 +185,7 @@ print('stalled')
 signal.pause()
 ";
     for scheme in ["http", "https"] {
-        let Some(Network { host, peer }) = Network::facing_linux("") else { return };
+        let Some(Network { host, peer }) = Network::owning("") else { return };
         stock(&host);
         let server = start(&host, &mut host.tasio(&arguments(&format!("{scheme}://{TASIO_IP}:8000"))));
         let resident = || {

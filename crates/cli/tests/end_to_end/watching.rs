@@ -44,7 +44,7 @@ fn each_connection_is_listed_once_with_its_process_from_whichever_core_has_it() 
 
 #[test]
 fn retransmissions_are_shown_on_their_connection() {
-    let Some(network) = Network::facing_linux("") else { return };
+    let Some(network) = Network::owning("") else { return };
     let _server = network.host.holder(None, "serve 7000");
     let holder = network.peer.holder(None, &format!("hold {TASIO_IP} 7000 1"));
     network.peer.shell(

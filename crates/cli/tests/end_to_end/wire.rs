@@ -1,10 +1,14 @@
-//! TCP, ARP, neighbour discovery and ICMP against Linux, through AF_XDP.
+//! TCP, ARP, neighbour discovery and ICMP against Linux, through AF_XDP, on addresses that the service owns or shares.
 
+mod conversation;
 #[cfg(feature = "dpdk")]
 mod dpdk;
+mod host_rules;
 mod ipv6;
 mod outages;
+mod restarts;
 mod routers;
+mod sharing;
 
 use rustix::process::Signal;
 
@@ -12,7 +16,9 @@ use crate::rig::{Host, Launch, Network, PEER_IP, PYTHON, Process, TASIO_IP, even
 
 /// Starts one of the roles in `endings.py`.
 fn play(host: &Host, side: &str, address: &str, role: &str) -> Process {
-    let process = host.program(PYTHON).arg(source("programs/endings.py")).args([side, address, role]).start();
+    let mut command = host.program(PYTHON);
+    command.envs(host.shares_addresses.then_some(("AWAIT_TAKEOVER", "1")));
+    let process = command.arg(source("programs/endings.py")).args([side, address, role]).start();
     if side == "listen" {
         process.await_line("listening");
         // An answer shows that the service has caught up with its clients.
@@ -33,13 +39,14 @@ pub(crate) fn in_every_arrangement(Network { host, peer }: &Network, one: &str, 
         converse((host, ours), (peer, theirs), TASIO_IP);
         converse((peer, theirs), (host, ours), PEER_IP);
     }
-    assert_eq!(host.kernel_connections(), 0, "the kernel carried some: {}", host.stat());
+    host.assert_all_carried();
 }
 
 fn against_linux(one: &str, other: &str) {
-    let Some(network) = Network::facing_linux("") else { return };
-    in_every_arrangement(&network, one, other);
-    eventually("the service has let go of every flow", || network.host.counter("/flows") == 0);
+    for network in Network::of_both_kinds("") {
+        in_every_arrangement(&network, one, other);
+        eventually("the service has let go of every flow", || network.host.counter("/flows") == 0);
+    }
 }
 
 #[test]
@@ -79,31 +86,34 @@ fn a_closed_window_reopens() {
 
 #[test]
 fn loss_changes_no_byte() {
-    let Some(network) = Network::facing_linux("") else { return };
-    network.lose(2);
-    in_every_arrangement(&network, "echo", "expect_echo");
-    assert!(network.host.counter("/tcp/retransmissions") > 0);
-    assert!(network.host.counter("/tcp/out_of_order") > 0);
+    for network in Network::of_both_kinds("") {
+        network.lose(2);
+        in_every_arrangement(&network, "echo", "expect_echo");
+        assert!(network.host.counter("/tcp/retransmissions") > 0);
+        assert!(network.host.counter("/tcp/out_of_order") > 0);
+    }
 }
 
 #[test]
 fn a_peer_without_options_is_understood() {
-    let Some(network) = Network::facing_linux("") else { return };
-    for option in ["timestamps", "sack", "window_scaling"] {
-        network.peer.plain("sh -c").arg(format!("echo 0 >/proc/sys/net/ipv4/tcp_{option}")).succeed();
+    for network in Network::of_both_kinds("") {
+        for option in ["timestamps", "sack", "window_scaling"] {
+            network.peer.shell(&format!("echo 0 >/proc/sys/net/ipv4/tcp_{option}"));
+        }
+        in_every_arrangement(&network, "echo", "expect_echo");
     }
-    in_every_arrangement(&network, "echo", "expect_echo");
 }
 
 fn times_out_when_the_cable_is_cut(role: &str) {
-    let Some(network) = Network::facing_linux("") else { return };
-    let _peer = play(&network.peer, "listen", PEER_IP, "go_quiet");
-    let ours = play(&network.host, "connect", PEER_IP, role);
-    ours.await_line("connected");
-    network.lose(100);
-    ours.signal(Signal::USR1);
-    ours.succeed();
-    assert_eq!(network.host.kernel_connections(), 0);
+    for network in Network::of_both_kinds("") {
+        let _peer = play(&network.peer, "listen", PEER_IP, "go_quiet");
+        let ours = play(&network.host, "connect", PEER_IP, role);
+        ours.await_line("connected");
+        network.lose(100);
+        ours.signal(Signal::USR1);
+        ours.succeed();
+        network.host.assert_all_carried();
+    }
 }
 
 #[test]
@@ -118,7 +128,7 @@ fn the_user_timeout_finds_a_cut_cable() {
 
 #[test]
 fn a_closed_port_refuses_in_both_directions() {
-    let Some(Network { host, peer }) = Network::facing_linux("") else { return };
+    let Some(Network { host, peer }) = Network::owning("") else { return };
     for (client, address) in [(&host, PEER_IP), (&peer, TASIO_IP)] {
         assert!(play(client, "connect", address, "echo").finish().stderr.contains("ConnectionRefusedError"));
     }
@@ -136,16 +146,6 @@ fn a_shared_address_still_serves_the_kernel_s_programs() {
 }
 
 #[test]
-fn the_kernel_takes_over_a_listener_when_the_service_dies() {
-    let Some(Network { mut host, peer }) = Network::facing_linux("") else { return };
-    let listener = play(&host, "listen", TASIO_IP, "echo");
-    host.service = None;
-    play(&peer, "connect", TASIO_IP, "expect_echo").succeed();
-    listener.succeed();
-    assert!(!host.plain("ip link show eth0").succeed().contains("xdp"));
-}
-
-#[test]
 fn owned_addresses_are_found_and_answer_ping_and_tcp() {
     let Some(Network { host, peer }) = Network::facing_linux(Network::OWNING) else { return };
     for (owned, theirs) in Network::OWNED.into_iter().zip(Network::PEER) {
@@ -158,18 +158,19 @@ fn owned_addresses_are_found_and_answer_ping_and_tcp() {
 }
 
 #[test]
-fn a_peer_with_its_offloads_on_is_explained() {
+fn a_peer_with_its_offloads_on_is_explained_to_a_service_that_owns_its_address() {
     let Some(Network { mut host, peer }) = Network::veth() else { return };
-    host.serve("--device xdp:eth0");
+    host.serve(&format!("--device xdp:eth0 {}", Network::OWNING));
     assert!(!host.tasio("stat").succeed().contains("ethtool"));
-    let _ends = (play(&host, "listen", TASIO_IP, "echo"), play(&peer, "connect", TASIO_IP, "expect_echo"));
+    let owned = Network::OWNED[0];
+    let _ends = (play(&host, "listen", owned, "echo"), play(&peer, "connect", owned, "expect_echo"));
     host.await_log("ethtool -K");
     assert!(host.tasio("stat").succeed().contains("ethtool -K"));
 }
 
 #[test]
 fn bursts_of_connections_keep_their_names_and_leave_none_over() {
-    let Some(Network { host, peer }) = Network::facing_linux("--congestion dctcp-rate --no-splice") else {
+    let Some(Network { host, peer }) = Network::owning("--congestion dctcp-rate --no-splice") else {
         return;
     };
     let churn = |side: &Host, role| {

@@ -12,7 +12,18 @@ import time
 from errno import ECONNRESET, EPIPE, ETIMEDOUT
 
 sys.path.insert(0, os.path.join(os.path.dirname(__file__), "..", "cases"))
-from harness import Task, echo, payload, raises, read_exactly, read_to_end, ready, reset, same  # noqa: E402
+from harness import (  # noqa: E402
+    Task,
+    echo,
+    is_taken_over,
+    payload,
+    raises,
+    read_exactly,
+    read_to_end,
+    ready,
+    reset,
+    same,
+)
 
 PORT = 7000
 # More than the peer's first window, but no more than a socket holds.
@@ -128,6 +139,15 @@ def accept(address):
     return server.accept()[0]
 
 
+def warm_up(sock):
+    """Trades a byte with the other side, until neither waits for its end to be taken over."""
+    while True:
+        ours = bytes([is_taken_over(sock) or "AWAIT_TAKEOVER" not in os.environ])
+        sock.sendall(ours)
+        if ours + read_exactly(sock, 1) == bytes([True, True]):
+            return sock
+
+
 ROLES = {"echo": echo, **globals()}
 side, address, role = sys.argv[1:]
-ROLES[role](accept(address) if side == "listen" else socket.create_connection((address, PORT)))
+ROLES[role](warm_up(accept(address) if side == "listen" else socket.create_connection((address, PORT))))

@@ -1,12 +1,14 @@
 // Sends checked bytes both ways on one connection while it is forced back to the kernel again and again.
 //
-// Usage: switches SEED COUNT
+// Usage: switches SEED COUNT                      both ends, on this host
+//        switches SEED COUNT accept|connect ADDRESS PORT FILE   one end, which shares its counts with the other in FILE
 // Each end is a process with a reading thread, a writing thread and one that forces the give-backs. Readers block in
 // read, poll or epoll. Now and then a forked child reads or writes in a thread's place, or is killed while it holds the
 // socket. The program prints how many give-backs found the connection spliced, and fails on a wrong byte or a stall.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -27,7 +29,7 @@ enum { LONGEST = 300000, PERIOD = 65521, STALL_SECONDS = 20 };
 // Both processes and their children see this.
 static struct {
     atomic_long switches, sent[2], received[2];
-    atomic_bool is_over;
+    atomic_bool is_listening, is_over;
 } *shared;
 static int connection, side, wanted;
 static unsigned char pattern[PERIOD + LONGEST];
@@ -126,21 +128,33 @@ static void force_switches(void) {
     shared->is_over = true;
 }
 
+static int listen_at(struct sockaddr_in *address) {
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    require(!bind(listener, (void *)address, sizeof *address) && !listen(listener, 1), "listen");
+    getsockname(listener, (void *)address, &(socklen_t){sizeof *address});
+    shared->is_listening = true;
+    return listener;
+}
+
 int main(int count, char **words) {
-    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    require(count == 3, "run without SEED and COUNT");
+    bool has_both_ends = count == 3;
+    int file = count == 7 ? open(words[6], O_RDWR | O_CREAT, 0600) : memfd_create("counts", 0);
+    if (ftruncate(file, sizeof *shared)) return 1;
+    shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    require(has_both_ends || count == 7, "run with these arguments");
     state = atoi(words[1]) * 0x9e3779b97f4a7c15u;
     wanted = atoi(words[2]);
     for (size_t i = 0; i < sizeof pattern; i++) pattern[i] = i < PERIOD ? below(256) : pattern[i - PERIOD];
 
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    int listener = socket(AF_INET, SOCK_STREAM, 0);
-    require(!bind(listener, (void *)&address, sizeof address) && !listen(listener, 1), "listen");
-    getsockname(listener, (void *)&address, &(socklen_t){sizeof address});
-    pid_t peer = fork();
-    side = !peer;
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {inet_addr(has_both_ends ? "127.0.0.1" : words[4])}};
+    address.sin_port = has_both_ends ? 0 : htons(atoi(words[5]));
+    side = !has_both_ends && !strcmp(words[3], "connect");
+    int listener = side ? -1 : listen_at(&address);
+    pid_t peer = has_both_ends ? fork() : -1;
+    side |= !peer;
     state += side;
     alarm(STALL_SECONDS);
+    while (!shared->is_listening) usleep(1000);
     connection = side ? socket(AF_INET, SOCK_STREAM, 0) : accept(listener, NULL, NULL);
     require(!side || !connect(connection, (void *)&address, sizeof address), "connect");
 
@@ -153,6 +167,6 @@ int main(int count, char **words) {
     require(shared->received[side] == shared->sent[!side], "get every byte");
     if (side) return 0;
     int status;
-    require(waitpid(peer, &status, 0) == peer && !status, "rely on its peer");
+    require(!has_both_ends || (waitpid(peer, &status, 0) == peer && !status), "rely on its peer");
     printf("%ld %ld\n", shared->switches, shared->sent[0] + shared->sent[1]);
 }

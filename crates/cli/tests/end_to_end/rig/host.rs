@@ -33,6 +33,8 @@ pub(crate) struct Host {
     accelerated: bool,
     /// The `TASIO_TCP_POLICY` of every command, or `None` for the default.
     pub(crate) tcp_policy: Option<&'static str>,
+    /// Whether its service takes connections on the wire over from the kernel.
+    pub(crate) shares_addresses: bool,
     namespace: Option<Namespace>,
     folder: TempDir,
 }
@@ -42,7 +44,14 @@ impl Host {
     pub(crate) fn without_network() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-        Self { service: None, accelerated: false, tcp_policy: Some("always"), namespace: None, folder }
+        Self {
+            service: None,
+            accelerated: false,
+            tcp_policy: Some("always"),
+            shares_addresses: false,
+            namespace: None,
+            folder,
+        }
     }
 
     /// Gives `None`, for the test to be skipped, without the privilege.
@@ -133,10 +142,22 @@ impl Host {
         self.stat().pointer(path).and_then(Value::as_u64).unwrap_or_else(|| panic!("no counter {path}"))
     }
 
-    /// How many connections the kernel has opened or been asked for. Those that are spliced are among them,
-    /// and those that the service carries are not.
+    /// How many connections the kernel has opened or been asked for. Those that are spliced or taken over are
+    /// among them, and those on the service's own addresses are not.
     pub(crate) fn kernel_connections(&self) -> u64 {
         self.namespace().kernel_connections().unwrap()
+    }
+
+    /// How many ends the kernel has opened, less one for each time that an end was taken from it.
+    pub(crate) fn left_to_kernel(&self) -> i128 {
+        let (opened, stat) = (self.kernel_connections(), self.stat());
+        let count = |name: &str| i128::from(stat["connections"][name].as_u64().unwrap());
+        i128::from(opened) - 2 * count("spliced") - count("taken_over")
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_all_carried(&self) {
+        assert!(self.left_to_kernel() <= 0, "the kernel carried some: {}", self.stat());
     }
 
     /// How many TCP segments the kernel has sent.
@@ -149,7 +170,7 @@ impl Host {
         self.kernel_counter("IpExtOutOctets")
     }
 
-    fn kernel_counter(&self, name: &str) -> u64 {
+    pub(crate) fn kernel_counter(&self, name: &str) -> u64 {
         let counters = self.plain(&format!("nstat --ignore --noupdate --zeros --json {name}")).succeed();
         serde_json::from_str::<Value>(&counters).unwrap()["kernel"][name].as_u64().unwrap()
     }

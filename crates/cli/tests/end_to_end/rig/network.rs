@@ -78,12 +78,27 @@ impl Network {
         Some(Self { host, peer })
     }
 
-    /// A service on AF_XDP, with plain Linux for its peer.
+    /// A service on AF_XDP, with plain Linux for its peer. It shares the kernel's addresses, unless the flags give others.
     pub(crate) fn facing_linux(flags: &str) -> Option<Self> {
         let mut network = Self::veth()?;
         network.peer.turn_offloads_off();
         network.host.serve(&format!("--device xdp:eth0 {flags}"));
+        network.host.shares_addresses = !flags.contains("--ip");
         Some(network)
+    }
+
+    /// The same, but [`Self::HOST`] belongs to the service and not to the kernel.
+    pub(crate) fn owning(flags: &str) -> Option<Self> {
+        let (mut network, [v4, v6]) = (Self::veth()?, Self::HOST);
+        network.peer.turn_offloads_off();
+        network.host.shell("ip address flush dev eth0 scope global");
+        network.host.serve(&format!("--device xdp:eth0 --ip {v4}/24 --ip {v6}/64 {flags}"));
+        Some(network)
+    }
+
+    /// The service facing Linux with each kind of address in turn: its own, and then the kernel's.
+    pub(crate) fn of_both_kinds(flags: &str) -> impl Iterator<Item = Self> {
+        [Self::owning, Self::facing_linux].into_iter().map_while(move |make| make(flags))
     }
 
     /// Makes the peer a router, and gives the host beyond it. The router is `fe80::2` as well.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use super::outages::Conversation;
+use super::conversation::Conversation;
 use super::*;
 use crate::command::assert_one_line;
 use crate::rig::NOBODY;

@@ -46,7 +46,7 @@ fn a_wildcard_listener_takes_its_own_families_and_the_kernel_refuses_the_other()
         play(&peer, "connect", taken, "expect_echo").succeed();
         listener.succeed();
     }
-    assert_eq!(host.kernel_connections(), 0);
+    host.assert_all_carried();
 }
 
 #[test]

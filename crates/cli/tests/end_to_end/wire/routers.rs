@@ -1,6 +1,6 @@
 //! A Linux router between tasio and its peer.
 
-use super::outages::Conversation;
+use super::conversation::Conversation;
 use super::*;
 
 /// The host, whose kernel or whose service knows of the router; the far host; and the host's addresses.
@@ -28,7 +28,7 @@ fn crosses_a_narrow_and_lossy_router(owns: bool) {
         converse((&network.host, "echo"), (&far, "expect_echo"), ours);
         converse((&far, "echo"), (&network.host, "expect_echo"), theirs);
     }
-    assert_eq!(network.host.kernel_connections(), 0);
+    network.host.assert_all_carried();
     assert!(network.host.counter("/tcp/out_of_order") > 0);
     let reports = network.peer.shell("nstat -as IcmpOutDestUnreachs Icmp6OutPktTooBigs");
     assert!(reports.contains("Unreachs") && reports.contains("TooBigs"), "{reports}");
@@ -46,7 +46,7 @@ fn owned_addresses_cross_a_narrow_and_lossy_router() {
 
 #[test]
 fn a_router_s_refusal_reaches_the_program() {
-    let Some((Network { host, peer }, _far, _)) = routed(false) else { return };
+    let Some((Network { host, peer }, _far, _)) = routed(true) else { return };
     for address in ["10.7.0.1", "fd07::1"] {
         peer.shell(&format!("ip route add unreachable {address}"));
         let error = play(&host, "connect", address, "echo").finish().stderr;
@@ -65,7 +65,7 @@ fn open_connections_follow_the_kernel_to_another_gateway() {
          ip address add fe80::3/64 dev eth0 nodad",
     );
     host.shell("for via in 10.9.0.3 fe80::3; do ip route replace default via $via dev eth0; done");
-    talk.exchange();
+    talk.await_carried(&host);
     assert!(host.shell("ip neighbour show 10.9.0.3").contains("02:00:00:00:00:99"));
 }
 
@@ -81,6 +81,6 @@ fn open_connections_follow_a_gateway_that_is_replaced() {
             );
         }
         peer.shell("ip link set eth0 address 02:00:00:00:00:99");
-        talk.exchange();
+        talk.await_carried(&host);
     }
 }
