@@ -33,7 +33,7 @@ impl Rig {
     pub(crate) fn new(config: Config, shares: bool) -> Self {
         let (mut config, mut host) = (Config { mac: HERE_MAC, ..config }, FakeHost::default());
         if shares {
-            (host.address, host.neighbour) = (Some(HERE[0].into()), Some(THERE_MAC));
+            host.address = Some(HERE[0].into());
         } else {
             config.addresses =
                 HERE.into_iter().zip([24, 64]).map(|(ip, prefix)| IpNet::new_assert(ip, prefix)).collect();
@@ -138,8 +138,9 @@ impl Rig {
         trace!("the clients end");
         self.peers.iter_mut().for_each(|peer| peer.is_finished = true);
         clients.into_iter().for_each(|client| self.node.paths.remove_client(client));
+        // A closed connection can last through two checks half an hour apart, and its neighbour a little longer.
         let ended =
-            self.wait_until(Duration::from_secs(3600), |rig| rig.node.paths.poll_deadline().is_none());
+            self.wait_until(Duration::from_secs(3660), |rig| rig.node.paths.poll_deadline().is_none());
         assert!(ended, "an hour after the last client there is {:?}", self.node.paths.inventory());
         self.node.assert_leaves_nothing();
     }

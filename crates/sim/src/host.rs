@@ -8,24 +8,16 @@ use std::sync::Arc;
 use tasio_dataplane::{Marked, Notifier};
 use tasio_fastpath::Instant;
 use tasio_queues::{AcceptQueue, Arena, ArenaId, Change, ClientId, Handle, Shared, WaiterId, Watch};
-use tasio_slowpath::{Host, ListenRequest, ListenerId, ListenerStatus, Route, Steering};
-use tasio_wire::{Ip, Mac};
+use tasio_slowpath::{Host, ListenRequest, ListenerId, ListenerStatus};
+use tasio_wire::{Ip, IpEndpoint};
 
 /// What the slow path has asked of its machine.
 #[derive(Default)]
 pub struct FakeHost {
     /// The kernel's address on the device, if the service shares it.
     pub address: Option<Ip>,
-    /// Where the kernel says that every neighbour is.
-    pub neighbour: Option<Mac>,
-    /// The kernel's router for every destination. Without one, all are on the link.
-    pub gateway: Option<Ip>,
-    /// The ports taken from the kernel.
-    pub reserved: HashSet<u16>,
-    /// The traffic taken from the kernel.
-    pub steered: HashSet<Steering>,
-    /// Whether steering more fails.
-    pub steering_is_full: bool,
+    /// The peers that an IPsec policy covers.
+    pub ipsec_peers: Vec<IpEndpoint>,
     /// The arenas that exist.
     pub arenas: HashMap<ArenaId, Arc<Arena>>,
     /// Their descriptors, which a client is granted.
@@ -62,29 +54,8 @@ impl Host for FakeHost {
         IpAddr::from(ip).is_loopback() || self.address == Some(ip)
     }
 
-    fn route(&mut self, _: Option<Ip>, destination: Ip) -> Option<Route> {
-        Some(Route { source: self.address?, next_hop: self.gateway.unwrap_or(destination), mtu: 1500 })
-    }
-
-    fn use_neighbour(&mut self, _: Ip) -> Option<Mac> {
-        self.neighbour
-    }
-
-    fn reserve_port(&mut self) -> Option<u16> {
-        (40_000..40_002).find(|&port| self.reserved.insert(port))
-    }
-
-    fn release_port(&mut self, port: u16) {
-        assert!(self.reserved.remove(&port));
-    }
-
-    fn steer(&mut self, steering: Steering) -> bool {
-        assert!(self.steering_is_full || self.steered.insert(steering), "{steering:?} is steered twice");
-        !self.steering_is_full
-    }
-
-    fn unsteer(&mut self, steering: Steering) {
-        assert!(self.steered.remove(&steering));
+    fn needs_ipsec(&mut self, remote: IpEndpoint) -> bool {
+        self.ipsec_peers.contains(&remote)
     }
 
     fn create_arena(&mut self, id: ArenaId) -> Option<Arc<Arena>> {

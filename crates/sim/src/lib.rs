@@ -11,6 +11,7 @@ mod network;
 mod node;
 mod pattern;
 mod random;
+mod takeover;
 mod threads;
 mod traffic;
 
@@ -20,5 +21,6 @@ pub use network::Network;
 pub use node::{ALICE, BOB, Listener, Node, Socket, USER};
 pub use pattern::pattern;
 pub use random::{Random, for_each_seed, seeds};
+pub use takeover::TakenOver;
 pub use threads::{Hardware, Queues};
 pub use traffic::{Traffic, Transfer};

@@ -89,9 +89,9 @@ impl Node {
     }
 
     /// A service that shares the kernel's.
-    pub fn sharing(address: SocketAddr, mac: Mac, neighbour: Mac) -> Self {
+    pub fn sharing(address: SocketAddr, mac: Mac) -> Self {
         let ip = address.ip();
-        let host = FakeHost { address: Some(ip.into()), neighbour: Some(neighbour), ..FakeHost::default() };
+        let host = FakeHost { address: Some(ip.into()), ..FakeHost::default() };
         Self::new(Config { addresses: Vec::new(), ..Self::config(ip, mac) }, host)
     }
 
@@ -330,8 +330,7 @@ impl Node {
         assert_eq!(self.paths.inventory(), Inventory::default());
         assert_eq!(self.deadline(), None);
         let host = &self.paths.env.host;
-        let held = [host.reserved.len(), host.steered.len(), host.arenas.len(), host.accept_queues.len()];
-        assert_eq!(held, [0; 4]);
+        assert_eq!([host.arenas.len(), host.accept_queues.len()], [0; 2]);
     }
 }
 

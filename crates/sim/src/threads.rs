@@ -138,11 +138,13 @@ impl Threads {
 
     /// Gives a pass to each thread that is due one, and puts the frames that have left on the `wire`.
     pub(crate) fn run(&mut self, paths: &mut SlowPath<FakeHost>, now: Instant, wire: &mut VecDeque<Vec<u8>>) {
+        // A core that waits for its queue to drain puts its deadline off whenever its clock moves.
+        let was_first_due = self.next_pass(0, paths).is_some_and(|due| due <= now);
         // Clients' calls go straight to the slow path, and need its clock.
         paths.handle_time(now);
         for index in 0..self.all.len() {
             wire.extend(std::iter::from_fn(|| pop_due(&mut self.all[index].sending, now)));
-            if self.next_pass(index, paths).is_some_and(|due| due <= now) {
+            if index == 0 && was_first_due || self.next_pass(index, paths).is_some_and(|due| due <= now) {
                 match self.all[index].core.take() {
                     None => self.pass(index, paths, now),
                     Some(core) => {

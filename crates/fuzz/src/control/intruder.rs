@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
 use tasio_control::{self as control, discovery};
-use tasio_queues::control::{Audience, Party, Reply, Request, SocketName};
+use tasio_queues::control::{Audience, Party, Reply, Request, SocketName, Traffic};
 use tasio_queues::{
     ABI_VERSION, AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, End, Handle, Place,
     Producer, ReadySet, Shared, Side, SpliceMemory, Stage, WaiterId, Watch,
@@ -168,7 +168,8 @@ impl<'a> Intruder<'a> {
             9 => self.ask(Request::Open, &[]),
             10..13 => {
                 for end in descriptors::connection().into_iter().flatten() {
-                    self.show(input, Request::Offer, end.into());
+                    let traffic = any_traffic(input);
+                    self.show(input, |name| Request::Offer(name, traffic), end.into());
                 }
             }
             13 => {
@@ -188,7 +189,7 @@ impl<'a> Intruder<'a> {
     }
 
     /// Sends the proof of holding a socket, mostly under that socket's own name.
-    fn show(&mut self, input: &mut Input<'_>, request: fn(SocketName) -> Request, socket: OwnedFd) {
+    fn show(&mut self, input: &mut Input<'_>, request: impl FnOnce(SocketName) -> Request, socket: OwnedFd) {
         let Ok((name, proof)) = descriptors::show(socket.as_fd()) else { return };
         self.names.push(name);
         self.ask(request(if input.percent(30) { self.any_name(input) } else { name }), &[proof.as_fd()]);
@@ -234,7 +235,8 @@ impl<'a> Intruder<'a> {
             16 => Request::Prepare([handle; _], SocketAddr::new(input.pick(&ips), 80)),
             17 => Request::Sync,
             18 => Request::Connections(handle.0 ^ input.pick(&[0, 1 << 31])),
-            19 | 20 => Request::Offer(self.any_name(input)),
+            19 => Request::Offer(self.any_name(input), any_traffic(input)),
+            20 => Request::Freeze(self.any_name(input).cookie, handle),
             21 => Request::Declare(self.any_name(input)),
             22 => Request::Withdraw(self.any_name(input).cookie),
             23 => Request::Switch(!input.percent(30)),
@@ -353,4 +355,8 @@ impl<'a> Intruder<'a> {
 fn any_audience(input: &mut Input<'_>) -> Audience {
     let stranger = Party { user: input.pick(&[0, u32::MAX]), container: input.pick(&[0, 1]) };
     input.pick(&[Audience::Trusted, Audience::Stranger(stranger)])
+}
+
+fn any_traffic(input: &mut Input<'_>) -> Traffic {
+    input.pick(&[Traffic::Messages, Traffic::Bulk, Traffic::Any])
 }

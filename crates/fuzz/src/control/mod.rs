@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
-use tasio_queues::control::{Pairing, Reply, Request};
+use tasio_queues::control::{Pairing, Reply, Request, Traffic};
 use tasio_queues::{ABI_VERSION, AcceptQueue, Handle, Shared};
 use tasio_service::Config;
 
@@ -69,7 +69,7 @@ impl Client {
     /// Offers one end of a kernel connection, and gives its part in the splice, and the memory.
     pub(crate) fn offer(&self, socket: BorrowedFd<'_>) -> (Pairing, File) {
         let (name, proof) = descriptors::show(socket).expect("a descriptor");
-        match self.ask(Request::Offer(name), &[proof.as_fd()]) {
+        match self.ask(Request::Offer(name, Traffic::Messages), &[proof.as_fd()]) {
             (Reply::Splice(pairing), [Some(memory), ..]) => (pairing, memory.into()),
             (reply, _) => panic!("an honest offer got {reply:?}"),
         }

@@ -1,5 +1,6 @@
 //! A user whose processes write anything into all that they share with the service, beside an honest one.
 
+mod taken_over;
 mod vandal;
 
 use std::net::SocketAddr;
@@ -23,7 +24,11 @@ const VANDAL_PORT: u16 = 81;
 pub(crate) fn memory(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let (congestion, splice) = (input.pick(&Congestion::ALL), !input.percent(30));
-    let mut rig = Rig::new(Config { congestion, splice, ..Config::default() }, input.percent(30));
+    let config = Config { congestion, splice, ..Config::default() };
+    if input.percent(30) {
+        return taken_over::play(&mut input, Rig::new(config, true));
+    }
+    let mut rig = Rig::new(config, false);
     let (mut honest, mut vandal) = (Honest::new(&mut rig), Vandal::new(&mut rig));
     while !input.is_empty() {
         match input.below(32) {

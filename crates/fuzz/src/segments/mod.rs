@@ -10,6 +10,7 @@ use tasio_sim::{ALICE, BOB, Listener, Socket};
 use tasio_slowpath::Config;
 use tasio_wire::{Flags, Headers, Seq};
 
+use crate::addresses::HERE;
 use crate::input::{Input, trace};
 use crate::packets;
 use crate::program::Program;
@@ -48,7 +49,6 @@ enum End {
 struct Run {
     rig: Rig,
     listener: Listener,
-    families: usize,
     /// One for each peer.
     ends: Vec<End>,
     /// The peer that the steps are about.
@@ -57,10 +57,10 @@ struct Run {
 
 impl Run {
     fn new(input: &mut Input<'_>) -> Self {
-        let (congestion, shares) = (input.pick(&Congestion::ALL), input.percent(20));
+        let congestion = input.pick(&Congestion::ALL);
         let control_interval = input.pick(&[None, None, Some(50), Some(20_000)]).map(Duration::from_micros);
         trace!("{congestion:?}, with a control interval of {control_interval:?}");
-        let mut rig = Rig::new(Config { congestion, control_interval, ..Config::default() }, shares);
+        let mut rig = Rig::new(Config { congestion, control_interval, ..Config::default() }, false);
         // Clocks of 32 bits, in microseconds and in milliseconds, are about to wrap.
         rig.jump(Instant(input.pick(&[0, 1000 << 32, 1_000_000_u64 << 32]).saturating_sub(5_000_000)));
         let listener = rig.listen(ALICE, 80);
@@ -68,12 +68,12 @@ impl Run {
             listener.accept_queue.options.set(SocketOption::KeepAlive, Some(1));
             listener.accept_queue.options.set(SocketOption::KeepIdle, Some(1));
         }
-        Self { rig, listener, families: if shares { 1 } else { 2 }, ends: Vec::new(), current: 0 }
+        Self { rig, listener, ends: Vec::new(), current: 0 }
     }
 
     /// Starts a connection from either side, and usually sees it through its handshake.
     fn open(&mut self, input: &mut Input<'_>) {
-        let family = input.index(self.families);
+        let family = input.index(HERE.len());
         let calling =
             input.percent(40).then(|| self.rig.node.connect(ALICE, self.rig.vacant_address(family)));
         let (index, end) = match calling {

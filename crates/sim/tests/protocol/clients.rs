@@ -118,7 +118,7 @@ fn a_listener_that_was_handed_on_keeps_its_queue_for_two_seconds() {
 
 #[test]
 fn a_connection_to_an_address_of_the_kernel_is_left_to_it() {
-    let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
+    let mut node = Node::sharing(HERE, HERE_MAC);
     let listener = node.listen(8);
     assert_eq!([LOCAL, HERE].map(|to| node.connect(BOB, to).err()), [Some(Refusal::Local); 2]);
     assert!(node.accept(&listener).is_none() && node.paths.counters().fallbacks.is_empty());
@@ -228,24 +228,23 @@ fn a_listener_takes_new_connections_only_while_its_kernel_socket_has_the_port() 
             let cookie = listener.handle.0.into();
             node.paths.env.host.listener_statuses = Some(status.map(|it| (cookie, it)).into_iter().collect());
             node.wait(millis(1001));
-            (connect_locally(&mut node).err(), node.paths.env.host.steered.len())
+            connect_locally(&mut node).err()
         };
-        assert_eq!(audit(None), (None, 1));
-        assert_eq!(audit(Some(lapse)), (Some(Refusal::NoListener), 0));
-        assert_eq!(audit(None), (Some(Refusal::NoListener), 0));
-        assert_eq!(audit(Some(ListenerStatus::Listening)), (None, 1));
+        assert_eq!(audit(None), None);
+        assert_eq!(audit(Some(lapse)), Some(Refusal::NoListener));
+        assert_eq!(audit(None), Some(Refusal::NoListener));
+        assert_eq!(audit(Some(ListenerStatus::Listening)), None);
         assert_eq!(std::iter::from_fn(|| node.accept(&listener)).count(), 2);
         node.assert_leaves_nothing();
     }
 }
 
 #[test]
-fn a_socket_that_listens_again_on_another_address_leaves_nothing_steered() {
+fn a_socket_that_listens_again_on_another_address_leaves_nothing() {
     let mut node = without_splicing();
     let listener = node.listen(8);
     let moved =
         ListenRequest { cookie: listener.handle.0.into(), address: LOCAL, ipv6_only: false, backlog: 8 };
     let _ = node.paths.listen(ALICE, listener.handle, moved);
-    node.paths.remove_client(ALICE);
-    assert!(node.paths.env.host.steered.is_empty());
+    node.assert_leaves_nothing();
 }

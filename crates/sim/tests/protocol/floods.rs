@@ -166,23 +166,6 @@ fn a_cookies_connection_is_not_deferred() {
 }
 
 #[test]
-fn a_cookies_connection_stays_steered_here_after_its_listener_closes() {
-    let config = Config { addresses: Vec::new(), ..Node::config(HERE.ip(), HERE_MAC) };
-    let config = Config { capacity: config.capacity.with(Resource::Handshakes, 0), ..config };
-    let host =
-        FakeHost { address: Some(HERE.ip().into()), neighbour: Some(THERE_MAC), ..FakeHost::default() };
-    let mut net = Script::against(Node::new(config, host));
-    let listener = net.listen(8);
-    net.handshake(syn());
-    net.accept(&listener).unwrap();
-    net.command(ALICE, tasio_queues::Command::Release(listener.handle));
-    assert_eq!(
-        Vec::from_iter(&net.paths.env.host.steered),
-        [&tasio_slowpath::Steering::Flow(net.tuple.reversed())]
-    );
-}
-
-#[test]
 fn connections_that_nobody_accepts_are_capped_across_listeners() {
     let mut net = short_of(Resource::Unaccepted, 1);
     let [first, _] = [80, 81].map(|port| net.listen_at(ALICE, (HERE.ip(), port).into(), 8));

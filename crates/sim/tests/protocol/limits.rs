@@ -180,17 +180,6 @@ fn listeners_and_arenas_count_as_descriptors() {
 }
 
 #[test]
-fn one_user_cannot_take_every_reserved_port() {
-    let config = Config { addresses: Vec::new(), ..Node::config(HERE.ip(), HERE_MAC) };
-    let host =
-        FakeHost { address: Some(HERE.ip().into()), neighbour: Some(THERE_MAC), ..FakeHost::default() };
-    let mut node =
-        with_stranger(Config { capacity: config.capacity.with(Resource::Ports, 2), ..config }, host);
-    assert_eq!(connect_until_refused(&mut node, ALICE, THERE).len(), 1);
-    assert_eq!(node.paths.env.host.reserved.len(), 1);
-}
-
-#[test]
 fn a_table_of_handles_is_paid_for_by_its_length_in_every_fork() {
     let mut node = short_of(Resource::Handles, 1000);
     assert_eq!(node.paths.connect(ALICE, Handle(900), None, THERE), Err(Refusal::Exhausted));

@@ -14,5 +14,6 @@ mod opening;
 mod prepared;
 mod random;
 mod rules;
+mod takeover;
 mod timeouts;
 mod transfer;

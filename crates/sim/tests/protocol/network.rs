@@ -1,13 +1,11 @@
-//! ARP, ICMP, bad frames, and an address shared with the kernel.
+//! ARP, ICMP and bad frames.
 
 mod ipv6;
 mod next_hops;
 mod outages;
 
 use rustix::io::Errno;
-use tasio_queues::Command;
 use tasio_queues::control::Refusal;
-use tasio_slowpath::Steering;
 use tasio_wire::checksum::checksum;
 use tasio_wire::{Arp, Flags, FourTuple, Headers, Ip, Mac, Packet, parse};
 
@@ -64,7 +62,7 @@ fn quote(net: &Script, seq: u32) -> Vec<u8> {
     frame.split_off(IP_START)
 }
 
-fn send_error(net: &mut Script, header: [u8; 8], seq: u32) {
+pub(crate) fn send_error(net: &mut Script, header: [u8; 8], seq: u32) {
     let frame = icmp(net, header, &quote(net, seq));
     net.deliver(&[frame]);
 }
@@ -99,6 +97,16 @@ fn a_destination_off_the_link_is_left_to_the_kernel() {
     let mut net = Script::new();
     assert_eq!(net.connect(ALICE, "192.0.2.1:80".parse().unwrap()).err(), Some(Refusal::NoRoute));
     assert_eq!(net.paths.counters().fallbacks["no_route"], 1);
+}
+
+#[test]
+fn so_is_a_peer_that_needs_ipsec() {
+    let mut net = Script::new();
+    net.paths.env.host.ipsec_peers.push(THERE.into());
+    assert_eq!(net.connect(ALICE, THERE).err(), Some(Refusal::NoRoute));
+    net.expect_nothing();
+    net.tuple.local.port += 1;
+    net.start_connecting();
 }
 
 #[test]
@@ -157,7 +165,7 @@ fn malformed_frames_are_counted_by_reason() {
 
 #[test]
 fn the_wire_reaches_no_other_address_and_cannot_pose_as_this_host() {
-    let mut net = Script::against(Node::sharing(HERE, HERE_MAC, THERE_MAC));
+    let mut net = Script::new();
     net.listen(8);
     for (from, to) in
         [("10.0.0.2:9", "127.0.0.1:80"), ("127.0.0.1:9", "10.0.0.1:80"), ("10.0.0.2:9", "10.0.0.7:80")]
@@ -167,41 +175,4 @@ fn the_wire_reaches_no_other_address_and_cannot_pose_as_this_host() {
     }
     net.expect_nothing();
     assert_eq!(net.dropped("not_for_us"), 3);
-}
-
-#[test]
-fn a_connection_stays_steered_when_its_listeners_port_goes_back() {
-    let mut net = Script::against(Node::sharing(HERE, HERE_MAC, THERE_MAC));
-    let listener = net.listen(8);
-    assert_eq!(net.paths.env.host.steered, [Steering::Listener(Some(ip("0.0.0.0")), 80)].into());
-    net.handshake(syn());
-    net.accept(&listener).unwrap();
-    net.command(ALICE, Command::Release(listener.handle));
-    assert_eq!(net.paths.env.host.steered, [Steering::Flow(FourTuple::new(HERE, THERE))].into());
-    net.tuple.local.port += 1;
-    net.send(syn());
-    net.expect_nothing();
-}
-
-#[test]
-fn a_connection_that_cannot_stay_steered_is_reset() {
-    let mut net = Script::against(Node::sharing(HERE, HERE_MAC, THERE_MAC));
-    let listener = net.listen(8);
-    net.handshake(syn());
-    let socket = net.accept(&listener).unwrap();
-    net.paths.env.host.steering_is_full = true;
-    net.command(ALICE, Command::Release(listener.handle));
-    net.expect(ack(1, 1).with(Flags::RST));
-    assert_eq!(socket.error(), Some(Errno::CONNABORTED));
-}
-
-#[test]
-fn reserved_ports_are_shared_between_peers_and_can_run_out() {
-    let mut node = Node::sharing(HERE, HERE_MAC, THERE_MAC);
-    let mut port_for = |to| node.connect(ALICE, to).map(|socket| socket.end.endpoint().addresses().0.port());
-    assert_eq!(port_for(THERE), Ok(40_000));
-    assert_eq!(port_for("10.0.0.3:80".parse().unwrap()), Ok(40_000));
-    assert_eq!(port_for(THERE), Ok(40_001));
-    assert_eq!(port_for(THERE), Err(Refusal::Exhausted));
-    assert_eq!(node.connect_from(ALICE, Some(HERE), THERE).err(), Some(Refusal::Unsuitable));
 }

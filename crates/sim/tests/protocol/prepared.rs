@@ -58,3 +58,12 @@ fn one_that_the_rules_have_come_to_forbid_is_not_dialled() {
     net.expect_nothing();
     assert_eq!(socket.error(), Some(Errno::PERM));
 }
+
+#[test]
+fn none_is_made_to_a_peer_that_needs_ipsec() {
+    let mut net = Script::new();
+    net.paths.env.host.ipsec_peers.push(THERE.into());
+    let handle = net.new_handle();
+    assert_eq!(net.paths.prepare(ALICE, handle, THERE), None);
+    assert_eq!(net.control_blocks(), 0);
+}

@@ -6,6 +6,7 @@ use tasio_queues::ClientId;
 use tasio_queues::control::Refusal;
 use tasio_sim::{FakeHost, USER};
 use tasio_slowpath::{Config, Direction, Policy, Rule};
+use tasio_wire::FourTuple;
 
 use crate::harness::*;
 
@@ -88,6 +89,47 @@ fn a_local_connection_must_pass_in_both_directions_whatever_would_carry_it() {
                 assert!(is_denied(&mut net, client, (Ipv4Addr::UNSPECIFIED, 80)));
                 assert!(is_denied(&mut net, client, (Ipv6Addr::LOCALHOST, 80)));
             }
+        }
+    }
+}
+
+#[test]
+fn the_longest_prefix_among_a_port_s_verdicts_agrees_with_the_first_rule_that_matches() {
+    let rule = |allows, nets: &[&str]| Rule {
+        allows,
+        peers: nets.iter().map(|net| net.parse().unwrap()).collect(),
+        ..Rule::default()
+    };
+    for rules in [
+        vec![],
+        vec![rule(false, &[])],
+        vec![rule(false, &["10.0.0.2/32"]), rule(true, &["10.0.0.0/30", "fd00::/64"]), rule(false, &[])],
+        // A wide rule hides the narrow ones after it.
+        vec![
+            rule(false, &["10.0.0.0/8"]),
+            rule(true, &["10.0.0.2/32", "fd00::2/128"]),
+            rule(false, &["::/0"]),
+        ],
+        vec![rule(true, &["10.0.0.3/24"]), rule(false, &["10.0.0.0/24", "0.0.0.0/0"])],
+        vec![
+            deny(Direction::Out),
+            Rule { ports: vec![81..=90], ..rule(false, &[]) },
+            Rule { users: vec![OTHER_USER], ..rule(false, &[]) },
+            Rule { ports: vec![80..=80], users: vec![USER], ..rule(false, &["10.0.0.4/30"]) },
+        ],
+    ] {
+        let policy = Policy { rules, ..Policy::default() };
+        let mut config = Config { policy: policy.clone(), ..Node::config(HERE.ip(), HERE_MAC) };
+        config.addresses.extend(Node::config(HERE_V6.ip(), HERE_MAC).addresses);
+        let mut net = Script::against(Node::new(config, FakeHost::default()));
+        net.listen_at(ALICE, (Ipv6Addr::UNSPECIFIED, 80).into(), 16);
+        for peer in ["10.0.0.2", "10.0.0.3", "10.0.0.4", "10.1.0.1", "192.0.2.1", "fd00::2", "fd01::2"] {
+            let peer = SocketAddr::new(peer.parse().unwrap(), 5000);
+            net.tuple = FourTuple::new(peer, if peer.is_ipv4() { HERE } else { HERE_V6 });
+            net.send(syn());
+            let covering = policy.inbound_verdicts(80, USER).filter(|(peers, _)| peers.contains(&peer.ip()));
+            let (_, allows) = covering.max_by_key(|(peers, _)| peers.prefix_len()).unwrap();
+            assert_eq!(allows, net.try_receive().is_some(), "{peer} under {:?}", policy.rules);
         }
     }
 }

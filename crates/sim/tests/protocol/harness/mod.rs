@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 pub(crate) use pair::{Cable, Pair, Random};
-pub(crate) use script::{MSS, Script, Seg, ack, fin, rst, syn, syn_ack};
+pub(crate) use script::{MSS, PEER_INITIAL, Script, Seg, ack, fin, rst, syn, syn_ack};
 pub(crate) use tasio_sim::{ALICE, BOB, Listener, Node, Socket, pattern, watch};
 use tasio_wire::Mac;
 

@@ -13,7 +13,7 @@ use super::{ALICE, HERE, HERE_MAC, Node, Socket, THERE, THERE_MAC, pattern, seco
 pub(crate) const MSS: u32 = 1000;
 
 /// The peer's numbers wrap after its first few segments.
-const PEER_INITIAL: Seq = Seq(u32::MAX - 1500);
+pub(crate) const PEER_INITIAL: Seq = Seq(u32::MAX - 1500);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Seg {

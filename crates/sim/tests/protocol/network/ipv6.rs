@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use tasio_queues::{AcceptQueue, Shared};
+use tasio_queues::{AcceptQueue, Command, Shared};
 use tasio_slowpath::ListenRequest;
 use tasio_wire::{Ndp, NdpKind};
 
@@ -139,24 +139,27 @@ fn packet_too_big_is_heeded_down_to_1280() {
 }
 
 #[test]
-fn a_listener_is_steered_for_the_families_that_it_takes() {
-    for (address, ipv6_only, steered) in [
-        ("[::]:80", false, Some(None)),
-        ("[::]:80", true, Some(Some("::"))),
-        ("[::ffff:0.0.0.0]:80", false, Some(Some("0.0.0.0"))),
-        ("[fd00::1]:80", false, Some(Some("fd00::1"))),
-        ("[::1]:80", false, None),
-        ("[fe80::1]:80", false, None),
+fn a_listener_takes_only_the_families_that_it_is_bound_for() {
+    for (address, ipv6_only, expected) in [
+        ("[::]:80", false, [true, true]),
+        ("[::]:80", true, [false, true]),
+        ("[::ffff:0.0.0.0]:80", false, [true, false]),
+        ("[fd00::1]:80", false, [false, true]),
+        ("[::1]:80", false, [false, false]),
     ] {
-        let mut node = Node::sharing(HERE_V6, HERE_MAC, THERE_MAC);
+        let mut net = next_hops::with_gateways(&[]);
         let request = ListenRequest { cookie: 1, address: address.parse().unwrap(), ipv6_only, backlog: 8 };
-        let handle = node.new_handle();
-        let id = node.paths.listen(ALICE, handle, request).unwrap();
-        Shared::<AcceptQueue>::open(node.paths.env.host.accept_queues[&id].as_fd())
+        let handle = net.new_handle();
+        let id = net.paths.listen(ALICE, handle, request).unwrap();
+        Shared::<AcceptQueue>::open(net.paths.env.host.accept_queues[&id].as_fd())
             .unwrap()
             .set_unattended(false);
-        node.command(ALICE, Command::OptionsChanged(handle));
-        let expected = steered.map(|on| Steering::Listener(on.map(ip), 80));
-        assert_eq!(node.paths.env.host.steered, expected.into_iter().collect(), "{address}");
+        net.command(ALICE, Command::OptionsChanged(handle));
+        let taken = [(THERE, HERE), (THERE_V6, HERE_V6)].map(|(from, to)| {
+            net.tuple = FourTuple::new(from, to);
+            net.send(syn());
+            net.try_receive().is_some_and(|answer| answer.flags.contains(Flags::SYN))
+        });
+        assert_eq!(taken, expected, "{address}");
     }
 }

@@ -1,15 +1,26 @@
-//! Gateways, routes that change, and neighbours that move, die or multiply.
+//! Gateways, and neighbours that move, die or multiply.
 
 use tasio_sim::FakeHost;
+use tasio_wire::Ndp;
 
 use super::*;
 
 /// A service with an address of each family.
-fn with_gateways(gateways: &[&str]) -> Script {
+pub(super) fn with_gateways(gateways: &[&str]) -> Script {
     let mut config = Node::config(HERE.ip(), HERE_MAC);
     config.addresses.extend(Node::config(HERE_V6.ip(), HERE_MAC).addresses);
     config.gateways = gateways.iter().map(|ip| ip.parse().unwrap()).collect();
     Script::against(Node::new(config, FakeHost::default()))
+}
+
+/// The frame in which a neighbour tells the link where it is.
+fn announcement(ip: Ip, mac: Mac) -> Vec<u8> {
+    let mut frame = vec![0; Ndp::FRAME_LEN];
+    match ip.v4() {
+        Some(ip) => _ = Arp::request(mac, ip, ip).emit(&mut frame),
+        None => _ = Ndp::announcement(mac, ip).emit(&mut frame),
+    }
+    frame
 }
 
 #[test]
@@ -46,7 +57,7 @@ fn a_far_peer_is_answered_through_the_gateway_or_else_the_way_that_it_came() {
             net.answers_arp = false;
             let socket = accept_from(&mut net, peer);
             assert_eq!(station_of(&mut net, &socket), THERE_MAC);
-            net.paths.handle_neighbour(ip(gateway), MOVED);
+            net.deliver(&[announcement(ip(gateway), MOVED)]);
             assert_eq!(station_of(&mut net, &socket), expected);
         }
     }
@@ -124,22 +135,17 @@ fn peers_cannot_grow_the_table_past_its_limit() {
 }
 
 #[test]
-fn every_open_connection_follows_the_kernel_to_a_new_gateway() {
-    let mut net = Script::against(Node::sharing(HERE, HERE_MAC, THERE_MAC));
+fn every_open_connection_follows_a_gateway_that_moves() {
+    let mut net = with_gateways(&["10.0.0.254"]);
     let listener = net.listen(8);
     let mut open = |port| {
-        net.tuple.local.port = port;
+        net.tuple = FourTuple::new(std::net::SocketAddr::from(([192, 0, 2, 1], port)), HERE);
         net.handshake(syn());
         (net.accept(&listener).unwrap(), net.tuple, net.service_initial)
     };
     let connections: Vec<_> = (1..300).map(&mut open).collect();
-    for (gateway, mac) in [("10.0.0.8", Mac([2, 0, 0, 0, 0, 8])), ("10.0.0.9", MOVED)] {
-        (net.paths.env.host.gateway, net.paths.env.host.neighbour) = (Some(ip(gateway)), Some(mac));
-        net.paths.handle_route_change();
-        // The second change comes when the first has reached only some.
-        net.wait(millis(6));
-    }
-    net.wait(millis(100));
+    net.wait(seconds(2));
+    net.deliver(&[announcement(ip("10.0.0.254"), MOVED)]);
     for (socket, tuple, initial) in connections {
         (net.tuple, net.service_initial) = (tuple, initial);
         assert_eq!(station_of(&mut net, &socket), MOVED);

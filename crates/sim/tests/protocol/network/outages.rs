@@ -33,17 +33,6 @@ fn a_neighbour_s_return_ends_the_backoff() {
 }
 
 #[test]
-fn so_does_the_kernel_s_finding_it_again() {
-    let mut net = Script::against(Node::sharing(HERE, HERE_MAC, THERE_MAC));
-    let socket = accept_from(&mut net, "10.0.0.2:5000");
-    net.paths.env.host.neighbour = None;
-    net.paths.handle_lost_neighbour(ip("10.0.0.2"));
-    suffer_outage(&mut net, &socket);
-    net.paths.handle_neighbour(ip("10.0.0.2"), THERE_MAC);
-    net.expect(ack(1, 1).data(1));
-}
-
-#[test]
 fn an_idle_connection_speaks_so_that_a_restarted_peer_can_reset_it() {
     let (mut net, socket) = Script::accepted(syn());
     net.paths.handle_link_up();
@@ -99,17 +88,6 @@ fn a_later_try_at_longer_segments_keeps_to_the_interface() {
     }
     net.write_next(&socket, MSS);
     net.expect(ack(5, 1).data(800));
-}
-
-#[test]
-fn a_connection_stays_steered_while_the_kernel_is_without_its_address() {
-    let mut net = Script::against(Node::sharing(HERE_V6, HERE_MAC, THERE_MAC));
-    let socket = accept_from(&mut net, "[fd00::2]:5000");
-    net.paths.env.host.address = None;
-    net.paths.handle_address_change();
-    assert!(net.paths.env.host.steered.contains(&Steering::Flow(net.tuple.reversed())));
-    net.send(rst(1));
-    assert_eq!(socket.error(), Some(Errno::CONNRESET));
 }
 
 #[test]
