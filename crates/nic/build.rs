@@ -3,7 +3,11 @@
 use std::env;
 use std::process::{Command, ExitCode};
 
-const PROGRAMS: [(&str, &str); 3] = [("src/inject/redirect.c", "redirect.o"), ("src/xdp/steer.c", "steer.o"), ("src/sequence/read.c", "read.o")];
+const PROGRAMS: [(&str, &str); 3] = [
+    ("src/inject/redirect.c", "redirect.o"),
+    ("src/xdp/steer.c", "steer.o"),
+    ("src/sequence/read.c", "read.o"),
+];
 
 fn main() -> ExitCode {
     println!("cargo::rerun-if-env-changed=CLANG");

@@ -104,7 +104,7 @@ pub struct Candidate {
     has_waited: AtomicBool,
     has_polled: AtomicBool,
     is_ready: AtomicBool,
-    
+
     is_forbidden: AtomicBool,
     /// Only ever tried, since a forked child may find it locked for good.
     plan: Mutex<Plan>,
@@ -141,7 +141,7 @@ impl Candidate {
             carried: Default::default(),
             calls: AtomicU64::new(0),
             messages: MessageScore::default(),
-            
+
             next_review: AtomicU64::new(if client.is_eager() { 0 } else { CALLS_TO_REPAY }),
             has_lost_count: false.into(),
             has_waited: false.into(),
@@ -507,11 +507,8 @@ impl Candidate {
         }
     }
 
-    
-
     /// Follows the end of a splice that has carried so many bytes in each direction.
     pub(crate) fn resume(&self, client: &Client, carried: [u64; 2], was_on_device: bool) {
-        
         self.messages.reset();
         for (total, bytes) in self.carried.iter().zip(carried) {
             total.fetch_add(bytes, Relaxed);

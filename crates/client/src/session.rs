@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use rustix::event::{Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
@@ -282,7 +283,14 @@ pub fn coarse_now() -> u64 {
 }
 
 pub(crate) fn sleep_briefly() {
-    let _ = poll(&mut [], Some(&Timespec { tv_sec: 0, tv_nsec: 20_000 }));
+    sleep_after(Duration::ZERO);
+}
+
+/// Sleeps between two checks, and longer the longer the wait has been. Many threads that wait would otherwise take the
+/// CPUs from whoever they wait for.
+pub(crate) fn sleep_after(waited: Duration) {
+    let length = (waited / 4).clamp(Duration::from_micros(20), Duration::from_millis(5));
+    let _ = poll(&mut [], Timespec::try_from(length).ok().as_ref());
 }
 
 /// A holder record. Dropping it tells the service that the process has let go.

@@ -98,7 +98,12 @@ impl Core {
 
     #[inline]
     pub(crate) fn handle_time(&mut self, now: Instant, notifier: &mut impl Notifier) {
+        let flows = self.flows.fast.flows();
         self.flows.handle_time(now.max(self.now()), notifier);
+        // The first thread must hear of a flow that a timer has ended, even from a core with no other work.
+        if self.flows.fast.flows() != flows {
+            self.handle_work(Duration::ZERO);
+        }
         if self.meter.deadline().is_some_and(|due| due <= self.now()) {
             let sample = self.meter.take_sample(&self.flows.fast, self.now());
             self.router.tell_slow_path(FromCore::Load(Box::new(sample)));

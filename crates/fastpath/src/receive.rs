@@ -257,13 +257,21 @@ impl FlowEntry<'_> {
 
     fn receive_fin(&mut self) {
         match &self.flow.buffers {
-SocketBuffers::Streams(end) => {
-let receiver = &mut self.flow.receiver; receiver.next += 1; receiver.edge = receiver.edge.max(receiver.next);
-end.outgoing().finish();
-self.flow.status.insert(Status::FIN_RECEIVED); self.flow.status.remove(Status::HAS_GAPS); }
-// The kernel must still see the FIN, so the peer is not told that it has come.
-SocketBuffers::Rings(memory) => { memory.handover().set_fin(); memory.receive_buffer().ring().seal(); } }
-self.raise(FlowEvents::FIN_RECEIVED);
+            SocketBuffers::Streams(end) => {
+                let receiver = &mut self.flow.receiver;
+                receiver.next += 1;
+                receiver.edge = receiver.edge.max(receiver.next);
+                end.outgoing().finish();
+                self.flow.status.insert(Status::FIN_RECEIVED);
+                self.flow.status.remove(Status::HAS_GAPS);
+            }
+            // The kernel must still see the FIN, so the peer is not told that it has come.
+            SocketBuffers::Rings(memory) => {
+                memory.handover().set_fin();
+                memory.receive_buffer().ring().seal();
+            }
+        }
+        self.raise(FlowEvents::FIN_RECEIVED);
         self.acknowledge_now();
     }
 

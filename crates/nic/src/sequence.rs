@@ -43,10 +43,12 @@ pub struct SequenceNumbers {
 pub struct SequenceReader(Unattached);
 
 impl SequenceReader {
-    /// Loads it, which needs `CAP_BPF` and `CAP_NET_ADMIN`. 
-pub fn open() -> io::Result<Self> { Unattached::load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/read.o"))).map(Self) }
+    /// Loads it, which needs `CAP_BPF` and `CAP_NET_ADMIN`.
+    pub fn open() -> io::Result<Self> {
+        Unattached::load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/read.o"))).map(Self)
+    }
 
-/// The numbers of the established socket at this place.
+    /// The numbers of the established socket at this place.
     pub fn read(&self, place: SocketPlace) -> Option<SequenceNumbers> {
         let question = question(place);
         // The kernel changes a number and its count of bytes one after the other, so a reading may be torn.
@@ -64,7 +66,7 @@ pub fn open() -> io::Result<Self> { Unattached::load(include_bytes_aligned!(conc
     fn run(&self, question: &[u8]) -> Option<SequenceNumbers> {
         let mut frame = [0_u8; FRAME_LEN];
         (self.0.run(question, &[], &mut frame).ok()? == 1).then_some(())?;
-let [receive_next, bytes_received, unacknowledged, bytes_acked, send_next] =
+        let [receive_next, bytes_received, unacknowledged, bytes_acked, send_next] =
             frame[START..].as_chunks().0.first_chunk()?.map(low_half);
         Some(SequenceNumbers {
             first_received: receive_next.wrapping_sub(bytes_received),

@@ -6,8 +6,10 @@ use tasio_queues::{Cursor, Ring, RingBuffer, Source, SpliceMemory};
 
 fn open_memory() -> SpliceMemory {
     let memory = SpliceMemory::open(SpliceMemory::create().unwrap().as_fd()).unwrap();
-    memory.receive_buffer().open(0, true, Ring::CAPACITY);
-    memory.send_buffer().open(0, true, Ring::CAPACITY);
+    for buffer in [memory.receive_buffer(), memory.send_buffer()] {
+        buffer.open(0, Ring::CAPACITY);
+        buffer.ring().set_drained();
+    }
     memory
 }
 

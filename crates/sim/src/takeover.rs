@@ -36,7 +36,8 @@ impl Node {
         let file = SpliceMemory::create().unwrap();
         let memory = Arc::new(SpliceMemory::open(file.as_fd()).unwrap());
         assert!(memory.ring(SpliceMemory::CLIENT).try_lock().unwrap().open(0, 0, RING_LIMIT));
-        memory.receive_buffer().open(0, true, RING_LIMIT);
+        memory.receive_buffer().open(0, RING_LIMIT);
+        memory.receive_buffer().ring().set_drained();
         let mut setup = FlowSetup {
             tuple,
             medium: Medium::Wire,

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use rustix::thread::CapabilitySet;
 use serde_json::Value;
-use tasio_service::{Config, Xdp};
+use tasio_service::{Config, Xdp, rehearse_takeover};
 
 use super::host::has;
 use super::{Finding, fine, note, problem};
@@ -62,9 +62,15 @@ pub(super) fn xdp(used: Option<&str>, attachment: &Value, links: Option<&[Value]
         };
         return vec![mode_finding(&format!("the service is attached to {interface}"), mode, reason, remedy)];
     }
-    let mut findings = vec![match Xdp::rehearse() {
-        Ok(()) => fine(
-            "the kernel takes the XDP program and an AF_XDP socket from this user (`--attach` tries the driver too)",
+    let mut findings = vec![match Xdp::rehearse().map(|()| rehearse_takeover()) {
+        Ok(Err(error)) => note(
+            format!(
+                "TCP_REPAIR is refused ({error}), so connections on the kernel's addresses would stay with the kernel"
+            ),
+            "give the service CAP_NET_ADMIN, in the user namespace that owns this network",
+        ),
+        Ok(Ok(())) => fine(
+            "the kernel takes the XDP program, an AF_XDP socket and TCP_REPAIR from this user (`--attach` tries the driver too)",
         ),
         Err(error) => note(error.fault(), error.remedy()),
     }];
@@ -87,8 +93,10 @@ pub(super) fn offloads(links: Option<&[Value]>) -> Vec<Finding> {
 fn offloads_of(link: &Value) -> Finding {
     let name = name_of(link);
     if link["linkinfo"]["info_kind"] == "veth" {
-        let text = format!("{name} is one end of a veth pair, whose other end may leave frames unfinished");
-        return note(text, "on that end, run `ethtool -K IFACE tx off tso off gso off`");
+        let text = format!(
+            "{name} is one end of a veth pair, whose other end may leave frames unfinished for the kernel"
+        );
+        return note(text, "to accelerate them, on that end, run `ethtool -K IFACE tx off tso off gso off`");
     }
     let Some(features) = output_of("ethtool", &["-k", name]) else {
         return note(format!("those of {name} cannot be read"), "install ethtool");
@@ -105,9 +113,13 @@ fn offloads_of(link: &Value) -> Finding {
 }
 
 pub(super) fn firewall() -> Vec<Finding> {
-    const REMEDY: &str = "repeat those that matter as [[rule]] tables in the service's file";
+    const REMEDY: &str =
+        "for `--ip` addresses, repeat those that matter as [[rule]] tables in the service's file";
     let bypassed = |what: String| {
-        note(format!("traffic through a device, and spliced bytes, would bypass {what}"), REMEDY)
+        note(
+            format!("handshakes on the kernel's addresses obey, and accelerated bytes bypass, {what}"),
+            REMEDY,
+        )
     };
     let ruleset =
         output_of("nft", &["--json", "list", "ruleset"]).and_then(|json| serde_json::from_str(&json).ok());

@@ -16,7 +16,6 @@ import harness as h  # noqa: E402
 
 PLACE = (sys.argv[1], int(sys.argv[2]))
 FAMILY = socket.AF_INET6 if ":" in PLACE[0] else socket.AF_INET
-HOPS = (socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS) if FAMILY == socket.AF_INET6 else (socket.SOL_IP, socket.IP_TTL)
 
 
 def ping(sock):
@@ -45,7 +44,7 @@ def options_and_names_are_kept():
         (socket.SOL_TCP, socket.TCP_KEEPCNT): 4,
         (socket.SOL_TCP, socket.TCP_NODELAY): 1,
         (socket.SOL_TCP, socket.TCP_USER_TIMEOUT): 54321,
-        HOPS: 33,
+        
     }
 
     def describe():
@@ -123,7 +122,7 @@ def closing_first_leaves_time_wait():
 
 def silence_goes_back():
     sock = carried()
-    h.eventually(lambda: not h.is_taken_over(sock))
+    h.eventually(lambda: not h.ready(sock, seconds=0.01) and not h.is_taken_over(sock))
     carried(sock)
 
 

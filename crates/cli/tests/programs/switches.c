@@ -32,6 +32,7 @@ static struct {
     atomic_bool is_listening, is_over;
 } *shared;
 static int connection, side, wanted;
+static bool has_both_ends;
 static unsigned char pattern[PERIOD + LONGEST];
 static _Thread_local uint64_t state;
 
@@ -80,7 +81,9 @@ static void *write_all(void *seed) {
     state = (uintptr_t)seed;
     while (!shared->is_over) {
         here_or_in_child(write_some);
-        if (!below(4)) usleep(below(100));
+        // Between hosts a switch waits for the wire to empty, and many connections share the CPUs.
+        if (!has_both_ends) usleep(below(2000));
+        else if (!below(4)) usleep(below(100));
     }
     require(!shutdown(connection, SHUT_WR), "shut down");
     return NULL;
@@ -109,7 +112,7 @@ static bool is_spliced(void) {
 }
 
 static void force_switches(void) {
-    for (long last = -1; shared->switches < wanted; usleep(below(400))) {
+    for (long last = -1; shared->switches < wanted; usleep(below(has_both_ends ? 400 : 4000))) {
         // It is a stall too if bytes flow, and the connection is never taken over again.
         if (last != shared->switches) alarm(STALL_SECONDS);
         last = shared->switches;
@@ -137,7 +140,7 @@ static int listen_at(struct sockaddr_in *address) {
 }
 
 int main(int count, char **words) {
-    bool has_both_ends = count == 3;
+    has_both_ends = count == 3;
     int file = count == 7 ? open(words[6], O_RDWR | O_CREAT, 0600) : memfd_create("counts", 0);
     if (ftruncate(file, sizeof *shared)) return 1;
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

@@ -11,7 +11,7 @@ use tasio_control::ReceivedFds;
 use tasio_queues::Handle;
 use tasio_queues::control::{Reply, Request};
 
-use super::{Session, sleep_briefly};
+use super::{Session, sleep_after, sleep_briefly};
 use crate::{Errno, Fallback, lock};
 
 /// How long a service has for an answer without which a connection goes back to the kernel. The time counts from the
@@ -115,11 +115,11 @@ impl Session {
             && self.attachment.send(&Request::Freeze(cookie, handle), &[socket]).is_ok()
     }
 
-    /// Lets a moment pass in which the service can work.
-    pub(crate) fn let_service_run(&self) {
+    /// Lets a moment pass in which the service can work, for a caller that has `waited` already.
+    pub(crate) fn let_service_run(&self, waited: Duration) {
         self.handoff().wake_service();
         self.attachment.adapter.run_service();
-        sleep_briefly();
+        sleep_after(waited);
     }
 
     /// Ends the service's record of a kernel socket.

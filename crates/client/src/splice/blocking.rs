@@ -188,7 +188,7 @@ impl Splice {
             Source::Ring(unread) if unread.extent.is_empty() => Awaited::Ring,
             Source::Ring(_) => Awaited::Ready,
             Source::Kernel if self.custody() == Custody::Service && self.has_fin() => Awaited::Ready,
-// The service signals once it has frozen the socket, and once it has returned it.
+            // The service signals once it has frozen the socket, and once it has returned it.
             Source::NotYet | Source::Kernel if self.is_lent() => Awaited::Ring,
             _ if self.is_on_device() => Awaited::Kernel,
             // A peer that is ready opens its ring before it writes again.

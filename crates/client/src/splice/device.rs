@@ -48,9 +48,11 @@ impl Splice {
     }
 
     /// Whether the service has had the peer's FIN.
-pub(super) fn has_fin(&self) -> bool { self.is_on_device() && self.handover().has_fin() }
+    pub(super) fn has_fin(&self) -> bool {
+        self.is_on_device() && self.handover().has_fin()
+    }
 
-/// Whether the service still has its copy of the socket, whose close could then be the last.
+    /// Whether the service still has its copy of the socket, whose close could then be the last.
     pub(super) fn is_held_by_service(&self) -> bool {
         self.is_on_device() && kernel::is_locked_by_a_process(self.socket(), Handover::LOCKED_BYTE)
     }
@@ -98,7 +100,7 @@ pub(super) fn has_fin(&self) -> bool { self.is_on_device() && self.handover().ha
             if began.elapsed() >= most {
                 return false;
             }
-            self.session().let_service_run();
+            self.session().let_service_run(began.elapsed());
         }
         true
     }
@@ -193,14 +195,14 @@ pub(super) fn has_fin(&self) -> bool { self.is_on_device() && self.handover().ha
         match self.custody() {
             Custody::Kernel => Some(events),
             Custody::Service if self.has_fin() => Some(Readiness::READABLE | Readiness::READ_CLOSED),
-Custody::Offered | Custody::Service => Some(events & Readiness::READABLE),
+            Custody::Offered | Custody::Service => Some(events & Readiness::READABLE),
             Custody::Thawing => Some(Readiness::empty()),
             Custody::Returned => None,
         }
     }
 
     /// Reads the kernel's first bytes, while the socket may come to be frozen. If there are none, and the rings are
-/// sealed, this waits a little for the socket to be returned.
+    /// sealed, this waits a little for the socket to be returned.
     pub(super) fn receive_lent<R: Room + ?Sized>(
         &self,
         room: &mut R,
@@ -208,14 +210,28 @@ Custody::Offered | Custody::Service => Some(events & Readiness::READABLE),
         flags: ReadFlags,
     ) -> Result<usize, Errno> {
         let has_fin = self.has_fin();
-match self.receive_from_kernel(room, skip, flags) {
-outcome @ (Ok(1..) | Err(Errno::FAULT | Errno::NOMEM)) => return outcome,
-Err(Errno::AGAIN) if has_fin && self.incoming().held() == 0 && self.custody() == Custody::Service => return Ok(0),
-Err(Errno::AGAIN) => {}
-// These are what a thaw shows.
-Ok(0) | Err(Errno::PERM | Errno::NOTCONN | Errno::CONNABORTED) => self.give_back(),
-Err(error) => { self.keep_error(error); self.give_back(); } }
-self.pause_for_thaw();
+        // Whatever a frozen socket gets after it has been drained is a copy of the ring's bytes.
+        let received = if self.incoming().is_drained() {
+            Err(Errno::AGAIN)
+        } else {
+            self.receive_from_kernel(room, skip, flags)
+        };
+        match received {
+            outcome @ (Ok(1..) | Err(Errno::FAULT | Errno::NOMEM)) => return outcome,
+            Err(Errno::AGAIN)
+                if has_fin && self.incoming().held() == 0 && self.custody() == Custody::Service =>
+            {
+                return Ok(0);
+            }
+            Err(Errno::AGAIN) => {}
+            // These are what a thaw shows.
+            Ok(0) | Err(Errno::PERM | Errno::NOTCONN | Errno::CONNABORTED) => self.give_back(),
+            Err(error) => {
+                self.keep_error(error);
+                self.give_back();
+            }
+        }
+        self.pause_for_thaw();
         Err(Errno::AGAIN)
     }
 

@@ -31,7 +31,7 @@ impl Splice {
         let is_worth_waiting =
             |moved: Instant| moved.elapsed() < pause && began.elapsed() < READER_PAUSES * pause;
         while ring.held() > LARGE_BACKLOG && ring.tail().is_live() && is_worth_waiting(moved.1) {
-            self.session().let_service_run();
+            self.session().let_service_run(moved.1.elapsed());
             if ring.consumed() != moved.0 {
                 moved = (ring.consumed(), Instant::now());
             }

@@ -122,8 +122,10 @@ impl Splice {
         self.name_holder();
         self.end().reach(Stage::READY);
         self.tend();
-        if self.is_on_device() && client.is_eager() { self.await_freeze(); }
-self.count(client);
+        if self.is_on_device() && client.is_eager() {
+            self.await_freeze();
+        }
+        self.count(client);
     }
 
     /// Ends a splice that has been [given back](Self::is_given_back). The socket's later calls go to the kernel.

@@ -119,15 +119,26 @@ impl Splice {
     /// whoever sealed the ring may not have woken it.
     #[cold]
     pub(super) fn release_writer(&self) {
-        if self.incoming().set_drained() {
+        // The service still adds to a sealed ring, and those bytes come after the kernel's.
+        if !self.is_on_device() && self.incoming().set_drained() {
             self.signal_peer(Change::WRITABLE);
         }
     }
 
+    /// How many of the kernel's first bytes are unread, once the ring's are known to follow on from them.
+    pub(super) fn unread_before_ring(&self, kernel_bytes: u64) -> Option<u64> {
+        let received = TcpInfo::of(self.socket()).bytes_received();
+        // A segment has slipped past the freeze. The ring may have its bytes too, and only the thaw sorts that out.
+        if received > kernel_bytes && self.is_on_device() {
+            self.give_back();
+            return None;
+        }
+        (received >= kernel_bytes).then(|| kernel::unread(self.socket()))
+    }
+
     #[cold]
     fn check_drained(&self, kernel_bytes: u64) -> Source {
-        let has_all_arrived = TcpInfo::of(self.socket()).bytes_received() >= kernel_bytes;
-        if has_all_arrived && kernel::unread(self.socket()) == 0 && self.incoming().set_drained() {
+        if self.unread_before_ring(kernel_bytes) == Some(0) && self.incoming().set_drained() {
             self.signal_room();
         }
         self.incoming().source()

@@ -191,7 +191,8 @@ impl Splice {
             Err(Errno::AGAIN) if has_ring_bytes() => self.receive_within(attempts, room, skip, flags),
             Err(error @ (Errno::AGAIN | Errno::FAULT | Errno::NOMEM)) => Err(error),
             Ok(_) if is_freezable => Ok(0),
-ended => { if let Err(error) = ended {
+            ended => {
+                if let Err(error) = ended {
                     self.keep_error(error);
                 }
                 let events = self.poll_kernel();
@@ -220,8 +221,7 @@ ended => { if let Err(error) = ended {
     ) -> Option<usize> {
         let incoming = self.incoming();
         let Source::Draining(kernel_bytes) = incoming.source() else { return None };
-        let has_seen_all = TcpInfo::of(self.socket()).bytes_received() >= kernel_bytes
-            && usize::try_from(kernel::unread(self.socket())) == Ok(seen);
+        let has_seen_all = self.unread_before_ring(kernel_bytes) == Some(seen as u64);
         let extent = has_seen_all.then(|| incoming.remainder().1.extent)?;
         let count = self.copy_out(extent, room, seen, flags).ok()?;
         matches!(incoming.source(), Source::Draining(_)).then_some(count as usize)
@@ -252,7 +252,9 @@ ended => { if let Err(error) = ended {
         };
         let incoming = self.incoming();
         let is_resending = || incoming.is_reclaimed() && incoming.held() != 0 && !self.is_on_device();
-let was_resending = is_resending(); match receive() { Err(Errno::AGAIN) if was_resending || is_resending() => {
+        let was_resending = is_resending();
+        match receive() {
+            Err(Errno::AGAIN) if was_resending || is_resending() => {
                 self.wait_unless_shunned(|| {
                     kernel::readiness(self.socket(), Readiness::READABLE, &RESEND_WAIT)
                 });

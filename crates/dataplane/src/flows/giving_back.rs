@@ -30,7 +30,7 @@ impl Flows {
         }
         let progress = self.progress(flow);
         let has_fin = self.rings(flow).is_some_and(|rings| rings.handover().has_fin());
-let state = LastState {
+        let state = LastState {
             cause,
             unacknowledged: progress.unacknowledged,
             outstanding: progress.outstanding,
@@ -38,19 +38,28 @@ let state = LastState {
             receive_next: progress.receive_next,
             receive_window: progress.receive_window,
             timestamp: progress.timestamp,
-            rtt: self.connection(flow).rtt.smoothed, has_fin,
+            rtt: self.connection(flow).rtt.smoothed,
+            has_fin,
         };
         self.report(flow, Report::GivenBack(Box::new(state)));
         self.detach(flow);
     }
 
     pub(super) fn handle_taken_over_events(&mut self, flow: FlowId, events: FlowEvents) {
-if events.contains(FlowEvents::BULK) { self.give_back(flow, Cause::Bulk); }
-else if events.contains(FlowEvents::FIN_RECEIVED) && self.connection(flow).avoids_bulk { self.give_back(flow, Cause::Closing); } }
+        if events.contains(FlowEvents::BULK) {
+            self.give_back(flow, Cause::Bulk);
+        } else if events.contains(FlowEvents::FIN_RECEIVED) && self.connection(flow).avoids_bulk {
+            self.give_back(flow, Cause::Closing);
+        }
+    }
 
-/// Gives a flow back if it has fallen silent, and otherwise sets the time to look again.
-pub(super) fn review(&mut self, flow: FlowId) {
-if self.progress(flow).stalled >= MAX_SILENCE { return self.give_back(flow, Cause::Silent); }
-let past = (self.now - Instant::default()).as_nanos() % REVIEW_GAP.as_nanos();
-self.wait(flow, TimerKind::Review, REVIEW_GAP - Duration::from_nanos_u128(past)); }
+    /// Gives a flow back if it has fallen silent, and otherwise sets the time to look again.
+    pub(super) fn review(&mut self, flow: FlowId) {
+        if self.progress(flow).stalled >= MAX_SILENCE {
+            return self.give_back(flow, Cause::Silent);
+        }
+        let past = (self.now - Instant::default()).as_nanos() % REVIEW_GAP.as_nanos();
+        let past = Duration::from_nanos(past.try_into().unwrap_or(0));
+        self.wait(flow, TimerKind::Review, REVIEW_GAP - past);
+    }
 }

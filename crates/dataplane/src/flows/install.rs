@@ -7,7 +7,7 @@ use tasio_fastpath::{DetachedFlow, FlowId, FlowSetup, Instant, SharedRate, Socke
 use tasio_queues::{Change, Congestion};
 use tasio_wire::{Flags, Segment};
 
-use super::{Connection, Flows, PathMtu, Tag,  TcpState, Timer, TimerKind};
+use super::{Connection, Flows, PathMtu, Tag, TcpState, Timer, TimerKind};
 use crate::congestion::CongestionControl;
 use crate::groups::Groups;
 use crate::orders::FlowKey;
@@ -65,8 +65,8 @@ impl Flows {
             avoids_bulk: setup.avoids_bulk,
         };
         // The kernel would have opened it as the program read.
-let is_window_shut = setup.receive_window < 2 * u32::from(setup.mss);
-let flow = self.fast.install(setup, self.now);
+        let is_window_shut = setup.receive_window < 2 * u32::from(setup.mss);
+        let flow = self.fast.install(setup, self.now);
         self.register(flow, Tag { tcb: key.tcb, group: key.group, holder: None }, connection);
         self.control(flow, |_, _| ());
         self.handle_keepalive_timer(flow);
@@ -77,8 +77,11 @@ let flow = self.fast.install(setup, self.now);
             Some(segment) if segment.headers.flags.contains(Flags::SYN) => self.fast.acknowledge(flow),
             Some(segment) => _ = self.fast.handle_segment(flow, segment, medium, self.now),
             None if is_window_shut => self.fast.acknowledge(flow),
-None => self.fast.handle_kick(flow, Change::READABLE), }
-if self.connection(flow).avoids_bulk { self.review(flow); }
+            None => self.fast.handle_kick(flow, Change::READABLE),
+        }
+        if self.connection(flow).avoids_bulk {
+            self.review(flow);
+        }
         flow
     }
 

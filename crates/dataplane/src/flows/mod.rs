@@ -21,7 +21,6 @@ pub use closing::TcpState;
 pub(crate) use install::MigratedFlow;
 pub use install::NewFlow;
 
-
 use crate::congestion::CongestionControl;
 use crate::notifier::{Marked, Notifier};
 use crate::orders::{Report, TcbId};
@@ -130,7 +129,7 @@ struct Connection {
     /// When the timer last stopped, with nothing to send.
     idle_since: Option<Instant>,
     /// Whether it goes back to the kernel unless it trades small messages both ways.
-avoids_bulk: bool,
+    avoids_bulk: bool,
 }
 
 #[derive(Default)]

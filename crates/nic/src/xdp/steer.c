@@ -1,5 +1,5 @@
-// Chooses, for each received frame, between the service's AF_XDP socket and the kernel. A second program, for the
-// kernel's sockets, keeps out the frames of a connection that the service has taken over.
+// Chooses, for each received frame, between the service's AF_XDP socket and the kernel. Two more programs keep the
+// kernel from acting on a frame of a connection that the service has taken over, if one reaches it anyway.
 //
 // Without CAP_PERFMON the verifier refuses arithmetic on packet pointers, uninitialised variables and, in Linux 6.1, a
 // store to part of a stack slot that holds a known value. So headers are copied with bpf_xdp_load_bytes (Linux 5.18)
@@ -28,7 +28,7 @@
 #endif
 #define PORTS(remote, local) JOIN(32, JOIN(16, remote, local), 0)
 
-enum { FRAGMENT_OFFSET = 0x1fff, ARP_TARGET_OFFSET = 24 };
+enum { FRAGMENT_OFFSET = 0x1fff, ARP_TARGET_OFFSET = 24, FAMILY_V4 = 2 };
 enum { TCP_SYN = 0x02, TCP_ACK = 0x10, TCP_ECE_OR_CWR = 0xc0 };
 // The header with timestamps is 8 words long, and the low bits of that byte are flags.
 enum { PLAIN_DATA_OFFSET = 8 << 4, OFFSET_FLAGS = 0x0f };
@@ -44,6 +44,8 @@ static long (*map_delete)(void *map, const void *key) = (void *)BPF_FUNC_map_del
 static long (*redirect_map)(void *map, __u64 key, __u64 fallback) = (void *)BPF_FUNC_redirect_map;
 static long (*ring_output)(void *map, const void *data, __u64 len, __u64 flags) = (void *)BPF_FUNC_ringbuf_output;
 static __u64 (*socket_cookie)(void *packet) = (void *)BPF_FUNC_get_socket_cookie;
+static long (*assign_socket)(void *lookup, void *socket, __u64 flags) = (void *)BPF_FUNC_sk_assign;
+static long (*release_socket)(void *socket) = (void *)BPF_FUNC_sk_release;
 static long (*xdp_load_bytes)(void *frame, __u32 offset, void *into, __u32 len) =
     (void *)BPF_FUNC_xdp_load_bytes;
 static __u64 (*xdp_get_buff_len)(void *frame) = (void *)BPF_FUNC_xdp_get_buff_len;
@@ -109,6 +111,7 @@ struct map syn_verdicts SECTION("maps") = {BPF_MAP_TYPE_LPM_TRIE, sizeof(struct 
                                            BPF_F_NO_PREALLOC};
 struct map status SECTION("maps") = {BPF_MAP_TYPE_ARRAY, sizeof(__u32), sizeof(struct status), 1, 0};
 struct map sightings SECTION("maps") = {BPF_MAP_TYPE_RINGBUF, 0, 0, 1 << 18, 0};
+struct map black_hole SECTION("maps") = {BPF_MAP_TYPE_SOCKMAP, sizeof(__u32), sizeof(int), 1, 0};
 
 INLINE struct address mapped(__be32 ip) {
     return (struct address){0, JOIN(32, NETWORK32(0xffff), ip)};
@@ -300,6 +303,28 @@ SECTION("xdp") int tasio_steer(struct xdp_md *frame) {
 SECTION("socket") int tasio_freeze(struct __sk_buff *packet) {
     report(socket_cookie(packet), STRAY);
     return 0;
+}
+
+#define ADDRESS_V6(words) (struct address){JOIN(32, words[0], words[1]), JOIN(32, words[2], words[3])}
+
+// The kernel runs this for a segment that has no connected socket, and would answer it with a reset. A claimed
+// connection has none for a moment as it is thawed, so its segments go to a listener that drops everything.
+SECTION("sk_lookup") int tasio_absorb(volatile struct bpf_sk_lookup *lookup) {
+    if (lookup->protocol != IPPROTO_TCP)
+        return SK_PASS;
+    struct tuple tuple = {ADDRESS_V6(lookup->remote_ip6), ADDRESS_V6(lookup->local_ip6),
+                          PORTS((__be16)lookup->remote_port, NETWORK16((__u16)lookup->local_port))};
+    if (lookup->family == FAMILY_V4) {
+        tuple.remote_ip = mapped(lookup->remote_ip4);
+        tuple.local_ip = mapped(lookup->local_ip4);
+    }
+    __u64 first = 0, *watched = map_lookup(&claims, &tuple);
+    void *listener = watched && !*watched ? map_lookup(&black_hole, &first) : 0;
+    if (listener) {
+        assign_socket((void *)lookup, listener, BPF_SK_LOOKUP_F_REPLACE);
+        release_socket(listener);
+    }
+    return SK_PASS;
 }
 
 char _license[] SECTION("license") = "MIT";

@@ -6,9 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use aya::maps::lpm_trie::Key;
-use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, RingBuf, XskMap};
+use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, RingBuf, SockMap, XskMap};
 use aya::programs::links::FdLink;
-use aya::programs::{Program, ProgramError, SocketFilter, Xdp};
+use aya::programs::{Program, ProgramError, SkLookup, SocketFilter, Xdp};
 use aya::{Ebpf, include_bytes_aligned};
 use tasio_wire::{FourTuple, Ip, IpEndpoint};
 
@@ -65,6 +65,8 @@ impl Syns {
 pub struct Steering {
     /// The kernel detaches the program when this descriptor closes, however the process ends.
     _link: FdLink,
+    /// The programs, and the links that they own.
+    object: Ebpf,
     filter: OwnedFd,
     sockets: XskMap<MapData>,
     claims: HashMap<MapData, ClaimKey, u64>,
@@ -97,6 +99,7 @@ pub(super) fn load() -> Result<Ebpf, Fault> {
     let mut object = Ebpf::load(OBJECT).map_err(root_cause)?;
     program::<Xdp>(&mut object, "tasio_steer")?.load().map_err(explain)?;
     program::<SocketFilter>(&mut object, "tasio_freeze")?.load().map_err(explain)?;
+    program::<SkLookup>(&mut object, "tasio_absorb")?.load().map_err(explain)?;
     Ok(object)
 }
 
@@ -118,6 +121,7 @@ impl Steering {
             verdicts_in_force: Table::new(),
             status: take_map(&mut object, "status")?,
             sightings: take_map(&mut object, "sightings")?,
+            object,
         };
         Ok((steering, attachment))
     }
@@ -153,6 +157,14 @@ impl Steering {
     /// A socket filter that drops every segment, and reports it as a [`Sighting::Stray`].
     pub fn freezing_filter(&self) -> BorrowedFd<'_> {
         self.filter.as_fd()
+    }
+
+    /// Has the network namespace give this listener each segment of a claimed connection that finds no socket of its own,
+    /// where it would send a reset. That lasts while both this and the listener do.
+    pub fn absorb_with(&mut self, listener: BorrowedFd<'_>, namespace: BorrowedFd<'_>) -> io::Result<()> {
+        let map = self.object.map_mut("black_hole").ok_or(io::ErrorKind::NotFound)?;
+        SockMap::try_from(map).and_then(|mut map| map.set(0, &listener, 0)).map_err(root_cause)?;
+        program::<SkLookup>(&mut self.object, "tasio_absorb")?.attach(namespace).map(drop).map_err(root_cause)
     }
 
     /// The oldest sighting, with its socket's cookie. The device's descriptors show that there is one. Some are lost

@@ -1,15 +1,16 @@
 //! What the device reports of the frames for the kernel's sockets.
 
+use std::fs::File;
 use std::io::{Read, Write};
-use std::net::TcpStream;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use libc::c_int;
-use tasio_nic::{Device, Sighting, Xdp};
+use tasio_nic::{Device, Injector, Sighting, Xdp};
 use tasio_wire::{Flags, FourTuple, Headers, TcpOptions, Timestamps};
 
-use crate::hosts::{self, Connection, HOST_MAC, Hosts, PEER_IP, PEER_MAC};
+use crate::hosts::{self, Connection, HOST_IP, HOST_MAC, HOST_V6, Hosts, PEER_IP, PEER_MAC, PEER_V6};
 use crate::steering::assert_a_byte_crosses;
 use crate::support::{PATIENCE, drain, is_readable, send};
 use crate::{OWNED, SERVER, SERVER_V6, expect_segment, frame};
@@ -94,7 +95,7 @@ fn a_watch_waits_for_a_plain_segment() {
     assert_eq!(sightings_of(plain), [(7, Sighting::Whole)]);
 }
 
-fn set_filter(socket: &TcpStream, option: c_int, filter: BorrowedFd<'_>) {
+fn set_filter(socket: &impl AsRawFd, option: c_int, filter: BorrowedFd<'_>) {
     let value = filter.as_raw_fd();
     let len = size_of_val(&value).try_into().unwrap();
     // SAFETY: the address is of an integer of that length.
@@ -120,4 +121,37 @@ fn a_frozen_socket_drops_its_segments_and_reports_them_as_stray() {
     let mut bytes = [0; 4];
     server.read_exact(&mut bytes).unwrap();
     assert_eq!(&bytes, b"late");
+}
+
+#[test]
+fn a_claimed_connection_with_no_socket_draws_no_reset_in_either_family() {
+    let Some(hosts) = Hosts::join_both_families() else { return };
+    let mut device = hosts.open();
+    let open = || (TcpListener::bind("[::]:0").unwrap(), File::open("/proc/thread-self/ns/net").unwrap());
+    let ((listener, namespace), interface) = (hosts.host.run(open), device.interface().unwrap());
+    set_filter(&listener, SO_ATTACH_BPF, device.steering().unwrap().freezing_filter());
+    device.steering().unwrap().absorb_with(listener.as_fd(), namespace.as_fd()).unwrap();
+    let resets = || hosts.host.shell("nstat -asz TcpOutRsts | awk '/Tcp/ { printf $2 }'");
+    let tuples = [
+        FourTuple::new((HOST_IP, 9).into(), (PEER_IP, 4000).into()),
+        FourTuple::new((HOST_V6, 9).into(), (PEER_V6, 4000).into()),
+    ];
+    for (earlier, tuple) in tuples.into_iter().enumerate() {
+        let peer = Headers {
+            local_mac: PEER_MAC,
+            remote_mac: HOST_MAC,
+            tuple: tuple.reversed(),
+            flags: Flags::ACK,
+            ..Headers::default()
+        };
+        let inject = || hosts.host.run(|| Injector::open().unwrap().receive(interface, &frame(&peer, &[])));
+        device.steering().unwrap().claim(tuple).unwrap();
+        inject();
+        assert!(is_readable(&device, PATIENCE));
+        assert_eq!(device.steering().unwrap().poll_sighting().unwrap().1, Sighting::Stray);
+        assert_eq!(resets(), earlier.to_string());
+        device.steering().unwrap().release(tuple);
+        inject();
+        hosts.host.wait_until(&format!("nstat -asz TcpOutRsts | grep -q ' {} '", earlier + 1));
+    }
 }

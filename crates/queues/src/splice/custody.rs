@@ -38,7 +38,7 @@ bitflags::bitflags! {
 pub struct Handover {
     custody: AtomicU32,
     shut: AtomicU32,
-has_fin: AtomicU32,
+    has_fin: AtomicU32,
 }
 
 impl Handover {
@@ -70,12 +70,16 @@ impl Handover {
     }
 
     /// Says that the peer's FIN follows the incoming ring's bytes. The service then seals that ring alone.
-pub fn set_fin(&self) { self.has_fin.store(1, Ordering::Release); }
+    pub fn set_fin(&self) {
+        self.has_fin.store(1, Ordering::Release);
+    }
 
-/// Whether that has been said.
-pub fn has_fin(&self) -> bool { self.has_fin.load(Ordering::Acquire) != 0 }
+    /// Whether that has been said.
+    pub fn has_fin(&self) -> bool {
+        self.has_fin.load(Ordering::Acquire) != 0
+    }
 
-/// Leaves a `shutdown` for the service to make after the thaw. The client must then look at the custody again.
+    /// Leaves a `shutdown` for the service to make after the thaw. The client must then look at the custody again.
     pub fn defer_shutdown(&self, shut: Shut) {
         self.shut.fetch_or(shut.bits(), Ordering::AcqRel);
         fence(Ordering::SeqCst);

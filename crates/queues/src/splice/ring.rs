@@ -275,11 +275,17 @@ impl Ring {
             Source::Kernel
         } else if !tail.is_open() {
             Source::NotYet
-        } else if self.reading.is_drained.load(Ordering::Acquire) == 0 {
+        } else if !self.is_drained() {
             Source::Draining(self.kernel_bytes())
         } else {
             Source::Ring(Unread { head, extent })
         }
+    }
+
+    /// Whether the reader has read the kernel's first bytes.
+    #[inline]
+    pub fn is_drained(&self) -> bool {
+        self.reading.is_drained.load(Ordering::Acquire) != 0
     }
 
     /// Records that the kernel's first bytes have all been read. It is true if that gives the writer more room.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, ioctl_fionread};
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt as rustix_sockopt};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -49,10 +49,10 @@ pub(super) struct Snapshot {
     /// The addresses are in the socket's own family.
     pub(super) local: SocketAddr,
     pub(super) remote: SocketAddr,
-pub(super) interface: u32,
-/// The hardware addresses of that, and of the next hop.
-pub(super) macs: [[u8; 6]; 2],
-pub(super) send_next: u32,
+    pub(super) interface: u32,
+    /// The hardware addresses of that, and of the next hop.
+    pub(super) macs: [[u8; 6]; 2],
+    pub(super) send_next: u32,
     pub(super) receive_next: u32,
     pub(super) bytes_received: u64,
     pub(super) send_window: u32,
@@ -83,16 +83,18 @@ impl Snapshot {
     }
 
     /// The addresses of a segment for the peer.
-pub(super) fn outgoing(&self) -> Headers {
-let [local_mac, remote_mac] = self.macs.map(Mac);
-Headers { local_mac, remote_mac, tuple: self.tuple(), ..Headers::default() } }
+    pub(super) fn outgoing(&self) -> Headers {
+        let [local_mac, remote_mac] = self.macs.map(Mac);
+        Headers { local_mac, remote_mac, tuple: self.tuple(), ..Headers::default() }
+    }
 
-/// Those of one from the peer, as it would emit them.
-pub(super) fn incoming(&self) -> Headers {
-let [remote_mac, local_mac] = self.macs.map(Mac);
-Headers { local_mac, remote_mac, tuple: self.tuple().reversed(), ..Headers::default() } }
+    /// Those of one from the peer, as it would emit them.
+    pub(super) fn incoming(&self) -> Headers {
+        let [remote_mac, local_mac] = self.macs.map(Mac);
+        Headers { local_mac, remote_mac, tuple: self.tuple().reversed(), ..Headers::default() }
+    }
 
-/// A timestamp that is no older than any that the kernel has sent.
+    /// A timestamp that is no older than any that the kernel has sent.
     pub(super) fn timestamp(&self) -> Option<u32> {
         self.timestamp_offset.map(|offset| monotonic_millis().wrapping_add(offset))
     }
@@ -103,9 +105,9 @@ Headers { local_mac, remote_mac, tuple: self.tuple().reversed(), ..Headers::defa
 pub(super) struct Conditions {
     pub(super) cookie: u64,
     pub(super) tuple: FourTuple,
-pub(super) interface: u32,
-pub(super) macs: [Mac; 2],
-pub(super) is_trusted: bool,
+    pub(super) interface: u32,
+    pub(super) macs: [Mac; 2],
+    pub(super) is_trusted: bool,
     /// Whether its route would choose its address.
     pub(super) has_preferred_source: bool,
     pub(super) firewall_changed_at: Option<Instant>,
@@ -141,7 +143,7 @@ fn require(holds: bool, obstacle: Obstacle) -> Result<(), Refused> {
     if holds { Ok(()) } else { Err(Refused::For(obstacle)) }
 }
 
-fn scratch_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
+pub(super) fn scratch_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
     net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)
 }
 
@@ -232,8 +234,8 @@ impl Held {
             .then(|| rustix_sockopt::tcp_keepidle(socket))
             .transpose()?;
         // A delayed ACK would otherwise follow the service's first segments.
-rustix_sockopt::set_tcp_quickack(socket, true)?;
-sockopt::ATTACH_BPF.set(socket, tools.filter.as_raw_fd().cast_unsigned())?;
+        rustix_sockopt::set_tcp_quickack(socket, true)?;
+        sockopt::ATTACH_BPF.set(socket, tools.filter.as_raw_fd().cast_unsigned())?;
         let snapshot = self.take_snapshot(tools, conditions, local, remote);
         let snapshot = snapshot.inspect_err(|_| _ = sockopt::DETACH_FILTER.set(socket, 0))?;
         Ok(Frozen { snapshot, congestion, keepalive })
@@ -264,7 +266,10 @@ sockopt::ATTACH_BPF.set(socket, tools.filter.as_raw_fd().cast_unsigned())?;
         let offered = if info.receive_window == 0 { buffer / 2 } else { info.receive_window };
         let snapshot = Snapshot {
             local,
-            remote, interface: conditions.interface, macs: conditions.macs.map(|mac| mac.0), send_next: numbers.send_next,
+            remote,
+            interface: conditions.interface,
+            macs: conditions.macs.map(|mac| mac.0),
+            send_next: numbers.send_next,
             receive_next: numbers.receive_next,
             bytes_received: info.bytes_received,
             send_window: info.send_window,
@@ -281,11 +286,11 @@ sockopt::ATTACH_BPF.set(socket, tools.filter.as_raw_fd().cast_unsigned())?;
             was_abortive: rustix_sockopt::socket_linger(socket)?.is_some(),
             is_trusted: conditions.is_trusted,
         };
-        let is_drained = ioctl_fionread(socket)? == 0;
+
         self.note(Entry::Frozen(snapshot));
         // If nobody is left to thaw it, the socket must not end the connection cleanly at its old place.
         let _ = rustix_sockopt::set_socket_linger(socket, Some(Duration::ZERO));
-        self.memory.receive_buffer().open(info.bytes_received, is_drained, buffer / 2);
+        self.memory.receive_buffer().open(info.bytes_received, buffer / 2);
         Ok(snapshot)
     }
 }

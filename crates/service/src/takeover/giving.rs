@@ -144,13 +144,19 @@ impl Takeovers {
         if state.cause == Cause::Silent && state.outstanding != 0 && !has_heard {
             self.shunned.add(snapshot.tuple().remote.ip, Obstacle::NoAnswer, parts.now);
             self.count_obstacle(Obstacle::NoAnswer);
+        } else if has_heard && state.cause != Cause::StrayFrame {
+            self.shunned.forgive(snapshot.tuple().remote.ip, parts.now);
         }
         if matches!(state.cause, Cause::Program | Cause::Operator | Cause::Age) {
-if self.proven_at.len() == self.proven_at.capacity() { self.proven_at.retain(|_, &mut then| parts.now - then < PROOF_LASTS); }
-self.proven_at.insert(cookie, parts.now); }
-self.start_thaw(cookie, held, snapshot, state, false); }
+            if self.proven_at.len() == self.proven_at.capacity() {
+                self.proven_at.retain(|_, &mut then| parts.now - then < PROOF_LASTS);
+            }
+            self.proven_at.insert(cookie, parts.now);
+        }
+        self.start_thaw(cookie, held, snapshot, state, false);
+    }
 
- fn start_thaw(&self, cookie: u64, held: Held, snapshot: Snapshot, state: LastState, is_last_try: bool) {
+    fn start_thaw(&self, cookie: u64, held: Held, snapshot: Snapshot, state: LastState, is_last_try: bool) {
         self.run(cookie, move |tools| {
             if Held::can_thaw(&snapshot) {
                 Done::Thawed(held.thaw(&tools.injector, &snapshot, state))

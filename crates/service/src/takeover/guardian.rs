@@ -64,9 +64,9 @@ impl Guardian {
         let journal = File::from(memfd_create("tasio-journal", MemfdFlags::CLOEXEC)?);
         let service = process::pidfd_open(process::getpid(), PidfdFlags::empty())?;
         let journal = JOURNAL.get_or_init(|| journal);
-// Growing a table that is shared stops the service for tens of milliseconds.
-crate::raise_descriptor_limit();
-let _ = rustix::io::fcntl_dupfd_cloexec(journal, TABLE_LEN - 1);
+        // Growing a table that is shared stops the service for tens of milliseconds.
+        crate::raise_descriptor_limit();
+        let _ = rustix::io::fcntl_dupfd_cloexec(journal, TABLE_LEN - 1);
         // SAFETY: with no new stack this is a fork, and by the caller's promise no lock is held.
         let child = unsafe { libc::syscall(libc::SYS_clone, libc::CLONE_FILES | libc::SIGCHLD, 0, 0, 0, 0) };
         if child == 0 {

@@ -103,6 +103,9 @@ enum Done {
     Thawed(Thawed),
 }
 
+/// That, with the cookie of the socket.
+type News = (u64, Done);
+
 /// Totals since the start.
 #[derive(Default)]
 pub(crate) struct Counters {
@@ -117,6 +120,7 @@ pub(crate) struct Counters {
 pub(crate) struct Takeovers {
     link: SharedLink,
     tools: Arc<Tools>,
+    _black_hole: OwnedFd,
     conntrack: Conntrack,
     /// By their sockets' cookies.
     all: BTreeMap<u64, Takeover>,
@@ -127,21 +131,22 @@ pub(crate) struct Takeovers {
     doubted: VecDeque<u64>,
     held_bytes: usize,
     shunned: ShunnedPeers,
-/// When the connections that have just gone back, and had been getting their frames, did so.
-proven_at: HashMap<u64, Instant>,
+    /// When the connections that have just gone back, and had been getting their frames, did so.
+    proven_at: HashMap<u64, Instant>,
     firewall_changed_at: Option<Instant>,
-    done: (mpsc::Sender<(u64, Done)>, mpsc::Receiver<(u64, Done)>),
+    done: (mpsc::Sender<News>, mpsc::Receiver<News>),
     bell: Arc<OwnedFd>,
     pub(crate) counters: Counters,
 }
 
 impl Takeovers {
     /// Fails if the service lacks a privilege.
-    pub(crate) fn open(link: SharedLink, steering: &Steering) -> io::Result<Self> {
+    pub(crate) fn open(link: SharedLink, steering: &mut Steering) -> io::Result<Self> {
         rehearse()?;
         let filter = steering.freezing_filter().try_clone_to_owned()?;
         Ok(Self {
             link,
+            _black_hole: thaw::open_black_hole(steering)?,
             tools: Arc::new(Tools { filter, reader: SequenceReader::open()?, injector: Injector::open()? }),
             conntrack: Conntrack::open(),
             all: BTreeMap::new(),
@@ -150,7 +155,8 @@ impl Takeovers {
             timers: BTreeSet::new(),
             doubted: VecDeque::new(),
             held_bytes: 0,
-            shunned: ShunnedPeers::default(), proven_at: HashMap::new(),
+            shunned: ShunnedPeers::default(),
+            proven_at: HashMap::new(),
             firewall_changed_at: None,
             done: mpsc::channel(),
             bell: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),

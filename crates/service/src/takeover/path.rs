@@ -71,13 +71,24 @@ impl ShunnedPeers {
         }
     }
 
+    /// Forgets a peer's past failures, once a connection to it has worked.
+    pub(super) fn forgive(&mut self, peer: Ip, now: Instant) {
+        if self.check(peer, now).is_ok() {
+            self.0.remove(&peer);
+        }
+    }
+
     pub(super) fn add(&mut self, peer: Ip, obstacle: Obstacle, now: Instant) {
         if self.0.len() >= MAX_SHUNNED {
             self.0.clear();
         }
         let time = match self.0.get(&peer) {
             Some(&(_, since, time)) if now < since + time => return,
-            Some(&(_, since, time)) if now < since + time + SHUNNED_FOR[1] => (2 * time).min(SHUNNED_FOR[1]),
+            Some(&(_, since, time)) if now < since + time + SHUNNED_FOR[1] => {
+                (2 * time).clamp(SHUNNED_FOR[0], SHUNNED_FOR[1])
+            }
+            // One such frame may only have been on its way in while its connection was frozen.
+            _ if obstacle == Obstacle::StrayFrame => Duration::ZERO,
             _ => SHUNNED_FOR[0],
         };
         self.0.insert(peer, (obstacle, now, time));

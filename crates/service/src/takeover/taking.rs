@@ -91,7 +91,10 @@ impl Takeovers {
         };
         self.all.insert(cookie, takeover);
         self.by_tuple.insert(tuple, cookie);
-        if self.proven_at.remove(&cookie).is_some_and(|then| parts.now - then < PROOF_LASTS) { self.handle_sighting(parts, cookie, Sighting::Whole); } else if offer.traffic == Traffic::Any { self.probe(parts, offer, path);
+        if self.proven_at.remove(&cookie).is_some_and(|then| parts.now - then < PROOF_LASTS) {
+            self.handle_sighting(parts, cookie, Sighting::Whole);
+        } else if offer.traffic == Traffic::Any {
+            self.probe(parts, offer, path);
         }
         Ok(())
     }
@@ -129,8 +132,11 @@ impl Takeovers {
             (Stage::Carried(..), Sighting::Stray) => Obstacle::StrayFrame,
             _ => return,
         };
-        self.shunned.add(takeover.offer.tuple.remote.ip, obstacle, parts.now);
-        self.count_obstacle(obstacle);
+        let peer = takeover.offer.tuple.remote.ip;
+        self.shunned.add(peer, obstacle, parts.now);
+        if self.shunned.check(peer, parts.now).is_err() {
+            self.count_obstacle(obstacle);
+        }
         self.give_back(parts, cookie, Cause::StrayFrame);
     }
 
@@ -187,7 +193,11 @@ impl Takeovers {
         }
         let unbound_route = parts.paths.env.host.netlink.route(tuple, user, false);
         let conditions = Conditions {
-            cookie, tuple, interface: self.link.interface, macs: [self.link.mac, takeover.path.mac], is_trusted: takeover.charges[0].account().is_trusted,
+            cookie,
+            tuple,
+            interface: self.link.interface,
+            macs: [self.link.mac, takeover.path.mac],
+            is_trusted: takeover.charges[0].account().is_trusted,
             has_preferred_source: unbound_route.is_some_and(|route| route.source == tuple.local.ip),
             firewall_changed_at: self.firewall_changed_at,
         };
@@ -260,7 +270,7 @@ impl Takeovers {
             sack: snapshot.sack,
             ecn: snapshot.ecn,
             // The two clocks do not tick together.
-timestamp_offset: timestamp.map_or(0, |now| now.wrapping_sub(own_timestamp).wrapping_add(1)),
+            timestamp_offset: timestamp.map_or(0, |now| now.wrapping_sub(own_timestamp).wrapping_add(1)),
             avoids_bulk: offer.traffic != Traffic::Any,
         };
         let flow = NewFlow {

@@ -4,21 +4,23 @@
 //! throughout. So until it has its own port for good, it is tied to an interface that does not exist. Only the service
 //! can undo that.
 
+use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::io::{Errno, ioctl_fionread};
-use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt as rustix_sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, sockopt as rustix_sockopt};
 use tasio_dataplane::LastState;
-use tasio_nic::Injector;
+use tasio_nic::{Injector, Steering};
 use tasio_queues::{Custody, Shut};
 use tasio_wire::{Flags, Headers, Seq, Timestamps};
 
-use super::freeze::{Held, Snapshot, addresses, source_for};
+use super::freeze::{Held, Snapshot, addresses, scratch_socket, source_for};
 use super::guardian::{self, Entry};
 
 use super::sockopt::{self, Opt, TcpInfo};
+use crate::kernel_socket::network_namespace;
 
 /// The thawed socket takes these for bytes in flight, at numbers that the peer is past. Their made-up ACK gives it a
 /// round-trip time, without which its first retransmission would wait for seconds.
@@ -44,6 +46,19 @@ const ATTEMPTS: usize = 1024;
 pub(super) enum Thawed {
     Working,
     Reset(Errno),
+}
+
+/// Makes the listener that takes a connection's stray frames while its socket is unconnected. No other frame can reach it.
+pub(super) fn open_black_hole(steering: &mut Steering) -> io::Result<OwnedFd> {
+    let both_families = scratch_socket(AddressFamily::INET6)
+        .and_then(|socket| rustix_sockopt::set_ipv6_v6only(&socket, false).map(|()| socket));
+    let listener = both_families.or_else(|_| scratch_socket(AddressFamily::INET))?;
+    sockopt::BOUND_INTERFACE.set(listener.as_fd(), NO_INTERFACE)?;
+    sockopt::ATTACH_BPF.set(listener.as_fd(), steering.freezing_filter().as_raw_fd().cast_unsigned())?;
+    net::listen(&listener, 0)?;
+    steering
+        .absorb_with(listener.as_fd(), network_namespace(listener.as_fd()).ok_or(Errno::PERM)?.0.as_fd())?;
+    Ok(listener)
 }
 
 /// Gives the kernel all of these bytes, whatever the size of its buffer.
@@ -74,6 +89,20 @@ fn queue(socket: BorrowedFd<'_>, [size, forced_size]: [Opt; 2], mut bytes: &[u8]
 
 fn queue_to_send(socket: BorrowedFd<'_>, bytes: &[u8]) -> Result<(), Errno> {
     queue(socket, [sockopt::SEND_BUFFER, sockopt::SEND_BUFFER_FORCED], bytes)
+}
+
+/// Joins what is unread in the kernel and in the ring, and says how far that goes beyond the ring's end.
+///
+/// A segment can have been past the filter's place as that was attached. The kernel then has `late` bytes that belong in
+/// the ring, which may have them too. The program has read them from one or the other, never both.
+fn join(mut in_kernel: Vec<u8>, late: u32, consumed: u64, in_ring: &[u8]) -> (Vec<u8>, u32) {
+    let ring_end = u32::try_from(consumed.saturating_add(in_ring.len() as u64)).unwrap_or(u32::MAX);
+    let beyond_ring = late.saturating_sub(ring_end);
+    if consumed == 0 {
+        in_kernel.extend(in_ring.get(late as usize..).unwrap_or_default());
+        return (in_kernel, beyond_ring);
+    }
+    ([in_ring, &in_kernel[in_kernel.len().saturating_sub(beyond_ring as usize)..]].concat(), beyond_ring)
 }
 
 /// Connects a socket in the repair mode, which sends nothing.
@@ -125,17 +154,22 @@ fn reconnect(
         .map_or(Ok(()), |now| sockopt::TIMESTAMP.set(socket, now.wrapping_add(TIMESTAMP_MARGIN) & !1))
 }
 
-fn frame_of(headers: Headers) -> Vec<u8> { let mut frame = vec![0; headers.size()]; headers.emit(&mut frame, 0); frame }
+fn frame_of(headers: Headers) -> Vec<u8> {
+    let mut frame = vec![0; headers.size()];
+    headers.emit(&mut frame, 0);
+    frame
+}
 
 /// The ACK of the padding, as the peer would send it, with the FIN that the peer has not been answered for.
 fn made_up_ack(snapshot: &Snapshot, state: &LastState) -> Headers {
     let mut ack = Headers {
-        
         seq: state.receive_next,
         ack: state.unacknowledged,
         flags: if state.has_fin { Flags::ACK | Flags::FIN } else { Flags::ACK },
         window: (state.send_window >> snapshot.send_scale).try_into().unwrap_or(u16::MAX),
-        ..snapshot.incoming() }; let rtt = state.rtt.unwrap_or_default().as_millis().try_into().unwrap_or(0);
+        ..snapshot.incoming()
+    };
+    let rtt = state.rtt.unwrap_or_default().as_millis().try_into().unwrap_or(0);
     let stamps = state.timestamp.filter(|&theirs| theirs != 0).zip(snapshot.timestamp());
     ack.options.timestamps = stamps.map(|(value, now)| Timestamps { value, echo: now.wrapping_sub(rtt) });
     ack
@@ -163,8 +197,7 @@ impl Held {
         // The program reads the kernel's bytes first, so it must lose the ring's before it loses those.
         let in_ring = incoming.reclaim();
         let written = outgoing.reclaim();
-        let mut unread = self.take_unread(snapshot, state)?;
-        unread.extend(in_ring);
+        let unread = self.take_unread(snapshot, state, &in_ring)?;
         let (sent, unsent) = written.split_at(written.len().min(state.outstanding as usize));
         let first_unread = state.receive_next - u32::try_from(unread.len()).map_err(|_| Errno::NOBUFS)?;
         let reuse = sockopt::REUSE_ADDRESS.int(socket)?;
@@ -193,29 +226,32 @@ impl Held {
         rustix_sockopt::set_socket_linger(socket, snapshot.was_abortive.then_some(Duration::ZERO))
     }
 
-    /// Takes the bytes that the program has left in the frozen socket.
-    fn take_unread(&self, snapshot: &Snapshot, state: &mut LastState) -> Result<Vec<u8>, Errno> {
+    /// Takes the bytes that the program has left in the frozen socket, and joins them to the ring's.
+    fn take_unread(
+        &self,
+        snapshot: &Snapshot,
+        state: &mut LastState,
+        in_ring: &[u8],
+    ) -> Result<Vec<u8>, Errno> {
         let socket = self.socket.as_fd();
         let info: TcpInfo = sockopt::INFO.get(socket)?;
         let has_fin = info.state == TcpInfo::CLOSE_WAIT;
-        // A segment can have been past the filter's place as that was attached. The kernel then acknowledged it, and
-        // the flow has waited for it in vain.
-        let late = u32::try_from(info.bytes_received.wrapping_sub(snapshot.bytes_received))
-            .map_err(|_| Errno::PROTO)?;
-        if info.state != TcpInfo::ESTABLISHED && !has_fin
-            || late != 0 && state.receive_next.0 != snapshot.receive_next
-        {
+        if info.state != TcpInfo::ESTABLISHED && !has_fin {
             return Err(Errno::CONNABORTED);
         }
-        state.receive_next += late.saturating_sub(has_fin.into());
-        state.has_fin |= has_fin;
-        let mut unread = vec![0; ioctl_fionread(socket)?.try_into().map_err(|_| Errno::NOMEM)?];
+        let mut in_kernel = vec![0; ioctl_fionread(socket)?.try_into().map_err(|_| Errno::NOMEM)?];
         // One call takes all that a reading thread has left, so the two cannot interleave.
-        let count = match net::recv(socket, &mut unread[..], RecvFlags::DONTWAIT) {
+        let count = match net::recv(socket, &mut in_kernel[..], RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN) => 0,
             received => received?.0,
         };
-        unread.truncate(count);
+        in_kernel.truncate(count);
+        let late = info.bytes_received.wrapping_sub(snapshot.bytes_received + u64::from(has_fin));
+        let late = u32::try_from(late).map_err(|_| Errno::PROTO)?;
+        let (unread, beyond_ring) =
+            join(in_kernel, late, self.memory.receive_buffer().ring().consumed(), in_ring);
+        state.receive_next += beyond_ring;
+        state.has_fin |= has_fin;
         Ok(unread)
     }
 
@@ -228,7 +264,8 @@ impl Held {
         let leave_repair =
             |_| net::connect_unspec(socket).and_then(|()| sockopt::REPAIR.set(socket, 0)).is_ok();
         (0..ATTEMPTS).any(leave_repair);
-        injector.send(snapshot.interface, &frame_of(Headers { seq, flags: Flags::RST, ..snapshot.outgoing() }));
+        injector
+            .send(snapshot.interface, &frame_of(Headers { seq, flags: Flags::RST, ..snapshot.outgoing() }));
         self.release(Thawed::Reset(error))
     }
 
@@ -274,5 +311,28 @@ impl Held {
             let _ = option.int(socket).and_then(|value| option.set(socket, value));
         }
         outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::join;
+
+    #[test]
+    fn bytes_that_the_kernel_took_late_come_once_and_in_order() {
+        // The ring starts at the first digit.
+        let check = |in_kernel: &str, late, consumed, in_ring: &str, (unread, beyond_ring): (&str, u32)| {
+            assert_eq!(
+                join(in_kernel.into(), late, consumed, in_ring.as_bytes()),
+                (unread.into(), beyond_ring)
+            );
+        };
+        check("ab", 0, 0, "012", ("ab012", 0));
+        check("", 0, 1 << 32, "12", ("12", 0));
+        check("b01", 2, 0, "012", ("b012", 0));
+        check("3", 4, 0, "01", ("3", 2));
+        check("", 2, 0, "0123", ("23", 0));
+        check("01", 2, 1, "123", ("123", 0));
+        check("0123", 4, 1, "1", ("123", 2));
     }
 }

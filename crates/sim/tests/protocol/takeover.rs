@@ -379,7 +379,6 @@ fn a_seal_and_a_fin_give_it_back_from_whichever_core_has_it() {
 }
 
 #[test]
-#[ignore = "an idle core does not report that a timer has ended a flow, so the inventory still counts it"]
 fn so_does_silence() {
     give_back_among_cores(Cause::Silent, |net| net.wait(millis(1500)));
 }

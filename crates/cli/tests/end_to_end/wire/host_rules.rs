@@ -33,12 +33,13 @@ fn a_new_rule_stops_connections_that_are_carried_already() {
     for hook in ["input", "output"] {
         let Some(Network { host, peer }) = Network::facing_linux("") else { return };
         let mut talk = Conversation::start(&host, Network::HOST, &peer, Network::PEER);
-        host.add_chain("filter", hook, "meta l4proto tcp drop");
+        host.add_chain("filter", hook, "meta l4proto tcp counter drop");
         await_giving_back(&host);
         let taken_over = host.counter("/connections/taken_over");
         talk.send();
-        eventually("the kernel tries again and again", || {
-            host.kernel_counter("TcpExtTCPTimeouts") + host.kernel_counter("TcpExtTCPWinProbe") >= 8
+        eventually("the rule has dropped ten segments", || {
+            let rules = host.shell("nft list ruleset");
+            rules.split_once("packets ").unwrap().1.split(' ').next().unwrap().len() > 1
         });
         assert_eq!(host.counter("/connections/taken_over"), taken_over);
         host.shell("nft flush ruleset");

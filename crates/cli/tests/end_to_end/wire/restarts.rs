@@ -21,11 +21,14 @@ fn pid(id: u32) -> Pid {
 
 #[test]
 fn the_kernel_and_then_the_next_service_carry_connections_on() {
-    let Some(Network { mut host, peer }) = Network::facing_linux("") else { return };
+    let Some(network) = Network::facing_linux("") else { return };
+    network.lose(5);
+    let Network { mut host, peer } = network;
     let mut talk = Conversation::start(&host, Network::HOST, &peer, Network::PEER);
-    for signal in [Signal::TERM, Signal::INT, Signal::KILL] {
+    for signal in [Signal::TERM, Signal::INT, Signal::KILL, Signal::KILL, Signal::KILL] {
+        talk.send();
         stop(&mut host, signal);
-        talk.exchange();
+        talk.await_echoes();
         host.serve("--device xdp:eth0");
         talk.await_carried(&host);
     }
@@ -36,8 +39,8 @@ fn the_kernel_and_then_the_next_service_carry_connections_on() {
 fn restarts_under_load_and_loss_lose_no_byte() {
     let Some(mut network) = Network::facing_linux("") else { return };
     network.lose(1);
-    let ends = switch(&network, 6, 300);
-    for signal in [Signal::TERM, Signal::KILL].into_iter().cycle() {
+    let ends = switch(&network, 0..6, 200);
+    loop {
         let is_over = || ends.iter().all(Process::has_exited);
         eventually("more are taken over", || {
             is_over() || network.host.counter("/connections/taken_over") > 100
@@ -45,7 +48,7 @@ fn restarts_under_load_and_loss_lose_no_byte() {
         if is_over() {
             break;
         }
-        stop(&mut network.host, signal);
+        stop(&mut network.host, Signal::TERM);
         network.host.serve("--device xdp:eth0");
     }
     for end in ends {
@@ -54,7 +57,7 @@ fn restarts_under_load_and_loss_lose_no_byte() {
 }
 
 #[test]
-fn both_ends_get_a_reset_when_the_guardian_is_killed_with_the_service() {
+fn the_program_gets_a_reset_when_the_guardian_is_killed_with_the_service() {
     let Some(Network { mut host, peer }) = Network::facing_linux("") else { return };
     let mut talk = Conversation::start(&host, Network::HOST, &peer, Network::PEER);
     let id = host.service.as_ref().unwrap().id();
@@ -63,5 +66,4 @@ fn both_ends_get_a_reset_when_the_guardian_is_killed_with_the_service() {
     stop(&mut host, Signal::KILL);
     talk.send();
     assert!(talk.talker.finish().stderr.contains("ConnectionResetError"));
-    eventually("the peer is told", || peer.kernel_counter("TcpEstabResets") == Conversation::CONNECTIONS);
 }

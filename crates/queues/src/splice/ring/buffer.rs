@@ -45,13 +45,11 @@ impl<'a> RingBuffer<'a> {
     }
 
     /// Switches the reader to the ring, once it has read the `kernel_bytes` that the kernel has received.
-    pub fn open(self, kernel_bytes: u64, is_drained: bool, limit: u32) {
+    pub fn open(self, kernel_bytes: u64, limit: u32) {
         let ring = self.ring();
         ring.writing.kernel_bytes.store(kernel_bytes, Ordering::Relaxed);
         ring.writing.limit.store(limit, Ordering::Relaxed);
-        if is_drained {
-            ring.set_drained();
-        }
+
         ring.tail.fetch_or(OPEN, Ordering::AcqRel);
         ring.tail.fetch_and(!READER_IN_KERNEL, Ordering::AcqRel);
     }
