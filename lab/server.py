@@ -16,6 +16,9 @@ NICS = {
     "e1000e": "e1000e",
     "dpdk-e1000e": "e1000e",
     "dpdk-virtio": "virtio-net-pci,disable-legacy=on,iommu_platform=on",
+    "fixed-offloads": "virtio-net-pci,ctrl_guest_offloads=off",
+    "lower0": "virtio-net-pci",
+    "lower1": "virtio-net-pci",
 }
 # The guest has copies of these, and of what ci/lab has built, in /opt.
 PROGRAMS = PROJECT / "crates/cli/tests/programs"
@@ -78,13 +81,14 @@ class Server(Guest):
             peer("ip", "link", "set", nic, "up")
             self.run(f"""old=$(find /sys/bus/pci/devices/{pci_address(nic)}/ -path '*/net/*' -prune -printf %f)
                 ip link set $old name {nic} up""")
-            if not nic.startswith("dpdk"):
+            if not nic.startswith(("dpdk", "lower")):
                 self.run(f"""ip address add {address(nic)}/24 dev {nic}
                     ip address add {address_v6(nic)}/64 dev {nic} nodad""")
         self.run("""ethtool -L virtio4 combined 4
             sed -i 's/^bind .*/bind * -::*/; s/^protected-mode .*/protected-mode no/' /etc/redis/redis.conf
             systemctl stop redis-server""")
         self.run('install -t /opt "$1"/{holder,idle_peer}.py "$2"/{copies,tasio.deb}', str(PROGRAMS), str(LAB))
+        self.run('install -t /opt "$1"', str(PROJECT / "lab/store_and_return.py"))
         self.run("apt-get install -qq /opt/tasio.deb; cp /etc/tasio/tasio.toml /root")
 
     def reset(self) -> None:
@@ -113,6 +117,12 @@ class Server(Guest):
         self.start(f"echo{port}", f"env BOTH_FAMILIES=1 {launcher} python3 -BSu /opt/holder.py serve {port}")
         self.until(f"ss -Hltn | grep :{port}")
 
+    def start_store(self, host: str = "::", port: int = 7000, user: str = "", worker: str = "") -> None:
+        """Starts the server that `traffic` talks to, under tasio. It binds as `user`, and serves as `worker`."""
+        program = f"tasio run -- python3 -BS /opt/store_and_return.py {host} {port} {worker}"
+        self.start(f"store{port}", f"--uid {user or 'root'} {program}")
+        self.until(f"ss -Hltn | grep :{port}")
+
     def serve(self, settings: str) -> None:
         """Starts the packaged service."""
         self.write("/etc/tasio/tasio.toml", settings)
@@ -120,3 +130,10 @@ class Server(Guest):
 
     def stat(self) -> Any:
         return json.loads(self.run(f"TASIO_SOCKET={SOCKET} tasio stat --json"))
+
+    def takeovers(self) -> int:
+        """How many times this service has taken a connection over. It must have lost none in giving them back."""
+        stat = self.stat()
+        print({name: stat.get(name) for name in ["given_back", "not_taken_over", "advice"]})
+        assert stat["connections"]["lost_in_giving_back"] == 0
+        return int(stat["connections"]["taken_over"])

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from guest import LAB
-from server import Server
+from server import Server, peer
 
 KERNELS = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64", "6.12.100": "linux-image-6.12.100+deb12-amd64"}
 
@@ -57,3 +57,18 @@ def booted(request, tmp_path_factory):
 def server(booted):
     yield booted
     booted.reset()
+
+
+@pytest.fixture
+def finish_frames():
+    """Has the peer cut its frames and finish their checksums, as on a wire. Attaching can undo that."""
+    taps = []
+
+    def finish(*nics):
+        taps.extend(nics)
+        for nic in nics:
+            peer("ethtool", "-K", nic, "tx", "off")
+
+    yield finish
+    for nic in taps:
+        peer("ethtool", "-K", nic, "tx", "on")

@@ -1,6 +1,7 @@
 """docs/guide/operating.md, with Debian's own unit for Redis. The steps are read from the installed manual."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,12 +11,20 @@ from server import SOCKET, address, peer
 SECTION = ("operating.md", "A server with one NIC")
 
 
-def paths_to_redis(server):
-    """Has the peer store a value and read it back, and gives the paths that `stat` shows meanwhile."""
-    with socket.create_connection((address("eth0"), 6379), timeout=PATIENCE) as client:
-        client.sendall(b"set key value\r\nget key\r\n")
-        assert client.makefile("rb").read(16) == b"+OK\r\n$5\r\nvalue\r\n"
-        return [row["path"] for row in server.stat()["open_connections"]]
+def await_takeover_from_redis(server):
+    """Has the peer store values and read them back on a new connection, until the service carries it."""
+    with socket.create_connection((address("eth0"), 6379), timeout=PATIENCE) as client, ThreadPoolExecutor() as pool:
+        answers = client.makefile("rb")
+
+        def is_carried():
+            # A connection that fell silent while `stat` ran would go back to the kernel.
+            stat = pool.submit(server.stat)
+            while not stat.done():
+                client.sendall(b"set key value\r\nget key\r\n")
+                assert answers.read(16) == b"+OK\r\n$5\r\nvalue\r\n"
+            return [row["path"] for row in stat.result()["open_connections"]] == ["device"]
+
+        eventually("the service carries the connection to Redis", is_carried)
 
 
 @pytest.fixture
@@ -29,7 +38,7 @@ def deployed(server):
 
 
 def test_redis_is_served_through_the_device(deployed):
-    assert paths_to_redis(deployed) == ["device"]
+    await_takeover_from_redis(deployed)
     assert "attached to eth0 in the driver mode" in deployed.run("tasio doctor")
     summary = deployed.run("runuser -u nobody -- tasio run --summary -- redis-benchmark -c 1 -n 2000 -t get -q")
     assert "accelerated 1 of" in summary
@@ -48,16 +57,17 @@ def test_redis_outlives_a_killed_service_and_an_upgrade(deployed, tmp_path):
     redis = deployed.run("systemctl show -P MainPID redis-server")
     deployed.run("systemctl kill --signal KILL tasio")
     deployed.until(f"TASIO_SOCKET={SOCKET} tasio stat")
-    eventually("Redis has taken up the new service", lambda: paths_to_redis(deployed) == ["device"])
+    await_takeover_from_redis(deployed)
 
     peer("dpkg-deb", "--raw-extract", LAB / "tasio.deb", tmp_path / "next")
     peer("sed", "-i", "s/^Version: .*/&+next/", tmp_path / "next/DEBIAN/control")
     peer("dpkg-deb", "-Znone", "--build", tmp_path / "next", tmp_path / "next.deb")
     service = deployed.stat()["pid"]
     deployed.run('cp "$1" next.deb; apt-get install -qq ./next.deb', str(tmp_path / "next.deb"))
-    assert deployed.stat()["pid"] == service and paths_to_redis(deployed) == ["device"]
+    assert deployed.stat()["pid"] == service
+    await_takeover_from_redis(deployed)
     deployed.run("systemctl restart tasio")
-    eventually("Redis has taken up the new release", lambda: paths_to_redis(deployed) == ["device"])
+    await_takeover_from_redis(deployed)
     assert deployed.stat()["pid"] != service and deployed.run("systemctl show -P MainPID redis-server") == redis
 
 

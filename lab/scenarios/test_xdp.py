@@ -2,7 +2,8 @@
 
 import pytest
 
-from server import address, address_v6, peer, visit
+from server import address, address_v6, visit
+from traffic import connected
 
 
 @pytest.mark.parametrize(
@@ -14,18 +15,20 @@ from server import address, address_v6, peer, visit
         ("e1000e", None, "generic"),
     ],
 )
-def test_the_service_carries_its_port_and_never_holds_up_the_host_s(server, nic, chosen, mode, request):
+def test_the_service_carries_busy_connections_and_never_holds_up_the_host_s(server, nic, chosen, mode, finish_frames):
     server.serve(f'device = "xdp:{nic}"\n' + (f'xdp-mode = "{chosen}"' if chosen else ""))
     if chosen == "generic":
-        # Only in the driver's mode does virtio make its host finish each frame. Attaching resets the tap's offloads.
-        peer("ethtool", "-K", nic, "tx", "off")
-        request.addfinalizer(lambda: peer("ethtool", "-K", nic, "tx", "on"))
-    server.start_echo(7000)
+        # Only in the driver's mode does virtio make its host finish each frame.
+        finish_frames(nic)
+    server.start_store()
     server.start_echo(7001, launcher="")
     for host in [address(nic), address_v6(nic)] * 4:
-        visit(host)
+        with connected([host], 7000) as [client]:
+            client.chat()
+            client.exchange(1_000_000)
+    assert server.takeovers() >= 8
     stat = server.stat()
-    assert (stat["xdp"]["mode"], stat["connections"]["accepted"], stat["warnings"]) == (mode, 8, [])
+    assert (stat["xdp"]["mode"], stat["warnings"]) == (mode, [])
     assert f"in the {mode} mode, as {stat['xdp']['reason']}" in server.run("tasio doctor")
 
     if nic == "virtio4":
