@@ -194,6 +194,10 @@ pub(crate) fn abandon(fd: c_int) {
         && let Some(splice) = object.splice()
     {
         splice.give_back();
+        // The service would thaw the old connection, or reset the next.
+        if splice.is_on_device() {
+            splice.give_back_wholly();
+        }
         unpark(&switching, &object, fd);
     }
     forbid(&switching, fd, Fallback::Bypassed);

@@ -65,14 +65,24 @@ impl Namespace {
         self.administer("ip link set eth0 gso_max_segs 1")
     }
 
-    /// How many connections the kernel has opened or been asked for. None of tasio's is among them.
+    /// How many connections the kernel has opened or been asked for. Those that a service opens are not among them.
     pub fn kernel_connections(&self) -> io::Result<u64> {
+        self.tcp_counters("Opens")
+    }
+
+    /// How many TCP segments the kernel has sent.
+    pub fn kernel_segments(&self) -> io::Result<u64> {
+        self.tcp_counters("OutSegs")
+    }
+
+    /// The sum of TCP's counters whose names end so.
+    fn tcp_counters(&self, ending: &str) -> io::Result<u64> {
         let read = || self.enter().and_then(|()| fs::read_to_string("/proc/thread-self/net/snmp"));
         let table = on_another_thread(read)?;
         let mut rows = table.lines().filter(|row| row.starts_with("Tcp:")).map(str::split_whitespace);
         let (names, counts) = rows.next().zip(rows.next()).ok_or(io::ErrorKind::InvalidData)?;
-        let opens = names.zip(counts).filter(|(name, _)| name.ends_with("Opens"));
-        opens.map(|(_, count)| count.parse::<u64>().map_err(io::Error::other)).sum()
+        let wanted = names.zip(counts).filter(|(name, _)| name.ends_with(ending));
+        wanted.map(|(_, count)| count.parse::<u64>().map_err(io::Error::other)).sum()
     }
 
     fn administer(&self, line: &str) -> io::Result<()> {

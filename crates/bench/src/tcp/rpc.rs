@@ -42,7 +42,7 @@ pub(crate) fn measure(testbed: &mut Testbed<'_>, mut generators: Generators, loa
 /// Starts the servers and the load generators, which have yet to connect.
 pub(super) fn start(testbed: &mut Testbed<'_>, mut load: Load) -> Result<Generators> {
     // The take-over comes before the window, and every stack is warmed up alike.
-    if testbed.path == Path::Spliced && testbed.take_over == TakeOver::Earned {
+    if testbed.path.takes_over() && testbed.take_over == TakeOver::Earned {
         load.opening = u64::from(EXCHANGES_TO_SPLICE) * load.depth;
     }
     let jobs = match load.protocol {
@@ -72,7 +72,7 @@ fn start_servers(testbed: &mut Testbed<'_>, load: Load, task: Task) -> Result<Ve
     let most = if load.direct { MAX_PROCESSES } else { 1 };
     ensure!(count <= most, "{total} connections need more descriptors: raise `ulimit -Hn`");
     let ports = (0..count).map(|_| testbed.address(Side::Server)).collect::<Result<Vec<_>>>()?;
-    let is_direct = |side| load.direct && !is_spliced && testbed.is_accelerated(side);
+    let is_direct = |side| load.direct && !testbed.path.takes_over() && testbed.is_accelerated(side);
     let choose = |side| if is_direct(side) { (Interface::Direct, count) } else { (Interface::Sockets, 1) };
     let (server_interface, server_ports) = choose(Side::Server);
     let (interface, client_ports) = choose(Side::Client);

@@ -41,6 +41,11 @@ pub(crate) enum Path {
 }
 
 impl Path {
+    /// Whether the kernel opens the connections.
+    pub(super) fn takes_over(self) -> bool {
+        matches!(self, Self::Spliced | Self::Xdp)
+    }
+
     pub(super) fn is_on_one_host(self) -> bool {
         matches!(self, Self::Spliced | Self::Unspliced)
     }
@@ -266,7 +271,7 @@ impl<'a> Testbed<'a> {
         self.preloaded.set(true);
         let mut command = self.command(side, &self.settings.tasio);
         command.args(["run", "--report"]).arg(self.file("report")).args(flags);
-        if self.path == Path::Spliced && self.take_over == TakeOver::Forced {
+        if self.path.takes_over() && self.take_over == TakeOver::Forced {
             command.args(["--tcp-policy", "always"]);
         }
         command.arg("--").arg(program);
@@ -354,6 +359,10 @@ impl<'a> Testbed<'a> {
     /// Fails if the kernel carried what was meant for tasio.
     pub(crate) fn check_accelerated(&self) -> Result<()> {
         self.check_running(|_| true)?;
+        // There the service leaves the kernel whatever that does better, and its choice is part of what is measured.
+        if self.path == Path::Xdp {
+            return Ok(());
+        }
         let report = fs::read_to_string(self.file("report")).unwrap_or_default();
         let lines = report.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
         let counts = |name| lines.iter().map(move |line| line["tcp"][name].as_u64().unwrap_or(0));

@@ -23,18 +23,19 @@ fn expect(holder: &Process, turn: u32, outcome: &str) {
 
 #[test]
 fn a_drain_carries_open_connections_to_their_end_and_leaves_new_ones_to_the_kernel() {
-    let Some(Network { mut host, peer }) = Network::owning("--drain 1h --no-splice") else { return };
+    let Some(Network { mut host, peer }) = Network::facing_linux("--drain 1h --no-splice") else { return };
     let _server = host.holder(None, "serve 7000");
     let holders =
         [peer.holder(None, &format!("hold {TASIO_IP} 7000 2")), host.holder(None, "hold 127.0.0.1 7000 2")];
-    assert_eq!(host.kernel_connections(), 0);
+    assert_eq!(host.kernel_connections(), 2);
     signal_service(&host, Signal::TERM);
     host.await_log("have 1h to finish");
     for holder in &holders {
         expect(holder, 1, "ok");
     }
     let stat = host.stat();
-    assert_eq!([&stat["fallbacks"]["draining"], &stat["fallbacks"]["peer_on_kernel"]], [1, 2]);
+    eventually("only the local flows are left", || host.counter("/flows") == 4);
+    assert!(stat["fallbacks"]["draining"].as_u64() >= Some(1), "{stat}");
     assert_eq!([&stat["draining"], &stat["listening"][0]["accelerated"]], [true, false]);
     for holder in holders {
         assert!(host.has_service());

@@ -76,6 +76,19 @@ def unread_and_unsent_bytes_are_kept():
     h.check_echo(carried(sock))
 
 
+def peeks_and_counts_stay_right_through_thaws():
+    sock = carried()
+    for _ in range(100):
+        sock.sendall(b"unread")
+        h.eventually(lambda: h.int_ioctl(sock, termios.FIONREAD) == 6)
+        thaw = h.Task(sock.setsockopt, socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+        while thaw.is_alive():
+            h.same((sock.recv(99, socket.MSG_PEEK), h.int_ioctl(sock, termios.FIONREAD)), (b"unread", 6))
+        h.same(sock.recv(99), b"unread")
+        while not h.is_taken_over(sock):
+            ping(sock)
+
+
 def a_child_and_a_new_program_carry_on():
     sock = carried()
     h.reap(h.fork(h.check_echo, sock))

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::SendFlags;
-use tasio_queues::{Custody, SocketOption, Source};
+use tasio_queues::{Custody, Shut, SocketOption, Source};
 
 use super::{Feed, ReadFlags, Room, Splice};
 use crate::options::read_setting;
@@ -180,6 +180,7 @@ impl Splice {
             return match self.outgoing().tail().is_live() {
                 true if self.outgoing().is_writable() => Awaited::Ready,
                 true => Awaited::Ring,
+                false if self.awaits_shutdown(Shut::WRITE) => Awaited::Ready,
                 false if self.is_lent() => Awaited::Ring,
                 false => Awaited::Kernel,
             };
@@ -188,6 +189,7 @@ impl Splice {
             Source::Ring(unread) if unread.extent.is_empty() => Awaited::Ring,
             Source::Ring(_) => Awaited::Ready,
             Source::Kernel if self.custody() == Custody::Service && self.has_fin() => Awaited::Ready,
+            Source::Kernel if self.awaits_shutdown(Shut::READ) => Awaited::Ready,
             // The service signals once it has frozen the socket, and once it has returned it.
             Source::NotYet | Source::Kernel if self.is_lent() => Awaited::Ring,
             _ if self.is_on_device() => Awaited::Kernel,

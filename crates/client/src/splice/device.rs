@@ -7,7 +7,6 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use libc::{SO_SNDBUF, SOL_SOCKET};
 use rustix::event::Timespec;
 use rustix::net::{self, Shutdown};
 use tasio_queues::control::{PeerPath, Traffic};
@@ -16,12 +15,9 @@ use tasio_queues::{Change, Custody, Handover, RingLock, Shut, Source};
 use super::give_back::{ENDED, SHORT_WAIT, WRITER_WAIT};
 use super::opening::PEER_WAIT;
 use super::{ReadFlags, Room, Splice};
+use crate::kernel::Totals;
 use crate::session::{BRIEF_WAIT, coarse_now};
 use crate::{Errno, Readiness, kernel};
-
-/// The least that the outgoing ring holds if it is to carry bulk. Linux sends within `write`, and the service only once
-/// it has a CPU, so the ring must take what Linux's buffer and the peer's would together.
-const BULK_SEND_BUFFER: u32 = 512 << 10;
 
 impl Splice {
     /// Whether the other end is the service.
@@ -57,23 +53,20 @@ impl Splice {
         self.is_on_device() && kernel::is_locked_by_a_process(self.socket(), Handover::LOCKED_BYTE)
     }
 
-    /// Opens the outgoing ring, and sends the service the socket.
-    pub(super) fn lend(&self, lock: &RingLock<'_>) -> bool {
+    /// Opens the outgoing ring, and sends the service the socket. The service may never take that, so for now the ring holds
+    /// only what the kernel would take back at once. It is false if the kernel keeps the connection.
+    pub(super) fn lend(&self, lock: &RingLock<'_>, totals: &Totals, limit: u32) -> bool {
         let wants_bulk = self.grant.pairing.path == PeerPath::Device(Traffic::Any);
         // The service waits for the kernel's last bytes to be acknowledged, and the ring's would wait with it.
-        let totals = kernel::Totals::of(self.socket(), self.candidate.holders.opener);
-        let Some(totals) = totals.filter(|totals| wants_bulk || totals.queued == 0) else { return false };
-        if !self.session().is_alive() {
+        if !wants_bulk && totals.queued != 0 || !self.session().is_alive() {
             return false;
         }
         self.offered_at.store(coarse_now(), Relaxed);
         if !self.handover().advance(Custody::Kernel, Custody::Offered) {
             return false;
         }
-        let buffer = kernel::int_option(self.socket(), SOL_SOCKET, SO_SNDBUF).unwrap_or(0).unsigned_abs();
         self.has_small_ring.store(!wants_bulk, Relaxed);
-        let is_open =
-            lock.open(totals.written, 0, if wants_bulk { buffer.max(BULK_SEND_BUFFER) } else { buffer });
+        let _ = lock.open(totals.written, totals.queued, limit);
         if totals.queued != 0 {
             self.push_kernel_bytes();
         }
@@ -82,7 +75,7 @@ impl Splice {
             self.grant.memory.seal();
             self.handover().advance(Custody::Offered, Custody::Returned);
         }
-        is_open
+        true
     }
 
     /// Waits until the service has taken the connection over, or will not. It is for the policy `always`.
@@ -147,10 +140,7 @@ impl Splice {
                 if coarse_now().saturating_sub(self.offered_at.load(Relaxed))
                     > BRIEF_WAIT.as_millis() as u64 =>
             {
-                if self.handover().advance(Custody::Offered, Custody::Returned) {
-                    self.grant.memory.seal();
-                    self.signal_holders(Change::all());
-                }
+                self.take_back_offer();
             }
             custody @ (Custody::Service | Custody::Thawing)
                 if !self.session().check_alive()
@@ -160,6 +150,14 @@ impl Splice {
                 self.reset_frozen(custody)
             }
             _ => {}
+        }
+    }
+
+    /// Keeps the socket from the service, unless that has it already.
+    pub(super) fn take_back_offer(&self) {
+        if self.handover().advance(Custody::Offered, Custody::Returned) {
+            self.grant.memory.seal();
+            self.signal_holders(Change::all());
         }
     }
 
@@ -194,7 +192,9 @@ impl Splice {
         self.tend();
         match self.custody() {
             Custody::Kernel => Some(events),
-            Custody::Service if self.has_fin() => Some(Readiness::READABLE | Readiness::READ_CLOSED),
+            Custody::Service if self.has_fin() || self.awaits_shutdown(Shut::READ) => {
+                Some(Readiness::READABLE | Readiness::READ_CLOSED)
+            }
             Custody::Offered | Custody::Service => Some(events & Readiness::READABLE),
             Custody::Thawing => Some(Readiness::empty()),
             Custody::Returned => None,
@@ -211,11 +211,15 @@ impl Splice {
     ) -> Result<usize, Errno> {
         let has_fin = self.has_fin();
         // Whatever a frozen socket gets after it has been drained is a copy of the ring's bytes.
-        let received = if self.incoming().is_drained() {
+        let mut received = if self.incoming().is_drained() {
             Err(Errno::AGAIN)
         } else {
             self.receive_from_kernel(room, skip, flags)
         };
+        // Under `TCP_REPAIR`, a peek may see the bytes that wait to be sent.
+        if flags.contains(ReadFlags::PEEK) && self.custody() >= Custody::Thawing {
+            received = Err(Errno::AGAIN);
+        }
         match received {
             outcome @ (Ok(1..) | Err(Errno::FAULT | Errno::NOMEM)) => return outcome,
             Err(Errno::AGAIN)
@@ -223,6 +227,7 @@ impl Splice {
             {
                 return Ok(0);
             }
+            Err(Errno::AGAIN) if self.awaits_shutdown(Shut::READ) => return Ok(0),
             Err(Errno::AGAIN) => {}
             // These are what a thaw shows.
             Ok(0) | Err(Errno::PERM | Errno::NOTCONN | Errno::CONNABORTED) => self.give_back(),
@@ -244,7 +249,15 @@ impl Splice {
                 Shutdown::Write => Shut::WRITE,
                 Shutdown::Both => Shut::all(),
             });
+            self.signal_holders(Change::all());
             self.recall()
         }
+    }
+
+    /// Whether the service has been left to shut this direction down. Calls must act as if it had, once no byte is unread.
+    pub(super) fn awaits_shutdown(&self, how: Shut) -> bool {
+        self.is_lent()
+            && self.handover().deferred_shutdown().contains(how)
+            && (how == Shut::WRITE || self.incoming().held() == 0 && self.custody() == Custody::Service)
     }
 }

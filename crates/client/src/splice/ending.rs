@@ -48,6 +48,10 @@ impl Splice {
             && began.elapsed() < if is_trusted() { WRITER_WAIT } else { SHORT_WAIT }
             && self.pause_for_resend(sleep_briefly)
         {}
+        // A peer on another host cannot take the rest from the ring, and must not see a clean end.
+        if self.is_on_device() && self.owes_resend() {
+            self.abort();
+        }
     }
 
     /// The kernel is about to say that the incoming bytes have ended, and would answer a late resend with a reset.
@@ -107,6 +111,8 @@ impl Splice {
         if self.is_on_device() {
             // The service's close is then the last, with all the bytes in the kernel.
             self.give_back();
+            // A socket that is still on its way there may never arrive.
+            self.take_back_offer();
             if self.is_lent() {
                 return;
             }

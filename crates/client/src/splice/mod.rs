@@ -243,9 +243,11 @@ impl Splice {
 
     /// `FIONREAD`.
     pub fn readable(&self) -> u32 {
-        let in_kernel =
-            u32::try_from(kernel::unread(self.socket()) + self.kept.len() as u64).unwrap_or(u32::MAX);
-        in_kernel.saturating_add(self.incoming().held())
+        self.between_thaws(|| {
+            let in_kernel =
+                u32::try_from(kernel::unread(self.socket()) + self.kept.len() as u64).unwrap_or(u32::MAX);
+            in_kernel.saturating_add(self.incoming().held())
+        })
     }
 
     /// How many written bytes the peer's receive buffer would have had no room for, beyond the kernel's own.

@@ -46,13 +46,14 @@ impl Splice {
         let tail = self.outgoing().tail();
         if tail.is_open() || tail.is_sealed() || tail.has_reader_in_kernel() || !self.is_paired() {
             return false;
-        } else if self.is_on_device() {
-            return self.lend(lock);
         }
         let Some(totals) = Totals::of(self.socket(), self.candidate.holders.opener) else { return false };
         let buffer = kernel::int_option(self.socket(), SOL_SOCKET, SO_SNDBUF).unwrap_or(0).unsigned_abs();
         let mss = u64::from(totals.info.mss());
         let limit = u32::try_from(u64::from(buffer) * mss / (mss + SEGMENT_OVERHEAD)).unwrap_or(buffer);
+        if self.is_on_device() {
+            return self.lend(lock, &totals, limit);
+        }
         self.has_small_ring.store(limit < RECEIVE_BUFFER, Relaxed);
         let is_open = lock.open(totals.written, totals.queued, limit);
         if is_open && totals.queued != 0 {

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::net::SendFlags;
-use tasio_queues::{Bytes, Change, Custody, RingLock, RingTail};
+use tasio_queues::{Bytes, Change, Custody, RingLock, RingTail, Shut};
 
 use super::Splice;
 use crate::sharing::Backoff;
@@ -258,6 +258,8 @@ impl Splice {
         {}
         Turn::Over(if self.has_error() {
             if *done == 0 { self.take_kept_error().map_or(Err(Errno::PIPE), Err) } else { Ok(()) }
+        } else if self.awaits_shutdown(Shut::WRITE) {
+            Err(Errno::PIPE)
         } else if self.owes_resend() {
             self.other_writes.fetch_add(1, Relaxed);
             self.note_backlog(true);

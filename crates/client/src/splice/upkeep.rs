@@ -111,6 +111,9 @@ impl Splice {
         if self.incoming().tail().is_sealed() && self.outgoing().held() != 0 {
             self.note_backlog(true);
         }
+        if self.is_lent() {
+            self.list();
+        }
         self.candidate.stay(self.socket());
         sweep();
     }

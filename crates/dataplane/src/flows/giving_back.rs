@@ -50,12 +50,17 @@ impl Flows {
             self.give_back(flow, Cause::Bulk);
         } else if events.contains(FlowEvents::FIN_RECEIVED) && self.connection(flow).avoids_bulk {
             self.give_back(flow, Cause::Closing);
+        } else if events.contains(FlowEvents::FIN_RECEIVED) {
+            // An answer may follow, but only the kernel acknowledges the FIN, and the peer will not wait for ever.
+            self.wait(flow, TimerKind::Review, MAX_SILENCE);
         }
     }
 
-    /// Gives a flow back if it has fallen silent, and otherwise sets the time to look again.
+    /// Gives a flow back if it has fallen silent or half closed, and otherwise sets the time to look again.
     pub(super) fn review(&mut self, flow: FlowId) {
-        if self.progress(flow).stalled >= MAX_SILENCE {
+        if !self.connection(flow).avoids_bulk {
+            return self.give_back(flow, Cause::Closing);
+        } else if self.progress(flow).stalled >= MAX_SILENCE {
             return self.give_back(flow, Cause::Silent);
         }
         let past = (self.now - Instant::default()).as_nanos() % REVIEW_GAP.as_nanos();

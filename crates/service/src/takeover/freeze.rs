@@ -3,7 +3,7 @@
 //! This needs no `TCP_REPAIR`, under which the program's own calls would fail. The program can make any call here block,
 //! so they are all made on its user's thread.
 
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -156,9 +156,19 @@ pub fn rehearse() -> std::io::Result<()> {
 /// The address that the kernel would send from to `remote`, if it can send there now from `local`.
 pub(super) fn source_for(mut local: SocketAddr, remote: SocketAddr) -> Option<std::net::IpAddr> {
     local.set_port(0);
-    let probe = UdpSocket::bind(local).ok()?;
-    probe.connect(remote).ok()?;
-    Some(probe.local_addr().ok()?.ip())
+    let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let probe = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok()?;
+    if local.is_ipv6() {
+        rustix_sockopt::set_ipv6_v6only(&probe, false).ok()?;
+    }
+    net::bind(&probe, &local).and_then(|()| net::connect(&probe, &remote)).ok()?;
+    Some(UdpSocket::from(probe).local_addr().ok()?.ip())
+}
+
+/// The wildcard address with an IPv6 socket's port, if the kernel would then choose its address.
+pub(super) fn wildcard_for(local: SocketAddr, remote: SocketAddr) -> Option<SocketAddr> {
+    let any = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), local.port());
+    (source_for(any, remote) == Some(local.ip())).then_some(any)
 }
 
 pub(super) fn addresses(socket: BorrowedFd<'_>) -> Result<(SocketAddr, SocketAddr), Errno> {
@@ -202,6 +212,11 @@ fn check_options(
         && info.options & TcpInfo::MICROSECOND_TIMESTAMPS == 0;
     require(is_plain, Obstacle::SocketOption)?;
     let scratch = scratch_socket(rustix_sockopt::socket_domain(socket)?)?;
+    let is_usual = |option: sockopt::Opt| option.int(socket) == option.int(scratch.as_fd());
+    require(
+        [sockopt::TTL, sockopt::MIN_TTL, sockopt::MIN_HOPS].into_iter().all(is_usual),
+        Obstacle::SocketOption,
+    )?;
     require(net::bind(&scratch, &local) != Err(Errno::ACCESS), Obstacle::NoPrivilege)?;
     let name: [u8; 16] = sockopt::CONGESTION.get(socket)?;
     if Ok(name) == sockopt::CONGESTION.get(scratch.as_fd()) {
@@ -224,10 +239,13 @@ impl Held {
             && FourTuple::new(local, remote) == conditions.tuple;
         require(is_as_offered, Obstacle::Unsettled)?;
         require(
-            local.is_ipv4() || conditions.is_trusted || conditions.has_preferred_source,
+            local.is_ipv4()
+                || conditions.is_trusted
+                || conditions.has_preferred_source && wildcard_for(local, remote).is_some(),
             Obstacle::SecondaryAddress,
         )?;
         let info = settled(socket)?;
+        require(source_for(local, remote).is_some(), Obstacle::OtherInterface)?;
         require(has_passed_firewall(&info, conditions.firewall_changed_at), Obstacle::Firewall)?;
         let congestion = check_options(socket, local, &info)?;
         let keepalive = rustix_sockopt::socket_keepalive(socket)?

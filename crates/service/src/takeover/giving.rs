@@ -19,6 +19,9 @@ const MAX_HELD_BYTES: usize = 32 << 20;
 /// A connection that has no route is reset after this long, which is about when Linux would give up on it.
 const MAX_STRANDED: Duration = Duration::from_secs(15 * 60);
 
+/// Until then it is tried this often, since a lack of descriptors or of ports looks the same and ends with no notice.
+const STRANDED_POLL: Duration = Duration::from_secs(1);
+
 /// Each look-up is a system call, and a storm of changes must leave most of the time to frames.
 const ROUTES_PER_PASS: usize = 32;
 
@@ -39,7 +42,10 @@ impl Takeovers {
                 }
             }
             Stage::Carried(_, _, key) => parts.paths.order(key, Order::GiveBack(cause)),
-            Stage::Stranded(..) if cause == Cause::Age => self.retry_thaw(cookie, true),
+            Stage::Stranded(..) if cause == Cause::Age => {
+                let is_last_try = takeover.stranded_at.is_some_and(|then| parts.now - then >= MAX_STRANDED);
+                self.retry_thaw(cookie, is_last_try);
+            }
             Stage::Stranded(..) | Stage::Draining(..) | Stage::Freezing(_) | Stage::Returning => {}
         }
     }
@@ -110,6 +116,11 @@ impl Takeovers {
     pub(crate) fn handle_for_kernel(&mut self, parts: &mut Parts<'_>, news: ForKernel) {
         match news {
             ForKernel::Frame(tuple, frame) => self.handle_frame(tuple, frame),
+            ForKernel::Changed(tuple, change) => {
+                if let Some(cookie) = self.by_tuple.get(&tuple) {
+                    self.all[cookie].signal(parts, change);
+                }
+            }
             ForKernel::Connection(tuple, state) => self.handle_flow_end(parts, self.by_tuple[&tuple], *state),
         }
     }
@@ -152,6 +163,10 @@ impl Takeovers {
                 self.proven_at.retain(|_, &mut then| parts.now - then < PROOF_LASTS);
             }
             self.proven_at.insert(cookie, parts.now);
+        }
+        // The XDP program can have ended a watch just as that became a claim.
+        if let Some(steering) = &mut parts.steering {
+            let _ = steering.claim(snapshot.tuple());
         }
         self.start_thaw(cookie, held, snapshot, state, false);
     }
@@ -197,8 +212,8 @@ impl Takeovers {
         }
         let Some(takeover) = self.all.get_mut(&cookie) else { return };
         takeover.stage = Stage::Stranded(held, snapshot, state);
-        let due = takeover.due.unwrap_or(parts.now + MAX_STRANDED);
-        self.set_timer(cookie, Some(due));
+        takeover.stranded_at.get_or_insert(parts.now);
+        self.set_timer(cookie, Some(parts.now + STRANDED_POLL));
     }
 
     pub(super) fn handle_thawed(&mut self, parts: &mut Parts<'_>, cookie: u64, thawed: Thawed) {

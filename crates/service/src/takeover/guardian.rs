@@ -56,7 +56,7 @@ pub(super) fn note(socket: BorrowedFd<'_>, slot: Slot) {
 pub struct Guardian(Pid);
 
 impl Guardian {
-    /// Starts it.
+    /// Starts it. From then on, a panic ends the service at once.
     ///
     /// # Safety
     /// The process has no other thread.
@@ -76,6 +76,12 @@ impl Guardian {
         }
         let child = child.try_into().ok().filter(|&pid| pid > 0).and_then(Pid::from_raw);
         let child = child.ok_or_else(io::Error::last_os_error)?;
+        // Unwinding would close the sockets that the guardian is to thaw.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            std::process::abort();
+        }));
         // Closing it here would close it for the guardian too.
         std::mem::forget(service);
         Ok(Self(child))
@@ -84,8 +90,7 @@ impl Guardian {
 
 impl Drop for Guardian {
     fn drop(&mut self) {
-        // A service that is panicking leaves it work to do.
-        if !std::thread::panicking() && process::kill_process(self.0, Signal::KILL).is_ok() {
+        if process::kill_process(self.0, Signal::KILL).is_ok() {
             let _ = process::waitpid(Some(self.0), WaitOptions::empty());
         }
     }

@@ -91,6 +91,7 @@ struct Takeover {
     cause: Option<Cause>,
     /// When its stage next needs a look.
     due: Option<Instant>,
+    stranded_at: Option<Instant>,
     /// The frames that have come while neither the kernel nor a flow could take them.
     frames: Vec<Vec<u8>>,
     charges: [Charge; 2],

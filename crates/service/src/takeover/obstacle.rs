@@ -41,7 +41,8 @@ impl Obstacle {
             }
             Self::UnfinishedChecksum | Self::OversizedFrame => {
                 "connections stay with the kernel, as their frames arrive uncut or with unfinished checksums \
-                 (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)"
+                 (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end; on virtio, \
+                 only the driver's mode on the NIC itself gets them finished)"
             }
             Self::StrayFrame => {
                 "connections have gone back to the kernel, as some of their frames were merged or came another way \

@@ -22,6 +22,8 @@ pub(super) const FAST_OPEN: Opt = Opt(SOL_TCP, libc::TCP_FASTOPEN_CONNECT);
 pub(super) const INFO: Opt = Opt(SOL_TCP, libc::TCP_INFO);
 pub(super) const MARK: Opt = Opt(SOL_SOCKET, libc::SO_MARK);
 pub(super) const MAX_SEGMENT: Opt = Opt(SOL_TCP, libc::TCP_MAXSEG);
+pub(super) const MIN_HOPS: Opt = Opt(IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT);
+pub(super) const MIN_TTL: Opt = Opt(IPPROTO_IP, libc::IP_MINTTL);
 pub(super) const QUEUE_SEQ: Opt = Opt(SOL_TCP, libc::TCP_QUEUE_SEQ);
 pub(super) const RECEIVE_BUFFER: Opt = Opt(SOL_SOCKET, libc::SO_RCVBUF);
 pub(super) const RECEIVE_BUFFER_FORCED: Opt = Opt(SOL_SOCKET, libc::SO_RCVBUFFORCE);
@@ -36,6 +38,7 @@ pub(super) const SEND_BUFFER_FORCED: Opt = Opt(SOL_SOCKET, libc::SO_SNDBUFFORCE)
 pub(super) const TIMESTAMP: Opt = Opt(SOL_TCP, libc::TCP_TIMESTAMP);
 pub(super) const TOS_V4: Opt = Opt(IPPROTO_IP, libc::IP_TOS);
 pub(super) const TOS_V6: Opt = Opt(IPPROTO_IPV6, libc::IPV6_TCLASS);
+pub(super) const TTL: Opt = Opt(IPPROTO_IP, libc::IP_TTL);
 pub(super) const UNSENT_LOW_WATER: Opt = Opt(SOL_TCP, libc::TCP_NOTSENT_LOWAT);
 
 fn checked(result: c_int) -> Result<(), Errno> {

@@ -22,6 +22,10 @@ use crate::deferred_close::Passed;
 /// Each has a mapping. Linux lets a process have 65,530 by default, and the arenas need their share.
 const MAX_TAKEOVERS: usize = 49_152;
 
+/// The least that the outgoing ring holds if it is to carry bulk. Linux sends within `write`, and the service only once
+/// it has a CPU, so the ring must take what Linux's buffer and the peer's would together.
+const BULK_SEND_BUFFER: u32 = 512 << 10;
+
 /// How often, and for how long, the kernel is asked whether it has delivered its last bytes.
 const DRAIN_POLL: Duration = Duration::from_millis(1);
 const MAX_DRAIN: Duration = Duration::from_secs(1);
@@ -86,6 +90,7 @@ impl Takeovers {
             handle: None,
             cause: None,
             due: None,
+            stranded_at: None,
             frames: Vec::new(),
             charges,
         };
@@ -282,6 +287,12 @@ impl Takeovers {
         };
         let charge = takeover.charges[0].account().overdraw(Resource::Connections, 1);
         let key = parts.paths.take_over(flow, offer.client, charge);
+        let outgoing = held.memory.send_buffer();
+        outgoing.ring().set_drained();
+        if offer.traffic == Traffic::Any {
+            outgoing.raise_limit(BULK_SEND_BUFFER);
+        }
+        takeover.signal(parts, Change::all());
         takeover.stage = Stage::Carried(held, snapshot, key);
         self.counters.taken += 1;
         self.flows.extend(takeover.handle.map(|handle| ((offer.client, handle), key)));

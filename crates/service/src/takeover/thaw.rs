@@ -5,7 +5,7 @@
 //! can undo that.
 
 use std::io;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use tasio_nic::{Injector, Steering};
 use tasio_queues::{Custody, Shut};
 use tasio_wire::{Flags, Headers, Seq, Timestamps};
 
-use super::freeze::{Held, Snapshot, addresses, scratch_socket, source_for};
+use super::freeze::{Held, Snapshot, addresses, scratch_socket, source_for, wildcard_for};
 use super::guardian::{self, Entry};
 
 use super::sockopt::{self, Opt, TcpInfo};
@@ -114,9 +114,8 @@ fn reconnect(
 ) -> Result<(), Errno> {
     let &Snapshot { local, remote, .. } = snapshot;
     // An IPv6 socket that is tied to no real interface can only be bound to the wildcard address.
-    let any = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), local.port());
-    let binds_any = local.is_ipv6() && !snapshot.is_trusted && source_for(any, remote) == Some(local.ip());
-    if local.is_ipv4() || binds_any {
+    let wildcard = (local.is_ipv6() && !snapshot.is_trusted).then(|| wildcard_for(local, remote)).flatten();
+    if local.is_ipv4() || wildcard.is_some() {
         sockopt::BOUND_INTERFACE.set(socket, NO_INTERFACE)?;
     }
     sockopt::REPAIR.set(socket, 1)?;
@@ -126,7 +125,7 @@ fn reconnect(
         sockopt::REPAIR_QUEUE.set(socket, queue)?;
         sockopt::QUEUE_SEQ.set(socket, seq.0)?;
     }
-    match net::bind(socket, if binds_any { &any } else { &local }) {
+    match net::bind(socket, &wildcard.unwrap_or(local)) {
         // A socket that has once been bound to a port keeps it.
         Ok(()) | Err(Errno::INVAL) => {}
         Err(error) => return Err(error),

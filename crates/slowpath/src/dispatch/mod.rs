@@ -110,7 +110,8 @@ impl<H: Host> SlowPath<H> {
             (Report::GivenBack(state), _) => self.tcp().handle_given_back(tcb, state),
             (Report::Changed(change), Some(socket)) => self.sockets.signal(&mut self.env, socket, change),
             (Report::Corrupt, Some(socket)) => self.sockets.evict_holders(&mut self.env, socket),
-            (Report::Changed(_) | Report::Corrupt, None) => {}
+            (Report::Changed(change), None) => self.tcp().handle_change(tcb, change),
+            (Report::Corrupt, None) => {}
             (Report::Stalled, _) => self.tcp().recheck_next_hop(tcb),
             (Report::TimedOut, _) => self.env.counters.timeouts += 1,
             (Report::Dropped(reason), _) => self.env.drop_frame(reason),

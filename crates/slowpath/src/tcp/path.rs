@@ -16,7 +16,7 @@ impl Tcb {
 }
 
 impl<H: Host> Tcp<'_, H> {
-    /// Points a connection at the next hop that its route names, and gives the route's MTU. With no
+    /// Points a connection at the next hop that its route names, and gives its medium's MTU. With no
     /// route it goes on as it was, which for one that a peer opened is back the way that the SYN came.
     pub(super) fn follow_route(&mut self, id: TcbId) -> u16 {
         let Tcb { tuple, medium: Medium::Wire, next_hop, .. } = self.state.tcbs[id] else { return u16::MAX };

@@ -3,7 +3,7 @@
 
 use tasio_dataplane::{Cause, FlowKey, LastState, NewFlow, Order, TcbId};
 use tasio_fastpath::Medium;
-use tasio_queues::ClientId;
+use tasio_queues::{Change, ClientId};
 use tasio_wire::{Flags, FlowGroup, FourTuple, Packet};
 
 use super::Tcp;
@@ -16,6 +16,8 @@ use crate::host::Host;
 pub enum ForKernel {
     /// A frame of this connection, which no flow has taken.
     Frame(FourTuple, Vec<u8>),
+    /// A change to it, for whose waiters its core could not leave a mark.
+    Changed(FourTuple, Change),
     /// The connection itself, whose flow has gone.
     Connection(FourTuple, Box<LastState>),
 }
@@ -36,6 +38,13 @@ impl<H: Host> Tcp<'_, H> {
     pub(crate) fn handle_given_back(&mut self, id: TcbId, state: Box<LastState>) {
         self.env.for_kernel.push_back(ForKernel::Connection(self.state.tcbs[id].tuple, state));
         self.remove_tcb(id);
+    }
+
+    /// A core has a change to report on a connection that has no socket.
+    pub(crate) fn handle_change(&mut self, id: TcbId, change: Change) {
+        if let Some(tcb) = self.state.tcbs.get(id) {
+            self.env.for_kernel.push_back(ForKernel::Changed(tcb.tuple, change));
+        }
     }
 
     /// A packet for a shared address that no flow has taken.

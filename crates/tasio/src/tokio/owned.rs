@@ -133,6 +133,8 @@ impl Owned {
             {
                 *lock(&self.kernel) = fresh;
             }
+            // A splice that has ended since the count was read may have been there.
+            self.was_on_device.store(switches % 2 == 1, Release);
             self.connection.with_splice(|splice| {
                 self.was_on_device.store(splice.is_on_device(), Release);
                 *registration = SpliceRegistration::new(&self.connection, splice, &self.wakers);

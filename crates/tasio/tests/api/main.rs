@@ -10,3 +10,5 @@ mod support;
 mod takeover;
 #[cfg(feature = "tokio")]
 mod tokio_runtimes;
+#[cfg(all(feature = "tokio", feature = "in-process"))]
+mod wire;

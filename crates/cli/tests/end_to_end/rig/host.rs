@@ -162,7 +162,7 @@ impl Host {
 
     /// How many TCP segments the kernel has sent.
     pub(crate) fn kernel_segments(&self) -> u64 {
-        self.kernel_counter("TcpOutSegs")
+        self.namespace().kernel_segments().unwrap()
     }
 
     /// How many bytes the kernel has sent over IPv4, headers included.

@@ -34,6 +34,7 @@ fn giving_back_keeps_options_names_and_bytes() {
         "options_and_names_are_kept",
         "unread_and_unsent_bytes_are_kept",
         "files_and_queue_lengths_work",
+        "peeks_and_counts_stay_right_through_thaws",
     ]);
 }
 
@@ -88,6 +89,16 @@ fn ten_thousand_forced_switches_under_loss_lose_no_byte_and_never_stall() {
     }
     assert!(network.host.counter("/tcp/retransmissions") > 0);
     assert_eq!(network.host.counter("/connections/lost_in_giving_back"), 0);
+}
+
+#[test]
+fn a_dual_stack_socket_goes_back_on_a_host_whose_sockets_are_ipv6_only() {
+    let Some(Network { host, peer }) = Network::facing_linux("") else { return };
+    host.shell("echo 1 >/proc/sys/net/ipv6/bindv6only");
+    let mut talk = Conversation::start(&host, Network::HOST, &peer, Network::PEER);
+    host.tasio("off").succeed();
+    eventually("the service has let go of every flow", || host.counter("/flows") == 0);
+    talk.exchange();
 }
 
 #[test]

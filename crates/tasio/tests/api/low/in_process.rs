@@ -4,7 +4,6 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use tasio::low::{EventKind, Poller};
-use tasio_rig::Namespace;
 
 use super::HUGE;
 use super::peers::*;
@@ -74,27 +73,6 @@ fn a_bad_configuration_is_an_error_that_says_why() {
         assert!(error.to_string().contains("no device"), "{error}");
         let error = Poller::in_process("cores = '0'").unwrap_err();
         assert!(error.to_string().contains("`cores`"), "{error}");
-    });
-}
-
-#[test]
-fn a_linux_client_is_served_through_af_xdp() {
-    isolated(|| {
-        let Some((server, client)) = Namespace::new().unwrap().zip(Namespace::new().unwrap()) else {
-            return tasio_rig::skip("it needs root");
-        };
-        server.join(&client, ["10.77.0.1", "10.77.0.2"]).unwrap();
-        client.turn_off_offloads().unwrap();
-        server.enter().unwrap();
-        let address =
-            spawn(|| Poller::in_process("device = 'xdp:eth0'"), "10.77.0.1:0", |poller| serve(poller, echo));
-        client.enter().unwrap();
-        let mut poller = Poller::new().unwrap();
-        // The first may reach the kernel's listener, before the server has polled.
-        assert_echoes_to_std(address);
-        let by_kernel = server.kernel_connections().unwrap();
-        assert_echoes(&mut poller, address, &[1, 70_000, 1 << 20]);
-        assert_eq!(server.kernel_connections().unwrap(), by_kernel);
     });
 }
 
