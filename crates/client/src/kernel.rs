@@ -82,6 +82,11 @@ impl TcpInfo {
         self.0[offset_of!(tcp_info, tcpi_snd_mss) / 4]
     }
 
+    /// Whether the peer has room for no more than a few segments, as when its program has stopped reading.
+    pub(crate) fn is_window_narrow(&self) -> bool {
+        self.0[offset_of!(tcp_info, tcpi_snd_wnd) / 4] <= 2 * (self.mss() + 1)
+    }
+
     /// It counts a FIN too.
     pub(crate) fn bytes_received(&self) -> u64 {
         self.long(offset_of!(tcp_info, tcpi_bytes_received))

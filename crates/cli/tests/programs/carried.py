@@ -34,6 +34,10 @@ def give_back(sock):
     assert not h.is_taken_over(sock)
 
 
+def tcp_info(sock, offset):
+    return struct.unpack_from("I", sock.getsockopt(socket.SOL_TCP, socket.TCP_INFO, offset + 4), offset)[0]
+
+
 def options_and_names_are_kept():
     options = {
         (socket.SOL_SOCKET, socket.SO_KEEPALIVE): 1,
@@ -74,6 +78,16 @@ def unread_and_unsent_bytes_are_kept():
     sock.setblocking(True)
     assert h.read_exactly(sock, sent) == data[:sent]
     h.check_echo(carried(sock))
+
+
+def a_stalled_one_goes_back_within_the_window():
+    sock = carried()
+    total = h.stuff(sock)
+    give_back(sock)
+    total += h.stuff(sock)
+    # The count of segments in flight.
+    h.eventually(lambda: tcp_info(sock, 24) == 0)
+    assert h.read_exactly(sock, total) == bytes(total)
 
 
 def peeks_and_counts_stay_right_through_thaws():
@@ -144,7 +158,8 @@ def bulk_goes_back():
     writer = h.Task(sock.sendall, data)
     assert h.read_exactly(sock, len(data)) == data
     writer.result()
-    assert not h.is_taken_over(sock)
+    # The kernel's count of segments with data, since the thaw.
+    assert tcp_info(sock, 156) > 1000
     carried(sock)
 
 

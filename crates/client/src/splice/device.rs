@@ -15,7 +15,7 @@ use tasio_queues::{Change, Custody, Handover, RingLock, Shut, Source};
 use super::give_back::{ENDED, SHORT_WAIT, WRITER_WAIT};
 use super::opening::PEER_WAIT;
 use super::{ReadFlags, Room, Splice};
-use crate::kernel::Totals;
+use crate::kernel::{TcpInfo, Totals};
 use crate::session::{BRIEF_WAIT, coarse_now};
 use crate::{Errno, Readiness, kernel};
 
@@ -58,7 +58,7 @@ impl Splice {
     pub(super) fn lend(&self, lock: &RingLock<'_>, totals: &Totals, limit: u32) -> bool {
         let wants_bulk = self.grant.pairing.path == PeerPath::Device(Traffic::Any);
         // The service waits for the kernel's last bytes to be acknowledged, and the ring's would wait with it.
-        if !wants_bulk && totals.queued != 0 || !self.session().is_alive() {
+        if !wants_bulk && totals.queued != 0 || totals.info.is_window_narrow() || !self.session().is_alive() {
             return false;
         }
         self.offered_at.store(coarse_now(), Relaxed);
@@ -80,7 +80,11 @@ impl Splice {
 
     /// Waits until the service has taken the connection over, or will not. It is for the policy `always`.
     pub(super) fn await_freeze(&self) {
-        let is_over = || self.incoming().tail().is_open() || self.is_sealed();
+        let is_over = || {
+            self.incoming().tail().is_open()
+                || self.is_sealed()
+                || TcpInfo::of(self.socket()).is_window_narrow()
+        };
         self.await_service(PEER_WAIT, || {
             self.tend();
             is_over()

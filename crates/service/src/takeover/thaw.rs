@@ -204,7 +204,7 @@ impl Held {
 
         sockopt::REPAIR_QUEUE.set(socket, RECEIVE_QUEUE)?;
         queue(socket, [sockopt::RECEIVE_BUFFER, sockopt::RECEIVE_BUFFER_FORCED], &unread)?;
-        let (next, window) = (state.receive_next.0, state.send_window + PADDING);
+        let (next, window) = (state.receive_next.0, state.send_window);
         let widest = window.max(snapshot.send_window);
         sockopt::REPAIR_WINDOW.set_bytes(socket, &[next, window, widest, state.receive_window, next])?;
         sockopt::REPAIR_QUEUE.set(socket, SEND_QUEUE)?;

@@ -9,8 +9,12 @@ use crate::rig::NOBODY;
 
 /// Runs cases of `carried.py` in both families as an ordinary user, under the default policy.
 fn run_cases(cases: &[&str]) -> Option<Host> {
+    run_cases_under(None, cases)
+}
+
+fn run_cases_under(tcp_policy: Option<&'static str>, cases: &[&str]) -> Option<Host> {
     let Network { mut host, peer } = Network::facing_linux("")?;
-    host.tcp_policy = None;
+    host.tcp_policy = tcp_policy;
     host.hand_to_nobody();
     host.plain("cp -r -t .").args(["programs", "cases"].map(source)).succeed();
     let echoer = peer
@@ -34,8 +38,17 @@ fn giving_back_keeps_options_names_and_bytes() {
         "options_and_names_are_kept",
         "unread_and_unsent_bytes_are_kept",
         "files_and_queue_lengths_work",
-        "peeks_and_counts_stay_right_through_thaws",
     ]);
+}
+
+#[test]
+fn peeks_and_counts_stay_right_through_thaws() {
+    run_cases_under(Some("always"), &["peeks_and_counts_stay_right_through_thaws"]);
+}
+
+#[test]
+fn a_connection_whose_peer_has_stopped_reading_goes_back_within_its_window() {
+    run_cases_under(Some("always"), &["a_stalled_one_goes_back_within_the_window"]);
 }
 
 #[test]
