@@ -3,6 +3,7 @@
 //! It is spliced only once it has been used enough to repay that, and only if the client sees all of its use: no other
 //! process holds it, the client's byte counts equal the kernel's, and the program waits for it through the client.
 
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -13,6 +14,7 @@ use tasio_queues::control::{Refusal, Traffic};
 use tasio_queues::{Stage, Terms};
 
 use crate::fallback::Tally;
+use crate::freeze_budget::{FREEZES, MILLIS_OF_A_GOOD_FREEZE};
 use crate::holders::{Holders, Ticket, Transit};
 use crate::kernel::{Opener, Totals};
 use crate::messages::MessageScore;
@@ -35,9 +37,6 @@ const CALLS_FOR_A_MATCH: u64 = 4096;
 const MILLIS_FOR_A_MATCH: u64 = 10_000;
 /// A service that has not taken a connection onto its device is asked again after this long, which doubles.
 const MILLIS_BEFORE_ASKING_AGAIN: u64 = 250;
-
-/// A freeze and a thaw cost several times what a splice does, and each is a pause.
-const MILLIS_OF_A_GOOD_FREEZE: u64 = 1000;
 
 const NO_ROUTE: Fallback = Fallback::Refused(Refusal::NoRoute);
 
@@ -342,6 +341,12 @@ impl Candidate {
                 return Ok(Review::Wait);
             }
             let traffic = self.traffic(client, session.terms());
+            if traffic == Traffic::Messages
+                && session.terms().contains(Terms::TAKES_OVER)
+                && !has_loopback_peer(socket)
+            {
+                FREEZES.spend(coarse_now());
+            }
             plan.offered = Some(traffic);
             plan.step = Step::Offered(session.offer(socket, traffic)?);
         }
@@ -379,7 +384,7 @@ impl Candidate {
     fn traffic(&self, client: &Client, terms: Terms) -> Traffic {
         if client.is_eager() || terms.contains(Terms::PACED) {
             Traffic::Any
-        } else if self.messages.are_small() {
+        } else if self.messages.are_small() && FREEZES.allows_one(coarse_now()) {
             Traffic::Messages
         } else {
             Traffic::Bulk
@@ -531,4 +536,10 @@ impl Candidate {
             self.back_off(&mut plan, wait);
         }
     }
+}
+
+fn has_loopback_peer(socket: BorrowedFd<'_>) -> bool {
+    let peer =
+        rustix::net::getpeername(socket).ok().flatten().and_then(|peer| SocketAddr::try_from(peer).ok());
+    peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback())
 }

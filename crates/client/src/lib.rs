@@ -25,6 +25,7 @@ mod elision;
 pub mod epoll;
 mod fallback;
 mod fork;
+mod freeze_budget;
 mod handles;
 mod holders;
 pub mod kernel;

@@ -92,7 +92,7 @@ pub struct SocketName {
 /// What an offered connection has been carrying. A device wins only on small messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Traffic {
-    /// Mostly messages of many segments.
+    /// Mostly messages of many segments, or else its process has had enough take-overs for now.
     Bulk,
     /// Mostly small messages.
     Messages,

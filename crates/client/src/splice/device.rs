@@ -141,8 +141,8 @@ impl Splice {
     pub(super) fn check_service(&self) {
         match self.custody() {
             Custody::Offered
-                if coarse_now().saturating_sub(self.offered_at.load(Relaxed))
-                    > BRIEF_WAIT.as_millis() as u64 =>
+                if Duration::from_millis(coarse_now().saturating_sub(self.offered_at.load(Relaxed)))
+                    > BRIEF_WAIT =>
             {
                 self.take_back_offer();
             }

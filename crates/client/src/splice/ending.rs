@@ -9,7 +9,8 @@ use tasio_queues::{Change, Side};
 
 use super::Splice;
 use super::give_back::{SHORT_WAIT, WRITER_WAIT};
-use crate::session::sleep_briefly;
+use crate::freeze_budget::FREEZES;
+use crate::session::{coarse_now, sleep_briefly};
 use crate::{Client, Errno};
 
 /// At an end, a reader that keeps moving is left to take a backlog above this size, which saves copying it twice more.
@@ -109,6 +110,7 @@ impl Splice {
             self.let_reader_finish(client);
         }
         if self.is_on_device() {
+            FREEZES.note_close(self.offered_at.load(Relaxed), coarse_now());
             // The service's close is then the last, with all the bytes in the kernel.
             self.give_back();
             // A socket that is still on its way there may never arrive.

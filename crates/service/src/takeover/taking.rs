@@ -36,7 +36,7 @@ const MAX_DRAIN: Duration = Duration::from_secs(1);
 const LIFETIME: [Duration; 2] = [Duration::from_secs(30), Duration::from_secs(240)];
 
 /// With this much life for each connection, going back and forth takes a few hundredths of a CPU.
-const LIFETIME_EACH: Duration = Duration::from_millis(10);
+const LIFETIME_EACH: Duration = Duration::from_millis(20);
 
 impl Takeovers {
     /// Grants an offer [memory](Self::file), if the host's routes and rules let the service carry it.

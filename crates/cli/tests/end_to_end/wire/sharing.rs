@@ -77,7 +77,7 @@ fn short_connections_and_bulk_are_never_taken_over() {
 pub(super) fn switch(Network { host, peer }: &Network, numbers: Range<u16>, each: u32) -> Vec<Process> {
     let program = host.path(&host.compile("programs/switches.c")).display().to_string();
     let ends = |number: u16| {
-        let (roles, address) = if number % 2 == 0 {
+        let (roles, address) = if number.is_multiple_of(2) {
             (["accept", "connect"], TASIO_IP)
         } else {
             (["connect", "accept"], PEER_IP)
