@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant as Clock};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
-use tasio_fastpath::{BURST, FastPath, FlowId, FlowSetup, FrameQueue, Instant, Medium, SendLimit};
+use tasio_fastpath::{
+    BURST, FastPath, FlowId, FlowSetup, FrameQueue, Instant, Medium, SendLimit, SocketBuffers,
+};
 use tasio_queues::{Arena, Change, End, MAX_BACKLOG, Side};
 use tasio_wire::{FourTuple, Mac, Seq};
 
@@ -61,7 +63,9 @@ fn setup(tuple: FourTuple, end: End, mss: u16) -> FlowSetup {
         tuple,
         medium: Medium::Wire,
         remote_mac: Mac::default(),
-        end,
+        buffers: SocketBuffers::Streams(end),
+        timestamp_offset: 0,
+        avoids_bulk: false,
         send_next: Seq(0),
         receive_next: Seq(0),
         send_window: WINDOW,
