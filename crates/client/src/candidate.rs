@@ -3,7 +3,6 @@
 //! It is spliced only once it has been used enough to repay that, and only if the client sees all of its use: no other
 //! process holds it, the client's byte counts equal the kernel's, and the program waits for it through the client.
 
-use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -16,7 +15,7 @@ use tasio_queues::{Stage, Terms};
 use crate::fallback::Tally;
 use crate::freeze_budget::{FREEZES, MILLIS_OF_A_GOOD_FREEZE};
 use crate::holders::{Holders, Ticket, Transit};
-use crate::kernel::{Opener, Totals};
+use crate::kernel::{Opener, Totals, has_loopback_peer};
 use crate::messages::MessageScore;
 use crate::splice::{Grant, Offer, Outcome, Unmatched};
 use crate::{Client, Fallback, KeptFd, RingSearch, Splice, Urgency, coarse_now, options};
@@ -37,7 +36,6 @@ const CALLS_FOR_A_MATCH: u64 = 4096;
 const MILLIS_FOR_A_MATCH: u64 = 10_000;
 /// A service that has not taken a connection onto its device is asked again after this long, which doubles.
 const MILLIS_BEFORE_ASKING_AGAIN: u64 = 250;
-
 const NO_ROUTE: Fallback = Fallback::Refused(Refusal::NoRoute);
 
 /// One of a connection's two directions, as one end sees it.
@@ -103,7 +101,6 @@ pub struct Candidate {
     has_waited: AtomicBool,
     has_polled: AtomicBool,
     is_ready: AtomicBool,
-
     is_forbidden: AtomicBool,
     /// Only ever tried, since a forked child may find it locked for good.
     plan: Mutex<Plan>,
@@ -140,7 +137,6 @@ impl Candidate {
             carried: Default::default(),
             calls: AtomicU64::new(0),
             messages: MessageScore::default(),
-
             next_review: AtomicU64::new(if client.is_eager() { 0 } else { CALLS_TO_REPAY }),
             has_lost_count: false.into(),
             has_waited: false.into(),
@@ -536,10 +532,4 @@ impl Candidate {
             self.back_off(&mut plan, wait);
         }
     }
-}
-
-fn has_loopback_peer(socket: BorrowedFd<'_>) -> bool {
-    let peer =
-        rustix::net::getpeername(socket).ok().flatten().and_then(|peer| SocketAddr::try_from(peer).ok());
-    peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback())
 }

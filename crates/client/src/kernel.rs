@@ -229,3 +229,9 @@ pub(crate) fn peer_pid(socket: BorrowedFd<'_>) -> Option<Pid> {
     option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, credentials.as_mut_bytes()).ok()?;
     Pid::from_raw(credentials[0])
 }
+
+pub(crate) fn has_loopback_peer(socket: BorrowedFd<'_>) -> bool {
+    let peer =
+        net::getpeername(socket).ok().flatten().and_then(|peer| std::net::SocketAddr::try_from(peer).ok());
+    peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback())
+}

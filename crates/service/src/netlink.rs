@@ -118,7 +118,6 @@ impl Netlink {
             addresses: Vec::new(),
             links: HashMap::new(),
             neighbours: HashMap::new(),
-
             missed_events: true,
             changes: Vec::new(),
         };

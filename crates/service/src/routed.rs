@@ -64,7 +64,6 @@ impl Routed {
     pub(crate) fn open() -> io::Result<Self> {
         Ok(Self {
             reader: SequenceReader::open()?,
-
             sightings: BTreeMap::new(),
             first_received: BTreeMap::new(),
             changed_at: None,

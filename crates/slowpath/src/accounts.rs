@@ -26,7 +26,6 @@ pub enum Resource {
     /// Those of processes, waiters, listeners, arenas and splices. Each mapping has one, so this
     /// bounds those too.
     Descriptors,
-
     /// Entries in the processes' tables of holder records.
     Handles,
     /// Connections that have been left to `exec` or sent away.
@@ -53,7 +52,6 @@ impl Capacity {
             Resource::Connections => 1 << 20,
             Resource::Memory => u64::MAX,
             Resource::Descriptors => descriptors,
-
             Resource::Handles => 1 << 26,
             Resource::Handshakes => 1 << 16,
             Resource::ExportedSockets | Resource::TimeWait => 1 << 17,

@@ -99,7 +99,6 @@ impl Listener {
 pub(crate) struct Listeners {
     all: HashMap<ListenerId, Listener>,
     by_port: HashMap<u16, Vec<ListenerId>>,
-
     made: u64,
     next_audit: Instant,
 }

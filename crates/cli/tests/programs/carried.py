@@ -48,7 +48,6 @@ def options_and_names_are_kept():
         (socket.SOL_TCP, socket.TCP_KEEPCNT): 4,
         (socket.SOL_TCP, socket.TCP_NODELAY): 1,
         (socket.SOL_TCP, socket.TCP_USER_TIMEOUT): 54321,
-        
     }
 
     def describe():

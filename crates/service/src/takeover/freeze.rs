@@ -19,7 +19,6 @@ use tasio_wire::{FourTuple, Headers, Mac};
 
 use super::guardian::{self, Entry};
 use super::obstacle::Obstacle;
-
 use super::sockopt::{self, TcpInfo};
 
 /// The kernel counts a socket's times in ticks of at most this length.

@@ -21,7 +21,6 @@ use tasio_queues::{Change, SpliceMemory};
 use tasio_wire::Seq;
 
 use super::freeze::{Held, Snapshot};
-
 use super::sockopt;
 
 const SLOT_LEN: usize = 256;

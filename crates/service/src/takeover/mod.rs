@@ -13,7 +13,6 @@ mod giving;
 mod guardian;
 mod obstacle;
 mod path;
-
 mod sockopt;
 mod taking;
 mod thaw;
@@ -38,7 +37,6 @@ pub use self::guardian::Guardian;
 pub(crate) use self::obstacle::Obstacle;
 pub(crate) use self::path::SharedLink;
 use self::path::{Path, ShunnedPeers};
-
 use self::thaw::Thawed;
 use crate::deferred_close::run_later;
 use crate::machine::Machine;

@@ -18,7 +18,6 @@ use tasio_wire::{Flags, Headers, Seq, Timestamps};
 
 use super::freeze::{Held, Snapshot, addresses, scratch_socket, source_for, wildcard_for};
 use super::guardian::{self, Entry};
-
 use super::sockopt::{self, Opt, TcpInfo};
 use crate::kernel_socket::network_namespace;
 

@@ -124,7 +124,6 @@ impl<H: Host> SlowPath<H> {
         match timer {
             Timer::Handshake(id) => self.tcp().handle_handshake_timer(id),
             Timer::Expire(id) => self.tcp().remove_tcb(id),
-
             Timer::Uncork(id) => sockets.uncork(env, id),
             Timer::Exported(id) => sockets.close_if_unheld(env, id),
             Timer::TrimArenas => sockets.trim_arenas(env),

@@ -231,7 +231,6 @@ impl<H: Host> Tcp<'_, H> {
         if let Phase::Opening(Handshake { listener: Some(listener), .. }) = self.state.tcbs[id].phase {
             self.listeners.end_handshake(listener, id);
         }
-
         if let Some(socket) = self.state.tcbs[id].socket.take() {
             self.sockets.detach(self.env, socket);
         }

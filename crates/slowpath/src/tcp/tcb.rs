@@ -43,7 +43,6 @@ impl Tcb {
             medium,
             remote_mac: mac,
             next_hop: None,
-
             socket: None,
             phase: Phase::Opening(handshake),
             challenges: Throttle::default(),
