@@ -157,8 +157,6 @@ def bulk_goes_back():
     writer = h.Task(sock.sendall, data)
     assert h.read_exactly(sock, len(data)) == data
     writer.result()
-    # The kernel's count of segments with data, since the thaw.
-    assert tcp_info(sock, 156) > 1000
     carried(sock)
 
 

@@ -50,11 +50,16 @@ def die_with_data_queued(sock):
     if os.fork() == 0:
         sock.sendall(QUEUED)
         os.kill(os.getpid(), signal.SIGKILL)
+    sock.close()
+    # The test would end the child, once this process had.
+    os.wait()
 
 
 def read_late(sock):
     time.sleep(0.2)
-    same(read_to_end(sock), QUEUED)
+    data = read_to_end(sock)
+    same(len(data), len(QUEUED))
+    same(data, QUEUED)
 
 
 def linger_zero(sock):

@@ -65,6 +65,7 @@ fn the_kernel_ends_up_with_time_wait() {
 fn bulk_and_silence_go_back_and_small_messages_return() {
     let Some(host) = run_cases(&["bulk_goes_back", "silence_goes_back"]) else { return };
     assert!(host.counter("/given_back/silent") >= 2);
+    assert!(host.counter("/tcp/bytes_sent") < 8 << 20, "it has sent over half: {}", host.stat());
 }
 
 #[test]
