@@ -128,8 +128,9 @@ def test_frames_that_a_lower_nic_has_merged_send_a_connection_back(server, kind,
     finish_frames(lower)
     converse(UPPER)
     assert server.takeovers() > 0
-    # Whether the NIC merges a frame before the connection has gone back as bulk is a matter of timing.
-    if server.stat()["given_back"].get("stray_frame"):
+    converse(UPPER)
+    # The advice follows two merged frames in a row, and whether those come before bulk goes back is a matter of timing.
+    if server.stat()["not_taken_over"].get("stray_frame"):
         assert_advises(server, "stray_frame")
 
     server.run(f"ethtool -K {lower} gro off lro off; systemctl restart tasio")
