@@ -152,7 +152,7 @@ impl Candidate {
     pub fn note(&self, socket: BorrowedFd<'_>, direction: Direction, bytes: usize) {
         self.seen[direction as usize].fetch_add(bytes as u64, Relaxed);
         self.calls.store(self.calls.load(Relaxed) + 1 + (bytes / BYTES_PER_CALL) as u64, Relaxed);
-        self.messages.note(bytes);
+        self.messages.note(direction, bytes);
         self.stay(socket);
     }
 
