@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use clap::error::ErrorKind;
 use clap::{Args, Parser, ValueEnum, ValueHint};
 use clap_complete::Shell;
-use tasio_service::Config;
+use tasio_service::{Config, WaitName};
 
 /// Makes unmodified I/O-heavy programs faster.
 #[derive(Parser)]
@@ -138,6 +138,9 @@ pub(crate) struct RunArgs {
     /// When to take over a connection within the host [default: auto]
     #[arg(long, value_name = "POLICY")]
     pub(crate) tcp_policy: Option<TcpPolicy>,
+    /// auto spins while that pays, poll never sleeps, and sleep never spins [default: auto]
+    #[arg(long, value_name = "POLICY")]
+    pub(crate) wait: Option<WaitName>,
     /// When to skip a copy [default: auto]
     #[arg(long, value_name = "POLICY")]
     pub(crate) zio_policy: Option<ZioPolicy>,

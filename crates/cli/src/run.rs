@@ -11,7 +11,8 @@ use tasio_control::discovery::SOCKET_VARIABLE;
 use tasio_interpose::seccomp::calls::Call;
 use tasio_interpose::seccomp::{self, calls};
 use tasio_persist::{Capacity, Directory, Log};
-use tasio_service::Error;
+use tasio_service::{Error, WaitName};
+use tasio_spin::WaitPolicy;
 use tasio_summary::Topics;
 
 use crate::arguments::{RunArgs, TcpPolicy, ZioPolicy};
@@ -96,6 +97,9 @@ fn prepare(arguments: &RunArgs) -> Result<(), Error> {
     }
     if let Some(policy) = arguments.tcp_policy {
         set("TASIO_TCP_POLICY", if matches!(policy, TcpPolicy::Always) { "always" } else { "auto" });
+    }
+    if let Some(WaitName(policy)) = arguments.wait {
+        set(WaitPolicy::VARIABLE, policy.name());
     }
     if let Some(policy) = arguments.zio_policy {
         set("TASIO_ZIO_POLICY", if matches!(policy, ZioPolicy::Always) { "always" } else { "auto" });

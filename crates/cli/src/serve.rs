@@ -28,6 +28,7 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
         return write!(io::stdout(), "{}", config.effective()).map_err(failure);
     }
     ignore_broken_pipes();
+    config.wait_policy().choose();
     let failure =
         |error| Error::new("start the service", error, "check the limits on descriptors and processes");
     // SAFETY: no thread has been started yet.

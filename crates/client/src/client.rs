@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use tasio_control::discovery;
 use tasio_queues::Terms;
 use tasio_queues::control::{Audience, Refusal, Request};
+use tasio_spin::WaitPolicy;
 
 use crate::attachment::RETRY;
 use crate::fallback::Tally;
@@ -79,6 +80,7 @@ impl Client {
     pub fn attach_at(&self, paths: Vec<PathBuf>) {
         let _ = self.paths.set(paths);
         self.is_eager();
+        WaitPolicy::current();
         let mut state = lock(&self.state);
         if matches!(*state, State::Detached(_)) {
             *state = self.attach().map_or(DETACHED, State::Attached);

@@ -42,6 +42,7 @@ impl MessageScore {
 
     pub(crate) fn reset(&self) {
         self.score.store(0, Relaxed);
+        self.partly_read.store(0, Relaxed);
     }
 }
 

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
-use tasio_spin::Spinner;
+use tasio_spin::{Spinner, WaitPolicy};
 use zerocopy::FromZeros;
 
 use crate::Session;
@@ -32,8 +32,15 @@ const BULK_WAITS: u8 = 3;
 pub struct Pacing {
     work: Cell<usize>,
     bulk_waits_left: Cell<u8>,
-    spinner: Cell<MaybeUninit<Spinner>>,
-    has_spinner: Cell<bool>,
+    history: Cell<MaybeUninit<History>>,
+    has_history: Cell<bool>,
+}
+
+/// The part of [`Pacing`] that cannot start as zeros.
+#[derive(Clone, Copy, Default)]
+struct History {
+    spinner: Spinner,
+    began_batch: Option<Instant>,
 }
 
 impl Pacing {
@@ -42,8 +49,8 @@ impl Pacing {
         Self {
             work: Cell::new(0),
             bulk_waits_left: Cell::new(0),
-            spinner: Cell::new(MaybeUninit::uninit()),
-            has_spinner: Cell::new(false),
+            history: Cell::new(MaybeUninit::uninit()),
+            has_history: Cell::new(false),
         }
     }
 
@@ -71,7 +78,9 @@ impl Pacing {
     /// owes time to a program that shares that CPU, and ignores its yields, so a spin would hold up its own bytes.
     #[inline]
     pub(crate) fn forbids_spinning(&self, session: &Session) -> bool {
-        let forbids = self.bulk_waits_left.get() != 0 && session.handoff().is_service_here();
+        let forbids = self.bulk_waits_left.get() != 0
+            && session.handoff().is_service_here()
+            && WaitPolicy::current() != WaitPolicy::Poll;
         if forbids {
             session.handoff().wake_service();
         }
@@ -86,15 +95,25 @@ impl Pacing {
     }
 
     #[inline]
-    pub(crate) fn spinner(&self) -> Spinner {
+    fn history(&self) -> History {
         // SAFETY: the flag is set only once the value is.
-        if self.has_spinner.get() { unsafe { self.spinner.get().assume_init() } } else { Spinner::default() }
+        if self.has_history.get() { unsafe { self.history.get().assume_init() } } else { History::default() }
+    }
+
+    #[inline]
+    fn set_history(&self, history: History) {
+        self.history.set(MaybeUninit::new(history));
+        self.has_history.set(true);
+    }
+
+    #[inline]
+    pub(crate) fn spinner(&self) -> Spinner {
+        self.history().spinner
     }
 
     #[inline]
     pub(crate) fn set_spinner(&self, spinner: Spinner) {
-        self.spinner.set(MaybeUninit::new(spinner));
-        self.has_spinner.set(true);
+        self.set_history(History { spinner, began_batch: None });
     }
 
     #[inline]
@@ -106,18 +125,18 @@ impl Pacing {
     }
 
     fn pause_if_due(&self, session: &Session, is_new_batch: bool) {
-        let mut spinner = self.spinner();
+        let mut history = self.history();
         let now = Instant::now();
         if is_new_batch {
-            spinner.began_batch = Some(now);
+            history.began_batch = Some(now);
         }
-        if self.work.get() >= MAX_WORK || spinner.began_batch.is_some_and(|began| now - began >= MAX_DURATION)
+        if self.work.get() >= MAX_WORK || history.began_batch.is_some_and(|began| now - began >= MAX_DURATION)
         {
             if !session.is_sandboxed() {
-                spinner.give_way(now, session.handoff());
+                history.spinner.give_way(now, session.handoff());
             }
             self.end_batch();
         }
-        self.set_spinner(spinner);
+        self.set_history(history);
     }
 }

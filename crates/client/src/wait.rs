@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex;
 use tasio_queues::WaitQueue;
-use tasio_spin::{Spin, Spinner};
+use tasio_spin::{Spin, Spinner, WaitPolicy};
 
 use crate::{Connection, Errno, Pacing, Readiness, Session};
 
@@ -23,6 +23,9 @@ pub const SPINNING_KERNEL_GAP: Duration = Duration::from_micros(5);
 
 /// How often it polls them while they are quiet and accelerated sockets keep it busy.
 pub const BUSY_KERNEL_GAP: Duration = Duration::from_micros(30);
+
+/// How often a thread that never sleeps does the checks that others do between sleeps.
+pub(crate) const POLLING_TICK: Duration = Duration::from_millis(1);
 
 /// How long a read that has part of a large message may wait for more of it.
 const REST_OF_MESSAGE: Duration = Duration::from_millis(1);
@@ -81,6 +84,8 @@ pub struct Wait<C: Caller> {
     spinner: Spinner,
     spin: Spin,
     kernel_due: Instant,
+    /// When the present round of spinning began, under [`WaitPolicy::Poll`]. The sleep that follows it takes no time.
+    polling_since: Option<Instant>,
     caller: PhantomData<C>,
 }
 
@@ -94,6 +99,7 @@ impl<C: Caller> Wait<C> {
             spinner: C::with_pacing(Pacing::spinner),
             spin: Spin::new(now),
             kernel_due: now + SPINNING_KERNEL_GAP,
+            polling_since: None,
             caller: PhantomData,
         }
     }
@@ -147,8 +153,14 @@ impl<C: Caller> Wait<C> {
     /// Lets a moment pass. It is false once spinning is over.
     #[inline]
     pub fn spin(&mut self, session: &Session) -> bool {
-        !(self.has_expired() || C::is_interrupted() || session.is_sandboxed())
+        !(self.has_expired() || C::is_interrupted() || session.is_sandboxed() || self.is_round_over())
             && self.spinner.spin_once(&mut self.spin, Some(session.handoff()))
+    }
+
+    #[inline]
+    fn is_round_over(&mut self) -> bool {
+        WaitPolicy::current() == WaitPolicy::Poll
+            && self.spin.now - *self.polling_since.get_or_insert(self.spin.now) >= POLLING_TICK
     }
 
     /// Whether a spin should poll the kernel's descriptors now.
@@ -163,6 +175,7 @@ impl<C: Caller> Wait<C> {
 
     /// Runs a call that sleeps for the time that it is given, which is `most` or what is left before the deadline.
     pub fn sleep<T>(&mut self, most: Duration, call: impl FnOnce(Duration) -> T) -> T {
+        let most = if self.polling_since.take().is_some() { Duration::ZERO } else { most };
         let result = call(self.deadline.map_or(most, |deadline| (deadline - self.now()).min(most)));
         self.update_clock();
         result

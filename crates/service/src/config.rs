@@ -17,13 +17,14 @@ use rustix::process::{Resource, geteuid, getrlimit};
 use serde::Deserialize;
 use tasio_nic::{Device, Xdp, XdpAttachment, XdpMode};
 use tasio_slowpath::{Capacity, Scaling};
+use tasio_spin::WaitPolicy;
 use tracing::Level;
 
 use self::file::{joined, many, one};
 use self::policy::{LimitKeys, RuleKeys};
 pub(crate) use self::scaling::{Background, PolicyName, ScalingKeys};
 use self::values::{Cidr, CongestionName, ControlInterval, Cores, DrainTime, Gateway, LogLevel, XdpModeName};
-pub use self::values::{DeviceName, MetricsAddress};
+pub use self::values::{DeviceName, MetricsAddress, WaitName};
 
 /// How long open connections are given to finish when the service is asked to stop.
 const DRAIN: Duration = Duration::from_secs(5);
@@ -70,6 +71,10 @@ pub struct Config {
     #[arg(long, hide = true, value_name = "THREADS", requires = "cores")]
     #[serde(skip)]
     pub(crate) shuffle_groups: Option<NonZeroU8>,
+    /// auto spins while that pays, poll never sleeps, and sleep never spins [default: auto]
+    #[arg(long, value_name = "POLICY")]
+    #[serde(deserialize_with = "one")]
+    wait: Option<WaitName>,
     /// Sends same-host connections through the fast path too
     #[arg(long)]
     #[serde(alias = "no_splice", deserialize_with = "file::switch")]
@@ -110,6 +115,7 @@ impl Config {
             control_interval: flags.control_interval.or(self.control_interval),
             cores: flags.cores.or(self.cores),
             shuffle_groups: flags.shuffle_groups,
+            wait: flags.wait.or(self.wait),
             no_splice: flags.no_splice || self.no_splice,
             drain: flags.drain.or(self.drain),
             metrics: flags.metrics.or(self.metrics),
@@ -160,6 +166,11 @@ impl Config {
     /// Whether the service would share the kernel's addresses on a device.
     pub fn shares_addresses(&self) -> bool {
         matches!(self.device, Some(DeviceName::Xdp(_))) && self.ip.is_empty()
+    }
+
+    /// How the service's threads wait for work.
+    pub fn wait_policy(&self) -> WaitPolicy {
+        self.wait.map(|name| name.0).unwrap_or_default()
     }
 
     /// The least level of what is logged.

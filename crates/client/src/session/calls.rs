@@ -12,6 +12,7 @@ use tasio_queues::control::{Reply, Request};
 use tasio_spin::Spin;
 
 use super::{Session, Unanswered};
+use crate::wait::POLLING_TICK;
 use crate::{Errno, Fallback, lock};
 
 /// A thread that waits at the mailbox wakes this often, to check that the service is still there.
@@ -81,7 +82,7 @@ impl Session {
         let mut sleeps = 0;
         while sleeps < ReplyTimeout::Long as i64 * SLEEPS_PER_SECOND {
             let is_spinning = self.attachment.adapter.run_service() && self.check_alive()
-                || spinner.spin_once(&mut spin, Some(self.handoff()));
+                || spin.waited() < POLLING_TICK && spinner.spin_once(&mut spin, Some(self.handoff()));
             let parked = (!is_spinning).then(|| mailbox.wait_queue.announce());
             if let Some(answer) = mailbox.take_answer() {
                 spinner.finish(spin, Instant::now());

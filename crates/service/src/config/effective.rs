@@ -66,6 +66,7 @@ impl Config {
             ("congestion", text(self.congestion.unwrap_or_default().0.name())),
             ("control-interval", self.control_interval.and_then(|interval| time(interval.0))),
             ("cores", cpus.and_then(|cpus| text(cpus.join(",")))),
+            ("wait", text(self.wait_policy().name())),
             ("no-splice", Some(self.no_splice.into())),
             ("drain", time(self.drain_time())),
             ("metrics", self.metrics.and_then(|address| text(address.0))),

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use rustix::thread::CpuSet;
 use tasio_nic::XdpMode;
 use tasio_queues::Congestion;
+use tasio_spin::WaitPolicy;
 use tracing::Level;
 
 use super::file::{choose, nearest};
@@ -147,6 +148,18 @@ impl FromStr for CongestionName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         text.parse().or_else(|_| choose(text, Congestion::ALL.map(|known| (known.name(), known)))).map(Self)
+    }
+}
+
+/// The name of a wait policy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WaitName(pub WaitPolicy);
+
+impl FromStr for WaitName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        choose(text, WaitPolicy::ALL.map(|policy| (policy.name(), policy))).map(Self)
     }
 }
 
