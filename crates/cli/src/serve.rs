@@ -10,7 +10,8 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tasio_control::discovery::{self, SYSTEM_SOCKET};
-use tasio_service::{Config, Directive, Error, Guardian, Remote, Service};
+use tasio_control::lease;
+use tasio_service::{Config, Directive, Error, Guardian, Remote, Service, make_directory};
 use tasio_watch::metrics;
 
 use crate::arguments::ServeArgs;
@@ -57,6 +58,10 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
         spawn("tasio-metrics", move || metrics::serve(&listener, socket)).map_err(failure)?;
     }
     let device = config.device.as_ref().map_or("no device".into(), ToString::to_string);
+    if on_demand {
+        // What makes this fail makes listening fail too, with a better message.
+        let _ = make_directory(&socket).map(|()| lease::offer(&socket));
+    }
     let service = Service::start(config, &socket)?;
     if let Err(error) = update_reservation(&socket) {
         tracing::warn!("cannot update {}: {error}", reservation::marker_of(&socket).display());

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use tasio_control::discovery;
+use tasio_control::{discovery, lease};
 use tasio_queues::Terms;
 use tasio_queues::control::{Audience, Refusal, Request};
 use tasio_spin::WaitPolicy;
@@ -69,20 +69,32 @@ impl Client {
         }
     }
 
-    /// Attaches now, while the process is still the user and in the root that it was started with. Later tries use
-    /// the same paths, since programs overwrite their environment and change directory.
-    pub fn attach_early(&self) {
+    /// Reads the environment for good, since programs overwrite theirs and change directory. It attaches only if that is
+    /// the one way to keep the service from leaving.
+    pub fn configure(&self) {
         let paths = discovery::candidates().into_iter().filter_map(|path| std::path::absolute(path).ok());
-        self.attach_at(paths.collect());
+        let paths = self.paths.get_or_init(|| paths.collect());
+        self.is_eager();
+        WaitPolicy::current();
+        // Only the last path can be that of a service on demand.
+        match paths.last().map(|path| lease::take(path).and_then(|lease| self.adapter.keep(lease))) {
+            Some(Ok(lease)) => std::mem::forget(lease),
+            None | Some(Err(Errno::NOENT)) => {}
+            Some(Err(_)) => self.attach_now(),
+        }
     }
 
     /// Attaches to a service at one of these paths, and from now on looks nowhere else.
     pub fn attach_at(&self, paths: Vec<PathBuf>) {
         let _ = self.paths.set(paths);
-        self.is_eager();
-        WaitPolicy::current();
+        self.attach_now();
+    }
+
+    /// Attaches before there is a need to, while the process still has the user, the root and the namespaces that it
+    /// was started with.
+    pub fn attach_now(&self) {
         let mut state = lock(&self.state);
-        if matches!(*state, State::Detached(_)) {
+        if matches!(*state, State::Detached(_)) && !self.is_sandboxed() {
             *state = self.attach().map_or(DETACHED, State::Attached);
         }
     }

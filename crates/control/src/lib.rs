@@ -6,6 +6,7 @@
 pub mod ancillary;
 pub mod discovery;
 pub mod doorbell;
+pub mod lease;
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

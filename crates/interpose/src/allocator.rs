@@ -1,6 +1,7 @@
 //! A heap apart from the program's.
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::cell::UnsafeCell;
 use std::ptr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -70,6 +71,30 @@ impl FreeList {
     }
 }
 
+/// The first few small blocks. They are all that most processes need, and save those a mapping and its page tables.
+#[repr(C, align(256))]
+struct FirstBlocks {
+    bytes: UnsafeCell<[u8; FirstBlocks::SIZE]>,
+    used: AtomicUsize,
+}
+
+// SAFETY: each part is handed out once.
+unsafe impl Sync for FirstBlocks {}
+
+static FIRST_BLOCKS: FirstBlocks =
+    FirstBlocks { bytes: UnsafeCell::new([0; FirstBlocks::SIZE]), used: AtomicUsize::new(0) };
+
+impl FirstBlocks {
+    const SIZE: usize = 2048;
+
+    /// A block that is aligned to its size, which is a power of two.
+    fn take(&self, size: usize) -> Option<*mut u8> {
+        let grown = |used: usize| Some(used.next_multiple_of(size) + size).filter(|&used| used <= Self::SIZE);
+        let used = (size <= align_of::<Self>()).then(|| self.used.fetch_update(Relaxed, Relaxed, grown))?.ok()?;
+        Some(self.bytes.get().cast::<u8>().wrapping_add(used.next_multiple_of(size)))
+    }
+}
+
 /// The size of the blocks that serve `layout`, and their list.
 fn class_of(layout: Layout) -> Option<(usize, &'static FreeList)> {
     let size = layout.size().max(layout.align()).max(SMALLEST);
@@ -92,7 +117,8 @@ unsafe impl GlobalAlloc for PrivateAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let Some((size, list)) = class_of(layout) else { return map(layout.size(), layout.align()) };
         let chunk = size.max(CHUNK);
-        let (block, blocks) = list.pop().unwrap_or_else(|| (map(chunk, size), chunk / size));
+        let fresh = || FIRST_BLOCKS.take(size).map_or_else(|| (map(chunk, size), chunk / size), |block| (block, 1));
+        let (block, blocks) = list.pop().unwrap_or_else(fresh);
         if blocks > 1 && !block.is_null() {
             // SAFETY: the rest of the run is unused.
             unsafe { list.push(block.add(size), blocks - 1) };

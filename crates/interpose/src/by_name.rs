@@ -10,7 +10,7 @@
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use rustix::mm::{MprotectFlags, mprotect};
 
@@ -23,12 +23,24 @@ use crate::shared::SHARED;
 /// What each library exports, to do its own part.
 const ENTRY: &std::ffi::CStr = c"tasio_redirect_libc";
 
-/// Redirects libc's symbols for every library of tasio's, unless that has been done.
+/// How often a thread yields to one that is redirecting. That may be a thread that this signal handler has interrupted,
+/// or one that a `fork` has left behind.
+const MAX_YIELDS: usize = 100_000;
+
+/// Redirects libc's symbols for every library of tasio's, unless that has been done. It copies a dozen of libc's pages,
+/// so it waits until the program first loads a library, looks a function up or installs a seccomp filter.
 pub fn redirect() {
-    let is_wanted = || Mode::so_far().intersects(Mode::TCP | Mode::ZIO);
-    if !SHARED.redirected.load(Relaxed) && is_wanted() && !SHARED.redirected.swap(true, SeqCst) {
+    if SHARED.is_redirected.load(Acquire) || Mode::so_far().is_empty() {
+        return;
+    }
+    if SHARED.is_redirecting.swap(true, SeqCst) {
+        for _ in (0..MAX_YIELDS).take_while(|_| !SHARED.is_redirected.load(Acquire)) {
+            rustix::thread::sched_yield();
+        }
+    } else {
         call(loader::first_definition(ENTRY));
     }
+    SHARED.is_redirected.store(true, SeqCst);
 }
 
 fn call(entry: Option<*mut c_void>) {

@@ -7,13 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 use crate::mode::{Mode, SINGLE_THREADED, is_active};
 use crate::report::Section;
 use crate::shared::SHARED;
-use crate::{by_name, errno, loader, next, report};
+use crate::{errno, loader, report};
 
 /// Makes the calling crate a preloadable library. Its constructor is `$start`, a `fn()`, which runs only
 /// if the library [is active](crate::is_active). `$section` is its [part of the report](report::Section).
 ///
-/// It installs the [`PrivateAllocator`](crate::PrivateAllocator), resolves every [`next!`] before
-/// `$start` runs, and exports `_exit`, `_Exit` and `quick_exit`, so that the
+/// It installs the [`PrivateAllocator`](crate::PrivateAllocator), and exports `_exit`, `_Exit` and `quick_exit`, so that the
 /// [`report`] is written however the process exits. Other libraries' constructors may call an exported function
 /// before `$start` has run.
 #[macro_export]
@@ -40,8 +39,7 @@ macro_rules! library {
             #[unsafe(link_section = ".fini_array")]
             static DESTRUCTOR: extern "C" fn() = $crate::macro_support::destruct;
 
-            // A constructor that runs before ours may look a function up.
-    $crate::before!(|_| $crate::macro_support::redirect() => dlopen, dlsym, dlvsym);
+            $crate::before!(|_| $crate::macro_support::redirect() => dlopen, dlmopen, dlsym, dlvsym);
 
             #[unsafe(no_mangle)]
             extern "C" fn tasio_redirect_libc() {
@@ -101,7 +99,6 @@ pub(crate) fn pid() -> i32 {
 /// The body of a library's constructor.
 pub fn start(library: fn(), section: Section) {
     errno::preserved(|| {
-        next::resolve_all();
         if let Some(flag) = loader::first_definition(SINGLE_THREADED) {
             SINGLE_THREADED_FLAG.store(flag.cast(), Relaxed);
         }
@@ -117,12 +114,11 @@ pub fn start(library: fn(), section: Section) {
         unsafe { libc::pthread_atfork(None, None, Some(enter_child)) };
         if is_active(section) {
             library();
-            by_name::redirect();
         }
     });
 }
 
-/// Whether this library's constructor has been called, and so every [`next!`] is resolved.
+/// Whether this library's constructor has been called.
 #[inline]
 pub fn has_started() -> bool {
     STARTED.load(SeqCst)

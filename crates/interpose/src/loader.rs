@@ -47,8 +47,8 @@ pub(crate) struct Object(&'static LinkMap);
 
 /// Every object, in the order in which the loader searches them.
 pub(crate) fn objects() -> impl Iterator<Item = Object> {
-    // SAFETY: the loader links the list before it runs any code. The libraries stop reading it once their
-    // constructors have run, and what was loaded with the program is never unloaded.
+    // SAFETY: the loader links the list before it runs any code. The libraries stop reading it before the
+    // program's first `dlopen`, and what was loaded with the program is never unloaded.
     unsafe { std::iter::successors(_r_debug.first.as_ref(), |map| map.next.as_ref()).map(Object) }
 }
 

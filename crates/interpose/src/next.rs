@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::{errno, loader};
 
@@ -60,8 +61,8 @@ impl Symbol {
     #[cold]
     fn resolve(&self) -> *mut c_void {
         let address = loader::next_definition(self.name).unwrap_or(missing as *mut c_void);
-        self.address.store(address, Relaxed);
-        address
+        // Another thread may have resolved it, and then redirected the symbol that this one has just read.
+        self.address.compare_exchange(ptr::null_mut(), address, SeqCst, SeqCst).err().unwrap_or(address)
     }
 }
 

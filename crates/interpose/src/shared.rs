@@ -12,14 +12,16 @@ pub(crate) struct Shared {
     pub(crate) pid: AtomicI32,
     /// The bits of a `Mode`.
     pub(crate) mode: AtomicU8,
-    /// Whether libc's symbols have been redirected to the exports.
-    pub(crate) redirected: AtomicBool,
-    pub(crate) hidden: hidden::Table,
+    /// Whether a thread has begun to redirect libc's symbols to the exports, and whether it has finished.
+    pub(crate) is_redirecting: AtomicBool,
+    pub(crate) is_redirected: AtomicBool,
     pub(crate) report: report::State,
+    /// It comes last, so that a process which hides nothing touches only one page of all this.
+    pub(crate) hidden: hidden::Table,
 }
 
 /// Every library exports this symbol and reaches it through its global offset table, so all use the
 /// copy in the library that was loaded first.
-#[unsafe(export_name = "tasio_shared_state_v4")]
+#[unsafe(export_name = "tasio_shared_state_v5")]
 // SAFETY: the type is `FromZeros`, whose own constructor is not `const`.
 pub(crate) static SHARED: Shared = unsafe { std::mem::zeroed() };

@@ -42,6 +42,7 @@ fn connect(socket: &OwnedFd, name: &str) -> rustix::io::Result<()> {
 
 /// Says that the process is about to install a seccomp filter.
 pub fn before_seccomp_filter() {
+    crate::by_name::redirect();
     SHARED.report.file.before_seccomp_filter();
     let summary = &SHARED.report.summary;
     summary.socket.before_seccomp_filter();

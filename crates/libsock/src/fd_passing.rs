@@ -21,9 +21,6 @@ use crate::table::{self, Tag};
 use crate::takeover::{self, Switching};
 use crate::{epoll, listening, thread, transition, usage};
 
-/// Without `/proc`, inherited sockets are looked for below this number.
-const SEARCHED: c_int = 1024;
-
 /// How a descriptor leaves the process.
 #[derive(Clone, Copy)]
 enum Departure {
@@ -171,8 +168,10 @@ pub(crate) fn adopt(fd: c_int, transit: Transit) {
 }
 
 /// Adopts the sockets that were open when the program started.
-pub(crate) fn adopt_inherited() {
-    let sockets = kernel::open_sockets().unwrap_or_else(|| (0..SEARCHED).collect());
+pub(crate) fn adopt_inherited(sockets: Vec<c_int>) {
+    if sockets.is_empty() {
+        return;
+    }
     let mut numbers =
         Vec::from_iter(sockets.into_iter().filter(|&fd| !hidden::is_hidden(fd) && table::tag(fd).is_none()));
     // Duplicates of a kernel connection share one entry, which must have them all before it can be taken over.

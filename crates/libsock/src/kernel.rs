@@ -60,8 +60,29 @@ pub(crate) fn is_ready(fd: c_int, events: i16) -> bool {
     unsafe { syscall!(SYS_ppoll, &raw mut entry, 1, &raw const instant, 0, 8) == Ok(1) }
 }
 
-/// The open descriptors that are sockets, if `/proc` is mounted.
-pub(crate) fn open_sockets() -> Option<Vec<c_int>> {
+/// The open descriptors that may be sockets.
+pub(crate) fn open_sockets() -> Vec<c_int> {
+    /// Asking about up to this many numbers is quicker than listing them.
+    const FEW: c_int = 64;
+    /// Without `/proc`, sockets are looked for below this number.
+    const SEARCHED: c_int = 1024;
+    // Since Linux 6.2 the directory's size is the number of open descriptors.
+    let mut unseen = rustix::fs::stat("/proc/self/fd").map_or(0, |directory| directory.st_size);
+    let mut found = Vec::new();
+    for fd in 0..if unseen == 0 { 0 } else { FEW } {
+        match rustix::net::sockopt::socket_type(borrow(fd)) {
+            Err(Errno::BADF) => continue,
+            kind => found.extend(kind.is_ok().then_some(fd)),
+        }
+        unseen -= 1;
+        if unseen == 0 {
+            return found;
+        }
+    }
+    listed_sockets().unwrap_or_else(|| (0..SEARCHED).collect())
+}
+
+fn listed_sockets() -> Option<Vec<c_int>> {
     use rustix::fs::{Mode, RawDir, open, readlinkat_raw};
     let directory = open("/proc/self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let mut space = Vec::with_capacity(4096);

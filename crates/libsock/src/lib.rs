@@ -77,8 +77,9 @@ fn start() {
         // SAFETY: it is the address of the symbol that the function asks for.
         unsafe { tasio_client::use_zio(loader::first_definition) };
         stdio::start();
-        CLIENT.attach_early();
-        fd_passing::adopt_inherited();
+        let inherited = kernel::open_sockets();
+        CLIENT.configure();
+        fd_passing::adopt_inherited(inherited);
     });
 }
 

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use rustix::process::geteuid;
 use tasio_control::discovery::{self, Credentials, SOCKET_VARIABLE};
+use tasio_control::lease;
 
 use crate::Error;
 
@@ -60,7 +61,7 @@ impl Drop for SocketLock {
 }
 
 /// Makes the directories of the default sockets. Any other is the user's to make.
-fn make_directory(socket: &Path) -> io::Result<()> {
+pub fn make_directory(socket: &Path) -> io::Result<()> {
     let Some(directory) = socket.parent() else { return Ok(()) };
     if directory != discovery::user_directory() && socket != Path::new(discovery::SYSTEM_SOCKET) {
         return Ok(());
@@ -129,9 +130,15 @@ impl ControlListener {
         }
     }
 
+    /// Whether a program that has yet to attach wants the service to stay.
+    pub(crate) fn is_leased(&self) -> bool {
+        self.socket_lock.as_ref().is_some_and(|socket_lock| lease::is_taken(&socket_lock.path))
+    }
+
     /// Removes the socket's name now, and not at the end. No more processes can then connect.
     pub(crate) fn unlink(&mut self) {
         if let Some(socket_lock) = self.socket_lock.take() {
+            lease::withdraw(&socket_lock.path);
             let _ = fs::remove_file(&socket_lock.path);
         }
     }

@@ -72,7 +72,7 @@ const PR_GET_AUXV: i32 = 0x4155_5856;
 pub static SOCKETS: &[Call] = calls! {
     SYS_accept4, SYS_clock_gettime, SYS_connect, SYS_dup3, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2,
     SYS_eventfd2, SYS_fcntl(BAD, libc::F_GET_SEALS), SYS_fcntl(BAD, libc::F_GETLK),
-    SYS_fcntl(BAD, libc::F_OFD_SETLK), SYS_futex(BAD, libc::FUTEX_WAIT),
+    SYS_fcntl(BAD, libc::F_OFD_SETLK), SYS_flock, SYS_futex(BAD, libc::FUTEX_WAIT),
     SYS_futex(BAD, libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG), SYS_getcpu, SYS_getcwd, SYS_getdents64,
     SYS_geteuid, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_ioctl(BAD, FIONREAD),
     SYS_madvise(BAD, 0, libc::MADV_DONTDUMP), SYS_madvise(BAD, 0, libc::MADV_REMOVE),
@@ -111,7 +111,7 @@ pub static SUMMARY: &[Call] = calls! {
 /// device or the summary's helper.
 pub static DAEMON: &[Call] = calls! {
     SYS_bind, SYS_chdir, SYS_clock_nanosleep, SYS_clone(libc::CLONE_THREAD), SYS_clone3, SYS_close_range,
-    SYS_epoll_create1, SYS_fallocate, SYS_flock, SYS_ftruncate, SYS_gettid, SYS_listen,
+    SYS_epoll_create1, SYS_fallocate, SYS_ftruncate, SYS_gettid, SYS_listen,
     SYS_madvise(BAD, 0, libc::MADV_REMOVE), SYS_memfd_create, SYS_pidfd_open, SYS_pipe2,
     SYS_prctl(libc::PR_GET_CHILD_SUBREAPER), SYS_prctl(libc::PR_SET_CHILD_SUBREAPER),
     SYS_prctl(libc::PR_SET_NAME), SYS_recvfrom, SYS_sched_getaffinity, SYS_sched_setaffinity, SYS_setsid,

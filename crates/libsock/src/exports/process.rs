@@ -1,6 +1,8 @@
 //! Starting programs and processes, and changes to what a process may do.
 
 use std::ffi::{c_int, c_ulong, c_void};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tasio_client::Fallback;
 use tasio_interpose::{before, next};
@@ -19,6 +21,25 @@ pub(super) fn before_exec() {
 fn before_spawn() {
     if table::end() != 0 {
         entry::inside(fd_passing::before_spawn);
+    }
+}
+
+/// Precedes a change after which the process may be unable to reach its service, or be another user to it.
+pub(super) fn before_confinement() {
+    // Some programs change their user for each request.
+    static HAS_TRIED: AtomicBool = AtomicBool::new(false);
+    if entry::is_active() && !HAS_TRIED.load(Relaxed) {
+        entry::inside_own_process(|| {
+            CLIENT.attach_now();
+            HAS_TRIED.store(true, Relaxed);
+        });
+    }
+}
+
+/// Does likewise for a child that `clone` makes with these flags, which inherits the attachment.
+pub(super) fn before_clone(flags: c_int) {
+    if flags & (libc::CLONE_NEWNS | libc::CLONE_NEWUSER | libc::CLONE_NEWNET | libc::CLONE_NEWPID) != 0 {
+        before_confinement();
     }
 }
 
@@ -52,6 +73,8 @@ unsafe fn before_limit(resource: c_int, limit: *const libc::rlimit) {
 
 before!(|_| before_exec() => execve, execveat, fexecve, execv, execvp, execvpe, execl, execlp, execle);
 before!(|_| before_spawn() => posix_spawn, posix_spawnp, pidfd_spawn, pidfd_spawnp, system, popen);
+before!(|_| before_confinement() => setuid, seteuid, setreuid, setresuid, setfsuid, setgid, setegid, setregid, setresgid,
+    setfsgid, setgroups, initgroups, capset, chroot, pivot_root, unshare, setns);
 before!(|_| if entry::is_active() { thread::note_vfork() } => vfork, __vfork);
 
 /// Runs a call that forks without running the handlers that `fork` would.
@@ -109,6 +132,7 @@ exports! {
             thread::note_vfork();
         }
         let Some(start) = entry.filter(|_| is_fork(flags)).map(|entry| (entry, argument)) else { return real() };
+        before_clone(flags);
         let real = next!(clone: fn(Entry, usize, c_int, *const (Entry, *mut c_void), ...) -> c_int);
         forking(|| real(enter_clone, stack, flags, &start, parent_id, tls, child_id))
     };

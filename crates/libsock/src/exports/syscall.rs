@@ -118,22 +118,23 @@ unsafe fn call_export(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<
     }
 }
 
-/// Whether the call makes a process that goes on from here with its own memory and descriptors.
+/// The call's flags for `clone`, if it makes a process that goes on from here with its own memory and descriptors.
 ///
 /// # Safety
 /// As the system call.
-unsafe fn forks(number: c_long, [first, second, ..]: [usize; 6]) -> bool {
+unsafe fn fork_flags(number: c_long, [first, second, ..]: [usize; 6]) -> Option<c_int> {
     let arguments = <*const u64>::from_word(first);
-    match number {
+    let flags = match number {
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_fork => true,
-        libc::SYS_clone => process::is_fork(c_int::from_word(first)) && second == 0,
+        libc::SYS_fork => Some(0),
+        libc::SYS_clone if second == 0 => Some(c_int::from_word(first)),
         // SAFETY: `clone3`'s first argument starts with the flags, and its sixth word is the stack.
         libc::SYS_clone3 if is_plausible(arguments) && second >= 64 => unsafe {
-            process::is_fork(arguments.cast::<c_int>().read()) && arguments.add(5).read() == 0
+            (arguments.add(5).read() == 0).then(|| arguments.cast::<c_int>().read())
         },
-        _ => false,
-    }
+        _ => None,
+    };
+    flags.filter(|&flags| process::is_fork(flags))
 }
 
 /// Leaves to the kernel the sockets that `io_uring_register` is about to put in a ring's own table.
@@ -164,7 +165,10 @@ exports! {
         let words = [a, b, c, d, e, f];
         match number {
             _ if number == libc::SYS_futex || Guard::is_held() => {}
-            _ if forks(number, words) => return process::forking(real),
+            libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid | libc::SYS_setfsuid | libc::SYS_setgid
+            | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setfsgid | libc::SYS_setgroups | libc::SYS_capset
+            | libc::SYS_chroot | libc::SYS_pivot_root | libc::SYS_unshare | libc::SYS_setns
+            | libc::SYS_landlock_restrict_self => process::before_confinement(),
             libc::SYS_execve | libc::SYS_execveat => process::before_exec(),
             libc::SYS_io_uring_setup => {
                 entry::inside_own_process(|| CLIENT.note_io_uring());
@@ -178,7 +182,11 @@ exports! {
             libc::SYS_io_uring_register => before_registering(u32::from_word(b), c, u32::from_word(d)),
             // Strict mode, or a filter that is not just a question.
             libc::SYS_seccomp if a == 0 && b == 0 || a == 1 && c != 0 => process::enter_sandbox(),
-            _ => return call_export(number, words).unwrap_or_else(real),
+            _ => {
+                let Some(flags) = fork_flags(number, words) else { return call_export(number, words).unwrap_or_else(real) };
+                process::before_clone(flags);
+                return process::forking(real);
+            }
         }
         real()
     };

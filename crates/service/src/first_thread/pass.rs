@@ -25,6 +25,9 @@ const SETTLING_TRIPS: usize = 4;
 /// How often the counters are checked for something to warn of.
 const REVIEW: Duration = Duration::from_secs(1);
 
+/// How often a service on demand that has no client checks for leases.
+const LEASE_GAP: Duration = Duration::from_secs(1);
+
 /// Sleeping to lend the CPU, and being woken, cost about as much as a program spends on this many sockets.
 const MIN_MARKS_TO_LEND: u32 = 8;
 
@@ -122,13 +125,14 @@ impl Worker for Service {
 
     fn idle(&mut self) {
         let is_unused = self.clients.is_empty() && self.paths.inventory().sockets == 0;
-        let left =
-            self.linger.filter(|_| is_unused).map(|linger| linger.saturating_sub(self.io.now - self.used_at));
-        self.sleep(left);
-        if !is_unused || !self.clients.is_empty() {
+        let linger = self.linger.filter(|_| is_unused);
+        let left = linger.map(|linger| linger.saturating_sub(self.io.now - self.used_at));
+        self.sleep(left.map(|left| left.min(LEASE_GAP)));
+        if !is_unused || !self.clients.is_empty() || linger.is_some() && self.control_listener.is_leased() {
             self.used_at = self.io.now;
+        } else {
+            self.stopping |= left == Some(Duration::ZERO);
         }
-        self.stopping |= left == Some(Duration::ZERO) && self.clients.is_empty();
     }
 
     fn announce_sleep(&mut self, timeout: &mut Option<Duration>) -> bool {
