@@ -16,6 +16,10 @@ use super::worker::{Address, FILE_NAME, Interface, Job, Task, file_contents};
 
 const MEBIBYTE: f64 = 1_048_576.0;
 
+/// Keeps nginx from making its directories outside the testbed's folder.
+pub(super) const NGINX_TEMP_PATHS: &str = "client_body_temp_path temp; proxy_temp_path temp; \
+    fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;";
+
 /// Returns a client's output, and the CPU time before and after it.
 pub(super) fn run_client(
     testbed: &mut Testbed<'_>,
@@ -35,40 +39,57 @@ pub(super) fn redis_rate(output: &str) -> Result<f64> {
     rate.with_context(|| format!("redis-benchmark said {output:?}"))
 }
 
-/// GETs of a key that is not set.
-pub(super) fn redis(testbed: &mut Testbed<'_>, clients: usize, keep_alive: bool) -> Result<Figures> {
+/// Starts Redis, and returns the flags with which a client reaches it.
+pub(super) fn start_redis(testbed: &mut Testbed<'_>) -> Result<String> {
     let address = testbed.address(Side::Server)?;
     let (listen, connect) = match &address {
         Address::Tcp(to) => {
             (format!("--bind {} --port {}", to.ip(), to.port()), format!("-h {} -p {}", to.ip(), to.port()))
         }
         Address::Unix(path) => {
-            (format!("--port 0 --unixsocket {}", path.display()), format!("-s {}", path.display()))
+            let path = path.display();
+            (format!("--port 0 --unixsocket {path} --unixsocketperm 666"), format!("-s {path}"))
         }
     };
     let mut server = testbed.program(Side::Server, "redis-server");
     server.args(["--save", "", "--protected-mode", "no"]).args(listen.split(' '));
     testbed.start_server(&mut server, &address)?;
-    // redis-benchmark runs for a count, not a time, so the count grows until it takes long enough.
-    let length = testbed.settings.seconds * 2;
-    let fewest_each = if testbed.path == Path::Spliced { 4 * EXCHANGES_TO_SPLICE } else { 4 };
-    let mut requests = (f64::from(fewest_each) * clients as f64).max(500.0);
+    Ok(connect)
+}
+
+/// redis-benchmark runs for a count, not a time, so the count grows from `fewest` until it takes about `length`.
+pub(super) fn grow_count(
+    fewest: f64,
+    length: Duration,
+    mut run: impl FnMut(f64) -> Result<Figures>,
+) -> Result<Figures> {
+    let mut requests = fewest.max(500.0);
     let mut is_warm = false;
     loop {
-        let flags = format!("{connect} --csv -t get -c {clients} -k {} -n {requests}", u8::from(keep_alive));
-        let mut client = testbed.program(Side::Client, "redis-benchmark");
-        let (output, [before, after]) = run_client(testbed, client.args(flags.split(' ')), length)?;
-        let rate = redis_rate(&output)?;
-        let wanted = rate * length.as_secs_f64();
+        let figures = run(requests)?;
+        let wanted = figures[REQUEST_RATE] * length.as_secs_f64();
         if is_warm && requests >= wanted / 2.0 {
-            let mut figures = after.per(before, requests, "request");
-            figures.insert(REQUEST_RATE.into(), rate);
             return Ok(figures);
         }
         // It times in milliseconds, so a very short run's rate may be infinite.
         requests = wanted.clamp(requests, requests * 100.0).ceil();
         is_warm = true;
     }
+}
+
+/// GETs of a key that is not set.
+pub(super) fn redis(testbed: &mut Testbed<'_>, clients: usize, keep_alive: bool) -> Result<Figures> {
+    let connect = start_redis(testbed)?;
+    let length = testbed.settings.seconds * 2;
+    let fewest_each = if testbed.path == Path::Spliced { 4 * EXCHANGES_TO_SPLICE } else { 4 };
+    grow_count(f64::from(fewest_each) * clients as f64, length, |requests| {
+        let flags = format!("{connect} --csv -t get -c {clients} -k {} -n {requests}", u8::from(keep_alive));
+        let mut client = testbed.program(Side::Client, "redis-benchmark");
+        let (output, [before, after]) = run_client(testbed, client.args(flags.split(' ')), length)?;
+        let mut figures = after.per(before, requests, "request");
+        figures.insert(REQUEST_RATE.into(), redis_rate(&output)?);
+        Ok(figures)
+    })
 }
 
 pub(super) fn iperf(testbed: &mut Testbed<'_>) -> Result<Figures> {

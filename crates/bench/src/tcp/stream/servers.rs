@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::Result;
 use clap::ValueEnum;
 
+use crate::tcp::programs::NGINX_TEMP_PATHS;
 use crate::tcp::testbed::{Side, Stack, Testbed};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -70,14 +71,11 @@ impl HttpServer {
 fn nginx_configuration(root: &Path, address: SocketAddr, tls: bool, reading: &str) -> String {
     let root = root.display();
     let ssl = if tls { "ssl" } else { "" };
-    let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|kind| format!("{kind}_temp_path temp;"))
-        .concat();
     format!(
         "daemon off; master_process off; pid nginx.pid; thread_pool default threads=16;
          events {{ worker_connections 8192; multi_accept on; }}
          http {{
-           access_log off; keepalive_requests 1000000000; {folders}
+           access_log off; keepalive_requests 1000000000; {NGINX_TEMP_PATHS}
            {reading} tcp_nopush on;
            ssl_protocols TLSv1.3; ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256; ssl_buffer_size 16k;
            ssl_certificate cert.pem; ssl_certificate_key key.pem;
