@@ -83,6 +83,8 @@ pub(crate) struct Point {
     figures: BTreeMap<Stack, Spreads>,
     /// tasio's figure over the kernel's, in each round.
     ratios: Spreads,
+    /// The same, over the figure on Unix sockets.
+    pub(super) unix_ratios: Spreads,
     /// Why a stack has no figures.
     errors: BTreeMap<Stack, String>,
 }
@@ -104,8 +106,9 @@ impl Point {
             };
             ours.iter().filter_map(ratio).collect()
         };
-        let ratios =
-            summarise(&Vec::from_iter(rounds_of(Stack::Tasio).zip(rounds_of(Stack::Kernel)).map(divide)));
+        let ratios_to =
+            |base| summarise(&Vec::from_iter(rounds_of(Stack::Tasio).zip(rounds_of(base)).map(divide)));
+        let [ratios, unix_ratios] = [Stack::Kernel, Stack::Unix].map(ratios_to);
         let (mut figures, mut errors) = (BTreeMap::new(), BTreeMap::new());
         for (stack, sample) in samples {
             match sample {
@@ -113,11 +116,22 @@ impl Point {
                 Err(error) => errors.extend([(stack, error)]),
             }
         }
-        Self { path, label: label.into(), figures, ratios, errors }
+        Self { path, label: label.into(), figures, ratios, unix_ratios, errors }
     }
 
     pub(super) fn figure(&self, stack: Stack, name: &str) -> Option<Spread> {
         self.figures.get(&stack)?.get(name).copied()
+    }
+
+    /// Its row in a table, with the columns that [`print_head`] names.
+    pub(super) fn row(&self, (name, title): Shown) -> String {
+        let figure = |stack| match self.errors.get(&stack) {
+            Some(_) => "failed".into(),
+            None => cell(self.figure(stack, name), ""),
+        };
+        let figures = Stack::ALL.map(figure).join(" | ");
+        let ratio = cell(self.ratios.get(name).copied(), "×");
+        format!("| {} | {} | {title} | {figures} | {ratio} |", self.path.title(), self.label)
     }
 }
 
@@ -154,19 +168,17 @@ pub(crate) fn cell(spread: Option<Spread>, unit: &str) -> String {
     format!("{}{unit}{range}", rounded(median))
 }
 
+/// Begins a table whose last columns are these ratios.
+pub(super) fn print_head(heading: &str, ratios: &[&str]) {
+    let columns = [&["Path", "Work", "Figure"], &Stack::ALL.map(Stack::title), ratios].concat();
+    println!("### {heading}\n\n| {} |\n{}|", columns.join(" | "), "|---".repeat(columns.len()));
+}
+
 pub(crate) fn print_table(heading: &str, shown: &[Shown], points: &[Point]) {
-    println!("### {heading}\n");
-    println!("| Path | Work | Figure | {} | Ratio |", Stack::ALL.map(Stack::title).join(" | "));
-    println!("{}|", "|---".repeat(4 + Stack::ALL.len()));
-    for (name, title) in shown {
+    print_head(heading, &["Ratio"]);
+    for &figure in shown {
         for point in points {
-            let figure = |stack| match point.errors.get(&stack) {
-                Some(_) => "failed".into(),
-                None => cell(point.figure(stack, name), ""),
-            };
-            let figures = Stack::ALL.map(figure).join(" | ");
-            let ratio = cell(point.ratios.get(*name).copied(), "×");
-            println!("| {} | {} | {title} | {figures} | {ratio} |", point.path.title(), point.label);
+            println!("{}", point.row(figure));
         }
     }
     println!();
