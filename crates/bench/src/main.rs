@@ -23,6 +23,8 @@ enum Command {
     Zio(zio::Options),
     /// TCP, against the kernel's in the same run. The paths between two hosts need root.
     Tcp(tcp::Options),
+    /// Redis, PostgreSQL, nginx and memcached under default settings, between users and containers. Needs root.
+    Servers(tcp::servers::Options),
     /// Large messages between two hosts, with each layer in turn. Needs root.
     Stack(tcp::stack::Options),
     /// `tasio stream` against nginx, on chunks of video from a disk. Needs root.
@@ -56,6 +58,7 @@ fn run() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Zio(options) => zio::run(&options),
         Command::Tcp(options) => tcp::run(options),
+        Command::Servers(options) => tcp::servers::run(options),
         Command::Stack(options) => tcp::stack::run(options),
         Command::Stream(options) => tcp::stream::run(options),
         Command::Embed(options) => embed::run(options),

@@ -3,10 +3,11 @@
 //! Linux does a packet's work in whichever process is running, so that is included. What it defers
 //! to threads of its own is not, which flatters the kernel if anything.
 
-use std::io;
 use std::time::Duration;
+use std::{fs, io};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use rustix::param::clock_ticks_per_second;
 
 use super::results::Figures;
 use super::testbed::{Role, Side, Testbed};
@@ -42,6 +43,15 @@ impl CpuTime {
         figures.insert(format!("cpu_us_per_{unit}"), figures.values().sum());
         figures
     }
+}
+
+/// The seconds for which all of the machine's CPUs have been busy, with the kernel's own threads and interrupts.
+pub(super) fn used_by_machine() -> Result<f64> {
+    let table = fs::read_to_string("/proc/stat")?;
+    let ticks = Vec::from_iter(table.split_whitespace().skip(1).map_while(|word| word.parse::<f64>().ok()));
+    let [user, nice, system, _idle, _iowait, irq, softirq] =
+        ticks.first_chunk().context("/proc/stat has too few columns")?;
+    Ok((user + nice + system + irq + softirq) / clock_ticks_per_second() as f64)
 }
 
 /// The CPU time of all of a process's threads. It can be read until the process is reaped.

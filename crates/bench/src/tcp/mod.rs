@@ -5,11 +5,13 @@
 
 mod cpu_time;
 mod experiments;
+mod isolation;
 mod memory;
 pub(crate) mod plot;
 mod programs;
 pub(crate) mod results;
 pub(crate) mod rpc;
+pub(crate) mod servers;
 pub(crate) mod stack;
 pub(crate) mod stream;
 pub(crate) mod testbed;
@@ -95,9 +97,7 @@ pub(crate) fn run(mut options: Options) -> Result<()> {
     let mut results = Results::new(settings.seconds, settings.rounds, options.out.clone())?;
     let runs_of = |case: &Case| u64::from(case.rounds(settings.rounds)) * case.stacks().len() as u64;
     let runs = plan.iter().flat_map(|(_, cases)| cases).map(runs_of).sum();
-    let style = ProgressStyle::with_template("{elapsed:>4} [{bar:24}] {pos}/{len} {wide_msg}")?;
-    let progress = ProgressBar::new(runs).with_style(style.progress_chars("=> "));
-    let mut runner = PointRunner { settings, progress, peaks: Vec::new() };
+    let mut runner = PointRunner { settings, progress: progress_bar(runs)?, peaks: Vec::new() };
     for (experiment, cases) in plan {
         let mut points =
             cases.iter().map(|case| runner.point(experiment, case)).collect::<Result<Vec<_>>>()?;
@@ -111,6 +111,11 @@ pub(crate) fn run(mut options: Options) -> Result<()> {
     }
     runner.progress.finish_and_clear();
     results.finish()
+}
+
+fn progress_bar(runs: u64) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{elapsed:>4} [{bar:24}] {pos}/{len} {wide_msg}")?;
+    Ok(ProgressBar::new(runs).with_style(style.progress_chars("=> ")))
 }
 
 /// As it is typed on the command line.

@@ -17,13 +17,16 @@ use tasio_control::discovery::SOCKET_VARIABLE;
 use tasio_rig::{Namespace, Process};
 use tempfile::TempDir;
 
-use super::Settings;
 use super::wait::{sleep_until, wait_for};
 use super::worker::{Address, CONFIG_VARIABLE, Interface, Job, now};
+use super::{Settings, isolation};
 use crate::cpus::{CPUS, run_on};
 
 /// By [`Side`].
 const ADDRESSES: [&str; 2] = ["10.9.0.1", "10.9.0.2"];
+
+/// On [`Path::Containers`], the namespace that has the bridge and the service.
+const OUTSIDE: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -38,16 +41,28 @@ pub(crate) enum Path {
     Xdp,
     /// Like link, on DPDK's memif. It needs a tasio built with DPDK, so it is measured only if named.
     Memif,
+    /// One host, on which the server and the client are different unprivileged users.
+    #[value(skip)]
+    Users,
+    /// The same two users, in two network namespaces on a bridge. The service is outside both.
+    #[value(skip)]
+    Containers,
 }
 
 impl Path {
     /// Whether the kernel opens the connections.
     pub(super) fn takes_over(self) -> bool {
-        matches!(self, Self::Spliced | Self::Xdp)
+        matches!(self, Self::Spliced | Self::Xdp | Self::Users | Self::Containers)
     }
 
+    /// A container counts as a host.
     pub(super) fn is_on_one_host(self) -> bool {
-        matches!(self, Self::Spliced | Self::Unspliced)
+        matches!(self, Self::Spliced | Self::Unspliced | Self::Users)
+    }
+
+    /// Whether programs run as a machine's services do: in sessions of their own, on any CPU, and with no report.
+    fn is_deployed(self) -> bool {
+        matches!(self, Self::Users | Self::Containers)
     }
 
     pub(super) fn title(self) -> &'static str {
@@ -57,6 +72,8 @@ impl Path {
             Self::Link => "Two services",
             Self::Xdp => "Linux client",
             Self::Memif => "Two services, DPDK",
+            Self::Users => "Two users",
+            Self::Containers => "Two containers",
         }
     }
 }
@@ -138,7 +155,11 @@ impl<'a> Testbed<'a> {
 
     /// Hosts with nothing between them, and no service.
     pub(crate) fn unwired(settings: &'a Settings, path: Path, stack: Stack, pinned: bool) -> Result<Self> {
-        let hosts = 0..if path.is_on_one_host() { 1 } else { 2 };
+        let hosts = match path {
+            Path::Containers => 0..OUTSIDE + 1,
+            _ if path.is_on_one_host() => 0..1,
+            _ => 0..2,
+        };
         let namespaces: Vec<_> =
             hosts.filter_map(|_| Namespace::new().transpose()).collect::<Result<_, _>>()?;
         for namespace in &namespaces {
@@ -150,6 +171,9 @@ impl<'a> Testbed<'a> {
         let mode = Permissions::from_mode(0o755);
         let folder =
             tempfile::Builder::new().prefix("tasio-bench-").permissions(mode).tempdir_in("/dev/shm")?;
+        if path.is_deployed() {
+            isolation::give_to_server(folder.path())?;
+        }
         Ok(Self {
             settings,
             path,
@@ -166,9 +190,13 @@ impl<'a> Testbed<'a> {
 
     fn wire(&mut self) -> Result<()> {
         match (self.path, self.stack, &self.namespaces[..]) {
-            (Path::Spliced, Stack::Tasio, _) => self.serve(Side::Server, ""),
+            (Path::Spliced | Path::Users, Stack::Tasio, _) => self.serve(Side::Server, ""),
             (Path::Unspliced, Stack::Tasio, _) => self.serve(Side::Server, "--no-splice"),
-            (Path::Spliced | Path::Unspliced, ..) => Ok(()),
+            (Path::Spliced | Path::Unspliced | Path::Users, ..) => Ok(()),
+            (Path::Containers, stack, [server, client, outside]) => {
+                isolation::bridge(outside, [server, client], ADDRESSES)?;
+                if stack == Stack::Tasio { self.serve(Side::Server, "") } else { Ok(()) }
+            }
             (Path::Link, Stack::Tasio, [_, _]) => {
                 [Side::Server, Side::Client].into_iter().try_for_each(|side| self.serve_on_link(side))
             }
@@ -204,7 +232,7 @@ impl<'a> Testbed<'a> {
     }
 
     fn serve(&mut self, side: Side, flags: &str) -> Result<()> {
-        let mut command = self.command(side, &self.settings.tasio);
+        let mut command = self.command_on(self.service_for(self.host(side)), None, &self.settings.tasio);
         self.start(side, Role::Service, command.arg("serve").args(flags.split_whitespace()))?;
         let mut probe = self.command(side, &self.settings.tasio);
         probe.arg("stat");
@@ -213,6 +241,11 @@ impl<'a> Testbed<'a> {
 
     fn host(&self, side: Side) -> usize {
         if self.path.is_on_one_host() { 0 } else { side as usize }
+    }
+
+    /// The host of the service that this host's programs use.
+    fn service_for(&self, host: usize) -> usize {
+        if self.path == Path::Containers { OUTSIDE } else { host }
     }
 
     pub(super) fn is_accelerated(&self, side: Side) -> bool {
@@ -240,12 +273,20 @@ impl<'a> Testbed<'a> {
     }
 
     pub(crate) fn command(&self, side: Side, program: impl AsRef<OsStr>) -> Command {
+        self.command_on(self.host(side), Some(side), program)
+    }
+
+    /// On a deployed path it runs as the user of the side `owner`, or as root if there is none.
+    fn command_on(&self, host: usize, owner: Option<Side>, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.folder).stdin(Stdio::piped());
         command.env_clear().env("PATH", tasio_rig::search_path());
-        command.env(SOCKET_VARIABLE, self.file(&format!("tasio-{}.sock", self.host(side))));
-        if let Some(namespace) = self.namespaces.get(self.host(side)) {
+        command.env(SOCKET_VARIABLE, self.file(&format!("tasio-{}.sock", self.service_for(host))));
+        if let Some(namespace) = self.namespaces.get(host) {
             namespace.confine(&mut command);
+        }
+        if self.path.is_deployed() {
+            isolation::detach(&mut command, owner);
         }
         command
     }
@@ -270,7 +311,10 @@ impl<'a> Testbed<'a> {
         }
         self.preloaded.set(true);
         let mut command = self.command(side, &self.settings.tasio);
-        command.args(["run", "--report"]).arg(self.file("report")).args(flags);
+        command.arg("run").args(flags);
+        if !self.path.is_deployed() {
+            command.arg("--report").arg(self.file("report"));
+        }
         if self.path.takes_over() && self.take_over == TakeOver::Forced {
             command.args(["--tcp-policy", "always"]);
         }
@@ -280,7 +324,9 @@ impl<'a> Testbed<'a> {
 
     pub(crate) fn start(&mut self, side: Side, role: Role, command: &mut Command) -> Result<ProcessId> {
         let cpus = [CPUS[0], CPUS[1 % CPUS.len()]];
-        run_on(if self.pinned { &cpus[side as usize..][..1] } else { &cpus })?;
+        if !self.path.is_deployed() {
+            run_on(if self.pinned { &cpus[side as usize..][..1] } else { &cpus })?;
+        }
         let process = Process::start(command);
         run_on(&CPUS)?;
         self.members.push((role, side, process?));
@@ -356,7 +402,12 @@ impl<'a> Testbed<'a> {
         Ok(process.stdout())
     }
 
-    /// Fails if the kernel carried what was meant for tasio.
+    /// How many TCP segments the kernel has sent, on all hosts together.
+    pub(super) fn kernel_segments(&self) -> Result<u64> {
+        self.namespaces.iter().map(|namespace| Ok(namespace.kernel_segments()?)).sum()
+    }
+
+    /// Fails if the kernel carried what was meant for tasio. It reads the reports, which a deployed path lacks.
     pub(crate) fn check_accelerated(&self) -> Result<()> {
         self.check_running(|_| true)?;
         // There the service leaves the kernel whatever that does better, and its choice is part of what is measured.
