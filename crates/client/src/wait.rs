@@ -18,7 +18,7 @@ pub const TICK: Duration = Duration::from_millis(500);
 /// few descriptors.
 pub const UNWATCHED_TICK: Duration = Duration::from_millis(1);
 
-/// How often a spinning thread polls the kernel's descriptors.
+/// How much of its own time a thread spins between two polls of the kernel's descriptors.
 pub const SPINNING_KERNEL_GAP: Duration = Duration::from_micros(5);
 
 /// How often it polls them while they are quiet and accelerated sockets keep it busy.
@@ -83,7 +83,8 @@ pub struct Wait<C: Caller> {
     pub is_restartable: bool,
     spinner: Spinner,
     spin: Spin,
-    kernel_due: Instant,
+    /// What the spin will have cost when it next polls the kernel's descriptors.
+    kernel_due: Duration,
     /// When the present round of spinning began, under [`WaitPolicy::Poll`]. The sleep that follows it takes no time.
     polling_since: Option<Instant>,
     caller: PhantomData<C>,
@@ -98,7 +99,7 @@ impl<C: Caller> Wait<C> {
             is_restartable: false,
             spinner: C::with_pacing(Pacing::spinner),
             spin: Spin::new(now),
-            kernel_due: now + SPINNING_KERNEL_GAP,
+            kernel_due: SPINNING_KERNEL_GAP,
             polling_since: None,
             caller: PhantomData,
         }
@@ -166,9 +167,9 @@ impl<C: Caller> Wait<C> {
     /// Whether a spin should poll the kernel's descriptors now.
     #[inline]
     pub fn kernel_is_due(&mut self) -> bool {
-        let is_due = self.now() >= self.kernel_due;
+        let is_due = self.spin.spent() >= self.kernel_due;
         if is_due {
-            self.kernel_due = self.now() + SPINNING_KERNEL_GAP;
+            self.kernel_due = self.spin.spent() + SPINNING_KERNEL_GAP;
         }
         is_due
     }
@@ -215,6 +216,7 @@ impl<C: Caller> Wait<C> {
     pub(crate) fn renew(&mut self) {
         self.spinner.finish(self.spin, self.spin.now);
         self.spin = Spin::new(Instant::now());
+        self.kernel_due = SPINNING_KERNEL_GAP;
     }
 }
 

@@ -1,8 +1,8 @@
 //! Waiting for many sockets at once, and waking those who do.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
 
@@ -77,6 +77,8 @@ pub struct Waiter {
     session: Arc<Session>,
     parts: Option<Parts>,
     is_broken: AtomicBool,
+    /// How often it has asked to be rung since its doorbell was drained.
+    announcements: AtomicU32,
 }
 
 impl Session {
@@ -94,7 +96,12 @@ impl Session {
         while parts.is_none() && self.fetch_waiter(audience) {
             parts = take_spare();
         }
-        Some(Waiter { session: self.clone(), parts: Some(parts?), is_broken: false.into() })
+        Some(Waiter {
+            session: self.clone(),
+            parts: Some(parts?),
+            is_broken: false.into(),
+            announcements: 0.into(),
+        })
     }
 
     /// Asks the service for a spare waiter. It is true if one has come.
@@ -253,6 +260,7 @@ impl Waiter {
     /// Asks to be rung at the next mark. It is false if there is a mark already.
     #[must_use]
     pub fn announce_sleep(&self) -> bool {
+        self.announcements.fetch_add(1, Relaxed);
         self.parts().notifier.set.sleeper.announce();
         !self.has_marks()
     }
@@ -272,8 +280,16 @@ impl Waiter {
         doorbell::ring(self.parts().notifier.fd.as_fd());
     }
 
+    /// Keeps an edge-triggered doorbell from filling up, after which it would not ring.
+    pub(crate) fn silence_if_due(&self) {
+        if self.announcements.load(Relaxed) >= doorbell::RINGS_PER_DRAIN {
+            self.silence();
+        }
+    }
+
     /// Stops the doorbell from being readable.
     pub fn silence(&self) {
+        self.announcements.store(0, Relaxed);
         let audience = self.parts().audience;
         if audience == Audience::Trusted {
             doorbell::drain(self.doorbell());

@@ -12,12 +12,19 @@ use rustix::net::{
     SocketType,
 };
 
+/// An edge-triggered set hears every ring, so its bell needs draining only after this many.
+pub const RINGS_PER_DRAIN: u32 = 16;
+
+/// A bell holds several times that many, at under 1 KiB each, and fewer than one drain takes.
+const ROOM: usize = 64 << 10;
+
 /// Makes a doorbell: the end that becomes readable, then the end that rings.
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let (bell, ringer) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     // Descriptors that were sent to the ringer would be closed by its last holder, and a close can block.
     net::shutdown(&ringer, Shutdown::Read)?;
+    net::sockopt::set_socket_send_buffer_size(&ringer, ROOM)?;
     Ok((bell, ringer))
 }
 

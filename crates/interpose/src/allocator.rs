@@ -90,7 +90,8 @@ impl FirstBlocks {
     /// A block that is aligned to its size, which is a power of two.
     fn take(&self, size: usize) -> Option<*mut u8> {
         let grown = |used: usize| Some(used.next_multiple_of(size) + size).filter(|&used| used <= Self::SIZE);
-        let used = (size <= align_of::<Self>()).then(|| self.used.fetch_update(Relaxed, Relaxed, grown))?.ok()?;
+        let used =
+            (size <= align_of::<Self>()).then(|| self.used.fetch_update(Relaxed, Relaxed, grown))?.ok()?;
         Some(self.bytes.get().cast::<u8>().wrapping_add(used.next_multiple_of(size)))
     }
 }
@@ -117,7 +118,8 @@ unsafe impl GlobalAlloc for PrivateAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let Some((size, list)) = class_of(layout) else { return map(layout.size(), layout.align()) };
         let chunk = size.max(CHUNK);
-        let fresh = || FIRST_BLOCKS.take(size).map_or_else(|| (map(chunk, size), chunk / size), |block| (block, 1));
+        let fresh =
+            || FIRST_BLOCKS.take(size).map_or_else(|| (map(chunk, size), chunk / size), |block| (block, 1));
         let (block, blocks) = list.pop().unwrap_or_else(fresh);
         if blocks > 1 && !block.is_null() {
             // SAFETY: the rest of the run is unused.

@@ -39,7 +39,7 @@ macro_rules! library {
             #[unsafe(link_section = ".fini_array")]
             static DESTRUCTOR: extern "C" fn() = $crate::macro_support::destruct;
 
-            $crate::before!(|_| $crate::macro_support::redirect() => dlopen, dlmopen, dlsym, dlvsym);
+    $crate::before!(|_| $crate::macro_support::redirect() => dlopen, dlmopen, dlsym, dlvsym);
 
             #[unsafe(no_mangle)]
             extern "C" fn tasio_redirect_libc() {

@@ -38,3 +38,13 @@ pub fn map_aside(size: usize) -> Option<*mut u8> {
     let start = unsafe { mm::mmap_anonymous(hint, size, access, MapFlags::PRIVATE) };
     start.ok().map(<*mut _>::cast)
 }
+
+/// Declares a large static that starts as zeros, in a section apart from the small ones. Those then share a few pages,
+/// which saves each process a dozen page faults as it starts.
+#[macro_export]
+macro_rules! sparse {
+    ($static:item) => {
+        #[unsafe(link_section = ".sbss.tasio")]
+        $static
+    };
+}

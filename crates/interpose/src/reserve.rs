@@ -13,7 +13,9 @@ struct Reserve(UnsafeCell<[u8; SIZE + UNIT]>);
 // SAFETY: each part is handed out once.
 unsafe impl Sync for Reserve {}
 
-static RESERVE: Reserve = Reserve(UnsafeCell::new([0; SIZE + UNIT]));
+crate::sparse! {
+    static RESERVE: Reserve = Reserve(UnsafeCell::new([0; SIZE + UNIT]));
+}
 static USED: AtomicUsize = AtomicUsize::new(0);
 
 /// Zeroed, page-aligned memory, if the reserve has that much left.

@@ -20,8 +20,10 @@ pub(crate) struct Shared {
     pub(crate) hidden: hidden::Table,
 }
 
-/// Every library exports this symbol and reaches it through its global offset table, so all use the
-/// copy in the library that was loaded first.
-#[unsafe(export_name = "tasio_shared_state_v5")]
-// SAFETY: the type is `FromZeros`, whose own constructor is not `const`.
-pub(crate) static SHARED: Shared = unsafe { std::mem::zeroed() };
+crate::sparse! {
+    /// Every library exports this symbol and reaches it through its global offset table, so all use the
+    /// copy in the library that was loaded first.
+    #[unsafe(export_name = "tasio_shared_state_v5")]
+    // SAFETY: the type is `FromZeros`, whose own constructor is not `const`.
+    pub(crate) static SHARED: Shared = unsafe { std::mem::zeroed() };
+}

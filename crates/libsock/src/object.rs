@@ -75,7 +75,7 @@ impl Epoll {
     /// Notes that another process is about to have it too.
     pub(crate) fn note_fork(&self) {
         if !self.is_forked.swap(true, Relaxed) {
-            self.interest.lock().note_fork();
+            self.interest.lock().note_fork(crate::kernel::borrow(self.number.load(Relaxed)));
         }
     }
 

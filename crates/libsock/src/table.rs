@@ -23,7 +23,9 @@ const LOCKED: usize = 0b1000;
 const TAG: usize = 0b0111;
 const _: () = assert!(align_of::<Object>() > LOCKED | TAG);
 
-static ENTRIES: [AtomicUsize; SIZE] = [const { AtomicUsize::new(0) }; SIZE];
+tasio_interpose::sparse! {
+    static ENTRIES: [AtomicUsize; SIZE] = [const { AtomicUsize::new(0) }; SIZE];
+}
 
 /// No entry at or past this number has ever been used.
 static END: AtomicI32 = AtomicI32::new(0);

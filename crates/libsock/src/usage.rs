@@ -19,7 +19,9 @@ const LOCKED: u32 = 1 << 18;
 const POLLED: u32 = 1 << 19;
 const GENERATION: u32 = 1 << 20;
 
-static WORDS: [AtomicU32; table::SIZE] = [const { AtomicU32::new(0) }; table::SIZE];
+tasio_interpose::sparse! {
+    static WORDS: [AtomicU32; table::SIZE] = [const { AtomicU32::new(0) }; table::SIZE];
+}
 
 #[inline]
 fn word(fd: c_int) -> &'static AtomicU32 {

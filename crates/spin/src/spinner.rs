@@ -73,7 +73,8 @@ impl Spin {
         self.now - self.began
     }
 
-    fn spent(&self) -> Duration {
+    /// How much of that was not lent to other threads.
+    pub fn spent(&self) -> Duration {
         self.waited().saturating_sub(self.lent)
     }
 }

@@ -128,8 +128,9 @@ impl<M: Member> Interest<M> {
     }
 
     /// Sets [`Self::is_forked`].
-    pub fn note_fork(&mut self) {
+    pub fn note_fork(&mut self, epoll_fd: BorrowedFd<'_>) {
         self.is_forked = true;
+        self.channels.iter_mut().for_each(|(_, channel)| channel.share(epoll_fd));
         self.items.iter_mut().for_each(|(_, item)| item.is_forked = true);
     }
 
@@ -296,7 +297,7 @@ impl<M: Member> Interest<M> {
         let known =
             self.channels.iter().find(|(_, channel)| channel.waiter.suits(socket)).map(|(index, _)| index);
         let index =
-            known.or_else(|| Channel::new(socket, epoll_fd).map(|channel| self.channels.insert(channel)));
+            known.or_else(|| Some(self.channels.insert(Channel::new(socket, epoll_fd, self.is_forked)?)));
         let is_exclusive = item.is_exclusive();
         let watched_as =
             index.filter(|&index| is_covered && self.channels[index].add(socket, key, is_exclusive));
@@ -399,8 +400,12 @@ impl<M: Member> Interest<M> {
 
     #[cold]
     fn check_service(&mut self, epoll_fd: BorrowedFd<'_>) {
-        for (_, channel) in &self.channels {
+        for (_, channel) in &mut self.channels {
             channel.waiter.session().check_alive();
+            // The set's first number may have been closed by the time of the fork.
+            if self.is_forked {
+                channel.share(epoll_fd);
+            }
         }
         self.drop_unused_channels(epoll_fd);
         crate::sweep();
@@ -465,7 +470,11 @@ impl<M: Member> Interest<M> {
     fn silence(&mut self) {
         self.is_ringing = false;
         for (_, channel) in &self.channels {
-            channel.waiter.silence();
+            if channel.is_edge_triggered && !self.is_exposed {
+                channel.waiter.silence_if_due();
+            } else {
+                channel.waiter.silence();
+            }
             self.is_stale |= channel.waiter.is_broken();
         }
     }
@@ -580,7 +589,8 @@ impl<M: Member> Interest<M> {
         }
     }
 
-    fn has_ready_item(&mut self) -> bool {
+    /// Whether any item has an event to report.
+    pub fn has_ready_item(&mut self) -> bool {
         while let Some(key) = self.ready.front() {
             if self.items[key].has_events() {
                 return true;

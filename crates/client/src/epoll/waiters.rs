@@ -19,18 +19,31 @@ pub(super) struct Channel {
     sockets: usize,
     /// Whether the set has acted on the end of its service.
     pub(super) is_orphan: bool,
+    /// Whether the doorbell is edge-triggered in the kernel's set, which saves draining it after each wake-up.
+    pub(super) is_edge_triggered: bool,
 }
 
 impl Channel {
-    pub(super) fn new(socket: Watchable<'_>, epoll_fd: BorrowedFd<'_>) -> Option<Self> {
+    pub(super) fn new(socket: Watchable<'_>, epoll_fd: BorrowedFd<'_>, is_forked: bool) -> Option<Self> {
         let waiter = socket.session().waiter(socket.audience())?;
-        let added = epoll::add(epoll_fd, waiter.doorbell(), EventData::new_u64(DOORBELL), EventFlags::IN);
+        let flags = if is_forked { EventFlags::IN } else { EventFlags::IN | EventFlags::ET };
+        let added = epoll::add(epoll_fd, waiter.doorbell(), EventData::new_u64(DOORBELL), flags);
         matches!(added, Ok(()) | Err(Errno::EXIST)).then(|| Self {
             waiter: Arc::new(waiter),
             watched: Vec::new(),
             sockets: 0,
             is_orphan: false,
+            is_edge_triggered: !is_forked && added.is_ok(),
         })
+    }
+
+    /// Makes the doorbell level-triggered, since another process that waits on the set would take its edges.
+    pub(super) fn share(&mut self, epoll_fd: BorrowedFd<'_>) {
+        if self.is_edge_triggered && !self.waiter.session().is_sandboxed() {
+            let data = EventData::new_u64(DOORBELL);
+            self.is_edge_triggered =
+                epoll::modify(epoll_fd, self.waiter.doorbell(), data, EventFlags::IN).is_err();
+        }
     }
 
     #[inline]

@@ -82,7 +82,9 @@ impl Session {
         let mut sleeps = 0;
         while sleeps < ReplyTimeout::Long as i64 * SLEEPS_PER_SECOND {
             let is_spinning = self.attachment.adapter.run_service() && self.check_alive()
-                || !self.is_sandboxed() && spin.waited() < POLLING_TICK && spinner.spin_once(&mut spin, Some(self.handoff()));
+                || !self.is_sandboxed()
+                    && spin.waited() < POLLING_TICK
+                    && spinner.spin_once(&mut spin, Some(self.handoff()));
             let parked = (!is_spinning).then(|| mailbox.wait_queue.announce());
             if let Some(answer) = mailbox.take_answer() {
                 spinner.finish(spin, Instant::now());

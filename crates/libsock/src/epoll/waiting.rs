@@ -126,6 +126,8 @@ struct EpollWait<'a> {
     epoll: &'a Epoll,
     events: &'a mut Events,
     mask: *const sigset_t,
+    /// Whether a poll of the kernel's set was due, and has been left for the wait to make.
+    owes_poll: bool,
 }
 
 /// `epoll_wait` and its kin. The mask is null or valid.
@@ -139,7 +141,7 @@ pub(crate) fn wait(
 ) -> Outcome<usize> {
     let epoll = set.epoll().ok_or(Stop::Pass)?;
     cancel::check()?;
-    let mut call = EpollWait { fd, epoll, events, mask };
+    let mut call = EpollWait { fd, epoll, events, mask, owes_poll: false };
     let now = Instant::now();
     let mut interest = epoll.interest.lock();
     interest.upkeep(borrow(fd), now);
@@ -164,9 +166,12 @@ impl<'a> EpollWait<'a> {
     fn collect(&mut self, interest: &mut Interest, now: Instant, thorough: bool) -> Result<(), Errno> {
         interest.take_marks();
         let activity = thread::with(|thread| thread.kernel_activity.get());
-        let due = interest.kernel.is_due(now, activity)
-            || interest.keeps_order()
-            || interest.nested().next().is_some();
+        let must_poll = interest.keeps_order() || interest.nested().next().is_some();
+        let due = interest.kernel.is_due(now, activity) || must_poll;
+        if due && !must_poll && !thorough && !interest.has_ready_item() {
+            self.owes_poll = true;
+            return Ok(());
+        }
         let room = self.events.room;
         let share = if due && interest.may_have_events() { interest.kernel.half_of(room) } else { room };
         let mut unsure = thorough;
@@ -245,7 +250,7 @@ impl<'a> EpollWait<'a> {
                     interest.note_kernel_events(self.events.filled(), wakers, wait.now());
                 }
                 // Marks that bring no event must not keep the kernel's events waiting.
-                Ok(Woken::ByMark) if keeps_order || empty_marks > MAX_FALSE_ALARMS => {
+                Ok(Woken::ByMark) if keeps_order || self.owes_poll || empty_marks > MAX_FALSE_ALARMS => {
                     let share = interest.kernel.half_of(self.events.room).max(1);
                     if let Err(error) = self.poll_kernel(&mut interest, share, wait.now()) {
                         break Err(error.into());
@@ -255,6 +260,7 @@ impl<'a> EpollWait<'a> {
                 Err(Errno::INTR) if wait::is_interruption_known() => {}
                 Err(error) => break Err(error.into()),
             }
+            self.owes_poll = false;
             interest.upkeep(borrow(self.fd), wait.now());
             interest.take_marks();
             self.harvest(&mut interest);
@@ -283,7 +289,8 @@ impl<'a> EpollWait<'a> {
             let first_poll = wait.now() + pause;
             let is_marked = keeps_order && !waiters.announce_sleep();
             while !is_marked && (wait.now() < first_poll || !waiters.have_marks()) && wait.spin(session) {
-                if wait.kernel_is_due() && !waiters.have_marks() {
+                if (wait.kernel_is_due() || self.owes_poll) && !waiters.have_marks() {
+                    self.owes_poll = false;
                     let wakers =
                         self.events.take_from_kernel(self.fd, usize::MAX, &INSTANT, std::ptr::null())?;
                     if !wakers.is_empty() || self.events.len != 0 {

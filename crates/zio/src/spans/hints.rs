@@ -11,8 +11,10 @@ use rustix::mm::{self, Advice};
 use crate::range::{Range, range_at};
 use crate::sys::address_set::AddressSet;
 
-/// The memory that has ever received input, or a copy of some.
-static INPUT: AddressSet<{ 16 << 10 }, 8192> = AddressSet::new();
+tasio_interpose::sparse! {
+    /// The memory that has ever received input, or a copy of some.
+    static INPUT: AddressSet<{ 16 << 10 }, 8192> = AddressSet::new();
+}
 
 /// Notes that `range` holds input, unless it is too little to be worth remembering.
 pub(crate) fn mark_input(range: &Range) {

@@ -28,7 +28,9 @@ struct Stacks(UnsafeCell<[u8; ALL_STACKS]>);
 // SAFETY: the bytes are only ever used as stacks, each by one thread at a time.
 unsafe impl Sync for Stacks {}
 
-static STACKS: Stacks = Stacks(UnsafeCell::new([0; ALL_STACKS]));
+tasio_interpose::sparse! {
+    static STACKS: Stacks = Stacks(UnsafeCell::new([0; ALL_STACKS]));
+}
 
 impl Stack {
     pub(crate) fn top(self) -> usize {
