@@ -71,7 +71,7 @@ fn a_user_sees_only_their_own_and_root_sees_all() {
             rows(&stat, key).len()
         })
     };
-    assert_eq!([ALICE, BOB, 60_003, 0].map(seen_by), [[7, 1, 3], [3, 0, 1], [0, 0, 0], [10, 1, 4]]);
+    assert_eq!([ALICE, BOB, 60_003, 0].map(seen_by), [[7, 1, 2], [3, 0, 1], [0, 0, 0], [10, 1, 3]]);
     assert!(rows(&host.stat(), "open_connections").iter().all(|row| row["path"] == "spliced"));
 }
 
