@@ -259,7 +259,7 @@ impl Session {
     pub(crate) fn kick(&self, handle: Handle, change: Change) {
         change.tokens(handle).for_each(|token| self.context.kicks.mark(token));
         if self.context.kicks.sleeper.claim_after_mark() {
-            self.wake_service();
+            self.handoff().while_ringing(|| self.wake_service());
         }
     }
 

@@ -141,7 +141,8 @@ impl<C: Caller> Wait<C> {
         if self.has_expired() { Err(Errno::AGAIN.into()) } else { Ok(()) }
     }
 
-    pub(crate) fn waited(&self) -> Duration {
+    /// How long it had lasted by [`Self::now`].
+    pub fn waited(&self) -> Duration {
         self.spin.waited()
     }
 
@@ -184,7 +185,16 @@ impl<C: Caller> Wait<C> {
 
     /// Sleeps with nothing to wake the thread but an interruption.
     pub fn pause(&mut self, most: Duration) {
-        self.sleep(most, |length| C::futex_wait(&AtomicU32::new(0), 0, length));
+        self.sleep_on_futex(&AtomicU32::new(0), 0, most);
+    }
+
+    pub(crate) fn sleep_on_futex(&mut self, word: &AtomicU32, value: u32, most: Duration) {
+        self.sleep(most, |length| {
+            // With no time left the kernel would still sleep, for the thread's timer slack.
+            if !length.is_zero() {
+                C::futex_wait(word, value, length);
+            }
+        });
     }
 
     /// Waits until one connection is `ready`. The error is `AGAIN` if the deadline comes first. A call in a bulk
@@ -206,7 +216,7 @@ impl<C: Caller> Wait<C> {
             let (word, value) = wait_queue.announce_wake_threshold(threshold);
             if connection.session().check_alive() && !ready() {
                 let most = if threshold == 0 { TICK } else { REST_OF_MESSAGE };
-                self.sleep(most, |length| C::futex_wait(word, value, length));
+                self.sleep_on_futex(word, value, most);
             }
         }
         Ok(())

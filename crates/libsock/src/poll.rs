@@ -22,6 +22,11 @@ use crate::{cancel, deferred, epoll, takeover};
 const READING: i16 = POLLIN | POLLRDNORM | POLLRDHUP;
 const WRITING: i16 = POLLOUT | POLLWRNORM;
 
+/// Sleeping on a splice's kernel socket costs as much as Linux's whole `poll` of it. So with this many splices, a call first
+/// sleeps without those sockets, for at most this long.
+const MANY_SPLICES: usize = 8;
+const LIGHT_SLEEP: Duration = Duration::from_millis(10);
+
 /// Whether the library has anything to add to what the kernel says about this descriptor.
 #[inline]
 pub(crate) fn concerns_us(fd: c_int) -> bool {
@@ -189,7 +194,7 @@ impl<'a> Poll<'a> {
         }
         let now = coarse_now();
         if self.splices().any(|(splice, _)| splice.is_poll_due(now)) {
-            let first = self.add_parked();
+            let first = self.add_parked(false);
             let _ = self.ask_kernel(&timespec { tv_sec: 0, tv_nsec: 0 }, std::ptr::null());
             self.take_parked(first);
         }
@@ -200,10 +205,11 @@ impl<'a> Poll<'a> {
         self.members.iter().filter_map(move |member| Some((member.object.splice()?, wanted(member))))
     }
 
-    /// Adds the spliced members' kernel sockets to the kernel's entries, and gives where they start.
-    fn add_parked(&mut self) -> usize {
+    /// Adds the spliced members' kernel sockets to the kernel's entries, and gives where they start. For a light sleep,
+    /// the entries of those that the rings make up for are blank.
+    fn add_parked(&mut self, is_light: bool) -> usize {
         let entry = |(splice, wanted): (&Splice, Readiness)| pollfd {
-            fd: splice.socket().as_raw_fd(),
+            fd: if is_light && splice.bypasses_kernel() { -1 } else { splice.socket().as_raw_fd() },
             events: splice.kernel_interest(wanted).as_poll(),
             revents: 0,
         };
@@ -216,7 +222,7 @@ impl<'a> Poll<'a> {
     /// Takes them out again after a poll, and acts on their events.
     fn take_parked(&mut self, first: usize) {
         let now = coarse_now();
-        for ((splice, _), entry) in self.splices().zip(&self.kernels[first..]) {
+        for ((splice, _), entry) in self.splices().zip(&self.kernels[first..]).filter(|(_, entry)| entry.fd >= 0) {
             if entry.revents == 0 { splice.note_quiet(now) } else { splice.note_kernel_event() }
         }
         self.kernels.truncate(first);
@@ -332,6 +338,10 @@ impl<'a> Poll<'a> {
     }
 
     fn sleep(&mut self, wait: &mut Wait) -> Outcome<bool> {
+        let is_light = wait.waited() < LIGHT_SLEEP && self.splices().nth(MANY_SPLICES - 1).is_some();
+        if is_light {
+            self.upkeep();
+        }
         let sleep = Sleep::begin(self.sockets());
         let mut sets = self.members.iter().filter_map(|member| member.object.epoll());
         let can_be_woken = sleep.can_be_woken && !sets.any(|set| set.interest.lock().has_unwatched());
@@ -345,11 +355,11 @@ impl<'a> Poll<'a> {
         }));
         // A peer may have asked for its bytes to be resent, which nothing else here would notice.
         self.splices().for_each(|(splice, _)| splice.tend());
-        let first_parked = self.add_parked();
+        let first_parked = self.add_parked(is_light);
         let result = if sleep.is_marked || self.any_ready() {
             Ok(false)
         } else {
-            let tick = wait.tick(can_be_woken);
+            let tick = wait.tick(can_be_woken).min(if is_light { LIGHT_SLEEP } else { TICK });
             wait.sleep(tick, |length| wait::sleep(length, |time| self.ask_kernel(time, self.mask)))
         };
         self.take_parked(first_parked);

@@ -247,7 +247,7 @@ fn open_sockets(interface: &Interface, mode: Mode) -> Result<(Vec<XskSocket>, Um
     let flags = flag | SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
     let mut sockets = Vec::new();
     for queue in 0..queues.unwrap_or(u32::MAX) {
-        let socket =
+        let mut socket =
             XskSocket::unbound(if queue == 0 { layout } else { UmemLayout { transmit: 0, ..layout } })?;
         let may_be_absent = queues.is_none() && queue > 0;
         match socket.bind(SocketAddrXdp::new(flags, interface.index, queue)) {

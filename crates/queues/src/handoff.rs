@@ -23,6 +23,8 @@ pub struct CpuHandoff {
     /// Whether that thread is in the middle of its work.
     is_busy: AtomicU32,
     service_sleeps: AtomicU32,
+    /// Whether the client has rung the service since it last waited.
+    has_rung: AtomicU32,
     /// One more than the CPU on which the service last took the client's work.
     service_on: AtomicU32,
 }
@@ -50,6 +52,9 @@ impl CpuHandoff {
     /// has done a batch.
     #[inline]
     pub fn wake_service(&self) -> bool {
+        if self.has_rung.load(Relaxed) != 0 {
+            self.has_rung.store(0, Relaxed);
+        }
         self.service_sleeps.load(Relaxed) != 0
             && self.service_sleeps.swap(0, SeqCst) != 0
             && futex::wake(&self.service_sleeps, Flags::empty(), 1).is_ok()
@@ -62,6 +67,12 @@ impl CpuHandoff {
         self.yielding_on.store(this_cpu(), Relaxed);
         give_up();
         self.yielding_on.store(0, Relaxed);
+    }
+
+    /// Runs `ring`, which ends a deep sleep of the service's. A service on this CPU takes it at once, and would do so for
+    /// each write of a batch. So from the second on, it is asked to lend the CPU back.
+    pub fn while_ringing(&self, ring: impl FnOnce()) {
+        if self.has_rung.swap(1, Relaxed) == 0 { ring() } else { self.while_yielding(true, ring) }
     }
 
     /// Makes the service sleep if the client is waiting for its CPU, and either is busy or `has_work` that is worth a

@@ -242,7 +242,13 @@ pub(crate) trait Worker {
             }
             let spin = wait.get_or_insert(Spin::new(began));
             if !spinner.spin_once(spin, None) {
-                self.idle();
+                if self.lend_cpu() {
+                    self.advance_clock(Instant::now());
+                    self.poll_events_if_due(Self::BUSY_POLL);
+                } else {
+                    self.idle();
+                }
+                self.waiters().unserved = 0;
                 spin.now = self.parts().0.now;
                 continue;
             }

@@ -137,7 +137,13 @@ impl Splice {
     /// `send`. The result falls short without an error if the feed does.
     #[inline]
     pub fn send<C: Caller>(&self, feed: &mut impl Feed, flags: SendFlags) -> Result<usize, C::Stop> {
-        match self.try_send(feed, 0, flags) {
+        let result = self.try_send(feed, 0, flags);
+        if let Ok(count) = result
+            && self.is_on_device()
+        {
+            C::with_pacing(|pacing| pacing.note_write(self.session(), count, count));
+        }
+        match result {
             result if flags.contains(SendFlags::DONTWAIT) => Ok(result?),
             Ok(count @ 1..) if count < feed.size() => self.send_blocking::<C>(feed, count, flags),
             Err(Errno::AGAIN) => self.send_blocking::<C>(feed, 0, flags),
@@ -225,7 +231,7 @@ impl Splice {
         self.tend();
         if self.awaited(direction) == Awaited::Ring {
             let most = (wait.waited() / 2).clamp(FUTEX_SLEEP[0], FUTEX_SLEEP[1]);
-            wait.sleep(most, |length| C::futex_wait(word, value, length));
+            wait.sleep_on_futex(word, value, most);
         }
         if self.awaited(direction) == Awaited::Ring {
             self.poll_kernel_if_due(self.tick());

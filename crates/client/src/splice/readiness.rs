@@ -26,6 +26,11 @@ impl Splice {
         self.outgoing().tail().is_live() && self.incoming().tail().is_live()
     }
 
+    /// Whether the kernel's socket can bring no news but that the peer was killed.
+    pub fn bypasses_kernel(&self) -> bool {
+        self.is_in_rings() && matches!(self.incoming().source(), Source::Ring(_))
+    }
+
     /// What Linux's `tcp_poll` would say, of the events in `wanted` and those always reported.
     #[inline(always)]
     pub fn readiness(&self, wanted: Readiness) -> Readiness {

@@ -68,6 +68,14 @@ impl<T: Copy> XskRing<T> {
         self.shared(self.producer).store(self.position, Ordering::Release);
     }
 
+    /// Publishes pushed entries until `most` are published that have not come back through `returned`. Gives how many
+    /// published ones the kernel has yet to take.
+    pub(super) fn publish_at_most<R>(&self, most: u32, returned: &XskRing<R>) -> u32 {
+        let held_back = self.position.wrapping_sub(returned.position).saturating_sub(most);
+        self.shared(self.producer).store(self.position.wrapping_sub(held_back), Ordering::Release);
+        self.untaken() - held_back
+    }
+
     /// How many pushed entries the kernel has yet to take.
     pub(super) fn untaken(&self) -> u32 {
         self.position.wrapping_sub(self.shared(self.consumer).load(Ordering::Acquire))

@@ -6,7 +6,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use rustix::io::Errno;
 use rustix::net::xdp::{
-    SocketAddrXdp, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING,
+    SocketAddrXdp, SocketAddrXdpFlags, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING,
     XDP_UMEM_PGOFF_FILL_RING, XdpDesc, XdpDescOptions, XdpUmemReg, XdpUmemRegFlags,
 };
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
@@ -20,6 +20,9 @@ use crate::{BURST, DeviceCounters};
 
 /// In copy mode, the most frames that the kernel sends in one system call.
 const FRAMES_PER_KICK: u32 = 32;
+
+/// In copy mode, the most frames that the kernel holds at once. A veth pair has a ring of 256, and drops what does not fit.
+const MAX_COPIES_IN_FLIGHT: u32 = 224;
 
 /// Why frames are still in the transmit ring after a flush.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +40,7 @@ pub(super) struct XskSocket {
     /// Transmit buffers that the kernel does not hold. The last one returned is the first reused, while warm.
     free: Vec<u64>,
     backlog: TxBacklog,
+    max_in_flight: u32,
     memory: Region,
     descriptor: OwnedFd,
 }
@@ -66,12 +70,16 @@ impl XskSocket {
             completion: XskRing::map(socket, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, transmit_slots)?,
             free: buffers.addresses(buffers.receive..buffers.receive + buffers.transmit).rev().collect(),
             backlog: TxBacklog::None,
+            max_in_flight: u32::MAX,
             memory,
             descriptor,
         })
     }
 
-    pub(super) fn bind(&self, address: SocketAddrXdp) -> io::Result<()> {
+    pub(super) fn bind(&mut self, address: SocketAddrXdp) -> io::Result<()> {
+        if address.flags().contains(SocketAddrXdpFlags::XDP_COPY) {
+            self.max_in_flight = MAX_COPIES_IN_FLIGHT;
+        }
         let is_bound = |error: &io::Error| Errno::from_io_error(error) == Some(Errno::BUSY);
         retry_while(is_bound, || Ok(rustix::net::bind(&self.descriptor, &address)?))
     }
@@ -147,10 +155,11 @@ impl XskSocket {
 
     pub(super) fn flush(&mut self, counters: &mut DeviceCounters) -> TxBacklog {
         if self.backlog != TxBacklog::None {
-            self.transmit.publish_pushed();
+            self.reclaim();
+            let frames = self.transmit.publish_at_most(self.max_in_flight, &self.completion);
             // The driver sets its need-wakeup flag and then reads the index. We write the index and then read the flag.
             fence(Ordering::SeqCst);
-            let is_up = !self.transmit.needs_wakeup() || self.kick(counters);
+            let is_up = !self.transmit.needs_wakeup() || self.kick(frames.max(1), counters);
             self.reclaim();
             self.backlog = match self.transmit.untaken() {
                 0 => TxBacklog::None,
@@ -161,9 +170,8 @@ impl XskSocket {
         self.backlog
     }
 
-    /// Has the kernel send what is in the ring. Returns false if the interface is down or gone.
-    fn kick(&mut self, counters: &mut DeviceCounters) -> bool {
-        let mut frames = self.transmit.untaken();
+    /// Has the kernel send this many frames from the ring. Returns false if the interface is down or gone.
+    fn kick(&mut self, mut frames: u32, counters: &mut DeviceCounters) -> bool {
         while frames > 0 {
             counters.kicks += 1;
             match rustix::net::send(&self.descriptor, &[], SendFlags::DONTWAIT) {

@@ -106,7 +106,8 @@ struct map {
 
 struct map sockets SECTION("maps") = {BPF_MAP_TYPE_XSKMAP, sizeof(__u32), sizeof(int), 1024, 0};
 // A value that is not zero is a socket's cookie: the next frame is only reported, and goes to the kernel.
-struct map claims SECTION("maps") = {BPF_MAP_TYPE_HASH, TUPLE_LEN, sizeof(__u64), 1 << 20, BPF_F_NO_PREALLOC};
+// Each frame reads one of its buckets, so it has no more of them than the service has claims.
+struct map claims SECTION("maps") = {BPF_MAP_TYPE_HASH, TUPLE_LEN, sizeof(__u64), 1 << 16, BPF_F_NO_PREALLOC};
 struct map syn_verdicts SECTION("maps") = {BPF_MAP_TYPE_LPM_TRIE, sizeof(struct syn_key), 1, 1 << 20,
                                            BPF_F_NO_PREALLOC};
 struct map status SECTION("maps") = {BPF_MAP_TYPE_ARRAY, sizeof(__u32), sizeof(struct status), 1, 0};
