@@ -222,7 +222,9 @@ impl<'a> Poll<'a> {
     /// Takes them out again after a poll, and acts on their events.
     fn take_parked(&mut self, first: usize) {
         let now = coarse_now();
-        for ((splice, _), entry) in self.splices().zip(&self.kernels[first..]).filter(|(_, entry)| entry.fd >= 0) {
+        for ((splice, _), entry) in
+            self.splices().zip(&self.kernels[first..]).filter(|(_, entry)| entry.fd >= 0)
+        {
             if entry.revents == 0 { splice.note_quiet(now) } else { splice.note_kernel_event() }
         }
         self.kernels.truncate(first);

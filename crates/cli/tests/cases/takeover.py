@@ -303,6 +303,53 @@ def a_blocked_read_ends_when_the_peer_is_killed():
 
 
 @case
+def a_poll_of_many_ends_when_a_peer_is_killed_however_busy_the_others_are():
+    for is_busy in (False, True):
+        (sock, pid), pairs = with_child(lambda _: signal.pause()), [spliced() for _ in range(10)]
+        poller = select.poll()
+        for polled in (sock, *(near for near, _ in pairs)):
+            poller.register(polled, select.POLLIN)
+        near, far = pairs[0]
+
+        def poll_until_the_end(poller, sock, near):
+            while sock.fileno() not in dict(poller.poll()):
+                near.recv(99)
+
+        task = blocked(poll_until_the_end, poller, sock, near)
+        for turn in range(PATIENCE * 500):
+            if turn == 5:
+                os.kill(pid, signal.SIGKILL)
+            if is_busy:
+                far.sendall(b"!")
+            task.join(0.002)
+            if not task.is_alive():
+                break
+        assert not task.is_alive()
+        same(sock.recv(1), b"")
+
+
+@case
+def an_epoll_set_is_woken_every_time_before_and_after_a_fork():
+    def echo_slowly(sock):
+        while sock.recv(1):
+            time.sleep(0.0003)
+            sock.sendall(b"!")
+
+    sock, pid = with_child(echo_slowly)
+    same(ready(sock, seconds=MOMENT), 0)
+    poller = epoll_of(sock)
+    # A lost wake-up would be made up for after half a second, so hundreds would outlast the test.
+    for _ in range(2):
+        for _ in range(400):
+            sock.sendall(b"?")
+            same(len(poller.poll()), 1)
+            same(sock.recv(1), b"!")
+        reap(fork(lambda: None))
+    sock.close()
+    reap(pid)
+
+
+@case
 def a_writer_that_closes_while_its_child_holds_the_socket_leaves_its_bytes_to_be_handed_on():
     def write_and_close(sock):
         fork(lambda: sock.recv(1))

@@ -6,7 +6,9 @@ use std::time::Duration;
 use rustix::process::Signal;
 use rustix::thread::{CpuSet, Pid, sched_getaffinity};
 
-use crate::rig::{Host, Launch, Network, PEER_IP, PYTHON, Process, TASIO_IP, eventually, skip, source};
+use crate::rig::{
+    Cgroup, Host, Launch, Network, PEER_IP, PYTHON, Process, TASIO_IP, eventually, skip, source,
+};
 use crate::wire::in_every_arrangement;
 
 fn cpus_of(thread: Option<u32>) -> Vec<usize> {
@@ -176,21 +178,11 @@ fn a_background_process_yields_a_needed_cpu_and_has_it_back_after_the_load_or_at
 
 #[test]
 fn so_does_a_background_cgroup() {
-    let roots = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/pids"].map(std::path::Path::new);
-    let make =
-        |root| tempfile::Builder::new().prefix("tasio-test-").disable_cleanup(true).tempdir_in(root).ok();
-    let Some(cgroup) = roots.into_iter().filter(|root| root.join("cgroup.procs").exists()).find_map(make)
-    else {
-        return skip("it needs to make a cgroup");
-    };
-    let outcome = std::panic::catch_unwind(|| {
-        consolidate(|id| {
-            fs::write(cgroup.path().join("cgroup.procs"), id.to_string()).unwrap();
-            format!("{:?}", cgroup.path())
-        })
+    let Some(cgroup) = Cgroup::new() else { return };
+    consolidate(|id| {
+        fs::write(cgroup.path().join("cgroup.procs"), id.to_string()).unwrap();
+        format!("{:?}", cgroup.path())
     });
-    eventually("the cgroup is empty", || fs::remove_dir(&cgroup).is_ok());
-    outcome.unwrap();
 }
 
 #[test]

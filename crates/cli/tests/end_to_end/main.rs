@@ -24,5 +24,6 @@ mod starting;
 mod streaming;
 mod survival;
 mod takeover;
+mod waiting;
 mod watching;
 mod wire;

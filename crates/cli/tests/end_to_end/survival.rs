@@ -183,6 +183,22 @@ fn an_ordinary_user_gets_a_detached_service_that_leaves_when_unused() {
 }
 
 #[test]
+fn a_program_with_no_socket_yet_is_not_attached_and_keeps_its_service_running() {
+    let Some(host) = Host::new() else { return };
+    let mut command = host.tasio("run -- sh -c");
+    command.arg(format!("sleep 0; echo up; until [ -e go ]; do sleep 0.1; done; {PYTHON} \"$0\" talk_once"));
+    let program = command.arg(source("programs/outage.py")).start();
+    program.await_line("up");
+    let before = host.stat();
+    assert_eq!(before["processes"], serde_json::json!([]));
+    // An unused service stays for three seconds.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    assert_eq!(host.stat()["pid"], before["pid"]);
+    host.write("go", "");
+    assert_eq!(program.succeed(), "up\naccelerated\n");
+}
+
+#[test]
 fn programs_that_start_together_share_one_service() {
     let Some(host) = Host::new() else { return };
     let start = || with_role(&mut host.tasio(&format!("run -- {PYTHON}")), "talk_once").start();

@@ -49,6 +49,23 @@ fn buffers_are_reused_and_one_flush_sends_a_long_burst() {
 }
 
 #[test]
+fn a_burst_that_is_longer_than_a_veth_ring_waits_for_a_slow_receiver() {
+    let Some(hosts) = Hosts::join("") else { return };
+    let (mut sender, mut receiver) = (hosts::open(&hosts.peer), hosts.open());
+    hosts.host.shell("unshare -m sh -c 'mount -t sysfs none /sys && echo 1 >/sys/class/net/eth0/threaded'");
+
+    let sent = Vec::from_iter((0..900).map(|number| numbered_frame(number % 30)));
+    sent.iter().for_each(|frame| send(&mut sender, frame));
+    let mut received = Vec::new();
+    while received.len() < sent.len() {
+        sender.flush();
+        assert_eq!(sender.counters().send_dropped, 0);
+        received.extend(receive(&mut receiver));
+    }
+    assert!(received == sent);
+}
+
+#[test]
 fn frames_that_find_no_buffer_are_counted() {
     let Some(hosts) = Hosts::join("") else { return };
     let (mut sender, mut receiver) = (hosts::open(&hosts.peer), hosts.open());

@@ -46,7 +46,8 @@ impl Service {
     ) -> Option<T> {
         let takeovers = self.takeovers.as_mut()?;
         let steering = self.io.device.as_mut().and_then(|device| device.steering());
-        let mut parts = Parts { paths: &mut self.paths, steering, now: self.io.now };
+        let mut parts =
+            Parts { paths: &mut self.paths, steering, now: self.io.now, started: self.io.started };
         let outcome = work(takeovers, &mut parts);
         while let Some(news) = parts.paths.poll_for_kernel() {
             takeovers.handle_for_kernel(&mut parts, news);

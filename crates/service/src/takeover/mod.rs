@@ -24,7 +24,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
-use tasio_dataplane::{Cause, FlowKey, LastState, Notifier, Order};
+use tasio_dataplane::{Cause, CoreDriver, FlowKey, LastState, Notifier, Order};
 use tasio_nic::{Injector, SequenceReader, Steering};
 use tasio_queues::control::{Party, Traffic};
 use tasio_queues::{Change, ClientId, Handle, SpliceMemory};
@@ -52,6 +52,15 @@ pub(crate) struct Parts<'a> {
     /// It is missing once the device has gone.
     pub(crate) steering: Option<&'a mut Steering>,
     pub(crate) now: Instant,
+    /// The zero of the protocol's clock.
+    pub(crate) started: Instant,
+}
+
+impl Parts<'_> {
+    fn update_clock(&mut self) {
+        self.now = Instant::now();
+        self.paths.handle_time(tasio_fastpath::Instant::default() + (self.now - self.started));
+    }
 }
 
 /// A connection, as a client has offered it.

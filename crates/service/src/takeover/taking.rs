@@ -247,6 +247,8 @@ impl Takeovers {
     }
 
     fn install(&mut self, parts: &mut Parts<'_>, cookie: u64, held: Held, frozen: &Frozen) {
+        // The pass may be older than the kernel's last segment, and the peer would drop segments with its timestamp.
+        parts.update_clock();
         let crowd = LIFETIME_EACH * self.all.len().try_into().unwrap_or(u32::MAX);
         let lifetime = crowd.clamp(LIFETIME[0], LIFETIME[1]).min(frozen.keepalive.unwrap_or(Duration::MAX));
         self.set_timer(cookie, Some(parts.now + lifetime));

@@ -1,5 +1,6 @@
 //! Private hosts, the cables between them and the processes on them.
 
+mod cgroup;
 mod host;
 mod network;
 mod process;
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+pub(crate) use cgroup::Cgroup;
 pub(crate) use host::{Host, NOBODY, Stack};
 pub(crate) use network::{Network, PEER_IP, TASIO_IP};
 pub(crate) use process::{Launch, Outcome, Process};
