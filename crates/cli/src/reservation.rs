@@ -13,9 +13,7 @@ use tasio_control::discovery::{self, SYSTEM_SOCKET};
 
 /// The file that reserves a socket. It holds the cookie of the service's network namespace.
 pub(crate) fn marker_of(socket: &Path) -> PathBuf {
-    let mut name = socket.as_os_str().to_owned();
-    name.push(".reserved");
-    name.into()
+    discovery::beside(socket, ".reserved")
 }
 
 /// Reserves the socket of the calling service.

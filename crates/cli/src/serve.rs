@@ -10,8 +10,7 @@ use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tasio_control::discovery::{self, SYSTEM_SOCKET};
-use tasio_control::lease;
-use tasio_service::{Config, Directive, Error, Guardian, Remote, Service, make_directory};
+use tasio_service::{Config, Directive, Error, Guardian, Remote, Service};
 use tasio_watch::metrics;
 
 use crate::arguments::ServeArgs;
@@ -58,11 +57,8 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
         spawn("tasio-metrics", move || metrics::serve(&listener, socket)).map_err(failure)?;
     }
     let device = config.device.as_ref().map_or("no device".into(), ToString::to_string);
-    if on_demand {
-        // What makes this fail makes listening fail too, with a better message.
-        let _ = make_directory(&socket).map(|()| lease::offer(&socket));
-    }
-    let service = Service::start(config, &socket)?;
+    let service =
+        if on_demand { Service::start_on_demand(config, &socket) } else { Service::start(config, &socket) }?;
     if let Err(error) = update_reservation(&socket) {
         tracing::warn!("cannot update {}: {error}", reservation::marker_of(&socket).display());
     }

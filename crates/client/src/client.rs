@@ -319,6 +319,7 @@ impl Client {
     /// Gets ready for a seccomp filter, which may allow little more than the program itself uses.
     pub fn enter_sandbox(&self) {
         self.disable(Fallback::Sandbox);
+        tasio_spin::stop_reading_quotas();
         if let State::Open(session) = &*lock(&self.state) {
             // This leaves a spare waiter for `poll`.
             if session.terms().has_listeners() {

@@ -12,9 +12,8 @@ use tasio_queues::{Change, Command, End, Endpoint, Handle, Side, SocketOption, S
 
 use crate::handles::NO_SOCKET;
 use crate::session::Hold;
-use crate::sharing::Direction;
 use crate::waiter::{CachedNotifier, Marked};
-use crate::{Errno, Fallback, Inheritance, Session};
+use crate::{Direction, Errno, Fallback, Inheritance, Session};
 
 bitflags::bitflags! {
     /// What `poll` would report. The values are `epoll`'s.
@@ -280,7 +279,7 @@ impl Connection {
             endpoint.set(State::READ_SHUT, true);
         }
         if write && !outgoing.is_finished() {
-            let access = self.access(Direction::Writing)?;
+            let access = self.access(Direction::Out)?;
             if access.is_shared() { self.finish_shared() } else { self.finish() }
         }
         if outgoing.is_finished() && endpoint.state().contains(State::READ_SHUT) {

@@ -259,7 +259,12 @@ impl Session {
     pub(crate) fn kick(&self, handle: Handle, change: Change) {
         change.tokens(handle).for_each(|token| self.context.kicks.mark(token));
         if self.context.kicks.sleeper.claim_after_mark() {
-            self.handoff().while_ringing(|| self.wake_service());
+            // A sandboxed thread takes no part in handing the CPU over.
+            if self.is_sandboxed() {
+                self.wake_service();
+            } else {
+                self.handoff().while_ringing(|| self.wake_service());
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use std::sync::MutexGuard;
 use tasio_queues::{Change, End, Lock, LockGuard, State};
 
 use crate::session::{Hold, sleep_briefly};
-use crate::{Connection, Errno, Session, lock};
+use crate::{Connection, Direction, Errno, Session, lock};
 
 /// A waiter spins this many times, then yields this many, and then sleeps.
 const SPINS: u32 = 100;
@@ -65,19 +65,12 @@ fn await_idle<T: Copy + PartialEq>(
     seen
 }
 
-/// One direction of a connection, for this process.
-#[derive(Clone, Copy)]
-pub(crate) enum Direction {
-    Reading,
-    Writing,
-}
-
 impl Direction {
     #[inline]
     fn lock_in(self, end: &End) -> &Lock {
         match self {
-            Self::Reading => end.incoming().stream().read_lock(),
-            Self::Writing => end.outgoing().stream().write_lock(),
+            Self::In => end.incoming().stream().read_lock(),
+            Self::Out => end.outgoing().stream().write_lock(),
         }
     }
 }
@@ -118,8 +111,7 @@ impl Session {
 
     /// Bypasses those of a connection's locks that are free. It is true if both now are.
     fn try_bypass_locks(&self, end: &End) -> bool {
-        let [reading, writing] =
-            [Direction::Reading, Direction::Writing].map(|direction| direction.lock_in(end));
+        let [reading, writing] = [Direction::In, Direction::Out].map(|direction| direction.lock_in(end));
         if let Some(guard) = reading.try_lock(self.id) {
             guard.bypass();
         }
@@ -167,7 +159,7 @@ impl Connection {
 
     /// Whether another process may be reading. A sink should then be asked only for what it is sure to take.
     pub fn has_other_readers(&self) -> bool {
-        Direction::Reading.lock_in(&self.end).is_bypassed()
+        Direction::In.lock_in(&self.end).is_bypassed()
     }
 
     /// Waits for the right to use one direction. If a lock's holder has died the service frees it, and if the service has
@@ -218,8 +210,8 @@ impl Connection {
             return;
         };
         match direction {
-            Direction::Reading => self.end.incoming().unshare_reading(),
-            Direction::Writing => self.end.outgoing().unshare_writing(),
+            Direction::In => self.end.incoming().unshare_reading(),
+            Direction::Out => self.end.outgoing().unshare_writing(),
         }
         drop(connections);
         // That may have finished the read of a holder that died.

@@ -4,8 +4,7 @@ use tasio_queues::{
     Bytes, Change, Command, Corrupt, Cursor, MAX_BACKLOG, MappedStream, ReadMode, SocketOption, State,
 };
 
-use crate::sharing::Direction;
-use crate::{Connection, Errno};
+use crate::{Connection, Direction, Errno};
 
 /// A long write is shown to the reader in pieces of this size, so that the two copies overlap.
 pub(crate) const PIECE: u32 = 64 << 10;
@@ -51,7 +50,7 @@ impl Connection {
         mut sink: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
         let stream = self.end.incoming();
-        let access = self.access(Direction::Reading)?;
+        let access = self.access(Direction::In)?;
         if access.is_shared() {
             return self.receive_shared(most, reading, &mut sink);
         }
@@ -103,7 +102,7 @@ impl Connection {
         mut source: impl FnMut(Bytes<'_>) -> usize,
     ) -> Result<usize, Errno> {
         let stream = self.end.outgoing();
-        let access = self.access(Direction::Writing)?;
+        let access = self.access(Direction::Out)?;
         if access.is_shared() {
             return self.send_shared(wanted, more, &mut source);
         }

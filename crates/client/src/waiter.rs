@@ -100,7 +100,8 @@ impl Session {
             session: self.clone(),
             parts: Some(parts?),
             is_broken: false.into(),
-            announcements: 0.into(),
+            // Its last user may have left rings in the doorbell.
+            announcements: doorbell::RINGS_PER_DRAIN.into(),
         })
     }
 

@@ -5,9 +5,8 @@ use std::io::IoSlice;
 use tasio_elision::Taken;
 use tasio_queues::{Corrupt, Cursor, MappedStream};
 
-use crate::sharing::Direction;
 use crate::transfer::{PIECE, clamp};
-use crate::{Connection, Errno, Payload, Unsent};
+use crate::{Connection, Direction, Errno, Payload, Unsent};
 
 impl Connection {
     /// Writes `pieces` in order, each with `put`, which says how much of it was taken. Fewer than
@@ -21,7 +20,7 @@ impl Connection {
         mut put: impl FnMut(&mut Writer<'_>, &[u8]) -> usize,
     ) -> Result<Taken, Errno> {
         let stream = self.end.outgoing();
-        let access = self.access(Direction::Writing)?;
+        let access = self.access(Direction::Out)?;
         if access.is_shared() {
             let pieces = Vec::from_iter(pieces.map(IoSlice::new));
             let mut unsent = Unsent::new(&[], &pieces);

@@ -9,10 +9,9 @@ use std::sync::{Arc, Weak};
 
 use tasio_queues::{Arena, Bytes, Corrupt, Cursor, End, MAX_BACKLOG, MappedStream, Pin};
 
-use crate::sharing::Direction;
 use crate::transfer::clamp;
 use crate::writer::Writer;
-use crate::{Connection, Errno, ReadMode, Session};
+use crate::{Connection, Direction, Errno, ReadMode, Session};
 
 /// A reference may follow a short copied lead, and must itself be no shorter than any other extent.
 const MIN_REFERENCE: u32 = 4 << 10;
@@ -87,7 +86,7 @@ impl Connection {
             return Ok(None);
         }
         let stream = self.end.outgoing();
-        let access = self.access(Direction::Writing)?;
+        let access = self.access(Direction::Out)?;
         if access.is_shared() {
             return Ok(None);
         }

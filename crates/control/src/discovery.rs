@@ -18,6 +18,13 @@ pub fn named_socket() -> Option<PathBuf> {
     std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
+/// A file that belongs to a socket, and has its name with this ending.
+pub fn beside(socket: &Path, ending: &str) -> PathBuf {
+    let mut name = socket.as_os_str().to_owned();
+    name.push(ending);
+    name.into()
+}
+
 /// The directory of this user's own services. The service makes it, and checks who can write it.
 pub fn user_directory() -> PathBuf {
     format!("/tmp/tasio-{}", rustix::process::geteuid().as_raw()).into()

@@ -4,20 +4,18 @@
 //! that wakes nobody, and a forked child inherits it for nothing.
 
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::fs::{self, CWD, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
-fn path_of(socket: &Path) -> PathBuf {
-    let mut name = socket.as_os_str().to_owned();
-    name.push(".lease");
-    name.into()
-}
+use crate::discovery::beside;
+
+const ENDING: &str = ".lease";
 
 fn open(socket: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
     let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY;
-    fs::openat(CWD, path_of(socket), flags, Mode::from(0o644))
+    fs::openat(CWD, beside(socket, ENDING), flags, Mode::from(0o600))
 }
 
 /// Makes the file. It must be there before the socket is.
@@ -27,7 +25,7 @@ pub fn offer(socket: &Path) -> Result<(), Errno> {
 
 /// Removes the file, if there is one. It must be gone before the socket is.
 pub fn withdraw(socket: &Path) {
-    let _ = fs::unlinkat(CWD, path_of(socket), fs::AtFlags::empty());
+    let _ = fs::unlinkat(CWD, beside(socket, ENDING), fs::AtFlags::empty());
 }
 
 /// A lease, which lasts as long as the descriptor. The error is `NOENT` if the service needs none.

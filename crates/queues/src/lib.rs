@@ -59,7 +59,7 @@ pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, Writ
 pub use watch::{Change, WaitQueue, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 15;
+pub const ABI_VERSION: u32 = 16;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -35,7 +35,7 @@ pub fn certify(folder: &Path, addresses: &[&str]) -> io::Result<()> {
 }
 
 /// Runs one of the system's tools. The error is what it complained of.
-fn run_tool(command: &mut Command) -> io::Result<()> {
+pub fn run_tool(command: &mut Command) -> io::Result<()> {
     let complaint = match command.env("PATH", search_path()).output() {
         Ok(output) if output.status.success() => return Ok(()),
         Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),

@@ -23,9 +23,7 @@ pub(crate) struct SocketLock {
 }
 
 fn lock_path(socket: &Path) -> PathBuf {
-    let mut name = socket.as_os_str().to_owned();
-    name.push(".lock");
-    name.into()
+    discovery::beside(socket, ".lock")
 }
 
 fn failure(path: &Path, cause: impl std::fmt::Display) -> Error {
@@ -51,6 +49,11 @@ impl SocketLock {
             }
         }
     }
+
+    /// Lets programs keep the service running before they attach.
+    pub(crate) fn offer_leases(&self) -> Result<(), Error> {
+        lease::offer(&self.path).map_err(|error| failure(&self.path, error))
+    }
 }
 
 impl Drop for SocketLock {
@@ -61,7 +64,7 @@ impl Drop for SocketLock {
 }
 
 /// Makes the directories of the default sockets. Any other is the user's to make.
-pub fn make_directory(socket: &Path) -> io::Result<()> {
+fn make_directory(socket: &Path) -> io::Result<()> {
     let Some(directory) = socket.parent() else { return Ok(()) };
     if directory != discovery::user_directory() && socket != Path::new(discovery::SYSTEM_SOCKET) {
         return Ok(());

@@ -10,4 +10,5 @@ mod quota;
 mod spinner;
 
 pub use policy::WaitPolicy;
+pub use quota::stop_reading_quotas;
 pub use spinner::{Spin, Spinner};

@@ -5,6 +5,8 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
@@ -23,6 +25,17 @@ const USAGE_GAP: Duration = Duration::from_millis(2);
 const QUOTA_GAP: Duration = Duration::from_secs(1);
 
 static QUOTAS: Mutex<Option<Quotas>> = Mutex::new(None);
+static IS_STOPPED: AtomicBool = AtomicBool::new(false);
+
+/// Precedes a seccomp filter, which may kill for the calls that read a quota. No thread spins afterwards.
+pub fn stop_reading_quotas() {
+    IS_STOPPED.store(true, SeqCst);
+    let began = Instant::now();
+    // A thread that a `fork` left behind never lets go.
+    while QUOTAS.try_lock().is_err() && began.elapsed() < QUOTA_GAP {
+        rustix::thread::sched_yield();
+    }
+}
 
 /// Whether threads may spin, and when to ask again.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +48,9 @@ pub(crate) struct Verdict {
 pub(crate) fn verdict(now: Instant) -> Verdict {
     // The holder may be the thread that this signal handler interrupted, or one that a `fork` left behind.
     let Ok(mut quotas) = QUOTAS.try_lock() else { return Verdict { may_spin: false, until: now } };
+    if IS_STOPPED.load(SeqCst) {
+        return Verdict { may_spin: false, until: now + QUOTA_GAP };
+    }
     quotas.get_or_insert_with(|| Quotas::new(Path::new("/"), now)).verdict(now)
 }
 
@@ -149,7 +165,7 @@ fn limited_groups(root: &Path) -> Option<Vec<Group>> {
 fn read_small_file(path: &Path) -> Option<String> {
     let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let mut bytes = Vec::with_capacity(4096);
-    rustix::io::read(file, spare_capacity(&mut bytes)).ok()?;
+    rustix::io::pread(file, spare_capacity(&mut bytes), 0).ok()?;
     String::from_utf8(bytes).ok()
 }
 

@@ -6,10 +6,10 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use rustix::process::{Gid, Uid, getpgrp, setpgid, setsid};
 use rustix::thread::{UnshareFlags, set_thread_gid, set_thread_groups, set_thread_uid, unshare_unsafe};
-use tasio_rig::Namespace;
+use tasio_rig::{Namespace, run_tool};
 
 use super::testbed::Side;
 
@@ -45,7 +45,7 @@ pub(super) fn detach(command: &mut Command, owner: Option<Side>) {
 pub(super) fn bridge(outside: &Namespace, containers: [&Namespace; 2], addresses: [&str; 2]) -> Result<()> {
     let ip = |namespace: &Namespace, line: &str| {
         let mut command = Command::new("ip");
-        namespace.confine(command.args(line.split(' ')).env("PATH", tasio_rig::search_path()));
+        namespace.confine(command.args(line.split(' ')));
         run_tool(&mut command)
     };
     ip(outside, "link add br0 up type bridge")?;
@@ -54,13 +54,5 @@ pub(super) fn bridge(outside: &Namespace, containers: [&Namespace; 2], addresses
         ip(container, &format!("address add {address}/24 dev eth0"))?;
         ip(container, "link set eth0 up")?;
     }
-    Ok(())
-}
-
-/// Runs a command to its end. The error is what it complained of.
-pub(super) fn run_tool(command: &mut Command) -> Result<()> {
-    let name = command.get_program().display().to_string();
-    let output = command.output().with_context(|| format!("cannot run {name} (see ci/setup)"))?;
-    ensure!(output.status.success(), "{name} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }

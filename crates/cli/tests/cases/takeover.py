@@ -329,7 +329,7 @@ def a_poll_of_many_ends_when_a_peer_is_killed_however_busy_the_others_are():
 
 
 @case
-def an_epoll_set_is_woken_every_time_before_and_after_a_fork():
+def an_epoll_set_is_woken_every_time_when_it_is_old_forked_or_new():
     def echo_slowly(sock):
         while sock.recv(1):
             time.sleep(0.0003)
@@ -345,6 +345,14 @@ def an_epoll_set_is_woken_every_time_before_and_after_a_fork():
             same(len(poller.poll()), 1)
             same(sock.recv(1), b"!")
         reap(fork(lambda: None))
+    poller.close()
+    # Each of these sets gets the doorbell of the one before.
+    for _ in range(400):
+        with epoll_of(sock) as poller:
+            for _ in range(3):
+                sock.sendall(b"?")
+                same(len(poller.poll()), 1)
+                same(sock.recv(1), b"!")
     sock.close()
     reap(pid)
 

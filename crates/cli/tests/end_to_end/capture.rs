@@ -93,7 +93,7 @@ fn a_user_captures_only_their_own_and_filters_narrow_that() {
         peer.holder(None, &format!("visit {TASIO_IP} {port} 100")).succeed();
     }
     host.holder(None, "visit 127.0.0.1 7003 100").succeed();
-    eventually("the connections have ended", || host.counter("/flows") == 0);
+    host.await_no_flows();
     let mut counts = Vec::new();
     for (index, (capture, (user, filter, ports))) in captures.into_iter().zip(&wanted).enumerate() {
         let segments = finish(&host, capture, &index.to_string());

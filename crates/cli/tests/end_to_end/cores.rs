@@ -54,7 +54,7 @@ fn migrate_under_traffic(network: &Network, hosts: [&Host; 2], address: &str, mo
     end(load);
     assert!(network.host.counter("/cores/migrated_flows") >= moves, "{}", network.host.stat());
     assert_eq!(network.host.kernel_connections() != 0, network.host.shares_addresses);
-    eventually("the service has let go of every flow", || network.host.counter("/flows") == 0);
+    network.host.await_no_flows();
 }
 
 /// A thread that is kept waiting draws probes. Each is a duplicate, unless a segment was lost.
@@ -95,7 +95,7 @@ fn connections_end_in_every_way_on_any_thread() {
         ] {
             in_every_arrangement(&network, one, other);
         }
-        eventually("the service has let go of every flow", || network.host.counter("/flows") == 0);
+        network.host.await_no_flows();
     }
 }
 
@@ -108,7 +108,7 @@ fn a_service_that_stops_resets_the_connections_of_all_its_threads() {
     let service = network.host.service.take().unwrap();
     service.signal(Signal::INT);
     service.succeed();
-    eventually("the peer has lost every flow", || network.peer.counter("/flows") == 0);
+    network.peer.await_no_flows();
 }
 
 #[test]

@@ -45,7 +45,7 @@ pub(crate) fn in_every_arrangement(Network { host, peer }: &Network, one: &str, 
 fn against_linux(one: &str, other: &str) {
     for network in Network::of_both_kinds("") {
         in_every_arrangement(&network, one, other);
-        eventually("the service has let go of every flow", || network.host.counter("/flows") == 0);
+        network.host.await_no_flows();
     }
 }
 

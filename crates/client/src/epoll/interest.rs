@@ -130,8 +130,13 @@ impl<M: Member> Interest<M> {
     /// Sets [`Self::is_forked`].
     pub fn note_fork(&mut self, epoll_fd: BorrowedFd<'_>) {
         self.is_forked = true;
-        self.channels.iter_mut().for_each(|(_, channel)| channel.share(epoll_fd));
+        self.share_doorbells(epoll_fd);
         self.items.iter_mut().for_each(|(_, item)| item.is_forked = true);
+    }
+
+    /// Lets the set's doorbells wake it even if another process waits on it too. That cannot be done in a sandbox.
+    pub fn share_doorbells(&mut self, epoll_fd: BorrowedFd<'_>) {
+        self.channels.iter_mut().for_each(|(_, channel)| channel.share(epoll_fd));
     }
 
     /// A descriptor of the set's own that is in the kernel's half.

@@ -26,14 +26,15 @@ pub(super) struct Channel {
 impl Channel {
     pub(super) fn new(socket: Watchable<'_>, epoll_fd: BorrowedFd<'_>, is_forked: bool) -> Option<Self> {
         let waiter = socket.session().waiter(socket.audience())?;
-        let flags = if is_forked { EventFlags::IN } else { EventFlags::IN | EventFlags::ET };
+        let wants_edges = !is_forked && !socket.session().is_sandboxed();
+        let flags = if wants_edges { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
         let added = epoll::add(epoll_fd, waiter.doorbell(), EventData::new_u64(DOORBELL), flags);
         matches!(added, Ok(()) | Err(Errno::EXIST)).then(|| Self {
             waiter: Arc::new(waiter),
             watched: Vec::new(),
             sockets: 0,
             is_orphan: false,
-            is_edge_triggered: !is_forked && added.is_ok(),
+            is_edge_triggered: wants_edges && added.is_ok(),
         })
     }
 

@@ -28,7 +28,7 @@ fn before_spawn() {
 pub(super) fn before_confinement() {
     // Some programs change their user for each request.
     static HAS_TRIED: AtomicBool = AtomicBool::new(false);
-    if entry::is_active() && !HAS_TRIED.load(Relaxed) {
+    if entry::is_active() && !HAS_TRIED.load(Relaxed) && !tasio_interpose::borrows_memory() {
         entry::inside_own_process(|| {
             CLIENT.attach_now();
             HAS_TRIED.store(true, Relaxed);
@@ -49,6 +49,11 @@ pub(super) fn enter_sandbox() {
         if !CLIENT.is_sandboxed() {
             CLIENT.disable(Fallback::Sandbox);
             takeover::forget_all();
+            for (fd, set) in table::objects(table::Tag::Epoll) {
+                if let Some(epoll) = set.epoll() {
+                    epoll.interest.lock().share_doorbells(crate::kernel::borrow(fd));
+                }
+            }
         }
         tasio_interpose::before_seccomp_filter();
         CLIENT.enter_sandbox();

@@ -140,9 +140,20 @@ impl Service {
     /// Opens the device, and then the control socket at `socket`.
     pub fn start(config: Config, socket: &Path) -> Result<Self, Error> {
         config.check(|_| None)?;
+        Self::start_locked(config, SocketLock::take(socket)?)
+    }
+
+    /// Likewise, for a service that will be [run](Self::run) only for as long as it is used.
+    pub fn start_on_demand(config: Config, socket: &Path) -> Result<Self, Error> {
+        config.check(|_| None)?;
+        let socket_lock = SocketLock::take(socket)?;
+        socket_lock.offer_leases()?;
+        Self::start_locked(config, socket_lock)
+    }
+
+    fn start_locked(config: Config, socket_lock: SocketLock) -> Result<Self, Error> {
         // Every client costs a few descriptors.
         raise_descriptor_limit();
-        let socket_lock = SocketLock::take(socket)?;
         let Layout { cpus, scaling, core_policy } = Layout::new(&config)?;
         let device = open_device(&config, cpus.len())?;
         let mut secret = [0; 16];

@@ -1,8 +1,8 @@
 //! `memcpy` and its relatives.
 
 use std::ffi::c_void;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use tasio_interpose::next;
 
@@ -51,8 +51,15 @@ macro_rules! copy_exports {
             #[cold]
             unsafe extern "C-unwind" fn pass_on(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
                 let next = || next!($name: fn(*mut c_void, *const c_void, usize) -> *mut c_void);
+                // The search for that function may copy too.
+                static HAS_SEARCHED: AtomicBool = AtomicBool::new(false);
+                static IS_FOUND: AtomicBool = AtomicBool::new(false);
+                if tasio_interpose::has_started() && !HAS_SEARCHED.load(Relaxed) && !HAS_SEARCHED.swap(true, Relaxed) {
+                    next();
+                    IS_FOUND.store(true, Release);
+                }
                 // SAFETY: the program passed these buffers.
-                unsafe { if tasio_interpose::has_started() { next()(to, from, len) } else { real_copy(to, from, len) } }
+                unsafe { if IS_FOUND.load(Acquire) { next()(to, from, len) } else { real_copy(to, from, len) } }
             }
             // SAFETY: the program passed these buffers.
             unsafe {

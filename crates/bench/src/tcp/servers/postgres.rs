@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rustix::process::Signal;
+use tasio_rig::run_tool;
 
 use super::installed::find;
 use super::loads::{Finished, whole_seconds};
 use crate::tcp::Settings;
 use crate::tcp::cpu_time::used_by_machine;
-use crate::tcp::isolation::run_tool;
 use crate::tcp::results::Figures;
 use crate::tcp::testbed::{Path, ProcessId, Role, Side, Stack, Testbed};
 use crate::tcp::wait::wait_for;

@@ -142,6 +142,10 @@ impl Host {
         self.stat().pointer(path).and_then(Value::as_u64).unwrap_or_else(|| panic!("no counter {path}"))
     }
 
+    pub(crate) fn await_no_flows(&self) {
+        eventually("the service has let go of every flow", || self.counter("/flows") == 0);
+    }
+
     /// How many connections the kernel has opened or been asked for. Those that are spliced or taken over are
     /// among them, and those on the service's own addresses are not.
     pub(crate) fn kernel_connections(&self) -> u64 {

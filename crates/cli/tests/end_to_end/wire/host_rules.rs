@@ -13,7 +13,7 @@ impl Host {
 }
 
 fn await_giving_back(host: &Host) {
-    eventually("the service has let go of every flow", || host.counter("/flows") == 0);
+    host.await_no_flows();
 }
 
 #[test]

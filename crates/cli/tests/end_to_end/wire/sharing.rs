@@ -111,7 +111,7 @@ fn a_dual_stack_socket_goes_back_on_a_host_whose_sockets_are_ipv6_only() {
     host.shell("echo 1 >/proc/sys/net/ipv6/bindv6only");
     let mut talk = Conversation::start(&host, Network::HOST, &peer, Network::PEER);
     host.tasio("off").succeed();
-    eventually("the service has let go of every flow", || host.counter("/flows") == 0);
+    host.await_no_flows();
     talk.exchange();
 }
 
@@ -120,7 +120,7 @@ fn off_gives_everything_back_and_on_takes_it_over_again() {
     let Some(Network { host, peer }) = Network::facing_linux("") else { return };
     let mut talk = Conversation::start(&host, Network::HOST, &peer, Network::PEER);
     host.tasio("off").succeed();
-    eventually("the service has let go of every flow", || host.counter("/flows") == 0);
+    host.await_no_flows();
     let sent = host.counter("/tcp/segments_sent");
     talk.exchange();
     assert_eq!(host.counter("/tcp/segments_sent"), sent);
@@ -158,7 +158,7 @@ fn connections_go_back_when_the_peer_turns_its_offloads_on() {
     let mut talk = Conversation::start(&host, Network::HOST, &peer, Network::PEER);
     peer.shell("ethtool -K eth0 tx on tso on gso on");
     talk.exchange();
-    eventually("the service has let go of every flow", || host.counter("/flows") == 0);
+    host.await_no_flows();
     talk.exchange();
 }
 
