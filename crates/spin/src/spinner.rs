@@ -21,7 +21,7 @@ const MAX_SPIN: Duration = Duration::from_micros(50);
 /// A thread that is out of credit must try again some time, so sleeps earn a little. One that a spin would have been
 /// long enough to save earns more. The less that they earn, the less is wasted where spins never pay.
 const SHORT_SLEEP_EARNS: Duration = Duration::from_micros(5);
-const LONG_SLEEP_EARNS: Duration = Duration::from_micros(2);
+const LONG_SLEEP_EARNS: Duration = Duration::from_micros(1);
 
 /// Enough for a few spins in vain, so that one slow reply does not end a run of quick ones.
 const MAX_CREDIT: Duration = MAX_SPIN.saturating_mul(4);
