@@ -9,6 +9,7 @@ use tasio_queues::control::Audience;
 use tasio_queues::{Change, RingLock, Source};
 
 use super::{RECEIVE_BUFFER, Splice};
+use crate::Direction;
 use crate::kernel::{self, TcpInfo, Totals};
 use crate::session::sleep_briefly;
 
@@ -74,8 +75,11 @@ impl Splice {
     pub(super) fn spends_head_start(&self, bytes: u32) -> bool {
         let left = self.head_start.load(Relaxed);
         self.head_start.store(left.saturating_sub(bytes), Relaxed);
-        // A peer that has answered has had its chance to join.
-        left != 0 && bytes >= left && TcpInfo::of(self.socket()).bytes_received() == 0
+        // A peer that has answered, through the kernel or an earlier splice, has had its chance to join.
+        left != 0
+            && bytes >= left
+            && self.candidate.carried(Direction::In) == 0
+            && TcpInfo::of(self.socket()).bytes_received() == 0
     }
 
     /// Waits a while for the peer to take the connection over. A connector could otherwise fill its send buffer before
