@@ -34,8 +34,9 @@ const YIELD_GAP: Duration = Duration::from_micros(1);
 const EMPTY_YIELD: [Duration; 2] = [Duration::from_nanos(1200), Duration::from_nanos(3000)];
 
 /// A yield that takes longer than this has lost a whole time slice to a busy thread. A sleeper
-/// would have been let in at once, so spinning stops for a while, doubled each time that it recurs.
+/// would have been let in at once, so spinning stops for a while. That doubles if the next is lost within so many slices' time.
 const LOST_SLICE: Duration = Duration::from_micros(1500);
+const RECURS_WITHIN: u32 = 8;
 const MAX_BAN: Duration = Duration::from_millis(500);
 
 /// What one thread has learnt about its waits.
@@ -174,7 +175,7 @@ impl Spinner {
         // Two idle threads on one CPU lend it to each other, and must still both come to sleep.
         spin.lent += took.saturating_sub(YIELD_GAP);
         if took > LOST_SLICE {
-            let recurring = self.ban.filter(|&(until, length)| before - until < length.min(4 * took));
+            let recurring = self.ban.filter(|&(until, _)| before - until < RECURS_WITHIN * took);
             let length = recurring.map_or(took, |(_, length)| (2 * length).min(MAX_BAN));
             self.ban = Some((now + length, length));
         }
