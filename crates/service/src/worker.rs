@@ -21,6 +21,12 @@ use crate::waiters::Waiters;
 /// Room for the events of one `epoll_wait`.
 pub(crate) const NO_EVENTS: [MaybeUninit<epoll::Event>; 64] = [MaybeUninit::uninit(); 64];
 
+/// The protocol's clock at `now`, given when it was zero.
+#[inline]
+pub(crate) fn protocol_time(started: Instant, now: Instant) -> tasio_fastpath::Instant {
+    tasio_fastpath::Instant::default() + (now - started)
+}
+
 /// The channels to and from another core's thread.
 pub(crate) struct PeerChannels {
     pub(crate) core: usize,
@@ -93,7 +99,7 @@ impl WorkerIo {
 
     #[inline]
     fn protocol_time(&self) -> tasio_fastpath::Instant {
-        tasio_fastpath::Instant::default() + (self.now - self.started)
+        protocol_time(self.started, self.now)
     }
 
     #[inline]

@@ -405,12 +405,12 @@ impl<M: Member> Interest<M> {
 
     #[cold]
     fn check_service(&mut self, epoll_fd: BorrowedFd<'_>) {
-        for (_, channel) in &mut self.channels {
+        for (_, channel) in &self.channels {
             channel.waiter.session().check_alive();
-            // The set's first number may have been closed by the time of the fork.
-            if self.is_forked {
-                channel.share(epoll_fd);
-            }
+        }
+        // The set's first number may have been closed by the time of the fork.
+        if self.is_forked {
+            self.share_doorbells(epoll_fd);
         }
         self.drop_unused_channels(epoll_fd);
         crate::sweep();

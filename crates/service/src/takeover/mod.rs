@@ -41,6 +41,7 @@ use self::thaw::Thawed;
 use crate::deferred_close::run_later;
 use crate::machine::Machine;
 use crate::netlink::Conntrack;
+use crate::worker::protocol_time;
 
 /// For this long after a connection has gone back in good order, its frames need not be watched for again. An idle peer
 /// would not answer a second probe so soon.
@@ -59,7 +60,7 @@ pub(crate) struct Parts<'a> {
 impl Parts<'_> {
     fn update_clock(&mut self) {
         self.now = Instant::now();
-        self.paths.handle_time(tasio_fastpath::Instant::default() + (self.now - self.started));
+        self.paths.handle_time(protocol_time(self.started, self.now));
     }
 }
 
