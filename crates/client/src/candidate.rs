@@ -12,16 +12,14 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use tasio_queues::control::{Refusal, Traffic};
 use tasio_queues::{Stage, Terms};
 
+use crate::budget::{Budget, FREEZES, SPLICES};
 use crate::fallback::Tally;
-use crate::freeze_budget::{FREEZES, MILLIS_OF_A_GOOD_FREEZE};
 use crate::holders::{Holders, Ticket, Transit};
 use crate::kernel::{Opener, Totals, has_loopback_peer};
 use crate::messages::MessageScore;
 use crate::splice::{Grant, Offer, Outcome, Unmatched};
 use crate::{Client, Fallback, KeptFd, RingSearch, Splice, Urgency, coarse_now, options};
 
-/// A take-over and its end cost about as much as this many calls save.
-const CALLS_TO_REPAY: u64 = 48;
 /// A call counts once more for each so many bytes, whose copies a splice halves.
 const BYTES_PER_CALL: usize = 64 << 10;
 /// How many calls must agree with the kernel's counts, after a time in which others may have used the socket.
@@ -31,6 +29,8 @@ const MAX_GAP: u64 = 1024;
 /// A splice that ends before it has moved this many bytes doubles the wait for the next, up to the limit.
 const BYTES_OF_A_GOOD_SPLICE: u64 = 16 << 10;
 const MAX_DOUBLINGS: u32 = 10;
+/// So does one on the device that ends within this time, since each freeze and each thaw is a pause.
+const MILLIS_OF_A_GOOD_FREEZE: u64 = 1000;
 /// A connection whose other end has not been offered after both of these is taken to lead to another host.
 const CALLS_FOR_A_MATCH: u64 = 4096;
 const MILLIS_FOR_A_MATCH: u64 = 10_000;
@@ -84,6 +84,8 @@ struct Plan {
     refusals: u32,
     /// When the last splice began, by the coarse clock.
     spliced_at: u64,
+    /// The budget that is to hear how the connection has fared, once it has been offered.
+    budget: Option<&'static Budget>,
 }
 
 /// What the client keeps beside a kernel connection, from its opening to its close.
@@ -137,7 +139,7 @@ impl Candidate {
             carried: Default::default(),
             calls: AtomicU64::new(0),
             messages: MessageScore::default(),
-            next_review: AtomicU64::new(if client.is_eager() { 0 } else { CALLS_TO_REPAY }),
+            next_review: AtomicU64::new(if client.is_eager() { 0 } else { SPLICES.calls_before }),
             has_lost_count: false.into(),
             has_waited: false.into(),
             has_polled: false.into(),
@@ -191,7 +193,7 @@ impl Candidate {
         }
         client.counts.move_tally(&self.tally, reason);
         if let Ok(mut plan) = self.plan.try_lock() {
-            self.back_off(&mut plan, CALLS_TO_REPAY);
+            self.back_off(&mut plan, SPLICES.calls_before);
         }
     }
 
@@ -280,11 +282,22 @@ impl Candidate {
     /// Says that this process is about to close the socket. It is true if no other is known to hold it.
     pub fn leave(&self, client: &Client, socket: BorrowedFd<'_>) -> bool {
         client.close_tally(&self.tally);
+        self.settle(0);
         if self.is_forbidden() || client.is_sandboxed() {
             !self.holders.is_shared()
         } else {
             self.holders.leave(socket)
         }
+    }
+
+    /// Tells the budget, once, how much has been carried. The splice that is still in use has had so many bytes.
+    pub(crate) fn settle(&self, in_last_splice: u64) {
+        let Some(budget) = self.plan.try_lock().ok().and_then(|mut plan| plan.budget.take()) else { return };
+        let total = |bytes: &[AtomicU64; 2]| bytes[0].load(Relaxed).saturating_add(bytes[1].load(Relaxed));
+        // A splice does not count its calls. They are taken to be as large as the kernel's were.
+        let bytes_per_call = total(&self.seen) / self.calls.load(Relaxed).max(1);
+        let carried = total(&self.carried).saturating_add(in_last_splice);
+        budget.settle(carried / bytes_per_call.max(1), coarse_now());
     }
 
     /// Takes the next step towards a splice. No call on the socket may be under way in any thread.
@@ -332,17 +345,18 @@ impl Candidate {
             if session.terms().contains(Terms::OFF) {
                 return Err(Fallback::Refused(Refusal::Off));
             }
+            let traffic = self.traffic(client, session.terms());
+            let may_freeze = session.terms().contains(Terms::TAKES_OVER) && !has_loopback_peer(socket);
             // The counts are checked before the offer too, since the peer acts on that.
-            if !self.verify(client, socket, plan)? {
+            if traffic != Traffic::Any && !self.is_worth_offering(plan, may_freeze)
+                || !self.verify(client, socket, plan)?
+            {
                 return Ok(Review::Wait);
             }
-            let traffic = self.traffic(client, session.terms());
-            if traffic == Traffic::Messages
-                && session.terms().contains(Terms::TAKES_OVER)
-                && !has_loopback_peer(socket)
-            {
+            if traffic == Traffic::Messages && may_freeze {
                 FREEZES.spend(coarse_now());
             }
+            plan.budget = Some(&SPLICES);
             plan.offered = Some(traffic);
             plan.step = Step::Offered(session.offer(socket, traffic)?);
         }
@@ -377,10 +391,21 @@ impl Candidate {
         Ok(if is_wanted && self.verify(client, socket, plan)? { Review::Ready } else { Review::Wait })
     }
 
+    /// Whether the connection has been used enough, for how this process's earlier ones have fared.
+    fn is_worth_offering(&self, plan: &mut Plan, may_freeze: bool) -> bool {
+        let calls = self.calls.load(Relaxed);
+        if may_freeze && calls < FREEZES.calls_before {
+            self.review_after(plan, FREEZES.calls_before - calls);
+            return false;
+        }
+        // An end that has been offered before has a peer which may be waiting for it.
+        plan.budget.is_some() || SPLICES.allows(calls, coarse_now())
+    }
+
     fn traffic(&self, client: &Client, terms: Terms) -> Traffic {
         if client.is_eager() || terms.contains(Terms::PACED) {
             Traffic::Any
-        } else if self.messages.are_small() && FREEZES.allows_one(coarse_now()) {
+        } else if self.messages.are_small() && FREEZES.allows(self.calls.load(Relaxed), coarse_now()) {
             Traffic::Messages
         } else {
             Traffic::Bulk
@@ -484,6 +509,7 @@ impl Candidate {
         let mut plan = self.plan.try_lock().ok()?;
         let Step::Granted(grant) = std::mem::take(&mut plan.step) else { return None };
         self.is_ready.store(false, Relaxed);
+        plan.budget = Some(if grant.is_on_device() { &FREEZES } else { &SPLICES });
         let splice = Splice::new(grant, socket, self.clone());
         plan.last = Arc::downgrade(&splice);
         plan.spliced_at = coarse_now();
@@ -521,7 +547,7 @@ impl Candidate {
         let wait = if client.is_eager() {
             0
         } else if was_on_device {
-            CALLS_TO_REPAY
+            SPLICES.calls_before
         } else {
             CALLS_TO_VERIFY
         };

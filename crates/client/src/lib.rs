@@ -16,6 +16,7 @@
 
 mod adapter;
 mod attachment;
+mod budget;
 mod call;
 mod candidate;
 mod client;
@@ -25,7 +26,6 @@ mod elision;
 pub mod epoll;
 mod fallback;
 mod fork;
-mod freeze_budget;
 mod handles;
 mod holders;
 pub mod kernel;

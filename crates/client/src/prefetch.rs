@@ -4,6 +4,7 @@
 //! among many connections it would wait for each of a dozen cache lines in turn.
 
 use arrayvec::ArrayVec;
+use tasio_queues::Cursor;
 use tasio_queues::prefetch::{all_of, to_read, to_write};
 
 use crate::{Connection, Watchable};
@@ -31,8 +32,9 @@ pub fn prefetch<'a>(sockets: impl Iterator<Item = Watchable<'a>>) {
         match socket {
             Watchable::Connection(Connection { end, .. }) => {
                 end.endpoint().prefetch();
-                end.incoming().prefetch_to_read();
-                end.outgoing().prefetch_to_write();
+                // The cursors are among what is being loaded, so the first extents stand in for theirs.
+                end.incoming().prefetch_to_read_at(Cursor::default());
+                end.outgoing().prefetch_to_write_at(Cursor::default());
             }
             Watchable::Splice(splice) => splice.prefetch(),
             Watchable::Listener(_) => {}

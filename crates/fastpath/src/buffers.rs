@@ -42,18 +42,36 @@ impl SocketBuffers {
         matches!(self, Self::Rings(_))
     }
 
-    /// Starts loading the cursors of both buffers, which sending and receiving each read, and the client's watches.
+    /// Starts loading what a segment needs that has bytes for `end` and acknowledges those at `oldest`.
     #[inline]
-    pub(crate) fn prefetch(&self) {
+    pub(crate) fn prefetch_to_receive(&self, end: Cursor, oldest: Cursor) {
         match self {
-            Self::Streams(end) => {
-                lines(&raw const *end.outgoing(), 4);
-                lines(&raw const *end.incoming(), 4);
-                to_read(end.peer());
+            Self::Streams(streams) => {
+                streams.outgoing().prefetch_to_write_at(end);
+                streams.incoming().prefetch_to_read_at(oldest);
+                to_read(streams.peer());
             }
-            Self::Rings(memory) => lines(std::ptr::from_ref(memory.end(SpliceMemory::CLIENT)), 8),
+            Self::Rings(memory) => prefetch_rings(memory),
         }
     }
+
+    /// Starts loading what it takes to send the bytes at `next`, with a window.
+    #[inline]
+    pub(crate) fn prefetch_to_send(&self, next: Cursor) {
+        match self {
+            Self::Streams(streams) => {
+                streams.incoming().prefetch_to_read_at(next);
+                streams.outgoing().prefetch_room();
+            }
+            Self::Rings(memory) => prefetch_rings(memory),
+        }
+    }
+}
+
+/// Starts loading the cursors of both rings, and the client's watches.
+#[inline]
+fn prefetch_rings(memory: &SpliceMemory) {
+    lines(std::ptr::from_ref(memory.end(SpliceMemory::CLIENT)), 8);
 }
 
 /// One direction. The methods are those of [`MappedStream`], which documents them.

@@ -28,13 +28,19 @@ impl FastPath {
             }
         }
         // Each of these loops is short enough for the processor to overlap the cache misses of several iterations.
-        let mut ids = ArrayVec::<Option<FlowId>, BURST>::new();
-        ids.extend(segments.iter().map(|(_, segment)| self.find(&segment.headers.tuple)));
-        let flows = || ids.iter().filter_map(|id| self.flows.get((*id)?));
+        let tuples = || segments.iter().map(|(_, segment)| &segment.headers.tuple);
+        let hashes = ArrayVec::<u64, BURST>::from_iter(tuples().map(|tuple| self.index.hash(tuple)));
         // A burst that starts and ends with the same flow seldom has many others, so prefetching would not pay.
-        if ids.first() != ids.last() {
-            ids.iter().flatten().for_each(|&id| self.flows.prefetch(id));
-            flows().for_each(|flow| flow.buffers.prefetch());
+        let has_many_flows = hashes.first() != hashes.last();
+        if has_many_flows {
+            hashes.iter().for_each(|&hash| self.prefetch_hashed(hash));
+        }
+        let mut ids = ArrayVec::<Option<FlowId>, BURST>::new();
+        ids.extend(tuples().zip(&hashes).map(|(tuple, &hash)| self.find_hashed(tuple, hash)));
+        if has_many_flows {
+            let flows = || ids.iter().filter_map(|id| self.flows.get((*id)?));
+            flows()
+                .for_each(|flow| flow.buffers.prefetch_to_receive(flow.receiver.cursor, flow.sender.oldest));
             flows().for_each(|flow| prefetch_payload(flow.buffers.receive(), flow.receiver.cursor));
         }
         for ((number, segment), id) in segments.iter().zip(&ids) {

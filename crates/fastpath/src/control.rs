@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tasio_queues::Change;
-use tasio_wire::{FourTuple, Mac, Seq};
+use tasio_wire::{Mac, Seq};
 
 use crate::entry::FlowEntry;
 use crate::flow::Status;
-use crate::table::TupleKey;
 use crate::{FastPath, FlowId, Instant, SharedRate, SocketBuffers};
 
 /// How fast a flow may send. Congestion control sets it, and the fast path enforces it.
@@ -87,12 +86,6 @@ impl FastPath {
     #[inline]
     pub fn buffers(&self, id: FlowId) -> Option<&SocketBuffers> {
         self.flows.get(id).map(|flow| &flow.buffers)
-    }
-
-    /// The flow with this four-tuple.
-    #[inline]
-    pub fn find(&self, tuple: &FourTuple) -> Option<FlowId> {
-        self.index.get(&TupleKey(*tuple)).copied()
     }
 
     /// The client has written (`READABLE`), or has made the room that we asked for (`WRITABLE`).

@@ -1,7 +1,6 @@
 //! Adding and removing flows: after a handshake, at the end of a connection, and in a migration between cores.
 
 use crate::flow::{ColdState, Flow};
-use crate::table::TupleKey;
 use crate::{FastPath, FlowId, FlowSetup, Instant};
 
 /// The whole state of a flow that has been taken out of its fast path.
@@ -24,11 +23,11 @@ impl FastPath {
         let unused = || FlowId(self.cold.len().try_into().expect("memory ends before the numbers do"));
         let id = self.free_ids.pop().unwrap_or_else(unused);
         self.flows.insert(id, flow);
-        self.index.insert(TupleKey(cold.tuple), id);
         match self.cold.get_mut(id.index()) {
             Some(place) => *place = cold,
             None => self.cold.push(cold),
         }
+        self.add_to_index(id);
         self.free_ids.reserve(self.flows());
         self.schedule.reserve(self.flows());
         self.with(id, |entry| entry.requeue());
@@ -39,8 +38,8 @@ impl FastPath {
     pub fn detach(&mut self, id: FlowId) -> Option<DetachedFlow> {
         let flow = self.flows.remove(id)?;
         self.free_ids.push(id);
+        self.remove_from_index(id);
         let cold = std::mem::take(&mut self.cold[id.index()]);
-        self.index.remove(&TupleKey(cold.tuple));
         Some(DetachedFlow { flow, cold })
     }
 }

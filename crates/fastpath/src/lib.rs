@@ -84,9 +84,4 @@ impl FastPath {
     pub fn counters(&self) -> &SegmentCounters {
         &self.counters
     }
-
-    /// How many flows are installed.
-    pub fn flows(&self) -> usize {
-        self.index.len()
-    }
 }

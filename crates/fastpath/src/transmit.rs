@@ -86,13 +86,13 @@ impl FastPath {
     fn prefetch_queue(&self, medium: Medium) {
         let queue = &self.schedule.ready[medium as usize];
         let flow = |ahead| self.flows.get(*queue.get(ahead)?);
-        if let Some(&id) = queue.get(10) {
+        if let Some(&id) = queue.get(16) {
             self.prefetch_flow(id);
         }
-        if let Some(flow) = flow(5) {
-            flow.buffers.prefetch();
+        if let Some(flow) = flow(9) {
+            flow.buffers.prefetch_to_send(flow.sender.next);
         }
-        if let Some(flow) = flow(1) {
+        if let Some(flow) = flow(3) {
             prefetch_payload(flow.buffers.send(), flow.sender.next);
         }
     }

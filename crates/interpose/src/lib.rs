@@ -9,6 +9,7 @@
 //! | Make system calls and block signals without libc | [`syscall!`], [`signal`] |
 //! | Hold descriptors that the program cannot close | [`hidden`] |
 //! | Say what happened, as the process exits | [`report`] |
+//! | Cost a process few page faults | [`sparse!`], `startup.ld` |
 //! | Load with any glibc | [`bind_late!`] |
 //! | Start up, and export all of the above | [`library!`] |
 //!

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 use crate::mode::{Mode, SINGLE_THREADED, is_active};
 use crate::report::Section;
 use crate::shared::SHARED;
-use crate::{errno, loader, report};
+use crate::{errno, loader, next, report};
 
 /// Makes the calling crate a preloadable library. Its constructor is `$start`, a `fn()`, which runs only
 /// if the library [is active](crate::is_active). `$section` is its [part of the report](report::Section).
@@ -110,8 +110,8 @@ pub fn start(library: fn(), section: Section) {
         if SHARED.pid.swap(pid(), SeqCst) == 0 {
             report::open();
         }
-        // SAFETY: the handler only stores to atomics. Being first, it runs before the library's own.
-        unsafe { libc::pthread_atfork(None, None, Some(enter_child)) };
+        // SAFETY: the handlers only store to atomics. Being first, the child's runs before the library's own.
+        unsafe { libc::pthread_atfork(Some(before_fork), None, Some(enter_child)) };
         if is_active(section) {
             library();
         }
@@ -122,6 +122,11 @@ pub fn start(library: fn(), section: Section) {
 #[inline]
 pub fn has_started() -> bool {
     STARTED.load(SeqCst)
+}
+
+/// Each child would otherwise look `execve` up for itself, and fault in every library's symbols to do so.
+extern "C" fn before_fork() {
+    next::resolve_starting_with("exec");
 }
 
 extern "C" fn enter_child() {

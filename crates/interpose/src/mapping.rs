@@ -39,12 +39,11 @@ pub fn map_aside(size: usize) -> Option<*mut u8> {
     start.ok().map(<*mut _>::cast)
 }
 
-/// Declares a large static that starts as zeros, in a section apart from the small ones. Those then share a few pages,
+/// Declares large statics that start as zeros, in a section apart from the small ones. Those then share a few pages,
 /// which saves each process a dozen page faults as it starts.
 #[macro_export]
 macro_rules! sparse {
-    ($static:item) => {
-        #[unsafe(link_section = ".sbss.tasio")]
-        $static
+    ($($static:item)+) => {
+        $(#[unsafe(link_section = ".sbss.tasio")] $static)+
     };
 }

@@ -166,20 +166,27 @@ impl Stream {
         &self.reading.lock
     }
 
-    /// Starts loading what a reader uses.
+    /// Starts loading what a reader uses, who is at `cursor`.
     #[inline]
-    pub fn prefetch_to_read(&self) {
+    pub fn prefetch_to_read_at(&self, cursor: Cursor) {
         prefetch::to_read(&self.published);
         prefetch::to_write(&self.reading);
-        prefetch::to_read(&self.extents);
+        prefetch::to_read(&self.extents[usize::from(cursor.extent() % EXTENTS)]);
     }
 
-    /// Starts loading what a writer uses.
+    /// Starts loading what a writer uses, who is at `cursor`.
     #[inline]
-    pub fn prefetch_to_write(&self) {
+    pub fn prefetch_to_write_at(&self, cursor: Cursor) {
         prefetch::to_write(&self.published);
         prefetch::to_write(&self.writing);
-        prefetch::to_read(&self.extents);
+        prefetch::to_read(&self.extents[usize::from(cursor.extent() % EXTENTS)]);
+    }
+
+    /// Starts loading what tells how much room there is.
+    #[inline]
+    pub fn prefetch_room(&self) {
+        prefetch::to_read(&self.writing);
+        prefetch::to_read(&self.reading);
     }
 
     /// The end of what the reader may see.

@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -20,11 +21,14 @@ const MAX_WAITING: usize = 1024;
 /// A thread that has closed nothing for this long is stuck, and not merely short of a CPU.
 const STUCK_AFTER: Duration = Duration::from_secs(2);
 
+/// A thread waits this long for more work, since starting one costs about as much as a freeze does.
+const LINGER: Duration = Duration::from_millis(200);
+
 type Work = Box<dyn FnOnce() + Send>;
 
 struct Backlog {
     waiting: VecDeque<(Work, Charge)>,
-    has_thread: bool,
+    thread: Option<Thread>,
     /// When the thread last took a descriptor, or the first began to wait.
     moved_at: Instant,
 }
@@ -41,25 +45,36 @@ fn close_later(fd: OwnedFd, account: &Arc<Account>) {
 /// Has the user's thread do some work. If no thread can be had, it waits for the user's next.
 pub(crate) fn run_later(work: Work, account: &Arc<Account>) {
     let user = account.user;
-    let empty = || Backlog { waiting: VecDeque::new(), has_thread: false, moved_at: Instant::now() };
+    let empty = || Backlog { waiting: VecDeque::new(), thread: None, moved_at: Instant::now() };
     let mut backlogs = backlogs();
     let backlog = backlogs.entry(user).or_insert_with(empty);
     backlog.waiting.push_back((work, account.overdraw(Resource::Descriptors, 1)));
-    if !backlog.has_thread {
+    if backlog.thread.is_none() {
         let close_all = move || std::iter::from_fn(|| next_to_close(user)).for_each(|(work, _charge)| work());
-        backlog.has_thread = std::thread::Builder::new().name("closer".into()).spawn(close_all).is_ok();
+        let started = thread::Builder::new().name("closer".into()).spawn(close_all);
+        backlog.thread = started.ok().map(|handle| handle.thread().clone());
     }
+    // The thread may take this CPU at once, and then needs the lock.
+    let thread = backlog.thread.clone();
+    drop(backlogs);
+    thread.inspect(Thread::unpark);
 }
 
 fn next_to_close(user: u32) -> Option<(Work, Charge)> {
-    let mut backlogs = backlogs();
-    let backlog = backlogs.get_mut(&user)?;
-    backlog.moved_at = Instant::now();
-    let next = backlog.waiting.pop_front();
-    if next.is_none() {
-        backlogs.remove(&user);
+    let began = Instant::now();
+    loop {
+        let mut backlogs = backlogs();
+        let backlog = backlogs.get_mut(&user)?;
+        backlog.moved_at = Instant::now();
+        if let Some(next) = backlog.waiting.pop_front() {
+            return Some(next);
+        } else if backlog.moved_at - began >= LINGER {
+            backlogs.remove(&user);
+            return None;
+        }
+        drop(backlogs);
+        thread::park_timeout(LINGER);
     }
-    next
 }
 
 /// Ends a control socket. Closing one also closes the descriptors in its unread messages.

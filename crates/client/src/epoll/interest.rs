@@ -1,38 +1,25 @@
 //! One set's items, and which of them may be ready.
 
+mod doorbells;
+mod subscriptions;
+
 use std::cell::Cell;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::{HashMap, HashSet};
-use rustix::event::epoll;
 use slab::Slab;
 use smallvec::SmallVec;
 use tasio_queues::Change;
 
+pub use self::doorbells::Wakers;
 use super::item::{Item, Member, Role};
 use super::kernel_share::KernelShare;
 use super::kernel_sockets::KernelSockets;
 use super::poll_backoff::PollBackoff;
-use super::waiters::{Channel, Waiters};
-use crate::{PREFETCH_BATCH, ReadyList, UNWATCHED_TICK, Watchable, prefetch};
-
-bitflags::bitflags! {
-    /// Which of the set's own descriptors a poll of the kernel's half has reported.
-    #[derive(Clone, Copy, PartialEq, Eq)]
-    pub struct Wakers: u8 {
-        /// A [doorbell](super::DOORBELL).
-        const DOORBELL = 1;
-        /// The set of [kernel sockets](super::KERNEL_SOCKETS).
-        const KERNEL_SOCKETS = 1 << 1;
-    }
-}
-
-/// How often a set checks that its service is the same.
-const UPKEEP: Duration = Duration::from_millis(100);
-
-const MAX_DRAINS: usize = 16;
+use super::waiters::Channel;
+use crate::{PREFETCH_BATCH, ReadyList, prefetch};
 
 /// One set's items. Its methods take the kernel's set as `epoll_fd`, and name an item by a key.
 pub struct Interest<M> {
@@ -75,7 +62,6 @@ impl<M> Default for Interest<M> {
             items: Slab::new(),
             by_member: HashMap::default(),
             last_found: [const { Cell::new(0) }; _],
-
             unwatched: Vec::new(),
             unwatched_at: None,
             listeners: Vec::new(),
@@ -132,11 +118,6 @@ impl<M: Member> Interest<M> {
         self.is_forked = true;
         self.share_doorbells(epoll_fd);
         self.items.iter_mut().for_each(|(_, item)| item.is_forked = true);
-    }
-
-    /// Lets the set's doorbells wake it even if another process waits on it too. That cannot be done in a sandbox.
-    pub fn share_doorbells(&mut self, epoll_fd: BorrowedFd<'_>) {
-        self.channels.iter_mut().for_each(|(_, channel)| channel.share(epoll_fd));
     }
 
     /// A descriptor of the set's own that is in the kernel's half.
@@ -280,208 +261,11 @@ impl<M: Member> Interest<M> {
         }
     }
 
-    /// Has the item's socket mark one of our waiters.
-    #[cold]
-    fn subscribe(&mut self, key: usize, epoll_fd: BorrowedFd<'_>) {
-        let item = &mut self.items[key];
-        let mut is_covered = true;
-        match item.member.role() {
-            Role::Listening => {
-                item.listener = item.member.start_accepting(item.fd);
-                item.last_edge = None;
-            }
-            Role::Splice(splice) if !item.follows_kernel => {
-                item.follows_kernel =
-                    self.kernel_sockets.add(splice, Arc::as_ptr(&item.member).addr(), epoll_fd).is_ok();
-                is_covered = item.follows_kernel;
-            }
-            _ => {}
-        }
-        let item = &self.items[key];
-        let Some(socket) = item.socket().filter(|socket| !socket.is_lost()) else { return };
-        let known =
-            self.channels.iter().find(|(_, channel)| channel.waiter.suits(socket)).map(|(index, _)| index);
-        let index =
-            known.or_else(|| Some(self.channels.insert(Channel::new(socket, epoll_fd, self.is_forked)?)));
-        let is_exclusive = item.is_exclusive();
-        let watched_as =
-            index.filter(|&index| is_covered && self.channels[index].add(socket, key, is_exclusive));
-        let watched_as = watched_as.map(|index| (index, socket.handle()));
-        let can_wake = watched_as.is_some() || socket.leave_to_kernel() && is_covered;
-        self.items[key].watched_as = watched_as;
-        self.exclusive.extend((is_exclusive && watched_as.is_some()).then_some(key));
-        self.unwatched.retain(|&other| other != key);
-        if !can_wake {
-            self.unwatched.push(key);
-        }
-    }
-
-    fn unsubscribe(&mut self, key: usize) {
-        let Some((index, handle)) = self.items[key].watched_as.take() else { return };
-        self.exclusive.remove(&key);
-        self.channels[index].remove(handle, self.items[key].socket(), key);
-    }
-
-    /// Starts again with whatever service there is now. The connections that the old one carried report their loss, and
-    /// spliced ones keep their waiter.
-    #[cold]
-    fn resubscribe(&mut self, epoll_fd: BorrowedFd<'_>) {
-        let keys = self.keys();
-        for &key in &keys {
-            let item = &self.items[key];
-            let is_broken = item.watched_as.is_some_and(|(index, _)| self.channels[index].waiter.is_broken());
-            if is_broken || !matches!(item.socket(), Some(Watchable::Splice(_))) {
-                self.unsubscribe(key);
-            }
-        }
-        for (_, channel) in &mut self.channels {
-            channel.is_orphan = !channel.waiter.session().is_alive();
-        }
-        self.drop_unused_channels(epoll_fd);
-        self.is_stale = false;
-        self.is_ringing = false;
-        self.unwatched.clear();
-        for key in keys {
-            if self.items[key].is_registered && self.items[key].watched_as.is_none() {
-                self.subscribe(key, epoll_fd);
-            }
-            self.recheck(key);
-        }
-    }
-
-    /// Takes the set's own descriptors out of the kernel's half, if no item needs them.
-    pub fn release(&mut self, epoll_fd: BorrowedFd<'_>) {
-        if self.items().all(|item| item.socket().is_none()) {
-            self.channels.iter_mut().for_each(|(_, channel)| channel.is_orphan = true);
-            self.drop_unused_channels(epoll_fd);
-            if let Some(own) = std::mem::take(&mut self.kernel_sockets).descriptor() {
-                let _ = epoll::delete(epoll_fd, own);
-            }
-        }
-    }
-
-    /// Does likewise from a `vfork` child, which may close nothing, once the kernel's half has every item again.
-    pub fn release_in_vfork_child(&self, epoll_fd: BorrowedFd<'_>) {
-        let waiters = self.channels.iter().map(|(_, channel)| &channel.waiter);
-        let may_carry = waiters.clone().any(|waiter| waiter.session().terms().has_listeners());
-        if !may_carry
-            && self.items().all(|item| !item.is_registered || item.socket().is_none() || item.is_restored())
-        {
-            for own in waiters.map(|waiter| waiter.doorbell()).chain(self.own_descriptor()) {
-                let _ = epoll::delete(epoll_fd, own);
-            }
-        }
-    }
-
-    fn drop_unused_channels(&mut self, epoll_fd: BorrowedFd<'_>) {
-        self.channels.retain(|_, channel| {
-            let is_done = channel.is_unused() && (channel.is_orphan || channel.waiter.is_broken());
-            if is_done {
-                // Those who spin on it come round to the others.
-                channel.waiter.wake();
-                let _ = epoll::delete(epoll_fd, channel.waiter.doorbell());
-            }
-            !is_done
-        });
-    }
-
-    /// Notices a service that has gone or come, and queues the items that cannot mark the waiter.
-    #[inline]
-    pub fn upkeep(&mut self, epoll_fd: BorrowedFd<'_>, now: Instant) {
-        if self.checked_at.is_none_or(|then| now - then >= UPKEEP) {
-            self.checked_at = Some(now);
-            self.check_service(epoll_fd);
-        }
-        let has_ended =
-            |(_, channel): (_, &Channel)| !channel.is_orphan && !channel.waiter.session().is_alive();
-        if self.is_stale || self.channels.iter().any(has_ended) {
-            self.resubscribe(epoll_fd);
-        }
-        if self.has_unwatched() && self.unwatched_at.is_none_or(|then| now - then >= UNWATCHED_TICK) {
-            self.unwatched_at = Some(now);
-            self.unwatched.clone().into_iter().for_each(|key| self.recheck(key));
-        }
-    }
-
-    #[cold]
-    fn check_service(&mut self, epoll_fd: BorrowedFd<'_>) {
-        for (_, channel) in &self.channels {
-            channel.waiter.session().check_alive();
-        }
-        // The set's first number may have been closed by the time of the fork.
-        if self.is_forked {
-            self.share_doorbells(epoll_fd);
-        }
-        self.drop_unused_channels(epoll_fd);
-        crate::sweep();
-        Vec::from_iter(self.exclusive.iter().copied()).into_iter().for_each(|key| self.recheck(key));
-        let lacking = self.listeners.iter().filter(|&&key| self.items[key].listener.is_none());
-        for key in Vec::from_iter(lacking.chain(self.unwatched.first()).copied()) {
-            if let Some(socket) = self.items[key].socket() {
-                socket.session().check_alive();
-            }
-            if self.items[key].is_registered && self.items[key].watched_as.is_none() {
-                self.subscribe(key, epoll_fd);
-                self.recheck(key);
-            }
-        }
-    }
-
     /// The sets that are in this one. Only the kernel can tell whether they are ready.
     #[inline]
     pub fn nested(&self) -> impl Iterator<Item = &M> {
         let items = self.nested.iter().map(|&key| &self.items[key]);
         items.filter(|item| item.is_registered).map(|item| &*item.member)
-    }
-
-    /// Notes that the set's own descriptor is polled, and so must be readable exactly when the set has an event.
-    pub fn expose(&mut self) {
-        self.is_exposed = true;
-    }
-
-    fn waiters(&self) -> Waiters {
-        Waiters(self.channels.iter().map(|(_, channel)| channel.waiter.clone()).collect())
-    }
-
-    /// Notes a thread that is about to spin or sleep. Gives the waiters, and how long to spin before polling them.
-    pub fn begin_wait(&mut self) -> (Waiters, Duration) {
-        self.waiting += 1;
-        (self.waiters(), self.backoff.pause())
-    }
-
-    /// Undoes [`Self::begin_wait`].
-    pub fn end_wait(&mut self) {
-        self.waiting -= 1;
-    }
-
-    /// Follows a poll of the kernel's set, which gave these `events` for the program, and these `wakers`.
-    pub fn note_kernel_events(&mut self, events: &[libc::epoll_event], wakers: Wakers, now: Instant) {
-        if wakers.contains(Wakers::DOORBELL) {
-            self.silence();
-        }
-        if wakers.contains(Wakers::KERNEL_SOCKETS) {
-            self.take_marks();
-            self.take_socket_events();
-        }
-        self.kernel.note_poll(now, events.len());
-        for &key in &self.listeners {
-            let item = &mut self.items[key];
-            if item.is_one_shot() && events.iter().any(|event| event.u64 == item.data) {
-                item.is_armed = false;
-            }
-        }
-    }
-
-    fn silence(&mut self) {
-        self.is_ringing = false;
-        for (_, channel) in &self.channels {
-            if channel.is_edge_triggered && !self.is_exposed {
-                channel.waiter.silence_if_due();
-            } else {
-                channel.waiter.silence();
-            }
-            self.is_stale |= channel.waiter.is_broken();
-        }
     }
 
     /// Queues the spliced items whose kernel sockets have had an event.
@@ -554,42 +338,6 @@ impl<M: Member> Interest<M> {
                 if !report(item, events) {
                     break;
                 }
-            }
-        }
-    }
-
-    /// For those who sleep on the kernel's set: makes the doorbell readable if an item is ready, and
-    /// has the next mark ring it.
-    #[inline]
-    pub fn settle(&mut self) {
-        if self.waiting != 0 || self.is_exposed || self.keeps_order() {
-            self.settle_doorbell();
-        }
-    }
-
-    #[cold]
-    fn settle_doorbell(&mut self) {
-        let waiters = self.waiters();
-        if self.is_exposed {
-            self.take_socket_events();
-            if !self.has_ready_item() {
-                self.silence();
-            }
-        }
-        // A peer that never stops marking has rung already, or will at its next mark.
-        for _ in 0..MAX_DRAINS {
-            self.take_marks();
-            if waiters.announce_sleep() {
-                break;
-            }
-        }
-        let Some(waiter) = waiters.0.first().filter(|_| self.waiting != 0 || self.is_exposed) else { return };
-        if self.has_ready_item() || waiters.have_marks() {
-            if self.waiting != 0 {
-                waiter.wake();
-            }
-            if self.is_exposed && !std::mem::replace(&mut self.is_ringing, true) {
-                waiter.ring();
             }
         }
     }

@@ -9,9 +9,8 @@ use tasio_queues::{Change, Side};
 
 use super::Splice;
 use super::give_back::{SHORT_WAIT, WRITER_WAIT};
-use crate::freeze_budget::FREEZES;
-use crate::session::{coarse_now, sleep_briefly};
-use crate::{Client, Errno};
+use crate::session::sleep_briefly;
+use crate::{Client, Direction, Errno};
 
 /// At an end, a reader that keeps moving is left to take a backlog above this size, which saves copying it twice more.
 const LARGE_BACKLOG: u32 = 64 << 10;
@@ -94,6 +93,7 @@ impl Splice {
     /// Says that this process is about to close the socket, or to have `exec` close it.
     pub fn leave(&self, client: &Client, is_certain: bool) {
         self.count(client);
+        self.candidate.settle(self.carried(Direction::In).saturating_add(self.carried(Direction::Out)));
         if !self.candidate.leave(client, self.socket()) {
             // The reader could not have this process's bytes resent later, and the other holders may all be dead.
             // After a shutdown, the peer would learn of their death only by writing to the kernel.
@@ -110,7 +110,6 @@ impl Splice {
             self.let_reader_finish(client);
         }
         if self.is_on_device() {
-            FREEZES.note_close(self.offered_at.load(Relaxed), coarse_now());
             // The service's close is then the last, with all the bytes in the kernel.
             self.give_back();
             // A socket that is still on its way there may never arrive.

@@ -13,7 +13,9 @@ use crate::sys::address_set::AddressSet;
 /// Memory in units of 2 MiB.
 pub(crate) type Regions = AddressSet<{ 2 << 20 }, 512>;
 
-/// Where there may be transparent huge pages. They outlast the advice that made them.
-pub(crate) static HUGE: Regions = Regions::new();
-/// Where the program has given the advice `MADV_DONTFORK`.
-pub(crate) static NOT_INHERITED: Regions = Regions::new();
+tasio_interpose::sparse! {
+    /// Where there may be transparent huge pages. They outlast the advice that made them.
+    pub(crate) static HUGE: Regions = Regions::new();
+    /// Where the program has given the advice `MADV_DONTFORK`.
+    pub(crate) static NOT_INHERITED: Regions = Regions::new();
+}

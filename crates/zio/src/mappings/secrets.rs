@@ -34,7 +34,10 @@ impl RangeSet {
 /// The published set, under a sequence lock whose count is odd during a change.
 static SEQUENCE: AtomicUsize = AtomicUsize::new(0);
 static LEN: AtomicUsize = AtomicUsize::new(0);
-static BOUNDS: [[AtomicUsize; 2]; MAX_RANGES] = [const { [const { AtomicUsize::new(0) }; 2] }; MAX_RANGES];
+tasio_interpose::sparse! {
+    static BOUNDS: [[AtomicUsize; 2]; MAX_RANGES] =
+        [const { [const { AtomicUsize::new(0) }; 2] }; MAX_RANGES];
+}
 static WRITER: SpinLock<()> = SpinLock::new(());
 
 fn published() -> &'static [[AtomicUsize; 2]] {

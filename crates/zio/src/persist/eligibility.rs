@@ -29,8 +29,10 @@ pub(crate) fn last_obstacle() -> Option<Obstacle> {
     *try_lock_briefly(&LAST_OBSTACLE)?
 }
 
-/// A bit for each descriptor that belongs to a stream. stdio reads and writes from inside libc, unseen.
-static STREAMS: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
+tasio_interpose::sparse! {
+    /// A bit for each descriptor that belongs to a stream. stdio reads and writes from inside libc, unseen.
+    static STREAMS: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
+}
 static HAS_UNLISTED_STREAM: AtomicBool = AtomicBool::new(false);
 
 fn stream_bit(fd: c_int) -> Option<(&'static AtomicU64, u64)> {

@@ -24,9 +24,11 @@ const POOL_BYTES: usize = 32 << 20;
 
 static HELD: AtomicUsize = AtomicUsize::new(0);
 static POOLED: AtomicUsize = AtomicUsize::new(0);
-/// Idle mappings, four size classes to each power of two. Originals are dropped anywhere, even in
-/// signal handlers, so there is no lock.
-static POOL: [[AtomicUsize; 16]; 64] = [const { [const { AtomicUsize::new(0) }; 16] }; 64];
+tasio_interpose::sparse! {
+    /// Idle mappings, four size classes to each power of two. Originals are dropped anywhere, even in
+    /// signal handlers, so there is no lock.
+    static POOL: [[AtomicUsize; 16]; 64] = [const { [const { AtomicUsize::new(0) }; 16] }; 64];
+}
 
 /// How many forks lie between the first process and this one.
 pub(crate) static GENERATION: AtomicU32 = AtomicU32::new(0);
