@@ -406,3 +406,16 @@ fn programs_whose_on_demand_service_was_killed_take_up_the_next() {
     traffic.await_rounds("spliced");
     traffic.finish();
 }
+
+#[test]
+fn a_process_whose_connections_end_too_soon_to_gain_stops_splicing_them() {
+    let Some(host) = Host::on(Stack::Spliced) else { return };
+    let spliced = |exchanges: &str| {
+        let before = host.counter("/connections/spliced");
+        let mut command = host.tasio(&format!("run --tcp-policy auto -- {PYTHON}"));
+        command.arg(source("programs/lifetimes.py")).args(["300", exchanges]).succeed();
+        host.counter("/connections/spliced") - before
+    };
+    let [short, long] = ["45", "400"].map(spliced);
+    assert!(short < 200 && long > 200, "{short} and {long}");
+}

@@ -16,6 +16,8 @@ use crate::{Client, Direction, Errno};
 const LARGE_BACKLOG: u32 = 64 << 10;
 const READER_PAUSE: Duration = Duration::from_millis(2);
 const EAGER_READER_PAUSE: Duration = Duration::from_millis(100);
+/// A peer on another host also stands still for a retransmission timeout, if a retransmission is lost.
+const EAGER_PEER_PAUSE: Duration = Duration::from_millis(300);
 /// It has this many such pauses in all, or a peer that read a byte at a time could hold up a `close` for an hour.
 const READER_PAUSES: u32 = 5;
 
@@ -25,7 +27,13 @@ impl Splice {
             return;
         }
         let ring = self.outgoing();
-        let pause = if client.is_eager() { EAGER_READER_PAUSE } else { READER_PAUSE };
+        let pause = if self.is_on_device() {
+            EAGER_PEER_PAUSE
+        } else if client.is_eager() {
+            EAGER_READER_PAUSE
+        } else {
+            READER_PAUSE
+        };
         let began = Instant::now();
         let mut moved = (ring.consumed(), began);
         let is_worth_waiting =
