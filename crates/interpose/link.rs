@@ -4,7 +4,8 @@ use std::env;
 use std::path::Path;
 
 fn main() {
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("interpose").join("startup.ld");
+    let library = env::var_os("CARGO_MANIFEST_DIR").expect("Cargo sets it");
+    let script = Path::new(&library).with_file_name("interpose").join("startup.ld");
     println!("cargo::rerun-if-changed={}", script.display());
     // GNU ld and lld read such scripts. A linker that the builder has chosen, such as mold, may not.
     let flags = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();

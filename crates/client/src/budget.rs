@@ -53,12 +53,13 @@ impl Budget {
         self.paid_at.fetch_add(self.deposit, Relaxed);
     }
 
-    /// Counts the close of a connection that was offered, and then had so many calls carried.
-    pub(crate) fn settle(&self, carried_calls: u64, now_millis: u64) {
+    /// Counts the close of an offered connection that has had so many calls in all. It does not matter whether its peer
+    /// joined, or two processes in debt would each refuse the other's offers, and so keep each other there.
+    pub(crate) fn settle(&self, calls: u64, now_millis: u64) {
         let now = 1000 * now_millis;
         let _ = self.paid_at.fetch_update(Relaxed, Relaxed, |paid_at| {
             let owed = paid_at.max(now) + self.calls_to_repay * DEBT_PER_CALL;
-            let earned = carried_calls.saturating_mul(DEBT_PER_CALL);
+            let earned = calls.saturating_sub(self.calls_before).saturating_mul(DEBT_PER_CALL);
             Some(owed.saturating_sub(earned).min(now + TOLERATED_DEBT + LONGEST_PAUSE))
         });
     }
@@ -73,7 +74,7 @@ mod tests {
     fn run(budget: &Budget, pattern: &[u64]) -> usize {
         let connections = (5000..15_000).zip(pattern.iter().cycle());
         let early = connections.filter(|&(now, _)| budget.allows(budget.calls_before, now));
-        early.inspect(|&(now, calls)| budget.settle(calls - budget.calls_before, now)).count()
+        early.inspect(|&(now, calls)| budget.settle(*calls, now)).count()
     }
 
     #[test]

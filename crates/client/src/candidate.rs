@@ -84,7 +84,7 @@ struct Plan {
     refusals: u32,
     /// When the last splice began, by the coarse clock.
     spliced_at: u64,
-    /// The budget that is to hear how the connection has fared, once it has been offered.
+    /// The budget that is to hear how long the connection lasted, if it was offered and may have been granted.
     budget: Option<&'static Budget>,
 }
 
@@ -290,14 +290,15 @@ impl Candidate {
         }
     }
 
-    /// Tells the budget, once, how much has been carried. The splice that is still in use has had so many bytes.
+    /// Tells the budget, once, how many calls the connection has had. The splice that is still in use has had so many bytes.
     pub(crate) fn settle(&self, in_last_splice: u64) {
         let Some(budget) = self.plan.try_lock().ok().and_then(|mut plan| plan.budget.take()) else { return };
         let total = |bytes: &[AtomicU64; 2]| bytes[0].load(Relaxed).saturating_add(bytes[1].load(Relaxed));
         // A splice does not count its calls. They are taken to be as large as the kernel's were.
-        let bytes_per_call = total(&self.seen) / self.calls.load(Relaxed).max(1);
+        let calls = self.calls.load(Relaxed);
+        let bytes_per_call = total(&self.seen) / calls.max(1);
         let carried = total(&self.carried).saturating_add(in_last_splice);
-        budget.settle(carried / bytes_per_call.max(1), coarse_now());
+        budget.settle(calls.saturating_add(carried / bytes_per_call.max(1)), coarse_now());
     }
 
     /// Takes the next step towards a splice. No call on the socket may be under way in any thread.
@@ -347,16 +348,16 @@ impl Candidate {
             }
             let traffic = self.traffic(client, session.terms());
             let may_freeze = session.terms().contains(Terms::TAKES_OVER) && !has_loopback_peer(socket);
+            let budget = if may_freeze && traffic == Traffic::Messages { &FREEZES } else { &SPLICES };
             // The counts are checked before the offer too, since the peer acts on that.
-            if traffic != Traffic::Any && !self.is_worth_offering(plan, may_freeze)
+            if traffic != Traffic::Any && !self.is_worth_offering(plan, budget, may_freeze)
                 || !self.verify(client, socket, plan)?
             {
                 return Ok(Review::Wait);
             }
-            if traffic == Traffic::Messages && may_freeze {
-                FREEZES.spend(coarse_now());
-            }
-            plan.budget = Some(&SPLICES);
+            budget.spend(coarse_now());
+            plan.budget = Some(budget);
+            plan.since = self.calls.load(Relaxed);
             plan.offered = Some(traffic);
             plan.step = Step::Offered(session.offer(socket, traffic)?);
         }
@@ -366,11 +367,13 @@ impl Candidate {
             plan.step = match answer? {
                 Outcome::Granted(grant) => {
                     plan.refusals = 0;
+                    plan.budget = Some(if grant.is_on_device() { &FREEZES } else { &SPLICES });
                     Step::Granted(grant)
                 }
                 Outcome::Unmatched(unmatched) => {
                     client.counts.move_tally(&self.tally, NO_ROUTE);
                     plan.refusals += 1;
+                    plan.budget = None;
                     Step::Unmatched(unmatched)
                 }
             };
@@ -392,14 +395,14 @@ impl Candidate {
     }
 
     /// Whether the connection has been used enough, for how this process's earlier ones have fared.
-    fn is_worth_offering(&self, plan: &mut Plan, may_freeze: bool) -> bool {
+    fn is_worth_offering(&self, plan: &mut Plan, budget: &Budget, may_freeze: bool) -> bool {
         let calls = self.calls.load(Relaxed);
         if may_freeze && calls < FREEZES.calls_before {
             self.review_after(plan, FREEZES.calls_before - calls);
             return false;
         }
         // An end that has been offered before has a peer which may be waiting for it.
-        plan.budget.is_some() || SPLICES.allows(calls, coarse_now())
+        plan.offered.is_some() || budget.allows(calls, coarse_now())
     }
 
     fn traffic(&self, client: &Client, terms: Terms) -> Traffic {
@@ -509,7 +512,6 @@ impl Candidate {
         let mut plan = self.plan.try_lock().ok()?;
         let Step::Granted(grant) = std::mem::take(&mut plan.step) else { return None };
         self.is_ready.store(false, Relaxed);
-        plan.budget = Some(if grant.is_on_device() { &FREEZES } else { &SPLICES });
         let splice = Splice::new(grant, socket, self.clone());
         plan.last = Arc::downgrade(&splice);
         plan.spliced_at = coarse_now();

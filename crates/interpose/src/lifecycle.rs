@@ -126,7 +126,8 @@ pub fn has_started() -> bool {
 
 /// Each child would otherwise look `execve` up for itself, and fault in every library's symbols to do so.
 extern "C" fn before_fork() {
-    next::resolve_starting_with("exec");
+    // Every libc has these. The search for one that it lacked would reach libraries that can be unloaded meanwhile.
+    next::resolve_if(|name| [c"execve", c"execv", c"execvp"].contains(&name));
 }
 
 extern "C" fn enter_child() {

@@ -76,10 +76,10 @@ std::arch::global_asm!(".hidden __start_tasio_next", ".hidden __stop_tasio_next"
 
 /// Resolves every symbol that this library names, before the program can load and unload libraries.
 pub(crate) fn resolve_all() {
-    resolve_starting_with("");
+    resolve_if(|_| true);
 }
 
-pub(crate) fn resolve_starting_with(prefix: &str) {
+pub(crate) fn resolve_if(is_wanted: impl Fn(&CStr) -> bool) {
     unsafe extern "C" {
         static __start_tasio_next: u8;
         static __stop_tasio_next: u8;
@@ -90,7 +90,7 @@ pub(crate) fn resolve_starting_with(prefix: &str) {
     while symbol.addr() < (&raw const __stop_tasio_next).addr() {
         // SAFETY: only `next!` puts anything in the section, so it is an array of `Symbol`.
         unsafe {
-            if (*symbol).name.to_bytes().starts_with(prefix.as_bytes()) {
+            if is_wanted((*symbol).name) {
                 (*symbol).function::<unsafe extern "C" fn()>();
             }
             symbol = symbol.add(1);
