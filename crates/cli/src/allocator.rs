@@ -15,7 +15,7 @@ static ALLOCATOR: HugeTables = HugeTables;
 /// A kernel with no huge pages to give ignores this.
 fn advise(block: *mut u8, size: usize) -> *mut u8 {
     if size >= MIN_LEN && !block.is_null() {
-        let lead = block.addr() % rustix::param::page_size();
+        let lead = block.addr() % tasio_queues::system::page_size();
         // SAFETY: the advice changes no byte of the pages that the block lies on.
         unsafe { libc::madvise(block.wrapping_sub(lead).cast(), lead + size, libc::MADV_HUGEPAGE) };
     }

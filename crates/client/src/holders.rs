@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::process::{Pid, getpid, getppid};
-use rustix::time::{ClockId, clock_gettime};
+use tasio_queues::system::monotonic_time;
 
 use crate::kernel::{Opener, find_lock, peer_pid, set_lock};
 
@@ -87,8 +87,8 @@ pub struct Ticket(i64);
 impl Ticket {
     /// One that no other holder has.
     pub fn unique() -> Self {
-        let now = clock_gettime(ClockId::Monotonic);
-        let nanoseconds = now.tv_sec.wrapping_mul(1_000_000_000).wrapping_add(now.tv_nsec);
+        let now = monotonic_time();
+        let nanoseconds = i64::try_from(now.as_nanos()).unwrap_or(0);
         let process = i64::from(getpid().as_raw_pid());
         Self((nanoseconds ^ process << 39).rem_euclid(TICKETS.end - TICKETS.start))
     }

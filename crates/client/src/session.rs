@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use rustix::event::{Timespec, poll};
-use rustix::time::{ClockId, clock_gettime};
 use tasio_control::{ReceivedFds, discovery};
 use tasio_queues::control::{Reply, Request};
+pub use tasio_queues::system::coarse_now;
 use tasio_queues::{
     AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, End, Handle, Producer,
     Shared, Terms,
@@ -278,13 +278,6 @@ impl Session {
     fn wake_service(&self) {
         let _ = rustix::io::write(self.wake.as_fd(), &1u64.to_ne_bytes());
     }
-}
-
-/// The time in milliseconds, by a clock that is cheap to read and moves at each tick of the kernel's.
-#[inline]
-pub fn coarse_now() -> u64 {
-    let now = clock_gettime(ClockId::MonotonicCoarse);
-    (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).cast_unsigned()
 }
 
 pub(crate) fn sleep_briefly() {

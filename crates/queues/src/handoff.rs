@@ -8,7 +8,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::thread::futex::{self, Flags, Timespec};
-use rustix::thread::sched_getcpu;
+
+use crate::system::current_cpu;
 
 /// The longest sleep, since a client may block elsewhere or compute for long without waking the service.
 const MAX_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
@@ -30,7 +31,7 @@ pub struct CpuHandoff {
 }
 
 fn this_cpu() -> u32 {
-    u32::try_from(sched_getcpu() + 1).unwrap_or(0)
+    current_cpu().map_or(0, |cpu| cpu + 1)
 }
 
 impl CpuHandoff {

@@ -31,6 +31,7 @@ mod ready;
 mod splice;
 mod stream;
 mod sync;
+pub mod system;
 mod watch;
 
 #[cfg(all(test, loom))]

@@ -45,7 +45,7 @@ pub(crate) fn page_size() -> usize {
     if let Some(size) = SIMULATED_PAGE_SIZE.get() {
         return size;
     }
-    rustix::param::page_size()
+    crate::system::page_size()
 }
 
 /// Maps a file. If its length is a multiple of a huge page, so is its address.

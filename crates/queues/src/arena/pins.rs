@@ -5,8 +5,6 @@
 
 use std::sync::Arc;
 
-use rustix::time::{ClockId, clock_gettime};
-
 use super::Arena;
 use crate::pool::{LARGE, POOL_END, Pool, Span};
 use crate::sync::{Ordering, fence};
@@ -26,8 +24,8 @@ pub struct ArenaView {
 
 impl ArenaView {
     pub(super) fn of(mapping: &Mapping) -> Self {
-        let now = clock_gettime(ClockId::Monotonic);
-        Self { base: mapping.address(), mapped: [now.tv_sec, now.tv_nsec] }
+        let now = crate::system::monotonic_time();
+        Self { base: mapping.address(), mapped: [now.as_secs().cast_signed(), now.subsec_nanos().into()] }
     }
 
     /// The offset in the arena of an address in this mapping.

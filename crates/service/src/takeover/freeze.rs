@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt as rustix_sockopt};
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use tasio_nic::{Injector, SequenceReader, SocketPlace};
+use tasio_queues::system::monotonic_time;
 use tasio_queues::{Congestion, SpliceMemory};
 use tasio_wire::{FourTuple, Headers, Mac};
 
@@ -73,7 +73,7 @@ pub(super) struct Snapshot {
 
 #[expect(clippy::cast_possible_truncation, reason = "timestamps wrap")]
 fn monotonic_millis() -> u32 {
-    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_millis() as u32
+    monotonic_time().as_millis() as u32
 }
 
 impl Snapshot {

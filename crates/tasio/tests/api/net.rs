@@ -8,7 +8,9 @@ use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use tasio::net::{TcpListener, TcpStream};
 use tasio_rig::{Namespace, skip};
 
-use crate::support::{Route, Service, TOO_MUCH, eventually, isolated, on_every_route, on_routes};
+use crate::support::{
+    Route, Service, TOO_MUCH, eventually, isolated, on_every_route, on_routes, under_valgrind,
+};
 
 const ACCELERATED: [Route; 2] = [Route::Spliced, Route::FastPath];
 
@@ -29,6 +31,15 @@ fn assert_carries(mut from: impl Write, mut to: impl Read) {
     let mut received = [0; 5];
     from.write_all(b"hello").and_then(|()| to.read_exact(&mut received)).unwrap();
     assert_eq!(&received, b"hello");
+}
+
+#[test]
+fn a_program_runs_under_valgrind() {
+    under_valgrind(&ACCELERATED, || {
+        let (client, server) = pair(&listener());
+        assert_carries(&client, &server);
+        assert_carries(&server, &client);
+    });
 }
 
 #[test]

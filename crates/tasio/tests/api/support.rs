@@ -93,6 +93,22 @@ pub(crate) fn under_zio(body: impl Fn()) -> Option<Vec<serde_json::Value>> {
     off.inspect(|reason| tasio_rig::skip(reason)).is_none().then(|| lines.clone())
 }
 
+/// Runs `body` for each route in a process that valgrind runs. Its service is not under valgrind.
+pub(crate) fn under_valgrind(routes: &[Route], body: impl Fn()) {
+    let wrap = |command: &mut Command| {
+        let mut valgrind = Command::new("valgrind");
+        valgrind.args(["-q", "--tool=none"]).arg(command.get_program()).args(command.get_args());
+        valgrind.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        valgrind.env(POLICY_VARIABLE, "always");
+        *command = valgrind;
+    };
+    isolate(routes, wrap, |route| {
+        let service = Service::for_route(route);
+        body();
+        assert_ne!(service.unwrap().connections(), 0, "the service carried nothing");
+    });
+}
+
 fn isolate<T: Copy + std::fmt::Debug>(cases: &[T], prepare: impl Fn(&mut Command), body: impl Fn(T)) {
     if let Ok(config) = env::var(CONFIG) {
         return serve(&config);

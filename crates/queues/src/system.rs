@@ -1,0 +1,39 @@
+//! The clock, the CPU and the page size, from libc.
+//!
+//! `rustix` would ask the kernel where the vDSO is, and crash under valgrind, which has taken that away.
+
+use std::time::Duration;
+
+#[inline]
+fn read_clock(clock: libc::clockid_t) -> libc::timespec {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes one `timespec`.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    time
+}
+
+/// The monotonic clock, which every process reads alike.
+pub fn monotonic_time() -> Duration {
+    let time = read_clock(libc::CLOCK_MONOTONIC);
+    Duration::new(time.tv_sec.cast_unsigned(), time.tv_nsec.try_into().unwrap_or(0))
+}
+
+/// A clock in milliseconds that is cheap to read, and moves only at the kernel's ticks.
+#[inline]
+pub fn coarse_now() -> u64 {
+    let time = read_clock(libc::CLOCK_MONOTONIC_COARSE);
+    (time.tv_sec * 1000 + time.tv_nsec / 1_000_000).cast_unsigned()
+}
+
+/// The CPU that this thread is on, if the kernel says.
+#[inline]
+pub(crate) fn current_cpu() -> Option<u32> {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sched_getcpu() }.try_into().ok()
+}
+
+/// The size of a page.
+pub fn page_size() -> usize {
+    // SAFETY: it has no preconditions.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).expect("a page has a size")
+}
