@@ -26,6 +26,8 @@ const BYTES_PER_CALL: usize = 64 << 10;
 const CALLS_TO_VERIFY: u64 = 8;
 /// The most calls between two reviews.
 const MAX_GAP: u64 = 1024;
+/// The same while the peer may join at any moment. It then waits for this end for only a few hundred calls of its own.
+const MAX_GAP_WITH_A_GRANT: u64 = 32;
 /// A splice that ends before it has moved this many bytes doubles the wait for the next, up to the limit.
 const BYTES_OF_A_GOOD_SPLICE: u64 = 16 << 10;
 const MAX_DOUBLINGS: u32 = 10;
@@ -308,7 +310,9 @@ impl Candidate {
         let outcome =
             if self.is_forbidden() { Ok(Review::Never) } else { self.advance(client, socket, &mut plan) };
         // The gap grows with the time that this step has taken, so that a step which never ends costs little.
-        let gap = ((calls - plan.since.min(calls)) / 4).clamp(1, MAX_GAP);
+        let awaits_peer = matches!(&plan.step, Step::Granted(grant) if !grant.is_on_device());
+        let most = if awaits_peer && outcome.is_ok() { MAX_GAP_WITH_A_GRANT } else { MAX_GAP };
+        let gap = ((calls - plan.since.min(calls)) / 4).clamp(1, most);
         self.next_review.fetch_max(calls + gap, Relaxed);
         let review = outcome.unwrap_or_else(|reason| {
             // A session that is being opened again does not undo the reason for which the last try failed.

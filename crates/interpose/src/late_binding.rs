@@ -65,7 +65,7 @@ macro_rules! bind_common {
         #[allow(non_snake_case)]
         mod late_bound {
             $crate::bind_late!(next => __cxa_thread_atexit_impl, clock_gettime, getauxval, gettid, pthread_key_create,
-                pthread_key_delete, pthread_setspecific, secure_getenv);
+                pthread_key_delete, pthread_setspecific, sched_getcpu, secure_getenv);
             $crate::bind_late!(of_unwinder => _Unwind_Backtrace, _Unwind_DeleteException, _Unwind_GetDataRelBase,
                 _Unwind_GetIP, _Unwind_GetIPInfo, _Unwind_GetLanguageSpecificData, _Unwind_GetRegionStart,
                 _Unwind_GetTextRelBase, _Unwind_RaiseException, _Unwind_Resume, _Unwind_SetGR, _Unwind_SetIP);

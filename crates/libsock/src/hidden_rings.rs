@@ -3,15 +3,16 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tasio_client::{HiddenRings, RingSearch, Urgency, coarse_now};
 use tasio_interpose::{hidden, next};
+use tasio_queues::system::thread_time;
 
 use crate::kernel::borrow;
 use crate::table;
 
-/// Searches take at most one part in this many of the time, apart from a first few.
+/// Searches take at most one part in this many of a CPU, apart from a first few.
 const SHARE: u32 = 100;
 const BURST: Duration = Duration::from_millis(200);
 /// A search goes this far past the highest number that a socket has had, and looks at no more descriptors than this.
@@ -47,9 +48,9 @@ fn search_if_affordable() -> Option<Vec<c_int>> {
     // The whole burst is taken while the search lasts, so that other threads make none meanwhile.
     let take_burst = |paid_until: u64| (paid_until < now + burst).then(|| paid_until.max(now) + burst);
     let paid_until = PAID_UNTIL.fetch_update(Relaxed, Relaxed, take_burst).ok()?;
-    let began = Instant::now();
+    let began = thread_time();
     let rings = search();
-    PAID_UNTIL.store(paid_until.max(now) + micros(began.elapsed() * SHARE), Relaxed);
+    PAID_UNTIL.store(paid_until.max(now) + micros(thread_time().saturating_sub(began) * SHARE), Relaxed);
     Some(rings)
 }
 

@@ -12,10 +12,19 @@ fn read_clock(clock: libc::clockid_t) -> libc::timespec {
     time
 }
 
+fn time_on(clock: libc::clockid_t) -> Duration {
+    let time = read_clock(clock);
+    Duration::new(time.tv_sec.cast_unsigned(), time.tv_nsec.try_into().unwrap_or(0))
+}
+
 /// The monotonic clock, which every process reads alike.
 pub fn monotonic_time() -> Duration {
-    let time = read_clock(libc::CLOCK_MONOTONIC);
-    Duration::new(time.tv_sec.cast_unsigned(), time.tv_nsec.try_into().unwrap_or(0))
+    time_on(libc::CLOCK_MONOTONIC)
+}
+
+/// The CPU time that this thread has used.
+pub fn thread_time() -> Duration {
+    time_on(libc::CLOCK_THREAD_CPUTIME_ID)
 }
 
 /// A clock in milliseconds that is cheap to read, and moves only at the kernel's ticks.

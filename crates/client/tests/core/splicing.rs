@@ -121,6 +121,22 @@ fn another_holder_prevents_a_take_over_until_it_has_gone() {
 }
 
 #[test]
+fn an_end_that_has_waited_long_for_its_peer_follows_it_at_once() {
+    let host = Host::splicing();
+    let (mut near, mut far) = End::pair(&host.client);
+    far.candidate.share(far.socket.as_fd(), Ticket::unique());
+    let other =
+        host.client.follow_received(far.socket.as_fd(), tasio_client::Transit::Message(None)).unwrap();
+    (0..20).for_each(|_| near.talk(&mut far, MANY));
+    assert!(!other.leave(&host.client, far.socket.as_fd()));
+    while near.splice.is_none() && far.splice.is_none() {
+        near.talk(&mut far, 1);
+    }
+    near.talk(&mut far, 40);
+    assert!(near.splice.is_some() && far.splice.is_some());
+}
+
+#[test]
 fn unread_bytes_of_both_directions_go_back_to_the_kernel() {
     let host = Host::splicing();
     let (mut near, mut far) = End::spliced_pair(&host.client);
