@@ -34,10 +34,10 @@ fn index(criterion: &mut Criterion) {
         let mut scattered = (0..).map(|turn: usize| place(turn * 7919 % spans));
         let mut next = || scattered.next().unwrap();
         group.bench_function(BenchmarkId::new("look-up", spans), |b| {
-            b.iter(|| index.window_on(&next(), 1, 0).unwrap())
+            b.iter(|| index.window_on(&next(), 1, 0).unwrap().unwrap())
         });
         group.bench_function(BenchmarkId::new("replace", spans), |b| {
-            b.iter(|| index.repoint(&next(), &window, 1, 0).unwrap())
+            b.iter(|| index.repoint(&next(), &window, 1, 0).unwrap().unwrap())
         });
         group.bench_function(BenchmarkId::new("remove-and-insert", spans), |b| {
             b.iter(|| {
@@ -68,8 +68,8 @@ fn large_copies(criterion: &mut Criterion) {
             let mut buffers = memory.chunks_mut(len + 4400).map(|buffer| &mut buffer[..len]);
             let [input, first, second] = [(); 3].map(|()| buffers.next().unwrap());
             File::open("/dev/urandom").unwrap().read_exact(input).unwrap();
-            // Past zIO's warm-up, so that what is measured is a hop in the middle of a chain.
-            (0..20).for_each(|_| copy(with, first, input));
+            // Past zIO's first trial, so that what is measured is a hop in the middle of a chain.
+            (0..20_000).for_each(|_| copy(with, first, input));
             group.bench_function(BenchmarkId::new(name, len), |b| b.iter(|| copy(with, second, first)));
             assert!(second == input);
         }

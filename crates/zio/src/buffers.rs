@@ -9,7 +9,6 @@ use rustix::fs::{FileType, OFlags};
 use crate::engine;
 use crate::in_flight::Call;
 pub(crate) use crate::in_flight::Vectors;
-use crate::policy::{self, Cost};
 use crate::range::{Range, range_at};
 use crate::spans::{Content, hints};
 
@@ -61,6 +60,10 @@ pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Box<Call>, Des
     None
 }
 
+pub(crate) fn give_up(buffers: &[iovec]) {
+    buffers.iter().for_each(|buffer| engine::give_up(&range_of(buffer)));
+}
+
 pub(crate) fn settle(buffers: &[iovec]) {
     buffers.iter().for_each(|buffer| engine::settle(&range_of(buffer)));
 }
@@ -88,7 +91,6 @@ fn plain_kind(fd: c_int) -> Option<DescriptorKind> {
     if fd < 0 {
         return None;
     }
-    policy::charge(Cost::SystemCall);
     // SAFETY: the descriptor is only asked about, and a closed one gives an error.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
     match rustix::fs::fstat(fd).map(|status| FileType::from_raw_mode(status.st_mode)) {

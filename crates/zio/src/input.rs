@@ -1,17 +1,17 @@
 //! One read or receive. Input bound for a span lands in an original instead.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use libc::iovec;
 
 use crate::buffers::{self, DescriptorKind, range_of};
 use crate::mappings::secrets;
-use crate::policy::{self, Cost};
-use crate::range::{Range, Ranges, gaps, total};
-use crate::spans::{Content, Index, Piece, Window, hints, original};
+use crate::range::{Range, gaps, total};
+use crate::spans::{Content, Index, Piece, hints, original};
 use crate::stats::{self, Counter};
 use crate::sys::raw;
-use crate::{engine, sockets};
+use crate::{engine, output, policy, sockets};
 
 /// Notes that the first `len` bytes of `buffers` hold input.
 pub(crate) fn mark(buffers: &[iovec], len: usize) {
@@ -37,6 +37,10 @@ pub(crate) unsafe fn try_alias(
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
+    if !policy::is_eliding() {
+        buffers::give_up(buffers);
+        return None;
+    }
     let (mut alias, kind) = buffers::to_replace(fd, buffers)?;
     let may_split = kind == DescriptorKind::File && alias.wanted.len() == 1;
     alias.substitutes =
@@ -67,18 +71,23 @@ fn substitute_for(buffer: &Range, may_split: bool) -> Option<Content> {
     if !hints::may_be_elided(buffer) {
         return None;
     }
+    let now = raw::now();
     let byte_before = buffer.start.saturating_sub(1)..buffer.start;
-    let read = |index: &Index| Some((total(&index.covered(buffer)), index.first_in(&byte_before)));
+    let read = |index: &Index| {
+        let mut before = Content::default();
+        index.view(&byte_before, now, &mut before)?;
+        Ok((total(&index.covered(buffer)), before))
+    };
     let (absent, before) = engine::read_index(read).filter(|&(absent, _)| absent != 0)?;
     // What lands in an original but belongs in present pages is copied once more than it would have been.
     let pays = buffer.len() - absent <= (buffer.len() / 2).max(policy::GRANULE);
     let fits = buffer.len() <= policy::MAX_COPY && original::held() <= policy::MAX_HELD;
     // A message that arrives in parts takes one original.
-    let continued = || before?.1.pieces().first()?.claim_what_follows(buffer.len());
+    let continued = || before.pieces().first()?.claim_what_follows(buffer.len());
     let fresh = || Piece::with_room(buffer.len(), buffer.start);
     let in_arena = || {
-        let (_, last) = engine::read_index(|index| index.first_in(buffer))?;
-        sockets::substitute_for_file(last.pieces().first()?, buffer.len())
+        let last = output::view(&[buffers::vector(buffer.start, buffer.len())]);
+        sockets::substitute_for_file(last.pieces().iter().find_map(Piece::original)?, buffer.len())
     };
     let room = || may_split.then(in_arena).flatten().or_else(|| Some(continued().or_else(fresh)?.into()));
     let substitute = (pays && fits && !secrets::may_be_in(buffer, absent)).then(room).flatten();
@@ -98,16 +107,11 @@ unsafe fn deliver(range: &Range, substitute: &Content) {
     if range.is_empty() {
         return;
     }
-    let input = Window::from(Content::from_iter(substitute.slice(0..range.len())));
-    let now = raw::now();
-    let repointed = engine::read_index(|index| index.repoint(range, &input, policy::MARGIN, now));
-    let assign =
-        || engine::step(|steps| steps.assign(range.start, &input.content, std::slice::from_ref(range), &[]));
-    let aliased = repointed.map(|it| Ranges::from_elem(it.place, 1)).or_else(assign).unwrap_or_default();
+    let input = Arc::new(Content::from_iter(substitute.slice(0..range.len())));
+    let aliased = engine::overwrite(range.start, &input, std::slice::from_ref(range));
     for rest in gaps(range, &aliased) {
         // SAFETY: the caller's promise.
-        unsafe { input.content.copy_out(input.offsets(range, &rest), rest.start) };
+        unsafe { input.copy_out(rest.start - range.start..rest.end - range.start, rest.start) };
     }
-    policy::charge(Cost::Copy(range.len() - total(&aliased)));
     stats::add(Counter::AliasedBytes, total(&aliased));
 }

@@ -11,7 +11,7 @@
 //! |---|---|
 //! | `exports` | the C functions that the library exports |
 //! | `input`, `persist` | a read, and an append under `--persist`, from start to end |
-//! | `sockets` | reads and writes on tasio's own connections, where originals are the service's chunks |
+//! | `sockets` | reads and writes on tasio's own connections, where originals may be shared memory |
 //! | `copy`, `output`, `buffers` | a copy and a write, and whether a call's buffers may be replaced |
 //! | `guard`, `in_flight` | telling the program's calls from zIO's own, and freeing one that was jumped out of |
 //! | `engine` | the process's state, its lock, and the thread that serves faults |
@@ -41,7 +41,7 @@ mod spans;
 mod stats;
 mod sys;
 
-pub use spans::{Content, Index, Repointed, Window};
+pub use spans::{Busy, Content, Index, Repointed, Window};
 use tasio_interpose::report;
 
 use crate::engine::Pause;

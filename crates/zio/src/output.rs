@@ -5,12 +5,11 @@ use std::ffi::c_int;
 use libc::iovec;
 
 use crate::buffers::{self, range_of};
-use crate::engine;
-use crate::policy::{self, Cost};
 use crate::range::Range;
 use crate::spans::{Content, Index, Piece};
 use crate::stats::{self, Counter};
 use crate::sys::{pages, raw};
+use crate::{engine, policy};
 
 /// Makes `call` with the same bytes as `buffers`, from wherever they really are. It is one call, so
 /// short writes, errors and datagrams keep their meaning. Returns `None`, without calling, if the
@@ -20,12 +19,15 @@ pub(crate) fn try_gather(
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {
+    if !policy::keeps_spans() {
+        buffers::give_up(buffers);
+        return None;
+    }
     let (mut gather, _) = buffers::to_replace(fd, buffers)?;
     let content = view(&gather.wanted);
     if content.is_all_in_program() {
         return None;
     }
-    policy::charge(Cost::Pieces(content.pieces().len()));
     if content.pieces().len() > buffers::MAX_BUFFERS {
         buffers::settle(&gather.wanted);
         return None;
@@ -47,12 +49,12 @@ pub(crate) fn in_place(buffers: &[iovec]) -> Content {
 
 /// What the program would read in `buffers`. The list must not be in the program's memory, since this may take
 /// the lock.
-fn view(buffers: &[iovec]) -> Content {
+pub(crate) fn view(buffers: &[iovec]) -> Content {
     let now = raw::now();
     let read = |index: &Index| {
         let mut content = Content::with_capacity(8);
-        buffers.iter().for_each(|buffer| index.view(&range_of(buffer), now, &mut content));
-        Some(content)
+        buffers.iter().try_for_each(|buffer| index.view(&range_of(buffer), now, &mut content))?;
+        Ok(content)
     };
     let content = if buffers::may_be_elided(buffers) { engine::read_index(read) } else { None };
     content.unwrap_or_else(|| in_place(buffers))
@@ -60,6 +62,9 @@ fn view(buffers: &[iovec]) -> Content {
 
 /// Like [`view`], but first adopts each buffer that `is_wanted`, if it is written again and again.
 pub(crate) fn view_and_adopt(buffers: &[iovec], is_wanted: impl Fn(&Range) -> bool) -> Content {
+    if !policy::keeps_spans() {
+        buffers::give_up(buffers);
+    }
     let content = view(buffers);
     if !content.has_run_in_program(policy::min_span()) || !engine::may_elide() {
         return content;
@@ -68,12 +73,10 @@ pub(crate) fn view_and_adopt(buffers: &[iovec], is_wanted: impl Fn(&Range) -> bo
         (policy::threshold()..=policy::MAX_MESSAGE).contains(&buffer.len())
             && is_wanted(buffer)
             && !pages::on_callers_stack(buffer)
-            && policy::admits(buffer.len())
     };
     let mut is_stale = false;
     for buffer in buffers.iter().map(range_of).filter(is_candidate) {
-        engine::start_and_step(|steps| steps.consider_adopting(&buffer));
-        is_stale = true;
+        is_stale |= engine::consider_adopting(&buffer);
     }
     if is_stale { view(buffers) } else { content }
 }

@@ -31,8 +31,9 @@ pub(super) fn has_parents_spans() -> bool {
 pub(super) fn restore(space: fn() -> Option<&'static Space>) -> bool {
     let _signals = BlockedSignals::new();
     let Some(space) = MAY_HAVE_SPANS.swap(false, SeqCst).then(space).flatten() else { return false };
+    let mut index = space.index.duplicate();
     let mut rest = EVERYTHING;
-    while let Some((start, content)) = space.index.first_in(&rest) {
+    while let Some((start, content)) = index.first_in(&rest) {
         rest.start = start + content.len();
         if space.withholds_spans() {
             map_and_fill(start, &content);

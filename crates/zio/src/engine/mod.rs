@@ -6,6 +6,7 @@
 mod child;
 mod descriptors;
 mod handler;
+mod operations;
 mod status;
 mod steps;
 
@@ -22,16 +23,17 @@ use self::descriptors::Descriptors;
 pub(crate) use self::descriptors::is_memory_limited;
 pub(crate) use self::handler::DESCRIPTORS_NEEDED;
 use self::handler::Next;
+pub(crate) use self::operations::{absent, consider_adopting, give_up, overwrite, settle, vacate};
 pub(crate) use self::status::{Off, is_off, may_elide};
 use self::status::{PAUSES, turn_off};
 pub(crate) use self::steps::Steps;
 use self::steps::{DescriptorState, Running};
 use crate::mappings::decoy::Decoy;
-use crate::policy::{self, Cost};
 use crate::range::{EVERYTHING, Range};
 use crate::signals::{self, alternate_stack};
 use crate::spans::lockless_read::{self, Attempt};
-use crate::spans::{Content, Index, Space, SpanMap, Window, hints, original};
+use crate::spans::{Busy, Index, Space, SpanMap, original};
+use crate::stats::{self, Counter};
 use crate::sys::critical::Critical;
 use crate::sys::{Userfault, libraries, pages, raw};
 
@@ -58,11 +60,9 @@ impl Engine {
         Self { descriptors: None, keep_descriptor: false, running: None, doorbell: 0, decoy: None }
     }
 
-    /// Runs `work` with the index closed to lockless readers. Everything that is done under the lock goes through here.
-    fn without_readers<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
-        if let Some(running) = &mut self.running {
-            running.space.index.close();
-        }
+    /// Runs `work`, and leaves the index open to lockless readers. Everything that is done under the lock goes through
+    /// here.
+    fn then_open<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
         let result = work(self);
         if let (Some(running), Some(descriptors)) = (&mut self.running, &self.descriptors) {
             running.space.index.open(descriptors.spans.as_raw_fd());
@@ -105,7 +105,6 @@ impl Engine {
             self.descriptors = None;
             return turn_off(Off::NoThread);
         }
-        policy::charge(Cost::Start);
         signals::catch(signals::DUMPING);
         alternate_stack::provide();
         MAY_HAVE_SPANS.store(true, SeqCst);
@@ -172,7 +171,7 @@ impl Engine {
     /// Gives the result of `work` if it ran, and what became known of the descriptor, unless there are no spans.
     fn step<R>(&mut self, work: impl FnOnce(&mut Steps<'_>) -> R) -> Option<(Option<R>, DescriptorState)> {
         let mut steps = Steps::new(self.running.as_mut()?, self.descriptors.as_ref()?.kernel());
-        policy::charge(Cost::Step);
+        stats::add(Counter::Locks, 1);
         // With one thread, every change of layout was reported before the call that made it returned.
         let result = (libraries::is_single_threaded() || steps.has_descriptor()).then(|| work(&mut steps));
         steps.enforce_limits();
@@ -208,7 +207,7 @@ fn enter<R>(
     work: impl FnOnce(&mut Engine, &'static SpanMap) -> R,
 ) -> Option<R> {
     let map = map.filter(|map| map.is_owned())?;
-    Some(errno::preserved(|| ENGINE.enter(|engine| engine.without_readers(|engine| work(engine, map)))))
+    Some(errno::preserved(|| ENGINE.enter(|engine| engine.then_open(|engine| work(engine, map)))))
 }
 
 /// Reserves the decoy if spans would need one. Only the memory that the program maps from now on is behind it.
@@ -225,23 +224,18 @@ pub(crate) fn step<R>(work: impl FnOnce(&mut Steps<'_>) -> R) -> Option<R> {
 
 /// Like [`step`], for work that needs only the index and may be run twice. It rarely takes the lock.
 #[inline]
-pub(crate) fn read_index<R>(work: impl Fn(&Index) -> Option<R>) -> Option<R> {
+pub(crate) fn read_index<R>(work: impl Fn(&Index) -> Result<R, Busy>) -> Option<R> {
     SpanMap::get_owned()?;
     let attempt = lockless_read::attempt(|index, number| {
         // SAFETY: if the number is no longer ours, whatever has it refuses the request.
         let kernel = Userfault(unsafe { BorrowedFd::borrow_raw(number) });
-        let is_current = || {
-            policy::charge(Cost::SystemCall);
-            kernel.probe().is_ok()
-        };
-        policy::charge(Cost::LocklessRead);
-        (libraries::is_single_threaded() || is_current()).then(|| work(index))
+        if libraries::is_single_threaded() || kernel.probe().is_ok() { work(index) } else { Err(Busy) }
     });
+    let under_lock = || step(|steps| work(steps.index()).ok())?;
     match attempt {
-        Attempt::Done(Some(result)) if !policy::is_losing() => result,
-        // If elision has become a loss, a step under the lock starts the rest.
-        Attempt::Done(_) | Attempt::Closed => step(|steps| work(steps.index()))?,
-        Attempt::Evicted(_void, _old_index) => step(|steps| work(steps.index()))?,
+        Attempt::Done(Ok(result)) => Some(result),
+        Attempt::Done(Err(Busy)) | Attempt::Closed => under_lock(),
+        Attempt::Evicted(_void, _old_index) => under_lock(),
     }
 }
 
@@ -254,30 +248,20 @@ pub(crate) fn start_and_step<R>(work: impl FnOnce(&mut Steps<'_>) -> R) -> Optio
     stepped?.and_then(recover)
 }
 
-/// Makes every copy that was skipped in the pages that `range` touches, and backs off from them.
-pub(crate) fn settle(range: &Range) {
-    if hints::may_be_elided(range) {
-        step(|steps| steps.settle(range));
-    }
-}
-
-/// Lets go of the originals behind freed memory. Its pages stay absent, for the next copy into them.
-pub(crate) fn vacate(range: &Range) {
-    let nothing = Window::from(Content::vacant(range.len()));
-    let now = raw::now();
-    if read_index(|index| index.repoint(range, &nothing, usize::MAX, now)).is_none() {
-        step(|steps| steps.assign(range.start, &nothing.content, std::slice::from_ref(range), &[]));
-    }
-}
-
 /// Runs `work` while no thread is using the descriptor's number.
 pub(crate) fn exclusively<R>(work: impl Fn() -> R) -> R {
-    enter(SpanMap::get(), |_, _| work()).unwrap_or_else(work)
+    let without_readers = |engine: &mut Engine, _| {
+        if let Some(running) = &mut engine.running {
+            running.space.index.close();
+        }
+        work()
+    };
+    enter(SpanMap::get(), without_readers).unwrap_or_else(work)
 }
 
 /// One round of the handler's work.
 fn serve(kernel: Userfault<'_>, barrier: Option<Userfault<'_>>) -> Next {
-    ENGINE.enter_as_handler(|engine| engine.without_readers(|engine| engine.serve(kernel, barrier)))
+    ENGINE.enter_as_handler(|engine| engine.then_open(|engine| engine.serve(kernel, barrier)))
 }
 
 /// While one of these exists there is no span and no handler.

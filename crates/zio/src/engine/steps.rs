@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::status::{Off, may_elide, turn_off};
 use crate::mappings::{secrets, smaps};
-use crate::policy::{self, AccessHistory, Cost, GRANULE};
-use crate::range::{EVERYTHING, Range, Ranges, gaps, intersection, total};
+use crate::policy::{self, GRANULE, history};
+use crate::range::{EVERYTHING, Range, Ranges, intersection, total};
 use crate::spans::{Content, Index, Space, original};
 use crate::stats::{self, Counter};
 use crate::sys::{Userfault, pages, raw};
@@ -13,14 +13,13 @@ use crate::sys::{Userfault, pages, raw};
 /// The state that exists while the handler serves.
 pub(super) struct Running {
     pub(super) space: Space,
-    history: AccessHistory,
     /// When to look for idle spans again, in milliseconds.
     next_collection: u64,
 }
 
 impl Running {
     pub(super) fn new(space: Space) -> Self {
-        Self { space, history: AccessHistory::new(), next_collection: 0 }
+        Self { space, next_collection: 0 }
     }
 }
 
@@ -45,7 +44,9 @@ impl<'a> Steps<'a> {
         Self { state, kernel, descriptor: DescriptorState::Unchecked, now: raw::now() }
     }
 
-    pub(crate) fn index(&self) -> &Index {
+    /// The index with no other thread in it, so that no span is busy.
+    pub(crate) fn index(&mut self) -> &Index {
+        self.state.space.index.close();
         &self.state.space.index
     }
 
@@ -71,27 +72,25 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// The stretches of `range` outside its `absent` parts that are worth making absent too.
-    pub(crate) fn worth_dropping(&mut self, range: &Range, absent: &[Range]) -> Ranges {
-        let mut runs = Ranges::new();
-        if let Some(usable) = self.state.space.usable_part(range) {
-            for gap in gaps(range, absent) {
-                self.state.history.choose(&intersection(&gap, &usable), self.now, &mut runs);
-            }
-        }
-        runs
+    /// Cuts `runs` of `buffer` down to the pages in which spans may be made.
+    pub(crate) fn usable(&self, buffer: &Range, runs: &[Range]) -> Ranges {
+        let Some(usable) = self.state.space.usable_part(buffer) else {
+            runs.iter().for_each(|run| history::back_off(run, self.now));
+            return Ranges::new();
+        };
+        let runs = runs.iter().map(|run| pages::within(&intersection(run, &usable)));
+        runs.filter(|run| run.len() >= policy::min_span()).collect()
     }
 
-    /// Adopts the pages of `source` if they keep being snapshotted. Later copies of them are then
-    /// free, and input into them goes straight to an original.
-    pub(crate) fn consider_adopting(&mut self, source: &Range) {
-        for pages in self.worth_dropping(source, &self.absent(source)) {
-            if self.state.history.is_copied_often(&pages)
-                && may_elide()
-                && !self.may_be_secret(&pages)
+    /// Adopts `runs` of `source`. Later copies of them are then free, and input into them goes straight to an original.
+    pub(crate) fn adopt(&mut self, source: &Range, runs: &[Range]) {
+        for pages in self.usable(source, runs) {
+            if may_elide()
                 && self.has_descriptor()
+                && self.absent(&pages).is_empty()
+                && (self.may_be_secret(&pages) || !self.state.space.adopt(self.kernel, &pages))
             {
-                self.state.space.adopt(self.kernel, &pages);
+                history::back_off(&pages, self.now);
             }
         }
     }
@@ -105,15 +104,10 @@ impl<'a> Steps<'a> {
         ranges: &[Range],
         drops: &[Range],
     ) -> Ranges {
-        let mut done = Ranges::new();
-        let mut fragmented = Ranges::new();
-        for range in ranges {
-            self.state.space.index.overwrite(range, start, content, self.now, |part, pieces| {
-                fragmented.extend((pieces > policy::MAX_PIECES).then(|| part.clone()));
-                policy::charge(Cost::Pieces(pieces));
-                done.push(part);
-            });
-        }
+        let now = self.now;
+        let overwritten = self.index().overwrite(ranges, start, content, now).unwrap_or_default();
+        self.state.space.index.reopen();
+        let mut done = overwritten.parts;
         if !drops.is_empty() && may_elide() && self.has_descriptor() {
             for pages in drops {
                 let part: Content = content.slice(pages.start - start..pages.end - start).collect();
@@ -122,12 +116,12 @@ impl<'a> Steps<'a> {
                     done.push(pages.clone());
                 } else {
                     stats::add(Counter::Refusals, 1);
-                    self.state.history.back_off(pages, self.now);
+                    history::back_off(pages, self.now);
                 }
             }
             done.sort_unstable_by_key(|part| part.start);
         }
-        fragmented.iter().for_each(|part| self.settle(part));
+        overwritten.fragmented.iter().for_each(|part| self.settle(part));
         done
     }
 
@@ -141,7 +135,7 @@ impl<'a> Steps<'a> {
     /// Makes every copy that was skipped in the pages that `range` touches, and backs off from them.
     pub(crate) fn settle(&mut self, range: &Range) {
         for part in self.absent(&pages::covering(range)) {
-            self.state.history.back_off(&part, self.now);
+            history::back_off(&part, self.now);
             self.fill(&part);
         }
     }
@@ -155,7 +149,7 @@ impl<'a> Steps<'a> {
         self.descriptor == DescriptorState::Usable
     }
 
-    fn fill(&mut self, pages: &Range) {
+    pub(super) fn fill(&mut self, pages: &Range) {
         if self.has_descriptor() && self.state.space.fill(self.kernel, pages).is_err() {
             self.descriptor = DescriptorState::Lost;
         }
@@ -169,7 +163,7 @@ impl<'a> Steps<'a> {
             let _ = self.kernel.zero(&page);
         } else {
             let granule = address / GRANULE * GRANULE;
-            self.state.history.back_off(&page, self.now);
+            history::back_off(&page, self.now);
             self.fill(&(granule..granule + GRANULE));
         }
         self.kernel.wake(&page);
@@ -190,8 +184,7 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// Fills the least recently used spans while a cap is exceeded, and all if elision is a loss or memory
-    /// has run out.
+    /// Fills the least recently used spans while a cap is exceeded, and all if memory has run out.
     pub(super) fn enforce_limits(&mut self) {
         while let index = &self.state.space.index
             && (index.len() > policy::MAX_SPANS
@@ -206,9 +199,6 @@ impl<'a> Steps<'a> {
             turn_off(Off::Memory);
             self.fill(&EVERYTHING);
             original::empty_pool();
-        } else if policy::is_losing() {
-            self.fill(&EVERYTHING);
-            policy::rest(self.now);
         }
     }
 }

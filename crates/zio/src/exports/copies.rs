@@ -1,12 +1,14 @@
 //! `memcpy` and its relatives.
 
 use std::ffi::c_void;
+use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use tasio_interpose::next;
 
 use crate::guard::Guard;
+use crate::policy::Sites;
 use crate::stats::{self, Counter};
 use crate::sys::libraries::{self, real_copy};
 use crate::{copy, policy};
@@ -26,6 +28,7 @@ pub(super) unsafe extern "C-unwind" fn large_copy(
     to: *mut c_void,
     from: *const c_void,
     len: usize,
+    caller: Option<NonZeroUsize>,
 ) -> *mut c_void {
     let range = |start: usize| Some(start..start.checked_add(len)?);
     if let Some(destination) = range(to.expose_provenance())
@@ -34,7 +37,7 @@ pub(super) unsafe extern "C-unwind" fn large_copy(
         && let Some(_guard) = Guard::enter()
     {
         // SAFETY: the program passed these buffers.
-        if unsafe { copy::try_elide(&destination, &source) } {
+        if unsafe { copy::try_elide(&destination, &source, caller.map(Sites::of_copy)) } {
             return to;
         }
         stats::add(Counter::CopiedBytes, len);
@@ -43,10 +46,31 @@ pub(super) unsafe extern "C-unwind" fn large_copy(
     unsafe { real_copy(to, from, len) }
 }
 
+/// The body of a function that jumps to `$target`, with its own return address as the argument in these registers.
+macro_rules! pass_caller {
+    ($target:path, $x86_64:literal, $aarch64:literal) => {{
+        #[cfg(target_arch = "x86_64")]
+        std::arch::naked_asm!(".cfi_startproc", concat!("mov ", $x86_64, ", [rsp]"), "jmp {}", ".cfi_endproc", sym $target);
+        #[cfg(target_arch = "aarch64")]
+        std::arch::naked_asm!(".cfi_startproc", concat!("mov ", $aarch64, ", x30"), "b {}", ".cfi_endproc", sym $target);
+    }};
+}
+
 macro_rules! copy_exports {
-    ($($name:ident, $checked:ident;)*) => {$(
+    ($($name:ident, $checked:ident;)*) => {$(const _: () = {
+        #[unsafe(naked)]
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
+            pass_caller!(copy_for, "rcx", "x3")
+        }
+
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $checked(to: *mut c_void, from: *const c_void, len: usize, room: usize) -> *mut c_void {
+            pass_caller!(check_and_copy_for, "r8", "x4")
+        }
+
+        unsafe extern "C-unwind" fn copy_for(to: *mut c_void, from: *const c_void, len: usize, caller: usize) -> *mut c_void {
             /// A sanitizer that is loaded after zIO checks the copy, so it gets the very function that was called.
             #[cold]
             unsafe extern "C-unwind" fn pass_on(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
@@ -66,17 +90,16 @@ macro_rules! copy_exports {
                 match THRESHOLD.load(Relaxed) {
                     threshold if len < threshold => real_copy(to, from, len),
                     0 => pass_on(to, from, len),
-                    _ => large_copy(to, from, len),
+                    _ => large_copy(to, from, len, NonZeroUsize::new(caller)),
                 }
             }
         }
 
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $checked(to: *mut c_void, from: *const c_void, len: usize, room: usize) -> *mut c_void {
+        unsafe extern "C-unwind" fn check_and_copy_for(to: *mut c_void, from: *const c_void, len: usize, room: usize, caller: usize) -> *mut c_void {
             // SAFETY: the program passed these buffers.
-            unsafe { if len > room { __chk_fail() } else { $name(to, from, len) } }
+            unsafe { if len > room { __chk_fail() } else { copy_for(to, from, len, caller) } }
         }
-    )*};
+    };)*};
 }
 
 copy_exports! {

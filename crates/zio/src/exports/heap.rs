@@ -75,15 +75,14 @@ unsafe extern "C-unwind" fn realloc(block: *mut c_void, size: usize) -> *mut c_v
         let next = next!(realloc: fn(*mut c_void, usize) -> *mut c_void);
         let Some(old) = old else { return next(block, size) };
         let allocate = || next!(malloc: fn(usize) -> *mut c_void)(size);
-        let new = if old.len() <= policy::MAX_COPY { errno::preserved(allocate) } else { ptr::null_mut() };
+        let may_elide = old.len() <= policy::MAX_COPY && policy::is_eliding();
+        let new = if may_elide { errno::preserved(allocate) } else { ptr::null_mut() };
         if new.is_null() {
             // Growing in place needs no room for both blocks.
-            engine::settle(&old);
+            engine::give_up(&old);
             return next(block, size);
         }
-        // The allocator might well have grown the block in place, so skipping this copy saves nothing.
-        policy::charge(policy::Cost::Copy(old.len()));
-        copies::large_copy(new, block, old.len());
+        copies::large_copy(new, block, old.len(), None);
         release(block);
         new
     }

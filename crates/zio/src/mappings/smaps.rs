@@ -59,6 +59,11 @@ impl Findings {
     }
 }
 
+/// Whether [`run_if_due`] would scan.
+pub(crate) fn is_due() -> bool {
+    raw::nanoseconds() >= DUE.load(Relaxed)
+}
+
 /// Brings what is known up to date and gives what it found, unless it is too soon or there is no `/proc`.
 /// The caller holds the engine's lock.
 pub(crate) fn run_if_due() -> Option<Findings> {
@@ -67,6 +72,8 @@ pub(crate) fn run_if_due() -> Option<Findings> {
     if began < due {
         return None;
     }
+    // Other threads must not find it due, and wait for the lock meanwhile.
+    DUE.store(u64::MAX, Relaxed);
     let mut found = Findings::default();
     let mut mapping = SmapsEntry::default();
     let read = raw::for_each_line(c"/proc/thread-self/smaps", |line| mapping.read(line, &mut found));

@@ -14,7 +14,7 @@ use super::state::{self, State};
 use super::{calls, eligibility, files};
 use crate::buffers::{self, Vectors};
 use crate::guard::Guard;
-use crate::policy::{self, Cost};
+use crate::policy::{self, Sites};
 use crate::spans::{Content, hints};
 use crate::stats::{self, Counter};
 use crate::{engine, output};
@@ -58,7 +58,13 @@ fn try_log(fd: c_int, inode: u64, position: Position, buffers: &[iovec]) -> Resu
     calls::pthread_testcancel();
     let content = match Guard::enter() {
         // Once a buffer is adopted, the next input for it lands in the log even if the program never copies it.
-        Some(_guard) => output::view_and_adopt(&Vectors::from(buffers), hints::is_input),
+        Some(_guard) => {
+            if len >= policy::threshold() {
+                policy::note_work(Sites::APPEND, len);
+            }
+            let is_wanted = |buffer: &_| policy::allows(Sites::APPEND) && hints::is_input(buffer);
+            output::view_and_adopt(&Vectors::from(buffers), is_wanted)
+        }
         None => output::in_place(buffers),
     };
     if !is_logged && content.is_all_in_program() {
@@ -127,8 +133,6 @@ impl<'a> Request<'a> {
             let _ = fs::seek(self.file, SeekFrom::Start(length + content.len() as u64));
         }
         let in_place = content.len() - others.iter().map(|other| other.iov_len).sum::<usize>();
-        policy::charge(Cost::Elision { skipped: in_place, snapshot: 0 });
-        policy::charge(Cost::ColdCopy(in_place));
         stats::add(Counter::LoggedBytes, content.len());
         stats::add(Counter::LoggedInPlaceBytes, in_place);
         Ok(Some(log))

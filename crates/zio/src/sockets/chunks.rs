@@ -70,7 +70,6 @@ pub(super) unsafe fn arena(view: ArenaView) -> Option<Arc<Arena>> {
     found.or_else(|| {
         // SAFETY: the caller's promise.
         let arena = Arc::new(unsafe { Arena::map_again(view) }?);
-        policy::charge(policy::Cost::Mapping);
         known.arenas.retain(|(_, arena)| arena.strong_count() != 0);
         known.arenas.push((view, Arc::downgrade(&arena)));
         Some(arena)

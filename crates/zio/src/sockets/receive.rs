@@ -6,10 +6,10 @@ use tasio_queues::{ArenaView, Pin};
 
 use super::chunks;
 use crate::copy::{self, Plan};
-use crate::engine::{self, Steps};
+use crate::engine;
 use crate::mappings::secrets;
-use crate::policy::{self, Cost};
-use crate::range::{Range, Ranges, gaps, total};
+use crate::policy::{self, Sites, history};
+use crate::range::{Range, Ranges, gaps, range_at, total};
 use crate::spans::{Content, Original, Piece, hints, log_room, original};
 use crate::stats::{self, Counter};
 use crate::sys::{copy_bytes, pages, raw, try_lock_briefly};
@@ -30,23 +30,28 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
     // SAFETY: the client is reading the run.
     let borrow = || unsafe { copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };
     hints::mark_input(&to);
+    if buffer.len() >= policy::threshold() {
+        policy::note_work(Sites::RECEIVE, run.len());
+    }
+    let is_allowed = policy::allows(Sites::RECEIVE);
+    if !is_allowed {
+        engine::give_up(&range_at(buffer.start, buffer.len().min(policy::MAX_MESSAGE)));
+    }
     let may_be_elided = hints::may_be_elided(&to);
     let is_patchable = may_be_elided && !secrets::are_known_in(&to);
     // SAFETY: the buffer is writable.
     if is_patchable.then(borrow).flatten().is_some_and(|piece| unsafe { patch(&to, &piece) }) {
         return true;
     }
-    let absent = may_be_elided.then(|| engine::read_index(|index| Some(index.covered(&to)))).flatten();
-    let absent = absent.unwrap_or_default();
-    let is_worth_a_span = waiting >= policy::min_span()
+    let absent = engine::absent(&to);
+    let is_worth_a_span = is_allowed
+        && waiting >= policy::min_span()
         && buffer.len() >= policy::threshold()
         && to.len() - total(&absent) >= policy::MARGIN
         && engine::may_elide()
-        && !pages::on_callers_stack(buffer)
-        && policy::admits(buffer.len().min(policy::MAX_MESSAGE));
-    let planned = is_worth_a_span
-        .then(|| engine::start_and_step(|steps| plan(steps, &to, buffer, waiting, offset.is_some())));
-    let [absent, drops] = planned.flatten().unwrap_or([absent, Ranges::new()]);
+        && !pages::on_callers_stack(buffer);
+    let drops = if is_worth_a_span { plan(&to, buffer, waiting, offset.is_some()) } else { Ranges::new() };
+    let absent = if is_worth_a_span { engine::absent(&to) } else { absent };
     let has_spans = !(absent.is_empty() && drops.is_empty() || secrets::may_be_in(&to, total(&absent)));
     let piece = has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone()));
     let is_borrowed = is_in_arena(&piece);
@@ -87,7 +92,6 @@ unsafe fn copy_into_log(run: &Range) -> Option<Piece> {
     let (address, original) = continued().or_else(fresh)?;
     // SAFETY: the caller's promise, and the room is ours.
     unsafe { copy_bytes(address, run.start, run.len()) };
-    policy::charge(Cost::Copy(run.len()));
     original.offer_rest(address + run.len());
     if let Some(mut last) = try_lock_briefly(&LAST_RUN) {
         *last = (Arc::downgrade(&original), address + run.len());
@@ -102,12 +106,12 @@ unsafe fn copy_into_log(run: &Range) -> Option<Piece> {
 unsafe fn patch(to: &Range, piece: &Piece) -> bool {
     let now = raw::now();
     let repointed = engine::read_index(|index| index.patch(to, piece, policy::MARGIN, now));
-    let Some(repointed) = repointed else { return false };
+    let Some(repointed) = repointed.flatten() else { return false };
     for end in gaps(to, std::slice::from_ref(&repointed.place)) {
         // SAFETY: the caller's promise, and the piece keeps its chunk.
         unsafe { copy_bytes(end.start, piece.address + (end.start - to.start), end.len()) };
     }
-    copy::account(to, repointed.place.len(), 0);
+    copy::account(to, repointed.place.len());
     if is_in_arena(piece) {
         note_borrowed(repointed.place.len());
     }
@@ -119,32 +123,32 @@ fn is_in_arena(piece: &Piece) -> bool {
 }
 
 fn note_borrowed(bytes: usize) {
-    policy::charge(Cost::ColdCopy(bytes));
     stats::add(Counter::BorrowedBytes, bytes);
 }
 
-/// Gives the parts of `to` that are in spans, and those that are to become spans.
+/// Gives the parts of `to` that are to become spans.
 ///
 /// A buffer that is used again and again is adopted whole, since spans that were made run by run would
 /// have a present page between each two. Memory that has never been touched becomes a span at once, which spares
 /// the faults of its first use.
-fn plan(steps: &mut Steps<'_>, to: &Range, buffer: &Range, waiting: usize, can_pin: bool) -> [Ranges; 2] {
-    let start = |len: usize| buffer.start..buffer.start + buffer.len().min(len);
+fn plan(to: &Range, buffer: &Range, waiting: usize, can_borrow: bool) -> Ranges {
+    let now = raw::now();
+    let start = |len: usize| range_at(buffer.start, buffer.len().min(len));
     let whole = start(policy::MAX_MESSAGE);
-    if steps.worth_dropping(&whole, &steps.absent(&whole)).is_empty() {
-        return [steps.absent(to), Ranges::new()];
+    if history::worth_dropping(&whole, &engine::absent(&whole), now).is_empty() {
+        return Ranges::new();
     }
     let is_resident = |pages: &Range| pages::resident(pages) == pages.len();
     let in_use = [whole, start(waiting)].into_iter().find(|range| {
         let pages = pages::within(range);
-        gaps(&pages, &steps.absent(&pages)).all(|gap| is_resident(&gap))
+        gaps(&pages, &engine::absent(&pages)).all(|gap| is_resident(&gap))
     });
-    policy::charge(Cost::SystemCall);
-    if let Some(range) = &in_use {
-        steps.consider_adopting(range);
+    if let Some(range) = in_use {
+        engine::consider_adopting(&range);
+        return Ranges::new();
     }
-    let absent = steps.absent(to);
-    let is_fresh = in_use.is_none() && can_pin && !steps.may_be_secret(to);
-    let drops = if is_fresh { steps.worth_dropping(to, &absent) } else { Ranges::new() };
-    [absent, drops]
+    let drops = history::worth_dropping(to, &engine::absent(to), now);
+    let check =
+        || engine::start_and_step(|steps| (!steps.may_be_secret(to)).then(|| steps.usable(to, &drops)))?;
+    (can_borrow && !drops.is_empty()).then(check).flatten().unwrap_or_default()
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tasio_elision::{Memory, SendTarget};
 
 use super::chunks::{self, SHARINGS};
-use crate::policy::{self, Cost};
+use crate::policy::{self, Sites};
 use crate::range::{Range, range_at};
 use crate::spans::original::{SendHistory, Twin};
 use crate::spans::{Content, Original, Piece};
@@ -29,9 +29,20 @@ fn covers(whole: &Range, part: &Range) -> bool {
 /// # Safety
 /// As the hook's contract says.
 pub(super) unsafe fn offer(target: &SendTarget, buffer: &Range) -> usize {
-    let content = output::view_and_adopt(&[buffers::vector(buffer.start, buffer.len())], |_| true);
+    let is_allowed = policy::allows(Sites::SEND);
+    let content = output::view_and_adopt(&[buffers::vector(buffer.start, buffer.len())], |_| is_allowed);
     // SAFETY: the caller's promise, and the content keeps its originals.
-    put_each(&content, |piece| unsafe { put_or_twin(target, piece) })
+    let taken = put_each(&content, |piece| unsafe {
+        if is_allowed {
+            put_or_twin(target, piece)
+        } else {
+            put(target, &Piece::in_program(piece.address..piece.address + piece.len))
+        }
+    });
+    if buffer.len() >= policy::threshold() {
+        policy::note_work(Sites::SEND, taken);
+    }
+    taken
 }
 
 /// Stops at the first piece that is not taken whole.
@@ -56,8 +67,6 @@ pub(super) unsafe fn put(target: &SendTarget, piece: &Piece) -> usize {
         (target.put)(target.writer, Memory { address: piece.address, len: piece.len }, offset.unwrap_or(0))
     };
     if taken.by_reference != 0 {
-        policy::charge(Cost::Elision { skipped: taken.by_reference, snapshot: 0 });
-        policy::charge(Cost::ColdCopy(taken.by_reference));
         stats::add(Counter::ElidedBytes, taken.by_reference);
         stats::add(Counter::ReferencedBytes, taken.by_reference);
     }
@@ -126,7 +135,6 @@ unsafe fn twin_of(original: &Original, piece: &Piece, target: &SendTarget) -> Op
             unsafe { copy_bytes(part.address, from, part.len) };
             from += part.len;
         }
-        policy::charge(Cost::Copy(of.len()));
         stats::add(Counter::SnapshotBytes, of.len());
         twins.push(Twin { arena: Arc::downgrade(&arena), view, of, chunks });
     }
@@ -135,8 +143,8 @@ unsafe fn twin_of(original: &Original, piece: &Piece, target: &SendTarget) -> Op
 }
 
 /// Room for `len` bytes of a file in the arena to which `last`, the buffer's old content, was sent.
-pub(crate) fn substitute_for_file(last: &Piece, len: usize) -> Option<Content> {
-    let (arena, sharings) = try_lock_briefly(&last.original()?.send_history)?.private_arena.clone()?;
+pub(crate) fn substitute_for_file(last: &Original, len: usize) -> Option<Content> {
+    let (arena, sharings) = try_lock_briefly(&last.send_history)?.private_arena.clone()?;
     let is_worth_it = (policy::threshold()..=policy::MAX_MESSAGE).contains(&len);
     let chunks = (is_worth_it && sharings == SHARINGS.load(Relaxed)).then(|| chunks::take(&arena, len))??;
     Some(chunks::slice(&chunks, &(0..len)))

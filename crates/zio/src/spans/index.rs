@@ -1,7 +1,8 @@
 //! The spans of one address space, in a skiplist.
 //!
-//! Methods that take `&self` change at most one pointer, so that the index can be duplicated while
-//! one is running: see `lockless_read`.
+//! Many threads may call the methods that take `&self`: see `lockless_read`. Those change nothing but the pointers to
+//! windows, so that the index can be duplicated while one is running. They never wait for a span that another thread is
+//! changing, and say that it is [`Busy`].
 
 use std::ops::Bound;
 use std::sync::Arc;
@@ -10,6 +11,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use crossbeam_epoch::{Collector, LocalHandle};
 use crossbeam_skiplist::base::SkipList;
+use rustix_futex_sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use smallvec::SmallVec;
 
 use super::content::{Content, Piece};
 use crate::policy::MAX_PIECES;
@@ -46,13 +49,16 @@ struct Span {
     /// A box that the span owns while it is in the list. The collector frees nodes late, so a
     /// window in the node itself would keep its originals alive.
     window: AtomicPtr<Window>,
+    /// Guards the window among the threads that share the index. It is only ever tried.
+    lock: RwLock<()>,
     /// When it was last copied to or from, in milliseconds.
     used: AtomicU64,
 }
 
 impl Span {
     fn window(&self) -> &Window {
-        // SAFETY: a listed span has a window, and whoever replaces one keeps it while it may be in use.
+        // SAFETY: a listed span has a window. The caller has the span's lock or the whole index, or else is
+        // duplicating that, and whoever replaces a window keeps it for as long as that may be so.
         unsafe { &*self.window.load(Acquire) }
     }
 
@@ -75,6 +81,20 @@ pub struct Repointed {
     _replaced: Box<Window>,
 }
 
+/// The result of [`Index::overwrite`]. It owns old windows as [`Repointed`] does.
+#[derive(Default)]
+pub(crate) struct Overwritten {
+    /// What now stands for the new bytes.
+    pub(crate) parts: Ranges,
+    /// Those of the parts whose spans have too many pieces, and should be filled.
+    pub(crate) fragmented: Ranges,
+    replaced: SmallVec<[Box<Window>; 2]>,
+}
+
+/// Another thread is changing or filling a span that the call needs. The call has changed nothing.
+#[derive(Debug)]
+pub struct Busy;
+
 /// Spans that do not overlap, by address.
 ///
 /// Each is keyed by its end, so one search finds the first that reaches past an address. Copying
@@ -84,15 +104,19 @@ pub struct Index {
     /// The default collector keeps its handles in thread-locals, and stalls after `fork`.
     epoch: LocalHandle,
     bytes: usize,
+    /// The pages that are being filled. Some may be present already, and no longer what their span says.
+    filling: Range,
 }
 
 // SAFETY: the handle is tied to no thread, only to one user at a time, and no guard outlives a call.
 unsafe impl Send for Index {}
+// SAFETY: the handle is used only through `&mut self`.
+unsafe impl Sync for Index {}
 
 impl Default for Index {
     fn default() -> Self {
         let collector = Collector::new();
-        Self { epoch: collector.register(), spans: SkipList::new(collector), bytes: 0 }
+        Self { epoch: collector.register(), spans: SkipList::new(collector), bytes: 0, filling: 0..0 }
     }
 }
 
@@ -127,12 +151,30 @@ impl Index {
         self.overlapping(&EVERYTHING).map(|(span, _)| span)
     }
 
+    fn is_filling(&self, span: &Span) -> bool {
+        !intersection(&span.place, &self.filling).is_empty()
+    }
+
+    fn lock_to_read<'a>(&self, span: &'a Span) -> Result<RwLockReadGuard<'a, ()>, Busy> {
+        span.lock.try_read().filter(|_| !self.is_filling(span)).ok_or(Busy)
+    }
+
+    fn lock_to_write<'a>(&self, span: &'a Span) -> Result<RwLockWriteGuard<'a, ()>, Busy> {
+        span.lock.try_write().filter(|_| !self.is_filling(span)).ok_or(Busy)
+    }
+
+    /// Keeps other threads from the spans in `pages`, until the next such call.
+    pub(crate) fn set_filling(&mut self, pages: Range) {
+        self.filling = pages;
+    }
+
     /// Adds a span at `place`, where there is none.
     pub fn insert(&mut self, place: Range, window: Window, now: u64) {
         let guard = self.epoch.pin();
         self.bytes += place.len();
         let window = AtomicPtr::new(Box::into_raw(Box::new(window)));
-        self.spans.insert(place.end, Span { place, window, used: now.into() }, &guard).release(&guard);
+        let span = Span { place, window, lock: RwLock::new(()), used: now.into() };
+        self.spans.insert(span.place.end, span, &guard).release(&guard);
     }
 
     /// Takes out all that lies in `range`, splitting spans at its ends, and returns it.
@@ -163,15 +205,16 @@ impl Index {
     }
 
     /// The first part of `range` that a span covers, and its content.
-    pub(crate) fn first_in(&self, range: &Range) -> Option<(usize, Content)> {
+    pub(crate) fn first_in(&mut self, range: &Range) -> Option<(usize, Content)> {
         self.overlapping(range).next().map(|(span, part)| (part.start, span.slice(&part).collect()))
     }
 
     /// Appends to `view` what the program would read in `range`. Whatever no original holds is left
     /// to be read in place.
-    pub fn view(&self, range: &Range, now: u64, view: &mut Content) {
+    pub fn view(&self, range: &Range, now: u64, view: &mut Content) -> Result<(), Busy> {
         let mut at = range.start;
         for (span, part) in self.overlapping(range) {
+            let _lock = self.lock_to_read(span)?;
             span.used.store(now, Relaxed);
             view.push(Piece::in_program(at..part.start));
             at = part.start;
@@ -182,19 +225,28 @@ impl Index {
             }
         }
         view.push(Piece::in_program(at..range.end));
+        Ok(())
     }
 
-    /// Makes the spans in `range` stand for the matching bytes of `content`, which belongs at
-    /// `start`. Calls `done` with each part so changed, and the number of pieces now behind its span.
+    /// Makes the spans in `ranges` stand for the matching bytes of `content`, which belongs at `start`.
     pub(crate) fn overwrite(
-        &mut self,
-        range: &Range,
+        &self,
+        ranges: &[Range],
         start: usize,
         content: &Arc<Content>,
         now: u64,
-        mut done: impl FnMut(Range, usize),
-    ) {
-        for (span, part) in self.overlapping(range) {
+    ) -> Result<Overwritten, Busy> {
+        let mut parts = SmallVec::<[(&Span, Range); 4]>::new();
+        let mut locks = SmallVec::<[_; 4]>::new();
+        for (span, part) in ranges.iter().flat_map(|range| self.overlapping(range)) {
+            // Spans may have been joined since the caller found its ranges.
+            if parts.last().is_none_or(|&(last, _)| !std::ptr::eq(last, span)) {
+                locks.push(self.lock_to_write(span)?);
+            }
+            parts.push((span, part));
+        }
+        let mut done = Overwritten::default();
+        for (span, part) in parts {
             let window = if part == span.place && !content.has_run_in_program(1) {
                 Window { content: Arc::clone(content), offset: part.start - start }
             } else {
@@ -203,9 +255,11 @@ impl Index {
                 let new = content.slice(part.start - start..part.end - start);
                 span.slice(&before).chain(new).chain(span.slice(&after)).collect::<Content>().into()
             };
-            done(part, window.content.pieces().len());
-            span.replace(window, now);
+            done.fragmented.extend((window.content.pieces().len() > MAX_PIECES).then(|| part.clone()));
+            done.parts.push(part);
+            done.replaced.push(span.replace(window, now));
         }
+        Ok(done)
     }
 
     /// Makes the spans in `range` one window on `content`, which is as long, if they lie side by side
@@ -218,7 +272,7 @@ impl Index {
             let adjacent = std::mem::replace(&mut end, part.end) == part.start;
             adjacent && part == span.place && span.slice(&part).eq(window.slice(range, &part))
         });
-        if same && self.repoint(range, &window, usize::MAX, now).is_none() {
+        if same && !matches!(self.repoint(range, &window, usize::MAX, now), Ok(Some(_))) {
             self.remove(&(start..end));
             self.insert(start..end, Window { offset: start - range.start, ..window }, now);
         }
@@ -239,36 +293,51 @@ impl Index {
 
     /// If `range` is one span and two margins, and the span's content reaches over those too: the
     /// span's place, and a window for the whole range.
-    pub fn window_on(&self, range: &Range, margin: usize, now: u64) -> Option<(Range, Window)> {
-        let span = self.only_span(range, margin)?;
+    pub fn window_on(&self, range: &Range, margin: usize, now: u64) -> Result<Option<(Range, Window)>, Busy> {
+        let Some(span) = self.only_span(range, margin) else { return Ok(None) };
+        let _lock = self.lock_to_read(span)?;
         span.used.store(now, Relaxed);
         let Window { content, offset } = span.window();
-        let offset = offset.checked_sub(span.place.start - range.start)?;
-        (offset + range.len() <= content.len())
-            .then(|| (span.place.clone(), Window { content: Arc::clone(content), offset }))
+        let offset = offset.checked_sub(span.place.start - range.start);
+        let offset = offset.filter(|offset| offset + range.len() <= content.len());
+        Ok(offset.map(|offset| (span.place.clone(), Window { content: Arc::clone(content), offset })))
     }
 
     /// If `range` is one span and two margins, makes the span stand for its part of `window`.
-    pub fn repoint(&self, range: &Range, window: &Window, margin: usize, now: u64) -> Option<Repointed> {
-        let span = self.only_span(range, margin)?;
+    pub fn repoint(
+        &self,
+        range: &Range,
+        window: &Window,
+        margin: usize,
+        now: u64,
+    ) -> Result<Option<Repointed>, Busy> {
+        let Some(span) = self.only_span(range, margin) else { return Ok(None) };
+        let _lock = self.lock_to_write(span)?;
         let part =
             Window { content: Arc::clone(&window.content), offset: window.offsets(range, &span.place).start };
-        Some(Repointed { place: span.place.clone(), _replaced: span.replace(part, now) })
+        Ok(Some(Repointed { place: span.place.clone(), _replaced: span.replace(part, now) }))
     }
 
     /// If `range` lies in one span but for two margins, makes that part of the span stand for the same
     /// part of `piece`, which is as long as the range.
-    pub(crate) fn patch(&self, range: &Range, piece: &Piece, margin: usize, now: u64) -> Option<Repointed> {
-        let (span, part) = self.only_overlap(range, margin)?;
+    pub(crate) fn patch(
+        &self,
+        range: &Range,
+        piece: &Piece,
+        margin: usize,
+        now: u64,
+    ) -> Result<Option<Repointed>, Busy> {
+        let Some((span, part)) = self.only_overlap(range, margin) else { return Ok(None) };
+        let _lock = self.lock_to_write(span)?;
         let pieces = span.window().content.pieces().len();
         if pieces >= MAX_PIECES / 2 {
-            return None;
+            return Ok(None);
         }
         let mut content = Content::with_capacity(pieces + 2);
         content.extend(span.slice(&(span.place.start..part.start)));
         content.push(piece.with_addresses(range_at(piece.address + (part.start - range.start), part.len())));
         content.extend(span.slice(&(part.end..span.place.end)));
-        Some(Repointed { place: part, _replaced: span.replace(content.into(), now) })
+        Ok(Some(Repointed { place: part, _replaced: span.replace(content.into(), now) }))
     }
 
     /// The span that has gone unused for longest.
@@ -281,7 +350,7 @@ impl Index {
         self.all().filter(|span| span.used.load(Relaxed) < time).map(|span| span.place.clone()).collect()
     }
 
-    /// Another index of the same spans.
+    /// Another index of the same spans. No other thread may be in this one, unless it has been evicted.
     pub(crate) fn duplicate(&self) -> Self {
         let mut copy = Self::default();
         for span in self.all() {
@@ -335,18 +404,31 @@ mod tests {
                         let offset = gap.start - range.start;
                         index.insert(gap, Window { content: content.clone(), offset }, 0);
                     },
-                    1 => index.overwrite(&range, range.start, &content, 0, |_, _| ()),
+                    1 => drop(index.overwrite(std::slice::from_ref(&range), range.start, &content, 0).unwrap()),
                     _ => drop(index.remove(&range)),
                 }
                 for (old, new) in model[range].iter_mut().zip(bytes) {
                     *old = match kind { 0 => old.or(Some(new)), 1 => old.and(Some(new)), _ => None };
                 }
                 let mut view = Content::default();
-                index.view(&(0..SPACE), 0, &mut view);
+                index.view(&(0..SPACE), 0, &mut view).unwrap();
                 prop_assert_eq!(&bytes_of(&view), &model);
                 prop_assert_eq!(index.bytes(), model.iter().flatten().count());
             }
         }
+    }
+
+    #[test]
+    fn a_span_that_is_being_filled_is_busy_and_the_others_are_not() {
+        let mut index = Index::default();
+        index.insert(0..10, holding(&[1; 10]).into(), 0);
+        index.insert(10..20, holding(&[2; 10]).into(), 0);
+        index.set_filling(12..14);
+        let mut view = Content::default();
+        assert!(index.view(&(10..11), 0, &mut Content::default()).is_err());
+        assert!(index.overwrite(&[0..5, 5..20], 0, &Arc::new(holding(&[3; 20])), 0).is_err());
+        index.view(&(0..10), 0, &mut view).unwrap();
+        assert_eq!(bytes_of(&view), [Some(1); 10]);
     }
 
     #[test]
@@ -355,7 +437,7 @@ mod tests {
         index.insert(0..10, Content::vacant(10).into(), 1);
         index.insert(20..30, Content::vacant(10).into(), 2);
         assert_eq!(index.oldest(), Some(0..10));
-        index.view(&(5..6), 3, &mut Content::default());
+        index.view(&(5..6), 3, &mut Content::default()).unwrap();
         assert_eq!(index.oldest(), Some(20..30));
         assert_eq!(index.unused_since(3).first(), Some(&(20..30)));
     }

@@ -12,6 +12,6 @@ mod space;
 pub use self::content::Content;
 pub(crate) use self::content::Piece;
 pub(crate) use self::hints::SpanMap;
-pub use self::index::{Index, Repointed, Window};
+pub use self::index::{Busy, Index, Repointed, Window};
 pub(crate) use self::original::Original;
 pub(crate) use self::space::Space;

@@ -13,7 +13,6 @@ use tasio_queues::{Arena, ArenaView, Pin};
 
 use super::hints::SpanMap;
 use super::log_room;
-use crate::policy::{self, Cost};
 use crate::range::{Range, range_at};
 use crate::sys::pages;
 
@@ -111,10 +110,7 @@ impl Original {
             return Some((original, address));
         }
         let (size, slots) = class_of(offset + len);
-        let start = slots.iter().find_map(|slot| take(slot, size)).or_else(|| {
-            policy::charge(Cost::Fill(len));
-            map(size)
-        })?;
+        let start = slots.iter().find_map(|slot| take(slot, size)).or_else(|| map(size))?;
         Some((Self::new(start..start + size, Kind::Pooled), start + offset))
     }
 

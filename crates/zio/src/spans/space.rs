@@ -15,7 +15,6 @@ use super::lockless_read::SharedIndex;
 use super::original::Original;
 use crate::mappings::decoy::Decoy;
 use crate::mappings::{NOT_INHERITED, move_safety};
-use crate::policy::{self, Cost};
 use crate::range::{EVERYTHING, Range, gaps, intersection, range_at};
 use crate::stats::{self, Counter};
 use crate::sys::userfault::Event;
@@ -73,7 +72,6 @@ impl Space {
     pub(crate) fn catch_up(&mut self, kernel: Userfault<'_>) -> Result<(), Lost> {
         let mut faults = Vec::new();
         let mut attempt = 0;
-        policy::charge(Cost::SystemCall);
         let result = loop {
             match kernel.probe() {
                 Err(Errno::AGAIN) if self.read_events(kernel, &mut faults).is_ok() => raw::yield_cpu(attempt),
@@ -88,10 +86,12 @@ impl Space {
 
     /// Applies the events that are waiting, and adds the addresses of faults to `faults`.
     pub(crate) fn read_events(&mut self, kernel: Userfault<'_>, faults: &mut Vec<usize>) -> Result<(), Lost> {
-        loop {
+        let result = loop {
+            // Reading an event lets its call return, so the index is out of date until the event has been applied.
+            self.index.close();
             match kernel.next_event() {
-                Err(Errno::MFILE) => return Err(Lost),
-                Err(_) => return Ok(()),
+                Err(Errno::MFILE) => break Err(Lost),
+                Err(_) => break Ok(()),
                 Ok(Event::Fault(address)) => faults.push(address),
                 Ok(Event::Unmapped(pages)) => drop(self.remove(&pages)),
                 Ok(Event::Discarded(pages)) => self.release(kernel, &pages),
@@ -108,8 +108,9 @@ impl Space {
                         .fill(Userfault(child.as_fd()), &EVERYTHING);
                 }
             }
-            policy::charge(Cost::Wakeup);
-        }
+        };
+        self.index.reopen();
+        result
     }
 
     fn insert(&mut self, pages: Range, window: Window) {
@@ -130,6 +131,7 @@ impl Space {
     /// Hands `pages` back to the kernel as they are. Absent ones read as zeros from now on.
     fn release(&mut self, kernel: Userfault<'_>, pages: &Range) {
         self.remove(pages);
+        self.index.reopen();
         let mut whole = pages.clone();
         let adjoins = |other: &mut Range| other.end == pages.start || other.start == pages.end;
         for other in self.unreleased.extract_if(.., adjoins) {
@@ -168,16 +170,19 @@ impl Space {
     /// Makes every copy that was skipped in `pages`.
     pub(crate) fn fill(&mut self, kernel: Userfault<'_>, pages: &Range) -> Result<(), Lost> {
         while let Some((start, content)) = self.index.first_in(pages) {
+            self.index.set_filling(range_at(start, content.len()));
+            self.index.reopen();
             let done = write_pages(kernel, start, &content);
+            self.index.set_filling(0..0);
             if done > 0 {
                 self.release(kernel, &(start..start + done));
-                policy::charge(Cost::Fill(done));
             }
             if done < content.len() {
                 self.catch_up(kernel)?;
                 raw::yield_cpu(0);
             }
         }
+        self.index.reopen();
         Ok(())
     }
 
@@ -185,23 +190,21 @@ impl Space {
     ///
     /// The caller has just written to the first page and the last, as [`Self::take_pages`] requires.
     pub(crate) fn elide(&mut self, kernel: Userfault<'_>, pages: &Range, content: Content) -> bool {
-        let resident = pages::resident(pages);
         let taken = self.take_pages(kernel, pages).map_or(0, |taken| taken.len);
         if taken < pages.len() {
             if taken > 0 {
                 self.release(kernel, &(pages.start..pages.start + taken));
             }
-            policy::charge(Cost::Drop { resident: taken, absent: 0 });
             return false;
         }
-        policy::charge(Cost::Drop { resident, absent: pages.len() - resident });
         self.insert(pages.clone(), content.into());
+        self.index.reopen();
         true
     }
 
     /// Turns as much of `pages` as it can into a span for their own bytes. No span covers them yet.
-    /// Other threads may go on using them throughout.
-    pub(crate) fn adopt(&mut self, kernel: Userfault<'_>, pages: &Range) {
+    /// Other threads may go on using them throughout. Returns false if it can take none.
+    pub(crate) fn adopt(&mut self, kernel: Userfault<'_>, pages: &Range) -> bool {
         // Pages that were only ever read are resident too, so the ends are written to, as `take_pages`
         // requires. Registering first rules out ordinary files, which that would dirty.
         let write_to = |address| pages::prepare_for_writing(&pages::around(address)).is_ok();
@@ -210,11 +213,10 @@ impl Space {
         // A write to a page that is still registered could wait for the handler, and so for the lock.
         let is_ready =
             is_eligible && self.unregister(kernel, pages) && write_to(pages.start) && write_to(pages.end - 1);
-        let taken = is_ready.then(|| self.take_pages(kernel, pages)).flatten();
-        policy::charge(Cost::Drop { resident: taken.as_ref().map_or(0, |taken| taken.len), absent: 0 });
-        if let Some(taken) = taken {
-            self.insert(pages.start..pages.start + taken.len, Content::from(taken).into());
-        }
+        let Some(taken) = is_ready.then(|| self.take_pages(kernel, pages)).flatten() else { return false };
+        self.insert(pages.start..pages.start + taken.len, Content::from(taken).into());
+        self.index.reopen();
+        true
     }
 
     /// Filling a withheld span undoes `MADV_DONTFORK`, so pages that the program has given that advice are not taken.

@@ -3,6 +3,7 @@
 pub(crate) mod address_set;
 pub(crate) mod bare_thread;
 pub(crate) mod critical;
+pub(crate) mod lanes;
 pub(crate) mod libraries;
 pub(crate) mod pages;
 pub(crate) mod raw;

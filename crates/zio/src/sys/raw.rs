@@ -34,7 +34,16 @@ pub(crate) fn now() -> u64 {
 
 /// Nanoseconds on a precise monotonic clock.
 pub(crate) fn nanoseconds() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
+    nanoseconds_on(ClockId::Monotonic)
+}
+
+/// The CPU time of all the process's threads, in nanoseconds. It takes a system call.
+pub(crate) fn process_time() -> u64 {
+    nanoseconds_on(ClockId::ProcessCPUTime)
+}
+
+fn nanoseconds_on(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
     time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned()
 }
 

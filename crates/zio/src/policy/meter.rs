@@ -1,0 +1,118 @@
+//! Counts the program's large copies and transfers, cuts them into epochs for the [`Trials`], and shows every thread
+//! what those have decided.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use super::sites::Sites;
+use super::trials::{Epoch, Trials};
+use super::{always, threshold};
+use crate::stats::{self, Counter};
+use crate::sys::raw;
+
+/// An epoch has at least this many large operations, so that it matters little where in a message it ends.
+const OPERATIONS: u64 = 16;
+
+static ENABLED: AtomicU64 = AtomicU64::new(0);
+/// False while zIO rests.
+static KEEPS_SPANS: AtomicBool = AtomicBool::new(false);
+/// The sites that have been used in this epoch.
+static SEEN: AtomicU64 = AtomicU64::new(0);
+/// The earliest end of this epoch, in nanoseconds, or zero before the first.
+static EPOCH_ENDS: AtomicU64 = AtomicU64::new(0);
+/// It is only ever tried.
+static METER: Mutex<Meter> = Mutex::new(Meter::new());
+
+/// The process's totals at one moment.
+#[derive(Clone, Copy)]
+struct Reading {
+    cpu_time: u64,
+    time: u64,
+    bytes: u64,
+    operations: u64,
+}
+
+struct Meter {
+    trials: Trials,
+    epoch_began: Option<Reading>,
+}
+
+impl Meter {
+    const fn new() -> Self {
+        Self { trials: Trials::new(), epoch_began: None }
+    }
+
+    fn end_epoch(&mut self, time: u64) {
+        let operations = stats::get(Counter::Operations) / threshold() as u64;
+        if self.epoch_began.is_some_and(|began| operations.saturating_sub(began.operations) < OPERATIONS) {
+            return;
+        }
+        let now =
+            Reading { cpu_time: raw::process_time(), time, bytes: stats::get(Counter::Work), operations };
+        if let Some(began) = self.epoch_began.replace(now) {
+            let epoch = Epoch {
+                cpu_time: now.cpu_time.saturating_sub(began.cpu_time),
+                elapsed: now.time.saturating_sub(began.time),
+                bytes: now.bytes.saturating_sub(began.bytes),
+            };
+            self.trials.handle_epoch(&epoch, Sites(SEEN.swap(0, Relaxed)), time);
+        }
+        EPOCH_ENDS.store(time + self.trials.epoch_length(), Relaxed);
+        self.publish();
+    }
+
+    fn publish(&self) {
+        ENABLED.store(self.trials.enabled().0, Relaxed);
+        if KEEPS_SPANS.swap(!self.trials.is_resting(), Relaxed) && self.trials.is_resting() {
+            stats::add(Counter::Backoffs, 1);
+        }
+    }
+}
+
+/// Notes that the program has asked for `len` bytes to be moved. What is noted must not depend on what is elided.
+pub(crate) fn note_work(site: Sites, len: usize) {
+    if always() {
+        return;
+    }
+    if !Sites(SEEN.load(Relaxed)).contains(site) {
+        SEEN.fetch_or(site.0, Relaxed);
+    }
+    stats::add(Counter::Work, len);
+    stats::add(Counter::Operations, len.min(threshold()));
+    let now = raw::nanoseconds();
+    if now >= EPOCH_ENDS.load(Relaxed)
+        && let Ok(mut meter) = METER.try_lock()
+    {
+        meter.end_epoch(now);
+    }
+}
+
+/// Whether this site elides just now.
+#[inline]
+pub(crate) fn allows(site: Sites) -> bool {
+    always() || Sites(ENABLED.load(Relaxed)).contains(site)
+}
+
+/// Whether any site does.
+#[inline]
+pub(crate) fn is_eliding() -> bool {
+    always() || ENABLED.load(Relaxed) != 0
+}
+
+/// Whether spans that are only read should stay. They do through a trial of real copies, which then costs little.
+#[inline]
+pub(crate) fn keeps_spans() -> bool {
+    always() || KEEPS_SPANS.load(Relaxed)
+}
+
+/// Starts a child afresh.
+pub(crate) fn reset() {
+    if EPOCH_ENDS.load(Relaxed) != 0 {
+        ENABLED.store(0, Relaxed);
+        KEEPS_SPANS.store(false, Relaxed);
+        if let Ok(mut meter) = METER.try_lock() {
+            *meter = Meter::new();
+        }
+    }
+}

@@ -1,0 +1,320 @@
+//! Choosing the call sites that elide, by trying another choice now and then and comparing what the process costs.
+//!
+//! The measure is the whole process's time for each byte that the program asks to have moved. So it includes faults,
+//! the handler, caches and other threads' TLBs, and by the elapsed time a peer or a service that has been slowed down.
+//! Nothing here reads a clock. Times are in nanoseconds.
+
+use super::sites::Sites;
+
+const MILLISECOND: u64 = 1_000_000;
+/// Epochs start at a millisecond, so that a short program is decided quickly, and double with each trial up to this.
+const LONGEST_EPOCH: u64 = 16 * MILLISECOND;
+/// A choice is judged by its last so many epochs. Their median ignores a preemption or an idle spell.
+const SAMPLES: usize = 7;
+/// The first trial comes after this many epochs. A program that makes few large copies never gets a thread.
+const FIRST_SAMPLES: usize = 3;
+/// The epochs that pass before a choice is measured, if it elides more than the last one, and if it elides less.
+/// Making spans pays only once their buffers are used again.
+const SETTLING_UP: usize = 12;
+const SETTLING_DOWN: usize = 2;
+/// A choice must take this many percent less CPU time than another to count as better.
+const LEAST_GAIN: u64 = 3;
+/// At this many percent above the price of real copies, elision is put on trial without delay.
+const ALARM: u64 = 25;
+/// The rest after a trial is this many times what the trial is taken to have cost.
+const REST_FACTOR: u64 = 128;
+const LONGEST_REST: u64 = 60_000 * MILLISECOND;
+
+/// What the process has spent on some work.
+#[derive(Clone, Copy)]
+pub(super) struct Epoch {
+    pub(super) cpu_time: u64,
+    pub(super) elapsed: u64,
+    pub(super) bytes: u64,
+}
+
+impl Epoch {
+    /// A price is a time for each MiB.
+    fn price(&self, time: u64) -> u64 {
+        time.saturating_mul(1 << 10) / (self.bytes >> 10).max(1)
+    }
+
+    fn time_at(&self, price: u64) -> u64 {
+        price.saturating_mul(self.bytes >> 10) >> 10
+    }
+}
+
+/// The prices of the latest epochs under one choice.
+#[derive(Clone, Copy)]
+struct Samples {
+    cpu: [u64; SAMPLES],
+    elapsed: [u64; SAMPLES],
+    count: usize,
+}
+
+impl Samples {
+    const NONE: Self = Self { cpu: [0; SAMPLES], elapsed: [0; SAMPLES], count: 0 };
+
+    fn add(&mut self, epoch: &Epoch) {
+        self.cpu[self.count % SAMPLES] = epoch.price(epoch.cpu_time);
+        self.elapsed[self.count % SAMPLES] = epoch.price(epoch.elapsed);
+        self.count += 1;
+    }
+
+    fn percentile(&self, mut prices: [u64; SAMPLES], percent: usize) -> u64 {
+        let prices = &mut prices[..self.count.clamp(1, SAMPLES)];
+        prices.sort_unstable();
+        prices[prices.len() * percent / 100]
+    }
+
+    fn cpu_price(&self) -> u64 {
+        self.percentile(self.cpu, 50)
+    }
+
+    fn is_cheaper_than(&self, other: &Self) -> bool {
+        self.cpu_price() < other.cpu_price() / 100 * (100 - LEAST_GAIN)
+    }
+
+    /// Elapsed time also follows the load that is offered, so only a difference in nearly all samples counts.
+    fn is_slower_than(&self, other: &Self) -> bool {
+        self.percentile(self.elapsed, 25) / 100 * (100 - LEAST_GAIN) > other.percentile(other.elapsed, 70)
+    }
+
+    fn is_better_than(&self, other: &Self) -> bool {
+        self.is_cheaper_than(other) && !self.is_slower_than(other)
+    }
+}
+
+/// Another choice, while it is being tried.
+struct Trial {
+    challenger: Sites,
+    /// Those of the standing choice, from just before.
+    baseline: Samples,
+    /// The CPU time that the trial has taken, and what the baseline would have.
+    spent: u64,
+    expected: u64,
+}
+
+pub(super) struct Trials {
+    /// The standing choice.
+    chosen: Sites,
+    trial: Option<Trial>,
+    samples: Samples,
+    /// The price of real copies, when it was last measured.
+    plain_price: u64,
+    epoch_length: u64,
+    resting_until: u64,
+    /// How many trials have ended.
+    finished: u32,
+}
+
+impl Trials {
+    pub(super) const fn new() -> Self {
+        Self {
+            chosen: Sites::NONE,
+            trial: None,
+            samples: Samples::NONE,
+            plain_price: 0,
+            epoch_length: MILLISECOND,
+            resting_until: 0,
+            finished: 0,
+        }
+    }
+
+    /// The sites that elide just now.
+    pub(super) fn enabled(&self) -> Sites {
+        self.trial.as_ref().map_or(self.chosen, |trial| trial.challenger)
+    }
+
+    /// Whether all copies are real, and not merely for a comparison.
+    pub(super) fn is_resting(&self) -> bool {
+        self.chosen == Sites::NONE && self.trial.is_none()
+    }
+
+    /// The least time that the next epoch should last.
+    pub(super) fn epoch_length(&self) -> u64 {
+        self.epoch_length
+    }
+
+    /// Takes in an epoch that has just ended, in which the `seen` sites were in use.
+    pub(super) fn handle_epoch(&mut self, epoch: &Epoch, seen: Sites, now: u64) {
+        self.samples.add(epoch);
+        if let Some(trial) = self.trial.take() {
+            self.continue_trial(trial, epoch, now);
+        } else if let Some(challenger) = self.due_challenger(seen, now) {
+            let baseline = std::mem::replace(&mut self.samples, Samples::NONE);
+            self.trial = Some(Trial { challenger, baseline, spent: 0, expected: 0 });
+        }
+    }
+
+    /// Every other trial is of all against none. Those between take the sites one by one.
+    fn due_challenger(&self, seen: Sites, now: u64) -> Option<Sites> {
+        let is_eliding = self.chosen != Sites::NONE;
+        if self.samples.count < if self.finished == 0 { FIRST_SAMPLES } else { SAMPLES } {
+            return None;
+        } else if is_eliding && self.samples.cpu_price() / (100 + ALARM) > self.plain_price / 100 {
+            return Some(Sites::NONE);
+        } else if now < self.resting_until {
+            return None;
+        }
+        let site = seen.in_turn(self.finished / 2).filter(|&site| self.finished % 2 == 1 && site != seen);
+        Some(match site {
+            Some(site) if is_eliding => self.chosen.toggled(site),
+            Some(site) => Sites::ALL.toggled(site),
+            None if is_eliding => Sites::NONE,
+            None => Sites::ALL,
+        })
+    }
+
+    fn continue_trial(&mut self, mut trial: Trial, epoch: &Epoch, now: u64) {
+        let expected = epoch.time_at(trial.baseline.cpu_price());
+        let allowance = expected.max(self.epoch_length).saturating_mul(SETTLING_UP as u64);
+        // One epoch may hold any amount of other work, and so must not end a trial by itself.
+        trial.spent += epoch.cpu_time.min(expected + allowance / 2);
+        trial.expected += expected;
+        let elides_more = trial.challenger.contains(self.chosen);
+        if trial.spent > trial.expected + allowance {
+            self.finish(&trial, false, now);
+        } else if self.samples.count < SAMPLES + if elides_more { SETTLING_UP } else { SETTLING_DOWN } {
+            self.trial = Some(trial);
+        } else if trial.challenger == Sites::NONE {
+            // Elision has to prove its gain each time.
+            self.finish(&trial, !trial.baseline.is_better_than(&self.samples), now);
+        } else {
+            self.finish(&trial, self.samples.is_better_than(&trial.baseline), now);
+        }
+    }
+
+    fn finish(&mut self, trial: &Trial, has_won: bool, now: u64) {
+        if trial.challenger == Sites::NONE {
+            self.plain_price = self.samples.cpu_price();
+        } else if self.chosen == Sites::NONE {
+            self.plain_price = trial.baseline.cpu_price();
+        }
+        if has_won {
+            self.chosen = trial.challenger;
+        } else {
+            self.samples = Samples::NONE;
+        }
+        // A difference of less than an eighth may be hidden by noise.
+        let cost = trial.spent.abs_diff(trial.expected).max(trial.spent / 8);
+        self.resting_until = now + cost.saturating_mul(REST_FACTOR).min(LONGEST_REST);
+        self.epoch_length = (2 * self.epoch_length).min(LONGEST_EPOCH);
+        self.finished = self.finished.wrapping_add(1).max(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: u64 = 1000 * MILLISECOND;
+
+    /// A simulated program that is always busy.
+    struct Program {
+        trials: Trials,
+        sites: Sites,
+        now: u64,
+        random: u64,
+    }
+
+    impl Program {
+        fn new(sites: Sites) -> Self {
+            Self { trials: Trials::new(), sites, now: 0, random: 1 }
+        }
+
+        /// Up to a tenth either way, and now and then a preemption.
+        fn noise(&mut self) -> u64 {
+            self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let random = self.random >> 33;
+            if random.is_multiple_of(50) { 400 } else { 90 + random % 21 }
+        }
+
+        /// Runs for `seconds`. `prices` gives the CPU time and the elapsed time under a choice, in percent of those
+        /// with real copies. The result is the mean of each, without the noise.
+        fn run(&mut self, seconds: u64, mut prices: impl FnMut(Sites) -> [u64; 2]) -> [u64; 2] {
+            let end = self.now + seconds * SECOND;
+            let mut totals = [0; 2];
+            let mut total_bytes = 0;
+            while self.now < end {
+                let [cpu, wall] = prices(self.trials.enabled());
+                let elapsed = self.trials.epoch_length();
+                let bytes = elapsed * 100_000 / wall / self.noise();
+                self.now += elapsed;
+                self.trials.handle_epoch(
+                    &Epoch { cpu_time: elapsed * cpu / wall, elapsed, bytes },
+                    self.sites,
+                    self.now,
+                );
+                totals = [totals[0] + cpu * bytes, totals[1] + wall * bytes];
+                total_bytes += bytes;
+            }
+            totals.map(|total| total / total_bytes)
+        }
+    }
+
+    fn when_eliding(prices: [u64; 2]) -> impl Fn(Sites) -> [u64; 2] {
+        move |enabled| if enabled == Sites::NONE { [100, 100] } else { prices }
+    }
+
+    #[test]
+    fn a_gain_is_taken_within_the_first_second() {
+        let [cpu, _] = Program::new(Sites::SEND).run(1, when_eliding([50, 50]));
+        assert!(cpu <= 52, "{cpu}");
+    }
+
+    #[test]
+    fn a_loss_of_any_size_costs_little() {
+        for price in [104, 110, 130, 200, 1000] {
+            let [cpu, _] = Program::new(Sites::SEND).run(100, when_eliding([price, price]));
+            assert!(cpu <= 101, "{price}: {cpu}");
+        }
+    }
+
+    #[test]
+    fn a_saving_that_slows_the_peer_down_is_given_up() {
+        let [_, elapsed] = Program::new(Sites::SEND).run(100, when_eliding([60, 125]));
+        assert!(elapsed <= 102, "{elapsed}");
+    }
+
+    #[test]
+    fn a_saving_is_taken_though_the_load_sets_the_rate() {
+        let [cpu, _] = Program::new(Sites::SEND).run(100, when_eliding([60, 100]));
+        assert!(cpu <= 63, "{cpu}");
+    }
+
+    #[test]
+    fn a_site_that_loses_is_left_out_and_one_that_gains_is_kept() {
+        for loss in [20, 80] {
+            let prices = |enabled: Sites| {
+                let gain = 40 * u64::from(enabled.contains(Sites::SEND));
+                [100 + loss * u64::from(enabled.contains(Sites::RECEIVE)) - gain; 2]
+            };
+            let mut program = Program::new(Sites::SEND.toggled(Sites::RECEIVE));
+            program.run(60, prices);
+            let [cpu, _] = program.run(100, prices);
+            assert!(cpu <= 62, "{loss}: {cpu}");
+        }
+    }
+
+    #[test]
+    fn a_gain_that_turns_into_a_loss_is_given_up_at_once_and_taken_again_when_it_returns() {
+        let mut program = Program::new(Sites::SEND);
+        program.run(100, when_eliding([50, 50]));
+        program.run(1, when_eliding([500, 500]));
+        assert!(program.trials.is_resting());
+        program.run(61, when_eliding([50, 50]));
+        assert_eq!(program.trials.chosen, Sites::ALL);
+    }
+
+    #[test]
+    fn a_gain_that_takes_long_to_build_up_is_found() {
+        let mut epochs_on = 0;
+        let mut program = Program::new(Sites::SEND);
+        program.run(30, |enabled| {
+            epochs_on = if enabled == Sites::NONE { 0 } else { epochs_on + 1 };
+            when_eliding([if epochs_on < 10 { 250 } else { 50 }; 2])(enabled)
+        });
+        assert_eq!(program.trials.chosen, Sites::ALL);
+    }
+}
