@@ -51,7 +51,7 @@ impl Connection {
 
 /// One write, which holds its stream's lock.
 pub(crate) struct Writer<'a> {
-    pub(crate) connection: &'a Connection,
+    connection: &'a Connection,
     stream: MappedStream<'a>,
     /// The end of what has been written, which the stream knows of only once it is committed.
     end: Cursor,

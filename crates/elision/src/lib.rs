@@ -4,7 +4,7 @@
 
 use std::ffi::{CStr, c_void};
 
-use tasio_queues::ArenaView;
+use tasio_queues::{ArenaView, Blob};
 
 /// The name under which zIO exports its [`Hooks`].
 pub const HOOKS: &CStr = c"tasio_zio_hooks";
@@ -19,7 +19,7 @@ pub struct Memory {
     pub len: usize,
 }
 
-/// What zIO does for a client. The connection is never a spliced one, and its arena is not under a quota.
+/// What zIO does for a client. An arena that it is shown is not under a quota.
 #[repr(C)]
 pub struct Hooks {
     /// The [`ABI_VERSION`](tasio_queues::ABI_VERSION), which stays the first field in every version.
@@ -28,24 +28,51 @@ pub struct Hooks {
     pub concerns: extern "C" fn(buffer: Memory) -> bool,
     /// Makes the start of `buffer` read as `run`, which the caller has yet to release and which is no
     /// longer. `waiting` bytes have arrived. Returns true if zIO would rather have large chunks.
-    pub receive: unsafe extern "C" fn(arena: ArenaView, run: Memory, buffer: Memory, waiting: usize) -> bool,
+    pub receive: unsafe extern "C" fn(source: Source, run: Memory, buffer: Memory, waiting: usize) -> bool,
     /// Offers `buffer` to the target, piece by piece until one is not taken whole. Returns the bytes taken.
     pub send: unsafe extern "C" fn(target: &SendTarget, buffer: Memory) -> usize,
-    /// A socket is about to be shared, so no target is still [private](SendTarget::is_private).
+    /// A socket is about to be shared, so no target is still [private](Sink::Arena).
     pub end_privacy: extern "C" fn(),
+}
+
+/// Where a received run lies.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub enum Source {
+    /// In a chunk of this arena, which zIO may pin.
+    Arena(ArenaView),
+    /// In this blob, which zIO may clone.
+    Blob(*const Blob),
+    /// In a splice's ring, where the peer can change it.
+    Ring,
+}
+
+/// What a connection can take by reference.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub enum Sink {
+    /// The chunks of its arena. A piece's key is its offset there, in a chunk that is pinned.
+    Arena {
+        /// The arena.
+        view: ArenaView,
+        /// Whether this process has never shared a socket with another, which could then read the arena.
+        is_private: bool,
+    },
+    /// Any bytes that never change. The same key with the same address always names the same byte.
+    Blobs,
+    /// Nothing.
+    Ring,
 }
 
 /// A connection that is being written to.
 #[repr(C)]
 pub struct SendTarget {
-    /// Its arena.
-    pub arena: ArenaView,
-    /// Whether this process has never shared a socket with another, which could then read the arena.
-    pub is_private: bool,
+    /// What it can take.
+    pub sink: Sink,
     /// The first argument of `put`.
     pub writer: *mut c_void,
-    /// Takes some of a piece. `offset` is its place in a pinned chunk of the arena, or zero.
-    pub put: unsafe extern "C" fn(writer: *mut c_void, piece: Memory, offset: u32) -> Taken,
+    /// Takes some of a piece. One whose `key` is zero must be copied.
+    pub put: unsafe extern "C" fn(writer: *mut c_void, piece: Memory, key: u64) -> Taken,
 }
 
 /// What became of a piece.

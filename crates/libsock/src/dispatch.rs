@@ -20,12 +20,7 @@ pub(crate) enum Stream<'a> {
     Spliced(&'a Splice),
 }
 
-impl<'a> Stream<'a> {
-    /// The connection, if the service carries it. Otherwise libc makes the call.
-    pub(crate) fn carried(self) -> Outcome<&'a Connection> {
-        if let Self::Carried(connection) = self { Ok(connection) } else { Err(Stop::Pass) }
-    }
-
+impl Stream<'_> {
     /// `FIONREAD`.
     pub(crate) fn readable(self) -> u32 {
         match self {

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use crate::capture::Filter;
-use crate::{ArenaId, ClientId, Handle, Place, Side, WaiterId};
+use crate::{ArenaId, BlobId, ClientId, Handle, Place, Side, WaiterId};
 
 /// What a client asks. Descriptors that travel along are named in brackets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +58,11 @@ pub enum Request {
     Freeze(u64, Handle),
     /// Makes a kernel listener known, with \[its proof\], for rules and for `stat`: `Done`.
     Declare(SocketName),
-    /// Ends the offer or the declaration of the socket with this cookie. It has no answer.
+    /// \[A blob\] for the sender's spliced peers to ask for by this name: `Done`.
+    Publish(BlobId),
+    /// Asks for a blob that the peer of the spliced socket with this cookie has published: `Done` \[the blob\].
+    MapBlob(u64, BlobId),
+    /// Ends the offer or the declaration of the socket with this cookie, or the blob of this name. It has no answer.
     Withdraw(u64),
     /// Asks for the unread bytes of the spliced socket with this cookie to be sent through the kernel, since their writer
     /// may be idle. It has no answer.

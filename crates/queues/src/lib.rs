@@ -1,6 +1,6 @@
 //! Everything that tasio's processes share: the only ABI between a client and the service.
 //!
-//! - A spliced connection has a [`SpliceMemory`] of its own.
+//! - A spliced connection has a [`SpliceMemory`] of its own, and may refer to [`Blob`]s.
 //! - A connection that the service carries is two [`Stream`]s in a slot of an [`Arena`], seen from one [`End`].
 //! - A listener's waiting connections are in its [`AcceptQueue`].
 //! - A thread that waits for many sockets owns a [`ReadySet`], and sleeps on a doorbell.
@@ -12,6 +12,7 @@
 
 mod accept_queue;
 mod arena;
+mod blob;
 pub mod capture;
 mod command;
 mod congestion;
@@ -39,6 +40,7 @@ mod models;
 
 pub use accept_queue::{AcceptQueue, Offer};
 pub use arena::{Arena, ArenaId, ArenaView, Pin, Place, SLOTS, Side};
+pub use blob::{Blob, BlobFile, BlobId};
 pub use command::{Command, CommandQueue, Consumer, Handle, Producer};
 pub use congestion::Congestion;
 pub use connection::{End, MappedStream, ReadScratch, SharedRead, SharedWrite};
@@ -53,14 +55,14 @@ pub use pool::{HighWater, Pool};
 pub use quota::BufferQuota;
 pub use ready::{ReadySet, Sleeper};
 pub use splice::{
-    Custody, Extent, Handover, Resend, Ring, RingBuffer, RingLock, RingTail, Shut, Source, SpliceEnd,
-    SpliceMemory, Stage, Unread,
+    Custody, Extent, Handover, OfferId, Reference, References, Resend, Ring, RingBuffer, RingLock, RingTail,
+    Shut, Source, SpliceEnd, SpliceMemory, Stage, Unread,
 };
 pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, WriteLimit};
 pub use watch::{Change, WaitQueue, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 16;
+pub const ABI_VERSION: u32 = 17;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

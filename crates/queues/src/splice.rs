@@ -5,12 +5,14 @@
 //! new memory the next time.
 
 mod custody;
+mod references;
 mod ring;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub use self::custody::{Custody, Handover, Shut};
+pub use self::references::{OfferId, Reference, References};
 pub use self::ring::{Extent, Resend, Ring, RingBuffer, RingLock, RingTail, Source, Unread};
 use crate::sync::{AtomicU32, AtomicU64, Ordering, fence, fence_after_update, join, split};
 use crate::{Bytes, Change, Mapping, Shareable, Side, WaitQueue, Watch, Watchers};
@@ -23,7 +25,7 @@ const LARGE_START: usize = 64 << 10;
 const LEN: usize = LARGE_START + 2 * Ring::CAPACITY as usize;
 
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<Header>() <= HEADER);
+const _: () = assert!(size_of::<Header>() <= HEADER && size_of::<WithReferences>() <= LARGE_START);
 
 bitflags::bitflags! {
     /// How far one end has got. No flag is ever cleared.
@@ -133,6 +135,16 @@ struct Header {
 // SAFETY: `repr(C)` throughout, and atomics alone.
 unsafe impl Shareable for Header {}
 
+/// The references follow the first page.
+#[repr(C)]
+struct WithReferences {
+    first_page: [AtomicU64; FIRST_PAGE / 8],
+    references: [References; 2],
+}
+
+// SAFETY: as above.
+unsafe impl Shareable for WithReferences {}
+
 /// A mapping of a spliced connection's memory. It spans 8 MiB, and takes memory only where it is used.
 pub struct SpliceMemory(Mapping);
 
@@ -157,6 +169,12 @@ impl SpliceMemory {
     #[inline]
     pub fn ring(&self, writer: Side) -> &Ring {
         &self.0.header::<Header>().rings[writer as usize]
+    }
+
+    /// What the holes in that ring stand for.
+    #[inline]
+    pub fn references(&self, writer: Side) -> &References {
+        &self.0.header::<WithReferences>().references[writer as usize]
     }
 
     /// Who speaks for the connection, if the other end is the service.
@@ -195,6 +213,11 @@ impl SpliceMemory {
     /// Copies as many of these bytes as `buffer` holds, and gives their number.
     pub fn copy_out(&self, writer: Side, extent: Extent, buffer: &mut [u8]) -> usize {
         self.runs(writer, extent.take(buffer.len())).fold(0, |len, run| len + run.copy_to(&mut buffer[len..]))
+    }
+
+    /// Copies as many of `bytes` as the extent holds into it.
+    pub fn copy_in(&self, writer: Side, extent: Extent, bytes: &[u8]) {
+        self.runs(writer, extent).fold(0, |len, run| len + run.fill_from(&bytes[len..]));
     }
 
     /// Gives `send` the bytes that have yet to be resent, until it fails. It gets private copies, since the peer can change

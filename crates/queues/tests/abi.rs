@@ -24,8 +24,9 @@ const BEGINNINGS: [&str; 9] = [
 ];
 
 /// The files whose constants size shared memory, or are stored in it.
-const LAID_OUT: [&str; 16] = [
+const LAID_OUT: [&str; 18] = [
     "arena",
+    "blob",
     "command",
     "context",
     "control",
@@ -35,6 +36,7 @@ const LAID_OUT: [&str; 16] = [
     "options",
     "pool",
     "ready",
+    "references",
     "ring",
     "shared_reads",
     "shared_writes",

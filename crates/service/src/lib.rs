@@ -4,6 +4,7 @@
 //! none. `first_thread` adds the control work to it: the clients, the slow path and netlink. With several cores there
 //! are more `threads`, and a `core_policy` may put the spare cores to use.
 
+mod blobs;
 mod capture;
 mod channel;
 mod client;

@@ -27,7 +27,8 @@ impl Writer {
     /// Resends what the kernel will take at once. The writer can make this block, by keeping its socket locked.
     pub(crate) fn resend(self) {
         let ring = self.memory.ring(self.side);
-        let Some(socket) = self.borrow_socket().filter(|_| ring.tail().is_sealed()) else { return };
+        let is_ready = ring.tail().is_sealed() && !ring.tail().has_holes();
+        let Some(socket) = self.borrow_socket().filter(|_| is_ready) else { return };
         // Sending on a connection that has failed would take its error from the writer.
         if net::getpeername(&socket).is_err() {
             return;

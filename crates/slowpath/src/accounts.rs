@@ -15,6 +15,9 @@ use crate::policy::Policy;
 /// leave. So nobody has to know how many users there will be, and there is always some left.
 const SHARE: u64 = 3;
 
+/// The most memory that readers can make one user's writers hold. A user with a limit on memory has no blobs.
+const BLOBS_OF_ONE_USER: u64 = 256 << 20;
+
 /// Something that the service has only so much of. The variants' names are those of counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case")]
@@ -39,6 +42,8 @@ pub enum Resource {
     Orphans,
     /// Connections in TIME-WAIT.
     TimeWait,
+    /// Bytes in the blobs that the user's processes have made, until those have been freed.
+    Blobs,
 }
 
 /// How much of each [`Resource`] the whole service has.
@@ -52,6 +57,7 @@ impl Capacity {
             Resource::Connections => 1 << 20,
             Resource::Memory => u64::MAX,
             Resource::Descriptors => descriptors,
+            Resource::Blobs => 4 * BLOBS_OF_ONE_USER,
             Resource::Handles => 1 << 26,
             Resource::Handshakes => 1 << 16,
             Resource::ExportedSockets | Resource::TimeWait => 1 << 17,
@@ -199,6 +205,7 @@ impl Accounts {
         let limit = match resource {
             Resource::Connections => limits().connections,
             Resource::Memory => limits().memory,
+            Resource::Blobs => Some(if limits().memory.is_some() { 0 } else { BLOBS_OF_ONE_USER }),
             _ => None,
         };
         let held = account.held(resource) + amount;

@@ -153,6 +153,7 @@ impl Splice {
         if self.is_on_device() {
             return;
         }
+        self.fill_holes(self.grant.pairing.side.other());
         let (holder, fd) = self.grant.peer().holder();
         if self.audience() == Audience::Trusted
             && self.incoming().held() != 0
@@ -179,6 +180,7 @@ impl Splice {
 
     pub(super) fn resend_outgoing(&self) {
         let ring = self.outgoing();
+        self.fill_holes(self.grant.pairing.side);
         if !self.recall() || ring.is_reclaimed() && (ring.held() == 0 || ring.is_abandoned()) {
             return;
         }

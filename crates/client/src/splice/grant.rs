@@ -47,7 +47,7 @@ fn diag_socket_for(socket: BorrowedFd<'_>) -> Result<OwnedFd, Fallback> {
     }
 }
 
-/// The service's record of one of this process's kernel sockets. Dropping it ends the record.
+/// The service's record of one of this process's kernel sockets or blobs. Dropping it ends the record.
 pub(crate) struct Record {
     pub(crate) session: Arc<Session>,
     pub(crate) cookie: u64,

@@ -33,6 +33,7 @@ impl Kept {
 impl Splice {
     /// Takes all that the incoming ring holds, which must be sealed.
     pub(super) fn keep_unread(&self) {
+        self.fill_holes(self.grant.pairing.side.other());
         let mut bytes = lock(&self.kept.bytes);
         for _ in self.attempts() {
             let Source::Ring(unread) = self.source() else { break };

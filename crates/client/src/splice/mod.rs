@@ -9,10 +9,12 @@
 //! | `grant` | getting the memory from the service |
 //! | `opening`, `give_back`, `ending` | opening a ring, giving its bytes back, and closing |
 //! | `receive`, `send`, `kept` | moving bytes, by whichever way is due |
+//! | `blobs` | sending large values by reference |
 //! | `readiness`, `blocking` | what `poll` reports, and how a call waits |
 //! | `device` | what differs where the other end is the service |
 //! | `upkeep` | what is checked now and then |
 
+mod blobs;
 mod blocking;
 mod device;
 mod ending;
@@ -34,6 +36,7 @@ use std::time::Instant;
 use tasio_queues::control::Audience;
 use tasio_queues::{Change, Handle, Ring, SpliceEnd, Stage};
 
+use self::blobs::Blobs;
 use self::blocking::Settings;
 pub(crate) use self::grant::{Grant, Offer, Outcome, Record, Unmatched};
 use self::kept::Kept;
@@ -81,6 +84,7 @@ pub struct Splice {
     offered_at: AtomicU64,
     was_thaw_slow: AtomicBool,
     kept: Kept,
+    blobs: Blobs,
     settings: Settings,
     upkeep: Upkeep,
     this: Weak<Self>,
@@ -112,6 +116,7 @@ impl Splice {
             offered_at: 0.into(),
             was_thaw_slow: false.into(),
             kept: Kept::default(),
+            blobs: Blobs::default(),
             upkeep: Upkeep::new(),
             this: this.clone(),
         })
@@ -158,6 +163,7 @@ impl Splice {
             is_writing: false.into(),
             own_resends: 0.into(),
             kept: moved.kept.inherit(),
+            blobs: moved.blobs.inherit(),
             written_at: 0.into(),
             upkeep: Upkeep::new(),
             this: this.clone(),

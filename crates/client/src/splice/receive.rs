@@ -114,7 +114,12 @@ impl Splice {
                 }
                 return Err(Errno::AGAIN);
             }
-            let count = self.copy_out(unread.extent, room, skip, flags)?;
+            let count = if unread.has_holes {
+                let Some(count) = self.copy_out_with_holes(unread, room, skip, flags)? else { continue };
+                count
+            } else {
+                self.copy_out(unread.extent, room, skip, flags)?
+            };
             if self.incoming().consume(unread, if flags.contains(ReadFlags::PEEK) { 0 } else { count }) {
                 if self.incoming().should_wake_writer() {
                     self.signal_room();

@@ -4,12 +4,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::net::SendFlags;
-use tasio_queues::{Bytes, Change, Custody, RingLock, RingTail, Shut};
+use tasio_queues::{Bytes, Change, Custody, Extent, RingLock, RingTail, Shut};
 
 use super::Splice;
 use crate::sharing::Backoff;
 use crate::transfer::{PIECE, clamp};
-use crate::{Errno, Payload, kernel};
+use crate::{Errno, Payload, elision, kernel};
 
 /// Another process that keeps the write lock for this many sleeps, which is a few milliseconds, may have stopped.
 const SLEEPS_FOR_THE_LOCK: u32 = 64;
@@ -21,6 +21,12 @@ pub trait Feed {
 
     /// Copies those after the first `skip` into `run`, and gives their number. It falls short only where they end.
     fn copy(&mut self, skip: usize, run: Bytes<'_>) -> usize;
+
+    /// Those after the first `skip`, if they lie in the program's memory.
+    #[inline]
+    fn buffers(&self, _skip: usize) -> impl Iterator<Item = &[u8]> {
+        std::iter::empty()
+    }
 
     /// Sends up to `most` of those after the first `skip` through the kernel, without blocking or raising a signal.
     fn send(
@@ -48,6 +54,11 @@ impl<P: Payload> Feed for P {
             }
         }
         done
+    }
+
+    #[inline]
+    fn buffers(&self, skip: usize) -> impl Iterator<Item = &[u8]> {
+        self.parts(skip)
     }
 
     fn send(
@@ -80,7 +91,7 @@ impl Drop for Writing<'_> {
 }
 
 /// How one turn at writing ended.
-enum Turn {
+pub(super) enum Turn {
     /// The call has no more to do without waiting.
     Over(Result<(), Errno>),
     /// The way that the bytes go has changed.
@@ -104,6 +115,9 @@ impl Splice {
             let turn = match self.lock_writing(attempts.next().is_some()) {
                 None => self.send_after_ring(feed, &mut done, flags),
                 Some(writing) => match self.outgoing().tail() {
+                    tail if tail.is_live() && elision::concerns_any(feed.buffers(done)) => {
+                        self.send_elided(&writing.lock, feed, &mut done)
+                    }
                     tail if tail.is_live() => self.send_to_ring(&writing.lock, tail, feed, &mut done),
                     tail => self.send_before_ring(&writing.lock, tail, feed, &mut done, flags),
                 },
@@ -172,7 +186,7 @@ impl Splice {
     }
 
     #[inline]
-    fn send_to_ring(
+    pub(super) fn send_to_ring(
         &self,
         lock: &RingLock<'_>,
         mut tail: RingTail,
@@ -203,21 +217,28 @@ impl Splice {
             if let Some((_, notifier)) = self.notifier.get() {
                 notifier.prefetch();
             }
-            let Some(next) = lock.commit(tail, room.take(filled)) else { return Turn::Again };
+            let Some(next) = self.commit(lock, tail, room.take(filled)) else { return Turn::Again };
             tail = next;
             *done += filled;
-            if room.is_large() {
-                self.note_backlog(false);
-            }
-            if filled != 0 && !self.signal_peer_after_update(Change::READABLE) {
-                // The kernel can wake any waiter.
-                self.give_back();
-            }
             if filled < room.len() as usize {
                 break;
             }
         }
         Turn::Over(Ok(()))
+    }
+
+    /// Shows the reader these bytes and wakes it, and gives the new tail. It fails if the ring has been sealed.
+    #[inline]
+    pub(super) fn commit(&self, lock: &RingLock<'_>, tail: RingTail, written: Extent) -> Option<RingTail> {
+        let next = lock.commit(tail, written)?;
+        if written.is_large() {
+            self.note_backlog(false);
+        }
+        if !written.is_empty() && !self.signal_peer_after_update(Change::READABLE) {
+            // The kernel can wake any waiter.
+            self.give_back();
+        }
+        Some(next)
     }
 
     #[cold]

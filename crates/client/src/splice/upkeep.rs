@@ -26,8 +26,8 @@ const CALLS_FOR_THE_PEER: u32 = 256;
 /// A splice is replaced only while it holds less than this, which must go through the kernel.
 const SMALL_BACKLOG: u32 = 16 << 10;
 
-/// The splices whose outgoing rings have had large backlogs, or whose sockets the service has. It is only ever tried, since a forked child may find it
-/// locked for good.
+/// The splices whose outgoing rings have had large backlogs, that hold blobs, or whose sockets the service has. It is
+/// only ever tried, since a forked child may find it locked for good.
 static LISTED: Mutex<Vec<Weak<Splice>>> = Mutex::new(Vec::new());
 static SWEPT_AT: AtomicU64 = AtomicU64::new(0);
 
@@ -151,6 +151,7 @@ impl Splice {
         let ring = self.outgoing();
         self.check_service();
         self.tend();
+        let has_blobs = self.sweep_blobs();
         let has_written = self.upkeep.has_written.swap(false, Relaxed);
         let has_moved = self.upkeep.last_head.swap(ring.consumed() + 1, Relaxed) != ring.consumed() + 1;
         if ring.held() == 0 {
@@ -163,8 +164,8 @@ impl Splice {
                 && ring.held() == 0
             {
                 self.grant.memory.trim(self.grant.pairing.side);
-                self.upkeep.is_listed.store(false, Relaxed);
-                return false;
+                self.upkeep.is_listed.store(has_blobs, Relaxed);
+                return has_blobs;
             }
         } else if !has_moved
             && !has_written

@@ -311,9 +311,16 @@ exports! {
 
 /// Tells zIO, whose exports come first, whether to leave a call on this descriptor to its hooks. It is 1 if so.
 #[unsafe(no_mangle)]
-extern "C-unwind" fn tasio_sock_can_elide(fd: c_int) -> c_int {
-    if table::tag(fd) != Some(Tag::Stream) {
-        return 0;
+extern "C-unwind" fn tasio_sock_can_elide(fd: c_int, is_read: bool) -> c_int {
+    let can_elide = |stream: Stream<'_>| match stream {
+        Stream::Carried(connection) => connection.can_elide(),
+        Stream::Spliced(splice) => splice.receives_by_reference(),
+    };
+    match table::tag(fd) {
+        Some(Tag::Spliced) if !is_read => 1,
+        Some(Tag::Stream | Tag::Spliced) => {
+            on_connection(fd, None, |stream| Ok(can_elide(stream).into()), || 0)
+        }
+        _ => 0,
     }
-    on_connection(fd, None, |stream| Ok(stream.carried()?.can_elide().into()), || 0)
 }

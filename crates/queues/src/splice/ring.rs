@@ -21,6 +21,8 @@ use crate::sync::{AtomicU32, AtomicU64, Line, Ordering, fence, fence_after_updat
 /// The tail has the low bits of its position, then its offset in the ring, then flags.
 const POSITION: u64 = (1 << OFFSET_SHIFT) - 1;
 const OFFSET_SHIFT: u32 = 38;
+/// Some of the unread bytes may be holes, as [`References`](super::References) tells.
+const HOLES: u64 = 1 << 60;
 const OPEN: u64 = 1 << 61;
 const SEALED: u64 = 1 << 62;
 /// A reader sleeps on the kernel's socket, where bytes in the ring would not wake it.
@@ -98,6 +100,12 @@ impl RingTail {
         self.0 & (OPEN | SEALED) == OPEN
     }
 
+    /// Whether some of the unread bytes may be holes.
+    #[inline]
+    pub fn has_holes(self) -> bool {
+        self.0 & HOLES != 0
+    }
+
     /// Whether the next bytes must go through the kernel, in order to wake a reader.
     pub fn has_reader_in_kernel(self) -> bool {
         self.0 & READER_IN_KERNEL != 0
@@ -134,6 +142,22 @@ pub struct Unread {
     head: u64,
     /// Where they are.
     pub extent: Extent,
+    /// Whether some of them may be holes.
+    pub has_holes: bool,
+}
+
+impl Unread {
+    /// How many bytes the ring had carried before these.
+    #[inline]
+    pub fn position(self) -> u64 {
+        self.head & !RECLAIMED
+    }
+
+    /// The position after them.
+    #[inline]
+    pub fn end(self) -> u64 {
+        self.position() + u64::from(self.extent.len)
+    }
 }
 
 /// Where a reader's next bytes come from.
@@ -233,9 +257,15 @@ impl Ring {
 
     /// The bytes that were committed and not consumed, whether or not they have been reclaimed.
     #[inline]
-    fn backlog(&self) -> Extent {
+    pub fn unread(&self) -> Unread {
         let head = self.head();
-        self.tail().since(head)
+        let tail = self.tail();
+        Unread { head, extent: tail.since(head), has_holes: tail.has_holes() }
+    }
+
+    #[inline]
+    fn backlog(&self) -> Extent {
+        self.unread().extent
     }
 
     /// How many bytes are in the ring and nowhere else.
@@ -278,7 +308,7 @@ impl Ring {
         } else if !self.is_drained() {
             Source::Draining(self.kernel_bytes())
         } else {
-            Source::Ring(Unread { head, extent })
+            Source::Ring(Unread { head, extent, has_holes: tail.has_holes() })
         }
     }
 
@@ -361,6 +391,11 @@ impl Ring {
         self.backlog().len < mark
     }
 
+    /// Says that a sealed ring's holes have been filled.
+    pub fn clear_holes(&self) {
+        self.tail.fetch_and(!HOLES, Ordering::AcqRel);
+    }
+
     /// Takes the unread bytes of a sealed ring from its reader. It is false if that had been done.
     pub fn reclaim(&self) -> bool {
         self.head() & RECLAIMED == 0
@@ -372,11 +407,12 @@ impl Ring {
         self.head() & RECLAIMED != 0
     }
 
-    /// Takes the right to resend what has been [reclaimed](Self::reclaim), unless somebody has it or it is no use.
+    /// Takes the right to resend what has been [reclaimed](Self::reclaim), unless somebody has it, it is no use, or
+    /// there are holes to fill first.
     pub fn begin_resend(&self) -> Option<Resend<'_>> {
         let word = self.writing.resent.load(Ordering::Acquire);
         let extent = self.backlog().skip(word);
-        if word & (RESENDING | ABANDONED) != 0 || extent.is_empty() {
+        if word & (RESENDING | ABANDONED) != 0 || extent.is_empty() || self.tail().has_holes() {
             return None;
         }
         self.writing
@@ -403,7 +439,7 @@ impl Ring {
         let through_kernel =
             self.kernel_bytes().wrapping_add(self.backlog().len.wrapping_sub(unsent.len).into());
         let salvaged = self.reading.salvaged.load(Ordering::Acquire);
-        (through_kernel, Unread { head: salvaged.into(), extent: unsent.skip(salvaged) })
+        (through_kernel, Unread { head: salvaged.into(), extent: unsent.skip(salvaged), has_holes: false })
     }
 
     /// Like [`Self::consume`], for the [remainder](Self::remainder).
@@ -425,6 +461,13 @@ impl RingLock<'_> {
         writing.queued.store(queued, Ordering::Relaxed);
         writing.limit.store(limit, Ordering::Relaxed);
         tail.compare_exchange(0, OPEN, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+    }
+
+    /// Tells the reader to look for holes from now on. It is false if the ring has been sealed.
+    #[must_use]
+    pub fn allow_holes(&self) -> bool {
+        let tail = self.0.tail().0 & !SEALED;
+        self.0.tail.compare_exchange(tail, tail | HOLES, Ordering::AcqRel, Ordering::Relaxed).is_ok()
     }
 
     /// Room for up to `wanted` bytes after `tail`.
@@ -451,7 +494,8 @@ impl RingLock<'_> {
     #[inline]
     pub fn commit(&self, tail: RingTail, written: Extent) -> Option<RingTail> {
         let position = tail.0.wrapping_add(written.len.into()) & POSITION;
-        let next = OPEN | u64::from(written.skip(written.len).offset) << OFFSET_SHIFT | position;
+        let next =
+            OPEN | tail.0 & HOLES | u64::from(written.skip(written.len).offset) << OFFSET_SHIFT | position;
         let committed =
             self.0.tail.compare_exchange(tail.0 & !SEALED, next, Ordering::AcqRel, Ordering::Relaxed);
         committed.ok().map(|_| RingTail(next))

@@ -144,6 +144,7 @@ impl Service {
         self.captures.end(id, &self.paths);
         self.paths.remove_client(id);
         self.splices.remove_client(id);
+        self.blobs.remove_client(id);
         self.with_takeovers(|takeovers, parts| takeovers.remove_client(parts, id));
         if let Some(routed) = &mut self.routed {
             routed.remove_client(id);

@@ -30,6 +30,7 @@ use self::directives::Drain;
 pub use self::directives::{Directive, Directives, Remote};
 pub use self::embedded::Embedded;
 use self::splicing::SwitchedOff;
+use crate::blobs::Blobs;
 use crate::capture::Captures;
 use crate::client::Client;
 use crate::containers::Containers;
@@ -80,6 +81,7 @@ pub struct Service {
     past_fallbacks: [u64; Context::FALLBACKS.len()],
     captures: Captures,
     splices: Splices,
+    blobs: Blobs,
     /// It is missing if the service cannot pair such connections.
     routed: Option<Routed>,
     /// It is missing unless the service shares the kernel's addresses, and may repair sockets.
@@ -188,6 +190,7 @@ impl Service {
             past_fallbacks: Default::default(),
             captures,
             splices: Splices::default(),
+            blobs: Blobs::default(),
             routed: None,
             takeovers: None,
             is_thawing_all: false,

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Release;
 
 use tasio_control::discovery::namespace_of;
 use tasio_nic::SocketPlace;
-use tasio_queues::control::{Pairing, Party, PeerPath, Refusal, SocketName, Traffic};
-use tasio_queues::{ClientId, WaiterId};
+use tasio_queues::control::{Audience, Pairing, Party, PeerPath, Refusal, SocketName, Traffic};
+use tasio_queues::{BlobId, ClientId, WaiterId};
 use tasio_slowpath::Resource;
 use tasio_wire::FourTuple;
 
@@ -182,8 +182,9 @@ impl Service {
         Ok(peer)
     }
 
-    /// Ends the records of a client's kernel socket.
+    /// Ends the records of a client's kernel socket, or of its blob.
     pub(super) fn withdraw(&mut self, id: ClientId, cookie: u64) {
+        self.blobs.withdraw((id, BlobId(cookie)));
         self.splices.withdraw(id, cookie);
         self.with_takeovers(|takeovers, parts| takeovers.withdraw(parts, id, cookie));
         if let Some(routed) = &mut self.routed {
@@ -202,6 +203,19 @@ impl Service {
         let (peer, audience) = self.splices.end(id, cookie)?.peer()?;
         let is_admitted = waiters.owner(waiter) == Some(peer) && waiters.audience(waiter) == Some(audience);
         waiters.descriptors(waiter).filter(|_| is_admitted)
+    }
+
+    /// The full name of a blob that the peer of this client's socket has published, if the client may have it.
+    pub(super) fn peers_blob(
+        &mut self,
+        id: ClientId,
+        cookie: u64,
+        blob: BlobId,
+    ) -> Option<(ClientId, BlobId)> {
+        let (peer, audience) = self.splices.end(id, cookie)?.peer()?;
+        // A service on demand may be under a seccomp filter that kills for watching a file.
+        let may_give = audience == Audience::Trusted || self.linger.is_none();
+        may_give.then(|| self.blobs.prepare_to_give((peer, blob), audience))?.map(|()| (peer, blob))
     }
 
     /// Resends the bytes that this client's socket has yet to read, if the service can.

@@ -240,6 +240,15 @@ impl Service {
             Request::MapWaiter(cookie, waiter) => {
                 self.reply(id, Reply::Done, &self.peers_waiter(id, cookie, waiter).ok_or(Refusal::Unknown)?)
             }
+            Request::Publish(blob) => {
+                let user = self.user_of(id).ok_or(Refusal::Unknown)?;
+                self.blobs.publish((id, blob), passed, &self.paths.env.accounts, &user.account)?;
+                self.reply(id, Reply::Done, &[])
+            }
+            Request::MapBlob(cookie, blob) => {
+                let name = self.peers_blob(id, cookie, blob).ok_or(Refusal::Unknown)?;
+                self.reply(id, Reply::Done, &[self.blobs.file(name).ok_or(Refusal::Unknown)?])
+            }
             Request::Offer(name, traffic) => {
                 let Some(pairing) = self.offer(id, name, traffic, passed)? else {
                     return Ok(self.reply(id, Reply::Unmatched, &[]));

@@ -24,12 +24,17 @@ pub(super) enum Form {
 impl Form {
     /// Whether the call should be passed on untouched, because the socket library will call zIO's hooks for it.
     #[inline]
-    pub(super) fn goes_to_hooks<'a>(self, fd: c_int, buffers: impl FnOnce() -> &'a [iovec]) -> bool {
+    pub(super) fn goes_to_hooks<'a>(
+        self,
+        fd: c_int,
+        is_read: bool,
+        buffers: impl FnOnce() -> &'a [iovec],
+    ) -> bool {
         let are_of_interest = || buffers().iter().any(|buffer| sockets::is_of_interest(&range_of(buffer)));
         match self {
-            Self::One => are_of_interest() && libraries::is_hooked_socket(fd),
+            Self::One => are_of_interest() && libraries::is_hooked_socket(fd, is_read),
             // The list is read last, since it may be unreadable, which the kernel would answer with an error.
-            Self::List => libraries::is_hooked_socket(fd) && are_of_interest(),
+            Self::List => libraries::is_hooked_socket(fd, is_read) && are_of_interest(),
         }
     }
 }

@@ -34,7 +34,7 @@ unsafe fn receive<'a>(
     {
         return errno::fail(error);
     }
-    let guard = if form.goes_to_hooks(fd, &buffers) { None } else { Guard::enter() };
+    let guard = if form.goes_to_hooks(fd, true, &buffers) { None } else { Guard::enter() };
     let Some(_guard) = guard else { return call(None) };
     // SAFETY: the program passed these buffers to a call that fills them.
     let alias = || unsafe { input::try_alias(fd, buffers(), |vectors| call(Some(vectors))) };

@@ -33,7 +33,7 @@ fn transmit<'a>(
     gathered: impl FnOnce(&[iovec]) -> isize,
     unchanged: impl FnOnce() -> isize,
 ) -> isize {
-    if form.goes_to_hooks(fd, &buffers) {
+    if form.goes_to_hooks(fd, false, &buffers) {
         return unchanged();
     }
     let guard = Guard::enter();

@@ -1,14 +1,15 @@
 //! Reads and writes on tasio's own connections, whose payload need not be copied at all.
 //!
-//! The client calls these hooks with a stream's lock held. `receive` makes a buffer a span of the chunks
-//! that the fast path wrote, `send` hands such chunks back by reference, and `chunks` keeps track of them.
+//! The client calls these hooks with a stream's lock held. `receive` makes a buffer a span of the chunks that the fast path
+//! wrote or of a spliced peer's blob, and `send` hands originals on by reference. `chunks` and `blobs` keep track of those.
 
+mod blobs;
 mod chunks;
 mod receive;
 mod send;
 
-use tasio_elision::{Hooks, Memory, SendTarget};
-use tasio_queues::{ABI_VERSION, ArenaView};
+use tasio_elision::{Hooks, Memory, SendTarget, Source};
+use tasio_queues::ABI_VERSION;
 
 pub(crate) use self::chunks::{end_privacy, forget_in_child, unpin_at_exit};
 pub(crate) use self::send::substitute_for_file;
@@ -32,7 +33,7 @@ extern "C" fn concerns(buffer: Memory) -> bool {
     is_of_interest(&range_at(buffer.address, buffer.len))
 }
 
-unsafe extern "C" fn receive(arena: ArenaView, run: Memory, buffer: Memory, waiting: usize) -> bool {
+unsafe extern "C" fn receive(source: Source, run: Memory, buffer: Memory, waiting: usize) -> bool {
     let Some(_guard) = Guard::enter() else {
         // SAFETY: the hook's contract.
         unsafe { copy_bytes(buffer.address, run.address, run.len) };
@@ -40,7 +41,7 @@ unsafe extern "C" fn receive(arena: ArenaView, run: Memory, buffer: Memory, wait
     };
     let [run, buffer] = [run, buffer].map(|memory| range_at(memory.address, memory.len));
     // SAFETY: the hook's contract.
-    unsafe { receive::deliver(arena, &run, &buffer, waiting) }
+    unsafe { receive::deliver(source, &run, &buffer, waiting) }
 }
 
 unsafe extern "C" fn send(target: &SendTarget, buffer: Memory) -> usize {
@@ -49,7 +50,7 @@ unsafe extern "C" fn send(target: &SendTarget, buffer: Memory) -> usize {
     unsafe {
         match Guard::enter() {
             Some(_guard) => send::offer(target, &buffer),
-            None => send::put(target, &Piece::in_program(buffer)),
+            None => send::put(target, &Piece::in_program(buffer), 0),
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use tasio_queues::{ArenaView, Pin};
+use tasio_elision::Source;
+use tasio_queues::Pin;
 
-use super::chunks;
+use super::{blobs, chunks};
 use crate::copy::{self, Plan};
 use crate::engine;
 use crate::mappings::secrets;
@@ -24,11 +25,10 @@ static LAST_RUN: Mutex<(Weak<Original>, usize)> = Mutex::new((Weak::new(), 0));
 ///
 /// # Safety
 /// As the hook's contract says.
-pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, waiting: usize) -> bool {
+pub(super) unsafe fn deliver(source: Source, run: &Range, buffer: &Range, waiting: usize) -> bool {
     let to = buffer.start..buffer.start + run.len();
-    let offset = arena.offset_of(run.start).filter(|&offset| Pin::can_pin(offset));
     // SAFETY: the client is reading the run.
-    let borrow = || unsafe { copy_into_log(run).or_else(|| chunks::borrow(arena, offset?, run.len())) };
+    let borrow = || unsafe { copy_into_log(run).or_else(|| in_place(source, run)) };
     hints::mark_input(&to);
     if buffer.len() >= policy::threshold() {
         policy::note_work(Sites::RECEIVE, run.len());
@@ -45,20 +45,22 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
     }
     let absent = engine::absent(&to);
     let is_worth_a_span = is_allowed
+        && !matches!(source, Source::Ring)
         && waiting >= policy::min_span()
         && buffer.len() >= policy::threshold()
         && to.len() - total(&absent) >= policy::MARGIN
         && engine::may_elide()
         && !pages::on_callers_stack(buffer);
-    let drops = if is_worth_a_span { plan(&to, buffer, waiting, offset.is_some()) } else { Ranges::new() };
+    let drops =
+        if is_worth_a_span { plan(&to, buffer, waiting, can_borrow(source, run)) } else { Ranges::new() };
     let absent = if is_worth_a_span { engine::absent(&to) } else { absent };
     let has_spans = !(absent.is_empty() && drops.is_empty() || secrets::may_be_in(&to, total(&absent)));
     let piece = has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone()));
-    let is_borrowed = is_in_arena(&piece);
+    let was_borrowed = is_borrowed(&piece);
     let source = Content::from(piece);
     // SAFETY: the run is readable, and the buffer writable.
     match has_spans.then(|| unsafe { copy::carry_out(Plan { source, absent, drops }, &to, run) }).flatten() {
-        Some(elided) if is_borrowed => note_borrowed(elided),
+        Some(elided) if was_borrowed => stats::add(Counter::BorrowedBytes, elided),
         Some(_) => {}
         None => {
             // SAFETY: as above.
@@ -67,6 +69,29 @@ pub(super) unsafe fn deliver(arena: ArenaView, run: &Range, buffer: &Range, wait
         }
     }
     has_spans || is_worth_a_span
+}
+
+fn can_borrow(source: Source, run: &Range) -> bool {
+    match source {
+        Source::Arena(arena) => arena.offset_of(run.start).is_some_and(Pin::can_pin),
+        Source::Blob(_) => true,
+        Source::Ring => false,
+    }
+}
+
+/// The run where it lies, if nobody can change it there.
+///
+/// # Safety
+/// As the hook's contract says.
+unsafe fn in_place(source: Source, run: &Range) -> Option<Piece> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match source {
+            Source::Arena(arena) => chunks::borrow(arena, arena.offset_of(run.start)?, run.len()),
+            Source::Blob(blob) => blobs::borrow(&*blob, run),
+            Source::Ring => None,
+        }
+    }
 }
 
 /// Copies a run into the log of `--persist`, if that is on offer. The service must not map a client's file, so this
@@ -112,18 +137,14 @@ unsafe fn patch(to: &Range, piece: &Piece) -> bool {
         unsafe { copy_bytes(end.start, piece.address + (end.start - to.start), end.len()) };
     }
     copy::account(to, repointed.place.len());
-    if is_in_arena(piece) {
-        note_borrowed(repointed.place.len());
+    if is_borrowed(piece) {
+        stats::add(Counter::BorrowedBytes, repointed.place.len());
     }
     true
 }
 
-fn is_in_arena(piece: &Piece) -> bool {
-    piece.original().is_some_and(Original::is_in_arena)
-}
-
-fn note_borrowed(bytes: usize) {
-    stats::add(Counter::BorrowedBytes, bytes);
+fn is_borrowed(piece: &Piece) -> bool {
+    piece.original().is_some_and(Original::is_borrowed)
 }
 
 /// Gives the parts of `to` that are to become spans.

@@ -1,12 +1,13 @@
 //! One buffer, on its way into a connection's stream.
 //!
-//! Only chunks of the connection's own arena can go by reference. Any other original that is sent twice
-//! gets a *twin* there, so the many sends that may follow copy nothing.
+//! A splice is told which pieces never change, and makes blobs of those that recur. On any other connection only chunks
+//! of its own arena can go by reference. Any other original that is sent twice gets a *twin* there, so the many sends that may follow copy nothing.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tasio_elision::{Memory, SendTarget};
+use tasio_elision::{Memory, SendTarget, Sink};
+use tasio_queues::{ArenaView, Blob};
 
 use super::chunks::{self, SHARINGS};
 use crate::policy::{self, Sites};
@@ -20,6 +21,13 @@ use crate::{buffers, output};
 /// An original has twins in at most this many arenas.
 const MAX_TWINS: usize = 4;
 
+/// A target that takes the chunks of an arena.
+struct ArenaTarget<'a> {
+    target: &'a SendTarget,
+    view: ArenaView,
+    is_private: bool,
+}
+
 fn covers(whole: &Range, part: &Range) -> bool {
     whole.start <= part.start && part.end <= whole.end
 }
@@ -29,14 +37,19 @@ fn covers(whole: &Range, part: &Range) -> bool {
 /// # Safety
 /// As the hook's contract says.
 pub(super) unsafe fn offer(target: &SendTarget, buffer: &Range) -> usize {
-    let is_allowed = policy::allows(Sites::SEND);
-    let content = output::view_and_adopt(&[buffers::vector(buffer.start, buffer.len())], |_| is_allowed);
+    let sink = if policy::allows(Sites::SEND) { target.sink } else { Sink::Ring };
+    let may_refer = !matches!(sink, Sink::Ring);
+    let content = output::view_and_adopt(&[buffers::vector(buffer.start, buffer.len())], |_| may_refer);
     // SAFETY: the caller's promise, and the content keeps its originals.
     let taken = put_each(&content, |piece| unsafe {
-        if is_allowed {
-            put_or_twin(target, piece)
-        } else {
-            put(target, &Piece::in_program(piece.address..piece.address + piece.len))
+        match (sink, piece.original()) {
+            (Sink::Arena { view, is_private }, Some(original)) => {
+                put_or_twin(&ArenaTarget { target, view, is_private }, piece, original)
+            }
+            (Sink::Blobs, Some(original)) if piece.len >= Blob::MIN_LEN => {
+                put(target, piece, original.serial())
+            }
+            _ => put(target, piece, 0),
         }
     });
     if buffer.len() >= policy::threshold() {
@@ -60,12 +73,10 @@ fn put_each(content: &Content, mut put: impl FnMut(&Piece) -> usize) -> usize {
 
 /// # Safety
 /// The target is the hook's, and the piece is readable.
-pub(super) unsafe fn put(target: &SendTarget, piece: &Piece) -> usize {
-    let offset = piece.original().and_then(|original| original.offset_in(target.arena, piece.address));
-    // SAFETY: the caller's promise. The piece keeps its chunk pinned.
-    let taken = unsafe {
-        (target.put)(target.writer, Memory { address: piece.address, len: piece.len }, offset.unwrap_or(0))
-    };
+pub(super) unsafe fn put(target: &SendTarget, piece: &Piece, key: u64) -> usize {
+    // SAFETY: the caller's promise. The piece keeps its original.
+    let taken =
+        unsafe { (target.put)(target.writer, Memory { address: piece.address, len: piece.len }, key) };
     if taken.by_reference != 0 {
         stats::add(Counter::ElidedBytes, taken.by_reference);
         stats::add(Counter::ReferencedBytes, taken.by_reference);
@@ -76,11 +87,11 @@ pub(super) unsafe fn put(target: &SendTarget, piece: &Piece) -> usize {
 
 /// # Safety
 /// As for [`put`].
-unsafe fn put_or_twin(target: &SendTarget, piece: &Piece) -> usize {
+unsafe fn put_or_twin(target: &ArenaTarget<'_>, piece: &Piece, original: &Original) -> usize {
+    let offset_of = |piece: &Piece| piece.original()?.offset_in(target.view, piece.address);
     // SAFETY: the caller's promise, here and below.
-    let put = |piece: &Piece| unsafe { put(target, piece) };
-    let Some(original) = piece.original() else { return put(piece) };
-    let is_foreign = original.offset_in(target.arena, piece.address).is_none();
+    let put = |piece: &Piece| unsafe { put(target.target, piece, offset_of(piece).unwrap_or(0).into()) };
+    let is_foreign = offset_of(piece).is_none();
     // SAFETY: as above.
     let twin = is_foreign.then(|| unsafe { twin_of(original, piece, target) }).flatten();
     let sent = twin.map_or_else(|| put(piece), |twin| put_each(&twin, put));
@@ -91,7 +102,7 @@ unsafe fn put_or_twin(target: &SendTarget, piece: &Piece) -> usize {
 
 /// # Safety
 /// The target is the hook's.
-unsafe fn note_sent(original: &Original, sent: Range, target: &SendTarget) {
+unsafe fn note_sent(original: &Original, sent: Range, target: &ArenaTarget<'_>) {
     let Some(mut history) = try_lock_briefly(&original.send_history).filter(|_| !sent.is_empty()) else {
         return;
     };
@@ -99,10 +110,10 @@ unsafe fn note_sent(original: &Original, sent: Range, target: &SendTarget) {
     history.sent = before.start.min(sent.start)..before.end.max(sent.end);
     if !target.is_private {
         history.private_arena = None;
-    } else if history.private_arena.as_ref().is_none_or(|(arena, _)| arena.view() != target.arena) {
+    } else if history.private_arena.as_ref().is_none_or(|(arena, _)| arena.view() != target.view) {
         // SAFETY: the caller's promise.
         history.private_arena =
-            unsafe { chunks::arena(target.arena) }.map(|arena| (arena, SHARINGS.load(Relaxed)));
+            unsafe { chunks::arena(target.view) }.map(|arena| (arena, SHARINGS.load(Relaxed)));
     }
 }
 
@@ -110,8 +121,8 @@ unsafe fn note_sent(original: &Original, sent: Range, target: &SendTarget) {
 ///
 /// # Safety
 /// The target is the hook's.
-unsafe fn twin_of(original: &Original, piece: &Piece, target: &SendTarget) -> Option<Content> {
-    let view = target.arena;
+unsafe fn twin_of(original: &Original, piece: &Piece, target: &ArenaTarget<'_>) -> Option<Content> {
+    let view = target.view;
     let wanted = piece.address..piece.address + piece.len;
     let mut history = try_lock_briefly(&original.send_history)?;
     let SendHistory { sent, twins, .. } = &mut *history;

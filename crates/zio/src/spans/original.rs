@@ -3,13 +3,13 @@
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::mm;
 use smallvec::SmallVec;
 use tasio_persist::{Lease, Log, Part};
-use tasio_queues::{Arena, ArenaView, Pin};
+use tasio_queues::{Arena, ArenaView, Blob, Pin};
 
 use super::hints::SpanMap;
 use super::log_room;
@@ -22,6 +22,7 @@ const SMALL: usize = 16 << 10;
 const POOL_BYTES: usize = 32 << 20;
 
 static HELD: AtomicUsize = AtomicUsize::new(0);
+static LAST_SERIAL: AtomicU64 = AtomicU64::new(0);
 static POOLED: AtomicUsize = AtomicUsize::new(0);
 tasio_interpose::sparse! {
     /// Idle mappings, four size classes to each power of two. Originals are dropped anywhere, even in
@@ -41,6 +42,8 @@ pub(crate) fn held() -> usize {
 pub(crate) struct Original {
     memory: Range,
     kind: Kind,
+    /// Zero until [`Self::serial`] is first called.
+    serial: AtomicU64,
     /// Where the next input may go, or zero while some is arriving.
     unused_from: AtomicUsize,
     /// This lock is only ever tried, never waited for.
@@ -54,6 +57,8 @@ enum Kind {
     Adopted,
     /// Lies in the memory that a connection shares with the service.
     Chunk(PinnedChunk),
+    /// Is a spliced peer's, and sealed.
+    Blob(#[expect(dead_code, reason = "it keeps the mapping")] Blob),
     /// Lies in the log of `--persist`.
     Leased(Lease),
 }
@@ -125,6 +130,10 @@ impl Original {
         Self::new(memory, Kind::Chunk(chunk))
     }
 
+    pub(crate) fn in_blob(blob: Blob) -> Arc<Self> {
+        Self::new(range_at(blob.bytes().as_ptr().expose_provenance(), blob.bytes().len()), Kind::Blob(blob))
+    }
+
     pub(crate) fn in_log(lease: Lease) -> Arc<Self> {
         Self::new(range_at(lease.memory().expose_provenance(), lease.memory().len()), Kind::Leased(lease))
     }
@@ -133,19 +142,28 @@ impl Original {
         self.memory.start
     }
 
+    /// A number that no other original of the process has had, or will have. It is never zero.
+    pub(crate) fn serial(&self) -> u64 {
+        if self.serial.load(Relaxed) == 0 {
+            let _ = self.serial.compare_exchange(0, LAST_SERIAL.fetch_add(1, Relaxed) + 1, Relaxed, Relaxed);
+        }
+        self.serial.load(Relaxed)
+    }
+
     /// The `len` bytes at `address` as a record can point to them, if the original lies in that log.
     pub(crate) fn part_of(&self, log: &Arc<Log>, address: usize, len: usize) -> Option<Part<'_>> {
         let Kind::Leased(lease) = &self.kind else { return None };
         lease.is_of(log).then_some(Part::Leased(lease, range_at(address - self.memory.start, len)))
     }
 
-    /// Whether the child of a `fork` has its own copy.
+    /// Whether the child of a `fork` has its own copy, or one that cannot change.
     pub(crate) fn is_private(&self) -> bool {
-        matches!(self.kind, Kind::Heap | Kind::Pooled | Kind::Adopted)
+        matches!(self.kind, Kind::Heap | Kind::Pooled | Kind::Adopted | Kind::Blob(_))
     }
 
-    pub(crate) fn is_in_arena(&self) -> bool {
-        matches!(self.kind, Kind::Chunk(_))
+    /// Whether it lies where it was received.
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(self.kind, Kind::Chunk(_) | Kind::Blob(_))
     }
 
     /// Where the byte at `address` is in that arena, if the original is one of its chunks.
@@ -163,13 +181,18 @@ impl Original {
 
     fn new(memory: Range, kind: Kind) -> Arc<Self> {
         HELD.fetch_add(memory.len(), Relaxed);
-        Arc::new(Self { memory, kind, unused_from: AtomicUsize::new(0), send_history: Mutex::default() })
+        Arc::new(Self {
+            memory,
+            kind,
+            serial: AtomicU64::new(0),
+            unused_from: AtomicUsize::new(0),
+            send_history: Mutex::default(),
+        })
     }
 
-    /// Offers the room from `address` on to the next input. An arena's room is not offered, since that input
-    /// could come from another connection.
+    /// Offers the room from `address` on to the next input. A borrowed original's room is not zIO's to give.
     pub(crate) fn offer_rest(&self, address: usize) {
-        if !self.is_in_arena() {
+        if !self.is_borrowed() {
             self.unused_from.store(address, Release);
         }
     }
@@ -197,7 +220,7 @@ impl Drop for Original {
             }
             Kind::Pooled if put_in_pool(start, size) => {}
             Kind::Pooled | Kind::Adopted => unmap(start, size),
-            Kind::Chunk(_) | Kind::Leased(_) => {}
+            Kind::Chunk(_) | Kind::Blob(_) | Kind::Leased(_) => {}
         }
     }
 }

@@ -56,9 +56,9 @@ pub(crate) fn is_single_threaded() -> bool {
     tasio_interpose::is_single_threaded() && !HAS_UNCOUNTED_THREAD.load(Relaxed)
 }
 
-/// Whether `fd` is one of tasio's connections, whose reads and writes call zIO's hooks.
+/// Whether `fd` is one of tasio's connections, on which a call in this direction comes to zIO's hooks.
 #[inline]
-pub(crate) fn is_hooked_socket(fd: c_int) -> bool {
+pub(crate) fn is_hooked_socket(fd: c_int, is_read: bool) -> bool {
     // SAFETY: that is its signature, and without the socket library the answer is -1.
-    errno::preserved(|| unsafe { next!(tasio_sock_can_elide: fn(c_int) -> c_int)(fd) }) == 1
+    errno::preserved(|| unsafe { next!(tasio_sock_can_elide: fn(c_int, bool) -> c_int)(fd, is_read) }) == 1
 }

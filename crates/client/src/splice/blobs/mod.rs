@@ -1,0 +1,153 @@
+//! Sending large values to a spliced peer by reference. [`References`] has the protocol.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `mapped` | the blobs that the process has mapped, for all its connections |
+//! | `offering` | the writer's part: choosing what to offer, and leaving holes |
+//! | `accepting` | the reader's part: accepting offers, and reading holes |
+
+mod accepting;
+mod mapped;
+mod offering;
+
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tasio_queues::{OfferId, References, Side};
+
+use self::accepting::Accepting;
+use self::mapped::Mapped;
+use self::offering::Offering;
+use super::Splice;
+use crate::lock;
+
+const SLOTS: usize = References::SLOTS as usize;
+
+/// A blob in one of a direction's slots.
+struct Held {
+    serial: u32,
+    mapped: Arc<Mapped>,
+}
+
+/// The blobs that one direction's holes may refer to, and what its end keeps beside them.
+struct Table<T> {
+    held: [Option<Box<Held>>; SLOTS],
+    state: T,
+}
+
+impl<T: Default> Default for Table<T> {
+    fn default() -> Self {
+        Self { held: [const { None }; SLOTS], state: T::default() }
+    }
+}
+
+/// Puts a box in place with one store that follows those of its contents, so a `fork` never copies half of it.
+fn install<T>(place: &mut Option<Box<T>>, value: T) -> &mut T {
+    let value = Box::new(value);
+    fence(Ordering::Release);
+    drop(place.replace(value));
+    place.as_mut().expect("it was just filled")
+}
+
+/// A table, which most connections never need.
+#[derive(Default)]
+struct LazyTable<T>(Mutex<Option<Box<Table<T>>>>);
+
+impl<T: Default> LazyTable<T> {
+    fn with<R>(&self, work: impl FnOnce(&mut Table<T>) -> R) -> R {
+        let mut table = lock(&self.0);
+        match &mut *table {
+            Some(table) => work(table),
+            none => work(install(none, Table::default())),
+        }
+    }
+
+    /// Lets `prune` drop blobs, unless the table is in use. It is true if some may be left.
+    fn prune(&self, prune: impl FnOnce(&mut Table<T>)) -> bool {
+        let Ok(mut table) = self.0.try_lock() else { return true };
+        let Some(table) = &mut *table else { return false };
+        prune(table);
+        table.held.iter().any(Option::is_some)
+    }
+
+    fn get(&self, offer: OfferId) -> Option<Arc<Mapped>> {
+        let table = lock(&self.0);
+        let held = table.as_ref()?.held.get(usize::from(offer.slot))?.as_ref()?;
+        (held.serial == offer.serial).then(|| held.mapped.clone())
+    }
+
+    /// A child needs its parent's blobs for the holes that they share, even if another thread had the lock.
+    fn inherit(self) -> Self {
+        Self(Mutex::new(self.0.into_inner().unwrap_or_else(PoisonError::into_inner)))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Blobs {
+    outgoing: LazyTable<Offering>,
+    incoming: LazyTable<Accepting>,
+}
+
+impl Blobs {
+    pub(super) fn inherit(self) -> Self {
+        Self { outgoing: self.outgoing.inherit(), incoming: self.incoming.inherit() }
+    }
+}
+
+impl Splice {
+    /// Whether the peer may leave holes in the incoming ring.
+    pub fn receives_by_reference(&self) -> bool {
+        self.incoming().tail().has_holes()
+    }
+
+    /// Copies into a sealed ring's holes what they stand for, so that anybody can resend it.
+    #[inline]
+    pub(super) fn fill_holes(&self, writer: Side) {
+        let tail = self.grant.memory.ring(writer).tail();
+        if tail.has_holes() && tail.is_sealed() {
+            if writer == self.grant.pairing.side {
+                self.fill_holes_from(writer, &self.blobs.outgoing);
+            } else {
+                self.fill_holes_from(writer, &self.blobs.incoming);
+            }
+        }
+    }
+
+    #[cold]
+    fn fill_holes_from<T: Default>(&self, writer: Side, table: &LazyTable<T>) {
+        let memory = &self.grant.memory;
+        let ring = memory.ring(writer);
+        let unread = ring.unread();
+        let mut end = unread.position();
+        for (part, reference) in memory.references(writer).parts(unread) {
+            end += u64::from(part.len());
+            let Some(reference) = reference else { continue };
+            let mapped = table.get(reference.offer);
+            match mapped.as_ref().and_then(|mapped| reference.bytes_in(&mapped.blob, part)) {
+                Some(bytes) => memory.copy_in(writer, part, bytes),
+                // The offer may have been withdrawn since the hole was read, or filled by somebody else.
+                None if ring.consumed() >= end || !ring.tail().has_holes() => {}
+                None => return self.refuse_references(writer),
+            }
+        }
+        ring.clear_holes();
+        drop(lock(&table.0).take());
+    }
+
+    /// Resets the connection for a reference to bytes that were not granted. Nobody may read what lies in its hole.
+    #[cold]
+    fn refuse_references(&self, writer: Side) {
+        let ring = self.grant.memory.ring(writer);
+        self.abort();
+        ring.seal();
+        ring.reclaim();
+        ring.clear_holes();
+        self.give_back();
+    }
+
+    /// Lets go of the blobs that are no longer needed. It is true if some are left.
+    pub(super) fn sweep_blobs(&self) -> bool {
+        let has_offers = self.withdraw_idle_offers();
+        self.drop_withdrawn() || has_offers
+    }
+}
