@@ -53,7 +53,7 @@ pub(crate) unsafe fn try_elide(to: &Range, from: &Range, site: Option<Sites>) ->
         policy::note_work(site, to.len());
     }
     let is_allowed = site.is_none_or(policy::allows);
-    if !is_allowed {
+    if !policy::is_eliding() {
         engine::give_up(to);
         if !policy::keeps_spans() {
             engine::give_up(from);

@@ -56,7 +56,7 @@ impl Meter {
                 elapsed: now.time.saturating_sub(began.time),
                 bytes: now.bytes.saturating_sub(began.bytes),
             };
-            self.trials.handle_epoch(&epoch, Sites(SEEN.swap(0, Relaxed)), time);
+            self.trials.handle_epoch(&epoch, Sites(SEEN.swap(0, Relaxed)));
         }
         EPOCH_ENDS.store(time + self.trials.epoch_length(), Relaxed);
         self.publish();
@@ -88,13 +88,13 @@ pub(crate) fn note_work(site: Sites, len: usize) {
     }
 }
 
-/// Whether this site elides just now.
+/// Whether this site may make spans, and pass bytes to or from a connection by reference.
 #[inline]
 pub(crate) fn allows(site: Sites) -> bool {
     always() || Sites(ENABLED.load(Relaxed)).contains(site)
 }
 
-/// Whether any site does.
+/// Whether any site may. If none does, a span is filled before it is written to.
 #[inline]
 pub(crate) fn is_eliding() -> bool {
     always() || ENABLED.load(Relaxed) != 0

@@ -21,7 +21,7 @@ const SETTLING_DOWN: usize = 2;
 const LEAST_GAIN: u64 = 3;
 /// At this many percent above the price of real copies, elision is put on trial without delay.
 const ALARM: u64 = 25;
-/// The rest after a trial is this many times what the trial is taken to have cost.
+/// After a trial the process uses this many times what that is taken to have cost, or else rests for the longest time.
 const REST_FACTOR: u64 = 128;
 const LONGEST_REST: u64 = 60_000 * MILLISECOND;
 
@@ -103,7 +103,8 @@ pub(super) struct Trials {
     /// The price of real copies, when it was last measured.
     plain_price: u64,
     epoch_length: u64,
-    resting_until: u64,
+    /// The CPU time that must be used before the next trial, and the time that must pass if it is not.
+    rest: (u64, u64),
     /// How many trials have ended.
     finished: u32,
 }
@@ -116,7 +117,7 @@ impl Trials {
             samples: Samples::NONE,
             plain_price: 0,
             epoch_length: MILLISECOND,
-            resting_until: 0,
+            rest: (0, 0),
             finished: 0,
         }
     }
@@ -137,24 +138,25 @@ impl Trials {
     }
 
     /// Takes in an epoch that has just ended, in which the `seen` sites were in use.
-    pub(super) fn handle_epoch(&mut self, epoch: &Epoch, seen: Sites, now: u64) {
+    pub(super) fn handle_epoch(&mut self, epoch: &Epoch, seen: Sites) {
         self.samples.add(epoch);
+        self.rest = (self.rest.0.saturating_sub(epoch.cpu_time), self.rest.1.saturating_sub(epoch.elapsed));
         if let Some(trial) = self.trial.take() {
-            self.continue_trial(trial, epoch, now);
-        } else if let Some(challenger) = self.due_challenger(seen, now) {
+            self.continue_trial(trial, epoch);
+        } else if let Some(challenger) = self.due_challenger(seen) {
             let baseline = std::mem::replace(&mut self.samples, Samples::NONE);
             self.trial = Some(Trial { challenger, baseline, spent: 0, expected: 0 });
         }
     }
 
     /// Every other trial is of all against none. Those between take the sites one by one.
-    fn due_challenger(&self, seen: Sites, now: u64) -> Option<Sites> {
+    fn due_challenger(&self, seen: Sites) -> Option<Sites> {
         let is_eliding = self.chosen != Sites::NONE;
         if self.samples.count < if self.finished == 0 { FIRST_SAMPLES } else { SAMPLES } {
             return None;
         } else if is_eliding && self.samples.cpu_price() / (100 + ALARM) > self.plain_price / 100 {
             return Some(Sites::NONE);
-        } else if now < self.resting_until {
+        } else if self.rest.0 != 0 && self.rest.1 != 0 {
             return None;
         }
         let site = seen.in_turn(self.finished / 2).filter(|&site| self.finished % 2 == 1 && site != seen);
@@ -166,7 +168,7 @@ impl Trials {
         })
     }
 
-    fn continue_trial(&mut self, mut trial: Trial, epoch: &Epoch, now: u64) {
+    fn continue_trial(&mut self, mut trial: Trial, epoch: &Epoch) {
         let expected = epoch.time_at(trial.baseline.cpu_price());
         let allowance = expected.max(self.epoch_length).saturating_mul(SETTLING_UP as u64);
         // One epoch may hold any amount of other work, and so must not end a trial by itself.
@@ -174,18 +176,18 @@ impl Trials {
         trial.expected += expected;
         let elides_more = trial.challenger.contains(self.chosen);
         if trial.spent > trial.expected + allowance {
-            self.finish(&trial, false, now);
+            self.finish(&trial, false);
         } else if self.samples.count < SAMPLES + if elides_more { SETTLING_UP } else { SETTLING_DOWN } {
             self.trial = Some(trial);
         } else if trial.challenger == Sites::NONE {
             // Elision has to prove its gain each time.
-            self.finish(&trial, !trial.baseline.is_better_than(&self.samples), now);
+            self.finish(&trial, !trial.baseline.is_better_than(&self.samples));
         } else {
-            self.finish(&trial, self.samples.is_better_than(&trial.baseline), now);
+            self.finish(&trial, self.samples.is_better_than(&trial.baseline));
         }
     }
 
-    fn finish(&mut self, trial: &Trial, has_won: bool, now: u64) {
+    fn finish(&mut self, trial: &Trial, has_won: bool) {
         if trial.challenger == Sites::NONE {
             self.plain_price = self.samples.cpu_price();
         } else if self.chosen == Sites::NONE {
@@ -198,7 +200,7 @@ impl Trials {
         }
         // A difference of less than an eighth may be hidden by noise.
         let cost = trial.spent.abs_diff(trial.expected).max(trial.spent / 8);
-        self.resting_until = now + cost.saturating_mul(REST_FACTOR).min(LONGEST_REST);
+        self.rest = (cost.saturating_mul(REST_FACTOR), LONGEST_REST);
         self.epoch_length = (2 * self.epoch_length).min(LONGEST_EPOCH);
         self.finished = self.finished.wrapping_add(1).max(1);
     }
@@ -241,11 +243,8 @@ mod tests {
                 let elapsed = self.trials.epoch_length();
                 let bytes = elapsed * 100_000 / wall / self.noise();
                 self.now += elapsed;
-                self.trials.handle_epoch(
-                    &Epoch { cpu_time: elapsed * cpu / wall, elapsed, bytes },
-                    self.sites,
-                    self.now,
-                );
+                self.trials
+                    .handle_epoch(&Epoch { cpu_time: elapsed * cpu / wall, elapsed, bytes }, self.sites);
                 totals = [totals[0] + cpu * bytes, totals[1] + wall * bytes];
                 total_bytes += bytes;
             }

@@ -27,16 +27,16 @@ static LAST_RUN: Mutex<(Weak<Original>, usize)> = Mutex::new((Weak::new(), 0));
 /// As the hook's contract says.
 pub(super) unsafe fn deliver(source: Source, run: &Range, buffer: &Range, waiting: usize) -> bool {
     let to = buffer.start..buffer.start + run.len();
-    // SAFETY: the client is reading the run.
-    let borrow = || unsafe { copy_into_log(run).or_else(|| in_place(source, run)) };
     hints::mark_input(&to);
     if buffer.len() >= policy::threshold() {
         policy::note_work(Sites::RECEIVE, run.len());
     }
     let is_allowed = policy::allows(Sites::RECEIVE);
-    if !is_allowed {
+    if !policy::is_eliding() {
         engine::give_up(&range_at(buffer.start, buffer.len().min(policy::MAX_MESSAGE)));
     }
+    // SAFETY: the client is reading the run.
+    let borrow = || unsafe { copy_into_log(run).or_else(|| is_allowed.then(|| in_place(source, run))?) };
     let may_be_elided = hints::may_be_elided(&to);
     let is_patchable = may_be_elided && !secrets::are_known_in(&to);
     // SAFETY: the buffer is writable.
