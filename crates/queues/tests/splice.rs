@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::LazyLock;
 
 use proptest::prelude::*;
-use tasio_queues::{Extent, Ring, Side, Source, SpliceMemory, Unread};
+use tasio_queues::{Extent, OfferId, Reference, Ring, Side, Source, SpliceMemory, Unread};
 
 /// Bytes with a long period, from which each write takes the next.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -152,6 +152,43 @@ proptest! {
         }
         for direction in &mut directions {
             direction.give_back(&pieces);
+        }
+    }
+
+    #[test]
+    fn every_unread_byte_is_found_in_its_own_hole_or_in_the_ring(
+        steps in prop::collection::vec((0..3, 1..300_000_u32), 0..1500),
+    ) {
+        let memory = SpliceMemory::open(SpliceMemory::create().unwrap().as_fd()).unwrap();
+        let (ring, references) = (memory.ring(Side::First), memory.references(Side::First));
+        let lock = ring.try_lock().unwrap();
+        assert!(lock.open(0, 0, Ring::CAPACITY) && lock.allow_holes());
+        // Each hole's place in the stream. Its blob is named after its start.
+        let mut holes = Vec::new();
+        let offer_at = |start: u64| OfferId { slot: 0, serial: start.try_into().unwrap() };
+        for (kind, len) in steps {
+            let unread = ring.unread();
+            if kind == 0 {
+                assert!(ring.consume(unread, unread.extent.take(2 * len as usize).len()));
+            } else if let room = lock.reserve(ring.tail(), len) && !room.is_empty() {
+                if kind == 1 && room.len() >= 32 << 10 {
+                    references.record(unread.end(), room, Reference { offer: offer_at(unread.end()), offset: 9 });
+                    holes.push(unread.end()..unread.end() + u64::from(room.len()));
+                }
+                lock.commit(ring.tail(), room).unwrap();
+            }
+            let unread = ring.unread();
+            let (mut position, mut rest) = (unread.position(), unread.extent);
+            holes.retain(|hole| hole.end > position);
+            for (part, reference) in references.parts(unread) {
+                let end = position + u64::from(part.len());
+                let hole = holes.iter().find(|hole| hole.start < end && position < hole.end);
+                let offset = |start| u32::try_from(9 + position - start).unwrap();
+                prop_assert_eq!(reference, hole.map(|hole| Reference { offer: offer_at(hole.start), offset: offset(hole.start) }));
+                prop_assert!(hole.is_none_or(|hole| hole.end == end) && part == rest.take(part.len() as usize));
+                (position, rest) = (end, rest.skip(part.len()));
+            }
+            prop_assert!(unread.has_holes && rest.is_empty());
         }
     }
 }

@@ -55,7 +55,7 @@ pub(super) fn used_by_machine() -> Result<f64> {
 }
 
 /// The CPU time of all of a process's threads. It can be read until the process is reaped.
-fn used_by(id: u32) -> Result<Duration> {
+pub(crate) fn used_by(id: u32) -> Result<Duration> {
     let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
     // SAFETY: the pointer is to a value of the right type.
     let error = unsafe { libc::clock_getcpuclockid(id.cast_signed(), &mut clock) };

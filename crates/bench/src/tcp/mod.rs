@@ -3,12 +3,12 @@
 //! [`experiments`] lists the points. For each round of each, a fresh [`testbed`] is built, and
 //! [`rpc`], [`memory`] or [`programs`] measures on it. [`results`] and [`plot`] write it all down.
 
-mod cpu_time;
+pub(crate) mod cpu_time;
 mod experiments;
 mod isolation;
 mod memory;
 pub(crate) mod plot;
-mod programs;
+pub(crate) mod programs;
 pub(crate) mod results;
 pub(crate) mod rpc;
 pub(crate) mod servers;

@@ -129,7 +129,10 @@ pub(super) fn icecast(testbed: &mut Testbed<'_>, listeners: usize) -> Result<Fig
     Ok(figures)
 }
 
-fn icecast_configuration(address: SocketAddr, listeners: usize) -> String {
+/// `source:source`, in Base64.
+pub(crate) const ICECAST_SOURCE_LOGIN: &str = "c291cmNlOnNvdXJjZQ==";
+
+pub(crate) fn icecast_configuration(address: SocketAddr, listeners: usize) -> String {
     // Icecast refuses to stay root.
     let owner = "<changeowner><user>nobody</user><group>nogroup</group></changeowner>";
     let owner = if rustix::process::geteuid().is_root() { owner } else { "" };
@@ -139,7 +142,8 @@ fn icecast_configuration(address: SocketAddr, listeners: usize) -> String {
     format!(
         "<icecast>
            <fileserve>1</fileserve>
-           <limits><clients>{clients}</clients></limits>
+           <limits><clients>{clients}</clients><queue-size>16000000</queue-size></limits>
+           <authentication><source-password>source</source-password></authentication>
            <listen-socket><bind-address>{ip}</bind-address><port>{port}</port></listen-socket>
            <paths><webroot>.</webroot><adminroot>.</adminroot><logdir>.</logdir></paths>
            <logging><loglevel>1</loglevel><errorlog>-</errorlog><accesslog>-</accesslog></logging>

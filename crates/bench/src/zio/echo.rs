@@ -80,6 +80,15 @@ pub(super) fn asyncio(size: usize, zio: bool) -> Result<Trial> {
     trial(ServerProcess::start(&home, "env", &arguments, zio)?, 1, size)
 }
 
+/// An echo server on Node, which joins each message's chunks.
+pub(super) fn node(size: usize, zio: bool) -> Result<Trial> {
+    let home = ServerHome::new()?;
+    let port = home.port.to_string();
+    let size_text = size.to_string();
+    let arguments = [STEADY_HEAP, "node", "-e", include_str!("node_echo.js"), &port, &size_text];
+    trial(ServerProcess::start(&home, "env", &arguments, zio)?, 1, size)
+}
+
 /// Loads any server that echoes messages of `size` bytes and exits after its connections.
 fn trial(server: ServerProcess, connections: usize, size: usize) -> Result<Trial> {
     let connect = |_| Ok((server.connect()?, vec![0; size]));

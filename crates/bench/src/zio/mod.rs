@@ -1,11 +1,12 @@
 //! zIO's experiments: the paper's echo server, and real programs with and without the library.
 
 mod echo;
+mod icecast;
 mod mongo;
 mod redis;
 mod server;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -21,9 +22,12 @@ pub(crate) struct Options {
     /// For how many slices of 50 ms each server is loaded.
     #[arg(long, global = true, default_value_t = 40, value_parser = clap::value_parser!(u16).range(1..))]
     slices: u16,
-    /// The sizes, in KiB, at which Redis and Python are measured.
+    /// The sizes, in KiB, at which Redis, Python and Node are measured.
     #[arg(long, global = true, value_delimiter = ',', default_value = "64,256,512,1024,4096", value_parser = clap::value_parser!(u16).range(1..))]
     sizes: Vec<u16>,
+    /// Splices the connections, both with zIO and without. Otherwise they are the kernel's.
+    #[arg(long, global = true)]
+    spliced: bool,
 }
 
 #[derive(Subcommand)]
@@ -40,6 +44,8 @@ enum Experiment {
     RedisGet,
     /// Redis SET with an append-only file, by value size.
     RedisSet,
+    /// Redis SET with a replica, by value size.
+    RedisReplicate,
     /// Redis holding many 512 KiB values: its digest, its memory, and the pause that BGSAVE's fork takes.
     RedisSave {
         /// How many values.
@@ -48,6 +54,10 @@ enum Experiment {
     },
     /// An echo server on Python's asyncio streams, by message size.
     Asyncio,
+    /// An echo server on Node, by message size.
+    Node,
+    /// Icecast passing a live source on to 100 listeners.
+    Icecast,
     /// MongoDB inserting documents of 1 MB.
     Mongo,
     #[command(hide = true)]
@@ -55,8 +65,11 @@ enum Experiment {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    if !matches!(options.experiment, Experiment::EchoServer(_)) {
+    if !matches!(options.experiment, Experiment::EchoServer(_)) && !server::is_spliced() {
         server::isolate_network()?;
+        if options.spliced {
+            return server::run_again_spliced();
+        }
     }
     match options.experiment {
         Experiment::Copies => echo::by_copies(options),
@@ -65,8 +78,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Experiment::Touched => echo::by_fraction_touched(options),
         Experiment::RedisGet => options.by_size("GET/s", redis::get),
         Experiment::RedisSet => options.by_size("SET/s", redis::set),
+        Experiment::RedisReplicate => options.by_size("SET/s", redis::replicate),
         Experiment::RedisSave { values } => redis::save(values),
         Experiment::Asyncio => options.by_size("MiB/s", echo::asyncio),
+        Experiment::Node => options.by_size("MiB/s", echo::node),
+        Experiment::Icecast => {
+            print_heading("Listeners", "MiB/s", &[]);
+            options.compare(&icecast::LISTENERS.to_string(), icecast::live, None)
+        }
         Experiment::Mongo => {
             print_heading("Document", "inserts/s", &[]);
             options.compare("1 MB", mongo::insert, None)
@@ -84,7 +103,23 @@ struct Trial {
     exits: bool,
 }
 
+/// What a server did in one slice.
+struct Slice {
+    rate: f64,
+    /// The same work, for each second of the server's CPU time.
+    per_cpu_second: f64,
+}
+
 impl Trial {
+    fn run_slice(&mut self) -> Result<Slice> {
+        const SLICE: Duration = Duration::from_millis(50);
+        let used_before = self.server.cpu_time()?;
+        let began = Instant::now();
+        let rate = (self.load)(SLICE)?;
+        let work = rate * began.elapsed().as_secs_f64();
+        Ok(Slice { rate, per_cpu_second: work / (self.server.cpu_time()? - used_before) })
+    }
+
     fn finish(self) -> Result<f64> {
         drop(self.load);
         if self.exits { self.server.wait() } else { self.server.terminate() }
@@ -100,16 +135,20 @@ impl Options {
         start: impl Fn(bool) -> Result<Trial>,
         control: Option<Trial>,
     ) -> Result<()> {
-        const SLICE: Duration = Duration::from_millis(50);
         let mut trials: Vec<_> = [start(false)?, start(true)?].into_iter().chain(control).collect();
-        let turn = |_| trials.iter_mut().map(|trial| (trial.load)(SLICE)).collect();
-        let rates: Vec<Vec<f64>> = (0..self.slices).map(turn).collect::<Result<_>>()?;
+        let turn = |_| trials.iter_mut().map(Trial::run_slice).collect();
+        let turns: Vec<Vec<Slice>> = (0..self.slices).map(turn).collect::<Result<_>>()?;
         let elided_shares = trials.into_iter().map(Trial::finish).collect::<Result<Vec<_>>>()?;
 
-        let rate = |trial: usize| median(rates.iter().map(|turn| turn[trial]));
-        let ratio = median(rates.iter().map(|turn| turn[1] / turn[0]));
+        let rate = |trial: usize| median(turns.iter().map(|turn| turn[trial].rate));
+        let ratio = median(turns.iter().map(|turn| turn[1].rate / turn[0].rate));
+        let cpu_ratio = median(turns.iter().map(|turn| turn[1].per_cpu_second / turn[0].per_cpu_second));
         let elided = 100.0 * elided_shares[1];
-        print!("| {label} | {:.0} | {:.0} | {ratio:.2}× | {elided:.0}% |", rate(0), rate(1));
+        print!(
+            "| {label} | {:.0} | {:.0} | {ratio:.2}× | {cpu_ratio:.2}× | {elided:.0}% |",
+            rate(0),
+            rate(1)
+        );
         for control in 2..elided_shares.len() {
             print!(" {:.0} |", rate(control));
         }
@@ -127,7 +166,7 @@ impl Options {
 /// Starts a Markdown table.
 fn print_heading(varied: &str, unit: &str, further: &[&str]) {
     let plain = format!("Without zIO, {unit}");
-    let columns = [&[varied, &plain, "With zIO", "Ratio", "Elided"], further].concat();
+    let columns = [&[varied, &plain, "With zIO", "Ratio", "For each CPU second", "Elided"], further].concat();
     println!("| {} |\n{}|", columns.join(" | "), "|---".repeat(columns.len()));
 }
 

@@ -163,6 +163,32 @@ pub(super) fn set(size: usize, zio: bool) -> Result<Trial> {
     Ok(Trial { load: Box::new(load), server, exits: false })
 }
 
+/// Each slice lasts until the replica has caught up. That never has zIO, and shares its primary's CPU.
+pub(super) fn replicate(size: usize, zio: bool) -> Result<Trial> {
+    let home = ServerHome::new()?;
+    let flags = ["--repl-diskless-sync-delay", "0", "--client-output-buffer-limit", "replica 0 0 0"];
+    let server = start(&home, &flags, zio)?;
+    let mut clients = connect_all(&server)?;
+    let replica = start(&ServerHome::new()?, &["--replicaof", "127.0.0.1", &home.port.to_string()], false)?;
+    let value = noise(size, 0);
+    let catch_up = |client: &mut RedisClient| {
+        client.ask("SET mark 1")?;
+        ensure!(client.ask("WAIT 1 30000")? == ":1", "the replica has not caught up");
+        Ok(())
+    };
+    catch_up(&mut clients[0])?;
+    let load = move |length: Duration| {
+        let _running = &replica;
+        let began = Instant::now();
+        let send = |client: &mut RedisClient, key| client.send_set(key, &value);
+        let sets = rate(&mut clients, length, send, |client, _, _| client.line().map(drop))?
+            * began.elapsed().as_secs_f64();
+        catch_up(&mut clients[0])?;
+        Ok(sets / began.elapsed().as_secs_f64())
+    };
+    Ok(Trial { load: Box::new(load), server, exits: false })
+}
+
 pub(super) fn save(values: usize) -> Result<()> {
     println!("| | Resident MiB | Fork, ms | Fork with hot values, ms | Digest |\n|---|---|---|---|---|");
     let plain = save_and_restart(values, false)?;

@@ -1,7 +1,9 @@
 //! A server under test: on the loopback interface, on a CPU of its own, with or without zIO.
 
 use std::ffi::OsStr;
+use std::fs::{self, Permissions};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::rc::Rc;
@@ -10,10 +12,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
-use tasio_rig::Namespace;
+use tasio_control::discovery::SOCKET_VARIABLE;
+use tasio_rig::{Namespace, Process};
 use tempfile::TempDir;
 
 use crate::cpus::{CPUS, run_on};
+use crate::tcp::cpu_time::used_by;
 
 /// Moves to a network namespace of our own, where Reno can replace a default such as BBR, whose
 /// pacing would be the bottleneck. Without the privilege, the host's loopback interface serves.
@@ -23,6 +27,33 @@ pub(super) fn isolate_network() -> Result<()> {
         return Ok(());
     };
     Ok(namespace.enter()?)
+}
+
+/// It is set once the benchmark has started again under tasio.
+const SPLICED: &str = "TASIO_BENCH_SPLICED";
+
+pub(super) fn is_spliced() -> bool {
+    std::env::var_os(SPLICED).is_some()
+}
+
+/// Starts a service, and runs the same command again with the socket library, which its servers then inherit.
+pub(super) fn run_again_spliced() -> Result<()> {
+    let program = std::env::current_exe()?;
+    let directory = tempfile::tempdir()?;
+    fs::set_permissions(&directory, Permissions::from_mode(0o755))?;
+    let tasio = || {
+        let mut command = Command::new(program.with_file_name("tasio"));
+        command.env(SOCKET_VARIABLE, directory.path().join("tasio.sock")).env(SPLICED, "1");
+        command
+    };
+    let service = Process::start(tasio().arg("serve"))?;
+    while !tasio().arg("stat").output()?.status.success() {
+        ensure!(!service.has_exited(), "the service did not start: {}", service.stderr());
+    }
+    let status =
+        tasio().args(["run", "--no-zio", "--"]).arg(&program).args(std::env::args_os().skip(1)).status()?;
+    ensure!(status.success(), "the experiment failed");
+    Ok(())
 }
 
 /// Where a server is to listen and keep its files.
@@ -35,7 +66,10 @@ impl ServerHome {
     pub(super) fn new() -> Result<Rc<Self>> {
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
         // In memory, so that the disk's speed is not what is measured.
-        Ok(Rc::new(Self { port, directory: tempfile::tempdir_in("/dev/shm")? }))
+        let directory = tempfile::tempdir_in("/dev/shm")?;
+        // A server may drop root before it writes its report.
+        fs::set_permissions(&directory, Permissions::from_mode(0o755))?;
+        Ok(Rc::new(Self { port, directory }))
     }
 }
 
@@ -59,7 +93,15 @@ impl ServerProcess {
         if let Some(report) = &report {
             let library = std::env::current_exe()?.with_file_name("libtasio_zio.so");
             ensure!(library.exists(), "{} is missing: run `cargo build --release`", library.display());
-            command.env("LD_PRELOAD", library).env("TASIO_REPORT", report);
+            let inherited = std::env::var("LD_PRELOAD").unwrap_or_default();
+            command
+                .env("LD_PRELOAD", format!("{} {inherited}", library.display()))
+                .env("TASIO_REPORT", report);
+            fs::File::options()
+                .create(true)
+                .append(true)
+                .open(report)?
+                .set_permissions(Permissions::from_mode(0o666))?;
         }
         run_on(&CPUS[..CPUS.len().div_ceil(2)])?;
         let name = program.as_ref().display();
@@ -79,6 +121,11 @@ impl ServerProcess {
                 Err(_) => std::thread::sleep(Duration::from_millis(10)),
             }
         }
+    }
+
+    /// The seconds of CPU time that it has used.
+    pub(super) fn cpu_time(&self) -> Result<f64> {
+        Ok(used_by(self.child.id())?.as_secs_f64())
     }
 
     /// Asks the server to exit, and returns its [`elided_share`].
@@ -103,10 +150,11 @@ impl Drop for ServerProcess {
 
 /// The share of the bytes in large copies that were skipped, less those that zIO copied for itself.
 fn elided_share(report: &Path, pid: u32) -> Result<f64> {
-    let text = std::fs::read_to_string(report)?;
+    let text = fs::read_to_string(report)?;
     let lines = text.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
-    let zio =
-        &lines.iter().rfind(|line| line["pid"] == pid).context("the server died without a report")?["zio"];
+    let line = lines.iter().rfind(|line| line["pid"] == pid).context("the server died without a report")?;
+    ensure!(!is_spliced() || line["tcp"]["accelerated"] != 0, "the kernel carried every connection");
+    let zio = &line["zio"];
     if let Some(reason) = zio["off"].as_str() {
         bail!("zIO was off: {reason}");
     }

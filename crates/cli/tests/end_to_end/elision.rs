@@ -42,7 +42,7 @@ fn an_echo_copies_next_to_nothing_in_either_direction() {
 }
 
 #[test]
-fn nothing_is_borrowed_from_or_lent_to_a_spliced_peer_or_under_a_limit_on_memory() {
+fn nothing_is_borrowed_from_a_splices_ring_or_under_a_limit_on_memory() {
     let Some(host) = Host::on(Stack::Spliced) else { return };
     assert_eq!(run(&host, "echo", "ask 10"), [0, 0]);
     let Some(mut host) = Host::new() else { return };

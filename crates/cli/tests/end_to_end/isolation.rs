@@ -5,7 +5,7 @@ use std::io::{IoSlice, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::num::NonZeroU32;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
@@ -14,13 +14,14 @@ use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
     sockopt,
 };
-use tasio_control::{self as control, ReceivedFds, ReplyTimeout, discovery};
+use tasio_control as control;
 use tasio_queues::control::{Audience, Refusal, Reply, Request, SocketName};
 use tasio_queues::{
-    ABI_VERSION, AcceptQueue, ArenaId, Context, Handle, Ring, Shared, Side, SpliceMemory, Stage, WaiterId,
+    ABI_VERSION, ArenaId, Context, Handle, Ring, Shared, Side, SpliceMemory, Stage, WaiterId,
 };
 
-use crate::rig::{Host, Launch, PYTHON, Process, eventually, noise, source};
+use crate::rig::bare::{name_of, offer, proof_of};
+use crate::rig::{Bare, Host, Launch, PYTHON, Process, eventually, noise, source};
 use crate::takeover::Traffic;
 
 const VICTIM: u32 = 60_001;
@@ -35,53 +36,6 @@ const INTRUDERS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHO
 const GUESSES: u32 = 24;
 
 const NEW_WAITER: Request = Request::NewWaiter(Audience::Trusted);
-
-/// A client with no library.
-struct Bare(OwnedFd);
-
-impl Bare {
-    fn attach(path: &Path) -> Self {
-        let socket = discovery::connect(path).unwrap();
-        let _ = control::send(socket.as_fd(), &Request::Hello(ABI_VERSION), &[]);
-        Self(socket)
-    }
-
-    /// Gives nothing if the service has hung up.
-    fn call(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Option<(Reply, ReceivedFds)> {
-        control::send(self.0.as_fd(), &request, fds).ok()?;
-        control::await_reply(self.0.as_fd(), ReplyTimeout::Long).ok()
-    }
-
-    fn is_granted(&self, request: Request, fds: &[BorrowedFd<'_>]) -> bool {
-        self.call(request, fds).is_some_and(|(reply, _)| !matches!(reply, Reply::Refused(_)))
-    }
-
-    #[track_caller]
-    fn is_refused(&self, request: Request, fds: &[BorrowedFd<'_>]) -> bool {
-        matches!(self.call(request, fds).unwrap(), (Reply::Refused(_), [None, None, None]))
-    }
-
-    #[track_caller]
-    fn memory(&self, request: Request, fds: &[BorrowedFd<'_>]) -> File {
-        let (reply, [memory, ..]) = self.call(request, fds).unwrap();
-        memory.unwrap_or_else(|| panic!("{request:?}: {reply:?}")).into()
-    }
-
-    fn listen(&self, handle: u32, socket: &TcpListener) -> (File, Shared<AcceptQueue>) {
-        let memory = self.memory(Request::Listen(Handle(handle)), &[socket.as_fd()]);
-        let accept_queue = Shared::<AcceptQueue>::open(memory.as_fd()).unwrap();
-        accept_queue.set_unattended(false);
-        (memory, accept_queue)
-    }
-
-    #[track_caller]
-    fn connect(&self, handle: u32, to: SocketAddr) -> ArenaId {
-        match self.call(Request::Connect(Handle(handle), to), &[]).unwrap().0 {
-            Reply::Placed(place) => place.arena,
-            other => panic!("{other:?}"),
-        }
-    }
-}
 
 fn tcp_socket() -> OwnedFd {
     net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap()
@@ -225,18 +179,6 @@ fn another_user_can_neither_read_nor_disturb_connections_on_the_fast_path() {
     finish(&host, victim);
 }
 
-fn name_of(socket: &TcpStream) -> SocketName {
-    let cookie = sockopt::socket_cookie(socket).unwrap();
-    SocketName { cookie, local: socket.local_addr().unwrap(), remote: socket.peer_addr().ok() }
-}
-
-/// What shows the service that a process holds this socket.
-fn proof_of(socket: impl AsFd) -> OwnedFd {
-    let proof = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
-    epoll::add(&proof, socket, epoll::EventData::new_u64(0), epoll::EventFlags::empty()).unwrap();
-    proof
-}
-
 /// The names of all the host's sockets, which the kernel tells any user.
 fn all_sockets(host: &Host) -> Vec<SocketName> {
     let parse = |line: &str| {
@@ -246,10 +188,6 @@ fn all_sockets(host: &Host) -> Vec<SocketName> {
         SocketName { cookie, local: words[3].parse().unwrap(), remote: words[4].parse().ok() }
     };
     host.plain("ss -Htnae").succeed().lines().map(parse).collect()
-}
-
-fn offer(name: SocketName) -> Request {
-    Request::Offer(name, tasio_queues::control::Traffic::Any)
 }
 
 /// Offers and declares the others' sockets by their true names, with all that he could pass for a proof.
@@ -263,7 +201,7 @@ fn forge_offers(path: &Path, others: &[SocketName]) {
                 assert!(bare.is_refused(request, fds), "{request:?}");
             }
         }
-        control::send(bare.0.as_fd(), &Request::Withdraw(name.cookie), &[]).unwrap();
+        bare.tell(Request::Withdraw(name.cookie));
         for id in (1..GUESSES).filter_map(NonZeroU32::new) {
             assert!(bare.is_refused(Request::MapWaiter(name.cookie, WaiterId(id)), &[]));
         }
@@ -273,10 +211,8 @@ fn forge_offers(path: &Path, others: &[SocketName]) {
 /// Connects to the victim, and offers his end.
 fn offer_own(bare: &Bare) -> (TcpStream, Side, File, SpliceMemory) {
     let own = TcpStream::connect(VICTIMS).unwrap();
-    let answer = bare.call(offer(name_of(&own)), &[proof_of(&own).as_fd()]).unwrap();
-    let (Reply::Splice(pairing), [Some(file), ..]) = answer else { panic!("his own socket was refused") };
-    let memory = SpliceMemory::open(file.as_fd()).unwrap();
-    (own, pairing.side, file.into(), memory)
+    let (side, file, memory) = bare.offer(&own);
+    (own, side, file, memory)
 }
 
 /// Splices a connection of his own with the victim, and fills all that he then shares with it with noise.

@@ -17,6 +17,7 @@ mod loading;
 mod operating;
 mod persistence;
 mod policy;
+mod references;
 mod rig;
 mod seccomp;
 mod servers;

@@ -11,6 +11,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use tasio_queues::control::SocketName;
+use tasio_queues::{Blob, BlobFile};
 
 use crate::input::Input;
 
@@ -69,7 +70,7 @@ pub(super) fn any(input: &mut Input<'_>) -> io::Result<Vec<OwnedFd>> {
     fn both((first, second): (impl Into<OwnedFd>, impl Into<OwnedFd>)) -> Vec<OwnedFd> {
         vec![first.into(), second.into()]
     }
-    Ok(match input.below(12) {
+    Ok(match input.below(13) {
         0 | 1 => vec![placeholder()?],
         2 => vec![bound(input)?],
         3 => {
@@ -84,6 +85,7 @@ pub(super) fn any(input: &mut Input<'_>) -> io::Result<Vec<OwnedFd>> {
         8 => both(UnixStream::pair()?),
         9 => both(UnixDatagram::pair()?),
         10 => vec![socket(AddressFamily::UNIX, SocketType::SEQPACKET)?],
+        11 => Vec::from_iter(BlobFile::create(&[0; Blob::MIN_LEN])),
         _ => both(control_pair()),
     })
 }

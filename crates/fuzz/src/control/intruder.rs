@@ -14,7 +14,7 @@ use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Sh
 use tasio_control::{self as control, discovery};
 use tasio_queues::control::{Audience, Party, Reply, Request, SocketName, Traffic};
 use tasio_queues::{
-    ABI_VERSION, AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, End, Handle, Place,
+    ABI_VERSION, AcceptQueue, Arena, ArenaId, BlobId, Change, ClientId, Command, Context, End, Handle, Place,
     Producer, ReadySet, Shared, Side, SpliceMemory, Stage, WaiterId, Watch,
 };
 
@@ -212,7 +212,7 @@ impl<'a> Intruder<'a> {
             NonZeroU32::new(self.waiter.0.get().wrapping_add(input.error())).map_or(self.waiter, WaiterId);
         let ips: [IpAddr; 4] =
             [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into(), THERE[0], THERE[1]];
-        match input.below(27) {
+        match input.below(29) {
             0 => Request::Hello(ABI_VERSION.wrapping_add(input.error())),
             1 => Request::Stat,
             2 => Request::Namespace,
@@ -242,6 +242,8 @@ impl<'a> Intruder<'a> {
             23 => Request::Switch(!input.percent(30)),
             24 => Request::Resend(self.any_name(input).cookie),
             25 => Request::NewWaiter(any_audience(input)),
+            26 => Request::Publish(BlobId(input.below(4).into())),
+            27 => Request::MapBlob(self.any_name(input).cookie, BlobId(input.below(4).into())),
             _ => Request::Capture(Default::default()),
         }
     }

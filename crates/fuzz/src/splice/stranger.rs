@@ -11,9 +11,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::net::{self, RecvFlags, SendFlags};
 use tasio_control::doorbell;
-use tasio_queues::control::Request;
+use tasio_queues::control::{Reply, Request};
 use tasio_queues::{
-    Change, Handle, ReadySet, Ring, Shared, Side, Source, SpliceMemory, Stage, WaiterId, Watch,
+    Blob, BlobFile, BlobId, Change, Handle, OfferId, ReadySet, Reference, Ring, Shared, Side, Source,
+    SpliceMemory, Stage, WaiterId, Watch,
 };
 
 use crate::control::{Client, descriptors};
@@ -28,6 +29,7 @@ static BREAKAGES: AtomicU32 = AtomicU32::new(0);
 
 /// It offers first.
 const OWN: Side = Side::First;
+const BLOB: BlobId = BlobId(1 << 63);
 
 /// What it takes to wake the victim.
 struct Waiter {
@@ -55,6 +57,8 @@ impl Stranger {
         assert_eq!(pairing.side, OWN);
         let memory = SpliceMemory::open(file.as_fd()).expect("the memory is a splice's");
         memory.end(OWN).reach(Stage::JOINED | Stage::READY);
+        let blob = BlobFile::create(&[0; 4 * Blob::MIN_LEN]).expect("memory for a blob");
+        assert_eq!(client.ask(Request::Publish(BLOB), &[blob.as_fd()]).0, Reply::Done);
         Self { client, socket, is_another_user, file, memory, parts: splice_parts(), waiter: None }
     }
 
@@ -81,7 +85,8 @@ impl Stranger {
 
     pub(super) fn step(&self, input: &mut Input<'_>) {
         match input.below(32) {
-            0..16 => self.follow_protocol(input),
+            0..13 => self.follow_protocol(input),
+            13..16 => self.refer(input),
             16..24 => {
                 trace!("the peer scribbles on the splice");
                 scribble(input, &self.file, &self.parts);
@@ -131,6 +136,27 @@ impl Stranger {
             doorbell::ring(ringer.as_fd());
             true
         });
+    }
+
+    /// Offers a blob, withdraws it or leaves a hole, in either direction, with numbers that may be wrong.
+    fn refer(&self, input: &mut Input<'_>) {
+        let side = if input.percent(10) { OWN.other() } else { OWN };
+        let (ring, references) = (self.memory.ring(side), self.memory.references(side));
+        let offer = OfferId { slot: input.pick(&[0, 0, 0, 1, u8::MAX]), serial: 1 ^ input.error() };
+        let Some(lock) = ring.try_lock().filter(|lock| lock.allow_holes()) else { return };
+        let choice = input.below(8);
+        trace!("the peer uses {offer:?} in way {choice}");
+        match choice {
+            0..3 => references.offer(offer, BlobId(BLOB.0 ^ u64::from(input.error()))),
+            3 => references.withdraw(offer.slot),
+            _ if references.is_accepted(offer) || input.percent(10) => {
+                let hole = lock.reserve(ring.tail(), input.pick(&[1, 50_000, Ring::CAPACITY]));
+                let position = ring.unread().end() ^ u64::from(input.error());
+                references.record(position, hole, Reference { offer, offset: input.error() });
+                lock.commit(ring.tail(), hole);
+            }
+            _ => {}
+        }
     }
 
     fn misuse_waiter(&self, input: &mut Input<'_>) {

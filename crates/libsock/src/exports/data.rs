@@ -309,18 +309,18 @@ exports! {
     };
 }
 
-/// Tells zIO, whose exports come first, whether to leave a call on this descriptor to its hooks. It is 1 if so.
+/// Tells zIO, whose exports come first, whether this is an accelerated connection. It is 1 if so.
+#[unsafe(no_mangle)]
+extern "C-unwind" fn tasio_sock_is_accelerated(fd: c_int) -> c_int {
+    matches!(table::tag(fd), Some(Tag::Stream | Tag::Spliced)).into()
+}
+
+/// Tells zIO whether to leave a call on such a connection to its hooks. It is 1 if so.
 #[unsafe(no_mangle)]
 extern "C-unwind" fn tasio_sock_can_elide(fd: c_int, is_read: bool) -> c_int {
     let can_elide = |stream: Stream<'_>| match stream {
         Stream::Carried(connection) => connection.can_elide(),
-        Stream::Spliced(splice) => splice.receives_by_reference(),
+        Stream::Spliced(splice) => splice.can_elide(if is_read { Direction::In } else { Direction::Out }),
     };
-    match table::tag(fd) {
-        Some(Tag::Spliced) if !is_read => 1,
-        Some(Tag::Stream | Tag::Spliced) => {
-            on_connection(fd, None, |stream| Ok(can_elide(stream).into()), || 0)
-        }
-        _ => 0,
-    }
+    on_connection(fd, None, |stream| Ok(can_elide(stream).into()), || 0)
 }

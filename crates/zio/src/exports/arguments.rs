@@ -31,11 +31,12 @@ impl Form {
         buffers: impl FnOnce() -> &'a [iovec],
     ) -> bool {
         let are_of_interest = || buffers().iter().any(|buffer| sockets::is_of_interest(&range_of(buffer)));
-        match self {
-            Self::One => are_of_interest() && libraries::is_hooked_socket(fd, is_read),
+        let is_candidate = match self {
+            Self::One => are_of_interest() && libraries::is_accelerated(fd),
             // The list is read last, since it may be unreadable, which the kernel would answer with an error.
-            Self::List => libraries::is_hooked_socket(fd, is_read) && are_of_interest(),
-        }
+            Self::List => libraries::is_accelerated(fd) && are_of_interest(),
+        };
+        is_candidate && libraries::is_hooked_socket(fd, is_read)
     }
 }
 

@@ -68,7 +68,7 @@ fn status(directory: c_int, path: usize) -> Option<Stat> {
 
 /// The inode of a regular file on the directory's file system.
 pub(super) fn inode_of(fd: c_int) -> Option<u64> {
-    let status = (fd >= 0 && !libraries::is_hooked_socket(fd, false)).then(|| status(fd, 0))??;
+    let status = (fd >= 0 && !libraries::is_accelerated(fd)).then(|| status(fd, 0))??;
     FileType::from_raw_mode(status.st_mode).is_file().then_some(status.st_ino)
 }
 

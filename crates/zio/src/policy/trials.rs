@@ -152,7 +152,7 @@ impl Trials {
     /// Every other trial is of all against none. Those between take the sites one by one.
     fn due_challenger(&self, seen: Sites) -> Option<Sites> {
         let is_eliding = self.chosen != Sites::NONE;
-        if self.samples.count < if self.finished == 0 { FIRST_SAMPLES } else { SAMPLES } {
+        if self.samples.count < if self.finished == 0 { FIRST_SAMPLES } else { SETTLING_UP + SAMPLES } {
             return None;
         } else if is_eliding && self.samples.cpu_price() / (100 + ALARM) > self.plain_price / 100 {
             return Some(Sites::NONE);
@@ -198,8 +198,9 @@ impl Trials {
         } else {
             self.samples = Samples::NONE;
         }
-        // A difference of less than an eighth may be hidden by noise.
-        let cost = trial.spent.abs_diff(trial.expected).max(trial.spent / 8);
+        // Noise can hide a small difference. Making spans again costs more than trying real copies does.
+        let least_cost = trial.spent / if self.chosen == Sites::NONE { 8 } else { 32 };
+        let cost = trial.spent.abs_diff(trial.expected).max(least_cost);
         self.rest = (cost.saturating_mul(REST_FACTOR), LONGEST_REST);
         self.epoch_length = (2 * self.epoch_length).min(LONGEST_EPOCH);
         self.finished = self.finished.wrapping_add(1).max(1);

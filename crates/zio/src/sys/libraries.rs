@@ -56,7 +56,14 @@ pub(crate) fn is_single_threaded() -> bool {
     tasio_interpose::is_single_threaded() && !HAS_UNCOUNTED_THREAD.load(Relaxed)
 }
 
-/// Whether `fd` is one of tasio's connections, on which a call in this direction comes to zIO's hooks.
+/// Whether `fd` is one of tasio's connections.
+#[inline]
+pub(crate) fn is_accelerated(fd: c_int) -> bool {
+    // SAFETY: that is its signature, and without the socket library the answer is -1.
+    errno::preserved(|| unsafe { next!(tasio_sock_is_accelerated: fn(c_int) -> c_int)(fd) }) == 1
+}
+
+/// Whether a call on such a connection, in this direction, comes to zIO's hooks.
 #[inline]
 pub(crate) fn is_hooked_socket(fd: c_int, is_read: bool) -> bool {
     // SAFETY: that is its signature, and without the socket library the answer is -1.

@@ -179,16 +179,17 @@ static void pass_on(int file, char *buffers, int reads) {
 static void reading_the_last_buffer(void) {
     char *buffers = map(5 * SIZE);
     int file = file_of(SIZE, 22);
-    for (int round = 0; round < 500; round++) pass_on(file, buffers, 1);
+    /* However the trials turn out, each begins by eliding. */
+    for (int rounds = 0; rounds < 200; rounds += is_absent(buffers + 3 * SIZE + SIZE / 8)) pass_on(file, buffers, 1);
 }
 
 static void losing_then_winning(void) {
-    char *buffers = map(200 * SIZE);
+    char *buffers = memset(map(200 * SIZE), 1, 200 * SIZE);
     int file = file_of(SIZE, 22);
     for (int round = 0; round < 400; round++) pass_on(file, buffers + round % 39 * 5 * SIZE + round / 39 * SIZE / 16, 5);
     buffers = map(5 * SIZE);
     /* This ends only if zIO tries again. */
-    do pass_on(file, buffers, 0), usleep(1000);
+    do pass_on(file, buffers, 0);
     while (!is_absent(buffers + 4 * SIZE + SIZE / 8));
 }
 

@@ -155,5 +155,28 @@ static void cancelling_threads_as_they_return(void) {
     assert(holds(buffer, SIZE, 2));
 }
 
-MAIN(SCENARIO(jumping_out_of_reads), SCENARIO(jumping_out_of_writes), SCENARIO(having_thousands_of_threads),
+/* Reads a message in two parts, copies it on whole and at an offset, and writes it out. */
+static void *relay_messages(void *first) {
+    const size_t size = SIZE / 4;
+    int seed = 2 * (intptr_t)first, file = file_of(size, seed), sink = memfd_create("sink", 0);
+    char *buffers = map(3 * SIZE);
+    for (int round = 0; round < 2000; round++) {
+        assert(pread(file, buffers, 100000, 0) == 100000);
+        assert(pread(file, buffers + 100000, size - 100000, 100000) == (ssize_t)size - 100000);
+        memcpy(buffers + SIZE + 77, buffers, size);
+        memcpy(buffers + 2 * SIZE, buffers + SIZE + 77, size / 2);
+        memcpy(buffers + 2 * SIZE + size / 2, buffers + SIZE + 77 + size / 2, size / 2);
+        assert(pwrite(sink, buffers + 2 * SIZE, size, 0) == (ssize_t)size);
+    }
+    assert(holds(map_as(size, MAP_SHARED, sink), size, seed));
+    return 0;
+}
+
+static void copying_unrelated_buffers(void) {
+    pthread_t threads[4];
+    for (size_t i = 0; i < COUNT(threads); i++) assert(!pthread_create(&threads[i], 0, relay_messages, (void *)i));
+    for (size_t i = 0; i < COUNT(threads); i++) assert(!pthread_join(threads[i], 0));
+}
+
+MAIN(SCENARIO(copying_unrelated_buffers), SCENARIO(jumping_out_of_reads), SCENARIO(jumping_out_of_writes), SCENARIO(having_thousands_of_threads),
      SCENARIO(cancelling_threads_as_they_return), SCENARIO(jumping_in_many_threads), SCENARIO(leaving_a_read_and_coming_back))

@@ -157,7 +157,7 @@ fn a_few_copies_bring_no_thread_or_descriptor() {
 #[test]
 fn a_buffer_that_is_read_gets_real_copies_and_the_others_do_not() {
     let Some(report) = report(&PROCESS, "reading_the_last_buffer", "auto") else { return };
-    assert!(count(&report, "elided_bytes") > 2 * count(&report, "copied_bytes"), "{report}");
+    assert!(count(&report, "elided_bytes") > 100 << 20, "{report}");
     assert!(count(&report, "faults") < 50, "{report}");
 }
 

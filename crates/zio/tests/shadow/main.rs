@@ -19,7 +19,7 @@ use preload::{needs_jemalloc, needs_userfaultfd};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rustix::fs::{MemfdFlags, memfd_create};
-use sockets::Sockets;
+use sockets::{Path, Sockets};
 
 /// It is set in a test's second process.
 const MARK: &str = "TASIO_SHADOW_TEST";
@@ -79,8 +79,15 @@ enum Step {
     },
     Discard(Place),
     Fork,
-    /// These three do nothing without sockets. The first sends what was written last, so many times.
+    /// The rest do nothing without sockets. The first sends what was written last, so many times.
     Send(usize),
+    /// Sends it to a place in another buffer.
+    Pass {
+        to: Place,
+    },
+    GiveBack {
+        from_far_end: bool,
+    },
     Reconnect,
     KillService,
 }
@@ -101,6 +108,8 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => (0..BUFFERS, 1..LARGEST).prop_map(|(buffer, size)| Step::Replace { buffer, size }),
         1 => (place(), 0..8).prop_map(|(place, rarely)| if rarely == 0 { Step::Fork } else { Step::Discard(place) }),
         8 => (1..5usize).prop_map(Step::Send),
+        3 => place().prop_map(|to| Step::Pass { to }),
+        2 => any::<bool>().prop_map(|from_far_end| Step::GiveBack { from_far_end }),
         1 => (0..6).prop_map(|rarely| if rarely == 0 { Step::KillService } else { Step::Reconnect }),
     ];
     prop::collection::vec(step, 1..120)
@@ -158,10 +167,18 @@ impl<'a> Memory<'a> {
             Step::Send(times) => {
                 let (range, buffer) = (self.fit(self.last.0, self.last.1), &self.buffers[self.last.0.buffer]);
                 for sockets in self.sockets.iter_mut() {
+                    for _ in 0..sockets.sends_to_warm_up() {
+                        sockets.send(0, &buffer.real[range.clone()], &buffer.shadow[range.clone()]);
+                        sockets.check_all_sent();
+                    }
                     (0..times).for_each(|turn| {
                         sockets.send(turn / 3, &buffer.real[range.clone()], &buffer.shadow[range.clone()])
                     });
                 }
+            }
+            Step::Pass { to } => self.pass(to),
+            Step::GiveBack { from_far_end } => {
+                self.sockets.iter().for_each(|sockets| sockets.give_back(from_far_end))
             }
             Step::Reconnect => self.sockets.iter_mut().for_each(|sockets| sockets.reconnect()),
             Step::KillService => self.sockets.iter_mut().for_each(|sockets| sockets.kill_service()),
@@ -195,6 +212,19 @@ impl<'a> Memory<'a> {
             Err(_) => self.buffers[to.buffer].real.copy_within(source, target.start),
         }
         self.last = (to, bytes.len());
+    }
+
+    fn pass(&mut self, to: Place) {
+        let from = self.last.0;
+        let target = self.fit(to, self.fit(from, self.last.1).len());
+        let source = self.fit(from, target.len());
+        let buffers = self.buffers.get_disjoint_mut([from.buffer, to.buffer]).ok();
+        let Some((sockets, [sender, receiver])) = self.sockets.as_mut().zip(buffers) else { return };
+        for _ in 0..=sockets.sends_to_warm_up() {
+            sockets.pass(&sender.real[source.clone()], &mut receiver.real[target.clone()]);
+        }
+        plain_copy(&mut receiver.shadow[target], &sender.shadow[source.clone()]);
+        self.last = (to, source.len());
     }
 
     fn output(&mut self, unseen: bool) {
@@ -305,41 +335,61 @@ fn no_byte_changes_on_jemalloc() {
 }
 
 /// The first thread's service is everyone's, so with several nobody kills it.
-fn over_sockets(policy: &str, threads: u64) {
+fn over_sockets(path: Path, policy: &str, threads: u64) {
     if std::env::var_os(MARK).is_some() {
         let (service, mortal) =
-            if threads == 1 { (None, true) } else { (Some(sockets::start_service()), false) };
+            if threads == 1 { (None, true) } else { (Some(sockets::start_service(path)), false) };
         std::thread::scope(|scope| {
-            (0..threads)
-                .for_each(|thread| drop(scope.spawn(move || explore(thread, Some(Sockets::new(mortal))))))
+            (0..threads).for_each(|thread| {
+                drop(scope.spawn(move || explore(thread, Some(Sockets::new(path, mortal)))))
+            })
         });
         drop(service);
     } else if needs_userfaultfd() {
         let directory = tempfile::tempdir().unwrap();
         let library = sockets::built("libtasio_sock.so");
         let report = preload::run(
-            again().env("TASIO_SOCKET", directory.path().join("socket")),
+            again().env("TASIO_TCP_POLICY", "always").env("TASIO_SOCKET", directory.path().join("socket")),
             policy,
             library.to_str().unwrap(),
         );
-        let least = if policy == "always" { 5 << 20 } else { 1 };
-        for counter in ["borrowed_bytes", "referenced_bytes"] {
-            assert!(report[counter].as_u64().unwrap() >= least, "{report}");
+        let counters: &[_] =
+            if policy == "always" { &["borrowed_bytes", "referenced_bytes"] } else { &["elided_bytes"] };
+        for counter in counters {
+            assert!(
+                report[counter].as_u64().unwrap() >= if policy == "always" { 5 << 20 } else { 1 },
+                "{report}"
+            );
         }
     }
 }
 
 #[test]
 fn no_byte_changes_over_accelerated_sockets_or_when_their_service_is_killed() {
-    over_sockets("always", 1);
+    over_sockets(Path::FastPath, "always", 1);
 }
 
 #[test]
 fn no_byte_changes_over_accelerated_sockets_among_threads() {
-    over_sockets("always", 3);
+    over_sockets(Path::FastPath, "always", 3);
 }
 
 #[test]
 fn no_byte_changes_over_accelerated_sockets_as_the_policy_comes_and_goes() {
-    over_sockets("auto", 1);
+    over_sockets(Path::FastPath, "auto", 1);
+}
+
+#[test]
+fn no_byte_changes_over_splices_that_are_given_back_or_whose_service_is_killed() {
+    over_sockets(Path::Splice, "always", 1);
+}
+
+#[test]
+fn no_byte_changes_over_splices_among_threads() {
+    over_sockets(Path::Splice, "always", 3);
+}
+
+#[test]
+fn no_byte_changes_over_splices_as_the_policy_comes_and_goes() {
+    over_sockets(Path::Splice, "auto", 1);
 }

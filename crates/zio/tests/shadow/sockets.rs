@@ -1,4 +1,4 @@
-//! Two connections through the fast path, in different arenas, whose far ends zIO never sees.
+//! Two connections, which are spliced or else go through the fast path in different arenas.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
@@ -10,8 +10,16 @@ use std::time::Duration;
 
 use tasio_rig::Process;
 
-/// The far ends use calls that are too small to be elided.
+/// The far ends mostly use calls that are too small to be elided.
 const SMALL: usize = 8000;
+/// A splice takes a value by reference once it has carried it this often.
+const SENDS_TO_WARM_UP: usize = 5;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Path {
+    FastPath,
+    Splice,
+}
 
 /// A file that `cargo build --workspace` has made.
 pub(crate) fn built(name: &str) -> PathBuf {
@@ -19,9 +27,10 @@ pub(crate) fn built(name: &str) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| panic!("{name} is missing: run `cargo build --workspace` first"))
 }
 
-pub(crate) fn start_service() -> Process {
+pub(crate) fn start_service(path: Path) -> Process {
     let mut command = Command::new(built("tasio"));
-    let service = Process::start(command.args(["serve", "--no-splice"]).env_remove("LD_PRELOAD")).unwrap();
+    command.arg("serve").args((path == Path::FastPath).then_some("--no-splice"));
+    let service = Process::start(command.env_remove("LD_PRELOAD")).unwrap();
     while !service.stderr().contains("ready") {
         assert!(!service.has_exited(), "{}", service.stderr());
         std::thread::sleep(Duration::from_millis(2));
@@ -45,17 +54,19 @@ fn moved(result: io::Result<usize>) -> io::Result<usize> {
     })
 }
 
+fn set_option(socket: &TcpStream, name: libc::c_int, value: libc::c_int) {
+    // SAFETY: the pointer is to an `int`, whose size is given.
+    let set =
+        unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, (&raw const value).cast(), 4) };
+    assert_eq!(set, 0);
+}
+
 impl Link {
     fn new(near: TcpStream, far: TcpStream) -> Self {
         [&near, &far]
             .into_iter()
             .for_each(|end| end.set_nonblocking(true).and(end.set_nodelay(true)).unwrap());
-        let size: libc::c_int = 64 << 10;
-        // SAFETY: the pointer is to an `int`, whose size is given.
-        let set = unsafe {
-            libc::setsockopt(far.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVBUF, (&raw const size).cast(), 4)
-        };
-        assert_eq!(set, 0);
+        set_option(&far, libc::SO_RCVBUF, 64 << 10);
         Self { near, far, unread: VecDeque::new() }
     }
 
@@ -75,6 +86,7 @@ impl Link {
 pub(crate) struct Sockets {
     links: [Link; 2],
     service: Option<Process>,
+    path: Path,
     is_mortal: bool,
 }
 
@@ -86,14 +98,14 @@ fn connect() -> [Link; 2] {
 }
 
 impl Sockets {
-    pub(crate) fn new(is_mortal: bool) -> Self {
-        Self { links: connect(), service: None, is_mortal }
+    pub(crate) fn new(path: Path, is_mortal: bool) -> Self {
+        Self { links: connect(), service: None, path, is_mortal }
     }
 
     /// Has a service again, and connections through it.
     pub(crate) fn revive(&mut self) {
         if self.is_mortal && self.service.is_none() {
-            self.service = Some(start_service());
+            self.service = Some(start_service(self.path));
         }
         while !self.links.iter().all(Link::is_accelerated) {
             std::thread::sleep(Duration::from_millis(20));
@@ -126,9 +138,33 @@ impl Sockets {
         }
     }
 
+    /// How often a value must be sent and read before it goes by reference.
+    pub(crate) fn sends_to_warm_up(&self) -> usize {
+        if self.path == Path::Splice { SENDS_TO_WARM_UP } else { 0 }
+    }
+
+    /// Sends `from` on the first connection, whose far end reads it into `to` in calls that can be elided.
+    pub(crate) fn pass(&mut self, mut from: &[u8], mut to: &mut [u8]) {
+        self.check_all_sent();
+        let Link { near, far, .. } = &mut self.links[0];
+        while !to.is_empty() {
+            from = &from[moved(near.write(from)).unwrap()..];
+            let count = moved(far.read(to)).unwrap();
+            to = &mut to[count..];
+        }
+    }
+
+    /// Sets an option that a splice cannot carry out.
+    pub(crate) fn give_back(&self, from_far_end: bool) {
+        let Link { near, far, .. } = &self.links[0];
+        set_option(if from_far_end { far } else { near }, libc::SO_RCVLOWAT, 1);
+    }
+
     pub(crate) fn check_all_sent(&mut self) {
         for link in &mut self.links {
             while !link.unread.is_empty() {
+                // A give-back that the kernel had no room for goes on at the writer's next call.
+                moved(link.near.write(&[])).unwrap();
                 link.check_some().unwrap();
             }
         }
@@ -140,9 +176,9 @@ impl Sockets {
         self.links = connect();
     }
 
-    /// What had arrived by then must still be right. The kernel carries the rest of the case.
+    /// What had arrived by then must still be right. A splice goes on. Otherwise the kernel carries the rest of the case.
     pub(crate) fn kill_service(&mut self) {
-        if self.service.take().is_some() {
+        if self.service.take().is_some() && self.path == Path::FastPath {
             self.links.iter_mut().for_each(|link| while link.check_some().is_ok() {});
             self.links = connect();
         }

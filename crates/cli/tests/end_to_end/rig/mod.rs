@@ -1,5 +1,6 @@
 //! Private hosts, the cables between them and the processes on them.
 
+pub(crate) mod bare;
 mod cgroup;
 mod host;
 mod network;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+pub(crate) use bare::Bare;
 pub(crate) use cgroup::Cgroup;
 pub(crate) use host::{Host, NOBODY, Stack};
 pub(crate) use network::{Network, PEER_IP, TASIO_IP};

@@ -74,7 +74,7 @@ impl Splice {
                     .and_then(|it| Some(Run::Blob(&it.blob, reference.bytes_in(&it.blob, part)?)));
                 let Some(run) = run else {
                     // The offer may have been withdrawn since another reader took the bytes, or the holes were filled.
-                    if self.receives_by_reference() && self.incoming().consume(unread, 0) {
+                    if self.incoming().tail().has_holes() && self.incoming().consume(unread, 0) {
                         self.refuse_references(writer);
                     }
                     return Ok(None);

@@ -19,7 +19,7 @@ use self::accepting::Accepting;
 use self::mapped::Mapped;
 use self::offering::Offering;
 use super::Splice;
-use crate::lock;
+use crate::{Direction, lock};
 
 const SLOTS: usize = References::SLOTS as usize;
 
@@ -95,9 +95,12 @@ impl Blobs {
 }
 
 impl Splice {
-    /// Whether the peer may leave holes in the incoming ring.
-    pub fn receives_by_reference(&self) -> bool {
-        self.incoming().tail().has_holes()
+    /// Whether a call in this direction would come to zIO's hooks. zIO deals with any other as it does for the kernel.
+    pub fn can_elide(&self, direction: Direction) -> bool {
+        match direction {
+            Direction::In => self.incoming().tail().has_holes(),
+            Direction::Out => self.outgoing().tail().is_live(),
+        }
     }
 
     /// Copies into a sealed ring's holes what they stand for, so that anybody can resend it.
