@@ -6,8 +6,6 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 use tasio_elision::{HOOKS, Hooks, Memory, SendTarget, Sink, Source, Taken};
@@ -19,8 +17,6 @@ use crate::{Connection, Errno, Room};
 const MIN_REFERENCE: u32 = 8 << 10;
 
 static ZIO: OnceLock<Option<&'static Hooks>> = OnceLock::new();
-
-static HAS_SHARED: AtomicBool = AtomicBool::new(false);
 
 /// Finds zIO, for the connections that are made from now on. It takes the dynamic loader's lock.
 pub fn look_for_zio() {
@@ -59,9 +55,8 @@ pub(crate) fn zio_for(end: &End) -> Option<&'static Hooks> {
 
 /// Says that another process has, or is about to have, one of this one's sockets, and so its arena.
 pub(crate) fn note_sharing() {
-    HAS_SHARED.store(true, Relaxed);
     if let Some(zio) = zio() {
-        (zio.end_privacy)();
+        (zio.note_sharing)();
     }
 }
 
@@ -187,7 +182,7 @@ impl Connection {
         buffers: impl Iterator<Item = &'a [u8]>,
         more: bool,
     ) -> Result<Taken, Errno> {
-        let sink = Sink::Arena { view: self.end.arena().view(), is_private: !HAS_SHARED.load(Relaxed) };
+        let sink = Sink::Arena(self.end.arena().view());
         self.write_by_pieces(more, MIN_REFERENCE, buffers, |writer, buffer| {
             send(self.zio, sink, buffer, &mut |piece, key| writer.put(piece, key.try_into().unwrap_or(0)))
         })

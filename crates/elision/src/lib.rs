@@ -31,8 +31,8 @@ pub struct Hooks {
     pub receive: unsafe extern "C" fn(source: Source, run: Memory, buffer: Memory, waiting: usize) -> bool,
     /// Offers `buffer` to the target, piece by piece until one is not taken whole. Returns the bytes taken.
     pub send: unsafe extern "C" fn(target: &SendTarget, buffer: Memory) -> usize,
-    /// A socket is about to be shared, so no target is still [private](Sink::Arena).
-    pub end_privacy: extern "C" fn(),
+    /// Another process is about to have one of the sockets, and so its arena.
+    pub note_sharing: extern "C" fn(),
 }
 
 /// Where a received run lies.
@@ -52,12 +52,7 @@ pub enum Source {
 #[repr(C)]
 pub enum Sink {
     /// The chunks of its arena. A piece's key is its offset there, in a chunk that is pinned.
-    Arena {
-        /// The arena.
-        view: ArenaView,
-        /// Whether this process has never shared a socket with another, which could then read the arena.
-        is_private: bool,
-    },
+    Arena(ArenaView),
     /// Any bytes that never change. The same key with the same address always names the same byte.
     Blobs,
     /// Nothing.

@@ -38,23 +38,17 @@ pub(crate) fn are_plausible(buffers: &[iovec]) -> bool {
     buffers.iter().all(|buffer| range_of(buffer).end <= HIGHEST_ADDRESS)
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum DescriptorKind {
-    File,
-    SocketOrPipe,
-}
-
 /// A call on a private copy of `buffers`, if some are elided and `fd` lets others stand in for them. If it does
 /// not, they are filled, which is quicker than letting the kernel fault on them.
-pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<(Box<Call>, DescriptorKind)> {
+pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<Box<Call>> {
     if !may_be_elided(buffers) {
         return None;
     }
     if are_plausible(buffers)
-        && let Some(kind) = plain_kind(fd)
+        && is_plain(fd)
         && let Some(call) = Call::begin(buffers)
     {
-        return Some((call, kind));
+        return Some(call);
     }
     settle(buffers);
     None
@@ -68,9 +62,9 @@ pub(crate) fn settle(buffers: &[iovec]) {
     buffers.iter().for_each(|buffer| engine::settle(&range_of(buffer)));
 }
 
-/// What `fd` is, if it cares only for the bytes, and not for their address or how they are split. Direct
+/// Whether `fd` cares only for the bytes, and not for their address or how they are split. Direct
 /// I/O has rules of alignment, and devices and the kernel's own files take each buffer as a command.
-fn plain_kind(fd: c_int) -> Option<DescriptorKind> {
+fn is_plain(fd: c_int) -> bool {
     /// proc, sysfs, debugfs, tracefs, securityfs, selinuxfs, smackfs, apparmorfs, configfs, both
     /// cgroup file systems, efivarfs and functionfs.
     const CONTROL_FILE_SYSTEMS: [u32; 13] = [
@@ -89,18 +83,17 @@ fn plain_kind(fd: c_int) -> Option<DescriptorKind> {
         0x0a64_7361,
     ];
     if fd < 0 {
-        return None;
+        return false;
     }
     // SAFETY: the descriptor is only asked about, and a closed one gives an error.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
     match rustix::fs::fstat(fd).map(|status| FileType::from_raw_mode(status.st_mode)) {
-        Ok(FileType::Socket | FileType::Fifo) => Some(DescriptorKind::SocketOrPipe),
+        Ok(FileType::Socket | FileType::Fifo) => true,
         Ok(FileType::RegularFile) => {
             let is_control = |kind| CONTROL_FILE_SYSTEMS.iter().any(|&control| i64::from(control) == kind);
-            let is_plain = rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::DIRECT))
-                && rustix::fs::fstatfs(fd).is_ok_and(|system| !is_control(system.f_type));
-            is_plain.then_some(DescriptorKind::File)
+            rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| !flags.contains(OFlags::DIRECT))
+                && rustix::fs::fstatfs(fd).is_ok_and(|system| !is_control(system.f_type))
         }
-        _ => None,
+        _ => false,
     }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use libc::iovec;
 
-use crate::buffers::{self, DescriptorKind, range_of};
+use crate::buffers::{self, range_of};
 use crate::mappings::secrets;
 use crate::range::{Range, gaps, total};
 use crate::spans::{Content, Index, Piece, hints, original};
 use crate::stats::{self, Counter};
 use crate::sys::raw;
-use crate::{engine, output, policy, sockets};
+use crate::{engine, policy};
 
 /// Notes that the first `len` bytes of `buffers` hold input.
 pub(crate) fn mark(buffers: &[iovec], len: usize) {
@@ -41,10 +41,8 @@ pub(crate) unsafe fn try_alias(
         buffers::give_up(buffers);
         return None;
     }
-    let (mut alias, kind) = buffers::to_replace(fd, buffers)?;
-    let may_split = kind == DescriptorKind::File && alias.wanted.len() == 1;
-    alias.substitutes =
-        alias.wanted.iter().map(|buffer| substitute_for(&range_of(buffer), may_split)).collect();
+    let mut alias = buffers::to_replace(fd, buffers)?;
+    alias.substitutes = alias.wanted.iter().map(|buffer| substitute_for(&range_of(buffer))).collect();
     if alias.substitutes.iter().all(Option::is_none) {
         return None;
     }
@@ -65,9 +63,8 @@ pub(crate) unsafe fn try_alias(
     Some(result)
 }
 
-/// Where the input for `buffer` should go instead, if anywhere. If it `may_split`, that can be chunks which
-/// a connection could then send by reference.
-fn substitute_for(buffer: &Range, may_split: bool) -> Option<Content> {
+/// Where the input for `buffer` should go instead, if anywhere.
+fn substitute_for(buffer: &Range) -> Option<Content> {
     if !hints::may_be_elided(buffer) {
         return None;
     }
@@ -85,11 +82,7 @@ fn substitute_for(buffer: &Range, may_split: bool) -> Option<Content> {
     // A message that arrives in parts takes one original.
     let continued = || before.pieces().first()?.claim_what_follows(buffer.len());
     let fresh = || Piece::with_room(buffer.len(), buffer.start);
-    let in_arena = || {
-        let last = output::view(&[buffers::vector(buffer.start, buffer.len())]);
-        sockets::substitute_for_file(last.pieces().iter().find_map(Piece::original)?, buffer.len())
-    };
-    let room = || may_split.then(in_arena).flatten().or_else(|| Some(continued().or_else(fresh)?.into()));
+    let room = || continued().or_else(fresh).map(Content::from);
     let substitute = (pays && fits && !secrets::may_be_in(buffer, absent)).then(room).flatten();
     if substitute.is_none() {
         engine::settle(buffer);

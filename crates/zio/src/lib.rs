@@ -99,7 +99,7 @@ fn write_report(fields: &mut report::Fields) {
 extern "C" fn before_fork() {
     engine::restore_spans_in_child();
     persist::before_fork();
-    sockets::end_privacy();
+    sockets::note_sharing();
     std::mem::forget(Pause::begin());
 }
 

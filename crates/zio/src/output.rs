@@ -23,7 +23,7 @@ pub(crate) fn try_gather(
         buffers::give_up(buffers);
         return None;
     }
-    let (mut gather, _) = buffers::to_replace(fd, buffers)?;
+    let mut gather = buffers::to_replace(fd, buffers)?;
     let content = view(&gather.wanted);
     if content.is_all_in_program() {
         return None;
@@ -49,7 +49,7 @@ pub(crate) fn in_place(buffers: &[iovec]) -> Content {
 
 /// What the program would read in `buffers`. The list must not be in the program's memory, since this may take
 /// the lock.
-pub(crate) fn view(buffers: &[iovec]) -> Content {
+fn view(buffers: &[iovec]) -> Content {
     let now = raw::now();
     let read = |index: &Index| {
         let mut content = Content::with_capacity(8);

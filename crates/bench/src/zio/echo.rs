@@ -2,15 +2,15 @@
 //! returning it. Every table has a control: the same server making no copies, without zIO.
 
 use std::hint::black_box;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::sync::mpsc;
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use rustix::net::{RecvFlags, recv};
 
 use super::server::{ServerHome, ServerProcess};
 use super::{Options, Trial, noise, print_heading, size_label};
@@ -166,7 +166,11 @@ fn drive(mut stream: &TcpStream, messages: &[Vec<u8>], reply: &mut [u8], end: In
 pub(super) fn discard(stream: &TcpStream, room: &mut [u8]) -> Result<()> {
     let mut done = 0;
     while done < room.len() {
-        let (_, dropped) = recv(stream, &mut room[done..], RecvFlags::TRUNC)?;
+        let rest = &mut room[done..];
+        // SAFETY: the buffer has that many bytes. The call goes through libc, so that tasio's socket library sees it.
+        let dropped =
+            unsafe { libc::recv(stream.as_raw_fd(), rest.as_mut_ptr().cast(), rest.len(), libc::MSG_TRUNC) };
+        let dropped = usize::try_from(dropped).map_err(|_| io::Error::last_os_error())?;
         ensure!(dropped != 0, "the server closed a connection");
         done += dropped;
     }

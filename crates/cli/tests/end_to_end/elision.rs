@@ -59,13 +59,6 @@ fn one_buffer_goes_to_many_listeners_by_reference() {
 }
 
 #[test]
-fn a_file_is_read_into_chunks_that_are_sent_as_they_were_then() {
-    let Some(host) = Host::on(Stack::Unspliced) else { return };
-    let [_, referenced] = run(&host, "read_files 30", "fetch 30");
-    assert!(referenced > 27 * MESSAGE, "{referenced}");
-}
-
-#[test]
 fn a_program_may_keep_more_than_the_cap_beyond_the_connection_and_the_service() {
     let Some(mut host) = Host::on(Stack::Unspliced) else { return };
     let server = serve(&host, "hoard 400");

@@ -61,24 +61,6 @@ def feed(count, messages):
             expect(listener, message(number, 64 << 10))
 
 
-def read_files(count):
-    """Sends what a file held, after it has been overwritten."""
-    [connection], buffer, file = accept(), bytearray(SIZE), os.open("file", os.O_RDWR | os.O_CREAT)
-    for number in range(count):
-        os.pwrite(file, message(number), 0)
-        assert os.preadv(file, [buffer], 0) == SIZE
-        os.pwrite(file, bytes(SIZE), 0)
-        connection.sendall(buffer)
-        assert connection.recv(1) == b"."
-
-
-def fetch(count):
-    [connection] = connect()
-    for number in range(count):
-        expect(connection, message(number))
-        connection.send(b".")
-
-
 def hoard(count):
     """Keeps all that comes, and looks at it only when told that the service has gone."""
     [connection], kept = accept(), [bytearray(SIZE) for _ in range(count)]

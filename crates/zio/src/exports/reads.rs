@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
-use tasio_interpose::{errno, exports, next};
+use tasio_interpose::{errno, exports};
 
 use super::arguments::{Form, PLAIN_FILE_FLAGS, count_of, is_plausible, vectors};
 use super::copies::__chk_fail;
@@ -18,7 +18,6 @@ const PLAIN_FLAGS: c_int =
 
 /// Makes a call that fills `buffers()`. It is given substitutes for them, or `None` to use the
 /// program's own arguments, which are not looked at unless they may be elided or the call succeeds.
-/// Only for a file can there be more substitutes than buffers.
 ///
 /// The guard is held throughout, so that copies made by a library that is loaded after zIO are left alone.
 #[inline]
@@ -46,15 +45,15 @@ unsafe fn receive<'a>(
 }
 
 /// Exports of `name(fd, buffer, len, ...)`, each with its `_FORTIFY_SOURCE` form, which takes the buffer's room after
-/// any offset. A call that can read `files` may have several substitutes, and then becomes a vectored one.
+/// any offset.
 macro_rules! single {
-    ($($name:ident, $checked:ident($($offset:ident: $width:ty)?; $($argument:ident: $type:ty),*) if $plain:expr, files $files:literal $vectored:ident;)*) => {$(
+    ($($name:ident, $checked:ident($($offset:ident: $width:ty)?; $($argument:ident: $type:ty),*) if $plain:expr;)*) => {$(
         exports! {
             fn $name(fd: c_int, buffer: *mut c_void, len: usize, $($offset: $width,)? $($argument: $type),*) -> isize = |_, next| {
                 let own = [iovec { iov_base: buffer, iov_len: len }];
-                receive(fd, Form::One, $plain, || &own, |other| match other.unwrap_or(&own) {
-                    many @ [_, _, ..] if $files => next!($vectored: fn(c_int, *const iovec, c_int, $($width)?) -> isize)(fd, many.as_ptr(), count_of(many), $($offset)?),
-                    one => next(fd, one[0].iov_base, one[0].iov_len, $($offset,)? $($argument),*),
+                receive(fd, Form::One, $plain, || &own, |other| {
+                    let one = other.unwrap_or(&own)[0];
+                    next(fd, one.iov_base, one.iov_len, $($offset,)? $($argument),*)
                 })
             };
         }
@@ -68,11 +67,11 @@ macro_rules! single {
 }
 
 single! {
-    read, __read_chk(;) if true, files true readv;
-    pread, __pread_chk(offset: off_t;) if true, files true preadv64;
-    pread64, __pread64_chk(offset: off_t;) if true, files true preadv64;
-    recv, __recv_chk(; flags: c_int) if flags & !PLAIN_FLAGS == 0, files false readv;
-    recvfrom, __recvfrom_chk(; flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) if flags & !PLAIN_FLAGS == 0, files false readv;
+    read, __read_chk(;) if true;
+    pread, __pread_chk(offset: off_t;) if true;
+    pread64, __pread64_chk(offset: off_t;) if true;
+    recv, __recv_chk(; flags: c_int) if flags & !PLAIN_FLAGS == 0;
+    recvfrom, __recvfrom_chk(; flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) if flags & !PLAIN_FLAGS == 0;
 }
 
 /// Exports of `name(fd, buffers, count, ...)`.

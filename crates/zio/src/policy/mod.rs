@@ -19,7 +19,7 @@ pub(crate) use self::sites::Sites;
 
 /// Larger copies and reads are left alone.
 pub(crate) const MAX_COPY: usize = 64 << 20;
-/// No more of a buffer than this is adopted for a socket, or put in an arena.
+/// No more of a buffer than this is adopted for a socket.
 pub(crate) const MAX_MESSAGE: usize = 16 << 20;
 /// The most spans. Each can add two to the 65,530 mappings that a process may have.
 pub(crate) const MAX_SPANS: usize = 2048;

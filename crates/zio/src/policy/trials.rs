@@ -44,44 +44,59 @@ impl Epoch {
     }
 }
 
-/// The prices of the latest epochs under one choice.
+/// The prices of the latest epochs, by one clock.
 #[derive(Clone, Copy)]
-struct Samples {
-    cpu: [u64; SAMPLES],
-    elapsed: [u64; SAMPLES],
+struct Prices {
+    latest: [u64; SAMPLES],
     count: usize,
 }
 
-impl Samples {
-    const NONE: Self = Self { cpu: [0; SAMPLES], elapsed: [0; SAMPLES], count: 0 };
+impl Prices {
+    const NONE: Self = Self { latest: [0; SAMPLES], count: 0 };
 
-    fn add(&mut self, epoch: &Epoch) {
-        self.cpu[self.count % SAMPLES] = epoch.price(epoch.cpu_time);
-        self.elapsed[self.count % SAMPLES] = epoch.price(epoch.elapsed);
+    fn add(&mut self, price: u64) {
+        self.latest[self.count % SAMPLES] = price;
         self.count += 1;
     }
 
-    fn percentile(&self, mut prices: [u64; SAMPLES], percent: usize) -> u64 {
-        let prices = &mut prices[..self.count.clamp(1, SAMPLES)];
+    fn percentile(mut self, percent: usize) -> u64 {
+        let prices = &mut self.latest[..self.count.clamp(1, SAMPLES)];
         prices.sort_unstable();
         prices[prices.len() * percent / 100]
     }
 
-    fn cpu_price(&self) -> u64 {
-        self.percentile(self.cpu, 50)
+    fn median(self) -> u64 {
+        self.percentile(50)
     }
 
-    fn is_cheaper_than(&self, other: &Self) -> bool {
-        self.cpu_price() < other.cpu_price() / 100 * (100 - LEAST_GAIN)
+    fn are_below(self, other: Self) -> bool {
+        self.median() < other.median() / 100 * (100 - LEAST_GAIN)
     }
 
-    /// Elapsed time also follows the load that is offered, so only a difference in nearly all samples counts.
-    fn is_slower_than(&self, other: &Self) -> bool {
-        self.percentile(self.elapsed, 25) / 100 * (100 - LEAST_GAIN) > other.percentile(other.elapsed, 70)
+    /// Whether nearly all of them are below nearly all of the others, which noise seldom brings about.
+    fn are_clearly_below(self, other: Self) -> bool {
+        self.percentile(70) < other.percentile(25) / 100 * (100 - LEAST_GAIN)
+    }
+}
+
+/// What the latest epochs under one choice have cost.
+#[derive(Clone, Copy)]
+struct Samples {
+    cpu: Prices,
+    elapsed: Prices,
+}
+
+impl Samples {
+    const NONE: Self = Self { cpu: Prices::NONE, elapsed: Prices::NONE };
+
+    fn add(&mut self, epoch: &Epoch) {
+        self.cpu.add(epoch.price(epoch.cpu_time));
+        self.elapsed.add(epoch.price(epoch.elapsed));
     }
 
+    /// Elapsed time also follows the load that is offered, so only a clear loss of it counts.
     fn is_better_than(&self, other: &Self) -> bool {
-        self.is_cheaper_than(other) && !self.is_slower_than(other)
+        self.cpu.are_below(other.cpu) && !other.elapsed.are_clearly_below(self.elapsed)
     }
 }
 
@@ -149,27 +164,22 @@ impl Trials {
         }
     }
 
-    /// Every other trial is of all against none. Those between take the sites one by one.
+    /// The trials are of all sites against none. After every other one, a single site has a trial.
     fn due_challenger(&self, seen: Sites) -> Option<Sites> {
-        let is_eliding = self.chosen != Sites::NONE;
-        if self.samples.count < if self.finished == 0 { FIRST_SAMPLES } else { SETTLING_UP + SAMPLES } {
-            return None;
-        } else if is_eliding && self.samples.cpu_price() / (100 + ALARM) > self.plain_price / 100 {
-            return Some(Sites::NONE);
-        } else if self.rest.0 != 0 && self.rest.1 != 0 {
+        if self.samples.cpu.count < if self.finished == 0 { FIRST_SAMPLES } else { SETTLING_UP + SAMPLES } {
             return None;
         }
+        let is_rested = self.rest.0 == 0 || self.rest.1 == 0;
         let site = seen.in_turn(self.finished / 2).filter(|&site| self.finished % 2 == 1 && site != seen);
-        Some(match site {
-            Some(site) if is_eliding => self.chosen.toggled(site),
-            Some(site) => Sites::ALL.toggled(site),
-            None if is_eliding => Sites::NONE,
-            None => Sites::ALL,
-        })
+        if self.chosen == Sites::NONE {
+            return is_rested.then(|| site.map_or(Sites::ALL, |site| Sites::ALL.toggled(site)));
+        }
+        let is_alarming = self.samples.cpu.median() / (100 + ALARM) > self.plain_price / 100;
+        if is_rested || is_alarming { Some(Sites::NONE) } else { site.map(|site| self.chosen.toggled(site)) }
     }
 
     fn continue_trial(&mut self, mut trial: Trial, epoch: &Epoch) {
-        let expected = epoch.time_at(trial.baseline.cpu_price());
+        let expected = epoch.time_at(trial.baseline.cpu.median());
         let allowance = expected.max(self.epoch_length).saturating_mul(SETTLING_UP as u64);
         // One epoch may hold any amount of other work, and so must not end a trial by itself.
         trial.spent += epoch.cpu_time.min(expected + allowance / 2);
@@ -177,31 +187,43 @@ impl Trials {
         let elides_more = trial.challenger.contains(self.chosen);
         if trial.spent > trial.expected + allowance {
             self.finish(&trial, false);
-        } else if self.samples.count < SAMPLES + if elides_more { SETTLING_UP } else { SETTLING_DOWN } {
+        } else if self.samples.cpu.count < SAMPLES + if elides_more { SETTLING_UP } else { SETTLING_DOWN } {
             self.trial = Some(trial);
         } else if trial.challenger == Sites::NONE {
             // Elision has to prove its gain each time.
             self.finish(&trial, !trial.baseline.is_better_than(&self.samples));
         } else {
-            self.finish(&trial, self.samples.is_better_than(&trial.baseline));
+            // One site's part is often smaller than the noise.
+            let is_sure =
+                self.chosen == Sites::NONE || self.samples.cpu.are_clearly_below(trial.baseline.cpu);
+            self.finish(&trial, is_sure && self.samples.is_better_than(&trial.baseline));
         }
     }
 
     fn finish(&mut self, trial: &Trial, has_won: bool) {
+        let cost = trial.spent.abs_diff(trial.expected);
         if trial.challenger == Sites::NONE {
-            self.plain_price = self.samples.cpu_price();
-        } else if self.chosen == Sites::NONE {
-            self.plain_price = trial.baseline.cpu_price();
+            self.plain_price = self.samples.cpu.median();
+        }
+        let rest = match (self.chosen, trial.challenger) {
+            // A program gets quicker as it warms up, which favours the later choice. So a gain is checked at once.
+            (Sites::NONE, _) if has_won => Some(0),
+            (_, Sites::NONE) if !has_won && trial.baseline.cpu.are_clearly_below(self.samples.cpu) => {
+                Some(cost)
+            }
+            (_, Sites::NONE) if !has_won => Some(trial.spent / 32),
+            // Noise can hide what it has cost to make spans.
+            (Sites::NONE, _) | (_, Sites::NONE) => Some(cost.max(trial.spent / 8)),
+            _ => None,
+        };
+        if let Some(cost) = rest {
+            self.rest = (cost.saturating_mul(REST_FACTOR), LONGEST_REST);
         }
         if has_won {
             self.chosen = trial.challenger;
         } else {
             self.samples = Samples::NONE;
         }
-        // Noise can hide a small difference. Making spans again costs more than trying real copies does.
-        let least_cost = trial.spent / if self.chosen == Sites::NONE { 8 } else { 32 };
-        let cost = trial.spent.abs_diff(trial.expected).max(least_cost);
-        self.rest = (cost.saturating_mul(REST_FACTOR), LONGEST_REST);
         self.epoch_length = (2 * self.epoch_length).min(LONGEST_EPOCH);
         self.finished = self.finished.wrapping_add(1).max(1);
     }
@@ -305,6 +327,16 @@ mod tests {
         assert!(program.trials.is_resting());
         program.run(61, when_eliding([50, 50]));
         assert_eq!(program.trials.chosen, Sites::ALL);
+    }
+
+    #[test]
+    fn a_slow_start_is_not_taken_for_a_gain() {
+        let mut epochs = 0;
+        let [cpu, _] = Program::new(Sites::SEND).run(2, |enabled| {
+            epochs += 1;
+            if epochs < 6 { [500; 2] } else { when_eliding([130; 2])(enabled) }
+        });
+        assert!(cpu <= 103, "{cpu}");
     }
 
     #[test]

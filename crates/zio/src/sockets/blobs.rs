@@ -4,9 +4,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tasio_queues::Blob;
 
-use crate::policy;
 use crate::range::Range;
-use crate::spans::{Original, Piece, SpanMap, original};
+use crate::spans::{Original, Piece, original};
 use crate::sys::try_lock_briefly;
 
 /// The originals that were last made of blobs, so that the parts of a message share one. Each has a lock of its own.
@@ -17,9 +16,9 @@ pub(super) fn borrow(blob: &Blob, run: &Range) -> Option<Piece> {
     let start = blob.bytes().as_ptr().addr();
     let mut recent = try_lock_briefly(&RECENT[start % RECENT.len()])?;
     let original = recent.upgrade().filter(|original| original.start() == start).or_else(|| {
-        let has_room =
-            original::held() + blob.bytes().len() <= policy::MAX_HELD && SpanMap::get_owned().is_some();
-        has_room.then(|| Original::in_blob(blob.clone())).inspect(|new| *recent = Arc::downgrade(new))
+        original::may_borrow(blob.bytes().len())
+            .then(|| Original::in_blob(blob.clone()))
+            .inspect(|new| *recent = Arc::downgrade(new))
     })?;
     Some(Piece::in_original(original, run.start, run.len()))
 }

@@ -3,17 +3,16 @@
 //! zIO maps each arena again for itself, since the client unmaps it when it has no more use for it, and
 //! the fault handler, which drops originals, cannot call into another library.
 
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
 use tasio_queues::{Arena, ArenaView, Pin};
 
+use crate::engine;
 use crate::guard::Guard;
-use crate::range::{Range, intersection, range_at};
-use crate::spans::{Content, Original, Piece, SpanMap, original};
+use crate::spans::{Original, Piece, original};
 use crate::sys::try_lock_briefly;
-use crate::{engine, policy};
 
 /// How many chunks that are being received into are remembered.
 const RECENT: usize = 128;
@@ -32,15 +31,15 @@ impl ArenaTable {
 
 static KNOWN: Mutex<ArenaTable> = Mutex::new(ArenaTable::new());
 
-/// How often a socket or an arena has been shared with another process.
-pub(super) static SHARINGS: AtomicU32 = AtomicU32::new(0);
+/// Whether a socket or an arena has been shared with another process.
+static HAS_SHARED: AtomicBool = AtomicBool::new(false);
 
 /// Gives up this process's pins, if other processes may go on using their arenas. That takes filling the spans,
 /// since other threads may read them until the end.
 pub(crate) fn unpin_at_exit() {
     let is_mapped = |(_, arena): &(_, Weak<Arena>)| arena.strong_count() != 0;
     let has_arenas = || try_lock_briefly(&KNOWN).is_some_and(|known| known.arenas.iter().any(is_mapped));
-    let is_shared = SHARINGS.load(Relaxed) != 0;
+    let is_shared = HAS_SHARED.load(Relaxed);
     if let Some(_guard) = Guard::enter().filter(|_| is_shared && has_arenas()) {
         std::mem::forget(engine::Pause::begin());
     }
@@ -55,15 +54,15 @@ pub(crate) fn forget_in_child() {
 }
 
 /// Notes that another process is about to share one of the arenas.
-pub(crate) extern "C" fn end_privacy() {
-    SHARINGS.fetch_add(1, Relaxed);
+pub(crate) extern "C" fn note_sharing() {
+    HAS_SHARED.store(true, Relaxed);
 }
 
 /// zIO's own mapping of an arena.
 ///
 /// # Safety
 /// The client's own mapping is still there.
-pub(super) unsafe fn arena(view: ArenaView) -> Option<Arc<Arena>> {
+unsafe fn arena(view: ArenaView) -> Option<Arc<Arena>> {
     let mut known = try_lock_briefly(&KNOWN)?;
     let found =
         known.arenas.iter().filter(|(other, _)| *other == view).find_map(|(_, arena)| arena.upgrade());
@@ -74,10 +73,6 @@ pub(super) unsafe fn arena(view: ArenaView) -> Option<Arc<Arena>> {
         known.arenas.push((view, Arc::downgrade(&arena)));
         Some(arena)
     })
-}
-
-fn has_room(len: usize) -> bool {
-    original::held() + len.next_multiple_of(Pin::LEN) <= policy::MAX_HELD && SpanMap::get_owned().is_some()
 }
 
 /// The `len` bytes at `offset` of an arena, where they lie, if their chunk can be pinned.
@@ -94,25 +89,9 @@ pub(super) unsafe fn borrow(view: ArenaView, offset: u32, len: usize) -> Option<
     let recent = try_lock_briefly(&KNOWN)?.recent[slot].upgrade();
     recent.and_then(piece).or_else(|| {
         // SAFETY: the caller's promise.
-        let arena = has_room(len).then(|| unsafe { arena(view) })??;
+        let arena = original::may_borrow(Pin::LEN).then(|| unsafe { arena(view) })??;
         let original = Original::in_chunk(Pin::share(&arena, offset)?);
         try_lock_briefly(&KNOWN)?.recent[slot] = Arc::downgrade(&original);
         piece(original)
     })
-}
-
-/// Enough spare chunks for `len` bytes, which the caller fills before anyone else sees them.
-pub(super) fn take(arena: &Arc<Arena>, len: usize) -> Option<Vec<Arc<Original>>> {
-    has_room(len)
-        .then(|| (0..len.div_ceil(Pin::LEN)).map(|_| Pin::take(arena).map(Original::in_chunk)).collect())?
-}
-
-/// The bytes at `offsets`, in chunks that are filled one after another.
-pub(super) fn slice(chunks: &[Arc<Original>], offsets: &Range) -> Content {
-    let piece = |index: usize| {
-        let part = intersection(&range_at(index * Pin::LEN, Pin::LEN), offsets);
-        let chunk = &chunks[index];
-        Piece::in_original(Arc::clone(chunk), chunk.start() + part.start % Pin::LEN, part.len())
-    };
-    (offsets.start / Pin::LEN..offsets.end.div_ceil(Pin::LEN)).map(piece).collect()
 }

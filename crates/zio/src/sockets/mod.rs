@@ -11,8 +11,7 @@ mod send;
 use tasio_elision::{Hooks, Memory, SendTarget, Source};
 use tasio_queues::ABI_VERSION;
 
-pub(crate) use self::chunks::{end_privacy, forget_in_child, unpin_at_exit};
-pub(crate) use self::send::substitute_for_file;
+pub(crate) use self::chunks::{forget_in_child, note_sharing, unpin_at_exit};
 use crate::guard::Guard;
 use crate::range::{Range, range_at};
 use crate::spans::{Piece, hints};
@@ -20,7 +19,7 @@ use crate::sys::copy_bytes;
 use crate::{engine, policy};
 
 #[unsafe(export_name = "tasio_zio_hooks")]
-static HOOKS: Hooks = Hooks { version: ABI_VERSION, concerns, receive, send, end_privacy };
+static HOOKS: Hooks = Hooks { version: ABI_VERSION, concerns, receive, send, note_sharing };
 
 /// Whether the hooks want a part in reading into, or writing from, `buffer`.
 #[inline]

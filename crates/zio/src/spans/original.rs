@@ -2,17 +2,17 @@
 
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, Weak};
 
 use rustix::mm;
-use smallvec::SmallVec;
 use tasio_persist::{Lease, Log, Part};
-use tasio_queues::{Arena, ArenaView, Blob, Pin};
+use tasio_queues::{ArenaView, Blob, Pin};
 
 use super::hints::SpanMap;
 use super::log_room;
+use crate::policy;
 use crate::range::{Range, range_at};
 use crate::sys::pages;
 
@@ -38,6 +38,11 @@ pub(crate) fn held() -> usize {
     HELD.load(Relaxed)
 }
 
+/// Whether `len` bytes of shared memory may become an original. The child of a `fork` that bypassed libc makes none.
+pub(crate) fn may_borrow(len: usize) -> bool {
+    held() + len <= policy::MAX_HELD && SpanMap::get_owned().is_some()
+}
+
 /// Memory that is written once, from front to back, and then only read.
 pub(crate) struct Original {
     memory: Range,
@@ -46,8 +51,6 @@ pub(crate) struct Original {
     serial: AtomicU64,
     /// Where the next input may go, or zero while some is arriving.
     unused_from: AtomicUsize,
-    /// This lock is only ever tried, never waited for.
-    pub(crate) send_history: Mutex<SendHistory>,
 }
 
 enum Kind {
@@ -77,25 +80,6 @@ impl Drop for PinnedChunk {
             unsafe { ManuallyDrop::drop(&mut self.pin) };
         }
     }
-}
-
-/// Which of an original's bytes have been sent on tasio's connections, and where to.
-#[derive(Default)]
-pub(crate) struct SendHistory {
-    /// From the first address that has been sent to the last. An original is written from front to back,
-    /// so all that lies between has been written too.
-    pub(crate) sent: Range,
-    pub(crate) twins: SmallVec<[Twin; 1]>,
-    /// The arena of the last send, if no other process could read it, and the count of sharings at that time.
-    pub(crate) private_arena: Option<(Arc<Arena>, u32)>,
-}
-
-/// A copy of the original's bytes at `of`, in chunks of an arena.
-pub(crate) struct Twin {
-    pub(crate) arena: Weak<Arena>,
-    pub(crate) view: ArenaView,
-    pub(crate) of: Range,
-    pub(crate) chunks: Vec<Arc<Original>>,
 }
 
 impl Original {
@@ -181,13 +165,7 @@ impl Original {
 
     fn new(memory: Range, kind: Kind) -> Arc<Self> {
         HELD.fetch_add(memory.len(), Relaxed);
-        Arc::new(Self {
-            memory,
-            kind,
-            serial: AtomicU64::new(0),
-            unused_from: AtomicUsize::new(0),
-            send_history: Mutex::default(),
-        })
+        Arc::new(Self { memory, kind, serial: AtomicU64::new(0), unused_from: AtomicUsize::new(0) })
     }
 
     /// Offers the room from `address` on to the next input. A borrowed original's room is not zIO's to give.
