@@ -31,7 +31,7 @@ const MAX_GAP_WITH_A_GRANT: u64 = 32;
 /// A splice that ends before it has moved this many bytes doubles the wait for the next, up to the limit.
 const BYTES_OF_A_GOOD_SPLICE: u64 = 16 << 10;
 const MAX_DOUBLINGS: u32 = 10;
-/// So does one on the device that ends within this time, since each freeze and each thaw is a pause.
+/// A splice on the device doubles it if it ends within this time, since each freeze and each thaw is a pause.
 const MILLIS_OF_A_GOOD_FREEZE: u64 = 1000;
 /// A connection whose other end has not been offered after both of these is taken to lead to another host.
 const CALLS_FOR_A_MATCH: u64 = 4096;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustix::event::{Timespec, poll};
 use tasio_control::{ReceivedFds, discovery};
 use tasio_queues::control::{Reply, Request};
-pub use tasio_queues::system::coarse_now;
+use tasio_queues::system::coarse_now;
 use tasio_queues::{
     AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, End, Handle, Producer,
     Shared, Terms,

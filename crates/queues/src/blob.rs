@@ -25,8 +25,8 @@ pub struct BlobId(pub u64);
 #[derive(Clone, Copy)]
 pub struct BlobFile<'a> {
     fd: BorrowedFd<'a>,
-    /// No other blob has it while this one lasts.
-    pub inode: u64,
+    /// Its device and inode, which no other blob has while this one lasts.
+    pub identity: [u64; 2],
     len: usize,
 }
 
@@ -52,7 +52,7 @@ impl<'a> BlobFile<'a> {
             fs::fstat(fd).ok().filter(|status| status.st_blocks.saturating_mul(512) >= status.st_size)?;
         let len =
             status.st_size.try_into().ok().filter(|len| (Blob::MIN_LEN..=Blob::MAX_LEN).contains(len))?;
-        Some(Self { fd, inode: status.st_ino, len })
+        Some(Self { fd, identity: [status.st_dev, status.st_ino], len })
     }
 
     /// How many bytes the blob has.

@@ -21,6 +21,8 @@ pub(crate) struct Plan {
     pub(crate) absent: Ranges,
     /// The parts that are to become spans.
     pub(crate) drops: Ranges,
+    /// Whether the source has just become a span, which is then made ready for [`relay`].
+    pub(crate) has_adopted: bool,
 }
 
 /// Which of a copy's buffers may get new spans.
@@ -103,7 +105,10 @@ unsafe fn relay(to: &Range, from: &Range) -> bool {
 fn survey(index: &Index, to: &Range, from: &Range, now: u64) -> Result<(Plan, Ranges), Busy> {
     let mut source = Content::with_capacity(8);
     index.view(from, now, &mut source)?;
-    Ok((Plan { source, absent: index.covered(to), drops: Ranges::new() }, index.covered(from)))
+    Ok((
+        Plan { source, absent: index.covered(to), drops: Ranges::new(), has_adopted: false },
+        index.covered(from),
+    ))
 }
 
 /// `None` means a real copy.
@@ -115,7 +120,7 @@ fn plan(to: &Range, from: &Range, scope: NewSpans, may_have_spans: bool) -> Opti
     let surveyed = may_have_spans.then(|| engine::read_index(|index| survey(index, to, from, now))).flatten();
     let (plan, from_absent) = surveyed.unwrap_or_else(|| {
         let source = Piece::in_program(from.clone()).into();
-        (Plan { source, absent: Ranges::new(), drops: Ranges::new() }, Ranges::new())
+        (Plan { source, absent: Ranges::new(), drops: Ranges::new(), has_adopted: false }, Ranges::new())
     });
     let drops = if scope == NewSpans::Neither {
         Ranges::new()
@@ -154,7 +159,7 @@ fn plan_under_lock(
     let (plan, _) = survey(steps.index(), to, from, raw::now()).ok()?;
     let mut drops = steps.usable(to, drops);
     drops.retain(|pages| steps.absent(pages).is_empty());
-    Some(Plan { drops, ..plan })
+    Some(Plan { drops, has_adopted: !adoptions.is_empty(), ..plan })
 }
 
 /// Makes the copy as planned, and returns how many bytes were skipped. After `None` the copy has yet to be made.
@@ -162,7 +167,7 @@ fn plan_under_lock(
 /// # Safety
 /// As for [`try_elide`].
 pub(crate) unsafe fn carry_out(plan: Plan, to: &Range, from: &Range) -> Option<usize> {
-    let Plan { mut source, absent, drops } = plan;
+    let Plan { mut source, absent, drops, has_adopted } = plan;
     let offsets = |part: &Range| part.start - to.start..part.end - to.start;
     if absent.is_empty() && drops.is_empty() && source.is_all_in_program() {
         return None;
@@ -191,7 +196,7 @@ pub(crate) unsafe fn carry_out(plan: Plan, to: &Range, from: &Range) -> Option<u
             elided
         })
     };
-    let elided = match (absent.is_empty(), drops.is_empty()) {
+    let elided = match (absent.is_empty(), drops.is_empty() && !has_adopted) {
         (true, true) => Ranges::new(),
         (false, true) => engine::overwrite(to.start, &source, &absent),
         (_, false) => assign().unwrap_or_default(),

@@ -10,9 +10,11 @@ macro_rules! counters {
         #[derive(Clone, Copy)]
         pub(crate) enum Counter {
             $($(#[$doc])* $counter,)*
-            /// The bytes that the program has asked to have moved. This and the next are not reported.
+            /// The bytes that the program has asked to have moved. This and the rest are not reported.
             Work,
-            /// The same, counting no operation for more than the threshold.
+            /// Buffers that were filled because the policy wanted real copies.
+            GivenUp,
+            /// The work, counting no operation for more than the threshold.
             Operations,
         }
         const NAMES: &[&str] = &[$($name,)*];

@@ -53,8 +53,8 @@ pub(super) fn by_fraction_touched(options: &Options) -> Result<()> {
 fn table(options: &Options, varied: &str, rows: impl IntoIterator<Item = (String, Workload)>) -> Result<()> {
     print_heading(varied, "MiB/s", &["No copies"]);
     for (label, workload) in rows {
-        let control = start(Workload { copies: 0, ..workload }, false)?;
-        options.compare(&label, |zio| start(workload, zio), Some(control))?;
+        let control = || start(Workload { copies: 0, ..workload }, false);
+        options.compare(&label, &|zio| start(workload, zio), Some(&control))?;
     }
     Ok(())
 }

@@ -19,11 +19,14 @@ use crate::statistics::median;
 pub(crate) struct Options {
     #[command(subcommand)]
     experiment: Experiment,
-    /// For how many slices of 50 ms each server is loaded.
-    #[arg(long, global = true, default_value_t = 40, value_parser = clap::value_parser!(u16).range(1..))]
+    /// For how many slices of 50 ms each server is loaded in a round.
+    #[arg(long, global = true, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
     slices: u16,
+    /// How often the servers are started afresh. A process's layout in memory changes its speed by up to a tenth.
+    #[arg(long, global = true, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
     /// The sizes, in KiB, at which Redis, Python and Node are measured.
-    #[arg(long, global = true, value_delimiter = ',', default_value = "64,256,512,1024,4096", value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, global = true, value_delimiter = ',', default_value = "64,256,1024,4096", value_parser = clap::value_parser!(u16).range(1..))]
     sizes: Vec<u16>,
     /// Splices the connections, both with zIO and without. Otherwise they are the kernel's.
     #[arg(long, global = true)]
@@ -84,11 +87,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Experiment::Node => options.by_size("MiB/s", echo::node),
         Experiment::Icecast => {
             print_heading("Listeners", "MiB/s", &[]);
-            options.compare(&icecast::LISTENERS.to_string(), icecast::live, None)
+            options.compare(&icecast::LISTENERS.to_string(), &icecast::live, None)
         }
         Experiment::Mongo => {
             print_heading("Document", "inserts/s", &[]);
-            options.compare("1 MB", mongo::insert, None)
+            options.compare("1 MB", &mongo::insert, None)
         }
         Experiment::EchoServer(workload) => echo::serve(workload),
     }
@@ -102,6 +105,9 @@ struct Trial {
     /// Whether the server exits by itself when its clients have gone.
     exits: bool,
 }
+
+/// Starts a server, with zIO or without.
+type Start<'a> = &'a dyn Fn(bool) -> Result<Trial>;
 
 /// What a server did in one slice.
 struct Slice {
@@ -132,25 +138,30 @@ impl Options {
     fn compare(
         &self,
         label: &str,
-        start: impl Fn(bool) -> Result<Trial>,
-        control: Option<Trial>,
+        start: Start<'_>,
+        control: Option<&dyn Fn() -> Result<Trial>>,
     ) -> Result<()> {
-        let mut trials: Vec<_> = [start(false)?, start(true)?].into_iter().chain(control).collect();
-        let turn = |_| trials.iter_mut().map(Trial::run_slice).collect();
-        let turns: Vec<Vec<Slice>> = (0..self.slices).map(turn).collect::<Result<_>>()?;
-        let elided_shares = trials.into_iter().map(Trial::finish).collect::<Result<Vec<_>>>()?;
-
+        let mut turns = Vec::<Vec<Slice>>::new();
+        let mut elided_shares = Vec::new();
+        for _ in 0..self.rounds {
+            let trials = [start(false), start(true)].into_iter().chain(control.map(|start| start()));
+            let mut trials = trials.collect::<Result<Vec<_>>>()?;
+            for _ in 0..self.slices {
+                turns.push(trials.iter_mut().map(Trial::run_slice).collect::<Result<_>>()?);
+            }
+            elided_shares.push(trials.into_iter().map(Trial::finish).collect::<Result<Vec<_>>>()?[1]);
+        }
         let rate = |trial: usize| median(turns.iter().map(|turn| turn[trial].rate));
         let ratio = median(turns.iter().map(|turn| turn[1].rate / turn[0].rate));
         let cpu_ratio = median(turns.iter().map(|turn| turn[1].per_cpu_second / turn[0].per_cpu_second));
-        let elided = 100.0 * elided_shares[1];
+        let elided = 100.0 * median(elided_shares);
         print!(
             "| {label} | {:.0} | {:.0} | {ratio:.2}× | {cpu_ratio:.2}× | {elided:.0}% |",
             rate(0),
             rate(1)
         );
-        for control in 2..elided_shares.len() {
-            print!(" {:.0} |", rate(control));
+        if control.is_some() {
+            print!(" {:.0} |", rate(2));
         }
         println!();
         Ok(())
@@ -159,7 +170,7 @@ impl Options {
     fn by_size(&self, unit: &str, start: fn(usize, bool) -> Result<Trial>) -> Result<()> {
         print_heading("Size", unit, &[]);
         let mut sizes = self.sizes.iter().map(|&kibibytes| usize::from(kibibytes) << 10);
-        sizes.try_for_each(|size| self.compare(&size_label(size), |zio| start(size, zio), None))
+        sizes.try_for_each(|size| self.compare(&size_label(size), &|zio| start(size, zio), None))
     }
 }
 

@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use rustix::event::Timespec;
 use rustix::net::{self, Shutdown};
 use tasio_queues::control::{PeerPath, Traffic};
+use tasio_queues::system::coarse_now;
 use tasio_queues::{Change, Custody, Handover, RingLock, Shut, Source};
 
 use super::give_back::{ENDED, SHORT_WAIT, WRITER_WAIT};
 use super::opening::PEER_WAIT;
 use super::{ReadFlags, Room, Splice};
 use crate::kernel::{TcpInfo, Totals};
-use crate::session::{BRIEF_WAIT, coarse_now};
+use crate::session::BRIEF_WAIT;
 use crate::{Errno, Readiness, kernel};
 
 impl Splice {

@@ -8,10 +8,11 @@ use libc::{SOL_TCP, TCP_NOTSENT_LOWAT};
 use rustix::event::Timespec;
 use rustix::net::{self, SendFlags, sockopt};
 use tasio_queues::control::{Audience, Request};
+use tasio_queues::system::coarse_now;
 use tasio_queues::{Change, Custody, Side, Source};
 
 use super::Splice;
-use crate::session::{coarse_now, sleep_briefly};
+use crate::session::sleep_briefly;
 use crate::{Errno, Readiness, kernel};
 
 /// How long a reader that is leaving waits for a writer whose socket it cannot reach.

@@ -14,9 +14,10 @@ use rustix::net::{
 use smallvec::SmallVec;
 use tasio_control::discovery::namespace_of;
 use tasio_queues::control::{Pairing, PeerPath, Refusal, Reply, Request, SocketName, Traffic};
+use tasio_queues::system::coarse_now;
 use tasio_queues::{Change, Handle, SpliceEnd, SpliceMemory, Terms};
 
-use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT, coarse_now};
+use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT};
 use crate::{Errno, Fallback, Session, lock};
 
 /// Each grant is a mapping. Linux lets a process have 65,530 by default, and the program needs its share.

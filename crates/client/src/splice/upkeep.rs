@@ -9,11 +9,11 @@ use std::sync::{Mutex, Weak};
 
 use tasio_queues::Stage;
 use tasio_queues::control::PeerPath;
+use tasio_queues::system::coarse_now;
 
 use super::{RECEIVE_BUFFER, Splice};
 use crate::Client;
 use crate::kernel::TcpInfo;
-use crate::session::coarse_now;
 
 /// The milliseconds between two reviews of a busy splice, and between two sweeps.
 const REVIEW_GAP: u64 = 100;

@@ -90,10 +90,11 @@ const UFFDIO_COPY: u32 = 0xc028_aa03;
 /// Those of `libtasio_zio.so`, with its log and the blobs that are made of its originals.
 pub static ZIO: &[Call] = calls! {
     SYS_clock_gettime, SYS_clock_nanosleep, SYS_clone(libc::CLONE_THREAD), SYS_close_range, SYS_fallocate,
-    SYS_fcntl(BAD, libc::F_OFD_GETLK), SYS_fdatasync, SYS_flock, SYS_fstatfs, SYS_fsync, SYS_ftruncate,
+    SYS_fcntl(BAD, libc::F_ADD_SEALS), SYS_fcntl(BAD, libc::F_OFD_GETLK), SYS_fdatasync, SYS_flock,
+    SYS_fstatfs, SYS_fsync, SYS_ftruncate,
     SYS_futex(BAD, libc::FUTEX_WAIT), SYS_getrandom, SYS_gettid, SYS_ioctl(BAD, UFFDIO_COPY),
     SYS_kill(i32::MAX), SYS_linkat, SYS_lseek, SYS_madvise(BAD, 0, libc::MADV_DONTNEED),
-    SYS_memfd_create, SYS_mincore, SYS_msync, SYS_nanosleep, SYS_openat2, SYS_pidfd_getfd, SYS_pidfd_open, SYS_prctl(PR_GET_AUXV),
+    SYS_mincore, SYS_memfd_create, SYS_msync, SYS_nanosleep, SYS_openat2, SYS_pidfd_getfd, SYS_pidfd_open, SYS_prctl(PR_GET_AUXV),
     SYS_prctl(libc::PR_GET_SECCOMP), SYS_prctl(libc::PR_SET_NAME), SYS_pread64, SYS_preadv,
     SYS_process_vm_readv, SYS_pselect6, SYS_pwrite64, SYS_pwritev, SYS_readlinkat, SYS_readv,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_tgsigqueueinfo, SYS_sched_yield, SYS_sendmsg,

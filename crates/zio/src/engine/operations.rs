@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::{read_index, start_and_step, step};
-use crate::policy::history;
+use crate::policy::{self, history};
 use crate::range::{Range, Ranges};
-use crate::spans::{Content, hints};
+use crate::spans::{Content, hints, original};
+use crate::stats::{self, Counter};
 use crate::sys::{pages, raw};
 
 /// The parts of `range` that are in spans.
@@ -26,6 +27,7 @@ pub(crate) fn settle(range: &Range) {
 /// Makes those copies because the policy wants real ones just now, which is not held against the pages.
 pub(crate) fn give_up(range: &Range) {
     if !absent(range).is_empty() {
+        stats::add(Counter::GivenUp, 1);
         step(|steps| steps.fill(&pages::covering(range)));
     }
 }
@@ -37,6 +39,10 @@ pub(crate) fn overwrite(start: usize, content: &Arc<Content>, ranges: &[Range]) 
         return Ranges::new();
     };
     overwritten.fragmented.iter().for_each(settle);
+    if original::held() > policy::MAX_HELD {
+        // Every step ends by enforcing the caps.
+        step(|_| ());
+    }
     overwritten.parts
 }
 

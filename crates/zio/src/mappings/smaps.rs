@@ -73,7 +73,7 @@ pub(crate) fn run_if_due() -> Option<Findings> {
         return None;
     }
     // Other threads must not find it due, and wait for the lock meanwhile.
-    DUE.store(u64::MAX, Relaxed);
+    DUE.store(began + BURST * SHARE, Relaxed);
     let mut found = Findings::default();
     let mut mapping = SmapsEntry::default();
     let read = raw::for_each_line(c"/proc/thread-self/smaps", |line| mapping.read(line, &mut found));

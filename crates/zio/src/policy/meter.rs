@@ -1,15 +1,14 @@
 //! Counts the program's large copies and transfers, cuts them into epochs for the [`Trials`], and shows every thread
 //! what those have decided.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::sites::Sites;
 use super::trials::{Epoch, Trials};
-use super::{always, threshold};
+use super::{MAX_IDLE, always, threshold};
 use crate::stats::{self, Counter};
-use crate::sys::raw;
+use crate::sys::{SpinLock, raw};
 
 /// An epoch has at least this many large operations, so that it matters little where in a message it ends.
 const OPERATIONS: u64 = 16;
@@ -21,8 +20,9 @@ static KEEPS_SPANS: AtomicBool = AtomicBool::new(false);
 static SEEN: AtomicU64 = AtomicU64::new(0);
 /// The earliest end of this epoch, in nanoseconds, or zero before the first.
 static EPOCH_ENDS: AtomicU64 = AtomicU64::new(0);
-/// It is only ever tried.
-static METER: Mutex<Meter> = Mutex::new(Meter::new());
+/// The count of operations at which it may end.
+static OPERATIONS_DUE: AtomicU64 = AtomicU64::new(0);
+static METER: SpinLock<Meter> = SpinLock::new(Meter::new());
 
 /// The process's totals at one moment.
 #[derive(Clone, Copy)]
@@ -30,9 +30,10 @@ struct Reading {
     cpu_time: u64,
     time: u64,
     bytes: u64,
-    operations: u64,
+    given_up: u64,
 }
 
+#[derive(Clone, Copy)]
 struct Meter {
     trials: Trials,
     epoch_began: Option<Reading>,
@@ -44,29 +45,38 @@ impl Meter {
     }
 
     fn end_epoch(&mut self, time: u64) {
-        let operations = stats::get(Counter::Operations) / threshold() as u64;
-        if self.epoch_began.is_some_and(|began| operations.saturating_sub(began.operations) < OPERATIONS) {
-            return;
-        }
-        let now =
-            Reading { cpu_time: raw::process_time(), time, bytes: stats::get(Counter::Work), operations };
+        let now = Reading {
+            cpu_time: raw::process_time(),
+            time,
+            bytes: stats::get(Counter::Work),
+            given_up: stats::get(Counter::GivenUp),
+        };
         if let Some(began) = self.epoch_began.replace(now) {
             let epoch = Epoch {
                 cpu_time: now.cpu_time.saturating_sub(began.cpu_time),
                 elapsed: now.time.saturating_sub(began.time),
                 bytes: now.bytes.saturating_sub(began.bytes),
+                has_given_up: now.given_up != began.given_up,
             };
             self.trials.handle_epoch(&epoch, Sites(SEEN.swap(0, Relaxed)));
         }
         EPOCH_ENDS.store(time + self.trials.epoch_length(), Relaxed);
-        self.publish();
-    }
-
-    fn publish(&self) {
         ENABLED.store(self.trials.enabled().0, Relaxed);
         if KEEPS_SPANS.swap(!self.trials.is_resting(), Relaxed) && self.trials.is_resting() {
             stats::add(Counter::Backoffs, 1);
         }
+    }
+}
+
+/// Of the threads that find the epoch over, one ends it.
+#[cold]
+fn end_epoch_if_full(now: u64) {
+    let due = OPERATIONS_DUE.load(Relaxed);
+    let operations = stats::get(Counter::Operations) / threshold() as u64;
+    if operations >= due
+        && OPERATIONS_DUE.compare_exchange(due, operations + OPERATIONS, Relaxed, Relaxed).is_ok()
+    {
+        METER.with(|meter| meter.end_epoch(now));
     }
 }
 
@@ -81,11 +91,14 @@ pub(crate) fn note_work(site: Sites, len: usize) {
     stats::add(Counter::Work, len);
     stats::add(Counter::Operations, len.min(threshold()));
     let now = raw::nanoseconds();
-    if now >= EPOCH_ENDS.load(Relaxed)
-        && let Ok(mut meter) = METER.try_lock()
-    {
-        meter.end_epoch(now);
+    if now >= EPOCH_ENDS.load(Relaxed) {
+        end_epoch_if_full(now);
     }
+}
+
+/// Whether there has lately been enough work to end an epoch.
+pub(crate) fn is_measuring() -> bool {
+    always() || raw::nanoseconds().saturating_sub(EPOCH_ENDS.load(Relaxed)) / 1_000_000 < MAX_IDLE
 }
 
 /// Whether this site may make spans, and pass bytes to or from a connection by reference.
@@ -111,8 +124,7 @@ pub(crate) fn reset() {
     if EPOCH_ENDS.load(Relaxed) != 0 {
         ENABLED.store(0, Relaxed);
         KEEPS_SPANS.store(false, Relaxed);
-        if let Ok(mut meter) = METER.try_lock() {
-            *meter = Meter::new();
-        }
+        OPERATIONS_DUE.store(0, Relaxed);
+        METER.with(|meter| *meter = Meter::new());
     }
 }

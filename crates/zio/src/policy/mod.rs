@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tasio_interpose::variable;
 
-pub(crate) use self::meter::{allows, is_eliding, keeps_spans, note_work, reset};
+pub(crate) use self::meter::{allows, is_eliding, is_measuring, keeps_spans, note_work, reset};
 pub(crate) use self::sites::Sites;
 
 /// Larger copies and reads are left alone.

@@ -16,7 +16,9 @@ const FIRST_SAMPLES: usize = 3;
 /// The epochs that pass before a choice is measured, if it elides more than the last one, and if it elides less.
 /// Making spans pays only once their buffers are used again.
 const SETTLING_UP: usize = 12;
-const SETTLING_DOWN: usize = 2;
+const SETTLING_DOWN: usize = 1;
+/// Before those, up to this many are left out while spans are being filled, which would make real copies look dear.
+const MOST_SKIPPED: usize = 128;
 /// A choice must take this many percent less CPU time than another to count as better.
 const LEAST_GAIN: u64 = 3;
 /// At this many percent above the price of real copies, elision is put on trial without delay.
@@ -31,6 +33,8 @@ pub(super) struct Epoch {
     pub(super) cpu_time: u64,
     pub(super) elapsed: u64,
     pub(super) bytes: u64,
+    /// Whether some of the time went into filling spans, so that copies could be real again.
+    pub(super) has_given_up: bool,
 }
 
 impl Epoch {
@@ -101,6 +105,7 @@ impl Samples {
 }
 
 /// Another choice, while it is being tried.
+#[derive(Clone, Copy)]
 struct Trial {
     challenger: Sites,
     /// Those of the standing choice, from just before.
@@ -108,8 +113,12 @@ struct Trial {
     /// The CPU time that the trial has taken, and what the baseline would have.
     spent: u64,
     expected: u64,
+    /// How many epochs have been left out, and what they took beyond the baseline.
+    skipped: usize,
+    spent_on_skipped: u64,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Trials {
     /// The standing choice.
     chosen: Sites,
@@ -154,13 +163,15 @@ impl Trials {
 
     /// Takes in an epoch that has just ended, in which the `seen` sites were in use.
     pub(super) fn handle_epoch(&mut self, epoch: &Epoch, seen: Sites) {
-        self.samples.add(epoch);
         self.rest = (self.rest.0.saturating_sub(epoch.cpu_time), self.rest.1.saturating_sub(epoch.elapsed));
         if let Some(trial) = self.trial.take() {
-            self.continue_trial(trial, epoch);
-        } else if let Some(challenger) = self.due_challenger(seen) {
+            return self.continue_trial(trial, epoch);
+        }
+        self.samples.add(epoch);
+        if let Some(challenger) = self.due_challenger(seen) {
             let baseline = std::mem::replace(&mut self.samples, Samples::NONE);
-            self.trial = Some(Trial { challenger, baseline, spent: 0, expected: 0 });
+            self.trial =
+                Some(Trial { challenger, baseline, spent: 0, expected: 0, skipped: 0, spent_on_skipped: 0 });
         }
     }
 
@@ -182,7 +193,15 @@ impl Trials {
         let expected = epoch.time_at(trial.baseline.cpu.median());
         let allowance = expected.max(self.epoch_length).saturating_mul(SETTLING_UP as u64);
         // One epoch may hold any amount of other work, and so must not end a trial by itself.
-        trial.spent += epoch.cpu_time.min(expected + allowance / 2);
+        let spent = epoch.cpu_time.min(expected + allowance / 2);
+        if epoch.has_given_up && trial.skipped < MOST_SKIPPED {
+            trial.skipped += 1;
+            trial.spent_on_skipped += spent.saturating_sub(expected);
+            self.trial = Some(trial);
+            return;
+        }
+        self.samples.add(epoch);
+        trial.spent += spent;
         trial.expected += expected;
         let elides_more = trial.challenger.contains(self.chosen);
         if trial.spent > trial.expected + allowance {
@@ -201,7 +220,7 @@ impl Trials {
     }
 
     fn finish(&mut self, trial: &Trial, has_won: bool) {
-        let cost = trial.spent.abs_diff(trial.expected);
+        let cost = trial.spent.abs_diff(trial.expected) + trial.spent_on_skipped;
         if trial.challenger == Sites::NONE {
             self.plain_price = self.samples.cpu.median();
         }
@@ -211,7 +230,7 @@ impl Trials {
             (_, Sites::NONE) if !has_won && trial.baseline.cpu.are_clearly_below(self.samples.cpu) => {
                 Some(cost)
             }
-            (_, Sites::NONE) if !has_won => Some(trial.spent / 32),
+            (_, Sites::NONE) if !has_won => Some(trial.spent / 32 + trial.spent_on_skipped),
             // Noise can hide what it has cost to make spans.
             (Sites::NONE, _) | (_, Sites::NONE) => Some(cost.max(trial.spent / 8)),
             _ => None,
@@ -234,6 +253,8 @@ mod tests {
     use super::*;
 
     const SECOND: u64 = 1000 * MILLISECOND;
+    /// The price of an epoch in which spans are given up.
+    const FILLING: u64 = 901;
 
     /// A simulated program that is always busy.
     struct Program {
@@ -266,8 +287,10 @@ mod tests {
                 let elapsed = self.trials.epoch_length();
                 let bytes = elapsed * 100_000 / wall / self.noise();
                 self.now += elapsed;
-                self.trials
-                    .handle_epoch(&Epoch { cpu_time: elapsed * cpu / wall, elapsed, bytes }, self.sites);
+                self.trials.handle_epoch(
+                    &Epoch { cpu_time: elapsed * cpu / wall, elapsed, bytes, has_given_up: cpu == FILLING },
+                    self.sites,
+                );
                 totals = [totals[0] + cpu * bytes, totals[1] + wall * bytes];
                 total_bytes += bytes;
             }
@@ -337,6 +360,22 @@ mod tests {
             if epochs < 6 { [500; 2] } else { when_eliding([130; 2])(enabled) }
         });
         assert!(cpu <= 103, "{cpu}");
+    }
+
+    #[test]
+    fn the_cost_of_leaving_is_not_taken_for_a_gain() {
+        let mut program = Program::new(Sites::SEND);
+        program.run(10, when_eliding([50, 50]));
+        let mut epochs_off = 0;
+        program.run(2, |enabled| {
+            epochs_off += u32::from(enabled == Sites::NONE);
+            if enabled == Sites::NONE && epochs_off < 30 {
+                [FILLING; 2]
+            } else {
+                when_eliding([140; 2])(enabled)
+            }
+        });
+        assert!(program.trials.is_resting());
     }
 
     #[test]

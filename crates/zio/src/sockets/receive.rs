@@ -10,7 +10,7 @@ use crate::copy::{self, Plan};
 use crate::engine;
 use crate::mappings::secrets;
 use crate::policy::{self, Sites, history};
-use crate::range::{Range, Ranges, gaps, range_at, total};
+use crate::range::{Range, Ranges, gaps, intersection, range_at, total};
 use crate::spans::{Content, Original, Piece, hints, log_room, original};
 use crate::stats::{self, Counter};
 use crate::sys::{copy_bytes, pages, raw, try_lock_briefly};
@@ -51,15 +51,19 @@ pub(super) unsafe fn deliver(source: Source, run: &Range, buffer: &Range, waitin
         && to.len() - total(&absent) >= policy::MARGIN
         && engine::may_elide()
         && !pages::on_callers_stack(buffer);
-    let drops =
+    let mut drops =
         if is_worth_a_span { plan(&to, buffer, waiting, can_borrow(source, run)) } else { Ranges::new() };
     let absent = if is_worth_a_span { engine::absent(&to) } else { absent };
+    drops.retain(|pages| absent.iter().all(|part| intersection(part, pages).is_empty()));
     let has_spans = !(absent.is_empty() && drops.is_empty() || secrets::may_be_in(&to, total(&absent)));
     let piece = has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone()));
     let was_borrowed = is_borrowed(&piece);
     let source = Content::from(piece);
     // SAFETY: the run is readable, and the buffer writable.
-    match has_spans.then(|| unsafe { copy::carry_out(Plan { source, absent, drops }, &to, run) }).flatten() {
+    match has_spans
+        .then(|| unsafe { copy::carry_out(Plan { source, absent, drops, has_adopted: false }, &to, run) })
+        .flatten()
+    {
         Some(elided) if was_borrowed => stats::add(Counter::BorrowedBytes, elided),
         Some(_) => {}
         None => {

@@ -264,6 +264,18 @@ static void many_originals(void) {
     assert(absent > 90 && absent <= 128 && holds(buffers, SIZE, 20) && holds(buffers + 149 * SIZE, SIZE, 20));
 }
 
+/* Each copy leaves a little of the last one's original in use. */
+static void shrinking_copies(void) {
+    char *source = map_as(8 * SIZE, MAP_SHARED, file_of(8 * SIZE, 21)), *buffer = map(8 * SIZE);
+    assert(read(file_of(8 * SIZE, 21), source, 8 * SIZE) == 8 * SIZE);
+    size_t before = mapped_bytes();
+    for (size_t round = 0; round < 60; round++) {
+        memcpy(buffer, source, 8 * SIZE - round * PAGE);
+        assert(mapped_bytes() < before + 250 * SIZE);
+    }
+    assert(holds(buffer, 8 * SIZE, 21));
+}
+
 static void no_room_for_two(void) {
     char *block = malloc(40 * SIZE);
     size_t pages;
@@ -273,7 +285,7 @@ static void no_room_for_two(void) {
     assert((block = realloc(block, 41 * SIZE)) && holds(block + SIZE, SIZE, 4));
 }
 
-MAIN(SCENARIO(no_room_for_two), SCENARIO(discarding), SCENARIO(mapping_over), SCENARIO(recycled_addresses), SCENARIO(remapping),
+MAIN(SCENARIO(shrinking_copies), SCENARIO(no_room_for_two), SCENARIO(discarding), SCENARIO(mapping_over), SCENARIO(recycled_addresses), SCENARIO(remapping),
      SCENARIO(reallocating), SCENARIO(protecting), SCENARIO(locking), SCENARIO(shared_and_file_memory),
      SCENARIO(pinned_memory), SCENARIO(elided_stack), SCENARIO(source_in_use), SCENARIO(many_spans),
      SCENARIO(many_bytes), SCENARIO(spliced_memory), SCENARIO(several_mappings),

@@ -98,6 +98,7 @@ scenarios! {
     spans_are_capped: MEMORY "many_spans";
     elided_bytes_are_capped: MEMORY "many_bytes";
     held_bytes_are_capped: MEMORY "many_originals";
+    held_bytes_are_capped_though_no_span_is_added: MEMORY "shrinking_copies";
 
     children_of_every_kind_of_fork_see_the_bytes: PROCESS "forking";
     the_child_of_a_bare_fork_sees_the_bytes: PROCESS "forking_unseen" if needs_root();

@@ -26,9 +26,9 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rustix::time::{ClockId, clock_gettime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+pub(super) use tasio_queues::system::monotonic_time as now;
 
 pub(super) use self::audience::{FILE_NAME, file_contents};
 use self::buffered::BufferedNetwork;
@@ -105,11 +105,6 @@ pub(super) struct Tally {
     pub(super) served: usize,
     /// Figures that one process alone can give, by name.
     pub(super) figures: Vec<(String, f64)>,
-}
-
-/// A clock that all processes share.
-pub(super) fn now() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().expect("the monotonic clock is not negative")
 }
 
 /// Reports a step, and waits to be told the next.

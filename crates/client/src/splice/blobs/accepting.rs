@@ -7,7 +7,7 @@ use tasio_queues::control::Request;
 use tasio_queues::{OfferId, References, Unread};
 
 use super::mapped::Mapped;
-use super::{Held, SLOTS, Table, install};
+use super::{Held, SLOTS, Table, install, uninstall};
 use crate::elision::{self, Run};
 use crate::splice::{ReadFlags, Room, Splice};
 use crate::{Errno, lock};
@@ -76,6 +76,7 @@ impl Splice {
                     // The offer may have been withdrawn since another reader took the bytes, or the holes were filled.
                     if self.incoming().tail().has_holes() && self.incoming().consume(unread, 0) {
                         self.refuse_references(writer);
+                        self.give_back();
                     }
                     return Ok(None);
                 };
@@ -92,6 +93,7 @@ impl Splice {
 
     /// Takes the next step towards accepting the peer's offers, for a read of `len` bytes. It never waits for an answer.
     fn follow_offers(&self, table: &mut Table<Accepting>, len: usize) {
+        self.list();
         table.state.debt = table.state.debt.saturating_sub(len);
         if table.state.request.is_some() {
             self.take_answer(table);
@@ -122,7 +124,6 @@ impl Splice {
         });
         if asked.is_ok() {
             install(&mut table.state.request, (offer, answer));
-            self.list();
         }
     }
 
@@ -135,24 +136,29 @@ impl Splice {
             Some(Answer::Refused) => {}
             Some(Answer::Mapped(mapped)) => {
                 table.state.debt += mapped.blob.bytes().len() / SHARE_FOR_MAPPING;
-                install(&mut table.held[usize::from(offer.slot)], Held { serial: offer.serial, mapped });
+                install(
+                    &mut table.held[usize::from(offer.slot)],
+                    Held { serial: offer.serial, is_offered: true, mapped },
+                );
                 // A child that is forked after this check has the blob.
                 if !self.candidate.holders.is_shared() {
                     self.peers_offers().accept(offer);
                 }
             }
         }
-        table.state.request = None;
+        uninstall(&mut table.state.request);
     }
 
     fn drop_withdrawn_from(&self, table: &mut Table<Accepting>) {
         let tail = self.incoming().tail();
         let is_over = tail.is_sealed() && !tail.has_holes();
         for (slot, held) in (0..References::SLOTS).zip(&mut table.held) {
-            held.take_if(|held| {
-                is_over
-                    || self.peers_offers().offer_in(slot).is_none_or(|(offer, _)| offer.serial != held.serial)
-            });
+            let stands = |held: &Held| {
+                self.peers_offers().offer_in(slot).is_some_and(|(offer, _)| offer.serial == held.serial)
+            };
+            if held.as_deref().is_some_and(|held| is_over || !stands(held)) {
+                uninstall(held);
+            }
         }
     }
 

@@ -25,7 +25,7 @@ const PAUSE: u64 = 5000;
 
 /// These are only ever tried, since a forked child may find them locked for good.
 static MADE: Mutex<List<Origin>> = Mutex::new(List(Vec::new()));
-static ACCEPTED: Mutex<List<u64>> = Mutex::new(List(Vec::new()));
+static ACCEPTED: Mutex<List<[u64; 2]>> = Mutex::new(List(Vec::new()));
 static PAUSED_UNTIL: AtomicU64 = AtomicU64::new(0);
 
 /// Bytes that never change, as zIO names them.
@@ -131,10 +131,10 @@ impl Mapped {
     pub(super) fn accept(fd: &OwnedFd) -> Option<Arc<Self>> {
         let file = BlobFile::check(fd.as_fd())?;
         let mut accepted = ACCEPTED.try_lock().ok()?;
-        if let Some((_, mapped)) = accepted.find(|&inode| inode == file.inode).next() {
+        if let Some((_, mapped)) = accepted.find(|&identity| identity == file.identity).next() {
             return Some(mapped);
         }
         let blob = accepted.has_room(file.size(), MAX_ACCEPTED).then(|| file.map(true))??;
-        Some(accepted.add(file.inode, Self { blob, publication: None }))
+        Some(accepted.add(file.identity, Self { blob, publication: None }))
     }
 }

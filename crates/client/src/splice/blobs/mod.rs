@@ -13,7 +13,7 @@ mod offering;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tasio_queues::{OfferId, References, Side};
+use tasio_queues::{Change, OfferId, References, Side};
 
 use self::accepting::Accepting;
 use self::mapped::Mapped;
@@ -26,6 +26,8 @@ const SLOTS: usize = References::SLOTS as usize;
 /// A blob in one of a direction's slots.
 struct Held {
     serial: u32,
+    /// Whether holes may refer to it. Before that it may have bytes that the peer has not been sent.
+    is_offered: bool,
     mapped: Arc<Mapped>,
 }
 
@@ -45,8 +47,15 @@ impl<T: Default> Default for Table<T> {
 fn install<T>(place: &mut Option<Box<T>>, value: T) -> &mut T {
     let value = Box::new(value);
     fence(Ordering::Release);
-    drop(place.replace(value));
-    place.as_mut().expect("it was just filled")
+    uninstall(place);
+    place.insert(value)
+}
+
+/// Takes a box away before it is dropped, for the same reason.
+fn uninstall<T>(place: &mut Option<Box<T>>) {
+    let value = place.take();
+    fence(Ordering::Release);
+    drop(value);
 }
 
 /// A table, which most connections never need.
@@ -73,7 +82,7 @@ impl<T: Default> LazyTable<T> {
     fn get(&self, offer: OfferId) -> Option<Arc<Mapped>> {
         let table = lock(&self.0);
         let held = table.as_ref()?.held.get(usize::from(offer.slot))?.as_ref()?;
-        (held.serial == offer.serial).then(|| held.mapped.clone())
+        (held.is_offered && held.serial == offer.serial).then(|| held.mapped.clone())
     }
 
     /// A child needs its parent's blobs for the holes that they share, even if another thread had the lock.
@@ -134,7 +143,7 @@ impl Splice {
             }
         }
         ring.clear_holes();
-        drop(lock(&table.0).take());
+        uninstall(&mut lock(&table.0));
     }
 
     /// Resets the connection for a reference to bytes that were not granted. Nobody may read what lies in its hole.
@@ -142,10 +151,10 @@ impl Splice {
     fn refuse_references(&self, writer: Side) {
         let ring = self.grant.memory.ring(writer);
         self.abort();
-        ring.seal();
+        self.grant.memory.seal();
         ring.reclaim();
         ring.clear_holes();
-        self.give_back();
+        self.signal_holders(Change::all());
     }
 
     /// Lets go of the blobs that are no longer needed. It is true if some are left.

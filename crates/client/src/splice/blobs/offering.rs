@@ -7,7 +7,7 @@ use tasio_queues::system::coarse_now;
 use tasio_queues::{Blob, OfferId, Reference, References, RingLock};
 
 use super::mapped::{Mapped, Origin};
-use super::{Held, SLOTS, Table, install};
+use super::{Held, SLOTS, Table, install, uninstall};
 use crate::splice::send::Turn;
 use crate::splice::{Feed, Splice};
 use crate::transfer::clamp;
@@ -27,8 +27,7 @@ struct Slot {
     origin: Origin,
     /// The peer has been sent all of the blob's bytes below this address.
     sent_until: usize,
-    is_offered: bool,
-    /// The end of the last hole that refers to it, as a position in the stream.
+    /// The end of the last hole that refers to it, as a position in the stream. It is the highest while one is being made.
     needed_until: u64,
     used_at: u64,
 }
@@ -155,7 +154,7 @@ impl Splice {
         };
         let slot = &mut table.state.slots[usize::from(number)];
         slot.used_at = coarse_now();
-        slot.needed_until = self.outgoing().unread().end() + part.len() as u64;
+        slot.needed_until = u64::MAX;
         let offset = u32::try_from(part.start - slot.origin.addresses.start).unwrap_or(u32::MAX);
         Step::Refer(Reference { offer, offset }, part.len())
     }
@@ -184,7 +183,7 @@ impl Splice {
         let sent_until = addresses.start;
         let origin = Origin { addresses, ..*origin };
         table.state.slots[number] = Slot { origin, sent_until, used_at: coarse_now(), ..Slot::default() };
-        install(&mut table.held[number], Held { serial: table.state.last_serial, mapped });
+        install(&mut table.held[number], Held { serial: table.state.last_serial, is_offered: false, mapped });
         self.list();
         Some(())
     }
@@ -207,28 +206,34 @@ impl Splice {
         lock: &RingLock<'_>,
         number: u8,
     ) -> Option<OfferId> {
-        let held = table.held[usize::from(number)].as_ref()?;
-        let slot = &mut table.state.slots[usize::from(number)];
+        let held = table.held[usize::from(number)].as_mut()?;
+        let slot = &table.state.slots[usize::from(number)];
         let offer = OfferId { slot: number, serial: held.serial };
-        if !slot.is_offered
+        if !held.is_offered
             && slot.sent_until == slot.origin.addresses.end
             && !self.candidate.holders.is_shared()
         {
             let id = held.mapped.id().filter(|_| lock.allow_holes())?;
             self.offers().offer(offer, id);
-            slot.is_offered = true;
+            held.is_offered = true;
         }
-        slot.is_offered.then_some(offer)
+        held.is_offered.then_some(offer)
     }
 
     /// Commits a hole of up to `len` bytes, and gives its length.
     fn leave_hole(&self, lock: &RingLock<'_>, reference: Reference, len: usize) -> Option<usize> {
-        let tail = Some(self.outgoing().tail()).filter(|tail| tail.is_live() && tail.has_holes())?;
-        let hole =
-            Some(lock.reserve(tail, clamp(len))).filter(|hole| hole.len() as usize >= Blob::MIN_LEN)?;
-        self.offers().record(self.outgoing().unread().end(), hole, reference);
-        self.commit(lock, tail, hole)?;
-        Some(hole.len() as usize)
+        let ring = self.outgoing();
+        let commit = || {
+            let tail = Some(ring.tail()).filter(|tail| tail.is_live() && tail.has_holes())?;
+            let hole =
+                Some(lock.reserve(tail, clamp(len))).filter(|hole| hole.len() as usize >= Blob::MIN_LEN)?;
+            self.offers().record(ring.unread().end(), hole, reference);
+            self.commit(lock, tail, hole).map(|_| hole.len() as usize)
+        };
+        let committed = commit();
+        let slot = usize::from(reference.offer.slot);
+        self.blobs.outgoing.with(|table| table.state.slots[slot].needed_until = ring.unread().end());
+        committed
     }
 
     /// It is true if some blobs are left.
@@ -245,11 +250,12 @@ impl Splice {
             {
                 if held.is_none() || now.saturating_sub(slot.used_at) < MAX_IDLE {
                     continue;
-                } else if ring.unread().position() < slot.needed_until.min(ring.unread().end()) {
+                }
+                if ring.tail().has_holes() && ring.consumed() < slot.needed_until {
                     is_stalled = true;
                 } else {
                     self.offers().withdraw(number);
-                    *held = None;
+                    uninstall(held);
                 }
             }
         });
