@@ -39,13 +39,13 @@ pub(crate) fn are_plausible(buffers: &[iovec]) -> bool {
 }
 
 /// A call on a private copy of `buffers`, if some are elided and `fd` lets others stand in for them. If it does
-/// not, they are filled, which is quicker than letting the kernel fault on them.
-pub(crate) fn to_replace(fd: c_int, buffers: &[iovec]) -> Option<Box<Call>> {
+/// not, they are filled, which is quicker than letting the kernel fault on them. A socket needs no `fd`.
+pub(crate) fn to_replace(fd: Option<c_int>, buffers: &[iovec]) -> Option<Box<Call>> {
     if !may_be_elided(buffers) {
         return None;
     }
     if are_plausible(buffers)
-        && is_plain(fd)
+        && fd.is_none_or(is_plain)
         && let Some(call) = Call::begin(buffers)
     {
         return Some(call);

@@ -33,7 +33,7 @@ fn received(buffers: &[iovec], len: usize) -> impl Iterator<Item = Range> {
 /// # Safety
 /// The buffers are writable, and `call` fills them from the front and returns how far.
 pub(crate) unsafe fn try_alias(
-    fd: c_int,
+    fd: Option<c_int>,
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {

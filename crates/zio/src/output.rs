@@ -15,7 +15,7 @@ use crate::{engine, policy};
 /// short writes, errors and datagrams keep their meaning. Returns `None`, without calling, if the
 /// program's own buffers will do.
 pub(crate) fn try_gather(
-    fd: c_int,
+    fd: Option<c_int>,
     buffers: &[iovec],
     call: impl FnOnce(&[iovec]) -> isize,
 ) -> Option<isize> {

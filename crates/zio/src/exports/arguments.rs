@@ -14,14 +14,21 @@ pub(super) fn int(word: usize) -> c_int {
     word as c_int
 }
 
-/// How a call names its buffers.
+/// How a call names its buffers, and whether it works only on sockets.
 #[derive(Clone, Copy)]
 pub(super) enum Form {
     One,
     List,
+    OneOnSocket,
+    ListOnSocket,
 }
 
 impl Form {
+    /// The call's descriptor, unless its kind is known.
+    pub(super) fn unknown(self, fd: c_int) -> Option<c_int> {
+        matches!(self, Self::One | Self::List).then_some(fd)
+    }
+
     /// Whether the call should be passed on untouched, because the socket library will call zIO's hooks for it.
     #[inline]
     pub(super) fn goes_to_hooks<'a>(
@@ -32,9 +39,9 @@ impl Form {
     ) -> bool {
         let are_of_interest = || buffers().iter().any(|buffer| sockets::is_of_interest(&range_of(buffer)));
         let is_candidate = match self {
-            Self::One => are_of_interest() && libraries::is_accelerated(fd),
+            Self::One | Self::OneOnSocket => are_of_interest() && libraries::is_accelerated(fd),
             // The list is read last, since it may be unreadable, which the kernel would answer with an error.
-            Self::List => libraries::is_accelerated(fd) && are_of_interest(),
+            Self::List | Self::ListOnSocket => libraries::is_accelerated(fd) && are_of_interest(),
         };
         is_candidate && libraries::is_hooked_socket(fd, is_read)
     }

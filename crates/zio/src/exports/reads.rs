@@ -36,7 +36,7 @@ unsafe fn receive<'a>(
     let guard = if form.goes_to_hooks(fd, true, &buffers) { None } else { Guard::enter() };
     let Some(_guard) = guard else { return call(None) };
     // SAFETY: the program passed these buffers to a call that fills them.
-    let alias = || unsafe { input::try_alias(fd, buffers(), |vectors| call(Some(vectors))) };
+    let alias = || unsafe { input::try_alias(form.unknown(fd), buffers(), |vectors| call(Some(vectors))) };
     let result = (plain && hints::any_elided()).then(alias).flatten().unwrap_or_else(|| call(None));
     if let Ok(len @ 1..) = usize::try_from(result) {
         input::mark(buffers(), len);
@@ -47,11 +47,11 @@ unsafe fn receive<'a>(
 /// Exports of `name(fd, buffer, len, ...)`, each with its `_FORTIFY_SOURCE` form, which takes the buffer's room after
 /// any offset.
 macro_rules! single {
-    ($($name:ident, $checked:ident($($offset:ident: $width:ty)?; $($argument:ident: $type:ty),*) if $plain:expr;)*) => {$(
+    ($($name:ident, $checked:ident($($offset:ident: $width:ty)?; $($argument:ident: $type:ty),*) as $form:ident if $plain:expr;)*) => {$(
         exports! {
             fn $name(fd: c_int, buffer: *mut c_void, len: usize, $($offset: $width,)? $($argument: $type),*) -> isize = |_, next| {
                 let own = [iovec { iov_base: buffer, iov_len: len }];
-                receive(fd, Form::One, $plain, || &own, |other| {
+                receive(fd, Form::$form, $plain, || &own, |other| {
                     let one = other.unwrap_or(&own)[0];
                     next(fd, one.iov_base, one.iov_len, $($offset,)? $($argument),*)
                 })
@@ -67,11 +67,11 @@ macro_rules! single {
 }
 
 single! {
-    read, __read_chk(;) if true;
-    pread, __pread_chk(offset: off_t;) if true;
-    pread64, __pread64_chk(offset: off_t;) if true;
-    recv, __recv_chk(; flags: c_int) if flags & !PLAIN_FLAGS == 0;
-    recvfrom, __recvfrom_chk(; flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) if flags & !PLAIN_FLAGS == 0;
+    read, __read_chk(;) as One if true;
+    pread, __pread_chk(offset: off_t;) as One if true;
+    pread64, __pread64_chk(offset: off_t;) as One if true;
+    recv, __recv_chk(; flags: c_int) as OneOnSocket if flags & !PLAIN_FLAGS == 0;
+    recvfrom, __recvfrom_chk(; flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) as OneOnSocket if flags & !PLAIN_FLAGS == 0;
 }
 
 /// Exports of `name(fd, buffers, count, ...)`.
@@ -106,6 +106,6 @@ exports! {
             result
         };
         let buffers = || vectors((*message).msg_iov, (*message).msg_iovlen);
-        receive(fd, Form::List, flags & !PLAIN_FLAGS == 0, buffers, call)
+        receive(fd, Form::ListOnSocket, flags & !PLAIN_FLAGS == 0, buffers, call)
     };
 }

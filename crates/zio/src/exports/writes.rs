@@ -38,7 +38,10 @@ fn transmit<'a>(
     }
     let guard = Guard::enter();
     let possible = plain && guard.is_some() && hints::any_elided();
-    possible.then(|| output::try_gather(fd, buffers(), gathered)).flatten().unwrap_or_else(unchanged)
+    possible
+        .then(|| output::try_gather(form.unknown(fd), buffers(), gathered))
+        .flatten()
+        .unwrap_or_else(unchanged)
 }
 
 /// Makes `plain`, unless the write is an append that goes to the log instead.
@@ -110,7 +113,7 @@ exports! {
     fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize = |real| {
         let own = [iovec { iov_base: buffer.cast_mut(), iov_len: len }];
         let gathered = |other: &[iovec]| send_instead(fd, addressed_to(ptr::null(), 0), other, flags);
-        transmit(fd, Form::One, flags & !PLAIN_FLAGS == 0, || &own, gathered, real)
+        transmit(fd, Form::OneOnSocket, flags & !PLAIN_FLAGS == 0, || &own, gathered, real)
     };
 
     fn sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> isize = |real| {
@@ -118,7 +121,7 @@ exports! {
         // `sendmsg` forgives lengths that `sendto` refuses.
         let same_meaning = to.is_null() || (1..=size_of::<libc::sockaddr_storage>()).contains(&(to_len as usize));
         let gathered = |other: &[iovec]| send_instead(fd, addressed_to(to, to_len), other, flags);
-        transmit(fd, Form::One, same_meaning && flags & !PLAIN_FLAGS == 0, || &own, gathered, real)
+        transmit(fd, Form::OneOnSocket, same_meaning && flags & !PLAIN_FLAGS == 0, || &own, gathered, real)
     };
 
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize = |real| {
@@ -131,6 +134,6 @@ exports! {
         }
         let buffers = || vectors((*message).msg_iov, (*message).msg_iovlen);
         let gathered = |other: &[iovec]| send_instead(fd, *message, other, flags);
-        transmit(fd, Form::List, flags & !PLAIN_FLAGS == 0, buffers, gathered, real)
+        transmit(fd, Form::ListOnSocket, flags & !PLAIN_FLAGS == 0, buffers, gathered, real)
     };
 }

@@ -58,12 +58,9 @@ pub(super) unsafe fn deliver(source: Source, run: &Range, buffer: &Range, waitin
     let has_spans = !(absent.is_empty() && drops.is_empty() || secrets::may_be_in(&to, total(&absent)));
     let piece = has_spans.then(borrow).flatten().unwrap_or(Piece::in_program(run.clone()));
     let was_borrowed = is_borrowed(&piece);
-    let source = Content::from(piece);
+    let plan = Plan { source: Content::from(piece), absent, drops, has_adopted: false };
     // SAFETY: the run is readable, and the buffer writable.
-    match has_spans
-        .then(|| unsafe { copy::carry_out(Plan { source, absent, drops, has_adopted: false }, &to, run) })
-        .flatten()
-    {
+    match has_spans.then(|| unsafe { copy::carry_out(plan, &to, run) }).flatten() {
         Some(elided) if was_borrowed => stats::add(Counter::BorrowedBytes, elided),
         Some(_) => {}
         None => {
