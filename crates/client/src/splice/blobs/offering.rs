@@ -36,12 +36,19 @@ pub(super) struct Offering {
     slots: [Slot; SLOTS],
     /// Originals, each with the highest address of it that has been sent.
     sent: [(u64, usize); REMEMBERED],
+    /// No slot from this one on has ever been used.
+    slot_bound: u8,
     last_serial: u32,
 }
 
 impl Default for Offering {
     fn default() -> Self {
-        Self { slots: std::array::from_fn(|_| Slot::default()), sent: [(0, 0); REMEMBERED], last_serial: 0 }
+        Self {
+            slots: std::array::from_fn(|_| Slot::default()),
+            sent: [(0, 0); REMEMBERED],
+            slot_bound: 0,
+            last_serial: 0,
+        }
     }
 }
 
@@ -64,7 +71,10 @@ impl Table<Offering> {
             let is_held = origin.original == bytes.original && self.held[usize::from(number)].is_some();
             (is_held && !part.is_empty()).then_some((number, part))
         };
-        (0..References::SLOTS).zip(&self.state.slots).filter_map(overlap).min_by_key(|(_, part)| part.start)
+        (0..self.state.slot_bound)
+            .zip(&self.state.slots)
+            .filter_map(overlap)
+            .min_by_key(|(_, part)| part.start)
     }
 }
 
@@ -180,6 +190,7 @@ impl Splice {
         };
         let (addresses, mapped) = Mapped::find(session, origin).or_else(publish)?;
         table.state.last_serial = table.state.last_serial.checked_add(1)?;
+        table.state.slot_bound = table.state.slot_bound.max(u8::try_from(number + 1).ok()?);
         let sent_until = addresses.start;
         let origin = Origin { addresses, ..*origin };
         table.state.slots[number] = Slot { origin, sent_until, used_at: coarse_now(), ..Slot::default() };
