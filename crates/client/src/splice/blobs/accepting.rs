@@ -12,10 +12,9 @@ use crate::elision::{self, Run};
 use crate::splice::{ReadFlags, Room, Splice};
 use crate::{Errno, lock};
 
-/// Asking for a blob costs about as much as copying this many bytes, and mapping it as much as copying a quarter of it.
-/// The peer must have sent as many, or it could keep the reader busy for nothing.
+/// Between two requests the peer must have sent this many bytes, and as many as the last blob has. Otherwise it could keep
+/// the reader mapping blobs for nothing.
 const PRICE_OF_ASKING: usize = 16 << 10;
-const SHARE_FOR_MAPPING: usize = 4;
 
 /// What has come of asking the service for a blob.
 enum Answer {
@@ -135,7 +134,7 @@ impl Splice {
             None | Some(Answer::Awaited) => return,
             Some(Answer::Refused) => {}
             Some(Answer::Mapped(mapped)) => {
-                table.state.debt += mapped.blob.bytes().len() / SHARE_FOR_MAPPING;
+                table.state.debt += mapped.blob.bytes().len();
                 install(
                     &mut table.held[usize::from(offer.slot)],
                     Held { serial: offer.serial, is_offered: true, mapped },
