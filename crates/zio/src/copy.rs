@@ -39,6 +39,9 @@ enum NewSpans {
 /// # Safety
 /// The ranges are as long as each other, `from` is readable and `to` writable.
 pub(crate) unsafe fn try_elide(to: &Range, from: &Range, site: Option<Sites>) -> bool {
+    if !hints::any_elided() && policy::is_dormant() {
+        return false;
+    }
     let from_span = hints::may_be_elided(from);
     let to_span = hints::may_be_elided(to);
     let is_input = from_span || hints::is_input(from);

@@ -20,10 +20,10 @@ pub(crate) struct Options {
     #[command(subcommand)]
     experiment: Experiment,
     /// For how many slices of 50 ms each server is loaded in a round.
-    #[arg(long, global = true, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, global = true, default_value_t = 25, value_parser = clap::value_parser!(u16).range(1..))]
     slices: u16,
     /// How often the servers are started afresh. A process's layout in memory changes its speed by up to a tenth.
-    #[arg(long, global = true, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, global = true, default_value_t = 6, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// The sizes, in KiB, at which Redis, Python and Node are measured.
     #[arg(long, global = true, value_delimiter = ',', default_value = "64,256,1024,4096", value_parser = clap::value_parser!(u16).range(1..))]
@@ -143,13 +143,18 @@ impl Options {
     ) -> Result<()> {
         let mut turns = Vec::<Vec<Slice>>::new();
         let mut elided_shares = Vec::new();
-        for _ in 0..self.rounds {
-            let trials = [start(false), start(true)].into_iter().chain(control.map(|start| start()));
+        for round in 0..self.rounds {
+            // Each server is the first to start, and to have its turn, in half of the rounds.
+            let with_zio = usize::from(round % 2);
+            let trials =
+                [0, 1].map(|place| start(place == with_zio)).into_iter().chain(control.map(|start| start()));
             let mut trials = trials.collect::<Result<Vec<_>>>()?;
             for _ in 0..self.slices {
-                turns.push(trials.iter_mut().map(Trial::run_slice).collect::<Result<_>>()?);
+                let mut turn = trials.iter_mut().map(Trial::run_slice).collect::<Result<Vec<_>>>()?;
+                turn.swap(with_zio, 1);
+                turns.push(turn);
             }
-            elided_shares.push(trials.into_iter().map(Trial::finish).collect::<Result<Vec<_>>>()?[1]);
+            elided_shares.push(trials.into_iter().map(Trial::finish).collect::<Result<Vec<_>>>()?[with_zio]);
         }
         let rate = |trial: usize| median(turns.iter().map(|turn| turn[trial].rate));
         let ratio = median(turns.iter().map(|turn| turn[1].rate / turn[0].rate));

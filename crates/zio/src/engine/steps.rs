@@ -186,11 +186,17 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// Fills the least recently used spans while a cap is exceeded, and all if memory has run out.
+    /// Fills the least recently used spans while a cap is exceeded or zIO rests, and all if memory has run out.
     pub(super) fn enforce_limits(&mut self) {
+        let bytes = self.state.space.index.bytes();
+        let most = if policy::keeps_spans() {
+            policy::MAX_ELIDED
+        } else {
+            bytes.saturating_sub(policy::FILL_PER_STEP)
+        };
         while let index = &self.state.space.index
             && (index.len() > policy::MAX_SPANS
-                || index.bytes() > policy::MAX_ELIDED
+                || index.bytes() > most
                 || original::held() > policy::MAX_HELD)
             && let Some(oldest) = index.oldest()
             && self.has_descriptor()

@@ -22,6 +22,8 @@ static SEEN: AtomicU64 = AtomicU64::new(0);
 static EPOCH_ENDS: AtomicU64 = AtomicU64::new(0);
 /// The count of operations at which it may end.
 static OPERATIONS_DUE: AtomicU64 = AtomicU64::new(0);
+/// Until this time, in milliseconds, nothing is counted. It is zero otherwise.
+static DORMANT_UNTIL: AtomicU64 = AtomicU64::new(0);
 static METER: SpinLock<Meter> = SpinLock::new(Meter::new());
 
 /// The process's totals at one moment.
@@ -61,6 +63,8 @@ impl Meter {
             self.trials.handle_epoch(&epoch, Sites(SEEN.swap(0, Relaxed)));
         }
         EPOCH_ENDS.store(time + self.trials.epoch_length(), Relaxed);
+        let dormancy = self.trials.dormancy();
+        DORMANT_UNTIL.store(if dormancy == 0 { 0 } else { (time + dormancy) / 1_000_000 }, Relaxed);
         ENABLED.store(self.trials.enabled().0, Relaxed);
         if KEEPS_SPANS.swap(!self.trials.is_resting(), Relaxed) && self.trials.is_resting() {
             stats::add(Counter::Backoffs, 1);
@@ -82,7 +86,7 @@ fn end_epoch_if_full(now: u64) {
 
 /// Notes that the program has asked for `len` bytes to be moved. What is noted must not depend on what is elided.
 pub(crate) fn note_work(site: Sites, len: usize) {
-    if always() {
+    if always() || is_dormant() {
         return;
     }
     if !Sites(SEEN.load(Relaxed)).contains(site) {
@@ -94,6 +98,13 @@ pub(crate) fn note_work(site: Sites, len: usize) {
     if now >= EPOCH_ENDS.load(Relaxed) {
         end_epoch_if_full(now);
     }
+}
+
+/// Whether zIO rests and need not even count, so that a call on memory with no span can be passed straight on.
+#[inline]
+pub(crate) fn is_dormant() -> bool {
+    let until = DORMANT_UNTIL.load(Relaxed);
+    until != 0 && raw::now() < until
 }
 
 /// Whether there has lately been enough work to end an epoch.
@@ -125,6 +136,7 @@ pub(crate) fn reset() {
         ENABLED.store(0, Relaxed);
         KEEPS_SPANS.store(false, Relaxed);
         OPERATIONS_DUE.store(0, Relaxed);
+        DORMANT_UNTIL.store(0, Relaxed);
         METER.with(|meter| *meter = Meter::new());
     }
 }

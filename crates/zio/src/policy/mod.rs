@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tasio_interpose::variable;
 
-pub(crate) use self::meter::{allows, is_eliding, is_measuring, keeps_spans, note_work, reset};
+pub(crate) use self::meter::{allows, is_dormant, is_eliding, is_measuring, keeps_spans, note_work, reset};
 pub(crate) use self::sites::Sites;
 
 /// Larger copies and reads are left alone.
@@ -31,7 +31,9 @@ pub(crate) const MAX_HELD: usize = 128 << 20;
 pub(crate) const MAX_PIECES: usize = 512;
 /// Spans that go unused for this many milliseconds are filled.
 pub(crate) const MAX_IDLE: u64 = 10_000;
-/// A copy needs no lock if each buffer is one span, with fewer than this many bytes outside it at either end.
+/// Once zIO rests, each step fills about this many bytes of the spans that are left.
+pub(crate) const FILL_PER_STEP: usize = 8 << 20;
+/// A copy takes the shortest way if each buffer is one span, with fewer than this many bytes outside it at either end.
 pub(crate) const MARGIN: usize = 12 << 10;
 /// What one fault fills, and the unit in which touches are remembered.
 pub(crate) const GRANULE: usize = 64 << 10;

@@ -161,6 +161,11 @@ impl Trials {
         self.epoch_length
     }
 
+    /// For how long there is nothing to measure, since all copies are real and the next trial is not near.
+    pub(super) fn dormancy(&self) -> u64 {
+        if self.is_resting() { self.rest.0.min(self.rest.1) } else { 0 }
+    }
+
     /// Takes in an epoch that has just ended, in which the `seen` sites were in use.
     pub(super) fn handle_epoch(&mut self, epoch: &Epoch, seen: Sites) {
         self.rest = (self.rest.0.saturating_sub(epoch.cpu_time), self.rest.1.saturating_sub(epoch.elapsed));
@@ -168,6 +173,9 @@ impl Trials {
             return self.continue_trial(trial, epoch);
         }
         self.samples.add(epoch);
+        if self.dormancy() != 0 {
+            self.samples = Samples::NONE;
+        }
         if let Some(challenger) = self.due_challenger(seen) {
             let baseline = std::mem::replace(&mut self.samples, Samples::NONE);
             self.trial =
@@ -180,11 +188,11 @@ impl Trials {
         if self.samples.cpu.count < if self.finished == 0 { FIRST_SAMPLES } else { SETTLING_UP + SAMPLES } {
             return None;
         }
-        let is_rested = self.rest.0 == 0 || self.rest.1 == 0;
         let site = seen.in_turn(self.finished / 2).filter(|&site| self.finished % 2 == 1 && site != seen);
         if self.chosen == Sites::NONE {
-            return is_rested.then(|| site.map_or(Sites::ALL, |site| Sites::ALL.toggled(site)));
+            return Some(site.map_or(Sites::ALL, |site| Sites::ALL.toggled(site)));
         }
+        let is_rested = self.rest.0 == 0 || self.rest.1 == 0;
         let is_alarming = self.samples.cpu.median() / (100 + ALARM) > self.plain_price / 100;
         if is_rested || is_alarming { Some(Sites::NONE) } else { site.map(|site| self.chosen.toggled(site)) }
     }
@@ -240,7 +248,8 @@ impl Trials {
         }
         if has_won {
             self.chosen = trial.challenger;
-        } else {
+        }
+        if !has_won || self.chosen == Sites::NONE {
             self.samples = Samples::NONE;
         }
         self.epoch_length = (2 * self.epoch_length).min(LONGEST_EPOCH);

@@ -24,7 +24,8 @@ static HOOKS: Hooks = Hooks { version: ABI_VERSION, concerns, receive, send, not
 /// Whether the hooks want a part in reading into, or writing from, `buffer`.
 #[inline]
 pub(crate) fn is_of_interest(buffer: &Range) -> bool {
-    (buffer.len() >= policy::threshold() && engine::may_elide() || hints::may_be_elided(buffer))
+    (buffer.len() >= policy::threshold() && engine::may_elide() && !policy::is_dormant()
+        || hints::may_be_elided(buffer))
         && policy::shares_with_sockets()
 }
 
