@@ -46,13 +46,29 @@ pub(super) unsafe extern "C-unwind" fn large_copy(
     unsafe { real_copy(to, from, len) }
 }
 
-/// The body of a function that jumps to `$target`, with its own return address as the argument in these registers.
-macro_rules! pass_caller {
-    ($target:path, $x86_64:literal, $aarch64:literal) => {{
+/// The body of a copy. A small one goes straight to libc's. Any other jumps to `$target`, with the return address as one
+/// more argument, which only assembly can give. The instructions in brackets come first, and see to the buffer's room.
+macro_rules! dispatch {
+    ($target:path, x86_64: [$($x86_64:literal),*], aarch64: [$($aarch64:literal),*]) => {{
         #[cfg(target_arch = "x86_64")]
-        std::arch::naked_asm!(".cfi_startproc", concat!("mov ", $x86_64, ", [rsp]"), "jmp {}", ".cfi_endproc", sym $target);
+        std::arch::naked_asm!(
+            ".cfi_startproc",
+            $($x86_64,)*
+            "cmp rdx, qword ptr [rip + {threshold}]", "jae 2f", "jmp qword ptr [rip + {memmove}]",
+            "2:", "mov r8, [rsp]", "jmp {target}",
+            ".cfi_endproc",
+            threshold = sym THRESHOLD, memmove = sym libraries::MEMMOVE, target = sym $target,
+        );
         #[cfg(target_arch = "aarch64")]
-        std::arch::naked_asm!(".cfi_startproc", concat!("mov ", $aarch64, ", x30"), "b {}", ".cfi_endproc", sym $target);
+        std::arch::naked_asm!(
+            ".cfi_startproc",
+            $($aarch64,)*
+            "adrp x16, {threshold}", "ldr x16, [x16, :lo12:{threshold}]", "cmp x2, x16", "b.hs 2f",
+            "adrp x16, {memmove}", "ldr x16, [x16, :lo12:{memmove}]", "br x16",
+            "2:", "mov x4, x30", "b {target}",
+            ".cfi_endproc",
+            threshold = sym THRESHOLD, memmove = sym libraries::MEMMOVE, target = sym $target,
+        );
     }};
 }
 
@@ -61,16 +77,16 @@ macro_rules! copy_exports {
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
-            pass_caller!(copy_for, "rcx", "x3")
+            dispatch!(copy_for, x86_64: ["mov rcx, rdx"], aarch64: ["mov x3, x2"])
         }
 
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $checked(to: *mut c_void, from: *const c_void, len: usize, room: usize) -> *mut c_void {
-            pass_caller!(check_and_copy_for, "r8", "x4")
+            dispatch!(copy_for, x86_64: ["cmp rdx, rcx", "ja 2f"], aarch64: ["cmp x2, x3", "b.hi 2f"])
         }
 
-        unsafe extern "C-unwind" fn copy_for(to: *mut c_void, from: *const c_void, len: usize, caller: usize) -> *mut c_void {
+        unsafe extern "C-unwind" fn copy_for(to: *mut c_void, from: *const c_void, len: usize, room: usize, caller: usize) -> *mut c_void {
             /// A sanitizer that is loaded after zIO checks the copy, so it gets the very function that was called.
             #[cold]
             unsafe extern "C-unwind" fn pass_on(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void {
@@ -88,16 +104,11 @@ macro_rules! copy_exports {
             // SAFETY: the program passed these buffers.
             unsafe {
                 match THRESHOLD.load(Relaxed) {
-                    threshold if len < threshold => real_copy(to, from, len),
+                    _ if len > room => __chk_fail(),
                     0 => pass_on(to, from, len),
                     _ => large_copy(to, from, len, NonZeroUsize::new(caller)),
                 }
             }
-        }
-
-        unsafe extern "C-unwind" fn check_and_copy_for(to: *mut c_void, from: *const c_void, len: usize, room: usize, caller: usize) -> *mut c_void {
-            // SAFETY: the program passed these buffers.
-            unsafe { if len > room { __chk_fail() } else { copy_for(to, from, len, caller) } }
         }
     };)*};
 }

@@ -10,7 +10,7 @@ use tasio_interpose::{errno, next};
 type Memmove = unsafe extern "C-unwind" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
 
 /// libc's `memmove`, which is also its `memcpy` on x86-64.
-static MEMMOVE: AtomicPtr<()> = AtomicPtr::new(early_copy as *mut ());
+pub(crate) static MEMMOVE: AtomicPtr<()> = AtomicPtr::new(early_copy as *mut ());
 /// Whether the program has made a thread with `clone`, which libc does not count.
 pub(crate) static HAS_UNCOUNTED_THREAD: AtomicBool = AtomicBool::new(false);
 
