@@ -34,15 +34,17 @@ fn complaint(output: &Output) -> String {
 }
 
 /// Checks a row's table and its JSON, and gives its points. A busy machine may not run the service soon enough for a
-/// window so short, and then a longer one is tried.
+/// window so short, and then longer ones are tried.
 fn measure(row: &str, paths: &[&str], stacks: &[&str]) -> Vec<Value> {
     if !has_root() {
         return Vec::new();
     }
     let out = tempfile::tempdir().unwrap();
     let mut output = bench(row, "0.25", out.path()).output().unwrap();
-    if complaint(&output).contains("try more --seconds") {
-        output = bench(row, "2", out.path()).output().unwrap();
+    for seconds in ["2", "6"] {
+        if complaint(&output).contains("try more --seconds") {
+            output = bench(row, seconds, out.path()).output().unwrap();
+        }
     }
     assert!(output.status.success(), "{}", complaint(&output));
     let table = String::from_utf8(output.stdout).unwrap();
