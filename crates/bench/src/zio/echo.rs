@@ -73,19 +73,20 @@ const STEADY_HEAP: &str =
 
 /// An echo server on Python's asyncio streams, which copy each message several times.
 pub(super) fn asyncio(size: usize, zio: bool) -> Result<Trial> {
-    let home = ServerHome::new()?;
-    let port = home.port.to_string();
-    let size_text = size.to_string();
-    let arguments = [STEADY_HEAP, "python3", "-c", include_str!("asyncio_echo.py"), &port, &size_text];
-    trial(ServerProcess::start(&home, "env", &arguments, zio)?, 1, size)
+    scripted(["python3", "-c", include_str!("asyncio_echo.py")], size, zio)
 }
 
 /// An echo server on Node, which joins each message's chunks.
 pub(super) fn node(size: usize, zio: bool) -> Result<Trial> {
+    scripted(["node", "-e", include_str!("node_echo.js")], size, zio)
+}
+
+/// Starts a script that takes its port and the size of a message.
+fn scripted([interpreter, flag, script]: [&str; 3], size: usize, zio: bool) -> Result<Trial> {
     let home = ServerHome::new()?;
     let port = home.port.to_string();
     let size_text = size.to_string();
-    let arguments = [STEADY_HEAP, "node", "-e", include_str!("node_echo.js"), &port, &size_text];
+    let arguments = [STEADY_HEAP, interpreter, flag, script, &port, &size_text];
     trial(ServerProcess::start(&home, "env", &arguments, zio)?, 1, size)
 }
 
