@@ -45,6 +45,8 @@ enum Command {
     #[command(hide = true)]
     Reader,
     #[command(hide = true)]
+    GeneratingService { config: std::path::PathBuf, socket: std::path::PathBuf },
+    #[command(hide = true)]
     BackgroundJob,
 }
 
@@ -67,6 +69,7 @@ fn run() -> anyhow::Result<()> {
         Command::EmbedServer { job } => embed::servers::run(&job),
         Command::Relay { address } => tcp::stack::relay(address),
         Command::Audience { address, seconds } => tcp::stack::audience(address, seconds),
+        Command::GeneratingService { config, socket } => cores::generator::serve(&config, &socket),
         Command::Reader => cores::real::read_for_ever(),
         Command::BackgroundJob => cores::consolidation::work_for_ever(),
     }

@@ -28,5 +28,6 @@ fn the_real_experiments_run() {
         return tasio_rig::skip("it needs root");
     }
     assert_eq!(rows("real", "0.5", Some("cores-real.svg")).len(), 3);
+    assert_eq!(rows("scaling", "0.5", None).len(), 2);
     assert_eq!(rows("consolidation", "3", None).len(), 3);
 }

@@ -65,18 +65,31 @@ impl Attachment {
     /// The next answer. The error is `AGAIN` if it has not come by the deadline.
     pub(crate) fn reply_by(&self, deadline: Instant) -> Result<(Reply, ReceivedFds), Errno> {
         loop {
+            match self.take_reply() {
+                Err(Errno::AGAIN) => {}
+                outcome => return outcome,
+            }
+            self.await_readable(deadline.checked_duration_since(Instant::now()).ok_or(Errno::AGAIN)?);
+        }
+    }
+
+    /// The next answer. The error is `AGAIN` if it has not come.
+    pub(crate) fn take_reply(&self) -> Result<(Reply, ReceivedFds), Errno> {
+        loop {
             match control::receive(self.socket.as_fd()) {
                 Ok((reply, fds)) => return Ok((reply.ok_or(Errno::PROTO)?, fds)),
                 // A service that hung up with requests unread may still have left an answer.
-                Err(Errno::CONNRESET | Errno::INTR) => continue,
-                Err(Errno::AGAIN) => {}
+                Err(Errno::CONNRESET | Errno::INTR) => {}
                 Err(error) => return Err(error),
             }
-            let left = deadline.checked_duration_since(Instant::now()).ok_or(Errno::AGAIN)?;
-            if !self.adapter.run_service() {
-                let mut fds = [PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN)];
-                let _ = poll(&mut fds, left.try_into().ok().as_ref());
-            }
+        }
+    }
+
+    /// Lets the service work until an answer may have come, or this long has passed.
+    pub(crate) fn await_readable(&self, most: Duration) {
+        if !self.adapter.run_service() {
+            let mut fds = [PollFd::from_borrowed_fd(self.socket.as_fd(), PollFlags::IN)];
+            let _ = poll(&mut fds, most.try_into().ok().as_ref());
         }
     }
 

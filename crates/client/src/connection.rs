@@ -12,7 +12,7 @@ use tasio_queues::{Change, Command, End, Endpoint, Handle, Side, SocketOption, S
 
 use crate::handles::NO_SOCKET;
 use crate::session::Hold;
-use crate::waiter::{CachedNotifier, Marked};
+use crate::waiter::{CachedNotifiers, Marked};
 use crate::{Direction, Errno, Fallback, Inheritance, Session};
 
 bitflags::bitflags! {
@@ -58,7 +58,7 @@ pub struct Connection {
     pub(crate) direction_locks: [Mutex<()>; 2],
     /// How many writes have found no room, wrapping. Each is owed an edge once there is some.
     pub(crate) refused_writes: AtomicU32,
-    notifier: CachedNotifier,
+    notifiers: CachedNotifiers,
 }
 
 impl Session {
@@ -100,7 +100,7 @@ impl Connection {
             zio: crate::elision::zio_for(&end),
             direction_locks: Default::default(),
             refused_writes: AtomicU32::new(0),
-            notifier: CachedNotifier::new(),
+            notifiers: CachedNotifiers::default(),
             hold,
             end,
         }
@@ -252,14 +252,14 @@ impl Connection {
     /// Tells the fast path that there is something to read (`READABLE`) or room to write.
     #[inline]
     pub(crate) fn signal_peer(&self, change: Change) {
-        self.session().kick(self.handle(), change);
+        self.session().kick(&self.endpoint().flow, change);
     }
 
     /// Wakes those who wait on this end, in any process. The service wakes any that this process cannot reach.
     pub(crate) fn signal_holders(&self, change: Change) {
         let mut reached = true;
         self.endpoint().signal(change, |watch| {
-            let marked = self.session().mark(None, &self.notifier, watch, change);
+            let marked = self.session().mark(None, &self.notifiers, watch, change);
             reached &= marked != Marked::Unreachable;
             marked == Marked::Woken
         });
@@ -340,7 +340,7 @@ impl Connection {
     pub fn info(&self) -> Option<ConnectionInfo> {
         let session = Some(self.session()).filter(|session| !session.is_sandboxed())?;
         let (reply, _) = session.call(&Request::Info(self.handle()), &[]).ok()?;
-        if let Reply::Info(info) = reply { Some(info) } else { None }
+        if let Reply::Info(_, info) = reply { info } else { None }
     }
 
     /// Says that `socket`, which stands for this connection, is about to be left to `exec` or sent away.
@@ -374,7 +374,7 @@ impl Connection {
             end: self.end.clone(),
             direction_locks: Default::default(),
             refused_writes: AtomicU32::new(0),
-            notifier: CachedNotifier::new(),
+            notifiers: CachedNotifiers::default(),
             ..*self
         }
     }

@@ -45,13 +45,13 @@ impl Session {
                 forks: 0,
             });
         }
-        let locked = self.lock_requests().ok()?;
+        let locked = self.is_alive().then(|| self.acquiring.write())?;
         let mut commands = lock(&self.commands);
         let forks = self.forks.fetch_add(1, Relaxed);
         let (own, services) = Attachment::pair().ok()?;
         let attachment = self.attachment.sibling(own)?;
-        let send_mail = || self.push(&mut commands, Command::RequestPending);
-        self.call_locked(&locked, &Request::Fork { wait: true }, &[services.as_fd()], send_mail).ok()?;
+        let announce = || self.push(&mut commands, Command::RequestPending);
+        self.call_announced(&Request::Fork { wait: true }, &[services.as_fd()], announce).ok()?;
         let handles = commands.handles.clone();
         // A thread that is writing may need these before it can finish.
         drop((commands, locked));
@@ -68,7 +68,7 @@ impl Session {
         // may never be dropped, so its number is made to stand for something harmless instead.
         // SAFETY: the number is open and ours, and the owner made here is never dropped.
         let mut number = std::mem::ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(socket) });
-        let _ = dup3(self.wake.as_fd(), &mut number, DupFlags::CLOEXEC);
+        let _ = dup3(self.bells[0].as_fd(), &mut number, DupFlags::CLOEXEC);
     }
 }
 

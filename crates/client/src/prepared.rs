@@ -53,9 +53,9 @@ impl Session {
     }
 
     fn prepare(&self, to: SocketAddr) -> Option<Vec<(Handle, Place)>> {
-        let locked = self.lock_requests().ok()?;
+        let _acquiring = self.begin_acquiring().ok()?;
         let reserved: Vec<_> = (0..PREPARED).map_while(|_| lock(&self.commands).handles.reserve()).collect();
-        let ask = |handles| self.call_locked(&locked, &Request::Prepare(handles, to), &[], || ()).ok();
+        let ask = |handles| self.call(&Request::Prepare(handles, to), &[]).ok();
         let places = match reserved[..].try_into().ok().and_then(ask) {
             Some((Reply::Prepared(places), _)) => places,
             _ => [None; PREPARED],

@@ -1,26 +1,28 @@
 //! A process's dealings with one service: its holder records, its commands, and noticing that the service has gone.
 
+mod answers;
 mod calls;
 mod deferred;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::time::Duration;
 
 use rustix::event::{Timespec, poll};
 use tasio_control::{ReceivedFds, discovery};
 use tasio_queues::control::{Reply, Request};
-use tasio_queues::system::coarse_now;
+use tasio_queues::system::{coarse_now, current_cpu};
 use tasio_queues::{
-    AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, CpuHandoff, End, Handle, Producer,
-    Shared, Terms,
+    AcceptQueue, Arena, ArenaId, Change, ClientId, Command, Context, ContextMemory, CpuHandoff, End,
+    FlowAddress, Handle, Producer, Shared, Terms,
 };
 use tasio_spin::Spinner;
 
-use self::deferred::Unanswered;
-pub(crate) use self::deferred::{Answer, BRIEF_WAIT, LONG_WAIT};
+pub(crate) use self::answers::Answer;
+use self::answers::Answers;
+pub(crate) use self::deferred::{BRIEF_WAIT, LONG_WAIT};
 use crate::handles::HandleTable;
 use crate::prepared::Prepared;
 use crate::strangers::Strangers;
@@ -35,17 +37,20 @@ pub struct Session {
     pub(crate) attachment: Attachment,
     pub(crate) id: ClientId,
     namespace: u64,
-    context: Shared<Context>,
-    pub(crate) wake: KeptFd,
-    /// Held from a request to its answer. It is taken before `commands`.
-    request_lock: Mutex<Unanswered>,
+    context: ContextMemory,
+    /// The eventfds that wake the service's threads. There is always the first thread's.
+    pub(crate) bells: Vec<KeptFd>,
+    answers: Answers,
+    /// Shared from the request for a new socket until its handle is held, so that a fork can wait for a moment with no such
+    /// socket. It is taken before `commands`.
+    pub(crate) acquiring: RwLock<()>,
     /// The cookies of the records that have ended while the control socket was full.
     withdrawals: Mutex<Vec<u64>>,
     this: Weak<Self>,
-    /// For the wait for an answer in the mailbox.
-    spinner: Mutex<Spinner>,
+    /// Held by the thread that uses the mailbox, for whose wait it is.
+    mailbox_user: Mutex<Spinner>,
     pub(crate) commands: Mutex<Commands>,
-    /// It is taken before `request_lock`.
+    /// It is taken before `acquiring`.
     pub(crate) prepared: Mutex<Prepared>,
     pub(crate) waiters: Waiters,
     pub(crate) strangers: Strangers,
@@ -77,19 +82,23 @@ impl Session {
         handles: HandleTable,
         answer: (Reply, ReceivedFds),
     ) -> Option<Arc<Self>> {
-        let (Reply::Opened(id, namespace), [Some(context), Some(wake), _]) = answer else { return None };
-        let context = Shared::open(context.as_fd()).ok()?;
-        let wake = attachment.adapter.keep(wake).ok()?;
+        let (Reply::Opened(id, namespace, count @ 1..), [Some(context), bells @ ..]) = answer else {
+            return None;
+        };
+        let context = ContextMemory::open(context.as_fd()).ok()?;
+        let keep = |bell: Option<_>| attachment.adapter.keep(bell?).ok();
+        let bells = bells.into_iter().take(count.into()).map(keep).collect::<Option<_>>()?;
         Some(Arc::new_cyclic(|this| Self {
             id,
             namespace,
             context,
-            wake,
+            bells,
             attachment,
-            request_lock: Mutex::default(),
+            answers: Answers::default(),
+            acquiring: RwLock::default(),
             withdrawals: Mutex::default(),
             this: this.clone(),
-            spinner: Mutex::default(),
+            mailbox_user: Mutex::default(),
             handle_bound: AtomicU32::new(handles.held().last().map_or(1, |last| last.0 + 1)),
             commands: Mutex::new(Commands { handles, producer: Producer::default() }),
             prepared: Mutex::default(),
@@ -194,16 +203,21 @@ impl Session {
         &self.context.handoff
     }
 
+    pub(crate) fn begin_acquiring(&self) -> Result<RwLockReadGuard<'_, ()>, Fallback> {
+        // In a forked child, a dead session's locks may be held by threads that are not there.
+        let acquiring = self.is_alive().then(|| self.acquiring.read()).ok_or(Fallback::NoService)?;
+        Ok(acquiring.unwrap_or_else(PoisonError::into_inner))
+    }
+
     /// Makes a request that gives the process a new socket to hold.
     pub(crate) fn acquire(
         self: &Arc<Self>,
         request: impl FnOnce(Handle) -> Request,
         fds: &[BorrowedFd<'_>],
     ) -> Result<(Hold, Reply, ReceivedFds), Fallback> {
-        let locked = self.lock_requests()?;
+        let _acquiring = self.begin_acquiring()?;
         let handle = lock(&self.commands).handles.reserve().ok_or(Fallback::EXHAUSTED)?;
-        let answer =
-            self.call_locked(&locked, &request(handle), fds, || self.command(Command::RequestPending));
+        let answer = self.call(&request(handle), fds);
         let mut commands = lock(&self.commands);
         let (reply, fds) = answer.inspect_err(|_| commands.handles.free(handle))?;
         Ok((self.hold(&mut commands, handle), reply, fds))
@@ -254,29 +268,33 @@ impl Session {
         self.ring();
     }
 
-    /// Tells the service that a connection has changed.
+    /// Tells the thread that has a connection's flow that the connection has changed.
     #[inline]
-    pub(crate) fn kick(&self, handle: Handle, change: Change) {
-        change.tokens(handle).for_each(|token| self.context.kicks.mark(token));
-        if self.context.kicks.sleeper.claim_after_mark() {
-            // A sandboxed thread takes no part in handing the CPU over.
-            if self.is_sandboxed() {
-                self.wake_service();
-            } else {
-                self.handoff().while_ringing(|| self.wake_service());
+    pub(crate) fn kick(&self, flow: &FlowAddress, change: Change) {
+        flow.follow(|place| {
+            let Some(kicks) = self.context.kicks(place.shard) else { return };
+            // Asking for the CPU may be a system call, so a sandboxed thread takes no part in handing it over either.
+            let is_sandboxed = self.is_sandboxed();
+            kicks.mark(if is_sandboxed { 0 } else { current_cpu() }, place.index, change);
+            match kicks.sleeper().claim_bell() {
+                Some(bell) if is_sandboxed => self.ring_bell(bell),
+                Some(bell) => self.handoff().while_ringing(|| self.ring_bell(bell)),
+                None => {}
             }
-        }
+        });
     }
 
     #[inline]
     fn ring(&self) {
-        if self.context.kicks.sleeper.claim() {
-            self.wake_service();
+        if self.context.sleeper().claim() {
+            self.ring_bell(0);
         }
     }
 
-    fn wake_service(&self) {
-        let _ = rustix::io::write(self.wake.as_fd(), &1u64.to_ne_bytes());
+    fn ring_bell(&self, bell: u32) {
+        if let Some(bell) = self.bells.get(bell as usize) {
+            let _ = rustix::io::write(bell.as_fd(), &1u64.to_ne_bytes());
+        }
     }
 }
 

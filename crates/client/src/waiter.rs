@@ -37,11 +37,6 @@ pub(crate) enum Marked {
 
 impl Notifier {
     #[inline]
-    pub(crate) fn prefetch(&self) {
-        self.set.prefetch_to_mark();
-    }
-
-    #[inline]
     fn mark(&self, handle: Handle, change: Change) -> Marked {
         change.tokens(handle).for_each(|token| self.set.mark(token));
         if !self.set.sleeper.claim_after_mark() {
@@ -52,8 +47,35 @@ impl Notifier {
     }
 }
 
-/// The first waiter that a connection woke. Mostly there is no other, and then no lock is needed.
-pub(crate) type CachedNotifier = OnceLock<(WaiterId, Arc<Notifier>)>;
+/// The first few waiters that a connection has woken. Mostly there are no others, and then no lock is needed.
+#[derive(Default)]
+pub(crate) struct CachedNotifiers([OnceLock<(WaiterId, Arc<Notifier>)>; 4]);
+
+impl CachedNotifiers {
+    /// Starts loading what a mark for the latest will write.
+    #[inline]
+    pub(crate) fn prefetch(&self) {
+        if let Some((_, notifier)) = self.0.iter().map_while(OnceLock::get).last() {
+            notifier.set.prefetch_to_mark();
+        }
+    }
+
+    #[inline]
+    fn get(&self, waiter: WaiterId) -> Option<&Notifier> {
+        self.0.iter().map_while(OnceLock::get).find(|(id, _)| *id == waiter).map(|(_, notifier)| &**notifier)
+    }
+
+    fn add(&self, waiter: WaiterId, notifier: Arc<Notifier>) {
+        if let Some(cell) = self.0.iter().find(|cell| cell.get().is_none()) {
+            let _ = cell.set((waiter, notifier));
+        }
+    }
+
+    /// Drops them in a forked child. A thread that it lacks may have been filling a cell, and dropping that would panic.
+    pub(crate) fn abandon(self) {
+        self.0.into_iter().filter(|cell| cell.get().is_none()).for_each(std::mem::forget);
+    }
+}
 
 struct Parts {
     id: WaiterId,
@@ -125,7 +147,7 @@ impl Session {
     }
 
     fn add_waiter(&self, audience: Audience, answer: Answer) -> Option<()> {
-        let Ok((Reply::Waiter(id), [set, doorbell, fd])) = answer else { return None };
+        let Ok((Reply::Waiter(id), [set, doorbell, fd, ..])) = answer else { return None };
         let assemble = || {
             let notifier = self.open_notifier(set?, fd?)?;
             Some(Parts { id, audience, notifier, doorbell: self.attachment.adapter.keep(doorbell?).ok()? })
@@ -154,14 +176,14 @@ impl Session {
     pub(crate) fn mark(
         &self,
         cookie: Option<u64>,
-        cached: &CachedNotifier,
+        cached: &CachedNotifiers,
         watch: Watch,
         change: Change,
     ) -> Marked {
         if self.is_sandboxed() {
             return Marked::Unreachable;
         }
-        if let Some((_, notifier)) = cached.get().filter(|(waiter, _)| *waiter == watch.waiter) {
+        if let Some(notifier) = cached.get(watch.waiter) {
             return notifier.mark(watch.handle, change);
         }
         let known = self.known_notifier(watch.waiter);
@@ -169,7 +191,7 @@ impl Session {
             return Marked::Unreachable;
         };
         let marked = notifier.mark(watch.handle, change);
-        let _ = cached.set((watch.waiter, notifier));
+        cached.add(watch.waiter, notifier);
         marked
     }
 
@@ -194,7 +216,7 @@ impl Session {
         let has_room = known.len() < MAX_FOREIGN && self.attachment.adapter.has_room();
         drop(known);
         let sequel = move |session: &Arc<Self>, answer: Answer| {
-            if let Ok((_, [Some(set), Some(fd), _])) = answer
+            if let Ok((_, [Some(set), Some(fd), ..])) = answer
                 && let Some(notifier) = session.open_notifier(set, fd)
             {
                 session

@@ -20,6 +20,7 @@ use rustix::net::{
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tasio_queues::Context;
 use tasio_queues::control::{MAX_LEN, Reply};
 
 use crate::discovery::Credentials;
@@ -27,7 +28,8 @@ use crate::discovery::Credentials;
 /// The descriptors that came with a message.
 pub type ReceivedFds = [Option<OwnedFd>; MAX_DESCRIPTORS];
 
-const MAX_DESCRIPTORS: usize = 3;
+/// The most come with a context.
+const MAX_DESCRIPTORS: usize = 2 + Context::MAX_WORKER_BELLS;
 const ANCILLARY: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 /// Sends a message without blocking.

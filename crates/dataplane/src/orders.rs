@@ -5,21 +5,12 @@ use std::time::Duration;
 use rustix::io::Errno;
 use strum::IntoStaticStr;
 use tasio_queues::control::ConnectionInfo;
-use tasio_queues::{Change, ClientId, Cursor};
-use tasio_wire::{FlowGroup, Mac, Seq};
+use tasio_queues::{Change, ClientId, Cursor, Handle};
+use tasio_wire::{Mac, Seq};
 
-/// The index of a connection's control block in the slow path.
+/// The index of a connection's control block in the slow path, which also names its flow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TcbId(pub usize);
-
-/// Names a flow on whichever core it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FlowKey {
-    /// The flow's connection.
-    pub tcb: TcbId,
-    /// A flow on the loopback has no group, and stays on the first core.
-    pub group: Option<FlowGroup>,
-}
 
 /// What the slow path tells a flow.
 #[derive(Clone, Copy, Debug)]
@@ -57,8 +48,17 @@ pub enum Order {
 pub struct InfoRequester {
     /// The client that asked.
     pub client: ClientId,
-    /// The figures' index in the client's page of connections, or `None` for `TCP_INFO`.
-    pub entry: Option<u8>,
+    /// What it wants them for.
+    pub purpose: InfoPurpose,
+}
+
+/// Why a client wants a flow's figures.
+#[derive(Clone, Copy, Debug)]
+pub enum InfoPurpose {
+    /// For `TCP_INFO`, on the socket with this handle.
+    Socket(Handle),
+    /// For this entry of its page of connections.
+    Page(u8),
 }
 
 /// What a flow tells the slow path.

@@ -1,145 +1,217 @@
-//! Which core each flow group's frames and orders go to, also while groups migrate.
+//! Which shard has each flow, and what waits to go to each shard.
 //!
-//! One migration runs at a time, and loses or reorders no frame:
-//!
-//! 1. The new core is told to expect the groups, and from then on keeps their frames.
-//! 2. The device is steered. The first core holds back all that it has for the groups.
-//! 3. The old core takes what was in its queue, detaches the flows, and lets their last frames leave.
-//! 4. The new core is given the flows, and then the frames from oldest to newest: those that the slow
-//!    path had sent back, those that the old core had kept, those held back, and its own.
+//! A flow lives with the queue that its frames come by, which is the device's choice. If they keep coming by another, as after
+//! `ethtool -X`, the flow follows them: its shard hands it to the slow path, which hands it on. Its orders wait meanwhile.
 
-use tasio_wire::FlowGroup;
+use std::mem::discriminant;
+use std::time::Duration;
 
-use crate::groups::Groups;
-use crate::messages::{Frames, FromCore, Message, MessageBatch, MigrationBatch, ToCore};
+use foldhash::HashMap;
+use tasio_fastpath::Instant;
+use tasio_wire::{FlowGroup, FourTuple};
 
-/// A move of flow groups between two cores.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Migration {
-    /// The groups that move.
-    pub groups: Groups,
-    /// The core that has them.
-    pub from: u8,
-    /// The core that gets them.
-    pub to: u8,
+use crate::flows::MigratedFlow;
+use crate::messages::{CONGESTED, Instruction, ToShard};
+use crate::orders::{Order, Report, TcbId};
+use crate::outbox::Outgoing;
+use crate::shard::QueueId;
+
+/// A flow follows its frames once they have come by another queue for this long, with no longer pause than the second time.
+/// Some devices deliver a flow's frames to the queue that it last sent on, and a flow that moved at once would never settle.
+const STRAYING: Duration = Duration::from_millis(5);
+const STRAYING_PAUSE: Duration = Duration::from_secs(60);
+
+/// The most orders that wait for one flow. Only requests for its figures can add up to this.
+const MAX_HELD: usize = 256;
+
+/// What has reached a flow or its client by way of the first thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Detours {
+    /// Frames of established flows that came by another shard's queue.
+    pub frames: u64,
+    /// Notices that a client has written or that a flow has news.
+    pub notifications: u64,
+    /// Flows that have followed their frames to another queue.
+    pub moved_flows: u64,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Announced,
-    Expected,
-    Steered,
+struct Home {
+    queue: QueueId,
+    /// The other queue that its frames have been coming by, and since when.
+    strays: Option<(QueueId, Instant)>,
+    /// Whether it is on its way there.
+    is_moving: bool,
+    /// The orders that wait while it moves or its shard is congested, at most one of each kind.
+    held: Vec<Order>,
 }
 
-struct Move {
-    plan: Migration,
-    stage: Stage,
-    /// Orders, new flows, and the frames that had raced those.
-    messages: MessageBatch,
-    frames: Frames,
-}
-
-impl Move {
-    #[inline]
-    fn holds(&self, group: FlowGroup) -> bool {
-        self.stage == Stage::Steered && self.plan.groups.contains(group)
+impl Home {
+    /// Returns false if there was no room.
+    fn hold(&mut self, order: Order) -> bool {
+        let has_room = self.held.len() < MAX_HELD;
+        match (self.held.iter_mut().find(|held| discriminant(*held) == discriminant(&order)), order) {
+            (Some(Order::Kick(earlier)), Order::Kick(change)) => *earlier |= change,
+            (_, Order::Info(_)) if !has_room => return false,
+            (None, _) | (_, Order::Info(_)) => self.held.push(order),
+            (Some(earlier), _) => *earlier = order,
+        }
+        true
     }
 }
 
-/// Only the first core knows the groups' owners. The others send everything to the first.
+#[derive(Default)]
+struct Outlet {
+    batch: ToShard,
+    /// The flows whose orders have been held back because the batch was too long.
+    holding: Vec<TcbId>,
+    flows: usize,
+}
+
+impl Outlet {
+    fn is_congested(&self) -> bool {
+        self.batch.instructions.len() >= CONGESTED
+    }
+
+    fn push(&mut self, instruction: Instruction) {
+        self.batch.instructions.push(instruction);
+    }
+
+    fn release(&mut self, tcb: TcbId, home: &mut Home) {
+        self.batch.instructions.extend(home.held.drain(..).map(|order| Instruction::Order(tcb, order)));
+    }
+}
+
+/// The slow path's way to the shards. A service with one thread has none.
+#[derive(Default)]
 pub struct Router {
-    /// Each group's core. A migrating group has its new one.
-    owners: [u8; FlowGroup::COUNT],
-    /// What waits to go to each core. The first batch also takes messages for the slow path.
-    pub(crate) outgoing: Vec<MessageBatch>,
-    moving: Option<Move>,
+    outlets: Vec<Outlet>,
+    homes: HashMap<TcbId, Home>,
+    /// The queue by which the frame came that the slow path is handling.
+    pub(crate) arrival: Option<QueueId>,
+    detours: Detours,
 }
 
 impl Router {
-    pub(crate) fn new(cores: u8) -> Self {
-        let outgoing = (0..cores).map(|_| MessageBatch::default()).collect();
-        Self { owners: [0; FlowGroup::COUNT], outgoing, moving: None }
+    pub(crate) fn new(queues: u8) -> Self {
+        Self { outlets: (0..queues).map(|_| Outlet::default()).collect(), ..Self::default() }
     }
 
-    /// Each group's core.
-    pub fn owners(&self) -> &[u8; FlowGroup::COUNT] {
-        &self.owners
+    /// How many flows the shards have.
+    pub fn flows(&self) -> usize {
+        self.homes.len()
     }
 
-    /// The batch that takes a group's messages, or `None` if the group is the first core's.
+    /// How many flows one shard has.
+    pub fn flows_of(&self, queue: QueueId) -> usize {
+        self.outlets[queue.index()].flows
+    }
+
+    /// What has not gone straight to where it belongs.
+    pub fn detours(&self) -> Detours {
+        self.detours
+    }
+
+    /// The queue for a connection that has no flow: the one that its frame has come by, or else one chosen by its hash.
+    pub(crate) fn queue_for(&self, tuple: Option<&FourTuple>) -> Option<QueueId> {
+        let hash = tuple.map_or(0, |tuple| FlowGroup::of(tuple).index());
+        let by_hash = QueueId(hash.checked_rem(self.outlets.len())?.try_into().ok()?);
+        Some(self.arrival.unwrap_or(by_hash))
+    }
+
+    pub(crate) fn attach(&mut self, queue: QueueId, tcb: TcbId, flow: MigratedFlow) {
+        let outlet = &mut self.outlets[queue.index()];
+        outlet.flows += 1;
+        outlet.push(Instruction::Attach(Box::new(flow)));
+        self.homes.insert(tcb, Home { queue, strays: None, is_moving: false, held: Vec::new() });
+    }
+
+    /// Passes an order on. Returns false if no shard will get it.
     #[inline]
-    pub(crate) fn batch_for(&mut self, group: Option<FlowGroup>) -> Option<&mut MessageBatch> {
-        let group = group?;
-        match (self.moving.as_mut().filter(|moving| moving.holds(group)), self.owners[group.index()]) {
-            (Some(moving), _) => Some(&mut moving.messages),
-            (None, 0) => None,
-            (None, owner) => Some(&mut self.outgoing[usize::from(owner)]),
+    pub(crate) fn order(&mut self, tcb: TcbId, order: Order) -> bool {
+        let Some(home) = self.homes.get_mut(&tcb) else { return false };
+        self.detours.notifications += u64::from(matches!(order, Order::Kick(_)));
+        let outlet = &mut self.outlets[home.queue.index()];
+        if !home.is_moving && home.held.is_empty() {
+            if !outlet.is_congested() {
+                outlet.push(Instruction::Order(tcb, order));
+                return true;
+            }
+            outlet.holding.push(tcb);
+        }
+        home.hold(order)
+    }
+
+    /// Queues a frame that belongs to no flow. A congested shard drops it, as a full queue in the network would.
+    pub(crate) fn send(&mut self, queue: QueueId, outgoing: Outgoing) {
+        let outlet = &mut self.outlets[queue.index()];
+        if !outlet.is_congested() {
+            outlet.push(Instruction::Send(Box::new(outgoing)));
         }
     }
 
-    pub(crate) fn tell_slow_path(&mut self, message: FromCore) {
-        self.outgoing[0].push(Message::FromCore(message));
-    }
-
-    /// Passes on a frame that has come to the wrong core. Returns false if there was no room.
-    #[inline]
-    pub(crate) fn forward(&mut self, group: FlowGroup, frame: &[u8]) -> bool {
-        match self.moving.as_mut().filter(|moving| moving.holds(group)) {
-            Some(moving) => moving.frames.push(frame),
-            None => self.outgoing[usize::from(self.owners[group.index()])].push_frame(frame),
+    /// Sends a frame on to its flow. The error is the reason for dropping it.
+    pub(crate) fn forward(&mut self, tcb: TcbId, frame: &[u8], now: Instant) -> Result<(), &'static str> {
+        let home = self.homes.get_mut(&tcb).ok_or("no_connection")?;
+        let outlet = &mut self.outlets[home.queue.index()];
+        // A frame that finds its flow gone comes back from there, behind the flow.
+        if !outlet.batch.frames.push(frame) {
+            return Err(crate::OVERFLOW);
         }
-    }
-
-    /// Whether a migration is under way.
-    #[inline]
-    pub fn is_migrating(&self) -> bool {
-        self.moving.is_some()
-    }
-
-    /// Whether the migration has held back too much.
-    pub(crate) fn is_congested(&self) -> bool {
-        self.moving.as_ref().is_some_and(|held| held.messages.is_congested() || held.frames.is_congested())
-    }
-
-    pub(crate) fn start(&mut self, plan: Migration) {
-        let messages = MessageBatch::default();
-        self.moving = Some(Move { plan, stage: Stage::Announced, messages, frames: Frames::default() });
-    }
-
-    pub(crate) fn handle_expecting(&mut self) {
-        if let Some(moving) = &mut self.moving {
-            moving.stage = Stage::Expected;
+        outlet.push(Instruction::Frame);
+        let Some(arrival) = self.arrival.filter(|&arrival| arrival != home.queue) else { return Ok(()) };
+        self.detours.frames += 1;
+        match home.strays.filter(|&(queue, since)| queue == arrival && now - since < STRAYING_PAUSE) {
+            _ if home.is_moving => {}
+            None => home.strays = Some((arrival, now)),
+            Some((_, since)) if now - since >= STRAYING => {
+                home.is_moving = true;
+                outlet.push(Instruction::Detach(tcb));
+            }
+            Some(_) => {}
         }
+        Ok(())
     }
 
-    /// Whether a migration waits for the device to be steered.
-    #[inline]
-    pub fn wants_to_steer(&self) -> bool {
-        self.moving.as_ref().is_some_and(|moving| moving.stage == Stage::Expected)
+    /// A shard has given up a flow that is to follow its frames.
+    pub(crate) fn handle_detached(&mut self, tcb: TcbId, flow: MigratedFlow) {
+        let Some(mut old) = self.remove(tcb) else { return };
+        let queue = old.strays.map_or(old.queue, |(queue, _)| queue);
+        self.attach(queue, tcb, flow);
+        self.outlets[queue.index()].release(tcb, &mut old);
+        self.detours.moved_flows += 1;
     }
 
-    /// Gives the groups to their new core, once that expects them.
+    /// Follows a shard's report. If its flow has gone, returns the orders that it never got.
+    pub(crate) fn handle_report(&mut self, tcb: TcbId, report: &Report) -> Vec<Order> {
+        self.detours.notifications += u64::from(matches!(report, Report::Changed(_)));
+        let has_gone = matches!(report, Report::Ended(_) | Report::GivenBack(_));
+        has_gone.then(|| self.remove(tcb)).flatten().map(|home| home.held).unwrap_or_default()
+    }
+
+    fn remove(&mut self, tcb: TcbId) -> Option<Home> {
+        self.homes.remove(&tcb).inspect(|home| self.outlets[home.queue.index()].flows -= 1)
+    }
+
+    pub(crate) fn answer(&mut self, queue: QueueId) {
+        self.outlets[queue.index()].push(Instruction::Answered);
+    }
+
+    /// Whether anything waits to go to this shard.
     #[inline]
-    pub(crate) fn steer(&mut self) -> Option<Migration> {
-        let moving = self.moving.as_mut().filter(|moving| moving.stage == Stage::Expected)?;
-        moving.stage = Stage::Steered;
-        for group in moving.plan.groups.iter() {
-            self.owners[group.index()] = moving.plan.to;
+    pub fn has_messages(&self, queue: QueueId) -> bool {
+        !self.outlets[queue.index()].batch.instructions.is_empty()
+    }
+
+    pub(crate) fn poll_messages(&mut self, queue: QueueId, empty: &mut ToShard, now: Instant) {
+        let outlet = &mut self.outlets[queue.index()];
+        for tcb in std::mem::take(&mut outlet.holding) {
+            if let Some(home) = self.homes.get_mut(&tcb).filter(|home| home.queue == queue && !home.is_moving)
+            {
+                outlet.release(tcb, home);
+            }
         }
-        Some(moving.plan)
-    }
-
-    /// Ends the migration. Returns the new core, and all that it must be told, in order.
-    pub(crate) fn finish(&mut self, released: MigrationBatch) -> Option<(usize, Vec<ToCore>)> {
-        let Move { plan, mut messages, frames, .. } = self.moving.take()?;
-        let backlog = |frames| ToCore::Backlog(Box::new(frames));
-        let mut all = vec![ToCore::Attach(released.flows)];
-        messages.open(|message, frames| match message {
-            Message::ToCore(message) => all.push(message),
-            Message::Frames(count) => all.push(backlog(frames.take(count).collect())),
-            Message::FromCore(_) => unreachable!("only the first core's messages are held back"),
-        });
-        all.extend([backlog(released.frames), backlog(frames), ToCore::Own]);
-        Some((plan.to.into(), all))
+        assert!(empty.instructions.is_empty(), "messages would be lost");
+        std::mem::swap(&mut outlet.batch, empty);
+        empty.sent = now;
     }
 }

@@ -24,10 +24,6 @@ pub const ANY_NODE: c_int = -1;
 pub struct Capabilities {
     /// The most pairs of a receive queue and a send queue.
     pub queues: u16,
-    /// The entries in its redirection table.
-    pub table_len: u16,
-    /// The length of its hash key, or zero if it does not say.
-    pub key_len: u8,
     /// Whether it can choose a queue by a hash of TCP's addresses and ports.
     pub rss: bool,
     /// Whether it can compute an IPv4 header's checksum.
@@ -41,10 +37,8 @@ pub struct Capabilities {
 /// How a port is set up. It also gets each offload of [`Capabilities`] that it has.
 #[repr(C)]
 pub struct PortConfig {
-    /// The hash key, or null for no hashing. It must last as long as the port.
-    pub key: *mut u8,
-    /// The key's length.
-    pub key_len: u8,
+    /// Whether it is to spread connections over its queues.
+    pub hashes: bool,
     /// Whether the receive queues are to have interrupts.
     pub interrupts: bool,
     /// The number of pairs of queues.
@@ -105,17 +99,10 @@ unsafe extern "C" {
 unsafe extern "C" {
     /// Asks the driver what it offers.
     pub fn tasio_port_capabilities(port: u16, capabilities: &mut Capabilities) -> c_int;
-    /// The driver's name, which is empty if it is not known.
-    pub fn tasio_port_driver(port: u16) -> *const c_char;
     /// Sets up a stopped port that receives into `pool`, and writes back the lengths that its queues got.
     pub fn tasio_port_configure(port: u16, config: &mut PortConfig, pool: *mut Mempool) -> c_int;
-    /// Gives a started port this RSS key if it has another. Returns whether the port has it now, as far as its driver
-    /// reports.
-    pub fn tasio_port_has_key(port: u16, key: *const u8, len: u8) -> bool;
-    /// Writes or reads the whole redirection table. `len` is a multiple of 64, and not zero.
-    pub fn tasio_port_exchange_table(port: u16, table: *mut u16, len: u16, write: bool) -> c_int;
-    /// The link's speed in Mbit/s, or zero while it is down. One that is unknown counts as 1,000.
-    pub fn tasio_port_speed(port: u16) -> u32;
+    /// Whether the link is up. A driver that cannot tell says that it is.
+    pub fn tasio_port_is_up(port: u16) -> bool;
     /// How many frames the port has lost on the way in.
     pub fn tasio_port_missed(port: u16) -> u64;
     /// Adds a receive queue's interrupt to an epoll set.

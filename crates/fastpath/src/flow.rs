@@ -14,7 +14,7 @@ use crate::{CongestionSignal, Instant, Medium, SocketBuffers};
 
 /// Names an installed flow. It may name another once that one is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FlowId(pub(crate) u32);
+pub struct FlowId(pub u32);
 
 impl FlowId {
     /// A small number, for tables with an entry per flow.

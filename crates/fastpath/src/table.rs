@@ -42,6 +42,12 @@ impl FastPath {
         }
     }
 
+    /// A number above every flow's id.
+    #[inline]
+    pub fn id_bound(&self) -> u32 {
+        self.cold.len().try_into().unwrap_or(u32::MAX)
+    }
+
     /// How many flows are installed.
     pub fn flows(&self) -> usize {
         self.index.ids.len()

@@ -46,10 +46,12 @@ pub(crate) fn accept_queue_parts() -> Vec<Range<usize>> {
     vec![0..options, options..options + 256, seats - 64..seats + 128]
 }
 
-/// The fronts of a context's queue and of its ready set.
+/// The fronts of a context's queue, its mailbox and its handoff, its first kick set's header, and the front of that set's first
+/// lane.
 pub(crate) fn context_parts() -> Vec<Range<usize>> {
-    let kicks = std::mem::offset_of!(Context, kicks);
-    vec![0..512, kicks..kicks + 64, std::mem::offset_of!(Context, mailbox)..size_of::<Context>()]
+    let (mailbox, lanes) = (std::mem::offset_of!(Context, mailbox), size_of::<Context>());
+    let header = lanes - 64 * Context::MAX_SHARDS;
+    vec![0..512, mailbox..mailbox + 320, header..header + 24, lanes..lanes + 256]
 }
 
 /// A ready set's flags, the two ends of its log, and the log's first entries.

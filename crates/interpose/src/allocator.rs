@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use portable_atomic::AtomicU128;
 use rustix::mm::{self, MremapFlags};
 
-/// Room for a [`FreeRun`].
-const SMALLEST: usize = 16;
+/// A cache line, so that two threads' blocks never share one.
+const SMALLEST: usize = 64;
 /// Blocks up to this size are kept for reuse; larger ones are mappings of their own.
 const LARGEST: usize = 256 << 10;
 /// The least that is mapped at once. It is a whole number of pages on every platform.

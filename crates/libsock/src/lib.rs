@@ -49,6 +49,7 @@ mod poll;
 mod select;
 mod set_waiters;
 mod signals;
+mod slots;
 mod stdio;
 mod submission_queue;
 mod table;

@@ -15,7 +15,7 @@ use crate::kernel::borrow;
 use crate::set_waiters::SetWaiters;
 use crate::submission_queue::SubmissionQueue;
 
-/// The table keeps a kind and a lock in the low bits of its address.
+/// The table keeps a kind in the low bits of its address.
 #[repr(align(16))]
 pub(crate) struct Object {
     pub(crate) kind: Kind,

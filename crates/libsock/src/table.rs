@@ -1,27 +1,26 @@
 //! What each descriptor number stands for.
 //!
-//! An entry is an `Arc` with its kind and a lock in the pointer's low bits. An exported function tells with
-//! one load that a descriptor is not ours. Eight neighbouring numbers share a cache line.
+//! An entry is an `Arc` with its kind in the pointer's low bits. An exported function tells with one load that a
+//! descriptor is not ours. Neighbouring entries share a cache line, so their locks are elsewhere, in [`slots`].
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 
 use tasio_interpose::is_single_threaded;
 
-use crate::kernel;
 use crate::object::{Kind, Object};
 use crate::outcome::{Outcome, Stop};
 use crate::wait::Interruptible;
+use crate::{kernel, slots};
 
 /// Linux's default for `fs.nr_open`. Untouched entries take no memory.
 pub(crate) const SIZE: usize = 1 << 20;
 
-const LOCKED: usize = 0b1000;
 const TAG: usize = 0b0111;
-const _: () = assert!(align_of::<Object>() > LOCKED | TAG);
+const _: () = assert!(align_of::<Object>() > TAG);
 
 tasio_interpose::sparse! {
     static ENTRIES: [AtomicUsize; SIZE] = [const { AtomicUsize::new(0) }; SIZE];
@@ -100,19 +99,19 @@ fn encode(object: Arc<Object>) -> usize {
 
 #[inline(always)]
 fn pointer(word: usize) -> *const Object {
-    std::ptr::with_exposed_provenance(word & !(LOCKED | TAG))
+    std::ptr::with_exposed_provenance(word & !TAG)
 }
 
-/// Locks an entry, and gives what it holds. It is held for a few instructions.
+/// Does something to a number's entry under its lock, which is held for a few instructions.
 #[inline(always)]
-fn lock(entry: &AtomicUsize) -> usize {
-    loop {
-        let word = entry.load(Relaxed) & !LOCKED;
-        if entry.compare_exchange_weak(word, word | LOCKED, Acquire, Relaxed).is_ok() {
-            return word;
-        }
-        back_off(entry);
+fn locked<T>(fd: c_int, work: impl FnOnce() -> T) -> T {
+    let is_locked = &slots::of(fd).is_locked;
+    while is_locked.swap(true, Acquire) {
+        back_off(is_locked);
     }
+    let result = work();
+    is_locked.store(false, Release);
+    result
 }
 
 /// Sleeps for as short a time as the kernel will, so that another thread can finish.
@@ -122,8 +121,8 @@ pub(crate) fn pause() {
 }
 
 #[cold]
-fn back_off(entry: &AtomicUsize) {
-    if (0..200).all(|_| entry.load(Relaxed) & LOCKED != 0) {
+fn back_off(is_locked: &AtomicBool) {
+    if (0..200).all(|_| is_locked.load(Relaxed)) {
         pause();
     }
 }
@@ -131,14 +130,14 @@ fn back_off(entry: &AtomicUsize) {
 #[inline(always)]
 pub(crate) fn get(fd: c_int) -> Option<Arc<Object>> {
     let entry = entry(fd).filter(|entry| entry.load(Relaxed) != 0)?;
-    let word = lock(entry);
-    // SAFETY: the entry owns a count, which cannot be given up while it is locked.
-    let object = (word != 0).then(|| unsafe {
-        Arc::increment_strong_count(pointer(word));
-        Arc::from_raw(pointer(word))
-    });
-    entry.store(word, Release);
-    object
+    locked(fd, || {
+        let word = entry.load(Relaxed);
+        // SAFETY: the entry owns a count, which cannot be given up while it is locked.
+        (word != 0).then(|| unsafe {
+            Arc::increment_strong_count(pointer(word));
+            Arc::from_raw(pointer(word))
+        })
+    })
 }
 
 /// Shows `work` what a number stands for. In a process of one thread that spares three locked
@@ -172,8 +171,11 @@ pub(crate) fn exchange(fd: c_int, object: Option<Arc<Object>>) -> Option<Arc<Obj
         }
     }
     let new = object.map_or(0, encode);
-    let old = lock(entry);
-    entry.store(new, Release);
+    let old = locked(fd, || {
+        let old = entry.load(Relaxed);
+        entry.store(new, Release);
+        old
+    });
     // SAFETY: the entry's count passes to the caller.
     (old != 0).then(|| unsafe { Arc::from_raw(pointer(old)) })
 }
@@ -188,10 +190,8 @@ pub(crate) fn set(fd: c_int, object: Option<Arc<Object>>) {
 /// Like [`set`] with nothing, unless another thread has put something else at the number.
 pub(crate) fn clear_if(fd: c_int, object: &Object) {
     let Some(entry) = entry(fd) else { return };
-    let old = lock(entry);
-    let is_it = std::ptr::eq(pointer(old), object);
-    entry.store(if is_it { 0 } else { old }, Release);
-    if is_it {
+    let cleared = locked(fd, || std::ptr::eq(identity(fd), object).then(|| entry.swap(0, Release)));
+    if let Some(old) = cleared {
         // SAFETY: the entry's count passes to this value.
         unsafe { Arc::from_raw(pointer(old)) }.close_descriptor();
     }
@@ -245,7 +245,7 @@ pub(crate) fn numbers_of(object: &Object, hint: c_int) -> impl Iterator<Item = c
 
 /// In a forked child, frees the locks of threads that it does not have.
 pub(crate) fn unlock_all() {
-    for entry in (0..end()).filter_map(entry).filter(|entry| entry.load(Relaxed) & LOCKED != 0) {
-        entry.fetch_and(!LOCKED, Relaxed);
+    for slot in (0..end()).map(slots::of).filter(|slot| slot.is_locked.load(Relaxed)) {
+        slot.is_locked.store(false, Relaxed);
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 
 use smallvec::SmallVec;
 
-use crate::table;
+use crate::{slots, table};
 
 /// A word has the count of calls, two flags, and a generation. A call that is cancelled or jumps away is never
 /// uncounted, so each new socket starts a new generation.
@@ -19,13 +19,9 @@ const LOCKED: u32 = 1 << 18;
 const POLLED: u32 = 1 << 19;
 const GENERATION: u32 = 1 << 20;
 
-tasio_interpose::sparse! {
-    static WORDS: [AtomicU32; table::SIZE] = [const { AtomicU32::new(0) }; table::SIZE];
-}
-
 #[inline]
 fn word(fd: c_int) -> &'static AtomicU32 {
-    &WORDS[fd.cast_unsigned() as usize % table::SIZE]
+    &slots::of(fd).usage
 }
 
 /// A call that is under way. It has no destructor, since cancellation may unwind through its holder.

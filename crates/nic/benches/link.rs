@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
-use tasio_nic::{BURST, Device, Link};
+use tasio_nic::{BURST, Link, Queue};
 
 /// Copies each frame out, as the fast path does. Gives their number and the last one's length.
-fn receive(link: &mut dyn Device, into: &mut [u8]) -> (usize, usize) {
+fn receive(link: &mut dyn Queue, into: &mut [u8]) -> (usize, usize) {
     let mut len = 0;
     let count = link.receive(&mut |frames| {
         for frame in frames {
@@ -19,7 +19,7 @@ fn receive(link: &mut dyn Device, into: &mut [u8]) -> (usize, usize) {
     (count, len)
 }
 
-fn send(link: &mut dyn Device, frame: &[u8], count: usize) {
+fn send(link: &mut dyn Queue, frame: &[u8], count: usize) {
     for _ in 0..count {
         link.next_frame().expect("one burst fits the ring")[..frame.len()].copy_from_slice(frame);
         link.commit(frame.len());
@@ -27,7 +27,7 @@ fn send(link: &mut dyn Device, frame: &[u8], count: usize) {
     link.flush();
 }
 
-fn echo(link: &mut dyn Device, is_done: &AtomicBool) {
+fn echo(link: &mut dyn Queue, is_done: &AtomicBool) {
     let mut frame = [0; 1514];
     while !is_done.load(Ordering::Relaxed) {
         let (count, len) = receive(link, &mut frame);
@@ -35,7 +35,7 @@ fn echo(link: &mut dyn Device, is_done: &AtomicBool) {
     }
 }
 
-fn round_trips(criterion: &mut Criterion, link: &mut dyn Device) {
+fn round_trips(criterion: &mut Criterion, link: &mut dyn Queue) {
     let mut group = criterion.benchmark_group("link");
     for (count, len) in [(1, 102), (BURST, 102), (BURST, 1514)] {
         let mut frame = vec![7; len];

@@ -2,17 +2,17 @@
 
 use std::os::fd::BorrowedFd;
 
-use tasio_wire::{FlowGroup, FrameSink, Ip, Mac};
+use tasio_wire::{FrameSink, Ip, Mac};
 
 use crate::{Error, Steering, XdpAttachment};
 
-/// The most frames that one [`Device::receive`] delivers.
+/// The most frames that one [`Queue::receive`] delivers.
 pub const BURST: usize = 64;
 
 /// What a device has carried and lost since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DeviceCounters {
-    /// Frames delivered by [`Device::receive`].
+    /// Frames delivered by [`Queue::receive`].
     pub received: u64,
     /// Frames given to [`FrameSink::commit`].
     pub sent: u64,
@@ -44,13 +44,54 @@ impl DeviceCounters {
     }
 }
 
-/// An Ethernet port, driven by one thread with no allocation or system call per frame.
+/// A way in and out for frames, driven by one thread at a time with no allocation or system call per frame.
 ///
 /// The thread loops over [`receive`](Self::receive), any number of [`next_frame`](FrameSink::next_frame) and
 /// [`commit`](FrameSink::commit) pairs, and [`flush`](Self::flush). When it runs out of work it calls
 /// [`prepare_to_sleep`](Self::prepare_to_sleep), waits on the [`descriptors`](Self::descriptors) if that
 /// allows it, and then calls [`woke`](Self::woke).
-pub trait Device: FrameSink + Send {
+pub trait Queue: FrameSink + Send {
+    /// A number that changes whenever the link comes up, or `None` while it is down. It is for a device with no
+    /// [`interface`](Device::interface), and is updated by [`handle_readable`](Self::handle_readable).
+    fn carrier(&self) -> Option<u64> {
+        Some(0)
+    }
+
+    /// Passes up to [`BURST`] waiting frames to `handle`, in one call, and returns their number.
+    /// With none waiting it does not call `handle`.
+    fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize;
+
+    /// Sends the committed frames. With none it costs next to nothing, so call it on every turn.
+    fn flush(&mut self);
+
+    /// What to wait on, for reading, level-triggered. The set is fixed for the device's life.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// Flushes, and arranges for a descriptor to become readable when there is work.
+    /// Returns false, with nothing arranged, if there is work already.
+    fn prepare_to_sleep(&mut self) -> bool;
+
+    /// Undoes whatever [`prepare_to_sleep`](Self::prepare_to_sleep) may have arranged.
+    fn woke(&mut self) {}
+
+    /// Deals with a readable descriptor, without blocking. A thread that is too busy to sleep must still
+    /// poll the descriptors now and then, as this is also how a device learns of a peer's arrival or death.
+    fn handle_readable(&mut self);
+
+    /// What it has carried. This may make system calls.
+    fn counters(&self) -> DeviceCounters;
+}
+
+/// A device that has been [split](Device::split).
+pub struct Split {
+    /// Its queues, for any threads to drive. A connection's frames mostly keep to one.
+    pub queues: Vec<Box<dyn Queue>>,
+    /// What is left of a device that shares an interface with the kernel. It carries no frames.
+    pub rest: Option<Box<dyn Device>>,
+}
+
+/// An Ethernet port. Until it is [split](Self::split), it is also the one queue for all its frames.
+pub trait Device: Queue {
     /// The port's hardware address.
     fn mac(&self) -> Mac;
 
@@ -72,33 +113,6 @@ pub trait Device: FrameSink + Send {
         Ok(())
     }
 
-    /// A number that changes whenever the link comes up, or `None` while it is down. It is for a device with no
-    /// [`interface`](Self::interface), and is updated by [`handle_readable`](Self::handle_readable).
-    fn carrier(&self) -> Option<u64> {
-        Some(0)
-    }
-
-    /// Passes up to [`BURST`] waiting frames to `handle`, in one call, and returns their number.
-    /// With none waiting it does not call `handle`.
-    fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize;
-
-    /// Sends the committed frames. With none it costs next to nothing, so call it on every turn.
-    fn flush(&mut self);
-
-    /// What to wait on, for reading, level-triggered. The set is fixed for the device's life.
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
-
-    /// Flushes, and arranges for a descriptor to become readable when there is work.
-    /// Returns false, with nothing arranged, if there is work already.
-    fn prepare_to_sleep(&mut self) -> bool;
-
-    /// Ends a sleep that [`prepare_to_sleep`](Self::prepare_to_sleep) allowed, whatever interrupted it.
-    fn woke(&mut self) {}
-
-    /// Deals with a readable descriptor, without blocking. A thread that is too busy to sleep must still
-    /// poll the descriptors now and then, as this is also how a device learns of a peer's arrival or death.
-    fn handle_readable(&mut self);
-
     /// Takes everything that is sent to an address which the kernel does not have, ARP, neighbour discovery and ICMP
     /// included.
     fn own(&mut self, _ip: Ip) -> Result<(), Error> {
@@ -110,32 +124,11 @@ pub trait Device: FrameSink + Send {
         None
     }
 
-    /// Hands over every queue but the first, each for a thread of its own. It is called at most once, before any frame
-    /// is sent. A connection's frames keep to one queue unless it is [steered](Self::steer).
-    ///
-    /// A queue only carries frames and sleeps. Addresses, steering and the carrier stay with this device, and
-    /// each counts its own frames.
-    fn take_queues(&mut self) -> Vec<Box<dyn Device>> {
-        Vec::new()
+    /// How many queues it would be split into.
+    fn queues(&self) -> usize {
+        1
     }
 
-    /// Sets the queue on which each [`FlowGroup`] arrives, and returns false if the device cannot steer. Queue 0 is
-    /// this one, and 1 the first from [`take_queues`](Self::take_queues). Frames that have arrived already stay where
-    /// they are.
-    fn steer(&mut self, _queues: &[u8; FlowGroup::COUNT]) -> bool {
-        false
-    }
-
-    /// The most frames that can wait to be received.
-    fn receive_capacity(&self) -> usize {
-        4096
-    }
-
-    /// Whether all the flushed frames have left, so that none sent on another queue can overtake them.
-    fn has_drained(&mut self) -> bool {
-        true
-    }
-
-    /// The device's counters. This may make system calls.
-    fn counters(&self) -> DeviceCounters;
+    /// Takes it apart, before any frame is sent.
+    fn split(self: Box<Self>) -> Split;
 }

@@ -19,16 +19,16 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tasio_wire::{FlowGroup, FrameSink, Ip, Mac, Offloads};
+use tasio_wire::{FrameSink, Ip, Mac, Offloads};
 
 use self::port::Port;
 use self::receiver::RxQueue;
 use self::sender::{BufferSize, TxQueue};
 use self::spec::DeviceSpec;
 use self::waker::{QueueWaker, TICK};
-use crate::{BURST, Device, DeviceCounters, Error};
+use crate::{Device, DeviceCounters, Error, Queue, Split};
 
-/// A pair of queues of a DPDK port. The first holds the others until [`Device::take_queues`].
+/// A pair of queues of a DPDK port. The first holds the others until [`Device::split`].
 ///
 /// Any thread may drive one.
 pub struct Dpdk {
@@ -50,10 +50,10 @@ fn check(result: c_int) -> Result<(), c_int> {
 impl Dpdk {
     /// Opens a PCI address or a virtual device, with its driver's arguments, as in `net_tap0,iface=tap0`.
     ///
-    /// It gets `queues` pairs of queues, or only one if it has too few. Frames arrive on all of them, so each
+    /// It gets the pairs of queues that suit this many threads, or as many as it has. Frames arrive on all of them, so each
     /// must be read. The first call starts DPDK, and leaves the thread's CPUs as they were.
-    pub fn open(device: &str, queues: usize) -> Result<Self, Error> {
-        let spec = DeviceSpec::new(device, queues);
+    pub fn open(device: &str, threads: usize) -> Result<Self, Error> {
+        let spec = DeviceSpec::new(device, threads);
         let port = Arc::new(Port::open(&spec)?);
         let queue = |number| {
             Self::queue(&port, number).map_err(|error| spec.refuse(error, "check the limit on descriptors"))
@@ -110,6 +110,21 @@ impl Device for Dpdk {
         self.port.mtu
     }
 
+    fn own(&mut self, ip: Ip) -> Result<(), Error> {
+        self.port.interface.as_ref().map_or(Ok(()), |interface| interface.admit_solicitations(ip))
+    }
+
+    fn queues(&self) -> usize {
+        1 + self.others.len()
+    }
+
+    fn split(mut self: Box<Self>) -> Split {
+        let others = std::mem::take(&mut self.others).into_iter().map(|queue| Box::new(queue) as _);
+        Split { queues: std::iter::once(self as Box<dyn Queue>).chain(others).collect(), rest: None }
+    }
+}
+
+impl Queue for Dpdk {
     fn carrier(&self) -> Option<u64> {
         self.port.carrier.get()
     }
@@ -147,27 +162,6 @@ impl Device for Dpdk {
             self.link_polled_at = Some(Instant::now());
             self.port.poll_link();
         }
-    }
-
-    fn own(&mut self, ip: Ip) -> Result<(), Error> {
-        self.port.interface.as_ref().map_or(Ok(()), |interface| interface.admit_solicitations(ip))
-    }
-
-    fn take_queues(&mut self) -> Vec<Box<dyn Device>> {
-        self.others.drain(..).map(|queue| Box::new(queue) as _).collect()
-    }
-
-    fn steer(&mut self, queues: &[u8; FlowGroup::COUNT]) -> bool {
-        self.is_first() && self.port.steer(queues)
-    }
-
-    fn receive_capacity(&self) -> usize {
-        self.port.receive_capacity + BURST
-    }
-
-    fn has_drained(&mut self) -> bool {
-        self.flush();
-        self.sender.has_drained()
     }
 
     fn counters(&self) -> DeviceCounters {

@@ -92,12 +92,13 @@ impl Interface {
         }
     }
 
-    /// The number of receive queues, if the driver tells.
-    pub(crate) fn receive_queues(&self) -> Option<u32> {
+    /// The numbers of receive and of transmit queues, if the driver tells.
+    pub(crate) fn queues(&self) -> Option<(u32, u32)> {
         let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
         // SAFETY: that is the structure which this command fills.
         unsafe { ioctl(&self.socket, &self.name, libc::SIOCETHTOOL, (&raw mut channels).cast()) }.ok()?;
-        Some(channels.receive + channels.combined).filter(|&queues| queues > 0)
+        let Channels { receive, transmit, combined, .. } = channels;
+        (receive + combined > 0).then_some((receive + combined, transmit + combined))
     }
 
     /// The number of slots in each of the NIC's receive rings, if the driver tells.

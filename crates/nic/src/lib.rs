@@ -14,7 +14,7 @@ mod sequence;
 mod unattached;
 mod xdp;
 
-pub use device::{BURST, Device, DeviceCounters};
+pub use device::{BURST, Device, DeviceCounters, Queue, Split};
 #[cfg(feature = "dpdk")]
 pub use dpdk::Dpdk;
 pub use error::Error;

@@ -16,7 +16,7 @@ use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Mac};
 
 use self::cable::{CABLE_SIZE, RingReceiver, RingSender};
 use self::end::LinkEnd;
-use crate::{Device, DeviceCounters, Error};
+use crate::{Device, DeviceCounters, Error, Queue, Split};
 
 const MTU: usize = 1500;
 const MAX_FRAME: usize = ETHERNET_HEADER_LEN + MTU;
@@ -172,6 +172,12 @@ impl Device for Link {
         MTU
     }
 
+    fn split(self: Box<Self>) -> Split {
+        Split { queues: vec![self], rest: None }
+    }
+}
+
+impl Queue for Link {
     fn carrier(&self) -> Option<u64> {
         self.has_peer().then_some(self.connections)
     }

@@ -11,9 +11,9 @@ use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use support::PATIENCE;
-use tasio_nic::{Device, Dpdk};
+use tasio_nic::{Device, Dpdk, Queue};
 use tasio_rig::Namespace;
-use tasio_wire::{FlowGroup, FourTuple, Headers, Packet, Seq, parse};
+use tasio_wire::{FourTuple, Headers, Packet, Seq, parse};
 
 /// Runs a test in a network of its own.
 fn in_private(test: impl FnOnce() + Send) {
@@ -37,14 +37,12 @@ fn each_connection_keeps_to_one_queue_and_to_its_order() {
             "ip link add near index 20 type veth peer name far index 21; ip link set near up; ip link set far up",
         );
         let mut near = Dpdk::open("net_af_packet0,iface=near", 1).unwrap();
-        let mut far = Dpdk::open("net_af_packet1,iface=far", 3).unwrap();
-        assert!(!far.steer(&[0; FlowGroup::COUNT]), "the kernel's hash is its own");
-        let mut queues = far.take_queues();
-        queues.push(Box::new(far));
-        assert_eq!((queues.len(), near.take_queues().len()), (3, 0));
+        let far = Dpdk::open("net_af_packet1,iface=far", 3).unwrap();
+        let queues = Box::new(far).split().queues;
+        assert_eq!((queues.len(), near.queues()), (3, 1));
 
         let (left, began) = (AtomicU32::new(u32::from(PORTS) * ROUNDS), Instant::now());
-        let read = |mut queue: Box<dyn Device>| {
+        let read = |mut queue: Box<dyn Queue>| {
             let mut numbers = BTreeMap::<u16, Vec<u32>>::new();
             while left.load(Ordering::Relaxed) != 0 && began.elapsed() < PATIENCE {
                 for frame in support::drain(&mut *queue) {
@@ -64,7 +62,6 @@ fn each_connection_keeps_to_one_queue_and_to_its_order() {
                 Headers { tuple, seq: Seq(round), ..Headers::default() }.emit(&mut frame, 0);
                 support::send(&mut near, &frame);
             }
-            assert!(near.has_drained());
             let shares = Vec::from_iter(readers.into_iter().map(|reader| reader.join().unwrap()));
             assert!(shares.iter().all(|share| !share.is_empty()));
             let all = Vec::from_iter(shares.into_iter().flat_map(BTreeMap::into_values));

@@ -8,7 +8,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use tasio_nic::{Device, Link};
+use tasio_nic::{Device, Link, Queue};
 use tasio_wire::FrameSink;
 use tempfile::TempDir;
 

@@ -1,10 +1,14 @@
 //! The memory that one client process shares with the service and nobody else.
 
+use std::io;
 use std::num::NonZeroU32;
+use std::ops::Deref;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::{CommandQueue, CpuHandoff, Mailbox, ReadySet, Shareable};
+use crate::kicks::{KickHeader, KickLanes};
+use crate::{CommandQueue, CpuHandoff, KickSet, Mailbox, Mapping, Shareable, Sleeper};
 
 /// Names a client process. A service never uses one twice.
 pub type ClientId = NonZeroU32;
@@ -43,11 +47,8 @@ impl Terms {
 /// A client's queues to the service.
 #[repr(C)]
 pub struct Context {
-    /// Commands, in order. The service is woken for them through the sleeper of `kicks`.
+    /// Commands, in order. The service is woken for them through [`Self::sleeper`].
     pub commands: CommandQueue,
-    /// The connections whose other end should look at their streams, as [`Change`](crate::Change)
-    /// tokens.
-    pub kicks: ReadySet,
     /// One request, which is handled after the commands. It uses the same sleeper.
     pub mailbox: Mailbox,
     /// Passes the CPU between the client and the service when they share one.
@@ -56,9 +57,16 @@ pub struct Context {
     pub fallbacks: [AtomicU64; Context::FALLBACKS.len()],
     terms: AtomicU32,
     matches: [AtomicU32; 256],
+    kicks: [KickHeader; Context::MAX_SHARDS],
 }
 
 impl Context {
+    /// A service has at most this many shards, its first thread's included.
+    pub const MAX_SHARDS: usize = 129;
+
+    /// Besides its first thread's bell, a service has at most this many. Further threads share them.
+    pub const MAX_WORKER_BELLS: usize = 8;
+
     /// The reasons that only the client can count.
     pub const FALLBACKS: [&str; 13] = [
         "peer_on_kernel",
@@ -81,6 +89,12 @@ impl Context {
         &self.matches[usize::from(cookie.to_le_bytes()[0])]
     }
 
+    /// Whether the service's first thread must be rung. That thread also has the first shard.
+    #[inline]
+    pub fn sleeper(&self) -> &Sleeper {
+        &self.kicks[0].sleeper
+    }
+
     /// The service's terms as they are now.
     #[inline]
     pub fn terms(&self) -> Terms {
@@ -95,3 +109,44 @@ impl Context {
 
 // SAFETY: `repr(C)`, and atomics alone.
 unsafe impl Shareable for Context {}
+
+/// A mapping of a [`Context`], and of the kick sets that follow it.
+pub struct ContextMemory(Mapping);
+
+impl ContextMemory {
+    const fn offset_of(shard: usize) -> usize {
+        size_of::<Context>() + shard * size_of::<KickLanes>()
+    }
+
+    /// The most bytes that a service with this many shards may come to touch.
+    pub const fn touched(shards: usize) -> usize {
+        size_of::<Context>() + shards * KickLanes::TOUCHED
+    }
+
+    /// Makes one for a service with this many shards, and the descriptor that grants it.
+    pub fn create(shards: usize) -> io::Result<(Self, OwnedFd)> {
+        Mapping::create("tasio-context", Self::offset_of(shards)).map(|(mapping, fd)| (Self(mapping), fd))
+    }
+
+    /// Maps one that the service has granted.
+    pub fn open(fd: BorrowedFd<'_>) -> io::Result<Self> {
+        let len = usize::try_from(rustix::fs::fstat(fd)?.st_size).unwrap_or(0);
+        Mapping::open(fd, len.max(Self::offset_of(1))).map(Self)
+    }
+
+    /// The kicks for a shard, if the service has that one.
+    #[inline]
+    pub fn kicks(&self, shard: u8) -> Option<KickSet<'_>> {
+        let shard = usize::from(shard);
+        Some(KickSet { header: self.kicks.get(shard)?, body: self.0.at(Self::offset_of(shard))? })
+    }
+}
+
+impl Deref for ContextMemory {
+    type Target = Context;
+
+    #[inline]
+    fn deref(&self) -> &Context {
+        self.0.header()
+    }
+}

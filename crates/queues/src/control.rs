@@ -24,7 +24,7 @@ pub enum Request {
     Capture(Filter),
     /// Asks which network namespace the service serves: `Namespace`.
     Namespace,
-    /// Asks for a context: `Opened` \[the context, an eventfd that wakes the service\].
+    /// Asks for a context: `Opened` \[the context, and the eventfds that wake the service's threads\].
     Open,
     /// \[The control socket of a child about to be forked\], which holds all that this client does.
     /// The answer, `Done`, comes only if `wait` is set.
@@ -54,8 +54,8 @@ pub enum Request {
     /// the service's, \[a `sock_diag` socket of that namespace\]: `Splice` \[the memory\], or `Unmatched`.
     Offer(SocketName, Traffic),
     /// \[The socket\] with this cookie, whose offer was granted a splice with the service, now writes to its ring.
-    /// Its kicks come under this handle. It has no answer.
-    Freeze(u64, Handle),
+    /// It has no answer.
+    Freeze(u64),
     /// Makes a kernel listener known, with \[its proof\], for rules and for `stat`: `Done`.
     Declare(SocketName),
     /// \[A blob\] for the sender's spliced peers to ask for by this name: `Done`.
@@ -163,8 +163,8 @@ pub const PREPARED: usize = 16;
 pub enum Reply {
     /// Done as asked.
     Done,
-    /// The client's id, and the cookie of the network namespace that the service serves.
-    Opened(ClientId, u64),
+    /// The client's id, the cookie of the network namespace that the service serves, and the number of its bells.
+    Opened(ClientId, u64, u8),
     /// The cookie of the network namespace that the service serves.
     Namespace(u64),
     /// Where the connection is.
@@ -176,8 +176,8 @@ pub enum Reply {
     Unmatched,
     /// The new waiter's id.
     Waiter(WaiterId),
-    /// How the connection is doing.
-    Info(ConnectionInfo),
+    /// How this connection is doing, if the client holds it. Answers to later requests may overtake this one.
+    Info(Handle, Option<ConnectionInfo>),
     /// The service will not do it.
     Refused(Refusal),
     /// Where each of the connections is, if it could be made.

@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use rustix::io::Errno;
 
 use crate::sync::{AtomicU32, AtomicU64, Ordering, load_words, store_words};
-use crate::{Change, SocketOptions, WaitQueue, Watch, Watchers};
+use crate::{Change, FlowAddress, SocketOptions, WaitQueue, Watch, Watchers};
 
 bitflags::bitflags! {
     /// An endpoint's flags.
@@ -56,7 +56,8 @@ impl SharedAddress {
 #[repr(C, align(64))]
 pub struct Endpoint {
     state: AtomicU32,
-    error: AtomicU32,
+    /// Where the connection's kicks go.
+    pub flow: FlowAddress,
     generation: AtomicU32,
     watches_used: AtomicU32,
     /// Where blocking reads sleep.
@@ -68,6 +69,7 @@ pub struct Endpoint {
     pub options: SocketOptions,
     local: SharedAddress,
     remote: SharedAddress,
+    error: AtomicU32,
 }
 
 impl Endpoint {
@@ -169,6 +171,7 @@ impl Endpoint {
         for word in [&self.state, &self.error, &self.watches_used] {
             word.store(0, Ordering::Relaxed);
         }
+        self.flow.clear();
         self.options.clear();
     }
 }

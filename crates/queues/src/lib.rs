@@ -4,7 +4,7 @@
 //! - A connection that the service carries is two [`Stream`]s in a slot of an [`Arena`], seen from one [`End`].
 //! - A listener's waiting connections are in its [`AcceptQueue`].
 //! - A thread that waits for many sockets owns a [`ReadySet`], and sleeps on a doorbell.
-//! - A client talks to the service through its [`Context`] and the [`control`] socket.
+//! - A client talks to the service through its [`Context`] and the [`control`] socket, and to its flows through [`KickSet`]s.
 //!
 //! The other process may write anything into shared memory at any time, or die between any two
 //! instructions. So every shared field is an atomic that is read once and then checked, every walk
@@ -21,9 +21,11 @@ mod context;
 pub mod control;
 mod endpoint;
 mod handoff;
+mod kicks;
 mod lock;
 mod mailbox;
 mod mapping;
+mod marks;
 mod options;
 mod pool;
 pub mod prefetch;
@@ -44,12 +46,14 @@ pub use blob::{Blob, BlobFile, BlobId};
 pub use command::{Command, CommandQueue, Consumer, Handle, Producer};
 pub use congestion::Congestion;
 pub use connection::{End, MappedStream, ReadScratch, SharedRead, SharedWrite};
-pub use context::{ClientId, Context, Terms};
+pub use context::{ClientId, Context, ContextMemory, Terms};
 pub use endpoint::{Endpoint, State};
 pub use handoff::CpuHandoff;
+pub use kicks::{FlowAddress, FlowPlace, KickSet};
 pub use lock::{Lock, LockGuard};
 pub use mailbox::Mailbox;
 pub use mapping::{Bytes, Mapping, Shareable, Shared};
+pub use marks::ones;
 pub use options::{SocketOption, SocketOptions};
 pub use pool::{HighWater, Pool};
 pub use quota::BufferQuota;
@@ -62,7 +66,7 @@ pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, Writ
 pub use watch::{Change, WaitQueue, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 17;
+pub const ABI_VERSION: u32 = 18;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -136,6 +136,14 @@ impl Mapping {
         unsafe { self.base.cast().as_ref() }
     }
 
+    /// The `T` at this offset, if it is aligned and lies inside.
+    #[inline]
+    pub(crate) fn at<T: Shareable>(&self, offset: usize) -> Option<&T> {
+        let bytes = self.bytes(offset, size_of::<T>()).filter(|_| offset.is_multiple_of(align_of::<T>()))?;
+        // SAFETY: the mapping is page-aligned, the range was just checked, and any bytes are a `T`.
+        Some(unsafe { bytes.start.cast().as_ref() })
+    }
+
     /// A range of the memory, if it lies inside.
     #[inline]
     pub fn bytes(&self, offset: usize, len: usize) -> Option<Bytes<'_>> {

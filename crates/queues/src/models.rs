@@ -11,11 +11,13 @@ use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::thread::{spawn, yield_now};
 
+use crate::kicks::{KickHeader, KickLanes};
 use crate::pool::{MEDIUM, Pool};
 use crate::stream::INLINE_CHUNK;
-use crate::sync::{AtomicU32, AtomicU64};
+use crate::sync::{AtomicU32, AtomicU64, Ordering};
 use crate::{
-    Command, CommandQueue, Consumer, Cursor, Handle, Producer, ReadySet, Stream, WaiterId, Watch, Watchers,
+    Change, Command, CommandQueue, Consumer, Cursor, FlowAddress, FlowPlace, Handle, KickSet, Producer,
+    ReadySet, Stream, WaiterId, Watch, Watchers,
 };
 
 /// A stream whose two home chunks are cells in which loom detects any race.
@@ -165,6 +167,51 @@ fn a_sleeper_is_rung_or_sees_the_mark() {
         assert!(rings <= 1 && (!sleeps || rings == 1));
         set.drain(128, |token| _ = seen.insert(token));
         assert_eq!(seen, [3, 70].into());
+    });
+}
+
+#[test]
+fn a_shard_is_rung_or_sees_the_kick_even_as_it_stops_polling_a_lane() {
+    check(|| {
+        let memory = Arc::new((KickHeader::default(), KickLanes::default()));
+        let set = KickSet { header: &memory.0, body: &memory.1 };
+        set.mark(0, 1, Change::READABLE);
+        set.mark(1, 1, Change::READABLE);
+        let shared = memory.clone();
+        let client = spawn(move || {
+            let set = KickSet { header: &shared.0, body: &shared.1 };
+            set.mark(1, 2, Change::READABLE);
+            set.sleeper().claim_bell()
+        });
+        let mut seen = BTreeSet::new();
+        set.drain(64, |index, _| _ = seen.insert(index));
+        set.sleeper().announce_bell(3);
+        let sleeps = seen.len() < 2 && set.is_empty();
+        let bell = client.join().unwrap();
+        assert!(!sleeps || bell == Some(3));
+        set.drain(64, |index, _| _ = seen.insert(index));
+        assert_eq!(seen, [1, 2].into());
+    });
+}
+
+#[test]
+fn a_flow_that_moves_is_kicked_in_its_new_place_or_sees_the_data() {
+    loom::model(|| {
+        let [old, new] = [1, 2].map(|shard| FlowPlace { shard, index: 0 });
+        let shared = Arc::new((FlowAddress::default(), AtomicU32::default()));
+        shared.0.set(old);
+        let service = shared.clone();
+        let arrival = spawn(move || {
+            service.0.set(new);
+            service.1.load(Ordering::Relaxed)
+        });
+        shared.1.store(1, Ordering::Relaxed);
+        let mut last = None;
+        shared.0.follow(|place| {
+            last = Some(place);
+            crate::sync::fence(Ordering::SeqCst);
+        });
+        assert!(arrival.join().unwrap() == 1 || last == Some(new));
     });
 }
 

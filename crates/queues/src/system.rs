@@ -34,11 +34,11 @@ pub fn coarse_now() -> u64 {
     (time.tv_sec * 1000 + time.tv_nsec / 1_000_000).cast_unsigned()
 }
 
-/// The CPU that this thread is on, if the kernel says.
+/// The CPU that this thread is on, or zero if the kernel does not say.
 #[inline]
-pub(crate) fn current_cpu() -> Option<u32> {
+pub fn current_cpu() -> u32 {
     // SAFETY: it has no preconditions.
-    unsafe { libc::sched_getcpu() }.try_into().ok()
+    unsafe { libc::sched_getcpu() }.try_into().unwrap_or(0)
 }
 
 /// The size of a page.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (17, 0xb42c_c7b0_b2d7_f703);
+const PINNED: (u32, u64) = (18, 0xa1ad_a7c2_3aad_2cc1);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 9] = [
@@ -24,15 +24,17 @@ const BEGINNINGS: [&str; 9] = [
 ];
 
 /// The files whose constants size shared memory, or are stored in it.
-const LAID_OUT: [&str; 18] = [
+const LAID_OUT: [&str; 20] = [
     "arena",
     "blob",
     "command",
     "context",
     "control",
     "accept_queue",
+    "kicks",
     "lock",
     "mailbox",
+    "marks",
     "options",
     "pool",
     "ready",

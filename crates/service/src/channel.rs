@@ -8,10 +8,7 @@ use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
 use tasio_queues::Sleeper;
 
-/// How many buffers a channel has. A sender that finds none goes on filling the one that it has.
-const DEPTH: usize = 32;
-
-/// Wakes one thread.
+/// Wakes one thread, or whichever has one shard.
 pub(crate) struct ThreadWaker {
     pub(crate) sleeper: Sleeper,
     event: OwnedFd,
@@ -50,13 +47,15 @@ pub(crate) struct Channel<T> {
 }
 
 impl<T> Channel<T> {
+    /// It has `depth` buffers. A sender that finds none goes on filling one of its own.
     pub(crate) fn new(
+        depth: usize,
         sender: &Arc<ThreadWaker>,
         receiver: &Arc<ThreadWaker>,
         buffer: impl Fn() -> T,
     ) -> Self {
-        let (full, empty) = (ArrayQueue::new(DEPTH), ArrayQueue::new(DEPTH));
-        (0..DEPTH).for_each(|_| _ = empty.push(buffer()));
+        let (full, empty) = (ArrayQueue::new(depth), ArrayQueue::new(depth));
+        (0..depth).for_each(|_| _ = empty.push(buffer()));
         Self { full, empty, starved: Sleeper::default(), sender: sender.clone(), receiver: receiver.clone() }
     }
 
@@ -85,9 +84,9 @@ impl<T> Channel<T> {
         self.full.is_empty()
     }
 
-    /// How many buffers have been taken by the sender and not given back by the receiver.
-    pub(crate) fn in_use(&self) -> usize {
-        DEPTH - self.empty.len()
+    /// Whether every buffer that the sender has taken has been given back.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.empty.is_full()
     }
 
     /// The oldest buffer, to be emptied and [given back](Self::give_back).
@@ -146,7 +145,7 @@ mod tests {
     fn two_threads_that_sleep_whenever_they_can_pass_everything_in_order() {
         const COUNT: u32 = 200_000;
         let (sender, receiver) = (ThreadWaker::new().unwrap(), ThreadWaker::new().unwrap());
-        let (channel, mut next) = (Channel::new(&sender, &receiver, || 0), 0);
+        let (channel, mut next) = (Channel::new(32, &sender, &receiver, || 0), 0);
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 for number in 0..COUNT {

@@ -2,15 +2,19 @@
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tasio_queues::control::Party;
-use tasio_queues::{Consumer, Context, Shared, WaiterId};
+use tasio_queues::{Consumer, ContextMemory, KickSet, WaiterId};
 use tasio_slowpath::Charge;
 
 use crate::containers::Container;
 use crate::users::User;
+
+/// A client with no work for this long is no longer polled.
+pub(crate) const QUIET_AFTER: Duration = Duration::from_millis(5);
 
 pub(crate) struct Client {
     pub(crate) user: Rc<User>,
@@ -24,8 +28,6 @@ pub(crate) struct Client {
     /// root's client, and must not see what root may.
     pub(crate) asker: Option<u32>,
     pub(crate) queues: Option<ClientQueues>,
-    /// One more than the highest handle of a connection that has been taken over.
-    pub(crate) frozen_handles: u32,
     pub(crate) waiters: Vec<(WaiterId, [Charge; 2])>,
 }
 
@@ -42,9 +44,9 @@ impl Client {
 }
 
 pub(crate) struct ClientQueues {
-    pub(crate) context: Shared<Context>,
-    /// The eventfd that the client writes. It is watched edge-triggered, and never read.
-    pub(crate) wake: OwnedFd,
+    pub(crate) context: Arc<ContextMemory>,
+    /// The eventfds that the client writes, the first thread's first. They are watched edge-triggered, and never read.
+    pub(crate) bells: Vec<OwnedFd>,
     pub(crate) commands: Consumer,
     /// Whether the latest request came through the mailbox, where its answer then goes.
     pub(crate) answers_by_mailbox: bool,
@@ -54,9 +56,9 @@ pub(crate) struct ClientQueues {
 }
 
 impl ClientQueues {
-    pub(crate) fn new(context: Shared<Context>, wake: OwnedFd, _charges: [Charge; 2]) -> Self {
+    pub(crate) fn new(context: Arc<ContextMemory>, bells: Vec<OwnedFd>, _charges: [Charge; 2]) -> Self {
         let commands = Consumer::default();
-        Self { context, wake, commands, answers_by_mailbox: false, active_at: None, _charges }
+        Self { context, bells, commands, answers_by_mailbox: false, active_at: None, _charges }
     }
 
     /// The counts are only the client's word, so none may be so large that the others' are lost.
@@ -66,8 +68,14 @@ impl ClientQueues {
         }
     }
 
+    /// The kicks for the first thread's own flows.
+    #[inline]
+    pub(crate) fn kicks(&self) -> KickSet<'_> {
+        self.context.kicks(0).expect("every context has the first set")
+    }
+
     pub(crate) fn has_work(&self) -> bool {
-        !self.context.kicks.is_empty() || self.has_commands()
+        !self.kicks().is_empty() || self.has_commands()
     }
 
     pub(crate) fn has_commands(&self) -> bool {
@@ -76,7 +84,7 @@ impl ClientQueues {
 
     /// Asks the client to ring from now on, unless it has work already.
     pub(crate) fn announce_sleep(&self) -> bool {
-        self.context.kicks.sleeper.announce();
+        self.context.sleeper().announce();
         !self.has_work()
     }
 }

@@ -67,10 +67,10 @@ pub struct Config {
     /// When each of them is used, and what becomes of the others.
     #[arg(skip)]
     pub(crate) scaling: ScalingKeys,
-    /// For tests: runs this many fast-path threads, and moves flow groups among them without pause.
+    /// For tests: runs this many fast-path threads, and moves the device's queues among them without pause.
     #[arg(long, hide = true, value_name = "THREADS", requires = "cores")]
     #[serde(skip)]
-    pub(crate) shuffle_groups: Option<NonZeroU8>,
+    pub(crate) shuffle_queues: Option<NonZeroU8>,
     /// auto spins while that pays, poll never sleeps, and sleep never spins [default: auto]
     #[arg(long, value_name = "POLICY")]
     #[serde(deserialize_with = "one")]
@@ -114,7 +114,7 @@ impl Config {
             congestion: flags.congestion.or(self.congestion),
             control_interval: flags.control_interval.or(self.control_interval),
             cores: flags.cores.or(self.cores),
-            shuffle_groups: flags.shuffle_groups,
+            shuffle_queues: flags.shuffle_queues,
             wait: flags.wait.or(self.wait),
             no_splice: flags.no_splice || self.no_splice,
             drain: flags.drain.or(self.drain),

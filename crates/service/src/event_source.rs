@@ -1,6 +1,7 @@
 //! What a thread's descriptors stand for, as `epoll` hands it back.
 
 use rustix::event::epoll;
+use tasio_dataplane::QueueId;
 use tasio_queues::ClientId;
 
 /// What a readable descriptor is.
@@ -11,6 +12,7 @@ pub(crate) enum EventSource {
     Netlink,
     Firewall,
     Device,
+    Queue(QueueId),
     Waker,
     Control(ClientId),
     Wake(ClientId),
@@ -18,17 +20,18 @@ pub(crate) enum EventSource {
 
 impl From<EventSource> for epoll::EventData {
     fn from(source: EventSource) -> Self {
-        let (kind, client) = match source {
+        let (kind, number) = match source {
             EventSource::Directives => (0, 0),
             EventSource::ControlListener => (1, 0),
             EventSource::Netlink => (2, 0),
             EventSource::Device => (3, 0),
             EventSource::Waker => (6, 0),
             EventSource::Firewall => (7, 0),
+            EventSource::Queue(queue) => (8, queue.0.into()),
             EventSource::Control(client) => (4, client.get()),
             EventSource::Wake(client) => (5, client.get()),
         };
-        Self::new_u64(u64::from(client) << 32 | kind)
+        Self::new_u64(u64::from(number) << 32 | kind)
     }
 }
 
@@ -42,6 +45,7 @@ impl From<epoll::EventData> for EventSource {
             (3, _) => Self::Device,
             (6, _) => Self::Waker,
             (7, _) => Self::Firewall,
+            (8, _) => Self::Queue(QueueId(data.u64().to_le_bytes()[4])),
             _ => Self::Directives,
         }
     }

@@ -1,8 +1,8 @@
 //! The service: the I/O around the data plane and the slow path.
 //!
 //! Every thread runs the loop in `worker`, which polls while there is work and sleeps in `epoll_wait` when there is
-//! none. `first_thread` adds the control work to it: the clients, the slow path and netlink. With several cores there
-//! are more `threads`, and a `core_policy` may put the spare cores to use.
+//! none. `first_thread` does the control work: the clients, the slow path and netlink. With one core it carries the flows
+//! too. With several, worker `threads` do, and a `core_policy` may put the spare cores to use.
 
 mod blobs;
 mod capture;

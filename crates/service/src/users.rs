@@ -1,4 +1,4 @@
-//! Shares the service's thread among the users who are attached.
+//! Shares each of the service's threads among the users who are attached.
 //!
 //! In one pass of the loop a user's clients get a slice of time, and the rest of their work waits.
 //! A step that overruns the slice is paid for with a rest of the same length, so even a user whose
@@ -14,25 +14,48 @@ use tasio_slowpath::Account;
 
 const SLICE: Duration = Duration::from_micros(500);
 
+/// What a kick is taken to cost. Reading the clock would cost as much again.
+pub(crate) const KICK_TIME: Duration = Duration::from_nanos(30);
+
+/// What one user has had of one thread's time.
+#[derive(Clone, Copy)]
+pub(crate) struct Slice {
+    /// The last pass in which the user had work, by its time, and how long that work took.
+    pass: Instant,
+    spent: Duration,
+    rests_until: Instant,
+}
+
+impl Slice {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { pass: now, spent: Duration::ZERO, rests_until: now }
+    }
+
+    /// With work that was done in the pass that began at `pass`.
+    pub(crate) fn after(self, pass: Instant, time: Duration) -> Self {
+        let spent = if self.pass == pass { self.spent + time } else { time };
+        let rests_until = if spent > SLICE { pass + spent + (spent - SLICE) } else { self.rests_until };
+        Self { pass, spent, rests_until }
+    }
+
+    #[inline]
+    pub(crate) fn is_overrun(self, now: Instant) -> bool {
+        now < self.rests_until
+    }
+}
+
 /// A user with a process attached.
 pub(crate) struct User {
     pub(crate) account: Arc<Account>,
     /// Whether the user is held to a slice.
     pub(crate) is_timed: bool,
-    /// The last pass in which the user had work, by its time, and how long that work took.
-    spent: Cell<(Instant, Duration)>,
-    rests_until: Cell<Instant>,
+    slice: Cell<Slice>,
 }
 
 impl User {
     /// Notes work that was done in the pass that began at `pass`.
     pub(crate) fn spend(&self, pass: Instant, time: Duration) {
-        let (then, earlier) = self.spent.get();
-        let spent = if then == pass { earlier + time } else { time };
-        self.spent.set((pass, spent));
-        if spent > SLICE {
-            self.rests_until.set(pass + spent + (spent - SLICE));
-        }
+        self.slice.set(self.slice.get().after(pass, time));
     }
 }
 
@@ -48,7 +71,7 @@ impl Users {
     #[inline]
     pub(crate) fn is_resting(&self, user: &User, now: Instant) -> bool {
         // With nobody else to serve, a rest would be a waste.
-        user.is_timed && now < user.rests_until.get() && self.are_several()
+        user.is_timed && user.slice.get().is_overrun(now) && self.are_several()
     }
 
     pub(crate) fn are_several(&self) -> bool {
@@ -58,12 +81,8 @@ impl Users {
     pub(crate) fn find_or_add(&mut self, account: Arc<Account>, now: Instant) -> Rc<User> {
         let key = (account.user, account.is_trusted);
         self.all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let user = Rc::new(User {
-                is_timed: !account.is_trusted,
-                account,
-                spent: (now, Duration::ZERO).into(),
-                rests_until: now.into(),
-            });
+            let user =
+                Rc::new(User { is_timed: !account.is_trusted, account, slice: Slice::new(now).into() });
             self.all.retain(|_, user| user.strong_count() != 0);
             self.all.insert(key, Rc::downgrade(&user));
             user

@@ -11,6 +11,9 @@ use tasio_dataplane::{Marked, Notifier};
 use tasio_queues::control::Audience;
 use tasio_queues::{Change, ClientId, ReadySet, Shared, WaiterId, Watch};
 
+/// Sleeping to lend the CPU, and being woken, cost about as much as a program spends on this many sockets.
+const MIN_MARKS_TO_LEND: u32 = 8;
+
 struct Waiter {
     owner: ClientId,
     audience: Audience,
@@ -56,6 +59,11 @@ impl Waiters {
             self.directory.write().unwrap_or_else(PoisonError::into_inner).remove(&id);
             waiter.set.retire();
         }
+    }
+
+    /// Whether the clients have been given enough to be worth lending the CPU for.
+    pub(crate) fn is_worth_lending(&self) -> bool {
+        self.unserved >= MIN_MARKS_TO_LEND
     }
 
     /// A view for another thread.

@@ -11,6 +11,7 @@ mod network;
 mod node;
 mod pattern;
 mod random;
+pub mod scaling;
 mod takeover;
 mod threads;
 mod traffic;

@@ -10,13 +10,14 @@ use tasio_dataplane::CoreDriver;
 use tasio_fastpath::{BURST, FrameQueue, Instant, Medium};
 use tasio_queues::control::Refusal;
 use tasio_queues::{
-    AcceptQueue, Change, ClientId, Command, End, Handle, Offer, Place, Shared, Side, SocketOption, State,
+    AcceptQueue, Change, ClientId, Command, ContextMemory, End, FlowAddress, Handle, Offer, Place, Shared,
+    Side, SocketOption, State,
 };
 use tasio_slowpath::{Config, Inventory, IpNet, LOOPBACK_MTU, ListenRequest, SlowPath};
 use tasio_wire::{ETHERNET_HEADER_LEN, Mac};
 
 use crate::threads::{Ring, Threads};
-use crate::{FakeHost, Hardware, watch};
+use crate::{FakeHost, Hardware, Queues, watch};
 
 /// A process that every node starts with.
 pub const ALICE: ClientId = ClientId::new(1).unwrap();
@@ -77,6 +78,8 @@ pub struct Node {
     /// The frames that have gone to the wire.
     pub sent: VecDeque<Vec<u8>>,
     threads: Option<Threads>,
+    /// All its clients leave their kicks here.
+    context: ContextMemory,
     frame: Vec<u8>,
     loopback: FrameQueue,
     handles: u32,
@@ -104,6 +107,7 @@ impl Node {
     /// A service with these settings.
     pub fn new(config: Config, host: FakeHost) -> Self {
         let frame = vec![0; ETHERNET_HEADER_LEN + usize::from(config.mtu)];
+        let shards = 1 + config.scaling.as_ref().map_or(0, |scaling| usize::from(scaling.queues));
         let mut paths = SlowPath::new(config, host);
         paths.add_client(ALICE, USER);
         paths.add_client(BOB, USER);
@@ -112,6 +116,7 @@ impl Node {
             now: Instant::default(),
             sent: VecDeque::new(),
             threads: None,
+            context: ContextMemory::create(shards).unwrap().0,
             frame,
             loopback: FrameQueue::new(8, ETHERNET_HEADER_LEN + usize::from(LOOPBACK_MTU)),
             handles: 0,
@@ -123,10 +128,15 @@ impl Node {
         self.threads = Some(Threads::new(&self.paths, hardware));
     }
 
+    /// Changes how its device spreads frames, as `ethtool -X` would.
+    pub fn spread_frames(&mut self, queues: Queues) {
+        self.threads.as_mut().expect("it has threads").hardware.queues = queues;
+    }
+
     /// When something next happens, if no frame arrives.
     pub fn deadline(&self) -> Option<Instant> {
         match &self.threads {
-            Some(threads) => threads.deadline(&self.paths),
+            Some(threads) => threads.deadline(&self.paths, &self.context),
             None => self.paths.poll_deadline(),
         }
     }
@@ -151,7 +161,6 @@ impl Node {
 
     /// Sends what can be sent now, until `most` frames wait for the wire.
     pub(crate) fn fill(&mut self, most: usize) {
-        let most = if self.threads.is_some() { 0 } else { most };
         while self.paths.env.core.wants_to_transmit(Medium::Wire) && self.sent.len() < most
             || self.paths.env.core.wants_to_transmit(Medium::Loopback)
         {
@@ -162,7 +171,7 @@ impl Node {
             self.paths.poll_transmit(Medium::Wire, &mut ring);
         }
         if let Some(threads) = &mut self.threads {
-            threads.run(&mut self.paths, self.now, &mut self.sent);
+            threads.run(&mut self.paths, &self.context, self.now, &mut self.sent);
         }
     }
 
@@ -266,14 +275,32 @@ impl Node {
         self.command(socket.client, Command::OptionsChanged(socket.handle));
     }
 
+    /// Tells a flow that its client has written, or made room.
+    pub fn kick(&mut self, flow: &FlowAddress, change: Change) {
+        flow.follow(|place| {
+            if let Some(kicks) = self.context.kicks(place.shard) {
+                kicks.mark(0, place.index, change);
+            }
+        });
+        self.paths.env.core.handle_kicks(self.context.kicks(0).unwrap());
+    }
+
     /// Writes as much as there is room for, and says how much that was.
     pub fn write(&mut self, socket: &Socket, data: &[u8]) -> usize {
+        let count = self.write_unannounced(socket, data);
+        if count != 0 {
+            self.kick(&socket.end.endpoint().flow, Change::READABLE);
+        }
+        count
+    }
+
+    /// The same, for a writer that dies before it can kick the flow.
+    pub fn write_unannounced(&self, socket: &Socket, data: &[u8]) -> usize {
         let (pipe, mut end) = (socket.end.outgoing(), socket.end.outgoing().staged());
         let count = pipe.reserve(end, pipe.allowance(end, data.len().try_into().unwrap())).unwrap() as usize;
         if count != 0 {
             pipe.write(&mut end, &data[..count]).unwrap();
             pipe.publish(end);
-            self.paths.handle_kicks(socket.client, &[(socket.handle, Change::READABLE)]);
         }
         count
     }
@@ -285,7 +312,7 @@ impl Node {
         pipe.read(&mut start.clone(), &mut data).unwrap();
         pipe.release(&mut start, data.len().try_into().unwrap()).unwrap();
         if pipe.should_wake_writer(start) {
-            self.paths.handle_kicks(socket.client, &[(socket.handle, Change::WRITABLE)]);
+            self.kick(&socket.end.endpoint().flow, Change::WRITABLE);
         }
         data
     }
@@ -298,7 +325,7 @@ impl Node {
     /// Ends a socket's output.
     pub fn shut_down(&mut self, socket: &Socket) {
         socket.end.outgoing().finish();
-        self.paths.handle_kicks(socket.client, &[(socket.handle, Change::READABLE)]);
+        self.kick(&socket.end.endpoint().flow, Change::READABLE);
     }
 
     /// Lets go of a socket.

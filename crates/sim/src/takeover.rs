@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tasio_dataplane::{FlowKey, NewFlow, Order};
+use tasio_dataplane::{CoreDriver, NewFlow, TcbId};
 use tasio_fastpath::{FlowSetup, Medium, SocketBuffers};
 use tasio_queues::{Change, Source, SpliceMemory};
 use tasio_slowpath::Resource;
@@ -18,7 +18,7 @@ const RING_LIMIT: u32 = 256 << 10;
 /// Alice's side of such a connection.
 pub struct TakenOver {
     /// The name of its flow.
-    pub key: FlowKey,
+    pub key: TcbId,
     /// Its rings.
     pub memory: Arc<SpliceMemory>,
     /// The descriptor that grants them.
@@ -60,7 +60,7 @@ impl Node {
         let rtt = Some(Duration::from_micros(100));
         let flow = NewFlow { setup, rtt, mtu: self.paths.config().mtu, congestion: None, shared_rate: None };
         let charge = self.paths.env.accounts.account(USER).overdraw(Resource::Connections, 1);
-        TakenOver { key: self.paths.take_over(flow, ALICE, charge), memory, file }
+        TakenOver { key: self.paths.take_over(flow, ALICE, charge, None), memory, file }
     }
 
     /// Writes as much as the send ring has room for, and says how much that was.
@@ -75,7 +75,7 @@ impl Node {
         if lock.commit(tail, room).is_none() {
             return 0;
         }
-        self.paths.order(socket.key, Order::Kick(Change::READABLE));
+        self.kick(&socket.memory.handover().flow, Change::READABLE);
         room.len() as usize
     }
 
@@ -88,7 +88,7 @@ impl Node {
         socket.memory.copy_out(writer, unread.extent, &mut data);
         assert!(ring.consume(unread, unread.extent.len()));
         if ring.should_wake_writer() {
-            self.paths.order(socket.key, Order::Kick(Change::WRITABLE));
+            self.kick(&socket.memory.handover().flow, Change::WRITABLE);
         }
         data
     }
@@ -96,6 +96,7 @@ impl Node {
     /// Asks for a connection to go back to the kernel.
     pub fn seal(&mut self, socket: &TakenOver) {
         socket.memory.seal();
-        self.paths.order(socket.key, Order::Kick(Change::READABLE));
+        self.kick(&socket.memory.handover().flow, Change::READABLE);
+        self.paths.handle_time(self.now);
     }
 }

@@ -223,9 +223,14 @@ impl Accounts {
         self.affords(account, resource, amount).then(|| account.overdraw(resource, amount))
     }
 
-    /// Charges for a `T` in shared memory, and the descriptors that go with it.
-    pub fn charge_shared<T>(&self, account: &Arc<Account>, descriptors: u64) -> Option<[Charge; 2]> {
-        let memory = self.charge(account, Resource::Memory, size_of::<T>().next_multiple_of(4096) as u64)?;
+    /// Charges for this much shared memory, and the descriptors that go with it.
+    pub fn charge_shared(
+        &self,
+        account: &Arc<Account>,
+        bytes: usize,
+        descriptors: u64,
+    ) -> Option<[Charge; 2]> {
+        let memory = self.charge(account, Resource::Memory, bytes.next_multiple_of(4096) as u64)?;
         Some([memory, self.charge(account, Resource::Descriptors, descriptors)?])
     }
 

@@ -73,7 +73,7 @@ impl Config {
         let Self { mac, congestion, control_interval, .. } = *self;
         let settings =
             Settings { mac, timestamp_offset: self.keyed_hash("timestamps"), congestion, control_interval };
-        Core::first(settings, self.scaling.as_ref().map(|scaling| scaling.cores))
+        Core::new(settings, self.scaling.as_ref().map_or(0, |scaling| scaling.queues))
     }
 
     /// A hash that nobody can predict without the secret.
@@ -89,6 +89,8 @@ impl Config {
 pub struct Scaling {
     /// How many there are.
     pub cores: NonZeroU8,
+    /// How many queues they share, each with its shard. With none, the slow path's thread is the one core.
+    pub queues: u8,
     /// One is added when less than this much of a core is idle.
     pub add_below: f64,
     /// One is removed when more than this many are.
@@ -97,14 +99,14 @@ pub struct Scaling {
     pub delay: Duration,
     /// The speeds that the cores can be set to, from the slowest up, in any unit. It may be empty.
     pub speeds: Vec<u32>,
-    /// For tests: groups move at random and without pause while there is any traffic.
+    /// For tests: queues move at random and without pause while there is any traffic.
     pub shuffle: bool,
 }
 
 impl Scaling {
     /// The thresholds of the TAS paper.
-    pub fn new(cores: NonZeroU8) -> Self {
+    pub fn new(cores: NonZeroU8, queues: u8) -> Self {
         let delay = Duration::from_micros(300);
-        Self { cores, add_below: 0.2, remove_above: 1.25, delay, speeds: Vec::new(), shuffle: false }
+        Self { cores, queues, add_below: 0.2, remove_above: 1.25, delay, speeds: Vec::new(), shuffle: false }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) enum Deferred {
 pub struct Env<H> {
     /// The machine.
     pub host: H,
-    /// The first core, through which the others are reached.
+    /// The first thread's flows, and the way to all others.
     pub core: Core,
     /// What each user holds and may hold.
     pub accounts: Accounts,
@@ -77,6 +77,13 @@ impl<H> Env<H> {
     /// Sends a segment with no data, from the device's address.
     pub(crate) fn send_segment(&mut self, medium: Medium, headers: Headers) {
         self.core.send(medium, Outgoing::Segment(Headers { local_mac: self.config.mac, ..headers }));
+    }
+
+    /// Sends a frame on to its connection's flow.
+    pub(crate) fn forward_frame(&mut self, tcb: TcbId, frame: &[u8]) {
+        if let Err(reason) = self.core.forward(tcb, frame) {
+            self.drop_frame(reason);
+        }
     }
 
     pub(crate) fn drop_frame(&mut self, reason: &'static str) {

@@ -26,8 +26,8 @@ impl Holders {
         self.0.is_empty()
     }
 
-    pub(crate) fn has_several(&self) -> bool {
-        self.0.len() > 1
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = ClientId> {

@@ -4,7 +4,7 @@
 //! private, and calls only the parts below it:
 //!
 //! - `registry` knows which client holds which socket.
-//! - `scaling` chooses the number of cores, and which flow groups each has.
+//! - `scaling` chooses the number of cores, and which queues each has.
 //! - `tcp` has the handshakes, and keeps each connection's name until TIME-WAIT is over.
 //! - `neighbours` finds next hops, and answers for the addresses that the service owns.
 //! - `listeners` has the accept queues.
@@ -42,6 +42,6 @@ pub use host::{Host, ListenRequest, ListenerId, ListenerStatus};
 pub use ipnet::IpNet;
 pub use listeners::Listing;
 pub use policy::{Direction, Limits, Policy, Rule};
-pub use scaling::{Allotment, Usage};
+pub use scaling::{Allotment, Migration, Usage};
 pub use sockets::ConnectionEntry;
 pub use tcp::ForKernel;

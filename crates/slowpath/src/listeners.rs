@@ -193,7 +193,7 @@ impl Listeners {
         let neighbours = self.on_port(kernel.address.port());
         let has_room =
             neighbours.filter(|(_, other)| other.account.user == account.user).count() < MAX_ON_PORT;
-        let charges = env.accounts.charge_shared::<AcceptQueue>(&account, 1);
+        let charges = env.accounts.charge_shared(&account, size_of::<AcceptQueue>(), 1);
         let _charges = charges.filter(|_| has_room).ok_or(Refusal::Exhausted)?;
         self.made += 1;
         let id = ListenerId(self.made);

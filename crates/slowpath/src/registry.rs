@@ -93,14 +93,8 @@ impl Registry {
         self.0.remove(&id).into_iter().flat_map(|client| client.held).flatten()
     }
 
-    /// A client's records, by handle.
-    #[inline]
-    pub(crate) fn records(&self, client: ClientId) -> &[Option<Target>] {
-        self.0.get(&client).map_or(&[], |client| &client.held)
-    }
-
     pub(crate) fn get(&self, client: ClientId, handle: Handle) -> Option<Target> {
-        *self.records(client).get(handle.0 as usize)?
+        *self.0.get(&client)?.held.get(handle.0 as usize)?
     }
 
     pub(crate) fn socket(&self, client: ClientId, handle: Handle) -> Result<SocketId, Refusal> {

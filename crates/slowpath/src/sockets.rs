@@ -8,7 +8,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 use rustix::io::Errno;
 use slab::Slab;
-use tasio_dataplane::{FlowKey, Order, TcbId, shed_if_at};
+use smallvec::SmallVec;
+use tasio_dataplane::{Order, TcbId, shed_if_at};
 use tasio_queues::control::Refusal;
 use tasio_queues::{Change, ClientId, Cursor, End, Place, SocketOption, SocketOptions, State};
 
@@ -31,7 +32,7 @@ const MAX_EXPORT_POLL: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy)]
 enum Peer {
     Opening(TcbId),
-    Flow(FlowKey),
+    Flow(TcbId),
     /// TCP has finished with it, or has yet to start.
     None,
 }
@@ -61,8 +62,8 @@ impl Socket {
     }
 
     #[inline]
-    pub(crate) fn flow(&self) -> Option<FlowKey> {
-        if let Peer::Flow(key) = self.peer { Some(key) } else { None }
+    pub(crate) fn flow(&self) -> Option<TcbId> {
+        if let Peer::Flow(tcb) = self.peer { Some(tcb) } else { None }
     }
 }
 
@@ -127,8 +128,8 @@ impl Sockets {
     }
 
     /// Gives a socket its flow, once the handshake is done.
-    pub(crate) fn attach_flow(&mut self, env: &mut Env<impl Host>, id: SocketId, key: FlowKey) {
-        self.all[id.0].peer = Peer::Flow(key);
+    pub(crate) fn attach_flow(&mut self, env: &mut Env<impl Host>, id: SocketId, tcb: TcbId) {
+        self.all[id.0].peer = Peer::Flow(tcb);
         self.name_holder(env, id);
     }
 
@@ -140,12 +141,13 @@ impl Sockets {
     ) -> T {
         let Socket { holders, end, .. } = &mut self.all[id.0];
         let oldest = holders.iter().next();
-        let had_several = holders.has_several();
+        let count = holders.len();
+        let had_several = count > 1;
         let outcome = change(holders);
-        if holders.has_several() != had_several {
+        if (holders.len() > 1) != had_several {
             end.endpoint().set(State::SOLE_HOLDER, had_several);
         }
-        if holders.iter().next() != oldest {
+        if holders.iter().next() != oldest || holders.len() < count {
             self.name_holder(env, id);
         }
         outcome
@@ -154,8 +156,20 @@ impl Sockets {
     /// Tells the socket's flow whose watches it may pass changes to by itself. The oldest holder is
     /// the likeliest to be using it, since a parent closes what it leaves to a child.
     fn name_holder(&self, env: &mut Env<impl Host>, id: SocketId) {
-        if let Some(key) = self[id].flow() {
-            env.core.order(key, Order::Holder(self[id].holders.iter().next()));
+        if let Some(tcb) = self[id].flow() {
+            env.core.order(tcb, Order::Holder(self[id].holders.iter().next()));
+        }
+    }
+
+    /// If one holder alone watches a socket, lets its flow pass changes to that one by itself.
+    pub(crate) fn name_watcher(&self, env: &mut Env<impl Host>, id: SocketId) {
+        let mut owners = SmallVec::<[_; 2]>::new();
+        self[id].end.endpoint().watchers().for_each(|watch| owners.extend(env.host.owner(watch.waiter)));
+        owners.dedup();
+        if let (&[owner], Some(tcb)) = (&owners[..], self[id].flow())
+            && self[id].holders.contains(owner)
+        {
+            env.core.order(tcb, Order::Holder(Some(owner)));
         }
     }
 
@@ -169,21 +183,8 @@ impl Sockets {
     /// Tells a socket's flow of a change.
     #[inline]
     pub(crate) fn kick(&self, env: &mut Env<impl Host>, id: SocketId, change: Change) {
-        if let Some(key) = self[id].flow() {
-            env.core.order(key, Order::Kick(change));
-        }
-    }
-
-    /// Makes up for a kick that came before the service knew the socket's handle.
-    pub(crate) fn kick_if_written(&self, env: &mut Env<impl Host>, id: SocketId) {
-        let (outgoing, incoming) = (self[id].end.outgoing(), self[id].end.incoming());
-        let mut change = Change::empty();
-        change.set(Change::READABLE, outgoing.readable() != 0 || outgoing.is_finished());
-        // Only a writer that has filled a good part of the stream can be waiting for room.
-        let was_full = incoming.written().position() >= incoming.limit() / 4;
-        change.set(Change::WRITABLE, was_full && incoming.released().position() != 0);
-        if !change.is_empty() {
-            self.kick(env, id, change);
+        if let Some(tcb) = self[id].flow() {
+            env.core.order(tcb, Order::Kick(change));
         }
     }
 
@@ -217,8 +218,8 @@ impl Sockets {
     }
 
     pub(crate) fn apply_options(&self, env: &mut Env<impl Host>, id: SocketId) {
-        if let Some(key) = self[id].flow() {
-            env.core.order(key, Order::Options);
+        if let Some(tcb) = self[id].flow() {
+            env.core.order(tcb, Order::Options);
         }
     }
 
@@ -284,7 +285,7 @@ impl Sockets {
         socket.surcharge = None;
         match self[id].peer {
             Peer::Opening(tcb) => env.deferred.push_back(Deferred::Reset(tcb)),
-            Peer::Flow(key) => self.orphan(env, id, key),
+            Peer::Flow(tcb) => self.orphan(env, id, tcb),
             Peer::None => self.remove(env, id),
         }
     }
@@ -296,9 +297,9 @@ impl Sockets {
     }
 
     /// Leaves a connection for TCP to finish. With too many like that it is reset, as on Linux.
-    fn orphan(&mut self, env: &mut Env<impl Host>, id: SocketId, key: FlowKey) {
+    fn orphan(&mut self, env: &mut Env<impl Host>, id: SocketId, tcb: TcbId) {
         let charge = env.accounts.charge(self[id].account(), Resource::Orphans, 1);
-        env.core.order(key, if charge.is_some() { Order::Close } else { Order::Reset(Errno::CONNRESET) });
+        env.core.order(tcb, if charge.is_some() { Order::Close } else { Order::Reset(Errno::CONNRESET) });
         self.all[id.0].surcharge = charge;
     }
 
@@ -334,9 +335,9 @@ impl Sockets {
                         self.kick(env, id, Change::WRITABLE);
                     }
                 }
-                // The fast path writes without a stream's lock, so only the flow's own core may take its pages.
+                // The fast path writes without a stream's lock, so only the flow's own thread may take its pages.
                 Upkeep::Shed(writer, stood, reader) => match reader.and_then(|id| self[id].flow()) {
-                    Some(key) => env.core.order(key, Order::Shed(stood)),
+                    Some(tcb) => env.core.order(tcb, Order::Shed(stood)),
                     None => shed_if_at(&writer, stood),
                 },
             }

@@ -1,8 +1,7 @@
-//! Flow groups: the parts into which connections are divided among cores.
+//! Flow groups: the parts into which connections are divided where a device has no queues to do that.
 //!
-//! A connection's group is the low bits of the Toeplitz hash that a NIC computes for receive-side scaling, so a NIC
-//! that is given [`FlowGroup::RSS_KEY`] agrees with us. That key repeats every 16 bits, which makes the hash a function
-//! of the exclusive or of the four-tuple's 16-bit words: two table look-ups.
+//! A connection's group is the low bits of a Toeplitz hash, as in receive-side scaling. The key repeats every 16 bits, which
+//! makes the hash a function of the exclusive or of the four-tuple's 16-bit words: two table look-ups.
 
 use zerocopy::network_endian::U16;
 
@@ -10,11 +9,15 @@ use crate::ethernet::{self, EthernetHeader, view};
 use crate::ip::{self, Ipv4Header};
 use crate::{FourTuple, Packet, parse};
 
+/// With this key any seven adjacent bits of a four-tuple tell the groups apart, so a run of ports or of addresses is spread
+/// evenly, whatever its stride.
+const KEY: [u8; 2] = [0x6f, 0x9f];
+
 /// For the high and the low byte of a word, what each value adds to the hash.
 const TERMS: [[u8; 256]; 2] = [terms(0), terms(8)];
 
 const fn terms(first_bit: u32) -> [u8; 256] {
-    let [high, low] = FlowGroup::RSS_KEY;
+    let [high, low] = KEY;
     let key = u32::from_be_bytes([high, low, high, low]);
     let (mut terms, mut value) = ([0; 256], 1usize);
     while value < 256 {
@@ -30,17 +33,8 @@ const fn terms(first_bit: u32) -> [u8; 256] {
 pub struct FlowGroup(u8);
 
 impl FlowGroup {
-    /// The number of groups, which is the size of the smallest usual RSS redirection table.
+    /// The number of groups.
     pub const COUNT: usize = 128;
-
-    /// A NIC's hash key is this, repeated to whatever length it takes. With this pattern any seven adjacent bits of a
-    /// four-tuple tell the groups apart, so a run of ports or of addresses is spread evenly, whatever its stride.
-    pub const RSS_KEY: [u8; 2] = [0x6f, 0x9f];
-
-    /// Every group, in order.
-    pub fn all() -> impl DoubleEndedIterator<Item = Self> + Clone {
-        (0..128).map(Self)
-    }
 
     /// A number below [`Self::COUNT`].
     #[inline]
@@ -107,7 +101,7 @@ mod tests {
     use super::*;
     use crate::Headers;
 
-    /// The hash as a NIC computes it, a bit at a time.
+    /// The hash as it is defined, a bit at a time.
     fn toeplitz(key: &[u8], input: &[u8]) -> u32 {
         let bit = |bytes: &[u8], index: usize| u32::from(bytes[index / 8] >> (7 - index % 8) & 1);
         let window = |start: usize| (start..start + 32).fold(0, |word, index| word << 1 | bit(key, index));
@@ -132,9 +126,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_name_its_frame_and_a_nic_agree_on_the_group([from, to] in addresses(), ports: [u16; 2]) {
+        fn a_name_its_frame_and_the_definition_agree_on_the_group([from, to] in addresses(), ports: [u16; 2]) {
             let input = [octets(from), octets(to), ports.map(u16::to_be_bytes).concat()].concat();
-            let expected = toeplitz(&FlowGroup::RSS_KEY.repeat(20), &input) as usize % FlowGroup::COUNT;
+            let expected = toeplitz(&KEY.repeat(20), &input) as usize % FlowGroup::COUNT;
             let tuple = FourTuple::new(SocketAddr::new(from, ports[0]), SocketAddr::new(to, ports[1]));
             let mut frame = [0; 100];
             Headers { tuple, ..Headers::default() }.emit(&mut frame, 0);
@@ -149,7 +143,7 @@ mod tests {
             let name =
                 |step: u16| FourTuple::new(([10, 0, 0, 1], 80).into(), ([10, 0, 0, 2], step * stride).into());
             let groups: HashSet<_> = (0..128).map(|step| FlowGroup::of(&name(step))).collect();
-            assert_eq!(groups, FlowGroup::all().collect());
+            assert_eq!(groups.len(), FlowGroup::COUNT);
         }
     }
 }

@@ -1,17 +1,21 @@
 //! `tasio-bench cores`: whether the number of cores follows the load, and what a background job gets back.
 
 pub(crate) mod consolidation;
+pub(crate) mod generator;
 mod loads;
 mod peer;
 mod plot;
 pub(crate) mod real;
 mod simulated;
 
+use std::num::NonZeroU8;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
+use tasio_sim::Hardware;
+use tasio_sim::scaling::{FRAME_COST, throughput};
 
 use self::loads::{LoadShape, Trace};
 use self::real::ServiceUnderTest;
@@ -19,6 +23,9 @@ use crate::cpus::CPUS;
 
 /// How many times in a run the service is looked at.
 const SAMPLES: u32 = 160;
+
+/// One core and two take turns this many times, and the median round is reported.
+const ROUNDS: usize = 9;
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -39,6 +46,8 @@ enum Experiment {
     Real,
     /// The same on sixteen simulated cores.
     Simulated,
+    /// What two real threads and sixteen simulated cores carry, against one.
+    Scaling,
     /// A background job under the consolidation policy.
     Consolidation,
 }
@@ -52,11 +61,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         match experiment {
             Experiment::Real => follow_on_threads(options)?,
             Experiment::Simulated => {
-                let title =
-                    format!("Simulated: {} cores, at {:?} a frame", simulated::CORES, simulated::COST);
+                let title = format!("Simulated: {} cores, at {:?} a frame", simulated::CORES, FRAME_COST);
                 let runs = LoadShape::ALL.map(|load| simulated::run(load, length));
                 report(&title, &runs, simulated::CORES, &options.out.join("cores-simulated.svg"))?;
             }
+            Experiment::Scaling => compare_with_one(length)?,
             Experiment::Consolidation => {
                 let rate = capacity(1, length)? / 2.0;
                 println!("\n### A background job, under a load of half of one core's capacity\n");
@@ -86,6 +95,26 @@ fn follow_on_threads(options: &Options) -> Result<()> {
     let [millions, gain] = [one / 1e6, two / one];
     println!(
         "\nAt most, one core took {millions:.1} million segments a second, and two {gain:.2} times that."
+    );
+    Ok(())
+}
+
+fn compare_with_one(length: Duration) -> Result<()> {
+    println!("\n### Against one core\n\n| Service | One core | Several | Ratio |\n|---|---|---|---|");
+    let measure = |cores| real::capacity_in_process(&cores_key(cores)?, length / 20);
+    let mut rounds = (0..ROUNDS).map(|_| Ok([measure(1)?, measure(2)?])).collect::<Result<Vec<_>>>()?;
+    rounds.sort_by(|[one, two], [other_one, other_two]| (two / one).total_cmp(&(other_two / other_one)));
+    let [one, two] = rounds[ROUNDS / 2].map(|rate| rate / 1e6);
+    println!(
+        "| 2 real threads on 2 queues, million segments a second | {one:.1} | {two:.1} | {:.2} |",
+        two / one
+    );
+    let simulate = |cores, queues| throughput(cores, queues, Hardware::at(FRAME_COST)).requests / 1e3;
+    let [one, all] = [simulate(NonZeroU8::MIN, 1), simulate(simulated::CORES.try_into()?, simulated::QUEUES)];
+    let (cores, queues) = (simulated::CORES, simulated::QUEUES);
+    println!(
+        "| {cores} simulated cores on {queues} queues, thousand requests a second | {one:.1} | {all:.1} | {:.1} |",
+        all / one
     );
     Ok(())
 }

@@ -3,6 +3,7 @@
 //! That lets one CPU keep a service's core busy. It needs a cable that loses nothing.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
 
 use tasio_wire::{Flags, FourTuple, FrameSink, Headers, Mac, Packet, Seq, parse};
 
@@ -13,6 +14,9 @@ const FIRST_PORT: u16 = 10_000;
 pub(super) const CONNECTIONS: u16 = 256;
 pub(super) const PAYLOAD: u32 = 16;
 
+/// The most bytes that a connection has in flight, so that the service's queues never overflow.
+const IN_FLIGHT: u16 = 4096;
+
 struct PeerConnection {
     /// The headers of its next segment.
     headers: Headers,
@@ -22,6 +26,7 @@ struct PeerConnection {
 
 pub(super) struct LoadPeer {
     connections: Vec<PeerConnection>,
+    first_port: u16,
     syns_sent: usize,
     next: usize,
     /// Segments that are due and have not been sent.
@@ -30,6 +35,12 @@ pub(super) struct LoadPeer {
 
 impl LoadPeer {
     pub(super) fn new(server: Mac) -> Self {
+        Self::with_connections(server, 0..CONNECTIONS)
+    }
+
+    /// A peer that has only these of the connections.
+    pub(super) fn with_connections(server: Mac, indices: Range<u16>) -> Self {
+        let first_port = FIRST_PORT + indices.start;
         let connection = |index| {
             let tuple = FourTuple::new((ADDRESS, FIRST_PORT + index).into(), SERVER);
             let local_mac = Mac([2, 0, 0, 0, 0, 2]);
@@ -37,7 +48,7 @@ impl LoadPeer {
                 Headers { local_mac, remote_mac: server, tuple, flags: Flags::SYN, ..Headers::default() };
             PeerConnection { headers: Headers { window: u16::MAX, ..headers }, edge: None }
         };
-        Self { connections: (0..CONNECTIONS).map(connection).collect(), syns_sent: 0, next: 0, owed: 0.0 }
+        Self { connections: indices.map(connection).collect(), first_port, syns_sent: 0, next: 0, owed: 0.0 }
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -47,22 +58,32 @@ impl LoadPeer {
     /// Sends the SYNs that have yet to go.
     pub(super) fn send_syns(&mut self, sink: &mut impl FrameSink) {
         for connection in &self.connections[self.syns_sent..] {
-            let Some(frame) = sink.next_frame() else { return };
-            let len = connection.headers.emit(frame, 0);
-            sink.commit(len);
+            if connection.edge.is_none() {
+                let Some(frame) = sink.next_frame() else { return };
+                let len = connection.headers.emit(frame, 0);
+                sink.commit(len);
+            }
             self.syns_sent += 1;
         }
+    }
+
+    /// Has the SYNs that have not been answered sent again.
+    pub(super) fn retry_syns(&mut self) {
+        self.syns_sent = 0;
     }
 
     pub(super) fn handle_frame(&mut self, frame: &[u8]) {
         let Ok(Packet::Tcp(segment)) = parse(frame) else { return };
         let Headers { tuple, flags, seq, ack, window, .. } = segment.headers;
-        let index = usize::from(tuple.local.port.wrapping_sub(FIRST_PORT));
+        let index = usize::from(tuple.local.port.wrapping_sub(self.first_port));
         let Some(connection) = self.connections.get_mut(index) else { return };
+        if flags.contains(Flags::RST) {
+            return;
+        }
         if flags.contains(Flags::SYN) && connection.edge.is_none() {
             connection.headers = Headers { seq: ack, ack: seq + 1, flags: Flags::ACK, ..connection.headers };
         }
-        connection.edge = Some(ack + u32::from(window));
+        connection.edge = Some(ack + u32::from(window.min(IN_FLIGHT)));
     }
 
     /// Adds to the segments that are due. Those beyond a backlog of `most` are given up, as a client would time out.

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tasio_control::discovery::SOCKET_VARIABLE;
-use tasio_nic::{Device, Link};
+use tasio_nic::{Link, Queue};
 use tasio_rig::{Namespace, Process};
 use tempfile::TempDir;
 
@@ -46,6 +47,37 @@ struct ServiceHost {
 }
 
 impl ServiceHost {
+    /// A host whose `tasio.toml` has these keys, and a link as its device.
+    fn new(keys: &str) -> Result<Self> {
+        let namespace = Namespace::new()?.context("this needs root, to make a network namespace")?;
+        let host = Self { namespace, folder: tempfile::tempdir_in("/dev/shm")? };
+        let config = format!("device = 'link:{}'\nip = '{}/24'\n{keys}", host.cable().display(), SERVER.ip());
+        std::fs::write(host.folder.path().join("tasio.toml"), config)?;
+        Ok(host)
+    }
+
+    fn cable(&self) -> PathBuf {
+        self.folder.path().join("cable")
+    }
+
+    fn start_reader(&self) -> Result<Process> {
+        let reader = Process::start(self.tasio("run --").arg(std::env::current_exe()?).arg("reader"))?;
+        wait_for("the reader", Duration::ZERO, || Ok((self.stat()?["listeners"] == 1).then_some(())))?;
+        Ok(reader)
+    }
+
+    fn received(&self) -> Result<f64> {
+        self.stat()?["tcp"]["segments_received"].as_f64().context("no count of segments")
+    }
+
+    /// The segments a second that the service takes while `load` runs.
+    fn rate_during(&self, load: impl FnOnce() -> Result<()>) -> Result<f64> {
+        let before = self.received()?;
+        let began = Instant::now();
+        load()?;
+        Ok((self.received()? - before) / began.elapsed().as_secs_f64())
+    }
+
     fn tasio(&self, arguments: &str) -> Command {
         let mut command = Command::new(crate::tcp::usual_tasio());
         command.args(arguments.split(' ')).current_dir(&self.folder);
@@ -60,6 +92,26 @@ impl ServiceHost {
     }
 }
 
+/// The segments a second that a service with these keys takes from a device with two queues that makes them itself.
+pub(super) fn capacity_in_process(keys: &str, length: Duration) -> Result<f64> {
+    let host = ServiceHost::new(keys)?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["generating-service", "tasio.toml", "tasio.sock"]).current_dir(&host.folder);
+    host.namespace.confine(&mut command);
+    let service = Process::start(&mut command)?;
+    wait_for("the service", Duration::ZERO, || {
+        ensure!(!service.has_exited(), "{}", service.stderr());
+        Ok(host.stat().ok())
+    })?;
+    let _reader = host.start_reader()?;
+    wait_for("the connections", Duration::ZERO, || Ok((host.stat()?["flows"] == CONNECTIONS).then_some(())))?;
+    std::thread::sleep(length / 2);
+    host.rate_during(|| {
+        std::thread::sleep(length);
+        wait::check()
+    })
+}
+
 pub(super) struct ServiceUnderTest {
     _processes: [Process; 2],
     host: ServiceHost,
@@ -70,14 +122,9 @@ pub(super) struct ServiceUnderTest {
 impl ServiceUnderTest {
     /// Starts a service with these keys. All else keeps to the last CPU, which the service takes last.
     pub(super) fn new(keys: &str) -> Result<Self> {
-        let namespace = Namespace::new()?.context("this needs root, to make a network namespace")?;
-        let host = ServiceHost { namespace, folder: tempfile::tempdir_in("/dev/shm")? };
-        let cable = host.folder.path().join("cable");
-        let ip = SERVER.ip();
-        let config = format!("device = 'link:{}'\nip = '{ip}/24'\n{keys}", cable.display());
-        std::fs::write(host.folder.path().join("tasio.toml"), config)?;
+        let host = ServiceHost::new(keys)?;
         run_on(&CPUS[CPUS.len() - 1..])?;
-        let mut cable = Link::open(&cable)?;
+        let mut cable = Link::open(&host.cable())?;
         let service = Process::start(&mut host.tasio("serve --config tasio.toml"))?;
         let mut mac = None;
         let mac = wait_for("the service", Duration::ZERO, || {
@@ -87,8 +134,7 @@ impl ServiceUnderTest {
             cable.receive(&mut |frames| mac = frames[0][6..12].try_into().ok().map(tasio_wire::Mac));
             Ok(mac)
         })?;
-        let reader = Process::start(host.tasio("run --").arg(std::env::current_exe()?).arg("reader"))?;
-        wait_for("the reader", Duration::ZERO, || Ok((host.stat()?["listeners"] == 1).then_some(())))?;
+        let reader = host.start_reader()?;
         std::thread::sleep(READER_SLEEP * 10);
         let mut rig = Self { _processes: [reader, service], host, cable, peer: LoadPeer::new(mac) };
         wait_for("the connections", Duration::ZERO, || {
@@ -104,17 +150,11 @@ impl ServiceUnderTest {
         drive(&mut self.peer, &mut self.cable, length, |_| rate, &AtomicU64::default())
     }
 
-    fn received(&self) -> Result<f64> {
-        self.host.stat()?["tcp"]["segments_received"].as_f64().context("no count of segments")
-    }
-
     /// The segments a second that the service takes when it is sent all that it will.
     pub(super) fn capacity(&mut self, length: Duration) -> Result<f64> {
         self.send_at(1e9, length / 2)?;
-        let before = self.received()?;
-        let began = Instant::now();
-        self.send_at(1e9, length)?;
-        Ok((self.received()? - before) / began.elapsed().as_secs_f64())
+        self.host
+            .rate_during(|| drive(&mut self.peer, &mut self.cable, length, |_| 1e9, &AtomicU64::default()))
     }
 
     pub(super) fn follow(mut self, load: LoadShape, peak: f64, length: Duration) -> Result<Trace> {
@@ -122,7 +162,7 @@ impl ServiceUnderTest {
         let has_ended = AtomicBool::default();
         let mut run = Trace::new(load);
         std::thread::sleep(length / 20);
-        let mut before = [0.0, self.received()?];
+        let mut before = [0.0, self.host.received()?];
         let began = Instant::now();
         std::thread::scope(|scope| {
             let sender = scope.spawn(|| {

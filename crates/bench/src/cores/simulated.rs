@@ -4,6 +4,7 @@ use std::num::NonZeroU8;
 use std::time::Duration;
 
 use tasio_fastpath::{BURST, FrameQueue};
+use tasio_sim::scaling::FRAME_COST;
 use tasio_sim::{FakeHost, Hardware, Node, Socket};
 use tasio_slowpath::{Config, Scaling};
 use tasio_wire::Mac;
@@ -13,10 +14,7 @@ use super::loads::{LoadShape, Trace};
 use super::peer::{CONNECTIONS, LoadPeer, SERVER};
 
 pub(super) const CORES: u8 = 16;
-
-/// A simulated core is slow, so that there are few enough frames to simulate. The threshold on
-/// delay is two bursts' time.
-pub(super) const COST: Duration = Duration::from_micros(20);
+pub(super) const QUEUES: u8 = 64;
 
 /// How often frames arrive, and how often the server reads.
 const ARRIVALS: Duration = Duration::from_micros(200);
@@ -51,10 +49,11 @@ impl SimulatedHost {
 pub(super) fn run(load: LoadShape, length: Duration) -> Trace {
     let mac = Mac([2, 0, 0, 0, 0, 1]);
     let cores = NonZeroU8::new(CORES).unwrap_or(NonZeroU8::MIN);
-    let scaling = Scaling { delay: COST.mul_f64(2.0 * BURST as f64), ..Scaling::new(cores) };
+    // The threshold on delay is two bursts' time.
+    let scaling = Scaling { delay: FRAME_COST.mul_f64(2.0 * BURST as f64), ..Scaling::new(cores, QUEUES) };
     let mut node =
         Node::new(Config { scaling: Some(scaling), ..Node::config(SERVER.ip(), mac) }, FakeHost::default());
-    node.run_on(Hardware { cost: COST, ..Hardware::default() });
+    node.run_on(Hardware::at(FRAME_COST));
     let listener = node.listen(CONNECTIONS.into());
     let mut sockets = Vec::<Socket>::new();
     let mut machine = SimulatedHost { node, peer: LoadPeer::new(mac), cable: FrameQueue::new(1024, 100) };
@@ -66,7 +65,7 @@ pub(super) fn run(load: LoadShape, length: Duration) -> Trace {
     let mut run = Trace::new(load);
     let began = machine.node.now;
     let mut steps = 0..;
-    let peak = PEAK_CORES / COST.as_secs_f64();
+    let peak = PEAK_CORES / FRAME_COST.as_secs_f64();
     let mut received = 0;
     for sample in 1..=SAMPLES {
         let mut offered = 0.0;

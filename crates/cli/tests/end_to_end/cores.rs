@@ -11,15 +11,19 @@ use crate::rig::{
 };
 use crate::wire::in_every_arrangement;
 
-fn cpus_of(thread: Option<u32>) -> Vec<usize> {
+pub(crate) fn cpus_of(thread: Option<u32>) -> Vec<usize> {
     let set = sched_getaffinity(thread.and_then(|id| Pid::from_raw(id.cast_signed()))).unwrap();
     (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
 }
 
-/// The flags for three threads whose groups never rest.
+/// The flags for three threads whose queues never rest.
 pub(crate) fn shuffling() -> String {
-    let cpus: Vec<_> = cpus_of(None).iter().take(3).map(usize::to_string).collect();
-    format!("--cores {} --shuffle-groups 3", cpus.join(","))
+    shuffling_among(3)
+}
+
+pub(crate) fn shuffling_among(threads: usize) -> String {
+    let cpus: Vec<_> = cpus_of(None).iter().take(threads).map(usize::to_string).collect();
+    format!("--cores {} --shuffle-queues {threads}", cpus.join(","))
 }
 
 pub(crate) fn linked(flags: &str) -> Option<Network> {
@@ -47,7 +51,7 @@ fn end(load: Process) {
 fn migrate_under_traffic(network: &Network, hosts: [&Host; 2], address: &str, moves: u64) {
     let [_server, load] = crowd(hosts, address);
     for tenth in 1..=10 {
-        eventually("the groups move", || {
+        eventually("the queues move", || {
             load.has_exited() || network.host.counter("/cores/migrations") >= moves * tenth / 10
         });
     }
@@ -103,7 +107,7 @@ fn connections_end_in_every_way_on_any_thread() {
 fn a_service_that_stops_resets_the_connections_of_all_its_threads() {
     let Some(mut network) = linked(&shuffling()) else { return };
     let [_server, load] = crowd([&network.host, &network.peer], TASIO_IP);
-    eventually("the groups are spread", || network.host.counter("/cores/migrated_flows") > 200);
+    eventually("the queues are spread", || network.host.counter("/cores/migrated_flows") > 200);
     load.signal(Signal::STOP);
     let service = network.host.service.take().unwrap();
     service.signal(Signal::INT);

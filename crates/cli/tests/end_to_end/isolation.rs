@@ -17,7 +17,7 @@ use rustix::net::{
 use tasio_control as control;
 use tasio_queues::control::{Audience, Refusal, Reply, Request, SocketName};
 use tasio_queues::{
-    ABI_VERSION, ArenaId, Context, Handle, Ring, Shared, Side, SpliceMemory, Stage, WaiterId,
+    ABI_VERSION, ArenaId, Change, ContextMemory, Handle, Ring, Side, SpliceMemory, Stage, WaiterId,
 };
 
 use crate::rig::bare::{name_of, offer, proof_of};
@@ -113,7 +113,7 @@ fn claim_port(path: &Path) {
 /// Fills every kind of memory that he shares with noise, and has the service look at it.
 fn scribble(path: &Path, round: usize) {
     let (bare, own) = (Bare::attach(path), bind(INTRUDERS));
-    let (_, [Some(context), Some(wake), _]) = bare.call(Request::Open, &[]).unwrap() else {
+    let (_, [Some(context), Some(wake), ..]) = bare.call(Request::Open, &[]).unwrap() else {
         panic!("no context")
     };
     let (accept_queue, _) = bare.listen(1, &own);
@@ -122,12 +122,12 @@ fn scribble(path: &Path, round: usize) {
     arena.read_exact_at(&mut contents, 0).unwrap();
     assert!(contents[1 << 20..].iter().all(|&byte| byte == 0), "a new arena holds someone's bytes");
 
-    let (waiter, kicks) = (bare.memory(NEW_WAITER, &[]), Shared::<Context>::open(context.as_fd()).unwrap());
+    let (waiter, kicks) = (bare.memory(NEW_WAITER, &[]), ContextMemory::open(context.as_fd()).unwrap());
     for memory in [arena, accept_queue, waiter, context.into()] {
         let length = memory.metadata().unwrap().len().min(1 << 20).try_into().unwrap();
         memory.write_all_at(&noise(length + round)[..length], 0).unwrap();
-        for token in 0..2 * GUESSES {
-            kicks.kicks.mark(token);
+        for index in 0..GUESSES {
+            kicks.kicks(0).unwrap().mark(index, index, Change::all());
         }
         rustix::io::write(&wake, &1u64.to_ne_bytes()).unwrap();
         bare.call(Request::Connect(Handle(3), INTRUDERS), &[]);
@@ -230,7 +230,7 @@ fn scribble_as_a_peer(path: &Path, round: usize) {
         own.write_all(b"x").unwrap();
         let ask = |id| bare.call(Request::MapWaiter(name.cookie, WaiterId(id)), &[]).unwrap().1;
         let answers = (1..GUESSES).filter_map(NonZeroU32::new).map(ask);
-        granted = answers.filter_map(|[set, ringer, _]| set.map(File::from).zip(ringer)).collect();
+        granted = answers.filter_map(|[set, ringer, ..]| set.map(File::from).zip(ringer)).collect();
         !granted.is_empty()
     });
     assert_eq!(granted.len(), 1, "he was given a waiter that is for another user");

@@ -1,7 +1,7 @@
 //! Requests and their answers, over the control socket or through the mailbox.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::MutexGuard;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
@@ -9,72 +9,80 @@ use rustix::thread::futex;
 use tasio_control::{ReceivedFds, ReplyTimeout};
 use tasio_queues::Command;
 use tasio_queues::control::{Reply, Request};
-use tasio_spin::Spin;
+use tasio_spin::{Spin, Spinner};
 
-use super::{Session, Unanswered};
+use super::{Answer, Session};
 use crate::wait::POLLING_TICK;
 use crate::{Errno, Fallback, lock};
+
+const TIMEOUT: Duration = Duration::from_secs(ReplyTimeout::Long as u64);
 
 /// A thread that waits at the mailbox wakes this often, to check that the service is still there.
 const SLEEPS_PER_SECOND: i64 = 20;
 
 impl Session {
     /// Asks the service, and waits for its answer.
-    pub(crate) fn call(
+    pub(crate) fn call(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> Answer {
+        self.call_announced(request, fds, || self.command(Command::RequestPending))
+    }
+
+    /// Like [`Self::call`]. `announce` must send [`Command::RequestPending`].
+    pub(crate) fn call_announced(
         &self,
         request: &Request,
         fds: &[BorrowedFd<'_>],
-    ) -> Result<(Reply, ReceivedFds), Fallback> {
-        self.call_locked(&self.lock_requests()?, request, fds, || self.command(Command::RequestPending))
-    }
-
-    /// Takes the lock on requests, once all that were sent earlier have been answered.
-    pub(crate) fn lock_requests(&self) -> Result<MutexGuard<'_, Unanswered>, Fallback> {
-        // In a forked child, a dead session's locks may be held by threads that are not there.
-        let mut unanswered = self.is_alive().then(|| lock(&self.request_lock)).ok_or(Fallback::NoService)?;
-        self.collect_locked(&mut unanswered, Duration::from_secs(ReplyTimeout::Long as u64));
-        if unanswered.is_empty() && self.is_alive() { Ok(unanswered) } else { Err(Fallback::NoService) }
-    }
-
-    pub(crate) fn call_locked(
-        &self,
-        _locked: &MutexGuard<'_, Unanswered>,
-        request: &Request,
-        fds: &[BorrowedFd<'_>],
-        send_mail: impl FnOnce(),
-    ) -> Result<(Reply, ReceivedFds), Fallback> {
+        announce: impl FnOnce(),
+    ) -> Answer {
         if matches!(request, Request::Fork { .. } | Request::Export(_) | Request::Adopt(_)) {
             crate::note_sharing();
         }
-        let answer = if fds.is_empty() && matches!(request, Request::Connect(..) | Request::Prepare(..)) {
-            self.call_by_mailbox(request).map(|reply| (reply, ReceivedFds::default()))
+        let unanswered = self
+            .await_answers(|unanswered| Some(unanswered.since().filter(|_| unanswered.is_full())? + TIMEOUT))
+            .filter(|unanswered| unanswered.since().is_none_or(|sent| sent.elapsed() < TIMEOUT))
+            .ok_or(Fallback::NoService)?;
+        // The mailbox is quicker, but has room for one request, which would overtake those on the socket.
+        let answer = if fds.is_empty()
+            && matches!(request, Request::Connect(..) | Request::Prepare(..))
+            && unanswered.since().is_none()
+            && let Ok(mut spinner) = self.mailbox_user.try_lock()
+        {
+            drop(unanswered);
+            self.call_by_mailbox(request, &mut spinner).ok().map(|reply| match reply {
+                Reply::Refused(refusal) => Err(Fallback::Refused(refusal)),
+                reply => Ok((reply, ReceivedFds::default())),
+            })
         } else {
-            self.handoff().wake_service();
-            match self.attachment.send(request, fds) {
-                Err(Errno::BADF | Errno::TOOMANYREFS | Errno::NOMEM | Errno::NOBUFS) => {
-                    return Err(Fallback::EXHAUSTED);
-                }
-                sent => sent
-                    .inspect(|()| send_mail())
-                    .and_then(|()| self.attachment.await_reply(ReplyTimeout::Long)),
-            }
+            let slot = Arc::new(Mutex::new(None));
+            let own = slot.clone();
+            self.send_request(
+                unanswered,
+                request,
+                fds,
+                Box::new(move |_, answer| *lock(&own) = Some(answer)),
+            )?;
+            announce();
+            self.await_own(&slot)
         };
-        match answer {
-            Ok((Reply::Refused(refusal), _)) => Err(Fallback::Refused(refusal)),
-            Ok(answer) => Ok(answer),
-            Err(_) => {
-                // A service that was only stopped must find this client gone when it goes on.
-                let _ = rustix::net::shutdown(self.attachment.socket.as_fd(), rustix::net::Shutdown::Both);
-                self.mark_dead();
-                Err(Fallback::NoService)
-            }
-        }
+        answer.unwrap_or_else(|| {
+            // A service that was only stopped must find this client gone when it goes on.
+            let _ = rustix::net::shutdown(self.attachment.socket.as_fd(), rustix::net::Shutdown::Both);
+            self.mark_dead();
+            Err(Fallback::NoService)
+        })
+    }
+
+    /// Its timeout counts waits of a second, so that time spent stopped is not held against the service.
+    fn await_own(&self, slot: &Mutex<Option<Answer>>) -> Option<Answer> {
+        (0..TIMEOUT.as_secs()).find_map(|_| {
+            let deadline = Instant::now() + Duration::from_secs(1);
+            self.await_answers(|_| lock(slot).is_none().then_some(deadline));
+            lock(slot).take()
+        })
     }
 
     /// Signals do not interrupt this. Its timeout counts sleeps, so that time spent stopped is not held against the service.
-    fn call_by_mailbox(&self, request: &Request) -> Result<Reply, Errno> {
+    fn call_by_mailbox(&self, request: &Request, spinner: &mut Spinner) -> Result<Reply, Errno> {
         let mailbox = &self.context.mailbox;
-        let mut spinner = lock(&self.spinner);
         let mut spin = Spin::new(Instant::now());
         mailbox.ask(request);
         self.ring();

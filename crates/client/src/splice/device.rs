@@ -72,7 +72,7 @@ impl Splice {
             self.push_kernel_bytes();
         }
         self.list();
-        if !self.session().lend(self.socket(), self.cookie(), self.handle()) {
+        if !self.session().lend(self.socket(), self.cookie()) {
             self.grant.memory.seal();
             self.handover().advance(Custody::Offered, Custody::Returned);
         }

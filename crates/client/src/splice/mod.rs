@@ -46,7 +46,7 @@ pub use self::send::Feed;
 use self::upkeep::Upkeep;
 pub(crate) use self::upkeep::forget_listed;
 pub use self::upkeep::sweep;
-use crate::waiter::{CachedNotifier, Marked};
+use crate::waiter::{CachedNotifiers, Marked};
 use crate::{Candidate, Client, Direction, Errno, KeptFd, Session, kernel};
 
 /// What Linux's receive buffer holds for a program that does not read.
@@ -58,7 +58,7 @@ pub struct Splice {
     socket: KeptFd,
     grant: Grant,
     candidate: Arc<Candidate>,
-    notifier: CachedNotifier,
+    notifiers: CachedNotifiers,
     /// Whether a thread of this process has the write lock, and so is worth waiting for.
     is_writing: AtomicBool,
     /// Whether the outgoing ring holds much less than the kernel would, with the peer's receive buffer.
@@ -101,7 +101,7 @@ impl Splice {
             grant,
             socket,
             candidate,
-            notifier: CachedNotifier::new(),
+            notifiers: CachedNotifiers::default(),
             is_writing: false.into(),
             has_small_ring: false.into(),
             head_start: head_start.into(),
@@ -154,11 +154,7 @@ impl Splice {
         std::mem::forget(parent.clone());
         // SAFETY: the leaked count keeps the parent's value from being dropped, so this moves it.
         let mut moved = unsafe { std::ptr::read(Arc::as_ptr(parent)) };
-        // One of those threads may have been filling the cell, and dropping it would then panic.
-        let notifier = std::mem::take(&mut moved.notifier);
-        if notifier.get().is_none() {
-            std::mem::forget(notifier);
-        }
+        std::mem::take(&mut moved.notifiers).abandon();
         let child = Arc::new_cyclic(|this| Self {
             is_writing: false.into(),
             own_resends: 0.into(),
@@ -319,12 +315,12 @@ impl Splice {
     #[inline]
     fn signal_peer_after_update(&self, change: Change) -> bool {
         if self.is_on_device() {
-            self.session().kick(self.handle(), change);
+            self.session().kick(&self.grant.memory.handover().flow, change);
             return true;
         }
         let mut is_reached = true;
         self.grant.peer().signal_after_update(change, |watch| {
-            let marked = self.session().mark(Some(self.grant.record.cookie), &self.notifier, watch, change);
+            let marked = self.session().mark(Some(self.grant.record.cookie), &self.notifiers, watch, change);
             is_reached &= marked != Marked::Unreachable;
             marked == Marked::Woken
         });
@@ -333,7 +329,7 @@ impl Splice {
 
     /// Wakes the threads that wait on this end, so that they look again at which way the bytes go.
     fn signal_holders(&self, change: Change) {
-        let cached = CachedNotifier::new();
+        let cached = CachedNotifiers::default();
         self.end().signal(change, |watch| self.session().mark(None, &cached, watch, change) == Marked::Woken);
     }
 }

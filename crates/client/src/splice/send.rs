@@ -214,9 +214,7 @@ impl Splice {
                 }
             }
             // The commit and the mark each wait for a cache line that the peer has, and so may as well wait together.
-            if let Some((_, notifier)) = self.notifier.get() {
-                notifier.prefetch();
-            }
+            self.notifiers.prefetch();
             let Some(next) = self.commit(lock, tail, room.take(filled)) else { return Turn::Again };
             tail = next;
             *done += filled;

@@ -6,32 +6,27 @@ use tasio_fastpath::FlowId;
 use tasio_queues::control::ConnectionInfo;
 
 use super::{Flows, TcpState, shed_if_at};
-use crate::orders::{Cause, Ending, FlowKey, Order, Report};
+use crate::orders::{Cause, Ending, Order, Report, TcbId};
 
 impl Flows {
     /// The flow may be gone, since an order can cross the report of its end.
     #[inline]
-    pub(crate) fn handle_order(&mut self, key: FlowKey, order: Order) {
-        // While an order waited for a migration, a flow of another group may have taken its `TcbId`.
-        let Some((flow, _)) = self.find(key.tcb).filter(|&(_, group)| group == key.group) else {
+    pub(crate) fn handle_order(&mut self, tcb: TcbId, order: Order) {
+        let Some(flow) = self.find(tcb) else {
             if let Order::Info(requester) = order {
                 let closed = ConnectionInfo { state: TcpState::Closed as u8, ..ConnectionInfo::default() };
-                self.reports.push_back((key.tcb, Report::Info(requester, Box::new(closed))));
+                self.reports.push_back((tcb, Report::Info(requester, Box::new(closed))));
             }
             return;
         };
         match order {
-            Order::Kick(_)
-                if self.rings(flow).is_some_and(|rings| rings.send_buffer().ring().tail().is_sealed()) =>
-            {
-                self.give_back(flow, Cause::Program)
-            }
-            Order::Kick(change) => self.fast.handle_kick(flow, change),
+            Order::Kick(change) => self.kick(flow, change),
             Order::Options => self.apply_options(flow),
             Order::Holder(holder) => self.tags[flow].holder = holder,
             Order::Close => self.close(flow),
             Order::Reset(error) => self.reset(flow, error),
-            Order::GiveBack(cause) => self.give_back(flow, cause),
+            Order::GiveBack(cause) if self.buffers(flow).is_taken_over() => self.give_back(flow, cause),
+            Order::GiveBack(_) => {}
             Order::Fail(_) if self.buffers(flow).is_taken_over() => self.give_back(flow, Cause::Network),
             Order::Fail(error) => self.finish(flow, Ending::Failed(error)),
             Order::NextHop(mac) => self.redirect(flow, mac),

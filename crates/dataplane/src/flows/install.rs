@@ -1,16 +1,15 @@
-//! Installs a flow after its handshake, and moves it from one core to another.
+//! Installs a flow after its handshake, and moves it from one shard to another.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tasio_fastpath::{DetachedFlow, FlowId, FlowSetup, Instant, SharedRate, SocketBuffers};
-use tasio_queues::{Change, Congestion};
+use tasio_queues::Congestion;
 use tasio_wire::{Flags, Segment};
 
 use super::{Connection, Flows, PathMtu, Tag, TcpState, Timer, TimerKind};
 use crate::congestion::CongestionControl;
-use crate::groups::Groups;
-use crate::orders::FlowKey;
+use crate::orders::TcbId;
 use crate::rtt::RttEstimate;
 
 /// A connection whose handshake has just ended, or that the kernel has carried so far.
@@ -27,7 +26,7 @@ pub struct NewFlow {
     pub shared_rate: Option<Arc<SharedRate>>,
 }
 
-/// All the state of a flow that is between two cores.
+/// All the state of a flow that is between two shards.
 pub(crate) struct MigratedFlow {
     flow: DetachedFlow,
     tag: Tag,
@@ -37,7 +36,7 @@ pub(crate) struct MigratedFlow {
 
 impl Flows {
     /// Makes a flow, and handles the `segment` that ended its handshake if there was one.
-    pub(crate) fn install(&mut self, key: FlowKey, new: NewFlow, segment: Option<&Segment<'_>>) -> FlowId {
+    pub(crate) fn install(&mut self, tcb: TcbId, new: NewFlow, segment: Option<&Segment<'_>>) -> FlowId {
         let NewFlow { setup: setup @ FlowSetup { medium, .. }, mtu, .. } = new;
         let mut rtt = RttEstimate::default();
         if let Some(sample) = new.rtt {
@@ -67,7 +66,7 @@ impl Flows {
         // The kernel would have opened it as the program read.
         let is_window_shut = setup.receive_window < 2 * u32::from(setup.mss);
         let flow = self.fast.install(setup, self.now);
-        self.register(flow, Tag { tcb: key.tcb, group: key.group, holder: None }, connection);
+        self.register(flow, Tag { tcb, holder: None }, connection);
         self.control(flow, |_, _| ());
         self.handle_keepalive_timer(flow);
         if let Some(rate) = new.shared_rate {
@@ -77,7 +76,7 @@ impl Flows {
             Some(segment) if segment.headers.flags.contains(Flags::SYN) => self.fast.acknowledge(flow),
             Some(segment) => _ = self.fast.handle_segment(flow, segment, medium, self.now),
             None if is_window_shut => self.fast.acknowledge(flow),
-            None => self.fast.handle_kick(flow, Change::READABLE),
+            None => {}
         }
         if self.connection(flow).avoids_bulk {
             self.review(flow);
@@ -88,8 +87,7 @@ impl Flows {
     fn register(&mut self, flow: FlowId, tag: Tag, connection: Connection) {
         self.tags.insert(flow, tag);
         self.connections.insert(flow, connection);
-        self.by_tcb.resize(self.by_tcb.len().max(tag.tcb.0 + 1), None);
-        self.by_tcb[tag.tcb.0] = Some((flow, tag.group));
+        self.by_tcb.insert(tag.tcb, flow);
     }
 
     pub(crate) fn detach(&mut self, flow: FlowId) -> MigratedFlow {
@@ -97,15 +95,9 @@ impl Flows {
         let (Some(detached), Some(tag), Some(connection)) = parts else {
             unreachable!("a flow has all three")
         };
-        self.by_tcb[tag.tcb.0] = None;
+        self.by_tcb.remove(&tag.tcb);
         let deadlines = TimerKind::ALL.map(|kind| self.timers.take(Timer(flow, kind)));
         MigratedFlow { flow: detached, tag, connection, deadlines }
-    }
-
-    pub(crate) fn detach_groups(&mut self, groups: Groups) -> Vec<MigratedFlow> {
-        let is_leaving = |tag: &Tag| tag.group.is_some_and(|group| groups.contains(group));
-        let flows = Vec::from_iter(self.tags.iter().filter(|(_, tag)| is_leaving(tag)).map(|(flow, _)| flow));
-        flows.into_iter().map(|flow| self.detach(flow)).collect()
     }
 
     pub(crate) fn attach(&mut self, migrated: MigratedFlow) {
@@ -116,5 +108,6 @@ impl Flows {
                 self.timers.set(Timer(flow, kind), due);
             }
         }
+        self.invite_kicks(flow);
     }
 }

@@ -1,4 +1,4 @@
-//! One core's connections, from ESTABLISHED to the last ACK: the fast path, and the timers and congestion
+//! One shard's connections, from ESTABLISHED to the last ACK: the fast path, and the timers and congestion
 //! control that each of its flows needs.
 
 mod closing;
@@ -6,6 +6,7 @@ mod commands;
 mod control;
 mod giving_back;
 mod install;
+mod kicks;
 mod path_mtu;
 mod timeouts;
 
@@ -13,9 +14,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use tasio_fastpath::{BURST, FastPath, FlowEvents, FlowId, Instant, Medium, PerFlow, SocketBuffers};
+use foldhash::HashMap;
+use tasio_fastpath::{
+    BURST, FastPath, FlowEvents, FlowId, Instant, Medium, PerFlow, SegmentCounters, SocketBuffers,
+};
 use tasio_queues::{Change, ClientId, Congestion, Cursor, End, SpliceMemory};
-use tasio_wire::{FlowGroup, FourTuple, FrameSink, Mac, Seq};
+use tasio_wire::{FourTuple, FrameSink, Mac, Seq};
 
 pub use closing::TcpState;
 pub(crate) use install::MigratedFlow;
@@ -28,7 +32,7 @@ use crate::outbox::Outbox;
 use crate::rtt::RttEstimate;
 use crate::timers::{TIMERS_PER_PASS, TimerName, Timers};
 
-/// The settings that all of a service's cores share.
+/// The settings that all of a service's shards share.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
     /// The device's hardware address.
@@ -39,6 +43,26 @@ pub struct Settings {
     pub congestion: Congestion,
     /// How often a rate is set anew. Without it, every two of the flow's round trips.
     pub control_interval: Option<Duration>,
+}
+
+/// What some flows have carried since the start.
+#[derive(Clone, Default)]
+pub struct FlowCounters {
+    /// The fast path's counters.
+    pub segments: SegmentCounters,
+    /// The kicks that have come straight from clients.
+    pub kicks: u64,
+    /// The frames that were dropped because too many were waiting for another thread.
+    pub overflows: u64,
+}
+
+impl FlowCounters {
+    /// Adds another shard's.
+    pub fn add(&mut self, other: &Self) {
+        self.segments.add(&other.segments);
+        self.kicks += other.kicks;
+        self.overflows += other.overflows;
+    }
 }
 
 /// Frees the pages of the stream that `end` writes, unless more has been written since it stood at `stood`.
@@ -103,7 +127,6 @@ struct PathMtu {
 #[derive(Clone, Copy)]
 struct Tag {
     tcb: TcbId,
-    group: Option<FlowGroup>,
     /// A client that is known to hold the socket. The slow path sees to the others' watches.
     holder: Option<ClientId>,
 }
@@ -142,13 +165,25 @@ pub(crate) struct Flows {
     pub(crate) settings: Settings,
     tags: PerFlow<Tag>,
     connections: PerFlow<Connection>,
-    by_tcb: Vec<Option<(FlowId, Option<FlowGroup>)>>,
+    by_tcb: HashMap<TcbId, FlowId>,
+    /// The number of its kick set in each client's context.
+    kick_set: u8,
+    kicks: u64,
     timers: Timers<Timer, { TimerKind::ALL.len() }>,
 }
 
 impl Flows {
-    pub(crate) fn new(settings: Settings) -> Self {
-        Self { fast: FastPath::new(settings.mac, settings.timestamp_offset), settings, ..Self::default() }
+    pub(crate) fn new(settings: Settings, kick_set: u8) -> Self {
+        Self {
+            fast: FastPath::new(settings.mac, settings.timestamp_offset),
+            settings,
+            kick_set,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn counters(&self) -> FlowCounters {
+        FlowCounters { segments: self.fast.counters().clone(), kicks: self.kicks, overflows: 0 }
     }
 
     fn connection(&mut self, flow: FlowId) -> &mut Connection {
@@ -171,10 +206,10 @@ impl Flows {
         self.reports.push_back((self.tags[flow].tcb, report));
     }
 
-    /// The flow that a connection has on this core, and its group.
+    /// The flow that a connection has here.
     #[inline]
-    pub(crate) fn find(&self, tcb: TcbId) -> Option<(FlowId, Option<FlowGroup>)> {
-        *self.by_tcb.get(tcb.0)?
+    pub(crate) fn find(&self, tcb: TcbId) -> Option<FlowId> {
+        self.by_tcb.get(&tcb).copied()
     }
 
     pub(crate) fn timers(&self) -> usize {
@@ -183,6 +218,7 @@ impl Flows {
 
     #[inline]
     pub(crate) fn handle_time(&mut self, now: Instant, notifier: &mut impl Notifier) {
+        let now = now.max(self.now);
         self.now = now;
         self.fast.handle_time(now);
         self.handle_flow_events(notifier);

@@ -68,7 +68,7 @@ impl Honest {
     pub(super) fn assert_undisturbed(&self) {
         if self.memory.is_none() {
             let (info, _) = self.client.ask(Request::Info(Handle(1)), &[]);
-            let is_established = matches!(info, Reply::Info(info) if info.state == ESTABLISHED);
+            let is_established = matches!(info, Reply::Info(_, Some(info)) if info.state == ESTABLISHED);
             return assert!(is_established, "the honest client has {info:?}");
         }
         // The intruder is of the same user, and so may have switched splicing off.

@@ -14,8 +14,8 @@ use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Sh
 use tasio_control::{self as control, discovery};
 use tasio_queues::control::{Audience, Party, Reply, Request, SocketName, Traffic};
 use tasio_queues::{
-    ABI_VERSION, AcceptQueue, Arena, ArenaId, BlobId, Change, ClientId, Command, Context, End, Handle, Place,
-    Producer, ReadySet, Shared, Side, SpliceMemory, Stage, WaiterId, Watch,
+    ABI_VERSION, AcceptQueue, Arena, ArenaId, BlobId, Change, ClientId, Command, ContextMemory, End, Handle,
+    Place, Producer, ReadySet, Shared, Side, SpliceMemory, Stage, WaiterId, Watch,
 };
 
 use super::honest::Honest;
@@ -36,7 +36,7 @@ struct Process {
 
 struct Queues {
     id: ClientId,
-    context: Shared<Context>,
+    context: ContextMemory,
     wake: OwnedFd,
     producer: Producer,
 }
@@ -236,7 +236,7 @@ impl<'a> Intruder<'a> {
             17 => Request::Sync,
             18 => Request::Connections(handle.0 ^ input.pick(&[0, 1 << 31])),
             19 => Request::Offer(self.any_name(input), any_traffic(input)),
-            20 => Request::Freeze(self.any_name(input).cookie, handle),
+            20 => Request::Freeze(self.any_name(input).cookie),
             21 => Request::Declare(self.any_name(input)),
             22 => Request::Withdraw(self.any_name(input).cookie),
             23 => Request::Switch(!input.percent(30)),
@@ -290,7 +290,7 @@ impl<'a> Intruder<'a> {
             _ => Command::RequestPending,
         };
         trace!("{command:?}, and a kick");
-        Change::all().tokens(handle).for_each(|token| queues.context.kicks.mark(token));
+        queues.context.kicks(0).expect("there is a first set").mark(0, handle.0, Change::all());
         let _ = queues.producer.push(&queues.context.commands, &command);
         let _ = rustix::io::write(&queues.wake, &1_u64.to_ne_bytes());
     }
@@ -326,7 +326,9 @@ impl<'a> Intruder<'a> {
         let Some(memory) = fds.next() else { return };
         assert!(!self.honest.owns(memory.as_fd()), "the intruder was given what the honest client has");
         let watch = Watch { waiter: self.waiter, handle: Handle(self.handles), exclusive: false };
-        let parts = if let (Some(Reply::Opened(id, _)), Ok(context)) = (reply, Shared::open(memory.as_fd())) {
+        let parts = if let (Some(Reply::Opened(id, ..)), Ok(context)) =
+            (reply, ContextMemory::open(memory.as_fd()))
+        {
             let queues = fds.next().map(|wake| Queues { id, context, wake, producer: Producer::default() });
             self.processes.last_mut().expect("a process is acting").queues = queues;
             context_parts()

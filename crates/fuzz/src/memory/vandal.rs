@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
 use tasio_queues::{
-    AcceptQueue, ArenaId, Change, ClientId, Command, Consumer, Context, Corrupt, Handle, Offer, Place,
+    AcceptQueue, ArenaId, Change, ClientId, Command, Consumer, ContextMemory, Corrupt, Handle, Offer, Place,
     Producer, Shared, SocketOption, State, WaiterId, Watch,
 };
 use tasio_sim::{ALICE, Socket};
@@ -57,7 +57,7 @@ impl Grant {
 
 struct Process {
     id: ClientId,
-    context: Shared<Context>,
+    context: ContextMemory,
     memory: Grant,
     producer: Producer,
     /// The service's side of the queue.
@@ -96,7 +96,7 @@ impl Vandal {
                 self.listen(rig, id);
             }
         }
-        let (context, memory) = Shared::create("context").expect("memory for a context");
+        let (context, memory) = ContextMemory::create(1).expect("memory for a context");
         let memory = Grant::new(&memory, context_parts());
         let producer = Producer::default();
         self.processes.push(Process { id, context, memory, producer, consumer: Consumer::default() });
@@ -123,8 +123,8 @@ impl Vandal {
                 let Some((socket, grant)) = input.among(&self.sockets) else { return };
                 trace!("scribbles on {:?}", socket.handle);
                 scribble(input, &grant.memory, &grant.parts);
-                let (handle, change) = (socket.handle, Change::from_bits_truncate(input.any()));
-                self.kick(handle, change);
+                // A kick can name any flow, the honest client's too.
+                self.kick(input.below(8), Change::from_bits_truncate(input.any()));
             }
             42..45 => {
                 let context = &self.acting().memory;
@@ -149,8 +149,8 @@ impl Vandal {
         self.processes.last().expect("a process is acting")
     }
 
-    fn kick(&self, handle: Handle, change: Change) {
-        change.tokens(handle).for_each(|token| self.acting().context.kicks.mark(token));
+    fn kick(&self, flow: u32, change: Change) {
+        self.acting().context.kicks(0).expect("there is a first set").mark(0, flow, change);
     }
 
     fn command(&mut self, command: Command) {
@@ -165,9 +165,7 @@ impl Vandal {
         let paths = &mut rig.node.paths;
         for Process { id, context, consumer, .. } in &mut self.processes {
             let served = consumer.waiting(&context.commands).and_then(|count| {
-                context.kicks.drain(paths.handles(*id) * 2, |token| {
-                    paths.handle_kicks(*id, &[Change::from_token(token)]);
-                });
+                paths.env.core.handle_kicks(context.kicks(0).expect("there is a first set"));
                 (0..count).try_for_each(|_| match consumer.pop(&context.commands)? {
                     Some(command) => paths.handle_command(*id, command),
                     None => Ok::<_, Corrupt>(()),
@@ -268,7 +266,7 @@ impl Vandal {
             30 => drop(end.endpoint().set(State::from_bits_retain(1 << input.below(10)), input.any())),
             _ => return self.command(Command::Release(handle)),
         }
-        self.kick(handle, Change::all());
+        end.endpoint().flow.follow(|place| self.kick(place.index, Change::all()));
     }
 
     /// The far end of one of its connections acknowledges, sends, leaves a gap, or ends.

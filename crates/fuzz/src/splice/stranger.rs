@@ -68,7 +68,7 @@ impl Stranger {
         self.memory.end(OWN.other()).watchers().for_each(|found| watch = Some(found));
         let cookie = net::sockopt::socket_cookie(&self.socket).expect("it is a socket");
         let request = Request::MapWaiter(cookie, watch.expect("the victim watches its end").waiter);
-        let (_, [Some(file), Some(ringer), _]) = self.client.ask(request, &[]) else {
+        let (_, [Some(file), Some(ringer), ..]) = self.client.ask(request, &[]) else {
             panic!("a peer was refused its waiter");
         };
         let set = Shared::open(file.as_fd()).expect("the memory is a ready set");

@@ -91,9 +91,8 @@ impl Registration {
         }
         interest.settle();
         drop(guard);
-        // Another thread may have closed the socket just before its item was made.
-        if let Some(member) = newcomer.filter(|member| member.is_closed()) {
-            set.forget(&member);
+        if let Some(member) = newcomer {
+            welcome(set, &member);
         }
         Ok(())
     }
@@ -108,6 +107,20 @@ impl Registration {
         let key = interest.insert(self.fd, &member);
         interest.register(key, borrow(self.epoll_fd), self.events, self.data);
         Some(member)
+    }
+}
+
+/// Follows a member's first addition to a set, which is no longer locked.
+#[inline(never)]
+fn welcome(set: &Arc<Object>, member: &Object) {
+    // Another thread may have closed the socket just before its item was made.
+    if member.is_closed() {
+        return set.forget(member);
+    }
+    for epoll in
+        member.epolls().iter().filter(|other| !Arc::ptr_eq(other, set)).filter_map(|other| other.epoll())
+    {
+        epoll.interest.lock().unwatch_deleted(member);
     }
 }
 

@@ -120,7 +120,7 @@ impl MemifPort {
     /// Polls the link, and reconnects a client whose link is down. The write lock must be held.
     fn poll(&mut self) {
         // SAFETY: the port is never closed.
-        self.carrier.set(unsafe { sys::tasio_port_speed(self.port) });
+        self.carrier.set(unsafe { sys::tasio_port_is_up(self.port) });
         let Some(connect_at) = &mut self.connect_at else { return };
         let now = Instant::now();
         if self.carrier.get().is_some() {

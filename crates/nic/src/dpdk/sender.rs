@@ -8,26 +8,11 @@ use tasio_wire::ETHERNET_HEADER_LEN;
 
 use super::buffers::{OpenMbuf, OwnedMbuf};
 use super::port::Port;
-use super::spec::DriverKind;
 use crate::{BURST, DeviceCounters};
 
 /// A driver refuses an invalid frame just as it does when it is full. So frames that have been refused for this long
 /// are dropped.
 const SEND_TIMEOUT: Duration = Duration::from_millis(500);
-
-/// A frame's overhead on the wire is this many bytes, plus its length divided by the second number, which covers the
-/// headers that TSO adds.
-const FRAMING_BYTES: usize = 24;
-const TSO_OVERHEAD_DIVISOR: usize = 12;
-
-/// The time that a NIC takes to fetch a frame from memory.
-const FETCH: Duration = Duration::from_micros(10);
-
-/// A full queue of long frames takes less than this at 10 Gbit/s.
-const MAX_BACKLOG: Duration = Duration::from_millis(10);
-
-/// How long a draining queue refuses frames. A thread that waits for it to drain asks again sooner than this.
-const DRAINING_PAUSE: Duration = Duration::from_millis(2);
 
 /// Which of the port's pools a buffer is from.
 #[derive(Clone, Copy)]
@@ -45,12 +30,6 @@ pub(super) struct TxQueue {
     refused_since: Option<Instant>,
     /// Whether the last call for a buffer found none.
     was_full: bool,
-    /// The bytes on the wire of the frames committed since `drained_at` was last updated.
-    wire_bytes: usize,
-    /// When a NIC with several queues should have sent all that it has been given.
-    drained_at: Option<Instant>,
-    /// While the queue is draining, the time until which it refuses frames.
-    closed_until: Option<Instant>,
     queue: u16,
     /// Last, as it must outlive the buffers.
     port: Arc<Port>,
@@ -65,10 +44,6 @@ impl TxQueue {
             waiting: Vec::with_capacity(BURST),
             refused_since: None,
             was_full: false,
-            wire_bytes: 0,
-            // A virtual device has passed a frame on by the time that it has taken it.
-            drained_at: (port.driver == DriverKind::Pci && port.queues > 1).then(Instant::now),
-            closed_until: None,
             queue,
             port,
         }
@@ -116,7 +91,6 @@ impl TxQueue {
                 && unsafe { sys::tasio_buffer_offload(buffer.as_ptr(), id, self.queue, mss, ip_checksum) }
         });
         if is_taken {
-            self.wire_bytes += FRAMING_BYTES + len + len / TSO_OVERHEAD_DIVISOR;
             self.waiting.push(buffer);
         } else {
             counters.send_dropped += 1;
@@ -136,42 +110,18 @@ impl TxQueue {
         self.waiting.drain(..usize::from(taken)).for_each(std::mem::forget);
         if taken != 0 {
             self.refused_since = None;
-            self.estimate_drain_time();
         } else if self.port.carrier.get().is_none()
             || self.refused_since.get_or_insert_with(Instant::now).elapsed() >= SEND_TIMEOUT
         {
             counters.send_dropped += self.waiting.len() as u64;
             self.refused_since = None;
-            self.wire_bytes = 0;
             OwnedMbuf::free_all(&mut self.waiting);
         }
     }
 
-    /// Estimates from the link's speed when the NIC will have sent everything. DPDK cannot tell, since drivers ask for
-    /// a completion of only one frame in dozens.
     #[inline]
-    fn estimate_drain_time(&mut self) {
-        let bits = std::mem::take(&mut self.wire_bytes) as u64 * 8;
-        if let Some(drained_at) = &mut self.drained_at {
-            let sending = Duration::from_nanos(bits * 1000 / u64::from(self.port.carrier.megabits().max(10)));
-            let start = Instant::now() + FETCH;
-            *drained_at = ((*drained_at).max(start) + sending).min(start + MAX_BACKLOG);
-        }
-    }
-
-    /// Whether every frame has left. If not, the queue refuses frames for a moment, or a busy one would never drain.
-    pub(super) fn has_drained(&mut self) -> bool {
-        let now = Instant::now();
-        let has_drained =
-            self.waiting.is_empty() && self.drained_at.is_none_or(|drained_at| now >= drained_at);
-        self.closed_until = (!has_drained).then_some(now + DRAINING_PAUSE);
-        has_drained
-    }
-
-    #[inline]
-    fn has_room(&mut self) -> bool {
-        self.closed_until.take_if(|until| Instant::now() >= *until);
-        self.waiting.len() < BURST && self.closed_until.is_none()
+    fn has_room(&self) -> bool {
+        self.waiting.len() < BURST
     }
 
     /// Whether there is room again after `next_frame` found none. It returns true once for each such time.
@@ -181,32 +131,6 @@ impl TxQueue {
 
     /// Whether frames wait for the port to take them, for which there is no interrupt.
     pub(super) fn is_blocked(&self) -> bool {
-        !self.waiting.is_empty() || self.closed_until.is_some()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::spec::DeviceSpec;
-    use super::*;
-
-    #[test]
-    fn a_nic_has_drained_once_its_link_has_had_the_time_and_takes_no_frame_until_then() {
-        let port = Arc::new(Port::open(&DeviceSpec::new("net_null1,no-rx=1", 2)).unwrap());
-        port.carrier.set(10);
-        let (began, counters) = (Instant::now(), &mut DeviceCounters::default());
-        let mut sender = TxQueue { drained_at: Some(began), ..TxQueue::new(port, 0) };
-        for _ in 0..8 {
-            sender.next_frame(BufferSize::Standard, counters).unwrap();
-            sender.commit(1250, None, counters);
-        }
-        assert!(!sender.has_drained());
-        sender.closed_until.as_mut().map(|until| *until += Duration::from_secs(60)).unwrap();
-        assert!(sender.next_frame(BufferSize::Standard, counters).is_none());
-
-        sender.flush(counters);
-        while !sender.has_drained() {}
-        assert!(began.elapsed() >= Duration::from_millis(8));
-        assert!(sender.has_new_room() && sender.next_frame(BufferSize::Standard, counters).is_some());
+        !self.waiting.is_empty()
     }
 }

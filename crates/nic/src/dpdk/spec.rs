@@ -13,6 +13,9 @@ const PACKET_SLOTS: usize = 2048;
 
 const PACKET_QUEUES: u16 = 16;
 
+/// A service has no more shards than this.
+const MAX_QUEUES: u16 = 128;
+
 /// The drivers that need something of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum DriverKind {
@@ -36,15 +39,16 @@ pub(super) struct DeviceSpec {
 }
 
 impl DeviceSpec {
-    pub(super) fn new(text: &str, queues: usize) -> Self {
+    pub(super) fn new(text: &str, threads: usize) -> Self {
         let mut words = text.split(',').map(|word| word.trim().to_owned()).filter(|word| !word.is_empty());
         let name = words.next().unwrap_or_default();
         let (name, driver) = match pci_address(&name) {
             Some(address) => (address, DriverKind::Pci),
             None => (name.clone(), virtual_driver(&name)),
         };
-        // A steering table names a queue in a byte.
-        let queues = u8::try_from(queues).unwrap_or(u8::MAX).max(1).into();
+        // A NIC's spare queues let the load be divided more evenly. A virtual device's would only add to the polling.
+        let each = if driver == DriverKind::Pci && threads > 1 { 2 } else { 1 };
+        let queues = u16::try_from(threads * each).unwrap_or(u16::MAX).clamp(1, MAX_QUEUES);
         let mut spec = Self { given: text.into(), name, driver, arguments: words.collect(), queues };
         match driver {
             // A memif server with more queues than its client would silently map them all onto the first.
@@ -52,7 +56,7 @@ impl DeviceSpec {
             // The kernel spreads frames over all of its sockets, so each needs a reader.
             DriverKind::AfPacket => {
                 let allowed = spec.number("qpairs").unwrap_or(PACKET_QUEUES).min(PACKET_QUEUES);
-                spec.queues = if allowed < queues { 1 } else { queues };
+                spec.queues = queues.min(allowed).max(1);
                 spec.set("qpairs", spec.queues);
                 if spec.argument("framecnt").is_none() {
                     spec.set("framecnt", PACKET_SLOTS);
@@ -105,15 +109,6 @@ impl DeviceSpec {
         room.ok_or_else(|| self.refuse("its framesz is out of range", "leave it out, or give 2048 to 32768"))
     }
 
-    /// How many frames the driver keeps for a queue, if that is not the queue's length.
-    pub(super) fn backlog(&self) -> Option<usize> {
-        match self.driver {
-            DriverKind::AfPacket => self.number("framecnt"),
-            DriverKind::Memif => Some(1 << 14),
-            _ => None,
-        }
-    }
-
     /// `net_vhost` changes its descriptors with each peer, and the others have none to offer.
     pub(super) fn may_have_interrupts(&self) -> bool {
         !matches!(self.driver, DriverKind::AfPacket | DriverKind::Memif | DriverKind::Vhost)
@@ -145,8 +140,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn af_packet_gets_a_socket_for_each_reader_or_only_one() {
-        for (given, threads, sockets) in [("", 3, 3), (",qpairs=2", 3, 1), (",qpairs=4", 1, 1), ("", 99, 1)] {
+    fn af_packet_gets_a_socket_for_each_thread_up_to_its_limit() {
+        for (given, threads, sockets) in [("", 3, 3), (",qpairs=2", 3, 2), (",qpairs=4", 1, 1), ("", 99, 16)]
+        {
             let spec = DeviceSpec::new(&format!("net_af_packet0,framecnt=64{given}"), threads);
             assert_eq!((spec.queues, spec.arguments()), (sockets, format!("framecnt=64,qpairs={sockets}")));
         }

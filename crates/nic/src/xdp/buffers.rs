@@ -19,6 +19,13 @@ const MIN_RECEIVE_BUFFERS: u32 = 128;
 /// What all the queues' buffers may take together, where nothing sets a lower limit.
 const MEMORY_BUDGET: u64 = 256 << 20;
 
+/// How many sockets there are, and how many of those transmit.
+#[derive(Clone, Copy)]
+pub(super) struct SocketCounts {
+    pub(super) all: u32,
+    pub(super) senders: u32,
+}
+
 /// The numbers of a socket's buffers, and their size. All are powers of two, but `transmit` may be zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct UmemLayout {
@@ -35,21 +42,28 @@ impl UmemLayout {
     }
 
     /// For the modes in which the kernel copies.
-    pub(super) fn for_copying(mtu: usize, queues: u32, budget: u64) -> Self {
+    pub(super) fn for_copying(mtu: usize, sockets: SocketCounts, budget: u64) -> Self {
         let is_small = mtu + ETHERNET_HEADER_LEN <= Self::SMALLEST.longest_frame();
-        Self::fit(if is_small { SMALL } else { LARGE }, queues, budget)
+        Self::fit(if is_small { SMALL } else { LARGE }, sockets, budget)
     }
 
     /// For a NIC that receives into the buffers, with rings of this many slots. A driver that cannot refill its ring asks
     /// for a system call at every poll, so there must be twice as many buffers.
-    pub(super) fn for_zero_copy(mtu: usize, queues: u32, slots: u32, budget: u64) -> Result<Self, Fault> {
-        let layout = Self::fit(LARGE, queues, budget);
+    pub(super) fn for_zero_copy(
+        mtu: usize,
+        sockets: SocketCounts,
+        slots: u32,
+        budget: u64,
+    ) -> Result<Self, Fault> {
+        let layout = Self::fit(LARGE, sockets, budget);
         if mtu > MAX_ZERO_COPY_MTU {
             let cause = format!("its MTU of {mtu} is too large for the zero-copy mode");
             Err(Fault::new(cause, format!("lower it to {MAX_ZERO_COPY_MTU}, or leave `xdp-mode` out")))
         } else if layout.receive / 2 < slots {
-            let cause =
-                format!("{queues} rings of {slots} slots need more buffers than the zero-copy mode may lock");
+            let cause = format!(
+                "{} rings of {slots} slots need more buffers than the zero-copy mode may lock",
+                sockets.all
+            );
             let remedy = format!(
                 "shorten them with `ethtool -G IFACE rx {}`, or use fewer with `ethtool -L`",
                 layout.receive / 2
@@ -60,9 +74,11 @@ impl UmemLayout {
         }
     }
 
-    fn fit(size: u32, queues: u32, budget: u64) -> Self {
+    fn fit(size: u32, sockets: SocketCounts, budget: u64) -> Self {
         let bytes = |receive: u32| {
-            (u64::from(receive) * u64::from(queues) + u64::from(receive / 4)) * u64::from(size)
+            (u64::from(receive) * u64::from(sockets.all)
+                + u64::from(receive / 4) * u64::from(sockets.senders))
+                * u64::from(size)
         };
         let mut receive = MAX_RECEIVE_BUFFERS;
         while receive > MIN_RECEIVE_BUFFERS && bytes(receive) > budget {
@@ -94,30 +110,43 @@ pub(super) fn memory_budget() -> u64 {
 mod tests {
     use super::*;
 
+    fn with_one_sender(all: u32) -> SocketCounts {
+        SocketCounts { all, senders: 1 }
+    }
+
     #[test]
     fn buffers_shrink_to_fit_the_locked_memory_limit() {
-        assert_eq!(UmemLayout::for_copying(1500, 1, MEMORY_BUDGET).receive, MAX_RECEIVE_BUFFERS);
         assert_eq!(
-            UmemLayout::for_copying(1500, 1, 8 << 20),
+            UmemLayout::for_copying(1500, with_one_sender(1), MEMORY_BUDGET).receive,
+            MAX_RECEIVE_BUFFERS
+        );
+        assert_eq!(
+            UmemLayout::for_copying(1500, with_one_sender(1), 8 << 20),
             UmemLayout { size: 2048, receive: 2048, transmit: 512 }
         );
-        assert_eq!(UmemLayout::for_copying(9000, 8, 8 << 20), UmemLayout::new(4096, 128));
-        assert_eq!(UmemLayout::for_copying(1500, 1, 0).receive, MIN_RECEIVE_BUFFERS);
+        assert_eq!(UmemLayout::for_copying(9000, with_one_sender(8), 8 << 20), UmemLayout::new(4096, 128));
+        assert_eq!(UmemLayout::for_copying(1500, with_one_sender(1), 0).receive, MIN_RECEIVE_BUFFERS);
     }
 
     #[test]
     fn an_82599_has_room_for_every_frame_in_the_zero_copy_mode() {
         for mtu in [1000, 1500, MAX_ZERO_COPY_MTU] {
-            let room =
-                UmemLayout::for_zero_copy(mtu, 4, 512, MEMORY_BUDGET).unwrap().longest_frame() / 1024 * 1024;
+            let room = UmemLayout::for_zero_copy(mtu, with_one_sender(4), 512, MEMORY_BUDGET)
+                .unwrap()
+                .longest_frame()
+                / 1024
+                * 1024;
             assert!(room >= mtu + ETHERNET_HEADER_LEN + 8);
         }
-        assert!(UmemLayout::for_zero_copy(MAX_ZERO_COPY_MTU + 1, 4, 512, MEMORY_BUDGET).is_err());
+        assert!(
+            UmemLayout::for_zero_copy(MAX_ZERO_COPY_MTU + 1, with_one_sender(4), 512, MEMORY_BUDGET).is_err()
+        );
     }
 
     #[test]
     fn an_e810_with_64_queues_is_refused_until_its_rings_can_be_kept_full() {
-        let layout = |queues, slots| UmemLayout::for_zero_copy(1500, queues, slots, MEMORY_BUDGET);
+        let layout =
+            |queues, slots| UmemLayout::for_zero_copy(1500, with_one_sender(queues), slots, MEMORY_BUDGET);
         assert!(layout(64, 2048).unwrap_err().into_error("attach").remedy().contains("rx 256`"));
         assert_eq!([layout(64, 256).unwrap().receive, layout(8, 2048).unwrap().receive], [512, 4096]);
     }

@@ -69,6 +69,7 @@ struct syn_key {
     struct address local_ip, remote_ip;
 };
 
+// The high half of `kind` is the receive queue of a whole frame.
 struct sighting {
     __u64 cookie, kind;
 };
@@ -162,7 +163,7 @@ INLINE void judge(struct xdp_md *frame, const struct tuple *tuple, const struct 
     else if (xdp_get_buff_len(frame) > status->longest_frame)
         report(cookie, OVERSIZED);
     else
-        report(cookie, tcp->checksum == pseudo_header_sum(tuple, len) ? UNFINISHED : WHOLE);
+        report(cookie, tcp->checksum == pseudo_header_sum(tuple, len) ? UNFINISHED : WHOLE | (__u64)frame->rx_queue_index << 32);
     map_delete(&claims, tuple);
 }
 

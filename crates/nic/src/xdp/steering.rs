@@ -27,8 +27,9 @@ type Status = [u64; 4];
 /// What has been seen of a frame for one of the kernel's sockets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sighting {
-    /// The socket was [watched](Steering::watch), and the service would have got the frame whole.
-    Whole,
+    /// The socket was [watched](Steering::watch), and the service would have got the frame whole, by the receive queue with this
+    /// number.
+    Whole(u32),
     /// The frame's checksum was left to hardware that it never passed.
     Unfinished,
     /// It was too long, having been merged or never cut.
@@ -172,7 +173,8 @@ impl Steering {
     pub fn poll_sighting(&mut self) -> Option<(u64, Sighting)> {
         use Sighting::{Elsewhere, Oversized, Stray, Unfinished, Whole};
         let [cookie, kind] = self.sightings.next()?.as_chunks().0.first_chunk()?.map(u64::from_ne_bytes);
-        Some((cookie, *[Whole, Unfinished, Oversized, Elsewhere, Stray].get(usize::try_from(kind).ok()?)?))
+        let kinds = [Whole((kind >> 32).try_into().ok()?), Unfinished, Oversized, Elsewhere, Stray];
+        Some((cookie, *kinds.get(usize::try_from(kind & 0xff).ok()?)?))
     }
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {

@@ -4,11 +4,11 @@ use std::io::{Read, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tasio_nic::{Device, XdpMode};
-use tasio_wire::{FourTuple, FrameSink, Headers, Malformed, Packet, Seq, parse};
+use tasio_nic::{Device, Queue, Split, Xdp, XdpMode};
+use tasio_wire::{Flags, FourTuple, FrameSink, Headers, Malformed, Packet, Segment, Seq, parse};
 
-use crate::hosts::{self, HOST_MAC, Hosts, PEER_IP, PEER_MAC};
-use crate::support::{PATIENCE, is_readable, receive, send};
+use crate::hosts::{self, HOST_MAC, Hosts, OWNED_IP, PEER_IP, PEER_MAC};
+use crate::support::{PATIENCE, drain, is_readable, receive, send};
 use crate::{OWNED, connect, expect_segment, frame};
 
 /// A frame from the peer to the device, on one of many flows.
@@ -82,12 +82,42 @@ fn frames_that_find_no_buffer_are_counted() {
 fn every_receive_queue_is_covered() {
     let Some(hosts) = Hosts::join("numtxqueues 4 numrxqueues 4") else { return };
     let mut device = hosts.open();
-    assert_eq!(device.queues(), 4);
-
     // Linux spreads connections over the queues by hash, and a SYN left to the kernel would be lost.
     let _clients: Vec<_> = (0..64).map(|_| connect(&hosts, &mut device)).collect();
     let queues_used = hosts.host.shell("ethtool -S eth0 | grep -c 'rx_queue_._xdp_redirect: [1-9]'");
     assert_eq!(queues_used.trim(), "4");
+}
+
+#[test]
+fn a_split_device_receives_and_sends_on_each_of_its_queues() {
+    for (most, expected) in [(2, 2), (9, 4)] {
+        let Some(hosts) = Hosts::join("numtxqueues 4 numrxqueues 4") else { return };
+        let mut device = hosts.host.run(|| Xdp::open_to_split("eth0", None, most)).unwrap();
+        device.own(OWNED_IP.into()).unwrap();
+        let Split { mut queues, rest: _attached } = Box::new(device).split();
+        assert_eq!(queues.len(), expected);
+        let clients: Vec<_> = (0..64).map(|_| hosts.peer.start_connecting(0, OWNED)).collect();
+        let mut answered = vec![0; expected];
+        let began = Instant::now();
+        while clients.iter().any(|client| client.peer_addr().is_err()) {
+            assert!(began.elapsed() < PATIENCE, "{answered:?}");
+            for (queue, answered) in queues.iter_mut().zip(&mut answered) {
+                for received in drain(&mut **queue) {
+                    let Ok(Packet::Tcp(Segment { headers, .. })) = parse(&received) else { continue };
+                    if headers.flags.contains(Flags::SYN) {
+                        let flags = Flags::SYN | Flags::ACK;
+                        send(
+                            &mut **queue,
+                            &frame(&Headers { seq: Seq(0), ack: headers.seq + 1, flags, ..headers }, &[]),
+                        );
+                        *answered += 1;
+                    }
+                }
+                queue.flush();
+            }
+        }
+        assert!(answered.iter().all(|&count| count != 0), "{answered:?}");
+    }
 }
 
 #[test]

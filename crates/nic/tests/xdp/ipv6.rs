@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{Ipv6Addr, SocketAddr, TcpStream};
 
-use tasio_nic::{Device, Xdp};
+use tasio_nic::{Device, Queue, Xdp};
 use tasio_wire::{Flags, FourTuple, Headers, IcmpErrorKind, Ndp, Packet, parse};
 
 use crate::hosts::{HOST_MAC, HOST_V6, Hosts, PEER_MAC, PEER_V6};

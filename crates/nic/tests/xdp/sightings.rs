@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use libc::c_int;
-use tasio_nic::{Device, Injector, Sighting, Xdp};
+use tasio_nic::{Device, Injector, Queue, Sighting, Xdp};
 use tasio_wire::{Flags, FourTuple, Headers, TcpOptions, Timestamps};
 
 use crate::hosts::{self, Connection, HOST_IP, HOST_MAC, HOST_V6, Hosts, PEER_IP, PEER_MAC, PEER_V6};
@@ -40,7 +40,7 @@ fn assert_one_sighting(hosts: &Hosts, expected: Sighting) {
 #[test]
 fn a_watched_flow_is_sighted_once_and_stays_the_kernel_s() {
     let Some(hosts) = Hosts::join_both_families() else { return };
-    assert_one_sighting(&hosts, Sighting::Whole);
+    assert_one_sighting(&hosts, Sighting::Whole(0));
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_watch_waits_for_a_plain_segment() {
     for flag in [Flags::ECE, Flags::CWR, Flags::SYN] {
         assert_eq!(sightings_of(Headers { flags: Flags::ACK | flag, ..plain }), [], "{flag:?}");
     }
-    assert_eq!(sightings_of(plain), [(7, Sighting::Whole)]);
+    assert_eq!(sightings_of(plain), [(7, Sighting::Whole(0))]);
 }
 
 fn set_filter(socket: &impl AsRawFd, option: c_int, filter: BorrowedFd<'_>) {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use tasio_nic::{Device, Syns, Xdp};
+use tasio_nic::{Device, Queue, Syns, Xdp};
 use tasio_wire::{Flags, FourTuple, Headers};
 
 use crate::hosts::{self, HOST_IP, HOST_MAC, Hosts, PEER_IP, PEER_MAC};

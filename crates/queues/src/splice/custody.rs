@@ -4,6 +4,7 @@
 //! *thaws* it at the sequence numbers that the connection has reached. Until then the client must not write to the socket,
 //! nor believe what it says.
 
+use crate::FlowAddress;
 use crate::sync::{AtomicU32, Ordering, fence};
 
 /// How far a take-over has got. It only moves forward.
@@ -37,6 +38,8 @@ bitflags::bitflags! {
 #[repr(C)]
 pub struct Handover {
     custody: AtomicU32,
+    /// Where the connection's kicks go.
+    pub flow: FlowAddress,
     shut: AtomicU32,
     has_fin: AtomicU32,
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use crossbeam_queue::SegQueue;
-use tasio_nic::Device;
+use tasio_nic::Queue;
 use tasio_queues::capture::{Filter, FrameDirection};
 use tasio_wire::{FourTuple, FrameSink, peek_tuple};
 
@@ -93,16 +93,21 @@ impl Tap {
         }
     }
 
-    /// The device, as a place to put frames that are copied on the way.
-    pub(crate) fn before<'a>(&'a mut self, device: &'a mut dyn Device) -> impl FrameSink {
-        Tapped { tap: self, device }
+    /// Lets `send` write frames to a queue, and copies them on the way.
+    #[inline]
+    pub(crate) fn send<T>(
+        &mut self,
+        device: &mut dyn Queue,
+        send: impl FnOnce(&mut dyn FrameSink) -> T,
+    ) -> T {
+        if self.is_on() { send(&mut Tapped { tap: self, device }) } else { send(device) }
     }
 }
 
 /// It offers none of the device's offloads, so what is captured is what goes on the wire.
 struct Tapped<'a> {
     tap: &'a mut Tap,
-    device: &'a mut dyn Device,
+    device: &'a mut dyn Queue,
 }
 
 impl FrameSink for Tapped<'_> {

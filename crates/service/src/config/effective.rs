@@ -79,7 +79,7 @@ impl Config {
     }
 
     fn effective_scaling(&self) -> Table {
-        let Scaling { add_below, remove_above, delay, .. } = self.scaling.thresholds(NonZeroU8::MIN);
+        let Scaling { add_below, remove_above, delay, .. } = self.scaling.thresholds(NonZeroU8::MIN, 0);
         let policy = self.scaling.policy.map(|policy| match policy {
             PolicyName::Energy => "energy".into(),
             PolicyName::Consolidation => "consolidation".into(),

@@ -98,8 +98,8 @@ impl FromStr for Background {
 }
 
 impl ScalingKeys {
-    pub(crate) fn thresholds(&self, cores: NonZeroU8) -> Scaling {
-        let mut scaling = Scaling::new(cores);
+    pub(crate) fn thresholds(&self, cores: NonZeroU8, queues: u8) -> Scaling {
+        let mut scaling = Scaling::new(cores, queues);
         scaling.add_below = self.add_below.map_or(scaling.add_below, |idle| idle.0);
         scaling.remove_above = self.remove_above.map_or(scaling.remove_above, |idle| idle.0);
         scaling.delay = self.delay.map_or(scaling.delay, |delay| delay.0);
@@ -108,7 +108,7 @@ impl ScalingKeys {
 
     /// The cause and the remedy, if the keys do not go together.
     pub(super) fn find_clash(&self, has_cores: bool) -> Option<(&'static str, &'static str)> {
-        let Scaling { add_below, remove_above, .. } = self.thresholds(NonZeroU8::MIN);
+        let Scaling { add_below, remove_above, .. } = self.thresholds(NonZeroU8::MIN, 0);
         Some(match (self.policy == Some(PolicyName::Consolidation), &self.background) {
             (true, None) => {
                 ("consolidation needs a job to give CPUs to", "add `background`, a process id or a cgroup")
@@ -138,7 +138,7 @@ mod tests {
     #[test]
     fn thresholds_are_numbers_and_a_cgroup_is_named_in_any_of_the_usual_ways() {
         let scaling =
-            keys("add-below = 0.5\nremove_above = 2\ndelay = '1ms'").unwrap().thresholds(NonZeroU8::MIN);
+            keys("add-below = 0.5\nremove_above = 2\ndelay = '1ms'").unwrap().thresholds(NonZeroU8::MIN, 0);
         let Scaling { add_below, remove_above, delay, .. } = scaling;
         assert_eq!((add_below, remove_above, delay), (0.5, 2.0, Duration::from_millis(1)));
         for name in ["batch/a", "/batch/a", "/sys/fs/cgroup/batch/a"] {

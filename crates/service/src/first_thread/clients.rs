@@ -5,31 +5,23 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use arrayvec::ArrayVec;
 use rustix::event::epoll;
 use rustix::io::Errno;
-use tasio_fastpath::BURST;
 use tasio_queues::control::{Refusal, Reply};
-use tasio_queues::{Change, ClientId, Command, Corrupt};
+use tasio_queues::{ClientId, Command, Corrupt};
 use tasio_slowpath::{Charge, Resource};
 
 use super::Service;
-use crate::client::{Client, ClientQueues};
+use crate::client::{Client, ClientQueues, QUIET_AFTER};
 use crate::containers::Container;
 use crate::deferred_close::hang_up;
 use crate::event_source::EventSource;
-use crate::users::User;
-
-/// A client with no work for this long is no longer polled.
-const QUIET_AFTER: Duration = Duration::from_millis(5);
+use crate::users::{KICK_TIME, User};
 
 /// How many processes are let in in one pass.
 const ARRIVALS_PER_PASS: usize = 64;
-
-/// What a kick is taken to cost. Reading the clock would cost as much again.
-const KICK_TIME: Duration = Duration::from_nanos(30);
 
 /// Tells a process why it is turned away. A service of another release hangs up without a word.
 fn say_full(socket: &OwnedFd) {
@@ -80,7 +72,6 @@ impl Service {
             pid: None,
             asker: None,
             queues: None,
-            frozen_handles: 0,
             waiters,
         };
         self.clients.insert(id, client);
@@ -133,13 +124,16 @@ impl Service {
         let _ = self.take_work(id);
         let Some(client) = self.clients.remove(&id) else { return };
         // A client can share these files, so closing ours might not take them out of the set.
-        for fd in client.queues.iter().map(|queues| queues.wake.as_fd()).chain([client.socket.as_fd()]) {
+        for fd in client.queues.iter().map(|queues| queues.bells[0].as_fd()).chain([client.socket.as_fd()]) {
             let _ = epoll::delete(&self.io.epoll, fd);
         }
         hang_up(client.socket, &client.user.account);
         self.polled.retain(|&polled| polled != id);
         if let Some(queues) = &client.queues {
             queues.add_fallbacks_to(&mut self.past_fallbacks);
+            if let Some(threads) = &self.threads {
+                threads.remove_client(id, &queues.bells);
+            }
         }
         self.captures.end(id, &self.paths);
         self.paths.remove_client(id);
@@ -165,7 +159,7 @@ impl Service {
         let Some(queues) = self.clients.get_mut(&id).and_then(|client| client.queues.as_mut()) else {
             return;
         };
-        queues.context.kicks.sleeper.cancel();
+        queues.context.sleeper().cancel();
         if queues.active_at.replace(self.io.now).is_none() {
             self.polled.push(id);
         }
@@ -224,33 +218,16 @@ impl Service {
     /// Handles a client's kicks and commands.
     #[inline]
     pub(super) fn take_work(&mut self, id: ClientId) -> Result<Work, Corrupt> {
-        let Some(Client { queues: Some(queues), user, frozen_handles, .. }) = self.clients.get_mut(&id)
-        else {
+        let Some(Client { queues: Some(queues), user, .. }) = self.clients.get_mut(&id) else {
             return Ok(Work::Done);
         };
         queues.active_at = queues.active_at.and(Some(self.io.now));
-        queues.context.handoff.note_service();
-        // Counting the commands first means that no release is handled ahead of its socket's last kick.
+        if self.threads.is_none() {
+            queues.context.handoff.note_service();
+        }
         let commands = queues.commands.waiting(&queues.context.commands)?;
         let paths = &mut self.paths;
-        let mut kicks = 0;
-        let mut burst = ArrayVec::<_, BURST>::new();
-        let handles = paths.handles(id).max(*frozen_handles);
-        let mut handle_kicks = |burst: &[_]| {
-            paths.handle_kicks(id, burst);
-            if let Some(takeovers) = &self.takeovers {
-                takeovers.handle_kicks(paths, id, burst);
-            }
-        };
-        queues.context.kicks.drain(handles * 2, |token| {
-            kicks += 1;
-            burst.push(Change::from_token(token));
-            if burst.is_full() {
-                handle_kicks(&burst);
-                burst.clear();
-            }
-        });
-        handle_kicks(&burst);
+        let kicks = paths.env.core.handle_kicks(queues.kicks());
         if user.is_timed {
             user.spend(self.io.now, KICK_TIME * kicks);
         }

@@ -76,7 +76,7 @@ impl Embedded {
             service.start_polling(service.last_client);
         }
         // The last batch's replies leave before the next is taken in, or the peer would wait through both.
-        let had_writes = service.poll_clients();
+        let had_writes = service.take_all_work();
         if had_writes {
             service.settle();
         }

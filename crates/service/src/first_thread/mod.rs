@@ -1,4 +1,4 @@
-//! The service's first thread, which does the control work besides running the first core: its start and its end.
+//! The service's first thread, which does the control work, and with one core carries the flows too: its start and its end.
 
 mod clients;
 mod cores;
@@ -19,13 +19,14 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use rustix::process::{Resource, getrlimit, setrlimit};
+use tasio_dataplane::Meter;
 use tasio_fastpath::FrameQueue;
 use tasio_nic::{Device, Link, Xdp, XdpAttachment};
 use tasio_queues::{ClientId, Context};
 use tasio_slowpath::{LOOPBACK_MTU, SlowPath};
 use tasio_wire::ETHERNET_HEADER_LEN;
 
-use self::cores::Layout;
+use self::cores::{Layout, most_shards};
 use self::directives::Drain;
 pub use self::directives::{Directive, Directives, Remote};
 pub use self::embedded::Embedded;
@@ -35,7 +36,6 @@ use crate::capture::Captures;
 use crate::client::Client;
 use crate::containers::Containers;
 use crate::control_listener::{ControlListener, SocketLock};
-use crate::core_policy::CorePolicy;
 use crate::event_source::EventSource;
 use crate::machine::Machine;
 use crate::netlink::{FirewallWatch, Ipsec, KernelSockets, Netlink};
@@ -45,7 +45,7 @@ use crate::takeover::{Obstacle, Takeovers};
 use crate::threads::Threads;
 use crate::users::Users;
 use crate::worker::{Worker, WorkerIo};
-use crate::{Config, DeviceName, Error, cpus};
+use crate::{Config, DeviceName, Error};
 
 /// Frames of the loopback's size, in a burst that stays in cache.
 const LOOPBACK_BURST: usize = 32;
@@ -54,9 +54,11 @@ const LOOPBACK_BURST: usize = 32;
 pub struct Service {
     config: Config,
     paths: SlowPath<Machine>,
-    /// They end before the device whose queues they have.
-    threads: Threads,
-    core_policy: CorePolicy,
+    /// They are missing with one core. They end before the device whose queues they have.
+    threads: Option<Threads>,
+    layout: Layout,
+    /// With worker threads, only what is left of the device once they have its queues.
+    device: Option<Box<dyn Device>>,
     io: WorkerIo,
     /// The device's [carrier](Device::carrier), as the slow path last heard of it.
     carrier: Option<u64>,
@@ -75,8 +77,6 @@ pub struct Service {
     used_at: Instant,
     /// When the counters were last checked, until they have given their warning.
     reviewed: Option<Instant>,
-    /// How many passes have sent anything.
-    sends: usize,
     /// The fallbacks that clients who have gone had counted.
     past_fallbacks: [u64; Context::FALLBACKS.len()],
     captures: Captures,
@@ -104,12 +104,16 @@ fn setup_failure(error: impl std::fmt::Display) -> Error {
     Error::new("start the service", error, "check the limits on descriptors and memory")
 }
 
+type OpenedDevice = Result<Option<Box<dyn Device>>, Error>;
+
 /// `threads` is the number of fast-path threads, each of which would like a queue.
-#[cfg_attr(not(feature = "dpdk"), expect(unused_variables))]
-fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>>, Error> {
-    let mut device: Box<dyn Device> = match &config.device {
+fn open_device(config: &Config, threads: usize) -> OpenedDevice {
+    let shards = most_shards(threads).try_into().unwrap_or(1);
+    let device: Box<dyn Device> = match &config.device {
         None => return Ok(None),
-        Some(DeviceName::Xdp(interface)) => Box::new(Xdp::open(interface, config.xdp_mode())?),
+        Some(DeviceName::Xdp(interface)) => {
+            Box::new(Xdp::open_to_split(interface, config.xdp_mode(), shards)?)
+        }
         #[cfg(feature = "dpdk")]
         Some(DeviceName::Dpdk(device)) => Box::new(tasio_nic::Dpdk::open(device, threads)?),
         #[cfg(not(feature = "dpdk"))]
@@ -127,7 +131,6 @@ fn open_device(config: &Config, threads: usize) -> Result<Option<Box<dyn Device>
         }
         None => {}
     }
-    config.ip.iter().try_for_each(|owned| device.own(owned.0.addr().into()))?;
     Ok(Some(device))
 }
 
@@ -141,8 +144,17 @@ pub fn raise_descriptor_limit() {
 impl Service {
     /// Opens the device, and then the control socket at `socket`.
     pub fn start(config: Config, socket: &Path) -> Result<Self, Error> {
+        Self::start_with(config, socket, open_device)
+    }
+
+    /// Likewise, with whatever device `open` gives for the settings and the number of threads.
+    pub fn start_with(
+        config: Config,
+        socket: &Path,
+        open: impl FnOnce(&Config, usize) -> OpenedDevice,
+    ) -> Result<Self, Error> {
         config.check(|_| None)?;
-        Self::start_locked(config, SocketLock::take(socket)?)
+        Self::start_locked(config, SocketLock::take(socket)?, open)
     }
 
     /// Likewise, for a service that will be [run](Self::run) only for as long as it is used.
@@ -150,14 +162,23 @@ impl Service {
         config.check(|_| None)?;
         let socket_lock = SocketLock::take(socket)?;
         socket_lock.offer_leases()?;
-        Self::start_locked(config, socket_lock)
+        Self::start_locked(config, socket_lock, open_device)
     }
 
-    fn start_locked(config: Config, socket_lock: SocketLock) -> Result<Self, Error> {
+    fn start_locked(
+        config: Config,
+        socket_lock: SocketLock,
+        open: impl FnOnce(&Config, usize) -> OpenedDevice,
+    ) -> Result<Self, Error> {
         // Every client costs a few descriptors.
         raise_descriptor_limit();
-        let Layout { cpus, scaling, core_policy } = Layout::new(&config)?;
-        let device = open_device(&config, cpus.len())?;
+        let mut layout = Layout::new(&config)?;
+        let mut device = open(&config, layout.threads)?;
+        if let Some(device) = &mut device {
+            config.ip.iter().try_for_each(|owned| device.own(owned.0.addr().into()))?;
+        }
+        let scaling = layout.fit(&config, device.as_deref())?;
+        let meter = scaling.as_ref().filter(|scaling| scaling.queues == 0).map(|_| Meter::default());
         let mut secret = [0; 16];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty()).map_err(setup_failure)?;
         let settings = config.for_slow_path(device.as_deref(), scaling, secret);
@@ -165,13 +186,14 @@ impl Service {
         let machine = Machine::new(Netlink::open().map_err(setup_failure)?, ipsec);
         let now = Instant::now();
         let captures = Captures::default();
-        let io = WorkerIo::new(device, captures.tap(), now).map_err(setup_failure)?;
+        let io = WorkerIo::new(captures.tap(), now, meter).map_err(setup_failure)?;
         let control_listener = ControlListener::open(socket_lock)?;
         let mut service = Self {
             config,
             paths: SlowPath::new(settings, machine),
-            threads: Threads::default(),
-            core_policy,
+            threads: None,
+            layout,
+            device,
             carrier: None,
             loopback: FrameQueue::new(LOOPBACK_BURST, ETHERNET_HEADER_LEN + usize::from(LOOPBACK_MTU)),
             containers: Containers::new(control_listener.namespace),
@@ -186,7 +208,6 @@ impl Service {
             linger: None,
             used_at: now,
             reviewed: Some(now),
-            sends: 0,
             past_fallbacks: Default::default(),
             captures,
             splices: Splices::default(),
@@ -212,20 +233,12 @@ impl Service {
         let control_socket = &service.control_listener.socket;
         service.io.watch(control_socket, EventSource::ControlListener).map_err(setup_failure)?;
         service.io.watch(&service.paths.env.host.netlink, EventSource::Netlink).map_err(setup_failure)?;
-        service.start_threads(&cpus).map_err(setup_failure)?;
+        service.carrier = service.read_carrier();
+        service.start_threads().map_err(setup_failure)?;
         service.follow_allotment();
         service.update_syn_rules();
-        service.carrier = service.read_carrier();
         service.paths.env.announce_addresses();
         Ok(service)
-    }
-
-    fn start_threads(&mut self, cpus: &[usize]) -> std::io::Result<()> {
-        let Some((&first, others)) = cpus.split_first() else { return Ok(()) };
-        if !others.is_empty() {
-            self.threads.start(others, &mut self.io, &self.paths.env, &self.captures)?;
-        }
-        Ok(cpus::confine(None, &[first])?)
     }
 
     /// Serves until it is told to stop or, if `linger` is given, until it has been unused that long.
@@ -248,7 +261,7 @@ impl Service {
         self.run_until_stopped();
         self.thaw_all();
         self.reset_all();
-        if self.threads.has_failed() {
+        if self.threads.as_ref().is_some_and(|threads| threads.has_failed) {
             return Err(Error::new("go on", "a fast-path thread has panicked", "report the message above"));
         }
         Ok(())

@@ -12,7 +12,7 @@ impl Service {
     }
 
     pub(super) fn handle_device(&mut self) {
-        let Some(device) = &mut self.io.device else { return };
+        let Some(device) = &mut self.device else { return };
         device.handle_readable();
         if device.interface().is_none() {
             self.handle_carrier(self.read_carrier());
@@ -20,14 +20,14 @@ impl Service {
     }
 
     pub(super) fn read_carrier(&self) -> Option<u64> {
-        let device = self.io.device.as_ref()?;
+        let device = self.device.as_ref()?;
         match device.interface() {
             Some(interface) => self.paths.env.host.netlink.link(interface)?.is_up.then_some(0),
             None => device.carrier(),
         }
     }
 
-    fn handle_carrier(&mut self, carrier: Option<u64>) {
+    pub(super) fn handle_carrier(&mut self, carrier: Option<u64>) {
         if std::mem::replace(&mut self.carrier, carrier) == carrier {
             return;
         }
@@ -36,7 +36,7 @@ impl Service {
         }
         tracing::info!("{} is up", self.device_name());
         // A device discards frames until a flush has got through.
-        self.io.flush();
+        self.flush();
         self.paths.handle_link_up();
     }
 
@@ -45,7 +45,7 @@ impl Service {
         let changes = changes.inspect_err(|error| tracing::warn!("cannot read the kernel's routes: {error}"));
         let changes = changes.unwrap_or_default();
         if changes.contains(&NetworkChange::Routes)
-            && let Some(Err(error)) = self.io.device.as_ref().map(|device| device.check_still_safe())
+            && let Some(Err(error)) = self.device.as_ref().map(|device| device.check_still_safe())
         {
             self.give_up_device(error);
         }
@@ -55,7 +55,7 @@ impl Service {
             {
                 routed.note_change();
             }
-            let used = self.io.device.as_ref().and_then(|device| device.interface());
+            let used = self.device.as_ref().and_then(|device| device.interface());
             match change {
                 NetworkChange::Link { interface, link } if used == Some(interface) => match link {
                     Some(link) => self.handle_link(link),
@@ -75,7 +75,7 @@ impl Service {
     }
 
     fn handle_link(&mut self, link: LinkState) {
-        let Some(device) = &self.io.device else { return };
+        let Some(device) = &self.device else { return };
         if link.mac != Some(device.mac()) {
             tracing::warn!("{} has a new MAC address (restart the service to use it)", self.device_name());
         }
@@ -88,7 +88,10 @@ impl Service {
         tracing::warn!(
             "connections to other hosts are left to the kernel, and those of owned addresses have ended: {cause}"
         );
-        self.io.device = None;
+        self.device = None;
+        if let Some(threads) = &self.threads {
+            threads.drop_device();
+        }
         self.give_back_all(Cause::Network);
         self.paths.handle_device_loss();
     }

@@ -1,4 +1,4 @@
-//! What the first thread adds to the worker loop: the clients, the loopback, the relayed frames and its descriptors.
+//! What the first thread does in the worker loop: the workers' news, the clients, its own flows and its descriptors.
 
 use std::time::Duration;
 
@@ -7,14 +7,13 @@ use tasio_dataplane::CoreDriver;
 use tasio_fastpath::Medium;
 use tasio_queues::ClientId;
 use tasio_queues::capture::FrameDirection;
-use tasio_slowpath::SlowPath;
+use tasio_spin::WaitPolicy;
 
 use super::directives::DRAIN_POLL;
 use super::syn_rules::SYN_RULES_GAP;
 use super::{LOOPBACK_BURST, Service};
 use crate::client::ClientQueues;
 use crate::event_source::EventSource;
-use crate::machine::Machine;
 use crate::takeover::Takeovers;
 use crate::waiters::Waiters;
 use crate::worker::{NO_EVENTS, Worker, WorkerIo};
@@ -28,17 +27,9 @@ const REVIEW: Duration = Duration::from_secs(1);
 /// How often a service on demand that has no client checks for leases.
 const LEASE_GAP: Duration = Duration::from_secs(1);
 
-/// Sleeping to lend the CPU, and being woken, cost about as much as a program spends on this many sockets.
-const MIN_MARKS_TO_LEND: u32 = 8;
-
 impl Worker for Service {
-    type Driver = SlowPath<Machine>;
-
-    const BUSY_POLL: Duration = Duration::from_micros(100);
-    const IDLE_POLL: Duration = Duration::from_micros(15);
-
-    fn parts(&mut self) -> (&mut WorkerIo, &mut Self::Driver) {
-        (&mut self.io, &mut self.paths)
+    fn io(&mut self) -> &mut WorkerIo {
+        &mut self.io
     }
 
     fn waiters(&mut self) -> &mut Waiters {
@@ -50,77 +41,39 @@ impl Worker for Service {
     }
 
     #[inline]
-    fn follow_messages(&mut self) {
-        if self.io.peers.is_empty() {
-            return;
-        }
-        if let Some(table) = self.paths.poll_steering()
-            && let Some(device) = self.io.device.as_mut().filter(|_| !self.io.is_only_queue)
-        {
-            // Frames that still come to the wrong queue are passed on.
-            device.steer(&table);
-        }
-        self.send_answers();
+    fn pass(&mut self) -> bool {
+        self.io.tap.refresh();
+        let mut worked = self.take_news();
+        worked |= self.take_all_work();
+        worked |= self.receive();
+        worked |= self.loop_back();
+        worked |= self.transmit();
+        worked |= self.finish_pass();
+        worked
     }
 
     #[inline]
-    fn poll_clients(&mut self) -> bool {
-        self.take_all_work()
+    fn handle_time(&mut self, now: tasio_fastpath::Instant) {
+        self.paths.handle_time(now);
+        if let Some(sample) = self.io.poll_load() {
+            self.paths.handle_load(0, sample);
+        }
     }
 
-    #[inline]
-    fn loop_back(&mut self) -> bool {
-        if !self.paths.core().wants_to_transmit(Medium::Loopback) {
-            return false;
-        }
-        self.paths.poll_transmit(Medium::Loopback, &mut self.loopback);
-        let mut frames = [[].as_slice(); LOOPBACK_BURST];
-        let count = frames.iter_mut().zip(self.loopback.iter()).map(|(slot, frame)| *slot = frame).count();
-        self.io.tap.note(&frames[..count], FrameDirection::Loopback);
-        self.paths.handle_frames(&frames[..count], Medium::Loopback);
-        self.loopback.clear();
-        true
-    }
-
-    #[inline]
-    fn transmit(&mut self) -> bool {
-        // This thread's frames and the relayed ones take turns at going first, in case the device is full.
-        let own_go_first = self.sends.is_multiple_of(2);
-        let mut sent = false;
-        for is_own in [own_go_first, !own_go_first] {
-            sent |= if is_own {
-                self.io.send(&mut self.paths)
-            } else {
-                self.threads.relay(self.io.device.as_deref_mut(), self.sends / 2)
-            };
-        }
-        self.sends = self.sends.wrapping_add(sent.into());
-        self.io.flush();
-        sent
-    }
-
-    #[inline]
-    fn finish_pass(&mut self) -> bool {
-        let has_evictions = !self.paths.env.host.to_evict.is_empty();
-        while let Some((client, reason)) = self.paths.env.host.to_evict.pop() {
-            self.evict(client, reason);
-        }
-        let has_news = self.paths.has_for_kernel();
-        if has_news {
-            self.with_takeovers(|_, _| ());
-        }
-        self.waiters().ring();
-        if self.io.tap.is_on() {
-            self.captures.deliver(&self.paths);
-        }
-        has_evictions || has_news
+    fn poll_deadline(&self) -> Option<tasio_fastpath::Instant> {
+        self.paths.poll_deadline()
     }
 
     /// It does so only while one user is attached, since the sleep could delay another.
-    fn lend_cpu(&self) -> bool {
-        let has_work = self.paths.env.host.waiters.unserved >= MIN_MARKS_TO_LEND;
+    fn lend_cpu(&mut self) -> bool {
+        let has_work = self.waiters().is_worth_lending();
         !self.users.are_several()
             && self.polled_queues().any(|queues| queues.context.handoff.lend_cpu(has_work))
+    }
+
+    /// If it never slept, it would take half of some worker's CPU.
+    fn may_spin(&self) -> bool {
+        self.threads.is_none() || WaitPolicy::current() != WaitPolicy::Poll
     }
 
     fn idle(&mut self) {
@@ -136,7 +89,7 @@ impl Worker for Service {
     }
 
     fn announce_sleep(&mut self, timeout: &mut Option<Duration>) -> bool {
-        let review = self.reviewed.and(self.io.device.as_ref()).map(|_| REVIEW);
+        let review = self.reviewed.and(self.config.device.as_ref()).map(|_| REVIEW);
         let routed =
             self.routed.as_ref().and_then(|routed| routed.deadline()).map(|deadline| deadline - self.io.now);
         let takeovers = self
@@ -155,14 +108,17 @@ impl Worker for Service {
             self.captures.max_sleep(),
         ];
         *timeout = limits.into_iter().flatten().min();
-        !self.threads.have_frames()
+        !self.threads.as_ref().is_some_and(|threads| threads.have_work(self.paths.core()))
             && !self.paths.has_for_kernel()
-            && !self.threads.has_failed()
             && self.polled_queues().all(ClientQueues::announce_sleep)
+            && self.device.as_mut().is_none_or(|device| device.prepare_to_sleep())
     }
 
     fn cancel_sleep(&mut self) {
-        self.polled_queues().for_each(|queues| queues.context.kicks.sleeper.cancel());
+        self.polled_queues().for_each(|queues| queues.context.sleeper().cancel());
+        if let Some(device) = &mut self.device {
+            device.woke();
+        }
     }
 
     fn handle_events(&mut self, events: &[epoll::Event]) {
@@ -173,7 +129,7 @@ impl Worker for Service {
                 EventSource::Netlink => self.handle_netlink(),
                 EventSource::Firewall => self.handle_firewall(),
                 EventSource::Device => self.handle_device(),
-                EventSource::Waker => {}
+                EventSource::Waker | EventSource::Queue(_) => {}
                 EventSource::Control(client) => self.handle_request(client),
                 EventSource::Wake(client) => self.start_polling(client),
             }
@@ -186,7 +142,6 @@ impl Worker for Service {
         if self.syn_rules_at.is_some_and(|then| self.io.now - then >= SYN_RULES_GAP) {
             self.update_syn_rules();
         }
-        self.stopping |= self.threads.has_failed();
         if self.reviewed.is_some_and(|then| self.io.now - then >= REVIEW) {
             let warning = self.warning().inspect(|warning| tracing::warn!("{warning}"));
             self.reviewed = warning.is_none().then_some(self.io.now);
@@ -194,7 +149,85 @@ impl Worker for Service {
     }
 }
 
+/// The steps of a pass. Each returns true if it had work.
 impl Service {
+    #[inline]
+    fn take_news(&mut self) -> bool {
+        let Some(threads) = &mut self.threads else { return false };
+        let had_any = threads.take_news(&mut self.paths);
+        self.stopping |= threads.has_failed;
+        // The kernel tells of the carrier of an interface that the device shares.
+        if let Some(carrier) = threads.new_carrier.take().filter(|_| self.device.is_none()) {
+            self.handle_carrier(carrier);
+        }
+        self.send_answers();
+        had_any
+    }
+
+    #[inline]
+    fn receive(&mut self) -> bool {
+        let Some(device) = &mut self.device else { return false };
+        let count = device.receive(&mut |frames| {
+            self.io.tap.note(frames, FrameDirection::In);
+            self.paths.handle_frames(frames, Medium::Wire);
+        });
+        self.io.note_burst(count);
+        count != 0
+    }
+
+    #[inline]
+    fn loop_back(&mut self) -> bool {
+        if !self.paths.core().wants_to_transmit(Medium::Loopback) {
+            return false;
+        }
+        self.paths.poll_transmit(Medium::Loopback, &mut self.loopback);
+        let mut frames = [[].as_slice(); LOOPBACK_BURST];
+        let count = frames.iter_mut().zip(self.loopback.iter()).map(|(slot, frame)| *slot = frame).count();
+        self.io.tap.note(&frames[..count], FrameDirection::Loopback);
+        self.paths.handle_frames(&frames[..count], Medium::Loopback);
+        self.loopback.clear();
+        true
+    }
+
+    /// Sends a burst of frames, or the shards their messages.
+    #[inline]
+    pub(super) fn transmit(&mut self) -> bool {
+        if let Some(threads) = &self.threads {
+            return threads.send_messages(&mut self.paths.env.core);
+        }
+        let device = self.device.as_deref_mut().filter(|_| self.paths.core().wants_to_transmit(Medium::Wire));
+        let sent = device.map_or(0, |device| {
+            self.io.tap.send(device, |sink| self.paths.poll_transmit(Medium::Wire, sink))
+        });
+        self.flush();
+        sent != 0
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self) {
+        if let Some(device) = &mut self.device {
+            device.flush();
+        }
+    }
+
+    /// Does what the pass has left to be done, and wakes the clients that it has notified.
+    #[inline]
+    fn finish_pass(&mut self) -> bool {
+        let has_evictions = !self.paths.env.host.to_evict.is_empty();
+        while let Some((client, reason)) = self.paths.env.host.to_evict.pop() {
+            self.evict(client, reason);
+        }
+        let has_news = self.paths.has_for_kernel();
+        if has_news {
+            self.with_takeovers(|_, _| ());
+        }
+        self.waiters().ring();
+        if self.io.tap.is_on() {
+            self.captures.deliver(&self.paths);
+        }
+        has_evictions || has_news
+    }
+
     /// Lets what a request has started take effect on this host.
     pub(super) fn settle(&mut self) {
         (0..SETTLING_TRIPS).all(|_| self.loop_back());

@@ -1,12 +1,13 @@
 //! Answers to what clients ask on their control sockets.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use tasio_control as control;
 use tasio_queues::control::{Audience, Party, PeerPath, Refusal, Reply, Request};
-use tasio_queues::{ABI_VERSION, ClientId, Context, Handle, ReadySet, Shared};
+use tasio_queues::{ABI_VERSION, ClientId, ContextMemory, Handle, ReadySet};
 use tasio_slowpath::Answer;
 
 use super::Service;
@@ -16,6 +17,7 @@ use crate::deferred_close::{Passed, admit_message};
 use crate::event_source::EventSource;
 use crate::kernel_socket::{KernelSocket, claim_control_socket, has_unread_output};
 use crate::splices::{End, Splices};
+use crate::threads::{Kicker, Threads};
 
 /// Each epoll set and each thread asleep in `poll` needs one, and each costs the service two descriptors.
 const MAX_WAITERS: usize = 512;
@@ -68,9 +70,7 @@ impl Service {
         match request {
             Request::Hello(ABI_VERSION) => return client.greeted = true,
             Request::Withdraw(cookie) if client.greeted => return self.withdraw(id, cookie),
-            Request::Freeze(cookie, handle) if client.greeted => {
-                return self.handle_freeze(id, cookie, handle, passed);
-            }
+            Request::Freeze(cookie) if client.greeted => return self.handle_freeze(id, cookie, passed),
             Request::Resend(cookie) if client.greeted => return self.resend_to(id, cookie),
             Request::Hello(_) => return self.evict(id, "its library is of another release than the service"),
             _ if !client.greeted && !matches!(request, Request::Stat | Request::Connections(_)) => {
@@ -103,9 +103,7 @@ impl Service {
             match message {
                 Ok((Request::Hello(version), _)) if version != ABI_VERSION => break,
                 Ok((Request::Fork { wait: false }, passed)) => _ = self.fork(id, passed),
-                Ok((Request::Freeze(cookie, handle), passed)) => {
-                    self.handle_freeze(id, cookie, handle, passed)
-                }
+                Ok((Request::Freeze(cookie), passed)) => self.handle_freeze(id, cookie, passed),
                 Ok(_) | Err(Errno::CONNRESET) => {}
                 // Its user must wait. The socket stays readable.
                 Err(Errno::AGAIN) => return,
@@ -119,9 +117,13 @@ impl Service {
         let client = self.clients.get(&id).ok_or(Errno::PIPE)?;
         match client.queues.as_ref().filter(|queues| queues.answers_by_mailbox) {
             Some(queues) => queues.context.mailbox.answer(&reply),
-            None => control::send(client.socket.as_fd(), &reply, fds)?,
+            None => self.reply_by_socket(id, reply, fds)?,
         }
         Ok(())
+    }
+
+    fn reply_by_socket(&self, id: ClientId, reply: Reply, fds: &[BorrowedFd<'_>]) -> Sent {
+        control::send(self.clients.get(&id).ok_or(Errno::PIPE)?.socket.as_fd(), &reply, fds)
     }
 
     /// Answers the clients that have been waiting for their flows' figures.
@@ -129,10 +131,10 @@ impl Service {
     pub(super) fn send_answers(&mut self) {
         while let Some((id, answer)) = self.paths.poll_answer() {
             let sent = match answer {
-                Answer::Info(info) => self.reply(id, Reply::Info(info), &[]),
+                Answer::Info(handle, info) => self.reply_by_socket(id, Reply::Info(handle, Some(info)), &[]),
                 Answer::Page(page) => match self.write_page(id, &page) {
-                    Ok(file) => self.reply(id, Reply::Done, &[file.as_fd()]),
-                    Err(_) => self.reply(id, Reply::Refused(Refusal::Exhausted), &[]),
+                    Ok(file) => self.reply_by_socket(id, Reply::Done, &[file.as_fd()]),
+                    Err(_) => self.reply_by_socket(id, Reply::Refused(Refusal::Exhausted), &[]),
                 },
             };
             if sent.is_err() {
@@ -272,9 +274,10 @@ impl Service {
             }
             Request::Owns(ip) if self.paths.env.owns(ip.into()) => self.reply(id, Reply::Done, &[]),
             Request::Owns(_) => return Err(Refusal::Unknown),
-            Request::Info(handle) => {
-                self.paths.info(id, handle)?.map_or(Ok(()), |info| self.reply(id, Reply::Info(info), &[]))
-            }
+            Request::Info(handle) => match self.paths.info(id, handle) {
+                Ok(None) => Ok(()),
+                known => self.reply(id, Reply::Info(handle, known.unwrap_or(None)), &[]),
+            },
             Request::Sync => self.settle_and_reply(id, Reply::Done),
         })
     }
@@ -290,15 +293,27 @@ impl Service {
         let terms = self.terms_for(self.clients.get(&id).ok_or(Refusal::Unknown)?.party());
         let client =
             self.clients.get_mut(&id).filter(|client| client.queues.is_none()).ok_or(Refusal::Unknown)?;
+        let shards = 1 + self.threads.as_ref().map_or(0, Threads::shards);
+        let bells = 1 + self.threads.as_ref().map_or(0, Threads::bells);
         let accounts = &self.paths.env.accounts;
-        let charges = accounts.charge_shared::<Context>(&client.user.account, 1).ok_or(Refusal::Exhausted)?;
-        let (context, memory) = Shared::<Context>::create("tasio-context").map_err(exhausted)?;
+        let charges =
+            accounts.charge_shared(&client.user.account, ContextMemory::touched(shards), bells as u64);
+        let charges = charges.ok_or(Refusal::Exhausted)?;
+        let (context, memory) = ContextMemory::create(shards).map_err(exhausted)?;
         context.set_terms(terms);
-        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(exhausted)?;
-        self.io.watch_edges(&wake, EventSource::Wake(id)).map_err(exhausted)?;
-        let queues = client.queues.insert(ClientQueues::new(context, wake, charges));
-        let opened = Reply::Opened(id, self.control_listener.namespace);
-        let sent = control::send(client.socket.as_fd(), &opened, &[memory.as_fd(), queues.wake.as_fd()]);
+        let new_bell = |_| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let bells = (0..bells).map(new_bell).collect::<Result<Vec<_>, _>>().map_err(exhausted)?;
+        self.io.watch_edges(&bells[0], EventSource::Wake(id)).map_err(exhausted)?;
+        let context = Arc::new(context);
+        if let Some(threads) = &self.threads {
+            let user = (client.user.account.user, client.user.is_timed);
+            threads.add_client(&Kicker { id, context: context.clone(), user }, &bells).map_err(exhausted)?;
+        }
+        let opened =
+            Reply::Opened(id, self.control_listener.namespace, bells.len().try_into().map_err(exhausted)?);
+        let granted = Vec::from_iter([&memory].into_iter().chain(&bells).map(AsFd::as_fd));
+        let sent = control::send(client.socket.as_fd(), &opened, &granted);
+        client.queues = Some(ClientQueues::new(context, bells, charges));
         self.start_polling(id);
         Ok(sent)
     }
@@ -331,8 +346,9 @@ impl Service {
         let client = self.clients.get_mut(&id).filter(|client| client.waiters.len() < MAX_WAITERS);
         let client = client.ok_or(Refusal::Exhausted)?;
         let accounts = &self.paths.env.accounts;
-        let charges =
-            accounts.charge_shared::<ReadySet>(&client.user.account, 2).ok_or(Refusal::Exhausted)?;
+        let charges = accounts
+            .charge_shared(&client.user.account, size_of::<ReadySet>(), 2)
+            .ok_or(Refusal::Exhausted)?;
         let (waiter, bell) = self.paths.env.host.waiters.create(id, audience).map_err(exhausted)?;
         client.waiters.push((waiter, charges));
         let [memory, ringer] = self.paths.env.host.waiters.descriptors(waiter).ok_or(Refusal::Unknown)?;

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::Serialize;
 use serde_json::json;
-use tasio_dataplane::TcpState;
+use tasio_dataplane::{FlowCounters, OVERFLOW, TcpState};
 use tasio_queues::control::{Audience, Party};
 use tasio_queues::{ClientId, Context, Side, Stage};
 use tasio_slowpath::{Listing, Page};
@@ -19,6 +19,7 @@ use super::Service;
 use crate::client::Client;
 use crate::splices::{End, Splices};
 use crate::takeover::Takeovers;
+use crate::threads::Threads;
 
 const OFFLOADS: &str = "a peer sends frames with unfinished checksums or uncut segments, which are dropped \
     (on a veth pair, run `ethtool -K IFACE tx off tso off gso off` on the peer's end)";
@@ -47,8 +48,8 @@ struct Row {
 
 impl Service {
     fn queue_counters(&self) -> impl Iterator<Item = tasio_nic::DeviceCounters> {
-        let others = self.threads.counters();
-        self.io.device.iter().map(|device| device.counters()).chain(others)
+        let others = self.threads.iter().flat_map(Threads::counters);
+        self.device.iter().map(|device| device.counters()).chain(others)
     }
 
     /// What an operator should know about the frames being dropped.
@@ -198,7 +199,7 @@ impl Service {
     pub(super) fn write_stat(&mut self, viewer: Party) -> io::Result<File> {
         let listings = self.listings();
         let denied_syns =
-            self.io.device.as_mut().and_then(|device| device.steering()).map_or(0, |it| it.denied_syns());
+            self.device.as_mut().and_then(|device| device.steering()).map_or(0, |it| it.denied_syns());
         let processes = self.programs().filter(|client| self.may_see(viewer, client.party()));
         let processes = processes.map(|client| json!({"pid": client.pid, "user": client.user.account.user}));
         let may_see = |listing: &&Listing| self.may_see(viewer, self.party_of(listing.holder, listing.user));
@@ -211,19 +212,21 @@ impl Service {
                 "waiting": listing.waiting,
             })
         });
-        let fast = self.paths.fast_counters();
+        let FlowCounters { segments: fast, kicks, overflows } = self.paths.flow_counters();
+        let steering = self.threads.as_ref().map(|threads| threads.steering).unwrap_or_default();
+        let detours = self.paths.env.core.router.detours();
         let slow = self.paths.counters();
         let held = self.paths.inventory();
         let mut drops = slow.dropped.clone();
         fast.drops()
-            .chain([("denied", denied_syns)])
+            .chain([("denied", denied_syns), (OVERFLOW, overflows + steering.overflows)])
             .filter(|&(_, count)| count != 0)
             .for_each(|(reason, count)| *drops.entry(reason).or_default() += count);
         let (mut frames, usage) = (BTreeMap::<_, u64>::new(), self.paths.usage());
         for (name, count) in self.queue_counters().flat_map(|counters| counters.named()) {
             *frames.entry(name).or_default() += count;
         }
-        let attachment = self.io.device.as_ref().and_then(|device| device.attachment());
+        let attachment = self.device.as_ref().and_then(|device| device.attachment());
         let no_takeovers = Default::default();
         let takeovers = self.takeovers.as_ref().map_or(&no_takeovers, |takeovers| &takeovers.counters);
         let refused = takeovers.refused.iter().map(|(&obstacle, count)| (<&str>::from(obstacle), count));
@@ -269,6 +272,11 @@ impl Service {
                 "busy": Vec::from_iter(usage.busy.iter().map(|busy| (busy * 100.0).round() / 100.0)),
                 "migrations": usage.migrations,
                 "migrated_flows": usage.migrated_flows,
+                "queues": self.threads.as_ref().map_or(1, Threads::shards),
+                "notifications": kicks,
+                "forwarded_notifications": detours.notifications,
+                "forwarded_frames": detours.frames + steering.relayed,
+                "requeued_flows": detours.moved_flows,
             },
             "frames": frames,
             "drops": drops,

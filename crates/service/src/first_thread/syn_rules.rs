@@ -51,7 +51,7 @@ impl Service {
                 }
             }
         }
-        if let Some(steering) = self.io.device.as_mut().and_then(|device| device.steering())
+        if let Some(steering) = self.device.as_mut().and_then(|device| device.steering())
             && let Err(error) = steering.set_syn_verdicts(&verdicts)
         {
             tracing::error!("cannot apply the rules to connections from other hosts: {error}");

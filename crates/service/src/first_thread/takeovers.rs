@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tasio_dataplane::Cause;
 use tasio_queues::control::Audience;
 use tasio_queues::control::{Pairing, PeerPath, Refusal, Traffic};
-use tasio_queues::{ClientId, Handle, SpliceMemory};
+use tasio_queues::{ClientId, SpliceMemory};
 
 use super::Service;
 use crate::deferred_close::Passed;
@@ -20,7 +20,7 @@ const MAX_THAW_WAIT: Duration = Duration::from_secs(5);
 impl Service {
     /// The interface whose addresses the service shares with the kernel, if there is one.
     pub(super) fn shared_link(&self) -> Option<SharedLink> {
-        let device = self.io.device.as_ref().filter(|_| self.config.shares_addresses())?;
+        let device = self.device.as_ref().filter(|_| self.config.shares_addresses())?;
         Some(SharedLink {
             interface: device.interface()?,
             mac: device.mac(),
@@ -30,11 +30,12 @@ impl Service {
 
     pub(super) fn open_takeovers(&mut self) -> io::Result<()> {
         let link = self.shared_link();
-        let Some((link, steering)) = link.zip(self.io.device.as_mut().and_then(|device| device.steering()))
+        let queues = self.device.as_ref().map_or(1, |device| device.queues());
+        let Some((link, steering)) = link.zip(self.device.as_mut().and_then(|device| device.steering()))
         else {
             return Ok(());
         };
-        let takeovers = Takeovers::open(link, steering)?;
+        let takeovers = Takeovers::open(link, queues, steering)?;
         self.io.watch_edges(&takeovers, EventSource::Waker)?;
         self.takeovers = Some(takeovers);
         self.watch_firewall()
@@ -45,13 +46,13 @@ impl Service {
         work: impl FnOnce(&mut Takeovers, &mut Parts<'_>) -> T,
     ) -> Option<T> {
         let takeovers = self.takeovers.as_mut()?;
-        let steering = self.io.device.as_mut().and_then(|device| device.steering());
+        let steering = self.device.as_mut().and_then(|device| device.steering());
         let mut parts =
             Parts { paths: &mut self.paths, steering, now: self.io.now, started: self.io.started };
+        // The name of a flow that has gone may be given to another.
+        takeovers.take_news(&mut parts);
         let outcome = work(takeovers, &mut parts);
-        while let Some(news) = parts.paths.poll_for_kernel() {
-            takeovers.handle_for_kernel(&mut parts, news);
-        }
+        takeovers.take_news(&mut parts);
         Some(outcome)
     }
 
@@ -75,15 +76,10 @@ impl Service {
         Ok(granted.and_then(Result::ok).map(|()| pairing))
     }
 
-    pub(super) fn handle_freeze(&mut self, id: ClientId, cookie: u64, handle: Handle, passed: Passed) {
+    pub(super) fn handle_freeze(&mut self, id: ClientId, cookie: u64, passed: Passed) {
         // A rule that was added before the client's last call must count.
         self.handle_firewall();
-        if let Some(client) = self.clients.get_mut(&id).filter(|_| handle.0 < Handle::LIMIT) {
-            client.frozen_handles = client.frozen_handles.max(handle.0 + 1);
-            self.with_takeovers(|takeovers, parts| {
-                takeovers.handle_socket(parts, id, cookie, handle, passed)
-            });
-        }
+        self.with_takeovers(|takeovers, parts| takeovers.handle_socket(parts, id, cookie, passed));
     }
 
     pub(super) fn give_back_all(&mut self, cause: Cause) {
@@ -110,7 +106,14 @@ impl Service {
         }
         // The device's queues may still have frames that were claimed.
         let until = self.io.now + Duration::from_millis(100);
-        while self.takeovers.is_some() && self.pass() && Instant::now() < until {}
+        while self.takeovers.is_some() && Instant::now() < until {
+            if self.threads.is_some() {
+                self.sleep(Some(Duration::from_millis(2)));
+            }
+            if !self.pass() {
+                break;
+            }
+        }
     }
 
     /// What an operator should know of the connections that stay with the kernel.

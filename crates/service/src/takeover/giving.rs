@@ -113,7 +113,13 @@ impl Takeovers {
     }
 
     /// Takes what the slow path has for the kernel.
-    pub(crate) fn handle_for_kernel(&mut self, parts: &mut Parts<'_>, news: ForKernel) {
+    pub(crate) fn take_news(&mut self, parts: &mut Parts<'_>) {
+        while let Some(news) = parts.paths.poll_for_kernel() {
+            self.handle_for_kernel(parts, news);
+        }
+    }
+
+    fn handle_for_kernel(&mut self, parts: &mut Parts<'_>, news: ForKernel) {
         match news {
             ForKernel::Frame(tuple, frame) => self.handle_frame(tuple, frame),
             ForKernel::Changed(tuple, change) => {
@@ -138,17 +144,10 @@ impl Takeovers {
     }
 
     fn handle_flow_end(&mut self, parts: &mut Parts<'_>, cookie: u64, state: LastState) {
-        let Some(Stage::Carried(held, snapshot, key)) = self.take_stage(cookie, |_| true) else {
+        let Some(Stage::Carried(held, snapshot, _)) = self.take_stage(cookie, |_| true) else {
             unreachable!("only a carried connection has a flow")
         };
         self.set_timer(cookie, None);
-        let takeover = &self.all[&cookie];
-        // The client may have given the handle to another connection already.
-        if let Some(name) = takeover.handle.map(|handle| (takeover.offer.client, handle))
-            && self.flows.get(&name) == Some(&key)
-        {
-            self.flows.remove(&name);
-        }
         *self.counters.given_back.entry(state.cause.into()).or_default() += 1;
         let has_heard =
             state.unacknowledged.0 != snapshot.send_next || state.receive_next.0 != snapshot.receive_next;
@@ -160,9 +159,9 @@ impl Takeovers {
         }
         if matches!(state.cause, Cause::Program | Cause::Operator | Cause::Age) {
             if self.proven_at.len() == self.proven_at.capacity() {
-                self.proven_at.retain(|_, &mut then| parts.now - then < PROOF_LASTS);
+                self.proven_at.retain(|_, &mut (then, _)| parts.now - then < PROOF_LASTS);
             }
-            self.proven_at.insert(cookie, parts.now);
+            self.proven_at.insert(cookie, (parts.now, self.all[&cookie].queue));
         }
         // The XDP program can have ended a watch just as that became a claim.
         if let Some(steering) = &mut parts.steering {

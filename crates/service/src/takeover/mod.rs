@@ -24,10 +24,10 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
-use tasio_dataplane::{Cause, CoreDriver, FlowKey, LastState, Notifier, Order};
+use tasio_dataplane::{Cause, CoreDriver, LastState, Notifier, QueueId, TcbId};
 use tasio_nic::{Injector, SequenceReader, Steering};
 use tasio_queues::control::{Party, Traffic};
-use tasio_queues::{Change, ClientId, Handle, SpliceMemory};
+use tasio_queues::{Change, ClientId, SpliceMemory};
 use tasio_slowpath::{Charge, SlowPath};
 use tasio_wire::FourTuple;
 
@@ -83,7 +83,7 @@ enum Stage {
     Draining(Held, Instant),
     /// Its user's thread has the socket, and was first asked at this time.
     Freezing(Instant),
-    Carried(Held, Snapshot, FlowKey),
+    Carried(Held, Snapshot, TcbId),
     /// The flow has gone, and the kernel has no route.
     Stranded(Held, Snapshot, LastState),
     Returning,
@@ -94,7 +94,8 @@ struct Takeover {
     path: Path,
     memory: Arc<SpliceMemory>,
     stage: Stage,
-    handle: Option<Handle>,
+    /// The queue that its frames have been seen to come by, if the device has been split by its own.
+    queue: Option<QueueId>,
     /// Why it is to go back, once that has been decided.
     cause: Option<Cause>,
     /// When its stage next needs a look.
@@ -128,20 +129,21 @@ pub(crate) struct Counters {
 /// Every such connection, from its offer to the end of its thaw. Its descriptor shows that a user's thread has news.
 pub(crate) struct Takeovers {
     link: SharedLink,
+    /// How many queues the device is split into.
+    queues: usize,
     tools: Arc<Tools>,
     _black_hole: OwnedFd,
     conntrack: Conntrack,
     /// By their sockets' cookies.
     all: BTreeMap<u64, Takeover>,
     by_tuple: HashMap<FourTuple, u64>,
-    flows: foldhash::HashMap<(ClientId, Handle), FlowKey>,
     timers: BTreeSet<(Instant, u64)>,
     /// The connections whose routes must be looked up again.
     doubted: VecDeque<u64>,
     held_bytes: usize,
     shunned: ShunnedPeers,
-    /// When the connections that have just gone back, and had been getting their frames, did so.
-    proven_at: HashMap<u64, Instant>,
+    /// When the connections that have just gone back, and had been getting their frames, did so, and by which queue.
+    proven_at: HashMap<u64, (Instant, Option<QueueId>)>,
     firewall_changed_at: Option<Instant>,
     done: (mpsc::Sender<News>, mpsc::Receiver<News>),
     bell: Arc<OwnedFd>,
@@ -150,17 +152,17 @@ pub(crate) struct Takeovers {
 
 impl Takeovers {
     /// Fails if the service lacks a privilege.
-    pub(crate) fn open(link: SharedLink, steering: &mut Steering) -> io::Result<Self> {
+    pub(crate) fn open(link: SharedLink, queues: usize, steering: &mut Steering) -> io::Result<Self> {
         rehearse()?;
         let filter = steering.freezing_filter().try_clone_to_owned()?;
         Ok(Self {
             link,
+            queues,
             _black_hole: thaw::open_black_hole(steering)?,
             tools: Arc::new(Tools { filter, reader: SequenceReader::open()?, injector: Injector::open()? }),
             conntrack: Conntrack::open(),
             all: BTreeMap::new(),
             by_tuple: HashMap::new(),
-            flows: Default::default(),
             timers: BTreeSet::new(),
             doubted: VecDeque::new(),
             held_bytes: 0,
@@ -187,21 +189,6 @@ impl Takeovers {
             Stage::Carried(_, snapshot, _) => Some((&takeover.offer, &*takeover.memory, snapshot.rtt)),
             _ => None,
         })
-    }
-
-    /// Passes on a client's kicks for these connections.
-    #[inline]
-    pub(crate) fn handle_kicks(
-        &self,
-        paths: &mut SlowPath<Machine>,
-        client: ClientId,
-        kicks: &[(Handle, Change)],
-    ) {
-        for &(handle, change) in kicks {
-            if let Some(&key) = self.flows.get(&(client, handle)) {
-                paths.order(key, Order::Kick(change));
-            }
-        }
     }
 
     /// When [`Self::handle_time`] next has something to do.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tasio_dataplane::mss::{mss_for, net_of_options};
-use tasio_dataplane::{Cause, CoreDriver, NewFlow, Order, Outgoing};
+use tasio_dataplane::{Cause, CoreDriver, NewFlow, Order, Outgoing, QueueId};
 use tasio_fastpath::{FlowSetup, Medium, SocketBuffers};
 use tasio_nic::{Sighting, SocketPlace};
 use tasio_queues::control::Traffic;
-use tasio_queues::{Change, ClientId, Custody, Handle, Ring, SpliceMemory};
+use tasio_queues::{Change, ClientId, Custody, Ring, SpliceMemory};
 use tasio_slowpath::{Account, Resource};
 use tasio_wire::{Flags, Headers, Seq};
 
@@ -87,7 +87,7 @@ impl Takeovers {
             path,
             memory,
             stage,
-            handle: None,
+            queue: None,
             cause: None,
             due: None,
             stranded_at: None,
@@ -96,8 +96,10 @@ impl Takeovers {
         };
         self.all.insert(cookie, takeover);
         self.by_tuple.insert(tuple, cookie);
-        if self.proven_at.remove(&cookie).is_some_and(|then| parts.now - then < PROOF_LASTS) {
-            self.handle_sighting(parts, cookie, Sighting::Whole);
+        if let Some((_, queue)) =
+            self.proven_at.remove(&cookie).filter(|&(then, _)| parts.now - then < PROOF_LASTS)
+        {
+            self.handle_sighting(parts, cookie, Sighting::Whole(queue.map_or(0, |queue| queue.0.into())));
         } else if offer.traffic == Traffic::Any {
             self.probe(parts, offer, path);
         }
@@ -122,11 +124,13 @@ impl Takeovers {
     }
 
     pub(super) fn handle_sighting(&mut self, parts: &mut Parts<'_>, cookie: u64, sighting: Sighting) {
-        let Some(takeover) = self.all.get(&cookie).filter(|takeover| takeover.cause.is_none()) else {
+        let Some(takeover) = self.all.get_mut(&cookie).filter(|takeover| takeover.cause.is_none()) else {
             return;
         };
         let obstacle = match (&takeover.stage, sighting) {
-            (Stage::Granted(_), Sighting::Whole) => {
+            (Stage::Granted(_), Sighting::Whole(number)) => {
+                let queue = u8::try_from(number as usize % self.queues).ok();
+                takeover.queue = queue.filter(|_| self.queues > 1).map(QueueId);
                 let own_end = takeover.memory.end(SpliceMemory::CLIENT.other());
                 own_end.reach(tasio_queues::Stage::JOINED | tasio_queues::Stage::READY);
                 return;
@@ -151,7 +155,6 @@ impl Takeovers {
         parts: &mut Parts<'_>,
         client: ClientId,
         cookie: u64,
-        handle: Handle,
         passed: Passed,
     ) {
         let is_awaited = |takeover: &&mut Takeover| {
@@ -168,7 +171,6 @@ impl Takeovers {
             memory.handover().advance(Custody::Offered, Custody::Returned);
             return self.remove(parts, cookie);
         }
-        takeover.handle = Some(handle);
         if !memory.end(SpliceMemory::CLIENT.other()).has(tasio_queues::Stage::READY) {
             takeover.cause = Some(Cause::Program);
         }
@@ -288,7 +290,7 @@ impl Takeovers {
             shared_rate: None,
         };
         let charge = takeover.charges[0].account().overdraw(Resource::Connections, 1);
-        let key = parts.paths.take_over(flow, offer.client, charge);
+        let key = parts.paths.take_over(flow, offer.client, charge, takeover.queue);
         let outgoing = held.memory.send_buffer();
         outgoing.ring().set_drained();
         if offer.traffic == Traffic::Any {
@@ -297,12 +299,13 @@ impl Takeovers {
         takeover.signal(parts, Change::all());
         takeover.stage = Stage::Carried(held, snapshot, key);
         self.counters.taken += 1;
-        self.flows.extend(takeover.handle.map(|handle| ((offer.client, handle), key)));
         let frames = std::mem::take(&mut takeover.frames);
         self.held_bytes -= frames.iter().map(Vec::len).sum::<usize>();
         for frame in frames {
             parts.paths.handle_frames(&[&frame], Medium::Wire);
         }
-        parts.paths.order(key, takeover.cause.map_or(Order::Kick(Change::READABLE), Order::GiveBack));
+        if let Some(cause) = takeover.cause {
+            parts.paths.order(key, Order::GiveBack(cause));
+        }
     }
 }

@@ -1,128 +1,243 @@
-//! The threads beyond the first one, as that sees them.
+//! The worker threads of a service with several cores, as its first thread sees them.
 //!
-//! Each has one of the device's queues, or a `relay` if there are too few, and two channels for its messages.
+//! The flows of each of the device's queues are a shard, which is in a `bundle` with that queue. A `worker_thread` runs any
+//! number of bundles. The first thread keeps the control work, and no established flow's frame or kick passes through it.
 
+mod bundle;
+mod kicks;
+mod post;
 mod relay;
-mod secondary;
+mod steering;
+mod worker_thread;
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
-use tasio_dataplane::{MessageBatch, SecondaryCore};
-use tasio_nic::{Device, DeviceCounters};
-use tasio_slowpath::Env;
+use foldhash::HashMap;
+use rustix::event::epoll;
+use tasio_dataplane::{Core, CoreDriver, Meter, QueueId};
+use tasio_nic::{DeviceCounters, Queue};
+use tasio_queues::{ClientId, Context};
+use tasio_slowpath::{Migration, SlowPath};
 
-use self::relay::RelayReceiver;
-use self::secondary::{SecondaryThread, ThreadStatus};
+use self::bundle::{Bundle, Channels};
+use self::kicks::ClientChange;
+pub(crate) use self::kicks::Kicker;
+use self::post::{Instruction, Load, News, Post};
+use self::steering::{Steering, SteeringCounters};
+use self::worker_thread::WorkerThread;
 use crate::capture::Captures;
-use crate::channel::{Channel, ThreadWaker};
 use crate::cpus;
+use crate::event_source::EventSource;
 use crate::machine::Machine;
-use crate::worker::{PeerChannels, WorkerIo};
+use crate::worker::WorkerIo;
 
-struct Thread {
-    status: Arc<ThreadStatus>,
-    waker: Arc<ThreadWaker>,
-    relay: Option<RelayReceiver>,
-    handle: JoinHandle<()>,
+/// Which of a client's bells wakes a worker. The first bell is the first thread's.
+fn bell_of(core: u8) -> u8 {
+    1 + core % u8::try_from(Context::MAX_WORKER_BELLS).unwrap_or(u8::MAX)
 }
 
-#[derive(Default)]
+struct Thread {
+    epoll: OwnedFd,
+    handle: JoinHandle<()>,
+    was_told_to_stop: bool,
+}
+
 pub(crate) struct Threads {
-    others: Vec<Thread>,
+    workers: Vec<Thread>,
+    shards: Vec<Arc<Channels>>,
+    post: Arc<Post>,
+    queue_counters: HashMap<Option<QueueId>, DeviceCounters>,
+    pub(crate) steering: SteeringCounters,
+    /// The device's carrier, if its queues have seen that change.
+    pub(crate) new_carrier: Option<Option<u64>>,
+    /// Whether one has panicked, and its connections are stuck.
+    pub(crate) has_failed: bool,
+    is_stopping: bool,
 }
 
 impl Threads {
-    /// Starts a thread on each of `cpus`, and makes it a peer of the `first` thread.
+    /// Starts a thread on each of `cpus`. The first has all the shards.
     pub(crate) fn start(
-        &mut self,
         cpus: &[usize],
-        first: &mut WorkerIo,
-        env: &Env<Machine>,
+        mut queues: Vec<Box<dyn Queue>>,
+        first: &WorkerIo,
+        paths: &SlowPath<Machine>,
         captures: &Captures,
-    ) -> io::Result<()> {
-        let first_waker = first.make_waker()?;
-        let Some(device) = first.device.as_deref_mut() else { return Ok(()) };
-        let mut queues = device.take_queues().into_iter();
-        first.is_only_queue = queues.len() == 0;
-        if !first.is_only_queue && queues.len() != cpus.len() {
-            return Err(io::Error::other("the device has more than one queue, but not one for each thread"));
+    ) -> io::Result<Self> {
+        let new_io = |_| WorkerIo::new(captures.tap(), first.started, Some(Meter::default()));
+        let ios = cpus.iter().map(new_io).collect::<io::Result<Vec<_>>>()?;
+        let count = paths.config().scaling.as_ref().map_or(0, |scaling| scaling.queues);
+        let mut threads = Self {
+            workers: Vec::new(),
+            shards: (0..count).map(|_| Channels::new(&first.waker)).collect::<io::Result<_>>()?,
+            post: Arc::new(Post::new(&first.waker, ios.iter().map(|io| &io.waker))),
+            queue_counters: HashMap::default(),
+            steering: SteeringCounters::default(),
+            new_carrier: None,
+            has_failed: false,
+            is_stopping: false,
+        };
+        let mut steering = None;
+        if queues.len() == 1 {
+            let device = queues.remove(0);
+            ios[0].watch_queue(&*device, EventSource::Device)?;
+            let relays = threads
+                .shards
+                .iter()
+                .map(|shard| relay::pair(paths.config().mtu.into(), &shard.waker, &ios[0].waker));
+            let ports;
+            (queues, ports) = relays.map(|(relay, port)| (Box::new(relay) as _, port)).unzip();
+            steering = Some(Steering::new(device, ports));
         }
-        for (core, &cpu) in (1..).zip(cpus) {
-            let mut io = WorkerIo::new(queues.next(), captures.tap(), first.started)?;
-            let waker = io.make_waker()?;
-            let relay = first.is_only_queue.then(|| {
-                let (queue, receiver) = relay::pair(device, &waker, &first_waker);
-                io.device = Some(Box::new(queue));
-                receiver
-            });
-            let to_thread = Arc::new(Channel::new(&first_waker, &waker, MessageBatch::default));
-            let to_first = Arc::new(Channel::new(&waker, &first_waker, MessageBatch::default));
-            io.peers.push(PeerChannels { core: 0, incoming: to_thread.clone(), outgoing: to_first.clone() });
-            first.peers.push(PeerChannels { core, incoming: to_first, outgoing: to_thread });
-            let status = Arc::<ThreadStatus>::default();
-            let driver = SecondaryCore { core: env.core.secondary(), notifier: env.host.waiters.share() };
-            let thread = SecondaryThread { io, driver, status: status.clone(), refreshed_at: first.started };
-            let first_waker = first_waker.clone();
+        for ((core, &cpu), io) in (0..).zip(cpus).zip(ios) {
+            let epoll = io.epoll.try_clone()?;
+            let waiters = paths.env.host.waiters.share();
+            let mut thread =
+                WorkerThread::new(core, io, waiters, threads.post.clone(), count.into(), steering.take());
+            for ((id, queue), channels) in (0..).map(QueueId).zip(queues.drain(..)).zip(&threads.shards) {
+                thread.take(Box::new(Bundle::new(id, paths.core().shard(id), queue, channels.clone())))?;
+            }
+            let post = threads.post.clone();
             let handle = std::thread::Builder::new().name(format!("tasio-{core}")).spawn(move || {
                 // The CPU was available a moment ago. If it has just gone, any other will do.
                 let _ = cpus::confine(None, &[cpu]);
-                let status = thread.status.clone();
-                let outcome = catch_unwind(AssertUnwindSafe(|| thread.run()));
-                status.has_failed.store(outcome.is_err(), Ordering::Release);
-                first_waker.ring();
+                if catch_unwind(AssertUnwindSafe(|| thread.run())).is_err() {
+                    post.report(News::Panicked);
+                }
             })?;
-            self.others.push(Thread { status, waker, relay, handle });
+            threads.workers.push(Thread { epoll, handle, was_told_to_stop: false });
         }
+        Ok(threads)
+    }
+
+    /// How many shards there are.
+    pub(crate) fn shards(&self) -> usize {
+        self.shards.len()
+    }
+
+    /// How many bells each client needs for them.
+    pub(crate) fn bells(&self) -> usize {
+        self.workers.len().min(Context::MAX_WORKER_BELLS)
+    }
+
+    /// Each worker's epoll set, with its own among a client's `bells`.
+    fn listeners<'a>(&'a self, bells: &'a [OwnedFd]) -> impl Iterator<Item = (&'a OwnedFd, &'a OwnedFd)> {
+        (0..).zip(&self.workers).map(|(core, thread)| (&thread.epoll, &bells[usize::from(bell_of(core))]))
+    }
+
+    /// Lets a client kick the shards.
+    pub(crate) fn add_client(&self, client: &Kicker, bells: &[OwnedFd]) -> io::Result<()> {
+        for (set, bell) in self.listeners(bells) {
+            epoll::add(
+                set,
+                bell,
+                EventSource::Wake(client.id).into(),
+                epoll::EventFlags::IN | epoll::EventFlags::ET,
+            )?;
+        }
+        self.tell_shards(|| ClientChange::Add(client.clone()));
         Ok(())
     }
 
-    /// Sends the frames of threads that have no queue. Returns true if any went.
+    pub(crate) fn remove_client(&self, id: ClientId, bells: &[OwnedFd]) {
+        // The client shares these files, so closing ours might not take them out of the sets.
+        self.listeners(bells).for_each(|(set, bell)| _ = epoll::delete(set, bell));
+        self.tell_shards(|| ClientChange::Remove(id));
+    }
+
+    fn tell_shards(&self, change: impl Fn() -> ClientChange) {
+        self.shards.iter().for_each(|shard| shard.clients.push(change()));
+        self.shards.iter().for_each(|shard| shard.waker.ring());
+    }
+
+    fn each_shard(&self) -> impl Iterator<Item = (QueueId, &Channels)> {
+        (0..).map(QueueId).zip(self.shards.iter().map(|shard| &**shard))
+    }
+
+    /// Gives the slow path what the workers have for it, and starts the migrations that it wants. Returns true if a shard had
+    /// anything.
     #[inline]
-    pub(crate) fn relay(&mut self, mut device: Option<&mut (dyn Device + 'static)>, round: usize) -> bool {
-        // They take turns at being first, or one could keep a full device to itself.
-        let Some(first) = round.checked_rem(self.others.len()) else { return false };
-        let (before, after) = self.others.split_at_mut(first);
-        let relays = after.iter_mut().chain(before).filter_map(|thread| thread.relay.as_mut());
-        relays.fold(false, |sent, relay| sent | relay.forward(device.as_deref_mut()))
-    }
-
-    /// Whether there are relayed frames that the device has yet to be offered.
-    pub(crate) fn have_frames(&self) -> bool {
-        self.others.iter().any(|thread| thread.relay.as_ref().is_some_and(RelayReceiver::has_work))
-    }
-
-    /// Whether one has panicked, and its connections are stuck.
-    pub(crate) fn has_failed(&self) -> bool {
-        self.others.iter().any(|thread| thread.status.has_failed.load(Ordering::Acquire))
-    }
-
-    /// What each one's queue has carried.
-    pub(crate) fn counters(&self) -> impl Iterator<Item = DeviceCounters> {
-        self.others.iter().filter_map(|thread| thread.status.counters.lock().ok().map(|counters| *counters))
-    }
-
-    /// Asks them to send what they can, and end.
-    pub(crate) fn stop(&self) {
-        for Thread { status, waker, .. } in &self.others {
-            status.must_stop.store(true, Ordering::Release);
-            waker.ring();
+    pub(crate) fn take_news(&mut self, paths: &mut SlowPath<Machine>) -> bool {
+        while let Some(news) = self.post.poll_news() {
+            match news {
+                News::Load(Load { core, sample, queues, steering }) => {
+                    paths.handle_load(core.into(), sample);
+                    self.queue_counters.extend(queues);
+                    self.steering = steering.unwrap_or(self.steering);
+                }
+                News::Migrated(queue) => paths.handle_migrated(queue),
+                News::Carrier(carrier) => self.new_carrier = Some(carrier),
+                News::Panicked => self.has_failed = true,
+            }
         }
+        while let Some(Migration { queue, from, to }) =
+            (!self.is_stopping).then(|| paths.poll_migration()).flatten()
+        {
+            self.post.instruct(to, Instruction::Fetch { queue, from });
+        }
+        let mut had_any = false;
+        for (queue, shard) in self.each_shard() {
+            had_any |= shard.reports.receive_all(|batch| paths.handle_messages(queue, batch));
+        }
+        had_any
     }
 
-    /// Whether they have ended, and their last frames have been relayed.
-    pub(crate) fn have_stopped(&self) -> bool {
-        let is_relayed = |thread: &Thread| thread.relay.as_ref().is_none_or(RelayReceiver::is_empty);
-        self.others.iter().all(|thread| thread.handle.is_finished() && is_relayed(thread))
+    /// Sends the shards their messages. Returns true if any went.
+    #[inline]
+    pub(crate) fn send_messages(&self, core: &mut Core) -> bool {
+        let mut sent = false;
+        for (queue, shard) in self.each_shard() {
+            sent |= core.router.has_messages(queue)
+                && shard.instructions.send_with(|batch| core.poll_messages(queue, batch));
+        }
+        sent
+    }
+
+    /// Whether messages can be exchanged now. If not, the workers wake the first thread when they can.
+    pub(crate) fn have_work(&self, core: &Core) -> bool {
+        self.post.has_news()
+            || self.each_shard().any(|(queue, shard)| {
+                !shard.reports.is_empty() || core.router.has_messages(queue) && shard.instructions.has_room()
+            })
+    }
+
+    /// What each queue had carried at its thread's last tick.
+    pub(crate) fn counters(&self) -> impl Iterator<Item = DeviceCounters> {
+        self.queue_counters.values().copied()
+    }
+
+    /// Has them close the device's queues.
+    pub(crate) fn drop_device(&self) {
+        (0..).zip(&self.workers).for_each(|(core, _)| self.post.instruct(core, Instruction::DropDevice));
+    }
+
+    /// Takes the next step in ending them, and returns true once they have ended. The first ends last, since it may have the
+    /// device, and none before its queues have stopped moving.
+    pub(crate) fn poll_stop(&mut self, paths: &SlowPath<Machine>) -> bool {
+        self.is_stopping = true;
+        if !paths.is_migrating() {
+            let have_others_ended = self.workers[1..].iter().all(|thread| thread.handle.is_finished());
+            self.stop_from(u8::from(!have_others_ended));
+        }
+        self.workers.iter().all(|thread| thread.handle.is_finished())
+    }
+
+    fn stop_from(&mut self, first: u8) {
+        for (core, thread) in (0..).zip(&mut self.workers).skip(first.into()) {
+            if !std::mem::replace(&mut thread.was_told_to_stop, true) {
+                self.post.instruct(core, Instruction::Stop);
+            }
+        }
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.stop();
-        self.others.drain(..).for_each(|thread| _ = thread.handle.join());
+        self.stop_from(0);
+        self.workers.drain(..).for_each(|thread| _ = thread.handle.join());
     }
 }

@@ -1,44 +1,58 @@
-//! Stands in for a queue where the device has too few: frames go to the first thread, which sends them.
+//! Stands in for a queue where the device has only one: frames come from the thread that has the device, and go back to it.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
+use tasio_dataplane::Frames;
 use tasio_fastpath::{BURST, FrameQueue};
-use tasio_nic::{Device, DeviceCounters};
-use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink, Mac};
+use tasio_nic::{DeviceCounters, Queue};
+use tasio_wire::{ETHERNET_HEADER_LEN, FrameSink};
 
 use crate::channel::{Channel, ThreadWaker};
 
-/// A worker's end.
-pub(super) struct Relay {
-    channel: Arc<Channel<FrameQueue>>,
-    filling: Option<FrameQueue>,
-    mac: Mac,
-    mtu: usize,
+/// A list of received frames grows for as long as it cannot be sent, so a few are enough.
+const INBOUND_DEPTH: usize = 4;
+const OUTBOUND_DEPTH: usize = 32;
+
+struct Channels {
+    inbound: Channel<Frames>,
+    outbound: Channel<FrameQueue>,
 }
 
-/// The first thread's end.
-pub(super) struct RelayReceiver {
-    channel: Arc<Channel<FrameQueue>>,
+/// A shard's end.
+pub(super) struct Relay {
+    channels: Arc<Channels>,
+    /// The received frames, after so many that have been taken.
+    reading: Option<(Frames, usize)>,
+    filling: Option<FrameQueue>,
+}
+
+/// The device's end.
+pub(super) struct RelayPort {
+    channels: Arc<Channels>,
+    filling: Frames,
     /// The frames for which the device had no room, after so many that have gone.
     stuck: Option<(FrameQueue, usize)>,
 }
 
-pub(super) fn pair(
-    device: &dyn Device,
-    worker: &Arc<ThreadWaker>,
-    first: &Arc<ThreadWaker>,
-) -> (Relay, RelayReceiver) {
-    let (mac, mtu) = (device.mac(), device.mtu());
-    let channel = Arc::new(Channel::new(worker, first, || FrameQueue::new(BURST, ETHERNET_HEADER_LEN + mtu)));
-    (Relay { channel: channel.clone(), filling: None, mac, mtu }, RelayReceiver { channel, stuck: None })
+pub(super) fn pair(mtu: usize, shard: &Arc<ThreadWaker>, device: &Arc<ThreadWaker>) -> (Relay, RelayPort) {
+    let channels = Arc::new(Channels {
+        inbound: Channel::new(INBOUND_DEPTH, device, shard, Frames::default),
+        outbound: Channel::new(OUTBOUND_DEPTH, shard, device, || {
+            FrameQueue::new(BURST, ETHERNET_HEADER_LEN + mtu)
+        }),
+    });
+    let relay = Relay { channels: channels.clone(), reading: None, filling: None };
+    (relay, RelayPort { channels, filling: Frames::default(), stuck: None })
 }
 
 impl FrameSink for Relay {
     fn next_frame(&mut self) -> Option<&mut [u8]> {
         if self.filling.as_mut().is_none_or(|frames| frames.next_frame().is_none()) {
             self.flush();
-            self.filling = self.channel.has_room().then(|| self.channel.take_empty()).flatten();
+            self.filling =
+                self.channels.outbound.has_room().then(|| self.channels.outbound.take_empty()).flatten();
         }
         self.filling.as_mut()?.next_frame()
     }
@@ -50,75 +64,92 @@ impl FrameSink for Relay {
     }
 }
 
-impl Device for Relay {
-    fn mac(&self) -> Mac {
-        self.mac
-    }
-
-    fn mtu(&self) -> usize {
-        self.mtu
-    }
-
-    fn receive(&mut self, _: &mut dyn FnMut(&[&[u8]])) -> usize {
-        0
+impl Queue for Relay {
+    fn receive(&mut self, handle: &mut dyn FnMut(&[&[u8]])) -> usize {
+        let next = self.reading.take().or_else(|| Some((self.channels.inbound.receive()?, 0)));
+        let Some((mut frames, taken)) = next else { return 0 };
+        let burst: ArrayVec<_, BURST> = frames.iter_from(taken).take(BURST).collect();
+        handle(&burst);
+        let count = burst.len();
+        drop(burst);
+        if frames.iter_from(taken + count).next().is_some() {
+            self.reading = Some((frames, taken + count));
+        } else {
+            frames.clear();
+            self.channels.inbound.give_back(frames);
+        }
+        count
     }
 
     fn flush(&mut self) {
-        if let Some(frames) = self.filling.take_if(|frames| !frames.is_empty()) {
-            self.channel.send(frames);
+        match self.filling.take() {
+            Some(frames) if frames.is_empty() => self.channels.outbound.give_back(frames),
+            Some(frames) => self.channels.outbound.send(frames),
+            None => {}
         }
     }
 
-    /// The worker is woken when there is room again.
+    /// The channels wake the shard's thread.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
         self.flush();
-        true
+        self.reading.is_none() && self.channels.inbound.is_empty()
     }
 
     fn handle_readable(&mut self) {}
-
-    /// All threads' frames leave by one queue, so those that are in it cannot be overtaken.
-    fn has_drained(&mut self) -> bool {
-        self.channel.in_use() == usize::from(self.filling.is_some())
-    }
 
     fn counters(&self) -> DeviceCounters {
         DeviceCounters::default()
     }
 }
 
-impl RelayReceiver {
-    /// Whether there are frames that the device has yet to be offered.
-    pub(super) fn has_work(&self) -> bool {
-        self.stuck.is_none() && !self.channel.is_empty()
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.stuck.is_none() && self.channel.is_empty()
-    }
-
-    /// Sends up to a burst, and returns true if any went. With no device they are dropped.
+impl RelayPort {
+    /// Keeps a received frame for the shard. Returns false if there was no room.
     #[inline]
-    pub(super) fn forward(&mut self, mut device: Option<&mut (dyn Device + 'static)>) -> bool {
-        let next = self.stuck.take().or_else(|| Some((self.channel.receive()?, 0)));
-        let Some((mut frames, gone)) = next else { return false };
-        let mut send = |frame: &[u8]| {
-            let Some(device) = &mut device else { return true };
-            let room = device.next_frame().map(|buffer| buffer[..frame.len()].copy_from_slice(frame));
-            room.inspect(|()| device.commit(frame.len())).is_some()
-        };
-        let refused = frames.iter().skip(gone).position(|frame| !send(frame));
-        match refused {
-            Some(sent) => self.stuck = Some((frames, gone + sent)),
-            None => {
-                frames.clear();
-                self.channel.give_back(frames);
-            }
+    pub(super) fn push(&mut self, frame: &[u8]) -> bool {
+        self.filling.push(frame)
+    }
+
+    /// Sends the shard the frames that have been kept, if it has room. Returns true if they went.
+    #[inline]
+    pub(super) fn flush(&mut self) -> bool {
+        !self.filling.is_empty()
+            && self.channels.inbound.send_with(|empty| std::mem::swap(empty, &mut self.filling))
+    }
+
+    /// Whether there are frames to pass on, in either direction, for which there may be room.
+    pub(super) fn has_work(&self) -> bool {
+        self.stuck.is_none() && !self.channels.outbound.is_empty()
+            || !self.filling.is_empty() && self.channels.inbound.has_room()
+    }
+
+    /// Whether no frame is on its way in either direction.
+    pub(super) fn is_drained(&self) -> bool {
+        self.filling.is_empty() && self.channels.inbound.is_unused() && self.channels.outbound.is_unused()
+    }
+
+    /// Gives the device up to a burst of the shard's frames, and returns their number.
+    #[inline]
+    pub(super) fn forward(&mut self, device: &mut dyn Queue) -> usize {
+        let next = self.stuck.take().or_else(|| Some((self.channels.outbound.receive()?, 0)));
+        let Some((mut frames, gone)) = next else { return 0 };
+        let mut sent = 0;
+        let is_done = frames.iter().skip(gone).all(|frame| {
+            let Some(buffer) = device.next_frame() else { return false };
+            buffer[..frame.len()].copy_from_slice(frame);
+            device.commit(frame.len());
+            sent += 1;
+            true
+        });
+        if is_done {
+            frames.clear();
+            self.channels.outbound.give_back(frames);
+        } else {
+            self.stuck = Some((frames, gone + sent));
         }
-        refused != Some(0)
+        sent
     }
 }

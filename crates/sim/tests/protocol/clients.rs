@@ -44,7 +44,7 @@ fn a_writer_that_dies_before_its_kick_loses_neither_the_data_nor_the_lock() {
     net.paths.fork_client(ALICE, CHILD);
     net.expect_nothing();
     std::mem::forget(socket.end.outgoing().write_lock().try_lock(CHILD));
-    net.write_next(&Socket { client: STRANGER, ..socket.clone() }, 5);
+    net.write_unannounced(&socket, &pattern(0, 5));
     net.expect_nothing();
     net.paths.remove_client(CHILD);
     net.expect(ack(1, 1).data(5));
@@ -185,7 +185,7 @@ fn a_client_that_scribbles_on_its_streams_is_evicted() {
         let (mut net, socket) = Script::accepted(syn());
         net.send(ack(1, 1).data(5));
         scribble(&socket);
-        net.paths.handle_kicks(ALICE, &[(socket.handle, Change::all())]);
+        net.kick(&socket.end.endpoint().flow, Change::all());
         net.wait(millis(2));
         assert!(net.receive().flags.contains(Flags::RST));
         assert_eq!(net.paths.env.host.evicted, [ALICE]);

@@ -350,10 +350,10 @@ fn repeated_timeouts_give_it_back() {
 fn give_back_among_cores(cause: Cause, end: fn(&mut Carried)) {
     for_each_seed(6, |seed| {
         let mut random = Random(seed);
-        let scaling = Some(Scaling { shuffle: true, ..Scaling::new(4.try_into().unwrap()) });
+        let scaling = Some(Scaling { shuffle: true, ..Scaling::new(4.try_into().unwrap(), 4) });
         let config = Config { addresses: Vec::new(), scaling, ..Node::config(HERE.ip(), HERE_MAC) };
         let mut node = Node::new(config, FakeHost { address: Some(HERE.ip().into()), ..FakeHost::default() });
-        let queues = random.pick(&[Queues::One, Queues::Fixed, Queues::Steered]);
+        let queues = random.pick(&[Queues::One, Queues::Hashed(1), Queues::Following]);
         node.run_on(Hardware { queues, stall: Duration::from_micros(100), seed, ..Hardware::default() });
         let mut net = Carried::on(node, |_| ());
         for next in (1..).step_by(10).take(100) {

@@ -3,8 +3,6 @@
 //! Clients are not trusted. Whatever one names is looked up among the handles that it holds, and a
 //! command that makes no sense gets it evicted.
 
-use arrayvec::ArrayVec;
-use tasio_fastpath::BURST;
 use tasio_queues::control::Refusal;
 use tasio_queues::{ArenaId, Change, ClientId, Command, Corrupt, Handle, Place, Watch};
 
@@ -51,12 +49,6 @@ impl<H: Host> SlowPath<H> {
         self.sockets.disown_arenas(&mut self.env, Owner::Client(id));
     }
 
-    /// How many handles a client has used.
-    #[inline]
-    pub fn handles(&self, client: ClientId) -> u32 {
-        self.registry.records(client).len().try_into().unwrap_or(Handle::LIMIT)
-    }
-
     pub(super) fn hold(&mut self, client: ClientId, handle: Handle, target: Target) {
         self.registry.record(client, handle, target);
         self.change_holders(target, |holders| holders.add(client));
@@ -88,25 +80,6 @@ impl<H: Host> SlowPath<H> {
         }
     }
 
-    /// A client has written to up to a burst of connections, or made room in them. The work is done in stages,
-    /// so that their cache misses overlap.
-    #[inline]
-    pub fn handle_kicks(&mut self, client: ClientId, kicks: &[(Handle, Change)]) {
-        let records = self.registry.records(client);
-        // A kick can trail the release of its handle, or run ahead of the command that reports an accept.
-        let socket = |&(handle, change): &(Handle, Change)| match records.get(handle.0 as usize) {
-            Some(&Some(Target::Socket(socket))) => Some((socket, change)),
-            _ => None,
-        };
-        let sockets: ArrayVec<_, BURST> = kicks.iter().filter_map(socket).collect();
-        if sockets.len() > 2 {
-            let keys: ArrayVec<_, BURST> =
-                sockets.iter().filter_map(|&(id, _)| self.sockets[id].flow()).collect();
-            self.env.core.prefetch(&keys);
-        }
-        sockets.into_iter().for_each(|(socket, change)| self.sockets.kick(&mut self.env, socket, change));
-    }
-
     /// Handles one command. After an error the client must be evicted.
     pub fn handle_command(&mut self, client: ClientId, command: Command) -> Result<(), Corrupt> {
         let held = |handle| self.registry.get(client, handle).ok_or(Corrupt("a command's handle"));
@@ -121,7 +94,6 @@ impl<H: Host> SlowPath<H> {
                 let socket =
                     self.listeners.take_offer(listener, ticket).ok_or(Corrupt("an accept's ticket"))?;
                 self.hold(client, handle, Target::Socket(socket));
-                self.sockets.kick_if_written(&mut self.env, socket);
                 self.sockets.signal_if_changed(&mut self.env, socket);
             }
             Command::Release(handle) => {

@@ -2,6 +2,7 @@
 
 mod clients;
 mod connect;
+mod cores;
 mod network;
 mod queries;
 mod status;
@@ -29,7 +30,7 @@ use crate::sockets::Sockets;
 use crate::tcp::{Connections, Tcp};
 use crate::timers::Timer;
 
-/// The slow path. As the [`CoreDriver`] of the first core, it is given what the cores cannot handle.
+/// The slow path. As the [`CoreDriver`] of the first thread, it is given what the flows cannot handle.
 pub struct SlowPath<H> {
     /// The machine, the first core and the accounts.
     pub env: Env<H>,
@@ -103,12 +104,14 @@ impl<H: Host> SlowPath<H> {
         }
     }
 
-    /// After a migration, a report from the old core can arrive once its connection has gone.
     fn handle_report(&mut self, tcb: TcbId, report: Report) {
         match (report, self.connections.socket_of(tcb)) {
             (Report::Ended(ending), _) => self.tcp().handle_ending(tcb, ending),
             (Report::GivenBack(state), _) => self.tcp().handle_given_back(tcb, state),
-            (Report::Changed(change), Some(socket)) => self.sockets.signal(&mut self.env, socket, change),
+            (Report::Changed(change), Some(socket)) => {
+                self.sockets.signal(&mut self.env, socket, change);
+                self.sockets.name_watcher(&mut self.env, socket);
+            }
             (Report::Corrupt, Some(socket)) => self.sockets.evict_holders(&mut self.env, socket),
             (Report::Changed(change), None) => self.tcp().handle_change(tcb, change),
             (Report::Corrupt, None) => {}
@@ -139,8 +142,6 @@ impl<H: Host> SlowPath<H> {
 }
 
 impl<H: Host> CoreDriver for SlowPath<H> {
-    const IS_SLOW_PATH: bool = true;
-
     fn core(&self) -> &Core {
         &self.env.core
     }
@@ -150,12 +151,9 @@ impl<H: Host> CoreDriver for SlowPath<H> {
     }
 
     fn handle_event(&mut self, event: Event<'_>) {
-        match (event, &mut self.scaler) {
-            (Event::Unmatched(packet, frame, medium), _) => self.handle_packet(packet, frame, medium),
-            (Event::Report(tcb, report), _) => self.handle_report(tcb, report),
-            (Event::Load(core, sample), Some(scaler)) => scaler.handle_load(&mut self.env, core, *sample),
-            (Event::Migrated(flows), Some(scaler)) => scaler.handle_migrated(&mut self.env, flows),
-            (Event::Load(..) | Event::Migrated(_), None) => {}
+        match event {
+            Event::Unmatched(packet, frame, medium) => self.handle_packet(packet, frame, medium),
+            Event::Report(tcb, report) => self.handle_report(tcb, report),
         }
     }
 

@@ -1,6 +1,6 @@
 //! What comes from the network: packets that belong to no flow, the kernel's connections, and changes to the link.
 
-use tasio_dataplane::{FlowKey, NewFlow, Order};
+use tasio_dataplane::{NewFlow, Order, QueueId, TcbId};
 use tasio_fastpath::Medium;
 use tasio_queues::ClientId;
 use tasio_wire::Packet;
@@ -27,14 +27,20 @@ impl<H: Host> SlowPath<H> {
     }
 
     /// Carries a connection whose kernel socket has been frozen, until it comes out of [`Self::poll_for_kernel`].
-    pub fn take_over(&mut self, flow: NewFlow, holder: ClientId, charge: Charge) -> FlowKey {
-        self.tcp().take_over(flow, holder, charge)
+    /// `queue` is the one that its frames have been seen to come by.
+    pub fn take_over(
+        &mut self,
+        flow: NewFlow,
+        holder: ClientId,
+        charge: Charge,
+        queue: Option<QueueId>,
+    ) -> TcbId {
+        self.tcp().take_over(flow, holder, charge, queue)
     }
 
     /// Gives an order to such a connection's flow.
-    #[inline]
-    pub fn order(&mut self, key: FlowKey, order: Order) {
-        self.env.core.order(key, order);
+    pub fn order(&mut self, tcb: TcbId, order: Order) {
+        self.env.core.order(tcb, order);
         self.take_reports();
     }
 

@@ -1,7 +1,7 @@
-//! Questions that only the flows can answer, perhaps from another core: `TCP_INFO`, and the list of connections.
+//! Questions that only the flows can answer, perhaps from another thread: `TCP_INFO`, and the list of connections.
 //! The list is made a page at a time, so that it holds up no traffic.
 
-use tasio_dataplane::{InfoRequester, Order};
+use tasio_dataplane::{InfoPurpose, InfoRequester, Order};
 use tasio_queues::control::{ConnectionInfo, Refusal};
 use tasio_queues::{ClientId, Handle};
 
@@ -25,22 +25,26 @@ pub struct Page {
 /// What a client has been waiting for.
 pub enum Answer {
     /// The figures of `TCP_INFO`.
-    Info(ConnectionInfo),
+    Info(Handle, ConnectionInfo),
     /// A page of the list of connections.
     Page(Page),
 }
 
 impl<H: Host> SlowPath<H> {
-    /// The figures of `TCP_INFO` for a client's connection. If another core has them, they come later,
+    /// The figures of `TCP_INFO` for a client's connection. If a shard has them, they come later,
     /// from [`Self::poll_answer`].
     pub fn info(&mut self, client: ClientId, handle: Handle) -> Result<Option<ConnectionInfo>, Refusal> {
         let socket = &self.sockets[self.registry.socket(client, handle)?];
-        let Some(key) = socket.flow() else { return Ok(Some(socket.info_without_flow())) };
+        let Some(tcb) = socket.flow() else { return Ok(Some(socket.info_without_flow())) };
         self.run_deferred();
         let earlier = self.answers.len();
-        self.env.core.order(key, Order::Info(InfoRequester { client, entry: None }));
+        self.env.core.order(tcb, Order::Info(InfoRequester { client, purpose: InfoPurpose::Socket(handle) }));
         self.run_deferred();
-        Ok(if let Some((_, Answer::Info(info))) = self.answers.remove(earlier) { Some(info) } else { None })
+        Ok(if let Some((_, Answer::Info(_, info))) = self.answers.remove(earlier) {
+            Some(info)
+        } else {
+            None
+        })
     }
 
     /// Starts on the page of what `viewer` may see that begins at index `from`, which then comes from
@@ -58,8 +62,9 @@ impl<H: Host> SlowPath<H> {
                 && env.accounts.may_see(viewer, sockets[id].account().user)
                 && let Some(entry) = sockets.describe(id, |tcb| connections.name_of(tcb))
             {
-                if let (Some(key), Ok(entry)) = (sockets[id].flow(), page.entries.len().try_into()) {
-                    env.core.order(key, Order::Info(InfoRequester { client, entry: Some(entry) }));
+                if let (Some(tcb), Ok(entry)) = (sockets[id].flow(), page.entries.len().try_into()) {
+                    env.core
+                        .order(tcb, Order::Info(InfoRequester { client, purpose: InfoPurpose::Page(entry) }));
                     awaited += 1;
                 }
                 page.entries.push(entry);
@@ -82,8 +87,13 @@ impl<H: Host> SlowPath<H> {
     }
 
     pub(super) fn handle_info(&mut self, requester: InfoRequester, info: ConnectionInfo) {
-        let InfoRequester { client, entry } = requester;
-        let Some(entry) = entry else { return self.answers.push_back((client, Answer::Info(info))) };
+        let InfoRequester { client, purpose } = requester;
+        let entry = match purpose {
+            InfoPurpose::Socket(handle) => {
+                return self.answers.push_back((client, Answer::Info(handle, info)));
+            }
+            InfoPurpose::Page(entry) => entry,
+        };
         if let Some((mut page, awaited)) = self.unfinished_pages.remove(&client) {
             page.entries[usize::from(entry)].info = info;
             self.keep_page(client, page, awaited - 1);

@@ -1,6 +1,6 @@
 //! Questions about the slow path's state.
 
-use tasio_dataplane::LoadSample;
+use tasio_dataplane::FlowCounters;
 use tasio_fastpath::SegmentCounters;
 use tasio_wire::FourTuple;
 
@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::counters::{Counters, Inventory};
 use crate::host::Host;
 use crate::listeners::Listing;
-use crate::scaling::{Allotment, Scaler, Usage};
+use crate::scaling::Scaler;
 
 impl<H: Host> SlowPath<H> {
     /// Its settings.
@@ -22,41 +22,31 @@ impl<H: Host> SlowPath<H> {
         &self.env.counters
     }
 
-    fn secondary_samples(&self) -> impl Iterator<Item = &LoadSample> {
-        self.scaler.iter().flat_map(Scaler::secondary_samples)
+    /// What all flows have carried and dropped. The shards' part is up to a tick old.
+    pub fn flow_counters(&self) -> FlowCounters {
+        let mut sum = self.env.core.counters();
+        self.scaler.iter().flat_map(Scaler::shard_counters).for_each(|counters| sum.add(counters));
+        sum
     }
 
-    /// What all cores have carried and dropped. The part of any but the first is up to a tick old.
+    /// The fast path's part of those.
     pub fn fast_counters(&self) -> SegmentCounters {
-        let mut sum = self.env.core.fast_path().counters().clone();
-        self.secondary_samples().for_each(|sample| sum.add(&sample.counters));
-        sum
+        self.flow_counters().segments
     }
 
     /// How much state there is now.
     pub fn inventory(&self) -> Inventory {
-        let secondary_flows: usize = self.secondary_samples().map(|sample| sample.flows).sum();
         Inventory {
             clients: self.registry.len(),
             accounts: self.env.accounts.len(),
             listeners: self.listeners.len(),
             sockets: self.sockets.len(),
             control_blocks: self.connections.len(),
-            flows: self.env.core.fast_path().flows() + secondary_flows,
+            flows: self.env.core.fast_path().flows() + self.env.core.router.flows(),
             arenas: self.sockets.arenas().len(),
             neighbours: self.neighbours.len(),
             timers: self.env.timers.count() + self.env.core.timers(),
         }
-    }
-
-    /// How the cores are being used.
-    pub fn usage(&self) -> Usage {
-        self.scaler.as_ref().map_or(Usage { active: 1, ..Usage::default() }, Scaler::usage)
-    }
-
-    /// What the load needs, at the start and whenever that has changed.
-    pub fn poll_allotment(&mut self) -> Option<Allotment> {
-        self.scaler.as_mut()?.poll_allotment()
     }
 
     /// Every listener, in no order.

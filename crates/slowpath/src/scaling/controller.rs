@@ -54,6 +54,8 @@ struct StepDown {
 
 pub(super) struct Controller {
     pub(super) scaling: Scaling,
+    /// The fewest cores that the queues can be divided among, whatever time is idle.
+    pub(super) fewest_cores: u8,
     level: usize,
     /// The smoothed load at each of the last ticks, in cores at the slowest speed.
     loads: VecDeque<f64>,
@@ -69,6 +71,7 @@ impl Controller {
     pub(super) fn new(scaling: Scaling) -> Self {
         Self {
             scaling,
+            fewest_cores: 0,
             level: 0,
             loads: VecDeque::with_capacity(WINDOW),
             settled: SETTLING,
@@ -132,9 +135,10 @@ impl Controller {
         let cores = f64::from(self.allotment().cores);
         // Work that waits while cores are idle is in the wrong place, or is held up by something else.
         let is_queueing = self.delayed >= DELAYED && idle <= self.scaling.remove_above.min(cores / 2.0);
+        let is_cramped = self.allotment().cores < self.fewest_cores.min(self.scaling.cores.get());
         match self.level {
             0 => load > 2.0 * NEGLIGIBLE,
-            level => level < top && (idle < self.scaling.add_below || is_queueing),
+            level => level < top && (idle < self.scaling.add_below || is_queueing || is_cramped),
         }
     }
 
@@ -167,6 +171,7 @@ impl Controller {
         match self.level {
             0 => 0.0,
             1 => NEGLIGIBLE - load,
+            level if level <= self.fewest_cores.min(self.scaling.cores.get()).into() => 0.0,
             level => self.idle(level - 1, load) - (self.scaling.remove_above - 1.0),
         }
     }
@@ -186,7 +191,7 @@ mod tests {
 
     impl Bench {
         fn new(cores: u8, speeds: &[u32]) -> Self {
-            let scaling = Scaling { speeds: speeds.into(), ..Scaling::new(cores.try_into().unwrap()) };
+            let scaling = Scaling { speeds: speeds.into(), ..Scaling::new(cores.try_into().unwrap(), cores) };
             Self { controller: Controller::new(scaling), now: Instant(0), changes: 0 }
         }
 
@@ -216,6 +221,16 @@ mod tests {
             [0.02, 0.79, 0.81, 4.79, 4.81, 4.76, 4.74, 20.0, 0.0].map(|work| bench.hold(300, work).cores);
         assert_eq!(cores, [0, 1, 2, 5, 6, 6, 5, 16, 0]);
         assert!(bench.controller.is_at_rest());
+    }
+
+    #[test]
+    fn queues_that_cannot_be_divided_evenly_keep_a_core_that_idle_time_would_not() {
+        let mut bench = Bench::new(4, &[]);
+        let cores = [4, 3].map(|fewest| {
+            bench.controller.fewest_cores = fewest;
+            bench.hold(600, 2.2).cores
+        });
+        assert_eq!(cores, [4, 3]);
     }
 
     #[test]

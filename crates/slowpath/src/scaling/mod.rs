@@ -1,11 +1,10 @@
 //! Core scaling: once a tick, gives the cores' loads to the `controller`, which says how many cores are needed,
-//! and starts the migrations that `balance` chooses.
+//! and moves the queues that `balance` chooses.
 
 mod balance;
 mod controller;
 
-use tasio_dataplane::{Groups, LoadSample, Migration, TICK};
-use tasio_wire::FlowGroup;
+use tasio_dataplane::{FlowCounters, LoadSample, QueueId, TICK};
 
 use self::balance::Balance;
 pub use self::controller::Allotment;
@@ -15,16 +14,27 @@ use crate::env::Env;
 use crate::host::Host;
 use crate::timers::Timer;
 
+/// A queue's move between two cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Migration {
+    /// The queue, which takes its shard along.
+    pub queue: QueueId,
+    /// The core that has it.
+    pub from: u8,
+    /// The core that gets it.
+    pub to: u8,
+}
+
 /// How the cores are being used.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Usage {
-    /// How many are meant to have flow groups.
+    /// How many are meant to have queues.
     pub active: u8,
     /// The part of its time that each has lately spent on work. A lone core is not measured.
     pub busy: Vec<f64>,
-    /// How many times groups have moved from one to another.
+    /// How many times a queue has moved from one to another.
     pub migrations: u64,
-    /// How many flows were in them.
+    /// How many flows those queues had.
     pub migrated_flows: u64,
 }
 
@@ -33,8 +43,8 @@ pub(crate) struct Scaler {
     balance: Balance,
     /// Each core's latest load.
     samples: Vec<LoadSample>,
-    /// Each group's frames since the last tick.
-    frames: [u32; FlowGroup::COUNT],
+    /// Each shard's latest totals, and its number of segments at the last tick.
+    shards: Vec<(FlowCounters, u64)>,
     /// Moves are planned on estimates, so only so many follow one tick.
     moves_left: u8,
     announced: Option<Allotment>,
@@ -45,11 +55,12 @@ pub(crate) struct Scaler {
 impl Scaler {
     pub(crate) fn new(scaling: Scaling) -> Self {
         let cores = usize::from(scaling.cores.get());
+        let queues = usize::from(scaling.queues);
         Self {
             controller: Controller::new(scaling),
-            balance: Balance::new(cores),
+            balance: Balance::new(cores, queues),
             samples: vec![LoadSample::default(); cores],
-            frames: [0; FlowGroup::COUNT],
+            shards: vec![Default::default(); queues],
             moves_left: 0,
             announced: None,
             migrations: 0,
@@ -61,22 +72,9 @@ impl Scaler {
         self.controller.allotment().cores.max(1)
     }
 
-    /// Half of some core's groups, for another.
-    fn random_plan(&self, env: &Env<impl Host>) -> Option<Migration> {
-        let owners = env.core.router.owners();
-        let random = |what: usize| env.config.keyed_hash(("shuffle", self.migrations, what)) as usize;
-        let first = random(FlowGroup::COUNT) % FlowGroup::COUNT;
-        let cores = self.samples.len();
-        let from = owners[first];
-        let to = (usize::from(from) + 1 + random(FlowGroup::COUNT + 1).checked_rem(cores - 1)?) % cores;
-        let is_taken = |index: usize| owners[index] == from && (index == first || random(index) % 2 == 0);
-        let groups: Groups = FlowGroup::all().filter(|group| is_taken(group.index())).collect();
-        Some(Migration { groups, from, to: to.try_into().ok()? })
-    }
-
-    pub(crate) fn handle_load(&mut self, env: &mut Env<impl Host>, core: usize, sample: LoadSample) {
-        for (sum, count) in self.frames.iter_mut().zip(sample.frames) {
-            *sum = sum.saturating_add(count);
+    pub(crate) fn handle_load(&mut self, env: &mut Env<impl Host>, core: usize, mut sample: LoadSample) {
+        for (queue, counters) in sample.shards.drain(..) {
+            self.shards[queue.index()].0 = counters;
         }
         self.samples[core] = sample;
         env.timers.start(Timer::Rescale, env.now());
@@ -85,41 +83,49 @@ impl Scaler {
     pub(crate) fn handle_timer(&mut self, env: &mut Env<impl Host>) {
         let busy = self.samples.iter().map(|sample| sample.busy);
         let delay = self.samples.iter().map(|sample| sample.delay).max().unwrap_or_default();
+        let segments =
+            Vec::from_iter(self.shards.iter_mut().map(|(FlowCounters { segments, .. }, before)| {
+                let total = segments.segments_received + segments.segments_sent;
+                total.saturating_sub(std::mem::replace(before, total))
+            }));
+        self.balance.handle_tick(busy.clone(), &segments);
+        self.controller.fewest_cores = self.balance.fewest_cores(self.active());
         self.controller.handle_tick(busy.clone().sum(), delay, env.now());
-        let frames = std::mem::replace(&mut self.frames, [0; FlowGroup::COUNT]);
-        self.balance.handle_tick(busy.clone(), frames);
-        self.moves_left = match self.controller.scaling.shuffle {
-            true if frames == [0; FlowGroup::COUNT] => 0,
-            true => u8::MAX,
-            false => self.active().saturating_add(1),
-        };
-        let is_gathered =
-            self.controller.scaling.shuffle || *env.core.router.owners() == [0; FlowGroup::COUNT];
-        if !(self.controller.is_at_rest() && is_gathered && busy.sum::<f64>() == 0.0) {
+        let shuffles = self.controller.scaling.shuffle;
+        let has_traffic = segments.iter().any(|&count| count != 0);
+        self.moves_left =
+            if shuffles { u8::MAX * u8::from(has_traffic) } else { self.controller.scaling.queues };
+        if !(self.controller.is_at_rest()
+            && (shuffles || self.balance.is_gathered())
+            && busy.sum::<f64>() == 0.0)
+        {
             env.set_timer(Timer::Rescale, TICK);
         }
-        self.start_migration(env);
     }
 
-    pub(crate) fn handle_migrated(&mut self, env: &mut Env<impl Host>, flows: usize) {
+    #[inline]
+    pub(crate) fn poll_migration(&mut self, env: &Env<impl Host>) -> Option<Migration> {
+        let shuffles = self.controller.scaling.shuffle;
+        if self.moves_left == 0 || shuffles && self.is_migrating() {
+            return None;
+        }
+        let plan = if shuffles {
+            self.balance.plan_at_random(env.config.keyed_hash(("shuffle", self.migrations)))
+        } else {
+            self.balance.plan(self.active())
+        };
+        self.moves_left = plan.map_or(0, |_| self.moves_left - 1);
+        plan
+    }
+
+    pub(crate) fn handle_migrated(&mut self, queue: QueueId, flows: usize) {
+        self.balance.handle_migrated(queue);
         self.migrations += 1;
         self.migrated_flows += flows as u64;
-        self.start_migration(env);
     }
 
-    fn start_migration(&mut self, env: &mut Env<impl Host>) {
-        if env.core.router.is_migrating() || self.moves_left == 0 {
-            return;
-        }
-        self.moves_left -= 1;
-        let plan = if self.controller.scaling.shuffle {
-            self.random_plan(env)
-        } else {
-            self.balance.plan(env.core.router.owners(), self.active())
-        };
-        if let Some(plan) = plan {
-            env.core.migrate(plan, &mut env.host);
-        }
+    pub(crate) fn is_migrating(&self) -> bool {
+        self.balance.is_migrating()
     }
 
     pub(crate) fn poll_allotment(&mut self) -> Option<Allotment> {
@@ -133,8 +139,7 @@ impl Scaler {
         Usage { active: self.active(), busy, migrations, migrated_flows }
     }
 
-    /// The latest samples of the cores beyond the first.
-    pub(crate) fn secondary_samples(&self) -> &[LoadSample] {
-        &self.samples[1..]
+    pub(crate) fn shard_counters(&self) -> impl Iterator<Item = &FlowCounters> {
+        self.shards.iter().map(|(counters, _)| counters)
     }
 }

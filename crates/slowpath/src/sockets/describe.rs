@@ -69,7 +69,7 @@ impl Sockets {
         let of_tcb = |tcb| name_of(tcb).map(|(tuple, path)| (addresses(tuple), path));
         let ((local, remote), path) = match socket.peer {
             Peer::Opening(tcb) => of_tcb(tcb)?,
-            Peer::Flow(key) => of_tcb(key.tcb)?,
+            Peer::Flow(key) => of_tcb(key)?,
             Peer::None => (socket.end.endpoint().addresses(), "none"),
         };
         Some(ConnectionEntry {

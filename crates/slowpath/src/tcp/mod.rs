@@ -107,8 +107,8 @@ impl<H: Host> Tcp<'_, H> {
         match &self.state.tcbs[id] {
             tcb if tcb.medium != medium => self.env.drop_frame("not_for_us"),
             Tcb { phase: Phase::Opening(_), .. } => self.handle_opening(id, segment),
-            // It has raced the handshake's end.
-            &Tcb { phase: Phase::Synchronized(key), .. } => self.env.core.return_frame(key, frame),
+            // It has raced the handshake's end, or has come by another shard's queue.
+            Tcb { phase: Phase::Synchronized, .. } => self.env.forward_frame(id, frame),
             Tcb { phase: Phase::TimeWait(..), .. } => self.handle_time_wait(id, segment),
         }
     }
@@ -171,7 +171,7 @@ impl<H: Host> Tcp<'_, H> {
         let Some(tcb) = self.state.tcbs.get(id) else { return };
         let numbers = match tcb.phase {
             Phase::Opening(ref handshake) => handshake.numbers(),
-            Phase::Synchronized(key) => return self.env.core.order(key, Order::Reset(error)),
+            Phase::Synchronized => return self.env.core.order(id, Order::Reset(error)),
             Phase::TimeWait(..) => None,
         };
         if let Some((seq, ack)) = numbers {
@@ -191,7 +191,7 @@ impl<H: Host> Tcp<'_, H> {
     /// Ends a connection without sending anything, and gives the program `error`.
     fn fail(&mut self, id: TcbId, error: Errno) {
         match self.state.tcbs[id].phase {
-            Phase::Synchronized(key) => self.env.core.order(key, Order::Fail(error)),
+            Phase::Synchronized => self.env.core.order(id, Order::Fail(error)),
             _ => self.abort(id, error),
         }
     }

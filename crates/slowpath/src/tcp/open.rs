@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use tasio_dataplane::mss::{MIN_MSS, mss_for, net_of_options, offered_mss};
-use tasio_dataplane::{FlowKey, INITIAL_RTO, NewFlow, TcbId, backed_off};
+use tasio_dataplane::{INITIAL_RTO, NewFlow, TcbId, backed_off};
 use tasio_fastpath::{FlowSetup, Medium, SharedRate, SocketBuffers};
 use tasio_queues::control::Refusal;
 use tasio_queues::{BufferQuota, Change, SocketOption, SocketOptions, State};
-use tasio_wire::{Flags, FlowGroup, FourTuple, Headers, IpEndpoint, Mac, Segment};
+use tasio_wire::{Flags, FourTuple, Headers, IpEndpoint, Mac, Segment};
 
 use super::handshake::{Handshake, PeerSyn, WINDOW_SCALE};
 use super::tcb::{Phase, Tcb};
@@ -274,14 +274,13 @@ impl<H: Host> Tcp<'_, H> {
             avoids_bulk: false,
         };
         let rtt = (retries == 0 && self.deferral(id).is_zero()).then(|| self.env.now() - sent);
-        let key = FlowKey { tcb: id, group: (medium == Medium::Wire).then(|| FlowGroup::of(&tuple)) };
         let shared_rate = self.shared_rate(self.sockets[socket].account().user);
         let flow = NewFlow { setup, rtt, mtu: route_mtu, congestion: None, shared_rate };
-        self.env.core.install(key, flow, Some(segment));
+        self.env.core.install(id, flow, Some(segment), None);
         self.env.timers.cancel(Timer::Handshake(id));
         self.state.tcbs[id].socket = Some(socket);
-        self.state.tcbs[id].phase = Phase::Synchronized(key);
-        self.sockets.attach_flow(self.env, socket, key);
+        self.state.tcbs[id].phase = Phase::Synchronized;
+        self.sockets.attach_flow(self.env, socket, id);
         if let Some(listener) = listener {
             self.env.counters.accepted += 1;
             self.listeners.end_handshake(listener, id);

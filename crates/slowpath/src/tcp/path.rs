@@ -56,8 +56,8 @@ impl<H: Host> Tcp<'_, H> {
     /// Has every connection keep to the device's MTU.
     pub(crate) fn follow_mtu(&mut self) {
         for id in self.state.tcbs.ids(Tcb::is_live_on_wire) {
-            if let Phase::Synchronized(key) = self.state.tcbs[id].phase {
-                self.env.core.order(key, Order::Mtu(self.env.config.mtu));
+            if let Phase::Synchronized = self.state.tcbs[id].phase {
+                self.env.core.order(id, Order::Mtu(self.env.config.mtu));
             }
         }
     }
@@ -77,7 +77,7 @@ impl<H: Host> Tcp<'_, H> {
             Phase::Opening(handshake) if handshake.listener.is_none() && before != Some(mac) => {
                 self.send_syn(id)
             }
-            &Phase::Synchronized(key) => self.env.core.order(key, Order::NextHop(mac)),
+            Phase::Synchronized => self.env.core.order(id, Order::NextHop(mac)),
             _ => {}
         }
     }
@@ -86,7 +86,7 @@ impl<H: Host> Tcp<'_, H> {
     pub(crate) fn resume_all(&mut self) {
         for id in self.state.tcbs.ids(Tcb::is_live_on_wire) {
             match self.state.tcbs[id].phase {
-                Phase::Synchronized(key) => self.env.core.order(key, Order::Resume),
+                Phase::Synchronized => self.env.core.order(id, Order::Resume),
                 _ => self.send_syn(id),
             }
         }
@@ -108,7 +108,7 @@ impl<H: Host> Tcp<'_, H> {
             IcmpErrorKind::TooBig { mtu } => {
                 let order = Order::TooBig(error.seq, mtu.try_into().unwrap_or(u16::MAX));
                 return match self.state.tcbs[id].phase {
-                    Phase::Synchronized(key) => self.env.core.order(key, order),
+                    Phase::Synchronized => self.env.core.order(id, order),
                     _ => self.env.drop_frame("implausible_icmp"),
                 };
             }

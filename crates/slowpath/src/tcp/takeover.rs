@@ -1,10 +1,10 @@
 //! Connections on addresses that are shared with the kernel, which opens and ends them. The service carries one for a
 //! while in between, and leaves the kernel every frame that is not part of that.
 
-use tasio_dataplane::{Cause, FlowKey, LastState, NewFlow, Order, TcbId};
+use tasio_dataplane::{Cause, LastState, NewFlow, Order, QueueId, TcbId};
 use tasio_fastpath::Medium;
 use tasio_queues::{Change, ClientId};
-use tasio_wire::{Flags, FlowGroup, FourTuple, Packet};
+use tasio_wire::{Flags, FourTuple, Packet};
 
 use super::Tcp;
 use super::handshake::Handshake;
@@ -23,16 +23,21 @@ pub enum ForKernel {
 }
 
 impl<H: Host> Tcp<'_, H> {
-    pub(crate) fn take_over(&mut self, flow: NewFlow, holder: ClientId, charge: Charge) -> FlowKey {
+    pub(crate) fn take_over(
+        &mut self,
+        flow: NewFlow,
+        holder: ClientId,
+        charge: Charge,
+        queue: Option<QueueId>,
+    ) -> TcbId {
         let tuple = flow.setup.tuple;
         let shared_rate = self.shared_rate(charge.account().user);
         let tcb = Tcb::new(tuple, Medium::Wire, Some(flow.setup.remote_mac), Handshake::default());
         let id = self.insert_tcb(Tcb { charge: Some(charge), ..tcb });
-        let key = FlowKey { tcb: id, group: Some(FlowGroup::of(&tuple)) };
-        self.state.tcbs[id].phase = Phase::Synchronized(key);
-        self.env.core.install(key, NewFlow { shared_rate, ..flow }, None);
-        self.env.core.order(key, Order::Holder(Some(holder)));
-        key
+        self.state.tcbs[id].phase = Phase::Synchronized;
+        self.env.core.install(id, NewFlow { shared_rate, ..flow }, None, queue);
+        self.env.core.order(id, Order::Holder(Some(holder)));
+        id
     }
 
     pub(crate) fn handle_given_back(&mut self, id: TcbId, state: Box<LastState>) {
@@ -57,16 +62,17 @@ impl<H: Host> Tcp<'_, H> {
             Packet::IcmpError(error) => (error.tuple, false),
             _ => return self.env.drop_frame("not_for_us"),
         };
-        match self.state.tcbs.find(&tuple).map(|id| &self.state.tcbs[id]) {
-            Some(&Tcb { medium: Medium::Wire, phase: Phase::Synchronized(key), .. }) if is_ordinary => {
-                // It has raced the flow's arrival on its core.
-                return self.env.core.return_frame(key, frame);
+        if let Some(id) = self.state.tcbs.find(&tuple) {
+            match self.state.tcbs[id] {
+                // It has raced the flow's arrival in its shard, or has come by another's queue.
+                Tcb { medium: Medium::Wire, phase: Phase::Synchronized, .. } if is_ordinary => {
+                    return self.env.forward_frame(id, frame);
+                }
+                Tcb { medium: Medium::Wire, phase: Phase::Synchronized, .. } => {
+                    self.env.core.order(id, Order::GiveBack(Cause::Closing))
+                }
+                _ => return self.env.drop_frame("not_for_us"),
             }
-            Some(&Tcb { medium: Medium::Wire, phase: Phase::Synchronized(key), .. }) => {
-                self.env.core.order(key, Order::GiveBack(Cause::Closing))
-            }
-            Some(_) => return self.env.drop_frame("not_for_us"),
-            None => {}
         }
         self.env.for_kernel.push_back(ForKernel::Frame(tuple, frame.into()));
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 
 use slab::Slab;
-use tasio_dataplane::{FlowKey, LastNumbers, TcbId};
+use tasio_dataplane::{LastNumbers, TcbId};
 use tasio_fastpath::{Instant, Medium};
 use tasio_wire::{FourTuple, Ip, Mac};
 
@@ -31,7 +31,7 @@ pub(super) struct Tcb {
 
 pub(super) enum Phase {
     Opening(Handshake),
-    Synchronized(FlowKey),
+    Synchronized,
     /// With the time when it began.
     TimeWait(LastNumbers, Instant),
 }

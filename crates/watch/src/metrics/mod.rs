@@ -23,7 +23,7 @@ const GAUGES: [(&str, &str, &str); 7] = [
     ("threads", "cores.threads", "Fast-path threads"),
     ("active_threads", "cores.active", "Fast-path threads that the load needs"),
 ];
-const COUNTERS: [(&str, &str, &str); 14] = [
+const COUNTERS: [(&str, &str, &str); 18] = [
     ("received_segments", "tcp.segments_received", "TCP segments received"),
     ("sent_segments", "tcp.segments_sent", "TCP segments sent"),
     ("received_bytes", "tcp.bytes_received", "TCP payload received"),
@@ -36,8 +36,20 @@ const COUNTERS: [(&str, &str, &str); 14] = [
     ("sent_syn_cookies", "tcp.syn_cookies_sent", "SYNs answered with a cookie"),
     ("accepted_syn_cookies", "tcp.syn_cookies_accepted", "Connections made from a cookie"),
     ("evictions", "evictions", "Clients cut off for breaking the protocol"),
-    ("migrations", "cores.migrations", "Moves of flow groups between threads"),
-    ("migrated_flows", "cores.migrated_flows", "Flows in those groups"),
+    ("migrations", "cores.migrations", "Moves of queues between threads"),
+    ("migrated_flows", "cores.migrated_flows", "Flows of those queues"),
+    (
+        "notifications",
+        "cores.notifications",
+        "Notices of a write or a read that came straight to a flow's thread",
+    ),
+    ("forwarded_notifications", "cores.forwarded_notifications", "Notices that went through a second thread"),
+    (
+        "forwarded_frames",
+        "cores.forwarded_frames",
+        "Frames of established flows that went through a second thread",
+    ),
+    ("requeued_flows", "cores.requeued_flows", "Flows that followed their frames to another queue"),
 ];
 
 /// Each is the name of a total that is true or false and of its metric, and its help.

@@ -32,7 +32,7 @@ impl Bare {
 
     #[track_caller]
     pub(crate) fn is_refused(&self, request: Request, fds: &[BorrowedFd<'_>]) -> bool {
-        matches!(self.call(request, fds).unwrap(), (Reply::Refused(_), [None, None, None]))
+        matches!(self.call(request, fds).unwrap(), (Reply::Refused(_), [None, ..]))
     }
 
     #[track_caller]
@@ -73,7 +73,7 @@ impl Bare {
     pub(crate) fn wake_peer(&self, own: &TcpStream, memory: &SpliceMemory, side: Side) {
         memory.end(side.other()).signal(Change::READABLE, |watch| {
             let answer = self.call(Request::MapWaiter(name_of(own).cookie, watch.waiter), &[]).unwrap();
-            let (_, [Some(set), Some(ringer), _]) = answer else { panic!("a peer was refused its waiter") };
+            let (_, [Some(set), Some(ringer), ..]) = answer else { panic!("a peer was refused its waiter") };
             let set = Shared::<ReadySet>::open(set.as_fd()).unwrap();
             Change::READABLE.tokens(watch.handle).for_each(|token| set.mark(token));
             doorbell::ring(ringer.as_fd());

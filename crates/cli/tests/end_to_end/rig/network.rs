@@ -12,12 +12,16 @@ pub(crate) struct Network {
 }
 
 /// Joins two hosts by a veth pair, whose IPv6 addresses will be usable at once.
-fn cable([(one, its_name), (other, other_name)]: [(&Host, &str); 2]) {
+fn cable([(one, its_name), (other, other_name)]: [(&Host, &str); 2], queues: u8) {
     for side in [one, other] {
         side.shell("echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad");
     }
     // With equal indices at its ends, the kernel takes up to a second to notice a carrier.
-    let add = format!("ip link add {its_name} index 20{} type veth peer name {other_name}", &its_name[3..]);
+    let queues = format!("numtxqueues {queues} numrxqueues {queues}");
+    let add = format!(
+        "ip link add {its_name} index 20{} {queues} type veth peer name {other_name} {queues}",
+        &its_name[3..]
+    );
     one.plain(&format!("{add} netns")).arg(other.namespace().path()).succeed();
 }
 
@@ -71,8 +75,12 @@ impl Network {
 
     /// Two kernels on a veth pair, as it is when new.
     pub(crate) fn veth() -> Option<Self> {
+        Self::veth_with_queues(1)
+    }
+
+    pub(crate) fn veth_with_queues(queues: u8) -> Option<Self> {
         let (host, peer) = (Host::new()?, Host::new()?);
-        cable([(&host, "eth0"), (&peer, "eth0")]);
+        cable([(&host, "eth0"), (&peer, "eth0")], queues);
         host.bring_up("eth0", Self::HOST);
         peer.bring_up("eth0", Self::PEER);
         Some(Self { host, peer })
@@ -104,7 +112,7 @@ impl Network {
     /// Makes the peer a router, and gives the host beyond it. The router is `fe80::2` as well.
     pub(crate) fn add_far_host(&self) -> Host {
         let (far, gateways) = (Host::new().unwrap(), ["10.8.0.2", "fd08::2"]);
-        cable([(&self.peer, "eth1"), (&far, "eth0")]);
+        cable([(&self.peer, "eth1"), (&far, "eth0")], 1);
         self.peer.bring_up("eth1", gateways);
         self.peer.shell(
             "ip address add fe80::2/64 dev eth0 nodad

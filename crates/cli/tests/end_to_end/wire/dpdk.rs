@@ -11,10 +11,10 @@ use crate::servers::exercise_redis;
 
 const AF_PACKET: &str = "net_af_packet0,iface=eth0";
 
-/// Three threads, whose flow groups keep moving.
+/// Three threads, whose queues keep moving.
 fn shuffling() -> String {
     let cpus = rustix::thread::sched_getaffinity(None).unwrap();
-    format!("--cores {} --shuffle-groups 3", (0..).find(|&cpu| cpus.is_set(cpu)).unwrap())
+    format!("--cores {} --shuffle-queues 3", (0..).find(|&cpu| cpus.is_set(cpu)).unwrap())
 }
 
 fn flags(device: &str, [v4, v6]: [&str; 2]) -> String {

@@ -57,6 +57,15 @@ impl<M: Member> Interest<M> {
         self.channels[index].remove(handle, self.items[key].socket(), key);
     }
 
+    /// Stops a member from marking the waiter for items that have been deleted, as it has moved to another set.
+    pub fn unwatch_deleted(&mut self, member: &M) {
+        for key in self.by_member.get(&std::ptr::from_ref(member).addr()).cloned().unwrap_or_default() {
+            if !self.items[key].is_registered {
+                self.unsubscribe(key);
+            }
+        }
+    }
+
     /// Starts again with whatever service there is now. The connections that the old one carried report their loss, and
     /// spliced ones keep their waiter.
     #[cold]

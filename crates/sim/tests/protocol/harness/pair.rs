@@ -31,14 +31,14 @@ impl Pair {
         Self(Network::new(vec![Node::owning(THERE, THERE_MAC), Node::owning(HERE, HERE_MAC)], seed))
     }
 
-    /// Each has this many cores, whose groups never rest. The seed says how each one's device spreads frames.
+    /// Each has this many cores, whose queues never rest. The seed says how each one's device spreads frames.
     pub(crate) fn shuffling(cores: u8, seed: u64) -> Self {
         let mut random = Random(seed);
         let nodes = [(THERE, THERE_MAC), (HERE, HERE_MAC)].map(|(address, mac)| {
-            let scaling = Some(Scaling { shuffle: true, ..Scaling::new(cores.try_into().unwrap()) });
+            let scaling = Some(Scaling { shuffle: true, ..Scaling::new(cores.try_into().unwrap(), cores) });
             let mut node =
                 Node::new(Config { scaling, ..Node::config(address.ip(), mac) }, FakeHost::default());
-            let queues = random.pick(&[Queues::One, Queues::Fixed, Queues::Steered]);
+            let queues = random.pick(&[Queues::One, Queues::Hashed(1), Queues::Following]);
             node.run_on(Hardware { queues, stall: Duration::from_micros(100), seed, ..Hardware::default() });
             node
         });
