@@ -33,11 +33,11 @@ def option(kind: str, **values: object) -> str:
 class Guest:
     """One boot of an image, whose disk stays as it was. The `SHARES` appear read-only, at their own paths."""
 
-    def __init__(self, qemu: list[str], image: Path, kernel: str, words: str, work: Path):
+    def __init__(self, qemu: list[str], image: Path, kernel: str, words: str, work: Path, cpus: int = 2):
         self.console = work / "console"
         self.agent, far_end = socket.socketpair()
         self.answers = self.agent.makefile("rb")
-        command = [*qemu, "-accel", "tcg", "-smp", "2", "-nodefaults", "-no-reboot", "-display", "none"]
+        command = [*qemu, "-accel", "tcg", "-smp", str(cpus), "-nodefaults", "-no-reboot", "-display", "none"]
         command += ["-kernel", str(image / kernel / "vmlinuz"), "-initrd", str(image / kernel / "initrd")]
         command += ["-append", f"panic=-1 loglevel=5 {words}", "-serial", f"file:{self.console}"]
         command += ["-drive", option("if=none", id="root", file=image / "disk.raw", format="raw", snapshot="on")]

@@ -69,8 +69,8 @@ def hardware(work: Path) -> list[str]:
 
 
 class Server(Guest):
-    def __init__(self, image: Path, kernel: str, work: Path):
-        super().__init__(hardware(work), image, kernel, "console=ttyS0 intel_iommu=on iommu=pt", work)
+    def __init__(self, image: Path, kernel: str, work: Path, cpus: int):
+        super().__init__(hardware(work), image, kernel, "console=ttyS0 intel_iommu=on iommu=pt", work, cpus)
 
     def set_up(self) -> None:
         self.await_boot()

@@ -8,7 +8,12 @@ import pytest
 from guest import LAB
 from server import Server, peer
 
-KERNELS = {"6.1": "linux-image-amd64", "6.12": "linux-image-6.12-amd64", "6.12.100": "linux-image-6.12.100+deb12-amd64"}
+KERNELS = {
+    "6.1": "linux-image-amd64",
+    "6.12": "linux-image-6.12-amd64",
+    "6.12-8cpus": "linux-image-6.12-amd64",
+    "6.12.100": "linux-image-6.12.100+deb12-amd64",
+}
 
 
 def pytest_configure(config):
@@ -46,7 +51,8 @@ def pytest_runtest_makereport(item):
 def booted(request, tmp_path_factory):
     if request.param == "6.12.100" and not (LAB / "amd64" / KERNELS[request.param]).exists():
         pytest.skip("Debian no longer has this kernel")
-    guest = Server(LAB / "amd64", KERNELS[request.param], tmp_path_factory.mktemp("server"))
+    cpus = 8 if request.param.endswith("8cpus") else 2
+    guest = Server(LAB / "amd64", KERNELS[request.param], tmp_path_factory.mktemp("server"), cpus)
     guest.kernel, request.session.guest = request.param, guest
     request.addfinalizer(guest.stop)
     guest.set_up()

@@ -50,7 +50,7 @@ pub struct SegmentCounters {
 }
 
 impl SegmentCounters {
-    /// Adds another core's.
+    /// Adds another shard's.
     pub fn add(&mut self, other: &Self) {
         self.segments_received += other.segments_received;
         self.segments_sent += other.segments_sent;

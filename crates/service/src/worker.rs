@@ -212,12 +212,12 @@ pub(crate) trait Worker {
             deadline.map(|deadline| deadline - self.io().protocol_time()).into_iter().chain(at_most).min();
         self.io().waker.sleeper.announce();
         let mut room = NO_EVENTS;
-        let ready = if self.announce_sleep(&mut timeout) { self.io().wait(&mut room, timeout) } else { &[] };
+        let ready = self.announce_sleep(&mut timeout).then(|| self.io().wait(&mut room, timeout));
         self.io().waker.sleeper.cancel();
         self.cancel_sleep();
-        let now = Instant::now();
-        self.io().polled_at = now;
-        self.advance_clock(now);
+        self.advance_clock(Instant::now());
+        let Some(ready) = ready else { return self.poll_events_if_due(IDLE_POLL) };
+        self.io().polled_at = self.io().now;
         self.handle_events(ready);
     }
 }

@@ -21,9 +21,6 @@ const MAX_THREADS: usize = Context::MAX_SHARDS - 1;
 const SHARDS_PER_THREAD: usize = 4;
 const ENOUGH_SHARDS: usize = 64;
 
-/// Steering in software cuts each burst into a piece for each shard, so it has fewer.
-const STEERED_SHARDS_PER_THREAD: usize = 2;
-
 /// How long the other threads may take to reset their connections, as the service stops.
 const MAX_RESET_TIME: Duration = Duration::from_secs(1);
 
@@ -59,7 +56,7 @@ impl Layout {
     ) -> Result<Option<Scaling>, Error> {
         let queues = match device.map_or(1, Device::queues) {
             _ if self.threads == 1 => 0,
-            1 => (self.threads * STEERED_SHARDS_PER_THREAD).min(MAX_THREADS),
+            1 => most_shards(self.threads),
             queues if queues < self.threads => {
                 tracing::info!(
                     "the device has {queues} queues, so only that many of the cores carry its flows"
