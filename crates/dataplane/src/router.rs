@@ -4,6 +4,7 @@
 //! `ethtool -X`, the flow follows them: its shard hands it to the slow path, which hands it on. Its orders wait meanwhile.
 
 use std::mem::discriminant;
+use std::ops::Range;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -16,10 +17,9 @@ use crate::orders::{Order, Report, TcbId};
 use crate::outbox::Outgoing;
 use crate::shard::QueueId;
 
-/// A flow follows its frames once they have come by another queue for this long, with no longer pause than the second time.
-/// Some devices deliver a flow's frames to the queue that it last sent on, and a flow that moved at once would never settle.
-const STRAYING: Duration = Duration::from_millis(5);
-const STRAYING_PAUSE: Duration = Duration::from_secs(60);
+/// A flow follows its frames when two have come by the same other queue this far apart. A quiet flow must follow too, and some
+/// devices deliver a flow's frames to the queue that it last sent on, so that a flow that moved at once would never settle.
+const STRAYING: Range<Duration> = Duration::from_millis(5)..Duration::from_secs(60);
 
 /// The most orders that wait for one flow. Only requests for its figures can add up to this.
 const MAX_HELD: usize = 256;
@@ -160,10 +160,10 @@ impl Router {
         outlet.push(Instruction::Frame);
         let Some(arrival) = self.arrival.filter(|&arrival| arrival != home.queue) else { return Ok(()) };
         self.detours.frames += 1;
-        match home.strays.filter(|&(queue, since)| queue == arrival && now - since < STRAYING_PAUSE) {
+        match home.strays.filter(|&(queue, since)| queue == arrival && now - since < STRAYING.end) {
             _ if home.is_moving => {}
             None => home.strays = Some((arrival, now)),
-            Some((_, since)) if now - since >= STRAYING => {
+            Some((_, since)) if now - since >= STRAYING.start => {
                 home.is_moving = true;
                 outlet.push(Instruction::Detach(tcb));
             }

@@ -95,7 +95,7 @@ impl FlowEntry<'_> {
         self.flow.events |= events;
     }
 
-    /// Puts a migrated flow in the same queues that it was in on its last core.
+    /// Puts a flow that has moved on the same lists that it was on in its last shard.
     pub(crate) fn requeue(&mut self) {
         if self.flow.take(Status::READY) {
             self.make_ready();

@@ -1,4 +1,4 @@
-//! Adding and removing flows: after a handshake, at the end of a connection, and in a migration between cores.
+//! Adding and removing flows: after a handshake, at the end of a connection, and when one moves to another shard.
 
 use crate::flow::{ColdState, Flow};
 use crate::{FastPath, FlowId, FlowSetup, Instant};

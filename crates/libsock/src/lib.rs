@@ -15,7 +15,7 @@
 //! | `select`, `poll`, `epoll_control` | readiness |
 //! | `stdio`, `files`, `options`, `io`, `dispatch` | moving bytes, and socket options |
 //! | `unseen_close`, `takeover`, `transition`, `epoll` | splicing a kernel connection and giving it back, in the table and in epoll sets |
-//! | `usage`, `table`, `object`, `set_waiters` | what each descriptor stands for, and which are in use |
+//! | `usage`, `slots`, `table`, `object`, `set_waiters` | what each descriptor stands for, and which are in use |
 //! | `client`, `parking`, `headroom`, `submission_queue`, `hidden_rings` | the process's client, and its descriptors |
 //! | `signals`, `entry`, `wait`, `deferred`, `cancel` | entering the library, and being interrupted as a system call is |
 //! | `address`, `buffers`, `kernel`, `outcome`, `thread` | C's arguments, bare system calls, and each thread's state |

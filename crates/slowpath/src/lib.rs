@@ -9,7 +9,7 @@
 //! - `neighbours` finds next hops, and answers for the addresses that the service owns.
 //! - `listeners` has the accept queues.
 //! - `sockets` has the ends of connections that clients hold, and `arenas` their memory.
-//! - [`Env`] is what they all use: the machine, the first core, the timers, the accounts and the routes.
+//! - [`Env`] is what they all use: the machine, the data plane, the timers, the accounts and the routes.
 //!
 //! It reads no clock and opens nothing. What it needs from the machine it asks of a [`Host`], which tests replace.
 

@@ -217,6 +217,29 @@ fn connect_accept_and_close_overtake_another_threads_request() {
 }
 
 #[test]
+fn a_fork_may_find_an_offer_unanswered_and_a_child_may_end_before_its_kick_is_taken() {
+    let Some(mut scene) = Scene::new(4, true) else { return };
+    let listener = scene.on_peer(|| TcpListener::bind((PEER_IP, 7004)).unwrap());
+    scene.network.host.tcp_policy = None;
+    let program = scene.network.host.program(PYTHON).arg(source("programs/forking.py")).arg(PEER_IP).start();
+    program.await_line("forked");
+    let readers: Vec<_> = listener.incoming().take(16).map(Result::unwrap).collect();
+    for round in 1..=8 {
+        scene.exchange();
+        let stopped = Stopped::new(scene.thread("tasio-2"));
+        program.signal(rustix::process::Signal::USR1);
+        program.await_line(&format!("sent {round}"));
+        // The first thread has time to see that the child has gone.
+        std::thread::sleep(Duration::from_millis(100));
+        drop(stopped);
+        for mut reader in &readers {
+            reader.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+            reader.read_exact(&mut [0]).unwrap();
+        }
+    }
+}
+
+#[test]
 fn the_control_thread_keeps_off_the_cpu_of_the_active_worker() {
     let [first, second, ..] = cpus_of(None)[..] else { return crate::rig::skip("it needs two CPUs") };
     let Some(network) = crate::cores::linked(&format!("--cores {first},{second}")) else { return };

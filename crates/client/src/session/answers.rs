@@ -113,7 +113,8 @@ impl Session {
         }
     }
 
-    /// Sends a request. `sequel` is run with its answer, and must make no request.
+    /// Sends a request. `sequel` is run with its answer. It must make no request, and must not lock `commands`, which a
+    /// thread that forks holds as it reads answers.
     pub(super) fn send_request(
         &self,
         mut unanswered: Locked<'_>,

@@ -16,7 +16,7 @@ pub(crate) const BRIEF_WAIT: Duration = Duration::from_millis(100);
 pub(crate) const LONG_WAIT: Duration = Duration::from_secs(1);
 
 impl Session {
-    /// Sends a request. `sequel` is run when [`Self::collect_answers`] finds the answer, and must make no request.
+    /// Sends a request. `sequel` is run when [`Self::collect_answers`] finds the answer, as in [`Self::send_request`].
     pub(crate) fn ask(
         &self,
         request: &Request,

@@ -17,6 +17,7 @@ use tasio_queues::control::{Pairing, PeerPath, Refusal, Reply, Request, SocketNa
 use tasio_queues::system::coarse_now;
 use tasio_queues::{Change, Handle, SpliceEnd, SpliceMemory, Terms};
 
+use crate::handles::NO_SOCKET;
 use crate::session::{Answer, BRIEF_WAIT, LONG_WAIT};
 use crate::{Errno, Fallback, Session, lock};
 
@@ -65,7 +66,7 @@ pub(crate) struct Grant {
     pub(super) memory: SpliceMemory,
     pub(super) pairing: Pairing,
     pub(super) record: Record,
-    /// Its name in ready sets, and in kicks for the service.
+    /// Its name in ready sets. It is given one by [`Offer::answer`].
     pub(super) handle: Handle,
     /// If it is dropped before this is set, the peer is told not to wait.
     pub(super) is_in_use: bool,
@@ -75,9 +76,8 @@ impl Grant {
     fn new(record: Record, pairing: Pairing, file: Option<OwnedFd>) -> Result<Self, Fallback> {
         let memory =
             file.and_then(|file| SpliceMemory::open(file.as_fd()).ok()).ok_or(Fallback::EXHAUSTED)?;
-        let handle = record.session.reserve_handle().ok_or(Fallback::EXHAUSTED)?;
         GRANTS.fetch_add(1, Relaxed);
-        Ok(Self { memory, pairing, record, handle, is_in_use: false })
+        Ok(Self { memory, pairing, record, handle: NO_SOCKET, is_in_use: false })
     }
 
     #[inline]
@@ -107,7 +107,9 @@ impl Drop for Grant {
     fn drop(&mut self) {
         let session = &self.record.session;
         if !session.is_abandoned() {
-            session.free_handle(self.handle);
+            if self.handle != NO_SOCKET {
+                session.free_handle(self.handle);
+            }
             if !self.is_in_use {
                 self.memory.seal();
             }
@@ -179,7 +181,12 @@ impl Offer {
             return Some(Err(Fallback::NoService));
         }
         self.session.collect_answers(if may_wait { LONG_WAIT } else { Duration::ZERO });
-        lock(&self.answer).take()
+        let mut answer = lock(&self.answer).take()?;
+        if let Ok(Outcome::Granted(grant)) = &mut answer {
+            let Some(handle) = self.session.reserve_handle() else { return Some(Err(Fallback::EXHAUSTED)) };
+            grant.handle = handle;
+        }
+        Some(answer)
     }
 }
 

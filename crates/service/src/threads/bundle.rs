@@ -13,7 +13,7 @@ use tasio_dataplane::{FromShard, QueueId, Shard, ToShard};
 use tasio_nic::Queue;
 use tasio_queues::capture::FrameDirection;
 
-use super::kicks::{ClientChange, KickPoller};
+use super::kicks::{ClientChange, KickPoller, Slices};
 use crate::capture::Tap;
 use crate::channel::{Channel, ThreadWaker};
 use crate::event_source::EventSource;
@@ -74,11 +74,11 @@ impl Bundle {
 
     /// Takes what the first thread and the clients have for the shard. Returns true if there was anything.
     #[inline]
-    pub(super) fn take_orders(&mut self, waiters: &mut Waiters, now: Instant) -> bool {
+    pub(super) fn take_orders(&mut self, waiters: &mut Waiters, slices: &mut Slices, now: Instant) -> bool {
         while let Some(change) =
             (!self.channels.clients.is_empty()).then(|| self.channels.clients.pop()).flatten()
         {
-            self.kicks.handle_change(change, now);
+            self.kicks.handle_change(change, &mut self.shard, now);
         }
         let has_orders =
             self.channels.instructions.receive_all(|batch| self.shard.handle_messages(batch, waiters));
@@ -86,7 +86,7 @@ impl Bundle {
         if let Some(queue) = self.queue.as_mut().filter(|_| has_orders) {
             queue.flush();
         }
-        self.kicks.poll(&mut self.shard, now) || has_orders
+        self.kicks.poll(&mut self.shard, slices, now) || has_orders
     }
 
     /// Takes a burst of frames from its queue, and returns their number.

@@ -12,6 +12,9 @@ use tasio_queues::{ClientId, ContextMemory, KickSet};
 use crate::client::QUIET_AFTER;
 use crate::users::{KICK_TIME, Slice};
 
+/// What each user has had of a thread's time, over all of its shards.
+pub(super) type Slices = HashMap<u32, Slice>;
+
 /// What a shard knows of a client.
 #[derive(Clone)]
 pub(crate) struct Kicker {
@@ -46,8 +49,8 @@ pub(super) struct KickPoller {
     quiet: HashMap<ClientId, Kicker>,
     /// Each with the time of its last kick.
     polled: Vec<(Kicker, Instant)>,
-    /// Each user's slice, and number of clients.
-    users: HashMap<(u32, bool), (Slice, usize)>,
+    /// Each user's number of clients.
+    users: HashMap<(u32, bool), usize>,
 }
 
 impl KickPoller {
@@ -55,19 +58,21 @@ impl KickPoller {
         Self { queue, bell: 0, quiet: HashMap::default(), polled: Vec::new(), users: HashMap::default() }
     }
 
-    pub(super) fn handle_change(&mut self, change: ClientChange, now: Instant) {
+    pub(super) fn handle_change(&mut self, change: ClientChange, shard: &mut Shard, now: Instant) {
         match change {
             ClientChange::Add(client) => {
-                self.users.entry(client.user).or_insert((Slice::new(now), 0)).1 += 1;
+                *self.users.entry(client.user).or_default() += 1;
                 self.rest_or_poll(client, now);
             }
             ClientChange::Remove(id) => {
                 let polled =
                     self.polled.extract_if(.., |(client, _)| client.id == id).map(|(client, _)| client);
-                for Kicker { user, .. } in polled.chain(self.quiet.remove(&id)) {
-                    self.users.entry(user).and_modify(|(_, clients)| *clients -= 1);
+                for client in polled.chain(self.quiet.remove(&id)) {
+                    // Its sockets may live on in another process, with its last bytes still to be sent.
+                    shard.handle_kicks(client.kicks(self.queue));
+                    self.users.entry(client.user).and_modify(|clients| *clients -= 1);
                 }
-                self.users.retain(|_, &mut (_, clients)| clients != 0);
+                self.users.retain(|_, &mut clients| clients != 0);
             }
         }
     }
@@ -105,7 +110,7 @@ impl KickPoller {
 
     /// Gives the shard the polled clients' kicks. Returns true if there were any.
     #[inline]
-    pub(super) fn poll(&mut self, shard: &mut Shard, now: Instant) -> bool {
+    pub(super) fn poll(&mut self, shard: &mut Shard, slices: &mut Slices, now: Instant) -> bool {
         let has_rivals = self.users.len() > 1;
         let mut worked = false;
         let mut passed_over = None;
@@ -117,11 +122,11 @@ impl KickPoller {
             worked = true;
             *kicked_at = now;
             client.context.handoff.note_worker();
-            let (_, is_timed) = client.user;
-            match (is_timed && has_rivals).then(|| self.users.get_mut(&client.user)).flatten() {
+            let (user, is_timed) = client.user;
+            match (is_timed && has_rivals).then(|| slices.entry(user).or_insert(Slice::new(now))) {
                 None => _ = shard.handle_kicks(kicks),
-                Some((slice, _)) if slice.is_overrun(now) => passed_over = passed_over.or(Some(index)),
-                Some((slice, _)) => *slice = slice.after(now, KICK_TIME * shard.handle_kicks(kicks)),
+                Some(slice) if slice.is_overrun(now) => passed_over = passed_over.or(Some(index)),
+                Some(slice) => *slice = slice.after(now, KICK_TIME * shard.handle_kicks(kicks)),
             }
         }
         // Start where this pass stopped, so that all of a user's processes get a share of its time.

@@ -8,6 +8,7 @@ use tasio_dataplane::QueueId;
 
 use super::bell_of;
 use super::bundle::{self, Bundle};
+use super::kicks::Slices;
 use super::post::{Instruction, Load, News, Post};
 use super::steering::Steering;
 use crate::event_source::EventSource;
@@ -21,6 +22,7 @@ pub(super) struct WorkerThread {
     core: u8,
     io: WorkerIo,
     waiters: Waiters,
+    slices: Slices,
     post: Arc<Post>,
     /// By queue. Those that are missing are another thread's.
     bundles: Vec<Option<Box<Bundle>>>,
@@ -47,6 +49,7 @@ impl WorkerThread {
             forgot_waiters_at: io.now,
             io,
             waiters,
+            slices: Slices::default(),
             post,
             bundles: (0..queues).map(|_| None).collect(),
             steering,
@@ -159,7 +162,7 @@ impl Worker for WorkerThread {
             worked = true;
         }
         for bundle in self.bundles.iter_mut().flatten() {
-            worked |= bundle.take_orders(&mut self.waiters, self.io.now);
+            worked |= bundle.take_orders(&mut self.waiters, &mut self.slices, self.io.now);
         }
         let received = self.receive();
         self.io.note_burst(received);
@@ -218,6 +221,7 @@ impl Worker for WorkerThread {
             }
         }
         self.bundles.iter_mut().flatten().for_each(|bundle| bundle.kicks.stop_polling_quiet(now));
+        self.slices.retain(|_, slice| slice.is_overrun(now));
         if now - self.forgot_waiters_at >= WAITERS_KEPT {
             self.forgot_waiters_at = now;
             self.waiters.forget();

@@ -32,7 +32,7 @@ use crate::timers::Timer;
 
 /// The slow path. As the [`CoreDriver`] of the first thread, it is given what the flows cannot handle.
 pub struct SlowPath<H> {
-    /// The machine, the first core and the accounts.
+    /// The machine, the data plane and the accounts.
     pub env: Env<H>,
     registry: Registry,
     sockets: Sockets,
@@ -84,7 +84,7 @@ impl<H: Host> SlowPath<H> {
     }
 
     /// Does the work that the parts have left for each other, and takes the reports that orders have drawn
-    /// from the first core. Every input that can leave any ends with this.
+    /// from the first thread's flows. Every input that can leave any ends with this.
     fn run_deferred(&mut self) {
         self.tcp().follow_neighbours();
         while let Some(work) = self.env.deferred.pop_front() {
