@@ -92,7 +92,11 @@ fn guess(path: &Path) {
         // A cookie is only ever taken from a socket, so a new socket is the only guess that there is.
         assert!(bare.is_refused(Request::Adopt(handle), &[tcp_socket().as_fd()]));
         if ![1, 2].contains(&handle.0) {
-            for request in [Request::Info(handle), Request::Unlisten(handle), Request::Export(handle)] {
+            assert_eq!(
+                bare.call(Request::Info(handle), &[]).unwrap().0,
+                tasio_queues::control::Reply::Info(handle, None)
+            );
+            for request in [Request::Unlisten(handle), Request::Export(handle)] {
                 assert!(bare.is_refused(request, &[placeholder.as_fd()]), "{request:?}");
             }
         }
