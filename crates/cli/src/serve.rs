@@ -14,7 +14,7 @@ use tasio_service::{Config, Directive, Error, Guardian, Remote, Service};
 use tasio_watch::metrics;
 
 use crate::arguments::ServeArgs;
-use crate::{ignore_broken_pipes, log, reservation, succession};
+use crate::{ignore_broken_pipes, log, reservation, say, succession};
 
 /// How long a service that `tasio run` started stays once its last client has gone.
 const ON_DEMAND_LINGER: Duration = Duration::from_secs(3);
@@ -23,6 +23,7 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     let ServeArgs { config: file, flags, check, on_demand } = arguments;
     let config = Config::load(file.as_deref(), flags.clone())?;
     if check {
+        config.warnings().iter().for_each(|warning| say(format!("warning: {warning}")));
         let failure =
             |error: io::Error| Error::new("print the settings", error.kind(), "check where the output goes");
         return write!(io::stdout(), "{}", config.effective()).map_err(failure);
@@ -57,8 +58,10 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
         spawn("tasio-metrics", move || metrics::serve(&listener, socket)).map_err(failure)?;
     }
     let device = config.device.as_ref().map_or("no device".into(), ToString::to_string);
+    let warnings = config.warnings();
     let service =
         if on_demand { Service::start_on_demand(config, &socket) } else { Service::start(config, &socket) }?;
+    log_warnings(warnings);
     if let Err(error) = update_reservation(&socket) {
         tracing::warn!("cannot update {}: {error}", reservation::marker_of(&socket).display());
     }
@@ -70,6 +73,10 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
     tracing::info!("ready on {}, with {device}", socket.display());
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     service.run(orders, on_demand.then_some(ON_DEMAND_LINGER))
+}
+
+fn log_warnings(warnings: Vec<String>) {
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
@@ -86,7 +93,10 @@ fn follow(mut signals: Signals, remote: &Remote, file: Option<&Path>, flags: &Co
                 tracing::warn!("there is nothing to reload: --config names no regular file")
             }
             SIGHUP => match Config::load(file, flags.clone()) {
-                Ok(config) => remote.send(Directive::Reload(Box::new(config))),
+                Ok(config) => {
+                    log_warnings(config.warnings());
+                    remote.send(Directive::Reload(Box::new(config)));
+                }
                 Err(error) => tracing::error!("keeping the settings as they were: {error}"),
             },
             SIGTERM if !is_draining => {

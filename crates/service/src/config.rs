@@ -7,6 +7,7 @@ mod file;
 mod policy;
 mod scaling;
 mod values;
+mod warnings;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU8;
@@ -275,6 +276,7 @@ mod tests {
             ("\nxdp-mode = 'zerocopy'", "the nearest is `zero-copy`"),
             ("device = 'xdp:eth0'\nxdp-mode = 'zero-copy'", "--ip"),
             ("\nxdp-mode = 'driver'", "xdp:IFACE"),
+            ("\n[rule]\naction = 'deny'", "write [[rule]]"),
             ("\nlog = 'warning'", "the nearest is `warn`"),
             ("\nno-splice = 'ture'", "the nearest is `true`"),
             ("[[rule]]\naction = 'alow'", "the nearest is `allow`"),

@@ -24,6 +24,19 @@ fn served() -> Host {
 }
 
 #[test]
+fn a_check_warns_of_a_rule_that_can_never_match_and_still_prints_the_settings() {
+    let host = Host::without_network();
+    host.write("tasio.toml", "[[rule]]\naction = 'deny'\n[[rule]]\naction = 'allow'\nport = 80\n");
+    let outcome = host.tasio("serve --config tasio.toml --check").start().finish();
+    assert!(outcome.status.success() && outcome.stdout.contains("[[rule]]"));
+    assert!(
+        outcome.stderr.starts_with("tasio: warning: [[rule]] number 2 can never match"),
+        "{}",
+        outcome.stderr
+    );
+}
+
+#[test]
 fn a_mistake_gets_one_line_with_its_cause_and_remedy() {
     let host = Host::without_network();
     host.write("unknown.toml", "no-splice = true\ncolour = 1\n");

@@ -48,6 +48,10 @@ fn explain(message: &str) -> (String, String) {
                 format!("unknown key `{key}`: the nearest is `{}`", nearest(key, known.iter().copied()));
             (cause, format!("the keys there are {}", known.join(", ")))
         }
+        // No other key is a list of tables.
+        None if message == "invalid type: map, expected a sequence" => {
+            ("[rule] has single brackets".into(), "write [[rule]], once above each rule".into())
+        }
         None if message.starts_with("invalid value") || message.starts_with("missing") => {
             (message.into(), "`tasio serve --help` describes the keys".into())
         }
