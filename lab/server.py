@@ -104,10 +104,10 @@ class Server(Guest):
         assert blocks, f"{page} gives no steps in {language} under {heading}"
         return [textwrap.dedent(block) for block in blocks]
 
-    def start_redis(self, *drop_ins: str) -> None:
-        """Starts Debian's unit, after `systemctl edit` with each of these texts."""
-        self.write("/etc/systemd/system/redis-server.service.d/override.conf", "".join(drop_ins))
-        self.run("systemctl daemon-reload; systemctl restart redis-server")
+    def edit_redis(self, *settings: str) -> None:
+        """Does what `systemctl edit` does, with these settings for Debian's unit."""
+        self.write("/etc/systemd/system/redis-server.service.d/override.conf", "\n".join(["[Service]", *settings, ""]))
+        self.run("systemctl daemon-reload")
 
     def start(self, name: str, command: str) -> None:
         """Starts a command in the background, as the unit lab-NAME."""

@@ -1,6 +1,7 @@
 """docs/guide/operating.md, with Debian's own unit for Redis. The steps are read from the installed manual."""
 
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,11 +30,11 @@ def await_takeover_from_redis(server):
 
 @pytest.fixture
 def deployed(server):
-    advice, start = server.manual(*SECTION, "sh")
+    advice, start, enable, _ = server.manual(*SECTION, "sh")
     server.run(advice)
     server.write("/etc/tasio/tasio.toml", *server.manual(*SECTION, "toml"))
     server.run(start)
-    server.start_redis(*server.manual(*SECTION, "ini"))
+    server.run(enable)
     return server
 
 
@@ -42,6 +43,20 @@ def test_redis_is_served_through_the_device(deployed):
     assert "attached to eth0 in the driver mode" in deployed.run("tasio doctor")
     summary = deployed.run("runuser -u nobody -- tasio run --summary -- redis-benchmark -c 1 -n 2000 -t get -q")
     assert "accelerated 1 of" in summary
+
+
+def test_the_comparison_and_the_doctor_see_a_load_from_another_host(deployed):
+    command = ["redis-benchmark", "-h", address("eth0"), "-t", "get", "-c", "4", "-n", "1000000000", "--csv"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as load:
+        try:
+            eventually("connections are taken over", deployed.takeovers)
+            findings = deployed.run(deployed.manual(*SECTION, "sh")[-1])
+            assert load.poll() is None
+        finally:
+            load.kill()
+    assert "is accelerated: it is taken over through the device" in findings
+    assert "messages/s" in findings.split("redis-server (user ")[1] and "moved none" not in findings
+    assert not deployed.stat()["switched_off"] and deployed.takeovers() > 8
 
 
 def test_a_reload_takes_a_good_file_and_refuses_a_bad_one(deployed):

@@ -20,6 +20,24 @@ use tasio_service::{Config, WaitName};
 pub(crate) enum Command {
     /// Runs a program under tasio, starting a service if none answers
     Run(RunArgs),
+    /// Puts a systemd service under tasio, from its next start
+    ///
+    /// It writes a drop-in, which leaves the unit's commands and its sandbox as they are.
+    Enable(EnableArgs),
+    /// Removes what `tasio enable` wrote
+    Disable(DisableArgs),
+    /// Measures your programs with tasio off and on, under their live traffic
+    ///
+    /// It alternates the two in twelve slices. Programs notice nothing but the speed, and the switch is as before once
+    /// this has ended, in whatever way.
+    Compare {
+        /// How long to measure
+        #[arg(long, value_name = "N", default_value_t = 24, value_parser = clap::value_parser!(u64).range(1..=86_400))]
+        seconds: u64,
+        /// Prints one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Restores the appends that a crash left in a directory's log
     ///
     /// `tasio run --persist` does this first. It may be interrupted and run again.
@@ -61,13 +79,16 @@ pub(crate) enum Command {
     ///
     /// It fails for a user if root has switched everyone's off.
     On,
-    /// Says what this host allows, or whether a program can gain
+    /// Says what this host allows, whether a program can gain, or whether a process does
     ///
     /// It fails if it finds a problem. Without --attach it changes nothing.
     Doctor {
         /// Also attaches for a moment to the xdp device of this file, for which some drivers drop the link
         #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "/etc/tasio/tasio.toml", conflicts_with = "program")]
         attach: Option<PathBuf>,
+        /// Looks at a running process and each of its connections, in place of the host
+        #[arg(long, value_parser = clap::value_parser!(i32).range(1..), conflicts_with_all = ["attach", "program"])]
+        pid: Option<i32>,
         /// The program to look at, in place of the host
         #[arg(value_hint = ValueHint::CommandName)]
         program: Option<OsString>,
@@ -83,6 +104,27 @@ pub(crate) enum Command {
     /// The helper of `tasio run --summary`
     #[command(hide = true)]
     Summarize(SummarizeArgs),
+}
+
+#[derive(Args)]
+pub(crate) struct EnableArgs {
+    /// The service, such as redis-server, postgresql or app@.service
+    pub(crate) unit: String,
+    /// Also skips large copies, and grants the unit userfaultfd for that
+    #[arg(long)]
+    pub(crate) zio: bool,
+    /// Prints the drop-in, and changes nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct DisableArgs {
+    /// The service, as it was given to `tasio enable`
+    pub(crate) unit: String,
+    /// Prints what would be removed, and changes nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
 }
 
 #[derive(Args)]
@@ -186,7 +228,7 @@ pub(crate) struct ServeArgs {
     pub(crate) config: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) flags: Config,
-    /// Prints the settings that would be in effect, and exits
+    /// Prints the settings that would be in effect, warns of any that cannot work, and exits
     #[arg(long)]
     pub(crate) check: bool,
     /// How `tasio run` starts a service: it exits once it is unused.

@@ -1,5 +1,6 @@
 //! Where the two preloaded libraries are: beside the command, or unpacked from it.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
@@ -24,8 +25,16 @@ const BUNDLE: &[(&str, &[u8])] = &[
 const BUNDLE: &[(&str, &[u8])] = &[];
 
 /// What divides the entries of `LD_PRELOAD`.
-pub(crate) fn is_separator(byte: &u8) -> bool {
+fn is_separator(byte: &u8) -> bool {
     b": ".contains(byte)
+}
+
+/// An `LD_PRELOAD` of our libraries, then those that were preloaded already, less any of ours.
+pub(crate) fn ahead_of(ours: &[PathBuf], existing: &OsStr) -> OsString {
+    let others = existing.as_bytes().split(is_separator).map(|entry| Path::new(OsStr::from_bytes(entry)));
+    let others = others.filter(|path| path.file_name().is_some_and(|name| name != ZIO && name != SOCKETS));
+    let all = ours.iter().map(PathBuf::as_path).chain(others);
+    Vec::from_iter(all.map(Path::as_os_str)).join(OsStr::new(":"))
 }
 
 fn can_be_preloaded(path: &Path) -> bool {

@@ -23,6 +23,7 @@ mod stream;
 mod succession;
 mod summary;
 mod switch;
+mod units;
 mod watch;
 
 use std::ffi::c_int;
@@ -46,7 +47,12 @@ fn execute(command: Command) -> c_int {
             return status;
         }
         Command::Recover { directory } => return recover::claim(&directory).map_err(say).is_err().into(),
-        Command::Doctor { attach, program } => return doctor::examine(attach.as_deref(), program.as_deref()),
+        Command::Doctor { attach, pid, program } => {
+            return doctor::examine(attach.as_deref(), pid, program.as_deref());
+        }
+        Command::Enable(arguments) => units::enable(&arguments),
+        Command::Disable(arguments) => units::disable(&arguments),
+        Command::Compare { seconds, json } => switch::compare(seconds, json),
         Command::Summarize(arguments) => return summary::follow(&arguments).is_err().into(),
         Command::Serve(arguments) => serve::serve(*arguments),
         Command::Stream(arguments) => return stream::stream(arguments).map_err(say).is_err().into(),

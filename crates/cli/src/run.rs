@@ -16,7 +16,7 @@ use tasio_spin::WaitPolicy;
 use tasio_summary::Topics;
 
 use crate::arguments::{RunArgs, TcpPolicy, ZioPolicy};
-use crate::libraries::{self, SOCKETS, ZIO, is_separator};
+use crate::libraries::{self, SOCKETS, ZIO};
 use crate::preload_check::{ElfProgram, locate};
 use crate::{autostart, daemon, recover, sandbox, say, summary};
 
@@ -120,13 +120,8 @@ fn set(variable: impl AsRef<OsStr>, value: impl AsRef<OsStr>) {
     unsafe { std::env::set_var(variable, value) };
 }
 
-/// Preloads our libraries, then those that were preloaded already, less any of ours from an outer `tasio run`.
 fn preload(ours: &[PathBuf]) {
-    let existing = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-    let others = existing.as_bytes().split(is_separator).map(|entry| Path::new(OsStr::from_bytes(entry)));
-    let others = others.filter(|path| path.file_name().is_some_and(|name| name != ZIO && name != SOCKETS));
-    let all = ours.iter().map(PathBuf::as_path).chain(others);
-    set("LD_PRELOAD", Vec::from_iter(all.map(Path::as_os_str)).join(OsStr::new(":")));
+    set("LD_PRELOAD", libraries::ahead_of(ours, &std::env::var_os("LD_PRELOAD").unwrap_or_default()));
 }
 
 /// Checks that the report can be written, and returns a path that holds wherever the program goes.

@@ -51,6 +51,9 @@ pub trait Adapter: Sync {
         Ok(Box::new(fd))
     }
 
+    /// Shows the service what the process counts about its connections, in the context of a session that is opening.
+    fn share_stats(&self, _context: &tasio_queues::ContextMemory, _file: std::os::fd::BorrowedFd<'_>) {}
+
     /// Whether the program would not miss the descriptors that opening a session takes.
     fn has_room_for_session(&self) -> bool {
         true

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use tasio_queues::control::{Refusal, Traffic};
+use tasio_queues::stats::{Cause, OptionName};
 use tasio_queues::{Stage, Terms};
 
 use crate::budget::{Budget, FREEZES, SPLICES};
@@ -26,7 +27,8 @@ const BYTES_PER_CALL: usize = 64 << 10;
 const CALLS_TO_VERIFY: u64 = 8;
 /// The most calls between two reviews.
 const MAX_GAP: u64 = 1024;
-/// The same while the peer may join at any moment. It then waits for this end for only a few hundred calls of its own.
+/// The same while the peer may join at any moment. It then waits for this end for only a few hundred calls of its own. This
+/// holds under `tasio off` too, so that `tasio on` soon takes effect.
 const MAX_GAP_WITH_A_GRANT: u64 = 32;
 /// A splice that ends before it has moved this many bytes doubles the wait for the next, up to the limit.
 const BYTES_OF_A_GOOD_SPLICE: u64 = 16 << 10;
@@ -112,15 +114,15 @@ pub struct Candidate {
 
 impl Client {
     /// Starts following a connection that the kernel has opened, for this `reason`. If it can never be spliced, it is
-    /// only counted.
-    pub fn follow(&self, opener: Opener, reason: Fallback) -> Option<Arc<Candidate>> {
+    /// only counted, and the error says why.
+    pub fn follow(&self, opener: Opener, reason: Fallback) -> Result<Arc<Candidate>, Fallback> {
         let reason = self.shut_out().unwrap_or(reason);
         if reason.is_final() {
             self.count_fallback(reason);
-            return None;
+            return Err(reason);
         }
         let reason = if reason == Fallback::OtherNamespace { Fallback::ShortLived } else { reason };
-        Some(Candidate::new(self, Holders::new(opener), self.counts.open_tally(reason)))
+        Ok(Candidate::new(self, Holders::new(opener), self.counts.open_tally(reason)))
     }
 
     /// Starts following a connection that has come by `exec` or `SCM_RIGHTS`, if all its holders so far had the client.
@@ -169,6 +171,11 @@ impl Candidate {
     /// Notes one `poll` or `select`. Each step needs a new one, since a program may poll once and then wait elsewhere.
     pub fn note_poll(&self) {
         self.has_polled.store(true, Relaxed);
+    }
+
+    /// The last reason for which the kernel has the connection.
+    pub fn cause(&self) -> Cause {
+        self.tally.latest()
     }
 
     /// Whether it is time for [`Self::review`].
@@ -311,7 +318,8 @@ impl Candidate {
             if self.is_forbidden() { Ok(Review::Never) } else { self.advance(client, socket, &mut plan) };
         // The gap grows with the time that this step has taken, so that a step which never ends costs little.
         let awaits_peer = matches!(&plan.step, Step::Granted(grant) if !grant.is_on_device());
-        let most = if awaits_peer && outcome.is_ok() { MAX_GAP_WITH_A_GRANT } else { MAX_GAP };
+        let is_off = outcome == Err(Fallback::Refused(Refusal::Off));
+        let most = if awaits_peer && outcome.is_ok() || is_off { MAX_GAP_WITH_A_GRANT } else { MAX_GAP };
         let gap = ((calls - plan.since.min(calls)) / 4).clamp(1, most);
         self.next_review.fetch_max(calls + gap, Relaxed);
         let review = outcome.unwrap_or_else(|reason| {
@@ -389,11 +397,12 @@ impl Candidate {
             return Ok(Review::Wait);
         }
         grant.end().reach(Stage::JOINED);
-        let is_active = self.holders.opener == Opener::Active;
-        client.counts.move_tally(
-            &self.tally,
-            if is_active { Fallback::Refused(Refusal::NoListener) } else { Fallback::PeerOnKernel },
-        );
+        let absence = match self.holders.opener {
+            _ if grant.is_out_of_reach() => Fallback::OtherUser,
+            Opener::Active => Fallback::Refused(Refusal::NoListener),
+            Opener::Passive => Fallback::PeerOnKernel,
+        };
+        client.counts.move_tally(&self.tally, absence);
         let is_wanted = client.is_eager() || grant.peer().has(Stage::JOINED);
         Ok(if is_wanted && self.verify(client, socket, plan)? { Review::Ready } else { Review::Wait })
     }
@@ -460,8 +469,10 @@ impl Candidate {
         let flags = fcntl_getfl(socket).unwrap_or(OFlags::ASYNC);
         if unseen != plan.unseen {
             Err(Fallback::Bypassed)
-        } else if flags.contains(OFlags::ASYNC) || !options::suit_splice(socket) {
-            Err(Fallback::SocketOption)
+        } else if flags.contains(OFlags::ASYNC) {
+            Err(Fallback::SocketOption(OptionName::ASYNC))
+        } else if let Some(option) = options::unfit_for_splice(socket) {
+            Err(Fallback::SocketOption(option))
         } else {
             match client.hidden_rings(self.urgency(plan)) {
                 RingSearch::Postponed => Ok(false),

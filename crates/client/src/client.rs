@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use tasio_control::{discovery, lease};
 use tasio_queues::Terms;
 use tasio_queues::control::{Audience, Refusal, Request};
+use tasio_queues::stats::REASONS;
 use tasio_spin::WaitPolicy;
 
 use crate::attachment::RETRY;
@@ -338,21 +339,21 @@ impl Client {
 
     /// Counts a connection that is left to the kernel, both here and for the service.
     pub fn count_fallback(&self, reason: Fallback) {
-        self.counts.add_fallback(reason);
+        self.counts.add_fallback(reason.cause());
         // The service counts its own refusals.
         if !matches!(reason, Fallback::Refused(_)) {
-            self.count_for_service(reason);
+            self.count_for_service(reason.name());
         }
     }
 
     /// Tells the service why a connection that is closing was never spliced, if it was not.
     pub(crate) fn close_tally(&self, tally: &Tally) {
-        if let Some(reason) = self.counts.close_tally(tally) {
-            self.count_for_service(reason);
+        if let Some(index) = self.counts.close_tally(tally) {
+            self.count_for_service(REASONS[index]);
         }
     }
 
-    fn count_for_service(&self, reason: Fallback) {
+    fn count_for_service(&self, reason: &str) {
         // The caller may be a signal handler, whose thread has the lock.
         if let Ok(State::Open(session)) = self.state.try_lock().as_deref() {
             session.count_fallback(reason);

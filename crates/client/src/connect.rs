@@ -4,11 +4,12 @@
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use tasio_queues::control::Refusal;
+use tasio_queues::stats::OptionName;
 use tasio_queues::{SocketOption, SocketOptions, Terms};
 
 use crate::{Caller, Client, Connection, Errno, Fallback, Session};
@@ -18,8 +19,8 @@ use crate::{Caller, Client, Connection, Errno, Fallback, Session};
 pub struct Unconnected {
     /// The options that its connection or listener will start with.
     pub options: SocketOptions,
-    /// Whether it has an option that tasio cannot carry out.
-    pub has_unsupported_option: AtomicBool,
+    /// The bits of an option of its that tasio cannot carry out, or zero.
+    unsupported_option: AtomicU32,
     /// Whether a fork has given it to another process too.
     pub is_shared: AtomicBool,
 }
@@ -34,15 +35,26 @@ impl Unconnected {
 
     /// A copy of this socket, for a forked child or for the listener that it becomes.
     pub fn inherit(&self) -> Self {
-        let has_unsupported_option = self.has_unsupported_option.load(Relaxed).into();
-        Self { has_unsupported_option, is_shared: true.into(), ..Self::with_options(&self.options) }
+        let unsupported_option = self.unsupported_option.load(Relaxed).into();
+        Self { unsupported_option, is_shared: true.into(), ..Self::with_options(&self.options) }
+    }
+
+    /// Notes an option that tasio cannot carry out.
+    pub fn note_unsupported_option(&self, option: OptionName) {
+        self.unsupported_option.store(option.bits(), Relaxed);
+    }
+
+    pub(crate) fn refusal(&self) -> Option<Fallback> {
+        OptionName::from_bits(self.unsupported_option.load(Relaxed)).map(Fallback::SocketOption)
     }
 
     fn check_supported(&self, to: SocketAddr) -> Result<(), Fallback> {
         let is_wrong_family =
             to.ip().to_canonical().is_ipv4() && self.options.enabled(SocketOption::Ipv6Only).is_some();
-        if self.has_unsupported_option.load(Relaxed) || is_wrong_family {
-            Err(Fallback::SocketOption)
+        if let Some(refusal) = self.refusal() {
+            Err(refusal)
+        } else if is_wrong_family {
+            Err(Fallback::SocketOption(OptionName::of(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY)))
         } else if self.is_shared.load(Relaxed) {
             Err(Fallback::SharedSocket)
         } else {

@@ -1,9 +1,11 @@
 //! Why a connection is left to the kernel, and how often each reason has applied.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use tasio_queues::control::Refusal;
+use tasio_queues::stats::{Cause, OptionName, REASONS};
 
 /// Why a connection is not accelerated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +17,7 @@ pub enum Fallback {
     /// The socket is in a network namespace that the service opens no connection in, or cannot look into.
     OtherNamespace,
     /// The socket has an option that tasio cannot carry out.
-    SocketOption,
+    SocketOption(OptionName),
     /// Another process holds the unconnected socket too, and would not see it connect.
     SharedSocket,
     /// The process has an io_uring.
@@ -26,6 +28,10 @@ pub enum Fallback {
     MemoryLimit,
     /// The connection was accepted from the kernel's listener.
     PeerOnKernel,
+    /// Its other end is another user's, who cannot use this service.
+    OtherUser,
+    /// It was spliced, and has gone back to the kernel for none of the other reasons.
+    GivenBack,
     /// The connection has not been used enough to be worth splicing.
     ShortLived,
     /// Another process holds the connection too.
@@ -44,28 +50,6 @@ impl Fallback {
     /// This process has run out of descriptors, addresses or handles.
     pub const EXHAUSTED: Self = Self::Refused(Refusal::Exhausted);
 
-    /// One reason for each name.
-    const COUNTED: [Self; 18] = [
-        Self::Refused(Refusal::Off),
-        Self::ShortLived,
-        Self::Bypassed,
-        Self::OtherRelease,
-        Self::Refused(Refusal::NoListener),
-        Self::Refused(Refusal::NoRoute),
-        Self::Refused(Refusal::Backlog),
-        Self::Refused(Refusal::Exhausted),
-        Self::Refused(Refusal::Unsuitable),
-        Self::Refused(Refusal::Draining),
-        Self::NoService,
-        Self::OtherNamespace,
-        Self::SocketOption,
-        Self::SharedSocket,
-        Self::IoUring,
-        Self::Sandbox,
-        Self::MemoryLimit,
-        Self::PeerOnKernel,
-    ];
-
     /// Whether a connection that was left to the kernel for this reason, as it opened, can never be spliced.
     pub(crate) fn is_final(self) -> bool {
         match self {
@@ -82,7 +66,7 @@ impl Fallback {
             self,
             Self::Refused(Refusal::NoRoute)
                 | Self::OtherNamespace
-                | Self::SocketOption
+                | Self::SocketOption(_)
                 | Self::SharedSocket
                 | Self::Sandbox
                 | Self::MemoryLimit
@@ -90,8 +74,10 @@ impl Fallback {
         )
     }
 
-    fn index(self) -> usize {
-        Self::COUNTED.iter().position(|counted| counted.name() == self.name()).unwrap_or(0)
+    /// Its form in the [statistics](tasio_queues::stats).
+    pub fn cause(self) -> Cause {
+        let cause = Cause::named(self.name());
+        if let Self::SocketOption(option) = self { cause.with_option(option) } else { cause }
     }
 
     /// The reason's stable name in counters.
@@ -101,7 +87,7 @@ impl Fallback {
             Self::Refused(refusal) => refusal.name(),
             Self::Unmapped => Refusal::Exhausted.name(),
             Self::OtherNamespace => "other_namespace",
-            Self::SocketOption => "socket_option",
+            Self::SocketOption(_) => "socket_option",
             Self::SharedSocket | Self::HeldElsewhere => "shared_socket",
             Self::ShortLived => "short_lived",
             Self::Bypassed | Self::WaitsElsewhere => "bypassed",
@@ -110,6 +96,8 @@ impl Fallback {
             Self::Sandbox => "sandbox",
             Self::MemoryLimit => "memory_limit",
             Self::PeerOnKernel => "peer_on_kernel",
+            Self::OtherUser => "other_user",
+            Self::GivenBack => "given_back",
         }
     }
 }
@@ -122,13 +110,28 @@ pub(crate) struct Tally {
     is_accelerated: AtomicBool,
     /// The value of [`Counts::resets`] when it was counted.
     resets: u64,
+    /// The last [`Cause`], whether or not that is counted.
+    latest: AtomicU64,
+}
+
+impl Tally {
+    pub(crate) fn latest(&self) -> Cause {
+        Cause(self.latest.load(Relaxed))
+    }
+
+    pub(crate) fn note(&self, cause: Cause) {
+        self.latest.store(cause.0, Relaxed);
+    }
 }
 
 /// How many of a process's connections have taken each path.
 pub struct Counts {
     accelerated: AtomicU64,
-    fallbacks: [AtomicU64; Fallback::COUNTED.len()],
+    fallbacks: [AtomicU64; REASONS.len()],
+    refused_option: AtomicU32,
     resets: AtomicU64,
+    /// It is called after each change.
+    pub on_change: OnceLock<fn()>,
 }
 
 impl Counts {
@@ -136,7 +139,9 @@ impl Counts {
         Self {
             accelerated: AtomicU64::new(0),
             fallbacks: [const { AtomicU64::new(0) }; _],
+            refused_option: AtomicU32::new(0),
             resets: AtomicU64::new(0),
+            on_change: OnceLock::new(),
         }
     }
 
@@ -148,58 +153,71 @@ impl Counts {
     /// The name and count of each reason that has applied.
     pub fn fallbacks(&self) -> impl Iterator<Item = (&'static str, u64)> + Clone + use<> {
         let counts = self.fallbacks.each_ref().map(|count| count.load(Relaxed));
-        Fallback::COUNTED.map(Fallback::name).into_iter().zip(counts).filter(|&(_, count)| count != 0)
+        REASONS.into_iter().zip(counts).filter(|&(_, count)| count != 0)
+    }
+
+    /// The last option for which a connection was left to the kernel.
+    pub fn refused_option(&self) -> Option<OptionName> {
+        OptionName::from_bits(self.refused_option.load(Relaxed))
     }
 
     /// Starts again from zero, as a forked child does.
     pub fn reset(&self) {
         self.resets.fetch_add(1, Relaxed);
+        self.refused_option.store(0, Relaxed);
         for count in self.fallbacks.iter().chain([&self.accelerated]) {
             count.store(0, Relaxed);
         }
     }
 
-    pub(crate) fn add_accelerated(&self) {
-        self.accelerated.fetch_add(1, Relaxed);
+    fn add(&self, count: &AtomicU64) {
+        count.fetch_add(1, Relaxed);
+        self.on_change.get().inspect(|hook| hook());
     }
 
-    pub(crate) fn add_fallback(&self, reason: Fallback) {
-        self.fallbacks[reason.index()].fetch_add(1, Relaxed);
+    pub(crate) fn add_accelerated(&self) {
+        self.add(&self.accelerated);
+    }
+
+    pub(crate) fn add_fallback(&self, cause: Cause) {
+        cause.option().inspect(|option| self.refused_option.store(option.bits(), Relaxed));
+        self.add(&self.fallbacks[cause.index()]);
     }
 
     pub(crate) fn open_tally(&self, reason: Fallback) -> Tally {
-        self.add_fallback(reason);
+        let cause = reason.cause();
+        self.add_fallback(cause);
         Tally {
-            reason: (reason.index() + 1).into(),
+            reason: (cause.index() + 1).into(),
             is_accelerated: false.into(),
             resets: self.resets.load(Relaxed),
+            latest: cause.0.into(),
         }
     }
 
-    /// Takes a tally's reason, unless another process has counted that.
-    fn take_reason(&self, tally: &Tally) -> Option<usize> {
+    /// Keeps a tally from changing, and gives the index of its last reason, unless another process has counted that.
+    pub(crate) fn close_tally(&self, tally: &Tally) -> Option<usize> {
         tally.reason.swap(0, Relaxed).checked_sub(1).filter(|_| tally.resets == self.resets.load(Relaxed))
     }
 
     pub(crate) fn move_tally(&self, tally: &Tally, reason: Fallback) {
-        if let Some(before) = self.take_reason(tally) {
+        let cause = reason.cause();
+        tally.note(cause);
+        if tally.reason.load(Relaxed) != cause.index() + 1
+            && let Some(before) = self.close_tally(tally)
+        {
             self.fallbacks[before].fetch_sub(1, Relaxed);
-            self.add_fallback(reason);
-            tally.reason.store(reason.index() + 1, Relaxed);
+            self.add_fallback(cause);
+            tally.reason.store(cause.index() + 1, Relaxed);
         }
     }
 
     pub(crate) fn accelerate_tally(&self, tally: &Tally) {
         if !tally.is_accelerated.swap(true, Relaxed) {
-            self.add_accelerated();
-            if let Some(before) = self.take_reason(tally) {
+            if let Some(before) = self.close_tally(tally) {
                 self.fallbacks[before].fetch_sub(1, Relaxed);
             }
+            self.add_accelerated();
         }
-    }
-
-    /// Keeps a tally from changing, and gives its last reason.
-    pub(crate) fn close_tally(&self, tally: &Tally) -> Option<Fallback> {
-        self.take_reason(tally).map(|index| Fallback::COUNTED[index])
     }
 }

@@ -75,6 +75,7 @@ pub use session::Session;
 pub use splice::{Feed, ReadFlags, Room, Splice, sweep};
 pub use tasio_queues::ReadMode;
 pub use tasio_queues::control::Audience;
+pub use tasio_queues::stats::OptionName;
 pub use tasio_queues::system::coarse_now;
 pub use wait::{BUSY_KERNEL_GAP, Caller, SPINNING_KERNEL_GAP, TICK, UNWATCHED_TICK, Uninterrupted, Wait};
 pub use waiter::Waiter;

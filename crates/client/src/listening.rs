@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tasio_queues::control::Request;
+use tasio_queues::stats::OptionName;
 use tasio_queues::{Handle, SocketOption};
 
 use crate::attachment::RETRY;
@@ -68,9 +69,9 @@ impl Listening {
     }
 
     /// Sends new connections to the kernel's listener. Those that wait can still be accepted.
-    pub fn note_unsupported_option(&self) {
+    pub fn note_unsupported_option(&self, option: OptionName) {
         let accelerated = lock(&self.accelerated);
-        self.settings.has_unsupported_option.store(true, Relaxed);
+        self.settings.note_unsupported_option(option);
         if let Accelerated::Yes(listener) = &*accelerated {
             listener.set_accepting(false);
         }
@@ -78,8 +79,7 @@ impl Listening {
 
     /// Why this socket takes no accelerated connection, whatever the service would say.
     fn unsupported(&self, client: &Client) -> Option<Fallback> {
-        let has_option = self.settings.has_unsupported_option.load(Relaxed);
-        client.disabled().or(has_option.then_some(Fallback::SocketOption))
+        client.disabled().or(self.settings.refusal())
     }
 
     /// Whether the service that was last asked takes no connections for listeners.
@@ -150,14 +150,17 @@ impl Listening {
     }
 
     /// [Follows](Client::follow) a connection that has been accepted from the kernel's queue.
-    pub fn follow_accepted(&self, client: &Client, socket: BorrowedFd<'_>) -> Option<Arc<Candidate>> {
+    pub fn follow_accepted(
+        &self,
+        client: &Client,
+        socket: BorrowedFd<'_>,
+    ) -> Result<Arc<Candidate>, Fallback> {
         let reason = match self.current(client, socket) {
-            _ if self.settings.has_unsupported_option.load(Relaxed) => Fallback::SocketOption,
             Ok(_) => Fallback::PeerOnKernel,
             Err(Fallback::Refused(_)) => Fallback::EXHAUSTED,
             Err(reason) => reason,
         };
-        client.follow(Opener::Passive, reason)
+        client.follow(Opener::Passive, self.settings.refusal().unwrap_or(reason))
     }
 
     /// Follows a second `listen`, which may have changed the kernel socket's backlog.

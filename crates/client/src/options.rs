@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
+use tasio_queues::stats::OptionName;
 use tasio_queues::{SocketOption, SocketOptions};
 use zerocopy::IntoBytes;
 
@@ -102,9 +103,9 @@ pub fn is_read_at_freeze(level: c_int, name: c_int) -> bool {
     !UNREAD.contains(&(level, name))
 }
 
-/// Whether a kernel connection has none of the options that change what its calls give. It may have them from its
-/// listener, or from another process.
-pub(crate) fn suit_splice(socket: BorrowedFd<'_>) -> bool {
+/// An option of a kernel connection that changes what its calls give. It may have that from its listener, or from another
+/// process.
+pub(crate) fn unfit_for_splice(socket: BorrowedFd<'_>) -> Option<OptionName> {
     const SO_PEEK_OFF: c_int = 42;
     const SO_MAX_PACING_RATE: c_int = 47;
     const USUAL: [(c_int, c_int, c_int); 8] = [
@@ -122,9 +123,13 @@ pub(crate) fn suit_splice(socket: BorrowedFd<'_>) -> bool {
     // These two give the length of what is attached.
     let is_attached =
         |level, name, room: &mut [u8]| kernel::option(socket, level, name, room).is_ok_and(|len| len != 0);
-    USUAL.into_iter().all(is_usual)
-        && !is_attached(IPPROTO_TCP, libc::TCP_ULP, &mut [0; 16])
-        && !is_attached(SOL_SOCKET, libc::SO_GET_FILTER, &mut [])
+    let attached =
+        |level, name, room: &mut [u8]| is_attached(level, name, room).then(|| OptionName::of(level, name));
+    let unusual = USUAL.into_iter().find(|&option| !is_usual(option));
+    unusual
+        .map(|(level, name, _)| OptionName::of(level, name))
+        .or_else(|| attached(IPPROTO_TCP, libc::TCP_ULP, &mut [0; 16]))
+        .or_else(|| attached(SOL_SOCKET, libc::SO_GET_FILTER, &mut []))
 }
 
 /// A mirrored option's value as the kernel has it, after its own rounding and doubling.

@@ -82,10 +82,12 @@ impl Session {
         handles: HandleTable,
         answer: (Reply, ReceivedFds),
     ) -> Option<Arc<Self>> {
-        let (Reply::Opened(id, namespace, count @ 1..), [Some(context), bells @ ..]) = answer else {
+        let (Reply::Opened(id, namespace, count @ 1..), [Some(file), bells @ ..]) = answer else {
             return None;
         };
-        let context = ContextMemory::open(context.as_fd()).ok()?;
+        let context = ContextMemory::open(file.as_fd()).ok()?;
+        attachment.adapter.share_stats(&context, file.as_fd());
+        drop(file);
         let keep = |bell: Option<_>| attachment.adapter.keep(bell?).ok();
         let bells = bells.into_iter().take(count.into()).map(keep).collect::<Option<_>>()?;
         Some(Arc::new_cyclic(|this| Self {
@@ -189,9 +191,9 @@ impl Session {
     }
 
     /// Counts a connection that was left to the kernel, which the service has not counted itself.
-    pub(crate) fn count_fallback(&self, reason: Fallback) {
+    pub(crate) fn count_fallback(&self, reason: &str) {
         if self.is_alive()
-            && let Some(index) = Context::FALLBACKS.iter().position(|&name| name == reason.name())
+            && let Some(index) = Context::FALLBACKS.iter().position(|&name| name == reason)
         {
             self.context.fallbacks[index].fetch_add(1, Relaxed);
         }

@@ -10,6 +10,9 @@ use tasio_queues::ABI_VERSION;
 /// The variable that names the control socket, for every command and library.
 pub const SOCKET_VARIABLE: &str = "TASIO_SOCKET";
 
+/// The variable that `tasio enable` sets, to keep the libraries and the socket in programs whose environment is cleared.
+pub const FOLLOW_VARIABLE: &str = "TASIO_FOLLOW_EXEC";
+
 /// The socket of a service that serves the whole machine.
 pub const SYSTEM_SOCKET: &str = "/run/tasio/tasio.sock";
 

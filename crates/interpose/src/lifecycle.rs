@@ -115,6 +115,7 @@ pub fn start(library: fn(), section: Section) {
         if is_active(section) {
             library();
         }
+        report::refresh();
     });
 }
 

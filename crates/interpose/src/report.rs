@@ -70,10 +70,16 @@ const SECTION_CAPACITY: usize = 960;
 pub struct Fields {
     len: usize,
     limit: usize,
+    is_final: bool,
     bytes: [u8; CAPACITY],
 }
 
 impl Fields {
+    /// Whether the process is exiting. If not, the writer has been called by [`refresh`], from anywhere in either library.
+    pub fn is_final(&self) -> bool {
+        self.is_final
+    }
+
     /// Adds a number.
     pub fn number(&mut self, key: &str, value: u64) -> &mut Self {
         self.field(key, |line| write!(line, "{value}"))
@@ -126,16 +132,19 @@ impl Text<'_> {
 
 impl Write for Text<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        let Fields { len, limit, bytes } = self.0;
+        let Fields { len, limit, bytes, .. } = self.0;
         bytes[..*limit].get_mut(*len..*len + text.len()).ok_or(fmt::Error)?.copy_from_slice(text.as_bytes());
         *len += text.len();
         Ok(())
     }
 }
 
-fn compose(writers: [Option<Writer>; 2]) -> Fields {
-    let mut line = Fields { len: 1, limit: CAPACITY, bytes: [b'{'; CAPACITY] };
+fn compose(writers: [Option<Writer>; 2], is_final: bool) -> Fields {
+    let mut line = Fields { len: 1, limit: CAPACITY, is_final, bytes: [b'{'; CAPACITY] };
     line.number("pid", crate::lifecycle::pid().cast_unsigned().into());
+    if !is_final {
+        line.number("running", 1);
+    }
     for ((section, name, counters), writer) in SECTIONS.into_iter().zip(writers) {
         line.limit = line.len + SECTION_CAPACITY;
         line.object(name, |fields| match writer {
@@ -177,17 +186,37 @@ pub(crate) fn reset() {
     SHARED.report.written.store(false, SeqCst);
 }
 
+fn writers() -> [Option<Writer>; 2] {
+    // SAFETY: `register` stores only `Writer`s, and null is `None`.
+    SHARED
+        .report
+        .writers
+        .each_ref()
+        .map(|stored| unsafe { std::mem::transmute::<*mut (), Option<Writer>>(stored.load(SeqCst)) })
+}
+
+/// Says that the figures have changed. Under `tasio run --summary` they go to the helper, in case a signal ends the process.
+#[inline]
+pub fn refresh() {
+    #[cold]
+    fn send(state: &State) {
+        if !state.written.load(SeqCst) && crate::summary::is_interim_due() && !crate::borrows_memory() {
+            let line = compose(writers(), false);
+            state.summary.send_interim(&line.bytes[..line.len]);
+        }
+    }
+    if SHARED.report.summary.takes_interims() {
+        send(&SHARED.report);
+    }
+}
+
 pub(crate) fn write() {
     let state = &SHARED.report;
     let path = state.path.load(SeqCst);
     if path.is_null() && !state.summary.is_wanted() || state.written.swap(true, SeqCst) {
         return;
     }
-    // SAFETY: `register` stores only `Writer`s, and null is `None`.
-    let writer = |stored: &AtomicPtr<()>| unsafe {
-        std::mem::transmute::<*mut (), Option<Writer>>(stored.load(SeqCst))
-    };
-    let line = compose(state.writers.each_ref().map(writer));
+    let line = compose(writers(), true);
     let line = &line.bytes[..line.len];
     // SAFETY: `open` leaked this C string.
     let reopen = || unsafe { path.as_ref().map(|path| CStr::from_ptr(path)) }.and_then(open_for_append);
@@ -208,7 +237,7 @@ mod tests {
     use super::*;
 
     fn parsed(writers: [Option<Writer>; 2]) -> Value {
-        let line = compose(writers);
+        let line = compose(writers, true);
         serde_json::from_slice(&line.bytes[..line.len]).unwrap()
     }
 

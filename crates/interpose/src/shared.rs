@@ -23,7 +23,7 @@ pub(crate) struct Shared {
 crate::sparse! {
     /// Every library exports this symbol and reaches it through its global offset table, so all use the
     /// copy in the library that was loaded first.
-    #[unsafe(export_name = "tasio_shared_state_v5")]
+    #[unsafe(export_name = "tasio_shared_state_v6")]
     // SAFETY: the type is `FromZeros`, whose own constructor is not `const`.
     pub(crate) static SHARED: Shared = unsafe { std::mem::zeroed() };
 }

@@ -1,14 +1,14 @@
 //! A process's part in `tasio run --summary`.
 //!
-//! Each process sends its report to the helper's datagram socket. The program then waits for an answer, which comes
+//! Each process sends its figures to the helper's datagram socket as they change, and its report as it exits. The program then waits for an answer, which comes
 //! once the summary has been printed, so that this is before its parent sees it end. With no helper, the program
 //! prints the summary [itself](unaided).
 
 mod unaided;
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64};
 use std::time::Duration;
 
 use rustix::fs::FileType;
@@ -29,7 +29,21 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) struct Summary {
     socket: ExitFd,
     program: AtomicI32,
+    takes_interims: AtomicBool,
     unaided: Unaided,
+}
+
+/// Whether this library may send its figures now: a thousand times at once, and then a hundred times a second.
+pub(crate) fn is_interim_due() -> bool {
+    const GAP_MILLIS: i64 = 10;
+    const BURST_MILLIS: i64 = 1000 * GAP_MILLIS;
+    static SPENT_UNTIL: AtomicI64 = AtomicI64::new(0);
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes only that value. `rustix` would first look for the vDSO, with system calls of its own.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &raw mut time) };
+    let now = time.tv_sec * 1000 + time.tv_nsec / 1_000_000;
+    let spend = |until: i64| (until < now + BURST_MILLIS).then(|| until.max(now) + GAP_MILLIS);
+    SPENT_UNTIL.fetch_update(SeqCst, SeqCst, spend).is_ok()
 }
 
 fn connect(socket: &OwnedFd, name: &str) -> rustix::io::Result<()> {
@@ -45,6 +59,7 @@ pub fn before_seccomp_filter() {
     crate::by_name::redirect();
     SHARED.report.file.before_seccomp_filter();
     let summary = &SHARED.report.summary;
+    summary.takes_interims.store(false, SeqCst);
     summary.socket.before_seccomp_filter();
     if summary.is_program() {
         summary.unaided.before_seccomp_filter();
@@ -68,7 +83,25 @@ impl Summary {
     fn connect_to_helper(&self, name: &str) {
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
         let Ok(socket) = socket else { return };
-        if connect(&socket, name).is_ok() { self.socket.keep(socket) } else { hidden::close(socket) }
+        if connect(&socket, name).is_ok() {
+            self.socket.keep(socket)
+        } else {
+            hidden::close(socket)
+        }
+        self.takes_interims.store(self.socket.was_kept(), SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn takes_interims(&self) -> bool {
+        self.takes_interims.load(SeqCst)
+    }
+
+    /// A helper that has gone or is paused is tried only once.
+    pub(crate) fn send_interim(&self, line: &[u8]) {
+        let sent = self.socket.get().map(|socket| rustix::io::write(socket, line));
+        if !matches!(sent, Some(Ok(_))) {
+            self.takes_interims.store(false, SeqCst);
+        }
     }
 
     pub(crate) fn is_wanted(&self) -> bool {

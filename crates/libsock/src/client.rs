@@ -1,11 +1,12 @@
 //! The process's client, and what it needs from a preloaded library.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use tasio_client::{Adapter, Client, Errno, KeptFd, RingSearch, Urgency};
+use tasio_queues::ContextMemory;
 
 use crate::headroom::{self, Headroom};
-use crate::hidden_rings;
+use crate::{hidden_rings, stats};
 
 pub(crate) static CLIENT: Client = Client::new(&Preloaded);
 
@@ -15,6 +16,10 @@ struct Preloaded;
 impl Adapter for Preloaded {
     fn keep(&self, fd: OwnedFd) -> Result<KeptFd, Errno> {
         headroom::hide(fd)
+    }
+
+    fn share_stats(&self, context: &ContextMemory, file: BorrowedFd<'_>) {
+        stats::share(context, file);
     }
 
     fn has_room_for_session(&self) -> bool {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustix::fs::{OFlags, fcntl_getfl};
-use tasio_client::{Connect, Connection, Errno, Fallback, Opener, Route, Unconnected};
+use tasio_client::{Connect, Connection, Errno, Fallback, Opener, OptionName, Route, Unconnected};
 use tasio_queues::{SocketOption, State};
 
 use crate::address::GivenAddress;
@@ -16,7 +16,7 @@ use crate::object::{Kind, Object};
 use crate::outcome::{Outcome, Stop};
 use crate::transition::turn_into;
 use crate::wait::{Call, Interruptible};
-use crate::{deferred, listening, table, takeover, usage};
+use crate::{deferred, listening, stats, table, takeover, usage};
 
 /// Notes a descriptor that `socket` has just returned.
 pub(crate) fn track(fd: c_int, domain: c_int, kind: c_int, protocol: c_int) {
@@ -39,8 +39,10 @@ pub(crate) fn allow_owned_address(fd: c_int, address: Option<GivenAddress<'_>>) 
 /// `MSG_FASTOPEN` connects a socket as it sends, which only the kernel does.
 pub(crate) fn leave_to_fast_open(fd: c_int) {
     if let Some(object) = table::get(fd).filter(|object| matches!(object.kind, Kind::Unconnected(_))) {
-        CLIENT.count_fallback(Fallback::SocketOption);
+        let reason = Fallback::SocketOption(OptionName::FAST_OPEN);
+        CLIENT.count_fallback(reason);
         turn_into(&object, fd, None);
+        stats::left_for_good(fd, reason);
     }
 }
 
@@ -90,7 +92,8 @@ pub(crate) fn after_kernel(fd: c_int, reason: Fallback) {
     let Some(object) = table::get(fd) else { return };
     let Kind::Unconnected(settings) = &object.kind else { return };
     let reason = if settings.is_shared.load(Relaxed) { Fallback::SharedSocket } else { reason };
-    let candidate = CLIENT.follow(Opener::Active, reason);
+    let candidate =
+        CLIENT.follow(Opener::Active, reason).inspect_err(|&reason| stats::left_for_good(fd, reason)).ok();
     if let Some(candidate) = candidate.as_ref().filter(|_| object.is_in_an_epoll()) {
         candidate.note_wait();
     }
@@ -103,7 +106,7 @@ fn open(fd: c_int, settings: &Unconnected, to: SocketAddr) -> Result<Result<Conn
     let socket = borrow(fd);
     let flags = fcntl_getfl(socket).unwrap_or(OFlags::ASYNC);
     if flags.contains(OFlags::ASYNC) {
-        settings.has_unsupported_option.store(true, Relaxed);
+        settings.note_unsupported_option(OptionName::ASYNC);
     }
     listening::expect_own_connection(to.port());
     let is_nonblocking = flags.contains(OFlags::NONBLOCK);

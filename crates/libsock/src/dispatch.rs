@@ -11,7 +11,7 @@ use crate::kernel::borrow;
 use crate::object::Kind;
 use crate::outcome::{Outcome, Stop};
 use crate::table::{self, Tag};
-use crate::{cancel, entry, takeover, unseen_close, usage};
+use crate::{cancel, entry, stats, takeover, unseen_close, usage};
 
 /// An accelerated connection.
 #[derive(Clone, Copy)]
@@ -65,6 +65,10 @@ pub(crate) fn on_connection<R: Count>(
     if table::tag(fd) == Some(Tag::Spliced) && unseen_close::is_due() {
         entry::inside_own_process(|| unseen_close::check(fd));
     }
+    let counted = |result: R, is_accelerated| {
+        stats::count(fd, moves.zip(result.try_into().ok()), is_accelerated);
+        result
+    };
     loop {
         match table::settled_tag(fd) {
             Some(Tag::Stream | Tag::Spliced) => {
@@ -89,22 +93,22 @@ pub(crate) fn on_connection<R: Count>(
                     review_splice(fd);
                 }
                 match result {
-                    Some(result) => return result,
+                    Some(result) => return counted(result, true),
                     None if has_changed => {}
-                    None => return real(),
+                    None => return counted(real(), false),
                 }
             }
             Some(Tag::Kernel | Tag::Unconnected) if !Guard::is_held() => {
                 let Some(in_use) = enter_kernel(fd, moves.is_some()) else { continue };
                 let result = real();
                 leave_kernel(fd, in_use, moves.zip(result.try_into().ok()));
-                return result;
+                return counted(result, false);
             }
             _ => {
                 if moves == Some(Direction::In) {
                     unseen_close::check_last_used();
                 }
-                return real();
+                return counted(real(), false);
             }
         }
     }

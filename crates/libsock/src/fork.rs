@@ -15,6 +15,7 @@ use crate::headroom::{Headroom, hold_hiding};
 use crate::kernel::borrow;
 use crate::object::{Epoll, Kind, Object, Spliced};
 use crate::set_waiters::SetWaiters;
+use crate::stats::Inherited;
 use crate::table::{self, Tag};
 use crate::takeover::Switching;
 use crate::{cancel, deferred, entry, signals, thread, usage};
@@ -23,6 +24,7 @@ use crate::{cancel, deferred, entry, signals, thread, usage};
 struct Underway {
     switching: Switching,
     fork: Fork<'static>,
+    stats: Inherited,
     headroom: Option<Headroom>,
     actions: MutexGuard<'static, ()>,
     hiding: MutexGuard<'static, ()>,
@@ -60,8 +62,15 @@ pub(crate) extern "C" fn prepare() {
             fork.pass_on_sockets();
         }
         let actions = signals::hold_actions();
-        let underway =
-            Box::new(Underway { switching, fork, headroom, actions, hiding: hold_hiding(), guard });
+        let underway = Box::new(Underway {
+            switching,
+            fork,
+            stats: Inherited::take(),
+            headroom,
+            actions,
+            hiding: hold_hiding(),
+            guard,
+        });
         deferred::block_until_exit();
         UNDERWAY.with(|slot| slot.set(Box::into_raw(underway)));
     });
@@ -99,15 +108,15 @@ fn share_set(epoll: &Epoll) {
     }
 }
 
-fn finish(work: impl FnOnce(Fork<'static>)) {
+fn finish(work: impl FnOnce(Fork<'static>, Inherited)) {
     let underway = UNDERWAY.with(Cell::take);
     if !underway.is_null() {
         // SAFETY: `prepare` leaked this box on this thread, and the slot no longer points to it.
-        let Underway { switching, fork, headroom, actions, hiding, guard } =
+        let Underway { switching, fork, stats, headroom, actions, hiding, guard } =
             *unsafe { Box::from_raw(underway) };
         drop(hiding);
         errno::preserved(|| {
-            work(fork);
+            work(fork, stats);
             drop(headroom);
         });
         drop((switching, actions, guard));
@@ -116,12 +125,13 @@ fn finish(work: impl FnOnce(Fork<'static>)) {
 }
 
 pub(crate) extern "C" fn in_parent() {
-    finish(drop);
+    finish(|_, _| ());
 }
 
 pub(crate) extern "C" fn in_child() {
     CLIENT.counts.reset();
-    finish(|fork| {
+    finish(|fork, stats| {
+        stats.start_child();
         deferred::forget_in_child();
         cancel::reset_in_child();
         table::unlock_all();

@@ -27,7 +27,7 @@ pub(crate) fn after_listen(fd: c_int) {
         _ => return,
     };
     if kernel::signals_io(fd) {
-        listening.note_unsupported_option();
+        listening.note_unsupported_option(tasio_client::OptionName::ASYNC);
     }
     CLIENT.recheck_process();
     transition::turn_into(&object, fd, Some(offer(fd, listening)));

@@ -9,10 +9,12 @@ use rustix_futex_sync::Mutex;
 use smallvec::SmallVec;
 use tasio_client::epoll::Interest;
 use tasio_client::{Candidate, Connection, Listening, Splice, Unconnected};
+use tasio_queues::stats::{ConnectionKey, Path};
 
 use crate::client::CLIENT;
 use crate::kernel::borrow;
 use crate::set_waiters::SetWaiters;
+use crate::stats;
 use crate::submission_queue::SubmissionQueue;
 
 /// The table keeps a kind in the low bits of its address.
@@ -106,6 +108,22 @@ impl Kind {
 }
 
 impl Object {
+    /// Says in the statistics how it stands, at one of its numbers.
+    pub(crate) fn publish(&self, fd: c_int) {
+        match &self.kind {
+            Kind::Kernel(candidate) => stats::on_kernel(fd, candidate.cause()),
+            Kind::Spliced(Spliced { splice, .. }) => {
+                let path = if splice.is_on_device() { Path::TakenOver } else { Path::Spliced };
+                stats::accelerated(fd, path, splice.key());
+            }
+            Kind::Stream(connection) => {
+                let (local, remote) = connection.endpoint().addresses();
+                stats::accelerated(fd, Path::Carried, ConnectionKey::of(local, remote));
+            }
+            _ => stats::close(fd),
+        }
+    }
+
     pub(crate) fn new(kind: Kind, ipv6: bool) -> Arc<Self> {
         Arc::new(Self {
             kind,

@@ -2,7 +2,6 @@
 
 use std::ffi::c_int;
 use std::mem::offset_of;
-use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use tasio_client::kernel::option as kernel_option;
@@ -64,12 +63,13 @@ pub(crate) fn after_set(fd: c_int, level: c_int, name: c_int, is_negative_timeou
         _ => name,
     };
     let Some(object) = table::get(fd) else { return };
+    let option = tasio_client::OptionName::of(level, name);
     let support = if is_negative_timeout { Support::Unsupported } else { Support::of(level, name) };
     match (&object.kind, support) {
         (Kind::Kernel(_) | Kind::Spliced(_), Support::Unsupported)
             if is_negative_timeout || !is_harmless_to_splice(level, name) =>
         {
-            takeover::forbid(&Switching::lock(), fd, Fallback::SocketOption)
+            takeover::forbid(&Switching::lock(), fd, Fallback::SocketOption(option))
         }
         // Another thread may have taken it over again since it was given back.
         (Kind::Spliced(_), _) if !is_harmless_to_splice(level, name) => {
@@ -78,10 +78,10 @@ pub(crate) fn after_set(fd: c_int, level: c_int, name: c_int, is_negative_timeou
         (Kind::Spliced(spliced), _) if is_timeout(level, name) => spliced.splice.refresh_settings(),
         (Kind::Kernel(_) | Kind::Spliced(_), _) => {}
         (kind, Support::Mirrored(setting)) => mirror(kind, setting, read_setting(borrow(fd), setting)),
-        (Kind::Unconnected(socket), Support::Unsupported) => {
-            socket.has_unsupported_option.store(true, Relaxed)
+        (Kind::Unconnected(socket), Support::Unsupported) => socket.note_unsupported_option(option),
+        (Kind::Listening { listening, .. }, Support::Unsupported) => {
+            listening.note_unsupported_option(option)
         }
-        (Kind::Listening { listening, .. }, Support::Unsupported) => listening.note_unsupported_option(),
         _ => {}
     }
 }

@@ -153,6 +153,7 @@ unsafe extern "C-unwind" fn close(stream: *mut FILE) -> c_int {
     unsafe {
         let fd = descriptor(stream);
         thread::note_kernel_activity();
+        crate::stats::close(fd);
         table::tag(fd)
             .and_then(|_| entry::call(|| takeover::close(fd)))
             .unwrap_or_else(|| real_close()(stream))

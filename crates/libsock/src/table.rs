@@ -14,7 +14,7 @@ use tasio_interpose::is_single_threaded;
 use crate::object::{Kind, Object};
 use crate::outcome::{Outcome, Stop};
 use crate::wait::Interruptible;
-use crate::{kernel, slots};
+use crate::{kernel, slots, stats};
 
 /// Linux's default for `fs.nr_open`. Untouched entries take no memory.
 pub(crate) const SIZE: usize = 1 << 20;
@@ -180,8 +180,15 @@ pub(crate) fn exchange(fd: c_int, object: Option<Arc<Object>>) -> Option<Arc<Obj
     (old != 0).then(|| unsafe { Arc::from_raw(pointer(old)) })
 }
 
-/// Changes what a number stands for, and lets go of what it stood for.
+/// Makes a number stand for another file, and lets go of what it stood for.
 pub(crate) fn set(fd: c_int, object: Option<Arc<Object>>) {
+    stats::close(fd);
+    replace(fd, object);
+}
+
+/// The same, for a socket that has only changed its kind.
+pub(crate) fn replace(fd: c_int, object: Option<Arc<Object>>) {
+    object.as_ref().inspect(|object| object.publish(fd));
     if let Some(old) = exchange(fd, object) {
         old.close_descriptor();
     }
@@ -192,6 +199,7 @@ pub(crate) fn clear_if(fd: c_int, object: &Object) {
     let Some(entry) = entry(fd) else { return };
     let cleared = locked(fd, || std::ptr::eq(identity(fd), object).then(|| entry.swap(0, Release)));
     if let Some(old) = cleared {
+        stats::close(fd);
         // SAFETY: the entry's count passes to this value.
         unsafe { Arc::from_raw(pointer(old)) }.close_descriptor();
     }
@@ -203,6 +211,7 @@ pub(crate) fn clear_if(fd: c_int, object: &Object) {
 /// since the service may ask the kernel whether the socket is still open.
 pub(crate) fn close(fd: c_int) -> Outcome<usize> {
     let object = exchange(fd, None).ok_or(Stop::Pass)?;
+    stats::close(fd);
     if object.candidate().is_some() && object.descriptor_count() == 1 {
         object.leave(fd, true);
     }

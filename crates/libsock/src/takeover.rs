@@ -21,7 +21,7 @@ use crate::outcome::Outcome;
 use crate::table::{self, Tag};
 use crate::transition::{accelerate, turn_into};
 use crate::usage::{self, Idle};
-use crate::{epoll, parking, thread};
+use crate::{epoll, parking, stats, thread};
 
 /// How often a give-back tries to find no other thread in a call on the socket's numbers. Such calls never block.
 const ATTEMPTS: u32 = 2000;
@@ -43,9 +43,11 @@ impl Switching {
 }
 
 /// Gives a new kernel connection its entry.
-pub(crate) fn track(fd: c_int, candidate: Option<Arc<Candidate>>) {
+pub(crate) fn track(fd: c_int, candidate: Result<Arc<Candidate>, Fallback>) {
     usage::renew(fd);
-    table::set(fd, candidate.map(|candidate| accelerate(Kind::Kernel(candidate), false)));
+    let reason = candidate.as_ref().err().copied();
+    table::set(fd, candidate.ok().map(|candidate| accelerate(Kind::Kernel(candidate), false)));
+    reason.inspect(|&reason| stats::left_for_good(fd, reason));
     hasten(fd);
 }
 
@@ -76,11 +78,16 @@ pub(crate) fn review(fd: c_int, rearmed: Option<c_int>) {
     if idle.0.iter().any(|&fd| usage::take_polled(fd)) {
         candidate.note_poll();
     }
-    match candidate.review(&CLIENT, borrow(fd)) {
+    let review = candidate.review(&CLIENT, borrow(fd));
+    idle.0.iter().for_each(|&fd| object.publish(fd));
+    match review {
         Review::Wait => {}
         Review::Ready => match park(&object, candidate, &idle, rearmed) {
             Ok(()) | Err(None) => {}
-            Err(Some(reason)) => candidate.decline(&CLIENT, reason),
+            Err(Some(reason)) => {
+                candidate.decline(&CLIENT, reason);
+                object.publish(fd);
+            }
         },
         // The entry stays only for `TCP_INFO`.
         Review::Never if candidate.carried(Direction::In) | candidate.carried(Direction::Out) != 0 => {}
@@ -142,6 +149,7 @@ fn park(
     }
     turn_into(object, fd, Some(Kind::Spliced(Spliced { splice: splice.clone(), placeholder_cookie })));
     splice.begin(&CLIENT);
+    stats::get().inspect(|stats| stats.count_takeover());
     Ok(())
 }
 
@@ -175,6 +183,7 @@ fn unpark(_: &Switching, object: &Object, hint: c_int) -> bool {
     }
     if !thread::is_vfork_child() {
         splice.finish(&CLIENT);
+        stats::get().inspect(|stats| stats.count_give_back(splice.candidate().cause()));
         turn_into(object, fd, Some(Kind::Kernel(splice.candidate().clone())));
     }
     true
@@ -212,6 +221,7 @@ pub(crate) fn forbid(switching: &Switching, fd: c_int, reason: Fallback) {
         let was_tried =
             candidate.is_forbidden() && object.splice().is_some_and(|splice| splice.is_stranded());
         candidate.forbid(&CLIENT, reason);
+        object.publish(fd);
         if !was_tried {
             give_back(switching, fd);
         }
@@ -241,6 +251,7 @@ pub(crate) fn forget_all() {
         if let Some(candidate) = object.candidate() {
             candidate.forbid(&CLIENT, Fallback::Sandbox);
             candidate.review(&CLIENT, borrow(fd));
+            object.publish(fd);
             turn_into(&object, fd, None);
         }
     }

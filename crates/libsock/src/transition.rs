@@ -21,7 +21,7 @@ pub(crate) fn turn_into(socket: &Object, fd: c_int, kind: Option<Kind>) -> Optio
     let sets = socket.take_epolls();
     socket.is_replaced.store(true, Release);
     for number in SmallVec::<[_; 2]>::from_iter(table::numbers_of(socket, fd)) {
-        table::set(number, new.clone());
+        table::replace(number, new.clone());
     }
     epoll::move_items(&sets, socket, new.as_ref());
     new

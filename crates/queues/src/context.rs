@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::kicks::{KickHeader, KickLanes};
+use crate::stats::Stats;
 use crate::{CommandQueue, CpuHandoff, KickSet, Mailbox, Mapping, Shareable, Sleeper};
 
 /// Names a client process. A service never uses one twice.
@@ -68,8 +69,9 @@ impl Context {
     pub const MAX_WORKER_BELLS: usize = 8;
 
     /// The reasons that only the client can count.
-    pub const FALLBACKS: [&str; 13] = [
+    pub const FALLBACKS: [&str; 14] = [
         "peer_on_kernel",
+        "other_user",
         "socket_option",
         "shared_socket",
         "other_namespace",
@@ -110,12 +112,15 @@ impl Context {
 // SAFETY: `repr(C)`, and atomics alone.
 unsafe impl Shareable for Context {}
 
-/// A mapping of a [`Context`], and of the kick sets that follow it.
+/// A mapping of a [`Context`], and of the [`Stats`] and the kick sets that follow it.
 pub struct ContextMemory(Mapping);
 
 impl ContextMemory {
+    /// Where the [`Stats`] are, which is at the start of a page on any machine.
+    pub const STATS_OFFSET: usize = size_of::<Context>().next_multiple_of(64 << 10);
+
     const fn offset_of(shard: usize) -> usize {
-        size_of::<Context>() + shard * size_of::<KickLanes>()
+        Self::STATS_OFFSET + Stats::LEN + shard * size_of::<KickLanes>()
     }
 
     /// The most bytes that a service with this many shards may come to touch.
@@ -132,6 +137,11 @@ impl ContextMemory {
     pub fn open(fd: BorrowedFd<'_>) -> io::Result<Self> {
         let len = usize::try_from(rustix::fs::fstat(fd)?.st_size).unwrap_or(0);
         Mapping::open(fd, len.max(Self::offset_of(1))).map(Self)
+    }
+
+    /// The client's counts. The service reads them through the file instead.
+    pub fn stats(&self) -> &Stats {
+        self.0.at(Self::STATS_OFFSET).expect("a context is never shorter")
     }
 
     /// The kicks for a shard, if the service has that one.

@@ -20,6 +20,9 @@ pub enum Request {
     /// Asks for a page of the connections that the user may see, from this place on: `Done` \[a memfd of
     /// JSON\]. It stays the third variant. Like `Stat`, it needs no `Hello`.
     Connections(u32),
+    /// Asks for a page of what the clients have counted, from this part of this client's table on: `Done` \[a memfd of
+    /// JSON\]. It stays the fourth variant, and needs no `Hello` either.
+    Traffic(u32, u16),
     /// Asks for copies of frames, for as long as the client stays: `Done` \[a stream of records\].
     Capture(Filter),
     /// Asks which network namespace the service serves: `Namespace`.
@@ -69,6 +72,8 @@ pub enum Request {
     Resend(u64),
     /// Switches splicing on or off, for the sender's user or, from root, for all: `Done`.
     Switch(bool),
+    /// Does the same, but only until the sender has gone: `Done`, or `Backlog` if another client is doing so.
+    TrySwitch(bool),
     /// Asks whether the service owns an address: `Done` if so.
     Owns(IpAddr),
     /// Asks how a connection is doing: `Info`.
@@ -141,6 +146,8 @@ pub struct Pairing {
     pub audience: Audience,
     /// Where that is.
     pub path: PeerPath,
+    /// Whether it is a user who cannot use this service.
+    pub is_out_of_reach: bool,
 }
 
 /// The way to the other end of a spliced connection.

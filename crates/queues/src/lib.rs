@@ -5,6 +5,7 @@
 //! - A listener's waiting connections are in its [`AcceptQueue`].
 //! - A thread that waits for many sockets owns a [`ReadySet`], and sleeps on a doorbell.
 //! - A client talks to the service through its [`Context`] and the [`control`] socket, and to its flows through [`KickSet`]s.
+//! - A client counts what its connections move in a table of [`stats`].
 //!
 //! The other process may write anything into shared memory at any time, or die between any two
 //! instructions. So every shared field is an atomic that is read once and then checked, every walk
@@ -32,6 +33,7 @@ pub mod prefetch;
 mod quota;
 mod ready;
 mod splice;
+pub mod stats;
 mod stream;
 mod sync;
 pub mod system;
@@ -66,7 +68,7 @@ pub use stream::{Announcement, Cursor, MAX_BACKLOG, ReadMode, Stream, Tail, Writ
 pub use watch::{Change, WaitQueue, WaiterId, Watch, Watchers};
 
 /// Changes whenever a layout or a message does. A service refuses a client with another one.
-pub const ABI_VERSION: u32 = 18;
+pub const ABI_VERSION: u32 = 19;
 
 /// Shared memory held something that no correct peer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tasio_queues::ABI_VERSION;
 
 /// The version, and the fingerprint of its declarations.
-const PINNED: (u32, u64) = (18, 0xa1ad_a7c2_3aad_2cc1);
+const PINNED: (u32, u64) = (19, 0xf96b_24dc_d77e_4444);
 
 /// How the declarations that make up the ABI begin: shared types, messages, and numbers that are stored.
 const BEGINNINGS: [&str; 9] = [
@@ -24,9 +24,10 @@ const BEGINNINGS: [&str; 9] = [
 ];
 
 /// The files whose constants size shared memory, or are stored in it.
-const LAID_OUT: [&str; 20] = [
+const LAID_OUT: [&str; 22] = [
     "arena",
     "blob",
+    "cause",
     "command",
     "context",
     "control",
@@ -43,6 +44,7 @@ const LAID_OUT: [&str; 20] = [
     "shared_reads",
     "shared_writes",
     "splice",
+    "stats",
     "stream",
     "watch",
 ];

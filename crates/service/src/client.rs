@@ -11,6 +11,7 @@ use tasio_queues::{Consumer, ContextMemory, KickSet, WaiterId};
 use tasio_slowpath::Charge;
 
 use crate::containers::Container;
+use crate::first_thread::ClientStats;
 use crate::users::User;
 
 /// A client with no work for this long is no longer polled.
@@ -48,6 +49,7 @@ pub(crate) struct ClientQueues {
     /// The eventfds that the client writes, the first thread's first. They are watched edge-triggered, and never read.
     pub(crate) bells: Vec<OwnedFd>,
     pub(crate) commands: Consumer,
+    pub(crate) stats: ClientStats,
     /// Whether the latest request came through the mailbox, where its answer then goes.
     pub(crate) answers_by_mailbox: bool,
     /// When it last had work, if it is being polled.
@@ -56,9 +58,14 @@ pub(crate) struct ClientQueues {
 }
 
 impl ClientQueues {
-    pub(crate) fn new(context: Arc<ContextMemory>, bells: Vec<OwnedFd>, _charges: [Charge; 2]) -> Self {
-        let commands = Consumer::default();
-        Self { context, bells, commands, answers_by_mailbox: false, active_at: None, _charges }
+    pub(crate) fn new(
+        context: Arc<ContextMemory>,
+        file: OwnedFd,
+        bells: Vec<OwnedFd>,
+        _charges: [Charge; 2],
+    ) -> Self {
+        let (commands, stats) = (Consumer::default(), ClientStats::new(file.into()));
+        Self { context, bells, commands, stats, answers_by_mailbox: false, active_at: None, _charges }
     }
 
     /// The counts are only the client's word, so none may be so large that the others' are lost.

@@ -11,4 +11,4 @@ mod totals;
 
 pub use report::Report;
 pub use setting::{Collector, SummaryRequest, Topics, VARIABLE};
-pub use totals::{Remarks, Totals};
+pub use totals::{ByteSize, Remarks, Totals, explain};

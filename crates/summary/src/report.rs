@@ -16,6 +16,11 @@ impl<'a> Report<'a> {
         self.number("pid")
     }
 
+    /// Whether the process has yet to exit.
+    pub fn is_interim(self) -> bool {
+        self.number("running").is_some()
+    }
+
     /// The socket library's section and zIO's, which come in that order.
     pub(crate) fn sections(self) -> (Self, Self) {
         let (tcp, zio) = self.0.split_once("\"zio\":").unwrap_or((self.0, ""));

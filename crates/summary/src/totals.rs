@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::{Report, Topics};
 
 /// Why a connection was left to the kernel, by its name in the report.
-const REASONS: [(&str, &str); 18] = [
+const REASONS: [(&str, &str); 20] = [
     ("short_lived", "too little was exchanged for a splice to pay"),
     ("bypassed", "the program reads, writes or waits for the socket where tasio cannot see"),
     ("switched_off", "`tasio off` was in force"),
@@ -18,6 +18,8 @@ const REASONS: [(&str, &str); 18] = [
         "peer_on_kernel",
         "the client is not under tasio, took no part, or did not come through the service's device",
     ),
+    ("other_user", "the other end is another user's, and this service is for one user alone"),
+    ("given_back", "its other end gave it back, or its reader stalled, or it was handed to another process"),
     ("no_route", "the service has no device that leads there: see `tasio serve --device`"),
     ("backlog_full", "the listener's queue was full"),
     ("bound_address", "the socket was bound to a port or an interface"),
@@ -31,9 +33,20 @@ const REASONS: [(&str, &str); 18] = [
     ("draining", "the service was stopping"),
 ];
 
+/// The words for one of the reasons in a report.
+pub fn explain(reason: &str) -> Option<&'static str> {
+    REASONS.into_iter().find_map(|(name, words)| (name == reason).then_some(words))
+}
+
 #[derive(Default)]
 #[repr(transparent)]
 struct SaturatingSum(AtomicU64);
+
+impl Clone for SaturatingSum {
+    fn clone(&self) -> Self {
+        Self(self.get().into())
+    }
+}
 
 impl SaturatingSum {
     fn add(&self, count: Option<u64>) {
@@ -46,7 +59,7 @@ impl SaturatingSum {
 }
 
 /// The sums. They are atomic integers alone and start as zeros, so they can lie in memory that processes share.
-#[derive(Default)]
+#[derive(Clone, Default)]
 #[repr(C)]
 pub struct Totals {
     processes: SaturatingSum,
@@ -66,6 +79,8 @@ pub struct Totals {
 pub struct Remarks<'a> {
     /// Why the socket library was off.
     pub tcp_off: Option<&'a str>,
+    /// An option for which a connection was left to the kernel.
+    pub refused_option: Option<&'a str>,
     /// Why zIO was off.
     pub zio_off: Option<&'a str>,
     /// Why some appends were not logged.
@@ -76,7 +91,12 @@ impl<'a> Report<'a> {
     /// What it says in words.
     pub fn remarks(self) -> Remarks<'a> {
         let (tcp, zio) = self.sections();
-        Remarks { tcp_off: tcp.text("off"), zio_off: zio.text("off"), not_logged: zio.text("not_logged") }
+        Remarks {
+            tcp_off: tcp.text("off"),
+            refused_option: tcp.text("refused_option"),
+            zio_off: zio.text("off"),
+            not_logged: zio.text("not_logged"),
+        }
     }
 }
 
@@ -101,10 +121,15 @@ impl Totals {
         self.processes.get() == 0
     }
 
+    /// Whether any process has had a connection.
+    pub fn has_connections(&self) -> bool {
+        self.fallbacks.iter().chain([&self.accelerated]).any(|sum| sum.get() != 0)
+    }
+
     /// Gives `say` each line of the summary.
     pub fn describe(&self, topics: Topics, remarks: Remarks<'_>, say: &mut dyn FnMut(fmt::Arguments<'_>)) {
         if topics.tcp {
-            self.describe_tcp(say);
+            self.describe_tcp(remarks.refused_option, say);
             if let Some(reason) = remarks.tcp_off {
                 say(format_args!("the socket library was off: {reason}"));
             }
@@ -121,15 +146,18 @@ impl Totals {
         }
     }
 
-    fn describe_tcp(&self, say: &mut dyn FnMut(fmt::Arguments<'_>)) {
+    fn describe_tcp(&self, refused_option: Option<&str>, say: &mut dyn FnMut(fmt::Arguments<'_>)) {
         let accelerated = self.accelerated.get();
         let fallbacks = self.fallbacks.each_ref().map(SaturatingSum::get);
         let total = fallbacks.into_iter().fold(accelerated, u64::saturating_add);
         let connections = WithNoun(total, "connection", "connections");
         let processes = WithNoun(self.processes.get(), "process", "processes");
         say(format_args!("accelerated {accelerated} of {connections}, in {processes}"));
-        for (count, (_, reason)) in fallbacks.into_iter().zip(REASONS).filter(|&(count, _)| count != 0) {
-            say(format_args!("{count} went through the kernel: {reason}"));
+        for (count, (name, reason)) in fallbacks.into_iter().zip(REASONS).filter(|&(count, _)| count != 0) {
+            match refused_option.filter(|_| name == "socket_option") {
+                Some(option) => say(format_args!("{count} went through the kernel: {reason}: {option}")),
+                None => say(format_args!("{count} went through the kernel: {reason}")),
+            }
         }
     }
 
@@ -162,7 +190,7 @@ impl Display for WithNoun {
 }
 
 /// A number of bytes.
-struct ByteSize(u64);
+pub struct ByteSize(pub u64);
 
 impl Display for ByteSize {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -87,7 +87,10 @@ impl ListenSocket {
     /// `IP_TTL`, which the service cannot honour.
     pub(crate) fn set_ttl(&self, ttl: u32) -> io::Result<()> {
         let _no_fork = hold_off_forks();
-        self.kernel.set_ttl(ttl).map(|()| self.listening.note_unsupported_option())
+        self.kernel.set_ttl(ttl).map(|()| {
+            self.listening
+                .note_unsupported_option(tasio_client::OptionName::of(libc::IPPROTO_IP, libc::IP_TTL))
+        })
     }
 
     /// Takes a waiting connection from either queue. One of the kernel's gets these flags.
@@ -117,6 +120,6 @@ impl ListenSocket {
 
     fn follow_accepted(&self) -> Option<Arc<Candidate>> {
         let _no_fork = hold_off_forks();
-        self.listening.follow_accepted(&self.client, self.kernel.as_fd())
+        self.listening.follow_accepted(&self.client, self.kernel.as_fd()).ok()
     }
 }

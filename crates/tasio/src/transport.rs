@@ -27,7 +27,7 @@ pub(crate) fn kernel_socket(address: SocketAddr, flags: SocketFlags) -> io::Resu
 
 /// Follows a `connect` that was left to the kernel for this reason.
 pub(crate) fn follow(client: &Arc<Client>, socket: TcpStream, reason: Fallback) -> Arc<OwnedConnection> {
-    OwnedConnection::new(socket, client, client.follow(Opener::Active, reason))
+    OwnedConnection::new(socket, client, client.follow(Opener::Active, reason).ok())
 }
 
 /// Finds who is to carry a new connection. This may wait for the service, but not for the network. A thread can change

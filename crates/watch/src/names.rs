@@ -1,4 +1,4 @@
-//! Process names, and escaping for them, since any user can choose one.
+//! Process names and counts, as text. A name is escaped, since any user can choose one.
 
 use std::fmt::Write;
 
@@ -21,6 +21,17 @@ pub fn printable(text: &str) -> String {
         _ => character.escape_debug().to_string(),
     };
     text.chars().map(spell).collect()
+}
+
+/// A count in at most four characters.
+pub(crate) fn short(count: f64) -> String {
+    let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
+    let unit = units.into_iter().find(|(size, _)| count >= size * 0.9995);
+    match unit.map(|(size, name)| (count / size, name)) {
+        Some((count @ ..9.95, name)) => format!("{count:.1}{name}"),
+        Some((count, name)) => format!("{count:.0}{name}"),
+        None => format!("{count:.0}"),
+    }
 }
 
 /// The same JSON in ASCII alone, which is safe to show on a terminal. Other characters are only in strings.

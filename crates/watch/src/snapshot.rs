@@ -7,15 +7,19 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
+use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tasio_control::discovery::{self, Credentials};
 use tasio_control::{self as control, ReplyTimeout};
+use tasio_queues::ABI_VERSION;
 use tasio_queues::control::{Reply, Request};
+use tasio_queues::stats::Moved;
 use tasio_service::Error;
 
 use crate::names::{is_proc_for_own_namespace, name_of, printable};
+use crate::traffic::Changes;
 
 /// Who has a socket.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,6 +35,23 @@ impl ProcessRow {
         let pid = self.pid.map(|pid| pid.to_string());
         [pid, self.process.as_deref().map(printable)].map(|cell| cell.unwrap_or("-".into()))
     }
+}
+
+/// A process that is attached, and what it has counted.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct ProcessEntry {
+    /// The service's number for it.
+    #[serde(default, skip_serializing)]
+    pub(crate) client: u32,
+    #[serde(flatten)]
+    pub(crate) owner: ProcessRow,
+    #[serde(flatten)]
+    pub(crate) moved: Moved,
+    #[serde(flatten)]
+    pub(crate) changes: Changes,
+    /// How many of its connections are accelerated now.
+    #[serde(skip)]
+    pub(crate) accelerated: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,6 +75,8 @@ pub(crate) struct ConnectionRow {
     pub(crate) retransmissions: u32,
     pub(crate) unread: u32,
     pub(crate) unacknowledged: u32,
+    #[serde(flatten)]
+    pub(crate) moved: Moved,
 }
 
 impl ConnectionRow {
@@ -86,10 +109,13 @@ impl ConnectionRow {
 pub(crate) struct Snapshot {
     #[serde(flatten)]
     pub(crate) totals: Map<String, Value>,
-    pub(crate) processes: Vec<ProcessRow>,
+    pub(crate) processes: Vec<ProcessEntry>,
     pub(crate) listening: Vec<ListenerRow>,
     #[serde(default)]
     pub(crate) open_connections: Vec<ConnectionRow>,
+    /// Whether it is the view of root, or of the user who runs the service.
+    #[serde(skip)]
+    pub(crate) has_every_user: bool,
 }
 
 impl Snapshot {
@@ -102,6 +128,16 @@ impl Snapshot {
 
     pub(crate) fn count(&self, path: &str) -> u64 {
         self.total(path).as_u64().unwrap_or(0)
+    }
+
+    /// The service's.
+    pub(crate) fn pid(&self) -> Option<u32> {
+        self.total("pid").as_u64()?.try_into().ok()
+    }
+
+    /// What all programs have moved.
+    pub(crate) fn moved(&self) -> Moved {
+        Moved::deserialize(self.total("traffic")).unwrap_or_default()
     }
 
     /// The counts in one of the totals' objects.
@@ -119,7 +155,9 @@ impl Snapshot {
         let mut names = HashMap::new();
         let listeners = self.listening.iter_mut().map(|listener| &mut listener.owner);
         let connections = self.open_connections.iter_mut().map(|connection| &mut connection.owner);
-        for owner in self.processes.iter_mut().chain(listeners).chain(connections) {
+        for owner in
+            self.processes.iter_mut().map(|process| &mut process.owner).chain(listeners).chain(connections)
+        {
             owner.process =
                 owner.pid.and_then(|pid| names.entry(pid).or_insert_with(|| name_of(pid)).clone());
         }
@@ -165,7 +203,14 @@ impl Observer {
         Ok(granted.filter(|_| reply == Reply::Done))
     }
 
-    fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+    /// Makes a request that only a command of the service's own release may.
+    pub fn order(&self, request: Request) -> Result<Reply, Errno> {
+        control::send(self.socket.as_fd(), &Request::Hello(ABI_VERSION), &[])?;
+        control::send(self.socket.as_fd(), &request, &[])?;
+        control::await_reply(self.socket.as_fd(), ReplyTimeout::Long).map(|(reply, _)| reply)
+    }
+
+    pub(crate) fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
         let ask = || -> io::Result<T> {
             let mut file = File::from(self.request(request)?.ok_or(ErrorKind::ResourceBusy)?);
             file.rewind()?;
@@ -185,18 +230,31 @@ impl Observer {
         Credentials::of(self.socket.as_fd()).is_ok_and(|peer| peer.pid.is_some_and(|pid| *service == pid))
     }
 
+    pub(crate) fn can_name(&self, snapshot: &Snapshot) -> bool {
+        self.shares_pids(snapshot.total("pid")) && is_proc_for_own_namespace()
+    }
+
     pub(crate) fn snapshot(&self) -> Result<Snapshot, Error> {
+        self.gather(Some(0))
+    }
+
+    /// A snapshot without the connections.
+    pub(crate) fn processes(&self) -> Result<Snapshot, Error> {
+        self.gather(None)
+    }
+
+    fn gather(&self, mut next: Option<u32>) -> Result<Snapshot, Error> {
         let mut snapshot: Snapshot = self.ask(Request::Stat)?;
-        let mut next = Some(0);
         while let Some(from) = next {
             let page: Vec<ConnectionRow>;
             (page, next) = self.ask(Request::Connections(from))?;
             snapshot.open_connections.extend(page);
         }
-        if self.shares_pids(snapshot.total("pid")) && is_proc_for_own_namespace() {
+        self.add_traffic(&mut snapshot)?;
+        if self.can_name(&snapshot) {
             snapshot.name_processes();
         }
-        snapshot.processes.sort();
+        snapshot.processes.sort_by(|one, other| one.owner.cmp(&other.owner));
         snapshot.listening.sort_by_key(|found| (found.address.port(), found.address, found.owner.pid));
         snapshot.open_connections.sort_by_key(|found| (found.owner.pid, found.local, found.remote));
         Ok(snapshot)
@@ -218,16 +276,26 @@ impl Snapshot {
             retransmissions: u32::from(index == 77) * 1234,
             unread: 0,
             unacknowledged: 0,
+            moved: Moved {
+                messages_sent: index.into(),
+                bytes_sent: 100 * u64::from(index),
+                ..Moved::default()
+            },
         };
         let totals = serde_json::json!({
-            "pid": 1, "device": "xdp:eth0", "clients": 1, "tcp": {"bytes_sent": 1000},
+            "pid": 1, "device": "xdp:eth0", "clients": 1, "tcp": {"bytes_sent": 1000}, "traffic": {"bytes_sent": 1000},
             "cores": {"threads": 2, "active": 1, "busy": [0.5, 0.0]}, "drops": {"denied": 3},
         });
         Self {
             totals: totals.as_object().unwrap().clone(),
             open_connections: (0..connections).map(connection).collect(),
-            processes: vec![owner],
+            processes: vec![ProcessEntry {
+                owner,
+                changes: Changes { takeovers: 2, ..Changes::default() },
+                ..ProcessEntry::default()
+            }],
             listening: Vec::new(),
+            has_every_user: true,
         }
     }
 }

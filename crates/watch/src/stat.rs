@@ -1,15 +1,16 @@
 //! `tasio stat`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufWriter, Write};
 
 use ratatui::text::Span;
 use serde_json::Value;
+use tasio_queues::stats::Moved;
 use tasio_service::Error;
 
 use crate::Observer;
 use crate::names::{ascii_json, printable};
-use crate::snapshot::{ConnectionRow, Snapshot};
+use crate::snapshot::{ConnectionRow, ProcessEntry, Snapshot};
 
 /// Prints what the service shows this user.
 pub fn show(json: bool) -> Result<(), Error> {
@@ -31,21 +32,62 @@ fn write_text(snapshot: &Snapshot, out: &mut impl Write) -> io::Result<()> {
     for found in &snapshot.open_connections {
         *held.entry(found.owner.pid).or_default() += 1;
     }
-    let processes = snapshot.processes.iter().map(|owner| {
-        let [pid, name] = owner.cells();
-        [pid, name, owner.user.to_string(), held.get(&owner.pid).unwrap_or(&0).to_string()]
+    let processes = snapshot.processes.iter().map(|ProcessEntry { owner, moved, changes, .. }| {
+        let counts = [owner.user.into(), *held.get(&owner.pid).unwrap_or(&0), changes.takeovers];
+        [&owner.cells()[..], &counts.map(|count| count.to_string()), &cells_of(*moved)].concat()
     });
-    write_table(["PID", "PROCESS", "USER", "CONNECTIONS"], processes, out)?;
+    let heads = [
+        "PID",
+        "PROCESS",
+        "USER",
+        "CONNECTIONS",
+        "TAKEOVERS",
+        "MSGS-IN",
+        "BYTES-IN",
+        "MSGS-OUT",
+        "BYTES-OUT",
+    ];
+    write_table(heads, processes, out)?;
+    let reasons = snapshot.processes.iter().flat_map(|ProcessEntry { owner, changes, .. }| {
+        let reasons = BTreeSet::from_iter(changes.give_backs.keys().chain(changes.fallbacks.keys()));
+        reasons.into_iter().map(|reason| {
+            let counts = [&changes.give_backs, &changes.fallbacks]
+                .map(|all| all.get(reason).unwrap_or(&0).to_string());
+            [&owner.cells()[..], &[printable(reason)], &counts].concat()
+        })
+    });
+    write_table(["PID", "PROCESS", "REASON", "GIVE-BACKS", "FALLBACKS"], reasons, out)?;
     let listeners = snapshot.listening.iter().map(|listener| {
         let [pid, name] = listener.owner.cells();
         let accelerated = if listener.accelerated { "yes" } else { "no" };
         [pid, name, listener.address.to_string(), accelerated.into(), listener.waiting.to_string()]
     });
     write_table(["PID", "PROCESS", "LISTENING", "ACCELERATED", "WAITING"], listeners, out)?;
-    let row =
-        |found: &ConnectionRow| [&found.cells()[..], &found.counts().map(|count| count.to_string())].concat();
-    let heads = ["PID", "PROCESS", "LOCAL", "REMOTE", "STATE", "PATH", "RTT", "RETRANS", "UNREAD", "UNACKED"];
+    let row = |found: &ConnectionRow| {
+        [&found.cells()[..], &found.counts().map(|count| count.to_string()), &cells_of(found.moved)].concat()
+    };
+    let heads = [
+        "PID",
+        "PROCESS",
+        "LOCAL",
+        "REMOTE",
+        "STATE",
+        "PATH",
+        "RTT",
+        "RETRANS",
+        "UNREAD",
+        "UNACKED",
+        "MSGS-IN",
+        "BYTES-IN",
+        "MSGS-OUT",
+        "BYTES-OUT",
+    ];
     write_table(heads, snapshot.open_connections.iter().map(row), out)
+}
+
+fn cells_of(moved: Moved) -> [String; 4] {
+    [moved.messages_received, moved.bytes_received, moved.messages_sent, moved.bytes_sent]
+        .map(|count| count.to_string())
 }
 
 /// Prints each figure on a line, under its path in the JSON.

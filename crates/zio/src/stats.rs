@@ -65,6 +65,10 @@ pub(crate) fn add(counter: Counter, amount: usize) {
         HAS_COUNTED.store(true, Relaxed);
     }
     lanes::own(&COUNTERS)[counter as usize].fetch_add(amount as u64, Relaxed);
+    // One of these ends each large copy.
+    if matches!(counter, Counter::CopiedBytes | Counter::LoggedBytes) {
+        tasio_interpose::report::refresh();
+    }
 }
 
 fn sum(index: usize) -> u64 {

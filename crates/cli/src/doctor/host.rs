@@ -21,7 +21,7 @@ const AMPLE_DESCRIPTORS: u64 = 16_384;
 const AMPLE_LOCKED: u64 = 64 << 20;
 
 /// The least address space with which the socket library turns itself on.
-const MIN_ADDRESS_SPACE: u64 = 1 << 40;
+pub(super) const MIN_ADDRESS_SPACE: u64 = 1 << 40;
 
 pub(super) fn has(capability: CapabilitySet) -> bool {
     rustix::thread::capabilities(None).is_ok_and(|held| held.effective.contains(capability))

@@ -2,6 +2,7 @@
 
 mod host;
 mod network;
+mod process;
 mod program;
 
 use std::ffi::{OsStr, c_int};
@@ -39,8 +40,9 @@ fn problem(text: impl Display, remedy: impl Display) -> Finding {
 }
 
 /// Prints the findings, and returns 1 if any is a problem.
-pub(crate) fn examine(attach: Option<&Path>, program: Option<&OsStr>) -> c_int {
-    let topics = program.map_or_else(|| examine_host(attach), program::examine);
+pub(crate) fn examine(attach: Option<&Path>, pid: Option<i32>, program: Option<&OsStr>) -> c_int {
+    let topics =
+        pid.map(process::examine).or(program.map(program::examine)).unwrap_or_else(|| examine_host(attach));
     let mut out = std::io::stdout().lock();
     for (topic, Finding { severity, text, remedy }) in &topics {
         let word = match severity {

@@ -116,10 +116,10 @@ fn a_summary_says_what_zio_saved() {
 }
 
 #[test]
-fn a_summary_of_a_program_that_is_killed_says_so_and_keeps_its_status() {
+fn a_summary_of_a_program_that_is_killed_keeps_its_status() {
     let host = Host::without_network();
     let program = host.tasio("run --summary --no-tcp -- sh -c").arg("kill -9 $$").start();
-    eventually("the helper has spoken", || program.stderr().contains("a signal ended it"));
+    eventually("the helper has spoken", || program.stderr().contains("tasio: zIO"));
     assert_eq!(program.finish().status.signal(), Some(libc::SIGKILL));
 }
 

@@ -19,6 +19,7 @@ use std::task::Waker;
 pub use self::fork::{OwnedFork, hold_off_forks};
 use self::transfer::errno_of;
 pub use self::transfer::{Transfer, Waiting};
+use crate::OptionName;
 use crate::options::is_harmless_to_splice;
 use crate::{Candidate, Client, Errno, Fallback, Review, Splice, coarse_now, lock};
 
@@ -190,14 +191,14 @@ impl OwnedConnection {
     /// Follows the setting of an option. One that only the kernel carries out leaves the connection to it for good.
     pub fn note_option(&self, level: c_int, name: c_int) {
         if !is_harmless_to_splice(level, name) {
-            self.forbid();
+            self.forbid(OptionName::of(level, name));
         }
     }
 
-    fn forbid(&self) {
+    fn forbid(&self, option: OptionName) {
         let Some(Followed { client, candidate, .. }) = &self.followed else { return };
         let entered = self.enter();
-        candidate.forbid(client, Fallback::SocketOption);
+        candidate.forbid(client, Fallback::SocketOption(option));
         if let Some(splice) = &*entered {
             splice.give_back();
         }
@@ -212,7 +213,7 @@ impl OwnedConnection {
     pub fn shut_down(&self, how: Shutdown) -> io::Result<()> {
         // The socket would still count as established, and a new ring would not know that reading has ended.
         if how == Shutdown::Read {
-            self.forbid();
+            self.forbid(OptionName::SHUT_READ);
         }
         let entered = self.enter();
         let Some((splice, followed)) = entered.as_ref().zip(self.followed.as_ref()) else {

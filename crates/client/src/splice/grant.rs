@@ -14,6 +14,7 @@ use rustix::net::{
 use smallvec::SmallVec;
 use tasio_control::discovery::namespace_of;
 use tasio_queues::control::{Pairing, PeerPath, Refusal, Reply, Request, SocketName, Traffic};
+use tasio_queues::stats::ConnectionKey;
 use tasio_queues::system::coarse_now;
 use tasio_queues::{Change, Handle, SpliceEnd, SpliceMemory, Terms};
 
@@ -66,6 +67,7 @@ pub(crate) struct Grant {
     pub(super) memory: SpliceMemory,
     pub(super) pairing: Pairing,
     pub(super) record: Record,
+    pub(super) key: ConnectionKey,
     /// Its name in ready sets. It is given one by [`Offer::answer`].
     pub(super) handle: Handle,
     /// If it is dropped before this is set, the peer is told not to wait.
@@ -73,11 +75,16 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
-    fn new(record: Record, pairing: Pairing, file: Option<OwnedFd>) -> Result<Self, Fallback> {
+    fn new(
+        record: Record,
+        key: ConnectionKey,
+        pairing: Pairing,
+        file: Option<OwnedFd>,
+    ) -> Result<Self, Fallback> {
         let memory =
             file.and_then(|file| SpliceMemory::open(file.as_fd()).ok()).ok_or(Fallback::EXHAUSTED)?;
         GRANTS.fetch_add(1, Relaxed);
-        Ok(Self { memory, pairing, record, handle: NO_SOCKET, is_in_use: false })
+        Ok(Self { memory, pairing, record, key, handle: NO_SOCKET, is_in_use: false })
     }
 
     #[inline]
@@ -93,6 +100,10 @@ impl Grant {
     #[inline]
     pub(crate) fn is_on_device(&self) -> bool {
         matches!(self.pairing.path, PeerPath::Device(_))
+    }
+
+    pub(crate) fn is_out_of_reach(&self) -> bool {
+        self.pairing.is_out_of_reach
     }
 
     /// Whether the peer or the service has given up on it.
@@ -149,7 +160,7 @@ pub(crate) enum Outcome {
 impl Outcome {
     fn of(
         session: &Arc<Session>,
-        cookie: u64,
+        SocketName { cookie, local, remote }: SocketName,
         matches_before: u32,
         answer: Answer,
     ) -> Result<Self, Fallback> {
@@ -159,7 +170,10 @@ impl Outcome {
             answer.map_err(|reason| if is_closing(reason) { Fallback::ShortLived } else { reason })?;
         let record = Record { session: session.clone(), cookie };
         match reply {
-            Reply::Splice(pairing) => Grant::new(record, pairing, file).map(Self::Granted),
+            Reply::Splice(pairing) => {
+                Grant::new(record, ConnectionKey::of(local, remote.unwrap_or(local)), pairing, file)
+                    .map(Self::Granted)
+            }
             Reply::Unmatched => {
                 Ok(Self::Unmatched(Unmatched { record, matches_before, since: coarse_now() }))
             }
@@ -205,7 +219,7 @@ impl Session {
         let fds = SmallVec::<[_; 2]>::from_iter([&proof].into_iter().chain(&diag_socket).map(AsFd::as_fd));
         let matches_before = self.matches(name.cookie);
         self.ask(&Request::Offer(name, traffic), &fds, move |session, answer| {
-            *lock(&slot) = Some(Outcome::of(session, name.cookie, matches_before, answer));
+            *lock(&slot) = Some(Outcome::of(session, name, matches_before, answer));
         })?;
         Ok(offer)
     }

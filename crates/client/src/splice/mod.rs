@@ -138,11 +138,24 @@ impl Splice {
         self.release_writer();
         self.free_pages();
         self.count(client);
+        if !self.candidate.is_forbidden() {
+            self.candidate.tally.note(self.reason_for_ending().cause());
+        }
         self.candidate.resume(
             client,
             [Direction::In, Direction::Out].map(|direction| self.carried(direction)),
             self.is_on_device(),
         );
+    }
+
+    fn reason_for_ending(&self) -> crate::Fallback {
+        if !self.session().is_alive() && !self.session().is_abandoned() {
+            crate::Fallback::NoService
+        } else if self.session().terms().contains(tasio_queues::Terms::OFF) {
+            crate::Fallback::Refused(tasio_queues::control::Refusal::Off)
+        } else {
+            crate::Fallback::GivenBack
+        }
     }
 
     /// This splice, for a forked child. Threads that the child lacks may have counts on the parent's value, which could
@@ -190,6 +203,11 @@ impl Splice {
     #[inline]
     pub fn session(&self) -> &Arc<Session> {
         &self.grant.record.session
+    }
+
+    /// Its name in the statistics.
+    pub fn key(&self) -> tasio_queues::stats::ConnectionKey {
+        self.grant.key
     }
 
     /// Its name in ready sets.

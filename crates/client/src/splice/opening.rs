@@ -57,6 +57,8 @@ impl Splice {
         }
         self.has_small_ring.store(limit < RECEIVE_BUFFER, Relaxed);
         let is_open = lock.open(totals.written, totals.queued, limit);
+        // The review counts the connection as accelerated.
+        self.upkeep.ask_for_review();
         if is_open && totals.queued != 0 {
             self.push_kernel_bytes();
             // The reader may have taken those bytes since they were counted. Their room is free only once it has looked

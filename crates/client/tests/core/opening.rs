@@ -10,7 +10,7 @@ use crate::support::{Host, NO_SPLICE, Server, eventually, receive, send};
 /// Whether a new connection is left to the kernel. If so, it is counted as an adapter would have it.
 fn goes_to_kernel(host: &Host, server: &Server, settings: &Unconnected) -> bool {
     let Ok(Route::Kernel(reason)) = host.connect(server.address(), settings) else { return false };
-    host.client.follow(Opener::Active, reason);
+    let _ = host.client.follow(Opener::Active, reason);
     true
 }
 
@@ -47,10 +47,11 @@ fn each_reason_for_the_kernel_is_counted_under_its_name() {
     let server = Server::new();
     assert!(goes_to_kernel(&host, &server, &Unconnected::default()));
     server.start_accepting(&host);
-    let with_option = Unconnected { has_unsupported_option: true.into(), ..Unconnected::default() };
+    let with_option = Unconnected::default();
+    with_option.note_unsupported_option(tasio_client::OptionName::ASYNC);
     assert!(goes_to_kernel(&host, &server, &with_option));
     assert!(goes_to_kernel(&host, &server, &Unconnected::default().inherit()));
-    server.listening.follow_accepted(&host.client, server.kernel.as_fd());
+    let _ = server.listening.follow_accepted(&host.client, server.kernel.as_fd());
     let names = ["no_accelerated_listener", "socket_option", "shared_socket", "peer_on_kernel"];
     assert_eq!(host.fallbacks(), names.map(|name| (name, 1)));
 }

@@ -40,7 +40,7 @@ fn before_flags(fd: c_int, flags: c_int) {
         entry::inside_own_process(|| crate::connect::leave_to_fast_open(fd));
     }
     if flags & libc::MSG_OOB != 0 {
-        leave_to_kernel(fd, Fallback::SocketOption);
+        leave_to_kernel(fd, Fallback::SocketOption(tasio_client::OptionName::URGENT));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_ulong};
 
-use tasio_client::{Errno, Fallback};
+use tasio_client::{Errno, Fallback, OptionName};
 use tasio_interpose::errno::fail;
 use tasio_interpose::{hidden, next};
 
@@ -13,7 +13,7 @@ use crate::object::Kind;
 use crate::outcome::Outcome;
 use crate::table::Tag;
 use crate::takeover::{self, Switching};
-use crate::{entry, fd_passing, kernel, table, thread, usage};
+use crate::{entry, fd_passing, kernel, stats, table, thread, usage};
 
 /// The bytes that have not even been sent. Ours are counted with those not acknowledged.
 const SIOCOUTQNSD: c_ulong = 0x894b;
@@ -24,7 +24,8 @@ fn close_ours_between(first: c_uint, last: c_uint) {
     entry::inside_own_process(|| {
         // The epoll sets go first, so that no connection is given back for their sake.
         let sets = table::numbers().filter(|&fd| table::tag(fd) == Some(Tag::Epoll));
-        sets.chain(table::numbers()).filter(inside).for_each(|fd| _ = takeover::close(fd))
+        sets.chain(table::numbers()).filter(inside).for_each(|fd| _ = takeover::close(fd));
+        stats::close_between(first, last);
     });
 }
 
@@ -53,6 +54,9 @@ fn duplicate(old: c_int, real: impl FnOnce() -> c_int) -> c_int {
                 usage::renew(new);
                 table::set(new, table::get(old));
             });
+        }
+        if new >= 0 && new != old {
+            stats::duplicate(old, new, table::tag(old).is_some());
         }
         new
     });
@@ -85,14 +89,16 @@ fn standard_streams_replaced_if_zero(result: c_int) -> c_int {
 /// Makes a call that changes a socket's status flags. Only the kernel can send the signals of `O_ASYNC`.
 fn change_flags(fd: c_int, sets_async: bool, real: impl Fn(c_int) -> c_int) -> c_int {
     if sets_async && matches!(table::tag(fd), Some(Tag::Kernel | Tag::Spliced)) {
-        entry::inside_own_process(|| takeover::forbid(&Switching::lock(), fd, Fallback::SocketOption));
+        entry::inside_own_process(|| {
+            takeover::forbid(&Switching::lock(), fd, Fallback::SocketOption(OptionName::ASYNC))
+        });
     }
     let result = on_socket(fd, pass, real);
     let follow = || match table::get(fd).as_deref().map(|object| &object.kind) {
         Some(Kind::Stream(stream)) => stream.set_nonblocking(kernel::is_nonblocking(fd)),
         Some(Kind::Spliced(spliced)) => spliced.splice.refresh_settings(),
         Some(Kind::Listening { listening, .. }) if kernel::signals_io(fd) => {
-            listening.note_unsupported_option()
+            listening.note_unsupported_option(OptionName::ASYNC)
         }
         _ => {}
     };
@@ -140,7 +146,10 @@ exports! {
             _ if tasio_interpose::Guard::is_held() => kernel::close(fd).map_or_else(fail, |_| 0),
             Some(_) => entry::call(|| takeover::close(fd)).unwrap_or_else(real),
             None if hidden::is_hidden(fd) => fail(Errno::BADF),
-            None => real(),
+            None => {
+                stats::close(fd);
+                real()
+            }
         }
     };
 

@@ -12,6 +12,7 @@ macro_rules! exports {
 
 mod data;
 mod descriptors;
+mod exec;
 mod opening;
 mod process;
 mod readiness;

@@ -7,7 +7,7 @@ use std::ffi::c_int;
 
 use crate::table::Tag;
 use crate::takeover::{self, Switching};
-use crate::{entry, parking, table, unseen_close};
+use crate::{entry, parking, stats, table, unseen_close};
 
 /// The kernel has just given out this number, so anything that we have for it was closed unseen.
 #[inline]
@@ -18,6 +18,7 @@ pub(super) fn forget_stale(fd: c_int) -> c_int {
         }
         entry::inside_own_process(|| table::set(fd, None));
     }
+    stats::close(fd);
     make_room(fd)
 }
 

@@ -1,4 +1,4 @@
-//! Starting programs and processes, and changes to what a process may do.
+//! Starting processes, and changes to what a process may do.
 
 use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::atomic::AtomicBool;
@@ -11,18 +11,6 @@ use crate::buffers::is_plausible;
 use crate::client::CLIENT;
 use crate::takeover::{self, Switching};
 use crate::{entry, fd_passing, fork, headroom, table, thread};
-
-pub(super) fn before_exec() {
-    if table::end() != 0 {
-        entry::inside(fd_passing::before_exec);
-    }
-}
-
-fn before_spawn() {
-    if table::end() != 0 {
-        entry::inside(fd_passing::before_spawn);
-    }
-}
 
 /// Precedes a change after which the process may be unable to reach its service, or be another user to it.
 pub(super) fn before_confinement() {
@@ -76,8 +64,6 @@ unsafe fn before_limit(resource: c_int, limit: *const libc::rlimit) {
     }
 }
 
-before!(|_| before_exec() => execve, execveat, fexecve, execv, execvp, execvpe, execl, execlp, execle);
-before!(|_| before_spawn() => posix_spawn, posix_spawnp, pidfd_spawn, pidfd_spawnp, system, popen);
 before!(|_| before_confinement() => setuid, seteuid, setreuid, setresuid, setfsuid, setgid, setegid, setregid, setresgid,
     setfsgid, setgroups, initgroups, capset, chroot, pivot_root, unshare, setns);
 before!(|_| if entry::is_active() { thread::note_vfork() } => vfork, __vfork);

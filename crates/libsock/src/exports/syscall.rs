@@ -169,7 +169,7 @@ exports! {
             | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setfsgid | libc::SYS_setgroups | libc::SYS_capset
             | libc::SYS_chroot | libc::SYS_pivot_root | libc::SYS_unshare | libc::SYS_setns
             | libc::SYS_landlock_restrict_self => process::before_confinement(),
-            libc::SYS_execve | libc::SYS_execveat => process::before_exec(),
+            libc::SYS_execve | libc::SYS_execveat => super::exec::before_exec(),
             libc::SYS_io_uring_setup => {
                 entry::inside_own_process(|| CLIENT.note_io_uring());
                 let ring = real();

@@ -122,20 +122,22 @@ impl Service {
 
     fn remove_client(&mut self, id: ClientId) {
         let _ = self.take_work(id);
-        let Some(client) = self.clients.remove(&id) else { return };
+        let Some(mut client) = self.clients.remove(&id) else { return };
         // A client can share these files, so closing ours might not take them out of the set.
         for fd in client.queues.iter().map(|queues| queues.bells[0].as_fd()).chain([client.socket.as_fd()]) {
             let _ = epoll::delete(&self.io.epoll, fd);
         }
         hang_up(client.socket, &client.user.account);
         self.polled.retain(|&polled| polled != id);
-        if let Some(queues) = &client.queues {
+        if let Some(queues) = &mut client.queues {
             queues.add_fallbacks_to(&mut self.past_fallbacks);
+            queues.stats.finish(&mut self.moved);
             if let Some(threads) = &self.threads {
                 threads.remove_client(id, &queues.bells);
             }
         }
         self.captures.end(id, &self.paths);
+        self.end_trials(id);
         self.paths.remove_client(id);
         self.splices.remove_client(id);
         self.blobs.remove_client(id);

@@ -12,6 +12,7 @@ mod splicing;
 mod stat;
 mod syn_rules;
 mod takeovers;
+mod traffic;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -22,6 +23,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tasio_dataplane::Meter;
 use tasio_fastpath::FrameQueue;
 use tasio_nic::{Device, Link, Xdp, XdpAttachment};
+use tasio_queues::stats::Moved;
 use tasio_queues::{ClientId, Context};
 use tasio_slowpath::{LOOPBACK_MTU, SlowPath};
 use tasio_wire::ETHERNET_HEADER_LEN;
@@ -31,6 +33,7 @@ use self::directives::Drain;
 pub use self::directives::{Directive, Directives, Remote};
 pub use self::embedded::Embedded;
 use self::splicing::SwitchedOff;
+pub(crate) use self::traffic::ClientStats;
 use crate::blobs::Blobs;
 use crate::capture::Captures;
 use crate::client::Client;
@@ -79,6 +82,8 @@ pub struct Service {
     reviewed: Option<Instant>,
     /// The fallbacks that clients who have gone had counted.
     past_fallbacks: [u64; Context::FALLBACKS.len()],
+    /// What all clients had moved when their tables were last read.
+    moved: Moved,
     captures: Captures,
     splices: Splices,
     blobs: Blobs,
@@ -209,6 +214,7 @@ impl Service {
             used_at: now,
             reviewed: Some(now),
             past_fallbacks: Default::default(),
+            moved: Moved::default(),
             captures,
             splices: Splices::default(),
             blobs: Blobs::default(),

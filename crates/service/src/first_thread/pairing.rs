@@ -121,6 +121,8 @@ impl Service {
             }
         };
         let Some(peer) = peer else { return Ok(None) };
+        let is_private = self.linger.is_some() || !rustix::process::geteuid().is_root();
+        let is_out_of_reach = is_private && peer.owner.user != own.user;
         let accounts = &self.paths.env.accounts;
         let end = accounts.charge(&account, Resource::Connections, 1).and_then(|_charge| {
             let (peer_cookie, peer_owner) = (peer.cookie, peer.owner);
@@ -139,7 +141,13 @@ impl Service {
             }
         }
         let path = if peer.routed_to.is_some() { PeerPath::Routed } else { PeerPath::Local };
-        Ok(Some(Pairing { side: end.side, peer_cookie: peer.cookie, audience: end.audience(), path }))
+        Ok(Some(Pairing {
+            side: end.side,
+            peer_cookie: peer.cookie,
+            audience: end.audience(),
+            path,
+            is_out_of_reach,
+        }))
     }
 
     /// Remembers an end that has no peer in its own namespace, and looks for one among the others.

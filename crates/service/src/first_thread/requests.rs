@@ -73,7 +73,9 @@ impl Service {
             Request::Freeze(cookie) if client.greeted => return self.handle_freeze(id, cookie, passed),
             Request::Resend(cookie) if client.greeted => return self.resend_to(id, cookie),
             Request::Hello(_) => return self.evict(id, "its library is of another release than the service"),
-            _ if !client.greeted && !matches!(request, Request::Stat | Request::Connections(_)) => {
+            _ if !client.greeted
+                && !matches!(request, Request::Stat | Request::Connections(_) | Request::Traffic(..)) =>
+            {
                 return self.evict(id, "it did not say its version");
             }
             _ => {}
@@ -176,6 +178,10 @@ impl Service {
                 self.send_answers();
                 Ok(())
             }
+            Request::Traffic(client, part) => {
+                let page = self.write_traffic(self.viewer(id)?, (client, part));
+                self.reply(id, Reply::Done, &[page.map_err(exhausted)?.as_fd()])
+            }
             Request::Capture(filter) => {
                 let viewer = self.viewer(id)?;
                 let user =
@@ -272,6 +278,10 @@ impl Service {
                 self.switch(self.viewer(id)?, is_on);
                 self.reply(id, Reply::Done, &[])
             }
+            Request::TrySwitch(is_on) => {
+                self.try_switch(id, self.viewer(id)?, is_on)?;
+                self.reply(id, Reply::Done, &[])
+            }
             Request::Owns(ip) if self.paths.env.owns(ip.into()) => self.reply(id, Reply::Done, &[]),
             Request::Owns(_) => return Err(Refusal::Unknown),
             Request::Info(handle) => match self.paths.info(id, handle) {
@@ -297,7 +307,7 @@ impl Service {
         let bells = 1 + self.threads.as_ref().map_or(0, Threads::bells);
         let accounts = &self.paths.env.accounts;
         let charges =
-            accounts.charge_shared(&client.user.account, ContextMemory::touched(shards), bells as u64);
+            accounts.charge_shared(&client.user.account, ContextMemory::touched(shards), 1 + bells as u64);
         let charges = charges.ok_or(Refusal::Exhausted)?;
         let (context, memory) = ContextMemory::create(shards).map_err(exhausted)?;
         context.set_terms(terms);
@@ -313,7 +323,7 @@ impl Service {
             Reply::Opened(id, self.control_listener.namespace, bells.len().try_into().map_err(exhausted)?);
         let granted = Vec::from_iter([&memory].into_iter().chain(&bells).map(AsFd::as_fd));
         let sent = control::send(client.socket.as_fd(), &opened, &granted);
-        client.queues = Some(ClientQueues::new(context, bells, charges));
+        client.queues = Some(ClientQueues::new(context, memory, bells, charges));
         self.start_polling(id);
         Ok(sent)
     }

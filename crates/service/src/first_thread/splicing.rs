@@ -1,6 +1,6 @@
 //! The terms on which the service splices, `tasio off`, and the kernel listeners that rules apply to.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
 use tasio_dataplane::Cause;
@@ -21,11 +21,16 @@ const MAX_SWITCHED_OFF: usize = 4096;
 pub(super) struct SwitchedOff {
     for_all: bool,
     parties: HashSet<Party>,
+    /// The switches that `tasio compare` holds: a party's, or with none that for all. Each has its holder, and whether it is off.
+    trials: HashMap<Option<Party>, (ClientId, bool)>,
 }
 
 impl SwitchedOff {
     pub(super) fn covers(&self, party: Party) -> bool {
-        self.for_all || self.parties.contains(&party) || self.parties.contains(&Party { user: 0, ..party })
+        [None, Some(party), Some(Party { user: 0, ..party })].into_iter().any(|whose| {
+            let is_set = || whose.map_or(self.for_all, |party| self.parties.contains(&party));
+            self.trials.get(&whose).map_or_else(is_set, |&(_, is_off)| is_off)
+        })
     }
 }
 
@@ -69,12 +74,39 @@ impl Service {
             self.switched_off.parties.retain(|party| party.container == 0 || live.contains(&party.container));
         }
         if self.is_operator(asker) {
-            self.switched_off = SwitchedOff { for_all: !is_on, parties: HashSet::new() };
+            self.switched_off.for_all = !is_on;
+            self.switched_off.parties.clear();
         } else if is_on {
             self.switched_off.parties.remove(&asker);
         } else {
             self.switched_off.parties.insert(asker);
         }
+        // Whoever has switched for good must not find that undone by the next slice of a trial.
+        let is_operator = self.is_operator(asker);
+        let overruled = self.switched_off.trials.extract_if(|&whose, _| is_operator || whose == Some(asker));
+        Vec::from_iter(overruled).into_iter().for_each(|(_, (holder, _))| self.detach(holder));
+        self.apply_switches();
+    }
+
+    /// Sets the asker's switch for as long as this client stays.
+    pub(super) fn try_switch(&mut self, id: ClientId, asker: Party, is_on: bool) -> Result<(), Refusal> {
+        let whose = Some(asker).filter(|&asker| !self.is_operator(asker));
+        let trial = self.switched_off.trials.entry(whose).or_insert((id, !is_on));
+        if trial.0 != id {
+            return Err(Refusal::Backlog);
+        }
+        trial.1 = !is_on;
+        self.apply_switches();
+        Ok(())
+    }
+
+    pub(super) fn end_trials(&mut self, id: ClientId) {
+        if self.switched_off.trials.extract_if(|_, &mut (holder, _)| holder == id).count() != 0 {
+            self.apply_switches();
+        }
+    }
+
+    fn apply_switches(&mut self) {
         self.publish_terms();
         let ends = self.splices.ends_from(0).map(|(_, end)| end);
         for end in ends.filter(|end| self.switched_off.covers(end.offer.holder)) {

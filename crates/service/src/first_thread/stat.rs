@@ -64,9 +64,9 @@ impl Service {
     }
 
     /// The programs. Those who only watch the service are not among them.
-    fn programs(&self) -> impl Iterator<Item = &Client> {
+    fn programs(&self) -> impl Iterator<Item = (&ClientId, &Client)> {
         let is_program = |&(&id, client): &(_, &Client)| client.greeted && !self.captures.has(id);
-        self.clients.iter().filter(is_program).map(|(_, client)| client)
+        self.clients.iter().filter(is_program)
     }
 
     /// Those that the service refused, and those that clients did not ask it for.
@@ -90,7 +90,7 @@ impl Service {
     }
 
     /// Whether one party may know of another's processes and sockets.
-    fn may_see(&self, viewer: Party, owner: Party) -> bool {
+    pub(super) fn may_see(&self, viewer: Party, owner: Party) -> bool {
         self.is_operator(viewer) || owner.audience_of(viewer) == Audience::Trusted
     }
 
@@ -200,8 +200,9 @@ impl Service {
         let listings = self.listings();
         let denied_syns =
             self.device.as_mut().and_then(|device| device.steering()).map_or(0, |it| it.denied_syns());
-        let processes = self.programs().filter(|client| self.may_see(viewer, client.party()));
-        let processes = processes.map(|client| json!({"pid": client.pid, "user": client.user.account.user}));
+        let processes = self.programs().filter(|(_, client)| self.may_see(viewer, client.party()));
+        let processes = processes
+            .map(|(id, client)| json!({"client": id, "pid": client.pid, "user": client.user.account.user}));
         let may_see = |listing: &&Listing| self.may_see(viewer, self.party_of(listing.holder, listing.user));
         let listening = listings.iter().filter(may_see).map(|listing| {
             json!({
@@ -250,6 +251,7 @@ impl Service {
                 "lost_in_giving_back": takeovers.reset,
                 "denied": slow.denied,
             },
+            "traffic": self.is_operator(viewer).then_some(self.moved),
             "given_back": takeovers.given_back,
             "not_taken_over": BTreeMap::from_iter(refused),
             "advice": self.advice(),
@@ -290,7 +292,7 @@ impl Service {
     }
 }
 
-fn in_memory(value: &impl Serialize) -> io::Result<File> {
+pub(super) fn in_memory(value: &impl Serialize) -> io::Result<File> {
     let mut file = File::from(memfd_create("tasio-stat", MemfdFlags::CLOEXEC)?);
     file.write_all(&serde_json::to_vec(value)?)?;
     Ok(file)

@@ -71,8 +71,13 @@ impl Service {
         }
         let granted = self.with_takeovers(|takeovers, parts| takeovers.grant(parts, offer, &user.account));
         let path = PeerPath::Device(offer.traffic);
-        let pairing =
-            Pairing { side: SpliceMemory::CLIENT, peer_cookie: 0, audience: Audience::Trusted, path };
+        let pairing = Pairing {
+            side: SpliceMemory::CLIENT,
+            peer_cookie: 0,
+            audience: Audience::Trusted,
+            path,
+            is_out_of_reach: false,
+        };
         Ok(granted.and_then(Result::ok).map(|()| pairing))
     }
 

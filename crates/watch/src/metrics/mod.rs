@@ -1,6 +1,7 @@
 //! The Prometheus endpoint.
 
 mod http;
+mod traffic;
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener};
@@ -73,6 +74,9 @@ const FAMILIES: [(&str, &str, &str); 7] = [
     ("limits_reached", "resource", "Times that a user was refused something"),
 ];
 
+/// Any user can make processes and connections, so only this many of each get series of their own.
+const MAX_SERIES: usize = 100;
+
 /// Takes the address, for [`serve`].
 pub fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
     let remedy = "give `metrics` a free port, on an address of the kernel's";
@@ -125,13 +129,13 @@ fn render(snapshot: &Snapshot) -> prometheus::Result<String> {
     for ((process, path), count) in by_program(snapshot) {
         open.with_label_values(&[printable(process).as_str(), path]).set(count.into());
     }
+    traffic::add(snapshot, &counter)?;
     TextEncoder.encode_to_string(&registry.gather())
 }
 
 /// Counts connections by program name, since pids would make ever more series. Any user can invent names, so the rarest
 /// share one series.
 fn by_program(snapshot: &Snapshot) -> BTreeMap<(&str, &str), u32> {
-    const MAX_SERIES: usize = 100;
     let mut counts = BTreeMap::<_, u32>::new();
     for found in &snapshot.open_connections {
         *counts.entry((found.owner.process.as_deref().unwrap_or("-"), found.path.as_str())).or_default() += 1;
@@ -153,6 +157,8 @@ mod tests {
         let text = render(&Snapshot::sample("a\"} 1\nevil{", 5)).unwrap();
         for line in [
             "tasio_sent_bytes_total 1000",
+            r#"tasio_program_bytes_total{direction="sent"} 1000"#,
+            r#"tasio_process_takeovers_total{pid="4194303",process="a\"} 1\\nevil{"} 2"#,
             r#"tasio_drops_total{reason="denied"} 3"#,
             r#"tasio_thread_busy_ratio{thread="0"} 0.5"#,
             r#"tasio_open_connections{path="loopback",process="a\"} 1\\nevil{"} 5"#,

@@ -1,6 +1,8 @@
 //! The screen: totals and rates, and under them the part of the connections that fits.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use ratatui::Frame;
@@ -10,31 +12,35 @@ use ratatui::style::Stylize;
 use ratatui::text::{Line, Text};
 use ratatui::widgets::{Paragraph, Row, Table, Wrap};
 
+use tasio_queues::stats::Moved;
 use tasio_service::Error;
 
-use crate::names::printable;
+use crate::names::{printable, short};
 use crate::snapshot::{ConnectionRow, Snapshot};
 
-const ORDERS: [&str; 4] = ["process", "retransmissions", "round-trip time", "queued bytes"];
+const ORDERS: [&str; 5] = ["process", "retransmissions", "round-trip time", "queued bytes", "messages"];
 
-/// Each column's head and width. A narrow screen has only the local port, and no queues.
-const NARROW: [(&str, u16); 8] = [
+/// Each column's head and width. A narrow screen has only the local port, and no state or queues.
+const NARROW: [(&str, u16); 9] = [
     ("PID", 7),
     ("PROCESS", 11),
     ("PORT", 5),
     ("REMOTE", 21),
-    ("STATE", 11),
     ("PATH", 8),
+    ("MSG/S", 5),
+    ("BIT/S", 5),
     ("RTT", 6),
     ("RETR", 4),
 ];
-const WIDE: [(&str, u16); 10] = [
+const WIDE: [(&str, u16); 12] = [
     ("PID", 7),
     ("PROCESS", 15),
     ("LOCAL", 21),
     ("REMOTE", 21),
     ("STATE", 11),
     ("PATH", 8),
+    ("MSG/S", 5),
+    ("BIT/S", 5),
     ("RTT", 6),
     ("RETR", 4),
     ("UNREAD", 6),
@@ -47,23 +53,14 @@ pub(super) struct TopView {
     taken: Option<Instant>,
     /// The snapshot before, with the seconds between the two.
     before: Option<(Snapshot, f64)>,
+    /// What each connection had moved in that one.
+    moved_before: HashMap<(Option<u32>, SocketAddr, SocketAddr), Moved>,
     /// The error with which the last refresh failed.
     failure: Option<String>,
     order: usize,
     first_row: usize,
     /// How many rows fitted the last time.
     rows: usize,
-}
-
-/// A count in at most four characters.
-fn short(count: f64) -> String {
-    let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
-    let unit = units.into_iter().find(|(size, _)| count >= size * 0.9995);
-    match unit.map(|(size, name)| (count / size, name)) {
-        Some((count @ ..9.95, name)) => format!("{count:.1}{name}"),
-        Some((count, name)) => format!("{count:.0}{name}"),
-        None => format!("{count:.0}"),
-    }
 }
 
 /// An address that is too long keeps its end, where the port is.
@@ -85,21 +82,34 @@ impl TopView {
         };
         let before = std::mem::replace(&mut self.now, snapshot);
         let then = self.taken.replace(time).filter(|_| before.total("pid") == self.now.total("pid"));
+        self.moved_before = before
+            .open_connections
+            .iter()
+            .map(|it| ((it.owner.pid, it.local, it.remote), it.moved))
+            .collect();
         self.before = then.map(|then| (before, (time - then).as_secs_f64()));
         self.failure = None;
         self.sort();
     }
 
+    fn gained(&self, found: &ConnectionRow) -> Moved {
+        let before = self.moved_before.get(&(found.owner.pid, found.local, found.remote));
+        before.map_or(Moved::default(), |&before| found.moved.since(before))
+    }
+
     fn sort(&mut self) {
+        let mut connections = std::mem::take(&mut self.now.open_connections);
         let weight = |found: &ConnectionRow| match self.order {
             0 => 0,
-            1 => found.retransmissions,
-            2 => found.rtt_us.unwrap_or(0),
-            _ => found.unread.saturating_add(found.unacknowledged),
+            1 => found.retransmissions.into(),
+            2 => found.rtt_us.unwrap_or(0).into(),
+            3 => found.unread.saturating_add(found.unacknowledged).into(),
+            _ => self.gained(found).messages(),
         };
         let key =
             |found: &ConnectionRow| (Reverse(weight(found)), found.owner.pid, found.local, found.remote);
-        self.now.open_connections.sort_by_key(key);
+        connections.sort_by_cached_key(key);
+        self.now.open_connections = connections;
     }
 
     pub(super) fn press(&mut self, key: KeyCode) {
@@ -121,10 +131,14 @@ impl TopView {
 
     /// The sum of these totals in each second, times `scale`.
     fn rate(&self, paths: &[&str], scale: f64) -> String {
-        self.before.as_ref().map_or("-".into(), |(before, seconds)| {
-            let gained = paths.iter().map(|path| self.now.count(path).saturating_sub(before.count(path)));
-            short(gained.sum::<u64>() as f64 * scale / seconds)
-        })
+        let gained = |path: &&str| {
+            Some(self.now.count(path).saturating_sub(self.before.as_ref()?.0.count(path)) as f64)
+        };
+        self.per_second(paths.iter().filter_map(gained).sum::<f64>() * scale)
+    }
+
+    fn per_second(&self, gained: f64) -> String {
+        self.before.as_ref().map_or("-".into(), |(_, seconds)| short(gained / seconds))
     }
 
     /// The most frequent first, as the line may be cut.
@@ -161,7 +175,12 @@ impl TopView {
             Line::from(format!("tasio {pid}{state}, on {device}")).bold(),
             format!("clients {clients}   listeners {listeners}   sockets {sockets}   opened {opened}/s   cores {active} of {threads}{busy}").into(),
             format!(
-                "in {}bit/s {} seg/s   out {}bit/s {} seg/s   retransmitted {}/s",
+                "programs: in {}bit/s {} msg/s   out {}bit/s {} msg/s",
+                bits("traffic.bytes_received"), rate("traffic.messages_received"), bits("traffic.bytes_sent"),
+                rate("traffic.messages_sent"),
+            ).into(),
+            format!(
+                "service: in {}bit/s {} seg/s   out {}bit/s {} seg/s   retransmitted {}/s",
                 bits("tcp.bytes_received"), rate("tcp.segments_received"), bits("tcp.bytes_sent"),
                 rate("tcp.segments_sent"), rate("tcp.retransmissions"),
             ).into(),
@@ -206,7 +225,11 @@ impl TopView {
             *width += share;
         }
         let row = |found: &ConnectionRow| {
-            let [pid, name, local, remote, rest @ ..] = found.cells();
+            let [pid, name, local, remote, state, path, rtt] = found.cells();
+            let gained = self.gained(found);
+            let [messages, bits] = [(gained.messages(), 1.0), (gained.bytes(), 8.0)]
+                .map(|(count, scale)| self.per_second(count as f64 * scale));
+            let rest = is_wide.then_some(state).into_iter().chain([path, messages, bits, rtt]);
             let local = if is_wide { tail(local, columns[2].1) } else { found.local.port().to_string() };
             let cells = [pid, name, local, tail(remote, columns[3].1)].into_iter().chain(rest);
             Row::new(cells.chain(found.counts().map(|count| short(count.into()))).take(columns.len()))
@@ -242,28 +265,30 @@ mod tests {
     #[test]
     fn the_widest_figures_fit_in_eighty_columns_and_the_list_scrolls_and_sorts() {
         let mut view = showing(Snapshot::sample("redis", 10_000));
-        let row = "4194303 redis       65535 192.168.100.201:10000 established loopback 12.3ms 0";
-        assert_eq!(screen(&mut view, 80, 24)[6], row);
+        let row = "4194303 redis       65535 192.168.100.201:10000 loopback -     -     12.3ms 0";
+        assert_eq!(screen(&mut view, 80, 24)[7], row);
         view.press(KeyCode::End);
         let end = screen(&mut view, 80, 24);
-        assert!(end[22].contains(":19999") && end[23].starts_with("9984-10000 of 10000"), "{end:#?}");
+        assert!(end[22].contains(":19999") && end[23].starts_with("9985-10000 of 10000"), "{end:#?}");
         view.press(KeyCode::Char('s'));
-        assert!(screen(&mut view, 80, 24)[6].ends_with(":10077 established loopback 12.3ms 1.2k"));
-        assert!(screen(&mut view, 132, 24)[6].contains("192.168.100.200:65535"));
+        assert!(screen(&mut view, 80, 24)[7].ends_with(":10077 loopback -     -     12.3ms 1.2k"));
+        assert!(screen(&mut view, 132, 24)[7].contains("192.168.100.200:65535"));
     }
 
     #[test]
     fn rates_are_between_two_snapshots_of_one_service() {
-        let (mut view, mut later) = (showing(Snapshot::sample("redis", 0)), Snapshot::sample("redis", 0));
-        later.totals["tcp"]["bytes_sent"] = 501_000.into();
+        let (mut view, mut later) = (showing(Snapshot::sample("redis", 1)), Snapshot::sample("redis", 1));
+        later.totals["traffic"]["bytes_sent"] = 501_000.into();
+        later.open_connections[0].moved = Moved { messages_sent: 600, bytes_sent: 1000, ..Moved::default() };
         view.update(Ok((later, view.taken.unwrap() + Duration::from_secs(2))));
         assert!(screen(&mut view, 80, 24)[2].contains("out 2.0Mbit/s"));
+        assert!(screen(&mut view, 80, 24)[7].contains("loopback 300   4.0k"));
     }
 
     #[test]
     fn a_name_is_only_text_on_a_screen_of_any_size() {
         let mut view = showing(Snapshot::sample("\x1b[2J", 3));
-        assert!(screen(&mut view, 80, 24)[6].contains(r"\u{1b}[2J"));
+        assert!(screen(&mut view, 80, 24)[7].contains(r"\u{1b}[2J"));
         for (width, height) in [(1, 1), (20, 3), (79, 7), (300, 100)] {
             assert!(!screen(&mut view, width, height).concat().contains('\x1b'));
         }
