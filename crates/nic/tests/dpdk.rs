@@ -62,6 +62,7 @@ fn each_connection_keeps_to_one_queue_and_to_its_order() {
                 Headers { tuple, seq: Seq(round), ..Headers::default() }.emit(&mut frame, 0);
                 support::send(&mut near, &frame);
             }
+            near.flush();
             let shares = Vec::from_iter(readers.into_iter().map(|reader| reader.join().unwrap()));
             assert!(shares.iter().all(|share| !share.is_empty()));
             let all = Vec::from_iter(shares.into_iter().flat_map(BTreeMap::into_values));
