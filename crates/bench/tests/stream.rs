@@ -20,6 +20,6 @@ fn each_server_is_measured_and_so_are_the_cache_and_the_memory() {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let text = String::from_utf8(output.stdout).unwrap();
     let rates = text.lines().filter_map(|row| row.split('|').nth(4)?.trim().parse::<u32>().ok());
-    assert_eq!(rates.filter(|&rate| rate != 0).count(), 5, "{text}");
+    assert_eq!(rates.filter(|&rate| rate != 0).count(), 7, "{text}");
     assert!(text.contains("grew the page cache by") && text.contains("With 20 slow clients"), "{text}");
 }

@@ -2,13 +2,14 @@
 
 use std::ffi::{OsString, c_int};
 use std::io::Write;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{Args, Parser, ValueEnum, ValueHint};
 use clap_complete::Shell;
-use tasio_service::{Config, WaitName};
+use tasio_service::{Config, DrainTime, WaitName};
+use tasio_stream::{CacheRule, Listen, Origin};
 
 /// Makes unmodified I/O-heavy programs faster.
 #[derive(Parser)]
@@ -55,7 +56,10 @@ pub(crate) enum Command {
     /// Serves a directory's files over HTTP or HTTPS, straight from the disk
     ///
     /// It has a thread for each CPU that it may use. With no service, the kernel carries its connections.
-    Stream(StreamArgs),
+    ///
+    /// SIGHUP reloads the certificate and reopens the access log. SIGTERM stops listening, and gives the responses in
+    /// progress the time of --drain to finish. SIGINT, or a second SIGTERM, ends those at once.
+    Stream(Box<StreamArgs>),
     /// Shows the service's counters and your connections; fails unless one is ready
     Stat {
         /// Prints one JSON object
@@ -132,16 +136,33 @@ pub(crate) struct StreamArgs {
     /// The directory
     #[arg(value_hint = ValueHint::DirPath)]
     pub(crate) root: PathBuf,
-    /// Where to listen, such as 0.0.0.0:443 or [::]:443
-    #[arg(long, value_name = "ADDR:PORT")]
-    #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
-    pub(crate) listen: SocketAddr,
+    /// Where to listen; a port alone is on every address
+    #[arg(long, value_name = "[ADDR:]PORT")]
+    pub(crate) listen: Listen,
     /// The certificate and then its chain, to serve HTTPS
     #[arg(long, value_name = "PEM", requires = "key")]
     pub(crate) cert: Option<PathBuf>,
     /// The certificate's private key
     #[arg(long, value_name = "PEM", requires = "cert")]
     pub(crate) key: Option<PathBuf>,
+    /// Lets pages from this origin read the files, or from any with '*'; can be repeated
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    pub(crate) cors: Vec<Origin>,
+    /// Replaces the default Cache-Control, for all files or as in 'm3u8,mpd: no-cache'; can be repeated
+    #[arg(long, value_name = "[EXTENSIONS:]VALUE")]
+    pub(crate) cache_control: Vec<CacheRule>,
+    /// Logs each response here in the combined format, or to the standard output with -
+    #[arg(long, value_name = "FILE")]
+    pub(crate) access_log: Option<PathBuf>,
+    /// Gives up root for this user, by name or number, before it serves
+    #[arg(long, value_hint = ValueHint::Username)]
+    pub(crate) user: Option<String>,
+    /// How long responses have to finish after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "30s")]
+    pub(crate) drain: DrainTime,
+    /// Checks the certificate and its key, and serves nothing
+    #[arg(long)]
+    pub(crate) check: bool,
 }
 
 #[derive(Args)]

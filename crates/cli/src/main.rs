@@ -55,7 +55,7 @@ fn execute(command: Command) -> c_int {
         Command::Compare { seconds, json } => switch::compare(seconds, json),
         Command::Summarize(arguments) => return summary::follow(&arguments).is_err().into(),
         Command::Serve(arguments) => serve::serve(*arguments),
-        Command::Stream(arguments) => return stream::stream(arguments).map_err(say).is_err().into(),
+        Command::Stream(arguments) => return stream::stream(*arguments).map_err(say).is_err().into(),
         Command::Stat { json } => tasio_watch::stat::show(json),
         Command::Off => switch::switch(false),
         Command::On => switch::switch(true),
@@ -71,6 +71,10 @@ fn execute(command: Command) -> c_int {
 fn ignore_broken_pipes() {
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
 }
 
 /// Tells the user something, in one line.

@@ -14,7 +14,7 @@ use tasio_service::{Config, Directive, Error, Guardian, Remote, Service};
 use tasio_watch::metrics;
 
 use crate::arguments::ServeArgs;
-use crate::{ignore_broken_pipes, log, reservation, say, succession};
+use crate::{ignore_broken_pipes, log, reservation, say, spawn, succession};
 
 /// How long a service that `tasio run` started stays once its last client has gone.
 const ON_DEMAND_LINGER: Duration = Duration::from_secs(3);
@@ -77,10 +77,6 @@ pub(crate) fn serve(arguments: ServeArgs) -> Result<(), Error> {
 
 fn log_warnings(warnings: Vec<String>) {
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
 }
 
 /// Turns signals into orders. The file is read here, as that and looking up its users can take long.

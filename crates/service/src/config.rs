@@ -24,8 +24,8 @@ use tracing::Level;
 use self::file::{joined, many, one};
 use self::policy::{LimitKeys, RuleKeys};
 pub(crate) use self::scaling::{Background, PolicyName, ScalingKeys};
-use self::values::{Cidr, CongestionName, ControlInterval, Cores, DrainTime, Gateway, LogLevel, XdpModeName};
-pub use self::values::{DeviceName, MetricsAddress, WaitName};
+use self::values::{Cidr, CongestionName, ControlInterval, Cores, Gateway, LogLevel, XdpModeName};
+pub use self::values::{DeviceName, DrainTime, MetricsAddress, WaitName};
 
 /// How long open connections are given to finish when the service is asked to stop.
 const DRAIN: Duration = Duration::from_secs(5);

@@ -30,7 +30,7 @@ mod users;
 mod waiters;
 mod worker;
 
-pub use config::{Config, DeviceName, MetricsAddress, WaitName};
+pub use config::{Config, DeviceName, DrainTime, MetricsAddress, WaitName};
 pub use control_listener::make_own_directory;
 pub use first_thread::{Directive, Directives, Embedded, Remote, Service, raise_descriptor_limit};
 pub use takeover::{Guardian, rehearse as rehearse_takeover};

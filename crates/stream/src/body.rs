@@ -3,17 +3,19 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::rc::Rc;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use tasio::low::{Buffer, Output};
 
+use crate::access_log::Record;
 use crate::buffer::PieceBuffer;
 use crate::channel::Channel;
 use crate::disk::{ALIGNMENT, Read};
 use crate::files::OpenFile;
 use crate::tls;
 
-/// A read lands this far into its buffer, which leaves room for the response's head and TLS's framing.
+/// A read lands this far into its buffer, which leaves room for the response's head.
 const HEADROOM: usize = ALIGNMENT;
 const MAX_READ: usize = Buffer::LARGEST - HEADROOM;
 
@@ -23,10 +25,11 @@ const MAX_PIECES: usize = 4;
 pub(crate) struct Body {
     /// The response's head, which goes out with the first piece.
     head: Vec<u8>,
-    file: Rc<OpenFile>,
+    file: Arc<OpenFile>,
     /// The part of the file that no read has been started for.
     unread: Range<u64>,
     pieces: VecDeque<Piece>,
+    record: Option<Record>,
 }
 
 /// A read that has been started, and not sent.
@@ -44,6 +47,8 @@ pub(crate) enum Next {
     Wait,
     /// To be queued for a disk read.
     Fetch,
+    /// To have this file opened, which may take long.
+    Open(PathBuf),
     Close,
 }
 
@@ -55,8 +60,8 @@ pub(crate) enum Sent {
 }
 
 impl Body {
-    pub(crate) fn new(head: Vec<u8>, file: OpenFile, range: Range<u64>) -> Self {
-        Self { head, file: Rc::new(file), unread: range, pieces: VecDeque::new() }
+    pub(crate) fn new(head: Vec<u8>, file: OpenFile, range: Range<u64>, record: Option<Record>) -> Self {
+        Self { head, file: Arc::new(file), unread: range, pieces: VecDeque::new(), record }
     }
 
     pub(crate) fn next(&self) -> Next {
@@ -74,13 +79,16 @@ impl Body {
         channel: &Channel,
         output: &mut Output<'_>,
     ) -> io::Result<Option<Read>> {
-        let promised =
-            self.pieces.iter().map(|piece| piece.wanted.len() + tls::framing_for(piece.wanted.len())).sum();
+        let promised = self
+            .pieces
+            .iter()
+            .map(|piece| piece.wanted.len() + tls::most_framing_for(piece.wanted.len()))
+            .sum();
         let room = if matches!(self.next(), Next::Fetch) { output.room(promised) } else { 0 };
         if room == 0 {
             return Ok(None);
         }
-        let room = room.saturating_sub(self.head.len() + tls::framing_for(room));
+        let room = room.saturating_sub(self.head.len() + tls::most_framing_for(room));
         let (offset, wanted) = next_read(&self.unread, room);
         let place = HEADROOM..HEADROOM + wanted.end.next_multiple_of(ALIGNMENT);
         let buffer = channel.buffer(output, place.end)?;
@@ -107,9 +115,14 @@ impl Body {
         let wanted = self.pieces.pop_front().map_or(0..0, |piece| piece.wanted);
         let is_last = self.pieces.is_empty() && self.unread.is_empty();
         // If the file has changed, the pieces may not belong together. Withholding the last is the only way left to say
-        // so.
-        let checked =
-            |buffer| if is_last { self.file.check_unchanged().map(|()| buffer) } else { Ok(buffer) };
+        // so. A remote file is checked with each read.
+        let checked = |buffer| {
+            if is_last && self.file.is_local {
+                self.file.check_unchanged().map(|()| buffer)
+            } else {
+                Ok(buffer)
+            }
+        };
         let mut buffer = match outcome.and_then(checked) {
             Ok(buffer) => buffer,
             Err(error) => {
@@ -123,6 +136,9 @@ impl Body {
             buffer.write_at(part.start, &head);
         }
         channel.send(output, buffer, part);
+        if let Some(record) = &mut self.record {
+            record.add_sent(wanted.len());
+        }
         if is_last { Sent::All } else { Sent::Some }
     }
 }

@@ -1,13 +1,14 @@
 //! What lies between HTTP and a connection: TLS, or nothing.
 
 use std::io;
+use std::net::IpAddr;
 use std::ops::Range;
 
 use tasio::low::{Input, Output};
 
 use crate::Site;
 use crate::buffer::PieceBuffer;
-use crate::tls::{self, Handshake, Received, TlsSession};
+use crate::tls::{Handshake, Received, TlsSession};
 
 /// Plain input is taken this much at a time, so that pipelined requests stay in the window.
 const PLAIN_STEP: usize = 4 << 10;
@@ -21,9 +22,22 @@ pub(crate) enum Channel {
 }
 
 impl Channel {
-    pub(crate) fn new(site: &Site) -> Option<Self> {
-        let Some(config) = &site.tls else { return Some(Self::Plain) };
-        Handshake::new(config.clone(), site.limits.records_per_key).map(Box::new).map(Self::Handshake)
+    pub(crate) fn new(site: &Site, peer: IpAddr) -> Option<Self> {
+        let Some(acceptor) = &site.tls else { return Some(Self::Plain) };
+        Handshake::new(acceptor, site.config.limits.records_per_key, peer).map(Box::new).map(Self::Handshake)
+    }
+
+    /// Whether the next response must be the last.
+    pub(crate) fn is_worn_out(&self) -> bool {
+        matches!(self, Self::Tls(session) if session.is_worn_out())
+    }
+
+    /// Logs the failure of the handshake, if that is not over.
+    pub(crate) fn abandon_handshake(&mut self, cause: &str) {
+        if let Self::Handshake(handshake) = self {
+            handshake.fail(cause);
+            *self = Self::Broken;
+        }
     }
 
     /// Consumes one TLS record, or some plain input, and appends any request bytes to `requests`.
@@ -63,14 +77,11 @@ impl Channel {
         }
     }
 
-    /// Sends a part of one of [its buffers](Self::buffer), before which there is room for its [framing](tls::framing_for).
+    /// Sends a part of one of [its buffers](Self::buffer).
     pub(crate) fn send(&mut self, output: &mut Output<'_>, buffer: PieceBuffer, part: Range<usize>) {
         match (self, buffer) {
             (Self::Plain, PieceBuffer::Raw(buffer)) => output.send_raw(buffer, part),
-            (Self::Tls(session), PieceBuffer::Private(mut buffer)) => {
-                let sealed = session.seal(output, &mut buffer, part);
-                output.send(buffer, sealed);
-            }
+            (Self::Tls(session), PieceBuffer::Private(mut buffer)) => session.send(output, &mut buffer[part]),
             // The channel has broken since it gave out the buffer.
             _ => {}
         }
@@ -80,12 +91,7 @@ impl Channel {
     pub(crate) fn write(&mut self, output: &mut Output<'_>, bytes: &[u8]) {
         match self {
             Self::Plain => output.write(bytes),
-            Self::Tls(session) => {
-                let framing = tls::framing_for(bytes.len());
-                let mut buffer = [&vec![0; framing], bytes].concat();
-                let sealed = session.seal(output, &mut buffer, framing..framing + bytes.len());
-                output.write(&buffer[sealed]);
-            }
+            Self::Tls(session) => session.send(output, &mut bytes.to_vec()),
             Self::Handshake(_) | Self::Broken => {}
         }
     }

@@ -4,23 +4,50 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
-use crate::{Error, names};
+use crate::{Error, background, names};
 
 /// The kernel refuses any link, and any path that leaves the root. So the file that it opens is the one whose name
 /// was checked, whatever is renamed meanwhile.
 const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
 
+/// The kernel refuses a path that is not in its cache, or that leads to another file system (Linux 5.12).
+const AT_ONCE: ResolveFlags = CONFINED.union(ResolveFlags::CACHED).union(ResolveFlags::NO_XDEV);
+
+/// The file systems that open, examine and close a cached file without asking a disk or a server, as `statfs` names them.
+const LOCAL_FILE_SYSTEMS: [u32; 9] = [
+    0xef53,      // ext4
+    0x5846_5342, // XFS
+    0x9123_683e, // Btrfs
+    0x2fc1_2fc1, // ZFS
+    0xf2f5_2010, // F2FS
+    0xca45_1a4e, // bcachefs
+    0x0102_1994, // tmpfs
+    0x8584_58f6, // ramfs
+    0x794c_7630, // overlayfs
+];
+
+/// How long another program is given to let go of its lease on a file, as Samba takes on those that it writes.
+const LEASE_WAIT: Duration = Duration::from_secs(10);
+const LEASE_GAP: Duration = Duration::from_millis(10);
+
+const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
 pub(crate) struct RootDirectory {
     root: OwnedFd,
+    is_local: bool,
 }
 
 /// An open regular file.
 pub(crate) struct OpenFile {
-    fd: OwnedFd,
+    /// It is taken only by the drop.
+    fd: Option<OwnedFd>,
+    /// If not, any call on it may wait for a file server.
+    pub(crate) is_local: bool,
     /// Its path, relative to the root.
     pub(crate) path: PathBuf,
     pub(crate) version: Version,
@@ -43,52 +70,90 @@ impl Version {
 
 impl RootDirectory {
     pub(crate) fn new(path: &Path) -> Result<Self, Error> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let unusable = |cause: Errno| Error::Root { path: path.into(), cause: cause.into() };
-        let root = fs::open(path, flags, Mode::empty()).map_err(unusable)?;
-        match fs::openat2(&root, ".", flags, Mode::empty(), CONFINED) {
-            Ok(_) => Ok(Self { root }),
+        let root = fs::open(path, DIRECTORY, Mode::empty()).map_err(|cause| unusable(path, cause))?;
+        Ok(Self { is_local: is_local(&root), root })
+    }
+
+    /// Checks that this user can open files in it.
+    pub(crate) fn check_access(&self, path: &Path) -> Result<(), Error> {
+        match fs::openat2(&self.root, ".", DIRECTORY, Mode::empty(), CONFINED) {
+            Ok(_) => Ok(()),
             Err(cause @ (Errno::NOSYS | Errno::PERM)) => Err(Error::Confinement(cause.into())),
-            Err(cause) => Err(unusable(cause)),
+            Err(cause) => Err(unusable(path, cause)),
         }
     }
 
-    /// Whatever is hidden, or is not a regular file within the root, is `NOENT`.
+    /// Like [`Self::open`], unless that would have to wait.
+    pub(crate) fn open_at_once(&self, path: &Path) -> Option<Result<OpenFile, Errno>> {
+        match self.is_local.then(|| self.open_without_links(path, AT_ONCE))? {
+            Err(Errno::AGAIN | Errno::XDEV | Errno::LOOP | Errno::INVAL) => None,
+            opened => Some(opened.map_err(as_missing).and_then(|fd| OpenFile::new(fd, path.into(), true))),
+        }
+    }
+
+    /// Whatever is hidden, or is not a regular file within the root, is `NOENT`. This may take long.
     pub(crate) fn open(&self, path: PathBuf) -> Result<OpenFile, Errno> {
-        let opened = match self.open_without_links(&path) {
+        let began = Instant::now();
+        let fd = loop {
+            match self.open_through_links(&path) {
+                Err(Errno::AGAIN) if began.elapsed() < LEASE_WAIT => std::thread::sleep(LEASE_GAP),
+                opened => break opened.map_err(as_missing)?,
+            }
+        };
+        let is_local = is_local(&fd);
+        OpenFile::new(fd, path, is_local)
+    }
+
+    fn open_through_links(&self, path: &Path) -> Result<OwnedFd, Errno> {
+        match self.open_without_links(path, CONFINED) {
             Err(Errno::LOOP) => {
-                names::resolve_links(self.root.as_fd(), &path).and_then(|path| self.open_without_links(&path))
+                self.open_without_links(&names::resolve_links(self.root.as_fd(), path)?, CONFINED)
             }
             opened => opened,
-        };
-        let fd = opened.map_err(|error| match error {
-            Errno::XDEV | Errno::LOOP | Errno::NOTDIR | Errno::NAMETOOLONG | Errno::NXIO | Errno::NODEV => {
-                Errno::NOENT
-            }
-            other => other,
-        })?;
+        }
+    }
+
+    fn open_without_links(&self, path: &Path, resolve: ResolveFlags) -> Result<OwnedFd, Errno> {
+        if names::is_hidden(path) {
+            return Err(Errno::NOENT);
+        }
+        // Opening a FIFO would otherwise wait for its writer.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        rustix::io::retry_on_intr(|| fs::openat2(&self.root, path, flags, Mode::empty(), resolve))
+    }
+}
+
+fn unusable(root: &Path, cause: Errno) -> Error {
+    Error::Root { path: root.into(), cause: cause.into() }
+}
+
+fn as_missing(error: Errno) -> Errno {
+    match error {
+        Errno::XDEV | Errno::LOOP | Errno::NOTDIR | Errno::NAMETOOLONG | Errno::NXIO | Errno::NODEV => {
+            Errno::NOENT
+        }
+        other => other,
+    }
+}
+
+fn is_local(file: &OwnedFd) -> bool {
+    fs::fstatfs(file)
+        .is_ok_and(|system| system.f_type.try_into().is_ok_and(|kind| LOCAL_FILE_SYSTEMS.contains(&kind)))
+}
+
+impl OpenFile {
+    fn new(fd: OwnedFd, path: PathBuf, is_local: bool) -> Result<Self, Errno> {
         let stat = fs::fstat(&fd)?;
         if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
             return Err(Errno::NOENT);
         }
-        let file = OpenFile { fd, path, version: Version::of(&stat) };
+        let file = Self { fd: Some(fd), is_local, path, version: Version::of(&stat) };
         if fs::fcntl_setfl(&file, OFlags::DIRECT).is_err() {
             file.use_page_cache()?;
         }
         Ok(file)
     }
 
-    fn open_without_links(&self, path: &Path) -> Result<OwnedFd, Errno> {
-        if names::is_hidden(path) {
-            return Err(Errno::NOENT);
-        }
-        // Opening a FIFO would otherwise wait for its writer.
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        rustix::io::retry_on_intr(|| fs::openat2(&self.root, path, flags, Mode::empty(), CONFINED))
-    }
-}
-
-impl OpenFile {
     /// Turns off direct I/O, which the file system has refused.
     pub(crate) fn use_page_cache(&self) -> Result<(), Errno> {
         static WARNED: Once = Once::new();
@@ -110,6 +175,14 @@ impl OpenFile {
 
 impl AsFd for OpenFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        self.fd.as_ref().expect("it has not been dropped").as_fd()
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        if let Some(fd) = self.fd.take_if(|_| !self.is_local) {
+            background::detach(move || drop(fd));
+        }
     }
 }

@@ -4,13 +4,17 @@
 //! | Module | Job |
 //! |---|---|
 //! | `server`, `worker` | the threads, and one thread's loop |
+//! | `listen`, `privileges` | where it listens, and as whom |
 //! | `client` | one connection, from request to request |
 //! | `http` | what a request asks, and what the answer is |
 //! | `files` | the files, and nothing outside them |
 //! | `body` | one response's reads, clocked by the window and put back in order |
-//! | `disk` | io_uring and its registered buffers |
+//! | `disk`, `background` | io_uring and its registered buffers, and a pool of threads for what that cannot do |
 //! | `channel`, `tls` | the bytes on the wire, plain or encrypted |
+//! | `access_log` | a line for each response |
 
+mod access_log;
+mod background;
 mod backpressure;
 mod body;
 mod buffer;
@@ -19,7 +23,9 @@ mod client;
 mod disk;
 mod files;
 mod http;
+mod listen;
 mod names;
+mod privileges;
 mod server;
 mod tls;
 mod worker;
@@ -27,19 +33,30 @@ mod worker;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-pub use server::Server;
+pub use self::http::{CacheRule, Origin};
+pub use self::listen::Listen;
+pub use self::privileges::Privileges;
+pub use self::server::{Remote, Server};
+pub use self::tls::Flaw;
 
 /// What to serve, and where.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The directory.
     pub root: PathBuf,
-    /// With port 0, the kernel picks one.
-    pub listen: SocketAddr,
+    /// The address, or the port alone.
+    pub listen: Listen,
     /// Without one, the server speaks plain HTTP.
     pub identity: Option<Identity>,
+    /// The origins whose pages may read the responses.
+    pub cors: Vec<Origin>,
+    /// What overrides the default `Cache-Control`.
+    pub cache_control: Vec<CacheRule>,
+    /// Where each response is logged. `-` is the standard output.
+    pub access_log: Option<PathBuf>,
     /// How much a client is allowed.
     pub limits: Limits,
 }
@@ -53,6 +70,13 @@ pub struct Identity {
     pub key: PathBuf,
 }
 
+impl Identity {
+    /// Loads the two files, as a start or a reload would.
+    pub fn check(self) -> Result<(), Error> {
+        tls::Acceptor::new(self, &Privileges::default()).map(drop)
+    }
+}
+
 /// Timeouts and limits, which only tests change.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -60,7 +84,7 @@ pub struct Limits {
     pub head: Duration,
     /// The time allowed for a client to begin a request, or to take any more of a response.
     pub idle: Duration,
-    /// How many TLS records one key encrypts before it is updated.
+    /// How many TLS records one key encrypts before it is updated, or the connection ends.
     pub records_per_key: u64,
 }
 
@@ -71,11 +95,12 @@ impl Default for Limits {
     }
 }
 
-/// What all threads share. None of it changes.
+/// What all threads share.
 struct Site {
+    config: Config,
     files: files::RootDirectory,
-    tls: Option<std::sync::Arc<rustls::ServerConfig>>,
-    limits: Limits,
+    tls: Option<tls::Acceptor>,
+    privileges: Arc<Privileges>,
 }
 
 /// Why the server cannot start or go on.
@@ -86,10 +111,16 @@ pub enum Error {
     Root { path: PathBuf, cause: io::Error },
     #[error("cannot confine requests to ROOT: {0} (it needs openat2, which a seccomp filter may forbid)")]
     Confinement(io::Error),
-    #[error("cannot read {}: {cause} (it must hold {wanted}, as PEM)", .path.display())]
-    Pem { path: PathBuf, wanted: &'static str, cause: String },
-    #[error("cannot use the certificate with the key: {0} (they must be a pair, of RSA, ECDSA or Ed25519)")]
-    Identity(rustls::Error),
+    #[error("cannot use {}: {flaw}", .path.display())]
+    Identity { path: PathBuf, flaw: Flaw },
+    #[error("cannot set up TLS: {0}")]
+    Tls(rustls::Error),
+    #[error("cannot open the access log {}: {cause}", .path.display())]
+    AccessLog { path: PathBuf, cause: io::Error },
+    #[error("there is no user {0:?} (--user takes a name or a number)")]
+    UnknownUser(String),
+    #[error("cannot become the user {name:?}: {cause} (--user needs root, with CAP_SETUID and CAP_SETGID)")]
+    User { name: String, cause: io::Error },
     #[error("cannot listen at {address}: {cause} ({})", remedy_for(.cause))]
     Listen { address: SocketAddr, cause: io::Error },
     #[error("a thread of the server has failed: {0}")]

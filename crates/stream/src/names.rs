@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 
 /// Linux follows no more links than this in one path.
-const MAX_LINKS: usize = 40;
+pub(crate) const MAX_LINKS: usize = 40;
 
 /// Whether any name in the path begins with a dot, as `.git` and `.env` do. RFC 8615's `.well-known` is public.
 pub(crate) fn is_hidden(path: &Path) -> bool {

@@ -1,44 +1,58 @@
-//! Starting a thread for each CPU, all at one address.
+//! Starting a thread for each CPU, all at one address, and reloading and stopping them.
 
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-
+use crate::access_log::{AccessLog, Queue};
 use crate::files::RootDirectory;
-use crate::worker::Worker;
-use crate::{Config, Error, Site, tls};
+use crate::tls::Acceptor;
+use crate::worker::{Stopper, Worker};
+use crate::{Config, Error, Privileges, Site};
 
-/// Threads that serve until the process ends.
-#[derive(Debug)]
+/// Threads that serve until they are stopped.
 pub struct Server {
     address: SocketAddr,
-    /// Each thread says that it is ready, or why it has ended.
-    reports: Receiver<Result<(), Error>>,
+    remote: Remote,
+    /// How each thread has ended: with the number of responses that it cut short, or with its failure.
+    ends: Receiver<Result<usize, Error>>,
+}
+
+/// The means to reload and stop a server, from any thread.
+#[derive(Clone)]
+pub struct Remote {
+    site: Arc<Site>,
+    log: Option<Arc<AccessLog>>,
+    workers: Vec<Stopper>,
 }
 
 impl Server {
     /// Returns once every thread listens.
-    pub fn start(config: &Config) -> Result<Self, Error> {
+    pub fn start(config: &Config, privileges: Privileges) -> Result<Self, Error> {
+        let privileges = Arc::new(privileges);
+        // The way to the root may be closed to the user.
         let files = RootDirectory::new(&config.root)?;
-        let tls = config.identity.as_ref().map(tls::configure).transpose()?;
-        let site = Arc::new(Site { files, tls, limits: config.limits });
-        let address =
-            check_unused(config.listen).map_err(|cause| Error::Listen { address: config.listen, cause })?;
+        privileges.change_user()?;
+        files.check_access(&config.root)?;
+        let tls = config.identity.clone().map(|identity| Acceptor::new(identity, &privileges)).transpose()?;
+        let site = Arc::new(Site { files, tls, config: config.clone(), privileges });
+        let addresses = config.listen.resolve()?;
+
         let threads = thread::available_parallelism().map_or(1, usize::from);
-        let (report, reports) = mpsc::channel();
-        for _ in 0..threads {
-            let (site, report) = (site.clone(), report.clone());
-            let thread = thread::Builder::new().name("tasio-stream".into());
-            thread.spawn(move || serve(&site, address, &report)).map_err(Error::Worker)?;
-        }
-        reports.iter().take(threads).try_for_each(|outcome| outcome)?;
-        let scheme = if site.tls.is_some() { "https" } else { "http" };
-        tracing::info!(threads, "serving {} at {scheme}://{address}/", config.root.display());
-        Ok(Self { address, reports })
+        let queues = Vec::from_iter((0..threads).map(|_| Arc::<Queue>::default()));
+        let (end, ends) = mpsc::channel();
+        let start_worker = |queue: &Arc<Queue>| {
+            let log = config.access_log.is_some().then(|| queue.clone());
+            spawn(site.clone(), addresses.clone(), log, end.clone())
+        };
+        let workers = queues.iter().map(start_worker).collect::<Result<_, _>>()?;
+        site.privileges.finish()?;
+        let start_log = |path| AccessLog::start(path, site.privileges.clone(), queues).map(Arc::new);
+        let log = config.access_log.clone().map(start_log).transpose()?;
+        Ok(Self { address: addresses[0], remote: Remote { site, log, workers }, ends })
     }
 
     /// Where it listens.
@@ -46,29 +60,64 @@ impl Server {
         self.address
     }
 
-    /// Waits for a thread to fail.
-    pub fn wait(self) -> Error {
-        self.reports.iter().find_map(Result::err).expect("a thread ends only by failing")
+    /// How many threads serve.
+    pub fn threads(&self) -> usize {
+        self.remote.workers.len()
+    }
+
+    /// The means to reload and stop it.
+    pub fn remote(&self) -> Remote {
+        self.remote.clone()
+    }
+
+    /// Waits until it has stopped, or a thread has failed. Returns how many responses the stop cut short.
+    pub fn wait(self) -> Result<usize, Error> {
+        let outcome = self.ends.iter().sum();
+        if let Some(log) = &self.remote.log {
+            log.flush();
+        }
+        outcome
     }
 }
 
-fn serve(site: &Site, address: SocketAddr, report: &Sender<Result<(), Error>>) {
-    let work = || {
-        let worker = Worker::new(site, address)?;
-        let _ = report.send(Ok(()));
-        Err(Error::Worker(worker.run()))
-    };
-    let panicked = |_| Err(Error::Worker(io::Error::other("it panicked")));
-    let _ = report.send(catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked));
+impl Remote {
+    /// Reopens the log, and loads the certificate again. After an error the old one stays in use.
+    pub fn reload(&self) -> Result<(), Error> {
+        if let Some(log) = &self.log {
+            log.reopen();
+        }
+        self.site.tls.as_ref().map_or(Ok(()), |tls| tls.reload(&self.site.privileges))
+    }
+
+    /// Stops listening, and gives the responses in progress this long to finish. A second call can only shorten that.
+    pub fn stop(&self, within: Duration) {
+        let deadline = Instant::now() + within;
+        for worker in &self.workers {
+            worker.stop_by(deadline);
+        }
+    }
 }
 
-/// Checks that nobody listens at `address`, and resolves port 0. The threads use `SO_REUSEPORT`, so their own binds
-/// would succeed beside a second server.
-fn check_unused(address: SocketAddr) -> io::Result<SocketAddr> {
-    let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-    let probe = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    sockopt::set_socket_reuseaddr(&probe, true)?;
-    sockopt::set_ip_freebind(&probe, true)?;
-    net::bind(&probe, &address)?;
-    Ok(net::getsockname(&probe)?.try_into()?)
+/// Starts a worker's thread, and waits until it listens.
+fn spawn(
+    site: Arc<Site>,
+    addresses: Vec<SocketAddr>,
+    log: Option<Arc<Queue>>,
+    end: Sender<Result<usize, Error>>,
+) -> Result<Stopper, Error> {
+    let panicked = || Error::Worker(io::Error::other("it panicked"));
+    let (ready, started) = mpsc::channel();
+    let serve = move || {
+        let listening = Worker::new(&site, &addresses, log);
+        match listening.and_then(|worker| site.privileges.finish().map(|()| worker)) {
+            Ok((worker, stopper)) => {
+                let _ = ready.send(Ok(stopper));
+                let outcome = catch_unwind(AssertUnwindSafe(|| worker.run().map_err(Error::Worker)));
+                let _ = end.send(outcome.unwrap_or_else(|_| Err(panicked())));
+            }
+            Err(error) => _ = ready.send(Err(error)),
+        }
+    };
+    thread::Builder::new().name("tasio-stream".into()).spawn(serve).map_err(Error::Worker)?;
+    started.recv().map_err(|_| panicked())?
 }

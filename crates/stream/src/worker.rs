@@ -1,17 +1,24 @@
-//! One thread's loop: it handles network events, then finished disk reads, and then starts the next reads.
+//! One thread's loop: it handles network events, then finished opens and reads, and then starts the next reads.
 
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use slab::Slab;
-use tasio::low::{Event, EventKind, Id, Input, Output, Poller};
+use tasio::low::{Event, EventKind, Id, Input, Output, Poller, Waker};
 
+use crate::access_log::Queue;
+use crate::background::Background;
 use crate::backpressure::Backpressure;
 use crate::body::Next;
-use crate::client::HttpClient;
+use crate::client::{Context, HttpClient};
 use crate::disk::Disk;
+use crate::files::OpenFile;
 use crate::{Error, Site};
 
 /// How often the clients' deadlines are checked.
@@ -19,6 +26,9 @@ const DEADLINE_CHECK_GAP: Duration = Duration::from_millis(500);
 
 /// The longest wait while clients are queued for reads, since the end of backpressure raises no event.
 const BACKPRESSURE_GAP: Duration = Duration::from_millis(1);
+
+/// The most opens that may be under way for clients which have gone, as behind a file server that has stalled.
+const MAX_ABANDONED_OPENS: usize = 1024;
 
 /// Identifies a client. The slab's key is also the connection's token, and is reused, so the connection's id is checked
 /// too.
@@ -34,72 +44,157 @@ struct ClientEntry {
     is_queued: bool,
 }
 
-pub(crate) struct Worker<'a> {
-    site: &'a Site,
+/// What a client is lent for one piece of work.
+struct Turn<'a> {
+    context: &'a Context,
+    input: Input<'a>,
+    output: Output<'a>,
+    disk: &'a mut Disk<ClientKey>,
+}
+
+/// The means to stop a worker, from another thread.
+#[derive(Clone)]
+pub(crate) struct Stopper {
+    deadlines: Sender<Instant>,
+    waker: Waker,
+}
+
+impl Stopper {
+    pub(crate) fn stop_by(&self, deadline: Instant) {
+        let _ = self.deadlines.send(deadline);
+        self.waker.wake();
+    }
+}
+
+pub(crate) struct Worker {
+    context: Context,
     disk: Disk<ClientKey>,
+    opens: Background<(ClientKey, Result<OpenFile, Errno>)>,
     poller: Poller,
+    listeners: Vec<Id>,
     clients: Slab<ClientEntry>,
     /// The clients that may need a read, served in order. A client gets no buffer until it is served.
     queue: VecDeque<ClientKey>,
     backpressure: Backpressure<Id>,
-    now: Instant,
+    stop_orders: Receiver<Instant>,
+    stop_by: Option<Instant>,
 }
 
-impl<'a> Worker<'a> {
-    pub(crate) fn new(site: &'a Site, address: SocketAddr) -> Result<Self, Error> {
+impl Worker {
+    pub(crate) fn new(
+        site: &Arc<Site>,
+        addresses: &[SocketAddr],
+        log: Option<Arc<Queue>>,
+    ) -> Result<(Self, Stopper), Error> {
         let mut poller = Poller::new().map_err(Error::Worker)?;
-        let disk = Disk::new();
+        let disk = Disk::new(poller.waker());
         if let Some(completion_fd) = disk.completion_fd() {
             poller.wake_on(completion_fd).map_err(Error::Worker)?;
         }
-        poller.listen_shared(address, 0).map_err(|cause| Error::Listen { address, cause })?;
-        let backpressure = Backpressure::new();
-        let now = Instant::now();
-        Ok(Self { site, disk, poller, clients: Slab::new(), queue: VecDeque::new(), backpressure, now })
+        let listen =
+            |&address| poller.listen_shared(address, 0).map_err(|cause| Error::Listen { address, cause });
+        let listeners = addresses.iter().map(listen).collect::<Result<_, _>>()?;
+        let (deadlines, stop_orders) = mpsc::channel();
+        let stopper = Stopper { deadlines, waker: poller.waker() };
+        let worker = Self {
+            context: Context { site: site.clone(), log, now: Instant::now(), stopping_since: None },
+            disk,
+            opens: Background::new(poller.waker()),
+            poller,
+            listeners,
+            clients: Slab::new(),
+            queue: VecDeque::new(),
+            backpressure: Backpressure::new(),
+            stop_orders,
+            stop_by: None,
+        };
+        Ok((worker, stopper))
     }
 
-    pub(crate) fn run(mut self) -> io::Error {
+    /// Serves until it is stopped. Returns how many responses were still in progress then.
+    pub(crate) fn run(mut self) -> io::Result<usize> {
         let mut events = Vec::new();
-        let mut next_check = self.now;
-        loop {
-            let mut wait = self.disk.longest_wait().min(next_check.saturating_duration_since(self.now));
+        let mut next_check = self.context.now;
+        while !self.has_stopped() {
+            let until = self.stop_by.map_or(next_check, |deadline| deadline.min(next_check));
+            let mut wait = self.disk.longest_wait().min(until.saturating_duration_since(self.context.now));
             if !self.queue.is_empty() {
                 wait = wait.min(BACKPRESSURE_GAP);
             }
-            if let Err(error) = self.poller.poll(&mut events, Some(wait)) {
-                return error;
-            }
-            self.now = Instant::now();
+            self.poller.poll(&mut events, Some(wait))?;
+            self.context.now = Instant::now();
             for event in &events {
                 self.handle_event(event);
             }
+            self.handle_stop_orders();
+            self.handle_opens();
             self.handle_reads();
             self.start_reads();
-            if self.now >= next_check {
+            if self.context.now >= next_check {
                 self.check_deadlines();
-                next_check = self.now + DEADLINE_CHECK_GAP;
+                next_check = self.context.now + DEADLINE_CHECK_GAP;
+            }
+        }
+        Ok(self.clients.iter().filter(|(_, entry)| entry.client.is_responding()).count())
+    }
+
+    /// The poller keeps a closed connection until its peer has all that was written.
+    fn has_stopped(&self) -> bool {
+        self.stop_by.is_some_and(|deadline| self.poller.is_empty() || self.context.now >= deadline)
+    }
+
+    fn handle_stop_orders(&mut self) {
+        while let Ok(deadline) = self.stop_orders.try_recv() {
+            self.stop_by = Some(self.stop_by.map_or(deadline, |earlier| earlier.min(deadline)));
+            self.context.stopping_since.get_or_insert(self.context.now);
+            for listener in std::mem::take(&mut self.listeners) {
+                // Closing it would reset those that have connected, and may have sent their requests.
+                for id in self.poller.close_listener(listener) {
+                    self.accept(id);
+                }
             }
         }
     }
 
     fn handle_event(&mut self, event: &Event) {
         let name = ClientKey { key: usize::try_from(event.token).unwrap_or(usize::MAX), id: event.id };
-        match event.kind {
+        match &event.kind {
             EventKind::Incoming => self.accept(event.id),
-            EventKind::Closed(Err(_)) => self.with_client(name, |_, _, _, _| Next::Close),
+            EventKind::Closed(Err(error)) => self.with_client(name, |client, _| client.handle_failure(error)),
             _ => self.advance(name),
         }
     }
 
     fn accept(&mut self, id: Id) {
-        let Some(client) = HttpClient::new(self.site, self.now) else { return self.poller.close(id) };
+        let peer = self.poller.peer_addr(id).ok().map(|peer| peer.ip().to_canonical());
+        let Some(client) = peer.and_then(|peer| HttpClient::new(&self.context, peer)) else {
+            return self.poller.close(id);
+        };
         let key = self.clients.insert(ClientEntry { id, client, is_queued: false });
         let _ = self.poller.set_token(id, key as u64);
     }
 
     fn advance(&mut self, name: ClientKey) {
-        let Self { site, now, .. } = *self;
-        self.with_client(name, |client, input, output, _| client.advance(site, input, output, now));
+        self.with_client(name, |client, mut turn| {
+            client.advance(turn.context, &mut turn.input, &mut turn.output)
+        });
+    }
+
+    fn start_open(&mut self, name: ClientKey, path: PathBuf) {
+        if self.opens.len() >= self.clients.len() + MAX_ABANDONED_OPENS {
+            return self.opens.finish((name, Err(Errno::AGAIN)));
+        }
+        let site = self.context.site.clone();
+        self.opens.start(move || (name, site.files.open(path)));
+    }
+
+    fn handle_opens(&mut self) {
+        while let Some((name, opened)) = self.opens.next_finished() {
+            self.with_client(name, |client, mut turn| {
+                client.handle_opened(turn.context, opened);
+                client.advance(turn.context, &mut turn.input, &mut turn.output)
+            });
+        }
     }
 
     fn handle_reads(&mut self) {
@@ -107,7 +202,7 @@ impl<'a> Worker<'a> {
             if let Some(entry) = self.entry(name) {
                 let len = read.place.len();
                 entry.client.handle_read(read, outcome);
-                self.backpressure.add(name.id, len, self.now);
+                self.backpressure.add(name.id, len, self.context.now);
                 self.advance(name);
             }
         }
@@ -116,7 +211,7 @@ impl<'a> Worker<'a> {
     /// Starts reads for the queued clients, and submits them in one system call.
     fn start_reads(&mut self) {
         let queued = |id| self.poller.stream(id).map_or(0, |(_, output)| output.queued());
-        let is_wanted = self.backpressure.allows_read(self.now, queued);
+        let is_wanted = self.backpressure.allows_read(self.context.now, queued);
         while is_wanted
             && self.disk.has_room()
             && let Some(name) = self.queue.pop_front()
@@ -124,8 +219,8 @@ impl<'a> Worker<'a> {
             if let Some(entry) = self.entry(name) {
                 entry.is_queued = false;
             }
-            self.with_client(name, |client, _, output, disk| {
-                client.fetch(output, |read| disk.start(name, read))
+            self.with_client(name, |client, mut turn| {
+                client.fetch(&mut turn.output, |read| turn.disk.start(name, read))
             });
         }
         self.disk.submit();
@@ -133,9 +228,9 @@ impl<'a> Worker<'a> {
 
     fn check_deadlines(&mut self) {
         let late =
-            self.clients.iter().filter(|(_, entry)| !entry.is_queued && entry.client.is_late(self.now));
+            self.clients.iter().filter(|(_, entry)| !entry.is_queued && entry.client.is_late(&self.context));
         for name in Vec::from_iter(late.map(|(key, entry)| ClientKey { key, id: entry.id })) {
-            self.with_client(name, |client, _, output, _| client.time_out(output));
+            self.with_client(name, |client, mut turn| client.time_out(turn.context, &mut turn.output));
         }
         self.disk.unregister_freed();
     }
@@ -145,14 +240,10 @@ impl<'a> Worker<'a> {
     }
 
     /// Runs `work` on a client and its connection, unless it has gone, and then does what `work` returns.
-    fn with_client(
-        &mut self,
-        name: ClientKey,
-        work: impl FnOnce(&mut HttpClient, &mut Input<'_>, &mut Output<'_>, &mut Disk<ClientKey>) -> Next,
-    ) {
+    fn with_client(&mut self, name: ClientKey, work: impl FnOnce(&mut HttpClient, Turn<'_>) -> Next) {
         let Some(entry) = self.clients.get_mut(name.key).filter(|entry| entry.id == name.id) else { return };
-        let next = self.poller.stream(name.id).map_or(Next::Close, |(mut input, mut output)| {
-            work(&mut entry.client, &mut input, &mut output, &mut self.disk)
+        let next = self.poller.stream(name.id).map_or(Next::Close, |(input, output)| {
+            work(&mut entry.client, Turn { context: &self.context, input, output, disk: &mut self.disk })
         });
         match next {
             Next::Wait => {}
@@ -161,6 +252,7 @@ impl<'a> Worker<'a> {
                 entry.is_queued = true;
                 self.queue.push_back(name);
             }
+            Next::Open(path) => self.start_open(name, path),
             Next::Close => {
                 self.poller.close(name.id);
                 self.clients.remove(name.key);

@@ -121,7 +121,7 @@ impl Experiment {
             Path::Spliced => self != Self::Icecast,
             Path::Unspliced => self == Self::Redis,
             Path::Link => true,
-            Path::Users | Path::Containers => false,
+            Path::Owned | Path::Users | Path::Containers => false,
             Path::Memif => matches!(self, Self::Redis | Self::Iperf),
             Path::Xdp => {
                 !matches!(self, Self::Memory | Self::Idle | Self::Crowd | Self::Icecast | Self::Iperf)
@@ -191,7 +191,7 @@ impl Experiment {
                     Path::Unspliced => vec![some],
                     Path::Link | Path::Memif => vec![one, many, get("a connection each", 50, false)],
                     Path::Xdp => vec![many],
-                    Path::Users | Path::Containers => Vec::new(),
+                    Path::Owned | Path::Users | Path::Containers => Vec::new(),
                 }
             }
             Self::Iperf => vec![("1 stream".into(), Work::Iperf)],

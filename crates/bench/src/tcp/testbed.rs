@@ -25,6 +25,9 @@ use crate::cpus::{CPUS, run_on};
 /// By [`Side`].
 const ADDRESSES: [&str; 2] = ["10.9.0.1", "10.9.0.2"];
 
+/// On [`Path::Owned`], the address of the server's kernel.
+const BESIDE_OWNED: &str = "10.9.0.3";
+
 /// On [`Path::Containers`], the namespace that has the bridge and the service.
 const OUTSIDE: usize = 2;
 
@@ -41,6 +44,9 @@ pub(crate) enum Path {
     Xdp,
     /// Like link, on DPDK's memif. It needs a tasio built with DPDK, so it is measured only if named.
     Memif,
+    /// Like xdp, at an address that only the service has.
+    #[value(skip)]
+    Owned,
     /// One host, on which the server and the client are different unprivileged users.
     #[value(skip)]
     Users,
@@ -72,6 +78,7 @@ impl Path {
             Self::Link => "Two services",
             Self::Xdp => "Linux client",
             Self::Memif => "Two services, DPDK",
+            Self::Owned => "Linux client, own address",
             Self::Users => "Two users",
             Self::Containers => "Two containers",
         }
@@ -206,6 +213,14 @@ impl<'a> Testbed<'a> {
                 client.turn_off_offloads()?;
                 self.serve(Side::Server, "--device xdp:eth0")
             }
+            (Path::Owned, Stack::Tasio, [server, client]) => {
+                server.join(client, [BESIDE_OWNED, ADDRESSES[Side::Client as usize]])?;
+                client.turn_off_offloads()?;
+                self.serve(
+                    Side::Server,
+                    &format!("--device xdp:eth0 --ip {}/24", ADDRESSES[Side::Server as usize]),
+                )
+            }
             (.., [server, client]) => Ok(server.join(client, ADDRESSES)?),
             _ => bail!("cannot make a network namespace (are there too many?)"),
         }
@@ -249,7 +264,7 @@ impl<'a> Testbed<'a> {
     }
 
     pub(super) fn is_accelerated(&self, side: Side) -> bool {
-        self.stack == Stack::Tasio && (self.path, side) != (Path::Xdp, Side::Client)
+        self.stack == Stack::Tasio && !matches!((self.path, side), (Path::Xdp | Path::Owned, Side::Client))
     }
 
     pub(super) fn file(&self, name: &str) -> PathBuf {

@@ -24,6 +24,7 @@ mod rig;
 mod seccomp;
 mod servers;
 mod starting;
+mod stream_operating;
 mod streaming;
 mod survival;
 mod takeover;

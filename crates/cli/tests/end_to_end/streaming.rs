@@ -12,7 +12,7 @@ const LOOPBACK: &str = "127.0.0.1";
 const LEN: usize = 3_000_001;
 
 /// Gives a host a root with one file, and a certificate.
-fn stock(host: &Host) -> Vec<u8> {
+pub(crate) fn stock(host: &Host) -> Vec<u8> {
     let film = noise(LEN);
     fs::create_dir(host.path("root")).unwrap();
     host.write("root/film.ts", &film);
@@ -21,7 +21,7 @@ fn stock(host: &Host) -> Vec<u8> {
 }
 
 /// The arguments of a server of this URL's scheme and address.
-fn arguments(url: &str) -> String {
+pub(crate) fn arguments(url: &str) -> String {
     let (scheme, address) = url.split_once("://").unwrap();
     format!(
         "stream root --listen {address} {}",
@@ -29,7 +29,7 @@ fn arguments(url: &str) -> String {
     )
 }
 
-fn start(host: &Host, command: &mut Command) -> Process {
+pub(crate) fn start(host: &Host, command: &mut Command) -> Process {
     let server = command.start();
     eventually("the server is ready", || {
         assert!(!server.has_exited(), "the server did not start");
@@ -41,7 +41,7 @@ fn start(host: &Host, command: &mut Command) -> Process {
 }
 
 /// The whole file and some odd ranges, all at once.
-fn assert_serves(server: &Host, client: &Host, url: &str, film: &[u8]) {
+pub(crate) fn assert_serves(server: &Host, client: &Host, url: &str, film: &[u8]) {
     let ranges = [0..LEN, 1..2, 4095..300_001, 1_234_567..2_345_678, LEN - 17..LEN];
     let fetches = ranges.map(|range| {
         let mut curl = client.program(&format!("curl -sSf {url}/film.ts -o {} --cacert", range.start));

@@ -187,7 +187,7 @@ impl FromStr for XdpModeName {
 
 /// How long open connections are given to finish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct DrainTime(pub(super) Duration);
+pub struct DrainTime(pub Duration);
 
 impl FromStr for DrainTime {
     type Err = String;

@@ -3,17 +3,17 @@
 mod registry;
 mod ring;
 
-use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::rc::Rc;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use rustix::io::Errno;
+use tasio::low::Waker;
 
 use self::ring::ReadRing;
+use crate::background::Background;
 use crate::buffer::PieceBuffer;
 use crate::files::OpenFile;
 
@@ -28,7 +28,7 @@ const MAX_BYTES: usize = 4 << 20;
 const RETRY: Duration = Duration::from_millis(1);
 
 pub(crate) struct Read {
-    pub(crate) file: Rc<OpenFile>,
+    pub(crate) file: Arc<OpenFile>,
     pub(crate) offset: u64,
     pub(crate) buffer: PieceBuffer,
     /// The part of the buffer to fill.
@@ -53,26 +53,27 @@ struct PendingRead<T> {
 
 pub(crate) struct Disk<T> {
     ring: Option<ReadRing<T>>,
-    /// Without a ring, the reads that wait to be made.
-    waiting: VecDeque<PendingRead<T>>,
-    /// The reads that have been started and not yet returned, and their bytes.
+    /// For remote files, and for all if there is no ring.
+    pool: Background<(PendingRead<T>, io::Result<usize>)>,
+    /// The reads that have been started and not yet returned, and their bytes. Those of remote files do not count, or a
+    /// file server that has stalled would stop all others.
     reads: u32,
     bytes: usize,
 }
 
-impl<T> Disk<T> {
-    pub(crate) fn new() -> Self {
+impl<T: Send + 'static> Disk<T> {
+    pub(crate) fn new(waker: Waker) -> Self {
         static WARNED: Once = Once::new();
         let warn = |error: &io::Error| {
             WARNED.call_once(|| {
                 tracing::warn!(
-                    "io_uring is refused ({error}), so each thread waits for one read at a time \
+                    "io_uring is refused ({error}), so a pool of threads makes the reads \
                      (see kernel.io_uring_disabled, and any seccomp filter)"
                 );
             });
         };
         let ring = ReadRing::new(MAX_READS).inspect_err(warn).ok();
-        Self { ring, waiting: VecDeque::new(), reads: 0, bytes: 0 }
+        Self { ring, pool: Background::new(waker), reads: 0, bytes: 0 }
     }
 
     /// A descriptor that becomes readable when a read finishes.
@@ -90,11 +91,14 @@ impl<T> Disk<T> {
     }
 
     fn enqueue(&mut self, job: PendingRead<T>) {
-        self.reads += 1;
-        self.bytes += job.read.place.len();
+        let is_local = job.read.file.is_local;
+        if is_local {
+            self.reads += 1;
+            self.bytes += job.read.place.len();
+        }
         match &mut self.ring {
-            Some(ring) => ring.push(job),
-            None => self.waiting.push_back(job),
+            Some(ring) if is_local => ring.push(job),
+            _ => self.pool.start(move || read_now(job)),
         }
     }
 
@@ -106,7 +110,7 @@ impl<T> Disk<T> {
 
     /// For how long the thread may sleep on [`Self::completion_fd`].
     pub(crate) fn longest_wait(&mut self) -> Duration {
-        if !self.waiting.is_empty() || self.ring.as_mut().is_some_and(ReadRing::has_finished) {
+        if self.ring.as_mut().is_some_and(ReadRing::has_finished) {
             Duration::ZERO
         } else if self.ring.as_mut().is_some_and(ReadRing::has_unsubmitted) {
             RETRY
@@ -118,17 +122,19 @@ impl<T> Disk<T> {
     /// Takes a finished read, with its tag and how many bytes it read.
     pub(crate) fn next_finished(&mut self) -> Option<(T, Read, io::Result<usize>)> {
         loop {
-            let (job, outcome) = match &mut self.ring {
-                Some(ring) => ring.pop()?,
-                None => self.waiting.pop_front().map(read_now)?,
-            };
-            self.reads -= 1;
-            self.bytes -= job.read.place.len();
+            let (job, outcome) =
+                self.ring.as_mut().and_then(ReadRing::pop).or_else(|| self.pool.next_finished())?;
+            if job.read.file.is_local {
+                self.reads -= 1;
+                self.bytes -= job.read.place.len();
+            }
             // A file system may take O_DIRECT, and then want a wider alignment than ours.
-            if outcome == Err(Errno::INVAL) && !job.is_second_try && job.read.file.use_page_cache().is_ok() {
+            let is_refused =
+                outcome.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::INVAL));
+            if is_refused && !job.is_second_try && job.read.file.use_page_cache().is_ok() {
                 self.enqueue(PendingRead { is_second_try: true, ..job });
             } else {
-                return Some((job.tag, job.read, outcome.map_err(Into::into)));
+                return Some((job.tag, job.read, outcome));
             }
         }
     }
@@ -141,7 +147,7 @@ impl<T> Disk<T> {
     }
 }
 
-fn read_now<T>(mut job: PendingRead<T>) -> (PendingRead<T>, Result<usize, Errno>) {
+fn read_now<T>(mut job: PendingRead<T>) -> (PendingRead<T>, io::Result<usize>) {
     let start = job.read.destination();
     let Read { file, offset, place, .. } = &job.read;
     let outcome = rustix::io::retry_on_intr(|| {
@@ -151,5 +157,8 @@ fn read_now<T>(mut job: PendingRead<T>) -> (PendingRead<T>, Result<usize, Errno>
         usize::try_from(count)
             .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
     });
+    // The worker checks a local file itself, once all of it has been read.
+    let check = |count| if file.is_local { Ok(count) } else { file.check_unchanged().map(|()| count) };
+    let outcome = outcome.map_err(io::Error::from).and_then(check);
     (job, outcome)
 }

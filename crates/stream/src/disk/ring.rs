@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use io_uring::{IoUring, opcode, types};
-use rustix::io::Errno;
 use slab::Slab;
 
 use super::registry::Registry;
@@ -54,10 +53,13 @@ impl<T> ReadRing<T> {
         !self.ring.completion().is_empty()
     }
 
-    pub(super) fn pop(&mut self) -> Option<(PendingRead<T>, Result<usize, Errno>)> {
+    pub(super) fn pop(&mut self) -> Option<(PendingRead<T>, io::Result<usize>)> {
         let entry = self.ring.completion().next()?;
         let job = self.jobs.remove(usize::try_from(entry.user_data()).expect("it is a key"));
-        Some((job, usize::try_from(entry.result()).map_err(|_| Errno::from_raw_os_error(-entry.result()))))
+        Some((
+            job,
+            usize::try_from(entry.result()).map_err(|_| io::Error::from_raw_os_error(-entry.result())),
+        ))
     }
 
     pub(super) fn unregister_freed(&mut self) {

@@ -1,39 +1,29 @@
-//! The media types of what players fetch. A general table would call `.ts` a kind of text or a translation.
+//! Media types, by extension.
 
 use std::path::Path;
 
-const TYPES: [(&str, &[&str]); 26] = [
+/// Those that `mime_guess` lacks, or knows by a name that players do not expect.
+const FOR_PLAYERS: [(&str, &[&str]); 11] = [
     ("application/vnd.apple.mpegurl", &["m3u8"]),
-    ("application/dash+xml", &["mpd"]),
     ("video/mp2t", &["ts", "m2ts"]),
     ("video/iso.segment", &["m4s"]),
-    ("video/mp4", &["mp4", "m4v", "cmfv"]),
+    ("video/mp4", &["m4v", "cmfv"]),
     ("audio/mp4", &["m4a", "cmfa"]),
     ("application/mp4", &["cmft"]),
-    ("video/webm", &["webm"]),
-    ("audio/webm", &["weba"]),
     ("video/matroska", &["mkv"]),
-    ("video/quicktime", &["mov"]),
-    ("audio/aac", &["aac"]),
-    ("audio/ac3", &["ac3"]),
-    ("audio/mpeg", &["mp3"]),
-    ("audio/ogg", &["ogg", "opus"]),
-    ("audio/flac", &["flac"]),
-    ("text/vtt", &["vtt", "webvtt"]),
+    ("audio/eac3", &["ec3"]),
+    ("text/vtt", &["webvtt"]),
     ("application/ttml+xml", &["ttml"]),
-    ("image/jpeg", &["jpg", "jpeg"]),
-    ("image/png", &["png"]),
-    ("image/webp", &["webp"]),
-    ("text/html", &["html"]),
-    ("text/css", &["css"]),
-    ("text/javascript", &["js"]),
-    ("application/json", &["json"]),
-    ("text/plain", &["txt"]),
+    ("text/javascript", &["mjs"]),
 ];
 
-pub(super) fn type_of(path: &Path) -> &'static str {
-    let ending = path.extension().unwrap_or_default();
-    let known =
-        TYPES.iter().find(|(_, endings)| endings.iter().any(|known| ending.eq_ignore_ascii_case(known)));
-    known.map_or("application/octet-stream", |(name, _)| name)
+/// In lower case, and empty if there is none.
+pub(super) fn extension_of(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
+}
+
+pub(super) fn type_of(extension: &str) -> &'static str {
+    let own =
+        FOR_PLAYERS.iter().find(|(_, extensions)| extensions.contains(&extension)).map(|(name, _)| *name);
+    own.or_else(|| mime_guess::from_ext(extension).first_raw()).unwrap_or("application/octet-stream")
 }

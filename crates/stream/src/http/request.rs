@@ -4,11 +4,13 @@ use httparse::{EMPTY_HEADER, Header};
 
 use super::Status;
 use super::response::ReplyOptions;
+use crate::access_log::Said;
 
 const MAX_HEAD: usize = 16 << 10;
 const MAX_FIELDS: usize = 100;
 
 pub(crate) struct Request<'a> {
+    line: &'a [u8],
     pub(super) method: &'a str,
     pub(super) target: &'a str,
     /// Whether it is HTTP/1.0.
@@ -35,18 +37,26 @@ impl<'a> Request<'a> {
             Err(_) => return Err(Status::BAD_REQUEST),
         };
         let (method, target) = parsed.method.zip(parsed.path).ok_or(Status::BAD_REQUEST)?;
-        let request =
-            Self { method, target, is_old: parsed.version == Some(0), fields: parsed.headers.into() };
+        let is_old = parsed.version == Some(0);
+        let request = Self { line: first_line(bytes), method, target, is_old, fields: parsed.headers.into() };
         // RFC 9112, 3.2.
         let hosts = request.all("host").count();
         let is_valid = hosts == 1 || hosts == 0 && request.is_old;
         if is_valid { Ok(Some((request, len))) } else { Err(Status::BAD_REQUEST) }
     }
 
+    pub(crate) fn said(&self) -> Said<'a> {
+        let first = |name| self.raw_values(name).next().unwrap_or_default();
+        Said { line: self.line, referer: first("referer"), agent: first("user-agent") }
+    }
+
+    fn raw_values(&self, name: &'static str) -> impl Iterator<Item = &'a [u8]> {
+        self.fields.iter().filter(move |field| field.name.eq_ignore_ascii_case(name)).map(|field| field.value)
+    }
+
     /// The values of the fields with this name. One that is not text is given as empty.
     fn all(&self, name: &'static str) -> impl Iterator<Item = &'a str> {
-        let named = self.fields.iter().filter(move |field| field.name.eq_ignore_ascii_case(name));
-        named.map(|field| str::from_utf8(field.value).unwrap_or("").trim())
+        self.raw_values(name).map(|value| str::from_utf8(value).unwrap_or("").trim())
     }
 
     /// A field that may come only once, unless it is missing or repeated.
@@ -71,4 +81,10 @@ impl<'a> Request<'a> {
         let is_last = has_body || asks("close") || self.is_old && !asks("keep-alive");
         ReplyOptions { is_last, is_old: self.is_old, wants_content: self.method != "HEAD" }
     }
+}
+
+/// The request line, or what stands in its place. Empty lines may come before it (RFC 9112, 2.2).
+pub(crate) fn first_line(bytes: &[u8]) -> &[u8] {
+    let mut lines = bytes[..bytes.len().min(MAX_HEAD)].split(|byte| matches!(byte, b'\r' | b'\n'));
+    lines.find(|line| !line.is_empty()).unwrap_or_default()
 }

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use httpdate::HttpDate;
 
+use super::caching;
 use crate::files::OpenFile;
 
 /// A code and its reason.
@@ -15,6 +16,7 @@ pub(crate) struct Status(&'static str);
 
 impl Status {
     pub(super) const OK: Self = Self("200 OK");
+    pub(super) const NO_CONTENT: Self = Self("204 No Content");
     pub(super) const PARTIAL: Self = Self("206 Partial Content");
     pub(super) const NOT_MODIFIED: Self = Self("304 Not Modified");
     pub(super) const BAD_REQUEST: Self = Self("400 Bad Request");
@@ -28,6 +30,10 @@ impl Status {
     pub(super) const HEAD_TOO_LARGE: Self = Self("431 Request Header Fields Too Large");
     pub(super) const INTERNAL_ERROR: Self = Self("500 Internal Server Error");
     pub(super) const UNAVAILABLE: Self = Self("503 Service Unavailable");
+
+    pub(crate) fn code(self) -> &'static str {
+        &self.0[..3]
+    }
 }
 
 /// What a request asks of any response, whatever its status.
@@ -39,8 +45,11 @@ pub(super) struct ReplyOptions {
 }
 
 pub(crate) struct Response {
-    /// The head, and for an error a line that repeats it. No byte of it is the client's, so it is short.
+    pub(crate) status: Status,
+    /// The head, and for an error a line that repeats it. Before a file no byte of it is the client's, so it is short.
     pub(crate) text: Vec<u8>,
+    /// The length of that line.
+    pub(crate) explanation_len: usize,
     /// The bytes of a file that follow, of which there is at least one.
     pub(crate) content: Option<(OpenFile, Range<u64>)>,
     pub(crate) is_last: bool,
@@ -62,7 +71,7 @@ pub(super) struct Head {
 
 impl Head {
     pub(super) fn new(status: Status, options: ReplyOptions, now: SystemTime) -> Self {
-        let mut text = Vec::with_capacity(320);
+        let mut text = Vec::with_capacity(512);
         let _ = write!(text, "HTTP/1.1 {}\r\n", status.0);
         let head = Self { text, status, options }.field("Date", HttpDate::from(now));
         match options {
@@ -77,18 +86,29 @@ impl Head {
         self
     }
 
-    pub(super) fn alone(mut self) -> Response {
-        self.text.extend(b"\r\n");
-        Response { text: self.text, content: None, is_last: self.options.is_last }
+    pub(super) fn field_if(self, name: &str, value: Option<impl Display>) -> Self {
+        match value {
+            Some(value) => self.field(name, value),
+            None => self,
+        }
+    }
+
+    pub(super) fn alone(self) -> Response {
+        let Self { mut text, status, options } = self;
+        text.extend(b"\r\n");
+        Response { status, text, explanation_len: 0, content: None, is_last: options.is_last }
     }
 
     /// With the status for its content.
     pub(super) fn explained(self) -> Response {
         let line = format!("{}\n", self.status.0);
         let is_wanted = self.options.wants_content;
-        let mut response =
-            self.field("Content-Type", "text/plain").field("Content-Length", line.len()).alone();
-        response.text.extend(line.bytes().filter(|_| is_wanted));
+        let head = self.field("Cache-Control", caching::FOR_ERRORS).field("Content-Type", "text/plain");
+        let mut response = head.field("Content-Length", line.len()).alone();
+        if is_wanted {
+            response.text.extend(line.as_bytes());
+            response.explanation_len = line.len();
+        }
         response
     }
 

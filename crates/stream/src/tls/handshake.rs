@@ -1,13 +1,13 @@
 //! The handshake. rustls is given one record at a time, so that it never sees one that comes after.
 
-use std::sync::Arc;
+use std::fmt::Display;
+use std::net::IpAddr;
 
-use rustls::ServerConfig;
 use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
 use tasio::low::{Input, Output};
 
-use super::{Received, TlsSession, record};
+use super::{Acceptor, Received, TlsSession, record};
 
 /// The most bytes that a client may send during the handshake. One with a post-quantum key share needs about 2 KiB.
 const MAX_RECEIVED: usize = 64 << 10;
@@ -18,19 +18,18 @@ pub(crate) struct Handshake {
     records: Vec<u8>,
     received_len: usize,
     records_per_key: u64,
+    peer: IpAddr,
 }
 
-#[derive(PartialEq)]
 enum Step {
     Again,
     NeedsInput,
-    Failed,
 }
 
 impl Handshake {
-    pub(crate) fn new(config: Arc<ServerConfig>, records_per_key: u64) -> Option<Self> {
-        let connection = UnbufferedServerConnection::new(config).ok()?;
-        Some(Self { connection, records: Vec::new(), received_len: 0, records_per_key })
+    pub(crate) fn new(acceptor: &Acceptor, records_per_key: u64, peer: IpAddr) -> Option<Self> {
+        let connection = UnbufferedServerConnection::new(acceptor.current()).ok()?;
+        Some(Self { connection, records: Vec::new(), received_len: 0, records_per_key, peer })
     }
 
     pub(crate) fn receive(&mut self, input: &mut Input<'_>, output: &mut Output<'_>) -> Received {
@@ -39,27 +38,38 @@ impl Handshake {
             Ok(true) => self.received_len += self.records.len() - before,
             Ok(false) if self.received_len == 0 && input.is_empty() => return Received::None,
             Ok(false) => return Received::Part,
-            Err(_) => return Received::Broken,
+            Err(_) => return self.fail("what it sent is not TLS, and may be plain HTTP"),
+        }
+        if self.received_len > MAX_RECEIVED {
+            return self.fail("it sent too much");
         }
         let mut reply = Vec::new();
-        let mut step = if self.received_len <= MAX_RECEIVED { Step::Again } else { Step::Failed };
-        while step == Step::Again {
-            step = self.step(&mut reply);
-        }
-        if step == Step::Failed {
+        let outcome = loop {
+            match self.step(&mut reply) {
+                Ok(Step::Again) => {}
+                outcome => break outcome,
+            }
+        };
+        if outcome.is_err() {
             // This collects the alert that says why.
-            self.step(&mut reply);
+            let _ = self.step(&mut reply);
         }
         output.write(&reply);
-        match (step, self.connection.is_handshaking()) {
-            (Step::Failed, _) => Received::Broken,
-            (_, true) => Received::Some,
-            (_, false) => Received::HandshakeDone,
+        match outcome {
+            Err(cause) => self.fail(cause),
+            Ok(_) if self.connection.is_handshaking() => Received::Some,
+            Ok(_) => Received::HandshakeDone,
         }
     }
 
+    /// Logs why the handshake has failed. The log limits the rate of these messages.
+    pub(crate) fn fail(&self, cause: impl Display) -> Received {
+        tracing::warn!("the TLS handshake with {} failed: {cause}", self.peer);
+        Received::Broken
+    }
+
     /// Runs rustls once, and appends its output to `reply`.
-    fn step(&mut self, reply: &mut Vec<u8>) -> Step {
+    fn step(&mut self, reply: &mut Vec<u8>) -> Result<Step, String> {
         let UnbufferedStatus { discard, state } = self.connection.process_tls_records(&mut self.records);
         let step = match state {
             Ok(ConnectionState::EncodeTlsData(mut data)) => {
@@ -67,14 +77,15 @@ impl Handshake {
                 if let Err(EncodeError::InsufficientSize(size)) = data.encode(&mut []) {
                     reply.resize(start + size.required_size, 0);
                 }
-                if data.encode(&mut reply[start..]).is_ok() { Step::Again } else { Step::Failed }
+                data.encode(&mut reply[start..]).map(|_| Step::Again).map_err(|error| error.to_string())
             }
             Ok(ConnectionState::TransmitTlsData(data)) => {
                 data.done();
-                Step::Again
+                Ok(Step::Again)
             }
-            Ok(ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_)) => Step::NeedsInput,
-            _ => Step::Failed,
+            Ok(ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_)) => Ok(Step::NeedsInput),
+            Ok(_) => Err("it gave up".into()),
+            Err(error) => Err(error.to_string()),
         };
         self.records.drain(..discard);
         step

@@ -1,23 +1,23 @@
-//! TLS 1.3 (RFC 8446). rustls makes the handshake and derives the keys. The records after it are ours, since
-//! rustls would copy each.
+//! TLS 1.3 (RFC 8446) and 1.2 (RFC 5246). rustls makes the handshake and derives the keys. The records after it are
+//! ours, since rustls would copy each.
 
 mod handshake;
+mod identity;
 mod record;
 mod session;
 
-use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 
+use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::{self, Ticketer, cipher_suite};
-use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ServerConfig, version};
+use rustls::sign::SingleCertAndKey;
 
 pub(crate) use self::handshake::Handshake;
-pub(crate) use self::record::framing_for;
+pub use self::identity::Flaw;
+pub(crate) use self::record::most_framing_for;
 pub(crate) use self::session::TlsSession;
-use crate::{Error, Identity};
+use crate::{Error, Identity, Privileges};
 
 /// The outcome of one attempt to receive.
 pub(crate) enum Received {
@@ -33,28 +33,51 @@ pub(crate) enum Received {
     Broken,
 }
 
-pub(crate) fn configure(identity: &Identity) -> Result<Arc<ServerConfig>, Error> {
-    let chain = CertificateDer::pem_file_iter(&identity.chain)
-        .and_then(|certificates| certificates.collect::<Result<Vec<_>, _>>())
-        .and_then(|chain| if chain.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(chain) })
-        .map_err(|cause| unreadable(&identity.chain, "a certificate", cause))?;
-    let key = PrivateKeyDer::from_pem_file(&identity.key)
-        .map_err(|cause| unreadable(&identity.key, "a private key with no passphrase", cause))?;
-    let cipher_suites = vec![cipher_suite::TLS13_AES_128_GCM_SHA256, cipher_suite::TLS13_AES_256_GCM_SHA384];
+/// What new connections make their handshakes with.
+pub(crate) struct Acceptor {
+    identity: Identity,
+    config: RwLock<Arc<ServerConfig>>,
+}
+
+impl Acceptor {
+    pub(crate) fn new(identity: Identity, privileges: &Privileges) -> Result<Self, Error> {
+        Ok(Self { config: RwLock::new(configure(&identity, privileges)?), identity })
+    }
+
+    /// The tickets' key changes too, so no client resumes a session of the old certificate.
+    pub(crate) fn reload(&self, privileges: &Privileges) -> Result<(), Error> {
+        let config = configure(&self.identity, privileges)?;
+        *self.config.write().unwrap_or_else(PoisonError::into_inner) = config;
+        Ok(())
+    }
+
+    fn current(&self) -> Arc<ServerConfig> {
+        self.config.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+fn configure(identity: &Identity, privileges: &Privileges) -> Result<Arc<ServerConfig>, Error> {
+    let certified = SingleCertAndKey::from(identity::load(identity, privileges)?);
+    // The server chooses, and these are in the order of their speed.
+    let cipher_suites = vec![
+        cipher_suite::TLS13_AES_128_GCM_SHA256,
+        cipher_suite::TLS13_AES_256_GCM_SHA384,
+        cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
+        cipher_suite::TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256,
+        cipher_suite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,
+        cipher_suite::TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,
+        cipher_suite::TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384,
+        cipher_suite::TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
+        cipher_suite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256,
+    ];
     #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds in seconds")]
     let provider = CryptoProvider { cipher_suites, ..ring::default_provider() };
-    let mut config = ServerConfig::builder_with_provider(provider.into())
-        .with_protocol_versions(&[&version::TLS13])
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
-        .map_err(Error::Identity)?;
-    // Every client has the first suite, which is the quicker.
+    let builder = ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+    let mut config =
+        builder.map_err(Error::Tls)?.with_no_client_auth().with_cert_resolver(Arc::new(certified));
     config.ignore_client_order = true;
     config.enable_secret_extraction = true;
     config.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
-    config.ticketer = Ticketer::new().map_err(Error::Identity)?;
+    config.ticketer = Ticketer::new().map_err(Error::Tls)?;
     Ok(config.into())
-}
-
-fn unreadable(path: &Path, wanted: &'static str, cause: pem::Error) -> Error {
-    Error::Pem { path: path.into(), wanted, cause: cause.to_string() }
 }

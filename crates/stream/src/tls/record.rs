@@ -1,15 +1,15 @@
-//! Records (RFC 8446, 5): finding them in the input, and sealing and opening them where they lie.
+//! Records (RFC 8446, 5 and RFC 5246, 6.2): finding them in the input, and sealing and opening them where they lie.
 
-use std::ops::Range;
+use std::io::{IoSlice, Write};
 
-use ring::aead::{AES_128_GCM, AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use ring::aead::{AES_128_GCM, AES_256_GCM, Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use rustls::{AlertDescription, ConnectionTrafficSecrets, ContentType};
-use tasio::low::Input;
+use tasio::low::{Input, Output};
 
 const HEADER: usize = 5;
+const EXPLICIT_NONCE: usize = 8;
 const TAG: usize = 16;
-/// The header, the true type and the tag.
-const FRAMING: usize = HEADER + 1 + TAG;
+const MAX_FRAMING: usize = HEADER + EXPLICIT_NONCE + TAG;
 
 const MAX_CONTENT: usize = 1 << 14;
 const MAX_SEALED: usize = MAX_CONTENT + 256;
@@ -19,9 +19,9 @@ pub(super) fn records_for(len: usize) -> usize {
     len.div_ceil(MAX_CONTENT)
 }
 
-/// How many bytes sealing adds to `len`.
-pub(crate) fn framing_for(len: usize) -> usize {
-    records_for(len) * FRAMING
+/// The most bytes that sealing adds to `len`.
+pub(crate) fn most_framing_for(len: usize) -> usize {
+    records_for(len) * MAX_FRAMING
 }
 
 /// Moves the next record to the end of `into`, if all of it has come. Returns whether it had.
@@ -43,68 +43,106 @@ pub(super) fn take(input: &mut Input<'_>, into: &mut Vec<u8>) -> Result<bool, Al
     Ok(is_whole)
 }
 
+/// What a record holds between its header and its tag.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Layout {
+    /// TLS 1.3: the content, and then its true type.
+    Typed,
+    /// TLS 1.2 with AES-GCM (RFC 5288, 3): the end of the nonce, and then the content.
+    WithNonce,
+    /// TLS 1.2 with ChaCha20 (RFC 7905, 2): the content alone.
+    Bare,
+}
+
 /// The key of one direction. Each use takes the next nonce, so none is used twice.
 pub(super) struct TrafficKey {
     cipher: LessSafeKey,
     iv: [u8; 12],
     uses: u64,
+    layout: Layout,
 }
 
 impl TrafficKey {
-    pub(super) fn new((uses, secrets): (u64, ConnectionTrafficSecrets)) -> Option<Self> {
-        let (algorithm, key, iv) = match secrets {
-            ConnectionTrafficSecrets::Aes128Gcm { key, iv } => (&AES_128_GCM, key, iv),
-            ConnectionTrafficSecrets::Aes256Gcm { key, iv } => (&AES_256_GCM, key, iv),
+    pub(super) fn new((uses, secrets): (u64, ConnectionTrafficSecrets), is_tls13: bool) -> Option<Self> {
+        let (algorithm, key, iv, old_layout) = match secrets {
+            ConnectionTrafficSecrets::Aes128Gcm { key, iv } => (&AES_128_GCM, key, iv, Layout::WithNonce),
+            ConnectionTrafficSecrets::Aes256Gcm { key, iv } => (&AES_256_GCM, key, iv, Layout::WithNonce),
+            ConnectionTrafficSecrets::Chacha20Poly1305 { key, iv } => {
+                (&CHACHA20_POLY1305, key, iv, Layout::Bare)
+            }
             _ => return None,
         };
         let cipher = LessSafeKey::new(UnboundKey::new(algorithm, key.as_ref()).ok()?);
-        Some(Self { cipher, iv: iv.as_ref().try_into().ok()?, uses })
+        let layout = if is_tls13 { Layout::Typed } else { old_layout };
+        Some(Self { cipher, iv: iv.as_ref().try_into().ok()?, uses, layout })
     }
 
     pub(super) fn uses(&self) -> u64 {
         self.uses
     }
 
-    /// RFC 8446, 5.3.
-    fn next_nonce(&mut self) -> Nonce {
+    /// The next record's sequence number, and its nonce (RFC 8446, 5.3).
+    fn next_nonce(&mut self) -> ([u8; 8], [u8; 12]) {
+        let sequence = self.uses.to_be_bytes();
         let mut nonce = self.iv;
-        for (byte, count) in nonce[4..].iter_mut().zip(self.uses.to_be_bytes()) {
+        for (byte, count) in nonce[4..].iter_mut().zip(sequence) {
             *byte ^= count;
         }
         self.uses += 1;
-        Nonce::assume_unique_for_key(nonce)
+        (sequence, nonce)
     }
 
-    /// Turns `content` into records, which end where it does and start earlier by its [framing](framing_for).
+    /// Encrypts `content` in place, and sends it as records.
     ///
-    /// A disk leaves no gaps for headers and tags, so each record first slides down by a few bytes. That is also
-    /// what brings it into the cache for the cipher.
-    pub(super) fn seal(
-        &mut self,
-        kind: ContentType,
-        buffer: &mut [u8],
-        content: Range<usize>,
-    ) -> Range<usize> {
-        let sealed = content.start - framing_for(content.len())..content.end;
-        let mut at = sealed.start;
-        for from in content.clone().step_by(MAX_CONTENT) {
-            let len = MAX_CONTENT.min(content.end - from);
-            buffer.copy_within(from..from + len, at + HEADER);
-            self.seal_one(kind, &mut buffer[at..][..len + FRAMING]);
-            at += len + FRAMING;
+    /// A disk leaves no gaps for headers and tags, so those are kept apart, and the write gathers the two. TLS 1.3 seals
+    /// one more byte with each record, for which it borrows the first of the next. The last record has no next, and so
+    /// is sealed in a copy.
+    pub(super) fn send(&mut self, output: &mut Output<'_>, kind: ContentType, content: &mut [u8]) {
+        let in_place = records_for(content.len()).saturating_sub(1);
+        let (bulk, last) = content.split_at(in_place * MAX_CONTENT);
+        let bulk_len = bulk.len();
+        let mut last = [last, &[0]].concat();
+        let mut framing = Vec::with_capacity(most_framing_for(content.len()));
+        // Where in `framing` each record's content belongs.
+        let mut gaps = Vec::with_capacity(in_place + 1);
+        for start in (0..bulk_len).step_by(MAX_CONTENT) {
+            gaps.push(self.seal(kind, &mut content[start..=start + MAX_CONTENT], &mut framing));
         }
-        sealed
+        gaps.push(self.seal(kind, &mut last, &mut framing));
+        last.pop();
+
+        let mut parts = Vec::with_capacity(2 * gaps.len() + 1);
+        let mut start = 0;
+        for (gap, sealed) in gaps.into_iter().zip(content[..bulk_len].chunks(MAX_CONTENT).chain([&*last])) {
+            parts.extend([&framing[start..gap], sealed].map(IoSlice::new));
+            start = gap;
+        }
+        parts.push(IoSlice::new(&framing[start..]));
+        // A failure is reported as the end of the connection.
+        let _ = output.write_vectored(&parts);
     }
 
-    fn seal_one(&mut self, kind: ContentType, record: &mut [u8]) {
-        let (header, rest) = record.split_at_mut(HEADER);
-        let [high, low] = u16::try_from(rest.len()).expect("a record is short").to_be_bytes();
-        header.copy_from_slice(&[ContentType::ApplicationData.into(), 3, 3, high, low]);
-        let (inner, room) = rest.split_at_mut(rest.len() - TAG);
-        inner[inner.len() - 1] = kind.into();
-        let nonce = self.next_nonce();
-        let tag = self.cipher.seal_in_place_separate_tag(nonce, Aad::from(header), inner);
-        room.copy_from_slice(tag.expect("a record is short").as_ref());
+    /// Encrypts all of `room` but its last byte, which it leaves as it was. Adds what goes before and after that to
+    /// `framing`, and returns where the two meet.
+    fn seal(&mut self, kind: ContentType, room: &mut [u8], framing: &mut Vec<u8>) -> usize {
+        let len = room.len() - 1;
+        let borrowed = std::mem::replace(&mut room[len], kind.into());
+        let (sequence, nonce) = self.next_nonce();
+        let explicit = if self.layout == Layout::WithNonce { &nonce[4..] } else { &[] };
+        let (header, inner) = match self.layout {
+            Layout::Typed => (header_of(ContentType::ApplicationData, len + 1 + TAG), &mut *room),
+            _ => (header_of(kind, explicit.len() + len + TAG), &mut room[..len]),
+        };
+        let tls12_data = tls12_associated_data(sequence, kind, len);
+        let data = Aad::from(if self.layout == Layout::Typed { &header[..] } else { &tls12_data });
+        let tag = self.cipher.seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), data, inner);
+        framing.extend(header);
+        framing.extend(explicit);
+        let gap = framing.len();
+        framing.extend(&inner[len..]);
+        framing.extend(tag.expect("a record is short").as_ref());
+        room[len] = borrowed;
+        gap
     }
 
     /// Returns a whole record's true type and its content.
@@ -112,18 +150,42 @@ impl TrafficKey {
         &mut self,
         record: &'a mut [u8],
     ) -> Result<(ContentType, &'a [u8]), AlertDescription> {
-        let (header, sealed) = record.split_at_mut(HEADER);
-        if ContentType::from(header[0]) != ContentType::ApplicationData {
+        let (header, mut sealed) = record.split_at_mut(HEADER);
+        let kind = ContentType::from(header[0]);
+        let is_typed = self.layout == Layout::Typed;
+        if is_typed && kind != ContentType::ApplicationData {
             return Err(AlertDescription::UnexpectedMessage);
         }
-        let nonce = self.next_nonce();
-        let opened = self.cipher.open_in_place(nonce, Aad::from(header), sealed);
+        let (sequence, mut nonce) = self.next_nonce();
+        if self.layout == Layout::WithNonce {
+            let explicit = sealed.split_off_mut(..EXPLICIT_NONCE).ok_or(AlertDescription::BadRecordMac)?;
+            nonce[4..].copy_from_slice(explicit);
+        }
+        let tls12_data = tls12_associated_data(sequence, kind, sealed.len().saturating_sub(TAG));
+        let data = Aad::from(if is_typed { &*header } else { &tls12_data });
+        let opened = self.cipher.open_in_place(Nonce::assume_unique_for_key(nonce), data, sealed);
         let inner = opened.map_err(|_| AlertDescription::BadRecordMac)?;
-        if inner.len() > MAX_CONTENT + 1 {
+        if inner.len() > MAX_CONTENT + usize::from(is_typed) {
             return Err(AlertDescription::RecordOverflow);
+        }
+        if !is_typed {
+            return Ok((kind, inner));
         }
         // RFC 8446, 5.4: zeros may follow the type.
         let end = inner.iter().rposition(|&byte| byte != 0).ok_or(AlertDescription::UnexpectedMessage)?;
         Ok((inner[end].into(), &inner[..end]))
     }
+}
+
+fn header_of(kind: ContentType, len: usize) -> [u8; HEADER] {
+    let [high, low] = u16::try_from(len).expect("a record is short").to_be_bytes();
+    [kind.into(), 3, 3, high, low]
+}
+
+/// RFC 5246, 6.2.3.3.
+fn tls12_associated_data(sequence: [u8; 8], kind: ContentType, len: usize) -> [u8; 8 + HEADER] {
+    let mut data = [0; _];
+    data[..8].copy_from_slice(&sequence);
+    data[8..].copy_from_slice(&header_of(kind, len));
+    data
 }

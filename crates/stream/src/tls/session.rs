@@ -1,14 +1,12 @@
 //! A connection after its handshake: data, alerts, and changes of key.
 
-use std::ops::Range;
-
 use rustls::kernel::KernelConnection;
 use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
-use rustls::{AlertDescription, ContentType};
+use rustls::{AlertDescription, ContentType, ProtocolVersion};
 use tasio::low::{Input, Output};
 
 use super::Received;
-use super::record::{self, TrafficKey, framing_for, records_for};
+use super::record::{self, TrafficKey, records_for};
 
 /// The message `KeyUpdate` (RFC 8446, 4.6.3), without and with a request for one in return.
 const KEY_UPDATE: [u8; 5] = [24, 0, 0, 1, 0];
@@ -23,6 +21,8 @@ pub(crate) struct TlsSession {
     receiving: TrafficKey,
     /// Derives each direction's next key.
     schedule: KernelConnection<ServerConnectionData>,
+    /// TLS 1.2 has no way to change a key.
+    is_tls13: bool,
     records_per_key: u64,
     /// Whether the client has asked for a new sending key.
     owes_update: bool,
@@ -31,8 +31,15 @@ pub(crate) struct TlsSession {
 impl TlsSession {
     pub(super) fn new(connection: UnbufferedServerConnection, records_per_key: u64) -> Option<Self> {
         let (secrets, schedule) = connection.dangerous_into_kernel_connection().ok()?;
-        let (sending, receiving) = (TrafficKey::new(secrets.tx)?, TrafficKey::new(secrets.rx)?);
-        Some(Self { sending, receiving, schedule, records_per_key, owes_update: false })
+        let is_tls13 = schedule.protocol_version() == ProtocolVersion::TLSv1_3;
+        let sending = TrafficKey::new(secrets.tx, is_tls13)?;
+        let receiving = TrafficKey::new(secrets.rx, is_tls13)?;
+        Some(Self { sending, receiving, schedule, is_tls13, records_per_key, owes_update: false })
+    }
+
+    /// Whether the connection should end, since its key has sealed enough and cannot be changed.
+    pub(crate) fn is_worn_out(&self) -> bool {
+        !self.is_tls13 && self.sending.uses() >= self.records_per_key
     }
 
     /// Takes in one record.
@@ -49,7 +56,7 @@ impl TlsSession {
             false => Ok(Received::Part),
         });
         received.unwrap_or_else(|alert| {
-            self.write(output, ContentType::Alert, &[FATAL, alert.into()]);
+            self.sending.send(output, ContentType::Alert, &mut [FATAL, alert.into()]);
             Received::Broken
         })
     }
@@ -57,9 +64,10 @@ impl TlsSession {
     fn open(&mut self, record: &mut [u8], requests: &mut Vec<u8>) -> Result<Received, AlertDescription> {
         match self.receiving.open(record)? {
             (ContentType::ApplicationData, content) => requests.extend(content),
+            (ContentType::Handshake, _) if !self.is_tls13 => return Err(AlertDescription::NoRenegotiation),
             (ContentType::Handshake, message) if message == KEY_UPDATE || message == KEY_UPDATE_REQUESTED => {
                 self.owes_update |= message == KEY_UPDATE_REQUESTED;
-                let next = self.schedule.update_rx_secret().ok().and_then(TrafficKey::new);
+                let next = self.schedule.update_rx_secret().ok().and_then(|key| TrafficKey::new(key, true));
                 self.receiving = next.ok_or(AlertDescription::InternalError)?;
             }
             (ContentType::Alert, &[_, description]) => match description.into() {
@@ -72,31 +80,20 @@ impl TlsSession {
         Ok(Received::Some)
     }
 
-    /// Seals data [in place](TrafficKey::seal). The caller must send it before anything else.
-    pub(crate) fn seal(
-        &mut self,
-        output: &mut Output<'_>,
-        buffer: &mut [u8],
-        data: Range<usize>,
-    ) -> Range<usize> {
+    /// Encrypts data [in place](TrafficKey::send), and sends it.
+    pub(crate) fn send(&mut self, output: &mut Output<'_>, data: &mut [u8]) {
         // A key's last record is the update, or an alert.
-        if self.owes_update || self.sending.uses() + records_for(data.len()) as u64 >= self.records_per_key {
-            self.write(output, ContentType::Handshake, &KEY_UPDATE);
-            let next = self.schedule.update_tx_secret().ok().and_then(TrafficKey::new);
+        let is_used_up = self.sending.uses() + records_for(data.len()) as u64 >= self.records_per_key;
+        if self.is_tls13 && (self.owes_update || is_used_up) {
+            self.sending.send(output, ContentType::Handshake, &mut { KEY_UPDATE });
+            let next = self.schedule.update_tx_secret().ok().and_then(|key| TrafficKey::new(key, true));
             self.sending = next.expect("the suite is the same as before");
             self.owes_update = false;
         }
-        self.sending.seal(ContentType::ApplicationData, buffer, data)
+        self.sending.send(output, ContentType::ApplicationData, data);
     }
 
     pub(crate) fn finish(&mut self, output: &mut Output<'_>) {
-        self.write(output, ContentType::Alert, &[WARNING, AlertDescription::CloseNotify.into()]);
-    }
-
-    fn write(&mut self, output: &mut Output<'_>, kind: ContentType, message: &[u8]) {
-        let framing = framing_for(message.len());
-        let mut record = [&vec![0; framing], message].concat();
-        self.sending.seal(kind, &mut record, framing..framing + message.len());
-        output.write(&record);
+        self.sending.send(output, ContentType::Alert, &mut [WARNING, AlertDescription::CloseNotify.into()]);
     }
 }

@@ -6,9 +6,9 @@ use std::os::unix::fs::{FileExt, symlink};
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
-use tasio_stream::{Config, Identity, Limits, Server};
+use tasio_stream::{Config, Limits};
 
-use crate::site::{HUGE, Site, request};
+use crate::site::{HUGE, Site, complaint_about, request};
 
 const SOON: Duration = Duration::from_millis(200);
 
@@ -146,20 +146,15 @@ fn a_file_that_grows_or_is_replaced_is_sent_as_it_was() {
 
 #[test]
 fn a_setting_that_cannot_work_names_its_cause_and_remedy() {
-    let [site, other] = [(); 2].map(|()| Site::new(true, Limits::default()));
-    let [Identity { chain, key }, theirs] = [&site, &other].map(|site| site.config.identity.clone().unwrap());
-    let with = |chain: &std::path::Path, key: &std::path::Path| Config {
-        identity: Some(Identity { chain: chain.into(), key: key.into() }),
-        ..site.config.clone()
-    };
+    let site = Site::plain();
+    site.add("file", 1);
+    let elsewhere = Config { listen: "127.0.0.1:0".parse().unwrap(), ..site.config.clone() };
     for (config, words) in [
         (site.config.clone(), "stop the program that has the port"),
-        (Config { root: key.clone(), ..site.config.clone() }, "must be a directory"),
-        (with(&key, &key), "must hold a certificate"),
-        (with(&chain, &site.path("none")), "No such file"),
-        (with(&chain, &theirs.key), "must be a pair"),
+        (Config { root: site.path("file"), ..elsewhere.clone() }, "must be a directory"),
+        (Config { access_log: Some(site.path("none/log")), ..elsewhere }, "cannot open the access log"),
     ] {
-        let complaint = Server::start(&config).unwrap_err().to_string();
+        let complaint = complaint_about(&config);
         assert!(complaint.contains(words), "{complaint}");
     }
 }

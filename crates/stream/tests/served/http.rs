@@ -1,10 +1,11 @@
 //! What players ask for.
 
 use std::fs::File;
-use std::net::Shutdown;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::site::{Client, Site, request};
+use crate::site::{Client, Site, eventually, request};
 
 /// On either side of a page, a record and the longest read.
 const EDGES: [usize; 12] =
@@ -141,6 +142,11 @@ fn playlists_and_segments_have_their_media_types() {
             ("a.TS", "video/mp2t"),
             ("a.m4s", "video/iso.segment"),
             ("a.mp4", "video/mp4"),
+            ("a.srt", "application/x-subrip"),
+            ("a.m3u", "audio/x-mpegurl"),
+            ("a.svg", "image/svg+xml"),
+            ("a.mjs", "text/javascript"),
+            ("a.wasm", "application/wasm"),
             ("ts", "application/octet-stream"),
         ],
     );
@@ -148,4 +154,29 @@ fn playlists_and_segments_have_their_media_types() {
         site.add(name, 1);
         assert_eq!(site.client().get(&format!("/{name}?at=1.txt"), "").field("Content-Type"), expected);
     }
+}
+
+#[test]
+fn a_port_alone_serves_both_families() {
+    let site = Site::with(false, |config| config.listen = "0".parse().unwrap());
+    let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
+    for host in ["127.0.0.1"].into_iter().chain(has_ipv6.then_some("::1")) {
+        let socket = TcpStream::connect((host, site.server.address().port())).unwrap();
+        assert_eq!(Client(std::io::BufReader::new(socket)).get("/none", "").status, 404);
+    }
+}
+
+#[test]
+fn a_file_that_another_program_has_leased_is_sent_once_that_lets_go() {
+    let site = Site::plain();
+    let bytes = site.add("file", 10);
+    let leased = File::options().write(true).open(site.path("file")).unwrap();
+    // SAFETY: these calls take only numbers. With no owner, the lease's end raises no signal.
+    let control = |command, value: libc::c_int| unsafe { libc::fcntl(leased.as_raw_fd(), command, value) };
+    assert_eq!([control(libc::F_SETLEASE, libc::F_WRLCK), control(libc::F_SETOWN, 0)], [0, 0]);
+    let mut client = site.client();
+    client.send(&request("GET", "/file", ""));
+    eventually("the lease is being broken", || control(libc::F_GETLEASE, 0) != libc::F_WRLCK);
+    drop(leased);
+    assert_eq!(client.reply().body, bytes);
 }

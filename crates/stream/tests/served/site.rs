@@ -2,18 +2,18 @@
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
-use tasio_stream::{Config, Identity, Limits, Server};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedCipherSuite};
+use tasio_stream::{Config, Identity, Limits, Listen, Privileges, Server};
 use tempfile::TempDir;
 
 /// Anything that takes longer has hung.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// More than the sockets between a server and a client that does not read can hold.
 pub(crate) const HUGE: usize = 24 << 20;
@@ -31,19 +31,35 @@ pub(crate) struct Site {
     /// It holds the root, and what lies outside that.
     pub(crate) folder: TempDir,
     pub(crate) config: Config,
-    address: SocketAddr,
+    pub(crate) server: Server,
+    /// The only suite that clients offer, if there is one.
+    pub(crate) suite: Option<SupportedCipherSuite>,
 }
 
 impl Site {
     pub(crate) fn new(tls: bool, limits: Limits) -> Self {
+        Self::with(tls, |config| config.limits = limits)
+    }
+
+    pub(crate) fn with(tls: bool, adjust: impl FnOnce(&mut Config)) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let [root, chain, key] = ["root", "cert.pem", "key.pem"].map(|name| folder.path().join(name));
         fs::create_dir(&root).unwrap();
         let identity = tls.then(|| tasio_rig::certify(folder.path(), &["127.0.0.1"]).unwrap());
         let identity = identity.map(|()| Identity { chain, key });
-        let config = Config { root, listen: ([127, 0, 0, 1], 0).into(), identity, limits };
-        let address = Server::start(&config).unwrap().address();
-        Self { folder, config: Config { listen: address, ..config }, address }
+        let mut config = Config {
+            root,
+            listen: Listen::Address(([127, 0, 0, 1], 0).into()),
+            identity,
+            cors: Vec::new(),
+            cache_control: Vec::new(),
+            access_log: None,
+            limits: Limits::default(),
+        };
+        adjust(&mut config);
+        let server = Server::start(&config, Privileges::default()).unwrap();
+        config.listen = Listen::Address(server.address());
+        Self { folder, config, server, suite: None }
     }
 
     pub(crate) fn plain() -> Self {
@@ -66,7 +82,7 @@ impl Site {
     }
 
     pub(crate) fn socket(&self) -> TcpStream {
-        let socket = TcpStream::connect(self.address).unwrap();
+        let socket = TcpStream::connect(self.server.address()).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.set_nodelay(true)).unwrap();
         socket
     }
@@ -75,8 +91,12 @@ impl Site {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(self.folder.path().join("cert.pem")).unwrap()).unwrap();
         #[allow(deprecated, reason = "the server has no post-quantum key exchange either")]
-        let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-        let connection = ClientConnection::new(config.into(), self.address.ip().into()).unwrap();
+        let mut provider = rustls::crypto::ring::default_provider();
+        provider.cipher_suites.retain(|&suite| self.suite.is_none_or(|only| only == suite));
+        let builder =
+            ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+        let config = builder.unwrap().with_root_certificates(roots).with_no_client_auth();
+        let connection = ClientConnection::new(config.into(), self.server.address().ip().into()).unwrap();
         Client(BufReader::new(StreamOwned::new(connection, self.socket())))
     }
 
@@ -86,6 +106,21 @@ impl Site {
             None => Box::new(self.socket()),
         }))
     }
+}
+
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = std::time::Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Why a server of this configuration does not start.
+#[track_caller]
+pub(crate) fn complaint_about(config: &Config) -> String {
+    Server::start(config, Privileges::default()).err().expect("it has started").to_string()
 }
 
 pub(crate) trait Duplex: Read + Write {}
@@ -100,10 +135,13 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
+    pub(crate) fn find(&self, name: &str) -> Option<&str> {
+        self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+    }
+
     #[track_caller]
     pub(crate) fn field(&self, name: &str) -> &str {
-        let value = self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
-        value.unwrap_or_else(|| panic!("no {name} in {}", self.head))
+        self.find(name).unwrap_or_else(|| panic!("no {name} in {}", self.head))
     }
 }
 
@@ -133,7 +171,7 @@ impl<S: Duplex> Client<S> {
 
     pub(crate) fn reply(&mut self) -> Reply {
         let mut reply = self.head();
-        if reply.status != 304 {
+        if !matches!(reply.status, 204 | 304) {
             reply.body.resize(reply.field("Content-Length").parse().unwrap(), 0);
             self.0.read_exact(&mut reply.body).unwrap();
         }

@@ -2,9 +2,19 @@
 
 use std::io::{BufReader, Read, Write};
 
+use rustls::crypto::ring::cipher_suite::*;
 use tasio_stream::Limits;
 
 use crate::site::{Client, Site, request};
+
+static SUITES: [rustls::SupportedCipherSuite; 6] = [
+    TLS13_AES_128_GCM_SHA256,
+    TLS13_AES_256_GCM_SHA384,
+    TLS13_CHACHA20_POLY1305_SHA256,
+    TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256,
+    TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,
+    TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
+];
 
 /// How many records each key sealed. It takes the stream apart as the client reads it, and a `KeyUpdate` is the
 /// only record of its length.
@@ -39,6 +49,33 @@ fn fetch_and_tap(site: &Site, before: impl FnOnce(&mut rustls::ClientConnection)
 }
 
 #[test]
+fn every_suite_carries_files_of_awkward_sizes_and_ends_cleanly() {
+    let mut site = Site::new(true, Limits::default());
+    for suite in SUITES {
+        site.suite = Some(suite);
+        let mut client = site.secure();
+        for len in [0, 1, 16_000, 16_384, 32_769, 1_000_003] {
+            assert!(site.add("file", len) == client.get("/file", "").body, "{suite:?}, {len}");
+        }
+        assert_eq!(client.get("/none", "Connection: close").status, 404);
+        client.assert_closed();
+    }
+}
+
+#[test]
+fn a_key_that_cannot_be_changed_ends_its_connection_after_a_whole_response() {
+    let mut site = Site::new(true, Limits { records_per_key: 40, ..Limits::default() });
+    site.suite = Some(TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256);
+    let bytes = site.add("file", 1 << 20);
+    let mut client = site.secure();
+    for connection in [None, Some("close")] {
+        let reply = client.get("/file", "");
+        assert!(reply.body == bytes && reply.find("Connection") == connection);
+    }
+    client.assert_closed();
+}
+
+#[test]
 fn no_key_seals_more_than_its_limit() {
     let site = Site::new(true, Limits { records_per_key: 40, ..Limits::default() });
     let (bytes, (body, wire)) = (site.add("file", 4 << 20), fetch_and_tap(&site, |_| ()));
@@ -58,15 +95,18 @@ fn a_client_that_changes_its_key_is_understood_and_answered_in_kind() {
 
 #[test]
 fn a_record_that_was_tampered_with_earns_an_alert() {
-    let site = Site::new(true, Limits::default());
-    let (mut client, mut record) = (site.secure(), Vec::new());
-    assert_eq!(client.get("/none", "").status, 404);
-    let stream = client.0.get_mut();
-    stream.conn.writer().write_all(request("GET", "/none", "").as_bytes()).unwrap();
-    stream.conn.write_tls(&mut record).unwrap();
-    record[9] ^= 1;
-    stream.sock.write_all(&record).unwrap();
-    assert!(stream.read(&mut [0]).unwrap_err().to_string().contains("BadRecordMac"));
+    let mut site = Site::new(true, Limits::default());
+    for suite in SUITES {
+        site.suite = Some(suite);
+        let (mut client, mut record) = (site.secure(), Vec::new());
+        assert_eq!(client.get("/none", "").status, 404);
+        let stream = client.0.get_mut();
+        stream.conn.writer().write_all(request("GET", "/none", "").as_bytes()).unwrap();
+        stream.conn.write_tls(&mut record).unwrap();
+        record[9] ^= 1;
+        stream.sock.write_all(&record).unwrap();
+        assert!(stream.read(&mut [0]).unwrap_err().to_string().contains("BadRecordMac"));
+    }
 }
 
 #[test]

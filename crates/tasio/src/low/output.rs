@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::io::IoSlice;
 use std::ops::Range;
 use std::{fmt, io};
 
-use tasio_client::{Caller, Connection, Errno, OwnedConnection, Uninterrupted, Waiting};
+use tasio_client::{Caller, Connection, Errno, OwnedConnection, Payload, Uninterrupted, Unsent, Waiting};
 
 use super::buffer::Location;
 use super::flight::Flight;
@@ -62,6 +63,36 @@ impl Sink<'_> {
             };
             match result {
                 Ok(count) => sent += count,
+                Err(Errno::AGAIN) => break,
+                Err(Errno::INTR) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.pace(sent);
+        Ok(sent)
+    }
+
+    /// Like [`Self::send`], for several parts.
+    fn send_vectored(&self, parts: &[IoSlice<'_>]) -> Result<usize, Errno> {
+        let mut parts = parts.to_vec();
+        let mut rest = &mut parts[..];
+        let mut sent = 0;
+        IoSlice::advance_slices(&mut rest, 0);
+        while !rest.is_empty() {
+            let result = match self {
+                Self::Accelerated(stream, _) => {
+                    let mut unsent = Unsent::new(&[], rest);
+                    stream.send(unsent.left(), false, |run| unsent.copy_into(run))
+                }
+                Self::Kernel(connection) => {
+                    connection.transfer(Waiting::Watched, |transfer| transfer.write_vectored(rest))
+                }
+            };
+            match result {
+                Ok(count) => {
+                    sent += count;
+                    IoSlice::advance_slices(&mut rest, count);
+                }
                 Err(Errno::AGAIN) => break,
                 Err(Errno::INTR) => {}
                 Err(error) => return Err(error),
@@ -276,6 +307,21 @@ impl io::Write for Output<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         Output::write(self, bytes);
         self.failure.get().map_or(Ok(bytes.len()), |error| Err(error.into()))
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let whole = Unsent::new(&[], parts);
+        let may_send = whole.left() != 0 && self.may_send();
+        let outcome = if may_send { self.sink.send_vectored(parts) } else { Ok(0) };
+        let sent = outcome.inspect_err(|&error| self.failure.set(Some(error)))?;
+        if let Some(error) = self.failure.get() {
+            return Err(error.into());
+        }
+        self.outbox.full |= sent < whole.left();
+        for rest in whole.parts(sent) {
+            self.outbox.backlog.extend(rest);
+        }
+        Ok(whole.left())
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -22,6 +22,9 @@ use crate::transport::{self, Transport};
 /// The most sockets that one batch covers, so that the first replies need not wait for the last.
 const BATCH: usize = 64;
 
+/// A flood of connections cannot keep a listener from closing for longer than this many take.
+const MAX_LAST_ACCEPTS: usize = 1 << 16;
+
 enum Socket {
     Listener(Acceptor),
     Stream(Stream),
@@ -244,6 +247,29 @@ impl Poller {
         if self.entry(id).is_ok() {
             self.finish_closing(id.key);
         }
+    }
+
+    /// Closes a listener, after accepting the connections that wait there, which [`Self::close`] would reset. Those
+    /// have the listener's token, and no [`Incoming`](EventKind::Incoming) event.
+    pub fn close_listener(&mut self, id: Id) -> Vec<Id> {
+        let mut accepted = Vec::new();
+        while let Some(entry) = self.entries.get_mut(id.key).filter(|entry| entry.is(id))
+            && let Entry { socket: Socket::Listener(acceptor), token, .. } = entry
+        {
+            let token = *token;
+            let streams = acceptor.accept(&mut self.reactor);
+            if streams.is_empty() || accepted.len() >= MAX_LAST_ACCEPTS {
+                self.finish_closing(id.key);
+            }
+            accepted.extend(streams.into_iter().filter_map(|stream| self.add(stream, token).ok()));
+        }
+        accepted
+    }
+
+    /// Whether it has no socket, not even a closed one whose last bytes are still on their way. A program that
+    /// polls until then loses nothing by exiting.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
     }
 
     fn finish_closing(&mut self, key: usize) {

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
 use self::catalogue::{ChunkFiles, page_cache};
-use self::servers::HttpServer;
+use self::servers::{Carrier, HttpServer};
 use super::rpc::Generators;
 use super::testbed::{Path, Role, Side, Testbed};
 use super::worker::{CHUNK, Interface, Job, REQUESTS, Task, Viewing};
@@ -32,9 +32,9 @@ pub(crate) struct Options {
     /// Which servers to compare; ratios are to the first that is run [default: all].
     #[arg(long = "server", value_name = "SERVER", value_delimiter = ',')]
     servers: Vec<HttpServer>,
-    /// What carries tasio's connections: link or xdp.
-    #[arg(long, default_value = "link", hide_possible_values = true)]
-    path: Path,
+    /// How clients reach tasio with its service, each in a row of its own [default: all].
+    #[arg(long = "path", value_name = "PATH", value_delimiter = ',')]
+    carriers: Vec<Carrier>,
     /// A directory on the disk to measure, where the catalogue is made and then removed.
     #[arg(long, value_name = "DIR", default_value = "target")]
     disk: PathBuf,
@@ -63,7 +63,6 @@ struct Bench {
 }
 
 pub(crate) fn run(mut options: Options) -> Result<()> {
-    ensure!(matches!(options.path, Path::Link | Path::Xdp), "--path must be link or xdp");
     wait::catch_interruptions()?;
     options.settings.prepare()?;
     let bench = Bench { catalogue: ChunkFiles::new(&options.disk, options.chunks as usize)?, options };
@@ -92,15 +91,15 @@ impl Bench {
     }
 
     /// Bytes a second, bytes for each second of the server's CPU time, and how much of a CPU the client took.
-    fn measure(&self, server: HttpServer, tls: bool) -> Result<[f64; 3]> {
+    fn measure(&self, server: HttpServer, carrier: Carrier, tls: bool) -> Result<[f64; 3]> {
         let mut viewing = self.viewing(1000, tls);
         let length = self.options.settings.seconds;
-        viewing.on_kernel = server != HttpServer::Tasio || self.options.path == Path::Xdp;
+        viewing.on_kernel = carrier != Carrier::Link;
         if server == HttpServer::NginxCached {
             viewing.chunks = viewing.chunks.min(CACHED_CHUNKS);
         }
         self.catalogue.cache_only(if server == HttpServer::NginxCached { viewing.chunks } else { 0 })?;
-        let mut testbed = Testbed::new(&self.options.settings, self.options.path, server.stack(), true)?;
+        let mut testbed = Testbed::new(&self.options.settings, carrier.path(), server.stack(), true)?;
         let mut viewers = self.start(&mut testbed, server, viewing)?;
         let (tally, [before, after]) = viewers.load(&testbed, length)?;
         viewers.finish(&mut testbed)?;
@@ -117,19 +116,24 @@ impl Bench {
     }
 
     fn compare(&self, tls: bool) -> Result<()> {
-        let servers = chosen(&self.options.servers);
-        let round = |_| servers.iter().map(|&server| self.measure(server, tls)).collect();
+        let rows_of = |server| {
+            let carriers =
+                if server == HttpServer::Tasio { chosen(&self.options.carriers) } else { vec![Carrier::Xdp] };
+            carriers.into_iter().map(move |carrier| (server, carrier))
+        };
+        let rows = Vec::from_iter(chosen(&self.options.servers).into_iter().flat_map(rows_of));
+        let round = |_| rows.iter().map(|&(server, carrier)| self.measure(server, carrier, tls)).collect();
         let rounds: Vec<Vec<_>> = (0..self.options.settings.rounds).map(round).collect::<Result<_>>()?;
         let scheme = if tls { "HTTPS" } else { "HTTP" };
         println!("| {scheme} | MB/s | Ratio | MB for each CPU-second | Ratio | Client's CPU |");
         println!("|---|---|---|---|---|---|");
-        for (index, server) in servers.iter().enumerate() {
+        for (index, &(server, carrier)) in rows.iter().enumerate() {
             let middle = |figure: usize| median(rounds.iter().map(|round| round[index][figure]));
             let [rate, efficiency] = [0, 1].map(|figure| {
                 let ratios = rounds.iter().map(|round| round[index][figure] / round[0][figure]);
                 format!("{:.0} | {}", middle(figure) / 1e6, ratio_cell(ratios))
             });
-            println!("| {} | {rate} | {efficiency} | {:.0}% |", server.title(), middle(2) * 100.0);
+            println!("| {} | {rate} | {efficiency} | {:.0}% |", server.title(carrier), middle(2) * 100.0);
         }
         println!();
         Ok(())
@@ -143,7 +147,7 @@ impl Bench {
             // Each turn starts by evicting the catalogue, which must not hide what the last one added.
             self.catalogue.cache_only(0)?;
             let before = page_cache()?;
-            let [rate, ..] = self.measure(HttpServer::Tasio, true)?;
+            let [rate, ..] = self.measure(HttpServer::Tasio, Carrier::Link, true)?;
             served += (rate * self.options.settings.seconds.as_secs_f64()).round();
             growth += (page_cache()? - before).max(0.0);
         }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::tcp::programs::NGINX_TEMP_PATHS;
-use crate::tcp::testbed::{Side, Stack, Testbed};
+use crate::tcp::testbed::{self, Side, Stack, Testbed};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(super) enum HttpServer {
@@ -25,14 +25,39 @@ pub(super) enum HttpServer {
     Tasio,
 }
 
+/// What lies between the clients and a server that has a service. The others have a veth pair.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Carrier {
+    /// AF_XDP on the kernel's address, with Linux clients
+    Xdp,
+    /// The link device, with the clients behind a second service
+    Link,
+    /// AF_XDP on an address from --ip, with Linux clients
+    Owned,
+}
+
+impl Carrier {
+    pub(super) fn path(self) -> testbed::Path {
+        match self {
+            Self::Xdp => testbed::Path::Xdp,
+            Self::Link => testbed::Path::Link,
+            Self::Owned => testbed::Path::Owned,
+        }
+    }
+}
+
 impl HttpServer {
-    pub(super) fn title(self) -> &'static str {
+    pub(super) fn title(self, carrier: Carrier) -> &'static str {
         match self {
             Self::NginxDirect => "nginx, direct I/O",
             Self::NginxCold => "nginx, cold cache",
             Self::NginxCached => "nginx, all cached",
             Self::TasioKernel => "tasio, no service",
-            Self::Tasio => "tasio",
+            Self::Tasio => match carrier {
+                Carrier::Xdp => "tasio, service on the kernel's address",
+                Carrier::Link => "tasio, `--ip` on the link",
+                Carrier::Owned => "tasio, `--ip` on AF_XDP",
+            },
         }
     }
 

@@ -1,6 +1,6 @@
 //! Following the window, and sending buffers where they lie.
 
-use std::io::{Read, Write};
+use std::io::{IoSlice, Read, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -64,6 +64,24 @@ fn a_program_that_follows_the_window_holds_little_and_is_always_woken() {
                 sent += fill_window(&mut poller, server, &bytes[sent..]);
             }
         }
+    });
+}
+
+#[test]
+fn a_vectored_write_is_whole_and_in_order_however_little_room_there_is() {
+    on_every_route(|_| {
+        let (mut poller, bytes) = (Poller::new().unwrap(), pattern(HUGE, 2));
+        let (client, server) = pair(&mut poller);
+        for half in bytes.chunks(HUGE / 2) {
+            let parts = Vec::from_iter(half.chunks(5003).flat_map(|part| [&[], part]).map(IoSlice::new));
+            assert_eq!(poller.stream(server).unwrap().1.write_vectored(&parts).unwrap(), half.len());
+        }
+        let mut received = Vec::new();
+        while received.len() < HUGE {
+            batch(&mut poller);
+            received.extend(take_all(&mut poller.stream(client).unwrap().0));
+        }
+        assert!(received == bytes);
     });
 }
 
