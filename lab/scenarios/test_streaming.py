@@ -26,7 +26,7 @@ def test_the_unit_serves_as_its_user_and_survives_reloads_and_rotation(server, s
 
         server.run(f"{CERTIFY}; systemctl reload tasio-stream")
         server.until(FETCH)
-        server.run("echo >/root/key.pem; ! systemctl reload tasio-stream")
+        server.refusal("echo >/root/key.pem; systemctl reload tasio-stream")
         server.run("mv /var/log/tasio/access.log /var/log/tasio/access.log.1")
         server.run("sed -n '/postrotate/,/endscript/{//!p}' /etc/logrotate.d/tasio | sh -e")
         server.until(f"{FETCH} && grep film.ts /var/log/tasio/access.log")

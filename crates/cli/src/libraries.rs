@@ -1,11 +1,10 @@
 //! Where the two preloaded libraries are: beside the command, or unpacked from it.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, Permissions};
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
@@ -100,10 +99,7 @@ fn unpack_in(cache: &Path, name: &str, contents: &[u8]) -> io::Result<PathBuf> {
     let path = directory.join(name);
     if !fs::read(&path).is_ok_and(|found| found == contents) {
         // A file that is mapped must be replaced, not rewritten.
-        let mut file = tempfile::NamedTempFile::new_in(&directory)?;
-        file.write_all(contents)?;
-        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        file.persist(&path)?;
+        crate::replace_file(&path, contents)?;
     }
     Ok(path)
 }

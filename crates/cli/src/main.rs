@@ -28,6 +28,8 @@ mod watch;
 
 use std::ffi::c_int;
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use arguments::Command;
 
@@ -71,6 +73,14 @@ fn execute(command: Command) -> c_int {
 fn ignore_broken_pipes() {
     // SAFETY: ignoring a signal runs no code.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
+/// Writes a file that all may read. Nobody finds half of it, and whoever has the old one open keeps that.
+fn replace_file(path: &Path, contents: &[u8]) -> std::io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
+    file.write_all(contents)?;
+    file.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {

@@ -16,10 +16,6 @@ pub(crate) fn stream(arguments: StreamArgs) -> Result<(), Box<dyn Error>> {
     let StreamArgs { root, listen, cert, key, cors, cache_control, access_log, user, drain, check } =
         arguments;
     let identity = cert.zip(key).map(|(chain, key)| Identity { chain, key });
-    if check {
-        let _log = log::start(Level::INFO)?;
-        return Ok(identity.map_or(Ok(()), Identity::check)?);
-    }
     crate::ignore_broken_pipes();
     // SAFETY: ignoring a signal runs no code. A log that reaches `ulimit -f` then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
@@ -29,9 +25,13 @@ pub(crate) fn stream(arguments: StreamArgs) -> Result<(), Box<dyn Error>> {
         Config { root, listen, identity, cors, cache_control, access_log, limits: Limits::default() };
     // SAFETY: no thread has been started yet.
     let privileges = user.map(|name| unsafe { Privileges::of_user(&name, &config) }).transpose()?;
+    let privileges = privileges.unwrap_or_default();
     let _log = log::start(Level::INFO)?;
+    if check {
+        return Ok(Server::check(&config, privileges)?);
+    }
     let reloads = Signals::new([SIGHUP])?;
-    let server = Server::start(&config, privileges.unwrap_or_default())?;
+    let server = Server::start(&config, privileges)?;
 
     // A reload that waits for a disk must not hold up a stop, so each has a thread.
     let stops = Signals::new([SIGTERM, SIGINT])?;

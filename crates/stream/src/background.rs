@@ -1,52 +1,99 @@
 //! Calls that may wait for a disk or a file server, which a pool of threads makes for the workers.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tasio::low::Waker;
 
-/// One worker's jobs, each of which gives a `T`.
-pub(crate) struct Background<T> {
+/// The most threads that one kind of storage can keep waiting. Both kinds together stay under the pool's 500.
+const MAX_THREADS: usize = 128;
+
+/// What a call may wait for. Each kind has its own threads and limits, so a file server that has stalled holds up no
+/// local file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Storage {
+    Local,
+    Remote,
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+struct Jobs {
+    waiting: VecDeque<Job>,
+    threads: usize,
+}
+
+impl Storage {
+    pub(crate) const ALL: [Self; 2] = [Self::Local, Self::Remote];
+
+    fn jobs(self) -> MutexGuard<'static, Jobs> {
+        static JOBS: [Mutex<Jobs>; 2] =
+            [const { Mutex::new(Jobs { waiting: VecDeque::new(), threads: 0 }) }; _];
+        JOBS[self as usize].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has another thread do `job`.
+    pub(crate) fn run(self, job: impl FnOnce() + Send + 'static) {
+        let mut jobs = self.jobs();
+        if jobs.threads == MAX_THREADS {
+            return jobs.waiting.push_back(Box::new(job));
+        }
+        jobs.threads += 1;
+        drop(jobs);
+        let work = move || {
+            job();
+            while let Some(job) = self.next_job() {
+                job();
+            }
+        };
+        blocking::unblock(work).detach();
+    }
+
+    /// If there is none, the calling thread no longer counts.
+    fn next_job(self) -> Option<Job> {
+        let mut jobs = self.jobs();
+        let job = jobs.waiting.pop_front();
+        jobs.threads -= usize::from(job.is_none());
+        job
+    }
+}
+
+/// The outcomes of one worker's jobs.
+pub(crate) struct Completions<T> {
     sender: Sender<T>,
     finished: Receiver<T>,
     waker: Waker,
-    len: usize,
+    expected: usize,
 }
 
-impl<T: Send + 'static> Background<T> {
+/// The means to hand one outcome to a worker, and wake it.
+pub(crate) struct Completer<T>(Sender<T>, Waker);
+
+impl<T> Completer<T> {
+    pub(crate) fn complete(self, outcome: T) {
+        let _ = self.0.send(outcome);
+        self.1.wake();
+    }
+}
+
+impl<T> Completions<T> {
     pub(crate) fn new(waker: Waker) -> Self {
         let (sender, finished) = mpsc::channel();
-        Self { sender, finished, waker, len: 0 }
+        Self { sender, finished, waker, expected: 0 }
     }
 
-    /// The worker is woken when the job has finished.
-    pub(crate) fn start(&mut self, job: impl FnOnce() -> T + Send + 'static) {
-        self.len += 1;
-        let sender = self.sender.clone();
-        let waker = self.waker.clone();
-        detach(move || {
-            let _ = sender.send(job());
-            waker.wake();
-        });
+    pub(crate) fn expect_one(&mut self) -> Completer<T> {
+        self.expected += 1;
+        Completer(self.sender.clone(), self.waker.clone())
     }
 
-    /// Adds a job whose outcome is known already.
-    pub(crate) fn finish(&mut self, outcome: T) {
-        self.len += 1;
-        let _ = self.sender.send(outcome);
-        self.waker.wake();
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        self.finished.try_recv().ok().inspect(|_| self.expected -= 1)
     }
 
-    pub(crate) fn next_finished(&mut self) -> Option<T> {
-        self.finished.try_recv().ok().inspect(|_| self.len -= 1)
+    /// How many have yet to be popped.
+    pub(crate) fn expected(&self) -> usize {
+        self.expected
     }
-
-    /// How many jobs have been started, and not yet taken back.
-    pub(crate) fn len(&self) -> usize {
-        self.len
-    }
-}
-
-/// Starts a job whose end nobody waits for.
-pub(crate) fn detach(job: impl FnOnce() + Send + 'static) {
-    blocking::unblock(job).detach();
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use tasio::low::{Buffer, Output};
 
 use crate::access_log::Record;
+use crate::background::Storage;
 use crate::buffer::PieceBuffer;
 use crate::channel::Channel;
 use crate::disk::{ALIGNMENT, Read};
@@ -46,7 +47,7 @@ pub(crate) enum Next {
     /// To wait for a network event, or for a disk read that is under way.
     Wait,
     /// To be queued for a disk read.
-    Fetch,
+    Fetch(Storage),
     /// To have this file opened, which may take long.
     Open(PathBuf),
     Close,
@@ -65,7 +66,11 @@ impl Body {
     }
 
     pub(crate) fn next(&self) -> Next {
-        if self.unread.is_empty() || self.pieces.len() == MAX_PIECES { Next::Wait } else { Next::Fetch }
+        if self.unread.is_empty() || self.pieces.len() == MAX_PIECES {
+            Next::Wait
+        } else {
+            Next::Fetch(self.file.storage)
+        }
     }
 
     pub(crate) fn is_reading(&self) -> bool {
@@ -84,7 +89,7 @@ impl Body {
             .iter()
             .map(|piece| piece.wanted.len() + tls::most_framing_for(piece.wanted.len()))
             .sum();
-        let room = if matches!(self.next(), Next::Fetch) { output.room(promised) } else { 0 };
+        let room = if matches!(self.next(), Next::Fetch(_)) { output.room(promised) } else { 0 };
         if room == 0 {
             return Ok(None);
         }
@@ -117,7 +122,7 @@ impl Body {
         // If the file has changed, the pieces may not belong together. Withholding the last is the only way left to say
         // so. A remote file is checked with each read.
         let checked = |buffer| {
-            if is_last && self.file.is_local {
+            if is_last && self.file.storage == Storage::Local {
                 self.file.check_unchanged().map(|()| buffer)
             } else {
                 Ok(buffer)

@@ -52,7 +52,7 @@ enum State {
 /// What the connection has been waiting for, and since when.
 #[derive(Clone, Copy)]
 enum Wait {
-    /// For a request to begin, or for a response to move.
+    /// For a request to begin, a file to open, or a response to move.
     Idle(Instant),
     /// For a request's head, or the handshake, to end.
     Head(Instant),
@@ -106,6 +106,7 @@ impl HttpClient {
             match self.next_response(context) {
                 Some((Route::File(path), _)) => {
                     self.state = State::Opening;
+                    self.note_progress(context);
                     return Next::Open(path);
                 }
                 Some((Route::Answered(response), record)) => {
@@ -218,11 +219,10 @@ impl HttpClient {
         !matches!(self.state, State::AwaitingRequest)
     }
 
-    /// Whether it has waited too long. The time does not count while it waits for the disk.
+    /// Whether it has waited too long. The time does not count while it waits for a read.
     pub(crate) fn is_late(&self, context: &Context) -> bool {
         let limits = &context.site.config.limits;
         let deadline = match (&self.state, self.wait, context.stopping_since) {
-            (State::Opening, ..) => return false,
             (State::Sending(body), ..) if body.is_reading() => return false,
             (State::AwaitingRequest, Wait::Idle(since), Some(stop)) if !self.is_held_up => {
                 since.max(stop) + LAST_CALL
@@ -234,15 +234,21 @@ impl HttpClient {
     }
 
     pub(crate) fn time_out(&mut self, context: &Context, output: &mut Output<'_>) -> Next {
-        match (&self.channel, self.wait) {
-            _ if matches!(self.state, State::Sending(_)) => return Next::Close,
-            (_, Wait::Idle(_)) => {}
-            (Channel::Handshake(_), Wait::Head(_)) => self.channel.abandon_handshake("it took too long"),
-            (_, Wait::Head(_)) => {
-                let record = self.record_refusal(context, Status::TIMEOUT);
-                self.respond(output, Response::refusal(Status::TIMEOUT), record);
+        let status = match (&self.state, self.wait) {
+            (State::Sending(_), _) => return Next::Close,
+            (State::Opening, _) => {
+                tracing::warn!("a file has not opened in {:?}", context.site.config.limits.idle);
+                Status::UNAVAILABLE
             }
-        }
+            (_, Wait::Idle(_)) => return self.close(output),
+            (_, Wait::Head(_)) if matches!(self.channel, Channel::Handshake(_)) => {
+                self.channel.abandon_handshake("it took too long");
+                return Next::Close;
+            }
+            (_, Wait::Head(_)) => Status::TIMEOUT,
+        };
+        let record = self.record_refusal(context, status);
+        self.respond(output, Response::refusal(status), record);
         self.close(output)
     }
 

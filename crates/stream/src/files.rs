@@ -3,20 +3,18 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Once;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
-use crate::{Error, background, names};
+use crate::background::Storage;
+use crate::{Error, names};
 
 /// The kernel refuses any link, and any path that leaves the root. So the file that it opens is the one whose name
 /// was checked, whatever is renamed meanwhile.
 const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
-
-/// The kernel refuses a path that is not in its cache, or that leads to another file system (Linux 5.12).
-const AT_ONCE: ResolveFlags = CONFINED.union(ResolveFlags::CACHED).union(ResolveFlags::NO_XDEV);
 
 /// The file systems that open, examine and close a cached file without asking a disk or a server, as `statfs` names them.
 const LOCAL_FILE_SYSTEMS: [u32; 9] = [
@@ -39,15 +37,15 @@ const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CL
 
 pub(crate) struct RootDirectory {
     root: OwnedFd,
-    is_local: bool,
+    storage: Storage,
 }
 
 /// An open regular file.
 pub(crate) struct OpenFile {
     /// It is taken only by the drop.
     fd: Option<OwnedFd>,
-    /// If not, any call on it may wait for a file server.
-    pub(crate) is_local: bool,
+    /// Any call on a remote file may wait, even its `close`.
+    pub(crate) storage: Storage,
     /// Its path, relative to the root.
     pub(crate) path: PathBuf,
     pub(crate) version: Version,
@@ -71,7 +69,7 @@ impl Version {
 impl RootDirectory {
     pub(crate) fn new(path: &Path) -> Result<Self, Error> {
         let root = fs::open(path, DIRECTORY, Mode::empty()).map_err(|cause| unusable(path, cause))?;
-        Ok(Self { is_local: is_local(&root), root })
+        Ok(Self { storage: storage_of(&root), root })
     }
 
     /// Checks that this user can open files in it.
@@ -83,16 +81,36 @@ impl RootDirectory {
         }
     }
 
-    /// Like [`Self::open`], unless that would have to wait.
+    /// Opens a file if the kernel has its name cached (Linux 5.12), so that nothing has to be waited for. Whatever is
+    /// hidden, or is not a regular file within the root, is `NOENT`.
     pub(crate) fn open_at_once(&self, path: &Path) -> Option<Result<OpenFile, Errno>> {
-        match self.is_local.then(|| self.open_without_links(path, AT_ONCE))? {
+        self.open_local(path, ResolveFlags::CACHED)
+    }
+
+    /// Opens any file, in the background.
+    pub(crate) fn open_later(
+        self: Arc<Self>,
+        path: PathBuf,
+        finish: impl FnOnce(Result<OpenFile, Errno>) + Send + 'static,
+    ) {
+        Storage::Local.run(move || match self.open_local(&path, ResolveFlags::empty()) {
+            Some(opened) => finish(opened),
+            None => Storage::Remote.run(move || finish(self.open_anywhere(path))),
+        });
+    }
+
+    /// It is `None` if the way may lead off the root's local file system, or the kernel would have to wait.
+    fn open_local(&self, path: &Path, more: ResolveFlags) -> Option<Result<OpenFile, Errno>> {
+        let open = || self.open_without_links(path, CONFINED | ResolveFlags::NO_XDEV | more);
+        match (self.storage == Storage::Local).then(open)? {
             Err(Errno::AGAIN | Errno::XDEV | Errno::LOOP | Errno::INVAL) => None,
-            opened => Some(opened.map_err(as_missing).and_then(|fd| OpenFile::new(fd, path.into(), true))),
+            opened => {
+                Some(opened.map_err(as_missing).and_then(|fd| OpenFile::new(fd, path.into(), Storage::Local)))
+            }
         }
     }
 
-    /// Whatever is hidden, or is not a regular file within the root, is `NOENT`. This may take long.
-    pub(crate) fn open(&self, path: PathBuf) -> Result<OpenFile, Errno> {
+    fn open_anywhere(&self, path: PathBuf) -> Result<OpenFile, Errno> {
         let began = Instant::now();
         let fd = loop {
             match self.open_through_links(&path) {
@@ -100,8 +118,8 @@ impl RootDirectory {
                 opened => break opened.map_err(as_missing)?,
             }
         };
-        let is_local = is_local(&fd);
-        OpenFile::new(fd, path, is_local)
+        let storage = storage_of(&fd);
+        OpenFile::new(fd, path, storage)
     }
 
     fn open_through_links(&self, path: &Path) -> Result<OwnedFd, Errno> {
@@ -136,18 +154,18 @@ fn as_missing(error: Errno) -> Errno {
     }
 }
 
-fn is_local(file: &OwnedFd) -> bool {
-    fs::fstatfs(file)
-        .is_ok_and(|system| system.f_type.try_into().is_ok_and(|kind| LOCAL_FILE_SYSTEMS.contains(&kind)))
+fn storage_of(file: &OwnedFd) -> Storage {
+    let kind = fs::fstatfs(file).ok().and_then(|system| system.f_type.try_into().ok());
+    if kind.is_some_and(|kind| LOCAL_FILE_SYSTEMS.contains(&kind)) { Storage::Local } else { Storage::Remote }
 }
 
 impl OpenFile {
-    fn new(fd: OwnedFd, path: PathBuf, is_local: bool) -> Result<Self, Errno> {
+    fn new(fd: OwnedFd, path: PathBuf, storage: Storage) -> Result<Self, Errno> {
         let stat = fs::fstat(&fd)?;
         if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
             return Err(Errno::NOENT);
         }
-        let file = Self { fd: Some(fd), is_local, path, version: Version::of(&stat) };
+        let file = Self { fd: Some(fd), storage, path, version: Version::of(&stat) };
         if fs::fcntl_setfl(&file, OFlags::DIRECT).is_err() {
             file.use_page_cache()?;
         }
@@ -181,8 +199,8 @@ impl AsFd for OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        if let Some(fd) = self.fd.take_if(|_| !self.is_local) {
-            background::detach(move || drop(fd));
+        if let Some(fd) = self.fd.take_if(|_| self.storage == Storage::Remote) {
+            Storage::Remote.run(move || drop(fd));
         }
     }
 }

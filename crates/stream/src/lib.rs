@@ -70,13 +70,6 @@ pub struct Identity {
     pub key: PathBuf,
 }
 
-impl Identity {
-    /// Loads the two files, as a start or a reload would.
-    pub fn check(self) -> Result<(), Error> {
-        tls::Acceptor::new(self, &Privileges::default()).map(drop)
-    }
-}
-
 /// Timeouts and limits, which only tests change.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -98,9 +91,22 @@ impl Default for Limits {
 /// What all threads share.
 struct Site {
     config: Config,
-    files: files::RootDirectory,
+    files: Arc<files::RootDirectory>,
     tls: Option<tls::Acceptor>,
     privileges: Arc<Privileges>,
+}
+
+impl Site {
+    /// It changes the process's user, if it is to.
+    fn open(config: &Config, privileges: Privileges) -> Result<Self, Error> {
+        // The way to the root may be closed to the user.
+        let files = files::RootDirectory::new(&config.root)?;
+        privileges.change_user()?;
+        files.check_access(&config.root)?;
+        let tls =
+            config.identity.clone().map(|identity| tls::Acceptor::new(identity, &privileges)).transpose()?;
+        Ok(Self { config: config.clone(), files: files.into(), tls, privileges: privileges.into() })
+    }
 }
 
 /// Why the server cannot start or go on.

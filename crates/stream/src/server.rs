@@ -8,8 +8,6 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crate::access_log::{AccessLog, Queue};
-use crate::files::RootDirectory;
-use crate::tls::Acceptor;
 use crate::worker::{Stopper, Worker};
 use crate::{Config, Error, Privileges, Site};
 
@@ -32,13 +30,7 @@ pub struct Remote {
 impl Server {
     /// Returns once every thread listens.
     pub fn start(config: &Config, privileges: Privileges) -> Result<Self, Error> {
-        let privileges = Arc::new(privileges);
-        // The way to the root may be closed to the user.
-        let files = RootDirectory::new(&config.root)?;
-        privileges.change_user()?;
-        files.check_access(&config.root)?;
-        let tls = config.identity.clone().map(|identity| Acceptor::new(identity, &privileges)).transpose()?;
-        let site = Arc::new(Site { files, tls, config: config.clone(), privileges });
+        let site = Arc::new(Site::open(config, privileges)?);
         let addresses = config.listen.resolve()?;
 
         let threads = thread::available_parallelism().map_or(1, usize::from);
@@ -53,6 +45,11 @@ impl Server {
         let start_log = |path| AccessLog::start(path, site.privileges.clone(), queues).map(Arc::new);
         let log = config.access_log.clone().map(start_log).transpose()?;
         Ok(Self { address: addresses[0], remote: Remote { site, log, workers }, ends })
+    }
+
+    /// Opens the root and loads the certificate as a start would, and serves nothing.
+    pub fn check(config: &Config, privileges: Privileges) -> Result<(), Error> {
+        Site::open(config, privileges).map(drop)
     }
 
     /// Where it listens.

@@ -13,8 +13,8 @@ use slab::Slab;
 use tasio::low::{Event, EventKind, Id, Input, Output, Poller, Waker};
 
 use crate::access_log::Queue;
-use crate::background::Background;
-use crate::backpressure::Backpressure;
+use crate::background::{Completions, Storage};
+use crate::backpressure::{self, Backpressure};
 use crate::body::Next;
 use crate::client::{Context, HttpClient};
 use crate::disk::Disk;
@@ -23,9 +23,6 @@ use crate::{Error, Site};
 
 /// How often the clients' deadlines are checked.
 const DEADLINE_CHECK_GAP: Duration = Duration::from_millis(500);
-
-/// The longest wait while clients are queued for reads, since the end of backpressure raises no event.
-const BACKPRESSURE_GAP: Duration = Duration::from_millis(1);
 
 /// The most opens that may be under way for clients which have gone, as behind a file server that has stalled.
 const MAX_ABANDONED_OPENS: usize = 1024;
@@ -69,12 +66,12 @@ impl Stopper {
 pub(crate) struct Worker {
     context: Context,
     disk: Disk<ClientKey>,
-    opens: Background<(ClientKey, Result<OpenFile, Errno>)>,
+    opens: Completions<(ClientKey, Result<OpenFile, Errno>)>,
     poller: Poller,
     listeners: Vec<Id>,
     clients: Slab<ClientEntry>,
-    /// The clients that may need a read, served in order. A client gets no buffer until it is served.
-    queue: VecDeque<ClientKey>,
+    /// By [`Storage`], the clients that may need a read, served in order. A client gets no buffer until it is served.
+    queues: [VecDeque<ClientKey>; 2],
     backpressure: Backpressure<Id>,
     stop_orders: Receiver<Instant>,
     stop_by: Option<Instant>,
@@ -99,11 +96,11 @@ impl Worker {
         let worker = Self {
             context: Context { site: site.clone(), log, now: Instant::now(), stopping_since: None },
             disk,
-            opens: Background::new(poller.waker()),
+            opens: Completions::new(poller.waker()),
             poller,
             listeners,
             clients: Slab::new(),
-            queue: VecDeque::new(),
+            queues: Default::default(),
             backpressure: Backpressure::new(),
             stop_orders,
             stop_by: None,
@@ -111,15 +108,15 @@ impl Worker {
         Ok((worker, stopper))
     }
 
-    /// Serves until it is stopped. Returns how many responses were still in progress then.
+    /// Serves until it is stopped. Returns how many connections had not finished then.
     pub(crate) fn run(mut self) -> io::Result<usize> {
         let mut events = Vec::new();
         let mut next_check = self.context.now;
         while !self.has_stopped() {
             let until = self.stop_by.map_or(next_check, |deadline| deadline.min(next_check));
             let mut wait = self.disk.longest_wait().min(until.saturating_duration_since(self.context.now));
-            if !self.queue.is_empty() {
-                wait = wait.min(BACKPRESSURE_GAP);
+            if self.backpressure.is_on() {
+                wait = wait.min(backpressure::RECOUNT_GAP);
             }
             self.poller.poll(&mut events, Some(wait))?;
             self.context.now = Instant::now();
@@ -135,7 +132,18 @@ impl Worker {
                 next_check = self.context.now + DEADLINE_CHECK_GAP;
             }
         }
-        Ok(self.clients.iter().filter(|(_, entry)| entry.client.is_responding()).count())
+        Ok(self.count_unfinished())
+    }
+
+    /// Those with a response to make, and those, closed or not, whose last bytes still wait for room.
+    fn count_unfinished(&mut self) -> usize {
+        let mut is_full = |id| self.poller.stream(id).is_ok_and(|(_, output)| output.is_full());
+        let idle = self
+            .clients
+            .iter()
+            .filter(|(_, entry)| !entry.client.is_responding() && !is_full(entry.id))
+            .count();
+        self.poller.len() - idle
     }
 
     /// The poller keeps a closed connection until its peer has all that was written.
@@ -181,15 +189,18 @@ impl Worker {
     }
 
     fn start_open(&mut self, name: ClientKey, path: PathBuf) {
-        if self.opens.len() >= self.clients.len() + MAX_ABANDONED_OPENS {
-            return self.opens.finish((name, Err(Errno::AGAIN)));
+        let is_stalled = self.opens.expected() >= self.clients.len() + MAX_ABANDONED_OPENS;
+        let completer = self.opens.expect_one();
+        let finish = move |opened| completer.complete((name, opened));
+        if is_stalled {
+            finish(Err(Errno::AGAIN))
+        } else {
+            self.context.site.files.clone().open_later(path, finish)
         }
-        let site = self.context.site.clone();
-        self.opens.start(move || (name, site.files.open(path)));
     }
 
     fn handle_opens(&mut self) {
-        while let Some((name, opened)) = self.opens.next_finished() {
+        while let Some((name, opened)) = self.opens.pop() {
             self.with_client(name, |client, mut turn| {
                 client.handle_opened(turn.context, opened);
                 client.advance(turn.context, &mut turn.input, &mut turn.output)
@@ -211,17 +222,20 @@ impl Worker {
     /// Starts reads for the queued clients, and submits them in one system call.
     fn start_reads(&mut self) {
         let queued = |id| self.poller.stream(id).map_or(0, |(_, output)| output.queued());
-        let is_wanted = self.backpressure.allows_read(self.context.now, queued);
-        while is_wanted
-            && self.disk.has_room()
-            && let Some(name) = self.queue.pop_front()
-        {
-            if let Some(entry) = self.entry(name) {
-                entry.is_queued = false;
+        if !self.backpressure.allows_read(self.context.now, queued) {
+            return self.disk.submit();
+        }
+        for storage in Storage::ALL {
+            while self.disk.has_room(storage)
+                && let Some(name) = self.queues[storage as usize].pop_front()
+            {
+                if let Some(entry) = self.entry(name) {
+                    entry.is_queued = false;
+                }
+                self.with_client(name, |client, mut turn| {
+                    client.fetch(&mut turn.output, |read| turn.disk.start(name, read))
+                });
             }
-            self.with_client(name, |client, mut turn| {
-                client.fetch(&mut turn.output, |read| turn.disk.start(name, read))
-            });
         }
         self.disk.submit();
     }
@@ -247,10 +261,10 @@ impl Worker {
         });
         match next {
             Next::Wait => {}
-            Next::Fetch if entry.is_queued => {}
-            Next::Fetch => {
+            Next::Fetch(_) if entry.is_queued => {}
+            Next::Fetch(storage) => {
                 entry.is_queued = true;
-                self.queue.push_back(name);
+                self.queues[storage as usize].push_back(name);
             }
             Next::Open(path) => self.start_open(name, path),
             Next::Close => {

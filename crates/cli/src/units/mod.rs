@@ -5,7 +5,6 @@ mod obstacles;
 mod unit;
 
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, iter};
 
@@ -45,12 +44,8 @@ fn print(text: impl std::fmt::Display) {
 
 /// systemd must never find half of the file.
 fn write(path: &Path, text: &str) -> io::Result<()> {
-    let directory = path.with_file_name("");
-    fs::create_dir_all(&directory)?;
-    let mut file = tempfile::NamedTempFile::new_in(directory)?;
-    file.write_all(text.as_bytes())?;
-    file.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
-    Ok(file.persist(path).map(drop)?)
+    fs::create_dir_all(path.with_file_name(""))?;
+    crate::replace_file(path, text.as_bytes())
 }
 
 pub(crate) fn enable(arguments: &EnableArgs) -> Result<(), Error> {

@@ -113,7 +113,7 @@ fn a_server_that_has_given_up_root_still_reloads_files_that_only_root_may_open()
     assert_serves(&host, &peer, url, &film);
     eventually("the new log has lines", || text_of(&host, "private/log").contains("film.ts"));
 
-    host.shell("echo secret >private/other; ln -sf other private/log; chown -h nobody private/log");
+    host.shell("echo secret >private/other; ln -sf other private/log; chown -h 4711 private/log");
     reload(&server, "follows no link");
     let opener = host.shell(&format!("cat /proc/{0}/task/{0}/children", server.id()));
     server.signal(Signal::TERM);
@@ -194,7 +194,7 @@ fn openssl_gets_the_right_bytes_with_tls_1_2_and_with_chacha20() {
 fn a_file_system_that_has_stalled_holds_up_only_the_requests_for_its_files() {
     let Some(host) = Host::new() else { return };
     let film = stock(&host);
-    host.shell("mkdir far root/far; cp root/film.ts far");
+    host.shell("mkdir far root/far; cp root/film.ts far; echo text >far/short");
     // Names stay cached, so that only opening and reading wait for the daemon.
     let mut daemon =
         host.plain("unshare --mount bindfs -f -o entry_timeout=600,attr_timeout=600 far root/far");
@@ -203,20 +203,23 @@ fn a_file_system_that_has_stalled_holds_up_only_the_requests_for_its_files() {
     eventually("it is mounted", || fs::exists(&mounted).unwrap());
     let mut server = host.plain(&format!("taskset 1 nsenter --mount --target {} env --chdir", daemon.id()));
     server.arg(host.path("")).arg(crate::rig::tasio()).args(arguments(HTTP).split_whitespace());
-    let server = start(&host, &mut server);
+    let _server = start(&host, &mut server);
     assert_serves(&host, &host, &format!("{HTTP}/far"), &film);
 
     daemon.signal(Signal::STOP);
-    let stalled =
-        host.plain(&format!("curl -sSfZ --parallel-immediate {HTTP}/far/film.ts?[1-8] -o stalled#1")).start();
-    let opening =
-        format!("cat /proc/{}/task/*/syscall | grep -c '^{} ' || true", server.id(), libc::SYS_openat2);
-    eventually("all the opens wait", || host.shell(&opening).trim() == "8");
+    // Together these ask for more than there are threads to wait with.
+    let ask = format!("curl -sSfZ --parallel-immediate --parallel-max 300 {HTTP}/far/short?[1-300]");
+    let stalled = [(); 2].map(|()| host.plain(&ask).start());
+    let asked = "ss -Htni state established sport = :80 | grep -c bytes_received || true";
+    eventually("all have asked", || host.shell(asked).trim() == "600");
+    // The kernel has no name cached for this one, so it too is opened in the background.
+    assert_eq!(host.plain(&format!("curl -s {HTTP}/never-seen")).succeed(), "404 Not Found\n");
     assert_serves(&host, &host, HTTP, &film);
-    assert!(!stalled.has_exited());
+    assert!(!stalled.iter().any(Process::has_exited));
     daemon.signal(Signal::CONT);
-    stalled.succeed();
-    assert!((1..=8).all(|number| fs::read(host.path(&format!("stalled{number}"))).unwrap() == film));
+    for curl in stalled {
+        assert_eq!(curl.succeed(), "text\n".repeat(300));
+    }
 }
 
 #[test]

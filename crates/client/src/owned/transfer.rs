@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
 
-use rustix::net::SendFlags;
+use rustix::net::{SendFlags, sendmsg};
 
 use crate::{Candidate, Direction, Errno, ReadFlags, ReadMode, Room, Splice, Uninterrupted, Unsent};
 
@@ -100,9 +100,14 @@ impl<'a> Transfer<'a> {
     /// `writev`.
     #[inline]
     pub fn write_vectored(self, buffers: &[IoSlice<'_>]) -> Result<usize, Errno> {
+        let buffers = &buffers[..buffers.len().min(MAX_BUFFERS)];
         match self.splice {
-            Some(splice) => self.send(splice, Unsent::new(&[], &buffers[..buffers.len().min(MAX_BUFFERS)])),
-            None => self.noted(Direction::Out, { self.socket }.write_vectored(buffers)),
+            Some(splice) => self.send(splice, Unsent::new(&[], buffers)),
+            // std's `writev` would raise `SIGPIPE`, which its `write` does not.
+            None => {
+                let sent = sendmsg(self.socket, buffers, &mut Default::default(), SendFlags::NOSIGNAL);
+                self.noted(Direction::Out, sent.map_err(Into::into))
+            }
         }
     }
 

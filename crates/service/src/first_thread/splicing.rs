@@ -73,7 +73,8 @@ impl Service {
             let live = HashSet::<_>::from_iter(self.clients.values().map(|client| client.party().container));
             self.switched_off.parties.retain(|party| party.container == 0 || live.contains(&party.container));
         }
-        if self.is_operator(asker) {
+        let is_operator = self.is_operator(asker);
+        if is_operator {
             self.switched_off.for_all = !is_on;
             self.switched_off.parties.clear();
         } else if is_on {
@@ -82,7 +83,6 @@ impl Service {
             self.switched_off.parties.insert(asker);
         }
         // Whoever has switched for good must not find that undone by the next slice of a trial.
-        let is_operator = self.is_operator(asker);
         let overruled = self.switched_off.trials.extract_if(|&whose, _| is_operator || whose == Some(asker));
         Vec::from_iter(overruled).into_iter().for_each(|(_, (holder, _))| self.detach(holder));
         self.apply_switches();

@@ -3,10 +3,15 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::Error;
 use crate::privileges::{Access, Privileges};
+
+/// The standard output may be a socket, or another user's pipe, and neither can be opened by name.
+pub(crate) fn is_standard_output(path: &Path) -> bool {
+    ["-", "/dev/stdout"].iter().any(|name| path.as_os_str() == *name)
+}
 
 pub(super) struct LogFile {
     path: PathBuf,
@@ -17,8 +22,7 @@ pub(super) struct LogFile {
 
 impl LogFile {
     pub(super) fn open(path: PathBuf, privileges: &Privileges) -> Result<Self, Error> {
-        // The standard output may be a socket, or another user's pipe, and neither can be opened by name.
-        let file = if ["-", "/dev/stdout"].iter().any(|name| path.as_os_str() == *name) {
+        let file = if is_standard_output(&path) {
             io::stdout().as_fd().try_clone_to_owned().map(File::from)
         } else {
             privileges.open(&path, Access::Append)

@@ -13,6 +13,7 @@ use std::{mem, thread};
 use self::entry::Entry;
 pub(crate) use self::entry::Said;
 use self::file::LogFile;
+pub(crate) use self::file::is_standard_output;
 use crate::Error;
 use crate::http::Status;
 use crate::privileges::Privileges;

@@ -13,14 +13,14 @@ use rustix::io::Errno;
 use tasio::low::Waker;
 
 use self::ring::ReadRing;
-use crate::background::Background;
+use crate::background::{Completions, Storage};
 use crate::buffer::PieceBuffer;
 use crate::files::OpenFile;
 
 /// What direct I/O asks of offsets, lengths and addresses, on any common disk.
 pub(crate) const ALIGNMENT: usize = 4 << 10;
 
-/// The most reads and bytes that a thread has in flight. More would only queue at the disk, and hold memory meanwhile.
+/// The most reads and bytes that a thread has in flight, to each kind of storage. More would only queue at the disk, and hold memory meanwhile.
 const MAX_READS: u32 = 64;
 const MAX_BYTES: usize = 4 << 20;
 
@@ -51,14 +51,19 @@ struct PendingRead<T> {
     is_second_try: bool,
 }
 
+/// The reads that have been started and not yet returned, and their bytes.
+#[derive(Default)]
+struct InFlight {
+    reads: u32,
+    bytes: usize,
+}
+
 pub(crate) struct Disk<T> {
     ring: Option<ReadRing<T>>,
     /// For remote files, and for all if there is no ring.
-    pool: Background<(PendingRead<T>, io::Result<usize>)>,
-    /// The reads that have been started and not yet returned, and their bytes. Those of remote files do not count, or a
-    /// file server that has stalled would stop all others.
-    reads: u32,
-    bytes: usize,
+    pool: Completions<(PendingRead<T>, io::Result<usize>)>,
+    /// By [`Storage`].
+    in_flight: [InFlight; 2],
 }
 
 impl<T: Send + 'static> Disk<T> {
@@ -73,7 +78,7 @@ impl<T: Send + 'static> Disk<T> {
             });
         };
         let ring = ReadRing::new(MAX_READS).inspect_err(warn).ok();
-        Self { ring, pool: Background::new(waker), reads: 0, bytes: 0 }
+        Self { ring, pool: Completions::new(waker), in_flight: Default::default() }
     }
 
     /// A descriptor that becomes readable when a read finishes.
@@ -81,8 +86,9 @@ impl<T: Send + 'static> Disk<T> {
         self.ring.as_ref().map(ReadRing::as_fd)
     }
 
-    pub(crate) fn has_room(&self) -> bool {
-        self.reads < MAX_READS && self.bytes < MAX_BYTES
+    pub(crate) fn has_room(&self, storage: Storage) -> bool {
+        let in_flight = &self.in_flight[storage as usize];
+        in_flight.reads < MAX_READS && in_flight.bytes < MAX_BYTES
     }
 
     /// There must be [room](Self::has_room).
@@ -91,15 +97,15 @@ impl<T: Send + 'static> Disk<T> {
     }
 
     fn enqueue(&mut self, job: PendingRead<T>) {
-        let is_local = job.read.file.is_local;
-        if is_local {
-            self.reads += 1;
-            self.bytes += job.read.place.len();
+        let storage = job.read.file.storage;
+        let in_flight = &mut self.in_flight[storage as usize];
+        in_flight.reads += 1;
+        in_flight.bytes += job.read.place.len();
+        if let (Some(ring), Storage::Local) = (&mut self.ring, storage) {
+            return ring.push(job);
         }
-        match &mut self.ring {
-            Some(ring) if is_local => ring.push(job),
-            _ => self.pool.start(move || read_now(job)),
-        }
+        let completer = self.pool.expect_one();
+        storage.run(move || completer.complete(read_now(job)));
     }
 
     pub(crate) fn submit(&mut self) {
@@ -122,12 +128,10 @@ impl<T: Send + 'static> Disk<T> {
     /// Takes a finished read, with its tag and how many bytes it read.
     pub(crate) fn next_finished(&mut self) -> Option<(T, Read, io::Result<usize>)> {
         loop {
-            let (job, outcome) =
-                self.ring.as_mut().and_then(ReadRing::pop).or_else(|| self.pool.next_finished())?;
-            if job.read.file.is_local {
-                self.reads -= 1;
-                self.bytes -= job.read.place.len();
-            }
+            let (job, outcome) = self.ring.as_mut().and_then(ReadRing::pop).or_else(|| self.pool.pop())?;
+            let in_flight = &mut self.in_flight[job.read.file.storage as usize];
+            in_flight.reads -= 1;
+            in_flight.bytes -= job.read.place.len();
             // A file system may take O_DIRECT, and then want a wider alignment than ours.
             let is_refused =
                 outcome.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::INVAL));
@@ -158,7 +162,9 @@ fn read_now<T>(mut job: PendingRead<T>) -> (PendingRead<T>, io::Result<usize>) {
             .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
     });
     // The worker checks a local file itself, once all of it has been read.
-    let check = |count| if file.is_local { Ok(count) } else { file.check_unchanged().map(|()| count) };
+    let check = |count| {
+        if file.storage == Storage::Local { Ok(count) } else { file.check_unchanged().map(|()| count) }
+    };
     let outcome = outcome.map_err(io::Error::from).and_then(check);
     (job, outcome)
 }

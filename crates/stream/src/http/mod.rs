@@ -83,7 +83,7 @@ impl<'a> Exchange<'a> {
         let extension = media::extension_of(&file.path);
         let media_type = media::type_of(&extension);
         let age = self.now.duration_since(validators.modified.into()).unwrap_or_default();
-        let caching = caching::control_for(&self.config.cache_control, &extension, media_type, age);
+        let caching = caching::control_for(&self.config.cache_control, &extension, media_type, len, age);
         let head = |status| {
             self.head(status).field("ETag", &validators.tag).field("Last-Modified", validators.modified)
         };

@@ -1,4 +1,4 @@
-//! Opening a file as root, in folders that the server's user may be able to write.
+//! Opening a file as root, in folders that other users may be able to write.
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
@@ -13,9 +13,9 @@ use crate::names::MAX_LINKS;
 
 const LOOK: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// Opens a regular file. The error is `LOOP` if the way leads through a link that `user` has made, since that could
-/// lead to any file of root's.
-pub(super) fn open_distrusting(user: libc::uid_t, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+/// Opens a regular file. The error is `LOOP` if the way leads through a link that another user could have made, since
+/// that could lead to any file of root's.
+pub(super) fn open_by_roots_links(path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
     let names_backwards = |path: &Path| Vec::from_iter(path.iter().rev().map(OsString::from));
     let mut pending = names_backwards(path);
     let mut folder = fs::openat(CWD, if path.is_absolute() { "/" } else { "." }, LOOK, Mode::empty())?;
@@ -25,7 +25,7 @@ pub(super) fn open_distrusting(user: libc::uid_t, path: &Path, flags: OFlags) ->
             // Opening a FIFO would otherwise wait for its other end.
             match fs::openat(&folder, &name, flags | OFlags::NOFOLLOW | OFlags::NONBLOCK, LOG_MODE) {
                 Err(Errno::LOOP) => {}
-                opened => return opened.and_then(if_regular),
+                opened => return opened.and_then(|file| if_plain(file, flags)),
             }
         }
         let next = fs::openat(&folder, &name, LOOK, Mode::empty())?;
@@ -35,7 +35,7 @@ pub(super) fn open_distrusting(user: libc::uid_t, path: &Path, flags: OFlags) ->
             continue;
         }
         links += 1;
-        if stat.st_uid == user || links > MAX_LINKS {
+        if stat.st_uid != 0 || links > MAX_LINKS {
             return Err(Errno::LOOP);
         }
         let target = fs::readlinkat(&next, "", Vec::new())?;
@@ -44,7 +44,12 @@ pub(super) fn open_distrusting(user: libc::uid_t, path: &Path, flags: OFlags) ->
     Err(Errno::NOENT)
 }
 
-fn if_regular(file: OwnedFd) -> Result<OwnedFd, Errno> {
-    let is_regular = FileType::from_raw_mode(fs::fstat(&file)?.st_mode) == FileType::RegularFile;
-    if is_regular { Ok(file) } else { Err(Errno::ACCESS) }
+/// Nothing tells who has made a hard link, so a file with one is not written.
+fn if_plain(file: OwnedFd, flags: OFlags) -> Result<OwnedFd, Errno> {
+    let stat = fs::fstat(&file)?;
+    match FileType::from_raw_mode(stat.st_mode) {
+        FileType::RegularFile if stat.st_nlink > 1 && flags.contains(OFlags::WRONLY) => Err(Errno::LOOP),
+        FileType::RegularFile => Ok(file),
+        _ => Err(Errno::ACCESS),
+    }
 }

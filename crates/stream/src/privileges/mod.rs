@@ -18,7 +18,7 @@ use rustix::process::{geteuid, getuid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use self::opener::Opener;
-use crate::{Config, Error};
+use crate::{Config, Error, access_log};
 
 /// For a port under 1024, and for a ring whose registered buffers do not count against `ulimit -l`.
 const KEPT_TO_START: CapabilitySet = CapabilitySet::NET_BIND_SERVICE.union(CapabilitySet::IPC_LOCK);
@@ -101,9 +101,10 @@ impl Privileges {
         }
         let identity = config.identity.iter().flat_map(|identity| [&identity.chain, &identity.key]);
         let files = identity.map(|path| (path.clone(), Access::Read));
-        let files = Vec::from_iter(files.chain(config.access_log.clone().map(|path| (path, Access::Append))));
+        let log = config.access_log.clone().filter(|path| !access_log::is_standard_output(path));
+        let files = Vec::from_iter(files.chain(log.map(|path| (path, Access::Append))));
         // SAFETY: by the caller's promise.
-        let opener = (!files.is_empty()).then(|| unsafe { Opener::start(files, account.user) });
+        let opener = (!files.is_empty()).then(|| unsafe { Opener::start(files) });
         let opener = opener.transpose().map_err(|cause| account.failure(cause))?;
         Ok(Self { account: Some(account), opener })
     }

@@ -24,7 +24,7 @@ pub(super) struct Opener {
 impl Opener {
     /// # Safety
     /// The process has no other thread.
-    pub(super) unsafe fn start(files: Vec<(PathBuf, Access)>, server_user: libc::uid_t) -> io::Result<Self> {
+    pub(super) unsafe fn start(files: Vec<(PathBuf, Access)>) -> io::Result<Self> {
         let (socket, childs) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         // SAFETY: by the caller's promise the child finds no lock held.
@@ -38,7 +38,7 @@ impl Opener {
                     // SAFETY: ignoring a signal runs no code.
                     unsafe { libc::signal(signal, libc::SIG_IGN) };
                 }
-                while answer(childs.as_fd(), &files, server_user).is_ok() {}
+                while answer(childs.as_fd(), &files).is_ok() {}
                 // SAFETY: this ends the child, which must not return to its parent's code.
                 unsafe { libc::_exit(0) }
             }
@@ -54,21 +54,17 @@ impl Opener {
         match answer.map_err(|_| io::Error::other("only root may open it, and tasio-opener has ended"))? {
             (0, file) => Ok(file.ok_or(Errno::MFILE)?.into()),
             (libc::ELOOP, _) => {
-                Err(io::Error::other("only root may open it, and it follows no link of --user's"))
+                Err(io::Error::other("only root may open it, and it follows no link but its own"))
             }
             (error, _) => Err(io::Error::from_raw_os_error(error)),
         }
     }
 }
 
-fn answer(
-    socket: BorrowedFd<'_>,
-    files: &[(PathBuf, Access)],
-    server_user: libc::uid_t,
-) -> Result<(), Errno> {
+fn answer(socket: BorrowedFd<'_>, files: &[(PathBuf, Access)]) -> Result<(), Errno> {
     let (index, _) = receive::<usize>(socket)?;
     let (path, access) = files.get(index).ok_or(Errno::INVAL)?;
-    match links::open_distrusting(server_user, path, access.flags()) {
+    match links::open_by_roots_links(path, access.flags()) {
         Ok(file) => tasio_control::send(socket, &0, &[file.as_fd()]),
         Err(error) => tasio_control::send(socket, &error.raw_os_error(), &[]),
     }

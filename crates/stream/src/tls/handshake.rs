@@ -2,9 +2,11 @@
 
 use std::fmt::Display;
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use rustls::server::UnbufferedServerConnection;
+use rustls::server::{self, UnbufferedServerConnection};
 use rustls::unbuffered::{ConnectionState, EncodeError, UnbufferedStatus};
+use rustls::{CipherSuite, ServerConfig};
 use tasio::low::{Input, Output};
 
 use super::{Acceptor, Received, TlsSession, record};
@@ -13,6 +15,7 @@ use super::{Acceptor, Received, TlsSession, record};
 const MAX_RECEIVED: usize = 64 << 10;
 
 pub(crate) struct Handshake {
+    config: Arc<ServerConfig>,
     connection: UnbufferedServerConnection,
     /// The records that rustls has not finished with.
     records: Vec<u8>,
@@ -28,12 +31,14 @@ enum Step {
 
 impl Handshake {
     pub(crate) fn new(acceptor: &Acceptor, records_per_key: u64, peer: IpAddr) -> Option<Self> {
-        let connection = UnbufferedServerConnection::new(acceptor.current()).ok()?;
-        Some(Self { connection, records: Vec::new(), received_len: 0, records_per_key, peer })
+        let config = acceptor.current();
+        let connection = UnbufferedServerConnection::new(config.clone()).ok()?;
+        Some(Self { config, connection, records: Vec::new(), received_len: 0, records_per_key, peer })
     }
 
     pub(crate) fn receive(&mut self, input: &mut Input<'_>, output: &mut Output<'_>) -> Received {
         let before = self.records.len();
+        let is_first = self.received_len == 0;
         match record::take(input, &mut self.records) {
             Ok(true) => self.received_len += self.records.len() - before,
             Ok(false) if self.received_len == 0 && input.is_empty() => return Received::None,
@@ -42,6 +47,14 @@ impl Handshake {
         }
         if self.received_len > MAX_RECEIVED {
             return self.fail("it sent too much");
+        }
+        if is_first && self.prefers_chacha() {
+            let mut config = ServerConfig::clone(&self.config);
+            config.ignore_client_order = false;
+            match UnbufferedServerConnection::new(config.into()) {
+                Ok(connection) => self.connection = connection,
+                Err(error) => return self.fail(error),
+            }
         }
         let mut reply = Vec::new();
         let outcome = loop {
@@ -60,6 +73,24 @@ impl Handshake {
             Ok(_) if self.connection.is_handshaking() => Received::Some,
             Ok(_) => Received::HandshakeDone,
         }
+    }
+
+    /// Whether the first record is a hello that puts ChaCha20 first, as a device with no AES instructions does.
+    fn prefers_chacha(&self) -> bool {
+        let mut reader = server::Acceptor::default();
+        let mut unread = &self.records[..];
+        while !unread.is_empty() && reader.read_tls(&mut unread).is_ok() {}
+        let Ok(Some(accepted)) = reader.accept() else { return false };
+        let ours = &self.config.crypto_provider().cipher_suites;
+        let hello = accepted.client_hello();
+        matches!(
+            hello.cipher_suites().iter().find(|&&offered| ours.iter().any(|suite| suite.suite() == offered)),
+            Some(
+                CipherSuite::TLS13_CHACHA20_POLY1305_SHA256
+                    | CipherSuite::TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256
+                    | CipherSuite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256
+            )
+        )
     }
 
     /// Logs why the handshake has failed. The log limits the rate of these messages.

@@ -58,7 +58,7 @@ impl Acceptor {
 
 fn configure(identity: &Identity, privileges: &Privileges) -> Result<Arc<ServerConfig>, Error> {
     let certified = SingleCertAndKey::from(identity::load(identity, privileges)?);
-    // The server chooses, and these are in the order of their speed.
+    // These are in the order of their speed on a server.
     let cipher_suites = vec![
         cipher_suite::TLS13_AES_128_GCM_SHA256,
         cipher_suite::TLS13_AES_256_GCM_SHA384,

@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use tasio_stream::CacheRule;
 
-use crate::site::{Site, request};
+use crate::site::{HUGE, Site, request};
 
 const ALLOW_ORIGIN: &str = "Access-Control-Allow-Origin";
 
@@ -75,12 +75,13 @@ fn playlists_are_kept_briefly_and_media_for_long_once_finished() {
         ("a.MPD", "max-age=1", "max-age=1"),
         ("a.ts", "max-age=86400", "max-age=86400"),
         ("a.m4s", "max-age=86400", "max-age=86400"),
+        ("recording.ts", "no-cache", "max-age=86400"),
         ("a.mp4", "no-cache", "max-age=86400"),
         ("a.html", "no-cache", "no-cache"),
     ] {
         let target = format!("/{name}");
         assert_eq!(client.get(&target, "").field("Cache-Control"), "no-store");
-        site.add(name, 1);
+        site.add(name, if name == "recording.ts" { HUGE } else { 1 });
         assert_eq!(client.get(&target, "").field("Cache-Control"), fresh, "{name}");
         File::open(site.path(name)).unwrap().set_modified(UNIX_EPOCH).unwrap();
         assert_eq!(client.get(&target, "If-None-Match: *").field("Cache-Control"), old, "{name}");
@@ -101,7 +102,7 @@ fn a_rule_for_an_extension_comes_before_one_for_all() {
         site.add(name, 1);
         assert_eq!(site.client().get(&format!("/{name}"), "").find("Cache-Control"), value);
     }
-    for typed in ["no-cache\r\nSet-Cookie=b", "Cache-Control: no-cache", &"a".repeat(501)] {
+    for typed in ["no-cache\r\nSet-Cookie=b", "Cache-Control: no-cache", "m3u8=no-cache", &"a".repeat(501)] {
         assert!(typed.parse::<CacheRule>().is_err(), "{typed}");
     }
 }

@@ -3,10 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use tasio_stream::{Identity, Limits};
+use tasio_stream::{Identity, Limits, Privileges, Server};
 use tempfile::TempDir;
 
-use crate::site::{HUGE, Site, request};
+use crate::site::{HUGE, Site, config_of, request};
 
 const P256: &str = "ec -pkeyopt ec_paramgen_curve:P-256";
 
@@ -39,7 +39,8 @@ impl Folder {
     fn check(&self, chain: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Result<(), String> {
         let identity = Identity { chain: self.0.path().join("chain"), key: self.0.path().join("key") };
         fs::write(&identity.chain, chain).and_then(|()| fs::write(&identity.key, key)).unwrap();
-        identity.check().map_err(|error| error.to_string())
+        Server::check(&config_of(self.0.path().into(), Some(identity)), Privileges::default())
+            .map_err(|error| error.to_string())
     }
 
     fn check_pair(&self, name: &str) -> Result<(), String> {

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, UNIX_EPOCH};
 
-use crate::site::{Client, Site, eventually, request};
+use crate::site::{Client, Duplex, Site, eventually, request};
 
 /// On either side of a page, a record and the longest read.
 const EDGES: [usize; 12] =
@@ -166,10 +166,8 @@ fn a_port_alone_serves_both_families() {
     }
 }
 
-#[test]
-fn a_file_that_another_program_has_leased_is_sent_once_that_lets_go() {
-    let site = Site::plain();
-    let bytes = site.add("file", 10);
+/// Takes a lease on a file, as Samba does, and asks for it. Returns once the server is trying to open it.
+fn ask_for_leased(site: &Site) -> (File, Client<Box<dyn Duplex>>) {
     let leased = File::options().write(true).open(site.path("file")).unwrap();
     // SAFETY: these calls take only numbers. With no owner, the lease's end raises no signal.
     let control = |command, value: libc::c_int| unsafe { libc::fcntl(leased.as_raw_fd(), command, value) };
@@ -177,6 +175,23 @@ fn a_file_that_another_program_has_leased_is_sent_once_that_lets_go() {
     let mut client = site.client();
     client.send(&request("GET", "/file", ""));
     eventually("the lease is being broken", || control(libc::F_GETLEASE, 0) != libc::F_WRLCK);
+    (leased, client)
+}
+
+#[test]
+fn a_file_that_another_program_has_leased_is_sent_once_that_lets_go() {
+    let site = Site::plain();
+    let bytes = site.add("file", 10);
+    let (leased, mut client) = ask_for_leased(&site);
     drop(leased);
     assert_eq!(client.reply().body, bytes);
+}
+
+#[test]
+fn a_file_that_does_not_open_in_time_is_refused_and_ends_the_connection() {
+    let site = Site::with(false, |config| config.limits.idle = Duration::from_secs(2));
+    site.add("file", 10);
+    let (_leased, mut client) = ask_for_leased(&site);
+    assert_eq!(client.reply().field("Connection"), "close");
+    client.assert_closed();
 }

@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use rustls::crypto::ring::DEFAULT_CIPHER_SUITES;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedCipherSuite};
@@ -27,13 +28,25 @@ pub(crate) fn pattern(len: usize) -> Vec<u8> {
     bytes
 }
 
+pub(crate) fn config_of(root: PathBuf, identity: Option<Identity>) -> Config {
+    Config {
+        root,
+        listen: Listen::Address(([127, 0, 0, 1], 0).into()),
+        identity,
+        cors: Vec::new(),
+        cache_control: Vec::new(),
+        access_log: None,
+        limits: Limits::default(),
+    }
+}
+
 pub(crate) struct Site {
     /// It holds the root, and what lies outside that.
     pub(crate) folder: TempDir,
     pub(crate) config: Config,
     pub(crate) server: Server,
-    /// The only suite that clients offer, if there is one.
-    pub(crate) suite: Option<SupportedCipherSuite>,
+    /// What its clients offer.
+    pub(crate) suites: Vec<SupportedCipherSuite>,
 }
 
 impl Site {
@@ -47,19 +60,11 @@ impl Site {
         fs::create_dir(&root).unwrap();
         let identity = tls.then(|| tasio_rig::certify(folder.path(), &["127.0.0.1"]).unwrap());
         let identity = identity.map(|()| Identity { chain, key });
-        let mut config = Config {
-            root,
-            listen: Listen::Address(([127, 0, 0, 1], 0).into()),
-            identity,
-            cors: Vec::new(),
-            cache_control: Vec::new(),
-            access_log: None,
-            limits: Limits::default(),
-        };
+        let mut config = config_of(root, identity);
         adjust(&mut config);
         let server = Server::start(&config, Privileges::default()).unwrap();
         config.listen = Listen::Address(server.address());
-        Self { folder, config, server, suite: None }
+        Self { folder, config, server, suites: DEFAULT_CIPHER_SUITES.into() }
     }
 
     pub(crate) fn plain() -> Self {
@@ -92,7 +97,7 @@ impl Site {
         roots.add(CertificateDer::from_pem_file(self.folder.path().join("cert.pem")).unwrap()).unwrap();
         #[allow(deprecated, reason = "the server has no post-quantum key exchange either")]
         let mut provider = rustls::crypto::ring::default_provider();
-        provider.cipher_suites.retain(|&suite| self.suite.is_none_or(|only| only == suite));
+        provider.cipher_suites.clone_from(&self.suites);
         let builder =
             ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
         let config = builder.unwrap().with_root_certificates(roots).with_no_client_auth();

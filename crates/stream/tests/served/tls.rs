@@ -52,7 +52,7 @@ fn fetch_and_tap(site: &Site, before: impl FnOnce(&mut rustls::ClientConnection)
 fn every_suite_carries_files_of_awkward_sizes_and_ends_cleanly() {
     let mut site = Site::new(true, Limits::default());
     for suite in SUITES {
-        site.suite = Some(suite);
+        site.suites = vec![suite];
         let mut client = site.secure();
         for len in [0, 1, 16_000, 16_384, 32_769, 1_000_003] {
             assert!(site.add("file", len) == client.get("/file", "").body, "{suite:?}, {len}");
@@ -63,9 +63,24 @@ fn every_suite_carries_files_of_awkward_sizes_and_ends_cleanly() {
 }
 
 #[test]
+fn the_quickest_suite_is_chosen_unless_the_client_puts_chacha20_first() {
+    let mut site = Site::new(true, Limits::default());
+    for suites in SUITES.chunks(3) {
+        let &[aes_128, aes_256, chacha] = suites else { unreachable!() };
+        for (offered, chosen) in [([aes_256, chacha, aes_128], aes_128), ([chacha, aes_128, aes_256], chacha)]
+        {
+            site.suites = offered.into();
+            let mut client = site.secure();
+            assert_eq!(client.get("/none", "").status, 404);
+            assert_eq!(client.0.get_ref().conn.negotiated_cipher_suite(), Some(chosen));
+        }
+    }
+}
+
+#[test]
 fn a_key_that_cannot_be_changed_ends_its_connection_after_a_whole_response() {
     let mut site = Site::new(true, Limits { records_per_key: 40, ..Limits::default() });
-    site.suite = Some(TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256);
+    site.suites = vec![TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256];
     let bytes = site.add("file", 1 << 20);
     let mut client = site.secure();
     for connection in [None, Some("close")] {
@@ -97,7 +112,7 @@ fn a_client_that_changes_its_key_is_understood_and_answered_in_kind() {
 fn a_record_that_was_tampered_with_earns_an_alert() {
     let mut site = Site::new(true, Limits::default());
     for suite in SUITES {
-        site.suite = Some(suite);
+        site.suites = vec![suite];
         let (mut client, mut record) = (site.secure(), Vec::new());
         assert_eq!(client.get("/none", "").status, 404);
         let stream = client.0.get_mut();

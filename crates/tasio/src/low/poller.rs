@@ -266,8 +266,12 @@ impl Poller {
         accepted
     }
 
-    /// Whether it has no socket, not even a closed one whose last bytes are still on their way. A program that
-    /// polls until then loses nothing by exiting.
+    /// How many sockets it has, with those that are closed and whose last bytes are still on their way.
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether it has [none](Self::len). A program that polls until then loses nothing by exiting.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

@@ -63,14 +63,14 @@ fn a_listener_that_closes_hands_over_those_who_wait_and_the_poller_then_empties(
         let mut poller = Poller::new().unwrap();
         let listener = poller.listen("127.0.0.1:0", 0).unwrap();
         let address = poller.local_addr(listener).unwrap();
-        let clients = Vec::from_iter((0..100).map(|_| std::net::TcpStream::connect(address).unwrap()));
+        let clients = Vec::from_iter((0..100).map(|_| tasio::net::TcpStream::connect(address).unwrap()));
         let accepted = poller.close_listener(listener);
         assert_eq!((accepted.len(), poller.is_empty()), (clients.len(), false));
         for id in accepted {
             poller.stream(id).unwrap().1.write(b"last");
             poller.close(id);
         }
-        eventually("nothing is left to send", || {
+        eventually(|| {
             poller.poll(&mut Vec::new(), Some(Duration::from_millis(1))).unwrap();
             poller.is_empty()
         });
