@@ -168,6 +168,11 @@ impl Candidate {
         self.has_waited.store(true, Relaxed);
     }
 
+    /// Notes that the program will send or receive large messages, so that no run of small ones moves it to a device.
+    pub fn expect_bulk(&self) {
+        self.messages.expect_bulk();
+    }
+
     /// Notes one `poll` or `select`. Each step needs a new one, since a program may poll once and then wait elsewhere.
     pub fn note_poll(&self) {
         self.has_polled.store(true, Relaxed);

@@ -180,6 +180,8 @@ impl Worker {
         };
         let key = self.clients.insert(ClientEntry { id, client, is_queued: false });
         let _ = self.poller.set_token(id, key as u64);
+        // However many playlists it fetches, a segment follows.
+        let _ = self.poller.expect_bulk(id);
     }
 
     fn advance(&mut self, name: ClientKey) {

@@ -76,6 +76,18 @@ fn curl_gets_the_right_bytes_as_a_linux_peer_that_loses_packets() {
 }
 
 #[test]
+fn on_the_kernel_s_address_no_run_of_small_files_gets_a_viewer_taken_over() {
+    let Some(mut network) = Network::facing_linux("") else { return };
+    network.host.tcp_policy = None;
+    let (Network { host, peer }, url) = (network, &format!("http://{TASIO_IP}:80"));
+    stock(&host);
+    host.write("root/live.m3u8", "#");
+    let _server = start(&host, &mut host.tasio(&arguments(url)));
+    assert_eq!(peer.plain(&format!("curl -sSf {url}/live.m3u8?[1-2000]")).succeed().len(), 2000);
+    assert_eq!((host.kernel_connections(), host.counter("/connections/taken_over")), (1, 0));
+}
+
+#[test]
 fn an_address_that_only_the_service_has_can_be_served_at() {
     let Some(network) = Network::facing_linux(Network::OWNING) else { return };
     assert_serves_both_ways(&network.host, &network.peer, Network::OWNED[0]);

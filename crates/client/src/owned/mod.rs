@@ -82,6 +82,13 @@ impl OwnedConnection {
         &self.socket
     }
 
+    /// See [`Candidate::expect_bulk`].
+    pub fn expect_bulk(&self) {
+        if let Some(followed) = &self.followed {
+            followed.candidate.expect_bulk();
+        }
+    }
+
     /// How many splices have begun or been finished, wrapping. It is odd while there is one.
     #[inline]
     pub fn switches(&self) -> u32 {

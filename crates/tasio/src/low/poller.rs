@@ -223,6 +223,17 @@ impl Poller {
         Ok(())
     }
 
+    /// Says that a connection is for bulk, which the kernel carries faster than a device. A run of small messages then
+    /// does not get it taken over. It may still be spliced within the host.
+    pub fn expect_bulk(&mut self, id: Id) -> io::Result<()> {
+        if let Socket::Stream(Stream { transport: Transport::Kernel(connection), .. }) =
+            &self.entry(id)?.socket
+        {
+            connection.expect_bulk();
+        }
+        Ok(())
+    }
+
     /// A listener's address, or that of this end of a connection.
     pub fn local_addr(&self, id: Id) -> io::Result<SocketAddr> {
         match &self.entry(id)?.socket {
