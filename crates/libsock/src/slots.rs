@@ -17,6 +17,11 @@ pub(crate) struct Slot {
 const LINES: usize = SIZE / SLOTS_PER_LINE;
 const SLOTS_PER_LINE: usize = 8;
 
+/// A processor also fetches the lines after those that it uses, and would take them from another thread. So the numbers
+/// of each group are scattered over its lines. The step is odd, so none meet, and near the golden ratio, so a few lie far apart.
+const GROUP: usize = 1024;
+const STEP: usize = 633;
+
 #[repr(align(64))]
 struct Line([Slot; SLOTS_PER_LINE]);
 
@@ -28,5 +33,6 @@ tasio_interpose::sparse! {
 #[inline(always)]
 pub(crate) fn of(fd: c_int) -> &'static Slot {
     let number = fd.cast_unsigned() as usize;
-    &SLOTS[number % LINES].0[number / LINES % SLOTS_PER_LINE]
+    let line = number % LINES / GROUP * GROUP + number % GROUP * STEP % GROUP;
+    &SLOTS[line].0[number / LINES % SLOTS_PER_LINE]
 }
