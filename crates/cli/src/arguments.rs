@@ -160,7 +160,7 @@ pub(crate) struct StreamArgs {
     /// How long responses have to finish after SIGTERM
     #[arg(long, value_name = "TIME", default_value = "30s")]
     pub(crate) drain: DrainTime,
-    /// Checks the root, the certificate and its key, and serves nothing
+    /// Checks the certificate and its key, and serves nothing
     #[arg(long)]
     pub(crate) check: bool,
 }

@@ -33,6 +33,11 @@ impl Storage {
         JOBS[self as usize].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// How many jobs wait for a thread.
+    pub(crate) fn backlog(self) -> usize {
+        self.jobs().waiting.len()
+    }
+
     /// Has another thread do `job`.
     pub(crate) fn run(self, job: impl FnOnce() + Send + 'static) {
         let mut jobs = self.jobs();
@@ -64,7 +69,6 @@ pub(crate) struct Completions<T> {
     sender: Sender<T>,
     finished: Receiver<T>,
     waker: Waker,
-    expected: usize,
 }
 
 /// The means to hand one outcome to a worker, and wake it.
@@ -80,20 +84,14 @@ impl<T> Completer<T> {
 impl<T> Completions<T> {
     pub(crate) fn new(waker: Waker) -> Self {
         let (sender, finished) = mpsc::channel();
-        Self { sender, finished, waker, expected: 0 }
+        Self { sender, finished, waker }
     }
 
-    pub(crate) fn expect_one(&mut self) -> Completer<T> {
-        self.expected += 1;
+    pub(crate) fn completer(&self) -> Completer<T> {
         Completer(self.sender.clone(), self.waker.clone())
     }
 
-    pub(crate) fn pop(&mut self) -> Option<T> {
-        self.finished.try_recv().ok().inspect(|_| self.expected -= 1)
-    }
-
-    /// How many have yet to be popped.
-    pub(crate) fn expected(&self) -> usize {
-        self.expected
+    pub(crate) fn pop(&self) -> Option<T> {
+        self.finished.try_recv().ok()
     }
 }

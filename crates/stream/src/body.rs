@@ -73,6 +73,10 @@ impl Body {
         }
     }
 
+    pub(crate) fn is_local(&self) -> bool {
+        self.file.storage == Storage::Local
+    }
+
     pub(crate) fn is_reading(&self) -> bool {
         !self.pieces.is_empty()
     }
@@ -122,11 +126,7 @@ impl Body {
         // If the file has changed, the pieces may not belong together. Withholding the last is the only way left to say
         // so. A remote file is checked with each read.
         let checked = |buffer| {
-            if is_last && self.file.storage == Storage::Local {
-                self.file.check_unchanged().map(|()| buffer)
-            } else {
-                Ok(buffer)
-            }
+            if is_last && self.is_local() { self.file.check_unchanged().map(|()| buffer) } else { Ok(buffer) }
         };
         let mut buffer = match outcome.and_then(checked) {
             Ok(buffer) => buffer,

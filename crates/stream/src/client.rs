@@ -141,7 +141,7 @@ impl HttpClient {
                 return Some((Route::Answered(Response::refusal(status)), record));
             }
         };
-        let is_last = context.stopping_since.is_some() || self.channel.is_worn_out();
+        let is_last = self.is_last || context.stopping_since.is_some() || self.channel.is_worn_out();
         let exchange = Exchange::new(&request, &context.site.config, is_last);
         let response = match std::mem::replace(&mut self.state, State::AwaitingRequest) {
             State::Opened(opened) => exchange.answer(opened),
@@ -219,11 +219,13 @@ impl HttpClient {
         !matches!(self.state, State::AwaitingRequest)
     }
 
-    /// Whether it has waited too long. The time does not count while it waits for a read.
-    pub(crate) fn is_late(&self, context: &Context) -> bool {
+    /// Whether it has waited too long. The time does not count while it waits for a local disk, or for its turn there.
+    pub(crate) fn is_late(&self, context: &Context, is_queued: bool) -> bool {
         let limits = &context.site.config.limits;
         let deadline = match (&self.state, self.wait, context.stopping_since) {
-            (State::Sending(body), ..) if body.is_reading() => return false,
+            (State::Sending(body), ..) if body.is_local() && (is_queued || body.is_reading()) => {
+                return false;
+            }
             (State::AwaitingRequest, Wait::Idle(since), Some(stop)) if !self.is_held_up => {
                 since.max(stop) + LAST_CALL
             }
@@ -234,21 +236,24 @@ impl HttpClient {
     }
 
     pub(crate) fn time_out(&mut self, context: &Context, output: &mut Output<'_>) -> Next {
-        let status = match (&self.state, self.wait) {
+        match (&self.state, self.wait) {
             (State::Sending(_), _) => return Next::Close,
             (State::Opening, _) => {
-                tracing::warn!("a file has not opened in {:?}", context.site.config.limits.idle);
-                Status::UNAVAILABLE
+                self.state = State::Opened(Err(Errno::TIMEDOUT));
+                self.is_last = true;
+                if let Some((Route::Answered(response), record)) = self.next_response(context) {
+                    self.respond(output, response, record);
+                }
             }
-            (_, Wait::Idle(_)) => return self.close(output),
+            (_, Wait::Idle(_)) => {}
             (_, Wait::Head(_)) if matches!(self.channel, Channel::Handshake(_)) => {
                 self.channel.abandon_handshake("it took too long");
-                return Next::Close;
             }
-            (_, Wait::Head(_)) => Status::TIMEOUT,
-        };
-        let record = self.record_refusal(context, status);
-        self.respond(output, Response::refusal(status), record);
+            (_, Wait::Head(_)) => {
+                let record = self.record_refusal(context, Status::TIMEOUT);
+                self.respond(output, Response::refusal(Status::TIMEOUT), record);
+            }
+        }
         self.close(output)
     }
 

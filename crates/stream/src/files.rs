@@ -33,6 +33,9 @@ const LOCAL_FILE_SYSTEMS: [u32; 9] = [
 const LEASE_WAIT: Duration = Duration::from_secs(10);
 const LEASE_GAP: Duration = Duration::from_millis(10);
 
+/// An open is refused while this many jobs wait for its kind of storage. They outlast their clients, which ask again.
+const MAX_BACKLOG: usize = 8192;
+
 const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 pub(crate) struct RootDirectory {
@@ -93,8 +96,12 @@ impl RootDirectory {
         path: PathBuf,
         finish: impl FnOnce(Result<OpenFile, Errno>) + Send + 'static,
     ) {
+        if Storage::Local.backlog() >= MAX_BACKLOG {
+            return finish(Err(Errno::AGAIN));
+        }
         Storage::Local.run(move || match self.open_local(&path, ResolveFlags::empty()) {
             Some(opened) => finish(opened),
+            None if Storage::Remote.backlog() >= MAX_BACKLOG => finish(Err(Errno::AGAIN)),
             None => Storage::Remote.run(move || finish(self.open_anywhere(path))),
         });
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crate::access_log::{AccessLog, Queue};
+use crate::tls::Acceptor;
 use crate::worker::{Stopper, Worker};
 use crate::{Config, Error, Privileges, Site};
 
@@ -47,9 +48,10 @@ impl Server {
         Ok(Self { address: addresses[0], remote: Remote { site, log, workers }, ends })
     }
 
-    /// Opens the root and loads the certificate as a start would, and serves nothing.
+    /// Loads the certificate as a reload would, and serves nothing.
     pub fn check(config: &Config, privileges: Privileges) -> Result<(), Error> {
-        Site::open(config, privileges).map(drop)
+        privileges.change_user()?;
+        config.identity.clone().map_or(Ok(()), |identity| Acceptor::new(identity, &privileges).map(drop))
     }
 
     /// Where it listens.

@@ -24,9 +24,6 @@ use crate::{Error, Site};
 /// How often the clients' deadlines are checked.
 const DEADLINE_CHECK_GAP: Duration = Duration::from_millis(500);
 
-/// The most opens that may be under way for clients which have gone, as behind a file server that has stalled.
-const MAX_ABANDONED_OPENS: usize = 1024;
-
 /// Identifies a client. The slab's key is also the connection's token, and is reused, so the connection's id is checked
 /// too.
 #[derive(Clone, Copy)]
@@ -191,14 +188,8 @@ impl Worker {
     }
 
     fn start_open(&mut self, name: ClientKey, path: PathBuf) {
-        let is_stalled = self.opens.expected() >= self.clients.len() + MAX_ABANDONED_OPENS;
-        let completer = self.opens.expect_one();
-        let finish = move |opened| completer.complete((name, opened));
-        if is_stalled {
-            finish(Err(Errno::AGAIN))
-        } else {
-            self.context.site.files.clone().open_later(path, finish)
-        }
+        let completer = self.opens.completer();
+        self.context.site.files.clone().open_later(path, move |opened| completer.complete((name, opened)));
     }
 
     fn handle_opens(&mut self) {
@@ -244,7 +235,7 @@ impl Worker {
 
     fn check_deadlines(&mut self) {
         let late =
-            self.clients.iter().filter(|(_, entry)| !entry.is_queued && entry.client.is_late(&self.context));
+            self.clients.iter().filter(|(_, entry)| entry.client.is_late(&self.context, entry.is_queued));
         for name in Vec::from_iter(late.map(|(key, entry)| ClientKey { key, id: entry.id })) {
             self.with_client(name, |client, mut turn| client.time_out(turn.context, &mut turn.output));
         }

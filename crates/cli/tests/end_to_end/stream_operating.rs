@@ -203,7 +203,7 @@ fn a_file_system_that_has_stalled_holds_up_only_the_requests_for_its_files() {
     eventually("it is mounted", || fs::exists(&mounted).unwrap());
     let mut server = host.plain(&format!("taskset 1 nsenter --mount --target {} env --chdir", daemon.id()));
     server.arg(host.path("")).arg(crate::rig::tasio()).args(arguments(HTTP).split_whitespace());
-    let _server = start(&host, &mut server);
+    let server = start(&host, &mut server);
     assert_serves(&host, &host, &format!("{HTTP}/far"), &film);
 
     daemon.signal(Signal::STOP);
@@ -212,6 +212,9 @@ fn a_file_system_that_has_stalled_holds_up_only_the_requests_for_its_files() {
     let stalled = [(); 2].map(|()| host.plain(&ask).start());
     let asked = "ss -Htni state established sport = :80 | grep -c bytes_received || true";
     eventually("all have asked", || host.shell(asked).trim() == "600");
+    let opening =
+        format!("cat /proc/{}/task/*/syscall | grep -c '^{} ' || true", server.id(), libc::SYS_openat2);
+    eventually("every thread for remote files waits", || host.shell(&opening).trim() == "128");
     // The kernel has no name cached for this one, so it too is opened in the background.
     assert_eq!(host.plain(&format!("curl -s {HTTP}/never-seen")).succeed(), "404 Not Found\n");
     assert_serves(&host, &host, HTTP, &film);

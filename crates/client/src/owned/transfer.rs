@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd};
 
-use rustix::net::{SendFlags, sendmsg};
+use rustix::net::SendFlags;
+use socket2::SockRef;
 
 use crate::{Candidate, Direction, Errno, ReadFlags, ReadMode, Room, Splice, Uninterrupted, Unsent};
 
@@ -105,8 +106,8 @@ impl<'a> Transfer<'a> {
             Some(splice) => self.send(splice, Unsent::new(&[], buffers)),
             // std's `writev` would raise `SIGPIPE`, which its `write` does not.
             None => {
-                let sent = sendmsg(self.socket, buffers, &mut Default::default(), SendFlags::NOSIGNAL);
-                self.noted(Direction::Out, sent.map_err(Into::into))
+                let sent = SockRef::from(self.socket).send_vectored_with_flags(buffers, libc::MSG_NOSIGNAL);
+                self.noted(Direction::Out, sent)
             }
         }
     }

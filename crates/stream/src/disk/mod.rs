@@ -104,7 +104,7 @@ impl<T: Send + 'static> Disk<T> {
         if let (Some(ring), Storage::Local) = (&mut self.ring, storage) {
             return ring.push(job);
         }
-        let completer = self.pool.expect_one();
+        let completer = self.pool.completer();
         storage.run(move || completer.complete(read_now(job)));
     }
 

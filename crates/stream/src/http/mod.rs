@@ -120,7 +120,8 @@ fn status_for(error: Errno) -> Status {
         Errno::ACCESS | Errno::PERM => Status::FORBIDDEN,
         _ => {
             tracing::warn!("cannot open a file: {}", std::io::Error::from(error));
-            let is_passing = matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN);
+            let is_passing =
+                matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN | Errno::TIMEDOUT);
             if is_passing { Status::UNAVAILABLE } else { Status::INTERNAL_ERROR }
         }
     }

@@ -29,7 +29,7 @@ impl Status {
     pub(super) const UNSATISFIABLE: Self = Self("416 Range Not Satisfiable");
     pub(super) const HEAD_TOO_LARGE: Self = Self("431 Request Header Fields Too Large");
     pub(super) const INTERNAL_ERROR: Self = Self("500 Internal Server Error");
-    pub(crate) const UNAVAILABLE: Self = Self("503 Service Unavailable");
+    pub(super) const UNAVAILABLE: Self = Self("503 Service Unavailable");
 
     pub(crate) fn code(self) -> &'static str {
         &self.0[..3]

@@ -53,9 +53,9 @@ impl Opener {
         let answer = tasio_control::send(socket.as_fd(), &index, &[]).and_then(|()| receive(socket.as_fd()));
         match answer.map_err(|_| io::Error::other("only root may open it, and tasio-opener has ended"))? {
             (0, file) => Ok(file.ok_or(Errno::MFILE)?.into()),
-            (libc::ELOOP, _) => {
-                Err(io::Error::other("only root may open it, and it follows no link but its own"))
-            }
+            (libc::ELOOP, _) => Err(io::Error::other(
+                "only root may open it, and it follows no link of another user's, nor a hard one",
+            )),
             (error, _) => Err(io::Error::from_raw_os_error(error)),
         }
     }

@@ -171,7 +171,9 @@ fn ask_for_leased(site: &Site) -> (File, Client<Box<dyn Duplex>>) {
     let leased = File::options().write(true).open(site.path("file")).unwrap();
     // SAFETY: these calls take only numbers. With no owner, the lease's end raises no signal.
     let control = |command, value: libc::c_int| unsafe { libc::fcntl(leased.as_raw_fd(), command, value) };
-    assert_eq!([control(libc::F_SETLEASE, libc::F_WRLCK), control(libc::F_SETOWN, 0)], [0, 0]);
+    // Another test's child may hold the file for a moment, between its fork and its exec.
+    eventually("the lease is granted", || control(libc::F_SETLEASE, libc::F_WRLCK) == 0);
+    assert_eq!(control(libc::F_SETOWN, 0), 0);
     let mut client = site.client();
     client.send(&request("GET", "/file", ""));
     eventually("the lease is being broken", || control(libc::F_GETLEASE, 0) != libc::F_WRLCK);
@@ -189,9 +191,13 @@ fn a_file_that_another_program_has_leased_is_sent_once_that_lets_go() {
 
 #[test]
 fn a_file_that_does_not_open_in_time_is_refused_and_ends_the_connection() {
-    let site = Site::with(false, |config| config.limits.idle = Duration::from_secs(2));
+    let site = Site::with(false, |config| {
+        config.limits.idle = Duration::from_secs(2);
+        config.cors = vec!["*".parse().unwrap()];
+    });
     site.add("file", 10);
     let (_leased, mut client) = ask_for_leased(&site);
-    assert_eq!(client.reply().field("Connection"), "close");
+    let reply = client.reply();
+    assert_eq!((reply.status, reply.field("Access-Control-Allow-Origin")), (503, "*"));
     client.assert_closed();
 }
